@@ -1,0 +1,1 @@
+"""Train video diffusion transformers."""

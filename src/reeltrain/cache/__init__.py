@@ -1,0 +1,1 @@
+"""Encoded tensors and remembered file facts on disk, shared between runs."""

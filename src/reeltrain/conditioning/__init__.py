@@ -1,0 +1,1 @@
+"""What a model is told besides the noisy clip."""

@@ -1,0 +1,41 @@
+"""What a dataset says, before any media is opened."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from reeltrain.media.source import MediaInfo, Source
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """A clip or still together with its captions, so that the two can never drift apart."""
+
+    source: Source
+    captions: tuple[str, ...] = ()
+    label: str | None = None
+    start_frame: int = 0
+    end_frame: int | None = None
+    """One past the last frame to use."""
+    declared: MediaInfo | None = None
+    """The manifest's own size, length and rate, where it gives all of them."""
+    extras: Mapping[str, Any] | None = None
+    """Columns that conditionings read, such as reference images."""
+
+
+@dataclass(frozen=True, slots=True)
+class Skip:
+    """A file or row that is left out. `reason` gives the cause and the remedy."""
+
+    path: str
+    reason: str
+
+
+@dataclass(slots=True)
+class Listing:
+    """Everything found at one dataset path, in an order that depends on no file system."""
+
+    layout: str
+    records: list[Record] = field(default_factory=list)
+    skipped: list[Skip] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,1 @@
+"""A small text-to-video model trained from nothing."""

@@ -1,0 +1,1 @@
+"""Objectives: pure maths with no I/O."""

@@ -1,0 +1,1 @@
+"""Frozen autoencoders and text encoders, which any family can use."""

@@ -1,0 +1,135 @@
+"""Writing files so that a crash leaves the old version or the new one, never a part."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from reeltrain.errors import ReeltrainError, first_line
+
+_PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")
+_REPLACED = ".replaced"
+
+
+def partial_name(path: Path) -> Path:
+    """A hidden, unique sibling of `path`. It keeps the suffix, from which some writers choose a format."""
+    return path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
+
+
+def is_partial(name: str) -> bool:
+    return _PARTIAL.fullmatch(name) is not None
+
+
+@contextmanager
+def atomic_file(path: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a path to write, which becomes `path` on success. `durable` makes that survive a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = partial_name(path)
+    try:
+        yield partial
+        if durable:
+            _sync(partial)
+        os.replace(partial, path)
+        if durable:
+            _sync(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def atomic_folder(path: Path) -> Iterator[Path]:
+    """Yield a folder to fill, which becomes `path` on success."""
+    partial = partial_name(path)
+    partial.mkdir(parents=True)
+    try:
+        yield partial
+        for entry in [*partial.rglob("*"), partial]:
+            _sync(entry)
+        # No system swaps two folders portably, so the old one steps aside; `recover` undoes a crash in between.
+        aside = path.with_name(f".{path.name}{_REPLACED}")
+        if aside.exists():
+            remove_folder(aside)
+        if path.exists():
+            os.rename(path, aside)
+        os.rename(partial, path)
+        _sync(path.parent)
+        if aside.exists():
+            remove_folder(aside)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def remove_folder(path: Path) -> None:
+    """Delete a folder without ever leaving half of it under its own name."""
+    doomed = partial_name(path)
+    os.rename(path, doomed)
+    shutil.rmtree(doomed)
+
+
+def recover(folder: Path) -> None:
+    """Clear up after a writer that was killed in `folder`. The caller must be its only writer."""
+    for entry in list(folder.glob(".*")):
+        if is_partial(entry.name):
+            shutil.rmtree(entry) if entry.is_dir() else entry.unlink()
+        elif entry.name.endswith(_REPLACED) and entry.is_dir():
+            original = entry.with_name(entry.name[1:].removesuffix(_REPLACED))
+            remove_folder(entry) if original.exists() else os.rename(entry, original)
+
+
+def _sync(path: Path) -> None:
+    # Windows cannot open a folder, and syncs only files that are open for writing.
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_file(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ReeltrainError(f"Cannot read {path}: {first_line(error)}. Restore the file from a copy.") from error
+    if not isinstance(value, dict):
+        raise ReeltrainError(f"{path} does not hold a JSON object. Restore the file from a copy.")
+    return value
+
+
+def require_version(path: Path, found: object, newest: int) -> None:
+    """Refuse a stored file whose format this release does not know."""
+    if not isinstance(found, int) or found > newest:
+        raise ReeltrainError(
+            f"{path} has format version {found}, and this reeltrain reads up to {newest}. Upgrade reeltrain."
+        )
+
+
+def file_digest(path: str | Path) -> str:
+    """XXH3-128 of a file's bytes. It detects change and damage, not forgery."""
+    digest = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while chunk := file.read(1 << 20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def digest_of(*parts: object) -> str:
+    """XXH3-128 of values that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())

@@ -1,0 +1,1 @@
+"""Reading and writing video and images, as a player shows them."""

@@ -1,0 +1,1 @@
+"""Network code that the families share."""

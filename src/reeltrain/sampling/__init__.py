@@ -1,0 +1,1 @@
+"""Making videos with a model."""

@@ -1,0 +1,1 @@
+"""The loop, validation, and the wiring of a run."""
