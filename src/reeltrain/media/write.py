@@ -1,0 +1,101 @@
+"""Saving frames as a video, an animation or a contact sheet."""
+
+import math
+from collections.abc import Callable
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from PIL import Image
+
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.files import atomic_file
+
+_MATRIX_BT709 = 1
+_GIF_TICKS_PER_SECOND = 100
+_GIF_SHORTEST_TICKS = 2  # browsers stretch anything shorter to a tenth of a second
+
+
+def check_video_path(path: Path) -> None:
+    """Refuse a name that `write_video` cannot write, before any time is spent on its frames."""
+    if path.suffix.lower() not in OUTPUT_SUFFIXES:
+        raise ReeltrainError(f"Cannot write {path}: unknown format. End the name in {', '.join(OUTPUT_SUFFIXES)}.")
+
+
+def write_video(path: Path, frames: np.ndarray, fps: float) -> None:
+    """Write uint8 RGB frames [T, H, W, 3] in the format that the suffix names."""
+    check_video_path(path)
+    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or frames.size == 0:
+        raise ValueError(f"Frames must be uint8 [T, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
+    if not 0 < fps < math.inf:
+        raise ValueError(f"The frame rate must be positive, not {fps}.")
+    try:
+        with atomic_file(path) as partial:
+            _WRITERS[path.suffix.lower()](partial, frames, fps)
+    except (OSError, av.FFmpegError) as error:
+        raise ReeltrainError(f"Cannot write {path}: {first_line(error)}. Check the path and the free space.") from error
+
+
+def contact_sheet(frames: np.ndarray, columns: int | None = None) -> np.ndarray:
+    """Frames [T, H, W, 3] side by side, row by row; by default in a square grid. Spare cells are black."""
+    count, height, width, channels = frames.shape
+    columns = math.ceil(math.sqrt(count)) if columns is None else columns
+    rows = math.ceil(count / columns)
+    cells = np.pad(frames, ((0, rows * columns - count), (0, 0), (0, 0), (0, 0)))
+    grid = cells.reshape(rows, columns, height, width, channels).swapaxes(1, 2)
+    return grid.reshape(rows * height, columns * width, channels)
+
+
+def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
+    # Browsers play only 4:2:0, which needs even sides: an odd one repeats its last row or column.
+    height, width = frames.shape[1:3]
+    padding = ((0, height % 2), (0, width % 2), (0, 0))
+    rate = Fraction(fps).limit_denominator(1001)
+    reformatter = VideoReformatter()
+    # Without the prefix, FFmpeg reads a colon in the path as the end of a protocol's name.
+    with av.open(f"file:{path}", "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "15"})
+        stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        codec.thread_count = 1  # x264's output depends on the number of threads
+        for number, pixels in enumerate(frames):
+            frame = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.pad(pixels, padding, mode="edge"), format="rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP,
+                threads=1,
+            )
+            frame.pts, frame.time_base = number, 1 / rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+
+
+def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
+    # Rounding the start times, not the durations, keeps the total right. Above 50 fps, frames must be left out.
+    end = max(round(len(frames) * _GIF_TICKS_PER_SECOND / fps), _GIF_SHORTEST_TICKS)
+    starts, images = [0], [Image.fromarray(frames[0])]
+    for number in range(1, len(frames)):
+        start = round(number * _GIF_TICKS_PER_SECOND / fps)
+        if starts[-1] + _GIF_SHORTEST_TICKS <= start <= end - _GIF_SHORTEST_TICKS:
+            starts.append(start)
+            images.append(Image.fromarray(frames[number]))
+    milliseconds = (np.diff([*starts, end]) * 1000 // _GIF_TICKS_PER_SECOND).tolist()
+    images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=milliseconds, loop=0)
+
+
+def _write_png(path: Path, frames: np.ndarray, fps: float) -> None:
+    Image.fromarray(contact_sheet(frames)).save(path, format="PNG")
+
+
+_WRITERS: dict[str, Callable[[Path, np.ndarray, float], None]] = {
+    ".mp4": _write_mp4,
+    ".gif": _write_gif,
+    ".png": _write_png,
+}
+OUTPUT_SUFFIXES = tuple(_WRITERS)
