@@ -6,10 +6,11 @@ from reeltrain.errors import ReeltrainError
 
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts", ".webm"}
-    | {".mxf", ".wmv", ".y4m"}
+    | {".3g2", ".asf", ".divx", ".dv", ".f4v", ".m2v", ".mxf", ".qt", ".vob", ".wmv", ".y4m"}
 )
 IMAGE_SUFFIXES = frozenset(
     {".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+    | {".heic", ".heif"}  # not readable, but listed so that they are reported with a remedy
 )
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 
