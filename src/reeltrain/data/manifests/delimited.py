@@ -1,0 +1,181 @@
+"""CSV, TSV and their relatives, as spreadsheets save them and as people type them.
+
+The `csv` module lets one stray quote swallow every later row and drops the quotes of `"Hi" she said`, so cells are
+split here instead.
+"""
+
+import re
+from collections import deque
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple, TextIO
+
+from reeltrain.data.manifests.columns import count_known, locates_media, match_columns, missing_column
+from reeltrain.data.manifests.limits import MAX_CELL_LINES, MAX_ROW_CHARACTERS, numbered_lines, row_too_long
+from reeltrain.data.manifests.paths import names_media
+from reeltrain.data.manifests.rows import Row
+from reeltrain.errors import ReeltrainError
+
+_SEPARATORS = ",\t;|"
+_HEADER_SEARCH_LINES = 100
+_HEADER_CHARACTERS = 100_000
+_SEPARATOR_HINT = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
+_INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
+_UP_TO_CLOSING_QUOTE = re.compile(_INSIDE_QUOTES)
+_UNCLOSED = 'a quote (") opens a cell and is not closed at its end. Close it, and double any quote inside the cell'
+
+
+class _Splitter:
+    def __init__(self, separator: str) -> None:
+        self.separator = separator
+        mark = re.escape(separator)
+        self._cell = re.compile(rf'(?: *+"({_INSIDE_QUOTES})" *|([^{mark}]*+)){mark}')
+
+    def split(self, text: str) -> tuple[list[str], bool]:
+        """The cells, and whether they stop short at a quote that `text` does not close."""
+        if '"' not in text:
+            return text.split(self.separator), False
+        cells: list[str] = []
+        for quoted, bare in self._cell.findall(text + self.separator):
+            if '"' in bare and bare.lstrip().startswith('"'):
+                if '\\"' in bare and bare.endswith('"'):
+                    bare = bare.lstrip()[1:-1].replace('\\"', '"')
+                elif bare.count('"') % 2:
+                    return cells, True
+            cells.append(bare or quoted.replace('""', '"'))
+        return cells, False
+
+
+class _Header(NamedTuple):
+    """One line, split at one separator, as a candidate for the header."""
+
+    line: int
+    splitter: _Splitter
+    names: tuple[str, ...]
+    known: int
+    usable: bool
+
+
+def delimited_rows(stream: TextIO, file: str, chosen: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
+    lines = numbered_lines(stream, file)
+    ahead = deque(islice(lines, _HEADER_SEARCH_LINES))
+    splitter, names = _take_header(ahead, file, chosen, notes)
+    header, width = list(names), len(names)
+    while entry := (ahead.popleft() if ahead else next(lines, None)):
+        number, line = entry
+        cells, is_open = splitter.split(line)
+        if is_open:
+            whole = _finish_row(entry, len(cells), splitter, ahead, lines, file)
+            if whole is None:
+                yield number, names, cells + [""] * (width - len(cells)), _UNCLOSED
+                continue
+            cells = whole
+        # Joined files repeat their header.
+        if cells == header or not (cells[0].strip() or "".join(cells).strip()):
+            continue
+        fault = None
+        if len(cells) > width and "".join(cells[width:]).strip():
+            fault = (
+                f"the row has {len(cells)} cells for {width} columns, probably from an unquoted "
+                f"{splitter.separator!r} in its text. Put that text in double quotes"
+            )
+        elif line.startswith(("#", "//", "```")) and not any(map(names_media, cells)):
+            fault = "the line is a comment, not a row. Remove it"
+        elif len(cells) < width:
+            cells += [""] * (width - len(cells))
+        yield number, names, cells, fault
+
+
+def _finish_row(
+    first: tuple[int, str],
+    closed_cells: int,
+    splitter: _Splitter,
+    ahead: deque[tuple[int, str]],
+    lines: Iterator[tuple[int, str]],
+    file: str,
+) -> list[str] | None:
+    """The cells of a row that runs over several lines. None, with the lines put back, if its quote is a stray one."""
+    number, text = first
+    taken: list[tuple[int, str]] = []
+    while len(taken) < MAX_CELL_LINES and (entry := (ahead.popleft() if ahead else next(lines, None))):
+        taken.append(entry)
+        line = entry[1]
+        text += "\n" + line
+        if len(text) > MAX_ROW_CHARACTERS:
+            raise row_too_long(file, number)
+        inside = _UP_TO_CLOSING_QUOTE.findall(line)[0]
+        if splitter.separator in inside and any(map(names_media, inside.split(splitter.separator))):
+            break  # the next clip's row, not more of this caption
+        if inside != line:
+            cells, is_open = splitter.split(text)
+            if not is_open:
+                return cells
+            if len(cells) <= closed_cells:
+                break
+            closed_cells = len(cells)
+    ahead.extendleft(reversed(taken))
+    return None
+
+
+def _take_header(
+    head: deque[tuple[int, str]], file: str, chosen: Mapping[str, str], notes: list[str]
+) -> tuple[_Splitter, tuple[str, ...]]:
+    """Find the separator and the column names, and remove from `head` the header and all above it."""
+    separators = _SEPARATORS
+    if head and (hint := _SEPARATOR_HINT.fullmatch(head[0][1])):
+        separators = hint[1]
+        head.popleft()
+    splitters = [_Splitter(separator) for separator in separators]
+    headers: list[_Header] = []
+    for number, line in head:
+        if not line.strip():
+            continue
+        readings = [(splitter, _cells_of(line, splitter)) for splitter in splitters]
+        if any(names_media(cell) for _, cells in readings for cell in cells):
+            # Once there is a header, a file name is the first row. Before that it may be part of a title.
+            if any(header.usable for header in headers):
+                break
+            if not any(header.known or len(header.names) > 1 for header in headers):
+                return _without_header(head, number, readings, file, notes)
+            continue
+        for splitter, cells in reversed(readings):
+            known = count_known(cells, chosen)
+            usable = known > 0 and locates_media(match_columns(cells, chosen))
+            headers.append(_Header(number, splitter, tuple(cells), known, usable))
+    if not headers:
+        raise ReeltrainError(f"{file} has no rows. Set data.path to a folder of clips, or to a manifest of them.")
+    # Of equals the last wins, since titles lie above the header.
+    best = max(reversed(headers), key=lambda header: (header.usable, header.known, len(header.names)))
+    if not best.usable:
+        best = max(headers, key=lambda header: (header.known, len(header.names)))
+        raise missing_column(file, best.line, "path", best.names, chosen)
+    while head and head[0][0] <= best.line:
+        head.popleft()
+    return best.splitter, best.names
+
+
+def _cells_of(line: str, splitter: _Splitter) -> list[str]:
+    """Without the empty cells that a spreadsheet pads its rows with."""
+    cells = splitter.split(line[:_HEADER_CHARACTERS])[0]
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
+
+
+def _without_header(
+    head: deque[tuple[int, str]], number: int, readings: list[tuple[_Splitter, list[str]]], file: str, notes: list[str]
+) -> tuple[_Splitter, tuple[str, ...]]:
+    """A list of paths, with or without a caption after each, explains itself."""
+    while head[0][0] < number:
+        head.popleft()
+    for splitter, cells in readings:
+        if len(cells) == 2 and names_media(cells[0]) and not names_media(cells[1]):
+            notes.append(f"{file} has no header row, so its two columns were read as path and caption.")
+            return splitter, ("path", "caption")
+    line = head[0][1]
+    if names_media(line) and not any(names_media(cell) for _, cells in readings for cell in cells[:-1]):
+        return _Splitter("\0"), ("path",)
+    raise ReeltrainError(
+        f"{file}, line {number}: there is no header row, so the columns are unknown. "
+        "Add a first line that names them, such as: path,caption"
+    )

@@ -1,0 +1,125 @@
+"""A manifest's rows as records. Each record is made from one row, so a bad row cannot shift captions."""
+
+import os
+from collections.abc import Sequence
+from contextlib import closing
+from typing import Any
+
+from reeltrain.data.manifests.cells import as_captions, as_frame, as_text
+from reeltrain.data.manifests.columns import Columns, locates_media, match_columns, missing_column
+from reeltrain.data.manifests.declared import declared_info
+from reeltrain.data.manifests.extras import EXTRA_ROLES, read_extras
+from reeltrain.data.manifests.formats import open_rows
+from reeltrain.data.manifests.labels import ucf_label
+from reeltrain.data.manifests.options import Options
+from reeltrain.data.manifests.paths import Locator
+from reeltrain.data.manifests.rows import RowError
+from reeltrain.data.records import Listing, Record, Skip
+from reeltrain.errors import ReeltrainError
+from reeltrain.media.source import Source
+
+
+def read_manifest(file: str, options: Options) -> Listing:
+    notes: list[str] = []
+    layout, rows = open_rows(file, options, notes)
+    listing = Listing(layout, notes=notes)
+    locator = Locator(options.root or os.path.dirname(file))
+    # Rows of JSON may each have other keys.
+    seen: dict[tuple[str, ...], Columns] = {}
+    first_line = 0
+    with closing(rows):
+        for count, (line, names, values, fault) in enumerate(rows, 1):
+            first_line = first_line or line
+            columns = seen.get(names) or seen.setdefault(names, match_columns(names, options.columns))
+            cells = _filled_cells(columns, values)
+            source = None
+            try:
+                source = _source(cells, locator, fault)
+                if fault:
+                    raise RowError(fault)
+                listing.records.append(_record(source, cells, _captions(columns, values, file, line), locator))
+            except RowError as error:
+                row = f" (row {count})" if layout == "json" and line < count else ""
+                where = str(source) if source else f"{file}:{line}"
+                listing.skipped.append(Skip(where, f"{os.path.basename(file)}, line {line}{row}: {error}."))
+    listing.notes += _review_columns([columns for columns in seen.values() if columns.names], file, first_line, options)
+    if list(seen) == [("path",)]:
+        listing.layout = "list"
+        listing.records = [Record(record.source, label=ucf_label(str(record.source))) for record in listing.records]
+    return listing
+
+
+def _filled_cells(columns: Columns, values: Sequence[Any]) -> dict[str, Any]:
+    """By role, the value of the best column that has one."""
+    cells = {}
+    for role, positions in columns.positions.items():
+        for position in positions:
+            value = values[position]
+            if value is not None and not (isinstance(value, str) and not value.strip()):
+                cells[role] = value
+                break
+    return cells
+
+
+def _source(cells: dict[str, Any], locator: Locator, fault: str | None) -> Source:
+    written = cells.get("path")
+    if isinstance(written, dict):  # Hugging Face's Video and Image features
+        if written.get("bytes") is not None:
+            raise RowError("the media is stored inside the manifest. Export it to files, and list their paths")
+        written = written.get("path")
+    if written is None and "shots" in cells and not fault:
+        shots = (read_extras({"shots": cells["shots"]}, locator) or {}).get("shots")
+        written = shots[0].get("path") if shots else None
+    if not (text := as_text(written, "path")):
+        raise RowError(fault or "the row names no file. Fill in its path, or remove the row")
+    return locator.source(text)
+
+
+def _captions(columns: Columns, values: Sequence[Any], file: str, line: int) -> tuple[str, ...]:
+    captions: tuple[str, ...] = ()
+    for position in columns.positions.get("caption", ()):
+        found = as_captions(values[position])
+        if captions and found and found != captions:
+            raise ReeltrainError(
+                f"{file}, line {line}: the columns {' and '.join(map(repr, columns.named('caption')))} could each "
+                "be the caption, and they differ. Set data.columns.caption to one of them, or rename the other."
+            )
+        captions = captions or found
+    return captions
+
+
+def _record(source: Source, cells: dict[str, Any], captions: tuple[str, ...], locator: Locator) -> Record:
+    start = (as_frame(cells["start_frame"], "start_frame") or 0) if "start_frame" in cells else 0
+    end = as_frame(cells["end_frame"], "end_frame") if "end_frame" in cells else None
+    if end is not None and end <= start:
+        raise RowError(f"end_frame {end} is not after start_frame {start}. Give the frame after the last one to use")
+    declared = declared_info(cells, source) if "width" in cells or "resolution" in cells else None
+    # Such a count is the window's length and not the file's.
+    if declared and (end or start + 1) > declared.frames:
+        declared = None
+    label = (as_text(cells["label"], "label") or None) if "label" in cells else None
+    extras = None if cells.keys().isdisjoint(EXTRA_ROLES) else read_extras(cells, locator)
+    return Record(source, captions, label, start, end, declared, extras)
+
+
+def _review_columns(seen: list[Columns], file: str, line: int, options: Options) -> list[str]:
+    """Refuse a manifest that lacks a needed column. Returns notes on the choices that the user may not expect."""
+    if not seen:
+        return []
+    names = list(dict.fromkeys(name for columns in seen for name in columns.names))
+    columns = match_columns(names, options.columns)
+    for role in [*options.columns, *([] if locates_media(columns) else ["path"])]:
+        if role not in columns.positions:
+            raise missing_column(file, line, role, names, options.columns)
+    notes = []
+    if len(paths := columns.named("path")) > 1:
+        notes.append(
+            f"{file}: each row's media is the first that it fills of {', '.join(map(repr, paths))}. "
+            "Set data.columns.path to choose."
+        )
+    if len(names) > 1 and columns.positions.keys().isdisjoint(("caption", "label", "shots")):
+        notes.append(
+            f"{file} has no caption column among {', '.join(map(repr, names[:20]))}. "
+            "If one holds captions, set data.columns.caption to its name."
+        )
+    return notes

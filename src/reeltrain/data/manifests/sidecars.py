@@ -1,0 +1,92 @@
+"""Caption files that lie beside their clips, in a folder or in a tar archive."""
+
+import os
+import unicodedata
+from collections.abc import Iterable
+
+from reeltrain.data.manifests.cells import as_captions, checked_caption
+from reeltrain.data.manifests.columns import match_columns
+from reeltrain.data.manifests.json_values import decode_value, syntax_fault
+from reeltrain.data.manifests.limits import MAX_CAPTION_FILE_BYTES
+from reeltrain.data.manifests.options import Options
+from reeltrain.data.manifests.paths import suffix_of
+from reeltrain.data.manifests.rows import RowError
+from reeltrain.errors import ReeltrainError
+from reeltrain.textfile import decode_text, unreadable
+
+CAPTION_SUFFIXES = (".txt", ".caption")
+_SIDECAR_SUFFIXES = (*CAPTION_SUFFIXES, ".json")
+
+
+def stem_of(name: str) -> str:
+    return name[: name.rfind(".")]
+
+
+def pair_sidecars(stems: dict[str, tuple[str, ...]], names: Iterable[str]) -> dict[str, str]:
+    """For each clip, the one of `names` that captions it. `stems` gives what that may be called, best first."""
+    exact: dict[str, str] = {}
+    for name in names:
+        suffix = suffix_of(name)
+        if suffix in _SIDECAR_SUFFIXES:
+            rival = exact.setdefault(stem := name[: -len(suffix)], name)
+            if rival is not name and _SIDECAR_SUFFIXES.index(suffix) < _SIDECAR_SUFFIXES.index(suffix_of(rival)):
+                exact[stem] = name
+    pairs = {}
+    for clip, choices in stems.items():
+        for stem in choices:
+            if stem in exact:
+                pairs[clip] = exact[stem]
+                break
+    if len(pairs) < len(stems):
+        # Only files that no clip has claimed, so that A.mp4 never borrows the caption of a.mp4.
+        claimed = set(pairs.values())
+        loose = {_fold(stem): name for stem, name in exact.items() if name not in claimed}
+        for clip in stems.keys() - pairs.keys() if loose else ():
+            if found := next((loose[key] for key in map(_fold, stems[clip]) if key in loose), None):
+                pairs[clip] = found
+    return pairs
+
+
+def read_sidecar(path: str, options: Options) -> tuple[str, ...]:
+    """The captions in a file. Raises ReeltrainError."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            # Asking for the limit outright would allocate it for every caption.
+            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_CAPTION_FILE_BYTES) + 1)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    return parse_sidecar(data, path, options)
+
+
+def parse_sidecar(data: bytes, name: str, options: Options) -> tuple[str, ...]:
+    if len(data) > MAX_CAPTION_FILE_BYTES:
+        raise ReeltrainError(
+            f"{name} is larger than the limit of {MAX_CAPTION_FILE_BYTES:,} bytes for a caption file. Shorten it."
+        )
+    text = decode_text(data, name, options.encoding)
+    try:
+        if suffix_of(name) == ".json":
+            return _json_captions(text, name, options)
+        caption = " ".join(text.split())
+        return (checked_caption(caption),) if caption else ()
+    except RowError as error:
+        raise ReeltrainError(f"{name}: {error}.") from error
+
+
+def _json_captions(text: str, name: str, options: Options) -> tuple[str, ...]:
+    try:
+        value, _ = decode_value(text.strip(), 0, name, 1)
+    except ValueError as error:
+        raise RowError(syntax_fault(error)) from error
+    if not isinstance(value, dict):
+        return ()
+    keys = match_columns(list(value), options.columns).named("caption")
+    found = {as_captions(value[key]) for key in keys} - {()}
+    if len(found) > 1:
+        raise RowError(f"{' and '.join(map(repr, keys))} could each be the caption. Set data.columns.caption to one")
+    return found.pop() if found else ()
+
+
+def _fold(stem: str) -> str:
+    # macOS stores an accent as a character of its own.
+    return unicodedata.normalize("NFC", stem).casefold()
