@@ -69,6 +69,12 @@ def test_bad_rows_are_named_and_shift_nothing(tree):
         assert cause in reason
 
 
+def test_comment_lines_are_not_clips(tree):
+    listing = tree.read("m.csv", "path,text\n# redo these\n#1.mp4,first\n```\n")
+    assert tree.captions(listing) == [("#1.mp4", "first")]
+    assert ["comment" in skip.reason for skip in listing.skipped] == [True, True]
+
+
 def test_start_and_end_frames(tree):
     rows = ["a.mp4;10;20", "a.mp4;20.0;", "a.mp4;NA;1 200", "b.mp4;5;5", "c.mp4;-3;9", "d.mp4;1.5;9", "e.mp4;1.000;"]
     listing = tree.read("m.csv", "\n".join(["path;start_frame;end_frame", *rows]))

@@ -37,6 +37,8 @@ class Columns:
 
     names: tuple[str, ...]
     positions: Mapping[str, tuple[int, ...]]
+    worst_first: tuple[tuple[str, int], ...]
+    """The same as pairs, in the order in which each may overwrite the one before."""
 
     def named(self, role: str) -> list[str]:
         return [self.names[position] for position in self.positions.get(role, ())]
@@ -62,7 +64,8 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str]) -> Columns:
                 found = [i for i, name in enumerate(plain) if _CAPTION_LIKE.fullmatch(name) and name not in taken]
         if found:
             positions[role] = tuple(found)
-    return Columns(tuple(names), positions)
+    worst_first = tuple((role, index) for role, indices in positions.items() for index in reversed(indices))
+    return Columns(tuple(names), positions, worst_first)
 
 
 def count_known(names: Sequence[str], chosen: Mapping[str, str]) -> int:

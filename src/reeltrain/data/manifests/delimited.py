@@ -33,10 +33,15 @@ class _Splitter:
 
     def split(self, text: str) -> tuple[list[str], bool]:
         """The cells, and whether they stop short at a quote that `text` does not close."""
-        if '"' not in text:
-            return text.split(self.separator), False
+        separator = self.separator
+        parts = text.split('"')
+        if len(parts) == 1:
+            return text.split(separator), False
+        # The usual row, with only its caption in quotes, is several times quicker without the pattern.
+        if len(parts) == 3 and parts[0][-1:] in separator and parts[2][:1] in separator:
+            return [*parts[0].split(separator)[:-1], parts[1], *parts[2].split(separator)[1:]], False
         cells: list[str] = []
-        for quoted, bare in self._cell.findall(text + self.separator):
+        for quoted, bare in self._cell.findall(text + separator):
             if '"' in bare and bare.lstrip().startswith('"'):
                 if '\\"' in bare and bare.endswith('"'):
                     bare = bare.lstrip()[1:-1].replace('\\"', '"')
@@ -81,7 +86,7 @@ def delimited_rows(stream: TextIO, file: str, chosen: Mapping[str, str], notes: 
             )
         elif line.startswith(("#", "//", "```")) and not any(map(names_media, cells)):
             fault = "the line is a comment, not a row. Remove it"
-        elif len(cells) < width:
+        if len(cells) < width:
             cells += [""] * (width - len(cells))
         yield number, names, cells, fault
 

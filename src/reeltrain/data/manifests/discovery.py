@@ -19,6 +19,7 @@ from reeltrain.data.manifests.walk import Folder
 from reeltrain.data.records import Listing
 from reeltrain.errors import ReeltrainError
 
+_ENDINGS = tuple(MANIFEST_SUFFIXES)
 _METADATA_NAMES = frozenset(f"metadata{suffix}" for suffix in MANIFEST_SUFFIXES)
 
 
@@ -71,7 +72,7 @@ def _adopt(found: Discovery, files: list[str], options: Options) -> None:
 
 
 def _candidates(folder: Folder) -> Iterator[str]:
-    tables = [name for name in folder.files if suffix_of(name) in MANIFEST_SUFFIXES and not is_paperwork(name)]
+    tables = [name for name in folder.files if name.lower().endswith(_ENDINGS) and not is_paperwork(name)]
     # A table named after a clip or a shard describes only that one.
     others = set(folder.files).difference(tables) if tables else ()
     owners = {owner for name in others if suffix_of(name) != ".txt" for owner in (name, stem_of(name))}

@@ -12,6 +12,7 @@ from reeltrain.data.manifests.walk import Folder
 from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES
 
 _FRAME_SUFFIXES = IMAGE_SUFFIXES - {".apng", ".gif"}
+_NOT_FRAME_SUFFIXES = MEDIA_SUFFIXES - _FRAME_SUFFIXES
 _NUMBERED = re.compile(r"(.*?)(\d+)(\.\w+)")
 _PHOTO_PREFIX = re.compile(r"(_?dsc[fn]?|img|pxl|gopr|dji|p|image|photo|pic|picture|still|screenshot)[ _-]?", re.I)
 _CAPTION_STEMS = ("caption", "prompt", "text")
@@ -49,8 +50,9 @@ def _captions_beside(top: str, folders: list[Folder]) -> dict[str, str]:
 
 
 def _holds_only_images(folder: Folder) -> bool:
-    suffixes = {suffix_of(name) for name in folder.files} & MEDIA_SUFFIXES
-    return bool(suffixes) and suffixes <= _FRAME_SUFFIXES
+    if not _NOT_FRAME_SUFFIXES.isdisjoint(map(suffix_of, folder.files)):
+        return False
+    return not _FRAME_SUFFIXES.isdisjoint(map(suffix_of, folder.files))
 
 
 def _is_sequence(folder: Folder, *, has_caption: bool) -> bool:

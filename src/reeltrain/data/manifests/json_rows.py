@@ -48,16 +48,17 @@ def _has_row_per_line(stream: TextIO) -> bool:
 
 def _line_rows(stream: TextIO, file: str) -> Iterator[Row]:
     for number, line in numbered_lines(stream, file):
-        rest = line.strip()
+        text, position = line.strip(), 0
         # Files joined without a final newline leave two rows on one line.
-        while rest:
+        while position < len(text):
             try:
-                value, end = decode_value(rest, 0, file, number)
+                value, position = decode_value(text, position, file, number)
             except ValueError as error:
                 yield number, (), (), syntax_fault(error)
                 break
             yield _row(number, value)
-            rest = rest[end:].lstrip(", \t\ufeff")
+            while position < len(text) and text[position] in ", \t\ufeff":
+                position += 1
 
 
 def _array_rows(cursor: JsonCursor) -> Iterator[Row]:

@@ -51,18 +51,17 @@ def read_manifest(file: str, options: Options) -> Listing:
 
 def _filled_cells(columns: Columns, values: Sequence[Any]) -> dict[str, Any]:
     """By role, the value of the best column that has one."""
-    cells = {}
-    for role, positions in columns.positions.items():
-        for position in positions:
-            value = values[position]
-            if value is not None and not (isinstance(value, str) and not value.strip()):
-                cells[role] = value
-                break
-    return cells
+    return {
+        role: value
+        for role, position in columns.worst_first
+        if (value := values[position]) is not None and (type(value) is not str or value.strip())
+    }
 
 
 def _source(cells: dict[str, Any], locator: Locator, fault: str | None) -> Source:
     written = cells.get("path")
+    if type(written) is str:
+        return locator.source(written)
     if isinstance(written, dict):  # Hugging Face's Video and Image features
         if written.get("bytes") is not None:
             raise RowError("the media is stored inside the manifest. Export it to files, and list their paths")

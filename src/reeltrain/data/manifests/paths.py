@@ -9,6 +9,8 @@ from reeltrain.media.source import MEDIA_SUFFIXES, Source
 
 _URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _DRIVE = re.compile(r"[a-zA-Z]:/")
+# Nearly every path in a large manifest is like this, and needs no repair.
+_PLAIN_RELATIVE = re.compile(r"(?:\w[\w.-]{0,200}+/){0,16}+\w[\w.-]{0,200}+")
 _INSIDE_TAR = re.compile(r"\.t(?:ar(?:\.gz|\.bz2|\.xz)?|gz)(?=[/\\])", re.IGNORECASE)
 
 
@@ -30,6 +32,8 @@ class Locator:
         self._is_folder: dict[str, bool] = {}
 
     def path(self, written: str) -> str:
+        if _PLAIN_RELATIVE.fullmatch(written):
+            return self._prefix + written.replace("/", os.sep)
         text = written.strip().replace("\\", "/")
         if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'":
             text = text[1:-1]
@@ -52,6 +56,8 @@ class Locator:
 
     def source(self, written: str) -> Source:
         path = self.path(written)
+        if ".t" not in path and ".T" not in path:
+            return Source(path)
         for match in _INSIDE_TAR.finditer(path):
             archive = path[: match.end()]
             # An unpacked archive often keeps its name.

@@ -16,6 +16,8 @@ from reeltrain.textfile import decode_text, unreadable
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 _SIDECAR_SUFFIXES = (*CAPTION_SUFFIXES, ".json")
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
+_USUAL_BYTES = 1 << 14
 
 
 def stem_of(name: str) -> str:
@@ -50,9 +52,14 @@ def pair_sidecars(stems: dict[str, tuple[str, ...]], names: Iterable[str]) -> di
 def read_sidecar(path: str, options: Options) -> tuple[str, ...]:
     """The captions in a file. Raises ReeltrainError."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            # Asking for the limit outright would allocate it for every caption.
-            data = file.read(min(os.fstat(file.fileno()).st_size, MAX_CAPTION_FILE_BYTES) + 1)
+        # A file object would cost more than the reading itself.
+        descriptor = os.open(path, _READ_FLAGS)
+        try:
+            data = os.read(descriptor, _USUAL_BYTES)
+            while len(data) <= MAX_CAPTION_FILE_BYTES and (more := os.read(descriptor, _USUAL_BYTES)):
+                data += more
+        finally:
+            os.close(descriptor)
     except OSError as error:
         raise unreadable(path, error) from error
     return parse_sidecar(data, path, options)
