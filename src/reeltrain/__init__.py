@@ -1,1 +1,48 @@
-"""Train video diffusion transformers."""
+"""Train video diffusion transformers. The names in `__all__` are the public API; all else may change."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from reeltrain.errors import ReeltrainError
+    from reeltrain.families.family import Family
+    from reeltrain.interfaces.batch import Batch
+    from reeltrain.interfaces.conditioning import Conditioning
+    from reeltrain.interfaces.geometry import Geometry, Shape
+    from reeltrain.interfaces.objective import Objective
+    from reeltrain.recipe.schema import Recipe
+    from reeltrain.sampling.model import load
+    from reeltrain.training.run import train
+
+__all__ = [
+    "Batch",
+    "Conditioning",
+    "Family",
+    "Geometry",
+    "Objective",
+    "Recipe",
+    "ReeltrainError",
+    "Shape",
+    "load",
+    "train",
+]
+
+# Imported on first use, so that the command line answers without waiting for torch.
+_HOMES = {
+    "Batch": "interfaces.batch",
+    "Conditioning": "interfaces.conditioning",
+    "Family": "families.family",
+    "Geometry": "interfaces.geometry",
+    "Objective": "interfaces.objective",
+    "Recipe": "recipe.schema",
+    "ReeltrainError": "errors",
+    "Shape": "interfaces.geometry",
+    "load": "sampling.model",
+    "train": "training.run",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'reeltrain' has no attribute {name!r}")
+    return getattr(import_module(f"reeltrain.{_HOMES[name]}"), name)

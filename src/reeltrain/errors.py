@@ -7,6 +7,8 @@ from collections.abc import Iterable
 class ReeltrainError(Exception):
     """A problem that the user can fix. The message names the file or key, and the remedy."""
 
+    exit_code = 1
+
 
 def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the choice nearest to `word`, with a leading space; empty if none is near."""

@@ -35,10 +35,10 @@ def atomic_file(path: Path, *, durable: bool = True) -> Iterator[Path]:
     try:
         yield partial
         if durable:
-            _sync(partial)
+            sync(partial)
         os.replace(partial, path)
         if durable:
-            _sync(path.parent)
+            sync(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -51,7 +51,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     try:
         yield partial
         for entry in [*partial.rglob("*"), partial]:
-            _sync(entry)
+            sync(entry)
         # No system swaps two folders portably, so the old one steps aside; `recover` undoes a crash in between.
         aside = path.with_name(f".{path.name}{_REPLACED}")
         if aside.exists():
@@ -59,7 +59,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         if path.exists():
             os.rename(path, aside)
         os.rename(partial, path)
-        _sync(path.parent)
+        sync(path.parent)
         if aside.exists():
             remove_folder(aside)
     finally:
@@ -83,7 +83,7 @@ def recover(folder: Path) -> None:
             remove_folder(entry) if original.exists() else os.rename(entry, original)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
     # Windows cannot open a folder, and syncs only files that are open for writing.
     if os.name == "nt" and path.is_dir():
         return

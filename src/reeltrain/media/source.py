@@ -45,4 +45,5 @@ class MediaError(ReeltrainError):
 
     def __init__(self, source: Source, reason: str) -> None:
         super().__init__(f"{source}: {reason}")
+        self.source = source
         self.reason = reason

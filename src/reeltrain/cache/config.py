@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+from pydantic import Field
+
+from reeltrain.section import Count, Section, UserPath
+
+
+def default_folder() -> Path:
+    if folder := os.environ.get("REELTRAIN_CACHE"):
+        return Path(folder)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reeltrain"
+
+
+class CacheConfig(Section):
+    """Latents and text embeddings on disk. Any number of runs can share one cache."""
+
+    dir: UserPath = Field(default_factory=default_folder)
+    """The default is `$REELTRAIN_CACHE`, or else `~/.cache/reeltrain`."""
+    latents: bool = True
+    """False encodes clips at every step, so that each epoch draws new windows, crops and masks."""
+    variants: Count | None = None
+    """How many random draws of each clip are kept. The default is 1 with no randomness, 2 for a flip, else 4."""

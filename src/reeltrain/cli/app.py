@@ -1,0 +1,51 @@
+"""The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from reeltrain.cli import cache, check, demo, export, sample, train
+from reeltrain.cli.output import end_with, show_messages
+from reeltrain.errors import ReeltrainError, first_line
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (train.train, sample.sample, check.check, cache.cache, export.export, demo.demo):
+    app.command()(command)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"reeltrain {version('reeltrain')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    show_version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Train video diffusion transformers, from a folder of clips to a model."""
+    show_messages()
+
+
+def main() -> None:
+    try:
+        app(prog_name="reeltrain")
+    except ReeltrainError as error:
+        end_with(str(error), error.exit_code)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        end_with(
+            f"{where}{error.strerror or first_line(error)}. Check the path, its permissions and the free space.", 1
+        )
+    except RuntimeError as error:
+        if "torch" not in sys.modules or not isinstance(error, sys.modules["torch"].OutOfMemoryError):
+            raise
+        end_with(
+            "The device is out of memory. Lower data.frames or data.resolution, or set train.recompute=all, "
+            "train.micro_batch_tokens=1 or model.vae_tiling=true.",
+            1,
+        )

@@ -1,0 +1,140 @@
+"""Cutting a clip from an item: its window, bucket, crop and flip."""
+
+import math
+from bisect import bisect_right
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from reeltrain import rng
+from reeltrain.data.buckets import Size, frame_size
+from reeltrain.data.config import DataConfig
+from reeltrain.data.records import Record
+from reeltrain.data.timing import Window, resampled_length, source_step
+from reeltrain.interfaces.geometry import Geometry, Shape
+from reeltrain.media import read
+from reeltrain.media.source import MediaInfo
+
+_WIDEST_RANDOM_ASPECT = 2.4
+# From one variant to the next, each draw moves on by an irrational step of its own. A few variants then cover its
+# range evenly, which independent draws would not, and two variants hold both flips.
+_STEPS = {"flip": 0.5} | {
+    purpose: math.sqrt(prime) % 1
+    for purpose, prime in {
+        "window": 2,
+        "resolution": 3,
+        "top": 5,
+        "left": 7,
+        "has aspect": 11,
+        "aspect": 13,
+        "has length": 19,
+        "length": 23,
+    }.items()
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Item:
+    """One thing that every epoch trains on, `repeats` times."""
+
+    record: Record
+    info: MediaInfo
+    digest: str
+    captions: tuple[str, ...]
+    repeats: int = 1
+    tile: int = 0
+
+    @property
+    def end(self) -> int:
+        return min(self.record.end_frame or self.info.frames, self.info.frames)
+
+    @property
+    def length(self) -> int:
+        return self.end - self.record.start_frame
+
+
+class Clip(NamedTuple):
+    shape: Shape
+    window: Window
+    scaled: Size
+    """The size that the frames are scaled to, so that they cover the bucket."""
+    corner: tuple[int, int]
+    flipped: bool
+
+    def read(self, item: Item) -> np.ndarray:
+        """[T, H, W, 3] in uint8."""
+        source, (top, left) = item.record.source, self.corner
+        frames = read.read_frames(source, item.info, self.window.indices(source, item.info), self.scaled)
+        frames = frames[:, top : top + self.shape.height, left : left + self.shape.width]
+        return np.ascontiguousarray(frames[:, :, ::-1] if self.flipped else frames)
+
+
+class Cutter:
+    """A pure function from an item and the number of a variant to a clip."""
+
+    def __init__(self, config: DataConfig, geometry: Geometry) -> None:
+        self.config = config
+        self.geometry = geometry
+        self.frames = geometry.legal_frames(config.frames)
+
+    @property
+    def useful_variants(self) -> int:
+        config = self.config
+        varies = "random" in (config.window, config.crop) or config.random_aspect or config.random_length
+        return 4 if varies or len(config.resolutions or ()) > 1 else 2 if config.flip else 1
+
+    def step(self, item: Item) -> float:
+        return source_step(self.config, item.info, item.length, self.frames)
+
+    def available(self, item: Item) -> int:
+        """The item's length at the model's rate."""
+        return 1 if item.length == 1 else resampled_length(item.length, self.step(item))
+
+    def tiles(self, item: Item) -> int:
+        return -(-self.available(item) // self.frames) if self.config.window == "tiled" else 1
+
+    def clip(self, item: Item, variant: int) -> Clip:
+        config, info = self.config, item.info
+        window = self._window(item, variant)
+        height, width = self._size(item, variant)
+        scale = max(height / info.height, width / info.width)
+        scaled = max(round(info.height * scale), height), max(round(info.width * scale), width)
+        top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
+        corner = int(top * (scaled[0] - height + 1)), int(left * (scaled[1] - width + 1))
+        flipped = config.flip and self.draw(item, variant, "flip") < 0.5
+        return Clip(Shape(window.count, height, width), window, scaled, corner, flipped)
+
+    def draw(self, item: Item, variant: int, purpose: str) -> float:
+        start = rng.uniform(self.config.seed, item.digest, item.record.start_frame, item.tile, purpose)
+        return (start + variant * _STEPS[purpose]) % 1
+
+    def _window(self, item: Item, variant: int) -> Window:
+        config, available, step = self.config, self.available(item), self.step(item)
+        stretched = config.short_clips == "stretch" and item.length > 1 and available < self.frames
+        count = self.frames if stretched else self.geometry.legal_frames(min(available, self.frames))
+        if config.random_length and count > 1 and self.draw(item, variant, "has length") < config.random_length:
+            shorter = sorted({self.geometry.legal_frames(frames) for frames in range(2, count)} - {1, count})
+            count = shorter[int(self.draw(item, variant, "length") * len(shorter))] if shorter else count
+        spare, offset = max(available - count, 0), 0
+        if count > 1 and (stretched or config.window == "spread"):
+            step = item.length / count if count > item.length else (item.length - 1) / (count - 1)
+        elif config.window == "random":
+            offset = int(self.draw(item, variant, "window") * (spare + 1))
+        elif config.window == "tiled":
+            offset = min(item.tile * self.frames, spare)  # the last tile overlaps, so that the video's end is used
+        return Window(item.record.start_frame, item.end, step, offset, count, config.fps is not None)
+
+    def _size(self, item: Item, variant: int) -> Size:
+        config = self.config
+        resolution, aspect = config.resolution, None
+        if item.length == 1 and config.image_resolution:
+            resolution = config.image_resolution
+        elif config.resolutions:
+            sides = sorted(config.resolutions)
+            bounds = list(accumulate(config.resolutions[side] for side in sides))
+            resolution = sides[bisect_right(bounds, self.draw(item, variant, "resolution") * bounds[-1])]
+        if config.random_aspect and self.draw(item, variant, "has aspect") < config.random_aspect:
+            aspect = _WIDEST_RANDOM_ASPECT ** round(2 * self.draw(item, variant, "aspect") - 1, 1)
+        return frame_size(self.geometry, (item.info.height, item.info.width), aspect, resolution, config.max_pixels)

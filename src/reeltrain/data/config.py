@@ -1,0 +1,100 @@
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.section import Count, Decay, Natural, Positive, Section, Share, UserPath
+
+MAX_SIDE = 16_384
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+
+
+class DatasetConfig(Section):
+    """Where one dataset is, and how to read it."""
+
+    path: UserPath | None = None
+    """A folder, a manifest, a tar archive or a single file."""
+    root: UserPath | None = None
+    """The folder that a manifest's paths are relative to. The default is the manifest's own."""
+    layout: Literal["auto", "files", "classes", "frames"] = "auto"
+    """Settles a folder that could be read in more than one way."""
+    columns: dict[Literal["path", "caption", "label", "start_frame", "end_frame"], str] = Field(default={})
+    """The manifest's names for these columns, where they are not recognised."""
+    encoding: str | None = None
+    """The text encoding of manifests and caption files, where it is not detected."""
+    repeats: Count = 1
+    """How many times each item counts in an epoch."""
+    video_repeats: Count = 1
+    """A further factor for videos, but not stills."""
+    trigger: str = ""
+    """Put in front of every caption that lacks it. It is the whole caption of a clip that has none."""
+    trust_manifest: bool = False
+    """Take size, length and rate from the manifest where it gives them, instead of reading each file."""
+
+    def require_path(self) -> Path:
+        if self.path is None:
+            raise ReeltrainError("data.path (--data) is not set. Name a folder of clips or a manifest.")
+        if not self.path.exists():
+            raise ReeltrainError(f"data.path: {self.path} does not exist. Name a folder of clips or a manifest.")
+        return self.path.absolute()
+
+
+class DataConfig(DatasetConfig):
+    """The clips, and how they are cut."""
+
+    more: list[DatasetConfig] = Field(default=[])
+    """Further datasets, each with any of the keys above."""
+    limit: Count | None = None
+    """Use only this many records, drawn from all datasets."""
+    held_out: Decay = 0.0
+    """The share of videos kept out of training, for the held-out loss."""
+    seed: Natural = 0
+    """Decides the limit, the split and each clip's variants. It is apart from `train.seed`, so runs share a cache."""
+    clean_captions: bool = False
+    """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
+    frames: Count = 81
+    """The longest clip, rounded down to a length that the model takes."""
+    min_frames: Count = 1
+    """Skip videos that give fewer frames than this."""
+    fps: Positive | None = None
+    """The rate to resample to, by timestamps. Null keeps every frame."""
+    stride: Count | None = None
+    """Take every n-th frame, in place of `fps`."""
+    speed: Annotated[float, Field(ge=1)] = 1.0
+    """Play long videos up to this much faster, as far as they still fill `frames`."""
+    window: Literal["first", "random", "spread", "tiled"] = "first"
+    """Which part of a long video is used. `spread` spans all of it; `tiled` makes an item of each window."""
+    short_clips: Literal["shorten", "stretch", "skip"] = "shorten"
+    """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
+    flip: bool = False
+    """Mirror the pixels left to right in half of the variants."""
+    crop: Literal["center", "random"] = "center"
+    """Where the bucket is cut from a frame of another aspect."""
+    resolution: Side | tuple[Side, Side] | None = None
+    """The side of the square whose area the buckets keep, or `[height, width]`. Null keeps each clip's own size."""
+    resolutions: dict[Side, Positive] | None = Field(default=None, min_length=1)
+    """Several sides with their weights, such as `{256: 3, 512: 1}`, in place of `resolution`."""
+    image_resolution: Side | None = None
+    """A separate side for stills."""
+    max_pixels: Count | None = None
+    """The largest area of a frame; larger ones are shrunk."""
+    random_aspect: Share = 0.0
+    """How often a clip is cropped to a random aspect between 1:2.4 and 2.4:1."""
+    random_length: Share = 0.0
+    """How often a clip is cut to a random shorter length."""
+    workers: Natural = 2
+    """Threads that decode and load ahead. Results do not depend on it."""
+    allow_changes: bool = False
+    """Resume even though the items, or the way they are cut, have changed."""
+
+    @field_validator("resolution", mode="before")
+    @classmethod
+    def _refuse_ambiguous_size(cls, value: Any) -> Any:
+        if isinstance(value, str) and "x" in value.lower():
+            raise ValueError("write a size as [height, width], since WxH and HxW are both in use")
+        return value
+
+    @property
+    def datasets(self) -> list[DatasetConfig]:
+        return [self, *self.more]

@@ -1,0 +1,64 @@
+"""From an example to a batch of one: its latents and its conditions, from the cache or encoded on the spot."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import Conditioning
+from reeltrain.interfaces.encoder import Autoencoder, Encoding, Tensors
+from reeltrain.interfaces.example import Example
+from reeltrain.interfaces.geometry import Geometry
+from reeltrain.rng import Slot
+
+Fetch = Callable[[Encoding], Tensors]
+
+
+@dataclass(frozen=True)
+class SampleBuilder:
+    geometry: Geometry
+    autoencoder: Autoencoder
+    conditionings: Sequence[Conditioning]
+
+    def clip_encoding(self, example: Example) -> Encoding | None:
+        return example.clip and Encoding(self.autoencoder, example.clip.key, example.clip.load)
+
+    def encodings(self, example: Example, *, with_clip: bool = True) -> Iterator[Encoding]:
+        for conditioning in self.conditionings:
+            yield from conditioning.encode(example).values()
+        if with_clip and (clip := self.clip_encoding(example)):
+            yield clip
+
+    def build(self, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
+        """With no slot, as in sampling, nothing is drawn or dropped and the latents start as zeros."""
+        if slot is not None and (clip := self.clip_encoding(example)):
+            encoded = fetch(clip)
+            latents = self.autoencoder.latents(encoded, slot.generator("posterior") if "std" in encoded else None)
+        else:
+            latents = torch.zeros(self.geometry.channels, *self.geometry.latent_shape(example.shape))
+        batch = Batch(latents[None], ids=(slot.index if slot else 0,))
+        for conditioning in self.conditionings:
+            results = _OnDemand(conditioning.encode(example), fetch)
+            batch = conditioning.apply(batch, example, results, slot and slot.generator(conditioning.name))
+        return batch
+
+
+class _OnDemand(Mapping[str, Tensors]):
+    """Of a clip's several captions, only the one that is drawn is read."""
+
+    def __init__(self, encodings: Mapping[str, Encoding], fetch: Fetch) -> None:
+        self._encodings = encodings
+        self._fetch = fetch
+
+    def __getitem__(self, name: str) -> Tensors:
+        return self._fetch(self._encodings[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._encodings
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._encodings)
+
+    def __len__(self) -> int:
+        return len(self._encodings)

@@ -1,0 +1,107 @@
+"""What `check` tells: the items, what is done to each, and what is skipped."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from reeltrain.data.clips import Clip, Cutter, Item
+from reeltrain.data.dataset import Dataset
+from reeltrain.data.records import Skip
+from reeltrain.media.source import MediaError
+from reeltrain.media.write import write_video
+from reeltrain.progress import progress
+
+_LONGEST_NAME_BYTES = 240
+
+
+def survey(dataset: Dataset, variants: int) -> dict[str, Any]:
+    items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
+    buckets = sorted(dataset.buckets(variants).items(), key=lambda pair: (-pair[1], pair[0]))
+    return {
+        "items": [_describe(dataset.cutter, item, split) for item, split in items],
+        "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped],
+        "buckets": [{**shape._asdict(), "clips": count} for shape, count in buckets],
+        "variants": variants,
+        "epoch_size": dataset.epoch_size,
+        "layouts": dataset.layouts,
+        "notes": dataset.notes,
+    }
+
+
+def _describe(cutter: Cutter, item: Item, split: str) -> dict[str, Any]:
+    info, clip = item.info, cutter.clip(item, 0)
+    return {
+        "path": str(item.record.source),
+        "width": info.width,
+        "height": info.height,
+        "frames": info.frames,
+        "fps": info.fps,
+        "caption": item.captions[0] if item.captions else "",
+        "captions": list(item.captions),
+        "label": item.record.label,
+        "start_frame": item.record.start_frame,
+        "end_frame": item.end,
+        "repeats": item.repeats,
+        "split": split,
+        "resampled_frames": cutter.available(item),
+        "bucket": clip.shape._asdict(),
+        "notes": [*info.notes, *_treatment(cutter, item, clip)],
+    }
+
+
+def _treatment(cutter: Cutter, item: Item, clip: Clip) -> list[str]:
+    info, notes, available = item.info, [], cutter.available(item)
+    if available != item.length:
+        rates = (
+            f" at {info.fps:.5g} fps become {available} at {info.fps / cutter.step(item):.5g} fps"
+            if info.fps
+            else f" become {available}"
+        )
+        notes.append(f"{item.length} frames{rates}" + (", so some repeat" if available > item.length else ""))
+    if cutter.tiles(item) > 1:
+        notes.append(f"window {item.tile + 1} of {cutter.tiles(item)}")
+    elif clip.shape.frames < available:
+        which = {
+            "first": "the first {}",
+            "random": "a random window of {}",
+            "spread": "{} evenly spread",
+            "tiled": "the first {}",
+        }
+        notes.append(f"uses {which[cutter.config.window].format(clip.shape.frames)} of {available} frames")
+    elif clip.shape.frames > available:
+        notes.append(f"stretched to {clip.shape.frames} frames")
+    if (enlarged := clip.scaled[0] / info.height) > 1.05:
+        notes.append(f"enlarged {enlarged:.1f} times")
+    if (lost := 1 - clip.shape.height * clip.shape.width / (clip.scaled[0] * clip.scaled[1])) > 0.1:
+        notes.append(f"{lost:.0%} is cropped away")
+    if (item.record.end_frame or 0) > info.frames:
+        notes.append(f"the manifest's end frame, {item.record.end_frame}, is past the last one")
+    if not item.captions:
+        notes.append("no caption, so a text model would skip it")
+    return notes
+
+
+def write_previews(dataset: Dataset, folder: Path) -> None:
+    """Write each item's first frame as the model would see it. An item that does not decode becomes a skip."""
+    taken: Counter[str] = Counter()
+    broken = set()
+    items = dataset.items + dataset.held_out
+    with progress("Previewing", len(items)) as advance:
+        for item in items:
+            clip, source = dataset.cutter.clip(item, 0), item.record.source
+            # Only the last part of a name is used, so no name leads out of the folder.
+            name = str(source).replace("\\", "/").rpartition("/")[2].replace(":", "_")
+            name = os.fsencode(name)[-_LONGEST_NAME_BYTES:].decode(errors="replace")
+            taken[name.casefold()] += 1
+            tag = f"~{taken[name.casefold()]}" if taken[name.casefold()] > 1 else ""
+            try:
+                frame = clip._replace(window=clip.window._replace(count=1)).read(item)
+            except MediaError as error:
+                broken.add(id(item))
+                dataset.skipped.append(Skip(str(source), error.reason))
+            else:
+                write_video(folder / f"{name}{tag}.png", frame, 1)
+            advance()
+    dataset.items = [item for item in dataset.items if id(item) not in broken]
+    dataset.held_out = [item for item in dataset.held_out if id(item) not in broken]

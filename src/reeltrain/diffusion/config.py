@@ -1,0 +1,86 @@
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, field_validator
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.section import Decay, NonNegative, Positive, Section, Share
+
+
+class ObjectiveConfig(Section):
+    """What the network learns to predict. Time runs from 0 (data) to 1 (noise)."""
+
+    kind: Literal["flow", "ddpm"] = "flow"
+    """Rectified flow, or DDPM's variance-preserving process."""
+    prediction: Literal["velocity", "clean", "noise"] = "velocity"
+    """The network's output. Under DDPM these are also known as v, sample and epsilon."""
+    shift: Positive = 1.0
+    """Moves drawn times towards noise: t becomes shift t / (1 + (shift - 1) t)."""
+    time_density: Literal["uniform", "logit_normal", "mode"] = "uniform"
+    """How times are drawn, before the shift."""
+    logit_mean: float = 0.0
+    """Mean of the logit of time. Positive means more noise."""
+    logit_std: Positive = 1.0
+    """Standard deviation of the logit of time."""
+    mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
+    """How strongly the mode density favours middle times."""
+    time_range: tuple[Share, Share] = (0.0, 1.0)
+    """Train only on these times, measured after the shift."""
+    stratify: bool = False
+    """Give each sample of an update its own slice of the time density, which lowers the gradient's variance."""
+    weighting: Literal["none", "min_snr", "sigma_sqrt", "cosmap", "bell"] = "none"
+    """The loss weight by time. `bell` is DiffSynth's."""
+    snr_gamma: Positive = 5.0
+    """The signal-to-noise ratio at which min-SNR weights are capped."""
+    offset_noise: NonNegative = 0.0
+    """Deviation of a constant that is added to the noise of each channel of each sample."""
+    input_perturbation: NonNegative = 0.0
+    """Deviation of extra noise in the network's input that the target lacks."""
+    shared_noise: Decay = 0.0
+    """Correlation between the noise of neighbouring latent frames. Every frame keeps unit variance."""
+    motion_weight: Share = 0.0
+    """Share of the loss that compares differences between neighbouring frames."""
+    outlier_cut: Positive | None = None
+    """Errors larger than this add nothing to the loss."""
+    timesteps: Annotated[int, Field(ge=2)] = 1000
+    """Length of the DDPM schedule."""
+    beta_schedule: Literal["linear", "scaled_linear", "cosine"] = "linear"
+    """Shape of the DDPM schedule."""
+    beta_range: tuple[Positive, Decay] = (1e-4, 0.02)
+    """First and last beta of the two linear schedules."""
+    zero_terminal_snr: bool = False
+    """Rescale the DDPM schedule so that its last step is pure noise."""
+    learned_variance: bool = False
+    """The network also predicts the reverse variance, which the variational bound trains."""
+
+    only_with: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {
+        "shift": ("kind", ("flow",)),
+        "logit_mean": ("time_density", ("logit_normal",)),
+        "logit_std": ("time_density", ("logit_normal",)),
+        "mode_scale": ("time_density", ("mode",)),
+        "snr_gamma": ("weighting", ("min_snr",)),
+        "timesteps": ("kind", ("ddpm",)),
+        "beta_schedule": ("kind", ("ddpm",)),
+        "beta_range": ("kind", ("ddpm",)),
+        "zero_terminal_snr": ("kind", ("ddpm",)),
+        "learned_variance": ("kind", ("ddpm",)),
+    }
+
+    @field_validator("time_range", "beta_range")
+    @classmethod
+    def _ascending(cls, value: tuple[float, float]) -> tuple[float, float]:
+        if value[0] >= value[1]:
+            raise ValueError("the first number must be below the second")
+        return value
+
+    def refuse_senseless(self) -> None:
+        if self.prediction == "noise" and (self.kind == "flow" or self.zero_terminal_snr):
+            cause = "objective.kind=flow" if self.kind == "flow" else "objective.zero_terminal_snr"
+            raise ReeltrainError(
+                f"objective.prediction=noise cannot work with {cause}: at pure noise it says nothing about the clip. "
+                "Predict velocity or clean."
+            )
+        if self.kind == "ddpm" and self.weighting in ("sigma_sqrt", "cosmap", "bell"):
+            raise ReeltrainError(
+                f"objective.weighting={self.weighting} is defined for flow only. Under ddpm, use min_snr or none."
+            )

@@ -1,0 +1,54 @@
+"""What encoders that come from a folder or a file have in common."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from accelerate import init_empty_weights
+from safetensors import SafetensorError
+from torch import Tensor, nn
+
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.weights.location import Location
+
+
+def significant(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A config without the notes that saving adds, which do not change the output."""
+    notes = ("_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype")
+    return {key: config[key] for key in sorted(config) if key not in notes}
+
+
+def component_files(location: Location) -> list[Path]:
+    """The config and weights that a copy of the component needs."""
+    weights = location.weight_files()
+    tag = f".{location.variant}" if location.variant else ""
+    indexes = list(location.path.glob(f"*{weights[0].suffix}.index{tag}.json"))
+    return [location.path / "config.json", *indexes, *weights]
+
+
+@contextmanager
+def loading(location: Location) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise ReeltrainError(f"Cannot load {location}: {first_line(error)}. Download or copy it again.") from error
+
+
+def build_with(
+    build: Callable[[], nn.Module], weights: Mapping[str, Tensor], dtype: torch.dtype, location: Location
+) -> nn.Module:
+    """Fill a module from `weights` without initialising it first. A missing or misshapen tensor is an error."""
+    with init_empty_weights(include_buffers=False):
+        module = build()
+    state = {}
+    for name, expected in module.state_dict().items():
+        tensor = weights.get(name)
+        if tensor is None or tensor.shape != expected.shape:
+            raise ReeltrainError(
+                f"{location} does not fit its config: {name} is missing or has another shape. Download it again."
+            )
+        state[name] = tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
+    module.load_state_dict(state, assign=True)
+    return module

@@ -1,0 +1,146 @@
+"""Text encoders that transformers implements."""
+
+import html
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reeltrain.encoders.pretrained import component_files, loading, significant
+from reeltrain.errors import ReeltrainError
+from reeltrain.interfaces.encoder import Tensors, TextEncoder
+from reeltrain.weights.location import Location
+from reeltrain.weights.writing import copy_files
+
+logger = logging.getLogger(__name__)
+
+MODEL_CLASSES = {
+    "t5": "T5EncoderModel",
+    "mt5": "MT5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+    "bert": "BertModel",
+    "distilbert": "DistilBertModel",
+    "roberta": "RobertaModel",
+    "xlm-roberta": "XLMRobertaModel",
+}
+_TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.model", "*.jinja")
+_VOCABULARY_FILES = ("vocab.*", "merges.txt")
+_LARGE_BYTES = 2 << 30
+
+
+def as_typed(text: str) -> str:
+    return text
+
+
+def repair_text(text: str) -> str:
+    """Undo mojibake and HTML escapes and collapse white space, as Wan does with every prompt."""
+    import ftfy
+
+    return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
+
+
+@dataclass(frozen=True)
+class TextOptions:
+    length: int
+    dtype: torch.dtype | None = None
+    """None is bf16 for a large encoder and fp32 for a small one, on any device, so that caches can be shared."""
+    prepare: Callable[[str], str] = as_typed
+
+
+class PretrainedText(TextEncoder):
+    """The last hidden state, unpadded. That is exact for an encoder whose attention masks its padding."""
+
+    module: Any
+
+    def __init__(self, location: Location, tokenizer: Location, config: dict[str, Any], options: TextOptions) -> None:
+        self.location = location
+        self.tokenizer_location = tokenizer
+        self.config = config
+        self.options = options
+        self.width = config.get("d_model") or config.get("hidden_size") or config.get("dim", 0)
+        self.length = options.length
+        self._warned_of_length = False
+        if not self.tokenizer_files():
+            raise ReeltrainError(f"{tokenizer} holds no tokenizer. Name one with model.tokenizer.")
+
+    @property
+    def class_name(self) -> str:
+        return MODEL_CLASSES[self.config["model_type"]]
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        if self.options.dtype is not None:
+            return self.options.dtype
+        large = sum(file.stat().st_size for file in self.location.weight_files()) > _LARGE_BYTES
+        return torch.bfloat16 if large else torch.float32
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        from transformers import AutoTokenizer
+
+        with loading(self.tokenizer_location):
+            return AutoTokenizer.from_pretrained(self.tokenizer_location.path, trust_remote_code=False)
+
+    def tokenizer_files(self) -> list[Path]:
+        folder = self.tokenizer_location.path
+        return sorted(file for pattern in _TOKENIZER_FILES + _VOCABULARY_FILES for file in folder.glob(pattern))
+
+    def settings(self) -> dict[str, Any]:
+        return {
+            "config": significant(self.config),
+            "dtype": str(self.dtype),
+            "length": self.length,
+            "prepare": self.options.prepare.__name__,
+        }
+
+    def files(self) -> list[Path]:
+        return [*self.location.weight_files(), *self.tokenizer_files()]
+
+    def read_module(self) -> nn.Module:
+        import transformers
+
+        self.location.weight_files()
+        with loading(self.location):
+            module, report = getattr(transformers, self.class_name).from_pretrained(
+                self.location.path, dtype=self.dtype, variant=self.location.variant, output_loading_info=True
+            )
+        # transformers would fill these with random numbers.
+        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
+            raise ReeltrainError(f"{self.location} lacks {len(missing)} weights ({missing[0]}). Download it again.")
+        if getattr(module, "pooler", None) is not None:
+            module.pooler = None
+        return module
+
+    def tokenize(self, text: str) -> Tensors:
+        limit = min(self.length, self.tokenizer.model_max_length)
+        ids = self.tokenizer(self.options.prepare(text), max_length=limit, truncation=True).input_ids
+        if len(ids) == limit and not self._warned_of_length:
+            self._warned_of_length = True
+            logger.warning("Only the first %d tokens of a caption are read, and some are longer: %.60r", limit, text)
+        # A tokenizer with no end token gives nothing for an empty caption.
+        return {"tokens": torch.tensor(ids or [self.tokenizer.pad_token_id or 0])}
+
+    def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
+        mask = tokens["tokens_mask"]
+        hidden = module(input_ids=tokens["tokens"], attention_mask=mask.long()).last_hidden_state
+        return {"text": hidden * mask[..., None], "text_mask": mask}
+
+    @torch.no_grad()
+    def encode(self, value: str) -> Tensors:
+        tokens = {name: ids[None].to(self.device) for name, ids in self.tokenize(value).items()}
+        masks = {f"{name}_mask": torch.ones_like(ids, dtype=torch.bool) for name, ids in tokens.items()}
+        embedded = self.embed(self.module, tokens | masks)
+        return {name: tensor[0].cpu() for name, tensor in embedded.items() if not name.endswith("_mask")}
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        copy_files(component_files(self.location), pipeline / "text_encoder", self.location.variant)
+        copy_files(self.tokenizer_files(), pipeline / "tokenizer")
+        return {
+            "text_encoder": ["transformers", self.class_name],
+            "tokenizer": ["transformers", type(self.tokenizer).__name__],
+        }

@@ -1,0 +1,36 @@
+"""The `export` command's work."""
+
+from pathlib import Path
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.export.folder import write_pipeline
+from reeltrain.export.lora import file_metadata, write_lora
+from reeltrain.export.merging import transformer_weights
+from reeltrain.files import atomic_file
+from reeltrain.nn.precision import DTYPES
+from reeltrain.runs.trained import TrainedModel
+from reeltrain.weights.writing import write_tensors
+
+
+def export_model(model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float) -> None:
+    is_lora, dtype = bool(model.recipe.lora.rank), DTYPES[precision]
+    format_name = format_name or ("diffusers" if is_lora else "original" if out.suffix == ".safetensors" else "model")
+    if lora_strength != 1 and not is_lora:
+        raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out.")
+    if format_name == "model" or (format_name == "diffusers" and not is_lora):
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise ReeltrainError(
+                f"--out: {out} already exists, and a model folder would replace it. Name a new folder."
+            )
+        write_pipeline(model, out, dtype, lora_strength)
+        return
+    if out.suffix != ".safetensors":
+        raise ReeltrainError(
+            f"--out: the {format_name} format is one file. Give {out} a name that ends in .safetensors."
+        )
+    if format_name != "original":
+        write_lora(model, out, format_name, dtype, lora_strength)
+        return
+    weights = transformer_weights(model, lora_strength).renamed(model.family.original_name)
+    with atomic_file(out) as partial:
+        write_tensors(partial, {name: weights[name].to(dtype, copy=True) for name in weights}, file_metadata(model))

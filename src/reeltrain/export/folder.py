@@ -1,0 +1,59 @@
+"""A model as a folder that diffusers, and reeltrain, can load."""
+
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reeltrain.export.lora import base_name, write_lora
+from reeltrain.export.merging import transformer_weights
+from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
+from reeltrain.files import atomic_folder, write_json
+from reeltrain.recipe.trees import Tree
+from reeltrain.runs.trained import LORA_FILE, TrainedModel
+from reeltrain.sampling.schedulers import build_scheduler
+
+_DATA_KEYS = ("frames", "fps", "stride", "resolution", "resolutions", "max_pixels")
+
+
+def write_final(model: TrainedModel, folder: Path) -> None:
+    if not model.recipe.lora.rank:
+        write_pipeline(model, folder)
+        return
+    with atomic_folder(folder) as partial:
+        write_lora(model, partial / LORA_FILE, "diffusers")
+        write_json(partial / NOTES_FILE, _notes(model) | {"base": model.recipe.model.model_dump(mode="json")})
+
+
+def write_pipeline(
+    model: TrainedModel, folder: Path, dtype: torch.dtype = torch.float32, lora_strength: float = 1.0
+) -> None:
+    """The whole model, with any LoRA merged in."""
+    family, weights = model.family, transformer_weights(model, lora_strength)
+    scheduler = build_scheduler(model.recipe, family)
+    with atomic_folder(folder) as partial:
+        index: dict[str, Any] = {"_class_name": family.pipeline_class, "_diffusers_version": version("diffusers")}
+        index |= family.save_network(partial, weights, dtype)
+        for encoder in family.encoders:
+            entries = encoder.save(partial)
+            index |= entries or {"_class_name": None}  # no stock pipeline has our built-in encoders
+        scheduler.save_pretrained(partial / "scheduler")
+        if index["_class_name"]:
+            write_json(partial / "model_index.json", index | {"scheduler": ["diffusers", type(scheduler).__name__]})
+        write_json(partial / NOTES_FILE, _notes(model))
+
+
+def _notes(model: TrainedModel) -> Tree:
+    """What diffusers' files have no place for, and a later run or sample needs."""
+    recipe, text_encoder = model.recipe.to_dict(), model.family.text_encoder
+    defaults = {section: recipe[section] for section in ("objective", "conditioning", "sampling")}
+    return {
+        "format": "reeltrain-model",
+        "version": NOTES_VERSION,
+        "family": model.family.name,
+        "base_model": base_name(model),
+        "step": model.step,
+        "text_length": text_encoder and text_encoder.length,
+        "defaults": defaults | {"data": {key: recipe["data"][key] for key in _DATA_KEYS}},
+    }

@@ -1,0 +1,60 @@
+import json
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from reeltrain.section import Count, Section, Switch
+
+
+class ModelConfig(Section):
+    """The model and its components. A component is a path, a hub id, or `owner/model/subfolder`."""
+
+    name: str = ""
+    """A hub id, a diffusers folder, an original checkpoint, or a built-in size such as `tiny`."""
+    revision: str | None = None
+    """A branch, tag or commit of the hub model. A run records the commit that it got."""
+    variant: str | None = None
+    """Load the hub layout's weights of this variant, such as `fp16`."""
+    transformer: str | None = None
+    """Replaces the transformer's weights."""
+    vae: str | None = None
+    """Replaces the VAE. `pixels` means none."""
+    text_encoder: str | None = None
+    """Replaces the text encoder. `words` is a built-in one with nothing to download."""
+    tokenizer: str | None = None
+    """Replaces the tokenizer. The default is the one that comes with the text encoder."""
+    from_scratch: bool = False
+    """Take the architecture and encoders of `name`, but start from random weights."""
+    partial: bool = False
+    """Accept weights that match the architecture only in part. The rest starts fresh, and is reported."""
+    config: dict[str, Any] = Field(default={})
+    """Overrides for the transformer's own config, such as `num_layers`."""
+    expert: Literal["high", "low"] | None = None
+    """Which of Wan 2.2's two experts to train: the one for high noise or for low."""
+    text_length: Count | None = None
+    """The number of text tokens that the model reads. The default is the family's."""
+    text_encoder_precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """`auto` is bf16 for an encoder of over 2 GiB, and fp32 for a smaller one."""
+    vae_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    """The number format of the VAE."""
+    vae_tiling: Switch = "auto"
+    """Encode and decode in overlapping tiles. `auto` does unless the whole frame is estimated to fit."""
+    vae_frames_per_pass: Count = 16
+    """How many frames a per-frame VAE takes at once."""
+
+    @field_validator("config", mode="after")
+    @classmethod
+    def _typed(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return {key: _typed(value) for key, value in config.items()}
+
+
+def _typed(value: Any) -> Any:
+    """Recipes arrive as text, and this mapping has no schema to convert it."""
+    if isinstance(value, list | tuple):
+        return [_typed(entry) for entry in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return value

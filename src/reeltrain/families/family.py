@@ -1,0 +1,131 @@
+"""Everything that differs between model families. The loop and the sampler see nothing else of a model."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.source import ModelSource
+from reeltrain.files import write_json
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.encoder import Autoencoder, Encoder, TextEncoder
+from reeltrain.interfaces.geometry import Geometry
+from reeltrain.weights.location import Location
+from reeltrain.weights.reading import Weights, read_weights
+from reeltrain.weights.writing import write_weights
+
+
+class Family(ABC):
+    """One model of a family. Making it reads configs only; a subclass's `__init__` sets the attributes below."""
+
+    name: ClassVar[str]
+    sizes: ClassVar[Collection[str]] = ()
+    """Names of built-in sizes, for training from scratch."""
+    presets: ClassVar[Mapping[str, Sequence[str]]]
+    """Named patterns over layer names. "projections" is LoRA's default."""
+
+    geometry: Geometry
+    autoencoder: Autoencoder
+    text_encoder: TextEncoder | None = None
+    network_config: dict[str, Any]
+    """The network's `config.json`, with its `_class_name`."""
+    pipeline_class: str | None = None
+    """The diffusers pipeline that can run the model, if one can."""
+    output_channels: int
+    """Twice the latent channels if the network also predicts a variance."""
+    conditions: frozenset[str] = frozenset({"text"})
+    """The keys of `conditioning` that this model can take."""
+    classes = 0
+    """Rows of the label table, not counting the last one, which means no label."""
+    splits_tokens = False
+    """Whether `predict` honours `Batch.sequence_group`."""
+    time_range = (0.0, 1.0)
+    """The times that this network serves; `other_expert` serves the rest."""
+
+    def __init__(self, source: ModelSource) -> None:
+        self.source = source
+        self.location: Location | None = source.transformer()
+
+    @classmethod
+    @abstractmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        """Whether a model that is not a built-in size belongs to this family."""
+
+    @abstractmethod
+    def defaults(self) -> dict[str, Any]:
+        """The nested recipe keys that suit this model."""
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """The network, for one device. Its weights are placed and filled afterwards, by name.
+
+        Every weight that requires a gradient must take part in every forward pass, so that ranks can be synchronised.
+        """
+
+    @abstractmethod
+    def blocks(self, network: nn.Module) -> list[nn.ModuleList]:
+        """The repeated blocks: the units of recomputation, compilation and sharding."""
+
+    @abstractmethod
+    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+        """The output for `noisy` [B, C, T, H, W] at `time` [B], both fp32, time in [0, 1]. It runs under autocast."""
+
+    @property
+    def has_weights(self) -> bool:
+        return self.location is not None and not self.source.config.from_scratch
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [encoder for encoder in (self.text_encoder, self.autoencoder) if encoder is not None]
+
+    def weight_files(self) -> list[Path]:
+        return self.location.weight_files() if self.location and self.has_weights else []
+
+    def pretrained_weights(self) -> Weights:
+        """The stored weights, under the network's names."""
+        return read_weights(self.weight_files())
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        """A weight's value when training from scratch."""
+        if name.endswith("bias"):
+            return torch.zeros(shape)
+        if len(shape) == 1:
+            return torch.ones(shape)
+        is_layer = name.endswith("weight")
+        spread = math.sqrt(2 / (shape[0] + math.prod(shape[1:]))) if is_layer else shape[-1] ** -0.5
+        return torch.from_numpy(rng.standard_normal(shape, dtype=np.float32)) * spread
+
+    def keeps_fp32(self, name: str) -> bool:
+        """Whether a frozen weight stays in fp32 when the others are stored in 16 bits."""
+        return False
+
+    def original_name(self, name: str) -> str:
+        """The name of a layer or weight in the family's original code."""
+        return name
+
+    def other_expert(self) -> "Family | None":
+        return None
+
+    def scheduler_config(self) -> dict[str, Any]:
+        """The model's own diffusers scheduler; empty if it has none."""
+        return self.source.root.child("scheduler").config("scheduler_config.json") if self.source.root else {}
+
+    def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
+        """Write the transformer into a diffusers-style folder, and return its entries of `model_index.json`."""
+        write_json(pipeline / "transformer" / "config.json", self.network_config)
+        write_weights(pipeline / "transformer", weights, dtype)
+        return {"transformer": ["diffusers", self.network_config["_class_name"]]}
+
+    def require_match(self, role: str, found: int, expected: int) -> None:
+        """Refuse an encoder whose output the network cannot take."""
+        if found != expected:
+            raise ReeltrainError(
+                f"model.{role} gives {found} channels, but the transformer of {self.source.config.name} takes "
+                f"{expected}. Name a matching one, or set model.from_scratch=true."
+            )

@@ -1,0 +1,51 @@
+"""Finding the family of a model."""
+
+from importlib.metadata import entry_points
+
+from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.families.config import ModelConfig
+from reeltrain.families.family import Family
+from reeltrain.families.source import ModelSource
+from reeltrain.families.wan.family import Wan
+from reeltrain.weights.location import is_local
+
+ENTRY_POINT_GROUP = "reeltrain.families"
+
+_BUILT_IN: tuple[type[Family], ...] = (Wan,)
+
+
+def families() -> list[type[Family]]:
+    return [*_BUILT_IN, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP))]
+
+
+def open_family(config: ModelConfig) -> Family:
+    known = families()
+    sizes = {size: family for family in known for size in family.sizes}
+    if config.name not in sizes and "/" not in config.name and not is_local(config.name):
+        problem = f"{config.name} does not exist" if config.name else "no model is named"
+        raise ReeltrainError(
+            f"model.name (--model): {problem}.{suggest(config.name, sizes)} Give a path, a hub id such as "
+            f"Wan-AI/Wan2.1-T2V-1.3B-Diffusers, or a built-in size: {', '.join(sizes)}."
+        )
+    source = ModelSource(config, sizes)
+    chosen = sizes.get(config.name) or next((family for family in known if family.recognises(source)), None)
+    if chosen is None:
+        raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
+    family = chosen(source)
+    if config.expert and family.time_range == (0.0, 1.0):
+        raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
+    return family
+
+
+def _what_it_holds(source: ModelSource) -> str:
+    config = source.transformer_config()
+    kind = config.get("_class_name") or config.get("model_type") or source.index.get("_class_name")
+    return f"holds a {kind}, which is not supported" if kind else "holds no model that can be recognised"
+
+
+def _remedy(source: ModelSource, known: list[type[Family]]) -> str:
+    if source.root and source.root.has("final"):
+        return "To build on a run, name its final/ folder (a full run), or use train.start_from."
+    if source.root and source.root.has("pytorch_lora_weights.safetensors"):
+        return "This is a LoRA: name its base model, and give the LoRA as lora.init_from."
+    return f"Name a model of one of these families: {', '.join(family.name for family in known)}."

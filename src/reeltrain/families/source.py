@@ -1,0 +1,106 @@
+"""What a recipe's `model` section points at, found without reading any weights."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from functools import cached_property
+from typing import Any
+
+from reeltrain.encoders.registry import PIXELS, WORDS, open_autoencoder, open_text_encoder
+from reeltrain.encoders.text import TextOptions, as_typed
+from reeltrain.encoders.vae import VaeOptions
+from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.families.config import ModelConfig
+from reeltrain.files import require_version
+from reeltrain.interfaces.encoder import Autoencoder, TextEncoder
+from reeltrain.nn.precision import DTYPES
+from reeltrain.weights.location import Location, locate
+from reeltrain.weights.reading import Weights, read_weights
+
+NOTES_FILE = "reeltrain.json"
+NOTES_VERSION = 1
+
+
+class ModelSource:
+    """A built-in size, a pipeline folder, a folder with only a transformer, or a single file of weights."""
+
+    def __init__(self, config: ModelConfig, sizes: Collection[str]) -> None:
+        self.config = config
+        self.size = config.name if config.name in sizes else None
+        self.root = (
+            None if self.size else locate(config.name, "model.name", revision=config.revision, variant=config.variant)
+        )
+        if config.revision and not (self.root and self.root.repo):
+            raise ReeltrainError(f"model.revision applies to hub models, and {config.name} is not one. Remove the key.")
+        self.index = self.root.config("model_index.json") if self.root else {}
+        self.notes = self.root.config(NOTES_FILE) if self.root else {}
+        """What reeltrain left beside a model that it trained."""
+        if self.root and self.notes:
+            require_version(self.root.path / NOTES_FILE, self.notes.get("version"), NOTES_VERSION)
+
+    def transformer(self, folder: str = "transformer") -> Location | None:
+        """Where the weights are; None for a built-in size with none named."""
+        if self.config.transformer:
+            return _descend(locate(self.config.transformer, "model.transformer"), folder)
+        return self.root and _descend(self.root, folder)
+
+    def transformer_config(self, folder: str = "transformer") -> dict[str, Any]:
+        """The config that comes with the weights, or else the pipeline's; empty if there is none."""
+        places = [self.transformer(folder), self.root and _descend(self.root, folder)]
+        if self.config.partial:  # the architecture is that of model.name, and the weights only go some way to fill it
+            del places[0]
+        return next((config for place in places if place and (config := place.config())), {})
+
+    @cached_property
+    def single_file(self) -> Weights | None:
+        """The weights, if they come without a config, so that their names and shapes must tell the architecture."""
+        location = self.transformer()
+        return read_weights(location.weight_files()) if location and location.is_file else None
+
+    def network_config(self, base: Mapping[str, Any], constructor: Callable[..., Any]) -> dict[str, Any]:
+        """The arguments of `constructor`: its defaults, then `base`, then `model.config`."""
+        parameters = inspect.signature(constructor).parameters
+        defaults = {name: p.default for name, p in parameters.items() if p.default is not inspect.Parameter.empty}
+        for key in self.config.config:
+            if key not in parameters:
+                raise ReeltrainError(
+                    f"model.config.{key} is not a setting of this network.{suggest(key, parameters)} "
+                    f"It has: {', '.join(defaults)}."
+                )
+        return defaults | {key: value for key, value in base.items() if key in parameters} | self.config.config
+
+    def component(self, role: str, default: str) -> Location | None:
+        """The recipe's `model.<role>`, else the pipeline's folder, else `default`. None for a built-in encoder."""
+        name = getattr(self.config, role, None)
+        if name is None and self.root and self.root.has(role):
+            return self.root.child(role)
+        name = name or default
+        return None if name in (PIXELS, WORDS) else _descend(locate(name, f"model.{role}"), role)
+
+    def tokenizer(self, encoder: Location | None, default: str | None = None) -> Location | None:
+        if self.config.tokenizer:
+            return _descend(locate(self.config.tokenizer, "model.tokenizer"), "tokenizer")
+        if encoder is None or encoder.has("tokenizer_config.json") or encoder.has("tokenizer.json"):
+            return encoder
+        beside = Location(encoder.path.parent / "tokenizer")
+        if beside.path.is_dir():
+            return beside
+        return (
+            self.component("tokenizer", default) if default or (self.root and self.root.has("tokenizer")) else encoder
+        )
+
+    def autoencoder(self, default: str) -> Autoencoder:
+        options = VaeOptions(DTYPES[self.config.vae_precision], self.config.vae_frames_per_pass)
+        return open_autoencoder(self.component("vae", default), options)
+
+    def text_options(self, length: int, prepare: Callable[[str], str] = as_typed) -> TextOptions:
+        length = self.config.text_length or self.notes.get("text_length") or length
+        return TextOptions(length, DTYPES.get(self.config.text_encoder_precision), prepare)
+
+    def text_encoder(self, default: str, options: TextOptions, default_tokenizer: str | None = None) -> TextEncoder:
+        location = self.component("text_encoder", default)
+        return open_text_encoder(location, self.tokenizer(location, default_tokenizer), options)
+
+
+def _descend(location: Location, folder: str) -> Location:
+    """A whole pipeline may be named in place of one of its components."""
+    return location.child(folder) if location.has(folder) else location

@@ -1,0 +1,70 @@
+"""Which clip shapes a model can take, and what they become inside it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Shape(NamedTuple):
+    frames: int
+    height: int
+    width: int
+
+    def __str__(self) -> str:
+        return f"{self.frames} x {self.height} x {self.width}"
+
+    @property
+    def volume(self) -> int:
+        return self.frames * self.height * self.width
+
+
+UNIT = Shape(1, 1, 1)
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The defaults describe no model at all: every shape is legal."""
+
+    channels: int = 3
+    stride: Shape = UNIT
+    """Pixels per latent cell. A video VAE gives the first frame a latent frame of its own."""
+    patch: Shape = UNIT
+    """Latent cells per token."""
+    takes_stills: bool = False
+    """Whether one frame is legal even though the temporal patch is longer."""
+    max_frames: int | None = None
+    fixed_size: tuple[int, int] | None = None
+    """The only (height, width) that a model with learned positions takes."""
+    masks_padding: bool = False
+    """Whether the network honours `Batch.real`, so that clips of different shapes can share a micro-batch."""
+
+    @property
+    def side_multiples(self) -> tuple[int, int]:
+        return self.stride.height * self.patch.height, self.stride.width * self.patch.width
+
+    @property
+    def min_frames(self) -> int:
+        return 1 if self.takes_stills else self.pixel_frames(self.patch.frames)
+
+    def pixel_frames(self, latent_frames: int) -> int:
+        return (latent_frames - 1) * self.stride.frames + 1
+
+    def legal_frames(self, frames: int) -> int:
+        """The longest legal clip of at most `frames`, or the shortest legal one if there is none."""
+        latent = (min(frames, self.max_frames or frames) - 1) // self.stride.frames + 1
+        whole_patches = latent - latent % self.patch.frames
+        return self.pixel_frames(whole_patches) if whole_patches else self.min_frames
+
+    def legal_size(self, height: int, width: int) -> tuple[int, int]:
+        """The largest legal size within the given one, or the smallest legal one if there is none."""
+        rows, columns = self.side_multiples
+        return self.fixed_size or (max(height // rows, 1) * rows, max(width // columns, 1) * columns)
+
+    def latent_shape(self, shape: Shape) -> Shape:
+        frames = (shape.frames - 1) // self.stride.frames + 1
+        return Shape(frames, shape.height // self.stride.height, shape.width // self.stride.width)
+
+    def token_grid(self, shape: Shape) -> Shape:
+        return Shape(*(-(-cells // patch) for cells, patch in zip(self.latent_shape(shape), self.patch, strict=True)))
+
+    def tokens(self, shape: Shape) -> int:
+        return self.token_grid(shape).volume

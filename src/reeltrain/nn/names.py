@@ -1,0 +1,55 @@
+"""Names of weights: free of wrappers, and chosen by pattern."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from torch import Tensor, nn
+
+from reeltrain.errors import ReeltrainError
+
+_WRAPPER_PARTS = re.compile(r"\.(_block|base_layer)(?=\.|$)|(?<=\.lora_[AB])\.default")
+
+
+def plain_name(name: str) -> str:
+    """The name without what recomputation and LoRA wrappers add. Every stored name is plain."""
+    return _WRAPPER_PARTS.sub("", name)
+
+
+def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {plain_name(name): weight for name, weight in model.named_parameters()}
+
+
+def named_state(model: nn.Module) -> dict[str, Tensor]:
+    """The weights and stored buffers."""
+    return {plain_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
+
+
+def trained_weights(model: nn.Module) -> dict[str, nn.Parameter]:
+    return {name: weight for name, weight in named_weights(model).items() if weight.requires_grad}
+
+
+def select(
+    names: Iterable[str],
+    patterns: Sequence[str],
+    presets: Mapping[str, Sequence[str]],
+    alias: Callable[[str], str],
+    key: str,
+) -> list[str]:
+    """The names that a pattern matches, in their own form or their `alias`.
+
+    A pattern is the name of a preset, or a run of whole dotted parts in which `*` stands for anything.
+    """
+    aliases = {name: alias(name) for name in names}
+    chosen: set[str] = set()
+    for pattern in patterns:
+        options = "|".join(re.escape(part).replace(r"\*", ".*") for part in presets.get(pattern, [pattern]))
+        matches = re.compile(rf"(^|\.)({options})($|\.)").search
+        found = {name for name, other in aliases.items() if matches(name) or matches(other)}
+        if not found:
+            examples = ", ".join(list(aliases)[len(aliases) // 2 :][:3])
+            raise ReeltrainError(
+                f"{key}: {pattern!r} matches nothing in this model. Use a preset ({', '.join(presets)}) "
+                f"or parts of names such as {examples}."
+            )
+        chosen |= found
+    return [name for name in aliases if name in chosen]

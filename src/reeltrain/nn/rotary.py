@@ -1,0 +1,44 @@
+"""Rotary positions (Su et al. 2021) on a grid of time, row and column."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_BASE = 10_000.0
+
+
+class Rotary(NamedTuple):
+    """For each token and pair of channels, [B or 1, N, 1, head size / 2] in fp32."""
+
+    cos: Tensor
+    sin: Tensor
+
+
+def grid_positions(axes: Sequence[Tensor]) -> Tensor:
+    """Every combination of the positions on each axis, in token order: [1, N, len(axes)]."""
+    return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)[None]
+
+
+def rotary_tables(positions: Tensor, channels: Sequence[int]) -> Rotary:
+    """`positions` is [B or 1, N, axes]; `channels` says how many of a head's channels each axis turns."""
+    exact = torch.float32 if positions.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
+    angles = [
+        positions[..., axis, None].to(exact)
+        * _BASE ** -(torch.arange(0, count, 2, dtype=exact, device=positions.device) / count)
+        for axis, count in enumerate(channels)
+    ]
+    joined = torch.cat(angles, dim=-1)[:, :, None]
+    return Rotary(joined.cos().float(), joined.sin().float())
+
+
+def rotate(x: Tensor, rotary: Rotary) -> Tensor:
+    """Turn each adjacent pair of channels of `x`, [B, N, heads, head size]."""
+    pairs = x.float().unflatten(-1, (-1, 2))
+    if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, and cannot fuse complex
+        first, second = pairs.unbind(-1)
+        turned = torch.stack([first * rotary.cos - second * rotary.sin, first * rotary.sin + second * rotary.cos], -1)
+    else:
+        turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.complex(*rotary))
+    return turned.flatten(-2).type_as(x)

@@ -1,0 +1,79 @@
+"""Building the optimizers that a recipe names."""
+
+import importlib
+import importlib.util
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.optim.config import OptimizerConfig
+
+TEXT_ENCODER_PREFIX = "text_encoder."
+
+# Optimizer -> (module, the name that pip knows).
+_EXTRAS = {
+    "adamw_8bit": ("bitsandbytes", "bitsandbytes"),
+    "prodigy": ("prodigyopt", "prodigyopt"),
+    "came": ("came_pytorch", "came-pytorch"),
+}
+
+
+def require_usable(config: OptimizerConfig, *, sharded: bool) -> None:
+    if sharded and config.name != "adamw":
+        raise ReeltrainError(
+            f"optimizer.name={config.name} needs whole weight matrices, which parallel.shard splits. "
+            "Use optimizer.name=adamw, or parallel.shard=1."
+        )
+    if config.name in _EXTRAS and importlib.util.find_spec(_EXTRAS[config.name][0]) is None:
+        raise ReeltrainError(f"optimizer.name={config.name} needs a package: pip install {_EXTRAS[config.name][1]}")
+    if config.name == "prodigy" and config.text_encoder_lr not in (None, config.lr):
+        raise ReeltrainError("Prodigy finds one rate for all weights. Remove optimizer.text_encoder_lr, or use adamw.")
+
+
+def build_optimizers(
+    config: OptimizerConfig, weights: Mapping[str, nn.Parameter], block_matrices: Collection[str]
+) -> list[Optimizer]:
+    """Every group's "lr" is its peak rate. Muon takes `block_matrices`, and a second optimizer the rest."""
+    if config.name != "muon":
+        return [_elementwise(config, _groups(config, weights))]
+    matrices = {name: weight for name, weight in weights.items() if name in block_matrices}
+    others = {name: weight for name, weight in weights.items() if name not in block_matrices}
+    if not matrices:
+        raise ReeltrainError("optimizer.name=muon updates the blocks' matrices, and none is trained. Use adamw.")
+    # Matching AdamW's update size lets one learning rate serve both (Liu et al. 2025, "Muon is Scalable").
+    muon = torch.optim.Muon(_groups(config, matrices), adjust_lr_fn="match_rms_adamw")
+    return [muon, _elementwise(config, _groups(config, others))] if others else [muon]
+
+
+def _groups(config: OptimizerConfig, weights: Mapping[str, nn.Parameter]) -> list[dict[str, Any]]:
+    text_lr = config.text_encoder_lr or (config.lr if config.name == "prodigy" else config.lr / 2)
+    text_decay = config.weight_decay if config.text_encoder_weight_decay is None else config.text_encoder_weight_decay
+    groups = []
+    for of_text, lr, decay in ((False, config.lr, config.weight_decay), (True, text_lr, text_decay)):
+        if members := [weight for name, weight in weights.items() if name.startswith(TEXT_ENCODER_PREFIX) == of_text]:
+            groups.append({"params": members, "lr": lr, "weight_decay": decay})
+    return groups
+
+
+def _elementwise(config: OptimizerConfig, groups: list[dict[str, Any]]) -> Optimizer:
+    if config.name not in _EXTRAS:
+        fused = groups[0]["params"][0].device.type in ("cpu", "cuda", "mps", "xpu")
+        return torch.optim.AdamW(groups, betas=config.betas, eps=config.eps, fused=fused)
+    library = importlib.import_module(_EXTRAS[config.name][0])
+    if config.name == "adamw_8bit":
+        return library.optim.AdamW8bit(groups, betas=config.betas, eps=config.eps)
+    if config.name == "came":
+        return library.CAME(groups, lr=config.lr, betas=(*config.betas, config.beta3 or 0.9999))
+    return library.Prodigy(
+        groups,
+        betas=config.betas,
+        beta3=config.beta3,
+        eps=config.eps,
+        decouple=config.decouple,
+        use_bias_correction=config.bias_correction,
+        safeguard_warmup=config.safeguard_warmup,
+    )

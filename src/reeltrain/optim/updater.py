@@ -1,0 +1,89 @@
+"""Everything between the last backward pass of an update and the next forward one."""
+
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reeltrain.optim.config import EmaConfig, OptimizerConfig
+from reeltrain.optim.loss_scale import LossScale
+from reeltrain.optim.optimizers import build_optimizers
+from reeltrain.optim.schedule import clip_factor, ema_decay, lr_factor
+from reeltrain.optim.state import OptimizerState, load_optimizer_state, optimizer_state
+
+
+class Updater:
+    def __init__(
+        self,
+        weights: Mapping[str, nn.Parameter],
+        block_matrices: Collection[str],
+        config: OptimizerConfig,
+        ema: EmaConfig,
+        *,
+        lr_scale: float,
+        scale_loss: bool,
+    ) -> None:
+        self.weights = dict(weights)
+        self.average: dict[str, Tensor] = {name: w.detach().clone() for name, w in weights.items()} if ema.decay else {}
+        self.loss_scale = LossScale(scale_loss)
+        self._config = config
+        self._ema = ema
+        self._optimizers = build_optimizers(config, weights, block_matrices)
+        self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
+        self._peak_rates = [group["lr"] * lr_scale for group in self._groups]
+
+    def rate(self, step: int) -> float:
+        return self._peak_rates[0] * lr_factor(self._config, step)
+
+    def gradient_norm(self) -> Tensor:
+        """With the loss scale taken out. It stays on the device."""
+        norm = nn.utils.get_total_norm(self._gradients())
+        return getattr(norm, "full_tensor", lambda: norm)() / self.loss_scale.factor
+
+    @torch.no_grad()
+    def apply(self, step: int, norm: float) -> None:
+        if (factor := clip_factor(self._config, step, norm) / self.loss_scale.factor) != 1:
+            torch._foreach_mul_(self._gradients(), factor)
+        for group, peak in zip(self._groups, self._peak_rates, strict=True):
+            group["lr"] = peak * lr_factor(self._config, step)
+        for optimizer in self._optimizers:
+            optimizer.step()
+        if self.average:
+            averages, weights = list(self.average.values()), [weight.detach() for weight in self.weights.values()]
+            torch._foreach_lerp_(averages, weights, 1 - ema_decay(self._ema, step))
+        self._end(finite=True)
+
+    def skip(self) -> None:
+        self._end(finite=False)
+
+    @contextmanager
+    def averaged(self) -> Iterator[None]:
+        """Put the average in the model for a while, if there is one."""
+        self._swap()
+        try:
+            yield
+        finally:
+            self._swap()
+
+    def state(self) -> OptimizerState:
+        return optimizer_state(self._optimizers, self.weights)
+
+    def load_state(self, tensors: Mapping[str, Tensor], values: Mapping[str, Any]) -> None:
+        load_optimizer_state(self._optimizers, self.weights, tensors, values)
+
+    def _gradients(self) -> list[Tensor]:
+        return [weight.grad for weight in self.weights.values() if weight.grad is not None]
+
+    def _end(self, *, finite: bool) -> None:
+        self.loss_scale.record(finite)
+        for weight in self.weights.values():
+            weight.grad = None
+
+    @torch.no_grad()
+    def _swap(self) -> None:
+        for name, average in self.average.items():
+            raw = self.weights[name].clone()
+            self.weights[name].copy_(average)
+            average.copy_(raw)

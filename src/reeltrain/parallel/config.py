@@ -1,0 +1,20 @@
+from reeltrain.section import Count, Positive, Section
+
+
+class ParallelConfig(Section):
+    """How several ranks share the work. The run is the same whatever these are."""
+
+    shard: Count = 1
+    """Ranks in a group that shards weights, gradients and optimizer state. The groups are replicas."""
+    sequence: Count = 1
+    """Ranks that split the tokens of one clip."""
+    keep_gathered: bool = False
+    """Keep sharded weights gathered from the forward pass to the backward one: ZeRO-2 rather than ZeRO-3."""
+    offload_optimizer: bool = False
+    """Keep trained weights, gradients and optimizer state in host memory, and update them there."""
+    timeout_minutes: Positive = 30.0
+    """A step that takes longer is a hang: every rank writes its stack to its log, and the job ends."""
+
+    @property
+    def sharded(self) -> bool:
+        return self.shard > 1 or self.offload_optimizer

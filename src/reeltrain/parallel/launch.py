@@ -1,0 +1,89 @@
+"""Joining the job that torchrun, `accelerate launch` or SLURM's srun has started."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import NamedTuple
+
+from torch import distributed
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.parallel.config import ParallelConfig
+from reeltrain.parallel.devices import find_device
+from reeltrain.parallel.world import World
+
+PATIENCE = timedelta(days=30)
+"""For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
+_TIMEOUT_MARGIN = timedelta(minutes=1)  # lets our own watchdog, which writes the stacks, go first
+
+
+class Place(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    ranks_on_host: int = 1
+
+
+def place_in_job() -> Place:
+    env = os.environ
+    if "WORLD_SIZE" in env and "RANK" in env:
+        return Place(
+            int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        )
+    # The step's count, not the job's: a plain command in a batch script is one process however many were reserved.
+    if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        on_host = -(-size // int(env.get("SLURM_STEP_NUM_NODES", 1)))
+        return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), on_host)
+    return Place()
+
+
+@contextmanager
+def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
+    place = place_in_job()
+    for key in ("shard", "sequence"):
+        if place.size % (group := getattr(config, key)):
+            raise ReeltrainError(
+                f"parallel.{key}={group} does not divide the number of processes, which is {place.size}. Lower it, or "
+                f"start a multiple of it: torchrun --nproc-per-node {group} -m reeltrain train ..."
+            )
+    device = find_device(device_name, place.local_rank)
+    if place.size == 1 and not config.sharded:
+        yield World(device)
+        return
+    backend = (
+        "gloo"
+        if device.type == "cpu"
+        else f"cpu:gloo,{device.type}:{distributed.get_default_backend_for_device(device)}"
+    )
+    timeout = timedelta(minutes=config.timeout_minutes) + _TIMEOUT_MARGIN
+    distributed.init_process_group(
+        backend, store=_store(place, timeout), rank=place.rank, world_size=place.size, timeout=timeout
+    )
+    try:
+        sequence_group = distributed.new_subgroups(config.sequence, timeout=timeout)[0] if config.sequence > 1 else None
+        control = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        yield World(device, place.rank, place.size, place.ranks_on_host, config.sequence, sequence_group, control)
+    except BaseException:
+        if place.size == 1:  # with others, an orderly shutdown would wait for ranks that are stuck in a collective
+            distributed.destroy_process_group()
+        raise
+    distributed.destroy_process_group()
+
+
+def _store(place: Place, timeout: timedelta) -> distributed.Store:
+    if place.size == 1:
+        return distributed.HashStore()
+    if "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
+        command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+        os.environ["MASTER_ADDR"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[
+            0
+        ]
+    if "SLURM_JOB_ID" in os.environ:
+        os.environ.setdefault("MASTER_PORT", str(20_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000))
+    if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+        raise ReeltrainError("WORLD_SIZE is set, but MASTER_ADDR or MASTER_PORT is not. Start the job with torchrun.")
+    store, _, _ = next(distributed.rendezvous("env://", place.rank, place.size, timeout=timeout))
+    # torchrun keeps its store across restarts, and the addresses of the last attempt's workers would still be in it.
+    return distributed.PrefixStore(f"reeltrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)

@@ -1,0 +1,65 @@
+"""The processes of a job, and the little that they tell each other outside the model."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+from torch.distributed import ProcessGroup
+
+from reeltrain.interfaces.team import Team
+
+
+@dataclass(frozen=True)
+class World:
+    """The defaults describe one process alone, for which every collective is trivial."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    ranks_on_host: int = 1
+    sequence: int = 1
+    sequence_group: ProcessGroup | None = None
+    control: ProcessGroup | None = None
+    """On the CPU and with no time limit to speak of, for waiting out scans, cache filling and exports."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Ranks that split one clip get the same samples."""
+        return self.rank // self.sequence
+
+    @property
+    def data_ranks(self) -> int:
+        return self.size // self.sequence
+
+    @property
+    def team(self) -> Team:
+        return Team(self.rank, self.size, self.wait)
+
+    def wait(self) -> None:
+        self.gather(None)
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value, passed as JSON."""
+        if self.size == 1:
+            return [value]
+        message = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
+        longest = torch.tensor(len(message))
+        distributed.all_reduce(longest, distributed.ReduceOp.MAX, self.control)
+        padded = torch.nn.functional.pad(message, (0, int(longest) - len(message)), value=ord(" "))
+        messages = [torch.empty_like(padded) for _ in range(self.size)]
+        distributed.all_gather(messages, padded, self.control)
+        return [json.loads(message.numpy().tobytes()) for message in messages]
+
+    def from_main(self, value: Any) -> Any:
+        return self.gather(value if self.is_main else None)[0]

@@ -1,0 +1,51 @@
+"""Replicating and sharding a single-device model from outside."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from reeltrain.parallel.config import ParallelConfig
+from reeltrain.parallel.world import World
+
+
+def shard(
+    model: nn.Module, blocks: Sequence[nn.Module], config: ParallelConfig, world: World, dtype: torch.dtype
+) -> None:
+    """Shard each block, then the rest. Call it while the model is on the meta device."""
+    replicas = world.size // config.shard
+    if replicas > 1:
+        mesh = init_device_mesh(world.device.type, (replicas, config.shard), mesh_dim_names=("replicate", "shard"))
+    else:
+        mesh = init_device_mesh(world.device.type, (config.shard,))
+    offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if config.offload_optimizer else OffloadPolicy()
+    # Blocks are gathered in 16 bits. Inputs are left alone: a time that passed through bf16 would be rounded.
+    policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+    for block in blocks:
+        fully_shard(
+            block, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=not config.keep_gathered
+        )
+    fully_shard(model, mesh=mesh, offload_policy=offload)
+
+
+def replicate(model: nn.Module, world: World) -> nn.Module:
+    """The module to call for training. Every rank has loaded the same weights, so none are sent."""
+    if world.size == 1 or isinstance(model, FSDPModule):
+        return model
+    return DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+
+
+def gradient_sync(model: nn.Module, *, last: bool) -> AbstractContextManager[object]:
+    """Replicas exchange gradients once an update. Shards do on every pass, since waiting would keep them whole."""
+    return model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext()
+
+
+def release_gathered(model: nn.Module) -> None:
+    """After a forward pass with no backward one, the weights that were gathered for it are still in place."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -1,0 +1,54 @@
+"""What a resumed run may change."""
+
+import json
+from typing import NamedTuple
+
+from reeltrain.recipe.trees import Tree, flatten
+
+# Changing one of these would leave a run that is neither the old one nor the new one.
+_FIXED = (
+    "model.",
+    "lora.",
+    "objective.",
+    "conditioning.",
+    "optimizer.name",
+    "train.batch_size",
+    "train.seed",
+    "train.weights",
+    "train.start_",
+)
+# Exceptions. A model may move, because its weights are compared by content.
+_FREE = (
+    *(f"model.{role}" for role in ("name", "revision", "variant", "transformer", "vae", "text_encoder", "tokenizer")),
+    *(f"model.{key}" for key in ("vae_tiling", "vae_precision", "vae_frames_per_pass", "text_encoder_precision")),
+    *(f"data.{key}" for key in ("path", "root", "more", "layout", "encoding", "workers", "allow_changes")),
+)
+_DATA = ("data.", "cache.latents", "cache.variants")
+
+
+class Change(NamedTuple):
+    key: str
+    old: object
+    new: object
+
+    def __str__(self) -> str:
+        old, new = (json.dumps(value, ensure_ascii=False) for value in (self.old, self.new))
+        return f"{self.key}: {old} -> {new}"
+
+    @property
+    def corrupts(self) -> bool:
+        if self.key == "ema.decay":
+            return bool(self.old) != bool(self.new)
+        return self.key.startswith(_FIXED) and self.key not in _FREE and not self.key.endswith(".dropout")
+
+    @property
+    def alters_data(self) -> bool:
+        return self.key.startswith(_DATA) and self.key not in _FREE
+
+
+def changes(old: Tree, new: Tree) -> list[Change]:
+    before, after = flatten(old), flatten(new)
+    found = [Change(key, before.get(key), after.get(key)) for key in {**before, **after}]
+    return [
+        change for change in found if (change.old or None, change.old == 0) != (change.new or None, change.new == 0)
+    ]

@@ -1,0 +1,123 @@
+"""Combinations of keys that cannot work, or in which a key would do nothing."""
+
+from reeltrain.data.clips import Cutter
+from reeltrain.encoders.text import PretrainedText
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.family import Family
+from reeltrain.recipe.schema import Recipe
+from reeltrain.section import Section
+
+
+def _changed(section: Section, *keys: str) -> bool:
+    return any(getattr(section, key) != type(section).model_fields[key].default for key in keys)
+
+
+def _refuse(*rules: tuple[object, str]) -> None:
+    if messages := [message for broken, message in rules if broken]:
+        raise ReeltrainError("\n".join(messages))
+
+
+def check_alone(recipe: Recipe) -> None:
+    data, lora, train, optimizer = recipe.data, recipe.lora, recipe.train, recipe.optimizer
+    recipe.objective.refuse_senseless()
+    _refuse(
+        (
+            data.fps and data.stride,
+            "data.fps and data.stride both set the frame rate. Keep one, and set the other to null.",
+        ),
+        (data.resolution and data.resolutions, "data.resolution and data.resolutions both set the size. Keep one."),
+        (data.min_frames > data.frames, "data.min_frames is above data.frames. Lower it."),
+        (not (train.steps or train.epochs), "The run has no length. Set train.steps or train.epochs."),
+        (
+            not lora.rank and _changed(lora, "alpha", "targets", "text_encoder", "init_from"),
+            "lora.rank is 0, so the other lora keys have no effect. Set a rank, or remove them.",
+        ),
+        (
+            lora.rank and _changed(train, "weights"),
+            "train.weights is for runs with lora.rank=0. To choose the layers of a LoRA, use lora.targets.",
+        ),
+        (lora.init_from and train.start_from, "lora.init_from and train.start_from both set the start. Keep one."),
+        (train.start_with_optimizer and not train.start_from, "train.start_with_optimizer needs train.start_from."),
+        (
+            not lora.text_encoder and _changed(optimizer, "text_encoder_lr", "text_encoder_weight_decay"),
+            "optimizer.text_encoder_lr and text_encoder_weight_decay need lora.text_encoder=true.",
+        ),
+        (
+            optimizer.clip_norm is None
+            and _changed(optimizer, "clip_start_step", "clip_initial_ratio", "clip_damp_spikes"),
+            "optimizer.clip_norm is null, so the other clip keys have no effect. Set a norm, or remove them.",
+        ),
+        (
+            not recipe.ema.decay and _changed(recipe.ema, "start_step", "warmup"),
+            "ema.decay is 0, so the other ema keys have no effect. Set a decay, such as 0.999.",
+        ),
+        (
+            recipe.cache.variants and not recipe.cache.latents,
+            "cache.variants has no effect with cache.latents=false, which draws anew each epoch. Remove one of them.",
+        ),
+        (
+            recipe.parallel.keep_gathered and not recipe.parallel.sharded,
+            "parallel.keep_gathered has no effect without parallel.shard. Remove it, or shard.",
+        ),
+    )
+
+
+def check_against_family(recipe: Recipe, family: Family) -> None:
+    name, geometry, objective = recipe.model.name, family.geometry, recipe.objective
+    low, high = family.time_range
+    _refuse(
+        *(
+            (condition not in family.conditions, f"conditioning.{condition}: {name} cannot take it. Remove the key.")
+            for condition in recipe.conditioning.active
+        ),
+        *(
+            (
+                condition in family.conditions and condition not in recipe.conditioning.active,
+                f"{name} needs conditioning.{condition}. To train without it, set conditioning.{condition}.dropout=1.",
+            )
+            for condition in ("text", "label")
+        ),
+        (
+            recipe.lora.rank and not family.has_weights,
+            f"lora.rank is {recipe.lora.rank}, but {name} starts from random weights, which a LoRA cannot make "
+            "useful. Set lora.rank=0, or name a pretrained model.",
+        ),
+        (
+            recipe.lora.text_encoder and not isinstance(family.text_encoder, PretrainedText),
+            f"lora.text_encoder: {name} has no text encoder that can be trained. Remove the key.",
+        ),
+        (
+            objective.learned_variance and family.output_channels != 2 * geometry.channels,
+            f"objective.learned_variance needs {2 * geometry.channels} output channels, and {name} has "
+            f"{family.output_channels}. From scratch, set model.config.out_channels; otherwise remove the key.",
+        ),
+        (
+            objective.time_range[0] < low or objective.time_range[1] > high,
+            f"objective.time_range reaches outside [{low}, {high}], the times that this expert serves. Narrow it.",
+        ),
+        (
+            recipe.parallel.sequence > 1 and not family.splits_tokens,
+            f"parallel.sequence: the {family.name} family cannot split a clip between ranks. Use parallel.shard.",
+        ),
+        (
+            objective.kind == "flow" and recipe.sampling.scheduler in ("ddim", "ddpm"),
+            f"sampling.scheduler={recipe.sampling.scheduler} cannot follow a flow. Use auto, euler, unipc or dpm.",
+        ),
+        (objective.kind == "ddpm" and recipe.sampling.shift, "sampling.shift is for flow objectives. Remove it."),
+        (
+            geometry.fixed_size and recipe.data.resolution not in (None, geometry.fixed_size, geometry.fixed_size[0]),
+            f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key.",
+        ),
+    )
+
+
+def adjustments(recipe: Recipe, cutter: Cutter) -> list[str]:
+    """Where the model's geometry rounds what the recipe asks for."""
+    data, notes = recipe.data, []
+    if cutter.frames != data.frames:
+        notes.append(f"data.frames={data.frames} is not a length that this model takes; clips get {cutter.frames}.")
+    if isinstance(data.resolution, tuple) and (size := cutter.geometry.legal_size(*data.resolution)) != data.resolution:
+        notes.append(
+            f"data.resolution={list(data.resolution)} is not a size that this model takes; clips get {list(size)}."
+        )
+    return notes

@@ -1,0 +1,85 @@
+"""Turning pydantic's findings into messages that name the key and the remedy."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, get_args
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from reeltrain.section import Section
+
+# What other trainers call our keys, where spelling alone would not find them.
+_ELSEWHERE = {
+    "learning_rate": "optimizer.lr",
+    "num_frames": "data.frames",
+    "output_dir": "out",
+    "max_train_steps": "train.steps",
+    "max_grad_norm": "optimizer.clip_norm",
+    "gradient_checkpointing": "train.recompute",
+    "gradient_accumulation_steps": "train.batch_size",
+    "mixed_precision": "train.precision",
+}
+
+
+def fields_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key below `section`, dotted."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if nested := section_in(field.annotation):
+            yield from fields_of(nested, f"{prefix}{name}.")
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next((found for argument in get_args(annotation) if (found := section_in(argument))), None)
+
+
+def explain(error: ValidationError, root: type[Section]) -> str:
+    fields = dict(fields_of(root))
+    lines = []
+    wrong_values: dict[str, list[ErrorDetails]] = defaultdict(list)
+    for detail in error.errors():
+        parts = [part for part in detail["loc"] if isinstance(part, str)]
+        if detail["type"] == "extra_forbidden":
+            value = detail["input"]
+            parts += [next(iter(value))] if isinstance(value, dict) and value else []
+            lines.append(f"{'.'.join(parts)} is not a recipe key. Did you mean {nearest_key(parts, list(fields))}?")
+            continue
+        # The rest of a location names the branch of a union that was tried.
+        while parts and ".".join(parts) not in fields:
+            parts.pop()
+        wrong_values[".".join(parts)].append(detail)
+    lines += [_wrong_value(key, details, fields.get(key)) for key, details in wrong_values.items()]
+    return "\n".join(lines)
+
+
+def nearest_key(parts: list[str], keys: list[str]) -> str:
+    typed = ".".join(parts).lower()
+    last = typed.rpartition(".")[2]
+    if last in _ELSEWHERE:
+        return _ELSEWHERE[last]
+
+    def likeness(key: str) -> float:
+        of_last = difflib.SequenceMatcher(None, last, key.rpartition(".")[2]).ratio()
+        whole = difflib.SequenceMatcher(None, typed.replace("_", "."), key.replace("_", ".")).ratio()
+        return max(of_last, whole) + 0.5 * whole
+
+    return max(keys, key=likeness)
+
+
+def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None) -> str:
+    value = details[0]["input"]
+    if details[0]["type"] == "model_type" and field and (section := section_in(field.annotation)):
+        return (
+            f"{key} is a section, not a value. Set one of its keys, such as {key}.{next(iter(section.model_fields))}."
+        )
+    demands = dict.fromkeys(
+        detail["msg"].removeprefix("Value error, ").replace("Input should", "it should").split(", unable to")[0]
+        for detail in details
+    )
+    meaning = f" ({field.description})" if field and field.description else ""
+    return f"{key} cannot be {value!r:.80}: {', or '.join(demands)}.{meaning}"

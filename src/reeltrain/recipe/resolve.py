@@ -1,0 +1,136 @@
+"""Filling in what a recipe leaves out, from the model's files."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.config import ModelConfig
+from reeltrain.families.family import Family
+from reeltrain.families.registry import open_family
+from reeltrain.recipe.checks import check_against_family, check_alone
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import Tree, flatten, merge, nest
+from reeltrain.section import Section
+from reeltrain.weights.location import is_local
+from reeltrain.weights.reading import read_weights
+
+# Giving one key of a group drops the defaults of the others.
+_RIVALS = (
+    ("train.steps", "train.epochs"),
+    ("data.fps", "data.stride"),
+    ("data.resolution", "data.resolutions", "data.max_pixels"),
+)
+_COMPONENTS = ("name", "transformer", "vae", "text_encoder", "tokenizer")
+_LORA_RANK = 32
+_FINE_TUNING_LR = 1e-5
+
+
+class Resolved(NamedTuple):
+    recipe: Recipe
+    family: Family
+
+
+def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
+    """`settled` holds the defaults that a resumed run started with, which outrank today's."""
+    given, settled = recipe.given(), settled or {}
+    model = ModelConfig(**given.get("model", {}))
+    if model.name == settled.get("model", {}).get("name"):
+        model.revision = model.revision or settled["model"].get("revision")
+    family = open_family(model)
+    defaults = merge(_general_defaults(recipe, family), family.defaults(), family.source.notes.get("defaults", {}))
+    if "kind" in given.get("objective", {}):
+        defaults = _for_objective(defaults, recipe.objective.kind)
+    if recipe.optimizer.name == "prodigy":
+        defaults = merge(defaults, {"optimizer": {"lr": 1.0}})
+    resolved = _combine(merge(defaults, {key: value for key, value in settled.items() if key != "model"}), given)
+    resolved.model = _pinned(model, family)
+    if resolved.lora.rank and resolved.lora.alpha is None:
+        resolved.lora.alpha = resolved.lora.rank
+    check_against_family(resolved, family)
+    return Resolved(resolved, family)
+
+
+def resolve_without_model(recipe: Recipe) -> Recipe:
+    return _combine({}, recipe.given())
+
+
+def _combine(defaults: Tree, given: Tree) -> Recipe:
+    flat_defaults, flat_given = flatten(defaults), flatten(given)
+    for group in _RIVALS:
+        if any(flat_given.get(key) is not None for key in group):
+            flat_defaults |= dict.fromkeys(group)
+    recipe = Recipe.from_dict(merge(nest(flat_defaults), given))
+    for name, section in recipe:
+        if isinstance(section, Section):
+            _drop_inapplicable(name, section, flat_given)
+    _make_paths_absolute(recipe)
+    check_alone(recipe)
+    return recipe
+
+
+def _general_defaults(recipe: Recipe, family: Family) -> Tree:
+    rank = _LORA_RANK if family.has_weights and "weights" not in recipe.train.model_fields_set else 0
+    stored: Mapping[str, tuple[int, ...]] = {}
+    if (file := recipe.lora.init_from) and file.is_file():
+        stored = read_weights([file]).shapes
+        rank = max((shape[0] for name, shape in stored.items() if "lora_A" in name or "down" in name), default=rank)
+    if "rank" in recipe.lora.model_fields_set:
+        rank = recipe.lora.rank
+    defaults: Tree = {
+        "lora": {"rank": rank, "text_encoder": any(name.startswith(("text_encoder", "lora_te")) for name in stored)},
+        "conditioning": {name: {} for name in ("text", "label") if name in family.conditions},
+    }
+    if not family.has_weights:
+        defaults["ema"] = {"decay": 0.999}
+    elif not rank:
+        defaults["optimizer"] = {"lr": _FINE_TUNING_LR}
+    return defaults
+
+
+def _for_objective(defaults: Tree, kind: str) -> Tree:
+    """A family's settings for its own objective do not carry over to the other kind."""
+    own = defaults.get("objective", {})
+    if own.get("kind", "flow") == kind:
+        return defaults
+    # Pixel-space models predict the clean clip because they must, under either kind.
+    prediction = "clean" if own.get("prediction") == "clean" else "noise" if kind == "ddpm" else "velocity"
+    sampling = {key: value for key, value in defaults.get("sampling", {}).items() if key not in ("scheduler", "shift")}
+    return {**defaults, "objective": {"prediction": prediction}, "sampling": sampling}
+
+
+def _drop_inapplicable(name: str, section: Section, given: Tree) -> None:
+    """A default that does not apply is reset. A user's own key that does not apply is a mistake."""
+    for key, (deciding, allowed) in section.only_with.items():
+        neutral = type(section).model_fields[key].default
+        if getattr(section, deciding) in allowed or getattr(section, key) == neutral:
+            continue
+        if f"{name}.{key}" in given:
+            raise ReeltrainError(
+                f"{name}.{key} has no effect with {name}.{deciding}={getattr(section, deciding)}. "
+                f"Remove it, or set {name}.{deciding} to {' or '.join(map(str, allowed))}."
+            )
+        setattr(section, key, neutral)
+
+
+def _make_paths_absolute(section: Section) -> None:
+    for name, value in section:
+        if isinstance(value, Path):
+            setattr(section, name, value.absolute())
+        elif isinstance(value, list) and value and isinstance(value[0], Path):
+            setattr(section, name, [path.absolute() for path in value])
+        for child in value if isinstance(value, list) else [value]:
+            if isinstance(child, Section):
+                _make_paths_absolute(child)
+
+
+def _pinned(model: ModelConfig, family: Family) -> ModelConfig:
+    """Names that mean the same later, from any working directory."""
+    pinned, root = model.model_copy(), family.source.root
+    for role in _COMPONENTS:
+        name = getattr(model, role)
+        if name and name not in (family.source.size, "pixels", "words") and is_local(name):
+            setattr(pinned, role, str(Path(name).expanduser().absolute()))
+    if root and root.repo:
+        pinned.revision = root.root.name
+    return pinned

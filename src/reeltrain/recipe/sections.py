@@ -1,0 +1,110 @@
+"""The sections whose components lie above the recipe in the layers."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from reeltrain.data.config import Side
+from reeltrain.section import Count, Natural, NonNegative, Positive, Section, Switch, Texts, UserPath
+
+
+class TrainConfig(Section):
+    """The length of the run, and how it uses the device. A step is one optimizer update."""
+
+    steps: Count | None = 1000
+    """The run's length. Raising it continues a finished run."""
+    epochs: Count | None = None
+    """The length in passes over the data. With `steps` also given, the shorter one ends the run."""
+    batch_size: Count = 1
+    """Samples in an update, over all ranks. Accumulation follows from it."""
+    seed: Natural = 0
+    """Decides the initial weights, the order of the data, times, noise and dropout."""
+    weights: Texts = Field(default=["all"], min_length=1)
+    """Patterns or presets for the weights that a run with `lora.rank=0` trains, such as `temporal`."""
+    start_from: UserPath | None = None
+    """Another run, or one of its checkpoints, whose trained weights this run starts with."""
+    start_with_optimizer: bool = False
+    """Take that checkpoint's optimizer state too."""
+    device: str = "auto"
+    """`auto`, `cpu`, `cuda`, `cuda:1`, `mps`, ..."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
+    compile: Switch = "auto"
+    """Compile the blocks. `auto` does when the run is long enough to repay it."""
+    recompute: Literal["auto", "none", "all"] = "auto"
+    """Recompute the blocks' activations in the backward pass. `auto` does unless they are estimated to fit."""
+    micro_batch_tokens: Literal["auto"] | Count = "auto"
+    """The most tokens in one pass. A clip that has more goes alone."""
+    max_minutes: Positive | None = None
+    """Save and stop after this much wall time. The same command then goes on."""
+
+
+class CheckpointConfig(Section):
+    """When to save. A run also saves at its end, and when it is told to stop."""
+
+    every: Count | None = 250
+    """Steps between saves."""
+    every_epochs: Count | None = None
+    """Epochs between saves."""
+    every_minutes: Positive | None = 30.0
+    """Save when this long has passed since the last save."""
+    keep: Count | None = 3
+    """How many checkpoints are kept; null keeps all. Files in `loras/` are never pruned."""
+    background: bool = True
+    """Write from a copy in host memory while training goes on, where there is room for the copy."""
+
+
+class SamplingConfig(Section):
+    """How videos are made, in validation and by `sample`."""
+
+    steps: Count = 30
+    """Denoising steps."""
+    guidance: NonNegative = 5.0
+    """Classifier-free guidance; 1 turns it off."""
+    negative_prompt: str = ""
+    """What guidance steers away from."""
+    scheduler: Literal["auto", "euler", "unipc", "dpm", "ddim", "ddpm"] = "auto"
+    """`auto` is the model's own scheduler, or else one that suits the objective."""
+    shift: Positive | None = None
+    """Replaces a flow scheduler's shift."""
+    frames: Count | None = None
+    """The length. The default, like those of the size and the rate, is what the run trained on most."""
+    height: Side | None = None
+    """Height in pixels."""
+    width: Side | None = None
+    """Width in pixels."""
+    fps: Positive | None = None
+    """The rate written into the file."""
+
+
+class Prompt(Section):
+    """One video to make. A plain string is short for `{prompt: ...}`."""
+
+    prompt: str | None = None
+    """The text."""
+    label: str | None = None
+    """The class, by name or number."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"prompt": value} if isinstance(value, str) else value
+
+
+def _as_prompts(value: Any) -> Any:
+    return [value] if isinstance(value, str | dict) else value
+
+
+class ValidationConfig(Section):
+    """Videos made at the start, at intervals and at the end, into `samples/`."""
+
+    prompts: Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)] = None
+    """The default is the first item's caption. `[]` makes no samples."""
+    every: Count = 250
+    """Steps between samples."""
+    every_epochs: Count | None = None
+    """Also sample after this many epochs."""
+    steps: Count | None = 20
+    """Denoising steps; null takes `sampling.steps`."""
+    seed: Natural = 0
+    """The first prompt's seed; each next one gets one more. They stay the same throughout the run."""

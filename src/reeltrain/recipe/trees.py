@@ -1,0 +1,40 @@
+"""Recipes as nested dictionaries."""
+
+from typing import Any
+
+Tree = dict[str, Any]
+
+# Their keys are data, not settings: an override replaces the whole mapping.
+_LEAVES = ("resolutions",)
+
+
+def merge(*trees: Tree) -> Tree:
+    """Later trees win, key by key."""
+    merged: Tree = {}
+    for tree in trees:
+        for key, value in tree.items():
+            if isinstance(value, dict) and key not in _LEAVES:
+                earlier = merged.get(key)
+                value = merge(earlier if isinstance(earlier, dict) else {}, value)
+            merged[key] = value
+    return merged
+
+
+def flatten(tree: Tree, prefix: str = "") -> Tree:
+    flat = {}
+    for key, value in tree.items():
+        if isinstance(value, dict) and value and key not in _LEAVES:
+            flat |= flatten(value, f"{prefix}{key}.")
+        else:
+            flat[f"{prefix}{key}"] = value
+    return flat
+
+
+def nest(flat: Tree) -> Tree:
+    """The inverse of `flatten`."""
+    branches = []
+    for dotted, value in flat.items():
+        for key in reversed(dotted.split(".")):
+            value = {key: value}
+        branches.append(value)
+    return merge(*branches)

@@ -1,0 +1,124 @@
+"""The layout of a run folder, its lock, and the checkpoints in it."""
+
+import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import read_json, recover, remove_folder, require_version, write_json
+from reeltrain.runs.checkpoint import INDEX, Checkpoint, DamagedCheckpoint
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+MARKER = "reeltrain-run.json"
+_CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.recipe = path / "recipe.yaml"
+        self.metrics = path / "metrics.jsonl"
+        self.items = path / "items.jsonl"
+        self.skipped = path / "skipped.jsonl"
+        self.first_batch = path / "first-batch.png"
+        self.checkpoints = path / "checkpoints"
+        self.samples = path / "samples"
+        self.loras = path / "loras"
+        self.final = path / "final"
+        self.logs = path / "logs"
+
+    @property
+    def exists(self) -> bool:
+        marker = self.path / MARKER
+        if marker.exists():
+            require_version(marker, read_json(marker).get("version"), VERSION)
+        return marker.exists()
+
+    def require_usable(self) -> None:
+        """Refuse a folder in which a run would overwrite something of the user's."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ReeltrainError(f"out: {self.path} is a file. Name a folder for the run.")
+        if self.exists or self.steps():
+            return
+        for taken in (self.recipe, self.metrics, self.items, self.skipped, self.final, self.loras, self.samples):
+            if taken.exists():
+                raise ReeltrainError(
+                    f"out: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
+                    "Move that, or name a new folder."
+                )
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's only writer. The system releases the lock if the process dies."""
+        lock = FileLock(self.path / ".lock", thread_local=False)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise ReeltrainError(f"Another process is training in {self.path}. Stop it, or name another out.") from None
+        except OSError as error:
+            raise ReeltrainError(
+                f"out: cannot write to {self.path} ({error.strerror}). Name another folder."
+            ) from error
+        try:
+            for folder in (self.path, self.checkpoints, self.loras, self.samples):
+                recover(folder)
+            if not self.exists:
+                write_json(self.path / MARKER, {"format": "reeltrain-run", "version": VERSION})
+            yield
+        finally:
+            lock.release()
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step:08d}"
+
+    def steps(self) -> list[int]:
+        """Of the complete checkpoints, oldest first. Anything else in the folder is left alone."""
+        names = (_CHECKPOINT_NAME.fullmatch(path.parent.name) for path in self.checkpoints.glob(f"*/{INDEX}"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def newest(self, *groups: str) -> Checkpoint | None:
+        """The newest checkpoint that passes its checksums; None only if there is no checkpoint at all."""
+        problems = []
+        for step in reversed(self.steps()):
+            try:
+                checkpoint = Checkpoint.open(self.checkpoint_path(step))
+                checkpoint.verify(*groups)
+            except DamagedCheckpoint as error:
+                problems.append(str(error))
+                continue
+            if problems:
+                logger.warning("%s Using step %d instead.", " ".join(problems), step)
+            return checkpoint
+        if problems:
+            raise ReeltrainError(f"{' '.join(problems)} Restore a checkpoint from a copy, or train into another out.")
+        return None
+
+    def set_aside(self, step: int) -> None:
+        """Keep a damaged or foreign folder, under a name that no longer counts as a checkpoint."""
+        path, copy = self.checkpoint_path(step), 1
+        while (aside := path.with_name(f"{path.name}.damaged-{copy}")).exists():
+            copy += 1
+        path.rename(aside)
+
+    def prune(self, keep: int | None) -> None:
+        for step in self.steps()[:-keep] if keep else ():
+            remove_folder(self.checkpoint_path(step))
+
+
+def find_checkpoint(path: Path, *groups: str) -> Checkpoint | None:
+    """The checkpoint that `path` is, or the newest of the run that it is, with these groups verified."""
+    if (path / INDEX).is_file():
+        checkpoint = Checkpoint.open(path)
+        checkpoint.verify(*groups)
+        return checkpoint
+    if path.parent.name == "checkpoints":
+        steps = ", ".join(f"step-{step:08d}" for step in RunFolder(path.parent.parent).steps()) or "none"
+        raise ReeltrainError(f"{path} is not a complete checkpoint. That run has: {steps}.")
+    return RunFolder(path).newest(*groups)

@@ -1,0 +1,51 @@
+"""Logs with one JSON row per step, which stay that way across a resume."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+
+class StepLog:
+    def __init__(self, path: Path, last_step: int) -> None:
+        """Rows after `last_step` are dropped: a killed run logged them, and they are about to be run again."""
+        self._path = path
+        kept = sum(len(line) for line, row in _rows(path) if row["step"] <= last_step)
+        with open(path, "ab") as file:
+            file.truncate(kept)
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        # JSON has no NaN.
+        plain = {
+            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
+        }
+        with open(self._path, "ab") as file:
+            file.write(json.dumps(plain).encode() + b"\n")
+
+    def sync(self) -> None:
+        """Call it before a save, so that after a power cut the log is never behind the checkpoint."""
+        with open(self._path, "ab") as file:
+            os.fsync(file.fileno())
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    return (row for _, row in _rows(path))
+
+
+def _rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
+    """Up to a torn last line. A damaged line further up stays in the file, as part of the next row."""
+    if not path.exists():
+        return
+    pending = b""
+    with open(path, "rb") as file:
+        for line in file:
+            try:
+                row = json.loads(line) if line.endswith(b"\n") else None
+            except ValueError:
+                row = None
+            pending += line
+            if isinstance(row, dict) and isinstance(row.get("step"), int):
+                yield pending, row
+                pending = b""

@@ -1,0 +1,92 @@
+"""A model as a user names it: a run, a checkpoint, a `final/` folder, or a base model."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.family import Family
+from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
+from reeltrain.files import read_json, require_version
+from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import Tree, merge
+from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.folder import RunFolder, find_checkpoint
+from reeltrain.weights.reading import Weights
+
+LORA_FILE = "pytorch_lora_weights.safetensors"
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    recipe: Recipe
+    family: Family
+    weights: Weights | None = None
+    """What training changed. None for a base model, or one whose LoRA is in `lora.init_from`."""
+    step: int | None = None
+
+    @classmethod
+    def of_checkpoint(
+        cls, checkpoint: Checkpoint, ema: bool | None = None, overrides: Tree | None = None
+    ) -> "TrainedModel":
+        stored, overrides = checkpoint.index["recipe"], overrides or {}
+        if "name" in overrides.get("model", {}):
+            stored = merge(stored, {"model": {"revision": None}})
+        recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)))
+        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step)
+
+    @classmethod
+    def open(
+        cls, name: str | Path, *, ema: bool | None = None, lora: Path | None = None, overrides: Tree | None = None
+    ) -> "TrainedModel":
+        path, overrides = Path(name).expanduser(), overrides or {}
+        run = RunFolder(path)
+        if checkpoint := find_checkpoint(path, "weights", "ema"):
+            if lora is not None:
+                raise ReeltrainError(
+                    f"A LoRA file goes on a base model or a full run's final/ folder, and {path} is a run."
+                )
+            return cls.of_checkpoint(checkpoint, ema, overrides)
+        if run.exists and not run.final.exists():
+            raise ReeltrainError(f"{path} has no checkpoint yet. Wait for its first save, or name its base model.")
+        if ema is not None:
+            raise ReeltrainError(
+                f"{name} holds one set of weights. To choose EMA or raw ones, name a run or checkpoint."
+            )
+        base = _base_of(run.final if run.exists else path, str(run.final if run.exists else name))
+        if lora is not None:
+            if "lora" in base:
+                raise ReeltrainError(f"{path} already holds a LoRA. Name its base model to use {lora} instead.")
+            base["lora"] = {"init_from": str(lora)}
+        base.setdefault("lora", {"rank": 0})
+        recipe, family = resolve(Recipe.from_dict(merge(base, overrides)))
+        if not family.has_weights:
+            raise ReeltrainError(f"{name} has no weights until it is trained. Train it, and name the run folder.")
+        return cls(recipe, family)
+
+    def skeleton(self, dtype: torch.dtype) -> tuple[Denoiser, Weights]:
+        """The denoiser on the meta device, and a value for each of its weights."""
+        lora, seed = self.recipe.lora, self.recipe.train.seed
+        denoiser = Denoiser(self.family, dtype, with_text_encoder=lora.text_encoder)
+        weights = denoiser.base_weights(seed)
+        if lora.rank:
+            weights = weights.overlaid(denoiser.add_lora(lora, seed, self.weights, only_stored=True))
+        return denoiser, weights.overlaid(self.weights) if self.weights else weights
+
+    def load(self, device: torch.device, dtype: torch.dtype) -> Denoiser:
+        denoiser, weights = self.skeleton(dtype)
+        denoiser.requires_grad_(False)
+        denoiser.set_storage()
+        denoiser.materialise(weights, device)
+        return denoiser
+
+
+def _base_of(folder: Path, name: str) -> Tree:
+    if not (folder / LORA_FILE).is_file() or not (folder / NOTES_FILE).is_file():
+        return {"model": {"name": name}}
+    notes = read_json(folder / NOTES_FILE)
+    require_version(folder / NOTES_FILE, notes.get("version"), NOTES_VERSION)
+    return {**notes["defaults"], "model": notes["base"], "lora": {"init_from": str(folder / LORA_FILE)}}

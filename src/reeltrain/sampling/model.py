@@ -1,0 +1,125 @@
+"""`reeltrain.load(...).sample(...)`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from reeltrain.diffusion.objectives import build_objective
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.denoiser import Denoiser
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.encoder import Encoder, Encoding, Tensors
+from reeltrain.lora.adapters import set_strength
+from reeltrain.nn.precision import DTYPES
+from reeltrain.parallel.devices import best_precision, device_memory, find_device
+from reeltrain.planning.memory import needs_tiling
+from reeltrain.progress import progress
+from reeltrain.recipe.checks import check_against_family
+from reeltrain.recipe.parsing import parse_override
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import Prompt
+from reeltrain.recipe.trees import merge
+from reeltrain.recipe.wiring import sample_builder
+from reeltrain.runs.trained import TrainedModel
+from reeltrain.sampling.denoise import denoise
+from reeltrain.sampling.experts import predictor
+from reeltrain.sampling.requests import Term, guidance_terms, sampling_fps, sampling_shape
+from reeltrain.sampling.schedulers import build_scheduler
+from reeltrain.sampling.video import Video, decode_video
+
+
+def load(
+    source: str | Path, *, ema: bool | None = None, lora: str | Path | None = None, overrides: Iterable[str] = ()
+) -> "Model":
+    """Open a run, a checkpoint, a `final/` folder or a base model. Weights load with the first sample.
+
+    `ema` chooses averaged or raw weights; the default is the average where there is one. `lora` is a file to put on
+    a base model. `overrides` are `key=value` changes to the recipe, such as `train.precision=fp32`.
+    """
+    # The device that a model was trained on says nothing about this machine.
+    changes = merge({"train": {"device": "auto"}}, *map(parse_override, overrides))
+    return Model(TrainedModel.open(source, ema=ema, lora=None if lora is None else Path(lora), overrides=changes))
+
+
+class Model:
+    def __init__(self, trained: TrainedModel) -> None:
+        self._trained = trained
+        self._family = trained.family
+        self._device = find_device(trained.recipe.train.device)
+
+    def sample(
+        self,
+        prompt: str | None = None,
+        *,
+        label: str | int | None = None,
+        negative_prompt: str | None = None,
+        seed: int = 0,
+        steps: int | None = None,
+        guidance: float | None = None,
+        frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        fps: float | None = None,
+        lora_strength: float = 1.0,
+    ) -> Video:
+        """Make one video. What is left out comes from the recipe's `sampling` section."""
+        asked = {"negative_prompt": negative_prompt, "steps": steps, "guidance": guidance}
+        asked |= {"frames": frames, "height": height, "width": width, "fps": fps}
+        sampling = {key: value for key, value in asked.items() if value is not None}
+        recipe = Recipe.from_dict(merge(self._trained.recipe.to_dict(), {"sampling": sampling}))
+        check_against_family(recipe, self._family)
+        if lora_strength != 1 and not recipe.lora.rank:
+            raise ReeltrainError("A LoRA strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
+        if not 0 <= seed < 2**63:
+            raise ReeltrainError(f"The seed cannot be {seed}. Give a whole number from 0 to 2^63 - 1.")
+        shape = sampling_shape(recipe, self._family.geometry)
+        terms = guidance_terms(recipe, Prompt(prompt=prompt, label=None if label is None else str(label)), shape)
+        scheduler = build_scheduler(recipe, self._family)
+
+        autoencoder, tiling = self._family.autoencoder, recipe.model.vae_tiling
+        autoencoder.tiling = (
+            needs_tiling(autoencoder, shape, device_memory(self._device)) if tiling == "auto" else tiling
+        )
+        batches = self._conditions(recipe, terms)
+        set_strength(self._denoiser, lora_strength)
+        objective, count = build_objective(recipe.objective), recipe.sampling.steps
+        with predictor(self._denoiser, self._device) as predict, progress("Sampling", count) as advance:
+            latents = denoise(predict, objective, scheduler, batches, count, seed, advance)
+        with self._visiting(autoencoder):
+            return decode_video(autoencoder, latents, sampling_fps(recipe))
+
+    @cached_property
+    def _denoiser(self) -> Denoiser:
+        precision = self._trained.recipe.train.precision
+        return self._trained.load(
+            self._device, DTYPES[best_precision(self._device) if precision == "auto" else precision]
+        )
+
+    def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
+        builder = sample_builder(recipe, self._family)
+        wanted = {(e.encoder, e.key): e for term in terms for e in builder.encodings(term.example, with_clip=False)}
+        results = {}
+        for encoder in dict.fromkeys(encoder for encoder, _ in wanted):
+            values = {name: encoding.load() for name, encoding in wanted.items() if encoding.encoder is encoder}
+            with self._visiting(encoder):
+                results |= {name: encoder.encode(value) for name, value in values.items()}
+
+        def fetch(encoding: Encoding) -> Tensors:
+            return results[encoding.encoder, encoding.key]
+
+        batches = [
+            builder.build(term.example, fetch, None).map(lambda tensor: tensor.to(self._device)) for term in terms
+        ]
+        return [(term.weight, batch) for term, batch in zip(terms, batches, strict=True)]
+
+    @contextmanager
+    def _visiting(self, encoder: Encoder) -> Iterator[None]:
+        """Encoders wait in host memory between samples, and leave the device to the transformer."""
+        encoder.load(self._device)
+        try:
+            yield
+        finally:
+            encoder.load(torch.device("cpu"))

@@ -1,0 +1,179 @@
+"""`reeltrain.train`: the wiring of a run, in the order in which mistakes are cheapest to find."""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from reeltrain.cache.upkeep import claim
+from reeltrain.data.loader import Loader, Share
+from reeltrain.data.packing import Packer
+from reeltrain.diffusion.objectives import build_objective
+from reeltrain.errors import ReeltrainError
+from reeltrain.export.folder import write_final
+from reeltrain.files import digest_of, write_text
+from reeltrain.nn.precision import DTYPES
+from reeltrain.optim.optimizers import require_usable
+from reeltrain.parallel.launch import join
+from reeltrain.parallel.watchdog import Watchdog
+from reeltrain.parallel.world import World
+from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import flatten
+from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.inventory import fingerprint, write_inventory
+from reeltrain.runs.metrics import StepLog
+from reeltrain.runs.trained import TrainedModel
+from reeltrain.training import resuming
+from reeltrain.training.assembly import Skeleton, assemble, restore
+from reeltrain.training.logs import logging_to
+from reeltrain.training.loop import Loop
+from reeltrain.training.preparation import Prepared, prepare, report_data
+from reeltrain.training.preview import write_first_batch
+from reeltrain.training.saving import Saver
+from reeltrain.training.settings import Settings
+from reeltrain.training.stopping import StopRequest
+from reeltrain.training.trainer import Trainer
+from reeltrain.training.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+
+def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
+    """Train, or resume, and return the run folder. `recipe` may also be a dictionary or the path of a YAML file."""
+    if not isinstance(recipe, Recipe):
+        recipe = Recipe.from_dict(dict(recipe)) if isinstance(recipe, Mapping) else Recipe.load(recipe)
+    if recipe.out is None:
+        raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
+    for dataset in recipe.data.datasets:
+        dataset.require_path()
+    require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
+    folder = RunFolder(recipe.out.absolute())
+    with join(recipe.parallel, recipe.train.device) as world, ExitStack() as held:
+        Run(recipe, folder, world, held).train()
+    return folder.path
+
+
+class Run:
+    def __init__(self, asked: Recipe, folder: RunFolder, world: World, held: ExitStack) -> None:
+        self._asked = asked
+        self._folder = folder
+        self._world = world
+        self._held = held
+        self._log_file = folder.logs / f"rank-{world.rank}.log"
+        self._stop = StopRequest(asked.train.max_minutes)
+        self._owns_folder = False
+        if world.is_main:
+            folder.require_usable()
+        # A new folder is made only once the recipe, the model and the data have proved usable.
+        if world.from_main(folder.path.exists()):
+            self._take_folder()
+        self._resumed = resuming.own_checkpoint(folder, world)
+        self._first_step = self._resumed.step if self._resumed else 0
+
+    def train(self) -> None:
+        resumed, folder, world = self._resumed, self._folder, self._world
+        recipe, family = resolve(self._asked, resumed and resuming.settled_defaults(resumed))
+        if resumed:
+            resuming.require_same_recipe(resumed, recipe, folder)
+        start = resumed or resuming.foreign_checkpoint(recipe)
+        while True:
+            prepared = prepare(recipe, family, world)
+            report_data(prepared)
+            self._take_folder()
+            record = {"given": list(flatten(self._asked.given())), "identity": self._identity(prepared)}
+            if resumed:
+                resuming.require_same_run(resumed, prepared, record["identity"], folder)
+            settings = Settings(prepared, world, resumed.index["run"]["settings"] if resumed else {})
+            skeleton = Skeleton.build(prepared, DTYPES[settings.precision()], start, resuming=resumed is not None)
+            family.autoencoder.tiling = settings.vae_tiling()
+            if prepared.fill_cache(world):
+                break
+        if world.is_main:
+            self._describe(prepared, record["identity"]["data"])
+        with self._stop.listening():
+            self._trainer(prepared, skeleton, settings, record, start).train()
+            if world.is_main:
+                last = Checkpoint.open(folder.checkpoint_path(prepared.last_step))
+                write_final(TrainedModel(prepared.recipe, family, last.trained(), last.step), folder.final)
+            world.wait()
+        logger.info("Finished at step %d. The model is in %s.", prepared.last_step, folder.final)
+
+    def _take_folder(self) -> None:
+        if self._owns_folder:
+            return
+        self._owns_folder = True
+        if self._world.is_main:
+            self._held.enter_context(self._folder.locked())
+        self._world.wait()
+        self._held.enter_context(logging_to(self._log_file))
+
+    def _identity(self, prepared: Prepared) -> dict[str, Any]:
+        """Of the files that the run depends on. The main rank reads, and downloads, them first."""
+        family, cache = prepared.family, prepared.supply.cache
+
+        def of_model() -> dict[str, str]:
+            files = {"transformer": family.weight_files()} | {f"{e.role} encoder": e.files() for e in family.encoders}
+            digests = {role: cache.digest_of_files(paths) for role, paths in files.items()}
+            return digests | {
+                "architecture": digest_of(family.source.size, family.geometry.patch, family.output_channels)
+            }
+
+        model = self._world.from_main(of_model() if self._world.is_main else None)
+        cache.reload_digests()
+        data = self._world.gather(fingerprint(prepared.dataset))
+        if len(set(data)) > 1:
+            raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
+        return {"model": model, "data": data[0]}
+
+    def _describe(self, prepared: Prepared, data_fingerprint: str) -> None:
+        folder, resumed = self._folder, self._resumed
+        for step in folder.steps():
+            if step > self._first_step:
+                folder.set_aside(step)
+        write_text(folder.recipe, prepared.recipe.to_yaml())
+        changed = resumed is None or resumed.index["run"]["identity"]["data"] != data_fingerprint
+        write_inventory(folder, prepared.dataset, items_changed=changed)
+        claim(prepared.supply.cache.folder, folder.path, "run", prepared.supply.cache.needed)
+        if resumed:
+            logger.info("Resuming from step %d of %d.", resumed.step, prepared.last_step)
+
+    def _trainer(
+        self,
+        prepared: Prepared,
+        skeleton: Skeleton,
+        settings: Settings,
+        record: dict[str, Any],
+        start: Checkpoint | None,
+    ) -> Trainer:
+        recipe, folder, world, step = prepared.recipe, self._folder, self._world, self._first_step
+        assembly = assemble(prepared, skeleton, settings, world, prepared.last_step - step)
+        if start:
+            restore(assembly.updater, start, with_optimizer=start is self._resumed or recipe.train.start_with_optimizer)
+        objective = build_objective(recipe.objective)
+        loader = Loader(
+            prepared.dataset,
+            prepared.stream,
+            recipe.cache.variants,
+            prepared.builder,
+            prepared.supply,
+            objective,
+            Packer(prepared.family.geometry, assembly.micro_batch_tokens, assembly.footprint.attention_break_even),
+            Share(world.data_rank, world.data_ranks, lockstep=recipe.parallel.sharded),
+            recipe.data.workers,
+        )
+        if world.is_main and step == 0:
+            write_first_batch(loader, folder.first_batch)
+        return Trainer(
+            prepared,
+            loader,
+            Loop(assembly.model, objective, assembly.updater, world),
+            Saver(folder, prepared, assembly.updater, world, record | {"settings": settings.record}, step),
+            Validator(prepared, assembly, objective, folder, world, lambda: any(world.gather(self._stop.cause))),
+            self._stop,
+            Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None),
+            StepLog(folder.metrics, step) if world.is_main else None,
+            step,
+        )

@@ -1,0 +1,153 @@
+"""What happens between updates: logging, saving, validating and stopping, each when it is due."""
+
+import logging
+import math
+import time
+from contextlib import closing
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from reeltrain.data.loader import Loader
+from reeltrain.errors import ReeltrainError
+from reeltrain.media.source import MediaError
+from reeltrain.parallel.watchdog import Watchdog
+from reeltrain.progress import progress
+from reeltrain.runs.metrics import StepLog
+from reeltrain.training.loop import Loop, Outcome
+from reeltrain.training.preparation import Prepared
+from reeltrain.training.saving import Saver
+from reeltrain.training.stopping import Stopped, StopRequest
+from reeltrain.training.validation import Validator
+
+logger = logging.getLogger(__name__)
+
+_SKIPS_IN_A_ROW = 10
+
+
+@dataclass
+class Trainer:
+    prepared: Prepared
+    loader: Loader
+    loop: Loop
+    saver: Saver
+    validator: Validator
+    stop: StopRequest
+    watchdog: Watchdog
+    metrics: StepLog | None
+    """Only the main rank writes them."""
+    step: int
+    _skips_in_a_row: int = 0
+    _saved_at: float = field(default_factory=time.monotonic)
+
+    def train(self) -> None:
+        """Return once the last step is saved."""
+        try:
+            if not self.validator.is_done(self.step):
+                self.validator.run(self.step, must_succeed=True)
+            self._stop_if_asked()
+            self._run_updates()
+            self.saver.save(self.step, self._state())
+        except MediaError as error:
+            self._fail_on_media(error)
+        finally:
+            self.watchdog.rest()
+            if self.loop.world.size == 1:  # with others, the writer may be waiting for a rank that has died
+                self.saver.finish()
+
+    def _run_updates(self) -> None:
+        last = self.prepared.last_step
+        with (
+            closing(self.loader.updates(range(self.step + 1, last + 1))) as updates,
+            progress("Training", last, self.step) as advance,
+        ):
+            self.watchdog.expect_progress()
+            for outcome in self.loop.run(updates, self._vote):
+                self.watchdog.rest()
+                self.step = outcome.update.step
+                self._log(outcome)
+                advance(f"loss {outcome.loss:.4f}, {outcome.seconds:.2f} s/step")
+                self._check_finite(outcome)
+                self._do_what_is_due(*outcome.votes)
+                self.watchdog.expect_progress()
+        self.watchdog.rest()
+
+    def _vote(self) -> list[bool]:
+        """Clocks and signals differ between ranks, so each says what it sees."""
+        minutes = self.prepared.recipe.checkpoint.every_minutes
+        return [self.stop.cause is not None, minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes]
+
+    def _do_what_is_due(self, stop_asked: bool, save_overdue: bool) -> None:
+        recipe, is_last = self.prepared.recipe, self.step == self.prepared.last_step
+        if stop_asked and not is_last:
+            self._stop_if_asked()
+        if is_last:
+            self.saver.save(self.step, self._state())
+        elif save_overdue or self._is_due(recipe.checkpoint.every, recipe.checkpoint.every_epochs):
+            self.saver.save_and_go_on(self.step, self._state())
+            self._saved_at = time.monotonic()
+        if is_last or self._is_due(recipe.validation.every, recipe.validation.every_epochs):
+            self.validator.run(self.step, must_succeed=False)
+            if not is_last:
+                self._stop_if_asked()
+
+    def _is_due(self, steps: int | None, epochs: int | None) -> bool:
+        return bool(steps and self.step % steps == 0) or bool(
+            epochs and self.prepared.stream.ends_epochs(self.step, epochs)
+        )
+
+    def _stop_if_asked(self) -> None:
+        if cause := next(filter(None, self.loop.world.gather(self.stop.cause)), None):
+            self.saver.save(self.step, self._state())
+            raise Stopped(
+                f"Stopped by {cause} at step {self.step}, with nothing lost. The same command resumes.", cause
+            )
+
+    def _state(self) -> dict[str, Any]:
+        if self.metrics:
+            self.metrics.sync()
+        return {}
+
+    def _log(self, outcome: Outcome) -> None:
+        if self.metrics:
+            self.metrics.append(
+                {
+                    "step": self.step,
+                    "loss": outcome.loss,
+                    "lr": self.loop.updater.rate(self.step),
+                    "grad_norm": outcome.grad_norm,
+                    "step_seconds": outcome.seconds,
+                    "data_seconds": outcome.data_seconds,
+                    "tokens": outcome.update.tokens,
+                    "epoch": self.prepared.stream.epochs_after(self.step),
+                    "skipped": outcome.skipped,
+                }
+            )
+
+    def _check_finite(self, outcome: Outcome) -> None:
+        if not outcome.skipped:
+            self._skips_in_a_row = 0
+            return
+        scale = self.loop.updater.loss_scale
+        if scale.factor > 1 and math.isfinite(outcome.loss):
+            logger.info("Step %d overflowed fp16 and is skipped. The loss scale is now %g.", self.step, scale.factor)
+            return
+        pairs = zip(outcome.update.items, outcome.losses, strict=True)
+        suspects = [item for item, loss in pairs if not math.isfinite(loss)] or outcome.update.items
+        names = ", ".join(dict.fromkeys(str(item.record.source) for item in suspects[:16]))
+        logger.warning("Step %d is skipped: its loss or gradient is not finite. Its samples: %s", self.step, names)
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= min(_SKIPS_IN_A_ROW, max(self.prepared.last_step - 1, 1)):
+            self.saver.finish()
+            raise ReeltrainError(
+                f"{self._skips_in_a_row} updates in a row were not finite, so the run stops at step {self.step}. Resume "
+                "with a lower optimizer.lr, or with train.precision=bf16 or fp32, and look at the samples named above."
+            )
+
+    def _fail_on_media(self, error: MediaError) -> NoReturn:
+        self.prepared.remember(error)
+        if self.loop.world.size == 1:
+            self.saver.save(self.step, self._state())
+        raise ReeltrainError(
+            f"{error}\nThe run is saved at step {self.saver.saved_step}. Repair the file, or resume without it by adding "
+            "data.allow_changes=true."
+        ) from error

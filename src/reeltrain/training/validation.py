@@ -1,0 +1,126 @@
+"""Sampling the validation prompts during a run."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.objective import Objective
+from reeltrain.parallel.world import World
+from reeltrain.parallel.wrapping import release_gathered
+from reeltrain.progress import progress
+from reeltrain.runs.folder import RunFolder
+from reeltrain.sampling.denoise import denoise
+from reeltrain.sampling.experts import predictor
+from reeltrain.sampling.requests import Term, sampling_fps
+from reeltrain.sampling.schedulers import build_scheduler
+from reeltrain.sampling.video import decode_video
+from reeltrain.training.assembly import Assembly
+from reeltrain.training.preparation import Prepared
+
+logger = logging.getLogger(__name__)
+
+
+class _Abandoned(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Validator:
+    prepared: Prepared
+    assembly: Assembly
+    objective: Objective
+    folder: RunFolder
+    world: World
+    should_stop: Callable[[], bool]
+    """A collective, so that a stop need not wait for minutes of sampling."""
+
+    def path(self, step: int, number: int) -> Path:
+        suffix = "png" if self.prepared.recipe.sampling.frames == 1 else "mp4"
+        return self.folder.samples / f"step-{step:08d}-{number}.{suffix}"
+
+    def is_done(self, step: int) -> bool:
+        return self.world.from_main(
+            all(self.path(step, number).exists() for number in range(len(self.prepared.validation)))
+        )
+
+    def run(self, step: int, *, must_succeed: bool) -> None:
+        """A failure at the start ends the run, while little is lost. A later one is loud, but keeps the run."""
+        try:
+            latents = self._denoise_own_share()
+        except _Abandoned:
+            return
+        except Exception:
+            if must_succeed or self.world.size > 1:  # the other ranks may be inside a collective
+                raise
+            logger.exception("Sampling at step %d failed. Training goes on.", step)
+            return
+        try:
+            self._decode_and_save(step, latents)
+        except Exception:
+            if must_succeed:
+                raise
+            logger.exception("Decoding the samples of step %d failed. Training goes on.", step)
+        self.world.wait()
+
+    def _denoise_own_share(self) -> dict[int, Tensor]:
+        recipe, world, requests = self.prepared.recipe, self.world, self.prepared.validation
+        steps = recipe.validation.steps or recipe.sampling.steps
+        rounds = range(0, len(requests), world.data_ranks)
+        latents = {}
+        with (
+            self.assembly.updater.averaged(),
+            torch.compiler.set_stance("force_eager"),  # not worth compiling a second graph for
+            predictor(self.assembly.denoiser, world.device) as predict,
+            progress("Sampling", len(rounds) * steps) as advance,
+        ):
+
+            def after_step() -> None:
+                advance()
+                if self.should_stop():
+                    raise _Abandoned
+
+            try:
+                for first in rounds:
+                    # Sharded ranks must make the same passes, so one with no prompt left repeats the last.
+                    number = min(first + world.data_rank, len(requests) - 1)
+                    terms = self._conditions(requests[number])
+                    scheduler = build_scheduler(recipe, self.prepared.family)
+                    result = denoise(
+                        predict, self.objective, scheduler, terms, steps, recipe.validation.seed + number, after_step
+                    )
+                    if number == first + world.data_rank and world.rank % world.sequence == 0:
+                        latents[number] = result
+            finally:
+                release_gathered(self.assembly.denoiser)
+        return latents
+
+    def _conditions(self, terms: list[Term]) -> list[tuple[float, Batch]]:
+        prepared, world = self.prepared, self.world
+        if prepared.recipe.parallel.sharded:
+            terms = terms + [Term(0.0, terms[0].example)] * (max(map(len, prepared.validation)) - len(terms))
+        batches = (prepared.builder.build(term.example, prepared.supply.cache.get, None) for term in terms)
+        placed = (
+            replace(batch.map(lambda tensor: tensor.to(world.device)), sequence_group=world.sequence_group)
+            for batch in batches
+        )
+        return [(term.weight, batch) for term, batch in zip(terms, placed, strict=True)]
+
+    def _decode_and_save(self, step: int, latents: dict[int, Tensor]) -> None:
+        if not latents:
+            return
+        autoencoder = self.prepared.family.autoencoder
+        with autoencoder.in_use:
+            # Unless the recipe forbids it, decoding is tiled, since the run's state already fills part of the device.
+            tiling, autoencoder.tiling = autoencoder.tiling, self.prepared.recipe.model.vae_tiling is not False
+            try:
+                autoencoder.load(self.world.device)
+                for number, result in latents.items():
+                    decode_video(autoencoder, result, sampling_fps(self.prepared.recipe)).save(self.path(step, number))
+            finally:
+                autoencoder.tiling = tiling
+                autoencoder.unload()

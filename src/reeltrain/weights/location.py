@@ -1,0 +1,120 @@
+"""A model, or one of its components, on disk or on the Hugging Face Hub."""
+
+import logging
+import re
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.files import read_json
+
+logger = logging.getLogger(__name__)
+
+_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
+_SMALL_FILES = ["*.json", "*.model", "*.jinja", "*vocab.txt", "*merges.txt"]
+_WEIGHT_STEMS = (
+    ("diffusion_pytorch_model", "safetensors"),
+    ("model", "safetensors"),
+    ("diffusion_pytorch_model", "bin"),
+    ("pytorch_model", "bin"),
+)
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder or a single file of weights. A hub model has only its configs on disk until `weight_files` is called."""
+
+    root: Path
+    inside: str = ""
+    repo: str | None = None
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.repo is None else f"{self.repo}/{self.inside}".rstrip("/")
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.inside
+
+    @property
+    def is_file(self) -> bool:
+        return self.path.suffix in WEIGHT_SUFFIXES and not self.path.is_dir()
+
+    def child(self, name: str) -> "Location":
+        return replace(self, inside=f"{self.inside}/{name}".lstrip("/"))
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def config(self, name: str = "config.json") -> dict[str, Any]:
+        """The JSON file's content; empty if there is no such file."""
+        return read_json(self.path / name) if self.has(name) else {}
+
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be."""
+        if self.is_file:
+            return [self._require(self)]
+        tag = f".{self.variant}" if self.variant else ""
+        for stem, suffix in _WEIGHT_STEMS:
+            if index := self.config(f"{stem}.{suffix}.index{tag}.json"):
+                shards = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
+                return [self._require(self.child(shard)) for shard in shards]
+            if found := self.child(f"{stem}{tag}.{suffix}")._fetch():
+                return [found]
+        of_variant = f" of model.variant={self.variant}" if self.variant else ""
+        raise ReeltrainError(f"{self} holds no weights{of_variant}. Download the model again, or name another.")
+
+    def _require(self, file: "Location") -> Path:
+        if found := file._fetch():
+            return found
+        raise ReeltrainError(f"{file} is missing. Download the model again.")
+
+    def _fetch(self) -> Path | None:
+        if self.path.is_file() or self.repo is None:
+            return self.path if self.path.is_file() else None
+        from huggingface_hub import errors, hf_hub_download
+
+        try:
+            # A snapshot folder is named after its commit.
+            return Path(hf_hub_download(self.repo, self.inside, revision=self.root.name))
+        except errors.RemoteEntryNotFoundError:
+            return None
+        except OSError as error:
+            raise ReeltrainError(f"Cannot download {self}: {first_line(error)}. {_HUB_REMEDY}") from error
+
+
+_HUB_REMEDY = "Check the name and the connection, run `hf auth login` for a gated model, or give a local folder."
+
+
+def is_local(name: str) -> bool:
+    return Path(name).expanduser().exists()
+
+
+def locate(name: str, key: str, *, revision: str | None = None, variant: str | None = None) -> Location:
+    """Find `name`, a path or `owner/model[/path inside]` on the hub. `key` is the recipe key that gave it."""
+    if is_local(name):
+        return Location(Path(name).expanduser().absolute(), variant=variant)
+    hub_id = _HUB_ID.fullmatch(name)
+    if hub_id is None or hub_id[1].endswith(WEIGHT_SUFFIXES):
+        raise ReeltrainError(f"{key}: {name} does not exist. Give a path, or a hub id such as owner/model.")
+    repo, inside = hub_id[1], hub_id[2].lstrip("/")
+    location = Location(_fetch_configs(repo, revision, key), inside, repo, variant)
+    if not location.is_file and not location.path.is_dir():
+        raise ReeltrainError(f"{key}: the hub model {repo} has no folder {inside}. Check the name.")
+    return location
+
+
+def _fetch_configs(repo: str, revision: str | None, key: str) -> Path:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
+
+    try:
+        with disable_progress_bars():
+            return Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
+    except (OSError, ValueError) as error:
+        raise ReeltrainError(
+            f"{key}: {repo} is not a local path, and the Hugging Face Hub did not give it ({first_line(error)}). "
+            + _HUB_REMEDY
+        ) from error

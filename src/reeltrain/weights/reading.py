@@ -1,0 +1,111 @@
+"""Reading weights one tensor at a time, without ever running code from the file."""
+
+import pickle
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from reeltrain.errors import ReeltrainError, first_line
+
+# Where training scripts put the weights inside a pickled checkpoint, best first.
+_WRAPPERS = ("ema", "ema_state_dict", "state_dict", "gen_model", "model", "module")
+
+
+class Weights(Mapping[str, Tensor]):
+    """Named tensors that are read when they are asked for. `shapes` is known without reading any."""
+
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]], shapes: Mapping[str, tuple[int, ...]]) -> None:
+        self._readers = readers
+        self.shapes = shapes
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._readers[name]()
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def renamed(self, rename: Callable[[str], str | None]) -> "Weights":
+        """The same tensors under new names. Those that `rename` maps to None are left out."""
+        names = {new: old for old in self if (new := rename(old)) is not None}
+        return Weights(
+            {new: self._readers[old] for new, old in names.items()},
+            {new: self.shapes[old] for new, old in names.items()},
+        )
+
+    def overlaid(self, other: "Weights") -> "Weights":
+        return Weights({**self._readers, **other._readers}, {**self.shapes, **other.shapes})
+
+    @classmethod
+    def of(cls, tensors: Mapping[str, Tensor]) -> "Weights":
+        readers = {name: partial(tensors.__getitem__, name) for name in tensors}
+        return cls(readers, {name: tuple(tensor.shape) for name, tensor in tensors.items()})
+
+
+def read_weights(files: Sequence[Path]) -> Weights:
+    weights = Weights({}, {})
+    for file in files:
+        weights = weights.overlaid(_safetensors(file) if file.suffix == ".safetensors" else _pickled(file))
+    return weights
+
+
+def read_metadata(file: Path) -> dict[str, str]:
+    if file.suffix != ".safetensors":
+        return {}
+    with _open(file) as opened:
+        return opened.metadata() or {}
+
+
+def read_tensor(file: Path, name: str) -> Tensor:
+    # Opening the file for each tensor lets the system drop its pages, so that memory does not grow with the file.
+    with _open(file) as opened:
+        return opened.get_tensor(name)
+
+
+def _open(file: Path) -> Any:
+    try:
+        return safe_open(file, framework="pt")
+    except (SafetensorError, OSError) as error:
+        raise ReeltrainError(f"Cannot read {file}: {first_line(error)}. Download or copy it again.") from error
+
+
+def _safetensors(file: Path) -> Weights:
+    with _open(file) as opened:
+        shapes = {name: tuple(opened.get_slice(name).get_shape()) for name in opened.offset_keys()}
+    return Weights({name: partial(read_tensor, file, name) for name in shapes}, shapes)
+
+
+def _pickled(file: Path) -> Weights:
+    try:
+        with open(file, "rb") as opened:
+            zipped = opened.read(2) == b"PK"
+        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+    except pickle.UnpicklingError as error:
+        raise ReeltrainError(
+            f"{file} is not a file of plain tensors, and loading other pickled objects could run code. "
+            "If you trust it, save its weights as safetensors and name that file."
+        ) from error
+    except (RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
+        raise ReeltrainError(f"Cannot read {file}: {first_line(error)}. Download or copy it again.") from error
+    for wrapper in _WRAPPERS:
+        if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping) and content[wrapper]:
+            content = content[wrapper]
+    items = content.items() if isinstance(content, Mapping) else ()
+    tensors = {
+        name.removeprefix("module.").removeprefix("_orig_mod."): value
+        for name, value in items
+        if isinstance(value, Tensor)
+    }
+    if not tensors:
+        raise ReeltrainError(f"{file} holds no named weights. Give a model's checkpoint.")
+    return Weights.of(tensors)
