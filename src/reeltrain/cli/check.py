@@ -93,5 +93,6 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
         print(printable(line))
     print(
         f"{count_of(len(items), 'item')} in {count_of(len(report['buckets']), 'bucket')}, {len(skipped):,} skipped. "
-        f"An epoch has {count_of(report['epoch_size'], 'sample')}, and the cache keeps {count_of(report['variants'], 'variant')} of each item."
+        f"An epoch has {count_of(report['epoch_size'], 'sample')}, and the cache keeps "
+        f"{count_of(report['variants'], 'variant')} of each item."
     )

@@ -104,7 +104,7 @@ class Cutter:
         top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
         corner = int(top * (scaled[0] - height + 1)), int(left * (scaled[1] - width + 1))
         flipped = config.flip and self.draw(item, variant, "flip") < 0.5
-        return Clip(Shape(window.count, height, width), window, scaled, corner, flipped)
+        return Clip(Shape(window.frames, height, width), window, scaled, corner, flipped)
 
     def draw(self, item: Item, variant: int, purpose: str) -> float:
         start = rng.uniform(self.config.seed, item.digest, item.record.start_frame, item.tile, purpose)

@@ -22,7 +22,7 @@ class SampleBuilder:
     conditionings: Sequence[Conditioning]
 
     def clip_encoding(self, example: Example) -> Encoding | None:
-        return example.clip and Encoding(self.autoencoder, example.clip.key, example.clip.load)
+        return Encoding(self.autoencoder, example.clip.key, example.clip.load) if example.clip else None
 
     def encodings(self, example: Example, *, with_clip: bool = True) -> Iterator[Encoding]:
         for conditioning in self.conditionings:
@@ -40,7 +40,7 @@ class SampleBuilder:
         batch = Batch(latents[None], ids=(slot.index if slot else 0,))
         for conditioning in self.conditionings:
             results = _OnDemand(conditioning.encode(example), fetch)
-            batch = conditioning.apply(batch, example, results, slot and slot.generator(conditioning.name))
+            batch = conditioning.apply(batch, example, results, slot.generator(conditioning.name) if slot else None)
         return batch
 
 

@@ -96,7 +96,7 @@ def write_previews(dataset: Dataset, folder: Path) -> None:
             taken[name.casefold()] += 1
             tag = f"~{taken[name.casefold()]}" if taken[name.casefold()] > 1 else ""
             try:
-                frame = clip._replace(window=clip.window._replace(count=1)).read(item)
+                frame = clip._replace(window=clip.window._replace(frames=1)).read(item)
             except MediaError as error:
                 broken.add(id(item))
                 dataset.skipped.append(Skip(str(source), error.reason))

@@ -15,18 +15,18 @@ _TIMESTAMP_ROUNDING = 1e-3  # Matroska keeps whole milliseconds
 
 
 class Window(NamedTuple):
-    """`count` frames, `step` source frames apart, starting `offset` such steps after `first` and ending before `end`."""
+    """`frames` frames, `step` source frames apart, from `offset` such steps after `first`, and before `end`."""
 
     first: int
     end: int
     step: float
     offset: int
-    count: int
+    frames: int
     by_time: bool
     """Whether steps are stretches of time, which matters only when the source's rate varies."""
 
     def indices(self, source: Source, info: MediaInfo) -> list[int]:
-        distances = (self.offset + np.arange(self.count)) * self.step
+        distances = (self.offset + np.arange(self.frames)) * self.step
         if self.by_time and info.fps is not None and not info.constant_rate:
             times = read.frame_times(source, info)
             moments = times[self.first] + distances / info.fps + _TIMESTAMP_ROUNDING

@@ -36,7 +36,7 @@ def run_demo(out: Path, overrides: Iterable[str]) -> Result:
         "model": {"name": "tiny"},
         "data": {"path": str(out / "clips"), "frames": shapes.FRAMES, "resolution": shapes.SIDE},
         "cache": {"dir": str(out / "cache")},
-        "train": {"steps": 700, "batch_size": 16},
+        "train": {"steps": 1000, "batch_size": 16},
         "optimizer": {"schedule": "cosine", "final_lr_ratio": 0.1},
         "validation": {"prompts": ["a red square moving left", "a blue circle moving up"]},
     }
@@ -66,4 +66,4 @@ def _gallery(clips: list[np.ndarray]) -> np.ndarray:
             page.paste(Image.fromarray(frame).resize((_CELL, _CELL), Image.Resampling.NEAREST), (left, top))
             caption = scene.caption.replace(" moving", "\nmoving")
             ImageDraw.Draw(page).multiline_text((left, top + _CELL + 1), caption, (225, 225, 225), font, spacing=1)
-    return np.stack(pages)
+    return np.stack([np.asarray(page) for page in pages])

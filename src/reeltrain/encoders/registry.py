@@ -1,5 +1,8 @@
 """Choosing the encoder that a folder or file holds."""
 
+from reeltrain.encoders.causal_vae import CausalVae
+from reeltrain.encoders.frame_vae import FrameVae
+from reeltrain.encoders.magvit_vae import MagvitVae
 from reeltrain.encoders.pixels import PixelSpace
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
 from reeltrain.encoders.vae import PretrainedVae, VaeOptions
@@ -12,7 +15,7 @@ from reeltrain.weights.location import Location
 PIXELS = "pixels"
 WORDS = "words"
 
-_VAES: dict[str, type[PretrainedVae]] = {vae.class_name: vae for vae in (WanVae,)}
+_VAES: dict[str, type[PretrainedVae]] = {vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae)}
 
 
 def open_autoencoder(location: Location | None, options: VaeOptions) -> Autoencoder:

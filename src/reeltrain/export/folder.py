@@ -37,7 +37,9 @@ def write_pipeline(
         index |= family.save_network(partial, weights, dtype)
         for encoder in family.encoders:
             entries = encoder.save(partial)
-            index |= entries or {"_class_name": None}  # no stock pipeline has our built-in encoders
+            index |= entries
+            if not entries:
+                index["_class_name"] = None  # no stock pipeline can load this encoder
         scheduler.save_pretrained(partial / "scheduler")
         if index["_class_name"]:
             write_json(partial / "model_index.json", index | {"scheduler": ["diffusers", type(scheduler).__name__]})

@@ -4,14 +4,18 @@ from importlib.metadata import entry_points
 
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.config import ModelConfig
+from reeltrain.families.easyanimate.family import EasyAnimate
 from reeltrain.families.family import Family
+from reeltrain.families.latte.family import Latte
+from reeltrain.families.latte.text_family import LatteText
+from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.family import Wan
 from reeltrain.weights.location import is_local
 
 ENTRY_POINT_GROUP = "reeltrain.families"
 
-_BUILT_IN: tuple[type[Family], ...] = (Wan,)
+_BUILT_IN: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
 
 
 def families() -> list[type[Family]]:

@@ -17,7 +17,7 @@ def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:
             "sampling": {"steps": 30, "guidance": 4.0},
         }
     # A patch of pixels can hold more values than the network is wide. Noise then cannot pass through it, but clean
-    # clips, which vary in far fewer ways, can (Li and He 2025, "Back to Basics: Let Denoising Generative Models Denoise").
+    # clips, which vary in far fewer ways, can (Li and He 2025, "Back to Basics").
     return {
         "data": {"frames": 8, "fps": 8, "resolution": 48},
         "objective": {"prediction": "clean", "time_density": "logit_normal", "logit_mean": 1.2},

@@ -85,7 +85,9 @@ class ModelSource:
         if beside.path.is_dir():
             return beside
         return (
-            self.component("tokenizer", default) if default or (self.root and self.root.has("tokenizer")) else encoder
+            self.component("tokenizer", default or "")
+            if default or (self.root and self.root.has("tokenizer"))
+            else encoder
         )
 
     def autoencoder(self, default: str) -> Autoencoder:

@@ -21,6 +21,8 @@ class Batch:
     """True where the network sees the clean latent, which is then not scored, [B, 1, T, H, W]. None for nowhere."""
     ids: tuple[int, ...] = ()
     """Each sample's slot in its update."""
+    stills: int = 0
+    """How many of the last latent frames are stills that ride along with the clip, and are no part of it."""
     sequence_group: ProcessGroup | None = None
     """The ranks that split these clips' tokens between them."""
 
@@ -75,4 +77,5 @@ def collate(batches: Sequence[Batch]) -> Batch:
         real=joined_mask(real, True) if padded else None,
         given=joined_mask(given, False) if any(mask is not None for mask in given) else None,
         ids=tuple(slot for batch in batches for slot in batch.ids),
+        stills=batches[0].stills,
     )

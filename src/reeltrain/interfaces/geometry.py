@@ -31,6 +31,8 @@ class Geometry:
     """Latent cells per token."""
     takes_stills: bool = False
     """Whether one frame is legal even though the temporal patch is longer."""
+    any_length: bool = False
+    """Whether the network itself fills up a last temporal patch, so that every latent length is legal."""
     max_frames: int | None = None
     fixed_size: tuple[int, int] | None = None
     """The only (height, width) that a model with learned positions takes."""
@@ -43,7 +45,7 @@ class Geometry:
 
     @property
     def min_frames(self) -> int:
-        return 1 if self.takes_stills else self.pixel_frames(self.patch.frames)
+        return 1 if self.takes_stills or self.any_length else self.pixel_frames(self.patch.frames)
 
     def pixel_frames(self, latent_frames: int) -> int:
         return (latent_frames - 1) * self.stride.frames + 1
@@ -51,7 +53,7 @@ class Geometry:
     def legal_frames(self, frames: int) -> int:
         """The longest legal clip of at most `frames`, or the shortest legal one if there is none."""
         latent = (min(frames, self.max_frames or frames) - 1) // self.stride.frames + 1
-        whole_patches = latent - latent % self.patch.frames
+        whole_patches = latent if self.any_length else latent - latent % self.patch.frames
         return self.pixel_frames(whole_patches) if whole_patches else self.min_frames
 
     def legal_size(self, height: int, width: int) -> tuple[int, int]:

@@ -21,7 +21,7 @@ def merge(*trees: Tree) -> Tree:
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
-    flat = {}
+    flat: Tree = {}
     for key, value in tree.items():
         if isinstance(value, dict) and value and key not in _LEAVES:
             flat |= flatten(value, f"{prefix}{key}.")

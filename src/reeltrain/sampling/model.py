@@ -101,7 +101,7 @@ class Model:
     def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
         builder = sample_builder(recipe, self._family)
         wanted = {(e.encoder, e.key): e for term in terms for e in builder.encodings(term.example, with_clip=False)}
-        results = {}
+        results: dict[tuple[Encoder, str], Tensors] = {}
         for encoder in dict.fromkeys(encoder for encoder, _ in wanted):
             values = {name: encoding.load() for name, encoding in wanted.items() if encoding.encoder is encoder}
             with self._visiting(encoder):

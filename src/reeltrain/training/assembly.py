@@ -123,7 +123,7 @@ def _require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe)
     if ours != theirs:
         name = next(name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
         raise ReeltrainError(
-            f"{start.path} trained other weights than this recipe does: {name} is {theirs.get(name, 'absent')} there and "
+            f"{start.path} trained other weights than this recipe: {name} is {theirs.get(name, 'absent')} there and "
             f"{ours.get(name, 'absent')} here. It has model.name={earlier['model']['name']} and "
             f"lora.rank={earlier['lora']['rank']}; use the same model and lora keys. To build on a finished run in "
             "another way, name its final/ folder as the model, or its LoRA file as lora.init_from."

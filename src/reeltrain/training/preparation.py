@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from reeltrain.cache.cache import Cache
 from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset, load_dataset, scan_memo
 from reeltrain.data.examples import example_of
 from reeltrain.data.samples import SampleBuilder
@@ -15,6 +16,7 @@ from reeltrain.data.stream import Stream
 from reeltrain.data.supply import Supply
 from reeltrain.families.family import Family
 from reeltrain.interfaces.encoder import Encoding
+from reeltrain.interfaces.example import Example
 from reeltrain.interfaces.geometry import Shape
 from reeltrain.media.source import MediaError
 from reeltrain.optim.config import DECAYING
@@ -51,6 +53,9 @@ class Prepared:
     def largest(self) -> Shape:
         return max(self.buckets, key=self.family.geometry.tokens)
 
+    def example(self, item: Item, variant: int) -> Example:
+        return example_of(self.dataset.cutter, item, variant)
+
     def encodings(self) -> Iterator[Encoding]:
         """Everything that the run will read from the cache."""
         for terms in self.validation:
@@ -60,8 +65,7 @@ class Prepared:
         for items, variants in wanted:
             for item in items:
                 for variant in range(variants):
-                    example = example_of(self.dataset.cutter, item, variant)
-                    yield from filter(self.supply.is_cached, self.builder.encodings(example))
+                    yield from filter(self.supply.is_cached, self.builder.encodings(self.example(item, variant)))
 
     def fill_cache(self, world: World) -> bool:
         """False if some files turned out not to decode. They are then skipped when the data is prepared again."""

@@ -67,7 +67,7 @@ def require_same_run(checkpoint: Checkpoint, prepared: Prepared, identity: dict[
     require_same_recipe(checkpoint, recipe, folder)
     if differing := [role for role in identity["model"] if identity["model"][role] != earlier["model"].get(role)]:
         raise ReeltrainError(
-            f"model.name={recipe.model.name}: the files of its {' and '.join(differing)} are not those that {folder.path} "
+            f"model.name={recipe.model.name}: its {' and '.join(differing)} differs from what {folder.path} "
             f"trained with, from {checkpoint.index['recipe']['model']['name']}. Name that model, or another out."
         )
     found = changes(Recipe.from_dict(checkpoint.index["recipe"]).to_dict(), recipe.to_dict())

@@ -75,7 +75,7 @@ class Run:
 
     def train(self) -> None:
         resumed, folder, world = self._resumed, self._folder, self._world
-        recipe, family = resolve(self._asked, resumed and resuming.settled_defaults(resumed))
+        recipe, family = resolve(self._asked, resuming.settled_defaults(resumed) if resumed else None)
         if resumed:
             resuming.require_same_recipe(resumed, recipe, folder)
         start = resumed or resuming.foreign_checkpoint(recipe)
@@ -83,7 +83,7 @@ class Run:
             prepared = prepare(recipe, family, world)
             report_data(prepared)
             self._take_folder()
-            record = {"given": list(flatten(self._asked.given())), "identity": self._identity(prepared)}
+            record: dict[str, Any] = {"given": list(flatten(self._asked.given())), "identity": self._identity(prepared)}
             if resumed:
                 resuming.require_same_run(resumed, prepared, record["identity"], folder)
             settings = Settings(prepared, world, resumed.index["run"]["settings"] if resumed else {})

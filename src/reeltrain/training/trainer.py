@@ -139,7 +139,7 @@ class Trainer:
         if self._skips_in_a_row >= min(_SKIPS_IN_A_ROW, max(self.prepared.last_step - 1, 1)):
             self.saver.finish()
             raise ReeltrainError(
-                f"{self._skips_in_a_row} updates in a row were not finite, so the run stops at step {self.step}. Resume "
+                f"{self._skips_in_a_row} updates in a row were not finite, so step {self.step} is the last. Resume "
                 "with a lower optimizer.lr, or with train.precision=bf16 or fp32, and look at the samples named above."
             )
 
@@ -148,6 +148,6 @@ class Trainer:
         if self.loop.world.size == 1:
             self.saver.save(self.step, self._state())
         raise ReeltrainError(
-            f"{error}\nThe run is saved at step {self.saver.saved_step}. Repair the file, or resume without it by adding "
+            f"{error}\nThe run is saved at step {self.saver.saved_step}. Repair the file, or go on without it with "
             "data.allow_changes=true."
         ) from error

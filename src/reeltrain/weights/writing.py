@@ -41,7 +41,7 @@ def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, stem: str 
     shards = split_by_size(sizes, _SHARD_BYTES)
     tags = [f"-{number:05d}-of-{len(shards):05d}" for number in range(1, len(shards) + 1)] if shards[1:] else [""]
     folder.mkdir(parents=True, exist_ok=True)
-    files = {}
+    files: dict[str, str] = {}
     for tag, names in zip(tags, shards, strict=True):
         file = f"{stem}{tag}.safetensors"
         write_tensors(folder / file, {name: weights[name].to(dtype, copy=True) for name in names})

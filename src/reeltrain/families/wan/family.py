@@ -62,7 +62,7 @@ class Wan(Family):
             channels = self.autoencoder.channels
             base |= {"in_channels": channels, "out_channels": channels, "text_dim": self.text_encoder.width}
         if size and self.autoencoder.stride == UNIT:
-            base["patch_size"] = [1, 8, 8]
+            base["patch_size"] = [2, 8, 8]
         config = source.network_config(base, WanTransformer3DModel.__init__)
         self.network_config = {"_class_name": _CLASS_NAME, **config}
         self.output_channels = config["out_channels"] or config["in_channels"]
@@ -71,7 +71,11 @@ class Wan(Family):
         self.require_match("vae", self.autoencoder.channels, config["in_channels"])
         self.require_match("text_encoder", self.text_encoder.width, config["text_dim"])
         self.geometry = Geometry(
-            self.autoencoder.channels, self.autoencoder.stride, Shape(*config["patch_size"]), masks_padding=True
+            self.autoencoder.channels,
+            self.autoencoder.stride,
+            Shape(*config["patch_size"]),
+            any_length=self.autoencoder.stride == UNIT,
+            masks_padding=True,
         )
 
     @classmethod
@@ -125,7 +129,7 @@ class Wan(Family):
         if isinstance(other := self.other_expert(), Wan) and other.location:
             copy_files(component_files(other.location), pipeline / other._folder, other.location.variant)
             folders.append(other._folder)
-        settings = {
+        settings: dict[str, Any] = {
             key: self.source.index[key] for key in ("boundary_ratio", "expand_timesteps") if key in self.source.index
         }
         return {"transformer_2": [None, None], **{folder: ["diffusers", _CLASS_NAME] for folder in folders}, **settings}

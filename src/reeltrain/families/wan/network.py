@@ -25,6 +25,7 @@ class Context(NamedTuple):
     modulation: Tensor  # [B, 1, 6, D], fp32
     text: Tensor  # [B, L, D]
     text_bias: Tensor
+    image: Tensor | None  # [B, L, D], from CLIP
     rotary: Rotary
     video_bias: Tensor | None
     split: TokenSplit | None
@@ -35,22 +36,40 @@ class WanBlock(Adopted):
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + context.modulation).unbind(2)
 
         normed = _modulated(self.norm1, x, shift, scale)
-        mixed = _attend(self.attn1, normed, normed, rotary=context.rotary, bias=context.video_bias, split=context.split)
+        mixed = self._attend_to_video(normed, context)
         x = torch.addcmul(x, mixed, gate).type_as(x)
 
-        x = x + _attend(self.attn2, self.norm2(x), context.text, bias=context.text_bias)
+        x = x + self._attend_to_conditions(self.norm2(x), context)
 
         return torch.addcmul(x, self.ffn(_modulated(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate).type_as(x)
+
+    def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
+        layer = self.attn1
+        query, key, value = _heads(
+            layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(x)), layer.to_v(x)
+        )
+        return layer.to_out[0](
+            attention(query, key, value, rotary=context.rotary, bias=context.video_bias, split=context.split)
+        )
+
+    def _attend_to_conditions(self, x: Tensor, context: Context) -> Tensor:
+        layer, text, image = self.attn2, context.text, context.image
+        query, key, value = _heads(
+            layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(text)), layer.to_v(text)
+        )
+        mixed = attention(query, key, value, bias=context.text_bias)
+        if image is not None:
+            key, value = _heads(layer, rms_norm(layer.norm_added_k, layer.add_k_proj(image)), layer.add_v_proj(image))
+            mixed = mixed + attention(query, key, value)
+        return layer.to_out[0](mixed)
 
 
 def _modulated(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
     return torch.addcmul(shift, norm(x.float()), 1 + scale).type_as(x)
 
 
-def _attend(layer: Any, x: Tensor, source: Tensor, **options: Any) -> Tensor:
-    parts = rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(source)), layer.to_v(source)
-    query, key, value = (part.unflatten(2, (layer.heads, -1)) for part in parts)
-    return layer.to_out[0](attention(query, key, value, **options))
+def _heads(layer: Any, *parts: Tensor) -> list[Tensor]:
+    return [part.unflatten(2, (layer.heads, -1)) for part in parts]
 
 
 class WanNetwork(Adopted):
@@ -64,6 +83,11 @@ class WanNetwork(Adopted):
         self.rotary_channels = (stock.config.attention_head_dim - 2 * side, side, side)
 
     def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
+        frames = noisy.shape[2]
+        if "condition_latents" in batch.inputs:
+            noisy = torch.cat([noisy, batch.inputs["condition_latents"]], dim=1)
+        if missing := -frames % self.patch[0]:
+            noisy = functional.pad(noisy, (0, 0, 0, 0, 0, missing))
         grid = [size // patch for size, patch in zip(noisy.shape[2:], self.patch, strict=True)]
         tokens = patchify(noisy, self.patch)  # [B, N, C x patch]
         split = TokenSplit(batch.sequence_group, tokens.shape[1])
@@ -79,6 +103,9 @@ class WanNetwork(Adopted):
             modulation,
             embedder.text_embedder(text.type_as(x)),
             text_bias,
+            embedder.image_embedder(batch.inputs["image_tokens"].type_as(x))
+            if "image_tokens" in batch.inputs
+            else None,
             rotary_tables(positions, self.rotary_channels),
             None if batch.real is None else key_bias(token_mask(batch.real, self.patch)),
             None if split.group is None else split,
@@ -87,4 +114,5 @@ class WanNetwork(Adopted):
             x = block(x, context)
 
         shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
-        return unpatchify(split.gather(self.proj_out(_modulated(self.norm_out, x, shift, scale))), grid, self.patch)
+        patches = split.gather(self.proj_out(_modulated(self.norm_out, x, shift, scale)))
+        return unpatchify(patches, grid, self.patch)[:, :, :frames]

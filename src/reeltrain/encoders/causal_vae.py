@@ -1,0 +1,5 @@
+from reeltrain.encoders.vae import PretrainedVae
+
+
+class CausalVae(PretrainedVae):
+    class_name = "CausalVAEModel"

@@ -1,0 +1,5 @@
+from reeltrain.encoders.vae import PretrainedVae
+
+
+class FrameVae(PretrainedVae):
+    class_name = "AutoencoderKL"

@@ -1,0 +1,32 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.support.clips import write_mixed_clips
+from tests.support.models import save_wan
+
+# The models are tiny, and test processes run side by side. Child processes inherit the setting.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["REELTRAIN_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def wan(tmp_path_factory):
+    """A small Wan pipeline in the hub's layout. Tests must not change it."""
+    return save_wan(tmp_path_factory.mktemp("models") / "small-wan")
+
+
+@pytest.fixture(scope="session")
+def clips(tmp_path_factory):
+    """Five captioned items in four shapes. Tests must not change them."""
+    return write_mixed_clips(tmp_path_factory.mktemp("clips"))

@@ -1,0 +1,12 @@
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+
+class Case(NamedTuple):
+    """A small pretrained model. Each family lists its own as `CASES` in `<family>/cases.py`."""
+
+    name: str
+    save: Callable[[Path], list[str]]
+    """Writes the model under a folder, and returns the overrides that train it on clips of 9 x 32 x 32."""
+    labelled: bool = False
