@@ -5,11 +5,14 @@ from reeltrain.encoders.frame_vae import FrameVae
 from reeltrain.encoders.magvit_vae import MagvitVae
 from reeltrain.encoders.pixels import PixelSpace
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
+from reeltrain.encoders.umt5_file import Umt5File
 from reeltrain.encoders.vae import PretrainedVae, VaeOptions
 from reeltrain.encoders.wan_vae import WanVae
+from reeltrain.encoders.wan_vae_file import WanVaeFile
 from reeltrain.encoders.words import WordVectors
 from reeltrain.errors import ReeltrainError
 from reeltrain.interfaces.encoder import Autoencoder, TextEncoder
+from reeltrain.weights.fp8 import refuse_gguf
 from reeltrain.weights.location import Location
 
 PIXELS = "pixels"
@@ -20,6 +23,9 @@ _VAES: dict[str, type[PretrainedVae]] = {vae.class_name: vae for vae in (WanVae,
 
 def open_autoencoder(location: Location | None, options: VaeOptions) -> Autoencoder:
     """None is pixel space."""
+    refuse_gguf(str(location))
+    if location and location.is_file:
+        return WanVaeFile(location, options)
     config = {"_class_name": PIXELS} if location is None else location.config()
     kind = config.get("_class_name", "")
     if location is None or kind == PIXELS:
@@ -34,6 +40,9 @@ def open_autoencoder(location: Location | None, options: VaeOptions) -> Autoenco
 
 def open_text_encoder(location: Location | None, tokenizer: Location | None, options: TextOptions) -> TextEncoder:
     """None is the built-in word vectors."""
+    refuse_gguf(str(location))
+    if location and location.is_file:
+        return Umt5File(location, tokenizer or location, options)
     config = {"model_type": WORDS} if location is None else location.config()
     kind = config.get("model_type")
     if location is None or kind == WORDS:

@@ -7,25 +7,31 @@ import torch
 from torch import Tensor, nn
 
 from reeltrain.encoders.pretrained import component_files
-from reeltrain.encoders.text import repair_text
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
 from reeltrain.families.scratch import scratch_defaults
 from reeltrain.families.source import ModelSource
-from reeltrain.families.wan import names
+from reeltrain.families.wan import experts, names
+from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_architecture
+from reeltrain.families.wan.checkpoint import is_wan, network_names, read_transformer, unsupported_variant
+from reeltrain.families.wan.components import TI2V_CHANNELS, find_autoencoder, find_text_encoder
 from reeltrain.families.wan.network import WanNetwork
 from reeltrain.families.wan.sizes import RELEASED, SIZES
 from reeltrain.files import write_json
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.encoder import TextEncoder
 from reeltrain.interfaces.geometry import UNIT, Geometry, Shape
-from reeltrain.weights.reading import Weights
+from reeltrain.weights.fp8 import refuse_gguf
+from reeltrain.weights.reading import Weights, read_weights
 from reeltrain.weights.writing import copy_files, write_weights
 
-_CLASS_NAME = "WanTransformer3DModel"
-_EXPERT_FOLDERS = {"high": "transformer", "low": "transformer_2"}
 _TEXT_LENGTH = 512
-_TI2V_CHANNELS = 48
+_CHANNELS = 16
+_UNIPC = {
+    "_class_name": "UniPCMultistepScheduler",
+    "prediction_type": "flow_prediction",
+    "use_flow_sigmas": True,
+    "flow_shift": 5.0,
+}
 
 
 class Wan(Family):
@@ -39,36 +45,40 @@ class Wan(Family):
     splits_tokens = True
     text_encoder: TextEncoder
 
-    def __init__(self, source: ModelSource, expert: str | None = None) -> None:
+    def __init__(self, source: ModelSource, transformer: experts.Transformer | None = None) -> None:
         from diffusers import WanTransformer3DModel
 
         super().__init__(source)
-        self._boundary: float | None = source.index.get("boundary_ratio")
-        self._expert = expert or source.config.expert or "high"
-        self._folder = _EXPERT_FOLDERS[self._expert] if self._boundary else "transformer"
-        if self._boundary:
-            self.time_range = (self._boundary, 1.0) if self._expert == "high" else (0.0, self._boundary)
-            self.location = (
-                source.root.child(self._folder) if expert and source.root else source.transformer(self._folder)
-            )
+        self._transformer = transformer or experts.chosen_transformer(source)
+        self._folder = experts.FOLDERS[self._transformer.expert]
+        self.location = self._transformer.weights
+        refuse_gguf(str(self.location))
 
         size = SIZES.get(source.size or "")
-        self.autoencoder = source.autoencoder(size.vae if size else RELEASED)
-        options = source.text_options(size.text_length if size else _TEXT_LENGTH, repair_text)
-        self.text_encoder = source.text_encoder(size.text_encoder if size else RELEASED, options)
+        base = size.config() if size else self._stored_architecture()
+        inputs = base.get("in_channels", _CHANNELS)
+        outputs = base.get("out_channels") or inputs
+        self.autoencoder = source.autoencoder(size.vae) if size else find_autoencoder(source, min(inputs, outputs))
+        self.text_encoder = (
+            find_text_encoder(source, size.text_encoder, size.text_length)
+            if size
+            else find_text_encoder(source, RELEASED, base.get("text_len", _TEXT_LENGTH))
+        )
 
-        base = size.config() if size else source.transformer_config(self._folder)
         if size or source.config.from_scratch:
             channels = self.autoencoder.channels
-            base |= {"in_channels": channels, "out_channels": channels, "text_dim": self.text_encoder.width}
+            base |= {
+                "in_channels": self._channels_with_image if inputs > outputs else channels,
+                "out_channels": channels,
+                "text_dim": self.text_encoder.width,
+            }
         if size and self.autoencoder.stride == UNIT:
             base["patch_size"] = [2, 8, 8]
         config = source.network_config(base, WanTransformer3DModel.__init__)
-        self.network_config = {"_class_name": _CLASS_NAME, **config}
+        self.network_config = {"_class_name": CLASS_NAME, **config}
         self.output_channels = config["out_channels"] or config["in_channels"]
-        if config["in_channels"] > self.output_channels or config["image_dim"]:
-            raise ReeltrainError(f"{source.config.name} is an image-to-video model. Name a text-to-video one.")
-        self.require_match("vae", self.autoencoder.channels, config["in_channels"])
+        self._image_to_video = config["in_channels"] == self._channels_with_image
+        self._check_inputs()
         self.require_match("text_encoder", self.text_encoder.width, config["text_dim"])
         self.geometry = Geometry(
             self.autoencoder.channels,
@@ -78,14 +88,55 @@ class Wan(Family):
             masks_padding=True,
         )
 
+        # TI2V has no extra channels: it takes the image as a clean first latent frame.
+        self._takes_clean_frame = not self._image_to_video and (
+            bool(source.index.get("expand_timesteps")) or self.autoencoder.channels == TI2V_CHANNELS
+        )
+        if self._image_to_video or self._takes_clean_frame:
+            self.conditions = self.conditions | {"first_frame"}
+        if self._image_to_video:
+            self.required_conditions = frozenset({"text", "first_frame"})
+            self.pipeline_class = "WanImageToVideoPipeline"
+        self._boundary = experts.boundary(source, image_to_video=self._image_to_video)
+        if expert := self._transformer.expert:
+            self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
+
+    @property
+    def _channels_with_image(self) -> int:
+        """The noisy latents, a mask channel for each frame of a latent frame, and the latents of the given frames."""
+        return 2 * self.autoencoder.channels + self.autoencoder.stride[0]
+
+    def _stored_architecture(self) -> dict[str, Any]:
+        _, weights, stock = self._transformer
+        # Weights that fit only in part do not decide the architecture.
+        location = stock if self.source.config.partial else weights
+        return read_architecture(location, stock, self.source.config.config) if location else {}
+
+    def _check_inputs(self) -> None:
+        config, channels, model = self.network_config, self.autoencoder.channels, self.source.config.name
+        if config["pos_embed_seq_len"]:
+            raise unsupported_variant(model, "FLF2V")
+        if self._image_to_video:
+            return
+        if config["in_channels"] != channels:
+            self.require_match("vae", channels, min(config["in_channels"], self.output_channels))
+            usual = f"{channels}, or {self._channels_with_image} with an image"
+            raise unsupported_variant(model, f"in_channels is {config['in_channels']} and not {usual}")
+        if config["image_dim"]:
+            raise unsupported_variant(model, "CLIP tokens without the image's latents")
+
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return source.transformer_config().get("_class_name") == _CLASS_NAME
+        refuse_gguf(source.config.name)
+        if source.root and source.root.is_file:
+            return is_wan(network_names(read_weights(source.root.weight_files())).values())
+        folders = ("transformer", "transformer_2", "high_noise_model", "low_noise_model")
+        return any(is_wan_config(source.transformer_config(folder)) for folder in folders)
 
     def defaults(self) -> dict[str, Any]:
         if size := SIZES.get(self.source.size or ""):
             return scratch_defaults(self, size.lr)
-        is_ti2v = self.autoencoder.channels == _TI2V_CHANNELS
+        is_ti2v = self.autoencoder.channels == TI2V_CHANNELS
         return {
             "data": {"frames": 81, "fps": 24 if is_ti2v else 16, "max_pixels": 704 * 1280 if is_ti2v else 480 * 832},
             "objective": {"shift": 5.0, "time_range": list(self.time_range)},
@@ -104,8 +155,7 @@ class Wan(Family):
         return network(noisy, time * 1000, batch)
 
     def pretrained_weights(self) -> Weights:
-        # Some released files carry a norm that the network never had.
-        return super().pretrained_weights().renamed(lambda name: None if "norm_added_q" in name else name)
+        return read_transformer(self.location) if self.location and self.has_weights else Weights({}, {})
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         # As in DiT, the output and the modulation start at zero.
@@ -119,17 +169,26 @@ class Wan(Family):
     def original_name(self, name: str) -> str:
         return names.to_original(name)
 
-    def other_expert(self) -> Family | None:
-        return Wan(self.source, "low" if self._expert == "high" else "high") if self._boundary else None
+    def other_expert(self) -> "Wan | None":
+        if self._transformer.expert is None:
+            return None
+        other = experts.other_transformer(self.source, self._transformer, image_to_video=self._image_to_video)
+        return Wan(self.source, other)
+
+    def scheduler_config(self) -> dict[str, Any]:
+        return super().scheduler_config() or ({} if self.source.size else dict(_UNIPC))
 
     def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
+        self._write(pipeline, weights, dtype)
+        entries: dict[str, Any] = {"transformer_2": [None, None], self._folder: ["diffusers", CLASS_NAME]}
+        if (other := self.other_expert()) and other.location:
+            if other.location.config().get("_class_name") == CLASS_NAME:
+                copy_files(component_files(other.location), pipeline / other._folder, other.location.variant)
+            else:
+                other._write(pipeline, read_transformer(other.location), dtype)
+            entries |= {other._folder: ["diffusers", CLASS_NAME], "boundary_ratio": self._boundary}
+        return entries | ({"expand_timesteps": True} if self._takes_clean_frame else {})
+
+    def _write(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> None:
         write_json(pipeline / self._folder / "config.json", self.network_config)
         write_weights(pipeline / self._folder, weights, dtype)
-        folders = [self._folder]
-        if isinstance(other := self.other_expert(), Wan) and other.location:
-            copy_files(component_files(other.location), pipeline / other._folder, other.location.variant)
-            folders.append(other._folder)
-        settings: dict[str, Any] = {
-            key: self.source.index[key] for key in ("boundary_ratio", "expand_timesteps") if key in self.source.index
-        }
-        return {"transformer_2": [None, None], **{folder: ["diffusers", _CLASS_NAME] for folder in folders}, **settings}
