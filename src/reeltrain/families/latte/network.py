@@ -1,0 +1,113 @@
+"""The class-conditional and unconditional network. Its weights have the names of the original's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reeltrain.families.latte.architecture import Architecture
+from reeltrain.families.latte.factorised import across_frames, attend_in_groups, gated, modulated
+from reeltrain.families.latte.sinusoids import TIME_FEATURES, grid_table, line_table, time_features
+from reeltrain.interfaces.batch import Batch
+from reeltrain.nn.patches import patchify, unpatchify
+from reeltrain.nn.precision import autocast
+
+_NORM_EPS = 1e-6
+
+
+class SelfAttention(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.qkv = nn.Linear(width, 3 * width)
+        self.proj = nn.Linear(width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        query, key, value = self.qkv(x).chunk(3, dim=-1)
+        return self.proj(attend_in_groups(query, key, value, self.heads))
+
+
+class FeedForward(nn.Module):
+    def __init__(self, width: int, inner: int) -> None:
+        super().__init__()
+        self.fc1 = nn.Linear(width, inner)
+        self.fc2 = nn.Linear(inner, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.fc2(functional.gelu(self.fc1(x), approximate="tanh"))
+
+
+class LatteBlock(nn.Module):
+    """Attends within each group of `x` [B, groups, tokens, D]. `condition` is [B, groups or 1, 1, D]."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width = architecture.hidden_size
+        self.norm = nn.LayerNorm(width, _NORM_EPS, elementwise_affine=False)
+        self.attn = SelfAttention(width, architecture.num_heads)
+        self.mlp = FeedForward(width, architecture.mlp_size)
+        self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.adaLN_modulation(condition).chunk(6, dim=-1)
+        x = gated(x, self.attn(modulated(self.norm, x, shift, scale)), gate)
+        return gated(x, self.mlp(modulated(self.norm, x, mlp_shift, mlp_scale)), mlp_gate)
+
+
+class FinalLayer(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(width, _NORM_EPS, elementwise_affine=False)
+        self.linear = nn.Linear(width, outputs)
+        self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 2 * width))
+
+    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+        shift, scale = self.adaLN_modulation(condition).chunk(2, dim=-1)
+        return self.linear(modulated(self.norm, x, shift, scale))
+
+
+class LatteNetwork(nn.Module):
+    """Even blocks attend within a frame, and odd ones across the frames at one position."""
+
+    pos_embed: Tensor
+    temp_embed: Tensor
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()
+        width, patch, classes = architecture.hidden_size, architecture.patch_size, architecture.num_classes
+        self.patch = (1, patch, patch)
+        self.register_buffer("pos_embed", grid_table(architecture.grid_side, width))
+        self.register_buffer("temp_embed", line_table(architecture.num_frames, width))
+        self.x_embedder = nn.ModuleDict({"proj": nn.Conv2d(architecture.in_channels, width, patch, stride=patch)})
+        time_layers = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
+        self.t_embedder = nn.ModuleDict({"mlp": time_layers})
+        self.y_embedder = nn.ModuleDict({"embedding_table": nn.Embedding(classes + 1, width)}) if classes else None
+        self.blocks = nn.ModuleList(LatteBlock(architecture) for _ in range(architecture.depth))
+        self.final_layer = FinalLayer(width, patch**2 * architecture.out_channels)
+
+    def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
+        grid = [size // patch for size, patch in zip(noisy.shape[2:], self.patch, strict=True)]
+        frames = grid[0] - batch.stills
+        embedder: Any = self.x_embedder["proj"]
+        x = functional.linear(patchify(noisy, self.patch), embedder.weight.flatten(1), embedder.bias)
+        x = (x.unflatten(1, (grid[0], -1)) + self.pos_embed).type_as(x)  # [B, T, N, D]
+
+        with autocast(x.device, torch.float32):
+            condition = self._condition(timestep, batch, frames)[:, :, None]  # [B, T or 1, 1, D]
+        for index, block in enumerate(self.blocks):
+            if index % 2 == 0:
+                x = block(x, condition)
+            else:
+                x = across_frames(block, x, frames, self.temp_embed if index == 1 else None, condition[:, :1])
+        return unpatchify(self.final_layer(x, condition).flatten(1, 2), grid, self.patch)
+
+    def _condition(self, timestep: Tensor, batch: Batch, frames: int) -> Tensor:
+        """One for the whole clip, or one for each frame where stills have labels of their own."""
+        time = self.t_embedder["mlp"](time_features(timestep))[:, None]
+        if self.y_embedder is None:
+            return time
+        labels = batch.inputs["label"][:, None]
+        if batch.stills and "still_labels" in batch.inputs:
+            labels = torch.cat([labels.expand(-1, frames), batch.inputs["still_labels"]], dim=1)
+        return time + self.y_embedder["embedding_table"](labels)
