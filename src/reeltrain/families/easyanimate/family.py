@@ -1,9 +1,117 @@
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reeltrain.encoders.magvit_vae import MagvitVae
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.easyanimate import names
+from reeltrain.families.easyanimate.architecture import CLASS_NAME, inpainting_channels, network_config
+from reeltrain.families.easyanimate.components import find_autoencoder, find_text_encoder
+from reeltrain.families.easyanimate.network import EasyAnimateNetwork
+from reeltrain.families.easyanimate.objective import objective_defaults
+from reeltrain.families.easyanimate.padded_text import PaddedText
+from reeltrain.families.easyanimate.paired_text import PairedText
+from reeltrain.families.easyanimate.qwen_text import QwenText
+from reeltrain.families.easyanimate.sizes import RELEASED, SIZES
 from reeltrain.families.family import Family
+from reeltrain.families.scratch import scratch_defaults
+from reeltrain.families.source import ModelSource
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.encoder import TextEncoder
+from reeltrain.interfaces.geometry import Geometry, Shape
+from reeltrain.weights.reading import Weights
+
+_TEXT_LENGTH = 256
 
 
 class EasyAnimate(Family):
     name = "easyanimate"
+    sizes = tuple(SIZES)
+    presets: ClassVar[Mapping[str, Sequence[str]]] = {"projections": ["attn1", "ff", "txt_ff"], "attention": ["attn1"]}
+    splits_tokens = True
+    text_encoder: TextEncoder
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        size = SIZES.get(source.size or "")
+        stored = size.config() if size else source.transformer_config()
+        self.autoencoder = find_autoencoder(source, size.vae if size else RELEASED)
+        default_text = (size.text_encoder, size.text_length) if size else (RELEASED, _TEXT_LENGTH)
+        self.text_encoder = find_text_encoder(source, *default_text, stored | source.config.config)
+        self.network_config = config = network_config(source, stored, self.autoencoder, self.text_encoder)
+
+        channels, self.output_channels = self.autoencoder.channels, config["out_channels"]
+        if self.output_channels != 2 * channels:
+            self.require_match("vae", channels, self.output_channels)
+        self.require_match("text_encoder", self.text_encoder.width, config["text_embed_dim"])
+        if isinstance(self.text_encoder, PairedText):
+            self.require_match("text_encoder_2", self.text_encoder.second.width, config["text_embed_dim_t5"])
+        inpaints = config["in_channels"] == inpainting_channels(channels)
+        if not inpaints and config["in_channels"] != channels:
+            raise ReeltrainError(
+                f"{source.config.name} takes {config['in_channels']} channels, as a control model does. Name a "
+                f"text-to-video model ({channels} channels) or an inpainting one ({inpainting_channels(channels)})."
+            )
+
+        has_own_vae = isinstance(self.autoencoder, MagvitVae)
+        if inpaints and has_own_vae:
+            self.conditions |= {"inpaint"}
+        if has_own_vae and isinstance(self.text_encoder, QwenText) and self.output_channels == channels:
+            self.pipeline_class = "EasyAnimateInpaintPipeline" if inpaints else "EasyAnimatePipeline"
+        # Rotary positions depend on the size of the frame, so clips of different shapes cannot share a pass.
+        self.geometry = Geometry(
+            channels, self.autoencoder.stride, Shape(1, config["patch_size"], config["patch_size"])
+        )
 
     @classmethod
-    def recognises(cls, source):
-        return False
+    def recognises(cls, source: ModelSource) -> bool:
+        return source.transformer_config().get("_class_name") == CLASS_NAME
+
+    def defaults(self) -> dict[str, Any]:
+        if size := SIZES.get(self.source.size or ""):
+            return scratch_defaults(self, size.lr)
+        is_v5 = isinstance(self.text_encoder, PairedText)
+        return {
+            "data": {"frames": 49, "fps": 8, "max_pixels": 512 * 512},
+            "objective": objective_defaults(super().scheduler_config(), self.source.config.name, is_v5=is_v5),
+            "sampling": {"steps": 50, "guidance": 5.0},
+        }
+
+    def scheduler_config(self) -> dict[str, Any]:
+        config = super().scheduler_config()
+        if config.get("use_dynamic_shifting"):  # the pipeline passes mu = 1 at every size, which is a fixed shift
+            config |= {"use_dynamic_shifting": False, "shift": math.e}
+        return config
+
+    def build(self) -> nn.Module:
+        from diffusers import EasyAnimateTransformer3DModel
+
+        text_length = None if isinstance(self.text_encoder, PaddedText) else self.text_encoder.length
+        return EasyAnimateNetwork(EasyAnimateTransformer3DModel.from_config(self.network_config), text_length)
+
+    def blocks(self, network: Any) -> list[nn.ModuleList]:
+        return [network.transformer_blocks]
+
+    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+        return network(noisy, time * 1000, batch)
+
+    def pretrained_weights(self) -> Weights:
+        return super().pretrained_weights().renamed(names.from_original)
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        # As in DiT, the output and the modulation start at zero.
+        if name.startswith("proj_out") or ".linear." in name:
+            return torch.zeros(shape)
+        return super().initial_weight(name, shape, rng)
+
+    def keeps_fp32(self, name: str) -> bool:
+        # The modulation layers are left out: they hold nearly a billion weights in the 12B model.
+        is_norm = "norm" in name and ".linear." not in name
+        return is_norm or name.startswith(("time_embedding.", "text_proj.0.", "text_proj_t5.0."))
+
+    def original_name(self, name: str) -> str:
+        return names.to_original(name)
