@@ -1,5 +1,86 @@
-from reeltrain.encoders.vae import PretrainedVae
+"""The causal VAE of Open-Sora-Plan v1.2, which no library implements."""
+
+from contextlib import suppress
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reeltrain.encoders.causal_vae_layout import Layout
+from reeltrain.encoders.causal_vae_network import CausalVaeNetwork
+from reeltrain.encoders.causal_vae_tiles import in_pieces
+from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import write_json
+from reeltrain.interfaces.encoder import Tensors
+from reeltrain.weights.location import Location
+from reeltrain.weights.reading import Weights
+from reeltrain.weights.writing import write_weights
+
+LATENT_SCALE = 0.18215
+
+_HUB_CHECKPOINT = "checkpoint.ckpt"
+_TILE_CELLS, _OVERLAP_CELLS = 32, 4  # 256 pixels, and an eighth of that
+_ENCODED_FRAMES, _DECODED_LATENT_FRAMES = 33, 16
+_LONGEST_RELEASED_CLIP = 93
+_LIVE_COPIES = 8  # of the first level's activations; the decoder enters that level twice as wide
 
 
 class CausalVae(PretrainedVae):
     class_name = "CausalVAEModel"
+
+    def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:
+        super().__init__(location, config, options)
+        self.layout = Layout(config, str(location))
+        self.channels, self.stride = self.layout.channels, self.layout.stride
+        # Untiled, it holds every frame of the clip at once.
+        self.bytes_per_pixel = _LONGEST_RELEASED_CLIP * _LIVE_COPIES * torch.float32.itemsize * self.layout.widths[0]
+
+    def build(self) -> nn.Module:
+        return CausalVaeNetwork(self.layout)
+
+    def files(self) -> list[Path]:
+        return self._checkpoint or super().files()
+
+    @cached_property
+    def _checkpoint(self) -> list[Path]:
+        """As in the original, a `.ckpt` outranks the folder's other weights."""
+        found = sorted(self.location.path.glob("*.ckpt"))[-1:]
+        if not found and self.location.repo:
+            with suppress(ReeltrainError):  # the usual names are tried next, and report a hub that is out of reach
+                return self.location.child(_HUB_CHECKPOINT).weight_files()
+        return found
+
+    def weights(self) -> Weights:
+        # Training checkpoints also hold the discriminator and the perceptual network.
+        return super().weights().renamed(lambda name: None if "loss" in name else name)
+
+    def set_tiling(self, enabled: bool) -> None:
+        self.tiling = enabled
+
+    def encode_batch(self, pixels: Tensor) -> Tensors:
+        if self.tiling:
+            side, overlap = _TILE_CELLS * self.stride.height, _OVERLAP_CELLS * self.stride.height
+            moments = in_pieces(self.module.encode, pixels, frames=_ENCODED_FRAMES, side=side, overlap=overlap)
+        else:
+            moments = self.module.encode(pixels)
+        mean, log_variance = moments.float().chunk(2, dim=1)
+        return {"mean": mean * LATENT_SCALE, "std": (log_variance.clamp(-30, 20) / 2).exp() * LATENT_SCALE}
+
+    def decode_batch(self, latents: Tensor) -> Tensor:
+        latents = (latents / LATENT_SCALE).to(self.options.dtype)
+        if not self.tiling:
+            return self.module.decode(latents)
+        return in_pieces(
+            self.module.decode, latents, frames=_DECODED_LATENT_FRAMES, side=_TILE_CELLS, overlap=_OVERLAP_CELLS
+        )
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        if self._checkpoint:
+            write_json(pipeline / "vae" / "config.json", self.config)
+            write_weights(pipeline / "vae", self.weights(), torch.float32)
+        else:
+            super().save(pipeline)
+        return {}  # no diffusers class can load it

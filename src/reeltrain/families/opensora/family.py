@@ -1,9 +1,113 @@
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
 from reeltrain.families.family import Family
+from reeltrain.families.opensora.architecture import CLASS_NAME, Architecture
+from reeltrain.families.opensora.checkpoints import stored_config, weights_location
+from reeltrain.families.opensora.downsampler import SubgridGeometry
+from reeltrain.families.opensora.network import OpenSoraNetwork
+from reeltrain.families.opensora.sizes import SIZES
+from reeltrain.families.scratch import scratch_defaults
+from reeltrain.families.source import ModelSource
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.encoder import TextEncoder
+from reeltrain.interfaces.geometry import UNIT, Geometry, Shape
+
+_VAE = "LanguageBind/Open-Sora-Plan-v1.2.0/vae"
+_TEXT_ENCODER = "google/mt5-xxl"
+_TEXT_LENGTH = 512
+_PIXEL_PATCH = 8
+_SCRATCH_LR = 1e-4
 
 
 class OpenSora(Family):
-    name = "opensora"
+    name = "open-sora-plan"
+    sizes = tuple(SIZES)
+    presets: ClassVar[Mapping[str, Sequence[str]]] = {
+        "projections": ["transformer_blocks.*.attn1", "transformer_blocks.*.attn2", "transformer_blocks.*.ff"],
+        "attention": ["attn1", "attn2"],
+    }
+    text_encoder: TextEncoder
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        self.location = weights_location(source)
+        self.autoencoder = source.autoencoder(_VAE)
+        self.text_encoder = source.text_encoder(_TEXT_ENCODER, source.text_options(_TEXT_LENGTH))
+
+        config = source.network_config(self._base_config(), Architecture)
+        self.architecture = architecture = Architecture.checked(config, source.config.name)
+        self.network_config = architecture.to_config()
+        self.output_channels = architecture.output_channels
+        self.require_match("vae", self.autoencoder.channels, architecture.in_channels)
+        self.require_match("text_encoder", self.text_encoder.width, architecture.caption_channels)
+        self.geometry = self._geometry()
+        # The downsampler's convolutions need a token's neighbours on the same rank.
+        self.splits_tokens = architecture.downsampling is None
+        if architecture.strides.frames == 1:
+            self.conditions = self.conditions | {"stills"}
+
+    def _base_config(self) -> dict[str, Any]:
+        source, stored = self.source, stored_config(self.source)
+        base = stored or dict(SIZES[source.config.name])
+        if not stored or source.config.from_scratch:
+            channels = self.autoencoder.channels
+            base |= {"in_channels": channels, "out_channels": channels, "caption_channels": self.text_encoder.width}
+        if not stored and self.autoencoder.stride == UNIT:
+            base["patch_size"] = _PIXEL_PATCH
+        if source.config.config.keys() & {"num_attention_heads", "attention_head_dim"}:
+            base.pop("cross_attention_dim", None)  # it follows the width
+        return base
+
+    def _geometry(self) -> Geometry:
+        channels, stride = self.autoencoder.channels, self.autoencoder.stride
+        patch, downsampling = self.architecture.patch, self.architecture.downsampling
+        if downsampling is None:
+            # Absolute positions are stretched over the padded grid, so padding would move the real tokens.
+            return Geometry(channels, stride, patch, masks_padding=self.architecture.use_rope)
+        block = Shape(*(cells * step for cells, step in zip(patch, downsampling.strides, strict=True)))
+        longest = None if downsampling.spans_time else 1
+        return SubgridGeometry(channels, stride, block, max_frames=longest, strides=downsampling.strides)
 
     @classmethod
-    def recognises(cls, source):
-        return False
+    def recognises(cls, source: ModelSource) -> bool:
+        return stored_config(source).get("_class_name") == CLASS_NAME
+
+    def defaults(self) -> dict[str, Any]:
+        objective = {"kind": "ddpm", "prediction": "noise", "offset_noise": 0.02, "weighting": "min_snr"}
+        stride = self.autoencoder.stride
+        if self.source.size and not self.has_weights:
+            defaults = scratch_defaults(self, _SCRATCH_LR)
+            return defaults if stride == UNIT else defaults | {"objective": objective}
+        height, width = self.architecture.sample_size
+        return {
+            "data": {
+                "frames": self.geometry.pixel_frames(self.architecture.sample_size_t),
+                "fps": 24,
+                "resolution": [height * stride.height, width * stride.width],
+            },
+            "objective": objective,
+            "sampling": {"steps": 50, "guidance": 4.5},
+        }
+
+    def build(self) -> nn.Module:
+        return OpenSoraNetwork(self.architecture)
+
+    def blocks(self, network: Any) -> list[nn.ModuleList]:
+        return [network.transformer_blocks]
+
+    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+        return network(noisy, time * 1000, batch)
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        # As in DiT, the output and the modulation start at zero.
+        if name.startswith(("proj_out", "adaln_single.linear")):
+            return torch.zeros(shape)
+        return super().initial_weight(name, shape, rng)
+
+    def keeps_fp32(self, name: str) -> bool:
+        return any(part in name for part in ("adaln_single", "scale_shift_table", ".norm1.", ".norm2."))
