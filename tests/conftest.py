@@ -1,4 +1,6 @@
+import logging
 import os
+import sys
 
 import pytest
 import torch
@@ -30,3 +32,23 @@ def wan(tmp_path_factory):
 def clips(tmp_path_factory):
     """Five captioned items in four shapes. Tests must not change them."""
     return write_mixed_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs the command line in this process, which spares importing torch again. Returns (exit code, out, err)."""
+    from reeltrain.cli.app import main
+
+    package = logging.getLogger("reeltrain")
+    monkeypatch.setattr(package, "handlers", [])
+    monkeypatch.setattr(package, "propagate", True)
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["reeltrain", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return (ended.value.code, *capsys.readouterr())
+
+    yield run
+    package.setLevel(logging.NOTSET)

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -50,3 +51,19 @@ def assert_same_run(first, second):
     assert stored(first)
     for group in ("weights", "ema", "optimizer"):
         torch.testing.assert_close(stored(first, group), stored(second, group), rtol=0, atol=0)
+
+
+def start(*arguments, **options):
+    return subprocess.Popen([*COMMAND, *map(str, arguments)], stderr=subprocess.PIPE, text=True, **options)
+
+
+def logged_steps(run):
+    return (run / "metrics.jsonl").read_bytes().count(b"\n") if (run / "metrics.jsonl").exists() else 0
+
+
+def wait_for_step(process, run, step):
+    deadline = time.monotonic() + 240
+    while logged_steps(run) < step:
+        assert process.poll() is None, process.communicate()[1]
+        assert time.monotonic() < deadline
+        time.sleep(0.005)

@@ -15,8 +15,8 @@ SHAPES = ("square", "circle")
 DIRECTIONS = {"left": (0, -1), "right": (0, 1), "up": (-1, 0), "down": (1, 0)}
 FRAMES, SIDE, FPS = 8, 32, 8
 
-_RADIUS = 6
-_SPEED = 2
+_RADIUS = 5
+_SPEED = 3
 _LIT = 100
 _LEAST_AREA, _MOST_AREA = 20, 400
 _LEAST_TRAVEL = 4
@@ -38,8 +38,7 @@ SCENES = [Scene(*parts) for parts in product(COLOURS, SHAPES, DIRECTIONS)]
 def draw(scene: Scene, generator: np.random.Generator) -> np.ndarray:
     """[FRAMES, SIDE, SIDE, 3] in uint8. The shape starts at a random place from which it stays in view."""
     path = np.arange(FRAMES)[:, None] * _SPEED * np.array(DIRECTIONS[scene.direction])
-    low, high = (_RADIUS - path.min(0)) // 2, (SIDE - _RADIUS - path.max(0)) // 2
-    centres = 2 * generator.integers(low, high + 1) + path  # even, so that video's half-size colour keeps edges sharp
+    centres = generator.integers(_RADIUS - path.min(0), SIDE - _RADIUS - path.max(0) + 1) + path
     rows, columns = (np.abs(np.arange(SIDE) + 0.5 - centres[:, axis, None]) for axis in (0, 1))
     distance = (np.maximum if scene.shape == "square" else np.hypot)(rows[:, :, None], columns[:, None, :])
     return ((distance < _RADIUS)[..., None] * COLOURS[scene.colour]).astype(np.uint8)

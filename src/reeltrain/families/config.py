@@ -23,6 +23,10 @@ class ModelConfig(Section):
     """Replaces the text encoder. `words` is a built-in one with nothing to download."""
     tokenizer: str | None = None
     """Replaces the tokenizer. The default is the one that comes with the text encoder."""
+    text_encoder_2: str | None = None
+    """Replaces the second text encoder of a model that has two."""
+    tokenizer_2: str | None = None
+    """Replaces the second text encoder's tokenizer."""
     from_scratch: bool = False
     """Take the architecture and encoders of `name`, but start from random weights."""
     partial: bool = False

@@ -41,6 +41,8 @@ class Family(ABC):
     """Twice the latent channels if the network also predicts a variance."""
     conditions: frozenset[str] = frozenset({"text"})
     """The keys of `conditioning` that this model can take."""
+    required_conditions: frozenset[str] = frozenset()
+    """Those that it cannot run without, besides its text or label."""
     classes = 0
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False

@@ -21,7 +21,7 @@ _RIVALS = (
     ("data.fps", "data.stride"),
     ("data.resolution", "data.resolutions", "data.max_pixels"),
 )
-_COMPONENTS = ("name", "transformer", "vae", "text_encoder", "tokenizer")
+_COMPONENTS = ("name", "transformer", "vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
 _LORA_RANK = 32
 _FINE_TUNING_LR = 1e-5
 

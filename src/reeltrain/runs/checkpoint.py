@@ -20,6 +20,7 @@ from reeltrain.weights.writing import split_by_size, write_tensors
 VERSION = 1
 INDEX = "index.json"
 _SHARD_BYTES = 2 << 30
+_SMALL_BYTES = 1 << 16
 
 
 class DamagedCheckpoint(ReeltrainError):
@@ -40,7 +41,8 @@ def write_pieces(folder: Path, pieces: Mapping[str, Piece], rank: int) -> dict[s
         sizes = {name: piece.rows.nbytes for name, piece in pieces.items() if name.startswith(f"{group}/")}
         for number, names in enumerate(split_by_size(sizes, _SHARD_BYTES)):
             file = folder / f"{group}-{rank:05d}-{number:03d}.safetensors"
-            shard = {name: pieces[name].rows.cpu() for name in names}
+            # The 8-bit optimizer's weights share one table, and safetensors refuses tensors that share memory.
+            shard = {name: pieces[name].rows.to("cpu", copy=sizes[name] < _SMALL_BYTES) for name in names}
             if group != "optimizer" and (
                 bad := next((n for n, rows in shard.items() if not rows.isfinite().all()), None)
             ):

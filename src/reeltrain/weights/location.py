@@ -1,24 +1,18 @@
 """A model, or one of its components, on disk or on the Hugging Face Hub."""
 
-import logging
 import re
 from dataclasses import dataclass, replace
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
 from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.files import read_json
 
-logger = logging.getLogger(__name__)
-
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
 _SMALL_FILES = ["*.json", "*.model", "*.jinja", "*vocab.txt", "*merges.txt"]
-_WEIGHT_STEMS = (
-    ("diffusion_pytorch_model", "safetensors"),
-    ("model", "safetensors"),
-    ("diffusion_pytorch_model", "bin"),
-    ("pytorch_model", "bin"),
-)
+_DIFFUSERS_STEMS = (("diffusion_pytorch_model", "safetensors"), ("diffusion_pytorch_model", "bin"))
+_TRANSFORMERS_STEMS = (("model", "safetensors"), ("pytorch_model", "bin"))
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 
 
@@ -57,7 +51,9 @@ class Location:
         if self.is_file:
             return [self._require(self)]
         tag = f".{self.variant}" if self.variant else ""
-        for stem, suffix in _WEIGHT_STEMS:
+        stems = _TRANSFORMERS_STEMS + _DIFFUSERS_STEMS if "transformers_version" in self.config() else _DIFFUSERS_STEMS + _TRANSFORMERS_STEMS
+        # What is on disk goes first, so that a cached model needs no connection.
+        for stem, suffix in sorted(stems, key=lambda pair: not self.has(f"{pair[0]}{tag}.{pair[1]}") and not self.has(f"{pair[0]}.{pair[1]}.index{tag}.json")):
             if index := self.config(f"{stem}.{suffix}.index{tag}.json"):
                 shards = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
                 return [self._require(self.child(shard)) for shard in shards]
@@ -74,14 +70,16 @@ class Location:
     def _fetch(self) -> Path | None:
         if self.path.is_file() or self.repo is None:
             return self.path if self.path.is_file() else None
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import hf_hub_download
 
         try:
             # A snapshot folder is named after its commit.
             return Path(hf_hub_download(self.repo, self.inside, revision=self.root.name))
-        except errors.RemoteEntryNotFoundError:
-            return None
         except OSError as error:
+            # A mirror's plain 404 arrives as the cause of another error.
+            answers = (getattr(found, "response", None) for found in (error, error.__cause__))
+            if any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
+                return None
             raise ReeltrainError(f"Cannot download {self}: {first_line(error)}. {_HUB_REMEDY}") from error
 
 

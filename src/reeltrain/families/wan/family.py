@@ -146,7 +146,7 @@ class Wan(Family):
     def build(self) -> nn.Module:
         from diffusers import WanTransformer3DModel
 
-        return WanNetwork(WanTransformer3DModel.from_config(self.network_config), self.text_encoder.length)
+        return WanNetwork(WanTransformer3DModel.from_config(self.network_config), self.text_encoder.length, absolute_positions=self.autoencoder.stride == UNIT)
 
     def blocks(self, network: Any) -> list[nn.ModuleList]:
         return [network.blocks]

@@ -72,13 +72,21 @@ def _heads(layer: Any, *parts: Tensor) -> list[Tensor]:
     return [part.unflatten(2, (layer.heads, -1)) for part in parts]
 
 
+def _position_waves(positions: Tensor, width: int) -> Tensor:
+    """Rotary positions are only relative. A small network learns many times faster when it also knows where it is."""
+    count = width // 6
+    angles = (positions[..., None] * 2 * 32.0 ** -(torch.arange(count, device=positions.device) / count)).flatten(2)
+    return functional.pad(torch.cat([angles.sin(), angles.cos()], dim=2), (0, width - 6 * count))
+
+
 class WanNetwork(Adopted):
-    def __init__(self, stock: Any, text_length: int) -> None:
+    def __init__(self, stock: Any, text_length: int, *, absolute_positions: bool = False) -> None:
         super().__init__(stock)
         del self.rope
         self.blocks = nn.ModuleList(WanBlock(block) for block in stock.blocks)
         self.patch = tuple(stock.config.patch_size)
         self.text_length = text_length
+        self.absolute_positions = absolute_positions
         side = 2 * (stock.config.attention_head_dim // 6)
         self.rotary_channels = (stock.config.attention_head_dim - 2 * side, side, side)
 
@@ -99,6 +107,8 @@ class WanNetwork(Adopted):
             modulation = embedder.time_proj(functional.silu(time)).unflatten(2, (6, -1))
         text, text_bias = collapse_padding(batch.inputs["text"], batch.inputs["text_mask"], self.text_length)
         positions = grid_positions([torch.arange(size, device=x.device) for size in grid])
+        if self.absolute_positions:
+            x = x + split.scatter(_position_waves(positions, x.shape[2])).type_as(x)
         context = Context(
             modulation,
             embedder.text_embedder(text.type_as(x)),

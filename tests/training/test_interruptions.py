@@ -1,0 +1,73 @@
+"""Real processes that are killed, signalled, or short of disk."""
+
+import os
+import signal
+
+import pytest
+
+from reeltrain import ReeltrainError
+from reeltrain.runs.folder import RunFolder
+from reeltrain.training.stopping import Stopped
+from tests.support.runs import assert_same_run, cli, logged_steps, metrics, settings, start, train, wait_for_step
+
+pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and limits")
+
+OPTIONS = ["train.batch_size=2", "train.steps=60", "ema.decay=0.9", "lora.rank=4", "optimizer.lr=1e-2"]
+
+
+@pytest.fixture(scope="module")
+def unbroken(wan, clips, tmp_path_factory):
+    return train(wan, clips, tmp_path_factory.mktemp("unbroken"), *OPTIONS)
+
+
+def test_a_run_killed_twice_ends_as_the_unbroken_one(wan, clips, unbroken, tmp_path):
+    arguments = settings(wan, clips, tmp_path, *OPTIONS, "checkpoint.every=3", "checkpoint.keep=1")
+    for step in (12, 29):  # the first is a step at which a save begins
+        with start("train", *arguments) as process:
+            wait_for_step(process, tmp_path, step)
+            process.kill()
+        assert not (tmp_path / "final").exists()
+    assert cli("train", *arguments).returncode == 0
+    assert_same_run(tmp_path, unbroken)
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000060"]
+
+
+@pytest.mark.parametrize(("number", "exit_code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_saves_the_step_and_a_second_writer_is_refused(wan, clips, unbroken, tmp_path, number, exit_code):
+    with start("train", *settings(wan, clips, tmp_path, *OPTIONS, "train.steps=100000")) as process:
+        wait_for_step(process, tmp_path, 3)
+        process.send_signal(signal.SIGSTOP)
+        with pytest.raises(ReeltrainError, match="Another process is training"):
+            train(wan, clips, tmp_path, *OPTIONS)
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        message = process.communicate()[1]
+    assert process.returncode == exit_code
+    assert "Traceback" not in message
+    assert RunFolder(tmp_path).steps() == [logged_steps(tmp_path)]
+    assert_same_run(train(wan, clips, tmp_path, *OPTIONS), unbroken)
+
+
+def test_a_time_limit_saves_and_stops(wan, clips, tmp_path):
+    with pytest.raises(Stopped) as stopped:
+        train(wan, clips, tmp_path, "train.steps=1000000", "train.max_minutes=0.03")
+    assert stopped.value.exit_code == 0
+    assert (RunFolder(tmp_path).steps() or [0])[-1] == logged_steps(tmp_path)
+
+
+def test_a_failed_save_is_loud_and_loses_nothing(wan, clips, tmp_path):
+    import resource
+
+    options = ["lora.rank=0", "checkpoint.every=1", "checkpoint.keep=1"]
+    train(wan, clips, tmp_path, *options, "train.steps=2")
+    result = cli(
+        "train",
+        *settings(wan, clips, tmp_path, *options, "train.steps=50"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000)),
+    )
+    assert result.returncode == 1
+    assert "Saving step 3" in result.stderr
+    assert "The checkpoint of step 2 is intact" in result.stderr
+    assert "Traceback" not in result.stderr
+    assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000002"]
+    assert metrics(train(wan, clips, tmp_path, *options), "step") == [1, 2, 3, 4]
