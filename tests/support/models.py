@@ -48,7 +48,7 @@ def save_wan(folder, seed=0, *, transformer=None, vae=None, two_experts=False, *
         pipeline |= {"transformer_2": wan_transformer(), "boundary_ratio": 0.875}
     WanPipeline(
         tokenizer=word_tokenizer(),
-        text_encoder=t5_encoder(),
+        text_encoder=t5_encoder(width=(transformer or {}).get("text_dim", 16)),
         vae=wan_vae(**vae or {}),
         transformer=wan_transformer(**transformer or {}),
         scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),

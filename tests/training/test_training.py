@@ -141,7 +141,10 @@ def test_validation_runs_at_the_start_at_intervals_and_at_the_end(wan, clips, tm
     assert (info.frames, info.height, info.width, info.fps) == (9, 32, 32, 16)
     again = reeltrain.load(run).sample("../../a: dog", seed=8, steps=2)
     again.save(tmp_path / "again.mp4")
-    ours, theirs = (read_frames(Source(str(file)), info, range(9), (32, 32)) for file in (tmp_path / "again.mp4", run / "samples" / names[-1]))
+    ours, theirs = (
+        read_frames(Source(str(file)), info, range(9), (32, 32))
+        for file in (tmp_path / "again.mp4", run / "samples" / names[-1])
+    )
     assert abs(ours.astype(int) - theirs).mean() < 0.5
 
 

@@ -20,6 +20,8 @@ class SampleBuilder:
     geometry: Geometry
     autoencoder: Autoencoder
     conditionings: Sequence[Conditioning]
+    drops: bool = True
+    """Whether conditionings draw at random, as in training."""
 
     def clip_encoding(self, example: Example) -> Encoding | None:
         return Encoding(self.autoencoder, example.clip.key, example.clip.load) if example.clip else None
@@ -40,7 +42,9 @@ class SampleBuilder:
         batch = Batch(latents[None], ids=(slot.index if slot else 0,))
         for conditioning in self.conditionings:
             results = _OnDemand(conditioning.encode(example), fetch)
-            batch = conditioning.apply(batch, example, results, slot.generator(conditioning.name) if slot else None)
+            batch = conditioning.apply(
+                batch, example, results, slot.generator(conditioning.name) if slot and self.drops else None
+            )
         return batch
 
 

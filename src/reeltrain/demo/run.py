@@ -36,9 +36,11 @@ def run_demo(out: Path, overrides: Iterable[str]) -> Result:
         "model": {"name": "tiny"},
         "data": {"path": str(out / "clips"), "frames": shapes.FRAMES, "resolution": shapes.SIDE},
         "cache": {"dir": str(out / "cache")},
-        "train": {"steps": 1000, "batch_size": 16},
+        "train": {"steps": 2000, "batch_size": 8},
         "optimizer": {"schedule": "cosine", "final_lr_ratio": 0.1},
-        "validation": {"prompts": ["a red square moving left", "a blue circle moving up"]},
+        "sampling": {"steps": 12},
+        "checkpoint": {"every": 500},
+        "validation": {"every": 500, "steps": None, "prompts": ["a red square moving left", "a blue circle moving up"]},
     }
     recipe = Recipe.from_dict(merge(own, *map(parse_override, overrides)))
     RunFolder(out).require_usable()

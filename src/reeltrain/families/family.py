@@ -27,7 +27,7 @@ class Family(ABC):
     name: ClassVar[str]
     sizes: ClassVar[Collection[str]] = ()
     """Names of built-in sizes, for training from scratch."""
-    presets: ClassVar[Mapping[str, Sequence[str]]]
+    presets: Mapping[str, Sequence[str]]
     """Named patterns over layer names. "projections" is LoRA's default."""
 
     geometry: Geometry

@@ -1,9 +1,20 @@
-"""Recipe defaults for the built-in sizes of any family."""
+"""Training any family from scratch: recipe defaults, and a start from which it learns quickly."""
 
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from reeltrain.families.family import Family
 from reeltrain.interfaces.geometry import UNIT
+
+
+def open_gates(shape: tuple[int, ...]) -> Tensor:
+    """The bias of a layer that gives runs of (shift, scale, gate), six parts in all.
+
+    With DiT's closed gates, a short run spends most of its steps before tokens begin to exchange anything.
+    """
+    return torch.tensor([0.0, 0.0, 0.5] * 2).repeat_interleave(shape[0] // 6)
 
 
 def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:
@@ -20,8 +31,15 @@ def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:
     # clips, which vary in far fewer ways, can (Li and He 2025, "Back to Basics").
     return {
         "data": {"frames": 8, "fps": 8, "resolution": 48},
-        "objective": {"prediction": "clean", "time_density": "logit_normal", "logit_mean": 1.2},
-        "optimizer": {"lr": lr, "betas": [0.9, 0.99]},
+        "objective": {
+            "prediction": "clean",
+            "time_density": "logit_normal",
+            "logit_mean": 1.2,
+            "logit_std": 1.5,
+            "shift": 2.0,
+            "stratify": True,
+        },
+        "optimizer": {"lr": lr, "betas": [0.9, 0.99], "warmup_steps": 50},
         "train": {"batch_size": 8, "steps": 1000},
         "ema": {"decay": 0.98},
         "sampling": {"steps": 20, "guidance": 2.0},

@@ -77,6 +77,10 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             )
             for condition in ("text", "label")
         ),
+        *(
+            (True, f"{name} needs the {condition} conditioning, which reeltrain lacks. Name a text-to-video model.")
+            for condition in family.required_conditions - set(recipe.conditioning.active)
+        ),
         (
             recipe.lora.rank and not family.has_weights,
             f"lora.rank is {recipe.lora.rank}, but {name} starts from random weights, which a LoRA cannot make "
@@ -89,7 +93,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
         (
             objective.learned_variance and family.output_channels != 2 * geometry.channels,
             f"objective.learned_variance needs {2 * geometry.channels} output channels, and {name} has "
-            f"{family.output_channels}. From scratch, set model.config.out_channels; otherwise remove the key.",
+            f"{family.output_channels}. From scratch, set them in model.config; otherwise remove the key.",
         ),
         (
             objective.time_range[0] < low or objective.time_range[1] > high,
@@ -106,7 +110,8 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
         (objective.kind == "ddpm" and recipe.sampling.shift, "sampling.shift is for flow objectives. Remove it."),
         (
             geometry.fixed_size and recipe.data.resolution not in (None, geometry.fixed_size, geometry.fixed_size[0]),
-            f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key.",
+            f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key, or "
+            "from scratch set the size in model.config.",
         ),
     )
 

@@ -96,14 +96,14 @@ def _as_prompts(value: Any) -> Any:
 
 
 class ValidationConfig(Section):
-    """Videos made at the start, at intervals and at the end, into `samples/`."""
+    """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
     prompts: Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)] = None
     """The default is the first item's caption. `[]` makes no samples."""
     every: Count = 250
-    """Steps between samples."""
+    """Steps between validations."""
     every_epochs: Count | None = None
-    """Also sample after this many epochs."""
+    """Also validate after this many epochs."""
     steps: Count | None = 20
     """Denoising steps; null takes `sampling.steps`."""
     seed: Natural = 0

@@ -24,6 +24,7 @@ class RunFolder:
         self.path = path
         self.recipe = path / "recipe.yaml"
         self.metrics = path / "metrics.jsonl"
+        self.held_out = path / "held_out.jsonl"
         self.items = path / "items.jsonl"
         self.skipped = path / "skipped.jsonl"
         self.first_batch = path / "first-batch.png"

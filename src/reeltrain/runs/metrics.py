@@ -12,7 +12,12 @@ class StepLog:
     def __init__(self, path: Path, last_step: int) -> None:
         """Rows after `last_step` are dropped: a killed run logged them, and they are about to be run again."""
         self._path = path
-        kept = sum(len(line) for line, row in _rows(path) if row["step"] <= last_step)
+        self.last_step: int | None = None
+        kept = 0
+        for line, row in _rows(path):
+            if row["step"] > last_step:
+                break
+            kept, self.last_step = kept + len(line), row["step"]
         with open(path, "ab") as file:
             file.truncate(kept)
 
@@ -28,10 +33,6 @@ class StepLog:
         """Call it before a save, so that after a power cut the log is never behind the checkpoint."""
         with open(self._path, "ab") as file:
             os.fsync(file.fileno())
-
-
-def read_rows(path: Path) -> Iterator[dict[str, Any]]:
-    return (row for _, row in _rows(path))
 
 
 def _rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:

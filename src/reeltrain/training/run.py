@@ -175,5 +175,6 @@ class Run:
             self._stop,
             Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None),
             StepLog(folder.metrics, step) if world.is_main else None,
+            StepLog(folder.held_out, step or -1) if world.is_main and prepared.dataset.held_out else None,
             step,
         )

@@ -57,10 +57,10 @@ class Saver:
         self._pending: Future[None] | None = None
         self._failures = 0
 
-    def save_and_go_on(self, step: int, state: Mapping[str, Any]) -> None:
+    def save_and_go_on(self, step: int) -> None:
         """A failure is reported, and training goes on: the state is still in memory, and a later save may succeed."""
         self.finish()
-        pieces, content = self._collect(step, state)
+        pieces, content = self._collect(step)
         needed = sum(piece.rows.nbytes for piece in pieces.values()) * self._world.ranks_on_host
         in_background = self._recipe.checkpoint.background and needed < psutil.virtual_memory().available / 2
         if in_background:
@@ -69,11 +69,11 @@ class Saver:
         if not in_background:
             self._pending.result()
 
-    def save(self, step: int, state: Mapping[str, Any]) -> None:
+    def save(self, step: int) -> None:
         """Return only once this step is on disk."""
         self.finish()
         if self.saved_step != step:
-            self._write(step, *self._collect(step, state))
+            self._write(step, *self._collect(step))
 
     def finish(self) -> None:
         """Wait for the save that is being written."""
@@ -83,7 +83,7 @@ class Saver:
         if self._failures >= _FAILURES_IN_A_ROW:
             raise SaveFailed(f"{self._failures} saves in a row have failed. {self._what_is_kept()}")
 
-    def _collect(self, step: int, state: Mapping[str, Any]) -> tuple[dict[str, Piece], dict[str, Any]]:
+    def _collect(self, step: int) -> tuple[dict[str, Piece], dict[str, Any]]:
         updater, optimizer = self._updater, self._updater.state()
         groups: dict[str, Mapping[str, Tensor]] = {
             "weights": updater.weights,
@@ -98,7 +98,7 @@ class Saver:
                 if self._world.rank < (1 if rows is None else self._recipe.parallel.shard):
                     pieces[f"{group}/{name}"] = Piece(local(tensor), rows.start if rows else 0, tuple(tensor.shape))
         scale = updater.loss_scale
-        values = {**state, "optimizer": optimizer.values, "loss_scale": [scale.scale, scale.good_steps]}
+        values = {"optimizer": optimizer.values, "loss_scale": [scale.scale, scale.good_steps]}
         return pieces, {"step": step, "recipe": self._recipe.to_dict(), "run": self._run, "state": values}
 
     def _write_or_report(self, step: int, pieces: Mapping[str, Piece], content: Mapping[str, Any]) -> None:

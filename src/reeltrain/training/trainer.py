@@ -5,7 +5,7 @@ import math
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from reeltrain.data.loader import Loader
 from reeltrain.errors import ReeltrainError
@@ -13,6 +13,7 @@ from reeltrain.media.source import MediaError
 from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.progress import progress
 from reeltrain.runs.metrics import StepLog
+from reeltrain.training.held_out import held_out_losses
 from reeltrain.training.loop import Loop, Outcome
 from reeltrain.training.preparation import Prepared
 from reeltrain.training.saving import Saver
@@ -34,7 +35,8 @@ class Trainer:
     stop: StopRequest
     watchdog: Watchdog
     metrics: StepLog | None
-    """Only the main rank writes them."""
+    held_out_log: StepLog | None
+    """Only the main rank writes the two logs."""
     step: int
     _skips_in_a_row: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
@@ -42,11 +44,13 @@ class Trainer:
     def train(self) -> None:
         """Return once the last step is saved."""
         try:
+            if self.loop.world.from_main(self.held_out_log and self.held_out_log.last_step != self.step):
+                self._score_held_out()
             if not self.validator.is_done(self.step):
                 self.validator.run(self.step, must_succeed=True)
             self._stop_if_asked()
             self._run_updates()
-            self.saver.save(self.step, self._state())
+            self._save()
         except MediaError as error:
             self._fail_on_media(error)
         finally:
@@ -81,14 +85,24 @@ class Trainer:
         if stop_asked and not is_last:
             self._stop_if_asked()
         if is_last:
-            self.saver.save(self.step, self._state())
+            self._save()
         elif save_overdue or self._is_due(recipe.checkpoint.every, recipe.checkpoint.every_epochs):
-            self.saver.save_and_go_on(self.step, self._state())
+            self._save(and_go_on=True)
             self._saved_at = time.monotonic()
         if is_last or self._is_due(recipe.validation.every, recipe.validation.every_epochs):
+            self._score_held_out()
             self.validator.run(self.step, must_succeed=False)
             if not is_last:
                 self._stop_if_asked()
+
+    def _score_held_out(self) -> None:
+        if not self.prepared.dataset.held_out:
+            return
+        by_noise = held_out_losses(self.prepared.recipe, self.validator.assembly, self.loader, self.loop.world)
+        loss = sum(by_noise) / len(by_noise)
+        logger.info("Held-out loss at step %d: %.4f", self.step, loss)
+        if self.held_out_log:
+            self.held_out_log.append({"step": self.step, "loss": loss, "by_noise": by_noise})
 
     def _is_due(self, steps: int | None, epochs: int | None) -> bool:
         return bool(steps and self.step % steps == 0) or bool(
@@ -97,15 +111,15 @@ class Trainer:
 
     def _stop_if_asked(self) -> None:
         if cause := next(filter(None, self.loop.world.gather(self.stop.cause)), None):
-            self.saver.save(self.step, self._state())
+            self._save()
             raise Stopped(
                 f"Stopped by {cause} at step {self.step}, with nothing lost. The same command resumes.", cause
             )
 
-    def _state(self) -> dict[str, Any]:
+    def _save(self, *, and_go_on: bool = False) -> None:
         if self.metrics:
             self.metrics.sync()
-        return {}
+        self.saver.save_and_go_on(self.step) if and_go_on else self.saver.save(self.step)
 
     def _log(self, outcome: Outcome) -> None:
         if self.metrics:
@@ -146,7 +160,7 @@ class Trainer:
     def _fail_on_media(self, error: MediaError) -> NoReturn:
         self.prepared.remember(error)
         if self.loop.world.size == 1:
-            self.saver.save(self.step, self._state())
+            self._save()
         raise ReeltrainError(
             f"{error}\nThe run is saved at step {self.saver.saved_step}. Repair the file, or go on without it with "
             "data.allow_changes=true."

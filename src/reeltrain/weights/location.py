@@ -51,9 +51,18 @@ class Location:
         if self.is_file:
             return [self._require(self)]
         tag = f".{self.variant}" if self.variant else ""
-        stems = _TRANSFORMERS_STEMS + _DIFFUSERS_STEMS if "transformers_version" in self.config() else _DIFFUSERS_STEMS + _TRANSFORMERS_STEMS
+        stems = (
+            _TRANSFORMERS_STEMS + _DIFFUSERS_STEMS
+            if "transformers_version" in self.config()
+            else _DIFFUSERS_STEMS + _TRANSFORMERS_STEMS
+        )
         # What is on disk goes first, so that a cached model needs no connection.
-        for stem, suffix in sorted(stems, key=lambda pair: not self.has(f"{pair[0]}{tag}.{pair[1]}") and not self.has(f"{pair[0]}.{pair[1]}.index{tag}.json")):
+        for stem, suffix in sorted(
+            stems,
+            key=lambda pair: (
+                not self.has(f"{pair[0]}{tag}.{pair[1]}") and not self.has(f"{pair[0]}.{pair[1]}.index{tag}.json")
+            ),
+        ):
             if index := self.config(f"{stem}.{suffix}.index{tag}.json"):
                 shards = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
                 return [self._require(self.child(shard)) for shard in shards]

@@ -1,6 +1,6 @@
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ _TEXT_LENGTH = 256
 class EasyAnimate(Family):
     name = "easyanimate"
     sizes = tuple(SIZES)
-    presets: ClassVar[Mapping[str, Sequence[str]]] = {"projections": ["attn1", "ff", "txt_ff"], "attention": ["attn1"]}
+    presets: Mapping[str, Sequence[str]] = {"projections": ["attn1", "ff", "txt_ff"], "attention": ["attn1"]}
     splits_tokens = True
     text_encoder: TextEncoder
 

@@ -39,7 +39,7 @@ class Latte(Family):
         self.output_channels = architecture.out_channels
         self.classes = architecture.num_classes
         self.conditions = frozenset({"label", "stills"} if self.classes else {"stills"})
-        self.presets = {  # type: ignore[misc]  # which blocks are temporal depends on the depth
+        self.presets = {  # which blocks are temporal depends on the depth
             "projections": ["attn", "mlp.fc1", "mlp.fc2"],
             "attention": ["attn"],
             "temporal": [f"blocks.{index}" for index in range(1, architecture.depth, 2)],

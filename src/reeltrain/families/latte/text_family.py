@@ -1,7 +1,7 @@
 """Latte-1, the text-to-video model that diffusers implements."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +30,7 @@ def lower_case(text: str) -> str:
 
 class LatteText(Family):
     name = "latte-text"
-    presets: ClassVar[Mapping[str, Sequence[str]]] = {
+    presets: Mapping[str, Sequence[str]] = {
         "projections": ["attn1", "attn2", "ff"],
         "attention": ["attn1", "attn2"],
         "temporal": ["temporal_transformer_blocks"],

@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ _SCRATCH_LR = 1e-4
 class OpenSora(Family):
     name = "open-sora-plan"
     sizes = tuple(SIZES)
-    presets: ClassVar[Mapping[str, Sequence[str]]] = {
+    presets: Mapping[str, Sequence[str]] = {
         "projections": ["transformer_blocks.*.attn1", "transformer_blocks.*.attn2", "transformer_blocks.*.ff"],
         "attention": ["attn1", "attn2"],
     }

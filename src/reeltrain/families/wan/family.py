@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from reeltrain.encoders.pretrained import component_files
 from reeltrain.families.family import Family
-from reeltrain.families.scratch import scratch_defaults
+from reeltrain.families.scratch import open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts, names
 from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_architecture
@@ -26,6 +26,7 @@ from reeltrain.weights.writing import copy_files, write_weights
 
 _TEXT_LENGTH = 512
 _CHANNELS = 16
+_QUIET_START = {"patch_embedding.weight": 0.05, "condition_embedder.time_embedder.linear_1.weight": 0.1}
 _UNIPC = {
     "_class_name": "UniPCMultistepScheduler",
     "prediction_type": "flow_prediction",
@@ -37,7 +38,7 @@ _UNIPC = {
 class Wan(Family):
     name = "wan"
     sizes = tuple(SIZES)
-    presets: ClassVar[Mapping[str, Sequence[str]]] = {
+    presets: Mapping[str, Sequence[str]] = {
         "projections": ["blocks.*.attn1", "blocks.*.attn2", "blocks.*.ffn"],
         "attention": ["attn1", "attn2"],
     }
@@ -146,7 +147,11 @@ class Wan(Family):
     def build(self) -> nn.Module:
         from diffusers import WanTransformer3DModel
 
-        return WanNetwork(WanTransformer3DModel.from_config(self.network_config), self.text_encoder.length, absolute_positions=self.autoencoder.stride == UNIT)
+        return WanNetwork(
+            WanTransformer3DModel.from_config(self.network_config),
+            self.text_encoder.length,
+            in_pixels=self.autoencoder.stride == UNIT,
+        )
 
     def blocks(self, network: Any) -> list[nn.ModuleList]:
         return [network.blocks]
@@ -158,10 +163,12 @@ class Wan(Family):
         return read_transformer(self.location) if self.location and self.has_weights else Weights({}, {})
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        # As in DiT, the output and the modulation start at zero.
+        if name == "condition_embedder.time_proj.bias":
+            return open_gates(shape)
         if name.startswith(("proj_out", "condition_embedder.time_proj")):
             return torch.zeros(shape)
-        return super().initial_weight(name, shape, rng)
+        # Small inputs keep the noise from drowning the positions and the text at the start.
+        return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
 
     def keeps_fp32(self, name: str) -> bool:
         return any(part in name for part in ("time_embedder", "time_proj", "scale_shift_table", ".norm2."))

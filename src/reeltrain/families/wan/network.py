@@ -80,13 +80,14 @@ def _position_waves(positions: Tensor, width: int) -> Tensor:
 
 
 class WanNetwork(Adopted):
-    def __init__(self, stock: Any, text_length: int, *, absolute_positions: bool = False) -> None:
+    def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False) -> None:
+        """No stock pipeline runs a model `in_pixels`, so it is free to add absolute positions and mask its text."""
         super().__init__(stock)
         del self.rope
         self.blocks = nn.ModuleList(WanBlock(block) for block in stock.blocks)
         self.patch = tuple(stock.config.patch_size)
         self.text_length = text_length
-        self.absolute_positions = absolute_positions
+        self.in_pixels = in_pixels
         side = 2 * (stock.config.attention_head_dim // 6)
         self.rotary_channels = (stock.config.attention_head_dim - 2 * side, side, side)
 
@@ -105,9 +106,10 @@ class WanNetwork(Adopted):
         with autocast(x.device, torch.float32):
             time = embedder.time_embedder(embedder.timesteps_proj(timestep))[:, None]  # [B, 1, D]
             modulation = embedder.time_proj(functional.silu(time)).unflatten(2, (6, -1))
-        text, text_bias = collapse_padding(batch.inputs["text"], batch.inputs["text_mask"], self.text_length)
+        text, mask = batch.inputs["text"], batch.inputs["text_mask"]
+        text, text_bias = (text, key_bias(mask)) if self.in_pixels else collapse_padding(text, mask, self.text_length)
         positions = grid_positions([torch.arange(size, device=x.device) for size in grid])
-        if self.absolute_positions:
+        if self.in_pixels:
             x = x + split.scatter(_position_waves(positions, x.shape[2])).type_as(x)
         context = Context(
             modulation,

@@ -20,11 +20,12 @@ class Size(NamedTuple):
             "num_attention_heads": self.heads,
             "attention_head_dim": self.head_size,
             "ffn_dim": 4 * self.heads * self.head_size,
+            "freq_dim": min(self.head_size * self.heads // 4, 256),
         }
 
 
 SIZES = {
-    "tiny": Size(4, 4, 32, 2e-3, vae="pixels", text_encoder="words", text_length=64),
+    "tiny": Size(2, 4, 32, 1.5e-3, vae="pixels", text_encoder="words", text_length=64),
     "small": Size(12, 6, 64, 5e-4),
     "base": Size(12, 12, 64, 3e-4),
     "large": Size(24, 16, 64, 2e-4),
