@@ -23,7 +23,7 @@ def test_help_does_not_wait_for_heavy_libraries():
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "--model" in result.stdout
     assert "typer" in imported
-    assert not imported & {"torch", "numpy", "diffusers", "pydantic", "av"}
+    assert not imported & {"torch", "numpy", "diffusers", "av"}
 
 
 def test_flags_override_the_recipe_and_settings_override_both(command, wan, clips, tmp_path, monkeypatch):

@@ -130,7 +130,7 @@ def test_a_step_runs_on_the_meta_device_and_reaches_every_weight(subject, mode, 
     objective = build_objective(prepared.recipe.objective)
     denoiser = Skeleton.build(prepared, torch.float32, None, resuming=False).denoiser.to("meta")
     for pick in prepared.stream.picks(1) + prepared.stream.picks(2):
-        example = prepared.example(prepared.dataset.items[pick.item], 0)
+        example = prepared.dataset.example(prepared.dataset.items[pick.item], 0)
         batch = prepared.builder.build(example, prepared.supply.cache.get, pick.slot)
         draw = objective.draw(batch.latents.shape, pick.slot)
         micro = MicroBatch(collate([batch, batch]), collate_draws([draw, draw])).placed(World(torch.device("meta")))

@@ -1,18 +1,28 @@
 """The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
 
 import sys
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from reeltrain.cli import cache, check, demo, export, sample, train
+from reeltrain.cli import cache, check, demo, evaluate, export, sample, train
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.errors import ReeltrainError, first_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (train.train, sample.sample, check.check, cache.cache, export.export, demo.demo):
-    app.command()(command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "train": train.train,
+    "sample": sample.sample,
+    "check": check.check,
+    "cache": cache.cache,
+    "eval": evaluate.evaluate,
+    "export": export.export,
+    "demo": demo.demo,
+}
+for name, command in _COMMANDS.items():
+    app.command(name)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -11,11 +11,13 @@ from reeltrain.cache.memo import Memo
 from reeltrain.data.cleaning import clean_caption
 from reeltrain.data.clips import Cutter, Item
 from reeltrain.data.config import DataConfig, DatasetConfig
+from reeltrain.data.examples import example_of
 from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.records import Listing, Record, Skip
 from reeltrain.data.scan import Finding, scan
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
+from reeltrain.interfaces.example import Example
 from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.interfaces.team import ALONE, Team
 from reeltrain.media.read import DECODER_VERSION
@@ -33,6 +35,9 @@ class Dataset:
     @property
     def epoch_size(self) -> int:
         return sum(item.repeats for item in self.items)
+
+    def example(self, item: Item, variant: int) -> Example:
+        return example_of(self.cutter, item, variant)
 
     def buckets(self, variants: int) -> Counter[Shape]:
         """How many clips have each shape, counting every variant of every item."""

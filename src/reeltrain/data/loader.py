@@ -10,7 +10,6 @@ from torch import Tensor
 
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
-from reeltrain.data.examples import example_of
 from reeltrain.data.packing import Packer
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.data.stream import Pick, Stream
@@ -69,7 +68,7 @@ class Loader:
 
     def example(self, pick: Pick) -> Example:
         variant = pick.visit if self.variants is None else pick.visit % self.variants
-        return example_of(self.dataset.cutter, self.dataset.items[pick.item], variant)
+        return self.dataset.example(self.dataset.items[pick.item], variant)
 
     def updates(self, steps: Iterable[int]) -> Generator[Update, None, None]:
         with closing(prefetch(self._begin_update, steps, self.workers)) as begun:

@@ -1,8 +1,8 @@
 """Everything between the last backward pass of an update and the next forward one."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,18 @@ from reeltrain.optim.loss_scale import LossScale
 from reeltrain.optim.optimizers import build_optimizers
 from reeltrain.optim.schedule import clip_factor, ema_decay, lr_factor
 from reeltrain.optim.state import OptimizerState, load_optimizer_state, optimizer_state
+
+
+class LayerNorms(NamedTuple):
+    gradients: dict[str, float]
+    """Before clipping."""
+    weights: dict[str, float]
+
+
+def _norm(tensors: Iterable[Tensor]) -> Tensor:
+    """Of whole tensors, also where each rank holds a shard."""
+    norm = nn.utils.get_total_norm(tensors)
+    return getattr(norm, "full_tensor", lambda: norm)()
 
 
 class Updater:
@@ -39,8 +51,19 @@ class Updater:
 
     def gradient_norm(self) -> Tensor:
         """With the loss scale taken out. It stays on the device."""
-        norm = nn.utils.get_total_norm(self._gradients())
-        return getattr(norm, "full_tensor", lambda: norm)() / self.loss_scale.factor
+        return _norm(self._gradients()) / self.loss_scale.factor
+
+    @torch.no_grad()
+    def layer_norms(self) -> LayerNorms:
+        layers: dict[str, list[nn.Parameter]] = {}
+        for name, weight in self.weights.items():
+            layers.setdefault(name.removesuffix(".weight").removesuffix(".bias"), []).append(weight)
+        gradients = [_norm([w.grad for w in layer if w.grad is not None]) for layer in layers.values()]
+        weights = [_norm(layer) for layer in layers.values()]
+        return LayerNorms(
+            dict(zip(layers, (torch.stack(gradients) / self.loss_scale.factor).tolist(), strict=True)),
+            dict(zip(layers, torch.stack(weights).tolist(), strict=True)),
+        )
 
     @torch.no_grad()
     def apply(self, step: int, norm: float) -> None:

@@ -15,6 +15,7 @@ from reeltrain.lora.config import LoraConfig
 from reeltrain.optim.config import EmaConfig, OptimizerConfig
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.recipe.mistakes import explain
+from reeltrain.recipe.outputs import HubConfig, TrackingConfig
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.sections import CheckpointConfig, SamplingConfig, TrainConfig, ValidationConfig
 from reeltrain.recipe.trees import Tree, merge
@@ -43,6 +44,8 @@ class Recipe(Section):
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)
     validation: ValidationConfig = Field(default_factory=ValidationConfig)
+    tracking: TrackingConfig = Field(default_factory=TrackingConfig)
+    hub: HubConfig = Field(default_factory=HubConfig)
 
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:

@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import read_json, recover, remove_folder, require_version, write_json
 from reeltrain.runs.checkpoint import INDEX, Checkpoint, DamagedCheckpoint
+from reeltrain.runs.metrics import read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -25,11 +26,16 @@ class RunFolder:
         self.recipe = path / "recipe.yaml"
         self.metrics = path / "metrics.jsonl"
         self.held_out = path / "held_out.jsonl"
+        self.layer_norms = path / "layer_norms.jsonl"
+        self.buckets = path / "buckets.jsonl"
+        self.report = path / "report.html"
+        self.loss_plot = path / "loss.png"
         self.items = path / "items.jsonl"
         self.skipped = path / "skipped.jsonl"
         self.first_batch = path / "first-batch.png"
         self.checkpoints = path / "checkpoints"
         self.samples = path / "samples"
+        self.prompts = self.samples / "prompts.json"
         self.loras = path / "loras"
         self.final = path / "final"
         self.logs = path / "logs"
@@ -47,7 +53,16 @@ class RunFolder:
             raise ReeltrainError(f"out: {self.path} is a file. Name a folder for the run.")
         if self.exists or self.steps():
             return
-        for taken in (self.recipe, self.metrics, self.items, self.skipped, self.final, self.loras, self.samples):
+        for taken in (
+            self.recipe,
+            self.metrics,
+            self.items,
+            self.skipped,
+            self.report,
+            self.final,
+            self.loras,
+            self.samples,
+        ):
             if taken.exists():
                 raise ReeltrainError(
                     f"out: {self.path} is not a run folder, and a run would overwrite its {taken.name}. "
@@ -108,13 +123,25 @@ class RunFolder:
             copy += 1
         path.rename(aside)
 
+    def best_step(self, *also: int) -> int | None:
+        """The step with the lowest held-out loss, among those that have a checkpoint and `also`."""
+        candidates = {*self.steps(), *also}
+        rows = [row for row in read_rows(self.held_out) if row["step"] in candidates and row["loss"] is not None]
+        return min(rows, key=lambda row: row["loss"])["step"] if rows else None
+
     def prune(self, keep: int | None) -> None:
+        best = self.best_step()
         for step in self.steps()[:-keep] if keep else ():
-            remove_folder(self.checkpoint_path(step))
+            if step != best:
+                remove_folder(self.checkpoint_path(step))
 
 
 def find_checkpoint(path: Path, *groups: str) -> Checkpoint | None:
     """The checkpoint that `path` is, or the newest of the run that it is, with these groups verified."""
+    if path.name == "best" and not path.exists() and (run := RunFolder(path.parent)).exists:
+        if (step := run.best_step()) is None:
+            raise ReeltrainError(f"{run.path} has no checkpoint with a held-out loss. Train with data.held_out set.")
+        path = run.checkpoint_path(step)
     if (path / INDEX).is_file():
         checkpoint = Checkpoint.open(path)
         checkpoint.verify(*groups)

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import xxhash
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.files import atomic_file
+from reeltrain.interfaces.geometry import Shape
 from reeltrain.runs.folder import RunFolder
 
 
@@ -35,7 +36,8 @@ def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
         yield {"path": path, "content": content, "cut": cut, "label": label, "captions": list(captions)}
 
 
-def write_inventory(folder: RunFolder, dataset: Dataset, *, items_changed: bool) -> None:
+def write_inventory(folder: RunFolder, dataset: Dataset, buckets: Counter[Shape], *, items_changed: bool) -> None:
+    _write_lines(folder.buckets, ({**shape._asdict(), "clips": count} for shape, count in buckets.most_common()))
     if items_changed or not folder.items.exists():
         _write_lines(folder.items, _rows(dataset))
     _write_lines(folder.skipped, ({"path": skip.path, "reason": skip.reason} for skip in dataset.skipped))

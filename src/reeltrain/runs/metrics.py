@@ -18,21 +18,30 @@ class StepLog:
             if row["step"] > last_step:
                 break
             kept, self.last_step = kept + len(line), row["step"]
-        with open(path, "ab") as file:
-            file.truncate(kept)
+        if path.exists():
+            os.truncate(path, kept)
 
     def append(self, row: Mapping[str, Any]) -> None:
-        # JSON has no NaN.
-        plain = {
-            key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in row.items()
-        }
         with open(self._path, "ab") as file:
-            file.write(json.dumps(plain).encode() + b"\n")
+            file.write(json.dumps(_without_nan(row)).encode() + b"\n")
+        self.last_step = row["step"]
 
     def sync(self) -> None:
-        """Call it before a save, so that after a power cut the log is never behind the checkpoint."""
         with open(self._path, "ab") as file:
             os.fsync(file.fileno())
+
+
+def read_rows(path: Path) -> Iterator[dict[str, Any]]:
+    return (row for _, row in _rows(path))
+
+
+def _without_nan(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {key: _without_nan(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [_without_nan(entry) for entry in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:

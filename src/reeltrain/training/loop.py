@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from reeltrain.data.loader import MicroBatch, Update
 from reeltrain.diffusion.losses import masked_means
 from reeltrain.interfaces.objective import Objective
-from reeltrain.optim.updater import Updater
+from reeltrain.optim.updater import LayerNorms, Updater
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import gradient_sync
 
@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     data_seconds: float
     votes: list[bool]
     """For each question of `Loop.run`, whether any rank said yes."""
+    layer_norms: LayerNorms | None = None
 
     @property
     def loss(self) -> float:
@@ -49,6 +50,7 @@ class Loop:
     objective: Objective
     updater: Updater
     world: World
+    layer_norms_every: int | None = None
 
     def run(self, updates: Iterator[Update], vote: Callable[[], list[bool]]) -> Iterator[Outcome]:
         """Yield after each update. What the caller then does is not counted in the next one's time."""
@@ -65,6 +67,8 @@ class Loop:
                 update, shared[: len(losses)], grad_norm, 0.0, data_seconds, [v > 0 for v in shared[len(losses) :]]
             )
 
+            if self.layer_norms_every and update.step % self.layer_norms_every == 0:
+                outcome = outcome._replace(layer_norms=self.updater.layer_norms())
             if outcome.skipped:
                 self.updater.skip()
             else:

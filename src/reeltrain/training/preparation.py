@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 from reeltrain.cache.cache import Cache
 from reeltrain.cache.folder import CacheFolder
-from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset, load_dataset, scan_memo
-from reeltrain.data.examples import example_of
+from reeltrain.data.loader import Loader, Share
+from reeltrain.data.packing import Packer
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.data.scan import remember_failure
 from reeltrain.data.stream import Stream
 from reeltrain.data.supply import Supply
+from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.family import Family
 from reeltrain.interfaces.encoder import Encoding
-from reeltrain.interfaces.example import Example
-from reeltrain.interfaces.geometry import Shape
+from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.media.source import MediaError
 from reeltrain.optim.config import DECAYING
 from reeltrain.parallel.world import World
@@ -53,8 +53,23 @@ class Prepared:
     def largest(self) -> Shape:
         return max(self.buckets, key=self.family.geometry.tokens)
 
-    def example(self, item: Item, variant: int) -> Example:
-        return example_of(self.dataset.cutter, item, variant)
+    @property
+    def geometry(self) -> Geometry:
+        return self.family.geometry
+
+    def loader(self, packer: Packer, world: World, *, lockstep: bool = False) -> Loader:
+        recipe, share = self.recipe, Share(world.data_rank, world.data_ranks, lockstep)
+        return Loader(
+            self.dataset,
+            self.stream,
+            recipe.cache.variants,
+            self.builder,
+            self.supply,
+            build_objective(recipe.objective),
+            packer,
+            share,
+            recipe.data.workers,
+        )
 
     def encodings(self) -> Iterator[Encoding]:
         """Everything that the run will read from the cache."""
@@ -65,7 +80,9 @@ class Prepared:
         for items, variants in wanted:
             for item in items:
                 for variant in range(variants):
-                    yield from filter(self.supply.is_cached, self.builder.encodings(self.example(item, variant)))
+                    yield from filter(
+                        self.supply.is_cached, self.builder.encodings(self.dataset.example(item, variant))
+                    )
 
     def fill_cache(self, world: World) -> bool:
         """False if some files turned out not to decode. They are then skipped when the data is prepared again."""

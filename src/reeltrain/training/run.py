@@ -2,17 +2,15 @@
 
 import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
 from reeltrain.cache.upkeep import claim
-from reeltrain.data.loader import Loader, Share
 from reeltrain.data.packing import Packer
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_final
-from reeltrain.files import digest_of, write_text
+from reeltrain.files import digest_of, write_json, write_text
 from reeltrain.nn.precision import DTYPES
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.parallel.launch import join
@@ -24,14 +22,13 @@ from reeltrain.recipe.trees import flatten
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.inventory import fingerprint, write_inventory
-from reeltrain.runs.metrics import StepLog
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.assembly import Skeleton, assemble, restore
 from reeltrain.training.logs import logging_to
 from reeltrain.training.loop import Loop
+from reeltrain.training.monitor import Monitor
 from reeltrain.training.preparation import Prepared, prepare, report_data
-from reeltrain.training.preview import write_first_batch
 from reeltrain.training.saving import Saver
 from reeltrain.training.settings import Settings
 from reeltrain.training.stopping import StopRequest
@@ -135,7 +132,11 @@ class Run:
                 folder.set_aside(step)
         write_text(folder.recipe, prepared.recipe.to_yaml())
         changed = resumed is None or resumed.index["run"]["identity"]["data"] != data_fingerprint
-        write_inventory(folder, prepared.dataset, items_changed=changed)
+        write_inventory(folder, prepared.dataset, prepared.buckets, items_changed=changed)
+        write_json(
+            folder.prompts,
+            {"titles": [prompt.prompt or prompt.label or "" for prompt in prepared.recipe.validation.prompts or ()]},
+        )
         claim(prepared.supply.cache.folder, folder.path, "run", prepared.supply.cache.needed)
         if resumed:
             logger.info("Resuming from step %d of %d.", resumed.step, prepared.last_step)
@@ -152,29 +153,17 @@ class Run:
         assembly = assemble(prepared, skeleton, settings, world, prepared.last_step - step)
         if start:
             restore(assembly.updater, start, with_optimizer=start is self._resumed or recipe.train.start_with_optimizer)
-        objective = build_objective(recipe.objective)
-        loader = Loader(
-            prepared.dataset,
-            prepared.stream,
-            recipe.cache.variants,
-            prepared.builder,
-            prepared.supply,
-            objective,
-            Packer(prepared.family.geometry, assembly.micro_batch_tokens, assembly.footprint.attention_break_even),
-            Share(world.data_rank, world.data_ranks, lockstep=recipe.parallel.sharded),
-            recipe.data.workers,
-        )
-        if world.is_main and step == 0:
-            write_first_batch(loader, folder.first_batch)
+        packer = Packer(prepared.geometry, assembly.micro_batch_tokens, assembly.footprint.attention_break_even)
+        loader = prepared.loader(packer, world, lockstep=recipe.parallel.sharded)
+        objective = loader.objective
         return Trainer(
             prepared,
             loader,
-            Loop(assembly.model, objective, assembly.updater, world),
+            Loop(assembly.model, objective, assembly.updater, world, recipe.tracking.layer_norms_every),
             Saver(folder, prepared, assembly.updater, world, record | {"settings": settings.record}, step),
             Validator(prepared, assembly, objective, folder, world, lambda: any(world.gather(self._stop.cause))),
             self._stop,
             Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None),
-            StepLog(folder.metrics, step) if world.is_main else None,
-            StepLog(folder.held_out, step or -1) if world.is_main and prepared.dataset.held_out else None,
+            self._held.enter_context(closing(Monitor(recipe, folder, step))) if world.is_main else None,
             step,
         )

@@ -12,10 +12,11 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.media.source import MediaError
 from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.progress import progress
-from reeltrain.runs.metrics import StepLog
-from reeltrain.training.held_out import held_out_losses
+from reeltrain.training.held_out import score_held_out
 from reeltrain.training.loop import Loop, Outcome
+from reeltrain.training.monitor import Monitor
 from reeltrain.training.preparation import Prepared
+from reeltrain.training.preview import write_first_batch
 from reeltrain.training.saving import Saver
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.validation import Validator
@@ -34,9 +35,7 @@ class Trainer:
     validator: Validator
     stop: StopRequest
     watchdog: Watchdog
-    metrics: StepLog | None
-    held_out_log: StepLog | None
-    """Only the main rank writes the two logs."""
+    monitor: Monitor | None
     step: int
     _skips_in_a_row: int = 0
     _saved_at: float = field(default_factory=time.monotonic)
@@ -44,10 +43,12 @@ class Trainer:
     def train(self) -> None:
         """Return once the last step is saved."""
         try:
-            if self.loop.world.from_main(self.held_out_log and self.held_out_log.last_step != self.step):
+            if self.monitor and self.step == 0:
+                write_first_batch(self.loader, self.validator.folder.first_batch)
+            if self.loop.world.from_main(self.monitor and not self.monitor.has_scored(self.step)):
                 self._score_held_out()
             if not self.validator.is_done(self.step):
-                self.validator.run(self.step, must_succeed=True)
+                self._sample(must_succeed=True)
             self._stop_if_asked()
             self._run_updates()
             self._save()
@@ -91,18 +92,28 @@ class Trainer:
             self._saved_at = time.monotonic()
         if is_last or self._is_due(recipe.validation.every, recipe.validation.every_epochs):
             self._score_held_out()
-            self.validator.run(self.step, must_succeed=False)
+            self._sample(must_succeed=False)
             if not is_last:
                 self._stop_if_asked()
 
     def _score_held_out(self) -> None:
         if not self.prepared.dataset.held_out:
             return
-        by_noise = held_out_losses(self.prepared.recipe, self.validator.assembly, self.loader, self.loop.world)
-        loss = sum(by_noise) / len(by_noise)
-        logger.info("Held-out loss at step %d: %.4f", self.step, loss)
-        if self.held_out_log:
-            self.held_out_log.append({"step": self.step, "loss": loss, "by_noise": by_noise})
+        world, folder = self.loop.world, self.validator.folder
+        with self.loop.updater.averaged():
+            score = score_held_out(self.validator.assembly.denoiser, self.prepared.recipe.objective, self.loader, world)
+        logger.info("Held-out loss at step %d: %.4f", self.step, score.loss)
+        self.saver.finish()  # so that the checkpoints to compare with are all there
+        if self.monitor:
+            self.monitor.scored(self.step, score.loss, score.by_noise)
+        is_best = world.from_main(world.is_main and folder.best_step(self.step) == self.step)
+        if is_best and self.step != self.saver.saved_step:
+            self._save(and_go_on=True)
+
+    def _sample(self, *, must_succeed: bool) -> None:
+        self.validator.run(self.step, must_succeed=must_succeed)
+        if self.monitor and (files := self.validator.files(self.step)) and all(file.exists() for file in files):
+            self.monitor.sampled(self.step, files)
 
     def _is_due(self, steps: int | None, epochs: int | None) -> bool:
         return bool(steps and self.step % steps == 0) or bool(
@@ -117,13 +128,15 @@ class Trainer:
             )
 
     def _save(self, *, and_go_on: bool = False) -> None:
-        if self.metrics:
-            self.metrics.sync()
+        if self.monitor:
+            self.monitor.sync()
         self.saver.save_and_go_on(self.step) if and_go_on else self.saver.save(self.step)
 
     def _log(self, outcome: Outcome) -> None:
-        if self.metrics:
-            self.metrics.append(
+        if self.monitor and outcome.layer_norms:
+            self.monitor.measured_layers(self.step, *outcome.layer_norms)
+        if self.monitor:
+            self.monitor.updated(
                 {
                     "step": self.step,
                     "loss": outcome.loss,

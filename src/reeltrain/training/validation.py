@@ -43,10 +43,11 @@ class Validator:
         suffix = "png" if self.prepared.recipe.sampling.frames == 1 else "mp4"
         return self.folder.samples / f"step-{step:08d}-{number}.{suffix}"
 
+    def files(self, step: int) -> list[Path]:
+        return [self.path(step, number) for number in range(len(self.prepared.validation))]
+
     def is_done(self, step: int) -> bool:
-        return self.world.from_main(
-            all(self.path(step, number).exists() for number in range(len(self.prepared.validation)))
-        )
+        return self.world.from_main(all(file.exists() for file in self.files(step)))
 
     def run(self, step: int, *, must_succeed: bool) -> None:
         """A failure at the start ends the run, while little is lost. A later one is loud, but keeps the run."""

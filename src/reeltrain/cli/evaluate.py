@@ -1,0 +1,34 @@
+import json
+from typing import Annotated
+
+from typer import Argument, Option
+
+from reeltrain.cli.arguments import EmaOption, Overrides
+from reeltrain.progress import count_of
+
+
+def evaluate(
+    source: Annotated[str, Argument(help="A run, RUN/best, a checkpoint, a final/ folder or a base model.")],
+    overrides: Overrides = None,
+    data: Annotated[str | None, Option(help="Score all of these clips, in place of the run's held-out ones.")] = None,
+    ema: EmaOption = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure the held-out loss, at fixed noise and times."""
+    from reeltrain.parallel.launch import place_in_job
+    from reeltrain.recipe.parsing import parse_override
+    from reeltrain.recipe.trees import merge
+    from reeltrain.runs.trained import TrainedModel
+    from reeltrain.training import evaluation
+
+    other_data = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
+    changes = merge({"train": {"device": "auto"}}, other_data, *map(parse_override, overrides or ()))
+    model = TrainedModel.open(source, ema=ema, overrides=changes)
+    score, items = evaluation.evaluate(model, all_items=data is not None)
+    if place_in_job().rank:
+        return
+    if as_json:
+        print(json.dumps({"step": model.step, "items": items, "loss": score.loss, "by_noise": score.by_noise}))
+    else:
+        print(f"Loss on {count_of(items, 'item')}: {score.loss:.5f}")
+        print("From least noise to most: " + ", ".join(f"{loss:.5f}" for loss in score.by_noise))

@@ -1,0 +1,1 @@
+"""What a run shows of itself: its page, its plot, and trackers."""
