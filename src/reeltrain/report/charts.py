@@ -1,0 +1,133 @@
+"""Which charts a run has and how their axes are laid out, whatever draws them."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from reeltrain.report.curves import Curve, Points
+
+METRICS = ("loss", "lr", "grad_norm", "step_seconds", "data_seconds", "tokens_per_second", "mfu", "peak_memory")
+_LOG_SCALE_RATIO = 20
+
+
+class Best(NamedTuple):
+    step: int
+    loss: float
+
+
+class Line(NamedTuple):
+    name: str
+    colour: str
+    """A name that each way of drawing looks up."""
+    points: Points
+    dots: bool = False
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+    log: bool = False
+
+    def share(self, values: np.ndarray | float) -> np.ndarray:
+        """From 0 at `low` to 1 at `high`."""
+        if self.log:
+            return np.log(np.asarray(values) / self.low) / math.log(self.high / self.low)
+        return (np.asarray(values) - self.low) / (self.high - self.low)
+
+    def ticks(self, smallest_gap: float = 0) -> list[float]:
+        if self.log:
+            first, last = math.floor(math.log10(self.low)), math.ceil(math.log10(self.high))
+            leads = (1, 2, 5) if last - first <= 3 else (1,)
+            ticks = [lead * 10.0**power for power in range(first, last + 1, (last - first) // 7 + 1) for lead in leads]
+        else:
+            rough = max((self.high - self.low) / 5, smallest_gap)
+            unit = 10.0 ** math.floor(math.log10(rough))
+            gap = next(unit * lead for lead in (1, 2, 5, 10) if unit * lead >= rough)
+            ticks = [gap * count for count in range(math.floor(self.low / gap), math.ceil(self.high / gap) + 1)]
+        return [tick for tick in ticks if self.low <= tick <= self.high]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    last_step: int
+    from_zero: bool = False
+    best: Best | None = None
+
+    @cached_property
+    def x(self) -> Axis:
+        return Axis(0, max(self.last_step, 1))
+
+    @cached_property
+    def y(self) -> Axis:
+        low = min(float(line.points.low.min()) for line in self.lines)
+        high = max(float(line.points.high.max()) for line in self.lines)
+        if self.from_zero:
+            return Axis(0, high * 1.08 or 1)
+        if low > 0 and high > _LOG_SCALE_RATIO * low:
+            return Axis(low / 1.15, high * 1.15, log=True)
+        margin = max((high - low) * 0.06, abs(high) * 0.002) or 1
+        return Axis(low - margin if low < 0 else max(low - margin, 0), high + margin)
+
+
+def run_charts(
+    metrics: Mapping[str, Curve], held_out: Mapping[str, Curve], best: Best | None, step: int
+) -> dict[str, Chart]:
+    """Only those that have something to show."""
+
+    def line(key: str, name: str, colour: str = "blue", scale: float = 1, *, smooth: bool = True) -> list[Line]:
+        if key not in metrics:
+            return []
+        steps, mean, low, high = metrics[key].points()
+        return [
+            Line(name, colour, Points(steps, (_smoothed(mean) if smooth else mean) * scale, low * scale, high * scale))
+        ]
+
+    def scores(key: str, name: str, colour: str) -> list[Line]:
+        return [Line(name, colour, held_out[key].points(), dots=True)] if key in held_out else []
+
+    levels = sum(key.startswith("by_noise.") for key in held_out)
+    names = {0: "1, least noise", levels - 1: f"{levels}, most noise"}
+    colours = ("teal", "blue", "violet", "orange")
+    by_noise = [
+        found
+        for level in range(levels)
+        for found in scores(f"by_noise.{level}", names.get(level, str(level + 1)), colours[level % len(colours)])
+    ]
+    seconds = line("step_seconds", "whole step") + line("data_seconds", "waiting for data", "orange")
+    charts = {
+        "loss": Chart("Loss", line("loss", "training") + scores("loss", "held-out", "orange"), step, best=best),
+        "by-noise": Chart("Held-out loss by noise level", by_noise, step),
+        "lr": Chart("Learning rate", line("lr", "rate", smooth=False), step, from_zero=True),
+        "grad-norm": Chart("Gradient norm", line("grad_norm", "norm"), step),
+        "seconds": Chart("Seconds per step", seconds, step, from_zero=True),
+        "tokens": Chart("Tokens per second", line("tokens_per_second", "tokens"), step, from_zero=True),
+        "mfu": Chart("Share of peak FLOPs (MFU), %", line("mfu", "MFU", scale=100), step, from_zero=True),
+        "memory": Chart(
+            "Peak memory, GiB", line("peak_memory", "GiB", scale=2**-30, smooth=False), step, from_zero=True
+        ),
+    }
+    return {key: chart for key, chart in charts.items() if chart.lines}
+
+
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    """A centred average, which narrows at the start so that it follows the first steep fall."""
+    places = np.arange(len(values))
+    reach = np.minimum(places // 3, len(values) // 60)
+    return np.array([values[place - side : place + side + 1].mean() for place, side in zip(places, reach, strict=True)])
+
+
+def short_number(value: float) -> str:
+    for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < size * 1000:
+            return f"{value / size:.4g}{letter}"
+    if 0 < abs(value) < 1e-3:
+        lead, power = f"{value:.3e}".split("e")
+        return f"{float(lead):g}e{int(power)}"
+    return f"{value:.4g}"

@@ -1,0 +1,109 @@
+"""`report.html` and `loss.png`, made from the files of a run folder."""
+
+import base64
+import hashlib
+from collections.abc import Callable
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+
+from reeltrain.files import atomic_file
+from reeltrain.report import cards, summary
+from reeltrain.report.charts import METRICS, Best, run_charts
+from reeltrain.report.curves import LogCurves
+from reeltrain.report.figures import figure
+from reeltrain.report.gallery import Gallery
+from reeltrain.report.markup import Content, Markup, tag
+from reeltrain.report.plot import write_plot
+from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.metrics import read_rows
+
+T = TypeVar("T")
+
+
+class Report:
+    """Keep one for the length of a run: each `write` reads only what has changed. Logs may only grow meanwhile."""
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+        self._metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
+        self._held_out = LogCurves(folder.held_out, ("loss",), lists=("by_noise",))
+        self._gallery = Gallery(folder)
+        self._made: dict[Callable[..., Any], tuple[object, Any]] = {}
+
+    def write(self, step: int, *, ended: bool = False) -> None:
+        folder = self._folder
+        self._metrics.catch_up()
+        self._held_out.catch_up()
+        metrics = self._metrics.curves
+        # A new best step is scored first, and saved afterwards.
+        best = _best(folder, about_to_save=() if ended or step == 0 else (step,))
+        recipe = self._of_file(_read_recipe, folder.recipe) or {}
+        charts = run_charts(metrics, self._held_out.curves, best, step)
+        figures = [figure(key, chart) for key, chart in charts.items()]
+        data = [
+            self._of_file(cards.first_batch, folder.first_batch),
+            self._of_file(cards.items, folder.items),
+            self._of_file(cards.buckets, folder.buckets),
+            self._of_file(cards.skipped, folder.skipped),
+        ]
+        page = _document(
+            folder.path.name,
+            summary.header(folder.path.name, recipe, metrics, step, ended=ended),
+            summary.tiles(recipe, metrics, charts, best, step),
+            _section("Samples", [self._gallery.html(step, best.step if best else None)]),
+            _section("Training", [*figures, self._of_file(cards.layer_norms, folder.layer_norms)], "grid"),
+            _section("Data", data, "grid"),
+            _section("Recipe", [self._of_file(cards.recipe, folder.recipe)]),
+        )
+        with atomic_file(folder.report, durable=False) as partial:
+            partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
+        if "loss" in charts:
+            write_plot(charts["loss"], folder.loss_plot)
+
+    def _of_file(self, make: Callable[[Path], T], path: Path) -> T | None:
+        """`make(path)`, done again only when the file has changed. None if there is no such file."""
+        if not path.exists():
+            return None
+        stat = path.stat()
+        stamp = (stat.st_size, stat.st_mtime_ns)
+        if make not in self._made or self._made[make][0] != stamp:
+            self._made[make] = stamp, make(path)
+        return self._made[make][1]
+
+
+def _best(folder: RunFolder, about_to_save: tuple[int, ...]) -> Best | None:
+    step = folder.best_step(*about_to_save)
+    if step is None:
+        return None
+    return Best(step, next(row["loss"] for row in read_rows(folder.held_out) if row["step"] == step))
+
+
+def _read_recipe(path: Path) -> dict[str, Any]:
+    return yaml.safe_load(path.read_bytes())
+
+
+def _section(title: str, parts: list[Markup | None], layout: str | None = None) -> Markup | None:
+    return tag("section", tag("h2", title), tag("div", parts, class_=layout)) if any(parts) else None
+
+
+def _document(title: str, *content: Content) -> str:
+    style, script = ((files(__package__) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    # The browser itself then refuses any other script, and any other host.
+    policy = (
+        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
+        "img-src 'self' file: data:; media-src 'self' file: data:"
+    )
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=policy),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{title} \u00b7 reeltrain"),
+        tag("style", Markup(style)),
+    )
+    body = tag("body", tag("main", content), tag("footer", "Trained with reeltrain"), tag("script", Markup(script)))
+    return "<!doctype html>\n" + tag("html", head, body, lang="en")
