@@ -10,6 +10,7 @@ from reeltrain.cache.upkeep import claim
 from reeltrain.data.packing import Packer
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_final
+from reeltrain.export.hub import require_login, upload
 from reeltrain.files import digest_of, write_json, write_text
 from reeltrain.nn.precision import DTYPES
 from reeltrain.optim.optimizers import require_usable
@@ -19,6 +20,7 @@ from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import flatten
+from reeltrain.report.trackers.group import require_trackers
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.inventory import fingerprint, write_inventory
@@ -64,6 +66,8 @@ class Run:
         self._owns_folder = False
         if world.is_main:
             folder.require_usable()
+            require_trackers(asked.tracking)
+            require_login(asked.hub)
         # A new folder is made only once the recipe, the model and the data have proved usable.
         if world.from_main(folder.path.exists()):
             self._take_folder()
@@ -94,9 +98,12 @@ class Run:
             self._trainer(prepared, skeleton, settings, record, start).train()
             if world.is_main:
                 last = Checkpoint.open(folder.checkpoint_path(prepared.last_step))
-                write_final(TrainedModel(prepared.recipe, family, last.trained(), last.step), folder.final)
+                model = TrainedModel(prepared.recipe, family, last.trained(), last.step)
+                write_final(model, folder.final)
             world.wait()
         logger.info("Finished at step %d. The model is in %s.", prepared.last_step, folder.final)
+        if world.is_main:
+            upload(model, folder)
 
     def _take_folder(self) -> None:
         if self._owns_folder:

@@ -1,0 +1,112 @@
+"""Uploading a run's `final/` to the Hugging Face Hub."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, HfApi, get_token
+from huggingface_hub.errors import RepositoryNotFoundError
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.export.card import model_card
+from reeltrain.families.source import NOTES_FILE
+from reeltrain.files import write_text
+from reeltrain.recipe.outputs import HubConfig
+from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.trained import TrainedModel
+
+logger = logging.getLogger(__name__)
+
+_LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+
+
+def require_login(config: HubConfig) -> None:
+    """Refuse now what would otherwise fail after the whole run."""
+    if config.repo is None:
+        if not config.private:
+            raise ReeltrainError("hub.private has no effect without hub.repo. Name a repository, or remove the key.")
+        return
+    try:
+        _writable_repo(HfApi(), config.repo, private=config.private)
+    except ReeltrainError:
+        raise
+    except Exception as error:  # noqa: BLE001  (the client, its HTTP library and its uploader share no error type)
+        raise ReeltrainError(
+            f"Cannot check the login for hub.repo={config.repo}: {_without_token(error)}. "
+            f"Check the connection. {_LOG_IN}"
+        ) from None
+
+
+def upload(model: TrainedModel, run: RunFolder) -> None:
+    """Add a card to `final/`, and send it all as one commit. Without `hub.repo`, nothing happens."""
+    config = model.recipe.hub
+    if config.repo is None:
+        return
+    try:
+        api = HfApi()
+        repo = _writable_repo(api, config.repo, private=config.private)
+        write_text(run.final / "README.md", model_card(model, run, repo))
+        logger.info("Uploading %s to %s.", run.final, repo)
+        url = api.create_repo(repo, private=config.private, exist_ok=True)
+        files = [
+            CommitOperationAdd(file.relative_to(run.final).as_posix(), _shareable(file))
+            for file in sorted(run.final.rglob("*"))
+            if file.is_file()
+        ]
+        api.create_commit(repo, files, commit_message=f"Upload step {model.step}")
+    except Exception as error:  # noqa: BLE001
+        raise ReeltrainError(
+            f"The upload to {config.repo} failed: {_without_token(error)}.\nThe model is safe in {run.final}. "
+            "Running the same command again retries the upload, and repeats no training."
+        ) from None
+    logger.info("The model is at %s.", url)
+
+
+def _writable_repo(api: HfApi, name: str, *, private: bool) -> str:
+    """The full `owner/name`."""
+    if get_token() is None:
+        raise ReeltrainError(f"hub.repo is set, but there is no login to the Hugging Face Hub. {_LOG_IN}")
+    account = api.whoami()
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise ReeltrainError(f"hub.repo is set, but the token of {account['name']} may only read. {_LOG_IN}")
+    repo = name if "/" in name else f"{account['name']}/{name}"
+    owners = [account["name"], *(organisation["name"] for organisation in account.get("orgs", ()))]
+    try:
+        is_public = not api.model_info(repo).private
+    except RepositoryNotFoundError:
+        if repo.partition("/")[0].lower() not in map(str.lower, owners):
+            raise ReeltrainError(
+                f"hub.repo: this login cannot create {repo}. Name a repository under {' or '.join(owners)}."
+            ) from None
+        return repo
+    if is_public and private:
+        raise ReeltrainError(
+            f"hub.repo: {repo} exists and is public. Set hub.private=false to publish there, or name another."
+        )
+    return repo
+
+
+def _shareable(file: Path) -> Path | bytes:
+    """These files record where the base model lay on this machine."""
+    if file.name not in (NOTES_FILE, "model_index.json") and not file.name.endswith("config.json"):
+        return file
+    stored = json.loads(file.read_bytes())
+    cleaned = _without_folders(stored, in_notes=file.name == NOTES_FILE)
+    return file if cleaned == stored else json.dumps(cleaned, indent=2).encode() + b"\n"
+
+
+def _without_folders(value: Any, *, in_notes: bool, key: str = "") -> Any:
+    if isinstance(value, dict):
+        return {name: _without_folders(entry, in_notes=in_notes, key=name) for name, entry in value.items()}
+    if isinstance(value, list):
+        return [_without_folders(entry, in_notes=in_notes, key=key) for entry in value]
+    # Elsewhere a string that starts with a slash may be a token or a template.
+    may_be_path = in_notes or key.endswith(("path", "_file"))
+    return Path(value).name if may_be_path and isinstance(value, str) and Path(value).is_absolute() else value
+
+
+def _without_token(error: Exception) -> str:
+    """An error can quote a request's headers, so neither it nor its causes are passed on as they are."""
+    token, text = get_token(), str(error) or type(error).__name__
+    return " ".join((text.replace(token, "<token>") if token else text).split()).rstrip(".")
