@@ -8,6 +8,9 @@ from torch import Tensor
 from reeltrain.families.family import Family
 from reeltrain.interfaces.geometry import UNIT
 
+QUIET_PATCHES, QUIET_TIME = 0.05, 0.1
+"""Factors on the first layers of patches and time, so that at the start neither drowns the positions and the text."""
+
 
 def open_gates(shape: tuple[int, ...]) -> Tensor:
     """The bias of a layer that gives runs of (shift, scale, gate), six parts in all.

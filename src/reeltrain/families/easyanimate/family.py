@@ -18,13 +18,14 @@ from reeltrain.families.easyanimate.paired_text import PairedText
 from reeltrain.families.easyanimate.qwen_text import QwenText
 from reeltrain.families.easyanimate.sizes import RELEASED, SIZES
 from reeltrain.families.family import Family
-from reeltrain.families.scratch import scratch_defaults
+from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.encoder import TextEncoder
 from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.weights.reading import Weights
 
+_QUIET_START = {"proj.weight": QUIET_PATCHES, "time_embedding.linear_1.weight": QUIET_TIME}
 _TEXT_LENGTH = 256
 
 
@@ -103,10 +104,11 @@ class EasyAnimate(Family):
         return super().pretrained_weights().renamed(names.from_original)
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        # As in DiT, the output and the modulation start at zero.
+        if name.endswith(("norm1.linear.bias", "norm2.linear.bias")):
+            return open_gates(shape)
         if name.startswith("proj_out") or ".linear." in name:
             return torch.zeros(shape)
-        return super().initial_weight(name, shape, rng)
+        return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
 
     def keeps_fp32(self, name: str) -> bool:
         # The modulation layers are left out: they hold nearly a billion weights in the 12B model.

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from reeltrain.encoders.pretrained import component_files
 from reeltrain.families.family import Family
-from reeltrain.families.scratch import open_gates, scratch_defaults
+from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts, names
 from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_architecture
@@ -26,7 +26,7 @@ from reeltrain.weights.writing import copy_files, write_weights
 
 _TEXT_LENGTH = 512
 _CHANNELS = 16
-_QUIET_START = {"patch_embedding.weight": 0.05, "condition_embedder.time_embedder.linear_1.weight": 0.1}
+_QUIET_START = {"patch_embedding.weight": QUIET_PATCHES, "condition_embedder.time_embedder.linear_1.weight": QUIET_TIME}
 _UNIPC = {
     "_class_name": "UniPCMultistepScheduler",
     "prediction_type": "flow_prediction",
@@ -167,7 +167,6 @@ class Wan(Family):
             return open_gates(shape)
         if name.startswith(("proj_out", "condition_embedder.time_proj")):
             return torch.zeros(shape)
-        # Small inputs keep the noise from drowning the positions and the text at the start.
         return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
 
     def keeps_fp32(self, name: str) -> bool:

@@ -1,0 +1,86 @@
+"""Does every family learn, under every objective? python -m benchmarks.learning [CASE]... [KEY=VALUE]...
+
+Each case trains a small model from scratch on the demo's clips, shrunk to 4 x 16 x 16 pixels, so that a patch holds
+fewer values than the network is wide. It reports the held-out loss before and after, and how many of 32 fresh
+samples show the colour and direction that their prompt or label asks for. Chance is 2 of 32.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from pathlib import Path
+
+import reeltrain
+from reeltrain.demo import shapes
+
+COMMON = """model.vae=pixels data.frames=4 data.stride=2 data.window=first data.resolution=16 data.held_out=0.1
+    train.batch_size=8 train.steps=1200 train.precision=fp32 optimizer.lr=1.5e-3 optimizer.schedule=cosine
+    optimizer.betas=[0.9,0.99] optimizer.warmup_steps=50 ema.decay=0.98 objective.stratify=true checkpoint.every=null
+    validation.prompts=[] validation.every=100000 sampling.steps=12 sampling.guidance=2"""
+WORDS = "model.text_encoder=words model.text_length=8"
+SMALL = """model.config.num_layers=2 model.config.num_attention_heads=4 model.config.patch_size=4
+    model.config.attention_head_dim=%d"""
+WAN = "model.name=tiny model.config.patch_size=[1,4,4]"
+LATTE = """model.name=latte-s/4 model.config.input_size=16 model.config.num_frames=4 model.config.hidden_size=96
+    model.config.num_heads=3 model.config.depth=4 model.config.num_classes=32"""
+LATTE_1 = f"model.name=LATTE_1 model.from_scratch=true {WORDS} {SMALL % 24}"
+OPEN_SORA = f"model.name=opensora-s {WORDS} {SMALL % 30}"
+EASYANIMATE = f"model.name=easyanimate-tiny {WORDS} {SMALL % 32}"
+FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
+DDPM = "objective.kind=ddpm objective.time_density=uniform"
+CASES = {
+    "wan-flow-velocity": f"{WAN} {FLOW} objective.prediction=velocity",
+    "wan-flow-clean": f"{WAN} {FLOW} objective.prediction=clean",
+    "wan-ddpm-noise": f"{WAN} {DDPM} objective.prediction=noise",
+    "wan-ddpm-velocity": f"{WAN} {DDPM} objective.prediction=velocity",
+    "wan-ddpm-clean": f"{WAN} {DDPM} objective.prediction=clean",
+    "latte-learned-variance": f"{LATTE} {DDPM} objective.prediction=velocity objective.learned_variance=true",
+    "latte-1": f"{LATTE_1} {DDPM} objective.prediction=clean",
+    "open-sora-plan": f"{OPEN_SORA} {DDPM} objective.prediction=clean",
+    "easyanimate": f"{EASYANIMATE} {FLOW} objective.prediction=clean",
+}
+
+
+def write_inputs(folder: Path) -> None:
+    """The demo's clips, with a label for each scene, and the bare architecture of Latte-1."""
+    shapes.write_clips(folder, takes=8)
+    rows = [
+        f"{'-'.join(scene)}-{take}.mp4,{scene.caption},{label}"
+        for label, scene in enumerate(shapes.SCENES)
+        for take in range(8)
+    ]
+    (folder / "clips.csv").write_text("\n".join(["path,caption,label", *rows]))
+    config = {"_class_name": "LatteTransformer3DModel", "norm_type": "ada_norm_single", "attention_bias": True}
+    config |= {"sample_size": 16, "video_length": 4, "norm_elementwise_affine": False, "activation_fn": "gelu"}
+    (folder / "latte-1").mkdir(exist_ok=True)
+    (folder / "latte-1/config.json").write_text(json.dumps(config))
+
+
+def run_case(name: str, folder: Path, overrides: list[str]) -> str:
+    started = time.monotonic()
+    keys = [key.replace("LATTE_1", str(folder / "latte-1")) for key in f"{COMMON} {CASES[name]}".split()]
+    places = [f"data.path={folder / 'clips.csv'}", f"cache.dir={folder / 'cache'}", f"out={folder / name}"]
+    run = reeltrain.train(reeltrain.Recipe.load(None, keys + places + overrides))
+    first, *_, last = (json.loads(line)["loss"] for line in (run / "held_out.jsonl").read_text().splitlines())
+    model, right = reeltrain.load(run), 0
+    for label, scene in enumerate(shapes.SCENES):
+        request = {"label": label} if "num_classes" in CASES[name] else {"prompt": scene.caption}
+        frames = model.sample(**request, seed=1000 + label).frames.repeat(2, axis=1).repeat(2, axis=2)
+        right += shapes.observe(frames) == (scene.colour, scene.direction)
+    return f"| {name} | {first:.3f} | {last:.4f} | {right} of 32 | {time.monotonic() - started:.0f} s |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help=f"recipe keys, and cases out of: {', '.join(CASES)}")
+    words = parser.parse_args().words
+    with tempfile.TemporaryDirectory() as scratch:
+        write_inputs(Path(scratch))
+        print("| Case | Held-out loss before | After | Right | Time |\n|---|---|---|---|---|")
+        for name in [word for word in words if "=" not in word] or CASES:
+            print(run_case(name, Path(scratch), [word for word in words if "=" in word]), flush=True)
+
+
+if __name__ == "__main__":
+    main()
