@@ -10,6 +10,7 @@ import pytest
 from PIL import Image
 
 from reeltrain.cache.folder import CacheFolder
+from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
 from reeltrain.interfaces.geometry import Geometry, Shape
@@ -36,7 +37,7 @@ def write_counter(path, count, fps, times=None):
 @pytest.fixture
 def load(tmp_path_factory):
     cache = CacheFolder(tmp_path_factory.mktemp("cache"))
-    return lambda path, geometry=CAUSAL, **keys: load_dataset(DataConfig(path=path, **keys), geometry, ["text"], cache)
+    return lambda path, geometry=CAUSAL, **keys: load_dataset(DataConfig(path=path, **keys), geometry, ConditioningConfig(text={}), cache)
 
 
 def numbers(dataset, variant=0):

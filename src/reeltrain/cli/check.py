@@ -43,13 +43,13 @@ def check(
     dataset = load_dataset(
         recipe.data,
         family.geometry if family else Geometry(),
-        recipe.conditioning.active,
+        recipe.conditioning,
         CacheFolder(recipe.cache.dir),
     )
     dataset.notes += adjustments(recipe, dataset.cutter)
     if preview is not None:
         write_previews(dataset, preview)
-    report = survey(dataset, recipe.cache.variants or dataset.cutter.useful_variants)
+    report = survey(dataset, recipe.cache.variants or dataset.useful_variants)
     if as_json:
         print(json.dumps(report, indent=1))
     else:
@@ -79,7 +79,7 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
             [
                 item["path"].removeprefix(root),
                 shape(item),
-                shape(item["bucket"]) if item["split"] == "train" else "held out",
+                shape(item["bucket"]) if item["split"] == "train" else item["split"].replace("_", " "),
                 item["caption"][:50] + "..." * (len(item["caption"]) > 50),
                 "; ".join(item["notes"]),
             ]

@@ -17,11 +17,11 @@ def evaluate(
     """Measure the held-out loss, at fixed noise and times."""
     from reeltrain.parallel.launch import place_in_job
     from reeltrain.recipe.parsing import parse_override
-    from reeltrain.recipe.trees import merge
+    from reeltrain.recipe.trees import Tree, merge
     from reeltrain.runs.trained import TrainedModel
     from reeltrain.training import evaluation
 
-    other_data = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
+    other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
     changes = merge({"train": {"device": "auto"}}, other_data, *map(parse_override, overrides or ()))
     model = TrainedModel.open(source, ema=ema, overrides=changes)
     score, items = evaluation.evaluate(model, all_items=data is not None)

@@ -32,5 +32,4 @@ def export(
     from reeltrain.runs.trained import TrainedModel
 
     model = TrainedModel.open(source, ema=ema, lora=lora, overrides=merge(*map(parse_override, overrides or ())))
-    export_model(model, out, format_name, precision, lora_strength)
-    print(out)
+    print(*export_model(model, out, format_name, precision, lora_strength), sep="\n")

@@ -1,3 +1,4 @@
+from itertools import zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -14,9 +15,19 @@ def sample(
     out: Annotated[Path, Option(help="An .mp4, a .gif, or a .png contact sheet.")] = Path("sample.mp4"),
     negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
     label: Annotated[str | None, Option(help="The class, for a model that has classes.")] = None,
+    image: Annotated[Path | None, Option(help="The first frame.")] = None,
+    last_image: Annotated[Path | None, Option(help="The last frame.")] = None,
+    video: Annotated[Path | None, Option(help="A video to inpaint, with --mask.")] = None,
+    mask: Annotated[Path | None, Option(help="An image or a video, white where --video is generated anew.")] = None,
+    reference: Annotated[
+        list[Path] | None, Option(help="A reference picture, or a folder with one identity's. Repeat it for more.")
+    ] = None,
+    shot: Annotated[list[str] | None, Option(help="One shot's prompt, in place of --prompt. Repeat it.")] = None,
+    shot_frames: Annotated[list[int] | None, Option(help="Each shot's length. The default is equal shares.")] = None,
     seed: Annotated[int, Option(help="The same seed gives the same video.")] = 0,
     steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
     guidance: Annotated[float | None, Option(help="Classifier-free guidance; 1 turns it off.")] = None,
+    reference_guidance: Annotated[float | None, Option(help="Towards the references; by default --guidance.")] = None,
     frames: Annotated[
         int | None, Option(help="The length; 1 makes a still. The default is what the run trained on.")
     ] = None,
@@ -33,22 +44,32 @@ def sample(
     check_video_path(out)
     if out.is_dir():
         raise ReeltrainError(f"--out: {out} is a folder. Name a file.")
+    if shot_frames and len(shot_frames) != len(shot or ()):
+        raise ReeltrainError("--shot-frames: give one for each --shot, or none.")
+    shots = [{"prompt": text, "frames": length} for text, length in zip_longest(shot or (), shot_frames or ())]
     out.parent.mkdir(parents=True, exist_ok=True)
 
     from reeltrain.sampling.model import load
 
-    video = load(source, ema=ema, lora=lora, overrides=overrides or ()).sample(
+    result = load(source, ema=ema, lora=lora, overrides=overrides or ()).sample(
         prompt,
         label=label,
         negative_prompt=negative_prompt,
+        image=image,
+        last_image=last_image,
+        video=video,
+        mask=mask,
+        references=reference or (),
+        shots=shots,
         seed=seed,
         steps=steps,
         guidance=guidance,
+        reference_guidance=reference_guidance,
         frames=frames,
         height=height,
         width=width,
         fps=fps,
         lora_strength=lora_strength,
     )
-    video.save(out)
+    result.save(out)
     print(out)

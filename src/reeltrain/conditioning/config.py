@@ -1,8 +1,8 @@
-from typing import Any
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reeltrain.section import Section, Share, Texts
+from reeltrain.section import Count, Natural, NonNegative, Section, Share, Switch, Texts, UserPath
 
 
 class TextConfig(Section):
@@ -21,6 +21,120 @@ class LabelConfig(Section):
     """The names, in the order of the model's label table. The default is the data's labels, sorted."""
 
 
+class FirstFrameConfig(Section):
+    """Image to video."""
+
+    last: Share = 0.0
+    """How often the last frame is given as well. It needs a model with image channels."""
+    dropout: Share = 0.0
+    """How often no frame is given, which keeps text to video working."""
+
+
+class MaskWeights(Section):
+    """How often each kind of region is hidden, in proportion. The defaults are EasyAnimate's."""
+
+    rectangle: NonNegative = 0.05
+    """One rectangle, in all frames."""
+    everything: NonNegative = 0.2
+    """The whole clip, which is text to video."""
+    after_start: NonNegative = 0.2
+    """All but the first one to four frames."""
+    between_ends: NonNegative = 0.2
+    """All but the first and the last one to four frames."""
+    passing_rectangle: NonNegative = 0.05
+    """One rectangle, in a run of frames around the middle."""
+    pixels: NonNegative = 0.05
+    """Half of the pixels."""
+    boxes: NonNegative = 0.05
+    """A small box in each of some frames."""
+    ellipse: NonNegative = 0.1
+    """One ellipse, in all frames."""
+    disc: NonNegative = 0.05
+    """One disc, in all frames."""
+    frames: NonNegative = 0.05
+    """Half of the frames."""
+
+    @model_validator(mode="after")
+    def _has_a_kind(self) -> Self:
+        if not any(weight for _, weight in self):
+            raise ValueError("at least one weight must be above 0")
+        return self
+
+
+class InpaintConfig(Section):
+    """Filling in hidden regions and frames."""
+
+    masks: MaskWeights = Field(default_factory=MaskWeights)
+    still_rectangle: Share = 0.2
+    """How often a still has a rectangle hidden, rather than everything."""
+    zero_when_hidden: Share = 0.9
+    """How often a clip that is wholly hidden is given as zeros, which is how sampling asks for text to video."""
+    noise: Switch = "auto"
+    """Add noise to the known pixels. `auto` follows the model's `add_noise_in_inpaint_model`."""
+    sampling_noise: NonNegative = 0.0563
+    """The deviation of that noise when sampling. Training draws it, around 0.05."""
+
+
+class ReferencesConfig(Section):
+    """Pictures of who or what is in the clip."""
+
+    identities: Count = 1
+    """How many people or objects there is room for."""
+    views: Count = 3
+    """How many pictures of each there is room for. Unused places hold zero latents."""
+    folder: UserPath | None = None
+    """Holds a folder of pictures for each clip, named like the clip. Its subfolders, if any, are identities."""
+    required: bool = True
+    """Skip a clip that has no reference. False trains it with none."""
+    positions: Literal["after_clip", "later", "later_and_aside", "stacked", "stacked_aside", "side_by_side"] = (
+        "after_clip"
+    )
+    """Where the references lie in time and space, as the rotary positions see them."""
+    dropout: Share = 0.1
+    """How often all references are dropped, which is what their guidance steers away from."""
+    count_weights: list[NonNegative] | None = None
+    """How often 0, 1, 2... views of an identity are kept, in proportion. Null keeps all."""
+    patch_mask: Share = 0.0
+    """The share of a reference's squares that training blackens, so that the model cannot simply copy it."""
+    patch_size: Count = 16
+    """The side of those squares, in pixels."""
+    face_confidence: Share = 0.99
+    """The least `prob` of a face box that is used."""
+    face_side: Natural = 80
+    """A face box is used only if its short side is over this many pixels."""
+    face_angle: Annotated[float, Field(ge=0, le=180)] = 50.0
+    """Two of a clip's faces must differ by over this many degrees of yaw, pitch or roll."""
+
+    @model_validator(mode="after")
+    def _has_a_weight_for_each_count(self) -> Self:
+        weights = self.count_weights
+        if weights is not None and (len(weights) != self.views + 1 or not any(weights)):
+            raise ValueError(f"count_weights needs {self.views + 1} weights, for 0 to {self.views} views, not all 0")
+        return self
+
+    @property
+    def slots(self) -> int:
+        return self.identities * self.views
+
+
+class ShotsConfig(Section):
+    """Several shots in one clip, each with its own caption."""
+
+    gap: Natural = 8
+    """How many positions in time are left out at each cut."""
+
+
+class StillsConfig(Section):
+    """Stills that are trained along with each clip, and take no part in its temporal layers."""
+
+    count: Count = 4
+    """Stills for each clip."""
+    source: Literal["pool", "clip"] = "pool"
+    """`pool` takes the dataset's images in turn, with their own captions or labels. `clip` takes its own frames."""
+    dropout: Share = 0.1
+    """How often the captions or labels of a clip's stills are dropped, all together."""
+
+
 class ConditioningConfig(Section):
     """What the model is told. `true` turns one on with its defaults, and `false` turns it off."""
 
@@ -28,6 +142,16 @@ class ConditioningConfig(Section):
     """On by default where the model has a text encoder."""
     label: LabelConfig | None = None
     """On by default where the model has classes."""
+    first_frame: FirstFrameConfig | None = None
+    """On by default where the model has image channels."""
+    inpaint: InpaintConfig | None = None
+    """On by default where the model has mask channels."""
+    shots: ShotsConfig | None = None
+    """Read from the manifest's `shots` column."""
+    references: ReferencesConfig | None = None
+    """Read from the manifest's `references` column, else from `folder`, else from the manifest's face boxes."""
+    stills: StillsConfig | None = None
+    """Joint training on images and videos."""
 
     @model_validator(mode="before")
     @classmethod
@@ -40,3 +164,12 @@ class ConditioningConfig(Section):
     @property
     def active(self) -> list[str]:
         return [name for name, value in self if value is not None]
+
+    @property
+    def extra_frames(self) -> int:
+        """The latent frames that follow each clip's own."""
+        return (self.references.slots if self.references else 0) + (self.stills.count if self.stills else 0)
+
+    @property
+    def useful_variants(self) -> int:
+        return 8 if self.inpaint else 4 if self.references or (self.stills and self.stills.source == "clip") else 1

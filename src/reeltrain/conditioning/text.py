@@ -14,7 +14,8 @@ from reeltrain.interfaces.example import Example
 class Text(Conditioning):
     """Gives the network each of the encoder's sequences as `<name>` [B, L, ...] and `<name>_mask` [B, L].
 
-    When the encoder is being trained, these are its tokens, and the denoiser runs it.
+    When the encoder is being trained, these are its tokens, and the denoiser runs it. The captions of several shots
+    follow each other, and "text_shot" [B, L] says whose each token is.
     """
 
     name = "text"
@@ -27,17 +28,23 @@ class Text(Conditioning):
     def encode(self, example: Example) -> dict[str, Encoding]:
         if self._encoder_is_trained:
             return {}
-        captions = (*example.captions, "") if self._dropout or not example.captions else example.captions
+        captions = [caption for part in example.parts for caption in part.captions or ("",)]
+        captions += [""] if self._dropout else []
         return {caption: Encoding(self._encoder, caption, partial(str, caption)) for caption in captions}
 
     def apply(
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
-        captions = example.captions or ("",)
-        caption = captions[0]
-        if rng is not None:
-            caption = "" if rng.random() < self._dropout else captions[rng.integers(len(captions))]
-        sequences = self._encoder.tokenize(caption) if self._encoder_is_trained else encoded[caption]
-        inputs = {name: sequence[None] for name, sequence in sequences.items()}
-        masks = {f"{name}_mask": torch.ones(1, len(sequence), dtype=torch.bool) for name, sequence in sequences.items()}
-        return batch.with_inputs(**inputs, **masks)
+        dropped = rng is not None and rng.random() < self._dropout
+        captions = ["" if dropped else pick_caption(part, rng) for part in example.parts]
+        parts = [self._encoder.tokenize(text) if self._encoder_is_trained else encoded[text] for text in captions]
+        inputs = {name: torch.cat([part[name] for part in parts])[None] for name in parts[0]}
+        inputs |= {f"{name}_mask": torch.ones(value.shape[:2], dtype=torch.bool) for name, value in inputs.items()}
+        if example.shots:
+            inputs["text_shot"] = torch.repeat_interleave(torch.tensor([len(part["text"]) for part in parts]))[None]
+        return batch.with_inputs(**inputs)
+
+
+def pick_caption(example: Example, rng: np.random.Generator | None) -> str:
+    captions = example.captions or ("",)
+    return captions[0 if rng is None else rng.integers(len(captions))]

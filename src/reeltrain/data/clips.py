@@ -11,7 +11,9 @@ import numpy as np
 from reeltrain import rng
 from reeltrain.data.buckets import Size, frame_size
 from reeltrain.data.config import DataConfig
+from reeltrain.data.pictures import Picture
 from reeltrain.data.records import Record
+from reeltrain.data.shots import share_out
 from reeltrain.data.timing import Window, resampled_length, source_step
 from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.media import read
@@ -31,6 +33,7 @@ _STEPS = {"flip": 0.5} | {
         "aspect": 13,
         "has length": 19,
         "length": 23,
+        "still": 29,
     }.items()
 }
 
@@ -45,6 +48,9 @@ class Item:
     captions: tuple[str, ...]
     repeats: int = 1
     tile: int = 0
+    references: tuple[tuple[Picture, ...], ...] = ()
+    shots: tuple["Item", ...] = ()
+    """Two or more. The other fields are then those of the first."""
 
     @property
     def end(self) -> int:
@@ -78,6 +84,7 @@ class Cutter:
         self.config = config
         self.geometry = geometry
         self.frames = geometry.legal_frames(config.frames)
+        self.latent_frames = geometry.latent_shape(Shape(self.frames, 1, 1)).frames
 
     @property
     def useful_variants(self) -> int:
@@ -93,12 +100,26 @@ class Cutter:
         return 1 if item.length == 1 else resampled_length(item.length, self.step(item))
 
     def tiles(self, item: Item) -> int:
-        return -(-self.available(item) // self.frames) if self.config.window == "tiled" else 1
+        return -(-self.available(item) // self.frames) if self.config.window == "tiled" and not item.shots else 1
 
-    def clip(self, item: Item, variant: int) -> Clip:
+    def shape(self, item: Item, variant: int) -> Shape:
+        if not item.shots:
+            return Shape(self._window(item, variant, self.frames).frames, *self._size(item, variant))
+        shapes = [clip.shape for clip in self.shots(item, variant)]
+        latent_frames = sum(self.geometry.latent_shape(shape).frames for shape in shapes)
+        return shapes[0]._replace(frames=self.geometry.pixel_frames(latent_frames))
+
+    def shots(self, item: Item, variant: int) -> list[Clip]:
+        """Each has a whole number of latent frames, and the first one's size."""
+        wanted = [self.geometry.latent_shape(self.shape(shot, variant)).frames for shot in item.shots]
+        lengths = map(self.geometry.pixel_frames, share_out(self.latent_frames, wanted))
+        size = self._size(item, variant)
+        return [self.clip(shot, variant, size, frames) for shot, frames in zip(item.shots, lengths, strict=True)]
+
+    def clip(self, item: Item, variant: int, size: Size | None = None, frames: int | None = None) -> Clip:
         config, info = self.config, item.info
-        window = self._window(item, variant)
-        height, width = self._size(item, variant)
+        window = self._window(item, variant, frames or self.frames)
+        height, width = size or self._size(item, variant)
         scale = max(height / info.height, width / info.width)
         scaled = max(round(info.height * scale), height), max(round(info.width * scale), width)
         top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
@@ -110,12 +131,12 @@ class Cutter:
         start = rng.uniform(self.config.seed, item.digest, item.record.start_frame, item.tile, purpose)
         return (start + variant * _STEPS[purpose]) % 1
 
-    def _window(self, item: Item, variant: int) -> Window:
+    def _window(self, item: Item, variant: int, frames: int) -> Window:
         config, available, step = self.config, self.available(item), self.step(item)
-        stretched = config.short_clips == "stretch" and item.length > 1 and available < self.frames
-        count = self.frames if stretched else self.geometry.legal_frames(min(available, self.frames))
+        stretched = config.short_clips == "stretch" and item.length > 1 and available < frames
+        count = frames if stretched else self.geometry.legal_frames(min(available, frames))
         if config.random_length and count > 1 and self.draw(item, variant, "has length") < config.random_length:
-            shorter = sorted({self.geometry.legal_frames(frames) for frames in range(2, count)} - {1, count})
+            shorter = sorted({self.geometry.legal_frames(length) for length in range(2, count)} - {1, count})
             count = shorter[int(self.draw(item, variant, "length") * len(shorter))] if shorter else count
         spare, offset = max(available - count, 0), 0
         if count > 1 and (stretched or config.window == "spread"):

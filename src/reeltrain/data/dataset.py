@@ -1,20 +1,22 @@
 """From a recipe's `data` section to the items that are trained, held out and skipped."""
 
-import re
+import os
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from reeltrain import rng
 from reeltrain.cache.folder import CacheFolder
 from reeltrain.cache.memo import Memo
-from reeltrain.data.cleaning import clean_caption
+from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.data.buckets import Size
 from reeltrain.data.clips import Cutter, Item
 from reeltrain.data.config import DataConfig, DatasetConfig
-from reeltrain.data.examples import example_of
+from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
+from reeltrain.data.items import ItemMaker
 from reeltrain.data.manifests.detect import read_dataset
-from reeltrain.data.records import Listing, Record, Skip
-from reeltrain.data.scan import Finding, scan
+from reeltrain.data.records import Listing, Skip, Unusable
+from reeltrain.data.scan import scan
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
 from reeltrain.interfaces.example import Example
@@ -22,12 +24,17 @@ from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.interfaces.team import ALONE, Team
 from reeltrain.media.read import DECODER_VERSION
 
+_CONDITION_COLUMNS = {"references": "references", "facedetect_v1": "references", "shots": "shots"}
+
 
 @dataclass
 class Dataset:
     cutter: Cutter
+    conditioning: ConditioningConfig
     items: list[Item] = field(default_factory=list)
     held_out: list[Item] = field(default_factory=list)
+    pool: list[Item] = field(default_factory=list)
+    """Stills that are trained along with the items, each as often as it repeats."""
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     layouts: list[str] = field(default_factory=list)
@@ -36,12 +43,42 @@ class Dataset:
     def epoch_size(self) -> int:
         return sum(item.repeats for item in self.items)
 
-    def example(self, item: Item, variant: int) -> Example:
-        return example_of(self.cutter, item, variant)
+    @property
+    def useful_variants(self) -> int:
+        return max(self.cutter.useful_variants, self.conditioning.useful_variants)
+
+    def example(self, item: Item, variant: int, turn: int = 0) -> Example:
+        """`turn` counts the run's samples, each of which takes the next stills of the pool."""
+        example = example_of(self.cutter, item, variant)
+        size, references, stills = example.shape[1:], self.conditioning.references, self.conditioning.stills
+        if references:
+            example = replace(example, references=reference_views(item, variant, references.views, size))
+        if stills and stills.source == "clip":
+            example = replace(example, stills=own_stills(self.cutter, item, variant, stills.count))
+        elif stills:
+            numbers = range(turn * stills.count, (turn + 1) * stills.count)
+            example = replace(example, stills=tuple(self._pooled(number, size) for number in numbers))
+        return example
+
+    def every_example(self, variants: int) -> Iterator[Example]:
+        """Between them they hold everything that a run with this many variants can meet."""
+        sizes = set()
+        for items, count in ((self.items, variants), (self.held_out, 1)):
+            for example in (self.example(item, variant) for item in items for variant in range(count)):
+                sizes.add(example.shape[1:])
+                yield example
+        for size in sorted(sizes):
+            for number in range(len(self.pool) * self.cutter.useful_variants):
+                yield Example(Shape(1, *size), stills=(self._pooled(number, size),))
 
     def buckets(self, variants: int) -> Counter[Shape]:
         """How many clips have each shape, counting every variant of every item."""
-        return Counter(self.cutter.clip(item, variant).shape for item in self.items for variant in range(variants))
+        return Counter(self.cutter.shape(item, variant) for item in self.items for variant in range(variants))
+
+    def _pooled(self, number: int, size: Size) -> Example:
+        visit, index = divmod(number, len(self.pool))
+        still = self.pool[index]
+        return cut_example(still, self.cutter.clip(still, visit % self.cutter.useful_variants, size))
 
     def require_items(self) -> None:
         if not self.items:
@@ -58,34 +95,53 @@ def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
 
 
 def load_dataset(
-    config: DataConfig, geometry: Geometry, conditions: Collection[str], cache: CacheFolder, team: Team = ALONE
+    config: DataConfig, geometry: Geometry, conditioning: ConditioningConfig, cache: CacheFolder, team: Team = ALONE
 ) -> Dataset:
-    """`conditions` names the active conditionings, which decide what a record must have."""
-    dataset = Dataset(Cutter(config, geometry))
-    listings = [_read(part) for part in config.datasets]
+    dataset = Dataset(Cutter(config, geometry), conditioning)
+    listings = [_read(part, conditioning) for part in config.datasets]
     if config.limit is not None:
         dataset.notes += _apply_limit(listings, config.limit, config.seed)
     for part, listing in zip(config.datasets, listings, strict=True):
         dataset.layouts.append(listing.layout)
         dataset.skipped += listing.skipped
-        dataset.notes += listing.notes
-        findings = scan(listing.records, scan_memo(cache, part), trust_manifest=part.trust_manifest, team=team)
+        dataset.notes += listing.notes + _unread_columns(listing, conditioning)
+        maker = ItemMaker(part, dataset.cutter, conditioning)
+        files = maker.files_of(listing.records)
+        findings = scan(files, scan_memo(cache, part), trust_manifest=part.trust_manifest, team=team)
         for record in listing.records:
-            for outcome in _items_of(record, findings[record.source], part, dataset.cutter, conditions):
-                if isinstance(outcome, Item):
-                    dataset.items.append(outcome)
-                else:
-                    dataset.skipped.append(Skip(str(record.source), outcome))
+            try:
+                dataset.items += maker.items_of(record, findings)
+            except Unusable as reason:
+                dataset.skipped.append(Skip(str(record.source), str(reason)))
+    if conditioning.stills and conditioning.stills.source == "pool" and dataset.items:
+        _pool_stills(dataset, config.seed)
     if config.held_out and dataset.items:
         _hold_out(dataset, config)
     return dataset
 
 
-def _read(dataset: DatasetConfig) -> Listing:
+def _read(dataset: DatasetConfig, conditioning: ConditioningConfig) -> Listing:
     columns = {str(role): name for role, name in dataset.columns.items()}
-    return read_dataset(
+    listing = read_dataset(
         dataset.require_path(), root=dataset.root, layout=dataset.layout, columns=columns, encoding=dataset.encoding
     )
+    if conditioning.references and (folder := conditioning.references.folder):
+        if not folder.is_dir():
+            raise ReeltrainError(f"conditioning.references.folder: {folder} is not a folder. Name one that is.")
+        if not dataset.require_path().is_relative_to(folder):  # references that lie among the clips are not clips
+            inside = os.path.join(folder, "")
+            listing.records = [record for record in listing.records if not record.source.path.startswith(inside)]
+            listing.skipped = [skip for skip in listing.skipped if not skip.path.startswith(inside)]
+    return listing
+
+
+def _unread_columns(listing: Listing, conditioning: ConditioningConfig) -> list[str]:
+    columns = {column for record in listing.records if record.extras for column in record.extras}
+    return [
+        f"The manifest's {column} column is not used. Set conditioning.{condition}=true to train with it."
+        for column, condition in _CONDITION_COLUMNS.items()
+        if column in columns and condition not in conditioning.active
+    ]
 
 
 def _apply_limit(listings: list[Listing], limit: int, seed: int) -> list[str]:
@@ -98,54 +154,15 @@ def _apply_limit(listings: list[Listing], limit: int, seed: int) -> list[str]:
     return [f"data.limit keeps {limit:,} of {total:,} records."]
 
 
-def _items_of(
-    record: Record, finding: Finding, part: DatasetConfig, cutter: Cutter, conditions: Collection[str]
-) -> Iterator[Item | str]:
-    """The record's items, or the reason why it has none."""
-    if isinstance(finding, str):
-        yield finding
-        return
-    captions = _captions(record, part.trigger, cutter.config.clean_captions)
-    repeats = part.repeats * (part.video_repeats if finding.info.frames > 1 else 1)
-    item = Item(record, finding.info, finding.digest, captions, repeats)
-    if reason := _lack(item, conditions) or _length_problem(item, cutter):
-        yield reason
-        return
-    yield item
-    yield from (replace(item, tile=tile) for tile in range(1, cutter.tiles(item)))
-
-
-def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:
-    captions = record.captions or ((record.label,) if record.label else ())
-    if clean:
-        captions = tuple(map(clean_caption, captions))
-    if not trigger:
-        return captions
-    has_trigger = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)").search
-    return tuple(text if has_trigger(text) else f"{trigger}, {text}".removesuffix(", ") for text in captions or ("",))
-
-
-def _lack(item: Item, conditions: Collection[str]) -> str | None:
-    if "text" in conditions and not item.captions:
-        return "it has no caption. Add a .txt file of the same name or fill its manifest row, or set data.trigger."
-    if "label" in conditions and item.record.label is None:
-        return "it has no class. Put it in a folder named after its class, or give its manifest a label column."
-    return None
-
-
-def _length_problem(item: Item, cutter: Cutter) -> str | None:
-    config, info = cutter.config, item.info
-    if item.length < 1:
-        return f"its range starts at frame {item.record.start_frame}, but ends at {item.end}. Correct the manifest."
-    if info.frames == 1:
-        return None
-    available = cutter.available(item)
-    needed = max(config.min_frames, cutter.frames if config.short_clips == "skip" else 1)
-    if available >= needed:
-        return None
-    rate = f" at {info.fps:.5g} fps" if info.fps else ""
-    remedy = "Lower data.min_frames" if available < config.min_frames else "Set data.short_clips=shorten or stretch"
-    return f"its {item.length} frames{rate} become {available} at the model's rate, and {needed} are needed. {remedy}."
+def _pool_stills(dataset: Dataset, seed: int) -> None:
+    stills = [item for item in dataset.items if item.length == 1 for _ in range(item.repeats)]
+    dataset.pool = [stills[index] for index in rng.generator(seed, "pool").permutation(len(stills))]
+    dataset.items = [item for item in dataset.items if item.length > 1]
+    if not (dataset.pool and dataset.items):
+        raise ReeltrainError(
+            f"conditioning.stills needs videos and a pool of images, and the data has {len(dataset.items)} and "
+            f"{len(stills)}. Add the others with data.more, or set conditioning.stills.source=clip."
+        )
 
 
 def _hold_out(dataset: Dataset, config: DataConfig) -> None:

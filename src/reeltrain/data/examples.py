@@ -6,7 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reeltrain import rng
+from reeltrain.data.buckets import Size
 from reeltrain.data.clips import Clip, Cutter, Item
+from reeltrain.data.pictures import Picture
 from reeltrain.interfaces.example import Example, Pixels
 from reeltrain.media.read import DECODER_VERSION
 
@@ -17,11 +20,41 @@ def to_pixels(frames: np.ndarray) -> Tensor:
 
 
 def example_of(cutter: Cutter, item: Item, variant: int) -> Example:
-    clip = cutter.clip(item, variant)
-    return Example(clip.shape, item.captions, item.record.label, _pixels(item, clip))
+    if not item.shots:
+        return cut_example(item, cutter.clip(item, variant), variant)
+    shots = tuple(map(cut_example, item.shots, cutter.shots(item, variant)))
+    return Example(cutter.shape(item, variant), label=item.record.label, variant=variant, shots=shots)
 
 
-def _pixels(item: Item, clip: Clip) -> Pixels:
+def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:
+    return Example(clip.shape, item.captions, item.record.label, clip_pixels(item, clip), variant)
+
+
+def reference_views(item: Item, variant: int, count: int, size: Size) -> tuple[tuple[Pixels, ...], ...]:
+    """Of an identity with more than `count` pictures, each variant takes the next ones of a seeded order."""
+    identities = []
+    for views in item.references:
+        if len(views) > count:
+            order = rng.generator(item.digest, "views").permutation(len(views))
+            views = tuple(views[order[(variant * count + place) % len(views)]] for place in range(count))
+        identities.append(tuple(picture_pixels(view, size) for view in views))
+    return tuple(identities)
+
+
+def own_stills(cutter: Cutter, item: Item, variant: int, count: int) -> tuple[Example, ...]:
+    """Frames spread evenly over the clip."""
+    clip, phase = cutter.clip(item, variant), cutter.draw(item, variant, "still")
+    window, shape = clip.window, clip.shape._replace(frames=1)
+    offsets = [window.offset + int((place + phase) * window.frames / count) for place in range(count)]
+    frames = [clip._replace(shape=shape, window=window._replace(offset=offset, frames=1)) for offset in offsets]
+    return tuple(cut_example(item, frame) for frame in frames)
+
+
+def picture_pixels(picture: Picture, size: Size) -> Pixels:
+    return Pixels(f"{picture.key} {DECODER_VERSION} letterbox {size}", lambda: to_pixels(picture.letterboxed(size)))
+
+
+def clip_pixels(item: Item, clip: Clip) -> Pixels:
     window = clip.window
     # A still is the same at any rate, and a clip of constant rate is the same whether it is cut by time or by count.
     timing = (window.step, window.by_time and not item.info.constant_rate) if item.length > 1 else ()

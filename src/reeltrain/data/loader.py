@@ -68,7 +68,8 @@ class Loader:
 
     def example(self, pick: Pick) -> Example:
         variant = pick.visit if self.variants is None else pick.visit % self.variants
-        return self.dataset.example(self.dataset.items[pick.item], variant)
+        turn = (pick.slot.step - 1) * pick.slot.count + pick.slot.index
+        return self.dataset.example(self.dataset.items[pick.item], variant, turn)
 
     def updates(self, steps: Iterable[int]) -> Generator[Update, None, None]:
         with closing(prefetch(self._begin_update, steps, self.workers)) as begun:

@@ -31,6 +31,10 @@ class Skip:
     reason: str
 
 
+class Unusable(Exception):
+    """Raised with the reason for a `Skip`."""
+
+
 @dataclass(slots=True)
 class Listing:
     """Everything found at one dataset path, in an order that depends on no file system."""

@@ -23,22 +23,24 @@ class SampleBuilder:
     drops: bool = True
     """Whether conditionings draw at random, as in training."""
 
-    def clip_encoding(self, example: Example) -> Encoding | None:
-        return Encoding(self.autoencoder, example.clip.key, example.clip.load) if example.clip else None
+    def clip_encodings(self, example: Example) -> list[Encoding]:
+        """One for each shot, so that the VAE blends none into the next."""
+        return [Encoding(self.autoencoder, part.clip.key, part.clip.load) for part in example.parts if part.clip]
 
     def encodings(self, example: Example, *, with_clip: bool = True) -> Iterator[Encoding]:
         for conditioning in self.conditionings:
             yield from conditioning.encode(example).values()
-        if with_clip and (clip := self.clip_encoding(example)):
-            yield clip
+        if with_clip:
+            yield from self.clip_encodings(example)
 
     def build(self, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
         """With no slot, as in sampling, nothing is drawn or dropped and the latents start as zeros."""
-        if slot is not None and (clip := self.clip_encoding(example)):
-            encoded = fetch(clip)
-            latents = self.autoencoder.latents(encoded, slot.generator("posterior") if "std" in encoded else None)
-        else:
+        if slot is None:
             latents = torch.zeros(self.geometry.channels, *self.geometry.latent_shape(example.shape))
+        else:
+            parts = [fetch(encoding) for encoding in self.clip_encodings(example)]
+            rng = slot.generator("posterior") if "std" in parts[0] else None
+            latents = torch.cat([self.autoencoder.latents(part, rng) for part in parts], dim=1)
         batch = Batch(latents[None], ids=(slot.index if slot else 0,))
         for conditioning in self.conditionings:
             results = _OnDemand(conditioning.encode(example), fetch)

@@ -17,6 +17,7 @@ _LONGEST_NAME_BYTES = 240
 
 def survey(dataset: Dataset, variants: int) -> dict[str, Any]:
     items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
+    items += [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
     buckets = sorted(dataset.buckets(variants).items(), key=lambda pair: (-pair[1], pair[0]))
     return {
         "items": [_describe(dataset.cutter, item, split) for item, split in items],
@@ -45,9 +46,18 @@ def _describe(cutter: Cutter, item: Item, split: str) -> dict[str, Any]:
         "repeats": item.repeats,
         "split": split,
         "resampled_frames": cutter.available(item),
-        "bucket": clip.shape._asdict(),
-        "notes": [*info.notes, *_treatment(cutter, item, clip)],
+        "bucket": cutter.shape(item, 0)._asdict(),
+        "notes": [*info.notes, *_conditions(cutter, item), *([] if item.shots else _treatment(cutter, item, clip))],
     }
+
+
+def _conditions(cutter: Cutter, item: Item) -> list[str]:
+    notes = []
+    if item.shots:
+        notes.append(f"shots of {', '.join(str(clip.shape.frames) for clip in cutter.shots(item, 0))} frames")
+    if item.references:
+        notes.append(f"references: {' + '.join(str(len(views)) for views in item.references)}")
+    return notes
 
 
 def _treatment(cutter: Cutter, item: Item, clip: Clip) -> list[str]:
@@ -86,7 +96,7 @@ def write_previews(dataset: Dataset, folder: Path) -> None:
     """Write each item's first frame as the model would see it. An item that does not decode becomes a skip."""
     taken: Counter[str] = Counter()
     broken = set()
-    items = dataset.items + dataset.held_out
+    items = dataset.items + dataset.held_out + list({id(item): item for item in dataset.pool}.values())
     with progress("Previewing", len(items)) as advance:
         for item in items:
             clip, source = dataset.cutter.clip(item, 0), item.record.source

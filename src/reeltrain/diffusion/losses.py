@@ -19,14 +19,14 @@ def squared_error(error: Tensor, outlier_cut: float | None) -> Tensor:
     return error.square() if outlier_cut is None else error.square() * (error.abs() <= outlier_cut)
 
 
-def blend_motion(loss: Tensor, error: Tensor, scored: Tensor | None, weight: float) -> Tensor:
+def blend_motion(loss: Tensor, error: Tensor, scored: Tensor | None, continuous: Tensor, weight: float) -> Tensor:
     """Mix in the squared error of frame differences, so that the masked mean is (1 - weight) loss + weight motion.
 
-    A sample with no two neighbouring scored frames, such as a still, keeps its plain loss.
+    Only scored frames of one shot are compared. A sample with no such pair, as a still, keeps its plain loss.
     """
     if scored is None:
         scored = torch.ones_like(error[:, :1], dtype=torch.bool)
-    pairs = scored[:, :, 1:] & scored[:, :, :-1]
+    pairs = scored[:, :, 1:] & scored[:, :, :-1] & continuous
     pair_count = pairs.sum(_CLIP_AXES, keepdim=True)
     motion = torch.where(pairs, error.diff(dim=2).square(), 0)
     motion = motion * (scored.sum(_CLIP_AXES, keepdim=True) / pair_count.clamp(min=1))

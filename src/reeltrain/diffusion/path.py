@@ -62,7 +62,7 @@ class GaussianPath(Objective):
         error = prediction[:, : noisy.shape[1]] - self.target(batch.latents, draw)
         loss = squared_error(error, self.config.outlier_cut)
         if self.config.motion_weight:
-            loss = blend_motion(loss, error, batch.scored, self.config.motion_weight)
+            loss = blend_motion(loss, error, batch.scored, batch.continuous, self.config.motion_weight)
         return loss * self.weight(draw.time)
 
     def clean_estimate(self, prediction: Tensor, noisy: Tensor, time: Tensor) -> Tensor:

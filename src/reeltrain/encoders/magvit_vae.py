@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from reeltrain.encoders.vae import PretrainedVae, VaeOptions
 from reeltrain.errors import ReeltrainError
@@ -41,21 +40,6 @@ class MagvitVae(PretrainedVae):
     def describes(config: dict[str, Any]) -> bool:
         """The original code ignores a config's class name, so only the blocks are sure to tell."""
         return _TEMPORAL_BLOCK in config.get("down_block_types", ())
-
-    @staticmethod
-    def resize_mask(mask: Tensor, latent_shape: tuple[int, ...]) -> Tensor:
-        """From [..., frames, height, width] to the last three sizes of `latent_shape`, neither inverted nor scaled.
-
-        As in the VAE, the first frame alone makes the first latent frame.
-        """
-        frames, height, width = latent_shape[-3:]
-        clips = mask.float().reshape(-1, 1, *mask.shape[-3:])
-        parts = [
-            functional.interpolate(part, (length, height, width), mode="trilinear", align_corners=False)
-            for part, length in ((clips[:, :, :1], 1), (clips[:, :, 1:], frames - 1))
-            if length
-        ]
-        return torch.cat(parts, dim=2).reshape(*mask.shape[:-3], frames, height, width)
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
         # diffusers' tiled encoder joins its tiles without removing their overlap, which displaces all but the first.

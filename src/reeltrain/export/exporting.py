@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
+import torch
+
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_pipeline
 from reeltrain.export.lora import file_metadata, write_lora
 from reeltrain.export.merging import transformer_weights
 from reeltrain.files import atomic_file
 from reeltrain.nn.precision import DTYPES
+from reeltrain.runs.experts import EXPERTS, lora_file
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
 
 
-def export_model(model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float) -> None:
+def export_model(model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float) -> list[Path]:
+    """Return what was written: two files for a model of which both experts were trained."""
     is_lora, dtype = bool(model.recipe.lora.rank), DTYPES[precision]
     format_name = format_name or ("diffusers" if is_lora else "original" if out.suffix == ".safetensors" else "model")
     if lora_strength != 1 and not is_lora:
@@ -23,11 +27,21 @@ def export_model(model: TrainedModel, out: Path, format_name: str | None, precis
                 f"--out: {out} already exists, and a model folder would replace it. Name a new folder."
             )
         write_pipeline(model, out, dtype, lora_strength)
-        return
+        return [out]
     if out.suffix != ".safetensors":
         raise ReeltrainError(
             f"--out: the {format_name} format is one file. Give {out} a name that ends in .safetensors."
         )
+    files = {out: model}
+    if model.other:
+        pair = zip(EXPERTS, (model, model.other), strict=True)
+        files = {out.with_name(f"{out.stem}_{lora_file(expert)}"): part for expert, part in pair}
+    for file, part in files.items():
+        _write_file(part, file, format_name, dtype, lora_strength)
+    return list(files)
+
+
+def _write_file(model: TrainedModel, out: Path, format_name: str, dtype: torch.dtype, lora_strength: float) -> None:
     if format_name != "original":
         write_lora(model, out, format_name, dtype, lora_strength)
         return

@@ -11,6 +11,7 @@ from reeltrain.export.merging import transformer_weights
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import atomic_folder, write_json
 from reeltrain.recipe.trees import Tree
+from reeltrain.runs.experts import EXPERTS, lora_file
 from reeltrain.runs.trained import LORA_FILE, TrainedModel
 from reeltrain.sampling.schedulers import build_scheduler
 
@@ -22,7 +23,11 @@ def write_final(model: TrainedModel, folder: Path) -> None:
         write_pipeline(model, folder)
         return
     with atomic_folder(folder) as partial:
-        write_lora(model, partial / LORA_FILE, "diffusers")
+        if model.other:  # diffusers and ComfyUI both read this format, and the pair is mostly used in ComfyUI
+            for expert, part in zip(EXPERTS, (model, model.other), strict=True):
+                write_lora(part, partial / lora_file(expert), "comfyui")
+        else:
+            write_lora(model, partial / LORA_FILE, "diffusers")
         write_json(partial / NOTES_FILE, _notes(model) | {"base": model.recipe.model.model_dump(mode="json")})
 
 
@@ -35,6 +40,10 @@ def write_pipeline(
     with atomic_folder(folder) as partial:
         index: dict[str, Any] = {"_class_name": family.pipeline_class, "_diffusers_version": version("diffusers")}
         index |= family.save_network(partial, weights, dtype)
+        if other := model.other:
+            index |= other.family.save_network(partial, transformer_weights(other, lora_strength), dtype)
+        elif stock := family.other_expert():
+            index |= stock.save_unchanged(partial, dtype)
         for encoder in family.encoders:
             entries = encoder.save(partial)
             index |= entries
@@ -50,6 +59,10 @@ def _notes(model: TrainedModel) -> Tree:
     """What diffusers' files have no place for, and a later run or sample needs."""
     recipe, text_encoder = model.recipe.to_dict(), model.family.text_encoder
     defaults = {section: recipe[section] for section in ("objective", "conditioning", "sampling")}
+    if model.family.time_range != (0.0, 1.0):  # each expert has its own
+        del defaults["objective"]["time_range"]
+    if references := defaults["conditioning"]["references"]:  # it belongs to the data
+        references["folder"] = None
     return {
         "format": "reeltrain-model",
         "version": NOTES_VERSION,

@@ -27,14 +27,16 @@ class ModelConfig(Section):
     """Replaces the second text encoder of a model that has two."""
     tokenizer_2: str | None = None
     """Replaces the second text encoder's tokenizer."""
+    image_encoder: str | None = None
+    """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model."""
     from_scratch: bool = False
     """Take the architecture and encoders of `name`, but start from random weights."""
     partial: bool = False
     """Accept weights that match the architecture only in part. The rest starts fresh, and is reported."""
     config: dict[str, Any] = Field(default={})
     """Overrides for the transformer's own config, such as `num_layers`."""
-    expert: Literal["high", "low"] | None = None
-    """Which of Wan 2.2's two experts to train: the one for high noise or for low."""
+    expert: Literal["high", "low", "both"] | None = None
+    """Which of Wan 2.2's two experts to train: the one for high noise (the default), for low, or both in turn."""
     text_length: Count | None = None
     """The number of text tokens that the model reads. The default is the family's."""
     text_encoder_precision: Literal["auto", "fp32", "bf16"] = "auto"

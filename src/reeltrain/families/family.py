@@ -14,6 +14,7 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.files import write_json
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import FrameInput, MaskInput
 from reeltrain.interfaces.encoder import Autoencoder, Encoder, TextEncoder
 from reeltrain.interfaces.geometry import Geometry
 from reeltrain.weights.location import Location
@@ -27,6 +28,8 @@ class Family(ABC):
     name: ClassVar[str]
     sizes: ClassVar[Collection[str]] = ()
     """Names of built-in sizes, for training from scratch."""
+    takes: ClassVar[Mapping[str, str]] = {}
+    """For each conditioning that some of the family's models take, those models, in words."""
     presets: Mapping[str, Sequence[str]]
     """Named patterns over layer names. "projections" is LoRA's default."""
 
@@ -43,6 +46,10 @@ class Family(ABC):
     """The keys of `conditioning` that this model can take."""
     required_conditions: frozenset[str] = frozenset()
     """Those that it cannot run without, besides its text or label."""
+    frame_input: FrameInput | None = None
+    """Set it along with "first_frame" in `conditions`."""
+    mask_input: MaskInput | None = None
+    """Set it along with "inpaint" in `conditions`."""
     classes = 0
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False
@@ -84,7 +91,8 @@ class Family(ABC):
 
     @property
     def encoders(self) -> list[Encoder]:
-        return [encoder for encoder in (self.text_encoder, self.autoencoder) if encoder is not None]
+        image_encoder = self.frame_input and self.frame_input.image_encoder
+        return [encoder for encoder in (self.text_encoder, self.autoencoder, image_encoder) if encoder is not None]
 
     def weight_files(self) -> list[Path]:
         return self.location.weight_files() if self.location and self.has_weights else []
@@ -123,6 +131,10 @@ class Family(ABC):
         write_json(pipeline / "transformer" / "config.json", self.network_config)
         write_weights(pipeline / "transformer", weights, dtype)
         return {"transformer": ["diffusers", self.network_config["_class_name"]]}
+
+    def save_unchanged(self, pipeline: Path, dtype: torch.dtype) -> dict[str, Any]:
+        """`save_network` for an expert that was not trained."""
+        return self.save_network(pipeline, self.pretrained_weights(), dtype)
 
     def require_match(self, role: str, found: int, expected: int) -> None:
         """Refuse an encoder whose output the network cannot take."""

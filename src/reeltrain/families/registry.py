@@ -1,5 +1,6 @@
 """Finding the family of a model."""
 
+from collections.abc import Collection
 from importlib.metadata import entry_points
 
 from reeltrain.errors import ReeltrainError, suggest
@@ -22,7 +23,12 @@ def families() -> list[type[Family]]:
     return [*_BUILT_IN, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP))]
 
 
-def open_family(config: ModelConfig) -> Family:
+def models_that_take(condition: str) -> list[str]:
+    return [family.takes[condition] for family in families() if condition in family.takes]
+
+
+def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family:
+    """A network that is trained from scratch is built to take `conditions`."""
     known = families()
     sizes = {size: family for family in known for size in family.sizes}
     if config.name not in sizes and "/" not in config.name and not is_local(config.name):
@@ -31,13 +37,15 @@ def open_family(config: ModelConfig) -> Family:
             f"model.name (--model): {problem}.{suggest(config.name, sizes)} Give a path, a hub id such as "
             f"Wan-AI/Wan2.1-T2V-1.3B-Diffusers, or a built-in size: {', '.join(sizes)}."
         )
-    source = ModelSource(config, sizes)
+    source = ModelSource(config, sizes, conditions)
     chosen = sizes.get(config.name) or next((family for family in known if family.recognises(source)), None)
     if chosen is None:
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
     family = chosen(source)
     if config.expert and family.time_range == (0.0, 1.0):
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
+    if config.image_encoder and not (family.frame_input and family.frame_input.image_encoder):
+        raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")
     return family
 
 

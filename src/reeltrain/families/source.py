@@ -23,8 +23,9 @@ NOTES_VERSION = 1
 class ModelSource:
     """A built-in size, a pipeline folder, a folder with only a transformer, or a single file of weights."""
 
-    def __init__(self, config: ModelConfig, sizes: Collection[str]) -> None:
+    def __init__(self, config: ModelConfig, sizes: Collection[str], conditions: Collection[str] = ()) -> None:
         self.config = config
+        self._conditions = conditions
         self.size = config.name if config.name in sizes else None
         self.root = (
             None if self.size else locate(config.name, "model.name", revision=config.revision, variant=config.variant)
@@ -36,6 +37,12 @@ class ModelSource:
         """What reeltrain left beside a model that it trained."""
         if self.root and self.notes:
             require_version(self.root.path / NOTES_FILE, self.notes.get("version"), NOTES_VERSION)
+
+    def learns(self, condition: str) -> bool:
+        """Whether the network is made for this conditioning: now, from scratch, or by the run that it came from."""
+        if self.size or self.config.from_scratch:
+            return condition in self._conditions
+        return self.notes.get("defaults", {}).get("conditioning", {}).get(condition) is not None
 
     def transformer(self, folder: str = "transformer") -> Location | None:
         """Where the weights are; None for a built-in size with none named."""

@@ -14,7 +14,7 @@ class Batch:
     latents: Tensor
     """The clean clips, [B, C, T, H, W]. When sampling, only the given positions mean anything."""
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
-    """What the conditionings tell the network, by name; each has the batch on its first axis."""
+    """What the conditionings tell the network, by name, with the batch first. One that is left out means zeros."""
     real: Tensor | None = None
     """False at padding, [B, 1, T, H, W]. None when nothing is padded."""
     given: Tensor | None = None
@@ -32,6 +32,16 @@ class Batch:
         if self.given is None:
             return self.real
         return ~self.given if self.real is None else self.real & ~self.given
+
+    @property
+    def continuous(self) -> Tensor:
+        """True between neighbouring latent frames of one shot, [B, 1, T - 1, 1, 1]."""
+        count, _, frames = self.latents.shape[:3]
+        shots = torch.zeros(count, frames, dtype=torch.long, device=self.latents.device)
+        if (own := self.inputs.get("frame_shot")) is not None:
+            shots[:, : own.shape[1]] = own
+        shots[:, frames - self.stills :] = -1 - torch.arange(self.stills, device=shots.device)
+        return (shots.diff() == 0)[:, None, :, None, None]
 
     def with_inputs(self, **inputs: Tensor) -> Self:
         return replace(self, inputs={**self.inputs, **inputs})
@@ -69,11 +79,16 @@ def collate(batches: Sequence[Batch]) -> Batch:
             ]
         )
 
+    def joined_input(name: str) -> Tensor:
+        some = next(batch.inputs[name] for batch in batches if name in batch.inputs)
+        blanks = [some.new_zeros(len(batch.latents), *[0] * (some.ndim - 1)) for batch in batches]
+        return concatenate_padded([batch.inputs.get(name, blank) for batch, blank in zip(batches, blanks, strict=True)])
+
     real, given = [batch.real for batch in batches], [batch.given for batch in batches]
     padded = len({batch.latents.shape[1:] for batch in batches}) > 1 or any(mask is not None for mask in real)
     return Batch(
         latents=concatenate_padded([batch.latents for batch in batches]),
-        inputs={name: concatenate_padded([batch.inputs[name] for batch in batches]) for name in batches[0].inputs},
+        inputs={name: joined_input(name) for name in dict.fromkeys(name for batch in batches for name in batch.inputs)},
         real=joined_mask(real, True) if padded else None,
         given=joined_mask(given, False) if any(mask is not None for mask in given) else None,
         ids=tuple(slot for batch in batches for slot in batch.ids),

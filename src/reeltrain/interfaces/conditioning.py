@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.encoder import Encoding, Tensors
+from reeltrain.interfaces.encoder import Encoder, Encoding, Tensors
 from reeltrain.interfaces.example import Example
 
 
@@ -23,3 +25,26 @@ class Conditioning(ABC):
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
         """Add the condition to a batch of one sample. Sampling passes no generator: nothing is then dropped."""
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        """What it shows the model when sampling, for people to look at: clips or stills, [3, T, H, W] in [-1, 1]."""
+        return []
+
+
+class FrameInput(NamedTuple):
+    """How a network takes the frames that a clip starts or ends with."""
+
+    in_channels: bool
+    """As extra channels. Otherwise the first latent frame is clean, and at time zero."""
+    image_encoder: Encoder | None = None
+    encodes_last: bool = False
+    """Whether the image encoder must see the last frame as well as the first."""
+
+
+class MaskInput(NamedTuple):
+    """How a network takes a masked clip."""
+
+    scale: float
+    """The value of the mask channel where the clip is known."""
+    noisy: bool
+    """Whether it was trained with noise on the known pixels."""

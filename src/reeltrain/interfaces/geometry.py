@@ -38,6 +38,8 @@ class Geometry:
     """The only (height, width) that a model with learned positions takes."""
     masks_padding: bool = False
     """Whether the network honours `Batch.real`, so that clips of different shapes can share a micro-batch."""
+    extra_frames: int = 0
+    """Latent frames that conditionings append to every clip."""
 
     @property
     def side_multiples(self) -> tuple[int, int]:
@@ -69,4 +71,5 @@ class Geometry:
         return Shape(*(-(-cells // patch) for cells, patch in zip(self.latent_shape(shape), self.patch, strict=True)))
 
     def tokens(self, shape: Shape) -> int:
-        return self.token_grid(shape).volume
+        frames, rows, columns = self.token_grid(shape)
+        return (frames + self.extra_frames) * rows * columns

@@ -1,12 +1,13 @@
 """Rotary positions (Su et al. 2021) on a grid of time, row and column."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _BASE = 10_000.0
+_CACHED_GRIDS = 4
 
 
 class Rotary(NamedTuple):
@@ -14,6 +15,20 @@ class Rotary(NamedTuple):
 
     cos: Tensor
     sin: Tensor
+
+
+class RotaryCache:
+    """The tables of the last few grids. A table of a long clip takes tens of megabytes, so not all are kept."""
+
+    def __init__(self) -> None:
+        self._tables: dict[tuple[tuple[int, ...], torch.device], Rotary] = {}
+
+    def get(self, grid: Sequence[int], device: torch.device, make: Callable[[], Rotary]) -> Rotary:
+        key = (tuple(grid), device)
+        self._tables[key] = self._tables.pop(key) if key in self._tables else make()
+        if len(self._tables) > _CACHED_GRIDS:
+            del self._tables[next(iter(self._tables))]
+        return self._tables[key]
 
 
 def grid_positions(axes: Sequence[Tensor]) -> Tensor:

@@ -20,7 +20,9 @@ _FIXED = (
 # Exceptions. A model may move, because its weights are compared by content.
 _FREE = (
     *(f"model.{role}" for role in ("name", "revision", "variant", "transformer", "vae", "text_encoder", "tokenizer")),
-    *(f"model.{role}" for role in ("text_encoder_2", "tokenizer_2")),
+    *(f"model.{role}" for role in ("text_encoder_2", "tokenizer_2", "image_encoder")),
+    "conditioning.references.folder",
+    "conditioning.inpaint.sampling_noise",
     *(f"model.{key}" for key in ("vae_tiling", "vae_precision", "vae_frames_per_pass", "text_encoder_precision")),
     *(f"data.{key}" for key in ("path", "root", "more", "layout", "encoding", "workers", "allow_changes")),
 )

@@ -4,6 +4,7 @@ from reeltrain.data.clips import Cutter
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
+from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.schema import Recipe
 from reeltrain.section import Section
 
@@ -12,7 +13,7 @@ def _changed(section: Section, *keys: str) -> bool:
     return any(getattr(section, key) != type(section).model_fields[key].default for key in keys)
 
 
-def _refuse(*rules: tuple[object, str]) -> None:
+def refuse(*rules: tuple[object, str]) -> None:
     if messages := [message for broken, message in rules if broken]:
         raise ReeltrainError("\n".join(messages))
 
@@ -20,7 +21,7 @@ def _refuse(*rules: tuple[object, str]) -> None:
 def check_alone(recipe: Recipe) -> None:
     data, lora, train, optimizer = recipe.data, recipe.lora, recipe.train, recipe.optimizer
     recipe.objective.refuse_senseless()
-    _refuse(
+    refuse(
         (
             data.fps and data.stride,
             "data.fps and data.stride both set the frame rate. Keep one, and set the other to null.",
@@ -65,22 +66,8 @@ def check_alone(recipe: Recipe) -> None:
 def check_against_family(recipe: Recipe, family: Family) -> None:
     name, geometry, objective = recipe.model.name, family.geometry, recipe.objective
     low, high = family.time_range
-    _refuse(
-        *(
-            (condition not in family.conditions, f"conditioning.{condition}: {name} cannot take it. Remove the key.")
-            for condition in recipe.conditioning.active
-        ),
-        *(
-            (
-                condition in family.conditions and condition not in recipe.conditioning.active,
-                f"{name} needs conditioning.{condition}. To train without it, set conditioning.{condition}.dropout=1.",
-            )
-            for condition in ("text", "label")
-        ),
-        *(
-            (True, f"{name} needs the {condition} conditioning, which reeltrain lacks. Name a text-to-video model.")
-            for condition in family.required_conditions - set(recipe.conditioning.active)
-        ),
+    _check_conditions(recipe, family)
+    refuse(
         (
             recipe.lora.rank and not family.has_weights,
             f"lora.rank is {recipe.lora.rank}, but {name} starts from random weights, which a LoRA cannot make "
@@ -112,6 +99,37 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             geometry.fixed_size and recipe.data.resolution not in (None, geometry.fixed_size, geometry.fixed_size[0]),
             f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key, or "
             "from scratch set the size in model.config.",
+        ),
+    )
+
+
+def _check_conditions(recipe: Recipe, family: Family) -> None:
+    name, config, frame_input = recipe.model.name, recipe.conditioning, family.frame_input
+    for condition in config.active:
+        if condition not in family.conditions:
+            able = "; ".join(models_that_take(condition))
+            raise ReeltrainError(f"conditioning.{condition}: {name} cannot take it. Remove it, or use one of: {able}.")
+    needed = family.required_conditions | (family.conditions & {"text", "label"})
+    refuse(
+        *(
+            (True, f"{name} needs conditioning.{key}. To train without it, set conditioning.{key}.dropout=1.")
+            for key in sorted(needed - set(config.active))
+        ),
+        (
+            config.first_frame and config.first_frame.last and frame_input and not frame_input.in_channels,
+            f"conditioning.first_frame.last: {name} takes a first frame only. Remove the key, or name an I2V model.",
+        ),
+        (
+            config.first_frame and config.first_frame.last < 1 and frame_input and frame_input.encodes_last,
+            f"conditioning.first_frame.last: {name} always sees the last frame. Remove the key.",
+        ),
+        (
+            recipe.lora.text_encoder and (config.shots or config.stills),
+            "lora.text_encoder cannot be combined with conditioning.shots or conditioning.stills. Remove one.",
+        ),
+        (
+            recipe.sampling.reference_guidance is not None and not config.references,
+            "sampling.reference_guidance has no effect without conditioning.references. Remove it.",
         ),
     )
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
@@ -21,7 +21,16 @@ _RIVALS = (
     ("data.fps", "data.stride"),
     ("data.resolution", "data.resolutions", "data.max_pixels"),
 )
-_COMPONENTS = ("name", "transformer", "vae", "text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
+_COMPONENTS = (
+    "name",
+    "transformer",
+    "vae",
+    "text_encoder",
+    "tokenizer",
+    "text_encoder_2",
+    "tokenizer_2",
+    "image_encoder",
+)
 _LORA_RANK = 32
 _FINE_TUNING_LR = 1e-5
 
@@ -37,7 +46,8 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     model = ModelConfig(**given.get("model", {}))
     if model.name == settled.get("model", {}).get("name"):
         model.revision = model.revision or settled["model"].get("revision")
-    family = open_family(model)
+    wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
+    family = open_family(model, [name for name, keys in wanted.items() if keys is not None])
     defaults = merge(_general_defaults(recipe, family), family.defaults(), family.source.notes.get("defaults", {}))
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
@@ -79,7 +89,9 @@ def _general_defaults(recipe: Recipe, family: Family) -> Tree:
         rank = recipe.lora.rank
     defaults: Tree = {
         "lora": {"rank": rank, "text_encoder": any(name.startswith(("text_encoder", "lora_te")) for name in stored)},
-        "conditioning": {name: {} for name in ("text", "label") if name in family.conditions},
+        "conditioning": {
+            name: {} for name in (family.conditions & {"text", "label", "inpaint"}) | family.required_conditions
+        },
     }
     if not family.has_weights:
         defaults["ema"] = {"decay": 0.999}
@@ -114,14 +126,16 @@ def _drop_inapplicable(name: str, section: Section, given: Tree) -> None:
 
 
 def _make_paths_absolute(section: Section) -> None:
+    def absolute(value: Any) -> Any:
+        if isinstance(value, Section):
+            _make_paths_absolute(value)
+        if isinstance(value, list):
+            return [absolute(entry) for entry in value]
+        return value.absolute() if isinstance(value, Path) else value
+
     for name, value in section:
-        if isinstance(value, Path):
-            setattr(section, name, value.absolute())
-        elif isinstance(value, list) and value and isinstance(value[0], Path):
-            setattr(section, name, [path.absolute() for path in value])
-        for child in value if isinstance(value, list) else [value]:
-            if isinstance(child, Section):
-                _make_paths_absolute(child)
+        if (changed := absolute(value)) != value:
+            setattr(section, name, changed)
 
 
 def _pinned(model: ModelConfig, family: Family) -> ModelConfig:

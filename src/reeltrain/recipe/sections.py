@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field
 
 from reeltrain.data.config import Side
+from reeltrain.recipe.prompts import Prompt
 from reeltrain.section import Count, Natural, NonNegative, Positive, Section, Switch, Texts, UserPath
 
 
@@ -60,7 +61,9 @@ class SamplingConfig(Section):
     steps: Count = 30
     """Denoising steps."""
     guidance: NonNegative = 5.0
-    """Classifier-free guidance; 1 turns it off."""
+    """Classifier-free guidance towards the prompt or label; 1 turns it off."""
+    reference_guidance: NonNegative | None = None
+    """Guidance towards the references. The default is `guidance`; another value costs a third pass."""
     negative_prompt: str = ""
     """What guidance steers away from."""
     scheduler: Literal["auto", "euler", "unipc", "dpm", "ddim", "ddpm"] = "auto"
@@ -77,20 +80,6 @@ class SamplingConfig(Section):
     """The rate written into the file."""
 
 
-class Prompt(Section):
-    """One video to make. A plain string is short for `{prompt: ...}`."""
-
-    prompt: str | None = None
-    """The text."""
-    label: str | None = None
-    """The class, by name or number."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _from_text(cls, value: Any) -> Any:
-        return {"prompt": value} if isinstance(value, str) else value
-
-
 def _as_prompts(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
@@ -99,7 +88,11 @@ class ValidationConfig(Section):
     """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
     prompts: Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)] = None
-    """The default is the first item's caption. `[]` makes no samples."""
+    """With no items either, the default is the first item: its caption, or all its conditions. `[]` is none."""
+    items: Texts = Field(default=[])
+    """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
+    held_out: Natural = 0
+    """How many held-out items are sampled in the same way."""
     every: Count = 250
     """Steps between validations."""
     every_epochs: Count | None = None

@@ -1,6 +1,11 @@
 """The objects that a resolved recipe describes, for training and sampling alike."""
 
+from reeltrain.conditioning.first_frame import FirstFrame
+from reeltrain.conditioning.inpaint import Inpaint
 from reeltrain.conditioning.label import Label
+from reeltrain.conditioning.references import References
+from reeltrain.conditioning.shots import Shots
+from reeltrain.conditioning.stills import Stills
 from reeltrain.conditioning.text import Text
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
@@ -9,10 +14,22 @@ from reeltrain.recipe.schema import Recipe
 
 
 def sample_builder(recipe: Recipe, family: Family) -> SampleBuilder:
-    config = recipe.conditioning
-    conditionings: list[Conditioning] = []
+    config, autoencoder = recipe.conditioning, family.autoencoder
+    captioners: list[Conditioning] = []
     if config.text and family.text_encoder:
-        conditionings.append(Text(config.text, family.text_encoder, encoder_is_trained=recipe.lora.text_encoder))
+        captioners.append(Text(config.text, family.text_encoder, encoder_is_trained=recipe.lora.text_encoder))
     if config.label:
-        conditionings.append(Label(config.label, family.classes))
-    return SampleBuilder(family.geometry, family.autoencoder, conditionings)
+        captioners.append(Label(config.label, family.classes))
+    conditionings = list(captioners)
+    if config.first_frame and family.frame_input:
+        conditionings.append(FirstFrame(config.first_frame, autoencoder, family.frame_input))
+    if config.inpaint and family.mask_input:
+        conditionings.append(Inpaint(config.inpaint, autoencoder, family.mask_input))
+    if config.shots:
+        conditionings.append(Shots(config.shots, family.geometry))
+    # Those that append frames come last.
+    if config.references:
+        conditionings.append(References(config.references, autoencoder, family.geometry))
+    if config.stills:
+        conditionings.append(Stills(config.stills, autoencoder, captioners))
+    return SampleBuilder(family.geometry, autoencoder, conditionings)

@@ -11,26 +11,29 @@ import xxhash
 
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
-from reeltrain.files import atomic_file
+from reeltrain.files import atomic_file, digest_of
 from reeltrain.interfaces.geometry import Shape
 from reeltrain.runs.folder import RunFolder
 
 
 def _facts(item: Item) -> tuple[Any, ...]:
-    return item.digest, item.record.start_frame, item.end, item.tile, item.repeats, item.record.label, item.captions
+    cut = item.record.start_frame, item.end, item.tile, item.repeats
+    references = [[view.key for view in views] for views in item.references]
+    conditions = [digest_of(references, [_facts(shot) for shot in item.shots])] if references or item.shots else []
+    return item.digest, *cut, *conditions, item.record.label, item.captions
 
 
 def fingerprint(dataset: Dataset) -> str:
     """Of the items' content and order, but not of their paths, so that the data may move."""
     digest = xxhash.xxh3_128()
-    for item in dataset.items:
+    for item in dataset.items + dataset.pool:
         digest.update(ascii(_facts(item)).encode())
     return digest.hexdigest()
 
 
 def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
     root = f"{dataset.cutter.config.path}{os.sep}"
-    for item in dataset.items:
+    for item in dataset.items + dataset.pool:
         content, *cut, label, captions = _facts(item)
         path = str(item.record.source).removeprefix(root)
         yield {"path": path, "content": content, "cut": cut, "label": label, "captions": list(captions)}

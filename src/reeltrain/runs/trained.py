@@ -1,6 +1,6 @@
 """A model as a user names it: a run, a checkpoint, a `final/` folder, or a base model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,6 +14,7 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.experts import EXPERTS, holds_experts, lora_file
 from reeltrain.runs.folder import RunFolder, find_checkpoint
 from reeltrain.weights.reading import Weights
 
@@ -27,6 +28,8 @@ class TrainedModel:
     weights: Weights | None = None
     """What training changed. None for a base model, or one whose LoRA is in `lora.init_from`."""
     step: int | None = None
+    other: "TrainedModel | None" = None
+    """Where both experts were trained, this is the high-noise one, and `other` the low-noise one."""
 
     @classmethod
     def of_checkpoint(
@@ -43,6 +46,14 @@ class TrainedModel:
         cls, name: str | Path, *, ema: bool | None = None, lora: Path | None = None, overrides: Tree | None = None
     ) -> "TrainedModel":
         path, overrides = Path(name).expanduser(), overrides or {}
+        if holds_experts(path):
+            if missing := [expert for expert in EXPERTS if not RunFolder(path / expert).steps()]:
+                raise ReeltrainError(
+                    f"{path} has no checkpoint of its {missing[0]}-noise expert yet. Wait for one, or name one "
+                    f"expert's run, such as {path / EXPERTS[0]}."
+                )
+            high, low = (cls.open(path / expert, ema=ema, lora=lora, overrides=overrides) for expert in EXPERTS)
+            return replace(high, other=low)
         run = RunFolder(path)
         if checkpoint := find_checkpoint(path, "weights", "ema"):
             if lora is not None:
@@ -56,16 +67,15 @@ class TrainedModel:
             raise ReeltrainError(
                 f"{name} holds one set of weights. To choose EMA or raw ones, name a run or checkpoint."
             )
-        base = _base_of(run.final if run.exists else path, str(run.final if run.exists else name))
-        if lora is not None:
-            if "lora" in base:
-                raise ReeltrainError(f"{path} already holds a LoRA. Name its base model to use {lora} instead.")
-            base["lora"] = {"init_from": str(lora)}
-        base.setdefault("lora", {"rank": 0})
-        recipe, family = resolve(Recipe.from_dict(merge(base, overrides)))
-        if not family.has_weights:
+        bases = _loras_in(run.final if run.exists else path)
+        if bases and lora is not None:
+            raise ReeltrainError(f"{path} already holds a LoRA. Name its base model to use {lora} instead.")
+        adapter: Tree = {"rank": 0} if lora is None else {"init_from": str(lora)}
+        bases = bases or [{"model": {"name": str(run.final if run.exists else name)}, "lora": adapter}]
+        own, *others = (cls(*resolve(Recipe.from_dict(merge(base, overrides)))) for base in bases)
+        if not own.family.has_weights:
             raise ReeltrainError(f"{name} has no weights until it is trained. Train it, and name the run folder.")
-        return cls(recipe, family)
+        return replace(own, other=others[0]) if others else own
 
     def skeleton(self, dtype: torch.dtype) -> tuple[Denoiser, Weights]:
         """The denoiser on the meta device, and a value for each of its weights."""
@@ -84,9 +94,16 @@ class TrainedModel:
         return denoiser
 
 
-def _base_of(folder: Path, name: str) -> Tree:
-    if not (folder / LORA_FILE).is_file() or not (folder / NOTES_FILE).is_file():
-        return {"model": {"name": name}}
+def _loras_in(folder: Path) -> list[Tree]:
+    """A recipe for the LoRA of a `final/` folder, or for each of its two experts' LoRAs."""
+    files = {expert: folder / lora_file(expert) for expert in EXPERTS}
+    found = {"": folder / LORA_FILE} if (folder / LORA_FILE).is_file() else files
+    if not all(file.is_file() for file in (*found.values(), folder / NOTES_FILE)):
+        return []
     notes = read_json(folder / NOTES_FILE)
     require_version(folder / NOTES_FILE, notes.get("version"), NOTES_VERSION)
-    return {**notes["defaults"], "model": notes["base"], "lora": {"init_from": str(folder / LORA_FILE)}}
+    base = notes["base"]
+    return [
+        {**notes["defaults"], "model": base | {"expert": expert or base["expert"]}, "lora": {"init_from": str(file)}}
+        for expert, file in found.items()
+    ]

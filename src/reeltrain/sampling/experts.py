@@ -14,8 +14,13 @@ _CPU = torch.device("cpu")
 
 
 @contextmanager
-def predictor(own: Denoiser, device: torch.device, other: Denoiser | None = None) -> Iterator[Predict]:
-    """Only one expert is on the device at a time. The other is the model's stock one, unless it is given."""
+def predictor(
+    own: Denoiser, device: torch.device, other: Denoiser | None = None, *, own_stays: bool = False
+) -> Iterator[Predict]:
+    """Only one expert is on the device at a time. The other is the model's stock one, unless it is given.
+
+    Sharded weights cannot be moved, and take only a part of the device, so for them `own_stays`.
+    """
     other_family = own.family.other_expert()
     low, high = own.family.time_range
     current = own
@@ -23,8 +28,10 @@ def predictor(own: Denoiser, device: torch.device, other: Denoiser | None = None
     def use(denoiser: Denoiser) -> None:
         nonlocal current
         if denoiser is not current:
-            current.to(_CPU)
-            current = denoiser.to(device)
+            for expert, place in ((current, _CPU), (denoiser, device)):
+                if not (expert is own and own_stays):
+                    expert.to(place)
+            current = denoiser
 
     def predict(noisy: Tensor, time: float, batch: Batch) -> Tensor:
         nonlocal other

@@ -1,9 +1,10 @@
 """`reeltrain.load(...).sample(...)`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,16 +20,16 @@ from reeltrain.planning.memory import needs_tiling
 from reeltrain.progress import progress
 from reeltrain.recipe.checks import check_against_family
 from reeltrain.recipe.parsing import parse_override
+from reeltrain.recipe.prompts import Prompt
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Prompt
-from reeltrain.recipe.trees import merge
+from reeltrain.recipe.trees import Tree, merge
 from reeltrain.recipe.wiring import sample_builder
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.denoise import denoise
 from reeltrain.sampling.experts import predictor
-from reeltrain.sampling.requests import Term, guidance_terms, sampling_fps, sampling_shape
+from reeltrain.sampling.requests import Term, guidance_terms, requested_example, sampling_fps
 from reeltrain.sampling.schedulers import build_scheduler
-from reeltrain.sampling.video import Video, decode_video
+from reeltrain.sampling.video import Video, decode_frames
 
 
 def load(
@@ -56,27 +57,43 @@ class Model:
         *,
         label: str | int | None = None,
         negative_prompt: str | None = None,
+        image: str | Path | None = None,
+        last_image: str | Path | None = None,
+        video: str | Path | None = None,
+        mask: str | Path | None = None,
+        references: Sequence[str | Path | Sequence[str | Path]] = (),
+        shots: Sequence[str | Mapping[str, Any]] = (),
         seed: int = 0,
         steps: int | None = None,
         guidance: float | None = None,
+        reference_guidance: float | None = None,
         frames: int | None = None,
         height: int | None = None,
         width: int | None = None,
         fps: float | None = None,
         lora_strength: float = 1.0,
     ) -> Video:
-        """Make one video. What is left out comes from the recipe's `sampling` section."""
+        """Make one video. What is left out comes from the recipe's `sampling` section.
+
+        The conditions mean what they do in an entry of `validation.prompts`.
+        """
         asked = {"negative_prompt": negative_prompt, "steps": steps, "guidance": guidance}
         asked |= {"frames": frames, "height": height, "width": width, "fps": fps}
+        asked |= {"reference_guidance": reference_guidance}
         sampling = {key: value for key, value in asked.items() if value is not None}
-        recipe = Recipe.from_dict(merge(self._trained.recipe.to_dict(), {"sampling": sampling}))
+        request: Tree = {"prompt": prompt, "label": None if label is None else str(label), "shots": shots}
+        request |= {"image": image, "last_image": last_image, "video": video, "mask": mask, "references": references}
+        changes: Tree = {"sampling": sampling, "validation": {"prompts": [request]}}
+        if image and self._family.frame_input:  # TI2V takes one whether or not the recipe trains with it
+            changes["conditioning"] = {"first_frame": {}}
+        recipe = Recipe.from_dict(merge(self._trained.recipe.to_dict(), changes))
         check_against_family(recipe, self._family)
         if lora_strength != 1 and not recipe.lora.rank:
             raise ReeltrainError("A LoRA strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
         if not 0 <= seed < 2**63:
             raise ReeltrainError(f"The seed cannot be {seed}. Give a whole number from 0 to 2^63 - 1.")
-        shape = sampling_shape(recipe, self._family.geometry)
-        terms = guidance_terms(recipe, Prompt(prompt=prompt, label=None if label is None else str(label)), shape)
+        example = requested_example(recipe, self._family, Prompt(**request))
+        terms, shape = guidance_terms(recipe, example), example.shape
         scheduler = build_scheduler(recipe, self._family)
 
         autoencoder, tiling = self._family.autoencoder, recipe.model.vae_tiling
@@ -84,19 +101,20 @@ class Model:
             needs_tiling(autoencoder, shape, device_memory(self._device)) if tiling == "auto" else tiling
         )
         batches = self._conditions(recipe, terms)
-        set_strength(self._denoiser, lora_strength)
+        own, other = self._denoisers
+        for denoiser in filter(None, (own, other)):
+            set_strength(denoiser, lora_strength)
         objective, count = build_objective(recipe.objective), recipe.sampling.steps
-        with predictor(self._denoiser, self._device) as predict, progress("Sampling", count) as advance:
+        with predictor(own, self._device, other) as predict, progress("Sampling", count) as advance:
             latents = denoise(predict, objective, scheduler, batches, count, seed, advance)
         with self._visiting(autoencoder):
-            return decode_video(autoencoder, latents, sampling_fps(recipe))
+            return Video(decode_frames(self._family, latents, example), sampling_fps(recipe))
 
     @cached_property
-    def _denoiser(self) -> Denoiser:
-        precision = self._trained.recipe.train.precision
-        return self._trained.load(
-            self._device, DTYPES[best_precision(self._device) if precision == "auto" else precision]
-        )
+    def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
+        precision, other = self._trained.recipe.train.precision, self._trained.other
+        dtype = DTYPES[best_precision(self._device) if precision == "auto" else precision]
+        return self._trained.load(self._device, dtype), other and other.load(torch.device("cpu"), dtype)
 
     def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
         builder = sample_builder(recipe, self._family)

@@ -5,11 +5,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from reeltrain.data.buckets import frame_size
+from reeltrain.data.shots import share_out
 from reeltrain.errors import ReeltrainError
-from reeltrain.interfaces.example import Example
+from reeltrain.families.family import Family
+from reeltrain.interfaces.example import Example, Known
 from reeltrain.interfaces.geometry import Geometry, Shape
+from reeltrain.recipe.prompts import Prompt, ShotPrompt
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Prompt
+from reeltrain.sampling import inputs
+from reeltrain.sampling.refusals import require_usable
 
 logger = logging.getLogger(__name__)
 
@@ -24,9 +28,10 @@ class Term(NamedTuple):
     example: Example
 
 
-def sampling_shape(recipe: Recipe, geometry: Geometry) -> Shape:
+def sampling_shape(recipe: Recipe, geometry: Geometry, own_size: tuple[int, int] = _WIDESCREEN) -> Shape:
+    """A model that no run has given a size follows `own_size`, as its training would."""
     sampling, data = recipe.sampling, recipe.data
-    height, width = frame_size(geometry, _WIDESCREEN, None, data.resolution, data.max_pixels)
+    height, width = frame_size(geometry, own_size, None, data.resolution, data.max_pixels)
     asked = Shape(
         sampling.frames or geometry.legal_frames(data.frames), sampling.height or height, sampling.width or width
     )
@@ -40,27 +45,66 @@ def sampling_fps(recipe: Recipe) -> float:
     return recipe.sampling.fps or recipe.data.fps or _DEFAULT_FPS
 
 
-def guidance_terms(recipe: Recipe, prompt: Prompt, shape: Shape) -> list[Term]:
-    """The first term is the request itself."""
-    sampling, active = recipe.sampling, recipe.conditioning.active
-    _refuse_unusable(prompt, active, sampling.negative_prompt)
-    wanted = Example(shape, (prompt.prompt or "",), prompt.label)
-    unwanted = replace(wanted, captions=(sampling.negative_prompt,), label=None)
+def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example:
+    require_usable(prompt, recipe, family)
+    shape = _shape_for(prompt, recipe, family.geometry)
+    parts = [Example(shape, (prompt.prompt or "",), prompt.label)]
+    if prompt.shots:
+        parts = _shots(prompt.shots, shape, family.geometry)
+        latent_frames = sum(family.geometry.latent_shape(part.shape).frames for part in parts)
+        shape = shape._replace(frames=family.geometry.pixel_frames(latent_frames))
+
+    first, last = (
+        inputs.fitted(path, shape._replace(frames=1), recipe.data) if path else None
+        for path in (prompt.image, prompt.last_image)
+    )
+    video, mask = (inputs.fitted(path, shape, recipe.data) if path else None for path in (prompt.video, prompt.mask))
+    for number, part in enumerate(parts):
+        ends = first if number == 0 else None, last if number == len(parts) - 1 else None
+        parts[number] = replace(part, clip=inputs.composed(part.shape, video, *ends))
+    config = recipe.conditioning.references
+    return replace(
+        parts[0] if len(parts) == 1 else Example(shape, shots=tuple(parts)),
+        known=Known(first is not None, last is not None, mask),
+        references=inputs.references(prompt.references, config, shape) if config else (),
+    )
+
+
+def guidance_terms(recipe: Recipe, wanted: Example) -> list[Term]:
+    """The first term is the request itself. Text and references each pull away from the prediction without them."""
+    sampling = recipe.sampling
     if sampling.guidance == 1 and sampling.negative_prompt:
         raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
-    if sampling.guidance == 1 or wanted == unwanted:
-        return [Term(1.0, wanted)]
-    return [Term(sampling.guidance, wanted), Term(1 - sampling.guidance, unwanted)]
+    bare = replace(wanted, references=())
+    negatives = tuple(replace(part, captions=(sampling.negative_prompt,), label=None) for part in bare.parts)
+    unwanted = replace(bare, shots=negatives) if bare.shots else negatives[0]
+    of_references = sampling.guidance if sampling.reference_guidance is None else sampling.reference_guidance
+    weights = {wanted: of_references}
+    for example, weight in ((bare, sampling.guidance - of_references), (unwanted, 1 - sampling.guidance)):
+        weights[example] = weights.get(example, 0.0) + weight
+    return [Term(weight, example) for example, weight in weights.items() if weight or example is wanted]
 
 
-def _refuse_unusable(prompt: Prompt, active: list[str], negative_prompt: str) -> None:
-    if (prompt.prompt or negative_prompt) and "text" not in active:
-        raise ReeltrainError(
-            "This model takes no text. Leave out the prompt" + (", and give a label." if "label" in active else ".")
-        )
-    if prompt.label is not None and "label" not in active:
-        raise ReeltrainError(
-            "This model has no classes. Leave out the label" + (", and give a prompt." if "text" in active else ".")
-        )
-    if prompt.prompt is None and "text" in active:
-        raise ReeltrainError('This model needs a prompt. Give one (--prompt), or "" for none.')
+def _shape_for(prompt: Prompt, recipe: Recipe, geometry: Geometry) -> Shape:
+    path = prompt.video or prompt.image or prompt.last_image
+    if path is None:
+        return sampling_shape(recipe, geometry)
+    item = inputs.open_item(path)
+    shape = sampling_shape(recipe, geometry, (item.info.height, item.info.width))
+    if prompt.video and item.length > 1 and (length := inputs.video_length(item, recipe.data)) < shape.frames:
+        shape = shape._replace(frames=geometry.legal_frames(length))
+        logger.warning("%s gives %d frames at the model's rate, so the sample has %d.", path, length, shape.frames)
+    return shape
+
+
+def _shots(shots: list[ShotPrompt], whole: Shape, geometry: Geometry) -> list[Example]:
+    """Those with no length of their own share what the others leave."""
+    lengths = [shot.frames and geometry.latent_shape(whole._replace(frames=shot.frames)).frames for shot in shots]
+    left, free = geometry.latent_shape(whole).frames - sum(filter(None, lengths)), lengths.count(None)
+    if free and left < free:
+        raise ReeltrainError(f"{whole.frames} frames are too few for these shots. Give more, or each shot's frames.")
+    shares = iter(share_out(left, [left] * free))
+    frames = [geometry.pixel_frames(length or next(shares)) for length in lengths]
+    if any(shot.frames not in (None, count) for shot, count in zip(shots, frames, strict=True)):
+        logger.warning("Cuts fall between latent frames, so the shots get %s frames.", ", ".join(map(str, frames)))
+    return [Example(whole._replace(frames=count), (shot.prompt,)) for shot, count in zip(shots, frames, strict=True)]

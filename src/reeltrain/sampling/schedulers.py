@@ -6,6 +6,7 @@ from typing import Any
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
+from reeltrain.interfaces.geometry import UNIT
 from reeltrain.recipe.schema import Recipe
 
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
@@ -44,6 +45,8 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
     settings = (
         own | build_objective(objective).scheduler_config() | ({"shift": shift, "flow_shift": shift} if is_flow else {})
     )
+    if family.autoencoder.stride == UNIT:  # pixels have a known range, and latents do not
+        settings["clip_sample"] = True
     if name != _CLASSES["ddpm"]:
         settings.pop("variance_type", None)
     accepted = inspect.signature(scheduler_class.__init__).parameters

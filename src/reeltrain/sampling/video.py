@@ -3,10 +3,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.interfaces.encoder import Autoencoder, to_bytes
+from reeltrain.families.family import Family
+from reeltrain.interfaces.encoder import to_bytes
+from reeltrain.interfaces.example import Example
 from reeltrain.media.write import write_video
 
 
@@ -24,9 +27,18 @@ class Video:
         return np.array(self.frames, dtype=dtype, copy=copy)
 
 
-def decode_video(autoencoder: Autoencoder, latents: Tensor, fps: float) -> Video:
-    """The autoencoder must be loaded."""
-    pixels = autoencoder.decode(latents[0])
+def decode_frames(family: Family, latents: Tensor, example: Example) -> np.ndarray:
+    """Shot by shot, and without the references that follow them. The autoencoder must be loaded."""
+    lengths = [family.geometry.latent_shape(part.shape).frames for part in example.parts]
+    shots = latents[0, :, : sum(lengths)].split(lengths, dim=1)
+    pixels = torch.cat([family.autoencoder.decode(shot).cpu() for shot in shots], dim=1)
     if not pixels.isfinite().all():
         raise ReeltrainError("The sample holds NaN. Try train.precision=bf16 or fp32, and model.vae_precision=fp32.")
-    return Video(to_bytes(pixels.cpu()).numpy(), fps)
+    return to_bytes(pixels).numpy()
+
+
+def side_by_side(clips: list[np.ndarray]) -> np.ndarray:
+    """Clips of one size, of which a still stays in view throughout."""
+    shape = max(clip.shape for clip in clips)
+    gap = np.full((*shape[:2], 2 * max(shape[2] // 128, 1), 3), 128, np.uint8)
+    return np.concatenate([part for clip in clips for part in (gap, np.broadcast_to(clip, shape))][1:], axis=2)

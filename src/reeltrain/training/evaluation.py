@@ -15,6 +15,8 @@ from reeltrain.training.settings import Settings
 
 def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
     """The score, and the number of items in it: the recipe's held-out ones, or all of its data."""
+    if model.other:
+        raise ReeltrainError("Each expert has its own loss. Name the run's high/ or low/ folder.")
     recipe = model.recipe.model_copy(deep=True)
     recipe.data.require_path()
     if not all_items and not recipe.data.held_out:

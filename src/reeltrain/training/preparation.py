@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from reeltrain.cache.cache import Cache
 from reeltrain.cache.folder import CacheFolder
@@ -24,9 +24,8 @@ from reeltrain.parallel.world import World
 from reeltrain.progress import count_of
 from reeltrain.recipe.checks import adjustments
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.wiring import sample_builder
-from reeltrain.sampling.requests import Term, guidance_terms, sampling_shape
+from reeltrain.training.requests import Request, validation_requests
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Prepared:
     stream: Stream
     builder: SampleBuilder
     supply: Supply
-    validation: list[list[Term]]
+    validation: list[Request]
 
     @property
     def last_step(self) -> int:
@@ -55,7 +54,10 @@ class Prepared:
 
     @property
     def geometry(self) -> Geometry:
-        return self.family.geometry
+        """The family's, with what the conditionings append to each clip."""
+        geometry, conditioning = self.family.geometry, self.recipe.conditioning
+        masks_padding = geometry.masks_padding and not conditioning.stills  # stills are found by counting from the end
+        return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
 
     def loader(self, packer: Packer, world: World, *, lockstep: bool = False) -> Loader:
         recipe, share = self.recipe, Share(world.data_rank, world.data_ranks, lockstep)
@@ -73,16 +75,11 @@ class Prepared:
 
     def encodings(self) -> Iterator[Encoding]:
         """Everything that the run will read from the cache."""
-        for terms in self.validation:
-            for term in terms:
+        for request in self.validation:
+            for term in request.terms:
                 yield from self.builder.encodings(term.example, with_clip=False)
-        wanted = [(self.dataset.items, self.recipe.cache.variants or 1), (self.dataset.held_out, 1)]
-        for items, variants in wanted:
-            for item in items:
-                for variant in range(variants):
-                    yield from filter(
-                        self.supply.is_cached, self.builder.encodings(self.dataset.example(item, variant))
-                    )
+        for example in self.dataset.every_example(self.recipe.cache.variants or 1):
+            yield from filter(self.supply.is_cached, self.builder.encodings(example))
 
     def fill_cache(self, world: World) -> bool:
         """False if some files turned out not to decode. They are then skipped when the data is prepared again."""
@@ -101,13 +98,12 @@ def prepare(resolved: Recipe, family: Family, world: World) -> Prepared:
     """It loads no weights. The result's recipe has every default filled in."""
     recipe = resolved.model_copy(deep=True)
     folder = CacheFolder(recipe.cache.dir)
-    dataset = load_dataset(recipe.data, family.geometry, recipe.conditioning.active, folder, world.team)
+    dataset = load_dataset(recipe.data, family.geometry, recipe.conditioning, folder, world.team)
     dataset.require_items()
     if recipe.cache.latents:
-        recipe.cache.variants = recipe.cache.variants or dataset.cutter.useful_variants
+        recipe.cache.variants = recipe.cache.variants or dataset.useful_variants
     buckets = dataset.buckets(recipe.cache.variants or dataset.cutter.useful_variants)
     _settle_from_data(recipe, dataset, buckets)
-    shape = sampling_shape(recipe, family.geometry)
     prepared = Prepared(
         recipe,
         family,
@@ -116,7 +112,7 @@ def prepare(resolved: Recipe, family: Family, world: World) -> Prepared:
         Stream([item.repeats for item in dataset.items], recipe.train.batch_size, recipe.train.seed),
         sample_builder(recipe, family),
         Supply(Cache(folder), world.device, live=not recipe.cache.latents),
-        [guidance_terms(recipe, prompt, shape) for prompt in recipe.validation.prompts or ()],
+        validation_requests(recipe, family, dataset),
     )
     if recipe.optimizer.schedule in DECAYING:
         recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or prepared.last_step
@@ -124,7 +120,7 @@ def prepare(resolved: Recipe, family: Family, world: World) -> Prepared:
 
 
 def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape]) -> None:
-    sampling, first = recipe.sampling, dataset.items[0]
+    sampling = recipe.sampling
     usual = max(buckets, key=lambda shape: (shape.frames > 1, buckets[shape], shape))
     sampling.frames = sampling.frames or usual.frames
     sampling.height = sampling.height or usual.height
@@ -132,12 +128,9 @@ def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape])
     if timed := next((item for item in dataset.items if item.info.fps), None):
         sampling.fps = sampling.fps or recipe.data.fps or (timed.info.fps or 0) / (recipe.data.stride or 1)
     if label := recipe.conditioning.label:
-        found = {item.record.label for item in dataset.items + dataset.held_out if item.record.label}
+        found = {item.record.label for item in dataset.items + dataset.held_out + dataset.pool if item.record.label}
         if not label.classes and not all(name.isdecimal() for name in found):
             label.classes = sorted(found)
-    if recipe.validation.prompts is None:
-        text = first.captions[0] if recipe.conditioning.text else None
-        recipe.validation.prompts = [Prompt(prompt=text, label=first.record.label if label else None)]
 
 
 def report_data(prepared: Prepared) -> None:

@@ -4,6 +4,7 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
 from reeltrain.data.loader import Loader
@@ -23,16 +24,17 @@ def write_first_batch(loader: Loader, path: Path) -> None:
     sheet = Image.new("RGB", (left + _TEXT_WIDTH, len(picks) * (_CELL + _GAP) + _GAP), "white")
     for row, pick in enumerate(picks):
         example, item, top = loader.example(pick), loader.dataset.items[pick.item], _GAP + row * (_CELL + _GAP)
-        encoding = loader.builder.clip_encoding(example)
-        if encoding is None:
-            continue
-        if loader.supply.is_cached(encoding):
-            frames = loader.supply.cache.get(encoding)["thumbnail"]
-        else:
-            frames = thumbnail(encoding.load())
+        thumbnails = [
+            loader.supply.cache.get(encoding)["thumbnail"]
+            if loader.supply.is_cached(encoding)
+            else thumbnail(encoding.load())
+            for encoding in loader.builder.clip_encodings(example)
+        ]
+        frames = torch.cat(thumbnails)
+        frames = frames[sorted({0, len(frames) // 2, len(frames) - 1})]
         for column, frame in enumerate(frames.numpy()):
             sheet.paste(_fitted(frame), (_GAP + column * (_CELL + _GAP), top))
-        caption = textwrap.fill(" | ".join(item.captions), 62, max_lines=5)
+        caption = textwrap.fill(" / ".join(" | ".join(part.captions) for part in example.parts), 62, max_lines=5)
         text = f"{Path(str(item.record.source)).name}  ({example.shape})\n{caption}"
         ImageDraw.Draw(sheet).multiline_text((left, top), text, "black", ImageFont.load_default(13))
     with atomic_file(path) as partial:

@@ -1,5 +1,6 @@
 """`reeltrain.train`: the wiring of a run, in the order in which mistakes are cheapest to find."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -20,11 +21,13 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import flatten
 from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.experts import holds_experts, mark_for_experts
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.inventory import fingerprint, write_inventory
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.assembly import Skeleton, assemble, restore
+from reeltrain.training.experts import expert_recipes
 from reeltrain.training.logs import logging_to
 from reeltrain.training.loop import Loop
 from reeltrain.training.monitor import Monitor
@@ -47,20 +50,33 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     for dataset in recipe.data.datasets:
         dataset.require_path()
     require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
-    folder = RunFolder(recipe.out.absolute())
-    with join(recipe.parallel, recipe.train.device) as world, ExitStack() as held:
-        Run(recipe, folder, world, held).train()
-    return folder.path
+    out, stop = recipe.out.absolute(), StopRequest(recipe.train.max_minutes)
+    both = recipe.model.expert == "both"
+    if holds_experts(out) and not both:
+        raise ReeltrainError(f"out: {out} is a run of both experts. Set model.expert=both, or name another folder.")
+    runs = expert_recipes(recipe, out) if both else [recipe]
+    with join(recipe.parallel, recipe.train.device) as world:
+        if both and world.is_main:
+            mark_for_experts(out)
+        for run in runs:
+            with ExitStack() as held:
+                Run(run, RunFolder((run.out or out).absolute()), world, held, stop).train()
+            gc.collect()  # the next expert needs this one's memory
+        if both and world.is_main:
+            write_final(TrainedModel.open(out), RunFolder(out).final)
+            logger.info("Both experts are in %s.", RunFolder(out).final)
+        world.wait()
+    return out
 
 
 class Run:
-    def __init__(self, asked: Recipe, folder: RunFolder, world: World, held: ExitStack) -> None:
+    def __init__(self, asked: Recipe, folder: RunFolder, world: World, held: ExitStack, stop: StopRequest) -> None:
         self._asked = asked
         self._folder = folder
         self._world = world
         self._held = held
         self._log_file = folder.logs / f"rank-{world.rank}.log"
-        self._stop = StopRequest(asked.train.max_minutes)
+        self._stop = stop
         self._owns_folder = False
         if world.is_main:
             folder.require_usable()
@@ -133,10 +149,7 @@ class Run:
         write_text(folder.recipe, prepared.recipe.to_yaml())
         changed = resumed is None or resumed.index["run"]["identity"]["data"] != data_fingerprint
         write_inventory(folder, prepared.dataset, prepared.buckets, items_changed=changed)
-        write_json(
-            folder.prompts,
-            {"titles": [prompt.prompt or prompt.label or "" for prompt in prepared.recipe.validation.prompts or ()]},
-        )
+        write_json(folder.prompts, {"titles": [request.title for request in prepared.validation]})
         claim(prepared.supply.cache.folder, folder.path, "run", prepared.supply.cache.needed)
         if resumed:
             logger.info("Resuming from step %d of %d.", resumed.step, prepared.last_step)

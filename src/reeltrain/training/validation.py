@@ -5,11 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.encoder import to_bytes
+from reeltrain.interfaces.example import Example
 from reeltrain.interfaces.objective import Objective
+from reeltrain.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import release_gathered
 from reeltrain.progress import progress
@@ -18,7 +22,7 @@ from reeltrain.sampling.denoise import denoise
 from reeltrain.sampling.experts import predictor
 from reeltrain.sampling.requests import Term, sampling_fps
 from reeltrain.sampling.schedulers import build_scheduler
-from reeltrain.sampling.video import decode_video
+from reeltrain.sampling.video import decode_frames, side_by_side
 from reeltrain.training.assembly import Assembly
 from reeltrain.training.preparation import Prepared
 
@@ -40,7 +44,7 @@ class Validator:
     """A collective, so that a stop need not wait for minutes of sampling."""
 
     def path(self, step: int, number: int) -> Path:
-        suffix = "png" if self.prepared.recipe.sampling.frames == 1 else "mp4"
+        suffix = "png" if self.prepared.validation[number].terms[0].example.shape.frames == 1 else "mp4"
         return self.folder.samples / f"step-{step:08d}-{number}.{suffix}"
 
     def files(self, step: int) -> list[Path]:
@@ -76,7 +80,7 @@ class Validator:
         with (
             self.assembly.updater.averaged(),
             torch.compiler.set_stance("force_eager"),  # not worth compiling a second graph for
-            predictor(self.assembly.denoiser, world.device) as predict,
+            predictor(self.assembly.denoiser, world.device, own_stays=recipe.parallel.sharded) as predict,
             progress("Sampling", len(rounds) * steps) as advance,
         ):
 
@@ -89,7 +93,7 @@ class Validator:
                 for first in rounds:
                     # Sharded ranks must make the same passes, so one with no prompt left repeats the last.
                     number = min(first + world.data_rank, len(requests) - 1)
-                    terms = self._conditions(requests[number])
+                    terms = self._conditions(requests[number].terms)
                     scheduler = build_scheduler(recipe, self.prepared.family)
                     result = denoise(
                         predict, self.objective, scheduler, terms, steps, recipe.validation.seed + number, after_step
@@ -103,7 +107,9 @@ class Validator:
     def _conditions(self, terms: list[Term]) -> list[tuple[float, Batch]]:
         prepared, world = self.prepared, self.world
         if prepared.recipe.parallel.sharded:
-            terms = terms + [Term(0.0, terms[0].example)] * (max(map(len, prepared.validation)) - len(terms))
+            terms = terms + [Term(0.0, terms[0].example)] * (
+                max(len(r.terms) for r in prepared.validation) - len(terms)
+            )
         batches = (prepared.builder.build(term.example, prepared.supply.cache.get, None) for term in terms)
         placed = (
             replace(batch.map(lambda tensor: tensor.to(world.device)), sequence_group=world.sequence_group)
@@ -121,7 +127,17 @@ class Validator:
             try:
                 autoencoder.load(self.world.device)
                 for number, result in latents.items():
-                    decode_video(autoencoder, result, sampling_fps(self.prepared.recipe)).save(self.path(step, number))
+                    example = self.prepared.validation[number].terms[0].example
+                    frames = self._with_its_sources(example, decode_frames(self.prepared.family, result, example))
+                    write_video(self.path(step, number), frames, sampling_fps(self.prepared.recipe))
             finally:
                 autoencoder.tiling = tiling
                 autoencoder.unload()
+
+    def _with_its_sources(self, example: Example, result: np.ndarray) -> np.ndarray:
+        """From the left: the pictures that the model was given, the target if there is one, and the result."""
+        builder = self.prepared.builder
+        clips = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
+        if example.known is None:
+            clips.append(torch.cat([encoding.load() for encoding in builder.clip_encodings(example)], dim=1))
+        return side_by_side([*(to_bytes(clip).numpy() for clip in clips), result])

@@ -4,12 +4,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reeltrain.encoders.magvit_vae import MagvitVae
+from reeltrain.conditioning.inpaint import resize_mask
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.easyanimate.positions import video_rotary
 from reeltrain.families.registry import open_family
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.geometry import Shape
 from reeltrain.lora.config import LoraConfig
 from tests.support.models import t5_encoder, word_tokenizer
 from tests.support.runs import shared
@@ -61,7 +62,7 @@ def test_rotary_tables(io, run, grid):
 
 
 def test_mask_resizing(io):
-    assert_matches(MagvitVae.resize_mask(io["mask"], (3, 4, 5)), io["mask_resized"])
+    assert_matches(resize_mask(io["mask"][0, 0], Shape(3, 4, 5)), io["mask_resized"][0, 0])
 
 
 def test_original_names_are_those_of_the_original_file(family):

@@ -28,7 +28,7 @@ def test_output(case, form, vae, tmp_path):
     torch.save({"ema": load_file(weights)}, tmp_path / "original.pt")
     name = {"folder": folder, "pt": tmp_path / "original.pt", "safetensors": weights}[form]
     denoiser = denoiser_of(name, vae=vae, config={} if form == "folder" else {"num_heads": 2})
-    inputs = {ours: io[theirs] for ours, theirs in (("label", "y"), ("still_labels", "y_image")) if theirs in io}
+    inputs = {ours: io[theirs] for ours, theirs in (("label", "y"), ("still_label", "y_image")) if theirs in io}
     assert ("label" in denoiser.family.conditions) == ("y" in io)
     assert_within(predicted(denoiser, io["x"], io["t"], 3 if "y_image" in io else 0, **inputs), io["output"])
 

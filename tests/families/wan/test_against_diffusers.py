@@ -93,7 +93,7 @@ def test_prediction_and_gradients_of_a_padded_batch(family, pipeline):
 
 def test_collapsed_padding_keeps_its_weight_in_bf16():
     mask = torch.arange(511) < torch.arange(1, 512)[:, None]
-    _, bias = collapse_padding(torch.zeros(511, 511, 1), mask, 512)
+    _, bias = collapse_padding(torch.zeros(511, 511, 1), mask[:, None], 512)
     assert (bias.bfloat16().float().exp().sum(-1) - 512).abs().max() < 0.5
 
 

@@ -234,7 +234,6 @@ def test_unsafe_and_gguf_files_are_refused(role, wan, tmp_path):
     [
         ({"vace_blocks.0.before_proj.weight": torch.ones(2, 2)}, "VACE"),
         ({"casual_audio_encoder.weights": torch.ones(2)}, "S2V"),
-        ({"img_emb.emb_pos": torch.ones(1, 2, 2)}, "FLF2V"),
         ({"patch_embedding.weight": torch.ones(24, 48, 1, 2, 2)}, "in_channels is 48"),
         ({"blocks.0.ffn.0.weight_scale": torch.ones(40, 3)}, "quantised"),
         ({"blocks.0.ffn.0.weight": torch.ones(40, 24, dtype=torch.int8)}, "quantised"),

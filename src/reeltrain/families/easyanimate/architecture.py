@@ -33,7 +33,9 @@ def network_config(
         base["enable_text_attention_mask"] = text_encoder.masked
     if source.size or source.config.from_scratch:
         channels = autoencoder.channels
-        inpaints = stored.get("in_channels") == inpainting_channels(stored.get("out_channels") or 0)
+        inpaints = source.learns("inpaint") or stored.get("in_channels") == inpainting_channels(
+            stored.get("out_channels") or 0
+        )
         base |= {
             "in_channels": inpainting_channels(channels) if inpaints else channels,
             "out_channels": channels,

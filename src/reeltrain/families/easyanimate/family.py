@@ -1,6 +1,6 @@
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -21,6 +21,7 @@ from reeltrain.families.family import Family
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import MaskInput
 from reeltrain.interfaces.encoder import TextEncoder
 from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.weights.reading import Weights
@@ -32,6 +33,10 @@ _TEXT_LENGTH = 256
 class EasyAnimate(Family):
     name = "easyanimate"
     sizes = tuple(SIZES)
+    takes: ClassVar[Mapping[str, str]] = {
+        "text": "EasyAnimate",
+        "inpaint": "EasyAnimate's InP models, and EasyAnimate from scratch",
+    }
     presets: Mapping[str, Sequence[str]] = {"projections": ["attn1", "ff", "txt_ff"], "attention": ["attn1"]}
     splits_tokens = True
     text_encoder: TextEncoder
@@ -59,8 +64,10 @@ class EasyAnimate(Family):
             )
 
         has_own_vae = isinstance(self.autoencoder, MagvitVae)
-        if inpaints and has_own_vae:
+        if inpaints:
             self.conditions |= {"inpaint"}
+            scale = self.autoencoder.scaling_factor if isinstance(self.autoencoder, MagvitVae) else 1.0
+            self.mask_input = MaskInput(scale, config["add_noise_in_inpaint_model"])
         if has_own_vae and isinstance(self.text_encoder, QwenText) and self.output_channels == channels:
             self.pipeline_class = "EasyAnimateInpaintPipeline" if inpaints else "EasyAnimatePipeline"
         # Rotary positions depend on the size of the frame, so clips of different shapes cannot share a pass.

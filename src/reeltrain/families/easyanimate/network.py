@@ -15,6 +15,7 @@ from reeltrain.interfaces.batch import Batch
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.patches import patchify, unpatchify
 from reeltrain.nn.precision import autocast
+from reeltrain.nn.rotary import RotaryCache
 from reeltrain.parallel.sequence import TokenSplit
 
 
@@ -32,6 +33,7 @@ class EasyAnimateNetwork(Adopted):
         self.head_size = stock.config.attention_head_dim
         self.has_second_text = stock.text_proj_t5 is not None
         self.text_length = text_length
+        self.rotary_cache = RotaryCache()
 
     def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
         grid = [size // patch for size, patch in zip(noisy.shape[2:], self.patch, strict=True)]
@@ -44,7 +46,9 @@ class EasyAnimateNetwork(Adopted):
 
         with autocast(noisy.device, torch.float32):
             time = functional.silu(self.time_embedding(self.time_proj(timestep)))  # [B, E]
-        rotary = video_rotary(grid, self.patch[1], self.head_size, noisy.device)
+        rotary = self.rotary_cache.get(
+            grid, noisy.device, lambda: video_rotary(grid, self.patch[1], self.head_size, noisy.device)
+        )
         context = Context(time, rotary, video_split, text_split)
         for block in self.transformer_blocks:
             video, text = block(video, text, context)

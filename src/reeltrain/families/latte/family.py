@@ -1,8 +1,9 @@
 """Class-conditional and unconditional Latte."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import asdict
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -27,6 +28,7 @@ _CONDITION_LAYERS = ("t_embedder.", "y_embedder.")
 class Latte(Family):
     name = "latte"
     sizes = tuple(SIZES)
+    takes: ClassVar[Mapping[str, str]] = {"label": "Latte with classes", "stills": "Latte"}
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)

@@ -108,6 +108,6 @@ class LatteNetwork(nn.Module):
         if self.y_embedder is None:
             return time
         labels = batch.inputs["label"][:, None]
-        if batch.stills and "still_labels" in batch.inputs:
-            labels = torch.cat([labels.expand(-1, frames), batch.inputs["still_labels"]], dim=1)
+        if batch.stills and "still_label" in batch.inputs:
+            labels = torch.cat([labels.expand(-1, frames), batch.inputs["still_label"]], dim=1)
         return time + self.y_embedder["embedding_table"](labels)

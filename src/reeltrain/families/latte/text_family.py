@@ -1,7 +1,7 @@
 """Latte-1, the text-to-video model that diffusers implements."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ def lower_case(text: str) -> str:
 
 class LatteText(Family):
     name = "latte-text"
+    takes: ClassVar[Mapping[str, str]] = {"text": "Latte-1", "stills": "Latte-1"}
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["attn1", "attn2", "ff"],
         "attention": ["attn1", "attn2"],

@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -31,6 +31,7 @@ _SCRATCH_LR = 1e-4
 class OpenSora(Family):
     name = "open-sora-plan"
     sizes = tuple(SIZES)
+    takes: ClassVar[Mapping[str, str]] = {"text": "Open-Sora-Plan", "stills": "Open-Sora-Plan"}
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["transformer_blocks.*.attn1", "transformer_blocks.*.attn2", "transformer_blocks.*.ff"],
         "attention": ["attn1", "attn2"],

@@ -18,6 +18,7 @@ from reeltrain.interfaces.geometry import Shape
 from reeltrain.nn.attention import key_bias
 from reeltrain.nn.patches import patchify, unpatchify
 from reeltrain.nn.precision import autocast
+from reeltrain.nn.rotary import RotaryCache
 from reeltrain.parallel.sequence import TokenSplit
 
 
@@ -42,6 +43,7 @@ class OpenSoraNetwork(nn.Module):
         self.norm_out = nn.LayerNorm(width, eps=1e-6, elementwise_affine=False)
         self.scale_shift_table = nn.Parameter(torch.zeros(2, width))
         self.proj_out = nn.Linear(width, patch.volume * architecture.output_channels)
+        self.rotary_cache = RotaryCache()
 
     def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
         parts = [_clips(noisy, timestep, batch), *([_stills(noisy, timestep, batch)] if batch.stills else [])]
@@ -68,13 +70,18 @@ class OpenSoraNetwork(nn.Module):
         if part.real is not None:
             real_tokens = patchify(part.real, patch).any(-1, keepdim=True)
             video_bias = _bias(to_subgrids(real_tokens, grid, strides)[..., 0])
+        rotary = None
+        if architecture.use_rope:
+            rotary = self.rotary_cache.get(
+                grid, x.device, lambda: rotary_positions(architecture, subgrid(grid, strides), x.device)
+            )
         return x, Context(
             time[:, None, None],
             modulation.unflatten(1, (1, 6, -1)),
             self.caption_projection(part.inputs["text"].type_as(x)),
             _bias(part.inputs["text_mask"]),
             grid,
-            rotary_positions(architecture, subgrid(grid, strides), x.device) if architecture.use_rope else None,
+            rotary,
             video_bias,
             None if split.group is None else split,
         )

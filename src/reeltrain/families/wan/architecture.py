@@ -22,7 +22,9 @@ _HEADS, _HEAD_SIZE = "num_attention_heads", "attention_head_dim"
 _RELEASED_HEAD_SIZE = 128
 _CLIP_WIDTH = 1280
 _IMAGE_NORM = "condition_embedder.image_embedder.norm1.weight"
-_KINDS = ("t2v", "i2v", "ti2v")
+_IMAGE_POSITIONS = "condition_embedder.image_embedder.pos_embed"
+_CLIP_TOKENS = 257
+_KINDS = ("t2v", "i2v", "flf2v", "ti2v")
 _ORIGINAL_KEYS = {
     "in_dim": "in_channels",
     "out_dim": "out_channels",
@@ -90,7 +92,8 @@ def _from_folder(location: Location, original: Mapping[str, Any]) -> Config:
     refuse_variants(listed, location)
     takes_clip = original.get("has_image_input") or _IMAGE_NORM in listed
     image = {"image_dim": _CLIP_WIDTH, "added_kv_proj_dim": original["dim"]} if takes_clip else {}
-    return _translated(original) | image
+    positions = {"pos_embed_seq_len": 2 * _CLIP_TOKENS} if _IMAGE_POSITIONS in listed else {}
+    return _translated(original) | image | positions
 
 
 def _from_shapes(shapes: Mapping[str, tuple[int, ...]]) -> Config:
@@ -105,7 +108,7 @@ def _from_shapes(shapes: Mapping[str, tuple[int, ...]]) -> Config:
         "cross_attn_norm": "blocks.0.norm2.weight" in shapes,
         "image_dim": shapes[_IMAGE_NORM][0] if _IMAGE_NORM in shapes else None,
         "added_kv_proj_dim": width if _IMAGE_NORM in shapes else None,
-        "pos_embed_seq_len": None,
+        "pos_embed_seq_len": shapes[_IMAGE_POSITIONS][1] if _IMAGE_POSITIONS in shapes else None,
     }
 
 

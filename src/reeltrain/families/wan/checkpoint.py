@@ -17,7 +17,6 @@ _VARIANTS = {
     "face_adapter.": "Animate",
     "control_adapter.": "Fun camera control",
     "ref_conv.": "Fun control",
-    "condition_embedder.image_embedder.pos_embed": "FLF2V",
 }
 
 
@@ -52,5 +51,5 @@ def refuse_variants(weight_names: Iterable[str], location: Location) -> None:
 
 def unsupported_variant(model: Location | str, variant: str) -> ReeltrainError:
     return ReeltrainError(
-        f"{model} is a variant of Wan that is not supported ({variant}). Name a T2V, I2V or TI2V model."
+        f"{model} is a variant of Wan that is not supported ({variant}). Name a T2V, I2V, FLF2V or TI2V model."
     )

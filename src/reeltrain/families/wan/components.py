@@ -1,8 +1,10 @@
 """The encoders that go with a Wan transformer: the recipe's, else the model's own, else the released ones."""
 
+from reeltrain.encoders.clip_image import ClipImage
 from reeltrain.encoders.registry import open_autoencoder, open_text_encoder
 from reeltrain.encoders.text import repair_text
 from reeltrain.encoders.vae import VaeOptions
+from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.architecture import parent
 from reeltrain.families.wan.sizes import RELEASED
@@ -13,6 +15,7 @@ from reeltrain.weights.location import Location
 TI2V_CHANNELS = 48
 
 _RELEASED_TI2V = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
+_RELEASED_I2V = "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
 _TEXT_ENCODER_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
 _TOKENIZER_FOLDER = "google/umt5-xxl"
 
@@ -31,6 +34,15 @@ def find_text_encoder(source: ModelSource, default: str, length: int) -> TextEnc
     else:
         tokenizer = source.tokenizer(location)
     return open_text_encoder(location, tokenizer, source.text_options(length, repair_text))
+
+
+def find_image_encoder(source: ModelSource, width: int) -> ClipImage:
+    def find() -> Location:
+        if (location := source.component("image_encoder", _RELEASED_I2V)) is None:
+            raise ReeltrainError("model.image_encoder has no built-in form. Name a CLIP vision model.")
+        return location
+
+    return ClipImage(find, width)
 
 
 def _release_folder(source: ModelSource) -> Location | None:

@@ -25,12 +25,13 @@ class Transformer(NamedTuple):
 def chosen_transformer(source: ModelSource) -> Transformer:
     given, root = source.transformer(), source.root
     named = _named_expert(given) or _named_expert(root)
-    if named and source.config.expert not in (None, named):
+    asked = None if source.config.expert == "both" else source.config.expert  # each is then opened in its turn
+    if named and asked not in (None, named):
         raise ReeltrainError(
             f"model.expert is {source.config.expert}, but the name of {given if _named_expert(given) else root} says "
             f"that it is the {named}-noise expert. Remove the key, or name the other expert's weights."
         )
-    expert = named or ((source.config.expert or "high") if _holds_experts(source) else None)
+    expert = named or ((asked or "high") if _holds_experts(source) else None)
     stock = root and _inside(root, expert)
     if source.config.transformer:
         given = source.transformer(FOLDERS[expert])

@@ -1,6 +1,6 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -13,11 +13,12 @@ from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts, names
 from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_architecture
 from reeltrain.families.wan.checkpoint import is_wan, network_names, read_transformer, unsupported_variant
-from reeltrain.families.wan.components import TI2V_CHANNELS, find_autoencoder, find_text_encoder
+from reeltrain.families.wan.components import TI2V_CHANNELS, find_autoencoder, find_image_encoder, find_text_encoder
 from reeltrain.families.wan.network import WanNetwork
 from reeltrain.families.wan.sizes import RELEASED, SIZES
 from reeltrain.files import write_json
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import FrameInput
 from reeltrain.interfaces.encoder import TextEncoder
 from reeltrain.interfaces.geometry import UNIT, Geometry, Shape
 from reeltrain.weights.fp8 import refuse_gguf
@@ -26,6 +27,7 @@ from reeltrain.weights.writing import copy_files, write_weights
 
 _TEXT_LENGTH = 512
 _CHANNELS = 16
+_BY_FRAME = ("first_frame", "references", "shots")
 _QUIET_START = {"patch_embedding.weight": QUIET_PATCHES, "condition_embedder.time_embedder.linear_1.weight": QUIET_TIME}
 _UNIPC = {
     "_class_name": "UniPCMultistepScheduler",
@@ -38,6 +40,12 @@ _UNIPC = {
 class Wan(Family):
     name = "wan"
     sizes = tuple(SIZES)
+    takes: ClassVar[Mapping[str, str]] = {
+        "text": "Wan",
+        "first_frame": "Wan's I2V, FLF2V and TI2V models, and Wan from scratch (such as tiny)",
+        "references": "Wan, with patches of one frame",
+        "shots": "Wan, with patches of one frame",
+    }
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["blocks.*.attn1", "blocks.*.attn2", "blocks.*.ffn"],
         "attention": ["attn1", "attn2"],
@@ -74,7 +82,7 @@ class Wan(Family):
                 "text_dim": self.text_encoder.width,
             }
         if size and self.autoencoder.stride == UNIT:
-            base["patch_size"] = [2, 8, 8]
+            base["patch_size"] = [1 if any(map(source.learns, _BY_FRAME)) else 2, 8, 8]
         config = source.network_config(base, WanTransformer3DModel.__init__)
         self.network_config = {"_class_name": CLASS_NAME, **config}
         self.output_channels = config["out_channels"] or config["in_channels"]
@@ -89,15 +97,7 @@ class Wan(Family):
             masks_padding=True,
         )
 
-        # TI2V has no extra channels: it takes the image as a clean first latent frame.
-        self._takes_clean_frame = not self._image_to_video and (
-            bool(source.index.get("expand_timesteps")) or self.autoencoder.channels == TI2V_CHANNELS
-        )
-        if self._image_to_video or self._takes_clean_frame:
-            self.conditions = self.conditions | {"first_frame"}
-        if self._image_to_video:
-            self.required_conditions = frozenset({"text", "first_frame"})
-            self.pipeline_class = "WanImageToVideoPipeline"
+        self._find_conditions()
         self._boundary = experts.boundary(source, image_to_video=self._image_to_video)
         if expert := self._transformer.expert:
             self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
@@ -113,10 +113,25 @@ class Wan(Family):
         location = stock if self.source.config.partial else weights
         return read_architecture(location, stock, self.source.config.config) if location else {}
 
+    def _find_conditions(self) -> None:
+        source, config = self.source, self.network_config
+        by_frame = self.geometry.patch.frames == 1
+        if self._image_to_video:
+            image_encoder = find_image_encoder(source, config["image_dim"]) if config["image_dim"] else None
+            self.frame_input = FrameInput(True, image_encoder, bool(config["pos_embed_seq_len"]))
+            self.required_conditions = frozenset({"text", "first_frame"})
+            self.pipeline_class = "WanImageToVideoPipeline"
+        elif by_frame and (
+            source.index.get("expand_timesteps")
+            or self.autoencoder.channels == TI2V_CHANNELS
+            or source.learns("first_frame")
+        ):
+            self.frame_input = FrameInput(in_channels=False)
+        self.conditions |= {"first_frame"} if self.frame_input else set()
+        self.conditions |= {"references", "shots"} if by_frame else set()
+
     def _check_inputs(self) -> None:
         config, channels, model = self.network_config, self.autoencoder.channels, self.source.config.name
-        if config["pos_embed_seq_len"]:
-            raise unsupported_variant(model, "FLF2V")
         if self._image_to_video:
             return
         if config["in_channels"] != channels:
@@ -142,7 +157,7 @@ class Wan(Family):
             "data": {"frames": 81, "fps": 24 if is_ti2v else 16, "max_pixels": 704 * 1280 if is_ti2v else 480 * 832},
             "objective": {"shift": 5.0, "time_range": list(self.time_range)},
             "sampling": {"steps": 50, "guidance": 5.0},
-        }
+        } | ({"conditioning": {"first_frame": {"last": 1.0}}} if self.network_config["pos_embed_seq_len"] else {})
 
     def build(self) -> nn.Module:
         from diffusers import WanTransformer3DModel
@@ -185,16 +200,20 @@ class Wan(Family):
         return super().scheduler_config() or ({} if self.source.size else dict(_UNIPC))
 
     def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
-        self._write(pipeline, weights, dtype)
-        entries: dict[str, Any] = {"transformer_2": [None, None], self._folder: ["diffusers", CLASS_NAME]}
-        if (other := self.other_expert()) and other.location:
-            if other.location.config().get("_class_name") == CLASS_NAME:
-                copy_files(component_files(other.location), pipeline / other._folder, other.location.variant)
-            else:
-                other._write(pipeline, read_transformer(other.location), dtype)
-            entries |= {other._folder: ["diffusers", CLASS_NAME], "boundary_ratio": self._boundary}
-        return entries | ({"expand_timesteps": True} if self._takes_clean_frame else {})
-
-    def _write(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> None:
         write_json(pipeline / self._folder / "config.json", self.network_config)
         write_weights(pipeline / self._folder, weights, dtype)
+        return self._index_entries()
+
+    def save_unchanged(self, pipeline: Path, dtype: torch.dtype) -> dict[str, Any]:
+        assert self.location is not None, "an expert has weights"
+        if self.location.config().get("_class_name") != CLASS_NAME:
+            return self.save_network(pipeline, read_transformer(self.location), dtype)
+        copy_files(component_files(self.location), pipeline / self._folder, self.location.variant)
+        return self._index_entries()
+
+    def _index_entries(self) -> dict[str, Any]:
+        entries: dict[str, Any] = {self._folder: ["diffusers", CLASS_NAME]}
+        entries |= {"boundary_ratio": self._boundary} if self._transformer.expert else {"transformer_2": [None, None]}
+        if self.frame_input and not self.frame_input.in_channels:
+            entries["expand_timesteps"] = True
+        return entries

@@ -1,0 +1,140 @@
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reeltrain.conditioning.config import InpaintConfig
+from reeltrain.conditioning.masks import draw_mask
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import Conditioning, MaskInput
+from reeltrain.interfaces.encoder import Autoencoder, Encoder, Encoding, Tensors
+from reeltrain.interfaces.example import Example, Known, Pixels
+from reeltrain.interfaces.geometry import Geometry, Shape
+from reeltrain.rng import generator
+
+_HIDDEN = -1.0
+_LOG_NOISE_MEAN, _LOG_NOISE_STD = -3.0, 0.5
+
+
+class _Mask(NamedTuple):
+    key: str
+    load: Callable[[], Tensor]
+    """[T, H, W], true where hidden."""
+
+
+class Inpaint(Conditioning):
+    """Gives the network "inpaint_latents" [B, 1 + C, T, H, W]: where the clip is known, and the masked clip.
+
+    Leaving them out means zeros, which is text to video.
+    """
+
+    name = "inpaint"
+
+    def __init__(self, config: InpaintConfig, autoencoder: Autoencoder, form: MaskInput) -> None:
+        self._config = config
+        self._autoencoder = autoencoder
+        self._resizer = MaskResizer(autoencoder.stride)
+        self._scale = form.scale
+        self._noisy = form.noisy if config.noise == "auto" else config.noise
+
+    def encode(self, example: Example) -> dict[str, Encoding]:
+        if example.clip is None:
+            return {}
+        mask = self._mask(example, example.clip)
+        if mask is None:
+            blank = partial(torch.full, (3, *example.shape), _HIDDEN)
+            return {"clip": Encoding(self._autoencoder, f"hidden {example.shape}", blank)}
+        noise = self._noise_level(example, mask)
+        key = f"{example.clip.key} masked by {mask.key} with noise {noise}"
+        return {
+            "clip": Encoding(self._autoencoder, key, partial(_masked, example.clip, mask, noise)),
+            "mask": Encoding(self._resizer, mask.key, mask.load),
+        }
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        known = encoded["mask"]["known"] if "mask" in encoded else torch.zeros(batch.latents.shape[2:])
+        if not known.any() and (rng is None or rng.random() < self._config.zero_when_hidden):
+            return batch
+        latents = self._autoencoder.latents(encoded["clip"], rng)
+        return batch.with_inputs(inpaint_latents=torch.cat([self._scale * known[None], latents])[None])
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        if example.clip is None or (mask := self._mask(example, example.clip)) is None:
+            return []
+        return [example.clip.load().masked_fill(mask.load(), 0.0)]
+
+    def _mask(self, example: Example, clip: Pixels) -> _Mask | None:
+        """None hides everything."""
+        shape, known = example.shape, example.known
+        if known is not None:
+            key = f"{shape} {known.first} {known.last} {known.mask and known.mask.key}"
+            return _Mask(key, partial(_asked_mask, shape, known))
+        weights = dict(self._config.masks)
+        if shape.frames == 1:
+            weights = {"rectangle": self._config.still_rectangle, "everything": 1 - self._config.still_rectangle}
+        if example.variant is None and any(weight for kind, weight in weights.items() if kind != "everything"):
+            weights["everything"] = 0  # a validation item is there to show inpainting
+        seed = (clip.key, example.variant or 0)
+        shares = np.array(list(weights.values()))
+        kind = list(weights)[generator(*seed, "mask kind").choice(len(shares), p=shares / shares.sum())]
+        if kind == "everything":
+            return None
+        return _Mask(f"{kind} {seed}", lambda: torch.from_numpy(draw_mask(kind, shape, generator(*seed, "mask"))))
+
+    def _noise_level(self, example: Example, mask: _Mask) -> float:
+        if not self._noisy:
+            return 0.0
+        if example.variant is None:
+            return self._config.sampling_noise
+        return math.exp(generator(mask.key, "noise level").normal(_LOG_NOISE_MEAN, _LOG_NOISE_STD))
+
+
+def _asked_mask(shape: Shape, known: Known) -> Tensor:
+    hidden = torch.ones(shape, dtype=torch.bool) if known.mask is None else known.mask.load().mean(0) > 0
+    hidden[0] &= not known.first
+    hidden[-1] &= not known.last
+    return hidden
+
+
+def _masked(clip: Pixels, mask: _Mask, noise_level: float) -> Tensor:
+    pixels = clip.load().masked_fill(mask.load(), _HIDDEN)
+    if not noise_level:
+        return pixels
+    noise = torch.from_numpy(generator(mask.key, "noise").standard_normal(pixels.shape, dtype=np.float32))
+    return torch.where(pixels == _HIDDEN, pixels, pixels + noise_level * noise)  # as in the original, black stays black
+
+
+class MaskResizer(Encoder):
+    """From a mask of hidden pixels to the share of each latent cell that is "known". As an encoder, it is cached."""
+
+    role = "masks"
+
+    def __init__(self, stride: Shape) -> None:
+        self._geometry = Geometry(stride=stride)
+
+    def settings(self) -> dict[str, Any]:
+        return {"stride": self._geometry.stride}
+
+    def encode(self, value: Tensor) -> Tensors:
+        return {"known": resize_mask(~value, self._geometry.latent_shape(Shape(*value.shape)))}
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        return {}
+
+
+def resize_mask(mask: Tensor, cells: Shape) -> Tensor:
+    """As in a causal VAE, the first frame of `mask` [T, H, W] alone makes the first latent frame."""
+    parts = [
+        functional.interpolate(part[None, None].float(), (length, *cells[1:]), mode="trilinear")[0, 0]
+        for part, length in ((mask[:1], 1), (mask[1:], cells.frames - 1))
+        if length
+    ]
+    return torch.cat(parts)

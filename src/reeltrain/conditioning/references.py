@@ -1,0 +1,96 @@
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reeltrain.conditioning.config import ReferencesConfig
+from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import Conditioning
+from reeltrain.interfaces.encoder import Autoencoder, Encoding, Tensors
+from reeltrain.interfaces.example import Example, Pixels
+from reeltrain.interfaces.geometry import Geometry
+from reeltrain.rng import generator
+
+_DISTANCE = 10
+_BLACK = -1.0
+
+
+class References(Conditioning):
+    """Appends a clean latent frame for each of the recipe's places, with "frame_offsets" [B, T, 3] for its positions.
+
+    A place with no picture holds zeros, so every sample has as many, whatever it is batched with.
+    """
+
+    name = "references"
+
+    def __init__(self, config: ReferencesConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
+        self._config = config
+        self._autoencoder = autoencoder
+        self._geometry = geometry
+
+    def encode(self, example: Example) -> dict[str, Encoding]:
+        config, encodings = self._config, {}
+        for view in (view for views in example.references for view in views):
+            key, load = view.key, view.load
+            if config.patch_mask and example.variant is not None:
+                key = f"{view.key} patches {config.patch_mask} {config.patch_size} {example.variant}"
+                load = partial(self._with_patches_masked, view, key)
+            encodings[view.key] = Encoding(self._autoencoder, key, load)
+        return encodings
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        config = self._config
+        _, channels, frames, *size = batch.latents.shape
+        latents = torch.zeros(channels, config.slots, *size)
+        if rng is None or rng.random() >= config.dropout:
+            for identity, views in enumerate(example.references):
+                for place, view in enumerate(self._kept(views, rng), start=identity * config.views):
+                    latents[:, place : place + 1] = self._autoencoder.latents(encoded[view.key], rng)
+        given = torch.zeros(1, 1, frames, *size, dtype=torch.bool) if batch.given is None else batch.given
+        return replace(
+            self.placed(batch),
+            latents=torch.cat([batch.latents, latents[None]], dim=2),
+            given=torch.cat([given, given.new_ones(1, 1, config.slots, *size)], dim=2),
+        )
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        return [view.load() for views in example.references for view in views]
+
+    def placed(self, batch: Batch) -> Batch:
+        """With offsets for the clip's frames and for the references that are to follow them."""
+        _, _, frames, height, width = batch.latents.shape
+        own = batch.inputs.get("frame_offsets", torch.zeros(1, frames, 3, dtype=torch.long))
+        end = frames + int(own[0, -1, 0])
+        far, rows, columns = end + _DISTANCE, height // self._geometry.patch.height, width // self._geometry.patch.width
+        offsets = []
+        for place in range(self._config.slots):
+            time, row, column = {
+                "after_clip": (end + place, 0, 0),
+                "later": (far + place, 0, 0),
+                "later_and_aside": (far + place, far, far),
+                "stacked": (far, 0, 0),
+                "stacked_aside": (far, far, far),
+                "side_by_side": (far, (place + 1) * rows, (place + 1) * columns),
+            }[self._config.positions]
+            offsets.append((time - frames - place, row, column))
+        return batch.with_inputs(frame_offsets=torch.cat([own, torch.tensor([offsets])], dim=1))
+
+    def _kept(self, views: tuple[Pixels, ...], rng: np.random.Generator | None) -> list[Pixels]:
+        if rng is None:
+            return list(views)
+        weights = self._config.count_weights
+        count = len(views) if weights is None else rng.choice(len(weights), p=np.array(weights) / sum(weights))
+        return [views[index] for index in rng.permutation(len(views))[:count]]
+
+    def _with_patches_masked(self, view: Pixels, key: str) -> Tensor:
+        pixels, side = view.load(), self._config.patch_size
+        height, width = pixels.shape[2:]
+        rows, columns = -(-height // side), -(-width // side)
+        chosen = generator(key).permutation(rows * columns) < round(self._config.patch_mask * rows * columns)
+        mask = chosen.reshape(rows, columns).repeat(side, axis=0).repeat(side, axis=1)[:height, :width]
+        return pixels.masked_fill(torch.from_numpy(mask), _BLACK)

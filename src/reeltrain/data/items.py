@@ -1,0 +1,107 @@
+"""From a dataset's records to its items, or to the reason why a record has none."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.data.cleaning import clean_caption
+from reeltrain.data.clips import Cutter, Item
+from reeltrain.data.config import DatasetConfig
+from reeltrain.data.records import Record, Unusable
+from reeltrain.data.references import reference_files, references_of
+from reeltrain.data.scan import Finding
+from reeltrain.data.shots import shot_records
+from reeltrain.media.source import Source
+
+
+@dataclass(frozen=True)
+class ItemMaker:
+    dataset: DatasetConfig
+    cutter: Cutter
+    conditioning: ConditioningConfig
+    _reference_files: dict[int, list[list[Source]]] = field(default_factory=dict)
+
+    def files_of(self, records: list[Record]) -> Iterator[Record]:
+        """The records, and their shots and references: all that must be scanned before `items_of` is called."""
+        for record in records:
+            yield record
+            if self.conditioning.shots:
+                with suppress(Unusable):  # `items_of` says why
+                    yield from shot_records(record)
+            if references := self.conditioning.references:
+                files = self._reference_files[id(record)] = reference_files(record, references)
+                yield from (Record(source) for views in files for source in views)
+
+    def items_of(self, record: Record, findings: Mapping[Source, Finding]) -> list[Item]:
+        shots = shot_records(record) if self.conditioning.shots else []
+        if len(shots) > 1:
+            item = self._with_shots(shots, findings)
+        else:
+            item = self._item(shots[0] if shots else record, findings)
+            _require_length(item, self.cutter)
+        if references := self.conditioning.references:
+            found = references_of(record, self._reference_files[id(record)], findings, references)
+            item = replace(item, references=found)
+        return [item, *(replace(item, tile=tile) for tile in range(1, self.cutter.tiles(item)))]
+
+    def _item(self, record: Record, findings: Mapping[Source, Finding]) -> Item:
+        dataset, finding = self.dataset, findings[record.source]
+        if isinstance(finding, str):
+            raise Unusable(finding)
+        captions = _captions(record, dataset.trigger, self.cutter.config.clean_captions)
+        if self.conditioning.text and not captions:
+            raise Unusable(
+                "it has no caption. Add a .txt file of the same name or fill its manifest row, or set data.trigger."
+            )
+        if self.conditioning.label and record.label is None:
+            raise Unusable(
+                "it has no class. Put it in a folder named after its class, or give its manifest a label column."
+            )
+        repeats = dataset.repeats * (dataset.video_repeats if finding.info.frames > 1 else 1)
+        item = Item(record, finding.info, finding.digest, captions, repeats)
+        if item.length < 1:
+            raise Unusable(
+                f"its range starts at frame {record.start_frame}, but ends at {item.end}. Correct the manifest."
+            )
+        return item
+
+    def _with_shots(self, records: list[Record], findings: Mapping[Source, Finding]) -> Item:
+        if len(records) > self.cutter.latent_frames:
+            needed = self.cutter.geometry.pixel_frames(len(records))
+            raise Unusable(f"its {len(records)} shots need a latent frame each. Raise data.frames to {needed}.")
+        shots = []
+        for number, record in enumerate(records, start=1):
+            try:
+                shots.append(self._item(record, findings))
+            except Unusable as error:
+                raise Unusable(f"its shot {number} ({record.source}): {error}") from error
+        item = replace(shots[0], shots=tuple(shots))
+        _require_length(item, self.cutter)
+        return item
+
+
+def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:
+    captions = record.captions or ((record.label,) if record.label else ())
+    if clean:
+        captions = tuple(map(clean_caption, captions))
+    if not trigger:
+        return captions
+    has_trigger = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)").search
+    return tuple(text if has_trigger(text) else f"{trigger}, {text}".removesuffix(", ") for text in captions or ("",))
+
+
+def _require_length(item: Item, cutter: Cutter) -> None:
+    config, info = cutter.config, item.info
+    needed = max(config.min_frames, cutter.frames if config.short_clips == "skip" else 1)
+    if needed == 1 or (info.frames == 1 and not item.shots):
+        return
+    parts = item.shots or (item,)
+    if (available := sum(map(cutter.available, parts))) < needed:
+        rate = f" at {info.fps:.5g} fps" if info.fps else ""
+        remedy = "Lower data.min_frames" if available < config.min_frames else "Set data.short_clips=shorten or stretch"
+        raise Unusable(
+            f"its {sum(part.length for part in parts)} frames{rate} become {available} at the model's rate, and "
+            f"{needed} are needed. {remedy}."
+        )
