@@ -1,6 +1,6 @@
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -18,19 +18,25 @@ from reeltrain.families.easyanimate.paired_text import PairedText
 from reeltrain.families.easyanimate.qwen_text import QwenText
 from reeltrain.families.easyanimate.sizes import RELEASED, SIZES
 from reeltrain.families.family import Family
-from reeltrain.families.scratch import scratch_defaults
+from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.conditioning import MaskInput
 from reeltrain.interfaces.encoder import TextEncoder
 from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.weights.reading import Weights
 
+_QUIET_START = {"proj.weight": QUIET_PATCHES, "time_embedding.linear_1.weight": QUIET_TIME}
 _TEXT_LENGTH = 256
 
 
 class EasyAnimate(Family):
     name = "easyanimate"
     sizes = tuple(SIZES)
+    takes: ClassVar[Mapping[str, str]] = {
+        "text": "EasyAnimate",
+        "inpaint": "EasyAnimate's InP models, and EasyAnimate from scratch",
+    }
     presets: Mapping[str, Sequence[str]] = {"projections": ["attn1", "ff", "txt_ff"], "attention": ["attn1"]}
     splits_tokens = True
     text_encoder: TextEncoder
@@ -58,8 +64,10 @@ class EasyAnimate(Family):
             )
 
         has_own_vae = isinstance(self.autoencoder, MagvitVae)
-        if inpaints and has_own_vae:
+        if inpaints:
             self.conditions |= {"inpaint"}
+            scale = self.autoencoder.scaling_factor if isinstance(self.autoencoder, MagvitVae) else 1.0
+            self.mask_input = MaskInput(scale, config["add_noise_in_inpaint_model"])
         if has_own_vae and isinstance(self.text_encoder, QwenText) and self.output_channels == channels:
             self.pipeline_class = "EasyAnimateInpaintPipeline" if inpaints else "EasyAnimatePipeline"
         # Rotary positions depend on the size of the frame, so clips of different shapes cannot share a pass.
@@ -103,10 +111,11 @@ class EasyAnimate(Family):
         return super().pretrained_weights().renamed(names.from_original)
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        # As in DiT, the output and the modulation start at zero.
+        if name.endswith(("norm1.linear.bias", "norm2.linear.bias")):
+            return open_gates(shape)
         if name.startswith("proj_out") or ".linear." in name:
             return torch.zeros(shape)
-        return super().initial_weight(name, shape, rng)
+        return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
 
     def keeps_fp32(self, name: str) -> bool:
         # The modulation layers are left out: they hold nearly a billion weights in the 12B model.
