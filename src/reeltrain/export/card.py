@@ -6,12 +6,13 @@ from pathlib import Path
 import yaml
 
 from reeltrain.export.lora import base_name
+from reeltrain.runs.experts import EXPERTS
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import read_rows
 from reeltrain.runs.trained import TrainedModel
 
 
-def model_card(model: TrainedModel, run: RunFolder, repo: str) -> str:
+def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     recipe, name = model.recipe, repo.rpartition("/")[2]
     base, is_text_to_video = base_name(model), model.family.text_encoder is not None
     from_scratch = recipe.model.from_scratch or not model.family.has_weights
@@ -19,7 +20,7 @@ def model_card(model: TrainedModel, run: RunFolder, repo: str) -> str:
     hub_base = "/".join(base.split("/")[:2]) if "/" in base and not from_scratch else None
     metadata = {
         "pipeline_tag": "text-to-video" if is_text_to_video else None,
-        "library_name": "diffusers" if (run.final / "model_index.json").exists() else None,
+        "library_name": "diffusers" if (RunFolder(run).final / "model_index.json").exists() else None,
         "base_model": hub_base,
         "base_model_relation": hub_base and ("adapter" if recipe.lora.rank else "finetune"),
         "tags": ["reeltrain", model.family.name, *["lora"] * bool(recipe.lora.rank)],
@@ -27,7 +28,8 @@ def model_card(model: TrainedModel, run: RunFolder, repo: str) -> str:
     if from_scratch:
         origin = f"A video diffusion model with the architecture of `{base}`, trained from scratch"
     else:
-        origin = f"A {'LoRA for' if recipe.lora.rank else 'full fine-tune of'} `{base}`, trained"
+        part = "both experts of " if model.other else ""
+        origin = f"A {'LoRA for' if recipe.lora.rank else 'full fine-tune of'} {part}`{base}`, trained"
     request = '--prompt "..."' if is_text_to_video else "--label 0" if recipe.conditioning.labels else ""
     own_base = f"model.name=PATH/TO/{Path(recipe.model.name).name}" if _needs_local_base(model) else ""
     return "\n".join(
@@ -54,10 +56,9 @@ def _needs_local_base(model: TrainedModel) -> bool:
     return bool(model.recipe.lora.rank) and Path(model.recipe.model.name).is_absolute()
 
 
-def _settings(model: TrainedModel, run: RunFolder) -> dict[str, object]:
+def _settings(model: TrainedModel, run: Path) -> dict[str, object]:
     recipe, sampling = model.recipe, model.recipe.sampling
-    scores = {row["step"]: row["loss"] for row in read_rows(run.held_out) if row["loss"] is not None}
-    held_out = ", ".join(f"{scores[step]:.4g} at step {step:,}" for step in (0, model.step) if step in scores)
+    runs = {f", {expert}-noise expert": run / expert for expert in EXPERTS} if model.other else {"": run}
     return {
         "Steps": model.step,
         "Batch size": recipe.train.batch_size,
@@ -67,5 +68,10 @@ def _settings(model: TrainedModel, run: RunFolder) -> dict[str, object]:
         "LoRA alpha": recipe.lora.rank and f"{recipe.lora.scale * recipe.lora.rank:g}",
         "EMA decay": recipe.ema.decay,
         "Frames x height x width": f"{sampling.frames} x {sampling.height} x {sampling.width}",
-        "Held-out loss": held_out,
+        **{f"Held-out loss{part}": _held_out(RunFolder(path), model.step) for part, path in runs.items()},
     }
+
+
+def _held_out(run: RunFolder, last_step: int | None) -> str:
+    rows = (row for row in read_rows(run.held_out) if row["step"] in (0, last_step) and row["loss"] is not None)
+    return ", ".join(f"{row['loss']:.4g} at step {row['step']:,}" for row in rows)

@@ -2,6 +2,9 @@
 
 import json
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +22,7 @@ from reeltrain.runs.trained import TrainedModel
 logger = logging.getLogger(__name__)
 
 _LOG_IN = "Run `hf auth login`, or set HF_TOKEN, with a token that may write."
+_TOKEN = re.compile(r"\bhf_[\w.-]{20,}")
 
 
 def require_login(config: HubConfig) -> None:
@@ -27,46 +31,49 @@ def require_login(config: HubConfig) -> None:
         if not config.private:
             raise ReeltrainError("hub.private has no effect without hub.repo. Name a repository, or remove the key.")
         return
-    try:
-        _writable_repo(HfApi(), config.repo, private=config.private)
-    except ReeltrainError:
-        raise
-    except Exception as error:  # noqa: BLE001  (the client, its HTTP library and its uploader share no error type)
-        raise ReeltrainError(
-            f"Cannot check the login for hub.repo={config.repo}: {_without_token(error)}. "
-            f"Check the connection. {_LOG_IN}"
-        ) from None
+    with _client(f"Cannot check the login for hub.repo={config.repo}", f"Check the connection. {_LOG_IN}") as api:
+        _writable_repo(api, config.repo, private=config.private)
 
 
-def upload(model: TrainedModel, run: RunFolder) -> None:
+def upload(config: HubConfig, run: Path) -> None:
     """Add a card to `final/`, and send it all as one commit. Without `hub.repo`, nothing happens."""
-    config = model.recipe.hub
     if config.repo is None:
         return
-    try:
-        api = HfApi()
+    model, final = TrainedModel.open(run), RunFolder(run).final
+    remedy = f"The model is safe in {final}. The same command retries the upload, and repeats no training."
+    with _client(f"The upload to {config.repo} failed", remedy) as api:
         repo = _writable_repo(api, config.repo, private=config.private)
-        write_text(run.final / "README.md", model_card(model, run, repo))
-        logger.info("Uploading %s to %s.", run.final, repo)
+        write_text(final / "README.md", model_card(model, run, repo))
+        logger.info("Uploading %s to %s.", final, repo)
         url = api.create_repo(repo, private=config.private, exist_ok=True)
         files = [
-            CommitOperationAdd(file.relative_to(run.final).as_posix(), _shareable(file))
-            for file in sorted(run.final.rglob("*"))
+            CommitOperationAdd(file.relative_to(final).as_posix(), _shareable(file))
+            for file in sorted(final.rglob("*"))
             if file.is_file()
         ]
         api.create_commit(repo, files, commit_message=f"Upload step {model.step}")
-    except Exception as error:  # noqa: BLE001
-        raise ReeltrainError(
-            f"The upload to {config.repo} failed: {_without_token(error)}.\nThe model is safe in {run.final}. "
-            "Running the same command again retries the upload, and repeats no training."
-        ) from None
     logger.info("The model is at %s.", url)
+
+
+@contextmanager
+def _client(failure: str, remedy: str) -> Iterator[HfApi]:
+    """An error can quote a request's headers, so neither it nor its causes are passed on as they are."""
+    token = None
+    try:
+        if (token := get_token()) is None:
+            raise ReeltrainError(f"hub.repo is set, but there is no login to the Hugging Face Hub. {_LOG_IN}")
+        yield HfApi()
+    except ReeltrainError:
+        raise
+    except Exception as error:  # noqa: BLE001  (the client, its HTTP library and its uploader share no error type)
+        text = str(error) or type(error).__name__
+        # The client may have renewed the token meanwhile.
+        text = _TOKEN.sub("<token>", text.replace(token, "<token>") if token else text)
+        raise ReeltrainError(f"{failure}: {' '.join(text.split()).rstrip('.')}.\n{remedy}") from None
 
 
 def _writable_repo(api: HfApi, name: str, *, private: bool) -> str:
     """The full `owner/name`."""
-    if get_token() is None:
-        raise ReeltrainError(f"hub.repo is set, but there is no login to the Hugging Face Hub. {_LOG_IN}")
     account = api.whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise ReeltrainError(f"hub.repo is set, but the token of {account['name']} may only read. {_LOG_IN}")
@@ -104,9 +111,3 @@ def _without_folders(value: Any, *, in_notes: bool, key: str = "") -> Any:
     # Elsewhere a string that starts with a slash may be a token or a template.
     may_be_path = in_notes or key.endswith(("path", "_file"))
     return Path(value).name if may_be_path and isinstance(value, str) and Path(value).is_absolute() else value
-
-
-def _without_token(error: Exception) -> str:
-    """An error can quote a request's headers, so neither it nor its causes are passed on as they are."""
-    token, text = get_token(), str(error) or type(error).__name__
-    return " ".join((text.replace(token, "<token>") if token else text).split()).rstrip(".")

@@ -58,6 +58,9 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
         raise ReeltrainError(f"out: {out} is a run of both experts. Set model.expert=both, or name another folder.")
     runs = expert_recipes(recipe, out) if both else [recipe]
     with join(recipe.parallel, recipe.train.device) as world:
+        if world.is_main:
+            require_trackers(recipe.tracking)
+            require_login(recipe.hub)
         if both and world.is_main:
             mark_for_experts(out)
         for run in runs:
@@ -68,6 +71,8 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
             write_final(TrainedModel.open(out), RunFolder(out).final)
             logger.info("Both experts are in %s.", RunFolder(out).final)
         world.wait()
+    if world.is_main:  # outside the job, so that no rank times out waiting for it
+        upload(recipe.hub, out)
     return out
 
 
@@ -82,8 +87,6 @@ class Run:
         self._owns_folder = False
         if world.is_main:
             folder.require_usable()
-            require_trackers(asked.tracking)
-            require_login(asked.hub)
         # A new folder is made only once the recipe, the model and the data have proved usable.
         if world.from_main(folder.path.exists()):
             self._take_folder()
@@ -114,12 +117,9 @@ class Run:
             self._trainer(prepared, skeleton, settings, record, start).train()
             if world.is_main:
                 last = Checkpoint.open(folder.checkpoint_path(prepared.last_step))
-                model = TrainedModel(prepared.recipe, family, last.trained(), last.step)
-                write_final(model, folder.final)
+                write_final(TrainedModel(prepared.recipe, family, last.trained(), last.step), folder.final)
             world.wait()
         logger.info("Finished at step %d. The model is in %s.", prepared.last_step, folder.final)
-        if world.is_main:
-            upload(model, folder)
 
     def _take_folder(self) -> None:
         if self._owns_folder:
