@@ -11,15 +11,22 @@ from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import read_rows
 from reeltrain.runs.trained import TrainedModel
 
+_OPTIONS = {
+    "text": '--prompt "..."',
+    "label": "--label 0",
+    "first_frame": "--image first.png",
+    "references": "--reference subject.png",
+}
+
 
 def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     recipe, name = model.recipe, repo.rpartition("/")[2]
-    base, is_text_to_video = base_name(model), model.family.text_encoder is not None
+    base, conditioning = base_name(model), recipe.conditioning
     from_scratch = recipe.model.from_scratch or not model.family.has_weights
     # A base that is on disk has lost its folders, so one that still has a slash is on the Hub.
     hub_base = "/".join(base.split("/")[:2]) if "/" in base and not from_scratch else None
     metadata = {
-        "pipeline_tag": "text-to-video" if is_text_to_video else None,
+        "pipeline_tag": "image-to-video" if conditioning.first_frame else conditioning.text and "text-to-video",
         "library_name": "diffusers" if (RunFolder(run).final / "model_index.json").exists() else None,
         "base_model": hub_base,
         "base_model_relation": hub_base and ("adapter" if recipe.lora.rank else "finetune"),
@@ -30,7 +37,7 @@ def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     else:
         part = "both experts of " if model.other else ""
         origin = f"A {'LoRA for' if recipe.lora.rank else 'full fine-tune of'} {part}`{base}`, trained"
-    request = '--prompt "..."' if is_text_to_video else "--label 0" if recipe.conditioning.labels else ""
+    request = " ".join(_OPTIONS[kind] for kind in conditioning.active if kind in _OPTIONS)
     own_base = f"model.name=PATH/TO/{Path(recipe.model.name).name}" if _needs_local_base(model) else ""
     return "\n".join(
         [

@@ -69,7 +69,8 @@ function browseSamples(gallery) {
       suffix === "png"
         ? make("img", { src, alt: `Sample of step ${step}` })
         : make("video", { src, muted: true, loop: true, playsInline: true });
-    const cell = make("figure", {}, media, make("figcaption", {}, stepName(step), step === best ? make("b", {}, "best") : ""));
+    const caption = make("figcaption", {}, step ? stepName(step) : "Untrained", step === best ? make("b", {}, "best") : "");
+    const cell = make("figure", {}, media, caption);
     cell.dataset.name = name;
     return [cell];
   }

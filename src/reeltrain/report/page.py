@@ -49,9 +49,10 @@ class Report:
             self._of_file(cards.buckets, folder.buckets),
             self._of_file(cards.skipped, folder.skipped),
         ]
+        name = summary.run_name(folder)
         page = _document(
-            folder.path.name,
-            summary.header(folder.path.name, recipe, metrics, step, ended=ended),
+            name,
+            summary.header(name, recipe, metrics, step, ended=ended),
             summary.tiles(recipe, metrics, charts, best, step),
             _section("Samples", [self._gallery.html(step, best.step if best else None)]),
             _section("Training", [*figures, self._of_file(cards.layer_norms, folder.layer_norms)], "grid"),

@@ -8,6 +8,14 @@ from typing import Any
 from reeltrain.report.charts import Best, Chart, short_number
 from reeltrain.report.curves import Curve
 from reeltrain.report.markup import Markup, tag
+from reeltrain.runs.experts import holds_experts
+from reeltrain.runs.folder import RunFolder
+
+
+def run_name(folder: RunFolder) -> str:
+    """The run of one of two experts is only called `high` or `low`, so it takes the pair's name too."""
+    path = folder.path.resolve()
+    return f"{path.parent.name}-{path.name}" if holds_experts(path.parent) else path.name
 
 
 def header(name: str, recipe: Mapping[str, Any], metrics: Mapping[str, Curve], step: int, *, ended: bool) -> Markup:
@@ -46,7 +54,8 @@ def tiles(
     if best:
         shown.append(("Best held-out loss", short_number(best.loss), f"at step {best.step:,}"))
     if "step_seconds" in metrics:
-        shown.append(("Speed", f"{lately('seconds'):.3g} s", "per step"))
+        mfu = f", {lately('mfu'):.0f}% MFU" if "mfu" in charts else ""
+        shown.append(("Speed", f"{lately('seconds'):.3g} s", f"per step{mfu}"))
         epochs = f"{short_number(round(metrics['epoch'].last, 1))} epochs" if "epoch" in metrics else ""
         shown.append(("Time in steps", _duration(metrics["step_seconds"].total), epochs))
     if "memory" in charts:

@@ -32,7 +32,7 @@ class Monitor:
     def scored(self, step: int, loss: float, by_noise: Sequence[float]) -> None:
         self._held_out.append({"step": step, "loss": loss, "by_noise": list(by_noise)})
         self._trackers.scored(step, loss, by_noise)
-        self._report.write(step)
+        self._report.write_if_due(step)
 
     def measured_layers(self, step: int, gradients: Mapping[str, float], weights: Mapping[str, float]) -> None:
         self._layer_norms.append({"step": step, "gradients": gradients, "weights": weights})
@@ -41,7 +41,7 @@ class Monitor:
     def sampled(self, step: int, files: Sequence[Path]) -> None:
         """`files` are in the order of the prompts."""
         self._trackers.sampled(step, files)
-        self._report.write(step)
+        self._report.write_if_due(step)
 
     def sync(self) -> None:
         """Call it before a save, so that after a power cut no log is behind the checkpoint."""

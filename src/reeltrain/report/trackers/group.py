@@ -15,6 +15,7 @@ from reeltrain.files import read_json, require_version, write_json
 from reeltrain.recipe.outputs import TrackingConfig
 from reeltrain.recipe.schema import Recipe
 from reeltrain.report.gallery import prompt_title, read_titles
+from reeltrain.report.summary import run_name
 from reeltrain.report.trackers.comet import Comet
 from reeltrain.report.trackers.tensorboard import TensorBoard
 from reeltrain.report.trackers.tracker import TrackedRun, Tracker
@@ -62,7 +63,7 @@ class Trackers:
             with self._dropping_on_failure(name):
                 files = (recipe.tracking.dir or folder.path / "trackers") / name
                 files.mkdir(parents=True, exist_ok=True)
-                run = TrackedRun(_run_id(folder), folder.path.name, recipe, first_step)
+                run = TrackedRun(_run_id(folder), run_name(folder), recipe, first_step)
                 self._working[name] = _SERVICES[name].tracker(run, files)
 
     def updated(self, row: Mapping[str, Any]) -> None:
