@@ -63,7 +63,7 @@ def layer_norms(path: Path) -> Markup | None:
     gradients = {name: norm for name, norm in row.get("gradients", {}).items() if norm is not None}
     if not gradients:
         return None
-    names = sorted(gradients, key=gradients.__getitem__, reverse=True)[:8]
+    names = sorted(gradients, key=gradients.__getitem__, reverse=True)[:6]
     cells = ((name, _number(gradients[name]), _number(row["weights"].get(name))) for name in names)
     note = f"At step {row['step']:,}. All layers are in {path.name}."
     return _card("Largest gradients", note, table(("Layer", "Gradient", "Weight"), cells))

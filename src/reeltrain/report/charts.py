@@ -11,7 +11,7 @@ import numpy as np
 from reeltrain.report.curves import Curve, Points
 
 METRICS = ("loss", "lr", "grad_norm", "step_seconds", "data_seconds", "tokens_per_second", "mfu", "peak_memory")
-_LOG_SCALE_RATIO = 20
+_LOG_SCALE_RATIO = 8
 
 
 class Best(NamedTuple):
@@ -39,7 +39,8 @@ class Axis:
             return np.log(np.asarray(values) / self.low) / math.log(self.high / self.low)
         return (np.asarray(values) - self.low) / (self.high - self.low)
 
-    def ticks(self, smallest_gap: float = 0) -> list[float]:
+    def ticks(self, smallest_gap: float = 0) -> dict[float, str]:
+        """With their labels."""
         if self.log:
             first, last = math.floor(math.log10(self.low)), math.ceil(math.log10(self.high))
             leads = (1, 2, 5) if last - first <= 3 else (1,)
@@ -49,7 +50,9 @@ class Axis:
             unit = 10.0 ** math.floor(math.log10(rough))
             gap = next(unit * lead for lead in (1, 2, 5, 10) if unit * lead >= rough)
             ticks = [gap * count for count in range(math.floor(self.low / gap), math.ceil(self.high / gap) + 1)]
-        return [tick for tick in ticks if self.low <= tick <= self.high]
+        ticks = [tick for tick in ticks if self.low <= tick <= self.high]
+        is_small = max(map(abs, ticks), default=0) < 0.01
+        return {tick: _scientific(tick) if is_small and tick else short_number(tick) for tick in ticks}
 
 
 @dataclass(frozen=True)
@@ -93,7 +96,7 @@ def run_charts(
         return [Line(name, colour, held_out[key].points(), dots=True)] if key in held_out else []
 
     levels = sum(key.startswith("by_noise.") for key in held_out)
-    names = {0: "1, least noise", levels - 1: f"{levels}, most noise"}
+    names = {0: "1 (least)", levels - 1: f"{levels} (most)"}
     colours = ("teal", "blue", "violet", "orange")
     by_noise = [
         found
@@ -127,7 +130,9 @@ def short_number(value: float) -> str:
     for size, letter in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if size <= abs(value) < size * 1000:
             return f"{value / size:.4g}{letter}"
-    if 0 < abs(value) < 1e-3:
-        lead, power = f"{value:.3e}".split("e")
-        return f"{float(lead):g}e{int(power)}"
-    return f"{value:.4g}"
+    return _scientific(value) if 0 < abs(value) < 1e-3 else f"{value:.4g}"
+
+
+def _scientific(value: float) -> str:
+    lead, power = f"{value:.3e}".split("e")
+    return f"{float(lead):g}e{int(power)}"

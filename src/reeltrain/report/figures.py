@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reeltrain.report.charts import Chart, Line, short_number
+from reeltrain.report.charts import Chart, Line
 from reeltrain.report.markup import Markup, json_block, tag
 
 _SIDE = 1000
@@ -12,10 +12,10 @@ _MOST_DOTS = 60
 def figure(key: str, chart: Chart) -> Markup:
     legend = [tag("span", line.name, class_=f"key {line.colour}") for line in chart.lines if len(chart.lines) > 1]
     marks = [
-        *(tag("span", short_number(tick), class_="y", style=_at(chart, 0, tick)) for tick in chart.y.ticks()),
+        *(tag("span", label, class_="y", style=_at(chart, 0, tick)) for tick, label in chart.y.ticks().items()),
         *(
-            tag("span", short_number(tick), class_="x", style=_at(chart, tick, chart.y.low))
-            for tick in chart.x.ticks(1)
+            tag("span", label, class_="x", style=_at(chart, tick, chart.y.low))
+            for tick, label in chart.x.ticks(1).items()
         ),
     ]
     drawing = tag(
@@ -39,7 +39,11 @@ def figure(key: str, chart: Chart) -> Markup:
     ]
     return tag(
         "figure",
-        tag("figcaption", tag("h3", chart.title, tag("small", " log scale") if chart.y.log else None), legend),
+        tag(
+            "figcaption",
+            tag("h3", chart.title, tag("small", " log scale") if chart.y.log else None),
+            tag("div", legend),
+        ),
         tag("div", marks, drawing, best, class_="plot"),
         json_block({"last": chart.x.high, "lines": values}),
         class_="card chart",

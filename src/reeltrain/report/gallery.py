@@ -83,7 +83,9 @@ class Gallery:
             # A browser takes the first source that it can open: the original, or else the copy.
             sources = (tag("source", src=source) for source in (link, copy) if source)
             media = tag("video", sources, autoplay=True, muted=True, loop=True, playsinline=True)
-        caption = tag("figcaption", f"Step {step:,}" if step else "Untrained", tag("b", "best") if step == best_step else None)
+        caption = tag(
+            "figcaption", f"Step {step:,}" if step else "Untrained", tag("b", "best") if step == best_step else None
+        )
         return tag("figure", media, caption, data_name=name)
 
     def _copy(self, sample: Path) -> Markup | None:
