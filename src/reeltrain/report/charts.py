@@ -34,10 +34,10 @@ class Axis:
     log: bool = False
 
     def share(self, values: np.ndarray | float) -> np.ndarray:
-        """From 0 at `low` to 1 at `high`."""
+        """From 0 at `low` to 1 at `high` and beyond."""
         if self.log:
             return np.log(np.asarray(values) / self.low) / math.log(self.high / self.low)
-        return (np.asarray(values) - self.low) / (self.high - self.low)
+        return np.minimum((np.asarray(values) - self.low) / (self.high - self.low), 1)
 
     def ticks(self, smallest_gap: float = 0) -> dict[float, str]:
         """With their labels."""
@@ -46,7 +46,7 @@ class Axis:
             leads = (1, 2, 5) if last - first <= 3 else (1,)
             ticks = [lead * 10.0**power for power in range(first, last + 1, (last - first) // 7 + 1) for lead in leads]
         else:
-            rough = max((self.high - self.low) / 5, smallest_gap)
+            rough = max((self.high - self.low) / 6, smallest_gap)
             unit = 10.0 ** math.floor(math.log10(rough))
             gap = next(unit * lead for lead in (1, 2, 5, 10) if unit * lead >= rough)
             ticks = [gap * count for count in range(math.floor(self.low / gap), math.ceil(self.high / gap) + 1)]
@@ -61,6 +61,8 @@ class Chart:
     lines: list[Line]
     last_step: int
     from_zero: bool = False
+    cuts_spikes: bool = False
+    """One step that compiles takes as long as a hundred others, and would flatten them."""
     best: Best | None = None
 
     @cached_property
@@ -71,6 +73,8 @@ class Chart:
     def y(self) -> Axis:
         low = min(float(line.points.low.min()) for line in self.lines)
         high = max(float(line.points.high.max()) for line in self.lines)
+        if self.cuts_spikes:
+            high = min(high, 4 * max(float(np.quantile(line.points.mean, 0.9)) for line in self.lines))
         if self.from_zero:
             return Axis(0, high * 1.08 or 1)
         if low > 0 and high > _LOG_SCALE_RATIO * low:
@@ -109,7 +113,7 @@ def run_charts(
         "by-noise": Chart("Held-out loss by noise level", by_noise, step),
         "lr": Chart("Learning rate", line("lr", "rate", smooth=False), step, from_zero=True),
         "grad-norm": Chart("Gradient norm", line("grad_norm", "norm"), step),
-        "seconds": Chart("Seconds per step", seconds, step, from_zero=True),
+        "seconds": Chart("Seconds per step", seconds, step, from_zero=True, cuts_spikes=True),
         "tokens": Chart("Tokens per second", line("tokens_per_second", "tokens"), step, from_zero=True),
         "mfu": Chart("Share of peak FLOPs (MFU), %", line("mfu", "MFU", scale=100), step, from_zero=True),
         "memory": Chart(
