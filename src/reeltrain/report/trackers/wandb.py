@@ -21,7 +21,9 @@ class WeightsAndBiases:
             reinit="create_new",
             dir=folder,
             # By default it takes over the terminal, and waits for a login or for the network without end.
-            settings=wandb.Settings(console="off", login_timeout=_LOGIN_SECONDS, finish_timeout=_FINISH_SECONDS),
+            settings=wandb.Settings(
+                console="off", quiet=True, login_timeout=_LOGIN_SECONDS, finish_timeout=_FINISH_SECONDS
+            ),
         )
         self._run.config.update(run.recipe.to_dict(), allow_val_change=True)
         # Its own counter cannot go back, so it would drop the steps that a resumed run repeats.
