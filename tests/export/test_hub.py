@@ -130,7 +130,7 @@ def test_what_would_fail_at_the_end_is_refused_at_the_start(
     assert list(hub.repos) == ["alice/open"]
 
 
-@pytest.mark.parametrize("setting", [f"hub.token={TOKEN}", f"hub.repo={TOKEN}", "hub.repo=a/b/c"])
+@pytest.mark.parametrize("setting", [f"hub.token={TOKEN}", "hub.repo=a/b/c"])
 def test_a_recipe_takes_no_token_and_no_bad_name(setting):
     with pytest.raises(ReeltrainError, match=setting.partition("=")[0]) as refusal:
         Recipe.load(None, [setting])

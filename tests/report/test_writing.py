@@ -138,7 +138,8 @@ def test_a_slower_write_is_done_less_often(tmp_path, cost, pause):
 
 
 def test_a_report_that_cannot_be_written_is_one_warning(wan, clips, tmp_path, caplog):
-    (tmp_path / "loss.png").mkdir()
+    with RunFolder(tmp_path).locked():
+        (tmp_path / "loss.png").mkdir()
     train(wan, clips, tmp_path)
     assert metrics(tmp_path, "step") == [1, 2, 3, 4]
     assert caplog.text.count("Training is not affected") == 1
