@@ -37,7 +37,9 @@ def write_counter(path, count, fps, times=None):
 @pytest.fixture
 def load(tmp_path_factory):
     cache = CacheFolder(tmp_path_factory.mktemp("cache"))
-    return lambda path, geometry=CAUSAL, **keys: load_dataset(DataConfig(path=path, **keys), geometry, ConditioningConfig(text={}), cache)
+    return lambda path, geometry=CAUSAL, **keys: load_dataset(
+        DataConfig(path=path, **keys), geometry, ConditioningConfig(text={}), cache
+    )
 
 
 def numbers(dataset, variant=0):

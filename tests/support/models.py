@@ -40,6 +40,36 @@ def wan_vae(**config):
     return AutoencoderKLWan(**{"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1, **config})
 
 
+TI2V_VAE = {"z_dim": 48, "is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}
+TI2V_VAE |= {"scale_factor_spatial": 16, "latents_mean": [0.1] * 48, "latents_std": [1.5] * 48}
+
+
+def save_wan_i2v(folder, kind):
+    """`kind` is clip (2.1), both-ends (FLF2V), plain (2.2) or ti2v."""
+    from diffusers import UniPCMultistepScheduler, WanImageToVideoPipeline
+    from transformers import CLIPImageProcessor, CLIPVisionConfig, CLIPVisionModel
+
+    if kind == "ti2v":
+        channels = {"in_channels": 48, "out_channels": 48}
+        return save_wan(folder, transformer=channels, vae=TI2V_VAE, expand_timesteps=True)
+    torch.manual_seed(0)
+    config, parts = {"in_channels": 36}, {}
+    if kind != "plain":
+        config |= {"image_dim": 8, "added_kv_proj_dim": 24, "pos_embed_seq_len": 10 if kind == "both-ends" else None}
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+        parts["image_encoder"] = CLIPVisionModel(CLIPVisionConfig(image_size=16, patch_size=8, **sizes))
+        parts["image_processor"] = CLIPImageProcessor(size={"height": 16, "width": 16}, do_center_crop=False)
+    WanImageToVideoPipeline(
+        tokenizer=word_tokenizer(),
+        text_encoder=t5_encoder(),
+        vae=wan_vae(),
+        transformer=wan_transformer(**config),
+        scheduler=UniPCMultistepScheduler(prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=3.0),
+        **parts,
+    ).save_pretrained(folder)
+    return folder
+
+
 def save_wan(folder, seed=0, *, transformer=None, vae=None, two_experts=False, **pipeline):
     from diffusers import UniPCMultistepScheduler, WanPipeline
 

@@ -15,7 +15,9 @@ from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
 
 
-def export_model(model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float) -> list[Path]:
+def export_model(
+    model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float
+) -> list[Path]:
     """Return what was written: two files for a model of which both experts were trained."""
     is_lora, dtype = bool(model.recipe.lora.rank), DTYPES[precision]
     format_name = format_name or ("diffusers" if is_lora else "original" if out.suffix == ".safetensors" else "model")

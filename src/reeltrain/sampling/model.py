@@ -114,7 +114,7 @@ class Model:
     def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
         precision, other = self._trained.recipe.train.precision, self._trained.other
         dtype = DTYPES[best_precision(self._device) if precision == "auto" else precision]
-        return self._trained.load(self._device, dtype), other and other.load(torch.device("cpu"), dtype)
+        return self._trained.load(self._device, dtype), other.load(torch.device("cpu"), dtype) if other else None
 
     def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
         builder = sample_builder(recipe, self._family)

@@ -17,13 +17,11 @@ from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training.preparation import prepare
-from tests.support.models import save_wan
+from tests.support.models import TI2V_VAE, save_wan
 from tests.support.runs import metrics, stored, train
 
 CPU = torch.device("cpu")
 FP32 = ["train.precision=fp32"]
-TI2V_VAE = {"z_dim": 48, "is_residual": True, "patch_size": 2, "in_channels": 12, "out_channels": 12}
-TI2V_VAE |= {"scale_factor_spatial": 16, "latents_mean": [0.1] * 48, "latents_std": [1.5] * 48}
 
 
 @pytest.fixture(scope="module")

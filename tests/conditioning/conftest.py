@@ -1,0 +1,21 @@
+import pytest
+import torch
+
+from reeltrain import Recipe
+from reeltrain.parallel.world import World
+from reeltrain.recipe.resolve import resolve
+from reeltrain.training.preparation import prepare
+from tests.support.runs import settings
+
+
+@pytest.fixture
+def prepared(tmp_path):
+    """A run's data and conditionings, with the cache filled."""
+
+    def make(model, data, *overrides):
+        cpu = World(torch.device("cpu"))
+        result = prepare(*resolve(Recipe.load(None, settings(model, data, tmp_path / "run", *overrides))), cpu)
+        result.fill_cache(cpu)
+        return result
+
+    return make
