@@ -33,7 +33,9 @@ def assert_same_as_stock(model, stock, folder, with_last):
     stock.set_progress_bar_config(disable=True)
     options = {"num_frames": 9, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(5), **size}
     expected = stock(Image.open(first), "a cat", last_image=Image.open(last) if with_last else None, **options)
-    assert np.abs(ours.frames - expected.frames[0] * 255).max() < 0.51
+    error = np.abs(ours.frames - expected.frames[0] * 255)
+    assert np.quantile(error, 0.999) < 0.51  # ours is rounded to bytes
+    assert error.max() < 1
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,7 @@ def test_the_inputs_equal_the_stock_pipelines(model, prepared, given_as, tmp_pat
         return encoding.encoder.encode(encoding.load())
 
     stock, seen = EasyAnimateInpaintPipeline.from_pretrained(model), {}
+    stock.vae.register_to_config(cache_mag_vae=True)  # the pipeline reads it, and released VAEs have it
     stock.transformer.register_forward_pre_hook(lambda _, __, named: seen.update(named), with_kwargs=True)
     options = {"num_frames": 9, "height": 32, "width": 48, "num_inference_steps": 1, "guidance_scale": 1}
     stock("a cat", video=(example.clip.load()[None] + 1) / 2, mask_video=255 * hidden[None, None], **options)

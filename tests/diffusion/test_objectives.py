@@ -12,6 +12,7 @@ from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.losses import masked_means
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.interfaces.batch import Batch
+from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.interfaces.objective import Draw
 from reeltrain.rng import Slot
 from reeltrain.sampling.denoise import denoise
@@ -54,6 +55,8 @@ def test_an_oracle_has_no_error_and_recovers_the_clip(kind, prediction, step):
 
 
 class NoSchedulerOfItsOwn:
+    geometry = Geometry(stride=Shape(4, 8, 8))
+
     def scheduler_config(self):
         return {}
 

@@ -61,7 +61,8 @@ class Inpaint(Conditioning):
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
         known = encoded["mask"]["known"] if "mask" in encoded else torch.zeros(batch.latents.shape[2:])
-        if not known.any() and (rng is None or rng.random() < self._config.zero_when_hidden):
+        shows_something = "mask" in encoded and encoded["mask"]["any_known"]
+        if not shows_something and (rng is None or rng.random() < self._config.zero_when_hidden):
             return batch
         latents = self._autoencoder.latents(encoded["clip"], rng)
         return batch.with_inputs(inpaint_latents=torch.cat([self._scale * known[None], latents])[None])
@@ -124,7 +125,9 @@ class MaskResizer(Encoder):
         return {"stride": self._geometry.stride}
 
     def encode(self, value: Tensor) -> Tensors:
-        return {"known": resize_mask(~value, self._geometry.latent_shape(Shape(*value.shape)))}
+        cells = self._geometry.latent_shape(Shape(*value.shape))
+        # Resizing samples the mask, and so can miss all that is known, such as a last frame.
+        return {"known": resize_mask(~value, cells), "any_known": ~value.all()}
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
         return {}

@@ -45,7 +45,7 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
     settings = (
         own | build_objective(objective).scheduler_config() | ({"shift": shift, "flow_shift": shift} if is_flow else {})
     )
-    if family.autoencoder.stride == UNIT:  # pixels have a known range, and latents do not
+    if family.geometry.stride == UNIT:  # pixels have a known range, and latents do not
         settings["clip_sample"] = True
     if name != _CLASSES["ddpm"]:
         settings.pop("variance_type", None)
