@@ -3,12 +3,16 @@
 import shlex
 import threading
 import traceback
+from dataclasses import replace
 
 import huggingface_hub.constants
 import pytest
 import yaml
 
 from reeltrain import Recipe, ReeltrainError
+from reeltrain.export.card import model_card
+from reeltrain.recipe.trees import merge
+from reeltrain.runs.trained import TrainedModel
 from tests.export.hub_stand_in import TOKEN, Hub, Repo
 from tests.support.models import save_wan
 from tests.support.runs import metrics, settings, train
@@ -53,7 +57,9 @@ def follow_the_card(repo, command, base, monkeypatch, folder):
 
 
 def test_a_lora_goes_up_privately_with_a_card_that_works(hub, wan, clips, tmp_path, command, monkeypatch):
-    run = train(wan, clips, tmp_path / "run", "hub.repo=cat", "lora.rank=4", "data.held_out=0.2")
+    monkeypatch.chdir(wan.parent.parent)
+    like_a_hub_id = f"{wan.parent.name}/{wan.name}"
+    run = train(like_a_hub_id, clips, tmp_path / "run", "hub.repo=cat", "lora.rank=4", "data.held_out=0.2")
     repo = hub.repos["alice/cat"]
     assert (repo.private, repo.commits) == (True, 1)
     assert set(repo.files) == {"README.md", "reeltrain.json", "pytorch_lora_weights.safetensors"}
@@ -66,6 +72,12 @@ def test_a_lora_goes_up_privately_with_a_card_that_works(hub, wan, clips, tmp_pa
     for private in (wan.parent.name, clips.name, "red square", TOKEN):
         assert not [name for name, content in repo.files.items() if private.encode() in content]
     follow_the_card(repo, command, wan, monkeypatch, tmp_path)
+
+    model = TrainedModel.open(run)
+    on_the_hub = Recipe.from_dict(merge(model.recipe.to_dict(), {"model": {"name": "someone/wan"}}))
+    card = model_card(replace(model, recipe=on_the_hub), run, "alice/cat")
+    assert "base_model: someone/wan\nbase_model_relation: adapter" in card
+    assert "model.name" not in card
 
 
 def test_a_full_model_goes_public_when_asked(hub, wan, clips, tmp_path, command, monkeypatch):

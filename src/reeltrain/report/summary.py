@@ -26,8 +26,8 @@ def header(name: str, recipe: Mapping[str, Any], metrics: Mapping[str, Curve], s
     rank = recipe.get("lora", {}).get("rank")
     facts = [
         Path(model).name if Path(model).is_absolute() else model,
-        recipe and (f"LoRA of rank {rank}" if rank else "full training"),
-        train.get("batch_size") and f"batch of {train['batch_size']}",
+        f"LoRA of rank {rank}" if rank else "full training" if recipe else "",
+        f"batch of {train['batch_size']}" if train.get("batch_size") else "",
         f"written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
     ]
     return tag(
@@ -47,7 +47,7 @@ def tiles(
 
     steps = recipe.get("train", {}).get("steps")
     skips = int(metrics["skipped"].total) if "skipped" in metrics else 0
-    notes = [steps and f"of {steps:,}", skips and f"{skips:,} skipped"]
+    notes = [f"of {steps:,}" if steps else "", f"{skips:,} skipped" if skips else ""]
     shown = [("Step", f"{step:,}", ", ".join(filter(None, notes)))]
     if "loss" in metrics:
         shown.append(("Training loss", short_number(lately("loss")), "recent average"))

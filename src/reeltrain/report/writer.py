@@ -32,7 +32,7 @@ class ReportWriter:
         try:
             self._report.write(step, ended=ended)
             self._failure = None
-        except Exception as error:  # noqa: BLE001  (no fault of the report is worth a run)
+        except Exception as error:  # no fault of the report is worth a run
             if type(error) is not self._failure:
                 logger.warning(
                     "Cannot write %s: %s. Training is not affected, and it will be tried again.",
