@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from reeltrain.cli import cache, check, demo, evaluate, export, sample, train
+from reeltrain.cli import cache, check, demo, evaluate, export, plan, sample, train
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.errors import ReeltrainError, first_line
 
@@ -16,6 +16,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "sample": sample.sample,
     "check": check.check,
+    "plan": plan.plan,
     "cache": cache.cache,
     "eval": evaluate.evaluate,
     "export": export.export,
@@ -55,7 +56,7 @@ def main() -> None:
         if "torch" not in sys.modules or not isinstance(error, sys.modules["torch"].OutOfMemoryError):
             raise
         end_with(
-            "The device is out of memory. Lower data.frames or data.resolution, or set train.recompute=all, "
-            "train.micro_batch_tokens=1 or model.vae_tiling=true.",
+            "The device is out of memory. Lower train.memory_gib, data.frames or data.resolution, or set "
+            "model.vae_tiling=true. `reeltrain plan` lists settings that fit.",
             1,
         )

@@ -41,7 +41,7 @@ class Update(NamedTuple):
     micro_batches: list[MicroBatch]
     items: list[Item]
     """Of all ranks, by slot."""
-    tokens: int
+    tokens: list[int]
 
 
 class Share(NamedTuple):
@@ -107,7 +107,7 @@ class Loader:
         picks = self.stream.picks(step)
         examples = [self.example(pick) for pick in picks]
         finish = self.begin(examples, [pick.slot for pick in picks])
-        tokens = sum(self.packer.geometry.tokens(example.shape) for example in examples)
+        tokens = [self.packer.geometry.tokens(example.shape) for example in examples]
         return lambda: Update(step, finish(), [self.dataset.items[pick.item] for pick in picks], tokens)
 
 

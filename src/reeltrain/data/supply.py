@@ -17,6 +17,8 @@ class Supply:
     device: torch.device
     live: bool = False
     """Whether pictures are encoded at every step. Text is the same each time, so it is cached either way."""
+    offload: bool = False
+    """Whether live encoders leave the device after each use."""
 
     def is_cached(self, encoding: Encoding) -> bool:
         return not self.live or isinstance(encoding.encoder, TextEncoder)
@@ -38,6 +40,8 @@ class Supply:
                 with encoder.in_use:
                     encoder.load(self.device)
                     results[encoder.role, encoding.key] = encode_finite(encoder, values[encoding.key])
+                    if self.offload:
+                        encoder.load(torch.device("cpu"))
             return results[encoder.role, encoding.key]
 
         return fetch

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from reeltrain.encoders.pretrained import component_files, loading, significant
+from reeltrain.encoders.pretrained import component_files, count_values, loading, significant
 from reeltrain.errors import ReeltrainError
 from reeltrain.interfaces.encoder import Encoder, Tensors, to_bytes
 from reeltrain.weights.location import Location
@@ -46,8 +46,7 @@ class ClipImage(Encoder):
         for folder in (self.location.path, self.location.path.parent / "image_processor"):
             if (folder / _PROCESSOR_FILE).is_file():
                 return CLIPImageProcessorPil.from_pretrained(folder)
-        config = self.location.config()
-        side = config.get("vision_config", config).get("image_size", 224)
+        side = self._vision_config().image_size
         return CLIPImageProcessorPil(size={"height": side, "width": side}, do_center_crop=False)  # as Wan's own code
 
     def settings(self) -> dict[str, Any]:
@@ -67,6 +66,21 @@ class ClipImage(Encoder):
         if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
             raise ReeltrainError(f"{self.location} lacks {len(missing)} weights ({missing[0]}). Download it again.")
         return module
+
+    def placeholder(self, value: Tensor) -> Tensors:
+        config = self._vision_config()
+        return {"tokens": torch.zeros((config.image_size // config.patch_size) ** 2 + 1, self._width)}
+
+    def weight_bytes(self) -> int:
+        from transformers import CLIPVisionModel
+
+        return count_values(lambda: CLIPVisionModel(self._vision_config())) * torch.float32.itemsize
+
+    def _vision_config(self) -> Any:
+        from transformers import CLIPVisionConfig
+
+        config = self.location.config()
+        return CLIPVisionConfig.from_dict(dict(config.get("vision_config", config)))
 
     @torch.no_grad()
     def encode(self, value: Tensor) -> Tensors:

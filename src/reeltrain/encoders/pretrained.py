@@ -36,6 +36,11 @@ def loading(location: Location) -> Iterator[None]:
         raise ReeltrainError(f"Cannot load {location}: {first_line(error)}. Download or copy it again.") from error
 
 
+def count_values(build: Callable[[], nn.Module]) -> int:
+    with torch.device("meta"):
+        return sum(weight.numel() for weight in build().parameters())
+
+
 def build_with(
     build: Callable[[], nn.Module], weights: Mapping[str, Tensor], dtype: torch.dtype, location: Location
 ) -> nn.Module:

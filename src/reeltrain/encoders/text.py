@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from reeltrain.encoders.pretrained import component_files, loading, significant
 from reeltrain.errors import ReeltrainError
 from reeltrain.interfaces.encoder import Tensors, TextEncoder
+from reeltrain.nn.quantised import frozen_linear_layers, quantise_loaded
 from reeltrain.weights.location import Location
 from reeltrain.weights.writing import copy_files
 
@@ -50,6 +51,7 @@ class TextOptions:
     dtype: torch.dtype | None = None
     """None is bf16 for a large encoder and fp32 for a small one, on any device, so that caches can be shared."""
     prepare: Callable[[str], str] = as_typed
+    int8: bool = False
 
 
 class PretrainedText(TextEncoder):
@@ -96,6 +98,7 @@ class PretrainedText(TextEncoder):
             "dtype": str(self.dtype),
             "length": self.length,
             "prepare": self.options.prepare.__name__,
+            "int8": self.options.int8,
         }
 
     def files(self) -> list[Path]:
@@ -115,6 +118,22 @@ class PretrainedText(TextEncoder):
         if getattr(module, "pooler", None) is not None:
             module.pooler = None
         return module
+
+    def load(self, device: torch.device) -> nn.Module:
+        if self.module is None and self.options.int8:
+            self.module = quantise_loaded(self.read_module().requires_grad_(False).eval(), "int8")
+        return super().load(device)
+
+    def weight_bytes(self) -> int:
+        import transformers
+
+        model_class = getattr(transformers, self.class_name)
+        with torch.device("meta"):
+            module = model_class(model_class.config_class.from_dict(dict(self.config))).requires_grad_(False)
+        values = sum(weight.numel() for weight in module.parameters())
+        narrow = sum(layer.weight.numel() for layer in frozen_linear_layers(module).values()) * self.options.int8
+        dtype = self.options.dtype or (torch.bfloat16 if 4 * values > _LARGE_BYTES else torch.float32)
+        return (values - narrow) * dtype.itemsize + narrow
 
     def tokenize(self, text: str) -> Tensors:
         limit = min(self.length, self.tokenizer.model_max_length)

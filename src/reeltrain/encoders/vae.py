@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.encoders.pretrained import build_with, component_files, significant
+from reeltrain.encoders.pretrained import build_with, component_files, count_values, significant
 from reeltrain.files import write_json
 from reeltrain.interfaces.encoder import Autoencoder, Tensors
 from reeltrain.weights.location import Location
@@ -59,6 +59,9 @@ class PretrainedVae(Autoencoder):
 
     def read_module(self) -> nn.Module:
         return build_with(self.build, self.weights(), self.options.dtype, self.location)
+
+    def weight_bytes(self) -> int:
+        return count_values(self.build) * self.options.dtype.itemsize
 
     def set_tiling(self, enabled: bool) -> None:
         self.module.enable_tiling() if enabled else self.module.disable_tiling()

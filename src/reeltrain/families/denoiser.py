@@ -14,8 +14,10 @@ from reeltrain.interfaces.batch import Batch
 from reeltrain.lora import adapters, formats
 from reeltrain.lora.adapters import Adapter
 from reeltrain.lora.config import LoraConfig
-from reeltrain.nn.names import named_state, named_weights, select
+from reeltrain.nn.names import named_state, named_weights, plain_name, select
 from reeltrain.nn.precision import autocast
+from reeltrain.nn.quantised import QuantisedLinear, frozen_linear_layers, placing
+from reeltrain.nn.swapping import BlockSwap, frozen_weights, spread
 from reeltrain.parallel.shards import assign
 from reeltrain.weights.reading import Weights, read_metadata, read_weights
 
@@ -38,13 +40,14 @@ class Denoiser(nn.Module):
         if with_text_encoder and family.text_encoder is not None:
             self.text_encoder = family.text_encoder.read_module().requires_grad_(False)
         self.layers = adapters.linear_layers(self)
+        self.swapped: list[int] = []
         self.eval()  # dropout would draw from torch's global generator, which no run may depend on
 
     @classmethod
-    def frozen(cls, family: Family, dtype: torch.dtype, device: torch.device) -> "Denoiser":
+    def frozen(cls, family: Family, dtype: torch.dtype, device: torch.device, *, swap: bool = False) -> "Denoiser":
         denoiser = cls(family, dtype).requires_grad_(False)
         denoiser.set_storage()
-        denoiser.materialise(denoiser.base_weights(seed=0), device)
+        denoiser.materialise(denoiser.base_weights(seed=0), device, swapped=swap * len(denoiser.blocks))
         return denoiser
 
     def forward(self, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
@@ -106,18 +109,39 @@ class Denoiser(nn.Module):
                 )
                 weight.data = weight.data.to(torch.float32 if exact else self.dtype)
 
-    def materialise(
-        self, weights: Mapping[str, Tensor], device: torch.device, *, weights_on_host: bool = False
-    ) -> None:
-        def place(tensor: Tensor) -> Tensor:
-            home = torch.device("cpu") if weights_on_host and isinstance(tensor, nn.Parameter) else device
-            return torch.empty_like(tensor, device=home) if tensor.is_meta else tensor.to(home)
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return self.family.blocks(self.transformer)
 
-        # Unlike `to_empty`, this keeps the values of buffers and of a text encoder that is already loaded.
+    def materialise(
+        self, weights: Mapping[str, Tensor], device: torch.device, *, swapped: int = 0, weights_on_host: bool = False
+    ) -> None:
+        """The frozen weights of `swapped` blocks stay in host memory, and visit the device as they are needed."""
+        quantised = self._quantise()
+        self.swapped = spread(swapped, len(self.blocks))
+        staying = {id(weight) for number in self.swapped for weight in frozen_weights(self.blocks[number])}
+
+        def place(tensor: Tensor) -> Tensor:
+            on_host = id(tensor) in staying or (weights_on_host and isinstance(tensor, nn.Parameter))
+            return placing(torch.device("cpu") if on_host else device)(tensor)
+
         self._apply(place)
         for name, tensor in named_state(self).items():
-            if name.startswith(TRANSFORMER) or name in weights:
+            layer, _, part = name.rpartition(".")
+            if layer in quantised and part == "weight":
+                quantised[layer].fill(weights[name].to(device))
+            elif (name.startswith(TRANSFORMER) or name in weights) and not (layer in quantised and part == "scales"):
                 assign(tensor, weights[name])
+        if self.swapped:
+            BlockSwap(self.blocks, self.swapped, device)
+
+    def _quantise(self) -> dict[str, QuantisedLinear]:
+        if (format_name := self.family.source.config.quantize) is None:
+            return {}
+        for block in self.blocks:
+            for name, layer in frozen_linear_layers(block).items():
+                block.set_submodule(name, QuantisedLinear(layer, format_name))
+        return {plain_name(name): layer for name, layer in self.named_modules() if isinstance(layer, QuantisedLinear)}
 
     def _select(self, names: list[str], patterns: Sequence[str], key: str) -> list[str]:
         return select(names, patterns, {**self.family.presets, "all": ["*"]}, self.family.original_name, key)

@@ -78,8 +78,11 @@ class Family(ABC):
         """
 
     @abstractmethod
-    def blocks(self, network: nn.Module) -> list[nn.ModuleList]:
-        """The repeated blocks: the units of recomputation, compilation and sharding."""
+    def blocks(self, network: nn.Module) -> list[nn.Module]:
+        """The repeated blocks in running order: the units of recomputation, compilation, swapping and sharding.
+
+        Each is called with positional arguments, of which the first is the tokens: a tensor, or a tuple of them.
+        """
 
     @abstractmethod
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:

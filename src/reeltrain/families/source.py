@@ -103,7 +103,8 @@ class ModelSource:
 
     def text_options(self, length: int, prepare: Callable[[str], str] = as_typed) -> TextOptions:
         length = self.config.text_length or self.notes.get("text_length") or length
-        return TextOptions(length, DTYPES.get(self.config.text_encoder_precision), prepare)
+        precision = self.config.text_encoder_precision
+        return TextOptions(length, DTYPES.get(precision), prepare, int8=precision == "int8")
 
     def text_encoder(self, default: str, options: TextOptions, default_tokenizer: str | None = None) -> TextEncoder:
         location = self.component("text_encoder", default)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.interfaces.geometry import Shape
+from reeltrain.interfaces.geometry import Geometry, Shape
 
 Tensors = dict[str, Tensor]
 
@@ -58,6 +58,14 @@ class Encoder(ABC):
     def encode(self, value: Any) -> Tensors:
         """Encode one value, deterministically, with no batch axis. The encoder must be loaded."""
 
+    def placeholder(self, value: Any) -> Tensors:
+        """Tensors as large as those of `encode`, made with no weights. The default suits an encoder that has none."""
+        return self.encode(value)
+
+    def weight_bytes(self) -> int:
+        """From its config alone."""
+        return 0
+
     @abstractmethod
     def save(self, pipeline: Path) -> dict[str, list[str]]:
         """Copy its files into a diffusers-style folder, and return its entries of `model_index.json`."""
@@ -80,6 +88,10 @@ class Autoencoder(Encoder):
     def encode(self, value: Tensor) -> Tensors:
         # The thumbnail lets a run show its first batch without opening any video.
         return {**self.posterior(value), "thumbnail": thumbnail(value)}
+
+    def placeholder(self, value: Tensor) -> Tensors:
+        cells = Geometry(stride=self.stride).latent_shape(Shape(*value.shape[1:]))
+        return {"mean": torch.zeros(self.channels, *cells)}
 
     @abstractmethod
     def decode(self, latents: Tensor) -> Tensor: ...
@@ -114,6 +126,10 @@ class TextEncoder(Encoder):
     width: int
     length: int
     """The most tokens that it reads."""
+
+    def placeholder(self, value: str) -> Tensors:
+        """As for the longest caption."""
+        return {"text": torch.zeros(self.length, self.width)}
 
     def tokenize(self, text: str) -> Tensors:
         """Named sequences [L] for `embed`. Only an encoder that can be trained needs these two methods."""

@@ -36,16 +36,14 @@ def linear_layers(model: nn.Module) -> dict[str, tuple[int, int]]:
 def add_adapters(model: nn.Module, layers: Sequence[str], config: LoraConfig) -> None:
     """Adapt exactly `layers` and freeze all else. The new weights are on the meta device."""
     import peft
-    from peft.tuners.lora import LoraLayer
+
+    from reeltrain.lora.layer import LoraLinear
 
     # A list would also match every layer whose name merely ends the same way.
     targets = "|".join(map(re.escape, layers))
     settings = peft.LoraConfig(r=config.rank, lora_alpha=config.alpha or config.rank, target_modules=targets)
+    settings._register_custom_module({nn.Linear: LoraLinear})
     peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
-    for layer in model.modules():
-        if isinstance(layer, LoraLayer):
-            # Under autocast, peft's cast to fp32 would be undone at once, at the cost of two copies of each input.
-            layer.cast_input_dtype_enabled = False
 
 
 def initial_weights(layers: Layers, config: LoraConfig, seed: int, start: Mapping[str, Adapter]) -> dict[str, Tensor]:

@@ -1,11 +1,39 @@
 """The one attention function of every family."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reeltrain.nn.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
+
+ATTENTION_KERNELS = tuple(
+    getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
+    for name in (
+        "flash_attention_for_cpu",
+        "flash_attention",
+        "efficient_attention",
+        "cudnn_attention",
+        "fused_attention_overrideable",
+    )
+)
+_BACKENDS = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+
+
+def attention_backend(name: str) -> AbstractContextManager[object]:
+    """A call that the named kernel cannot take, as flash cannot take a bias, goes to the next one that can."""
+    if name == "auto":
+        return nullcontext()
+    others = [] if name == "math" else [backend for other, backend in _BACKENDS.items() if other != name]
+    return sdpa_kernel([_BACKENDS[name], *others], set_priority=True)
 
 
 def attention(

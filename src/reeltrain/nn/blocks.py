@@ -1,32 +1,87 @@
 """Recomputation and compilation, applied to a network's repeated blocks from outside."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+
+from reeltrain.nn.attention import ATTENTION_KERNELS
+
+Streams = Tensor | tuple[Tensor, ...]
+"""A block's first argument: the tokens that pass from block to block."""
+
+
+def _run(block: nn.Module, streams: Streams, *context: Any) -> Any:
+    return block(streams, *context)
+
+
+def _run_recomputed(block: nn.Module, streams: Streams, *context: Any, **options: Any) -> Any:
+    # Blocks draw no random numbers, so there is no generator state to keep.
+    options |= {"use_reentrant": False, "preserve_rng_state": False}
+    if isinstance(streams, Tensor):
+        return checkpoint(block, streams, *context, **options)
+    return checkpoint(lambda *parts: block(parts, *context), *streams, **options)  # only bare tensors can be offloaded
+
+
+_keep_attention = partial(create_selective_checkpoint_contexts, list(ATTENTION_KERNELS))
+
+
+def _run_keeping_attention(block: nn.Module, streams: Streams, *context: Any) -> Any:
+    return _run_recomputed(block, streams, *context, context_fn=_keep_attention)
+
+
+_RUNS: dict[str, Callable[..., Any]] = {
+    "none": _run,
+    "keep_attention": _run_keeping_attention,
+    "all": _run_recomputed,
+    "offload": _run_recomputed,
+}
 
 
 class BlockRunner(nn.Module):
-    """Runs one block, keeping its activations or recomputing them in the backward pass."""
+    """Runs one block, keeping as much for the backward pass as `recompute` says."""
 
-    def __init__(self, block: nn.Module, *, recompute: bool) -> None:
+    def __init__(self, block: nn.Module, runs: dict[str, Callable[..., Any]]) -> None:
         super().__init__()
         self._block = block
-        self.recompute = recompute
+        self._runs = runs
+        self.recompute = "none"
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if self.recompute and torch.is_grad_enabled():
-            # Blocks draw no random numbers, so there is no generator state to keep.
-            return checkpoint(self._block, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
-        return self._block(*args, **kwargs)
+    def forward(self, streams: Streams, *context: Any) -> Any:
+        recompute = self.recompute if torch.is_grad_enabled() else "none"
+        with _kept_on_host(streams) if recompute == "offload" else nullcontext():
+            return self._runs[recompute](self._block, streams, *context)
 
 
-def wrap_blocks(stacks: Sequence[nn.ModuleList], *, recompute: bool, compiled: bool) -> None:
-    """Blocks of one class share their compiled code, so the cost of compiling does not grow with depth."""
-    for stack in stacks:
-        for index, block in enumerate(stack):
-            if compiled:
-                block.compile()
-            stack[index] = BlockRunner(block, recompute=recompute)
+def wrap_blocks(network: nn.Module, blocks: Sequence[nn.Module], *, compiled: bool) -> None:
+    """Blocks of one class share their compiled code, and a shape that changes becomes a variable of it.
+
+    Compiling the recomputation too lets the compiler drop what the backward pass does not need.
+    """
+    runs = {name: torch.compile(run) for name, run in _RUNS.items()} if compiled else _RUNS
+    names = {module: name for name, module in network.named_modules()}
+    for block in blocks:
+        network.set_submodule(names[block], BlockRunner(block, runs))
+
+
+def set_recomputation(runners: Sequence[Any], recompute: str, count: int) -> None:
+    for number, runner in enumerate(runners):
+        runner.recompute = recompute if number < count else "none"
+
+
+def _kept_on_host(streams: Streams) -> AbstractContextManager[object]:
+    """Unlike `save_on_cpu`, it leaves the weights and the inputs that all blocks share where they are."""
+    own = {stream.untyped_storage().data_ptr() for stream in (streams if isinstance(streams, tuple) else (streams,))}
+
+    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
+        if tensor.untyped_storage().data_ptr() not in own:
+            return tensor.detach(), tensor.device
+        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
+        return host.copy_(tensor, non_blocking=tensor.is_cuda), tensor.device
+
+    return saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=packed[1].type == "cuda"))

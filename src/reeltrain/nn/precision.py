@@ -1,6 +1,7 @@
 """Number formats."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,23 @@ def autocast(device: torch.device, dtype: torch.dtype) -> AbstractContextManager
         return torch.autocast(device.type, enabled=False)
     # The cache would keep a low-precision copy of every trained weight until the end of the pass.
     return torch.autocast(device.type, dtype, cache_enabled=False)
+
+
+def compute_dtype(like: Tensor) -> torch.dtype:
+    """What a matrix product with this tensor runs in."""
+    kind = like.device.type
+    return torch.get_autocast_dtype(kind) if kind != "meta" and torch.is_autocast_enabled(kind) else like.dtype
+
+
+@contextmanager
+def tf32(enabled: bool) -> Iterator[None]:
+    """Whether CUDA rounds the inputs of fp32 products to 10 bits, which makes them several times faster."""
+    matmul, cudnn = torch.backends.cuda.matmul, torch.backends.cudnn
+    earlier, (matmul.allow_tf32, cudnn.allow_tf32) = (matmul.allow_tf32, cudnn.allow_tf32), (enabled, enabled)
+    try:
+        yield
+    finally:
+        matmul.allow_tf32, cudnn.allow_tf32 = earlier
 
 
 def rms_norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:

@@ -80,3 +80,5 @@ class EmaConfig(Section):
     """The average equals the weights up to this step."""
     warmup: bool = True
     """Cap the decay at (1 + n) / (10 + n) after n updates, so that early weights fade quickly."""
+    on_host: bool = False
+    """Keep the average in host memory, at the cost of copying the weights there at each update."""

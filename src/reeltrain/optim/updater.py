@@ -38,7 +38,11 @@ class Updater:
         scale_loss: bool,
     ) -> None:
         self.weights = dict(weights)
-        self.average: dict[str, Tensor] = {name: w.detach().clone() for name, w in weights.items()} if ema.decay else {}
+        self.average: dict[str, Tensor] = {
+            name: weight.detach().to("cpu", copy=True) if ema.on_host else weight.detach().clone()
+            for name, weight in weights.items()
+            if ema.decay
+        }
         self.loss_scale = LossScale(scale_loss)
         self._config = config
         self._ema = ema
@@ -73,7 +77,10 @@ class Updater:
             group["lr"] = peak * lr_factor(self._config, step)
         for optimizer in self._optimizers:
             optimizer.step()
-        if self.average:
+        if self._ema.on_host:
+            for name, average in self.average.items():
+                average.lerp_(self.weights[name].cpu(), 1 - ema_decay(self._ema, step))
+        elif self.average:
             averages, weights = list(self.average.values()), [weight.detach() for weight in self.weights.values()]
             torch._foreach_lerp_(averages, weights, 1 - ema_decay(self._ema, step))
         self._end(finite=True)

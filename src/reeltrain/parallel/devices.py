@@ -1,6 +1,7 @@
 """Finding the device, and what it can do."""
 
 import platform
+import sys
 from pathlib import Path
 
 import psutil
@@ -61,3 +62,16 @@ def device_memory(device: torch.device, ranks_on_host: int = 1) -> int:
         return torch.mps.recommended_max_memory()
     module = torch.get_device_module(device)
     return module.mem_get_info(device)[0] + module.memory_reserved(device)
+
+
+def peak_memory(device: torch.device) -> int:
+    """The most bytes so far: of tensors on an accelerator, and of the whole process on a CPU."""
+    if device.type == "mps":
+        return torch.mps.driver_allocated_memory()
+    if device.type != "cpu":
+        return torch.get_device_module(device).max_memory_allocated(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -52,7 +52,6 @@ def _padded(x: Tensor, axis: int, multiple: int) -> Tensor:
     return functional.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, missing)) if missing else x
 
 
-@torch.compiler.disable  # type: ignore[untyped-decorator]
 def _exchange(by_rank: Tensor, group: ProcessGroup) -> Tensor:
     return _Exchange.apply(by_rank, group)
 

@@ -20,6 +20,7 @@ def refuse(*rules: tuple[object, str]) -> None:
 
 def check_alone(recipe: Recipe) -> None:
     data, lora, train, optimizer = recipe.data, recipe.lora, recipe.train, recipe.optimizer
+    swaps = train.swap_blocks not in ("auto", 0)
     recipe.objective.refuse_senseless()
     refuse(
         (
@@ -49,12 +50,36 @@ def check_alone(recipe: Recipe) -> None:
             "optimizer.clip_norm is null, so the other clip keys have no effect. Set a norm, or remove them.",
         ),
         (
-            not recipe.ema.decay and _changed(recipe.ema, "start_step", "warmup"),
+            not recipe.ema.decay and _changed(recipe.ema, "start_step", "warmup", "on_host"),
             "ema.decay is 0, so the other ema keys have no effect. Set a decay, such as 0.999.",
         ),
         (
             recipe.cache.variants and not recipe.cache.latents,
             "cache.variants has no effect with cache.latents=false, which draws anew each epoch. Remove one of them.",
+        ),
+        (
+            train.recompute == "none" and _changed(train, "recompute_blocks"),
+            "train.recompute_blocks has no effect with train.recompute=none. Remove one of them.",
+        ),
+        (
+            recipe.model.offload_encoders and recipe.cache.latents,
+            "model.offload_encoders is for cache.latents=false. With the cache, no encoder stays loaded. Remove it.",
+        ),
+        (
+            lora.text_encoder and recipe.model.text_encoder_precision == "int8",
+            "lora.text_encoder cannot train an int8 encoder. Set model.text_encoder_precision=bf16.",
+        ),
+        *(
+            (
+                used and recipe.parallel.sharded,
+                f"{key} cannot be combined with parallel.shard or parallel.offload_optimizer, which place the weights "
+                "themselves. Remove one of them.",
+            )
+            for key, used in (
+                ("model.quantize", recipe.model.quantize),
+                ("train.swap_blocks", swaps),
+                ("ema.on_host", recipe.ema.on_host),
+            )
         ),
         (
             recipe.parallel.keep_gathered and not recipe.parallel.sharded,

@@ -32,12 +32,24 @@ class TrainConfig(Section):
     """The format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
     compile: Switch = "auto"
     """Compile the blocks. `auto` does when the run is long enough to repay it."""
-    recompute: Literal["auto", "none", "all"] = "auto"
-    """Recompute the blocks' activations in the backward pass. `auto` does unless they are estimated to fit."""
+    attention: Literal["auto", "flash", "efficient", "cudnn", "math"] = "auto"
+    """The attention kernel to try first. `auto` leaves the choice to torch."""
+    tf32: bool = True
+    """On CUDA, run fp32 matrix products in TF32."""
+    memory_gib: Positive | None = None
+    """What the `auto` settings below may use of each device. The default is all that is free."""
+    recompute: Literal["auto", "none", "keep_attention", "all", "offload"] = "auto"
+    """What the backward pass computes again: nothing; all but attention; all; or all, from inputs kept on the host."""
+    recompute_blocks: Literal["auto"] | Count = "auto"
+    """How many blocks do so. `auto` is the fewest that fit if `recompute` is `auto`, and else all but the last."""
+    swap_blocks: Literal["auto"] | Natural = "auto"
+    """How many blocks keep their frozen weights in host memory. `auto` swaps only when nothing else fits."""
     micro_batch_tokens: Literal["auto"] | Count = "auto"
     """The most tokens in one pass. A clip that has more goes alone."""
     max_minutes: Positive | None = None
     """Save and stop after this much wall time. The same command then goes on."""
+    profile_steps: Count | None = None
+    """Write a profiler trace of this many steps to `logs/`, after two steps of warm-up."""
 
 
 class CheckpointConfig(Section):

@@ -1,5 +1,7 @@
 """The objects that a resolved recipe describes, for training and sampling alike."""
 
+from dataclasses import replace
+
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
 from reeltrain.conditioning.label import Label
@@ -10,7 +12,15 @@ from reeltrain.conditioning.text import Text
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
 from reeltrain.interfaces.conditioning import Conditioning
+from reeltrain.interfaces.geometry import Geometry
 from reeltrain.recipe.schema import Recipe
+
+
+def training_geometry(recipe: Recipe, family: Family) -> Geometry:
+    """The family's, with what the conditionings append to each clip."""
+    geometry, conditioning = family.geometry, recipe.conditioning
+    masks_padding = geometry.masks_padding and not conditioning.stills  # stills are found by counting from the end
+    return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
 
 
 def sample_builder(recipe: Recipe, family: Family) -> SampleBuilder:
@@ -33,3 +43,9 @@ def sample_builder(recipe: Recipe, family: Family) -> SampleBuilder:
     if config.stills:
         conditionings.append(Stills(config.stills, autoencoder, captioners))
     return SampleBuilder(family.geometry, autoencoder, conditionings)
+
+
+def kind_of_run(recipe: Recipe, family: Family) -> str:
+    if recipe.lora.rank:
+        return f"a LoRA of rank {recipe.lora.rank}"
+    return "fine-tuning" if family.has_weights else "from scratch"

@@ -59,6 +59,7 @@ class RunFolder:
             self.items,
             self.skipped,
             self.report,
+            self.loss_plot,
             self.final,
             self.loras,
             self.samples,

@@ -86,11 +86,11 @@ class TrainedModel:
             weights = weights.overlaid(denoiser.add_lora(lora, seed, self.weights, only_stored=True))
         return denoiser, weights.overlaid(self.weights) if self.weights else weights
 
-    def load(self, device: torch.device, dtype: torch.dtype) -> Denoiser:
+    def load(self, device: torch.device, dtype: torch.dtype, *, swap: bool = False) -> Denoiser:
         denoiser, weights = self.skeleton(dtype)
         denoiser.requires_grad_(False)
         denoiser.set_storage()
-        denoiser.materialise(weights, device)
+        denoiser.materialise(weights, device, swapped=swap * len(denoiser.blocks))
         return denoiser
 
 

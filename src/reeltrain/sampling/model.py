@@ -15,8 +15,10 @@ from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.encoder import Encoder, Encoding, Tensors
 from reeltrain.lora.adapters import set_strength
 from reeltrain.nn.precision import DTYPES
+from reeltrain.nn.quantised import BYTES_PER_VALUE
 from reeltrain.parallel.devices import best_precision, device_memory, find_device
-from reeltrain.planning.memory import needs_tiling
+from reeltrain.planning.encoders import needs_tiling
+from reeltrain.planning.footprint import Footprint
 from reeltrain.progress import progress
 from reeltrain.recipe.checks import check_against_family
 from reeltrain.recipe.parsing import parse_override
@@ -30,6 +32,8 @@ from reeltrain.sampling.experts import predictor
 from reeltrain.sampling.requests import Term, guidance_terms, requested_example, sampling_fps
 from reeltrain.sampling.schedulers import build_scheduler
 from reeltrain.sampling.video import Video, decode_frames
+
+_ROOM_FOR_WEIGHTS = 0.7
 
 
 def load(
@@ -112,9 +116,20 @@ class Model:
 
     @cached_property
     def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
-        precision, other = self._trained.recipe.train.precision, self._trained.other
-        dtype = DTYPES[best_precision(self._device) if precision == "auto" else precision]
-        return self._trained.load(self._device, dtype), other.load(torch.device("cpu"), dtype) if other else None
+        trained, device, train = self._trained, self._device, self._trained.recipe.train
+        dtype = DTYPES[best_precision(device) if train.precision == "auto" else train.precision]
+        swap = train.swap_blocks != 0 and (train.swap_blocks != "auto" or self._is_crowded(dtype))
+        own = trained.load(device, dtype, swap=swap)
+        if trained.other is None:
+            return own, None
+        return own, trained.other.load(device if swap else torch.device("cpu"), dtype, swap=swap)
+
+    def _is_crowded(self, dtype: torch.dtype) -> bool:
+        if self._device.type in ("cpu", "mps"):
+            return False
+        blocks = Footprint.of(Denoiser(self._family, dtype)).blocks
+        size = BYTES_PER_VALUE.get(self._trained.recipe.model.quantize or "", dtype.itemsize)
+        return sum(block.values for block in blocks) * size > _ROOM_FOR_WEIGHTS * device_memory(self._device)
 
     def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
         builder = sample_builder(recipe, self._family)

@@ -8,7 +8,7 @@ from torch import nn
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
-from reeltrain.nn.blocks import wrap_blocks
+from reeltrain.nn.blocks import set_recomputation, wrap_blocks
 from reeltrain.nn.names import trained_weights
 from reeltrain.nn.precision import DTYPES
 from reeltrain.optim.schedule import batch_lr_scale
@@ -17,11 +17,15 @@ from reeltrain.parallel.devices import device_name
 from reeltrain.parallel.shards import assign
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import replicate, shard
-from reeltrain.planning.memory import Footprint
+from reeltrain.planning.choice import require_possible
+from reeltrain.planning.footprint import Footprint, Work
+from reeltrain.planning.memory import Strategy
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.wiring import kind_of_run
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.training.preparation import Prepared
 from reeltrain.training.settings import Settings
+from reeltrain.training.trial import tried
 from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
@@ -33,6 +37,7 @@ class Skeleton:
 
     denoiser: Denoiser
     weights: Weights
+    footprint: Footprint
 
     @classmethod
     def build(cls, prepared: Prepared, dtype: torch.dtype, start: Checkpoint | None, *, resuming: bool) -> "Skeleton":
@@ -48,7 +53,9 @@ class Skeleton:
         if start and stored:
             _require_same_weights(start, denoiser, recipe)
             weights = weights.overlaid(stored)
-        return cls(denoiser, weights)
+        footprint = Footprint.of(denoiser)
+        require_possible(recipe, footprint)
+        return cls(denoiser, weights, footprint)
 
 
 @dataclass(frozen=True)
@@ -58,36 +65,21 @@ class Assembly:
     """The denoiser as training calls it, so that gradients are averaged over ranks."""
     updater: Updater
     footprint: Footprint
-    micro_batch_tokens: int
+    strategy: Strategy
+    work: Work
 
 
 def assemble(prepared: Prepared, skeleton: Skeleton, settings: Settings, world: World, steps_left: int) -> Assembly:
-    recipe, denoiser = prepared.recipe, skeleton.denoiser
-    footprint = Footprint.of(denoiser)
-    recompute, compiled = settings.recompute(footprint), settings.compile(footprint, steps_left)
-    tokens = settings.micro_batch_tokens(footprint, recompute)
-    logger.info(
-        "Training %s weights (%s) on %d x %s: %s, %s, %s, up to %s tokens a pass.",
-        f"{footprint.trained_values:,}",
-        f"a LoRA of rank {recipe.lora.rank}"
-        if recipe.lora.rank
-        else "fine-tuning"
-        if prepared.family.has_weights
-        else "from scratch",
-        world.size,
-        device_name(world.device),
-        next(name for name, dtype in DTYPES.items() if dtype == denoiser.dtype),
-        "compiled" if compiled else "eager",
-        "blocks recomputed" if recompute else "nothing recomputed",
-        f"{tokens:,}",
-    )
-
-    stacks = prepared.family.blocks(denoiser.transformer)
-    wrap_blocks(stacks, recompute=recompute, compiled=compiled)
-    blocks = [block for stack in stacks for block in stack]
+    recipe, denoiser, footprint = prepared.recipe, skeleton.denoiser, skeleton.footprint
+    strategy, work = settings.strategy(footprint)
+    compiled = settings.compile(work, steps_left)
+    wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=compiled)
+    blocks = denoiser.blocks
+    set_recomputation(blocks, strategy.recompute, strategy.recompute_blocks)
     if recipe.parallel.sharded:
         shard(denoiser, blocks, recipe.parallel, world, denoiser.dtype)
-    denoiser.materialise(skeleton.weights, world.device, weights_on_host=recipe.parallel.offload_optimizer)
+    on_host = recipe.parallel.offload_optimizer
+    denoiser.materialise(skeleton.weights, world.device, swapped=strategy.swap_blocks, weights_on_host=on_host)
 
     weights = trained_weights(denoiser)
     in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
@@ -103,7 +95,19 @@ def assemble(prepared: Prepared, skeleton: Skeleton, settings: Settings, world: 
         lr_scale=batch_lr_scale(recipe.optimizer, recipe.train.batch_size),
         scale_loss=denoiser.dtype == torch.float16,
     )
-    return Assembly(denoiser, replicate(denoiser, world), updater, footprint, tokens)
+    if settings.traced and steps_left:
+        strategy = settings.settle(tried(strategy, denoiser, footprint, prepared, world))
+    logger.info(
+        "Training %s weights (%s) on %d x %s: %s, %s, %s.",
+        f"{footprint.trained_values:,}",
+        kind_of_run(recipe, prepared.family),
+        world.size,
+        device_name(world.device),
+        next(name for name, dtype in DTYPES.items() if dtype == denoiser.dtype),
+        "compiled" if compiled else "eager",
+        strategy,
+    )
+    return Assembly(denoiser, replicate(denoiser, world), updater, footprint, strategy, work)
 
 
 def restore(updater: Updater, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:

@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from reeltrain.data.packing import Packer
 from reeltrain.errors import ReeltrainError
-from reeltrain.nn.precision import DTYPES
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.runs.trained import TrainedModel
@@ -33,6 +31,6 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
             prepared.dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
             if prepared.fill_cache(world):
                 break
-        denoiser = model.load(world.device, DTYPES[settings.precision()])
-        loader = prepared.loader(Packer(prepared.geometry, prepared.geometry.tokens(prepared.largest)), world)
+        denoiser = model.load(world.device, settings.dtype)
+        loader = prepared.loader(prepared.geometry.tokens(prepared.largest), world)
         return score_held_out(denoiser, recipe.objective, loader, world), len(prepared.dataset.held_out)

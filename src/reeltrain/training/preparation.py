@@ -3,7 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from reeltrain.cache.cache import Cache
 from reeltrain.cache.folder import CacheFolder
@@ -24,7 +24,7 @@ from reeltrain.parallel.world import World
 from reeltrain.progress import count_of
 from reeltrain.recipe.checks import adjustments
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.wiring import sample_builder
+from reeltrain.recipe.wiring import sample_builder, training_geometry
 from reeltrain.training.requests import Request, validation_requests
 
 logger = logging.getLogger(__name__)
@@ -54,12 +54,9 @@ class Prepared:
 
     @property
     def geometry(self) -> Geometry:
-        """The family's, with what the conditionings append to each clip."""
-        geometry, conditioning = self.family.geometry, self.recipe.conditioning
-        masks_padding = geometry.masks_padding and not conditioning.stills  # stills are found by counting from the end
-        return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
+        return training_geometry(self.recipe, self.family)
 
-    def loader(self, packer: Packer, world: World, *, lockstep: bool = False) -> Loader:
+    def loader(self, tokens: int, world: World, *, lockstep: bool = False, break_even: int = 10_000) -> Loader:
         recipe, share = self.recipe, Share(world.data_rank, world.data_ranks, lockstep)
         return Loader(
             self.dataset,
@@ -68,7 +65,7 @@ class Prepared:
             self.builder,
             self.supply,
             build_objective(recipe.objective),
-            packer,
+            Packer(self.geometry, tokens, break_even),
             share,
             recipe.data.workers,
         )
@@ -111,7 +108,7 @@ def prepare(resolved: Recipe, family: Family, world: World) -> Prepared:
         buckets,
         Stream([item.repeats for item in dataset.items], recipe.train.batch_size, recipe.train.seed),
         sample_builder(recipe, family),
-        Supply(Cache(folder), world.device, live=not recipe.cache.latents),
+        Supply(Cache(folder), world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders),
         validation_requests(recipe, family, dataset),
     )
     if recipe.optimizer.schedule in DECAYING:

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.cache.upkeep import claim
-from reeltrain.data.packing import Packer
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_final
 from reeltrain.export.hub import require_login, upload
 from reeltrain.files import digest_of, write_json, write_text
-from reeltrain.nn.precision import DTYPES
+from reeltrain.nn.attention import attention_backend
+from reeltrain.nn.precision import tf32
+from reeltrain.nn.quantised import require_quantiser
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.watchdog import Watchdog
@@ -32,6 +33,7 @@ from reeltrain.training.assembly import Skeleton, assemble, restore
 from reeltrain.training.experts import expert_recipes
 from reeltrain.training.logs import logging_to
 from reeltrain.training.loop import Loop
+from reeltrain.training.metering import Meter
 from reeltrain.training.monitor import Monitor
 from reeltrain.training.preparation import Prepared, prepare, report_data
 from reeltrain.training.saving import Saver
@@ -52,6 +54,7 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     for dataset in recipe.data.datasets:
         dataset.require_path()
     require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
+    require_quantiser(recipe.model.quantize)
     out, stop = recipe.out.absolute(), StopRequest(recipe.train.max_minutes)
     both = recipe.model.expert == "both"
     if holds_experts(out) and not both:
@@ -107,13 +110,13 @@ class Run:
             if resumed:
                 resuming.require_same_run(resumed, prepared, record["identity"], folder)
             settings = Settings(prepared, world, resumed.index["run"]["settings"] if resumed else {})
-            skeleton = Skeleton.build(prepared, DTYPES[settings.precision()], start, resuming=resumed is not None)
+            skeleton = Skeleton.build(prepared, settings.dtype, start, resuming=resumed is not None)
             family.autoencoder.tiling = settings.vae_tiling()
             if prepared.fill_cache(world):
                 break
         if world.is_main:
             self._describe(prepared, record["identity"]["data"])
-        with self._stop.listening():
+        with self._stop.listening(), attention_backend(recipe.train.attention), tf32(recipe.train.tf32):
             self._trainer(prepared, skeleton, settings, record, start).train()
             if world.is_main:
                 last = Checkpoint.open(folder.checkpoint_path(prepared.last_step))
@@ -173,8 +176,8 @@ class Run:
         assembly = assemble(prepared, skeleton, settings, world, prepared.last_step - step)
         if start:
             restore(assembly.updater, start, with_optimizer=start is self._resumed or recipe.train.start_with_optimizer)
-        packer = Packer(prepared.geometry, assembly.micro_batch_tokens, assembly.footprint.attention_break_even)
-        loader = prepared.loader(packer, world, lockstep=recipe.parallel.sharded)
+        tokens, break_even = assembly.strategy.micro_batch_tokens, assembly.footprint.attention_break_even
+        loader = prepared.loader(tokens, world, lockstep=recipe.parallel.sharded, break_even=break_even)
         objective = loader.objective
         return Trainer(
             prepared,
@@ -184,6 +187,7 @@ class Run:
             Validator(prepared, assembly, objective, folder, world, lambda: any(world.gather(self._stop.cause))),
             self._stop,
             Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None),
+            Meter(assembly.work, settings.dtype, world),
             self._held.enter_context(closing(Monitor(recipe, folder, step))) if world.is_main else None,
             step,
         )

@@ -1,25 +1,32 @@
 """Resolving the `auto` settings: once, stored with each checkpoint, and reused on the same hardware."""
 
 import logging
+import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from reeltrain.errors import first_line
+from reeltrain.cache.config import default_folder
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.nn.precision import DTYPES
 from reeltrain.parallel.devices import best_precision, device_memory, device_name
 from reeltrain.parallel.world import World
-from reeltrain.planning.memory import Footprint, needs_tiling
+from reeltrain.planning.cards import peak_flops
+from reeltrain.planning.choice import GIB, choose, choose_if_roomy, fits
+from reeltrain.planning.encoders import needs_tiling, resident_bytes
+from reeltrain.planning.footprint import Footprint, Work
+from reeltrain.planning.memory import Estimator, Strategy
+from reeltrain.planning.tracing import trace
+from reeltrain.progress import size_text
 from reeltrain.training.preparation import Prepared
 
 logger = logging.getLogger(__name__)
 
-# Compiling takes a minute or two and saves a tenth or more, so it repays itself after about this long.
-_COMPILE_FROM_SECONDS = 20 * 60
-_ROUGH_FLOPS_PER_CPU_THREAD = 1e11
-_ROUGH_GPU_FLOPS = 1e14
-_SATURATING_TOKENS = {"cpu": 8192}
-_SATURATING_GPU_TOKENS = 65_536
+# Compiling takes a minute or two and saves a tenth or more, so it repays itself after about this long at peak speed.
+_COMPILE_FROM_SECONDS = 10 * 60
+_MEMORY_KEYS = {"memory_gib", "recompute", "recompute_blocks", "swap_blocks", "micro_batch_tokens"}
 
 
 @dataclass
@@ -29,51 +36,65 @@ class Settings:
     prepared: Prepared
     world: World
     stored: dict[str, Any]
+    traced: bool = False
+    """Whether memory was worth working out, and so is worth trying out too."""
 
     def __post_init__(self) -> None:
-        recipe = self.prepared.recipe
-        hardware = [device_name(self.world.device), self.world.size, recipe.parallel.shard, recipe.parallel.sequence]
+        recipe, device = self.prepared.recipe, self.world.device
+        if recipe.train.attention in ("efficient", "cudnn") and device.type != "cuda":
+            raise ReeltrainError(f"train.attention={recipe.train.attention} needs a CUDA device. Use auto or math.")
+        hardware = [device_name(device), self.world.size, recipe.parallel.shard, recipe.parallel.sequence]
         self._earlier = self.stored.get("chosen", {}) if self.stored.get("hardware") == hardware else {}
         self.record: dict[str, Any] = {"hardware": hardware, "chosen": {}}
-        self._memory = min(self.world.gather(device_memory(self.world.device, self.world.ranks_on_host)))
+        free = min(self.world.gather(device_memory(device, self.world.ranks_on_host)))
+        self._memory = recipe.train.memory_gib * GIB if recipe.train.memory_gib else free
 
-    def precision(self) -> str:
-        return self._choose("precision", self.prepared.recipe.train.precision, best_precision(self.world.device))
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        return DTYPES[
+            self._choose("precision", self.prepared.recipe.train.precision, best_precision(self.world.device))
+        ]
 
     def vae_tiling(self) -> bool:
         autoencoder = self.prepared.family.autoencoder
         needed = any(needs_tiling(autoencoder, shape, self._memory) for shape in self.prepared.buckets)
         return self._choose("vae_tiling", self.prepared.recipe.model.vae_tiling, needed)
 
-    def recompute(self, footprint: Footprint) -> bool:
-        fits = self._tokens_that_fit(footprint, recompute=False) >= self._largest_tokens
-        return self._choose("recompute", self.prepared.recipe.train.recompute, "none" if fits else "all") == "all"
+    def strategy(self, footprint: Footprint) -> tuple[Strategy, Work]:
+        recipe, family, shape = self.prepared.recipe, self.prepared.family, self.prepared.largest
+        kind, chosen, work = self.world.device.type, None, footprint.rough_work()
+        if kind == "cpu" and not recipe.train.memory_gib:
+            chosen = choose_if_roomy(recipe, footprint, self.prepared.geometry.tokens(shape), self._memory)
+        if chosen is None:
+            traced = trace(recipe, family, self.dtype, shape)
+            estimator = Estimator(recipe, footprint, traced, self.world.size, resident_bytes(recipe, family))
+            chosen, work, self.traced = choose(estimator, self._memory, kind), traced.work, True
+            if not fits(estimator, chosen, self._memory):
+                logger.warning(
+                    "This run is estimated to need %s of %s, which may be too much. `reeltrain plan` lists what fits.",
+                    size_text(sum(estimator.training(chosen).values())),
+                    size_text(self._memory),
+                )
+        earlier = self._earlier.get("memory", {})
+        same = earlier.get("for") == self._memory_question
+        return self.settle(Strategy(**earlier["strategy"]) if same else chosen), work
 
-    def micro_batch_tokens(self, footprint: Footprint, recompute: bool) -> int:
-        enough = _SATURATING_TOKENS.get(self.world.device.type, _SATURATING_GPU_TOKENS)
-        tokens = max(min(self._tokens_that_fit(footprint, recompute=recompute), enough), self._largest_tokens)
-        return self._choose("micro_batch_tokens", self.prepared.recipe.train.micro_batch_tokens, tokens)
+    def settle(self, strategy: Strategy) -> Strategy:
+        agreed = self.world.from_main(strategy._asdict())
+        self.record["chosen"]["memory"] = {"for": self._memory_question, "strategy": agreed}
+        return Strategy(**agreed)
 
-    def compile(self, footprint: Footprint, steps_left: int) -> bool:
+    def compile(self, work: Work, steps_left: int) -> bool:
         prepared, device = self.prepared, self.world.device
-        flops = sum(
-            footprint.training_flops(prepared.family.geometry.tokens(s)) * n for s, n in prepared.buckets.items()
-        )
-        work = flops / prepared.buckets.total() * prepared.stream.batch_size * steps_left / self.world.size
-        speed = _ROUGH_FLOPS_PER_CPU_THREAD * torch.get_num_threads() if device.type == "cpu" else _ROUGH_GPU_FLOPS
-        repays = work / speed > _COMPILE_FROM_SECONDS and device.type != "mps"
+        flops = sum(work.at(prepared.geometry.tokens(shape)) * count for shape, count in prepared.buckets.items())
+        total = flops / prepared.buckets.total() * prepared.stream.batch_size * steps_left / self.world.size
+        repays = total / peak_flops(device, self.dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
         return self._choose("compile", prepared.recipe.train.compile, repays) and _can_compile(device)
 
     @property
-    def _largest_tokens(self) -> int:
-        return self.prepared.family.geometry.tokens(self.prepared.largest)
-
-    def _tokens_that_fit(self, footprint: Footprint, *, recompute: bool) -> int:
-        recipe = self.prepared.recipe
-        own = footprint.tokens_that_fit(
-            self._memory, recompute=recompute, ema=bool(recipe.ema.decay), shard=recipe.parallel.shard
-        )
-        return own * self.world.sequence
+    def _memory_question(self) -> dict[str, Any]:
+        asked = self.prepared.recipe.train.model_dump(include=_MEMORY_KEYS)
+        return asked | {"largest": list(self.prepared.largest), "bytes_per_value": self.dtype.itemsize}
 
     def _choose(self, name: str, asked: Any, automatic: Any) -> Any:
         if asked != "auto":
@@ -84,6 +105,10 @@ class Settings:
 
 def _can_compile(device: torch.device) -> bool:
     """Trying is the only reliable test: it takes a C++ compiler, or Triton, and their headers."""
+    # torch's own default is a temporary folder, which it puts into the variable as soon as anything asks for it.
+    # Compiled code is run, so it goes to this user's folder and never to a `cache.dir` that others may write to.
+    if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(default_folder().absolute() / "compiled")
     try:
         torch.compile(lambda x: x.sin() + 1)(torch.ones(8, device=device))
     except RuntimeError as error:

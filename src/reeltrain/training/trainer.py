@@ -14,6 +14,7 @@ from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.progress import progress
 from reeltrain.training.held_out import score_held_out
 from reeltrain.training.loop import Loop, Outcome
+from reeltrain.training.metering import Meter, profiling
 from reeltrain.training.monitor import Monitor
 from reeltrain.training.preparation import Prepared
 from reeltrain.training.preview import write_first_batch
@@ -35,6 +36,7 @@ class Trainer:
     validator: Validator
     stop: StopRequest
     watchdog: Watchdog
+    meter: Meter
     monitor: Monitor | None
     step: int
     _skips_in_a_row: int = 0
@@ -60,10 +62,12 @@ class Trainer:
                 self.saver.finish()
 
     def _run_updates(self) -> None:
-        last = self.prepared.last_step
+        last, profiled = self.prepared.last_step, self.prepared.recipe.train.profile_steps
+        trace_file = self.validator.folder.logs / f"profile-rank-{self.loop.world.rank}.json"
         with (
             closing(self.loader.updates(range(self.step + 1, last + 1))) as updates,
             progress("Training", last, self.step) as advance,
+            profiling(profiled, last - self.step, trace_file) as end_profiled_step,
         ):
             self.watchdog.expect_progress()
             for outcome in self.loop.run(updates, self._vote):
@@ -71,6 +75,7 @@ class Trainer:
                 self.step = outcome.update.step
                 self._log(outcome)
                 advance(f"loss {outcome.loss:.4f}, {outcome.seconds:.2f} s/step")
+                end_profiled_step()
                 self._check_finite(outcome)
                 self._do_what_is_due(*outcome.votes)
                 self.watchdog.expect_progress()
@@ -142,9 +147,7 @@ class Trainer:
                     "loss": outcome.loss,
                     "lr": self.loop.updater.rate(self.step),
                     "grad_norm": outcome.grad_norm,
-                    "step_seconds": outcome.seconds,
-                    "data_seconds": outcome.data_seconds,
-                    "tokens": outcome.update.tokens,
+                    **self.meter.figures(outcome),
                     "epoch": self.prepared.stream.epochs_after(self.step),
                     "skipped": outcome.skipped,
                 }

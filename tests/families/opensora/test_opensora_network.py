@@ -9,7 +9,7 @@ from torch import distributed
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.interfaces.batch import Batch, collate
 from reeltrain.interfaces.geometry import Shape
-from reeltrain.nn.blocks import wrap_blocks
+from reeltrain.nn.blocks import set_recomputation, wrap_blocks
 from tests.families.opensora.small import (
     SCALES,
     WEIGHTS,
@@ -74,7 +74,8 @@ def test_a_joint_still_is_a_sample_of_its_own(tmp_path):
 def test_every_variant_reaches_every_weight_without_reading_a_value(config, tmp_path):
     family = family_of(save_transformer(tmp_path, **config))
     denoiser = Denoiser(family, torch.float32).to("meta")
-    wrap_blocks(family.blocks(denoiser.transformer), recompute=True, compiled=False)
+    wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=False)
+    set_recomputation(denoiser.blocks, "all", len(denoiser.blocks))
     batch = with_stills(frames=1)
     batch = replace(batch, real=batch.latents[:, :1] > 0).map(lambda tensor: tensor.to("meta"))
     output = denoiser(batch.latents, TIME.to("meta"), batch)

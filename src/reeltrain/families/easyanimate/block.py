@@ -8,6 +8,7 @@ from torch.nn import functional
 
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import attention
+from reeltrain.nn.gating import add_gated
 from reeltrain.nn.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
 
@@ -50,10 +51,10 @@ class EasyAnimateBlock(Adopted):
             context,
         )
         video_ff, text_ff = _modulations(self.norm2, context.time)
-        video = self._feed_forward(self.ff, _gated(video, video_update, for_video.gate), video_ff)
+        video = self._feed_forward(self.ff, add_gated(video, video_update, for_video.gate), video_ff)
         if text_update is not None:
             layer = self.txt_ff if self.is_dual else self.ff
-            text = self._feed_forward(layer, _gated(text, text_update, for_text.gate), text_ff)
+            text = self._feed_forward(layer, add_gated(text, text_update, for_text.gate), text_ff)
         # The original's LoRA files adapt idle layers too, and ranks wait for a gradient of every trained weight.
         if adapters := [weight.sum() for weight in self.idle_weights() if weight.requires_grad]:
             video = video + 0 * torch.stack(adapters).sum().type_as(video)
@@ -61,7 +62,7 @@ class EasyAnimateBlock(Adopted):
 
     def _feed_forward(self, layer: nn.Module, x: Tensor, modulation: Modulation) -> Tensor:
         update = layer(modulated(self.norm2.norm, x, modulation.shift, modulation.scale))
-        return _gated(x, fp32_norm(self.norm3, update) if self.has_after_norm else update, modulation.gate)
+        return add_gated(x, fp32_norm(self.norm3, update) if self.has_after_norm else update, modulation.gate)
 
     def _attend(self, video: Tensor, text: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
         layer, video_split, text_split = self.attn1, context.video_split, context.text_split
@@ -106,7 +107,3 @@ def _modulations(layer: Any, time: Tensor) -> tuple[Modulation, Modulation]:
     """For video and for text, each part [B, 1, D] in fp32."""
     parts = layer.linear(time).float()[:, None].chunk(6, dim=2)
     return Modulation(*parts[:3]), Modulation(*parts[3:])
-
-
-def _gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    return torch.addcmul(x, update, gate).type_as(x)

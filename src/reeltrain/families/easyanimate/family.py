@@ -101,8 +101,8 @@ class EasyAnimate(Family):
         text_length = None if isinstance(self.text_encoder, PaddedText) else self.text_encoder.length
         return EasyAnimateNetwork(EasyAnimateTransformer3DModel.from_config(self.network_config), text_length)
 
-    def blocks(self, network: Any) -> list[nn.ModuleList]:
-        return [network.transformer_blocks]
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return list(network.transformer_blocks)
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, time * 1000, batch)

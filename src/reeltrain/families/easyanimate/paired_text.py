@@ -35,6 +35,13 @@ class PairedText(PaddedText):
         module.add_module("t5", self.second.read_module())
         return module
 
+    def placeholder(self, value: str) -> Tensors:
+        first = super().placeholder(value)["text"][: self.tokenizer.model_max_length]
+        return {"text": first, "text_2": self.second.placeholder(value)["text"]}
+
+    def weight_bytes(self) -> int:
+        return super().weight_bytes() + self.second.weight_bytes()
+
     def tokenize(self, text: str) -> Tensors:
         return super().tokenize(text) | {f"{name}_2": value for name, value in self.second.tokenize(text).items()}
 

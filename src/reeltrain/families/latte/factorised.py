@@ -20,10 +20,6 @@ def modulated(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor) -> Tenso
     return torch.addcmul(shift.float(), norm(x.float()), 1 + scale.float()).type_as(x)
 
 
-def gated(x: Tensor, branch: Tensor, gate: Tensor) -> Tensor:
-    return torch.addcmul(x, branch, gate).type_as(x)
-
-
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
     """Attention within each group of [B, groups, tokens, D]. `bias` is [B x groups, 1, 1, keys]."""
     parts = (part.flatten(0, 1).unflatten(2, (heads, -1)) for part in (query, key, value))

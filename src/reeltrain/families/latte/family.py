@@ -74,8 +74,8 @@ class Latte(Family):
     def build(self) -> nn.Module:
         return LatteNetwork(self.architecture)
 
-    def blocks(self, network: Any) -> list[nn.ModuleList]:
-        return [network.blocks]
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return list(network.blocks)
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, timestep_of(time), batch)

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.families.latte.architecture import Architecture
-from reeltrain.families.latte.factorised import across_frames, attend_in_groups, gated, modulated
+from reeltrain.families.latte.factorised import across_frames, attend_in_groups, modulated
 from reeltrain.families.latte.sinusoids import TIME_FEATURES, grid_table, line_table, time_features
 from reeltrain.interfaces.batch import Batch
+from reeltrain.nn.gating import add_gated
 from reeltrain.nn.patches import patchify, unpatchify
 from reeltrain.nn.precision import autocast
 
@@ -51,8 +52,8 @@ class LatteBlock(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.adaLN_modulation(condition).chunk(6, dim=-1)
-        x = gated(x, self.attn(modulated(self.norm, x, shift, scale)), gate)
-        return gated(x, self.mlp(modulated(self.norm, x, mlp_shift, mlp_scale)), mlp_gate)
+        x = add_gated(x, self.attn(modulated(self.norm, x, shift, scale)), gate)
+        return add_gated(x, self.mlp(modulated(self.norm, x, mlp_shift, mlp_scale)), mlp_gate)
 
 
 class FinalLayer(nn.Module):

@@ -101,8 +101,9 @@ class LatteText(Family):
 
         return LatteTextNetwork(LatteTransformer3DModel.from_config(self.network_config))
 
-    def blocks(self, network: Any) -> list[nn.ModuleList]:
-        return [network.transformer_blocks, network.temporal_transformer_blocks]
+    def blocks(self, network: Any) -> list[nn.Module]:
+        pairs = zip(network.transformer_blocks, network.temporal_transformer_blocks, strict=True)
+        return [block for pair in pairs for block in pair]
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, timestep_of(time), batch)

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reeltrain.families.latte.factorised import across_frames, attend_in_groups, gated, modulated
+from reeltrain.families.latte.factorised import across_frames, attend_in_groups, modulated
 from reeltrain.interfaces.batch import Batch
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import key_bias
+from reeltrain.nn.gating import add_gated
 from reeltrain.nn.patches import unpatchify
 from reeltrain.nn.precision import autocast
 
@@ -31,12 +32,12 @@ class LatteTextBlock(Adopted):
     def forward(self, x: Tensor, modulation: Tensor, captions: tuple[Captions, ...] = ()) -> Tensor:
         shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + modulation).unbind(3)
         normed = modulated(self.norm1, x, shift, scale)
-        x = gated(x, _attend(self.attn1, normed, normed), gate)
+        x = add_gated(x, _attend(self.attn1, normed, normed), gate)
         if captions:
             runs = x.split([run.frames for run in captions], dim=1)
             read = [self._attend_to_text(*pair) for pair in zip(runs, captions, strict=True)]
             x = x + (read[0] if len(read) == 1 else torch.cat(read, dim=1))
-        return gated(x, self.ff(modulated(self.norm2, x, ff_shift, ff_scale)), ff_gate)
+        return add_gated(x, self.ff(modulated(self.norm2, x, ff_shift, ff_scale)), ff_gate)
 
     def _attend_to_text(self, x: Tensor, captions: Captions) -> Tensor:
         by_caption = x.reshape(*captions.text.shape[:2], -1, x.shape[-1])

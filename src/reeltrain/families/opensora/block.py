@@ -11,6 +11,7 @@ from reeltrain.families.opensora.positions import as_adjacent_pairs
 from reeltrain.interfaces.geometry import Shape
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import attention
+from reeltrain.nn.gating import add_gated
 from reeltrain.nn.rotary import Rotary
 from reeltrain.parallel.sequence import TokenSplit
 
@@ -62,13 +63,13 @@ class OpenSoraBlock(Adopted):
         shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + context.modulation).unbind(2)
 
         mixed = self._attend_to_video(modulated(self.norm1, x, shift, scale), context)
-        x = torch.addcmul(x, mixed, gate).type_as(x)
+        x = add_gated(x, mixed, gate)
 
         x = x + self.attn2.to_out[0](attention(*self._heads(self.attn2, x, context.text), bias=context.text_bias))
 
         normed = modulated(self.norm2, x, ff_shift, ff_scale)
         mixed = self.ff(normed, context.grid) if self.downsampling else self.ff(normed)
-        return torch.addcmul(x, mixed, ff_gate).type_as(x)
+        return add_gated(x, mixed, ff_gate)
 
     def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
         if self.downsampling:

@@ -102,8 +102,8 @@ class OpenSora(Family):
     def build(self) -> nn.Module:
         return OpenSoraNetwork(self.architecture)
 
-    def blocks(self, network: Any) -> list[nn.ModuleList]:
-        return [network.transformer_blocks]
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return list(network.transformer_blocks)
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, time * 1000, batch)

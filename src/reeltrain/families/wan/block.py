@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import attention
+from reeltrain.nn.gating import add_gated
 from reeltrain.nn.precision import rms_norm
 from reeltrain.nn.rotary import Rotary
 from reeltrain.parallel.sequence import TokenSplit
@@ -17,7 +18,7 @@ class Context(NamedTuple):
 
     modulation: Tensor  # [B, runs, 6, D] in fp32, for equal runs of tokens that share a time
     text: Tensor  # [B, L, D]
-    text_bias: Tensor
+    text_bias: Tensor | None
     image: Tensor | None  # [B, L, D], from CLIP
     rotary: Rotary
     video_bias: Tensor | None
@@ -59,7 +60,7 @@ def modulated(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor) -> Tenso
 
 def _gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     runs = (gate.shape[1], -1)
-    return torch.addcmul(x.unflatten(1, runs), update.unflatten(1, runs), gate[:, :, None]).flatten(1, 2).type_as(x)
+    return add_gated(x.unflatten(1, runs), update.unflatten(1, runs), gate[:, :, None]).flatten(1, 2)
 
 
 def _heads(layer: Any, *parts: Tensor) -> list[Tensor]:

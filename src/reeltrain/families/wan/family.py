@@ -168,8 +168,8 @@ class Wan(Family):
             in_pixels=self.autoencoder.stride == UNIT,
         )
 
-    def blocks(self, network: Any) -> list[nn.ModuleList]:
-        return [network.blocks]
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return list(network.blocks)
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, time * 1000, batch)

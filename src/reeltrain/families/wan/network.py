@@ -67,7 +67,7 @@ class WanNetwork(Adopted):
         context = Context(
             modulation,
             embedder.text_embedder(text.type_as(x)),
-            text_bias.type_as(x),
+            None if text_bias is None else text_bias.type_as(x),
             self._image(batch.inputs["image_tokens"].type_as(x)) if "image_tokens" in batch.inputs else None,
             rotary,
             None if batch.real is None else key_bias(token_mask(batch.real, self.patch)),
@@ -80,7 +80,7 @@ class WanNetwork(Adopted):
         patches = split.gather(self.proj_out(modulated(self.norm_out, x, shift, scale)))
         return unpatchify(patches, grid, self.patch)[:, :, :frames]
 
-    def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor]:
+    def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor | None]:
         """The tokens, and the bias by which each frame reads the caption of its own shot."""
         text, visible = batch.inputs["text"], batch.inputs["text_mask"][:, None]
         has_shots = "frame_shot" in batch.inputs
@@ -90,6 +90,9 @@ class WanNetwork(Adopted):
             visible = visible & (frame_shot[:, :, None] == text_shot[:, None])
         if self.in_pixels:
             bias = torch.where(visible, 0.0, -torch.inf)
+        elif not has_shots and 2 * text.shape[1] > self.text_length:
+            # Little is left to collapse, and with no bias a faster kernel can run.
+            return _filled_up(text, 1, self.text_length), None
         else:
             text, bias = collapse_padding(text, visible, self.text_length)
         return text, (bias[:, frame_of_token] if has_shots else bias)[:, None]

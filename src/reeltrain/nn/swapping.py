@@ -1,0 +1,94 @@
+"""Keeping the frozen weights of some blocks in host memory, and bringing each in just before it is needed."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+
+def spread(count: int, total: int) -> list[int]:
+    """Which blocks are swapped. The others lie between them, and give each copy time to finish."""
+    return [number * total // count for number in range(count)]
+
+
+def frozen_weights(block: nn.Module) -> list[nn.Parameter]:
+    return [weight for weight in block.parameters() if not weight.requires_grad]
+
+
+class _Guest:
+    """One block's frozen weights. Evicting frees their storage, so the views that autograd has saved stay valid."""
+
+    def __init__(self, block: nn.Module, device: torch.device, stream: torch.Stream | None) -> None:
+        self._device, self._stream = device, stream
+        self._arrival: torch.Event | None = None
+        self.resident = False
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+        for weight in frozen_weights(block):
+            host = weight.data.pin_memory() if device.type == "cuda" else weight.data
+            weight.data = torch.empty_like(host, device=device)
+            weight.untyped_storage().resize_(0)
+            self._pairs.append((weight.data, host))  # writing through `data` leaves autograd's version counter alone
+
+    def fetch(self) -> None:
+        if self.resident:
+            return
+        self.resident = True
+        for own, host in self._pairs:
+            own.untyped_storage().resize_(host.nbytes)
+        if self._stream is None:
+            self._copy()
+            return
+        self._stream.wait_stream(torch.accelerator.current_stream(self._device))  # the memory may still be in use
+        with self._stream:
+            self._copy()
+        self._arrival = self._stream.record_event()
+
+    def wait(self) -> None:
+        if self._arrival is not None:
+            torch.accelerator.current_stream(self._device).wait_event(self._arrival)
+            self._arrival = None
+
+    def evict(self) -> None:
+        if self.resident:
+            self.wait()
+            self.resident = False
+            for own, _ in self._pairs:
+                own.untyped_storage().resize_(0)
+
+    def _copy(self) -> None:
+        for own, host in self._pairs:
+            own.copy_(host, non_blocking=self._stream is not None)
+
+
+class BlockSwap:
+    """At most two swapped blocks are on the device. Trained weights never move, so no update can be lost."""
+
+    def __init__(self, blocks: Sequence[nn.Module], swapped: Sequence[int], device: torch.device) -> None:
+        """`blocks` are in running order. The frozen weights of the `swapped` ones must be on the host."""
+        stream = torch.Stream(device) if device.type == "cuda" else None
+        self._guests = {number: _Guest(blocks[number], device, stream) for number in swapped}
+        for number, block in enumerate(blocks):
+            block.register_forward_pre_hook(partial(self._enter, number, 1))
+            block.register_forward_hook(partial(self._watch_for_backward, number))
+
+    def _enter(self, number: int, direction: int, *_: Any) -> None:
+        ahead = [other for other in list(self._guests)[::direction] if (other - number) * direction >= 0][:2]
+        if ahead and ahead[0] != number:
+            del ahead[1:]
+        for other, guest in self._guests.items():
+            if other not in ahead:
+                guest.evict()
+        for other in ahead:
+            self._guests[other].fetch()
+        if number in self._guests:
+            self._guests[number].wait()
+
+    def _watch_for_backward(self, number: int, block: nn.Module, inputs: Any, outputs: Any) -> None:
+        # Autograd runs later nodes first, so when an output's gradient is ready, the next block has finished.
+        passed_on = {id(value) for value in tree_leaves(inputs)}
+        for output in tree_leaves(outputs):
+            if isinstance(output, Tensor) and output.requires_grad and id(output) not in passed_on:
+                output.register_hook(partial(self._enter, number, -1))

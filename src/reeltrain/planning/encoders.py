@@ -1,0 +1,27 @@
+"""The memory of the encoders. That of a VAE at work follows a rule of thumb for each kind."""
+
+from reeltrain.families.family import Family
+from reeltrain.interfaces.encoder import Autoencoder
+from reeltrain.interfaces.geometry import Shape
+from reeltrain.recipe.schema import Recipe
+
+_TILING_SHARE = 0.5
+_TILE_PIXELS = 256 * 256
+_BYTES_PER_CLIP_PIXEL = 2 * 3 * 4  # the clip in fp32, and its pieces before they are joined
+
+
+def needs_tiling(autoencoder: Autoencoder, shape: Shape, memory: float) -> bool:
+    return working_bytes(autoencoder, shape, tiled=False) > _TILING_SHARE * memory
+
+
+def working_bytes(autoencoder: Autoencoder, shape: Shape, *, tiled: bool) -> int:
+    pixels = shape.height * shape.width
+    at_once = min(pixels, _TILE_PIXELS) if tiled else pixels
+    return autoencoder.bytes_per_pixel * at_once + _BYTES_PER_CLIP_PIXEL * shape.volume
+
+
+def resident_bytes(recipe: Recipe, family: Family) -> int:
+    """Of the encoders that stay on the device because they encode at every step."""
+    if recipe.cache.latents or recipe.model.offload_encoders:
+        return 0
+    return sum(encoder.weight_bytes() for encoder in family.encoders if encoder is not family.text_encoder)

@@ -1,0 +1,177 @@
+"""What a recipe will need on a given device, from configs alone."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.dataset import load_dataset
+from reeltrain.families.family import Family
+from reeltrain.interfaces.geometry import Shape
+from reeltrain.nn.precision import DTYPES
+from reeltrain.planning import encoders
+from reeltrain.planning.choice import GIB, choose, require_possible, usable
+from reeltrain.planning.footprint import Footprint
+from reeltrain.planning.memory import Estimator, Parts, Strategy
+from reeltrain.planning.shapes import largest_allowed
+from reeltrain.planning.stand_ins import outline, stand_in_example
+from reeltrain.planning.targets import Target
+from reeltrain.planning.tracing import trace
+from reeltrain.recipe.parsing import parse_override
+from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import merge
+from reeltrain.recipe.wiring import sample_builder, training_geometry
+
+UTILISATION = 0.45
+"""The assumed share of a device's peak FLOPs."""
+
+
+class Data(NamedTuple):
+    buckets: Counter[Shape]
+    epoch_size: int | None
+    """None where the recipe names no data, and one clip of its largest shape stands for it."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    family: Family
+    target: Target
+    data: Data
+    dtype: torch.dtype
+    estimator: Estimator
+    strategy: Strategy
+    encoder_bytes: dict[str, int]
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.estimator.recipe
+
+    @property
+    def largest(self) -> Shape:
+        return max(self.data.buckets, key=self.family.geometry.tokens)
+
+    @property
+    def memory(self) -> float:
+        return self.recipe.train.memory_gib * GIB if self.recipe.train.memory_gib else self.target.memory
+
+    def stages(self) -> dict[str, Parts]:
+        """The device's memory at the peak of each stage of the run."""
+        recipe, autoencoder, tiling = self.recipe, self.family.autoencoder, self.recipe.model.vae_tiling
+        tiled = encoders.needs_tiling(autoencoder, self.largest, self.memory) if tiling == "auto" else tiling
+        encoding: Parts = {"VAE": self.encoder_bytes["latents"]}
+        encoding["VAE at work"] = encoders.working_bytes(autoencoder, self.largest, tiled=tiled)
+        others = ({f"{role} encoder": float(size)} for role, size in self.encoder_bytes.items() if role != "latents")
+        stages = {"caching": _largest(encoding, *others), "training": self.estimator.training(self.strategy)}
+        state = self.estimator.state(self.strategy)
+        if not recipe.cache.latents:
+            stages["live encoding"] = state | encoding | {"VAE": encoding["VAE"] * recipe.model.offload_encoders}
+        if recipe.validation.prompts != [] or recipe.validation.items or recipe.validation.held_out:
+            decoding = encoding | {
+                "VAE at work": encoders.working_bytes(autoencoder, self.largest, tiled=tiling is not False)
+            }
+            stages["validation"] = state | _largest(decoding, {"activations": self.estimator.forward_bytes()})
+        return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
+
+    def host(self) -> Parts:
+        """For each rank. Encoders pass through host memory, one at a time, before the rest is there."""
+        running = self.estimator.host(self.strategy)
+        if self.family.other_expert():
+            running["other expert"] = sum(self.estimator.footprint.frozen_block_bytes(self.recipe.model.quantize))
+        loading: Parts = {"encoder, while it loads": max(self.encoder_bytes.values())}
+        return {name: size for name, size in _largest(running, loading).items() if size}
+
+    @property
+    def peak(self) -> float:
+        return max(sum(parts.values()) for parts in self.stages().values())
+
+    @property
+    def fits(self) -> bool:
+        return self.peak <= usable(self.memory)
+
+    @property
+    def steps(self) -> int | None:
+        train, epoch = self.recipe.train, self.data.epoch_size
+        of_epochs = train.epochs and epoch and math.ceil(train.epochs * epoch / train.batch_size)
+        return min(filter(None, (train.steps, of_epochs)), default=None)
+
+    @property
+    def tokens_per_step(self) -> float:
+        tokens, buckets = training_geometry(self.recipe, self.family).tokens, self.data.buckets
+        return sum(tokens(shape) * count for shape, count in buckets.items()) / buckets.total() * self._batch
+
+    @property
+    def flops_per_step(self) -> float:
+        """Without recomputation."""
+        tokens, buckets, work = training_geometry(self.recipe, self.family).tokens, self.data.buckets, self._work
+        return sum(work(tokens(shape)) * count for shape, count in buckets.items()) / buckets.total() * self._batch
+
+    @property
+    def recomputed_share(self) -> float:
+        return self.estimator.recomputed_flops(self.strategy) / self._work(self.estimator.trace.work.tokens)
+
+    @property
+    def seconds_per_step(self) -> float:
+        of_busiest = self.estimator.samples_per_rank / self._batch / self.recipe.parallel.sequence
+        speed = UTILISATION * self.target.flops(self.dtype)
+        return self.flops_per_step * of_busiest * (1 + self.recomputed_share) / speed
+
+    def cache_bytes(self) -> float:
+        """An upper bound, since every caption counts as the longest."""
+        builder, shape = sample_builder(self.recipe, self.family), self.largest
+        wanted = {(e.encoder, e.key): e for e in builder.encodings(stand_in_example(self.recipe, shape))}
+        sizes: Counter[bool] = Counter()
+        for encoding in wanted.values():
+            tensors = encoding.encoder.placeholder(encoding.load()).values()
+            sizes[encoding.encoder is self.family.text_encoder] += sum(tensor.nbytes for tensor in tensors)
+        volume = sum(each.volume * count for each, count in self.data.buckets.items()) / shape.volume
+        return sizes[False] * volume * self.recipe.cache.latents + sizes[True] * (self.data.epoch_size or 1)
+
+    def with_changes(self, *changes: str) -> "Plan":
+        """For keys that leave the trace as it is."""
+        recipe = Recipe.from_dict(merge(self.recipe.to_dict(), *map(parse_override, changes)))
+        estimator, sizes = replace(self.estimator, recipe=recipe), self.encoder_bytes
+        if recipe.model.text_encoder_precision != self.recipe.model.text_encoder_precision:
+            sizes = _encoder_bytes(resolve(recipe).family)
+        strategy = choose(estimator, self.memory, self.target.kind)
+        return replace(self, estimator=estimator, strategy=strategy, encoder_bytes=sizes)
+
+    def on(self, count: int) -> "Plan":
+        return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))
+
+    @property
+    def _batch(self) -> int:
+        return self.recipe.train.batch_size
+
+    def _work(self, tokens: int) -> float:
+        return self.estimator.trace.work.at(tokens)
+
+
+def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
+    dtype = DTYPES[target.precision if recipe.train.precision == "auto" else recipe.train.precision]
+    data, footprint = _data(recipe, family), Footprint.of(outline(recipe, family, dtype))
+    require_possible(recipe, footprint)
+    sizes = _encoder_bytes(family)
+    resident = encoders.resident_bytes(recipe, family) + sizes.get("text", 0) * recipe.lora.text_encoder
+    traced = trace(recipe, family, dtype, max(data.buckets, key=family.geometry.tokens))
+    estimator = Estimator(recipe, footprint, traced, target.count, resident)
+    return Plan(family, target, data, dtype, estimator, Strategy("none", 0, 0, 1), sizes).with_changes()
+
+
+def _encoder_bytes(family: Family) -> dict[str, int]:
+    return {encoder.role: encoder.weight_bytes() for encoder in family.encoders}
+
+
+def _data(recipe: Recipe, family: Family) -> Data:
+    if recipe.data.path is None:
+        return Data(Counter([largest_allowed(recipe.data, family.geometry)]), None)
+    dataset = load_dataset(recipe.data, family.geometry, recipe.conditioning, CacheFolder(recipe.cache.dir))
+    dataset.require_items()
+    return Data(dataset.buckets(recipe.cache.variants or dataset.useful_variants), dataset.epoch_size)
+
+
+def _largest(*options: Parts) -> Parts:
+    return max(options, key=lambda parts: sum(parts.values()))
