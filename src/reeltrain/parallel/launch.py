@@ -1,10 +1,12 @@
 """Joining the job that torchrun, `accelerate launch` or SLURM's srun has started."""
 
+import itertools
 import os
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from functools import cache
 from typing import NamedTuple
 
 from torch import distributed
@@ -17,6 +19,7 @@ from reeltrain.parallel.world import World
 PATIENCE = timedelta(days=30)
 """For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
 _TIMEOUT_MARGIN = timedelta(minutes=1)  # lets our own watchdog, which writes the stacks, go first
+_JOINS = itertools.count()
 
 
 class Place(NamedTuple):
@@ -59,7 +62,7 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
     )
     timeout = timedelta(minutes=config.timeout_minutes) + _TIMEOUT_MARGIN
     distributed.init_process_group(
-        backend, store=_store(place, timeout), rank=place.rank, world_size=place.size, timeout=timeout
+        backend, store=_store(place), rank=place.rank, world_size=place.size, timeout=timeout
     )
     try:
         sequence_group = distributed.new_subgroups(config.sequence, timeout=timeout)[0] if config.sequence > 1 else None
@@ -72,18 +75,22 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
     distributed.destroy_process_group()
 
 
-def _store(place: Place, timeout: timedelta) -> distributed.Store:
+def _store(place: Place) -> distributed.Store:
     if place.size == 1:
         return distributed.HashStore()
+    # The store outlives a restart by torchrun and an earlier call of `train`, whose addresses would still be in it.
+    prefix = f"reeltrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}"
+    return distributed.PrefixStore(prefix, _job_store(place))
+
+
+@cache
+def _job_store(place: Place) -> distributed.Store:
     if "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
         command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-        os.environ["MASTER_ADDR"] = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[
-            0
-        ]
+        hosts = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+        os.environ["MASTER_ADDR"] = hosts[0]
     if "SLURM_JOB_ID" in os.environ:
         os.environ.setdefault("MASTER_PORT", str(20_000 + int(os.environ["SLURM_JOB_ID"]) % 10_000))
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise ReeltrainError("WORLD_SIZE is set, but MASTER_ADDR or MASTER_PORT is not. Start the job with torchrun.")
-    store, _, _ = next(distributed.rendezvous("env://", place.rank, place.size, timeout=timeout))
-    # torchrun keeps its store across restarts, and the addresses of the last attempt's workers would still be in it.
-    return distributed.PrefixStore(f"reeltrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    return next(distributed.rendezvous("env://", place.rank, place.size))[0]

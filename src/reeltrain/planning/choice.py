@@ -46,7 +46,7 @@ def choose(estimator: Estimator, memory: float, kind: str) -> Strategy:
     options = list(strategies(recipe, estimator.footprint, tokens, kind))
     chosen = next((option for option in options if fits(estimator, option, memory)), options[-1])
     if recipe.train.micro_batch_tokens == "auto":
-        for clips in range(_saturating_tokens(kind) // tokens, 1, -1):
+        for clips in range(min(_saturating_tokens(kind) // tokens, estimator.samples_per_rank), 1, -1):
             if fits(estimator, larger := chosen._replace(micro_batch_tokens=clips * tokens), memory):
                 return larger
     return chosen

@@ -47,7 +47,7 @@ def _combinations(plan: Plan) -> Iterator[dict[str, int]]:
             *[{"ema.on_host=true": 2}] * bool(recipe.ema.decay and whole),
             *[{"optimizer.name=adamw_8bit": 4}] * (recipe.optimizer.name == "adamw" and whole),
             *[sharded] * (plain and plan.target.count > recipe.parallel.shard),
-            *[{"parallel.offload_optimizer=true": 7}] * (plain and plan.target.kind == "cuda"),
+            *[{"parallel.offload_optimizer=true": 7}] * (plain and plan.target.kind == "cuda" and not plan.fits),
         ],
     ]
     for choice in product(*([{}, *axis] for axis in axes)):

@@ -1,0 +1,106 @@
+import json
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+import reeltrain
+from reeltrain.errors import ReeltrainError
+from reeltrain.planning.choice import GIB
+from reeltrain.planning.plan import make_plan
+from reeltrain.planning.remedies import remedies
+from reeltrain.planning.targets import find_target
+from reeltrain.recipe.resolve import resolve
+from tests.support.clips import write_clip
+from tests.support.configs import write_wan_configs
+from tests.support.memory import tensor_memory
+from tests.support.models import wan_transformer
+from tests.support.runs import metrics, settings
+
+SCRATCH = ["data.frames=8", "data.resolution=96", "model.config.num_layers=4", "model.text_length=4", "train.steps=2"]
+
+
+def plan_of(*overrides, card=None):
+    recipe, family = resolve(reeltrain.Recipe.load(None, overrides))
+    return make_plan(recipe, family, find_target(recipe, card, None))
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    """Wan 1.3B at its default size, on a card of 24 GB."""
+    return plan_of(f"model.name={write_wan_configs(tmp_path_factory.mktemp('configs'), '1.3B')}", card="4090")
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_clip(tmp_path_factory.mktemp("data") / "0.mp4", "a b c", frames=8, size=(96, 96), fps=8).parent
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["train.batch_size=2", "train.recompute=none"],
+        ["train.batch_size=2", "train.recompute=all", "train.micro_batch_tokens=1"],
+        ["train.batch_size=1", "train.recompute=keep_attention"],
+    ],
+    ids=str,
+)
+def test_the_peak_is_within_a_tenth_of_a_real_runs(keys, data, tmp_path):
+    keys = settings("tiny", data, tmp_path, *SCRATCH, *keys)
+    expected = sum(plan_of(*keys).stages()["training"].values())
+    with tensor_memory() as measured:
+        reeltrain.train(reeltrain.Recipe.load(None, keys))
+    assert expected == pytest.approx(measured.peak, rel=0.1)
+
+
+def test_flops_equal_those_of_the_stock_network(wan):
+    plan = plan_of(f"model.name={wan}", "lora.rank=0", "data.frames=9", "data.resolution=[64,96]")
+    with torch.device("meta"), FlopCounterMode(display=False) as counter:
+        output = wan_transformer()(torch.empty(1, 16, 3, 8, 12), torch.empty(1), torch.empty(1, 512, 16))
+        output.sample.sum().backward()
+    assert plan.flops_per_step == pytest.approx(counter.get_total_flops(), rel=0.01)
+
+
+def test_the_default_wan_lora_fits_24_gb_without_swapping(large):
+    assert large.fits
+    assert (large.strategy.recompute, large.strategy.swap_blocks) == ("keep_attention", 0)
+    assert remedies(large) == []
+
+
+def test_less_memory_means_leaner_settings_that_still_fit(large):
+    plans = [large.with_changes(f"train.memory_gib={size}") for size in (200, 60, 14, 8, 6)]
+    assert [plan.strategy.recompute for plan in plans] == ["none", "keep_attention", "all", "offload", "offload"]
+    assert [bool(plan.strategy.swap_blocks) for plan in plans] == [False] * 4 + [True]
+    assert all(sum(plan.stages()["training"].values()) < plan.recipe.train.memory_gib * GIB for plan in plans)
+
+
+def test_every_remedy_fits_and_the_cheapest_is_first(large):
+    plan = large.with_changes("train.recompute=none", "train.memory_gib=11")
+    found = remedies(plan)
+    assert not plan.fits
+    assert found[0].changes == ("train.recompute=auto", "model.text_encoder_precision=int8")
+    assert all(remedy.plan.fits for remedy in found)
+
+
+def test_a_run_takes_the_plans_settings_and_keeps_its_results(data, tmp_path, caplog):
+    caplog.set_level("INFO", "reeltrain")
+    keys = [*SCRATCH, "train.batch_size=2"]
+    roomy = reeltrain.train(reeltrain.Recipe.load(None, settings("tiny", data, tmp_path / "roomy", *keys)))
+    keys = settings("tiny", data, tmp_path / "tight", *keys, "train.memory_gib=0.05")
+    strategy = plan_of(*keys).strategy
+    tight = reeltrain.train(reeltrain.Recipe.load(None, keys))
+    assert strategy.recompute_blocks
+    assert str(strategy) in caplog.text
+    assert metrics(tight, "grad_norm") == pytest.approx(metrics(roomy, "grad_norm"), rel=1e-4)
+
+
+def test_the_command_prints_text_or_json(wan, clips, command):
+    arguments = ["plan", "--model", wan, "--data", clips, "--device", "h100", "--count", 2, "train.epochs=3"]
+    assert "It fits" in command(*arguments)[1]
+    figures = json.loads(command(*arguments, "--json")[1])
+    assert (figures["steps"], figures["count"], figures["largest"]["width"]) == (15, 2, 48)
+
+
+def test_an_unknown_card_is_refused():
+    with pytest.raises(ReeltrainError, match="RTX 4090"):
+        plan_of("model.name=tiny", card="4091")
