@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from reeltrain.cli import cache, check, demo, evaluate, export, plan, sample, train
+from reeltrain.cli import cache, check, demo, evaluate, export, import_, plan, sample, train
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.errors import ReeltrainError, first_line
 
@@ -20,6 +20,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "cache": cache.cache,
     "eval": evaluate.evaluate,
     "export": export.export,
+    "import": import_.import_,
     "demo": demo.demo,
 }
 for name, command in _COMMANDS.items():

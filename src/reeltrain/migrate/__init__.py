@@ -1,0 +1,1 @@
+"""From the launch scripts and configs of other trainers to recipes."""

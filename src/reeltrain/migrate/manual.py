@@ -1,0 +1,28 @@
+"""The tables of docs/moving-in.md. `python -m reeltrain.migrate.manual docs/moving-in.md` writes them anew."""
+
+import sys
+from pathlib import Path
+
+from reeltrain.migrate.flags import Fate, Flag
+from reeltrain.migrate.trainers.registry import TRAINERS
+
+MARK = "<!-- The rest is generated: python -m reeltrain.migrate.manual docs/moving-in.md -->"
+
+
+def with_tables(page: str) -> str:
+    lines = [page.partition(MARK)[0] + MARK]
+    for trainer in TRAINERS:
+        lines += ["", f"### {trainer.title}", "", "| Flag or key | Recipe key | Notes |", "|---|---|---|"]
+        lines += map(_row, trainer.flags)
+    return "\n".join(lines) + "\n"
+
+
+def _row(flag: Flag) -> str:
+    keys = ", ".join(f"`{key}`" for key in flag.keys)
+    text = flag.text if flag.fate is Fate.MAPPED else f"It {flag.fate.value}. {flag.text}".strip()
+    return f"| `{flag.name}` | {keys} | {text} |"
+
+
+if __name__ == "__main__":
+    file = Path(sys.argv[1])
+    file.write_text(with_tables(file.read_text(encoding="utf-8")), encoding="utf-8", newline="\n")

@@ -1,0 +1,122 @@
+"""A trainer's settings, from its command line or its YAML file, as values of the right kinds."""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.migrate.flags import Fate, Flag, Switch, Trainer
+from reeltrain.migrate.shell.expansion import Word
+
+Settings = dict[str, Any]
+
+_OPTION = re.compile(r"(--[A-Za-z][\w.-]*)(=|$)")
+_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_WANTED = {int: "a whole number", float: "a number, such as 0.5 or 1e-4", bool: "true or false"}
+
+
+def options_in(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
+    """Each `--name`, with the words up to the next one. Those before the first have an empty name."""
+    name, values = "", list[Word]()
+    for word in words:
+        if option := _OPTION.match(word.text):
+            yield name, values
+            name, values = option[1], [word._replace(text=word.text[option.end() :])] if option[2] else []
+        elif word.text or word.known:
+            values.append(word)
+    yield name, values
+
+
+def from_arguments(words: list[Word], trainer: Trainer, where: str, notes: list[str]) -> Settings:
+    """As argparse reads them, but what it would refuse gets a note where the rest can still be used."""
+    settings: Settings = {}
+    for name, values in options_in(words):
+        flag = _flag_named(name, trainer, where, notes) if name else None
+        if flag is None:
+            spare = [] if name else values
+        elif flag.fate is not Fate.MAPPED:
+            settings[flag.word], spare = None, []  # its value is not kept, since it may be a token
+        elif flag.kind is Switch:
+            worded = bool(values) and values[0].text.lower() in _TRUTHS
+            settings[flag.word], spare = _TRUTHS[values[0].text.lower()] if worded else True, values[worded:]
+        elif not values:
+            raise ReeltrainError(f"{where}: {flag.name} has no value. Give it one, or remove it.")
+        else:
+            count = len(values) if flag.kind is list else 1
+            _store(settings, flag, values[:count], where, notes)
+            spare = values[count:]
+            if flag.kind is bool and settings.get(flag.word) is False:
+                notes.append(f"{flag.name} {values[0].text} is off here. The original took any word for true.")
+        notes += [f"{word.text!r} belongs to no flag, and is left out." for word in spare if word.known]
+    return settings
+
+
+def from_keys(values: Mapping[str, Any], trainer: Trainer, where: str, notes: list[str]) -> Settings:
+    settings: Settings = {}
+    for key, value in values.items():
+        flag = trainer.by_word.get(key)
+        if flag is None:
+            notes.append(_unknown(key, trainer, trainer.by_word))
+        elif value is not None and flag.fate is not Fate.MAPPED:
+            settings[key] = None
+        elif value is not None:
+            texts = value if isinstance(value, list) and flag.kind is list else [value]
+            if not all(isinstance(text, str) for text in texts):
+                raise ReeltrainError(f"{where}: {key} holds a list or a section where a plain value belongs. Give one.")
+            _store(settings, flag, [_interpolated(text, values) for text in texts], where, notes)
+    return settings
+
+
+def _interpolated(text: str, values: Mapping[str, Any]) -> Word:
+    """Latte reads its file with OmegaConf, in which a value may hold another as ${key}."""
+    text = re.sub(r"\$\{(\w+)\}", lambda found: str(values.get(found[1]) or found[0]), text)
+    return Word(text, known="${" not in text)
+
+
+def _flag_named(name: str, trainer: Trainer, where: str, notes: list[str]) -> Flag | None:
+    if name in trainer.options:
+        return trainer.options[name]
+    longer = [option for option in trainer.options if option.startswith(name)]
+    if len(longer) > 1:
+        raise ReeltrainError(f"{where}: {name} could be any of {', '.join(longer)}. Write it in full.")
+    notes.append(f"{name} is read as {longer[0]}." if longer else _unknown(name, trainer, trainer.options))
+    return trainer.options[longer[0]] if longer else None
+
+
+def _unknown(name: str, trainer: Trainer, known: Mapping[str, Flag]) -> str:
+    return f"{name} is not a known setting of {trainer.title}, and is left out.{suggest(name, known)}"
+
+
+def _store(settings: Settings, flag: Flag, words: list[Word], where: str, notes: list[str]) -> None:
+    is_text = flag.kind in (str, list) and not flag.choices
+    if unknown := next((word.text for word in words if not word.known), None):
+        outcome = "It stays as typed: correct it in the recipe" if is_text else "The flag is left out"
+        notes.append(f"{flag.name} is {unknown}, which cannot be worked out. {outcome}.")
+        if not is_text:
+            return
+    value = [word.text for word in words] if flag.kind is list else _converted(flag, words[0].text, where)
+    if value == "":
+        settings.pop(flag.word, None)
+    else:
+        settings[flag.word] = value
+
+
+def _converted(flag: Flag, text: str, where: str) -> Any:
+    if flag.choices and text not in flag.choices:
+        raise ReeltrainError(f"{where}: {flag.name} cannot be {text!r}. Give one of: {', '.join(flag.choices)}.")
+    if flag.kind is str:
+        return text
+    kind = bool if flag.kind is Switch else flag.kind
+    value = _TRUTHS.get(text.lower() or "0") if kind is bool else number(text, whole=kind is int)
+    if value is None:
+        raise ReeltrainError(f"{where}: {flag.name} cannot be {text!r}. Give {_WANTED[kind]}.")
+    return value
+
+
+def number(text: str, *, whole: bool) -> float | None:
+    try:
+        return int(text) if whole else float(text) if math.isfinite(float(text)) else None
+    except ValueError:
+        value = number(text, whole=False) if whole else None  # 1e6 steps
+        return int(value) if value is not None and value == int(value) else None

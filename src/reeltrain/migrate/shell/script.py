@@ -1,0 +1,195 @@
+"""Walking a script from top to bottom. No condition is tested: every branch is read, and each loop once."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.shell.expansion import Expander, Variables, Word, joined
+from reeltrain.migrate.shell.syntax import Scanner, Statement, Token
+
+_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
+_DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
+_KEYWORDS = ("if", "then", "elif", "else", "fi", "while", "until", "do", "done", "esac", "{", "}", "!", "time")
+_TESTS = ("[", "[[", "test")
+_SBATCH = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
+_SLURM_OPTION = re.compile(r"(?<!\S)(--[\w-]+|-[Nn])[= ]*(?:gpu:)?(?:[a-zA-Z]\w*:)?(\d+)(?!\S)")
+_SLURM_VARIABLES = {
+    ("--nodes", "-N"): ("SLURM_NNODES", "SLURM_JOB_NUM_NODES"),
+    ("--ntasks", "-n"): ("SLURM_NTASKS",),
+    ("--ntasks-per-node",): ("SLURM_NTASKS_PER_NODE",),
+    ("--gres", "--gpus-per-node"): ("SLURM_GPUS_ON_NODE", "SLURM_GPUS_PER_NODE"),
+}
+_MAX_STATEMENTS = 20_000
+
+
+class Command(NamedTuple):
+    line: int
+    words: list[Word]
+    variables: Mapping[str, Word]
+    """Those that say where it runs."""
+    folder: str
+    """Where `cd` has led; empty if nowhere."""
+
+
+def read_commands(text: str, where: str, variables: Mapping[str, str]) -> list[Command]:
+    reader = _Reader(where, variables)
+    for option, count in _SLURM_OPTION.findall(" ".join(_SBATCH.findall(text))):
+        names = next((names for options, names in _SLURM_VARIABLES.items() if option in options), ())
+        reader.expander.variables |= {name: [Word(count)] for name in names}
+    try:
+        reader.read(Scanner(text, where).statements())
+    except RecursionError:
+        raise ReeltrainError(f"{where} is nested too deeply. Import a file with only the training command.") from None
+    return reader.commands
+
+
+class _Reader:
+    def __init__(self, where: str, variables: Mapping[str, str]) -> None:
+        self.expander = Expander(where, variables)
+        self.commands: list[Command] = []
+        self._functions: dict[str, list[Statement]] = {}
+        self._branches: list[Variables] = []  # the variables as they were before each open branch
+        self._folder = ""
+        self._count = 0
+
+    def read(self, statements: Iterable[Statement]) -> None:
+        rest, is_guarded = iter(statements), False
+        for line, tokens, end in rest:
+            self._count += 1
+            if self._count > _MAX_STATEMENTS:
+                raise ReeltrainError(
+                    f"{self.expander.where} has over {_MAX_STATEMENTS:,} commands. Import a file with only the "
+                    "training command and its variables."
+                )
+            if tokens and (end == "()" or tokens[0].typed == "function"):
+                self._functions[tokens[tokens[0].typed == "function"].typed] = list(_body(tokens, rest))
+                continue
+            tokens = self._after_keywords(tokens)
+            first = tokens[0].typed if tokens else ""
+            if first == "exit" and not (is_guarded or self._branches):
+                return
+            if is_guarded:
+                self._enter_branch()
+            self._statement(line, tokens)
+            if is_guarded:
+                self._leave_branch()
+            if end.startswith(";;"):
+                self._leave_branch()
+                self._enter_branch()
+            is_guarded = end == "||" or (end == "&&" and (is_guarded or first in _TESTS))
+
+    def _after_keywords(self, tokens: list[Token]) -> list[Token]:
+        while tokens and (keyword := tokens[0].typed) in _KEYWORDS:
+            if keyword in ("elif", "else", "fi", "done", "esac"):
+                self._leave_branch()
+            if keyword in ("if", "elif", "else", "while", "until"):
+                self._enter_branch()
+            tokens = tokens[1:]
+        return tokens
+
+    def _statement(self, line: int, tokens: list[Token]) -> None:
+        first = tokens[0].typed if tokens else ""
+        if first in ("for", "select", "case"):
+            self._enter_branch()
+            if first != "case" and (values := self._words(tokens[3:])):
+                doubt = (
+                    f"The script loops over {tokens[1].typed}, and its first value is taken. --variable sets another."
+                )
+                self.expander.variables[tokens[1].typed] = [values[0].followed_by(Word("", doubts=(doubt,)))]
+            return
+        if first in _DECLARATIONS:
+            tokens = [token for token in tokens if _ASSIGNMENT.match(token.typed)]
+        tokens = tokens[first == "env" :]
+        count = next((index for index, token in enumerate(tokens) if not _ASSIGNMENT.match(token.typed)), len(tokens))
+        words = self._words(tokens[count:])
+        # Assignments in front of a command last for that command only, and come after its words are expanded.
+        before = dict(self.expander.variables)
+        for token in tokens[:count]:
+            self._assign(token)
+        if words:
+            lasting = self._command(line, words)
+            self.expander.variables = self.expander.variables if lasting else before
+
+    def _command(self, line: int, words: list[Word]) -> bool:
+        """Whether what it did to the variables lasts."""
+        expander, texts = self.expander, [word.text for word in words]
+        inner = next(
+            (
+                at + 2
+                for at in range(len(texts) - 2)
+                if re.fullmatch(r"(.*/)?(ba|z)?sh -l?c", " ".join(texts[at : at + 2]))
+            ),
+            0,
+        )
+        if texts[0] == "unset":
+            expander.variables = {name: value for name, value in expander.variables.items() if name not in texts}
+        elif texts[0] == "cd" and len(words) > 1:
+            is_relative = self._folder and words[1].known and not texts[1].startswith(("/", "~"))
+            self._folder = f"{self._folder}/{texts[1]}" if is_relative else texts[1]
+        elif texts[0] == "eval":
+            self.read(Scanner(joined(words[1:]).text, expander.where, line).statements())
+        elif inner:
+            start = len(self.commands)
+            self.read(Scanner(texts[inner], expander.where, line).statements())
+            self.commands[start:] = [
+                command._replace(words=words[: inner - 2] + command.words) for command in self.commands[start:]
+            ]
+            return False
+        elif texts[0] in self._functions:
+            outer = {name: value for name, value in expander.variables.items() if _is_positional(name)}
+            self._set_positional({"@": words[1:]} | {str(at): [word] for at, word in enumerate(words) if at})
+            self.read(self._functions[texts[0]])
+            self._set_positional(outer)
+        else:
+            names = ("CUDA_VISIBLE_DEVICES", *(names[0] for names in _SLURM_VARIABLES.values()))
+            variables = {name: joined(value) for name in names if (value := expander.value_of(name))}
+            self.commands.append(Command(line, words, variables, self._folder))
+            return texts[0] == ":"
+        return True
+
+    def _set_positional(self, values: Variables) -> None:
+        named = {name: value for name, value in self.expander.variables.items() if not _is_positional(name)}
+        self.expander.variables = named | values
+
+    def _words(self, tokens: list[Token]) -> list[Word]:
+        return [word for token in tokens for word in self.expander.words(token.parts)]
+
+    def _assign(self, token: Token) -> None:
+        expander, target = self.expander, _ASSIGNMENT.match(token.typed)
+        assert target is not None
+        earlier = expander.variables.get(target[1], []) if target[2] else []
+        if token.elements is None:
+            # Unquoted text has a part for each character.
+            value = [joined(earlier).followed_by(joined(expander.words(token.parts[target.end() :], split=False)))]
+        else:
+            value = earlier + [word for parts in token.elements for word in expander.words(parts)]
+        expander.require_small(value)
+        expander.variables[target[1]] = value
+
+    def _enter_branch(self) -> None:
+        self._branches.append(dict(self.expander.variables))
+
+    def _leave_branch(self) -> None:
+        """A variable keeps the first value that it was given, which is most often the script's default."""
+        before = self._branches.pop() if self._branches else self.expander.variables
+        for name, value in self.expander.variables.items():
+            if value != before.get(name):
+                doubt = f"{name} is set under a condition, and its first value is taken. --variable sets another."
+                first, *others = before.get(name, value) or [Word("", known=False)]
+                self.expander.variables[name] = [first.followed_by(Word("", doubts=(doubt,))), *others]
+
+
+def _is_positional(name: str) -> bool:
+    return name == "@" or name.isdecimal()
+
+
+def _body(header: list[Token], rest: Iterator[Statement]) -> Iterator[Statement]:
+    """The statements up to the brace that closes a function."""
+    depth = sum(token.typed == "{" for token in header)
+    for statement in rest:
+        yield statement
+        first = statement.tokens[0].typed if statement.tokens else ""
+        depth += (first == "{") - (first == "}")
+        if first and not depth:
+            return

@@ -1,0 +1,1 @@
+"""For each original trainer, its flags and what they become."""

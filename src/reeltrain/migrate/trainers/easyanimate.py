@@ -1,0 +1,230 @@
+"""EasyAnimate's LoRA trainer, for V5 and V5.1."""
+
+import re
+from pathlib import PurePosixPath
+
+from reeltrain.migrate.draft import Draft
+from reeltrain.migrate.flags import Fate, Flag, Switch, Trainer, automatic, copied, idle, lacking, ruled
+from reeltrain.migrate.trainers import diffusers_style as shared
+from reeltrain.migrate.trainers.common import BATCH, inside, put_batch, put_job, put_random_windows
+
+_BUCKETS = "With `--enable_bucket`."
+_OLDER_MODEL = re.compile(r"(?<![a-z\d])v[1-4](?!\d)|easyanimatev[1-4](?!\d)", re.IGNORECASE)
+_SIDE_STEP = 128
+_TIMESTEPS = 1000
+_EMA_DECAY = 0.999
+# From which side on the original also draws each divisor of it.
+_DIVISORS = {1.25: 768, 1.5: 768, 2.0: 1024, 2.5: 1536, 3.0: 1536}
+
+_FLAGS = [
+    copied("--pretrained_model_name_or_path", str, None, "model.name"),
+    automatic("--config_path", "The architecture and the encoders are read from the model. V1 to V4 do not load."),
+    copied("--revision", str, None, "model.revision"),
+    copied("--variant", str, None, "model.variant"),
+    idle("--non_ema_revision"),
+    copied("--transformer_path", str, None, "model.transformer"),
+    copied("--vae_path", str, None, "model.vae", "It must be a folder with a `config.json`."),
+    copied("--tokenizer_max_length", int, 256, "model.text_length"),
+    ruled("--train_data_meta", str, None, "data.path"),
+    ruled("--train_data_dir", str, None, "data.root", "By default the working directory."),
+    copied("--output_dir", str, "sd-model-finetuned", "out"),
+    copied("--max_train_samples", int, None, "data.limit"),
+    copied("--video_sample_n_frames", int, 17, "data.frames"),
+    copied("--video_sample_stride", int, 4, "data.stride"),
+    ruled("--video_sample_size", int, 512, "data.resolution data.resolutions"),
+    copied("--image_sample_size", int, 512, "data.image_resolution"),
+    ruled("--video_repeat", int, 0, "data.video_repeats", "At least 1, since 0 discarded every video."),
+    ruled("--enable_bucket", Switch, False, "data.resolution", "Otherwise videos are cropped to a square."),
+    ruled("--random_hw_adapt", Switch, False, "data.resolutions", f"{_BUCKETS} Stills keep one size."),
+    ruled(
+        "--training_with_video_token_length",
+        Switch,
+        False,
+        "data.resolutions",
+        "With `--random_hw_adapt`: the sides up to `--token_sample_size`, which keep all their frames.",
+    ),
+    ruled("--token_sample_size", int, 512, "data.resolutions", "With `--training_with_video_token_length`."),
+    ruled("--random_ratio_crop", Switch, False, "data.random_aspect", _BUCKETS),
+    ruled("--random_frame_crop", Switch, False, "data.random_length", f"{_BUCKETS} One clip in ten is cut."),
+    copied("--random_flip", Switch, False, "data.flip"),
+    automatic("--keep_all_node_same_token_length", "Clips are shared out so that ranks have equal work.", Switch),
+    automatic("--image_repeat_in_forward", "A pass is filled with different samples, up to a budget of tokens."),
+    copied("--dataloader_num_workers", int, 0, "data.workers"),
+    ruled("--train_mode", str, "normal", "conditioning.inpaint", "On for anything but `normal`."),
+    copied("--rank", int, 128, "lora.rank", "On every linear layer, as in the original."),
+    copied("--network_alpha", int, 64, "lora.alpha"),
+    copied("--train_text_encoder", Switch, False, "lora.text_encoder", "In the original it never learned."),
+    ruled(
+        "--resume_from_checkpoint",
+        str,
+        None,
+        "lora.init_from",
+        "The LoRA of a named checkpoint. reeltrain resumes from its own without being asked.",
+    ),
+    automatic("--save_state", "Every checkpoint holds all that a resume needs.", Switch),
+    ruled(
+        "--loss_type",
+        str,
+        "sigma",
+        "objective.kind",
+        "`sigma` is for V1 to V3, and gives way to the model's own objective.",
+        ("sigma", "ddpm", "flow"),
+    ),
+    ruled("--not_sigma_loss", Switch, False, "objective.kind", "V5's way to say `--loss_type ddpm`."),
+    Flag("--snr_loss", Fate.OLDER, "It weighted the `sigma` loss of V1 to V3.", Switch),
+    ruled(
+        "--weighting_scheme",
+        str,
+        "none",
+        "objective.time_density objective.weighting",
+        "With a flow loss.",
+        (*shared.WEIGHTING_SCHEMES, "none"),
+    ),
+    ruled(
+        "--uniform_sampling", Switch, False, "objective.stratify", "With DDPM. The flow loss never used these draws."
+    ),
+    ruled("--train_sampling_steps", int, 1000, "objective.time_range", "With DDPM, it keeps the first of 1,000 steps."),
+    copied("--noise_offset", float, 0, "objective.offset_noise"),
+    copied("--input_perturbation", float, 0, "objective.input_perturbation"),
+    ruled("--noise_share_in_frames", Switch, False, "objective.shared_noise"),
+    ruled("--noise_share_in_frames_ratio", float, 0.5, "objective.shared_noise", "With `--noise_share_in_frames`."),
+    ruled("--motion_sub_loss", Switch, False, "objective.motion_weight"),
+    ruled("--motion_sub_loss_ratio", float, 0.25, "objective.motion_weight", "With `--motion_sub_loss`."),
+    ruled("--use_came", Switch, False, "optimizer.name", "`came`, which the `--adam` flags do not reach."),
+    ruled("--initial_grad_norm_ratio", int, 5, "optimizer.clip_initial_ratio", "Unless DeepSpeed clips."),
+    ruled("--abnormal_norm_clip_start", int, 1000, "optimizer.clip_decay_steps", "Unless DeepSpeed clips."),
+    ruled("--use_ema", Switch, False, "ema.decay", f"{_EMA_DECAY}. The original never used its average."),
+    ruled("--train_batch_size", int, 16, "train.batch_size", BATCH),
+    copied("--low_vram", Switch, False, "model.offload_encoders"),
+    automatic("--vae_mini_batch", "The VAE takes one clip at a time."),
+    automatic("--multi_stream", "Clips are decoded ahead, while the model trains.", Switch),
+    automatic("--enable_text_encoder_in_dataloader", "Each caption is encoded once, and cached.", Switch),
+    automatic("--enable_xformers_memory_efficient_attention", "torch picks a memory-efficient kernel.", Switch),
+    automatic("--use_deepspeed", "The launcher's config decides the `parallel` settings.", Switch),
+    ruled("--checkpoints_total_limit", int, None, "checkpoint.keep"),
+    ruled("--validation_prompts", list, None, "validation.prompts"),
+    ruled("--validation_steps", int, 2000, "validation.every", "With `--validation_prompts`."),
+    ruled("--validation_epochs", int, 5, "validation.every_epochs", "With `--validation_prompts`."),
+    copied("--tracker_project_name", str, "text2image-fine-tune", "tracking.project"),
+    ruled("--report_model_info", Switch, False, "tracking.layer_norms_every", "At every step."),
+    ruled(
+        "--push_to_hub", Switch, False, "hub.repo", "A private repository, by default named after the output folder."
+    ),
+    ruled("--hub_model_id", str, None, "hub.repo", "With `--push_to_hub`."),
+    automatic("--hub_token", "The login is that of `hf auth login` or `HF_TOKEN`. No token goes into a recipe."),
+    lacking(
+        "--trainable_modules",
+        "It belongs to the trainer of all weights. For that, set `lora.rank=0` and remove the other `lora` keys.",
+    ),
+    *shared.shared_flags(flow="a flow loss"),
+]
+
+
+def _put_model(draft: Draft) -> None:
+    draft.put("lora.targets", ["all"])
+    draft.put("conditioning.text.dropout", 0.1)
+    draft.put("conditioning.inpaint", draft["train_mode"] != "normal")
+    if checkpoint := shared.old_checkpoint(draft, "lora.init_from"):
+        is_file = checkpoint.endswith(".safetensors")
+        draft.put(
+            "lora.init_from", checkpoint if is_file else inside(checkpoint, "lora_diffusion_pytorch_model.safetensors")
+        )
+    if _OLDER_MODEL.search(PurePosixPath(name := draft["pretrained_model_name_or_path"] or "").name):
+        draft.note(f"{name} looks like EasyAnimate before V5, which reeltrain does not load. Name a V5 or V5.1 model.")
+    if draft["vae_path"]:
+        draft.note("model.vae must be a folder. Put the file of --vae_path in a copy of the model's vae folder.")
+    if draft["train_text_encoder"]:
+        draft.note("--train_text_encoder now trains it. In the original its LoRA got no gradients.")
+
+
+def _put_data(draft: Draft) -> None:
+    manifest, folder = draft["train_data_meta"], draft["train_data_dir"]
+    draft.put("data.path", manifest or folder)
+    draft.put("data.root", manifest and (folder or "."))
+    if draft["video_repeat"] < 1:
+        draft.note("--video_repeat is 0, which discarded every video. It is taken as 1.")
+    draft.put("data.video_repeats", max(draft["video_repeat"], 1))
+    put_random_windows(draft)
+    side = draft["video_sample_size"]
+    if not draft["enable_bucket"]:
+        draft.put("data.resolution", [side, side])
+        return
+    sides = _drawn_sides(draft) if draft["random_hw_adapt"] else {side: 1.0}
+    draft.keys |= {"data.resolutions": sides} if len(sides) > 1 else {"data.resolution": min(sides)}
+    draft.put("data.random_aspect", 1.0 if draft["random_ratio_crop"] else 0.0)
+    draft.put("data.random_length", 0.1 if draft["random_frame_crop"] else 0.0)
+
+
+def _drawn_sides(draft: Draft) -> dict[int, float]:
+    video, image = draft["video_sample_size"], draft["image_sample_size"]
+    if not draft["training_with_video_token_length"]:
+        smaller = [int(video / divisor) for divisor, least in _DIVISORS.items() if video >= least]
+        return {video: 0.75} | {side: round(0.25 / len(smaller), 4) for side in smaller}
+    budget, sides = draft["token_sample_size"], [*range(video, min(image, 1 << 14), _SIDE_STEP), image]
+    if larger := [side for side in sides if side > budget]:
+        draft.note(
+            f"--training_with_video_token_length also trained sides of {larger[0]} to {larger[-1]} with fewer frames. "
+            "These are left out, since all sides here have one length."
+        )
+    return dict.fromkeys([side for side in sides if side <= budget] or [budget], 1.0)
+
+
+def _put_objective(draft: Draft) -> None:
+    kind = "ddpm" if not draft.has("loss_type") and draft["not_sigma_loss"] else draft["loss_type"]
+    if kind == "sigma":
+        draft.note("--loss_type is sigma, the loss of V1 to V3. The model's own is used: flow for V5.1, DDPM for V5.")
+    else:
+        draft.put("objective.kind", kind)
+    # Where the model decides, only what suits both kinds is carried over.
+    if kind == "flow":
+        shared.put_flow_times(draft)
+    else:
+        draft.copy("objective", stratify="uniform_sampling")
+    if kind == "ddpm":
+        shared.put_prediction(draft, None)
+        draft.put("objective.time_range", [0.0, draft["train_sampling_steps"] / _TIMESTEPS])
+    draft.put("objective.shared_noise", draft["noise_share_in_frames_ratio"] if draft["noise_share_in_frames"] else 0.0)
+    draft.put("objective.motion_weight", draft["motion_sub_loss_ratio"] if draft["motion_sub_loss"] else 0.0)
+
+
+def _put_optimizer(draft: Draft) -> None:
+    if not draft["use_8bit_adam"] and draft["use_came"]:
+        draft.keys |= {"optimizer.name": "came", "optimizer.weight_decay": 0.0}
+    else:
+        shared.put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
+    if not draft.job.clip_norm:
+        draft.copy("optimizer", clip_initial_ratio="initial_grad_norm_ratio")
+        draft.put("optimizer.clip_decay_steps", max(draft["abnormal_norm_clip_start"], 1))
+        draft.put("optimizer.clip_damp_spikes", True)
+    draft.put("ema.decay", _EMA_DECAY if draft["use_ema"] else 0.0)
+    if draft["use_ema"]:
+        draft.note("--use_ema now keeps an average, which samples and final/ use. The original never read its own.")
+    put_batch(draft, "train_batch_size")
+
+
+def _put_outputs(draft: Draft) -> None:
+    draft.put("validation.prompts", draft["validation_prompts"] or [])
+    if draft["validation_prompts"]:
+        draft.copy("validation", every="validation_steps", every_epochs="validation_epochs")
+    draft.put("tracking.layer_norms_every", 1 if draft["report_model_info"] else None)
+    if draft["push_to_hub"]:
+        draft.put("hub.repo", repo := draft["hub_model_id"] or PurePosixPath(draft["output_dir"]).name)
+        draft.note(f"--push_to_hub: the finished model is uploaded to {repo}, privately. Remove hub.repo to keep it.")
+
+
+EASYANIMATE = Trainer(
+    "EasyAnimate",
+    "train_lora.py",
+    _FLAGS,
+    [
+        _put_model,
+        _put_data,
+        _put_objective,
+        _put_optimizer,
+        shared.put_schedule,
+        shared.put_run,
+        _put_outputs,
+        shared.put_trackers,
+        put_job,
+    ],
+)

@@ -1,0 +1,200 @@
+"""Open-Sora-Plan v1.2, and a fork of it with a flow loss."""
+
+import re
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.draft import Draft
+from reeltrain.migrate.flags import Switch, Trainer, automatic, copied, idle, lacking, ruled
+from reeltrain.migrate.trainers import diffusers_style as shared
+from reeltrain.migrate.trainers.common import BATCH, inside, put_batch, put_job, put_random_windows
+
+_SIZES = {
+    "OpenSoraT2V-S/122": "opensora-s",
+    "OpenSoraT2V-L/122": "opensora-l-absolute",
+    "OpenSoraT2V-ROPE-L/122": "opensora-l",
+}
+_KERNELS = {"xformers": "auto", "math": "math", "flash": "flash"}
+_PRODIGY = "With `--optimizer prodigy`."
+_GROUPING = "Clips always share a pass with others of their shape."
+
+_FLAGS = [
+    automatic("--dataset", "The layout is detected."),
+    copied("--data", str, None, "data.path"),
+    copied("--output_dir", str, None, "out"),
+    copied("--num_frames", int, 65, "data.frames"),
+    copied("--train_fps", int, 24, "data.fps"),
+    idle("--sample_rate", "`--train_fps` sets the rate."),
+    ruled("--speed_factor", float, 1.0, "data.speed"),
+    ruled("--drop_short_ratio", float, 1.0, "data.short_clips", "`skip` from 0.5 up, and `shorten` below."),
+    ruled("--max_height", int, 320, "data.resolution"),
+    ruled("--max_width", int, 240, "data.resolution"),
+    ruled("--use_image_num", int, 0, "conditioning.stills.count", "The original's loader never added the stills."),
+    ruled("--use_img_from_vid", Switch, False, "conditioning.stills.source", "`clip`, with `--use_image_num`."),
+    copied("--cfg", float, 0.1, "conditioning.text.dropout"),
+    copied("--dataloader_num_workers", int, 10, "data.workers"),
+    automatic("--group_frame", _GROUPING, Switch),
+    automatic("--group_resolution", _GROUPING, Switch),
+    ruled("--model", str, "Latte-XL/122", "model.name", "The built-in size. UDiT and earlier models are refused."),
+    ruled("--pretrained", str, None, "model.transformer", "A `config.json` beside the weights outranks the size."),
+    ruled(
+        "--resume_from_checkpoint",
+        str,
+        None,
+        "model.transformer",
+        "The weights of a named checkpoint. reeltrain resumes from its own without being asked.",
+    ),
+    automatic("--start_from_middle", "A resumed run always goes on from the very next sample.", Switch),
+    copied("--use_rope", Switch, False, "model.config.use_rope"),
+    *(
+        copied(f"--interpolation_scale_{axis}", float, 1.0, f"model.config.interpolation_scale_{axis}")
+        for axis in "thw"
+    ),
+    copied("--downsampler", str, None, "model.config.downsampler"),
+    idle("--compress_kv", kind=Switch),
+    idle("--compress_kv_factor"),
+    ruled("--attention_mode", str, "xformers", "train.attention", "`xformers` becomes `auto`.", tuple(_KERNELS)),
+    automatic("--enable_stable_fp32", "Norms and modulation always keep their weights in fp32.", Switch),
+    ruled(
+        "--ae", str, "stabilityai/sd-vae-ft-mse", "model.config.sample_size_t", "Only the stride in its name is used."
+    ),
+    ruled("--ae_path", str, "stabilityai/sd-vae-ft-mse", "model.vae", "By default the VAE of v1.2."),
+    ruled(
+        "--enable_tiling", Switch, False, "model.vae_tiling", "Otherwise `auto`, which tiles only what would not fit."
+    ),
+    lacking("--tile_overlap_factor", "Tiles always overlap by 0.125, the original's default."),
+    ruled("--text_encoder_name", str, "DeepFloyd/t5-v1_1-xxl", "model.text_encoder", "With weights, by default mT5."),
+    copied("--model_max_length", int, 512, "model.text_length"),
+    ruled("--enable_8bit_t5", Switch, False, "model.text_encoder_precision", "`int8`."),
+    ruled("--reflow", Switch, False, "objective.kind", "`flow`, in place of `ddpm`."),
+    ruled(
+        "--weighting_scheme",
+        str,
+        "logit_normal",
+        "objective.time_density objective.weighting",
+        "With `--reflow`.",
+        shared.WEIGHTING_SCHEMES,
+    ),
+    ruled("--snr_gamma", float, None, "objective.snr_gamma objective.weighting", "Without `--reflow`."),
+    copied("--noise_offset", float, 0.02, "objective.offset_noise"),
+    ruled("--use_ema", Switch, False, "ema.decay"),
+    ruled("--ema_decay", float, 0.999, "ema.decay", "With `--use_ema`."),
+    ruled("--ema_start_step", int, 0, "ema.start_step", "With `--use_ema`."),
+    ruled("--optimizer", str, "adamW", "optimizer.name", "Prodigy's rate is 1 unless one is given."),
+    ruled("--prodigy_beta3", float, None, "optimizer.beta3", _PRODIGY),
+    ruled("--prodigy_decouple", bool, True, "optimizer.decouple", _PRODIGY),
+    ruled("--prodigy_use_bias_correction", bool, True, "optimizer.bias_correction", _PRODIGY),
+    ruled("--prodigy_safeguard_warmup", bool, True, "optimizer.safeguard_warmup", _PRODIGY),
+    idle("--adam_weight_decay_text_encoder", "The text encoder was never trained."),
+    ruled("--train_batch_size", int, 1, "train.batch_size", f"{BATCH} With `--sp_size`, it only sized the loader."),
+    ruled("--sp_size", int, 1, "parallel.sequence", "Not with single frames or joint stills, as in the original."),
+    ruled("--train_sp_batch_size", int, 1, "train.batch_size", "With `--sp_size`: the samples of one group in a pass."),
+    ruled("--checkpoints_total_limit", int, 10, "checkpoint.keep"),
+    ruled("--enable_tracker", Switch, False, "validation.every", "Samples the first caption at every checkpoint."),
+    copied("--num_sampling_steps", int, 20, "sampling.steps"),
+    copied("--guidance_scale", float, 4.5, "sampling.guidance"),
+    *shared.shared_flags(flow="`--reflow`"),
+]
+
+
+def _put_model(draft: Draft) -> None:
+    checkpoint = shared.old_checkpoint(draft, "model.transformer")
+    weights = inside(checkpoint, "model") if checkpoint else draft["pretrained"]
+    name = draft.harmless("model", "OpenSoraT2V-ROPE-L/122", "is not a model of v1.2")
+    if name not in _SIZES:
+        raise ReeltrainError(
+            f"--model {name} is not a model that reeltrain loads: UDiT, the B size and the generations other than "
+            f"v1.2 are left out. Give one of: {', '.join(_SIZES)}."
+        )
+    draft.keys |= {"model.name": _SIZES[name], "lora.rank": 0}
+    draft.put("model.transformer", weights)
+    draft.put("model.vae", draft.harmless("ae_path", "LanguageBind/Open-Sora-Plan-v1.2.0/vae", "is no VAE of v1.2"))
+    draft.put("model.vae_tiling", draft["enable_tiling"] or "auto")
+    # Both encoders are 4096 wide, so the wrong one would train without an error.
+    wrong = "is not what the released weights were trained with"
+    encoder = draft.harmless("text_encoder_name", "google/mt5-xxl", wrong) if weights else draft["text_encoder_name"]
+    draft.put("model.text_encoder", encoder)
+    draft.put("model.text_encoder_precision", "int8" if draft["enable_8bit_t5"] else None)
+    stride = re.search(r"([1-9])x8x8$", draft["ae"])
+    draft.put("model.config.sample_size", [draft["max_height"] // 8, draft["max_width"] // 8])
+    draft.put("model.config.sample_size_t", (draft["num_frames"] - 1) // (int(stride[1]) if stride else 4) + 1)
+    draft.put("train.attention", _KERNELS[draft["attention_mode"]])
+
+
+def _put_data(draft: Draft) -> None:
+    dropped = draft["drop_short_ratio"]
+    draft.keys |= {
+        "data.resolution": [draft["max_height"], draft["max_width"]],
+        "data.speed": max(draft["speed_factor"], 1.0),
+        "data.short_clips": "skip" if dropped >= 0.5 else "shorten",
+        "data.clean_captions": True,
+    }
+    if 0 < dropped < 1:
+        draft.note(f"--drop_short_ratio {dropped} is rounded: short videos are either all skipped or all kept.")
+    put_random_windows(draft)
+    if count := draft["use_image_num"]:
+        source = "clip" if draft["use_img_from_vid"] else "pool"
+        draft.keys |= {"conditioning.stills.count": count, "conditioning.stills.source": source}
+        draft.note(f"--use_image_num now adds {count} stills to each clip. The loader of v1.2 never did.")
+
+
+def _put_objective(draft: Draft) -> None:
+    if draft["reflow"]:
+        draft.keys |= {"objective.kind": "flow", "objective.prediction": "velocity", "objective.shift": 1.0}
+        shared.put_flow_times(draft)
+        return
+    draft.put("objective.kind", "ddpm")
+    shared.put_prediction(draft, "noise")
+    draft.put("objective.weighting", "none" if draft["snr_gamma"] is None else "min_snr")
+    draft.copy("objective", snr_gamma="snr_gamma")
+
+
+def _put_optimizer(draft: Draft) -> None:
+    name = draft["optimizer"].lower()
+    if name == "prodigy":
+        shared.put_adam(draft, name)
+        draft.put("optimizer.lr", draft.harmless("learning_rate", 1.0, "is far too low for Prodigy"))
+        draft.copy("optimizer", beta3="prodigy_beta3", decouple="prodigy_decouple")
+        draft.copy(
+            "optimizer", bias_correction="prodigy_use_bias_correction", safeguard_warmup="prodigy_safeguard_warmup"
+        )
+    else:
+        if name != "adamw":
+            draft.note(f"--optimizer {name} is taken as AdamW, as in the original.")
+        shared.put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
+    draft.put("ema.decay", draft["ema_decay"] if draft["use_ema"] else 0.0)
+    if draft.keys["ema.decay"]:
+        draft.copy("ema", start_step="ema_start_step")
+
+
+def _put_batch(draft: Draft) -> None:
+    sequence = draft["sp_size"] if draft["num_frames"] > 1 and not draft["use_image_num"] else 1
+    if sequence < 1:
+        raise ReeltrainError(f"--sp_size cannot be {sequence}. Give 1 or more.")
+    put_batch(draft, "train_sp_batch_size" if sequence > 1 else "train_batch_size", sequence)
+    draft.put("parallel.sequence", sequence)
+
+
+def _put_validation(draft: Draft) -> None:
+    if draft["enable_tracker"]:
+        draft.copy("validation", every="checkpointing_steps", steps="num_sampling_steps")
+    else:
+        draft.put("validation.prompts", [])
+
+
+OPEN_SORA_PLAN = Trainer(
+    "Open-Sora-Plan",
+    "train_t2v_diffusers.py",
+    _FLAGS,
+    [
+        _put_model,
+        _put_data,
+        _put_objective,
+        _put_optimizer,
+        shared.put_schedule,
+        _put_batch,
+        shared.put_run,
+        _put_validation,
+        shared.put_trackers,
+        put_job,
+    ],
+)
