@@ -1,4 +1,4 @@
-"""Latte's trainers of the class-conditional and unconditional model. They have no defaults, so these are the paper's."""
+"""Latte's class-conditional and unconditional trainers. Their YAML keys have no defaults of their own."""
 
 import os
 import re

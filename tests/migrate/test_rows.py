@@ -1,0 +1,156 @@
+"""Every flag has the fate that its table gives it."""
+
+import ast
+import csv
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from reeltrain.migrate.flags import Fate, Switch
+from reeltrain.migrate.manual import with_tables
+from reeltrain.migrate.trainers.registry import TRAINERS
+from reeltrain.recipe.mistakes import fields_of
+from reeltrain.recipe.resolve import resolve_without_model
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import nest
+from tests.migrate.setups import imported
+from tests.support.runs import shared
+
+OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH = TRAINERS
+FLAGS = [
+    pytest.param(trainer, flag, id=f"{trainer.title} {flag.name}") for trainer in TRAINERS for flag in trainer.flags
+]
+# The settings under which a flag may matter. The first are always there.
+CONTEXTS = {
+    "Open-Sora-Plan": [
+        {"data": "data.txt", "max_height": 64},
+        {"reflow": True, "lr_scheduler": "cosine", "use_ema": True, "use_image_num": 2, "optimizer": "prodigy"},
+        {"reflow": True, "weighting_scheme": "mode", "sp_size": 2},
+    ],
+    "EasyAnimate": [
+        {"train_data_meta": "rows.json", "rank": 8},
+        {"loss_type": "ddpm", "enable_bucket": True, "video_sample_size": 768, "lr_scheduler": "linear"},
+        {"loss_type": "flow", "weighting_scheme": "logit_normal", "validation_prompts": ["a cat"], "push_to_hub": True},
+        {"loss_type": "flow", "weighting_scheme": "mode", "noise_share_in_frames": True, "motion_sub_loss": True},
+        {"enable_bucket": True, "random_hw_adapt": True, "video_sample_size": 256},
+        {"enable_bucket": True, "random_hw_adapt": True, "training_with_video_token_length": True},
+    ],
+    "Latte": [
+        {"data_path": "videos"},
+        {"dataset": "ucf101_img", "use_image_num": 2, "frame_data_txt": "stills.txt", "extras": 2},
+        {"dataset": "ffs_img"},
+    ],
+    "DiffSynth": [
+        {"num_epochs": 3},
+        {"ref_num": 3, "split_rope": True, "debug_infer": True, "height": 64, "width": 64},
+        {"ref_num": 3, "split2": True, "lora_base_model": "dit"},
+        {"ref_num": 3},
+    ],
+}
+VALUES = {
+    "ae": "CausalVAEModel_D4_2x8x8",
+    "dataset": "sky",
+    "debug_infer_indices": [3, 4],
+    "drop_short_ratio": 0,
+    "dynamic_ref_weights": [1, 2, 3, 4],
+    "extra_inputs": "input_image",
+    "extras": 2,
+    "image_size": 64,
+    "lora_base_model": "dit",
+    "loss_type": "flow",
+    "max_height": 96,
+    "max_width": 96,
+    "model_id_with_origin_paths": "Wan-AI/Wan2.1-T2V-1.3B:diffusion_pytorch_model*.safetensors",
+    "model_paths": '["wan.safetensors"]',
+    "optimizer": "prodigy",
+    "report_to": "wandb",
+    "speed_factor": 1.5,
+    "sp_size": 2,
+    "trainable_models": "dit",
+    "video_sample_size": 384,
+    "Open-Sora-Plan model": "OpenSoraT2V-S/122",
+    "Latte model": "Latte-S/4",
+}
+
+
+def unusual_value(trainer, flag):
+    by_kind = {Switch: True, bool: not flag.default, int: 7, float: 0.3, list: ["a b", "c"], str: "other"}
+    fallback = flag.choices[-1 - (flag.choices[-1] == flag.default)] if flag.choices else by_kind[flag.kind]
+    return VALUES.get(f"{trainer.title} {flag.word}", VALUES.get(flag.word, fallback))
+
+
+def import_settings(folder, trainer, values):
+    """Flags go on the command line, and keys in the YAML file."""
+    flags, keys = [], []
+    for word, value in values.items():
+        flag = trainer.by_word[word]
+        if not flag.name.startswith("--"):
+            keys.append(f"{word}: {value}")
+        else:
+            listed = [] if flag.kind is Switch else value if flag.kind is list else [value]
+            flags += [flag.name, *(f"'{entry}'" for entry in listed)]
+    if keys:
+        (folder / "keys.yaml").write_text("\n".join([*keys, "train_args:" * (trainer is DIFFSYNTH)]))
+        flags += [f"--{trainer.config_flag}", (folder / "keys.yaml").as_posix()]
+    return imported(folder, " ".join(["torchrun --nproc_per_node 2", trainer.script, *flags]))
+
+
+def test_every_row_of_the_reference_has_its_flag():
+    trainers = dict(zip(("open-sora-plan", "easyanimate", "latte", "diffsynth-multiview"), TRAINERS, strict=True))
+    kinds = {"str": str, "int": int, "float": float, "bool": bool, "str+": list, "switch": Switch}
+    with shared("reference/flags.tsv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
+    assert len(rows) > 250
+    for row in rows:
+        flag = trainers[row["script"]].by_word[row["flag"].lstrip("-")]
+        assert flag.name == row["flag"]
+        if flag.fate is Fate.MAPPED:
+            assert flag.kind is kinds.get(row["type"], flag.kind), row
+            if row["default"]:
+                default = {"1280 * 720": "921600", "args.seed": "None"}.get(row["default"], row["default"])
+                assert flag.default == ast.literal_eval(default), row
+            assert not row["choices"] or list(flag.choices) == ast.literal_eval(row["choices"]), row
+
+
+@pytest.mark.parametrize(("trainer", "flag"), FLAGS)
+def test_a_flag_changes_its_keys_or_is_explained(tmp_path, trainer, flag):
+    if flag.word == trainer.config_flag:
+        assert flag.word in {"config", "train_yaml"}  # every YAML key goes through it
+        return
+    known = dict(fields_of(Recipe))
+    assert all(key in known or key.startswith("model.config.") for key in flag.keys)
+    base, *contexts = CONTEXTS[trainer.title]
+    for context in [{}, *contexts] if flag.fate is Fate.MAPPED else [contexts[0]]:
+        before, _ = import_settings(tmp_path, trainer, base | context)
+        after, notes = import_settings(tmp_path, trainer, base | context | {flag.word: unusual_value(trainer, flag)})
+        resolve_without_model(Recipe.from_dict(nest(after)))
+        if flag.fate is not Fate.MAPPED:
+            assert after == before
+            assert flag.explanation in notes
+            return
+        changed = {key for key in before | after if before.get(key, "absent") != after.get(key, "absent")}
+        if any(key.startswith(flag.keys) for key in changed):
+            return
+    pytest.fail(f"{flag.name} changes none of {flag.keys}")
+
+
+@pytest.mark.parametrize("trainer", TRAINERS, ids=lambda trainer: trainer.title)
+@settings(max_examples=40)
+@given(st.randoms(use_true_random=False))
+def test_any_mix_of_flags_gives_a_recipe_that_training_accepts(trainer, random):
+    base, *contexts = CONTEXTS[trainer.title]
+    flags = [
+        flag for flag in trainer.flags if flag.word not in (trainer.config_flag, "min_timestep_boundary", "ref_num")
+    ]
+    values = {flag.word: unusual_value(trainer, flag) for flag in random.sample(flags, 15)}
+    with tempfile.TemporaryDirectory() as folder:
+        recipe, _ = import_settings(Path(folder), trainer, base | random.choice(contexts) | values)
+    resolve_without_model(Recipe.from_dict(nest(recipe)))
+
+
+def test_the_manual_is_current():
+    page = (Path(__file__).parents[2] / "docs/moving-in.md").read_text(encoding="utf-8")
+    assert page == with_tables(page), "The tables are stale. Run: python -m reeltrain.migrate.manual docs/moving-in.md"
