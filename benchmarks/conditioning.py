@@ -144,7 +144,7 @@ CASES = {
     "first-frame": Case(WAN, "conditioning.first_frame=true", plain_row, first_frame_trial),
     "inpaint": Case(EASYANIMATE, f"{RECTANGLES} cache.latents=false", plain_row, inpaint_trial),
     "references": Case(WAN, "conditioning.references.views=1", reference_row, reference_trial),
-    "shots": Case(f"{WAN} data.frames=6", "conditioning.shots=true", shots_row, shots_trial),
+    "shots": Case(f"{WAN} data.frames=6 train.steps=4000", "conditioning.shots=true", shots_row, shots_trial),
 }
 
 

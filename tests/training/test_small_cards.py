@@ -107,7 +107,7 @@ def test_a_trial_that_runs_out_of_memory_leads_to_leaner_settings(
 
     before_each_block(fail_unless_recomputed)
     run = train(deep, clips, tmp_path, *BASE, "train.memory_gib=1")
-    assert caplog.text.count("ran out of memory") == 2
+    assert caplog.text.count("ran out of memory") == 3, "with smaller passes, and with attention kept, too"
     assert metrics(run, "loss") == pytest.approx(metrics(plain, "loss"), rel=1e-4)
 
 

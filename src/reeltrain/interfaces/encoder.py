@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -49,8 +50,9 @@ class Encoder(ABC):
 
     def unload(self) -> None:
         if self.module is not None:
-            self.module = None
-            gc.collect()
+            left, self.module = weakref.ref(self.module), None
+            if left() is not None:  # collecting is slow, and only a module in a reference cycle needs it
+                gc.collect()
             if self.device.type != "cpu":
                 torch.get_device_module(self.device).empty_cache()
 

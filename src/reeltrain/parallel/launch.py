@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,6 +20,7 @@ from reeltrain.parallel.world import World
 PATIENCE = timedelta(days=30)
 """For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
 _TIMEOUT_MARGIN = timedelta(minutes=1)  # lets our own watchdog, which writes the stacks, go first
+_LOST_PEER = re.compile("(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
 _JOINS = itertools.count()
 
 
@@ -68,9 +70,14 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
         sequence_group = distributed.new_subgroups(config.sequence, timeout=timeout)[0] if config.sequence > 1 else None
         control = distributed.new_group(backend="gloo", timeout=PATIENCE)
         yield World(device, place.rank, place.size, place.ranks_on_host, config.sequence, sequence_group, control)
-    except BaseException:
+    except BaseException as error:
         if place.size == 1:  # with others, an orderly shutdown would wait for ranks that are stuck in a collective
             distributed.destroy_process_group()
+        elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+            raise ReeltrainError(
+                "Another rank has failed or was killed, so this one stops too. An error of its own is in its output "
+                "and in the run's logs/ folder. The same command resumes from the last checkpoint."
+            ) from error
         raise
     distributed.destroy_process_group()
 

@@ -136,8 +136,8 @@ class Plan:
         estimator, sizes = replace(self.estimator, recipe=recipe), self.encoder_bytes
         if recipe.model.text_encoder_precision != self.recipe.model.text_encoder_precision:
             sizes = _encoder_bytes(resolve(recipe).family)
-        strategy = choose(estimator, self.memory, self.target.kind)
-        return replace(self, estimator=estimator, strategy=strategy, encoder_bytes=sizes)
+        changed = replace(self, estimator=estimator, encoder_bytes=sizes)
+        return replace(changed, strategy=choose(estimator, changed.memory, self.target.kind))
 
     def on(self, count: int) -> "Plan":
         return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))

@@ -69,7 +69,8 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
         for run in runs:
             with ExitStack() as held:
                 Run(run, RunFolder((run.out or out).absolute()), world, held, stop).train()
-            gc.collect()  # the next expert needs this one's memory
+            if both or world.device.type != "cpu":
+                gc.collect()  # the next expert, or the caller, needs the memory
         if both and world.is_main:
             write_final(TrainedModel.open(out), RunFolder(out).final)
             logger.info("Both experts are in %s.", RunFolder(out).final)

@@ -1,0 +1,81 @@
+"""Jobs whose ranks are real processes, forked from one that has done the slow imports. No launcher watches them."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tests.support.ranks import ENVIRONMENT, free_port
+from tests.support.runs import logged_steps
+
+_PRELOADED = [
+    "reeltrain.cli.app",
+    "reeltrain.training.run",
+    "reeltrain.lora.layer",
+    "diffusers.models.transformers.transformer_wan",
+    "diffusers.models.autoencoders.autoencoder_kl_wan",
+    "transformers.models.umt5.modeling_umt5",
+    "transformers.models.auto.tokenization_auto",
+    "ftfy",
+]
+
+
+def _rank_main(arguments, environment, output):
+    from reeltrain.cli.app import main
+
+    os.environ.update(environment)
+    os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
+    sys.argv = ["reeltrain", *arguments]
+    main()
+
+
+def plain_place(rank, ranks):
+    return {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks, "LOCAL_WORLD_SIZE": ranks}
+
+
+class Job:
+    def __init__(self, ranks, overrides, place=plain_place):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(_PRELOADED)
+        self._outputs = tempfile.TemporaryDirectory()
+        common = os.environ | ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+        self.ranks = []
+        for rank in range(ranks):
+            environment = {name: str(value) for name, value in (common | place(rank, ranks)).items()}
+            arguments = ["train", *overrides], environment, f"{self._outputs.name}/{rank}"
+            self.ranks.append(context.Process(target=_rank_main, args=arguments))
+            self.ranks[-1].start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for rank in self.ranks:
+            rank.kill()
+            rank.join()
+        self._outputs.cleanup()
+
+    @property
+    def running(self):
+        return all(rank.is_alive() for rank in self.ranks)
+
+    def output(self, rank=0):
+        return Path(self._outputs.name, str(rank)).read_text()
+
+    def wait_for_step(self, run, step):
+        while logged_steps(run) < step:
+            assert self.running, self.output()
+            time.sleep(0.005)
+
+    def exit_codes(self, seconds=240):
+        """None for a rank that is still running by then."""
+        for rank in self.ranks:
+            rank.join(seconds)
+        return [rank.exitcode for rank in self.ranks]
+
+
+def finish(ranks, overrides, **options):
+    with Job(ranks, overrides, **options) as job:
+        assert job.exit_codes() == [0] * ranks, [job.output(rank) for rank in range(ranks)]
