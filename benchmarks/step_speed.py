@@ -1,94 +1,63 @@
-"""One LoRA step of the real `train`, interleaved with a plain diffusers + peft loop on the same work.
+"""Time and peak memory of a LoRA step: the real `train`, interleaved with a plain loop and with DiffSynth.
 
-The work: Wan 1.3B's width, 4 layers, rank 32 on attention and feed-forward, one 17 x 256 x 256 clip (1,280 tokens),
-and a 40-token prompt. It runs on a GPU if there is one. Run it on an idle machine: python -m benchmarks.step_speed
+python -m benchmarks.step_speed [--diffsynth PYTHON] [--size HEIGHT WIDTH] [KEY=VALUE]...
+It runs on a GPU if there is one. The machine should be idle.
 """
 
 import argparse
 import statistics
 import tempfile
-import time
 from pathlib import Path
 
-import torch
-from diffusers import WanTransformer3DModel
-from peft import LoraConfig
-
 import reeltrain
-from reeltrain.nn.precision import DTYPES, autocast
-from reeltrain.parallel.devices import best_precision, device_name, find_device
-from tests.support.clips import write_clip
-from tests.support.models import save_wan
+from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, Peer, spread, write_work
+from tests.support.memory import tensor_memory
 from tests.support.runs import metrics
 
-WIDTH = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "freq_dim": 256, "text_dim": 4096}
-VARIANTS = {"reeltrain, defaults": [], "reeltrain, every block recomputed": ["train.recompute=all"]}
-PLAIN = "diffusers + peft, every block recomputed"
-
-
-class PlainLoop:
-    """As diffusers' example scripts train, but with latents and text already encoded and on the device."""
-
-    def __init__(self, model: Path, device: torch.device, dtype: torch.dtype) -> None:
-        self.network = WanTransformer3DModel.from_pretrained(model, subfolder="transformer", torch_dtype=dtype).to(
-            device
-        )
-        self.network.requires_grad_(False).enable_gradient_checkpointing()
-        targets = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0)|ffn\.net\.(0\.proj|2))"
-        self.network.add_adapter(LoraConfig(r=32, lora_alpha=32, target_modules=targets))
-        self.weights = [weight for weight in self.network.parameters() if weight.requires_grad]
-        for weight in self.weights:
-            weight.data = weight.data.float()
-        self.optimizer = torch.optim.AdamW(self.weights, lr=1e-4)
-        self.latents = torch.randn(1, 16, 5, 32, 32, device=device)
-        self.text = torch.nn.functional.pad(torch.randn(1, 40, 4096, device=device, dtype=dtype), (0, 0, 0, 472))
-
-    def step_seconds(self) -> float:
-        started, dtype = time.perf_counter(), self.text.dtype
-        noise, share = torch.randn_like(self.latents), torch.rand(1, device=self.latents.device)
-        with autocast(noise.device, dtype):
-            noisy = ((1 - share) * self.latents + share * noise).to(dtype)
-            prediction = self.network(noisy, share * 1000, self.text).sample
-        loss = torch.nn.functional.mse_loss(prediction.float(), noise - self.latents)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(self.weights, 1.0)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        loss.item()
-        return time.perf_counter() - started
+VARIANTS = {"reeltrain, train.recompute=all": ["train.recompute=all"], "reeltrain, defaults": []}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--diffsynth", help=DIFFSYNTH_HELP)
+    parser.add_argument("--size", type=int, nargs=2, default=(256, 256), help="of the 17 frames")
+    parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=3, help="for each variant in each round; the first is not counted")
     parser.add_argument("overrides", nargs="*", help="recipe keys for reeltrain, such as train.compile=true")
     arguments = parser.parse_args()
-    device = find_device("auto")
-    precision = best_precision(device)
-    seconds: dict[str, list[float]] = {name: [] for name in (PLAIN, *VARIANTS)}
+    size, steps, peers = tuple(arguments.size), arguments.steps, {}
+    if arguments.diffsynth:
+        peers["DiffSynth"] = Peer("diffsynth", arguments.layers, size, arguments.diffsynth)
+    peers["diffusers + peft"] = Peer("plain", arguments.layers, size)
+    seconds: dict[str, list[float]] = {name: [] for name in (*peers, *VARIANTS)}
 
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        model = save_wan(folder / "model", transformer=WIDTH | {"num_layers": 4})
-        write_clip(folder / "clips/clip.mp4", "cat " * 39, frames=17, size=(256, 256))
-        common = [f"model.name={model}", f"data.path={folder / 'clips'}", f"cache.dir={folder / 'cache'}"]
-        common += ["validation.prompts=[]", "conditioning.text.dropout=0", *arguments.overrides]
-        plain = PlainLoop(model, device, DTYPES[precision])
-        for round_number in range(1, arguments.rounds + 1):
-            seconds[PLAIN] += [plain.step_seconds() for _ in range(arguments.steps)][1:]
-            for number, (name, overrides) in enumerate(VARIANTS.items()):
-                own = [f"out={folder / str(number)}", f"train.steps={round_number * arguments.steps}", *overrides]
-                run = reeltrain.train(reeltrain.Recipe.load(None, common + own))
-                assert metrics(run, "tokens")[-1] == 1280
-                seconds[name] += metrics(run, "step_seconds")[1 - arguments.steps :]
-        last_rows = metrics(folder / "0")[1 - arguments.steps :]
+        common = write_work(Path(scratch), arguments.layers, size) + arguments.overrides
 
-    print(f"{device_name(device)}, {torch.get_num_threads()} threads, {precision}, torch {torch.__version__}")
+        def train(name: str, last_step: int) -> Path:
+            own = [f"out={scratch}/{list(VARIANTS).index(name)}", f"train.steps={last_step}", *VARIANTS[name]]
+            return reeltrain.train(reeltrain.Recipe.load(None, common + own))
+
+        peaks = {name: peer.ask("memory") for name, peer in peers.items()}
+        for name in VARIANTS:
+            train(name, 1)  # so that the optimizer has its state, and the cache is warm
+            with tensor_memory(DEVICE) as memory:
+                train(name, 2)
+            peaks[name] = memory.peak
+        for number in range(1, arguments.rounds + 1):
+            for name, peer in peers.items():
+                seconds[name] += peer.ask(steps - 1)
+            for name in VARIANTS:
+                rows = metrics(train(name, 2 + number * steps))[1 - steps :]
+                seconds[name] += [row["step_seconds"] for row in rows]
+
+    print(f"{HARDWARE}; {rows[0]['tokens']:,} tokens, {arguments.layers} layers")
+    print(f"| Trainer | Step: median (range) | Peak tensors | {' | '.join(f'Against {name}' for name in peers)} |")
     for name, times in seconds.items():
-        ratio = statistics.median(seconds[PLAIN]) / statistics.median(times)
-        print(f"{name:<42} {statistics.median(times):6.2f} s ({min(times):.2f} to {max(times):.2f})  {ratio:.2f} x")
-    waiting = sum(row["data_seconds"] for row in last_rows) / sum(row["step_seconds"] for row in last_rows)
+        ratios = (f"{statistics.median(seconds[peer]) / statistics.median(times):.2f}" for peer in peers)
+        print(f"| {name} | {spread(times)} | {peaks[name] / 2**20:,.0f} MiB | {' | '.join(ratios)} |")
+    waiting = sum(row["data_seconds"] for row in rows) / sum(row["step_seconds"] for row in rows)
     print(f"Waiting for data: {waiting:.3%} of a step")
 
 

@@ -1,0 +1,100 @@
+"""The LoRA step of another trainer, in a process of its own, so that it may have its own environment.
+
+It reads a number of steps from each line of its input and answers with their seconds. For "memory", it answers with
+the peak of its tensors. Latents and text are already encoded and on the device, and every block is recomputed.
+"""
+
+import json
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import peft
+import torch
+from torch import Tensor, nn
+
+from tests.support.memory import tensor_memory
+
+Network = tuple[nn.Module, Callable[[Tensor, Tensor, Tensor], Tensor]]
+
+
+def plain_network(layers: int, dtype: torch.dtype) -> Network:
+    """As diffusers' example scripts train: fp32 adapters, under autocast."""
+    from diffusers import WanTransformer3DModel
+
+    network = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=layers).to(dtype)
+    network.requires_grad_(False).enable_gradient_checkpointing()
+    targets = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0)|ffn\.net\.(0\.proj|2))"
+    network.add_adapter(peft.LoraConfig(r=32, lora_alpha=32, target_modules=targets))
+    for weight in network.parameters():
+        weight.data = weight.data.float() if weight.requires_grad else weight.data
+
+    def predict(noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+        with torch.autocast(noisy.device.type, dtype, enabled=dtype != torch.float32):
+            return network(noisy, timestep, text).sample
+
+    return network, predict
+
+
+def diffsynth_network(layers: int, dtype: torch.dtype) -> Network:
+    """As DiffSynth's Wan trainer does: its own network and forward function, with everything in one format."""
+    if torch.version.cuda is None:  # its data code imports torchvision, whose usual build needs these on a CPU's torch
+        for name in ("nms", "qnms"):
+            torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+    from diffsynth.models.wan_video_dit import WanModel
+    from diffsynth.pipelines.wan_video import model_fn_wan_video
+
+    sizes = {"dim": 1536, "in_dim": 16, "ffn_dim": 8960, "out_dim": 16, "text_dim": 4096, "freq_dim": 256}
+    network = WanModel(**sizes, eps=1e-6, patch_size=(1, 2, 2), num_heads=12, num_layers=layers, has_image_input=False)
+    targets = ["q", "k", "v", "o", "ffn.0", "ffn.2"]
+    peft.inject_adapter_in_model(peft.LoraConfig(r=32, lora_alpha=32, target_modules=targets), network)
+    network.to(dtype)
+
+    def predict(noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
+        inputs = {"latents": noisy, "timestep": timestep.to(dtype), "context": text}
+        return model_fn_wan_video(network, **inputs, use_gradient_checkpointing=True)
+
+    return network, predict
+
+
+def trainer(work: dict[str, Any]) -> Callable[[], float]:
+    """A function that makes one step, and returns its seconds."""
+    device, dtype = torch.device(work["device"]), getattr(torch, work["dtype"])
+    network, predict = {"plain": plain_network, "diffsynth": diffsynth_network}[work["peer"]](work["layers"], dtype)
+    weights = [weight for weight in network.to(device).parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    latents = torch.randn(1, 16, *work["latent_shape"], device=device)
+    text = nn.functional.pad(torch.randn(1, 40, 4096, device=device, dtype=dtype), (0, 0, 0, 472))
+
+    def step() -> float:
+        started = time.perf_counter()
+        noise, share = torch.randn_like(latents), torch.rand(1, device=device)
+        prediction = predict(((1 - share) * latents + share * noise).to(dtype), share * 1000, text)
+        loss = nn.functional.mse_loss(prediction.float(), noise - latents)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        loss.item()
+        return time.perf_counter() - started
+
+    return step
+
+
+def main() -> None:
+    work, answers, step = json.loads(sys.argv[1]), sys.stdout, None
+    sys.stdout = sys.stderr  # libraries print
+    for line in sys.stdin:
+        if line.strip() == "memory":
+            step = None
+            with tensor_memory(torch.device(work["device"])) as memory:
+                step = trainer(work)
+                step(), step()
+            print(memory.peak, file=answers, flush=True)
+        else:
+            step = step or trainer(work)
+            print([step() for _ in range(int(line))], file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,46 @@
+"""The work that the speed benchmarks share: a rank-32 LoRA at Wan 1.3B's width, one clip, a 40-token prompt."""
+
+import json
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reeltrain.nn.precision import DTYPES
+from reeltrain.parallel.devices import best_precision, device_name, find_device
+from tests.support.clips import write_clip
+from tests.support.models import save_wan
+
+WIDTH = {"num_attention_heads": 12, "attention_head_dim": 128, "ffn_dim": 8960, "freq_dim": 256, "text_dim": 4096}
+PROMPT = "cat " * 39
+DEVICE = find_device("auto")
+PRECISION = best_precision(DEVICE)
+HARDWARE = f"{device_name(DEVICE)}, {torch.get_num_threads()} threads, {PRECISION}, torch {torch.__version__}"
+DIFFSYNTH_HELP = "the python of an environment with: pip install diffsynth==2.1.12"
+
+
+def write_work(folder: Path, layers: int, size: tuple[int, int]) -> list[str]:
+    """The recipe keys of a run on it. Its encoders are tiny, since a warm cache never calls them."""
+    model = save_wan(folder / "model", transformer=WIDTH | {"num_layers": layers})
+    write_clip(folder / "clips/clip.mp4", PROMPT, frames=17, size=size)
+    places = [f"model.name={model}", f"data.path={folder / 'clips'}", f"cache.dir={folder / 'cache'}"]
+    return [*places, "data.max_pixels=null", "validation.prompts=[]", "conditioning.text.dropout=0"]
+
+
+class Peer:
+    def __init__(self, kind: str, layers: int, size: tuple[int, int], python: str = sys.executable) -> None:
+        work = {"peer": kind, "layers": layers, "latent_shape": [5, size[0] // 8, size[1] // 8], "device": str(DEVICE)}
+        work["dtype"] = str(DTYPES[PRECISION]).removeprefix("torch.")
+        command = [python, "-m", "benchmarks.peers", json.dumps(work)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+
+    def ask(self, request: int | str) -> Any:
+        print(request, file=self._process.stdin, flush=True)
+        return json.loads(self._process.stdout.readline())
+
+
+def spread(seconds: list[float]) -> str:
+    return f"{statistics.median(seconds):.3g} s ({min(seconds):.3g} to {max(seconds):.3g})"
