@@ -28,7 +28,7 @@ LATTE_1 = f"model.name=LATTE_1 model.from_scratch=true {WORDS} {SMALL % 24}"
 OPEN_SORA = f"model.name=opensora-s {WORDS} {SMALL % 30}"
 EASYANIMATE = f"model.name=easyanimate-tiny {WORDS} {SMALL % 32}"
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
-DDPM = "objective.kind=ddpm objective.time_density=uniform"
+DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.6 objective.logit_std=1"
 CASES = {
     "wan-flow-velocity": f"{WAN} {FLOW} objective.prediction=velocity",
     "wan-flow-clean": f"{WAN} {FLOW} objective.prediction=clean",

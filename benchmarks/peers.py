@@ -10,7 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import peft
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ Network = tuple[nn.Module, Callable[[Tensor, Tensor, Tensor], Tensor]]
 
 def plain_network(layers: int, dtype: torch.dtype) -> Network:
     """As diffusers' example scripts train: fp32 adapters, under autocast."""
+    import peft
     from diffusers import WanTransformer3DModel
 
     network = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=layers).to(dtype)
@@ -42,6 +42,7 @@ def diffsynth_network(layers: int, dtype: torch.dtype) -> Network:
     if torch.version.cuda is None:  # its data code imports torchvision, whose usual build needs these on a CPU's torch
         for name in ("nms", "qnms"):
             torch.library.define(f"torchvision::{name}", "(Tensor boxes, Tensor scores, float threshold) -> Tensor")
+    import peft
     from diffsynth.models.wan_video_dit import WanModel
     from diffsynth.pipelines.wan_video import model_fn_wan_video
 

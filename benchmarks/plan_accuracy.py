@@ -19,13 +19,13 @@ from tests.support.clips import write_clip
 from tests.support.configs import write_wan_configs
 from tests.support.memory import tensor_memory
 
-COMMON = """model.vae=pixels data.frames=8 data.resolution=64 train.steps=2 validation.prompts=[] ema.decay=0.9
-    optimizer.lr=1e-4 checkpoint.background=false"""
+COMMON = """model.vae=pixels data.frames=8 data.stride=1 data.resolution=48 train.steps=2 validation.prompts=[]
+    ema.decay=0.9 optimizer.lr=1e-4 checkpoint.background=false"""
 TEXT = "model.text_encoder=words model.text_length=16 model.config.patch_size=4"
 SIZE = "model.config.num_layers=6 model.config.num_attention_heads=4 model.config.attention_head_dim=%d"
 FAMILIES = {
     "Wan": f"model.name=tiny {TEXT} {SIZE % 64} model.config.ffn_dim=1024 model.config.patch_size=[1,4,4]",
-    "Latte": "model.name=latte-s/4 model.config.input_size=64 model.config.num_frames=8 model.config.depth=6",
+    "Latte": "model.name=latte-s/4 model.config.input_size=48 model.config.num_frames=8 model.config.depth=6",
     "Latte-1": f"model.name=FOLDER/latte-1 model.from_scratch=true {TEXT} {SIZE % 64}",
     "Open-Sora-Plan": f"model.name=opensora-s {TEXT} {SIZE % 60}",
     "EasyAnimate": f"model.name=easyanimate-tiny {TEXT} {SIZE % 64}",
@@ -50,14 +50,15 @@ def main() -> None:
     print(f"{HARDWARE}\n| Family | {' | '.join(SETTINGS)} |")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        write_clip(folder / "clips/cat/0.mp4", "cat " * 20, frames=8, size=(64, 64), fps=8)
+        write_clip(folder / "0.mp4", None, frames=8, size=(64, 64), fps=8)
+        (folder / "clips.csv").write_text(f"path,caption,label\n0.mp4,{'cat ' * 20},0\n")
         (folder / "latte-1").mkdir()
         config = {"_class_name": "LatteTransformer3DModel", "norm_type": "ada_norm_single", "attention_bias": True}
-        config |= {"sample_size": 64, "video_length": 8, "norm_elementwise_affine": False, "activation_fn": "gelu"}
+        config |= {"sample_size": 48, "video_length": 8, "norm_elementwise_affine": False, "activation_fn": "gelu"}
         (folder / "latte-1/config.json").write_text(json.dumps(config))
         common = [
             *COMMON.split(),
-            f"data.path={folder / 'clips'}",
+            f"data.path={folder / 'clips.csv'}",
             f"cache.dir={folder / 'cache'}",
             "train.batch_size=1",
         ]

@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def tensor_memory(device=None):
-    """Yields an object whose `peak` is, afterwards, the most bytes that were held of those allocated in the block."""
+    """Yields an object whose `peak` is, afterwards, the most bytes that training held of those allocated here."""
     result = SimpleNamespace(peak=None)
     if device is not None and device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -19,5 +19,10 @@ def tensor_memory(device=None):
         return
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         yield result
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    result.peak = max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    # Before and after the steps, files are mapped into memory, which the profiler would count as tensors.
+    first = next(event.start_ns() for event in events if event.name().startswith("autograd::engine"))
+    last = max(event.end_ns() for event in events if event.name().startswith("Optimizer.step"))
+    changes = [event for event in events if event.name() == "[memory]"]
+    held = zip(changes, accumulate(event.nbytes() for event in changes), strict=True)
+    result.peak = max(size for event, size in held if first <= event.start_ns() <= last)

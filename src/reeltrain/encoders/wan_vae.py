@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from reeltrain.encoders.vae import PretrainedVae, VaeOptions
 from reeltrain.errors import ReeltrainError
@@ -28,6 +28,14 @@ class WanVae(PretrainedVae):
                 f"{location}: latents_mean in config.json does not have z_dim = {self.channels} entries. "
                 "Restore the VAE's own config."
             )
+
+    def load(self, device: torch.device) -> nn.Module:
+        module = super().load(device)
+        if device.type == "cpu":  # oneDNN's convolutions are faster with the channels last
+            for layer in module.modules():
+                if isinstance(layer, nn.Conv3d):
+                    layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]
+        return module
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
         mean, std = self._statistics()

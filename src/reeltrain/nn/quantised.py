@@ -59,7 +59,7 @@ class QuantisedLinear(nn.Module):
                 self.weight, self.scales, _NF4_BLOCK, "nf4", self.shape, dtype
             )
             return whole.view(self.shape)
-        return (self.weight.float() * self.scales[:, None]).to(dtype)
+        return self.weight.float().mul_(self.scales[:, None]).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         output = _Product.apply(x.to(compute_dtype(x)), self)

@@ -75,7 +75,7 @@ class Estimator:
         parts["frozen weights"] -= sum(sorted(swapped)[:-2])
         parts["weight average"] *= not recipe.ema.on_host
         if recipe.model.quantize:
-            parts["dequantised layer"] = footprint.largest_layer * (2 * _FP32 + footprint.value_bytes)
+            parts["dequantised layer"] = footprint.largest_layer * sum({_FP32, footprint.value_bytes})
         if recipe.parallel.sharded:
             blocks = sorted(block.values * footprint.value_bytes for block in footprint.blocks)
             outside = footprint.frozen_bytes_outside_blocks
