@@ -19,4 +19,5 @@ def imported(folder, text, name="train.sh", **options):
 
 
 def assert_has(recipe, expected):
-    assert {key: recipe.get(key, "absent") for key in expected} == expected
+    found = {key: recipe.get(key, "absent") for key in expected}
+    assert found == expected, found

@@ -93,7 +93,7 @@ def test_latte_with_classes_and_listed_stills(train):
         write_clip(Path(f"stills/v_{name}_g01_c01/000001.png"), None, seed=seed)
     Path("stills.txt").write_text("v_Archery_g01_c01/000001.png\nv_Bowling_g01_c01/000001.png\n")
     out = train("latte.yaml", *SMALL_LATTE)
-    assert stored(out)["y_embedder.embedding_table.weight"].shape == (3, 24)
+    assert [weight.shape for name, weight in stored(out).items() if "y_embedder" in name] == [(3, 24)]
 
 
 def test_latte_with_stills_from_frame_folders(train):

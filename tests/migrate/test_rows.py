@@ -12,23 +12,28 @@ from hypothesis import strategies as st
 from reeltrain.migrate.flags import Fate, Switch
 from reeltrain.migrate.manual import with_tables
 from reeltrain.migrate.trainers.registry import TRAINERS
+from reeltrain.optim.optimizers import require_usable
 from reeltrain.recipe.mistakes import fields_of
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest
+from reeltrain.report.trackers.group import require_trackers
 from tests.migrate.setups import imported
 from tests.support.runs import shared
 
 OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH = TRAINERS
 FLAGS = [
-    pytest.param(trainer, flag, id=f"{trainer.title} {flag.name}") for trainer in TRAINERS for flag in trainer.flags
+    pytest.param(trainer, flag, id=f"{trainer.title} {flag.name}")
+    for trainer in TRAINERS
+    for flag in trainer.flags
+    if flag.word != trainer.config_flag  # every YAML key goes through that one
 ]
 # The settings under which a flag may matter. The first are always there.
 CONTEXTS = {
     "Open-Sora-Plan": [
         {"data": "data.txt", "max_height": 64},
         {"reflow": True, "lr_scheduler": "cosine", "use_ema": True, "use_image_num": 2, "optimizer": "prodigy"},
-        {"reflow": True, "weighting_scheme": "mode", "sp_size": 2},
+        {"reflow": True, "weighting_scheme": "mode", "sp_size": 2, "report_to": "tensorboard"},
     ],
     "EasyAnimate": [
         {"train_data_meta": "rows.json", "rank": 8},
@@ -36,7 +41,13 @@ CONTEXTS = {
         {"loss_type": "flow", "weighting_scheme": "logit_normal", "validation_prompts": ["a cat"], "push_to_hub": True},
         {"loss_type": "flow", "weighting_scheme": "mode", "noise_share_in_frames": True, "motion_sub_loss": True},
         {"enable_bucket": True, "random_hw_adapt": True, "video_sample_size": 256},
-        {"enable_bucket": True, "random_hw_adapt": True, "training_with_video_token_length": True},
+        {
+            "enable_bucket": True,
+            "random_hw_adapt": True,
+            "training_with_video_token_length": True,
+            "video_sample_size": 256,
+        },
+        {"report_to": "wandb"},
     ],
     "Latte": [
         {"data_path": "videos"},
@@ -69,6 +80,7 @@ VALUES = {
     "report_to": "wandb",
     "speed_factor": 1.5,
     "sp_size": 2,
+    "token_sample_size": 384,
     "trainable_models": "dit",
     "video_sample_size": 384,
     "Open-Sora-Plan model": "OpenSoraT2V-S/122",
@@ -95,7 +107,14 @@ def import_settings(folder, trainer, values):
     if keys:
         (folder / "keys.yaml").write_text("\n".join([*keys, "train_args:" * (trainer is DIFFSYNTH)]))
         flags += [f"--{trainer.config_flag}", (folder / "keys.yaml").as_posix()]
-    return imported(folder, " ".join(["torchrun --nproc_per_node 2", trainer.script, *flags]))
+    return imported(folder, " ".join(["accelerate launch --num_processes 2 --use_deepspeed", trainer.script, *flags]))
+
+
+def require_trainable(keys):
+    """The checks that a run makes before it opens the model."""
+    recipe = resolve_without_model(Recipe.from_dict(nest(keys)))
+    require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
+    require_trackers(recipe.tracking)
 
 
 def test_every_row_of_the_reference_has_its_flag():
@@ -117,16 +136,13 @@ def test_every_row_of_the_reference_has_its_flag():
 
 @pytest.mark.parametrize(("trainer", "flag"), FLAGS)
 def test_a_flag_changes_its_keys_or_is_explained(tmp_path, trainer, flag):
-    if flag.word == trainer.config_flag:
-        assert flag.word in {"config", "train_yaml"}  # every YAML key goes through it
-        return
     known = dict(fields_of(Recipe))
     assert all(key in known or key.startswith("model.config.") for key in flag.keys)
     base, *contexts = CONTEXTS[trainer.title]
     for context in [{}, *contexts] if flag.fate is Fate.MAPPED else [contexts[0]]:
         before, _ = import_settings(tmp_path, trainer, base | context)
         after, notes = import_settings(tmp_path, trainer, base | context | {flag.word: unusual_value(trainer, flag)})
-        resolve_without_model(Recipe.from_dict(nest(after)))
+        require_trainable(after)
         if flag.fate is not Fate.MAPPED:
             assert after == before
             assert flag.explanation in notes
@@ -148,7 +164,7 @@ def test_any_mix_of_flags_gives_a_recipe_that_training_accepts(trainer, random):
     values = {flag.word: unusual_value(trainer, flag) for flag in random.sample(flags, 15)}
     with tempfile.TemporaryDirectory() as folder:
         recipe, _ = import_settings(Path(folder), trainer, base | random.choice(contexts) | values)
-    resolve_without_model(Recipe.from_dict(nest(recipe)))
+    require_trainable(recipe)
 
 
 def test_the_manual_is_current():

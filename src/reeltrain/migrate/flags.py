@@ -71,7 +71,7 @@ class Trainer:
     script: str
     """Its usual file name."""
     flags: Sequence[Flag]
-    rules: Sequence[Callable[["Draft"], None]]
+    rules: Sequence[Callable[["Draft"], object]]
     """They run in order, after the flags that are simply copied."""
     config_flag: str | None = None
     """The flag that names its YAML file."""

@@ -1,7 +1,7 @@
 """From a launch script or a YAML file to a recipe and notes."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,9 +14,10 @@ from reeltrain.migrate.flags import Trainer
 from reeltrain.migrate.launch_configs import is_launch_config, read_small_text
 from reeltrain.migrate.launchers import read_job
 from reeltrain.migrate.named_files import NamedFiles
-from reeltrain.migrate.settings import Settings, from_arguments, from_keys
+from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from_keys
 from reeltrain.migrate.shell.script import read_commands
 from reeltrain.migrate.trainers.registry import TRAINERS
+from reeltrain.recipe.mistakes import fields_of
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, nest
@@ -29,12 +30,17 @@ _WHAT_IS_READ = (
 _NEEDED = {"model.name": "--model", "data.path": "--data", "out": "--out"}
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_sequence(self, tag: str, sequence: Any, flow_style: bool | None = None) -> yaml.SequenceNode:
+        return super().represent_sequence(tag, sequence, all(isinstance(entry, int | float) for entry in sequence))
+
+
 class Imported(NamedTuple):
     recipe: Tree
     notes: list[str]
 
     def to_yaml(self) -> str:
-        return yaml.safe_dump(self.recipe, sort_keys=False, allow_unicode=True, width=120)
+        return yaml.dump(self.recipe, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=120)
 
 
 def import_file(
@@ -74,7 +80,7 @@ def _chosen(launches: list[Launch], number: int | None, file: Path, notes: list[
     if not launches:
         raise ReeltrainError(f"{file} has no command that starts a known trainer's .py file. {_WHAT_IS_READ}")
     if (number or 1) > len(launches):
-        raise ReeltrainError(f"--command is {number}, but {file} starts {len(launches)} training. Lower it.")
+        raise ReeltrainError(f"--command is {number}, but {file} has only {len(launches)}. Lower it.")
     if len(launches) > 1 and not number:
         lines = ", ".join(str(launch.command.line) for launch in launches)
         notes.append(f"The script trains {len(launches)} times (lines {lines}). This is the first; see --command.")
@@ -84,7 +90,7 @@ def _chosen(launches: list[Launch], number: int | None, file: Path, notes: list[
 def _read_launch(launch: Launch, file: Path, files: NamedFiles, notes: list[str]) -> Settings:
     trainer, command = launch.trainer, launch.command
     notes.append(f"Line {command.line} starts {launch.script}, which is read as {trainer.title}.")
-    notes += _doubts(launch)
+    notes += doubts_of(launch.launcher)
     if launch.cut_off:
         notes.append(
             f"The flags from line {launch.cut_off.line} on are left out, as the shell left them: a comment, a blank "
@@ -108,12 +114,7 @@ def _read_launch(launch: Launch, file: Path, files: NamedFiles, notes: list[str]
     return settings
 
 
-def _doubts(launch: Launch) -> Iterator[str]:
-    for word in launch.command.words:
-        yield from word.doubts
-
-
-def _read_config(file: Path, trainers: Any, notes: list[str]) -> tuple[Trainer, Settings]:
+def _read_config(file: Path, trainers: Iterable[Trainer], notes: list[str]) -> tuple[Trainer, Settings]:
     tree = parse_yaml(read_small_text(file), str(file))
     tree = tree if isinstance(tree, dict) else {}
     trainer = next((trainer for trainer in trainers if trainer.telling_keys & tree.keys()), None)
@@ -124,14 +125,16 @@ def _read_config(file: Path, trainers: Any, notes: list[str]) -> tuple[Trainer, 
     # The multi-view trainer sorts its keys into sections, whose names add nothing.
     values = {key: value for key, value in tree.items() if not key.endswith("_args")}
     for name, section in tree.items():
-        if name.endswith("_args") and not isinstance(section, dict | None):
-            raise ReeltrainError(f"{file}: {name} should be a section. Indent its keys below it.")
-        values |= section or {} if name.endswith("_args") else {}
+        if name.endswith("_args") and section is not None:
+            if not isinstance(section, dict):
+                raise ReeltrainError(f"{file}: {name} should be a section. Indent its keys below it.")
+            values |= section
     return trainer, from_keys(values, trainer, str(file), notes)
 
 
 def _checked(draft: Draft, file: Path) -> Tree:
-    tree = nest(draft.keys)
+    order = {key: at for at, (key, _) in enumerate(fields_of(Recipe))}
+    tree = nest(dict(sorted(draft.keys.items(), key=lambda entry: order.get(entry[0], order["model.config"]))))
     try:
         Recipe.from_dict(tree)
     except ReeltrainError as error:
@@ -142,4 +145,4 @@ def _checked(draft: Draft, file: Path) -> Tree:
             if draft.has(flag.word) and any(key.startswith(name) for key in flag.keys for name in wrong)
         ]
         raise ReeltrainError(f"{file}: {error}\nCorrect {' or '.join(blamed) or 'the file'}.") from None
-    return {section: tree[section] for section in Recipe.model_fields if section in tree}
+    return tree

@@ -41,16 +41,15 @@ def read_launch_config(file: Path) -> Options:
     flat = flatten(values) if isinstance(values, dict) else {}
     if not is_launch_config(flat):
         raise ReeltrainError(f"{file} is not a config of accelerate or DeepSpeed. Name the one that the run used.")
-    options = {key: str(value) for key, value in flat.items() if value is not None}
-    return options | ({"distributed_type": options.get("distributed_type", "")} if _is_accelerate(flat) else {})
+    return {key: str(value) for key, value in flat.items() if value is not None}
 
 
 def is_launch_config(keys: Mapping[str, Any]) -> bool:
     of_deepspeed = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "fp16")
-    return _is_accelerate(keys) or any(key.partition(".")[0] in of_deepspeed for key in keys)
+    return is_accelerate_config(keys) or any(key.partition(".")[0] in of_deepspeed for key in keys)
 
 
-def _is_accelerate(keys: Mapping[str, Any]) -> bool:
+def is_accelerate_config(keys: Mapping[str, Any]) -> bool:
     return any(key in keys for key in ("distributed_type", "compute_environment", "num_processes"))
 
 
@@ -78,8 +77,8 @@ def accelerate_job(flags: Options, stored: Options, files: NamedFiles, file: Pat
         compiles=word("dynamo_backend") not in ("", "no"),
         cpu_only=word("cpu") in _TRUE or word("use_cpu") in _TRUE,
     )
-    machines = count_in(word("num_machines")) if job.ranks else None
-    word("multi_gpu")
+    machines = count_in(word("num_machines"))
+    flags.pop("multi_gpu", None)  # the count says it
     if word("use_fsdp") in _TRUE or kind == "fsdp":
         strategy = word("fsdp_sharding_strategy") or word("fsdp_reshard_after_forward")
         job.zero_stage = _FSDP_STAGES.get(strategy, 3)

@@ -5,7 +5,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from reeltrain.migrate.job import Job
-from reeltrain.migrate.launch_configs import Options, accelerate_job, count_in, deepspeed_job, read_launch_config
+from reeltrain.migrate.launch_configs import (
+    Options,
+    accelerate_job,
+    count_in,
+    deepspeed_job,
+    is_accelerate_config,
+    read_launch_config,
+)
 from reeltrain.migrate.named_files import NamedFiles
 from reeltrain.migrate.settings import options_in
 from reeltrain.migrate.shell.expansion import Word
@@ -40,6 +47,8 @@ def read_job(
     options = _options(words)
     devices = variables.get("CUDA_VISIBLE_DEVICES")
     visible = len(devices.text.split(",")) if devices and devices.known and devices.text else None
+    if "num_processes" in options or "num_machines" in options:
+        visible = None
     stored: Options = {}
     named = options.pop("config_file", None) or options.pop("deepspeed_config", None)
     if file := config or (named and files.find(named)):
@@ -47,18 +56,17 @@ def read_job(
     elif named:
         visible = None
         notes.append(f"{named} is not found, so its process count and sharding are left out. Give --launch-config.")
-    if "distributed_type" not in stored and stored:
-        job = accelerate_job(options, {}, files, None, notes)
+    of_accelerate = is_accelerate_config(stored)
+    job = accelerate_job(options, stored if of_accelerate else {}, files, file or None, notes)
+    if stored and not of_accelerate:
         deepspeed_job(job, stored, notes)
-    else:
-        job = accelerate_job(options, stored, files, file or None, notes)
     if launcher == "torchrun":
         job.ranks = _torchrun_ranks(options, visible)
     elif launcher == "deepspeed":
         job.ranks = _deepspeed_ranks(options, visible)
     elif launcher == "srun":
         job.ranks = _task_count(options, variables)
-    elif launcher == "accelerate" and job.ranks is None and "num_machines" not in options:
+    elif launcher == "accelerate" and job.ranks is None:
         job.ranks = visible
     if options:
         unused = ", ".join(f"--{name}" for name in options)

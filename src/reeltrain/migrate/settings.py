@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from reeltrain.errors import ReeltrainError, suggest
@@ -28,15 +28,21 @@ def options_in(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
     yield name, values
 
 
+def doubts_of(words: Iterable[Word]) -> list[str]:
+    return [doubt for word in words for doubt in word.doubts]
+
+
 def from_arguments(words: list[Word], trainer: Trainer, where: str, notes: list[str]) -> Settings:
     """As argparse reads them, but what it would refuse gets a note where the rest can still be used."""
     settings: Settings = {}
+    notes += doubts_of(word for word in words if not word.text or _OPTION.fullmatch(word.text))
     for name, values in options_in(words):
         flag = _flag_named(name, trainer, where, notes) if name else None
         if flag is None:
-            spare = [] if name else values
+            spare = [word for word in values[1:] if not word.known] if name else values
         elif flag.fate is not Fate.MAPPED:
-            settings[flag.word], spare = None, []  # its value is not kept, since it may be a token
+            # Its value is neither kept nor shown, since it may be a token.
+            settings[flag.word], spare = None, values[flag.kind is not Switch :]
         elif flag.kind is Switch:
             worded = bool(values) and values[0].text.lower() in _TRUTHS
             settings[flag.word], spare = _TRUTHS[values[0].text.lower()] if worded else True, values[worded:]
@@ -49,6 +55,7 @@ def from_arguments(words: list[Word], trainer: Trainer, where: str, notes: list[
             if flag.kind is bool and settings.get(flag.word) is False:
                 notes.append(f"{flag.name} {values[0].text} is off here. The original took any word for true.")
         notes += [f"{word.text!r} belongs to no flag, and is left out." for word in spare if word.known]
+        notes += doubts_of(values if flag and flag.fate is Fate.MAPPED else spare)
     return settings
 
 

@@ -116,8 +116,10 @@ class Expander:
 
     def _with_default(self, name: str, values: list[Word] | None, operation: str, other: Parts) -> list[Word]:
         is_set = values is not None and (not operation.startswith(":") or any(value.text for value in values))
-        if is_set != operation.endswith("+"):
-            return values or [] if is_set else [Word("")]
+        if operation.endswith("+") and not is_set:
+            return [Word("")]
+        if not operation.endswith("+") and is_set:
+            return values or []
         words = self.words(other, split=False) or [Word("")]
         if operation.endswith("="):
             self.variables[name] = words

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
@@ -12,6 +13,7 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
 _KEYWORDS = ("if", "then", "elif", "else", "fi", "while", "until", "do", "done", "esac", "{", "}", "!", "time")
 _TESTS = ("[", "[[", "test")
+_SHELL = re.compile(r"(.*/)?(ba|z)?sh -l?c")
 _SBATCH = re.compile(r"^#SBATCH[ \t]+([^#\n]*)", re.MULTILINE)
 _SLURM_OPTION = re.compile(r"(?<!\S)(--[\w-]+|-[Nn])[= ]*(?:gpu:)?(?:[a-zA-Z]\w*:)?(\d+)(?!\S)")
 _SLURM_VARIABLES = {
@@ -63,7 +65,8 @@ class _Reader:
                     "training command and its variables."
                 )
             if tokens and (end == "()" or tokens[0].typed == "function"):
-                self._functions[tokens[tokens[0].typed == "function"].typed] = list(_body(tokens, rest))
+                name, *inside = tokens[tokens[0].typed == "function" :] or tokens
+                self._functions[name.typed] = list(_body(chain([Statement(line, inside, "")], rest)))
                 continue
             tokens = self._after_keywords(tokens)
             first = tokens[0].typed if tokens else ""
@@ -114,14 +117,6 @@ class _Reader:
     def _command(self, line: int, words: list[Word]) -> bool:
         """Whether what it did to the variables lasts."""
         expander, texts = self.expander, [word.text for word in words]
-        inner = next(
-            (
-                at + 2
-                for at in range(len(texts) - 2)
-                if re.fullmatch(r"(.*/)?(ba|z)?sh -l?c", " ".join(texts[at : at + 2]))
-            ),
-            0,
-        )
         if texts[0] == "unset":
             expander.variables = {name: value for name, value in expander.variables.items() if name not in texts}
         elif texts[0] == "cd" and len(words) > 1:
@@ -129,7 +124,7 @@ class _Reader:
             self._folder = f"{self._folder}/{texts[1]}" if is_relative else texts[1]
         elif texts[0] == "eval":
             self.read(Scanner(joined(words[1:]).text, expander.where, line).statements())
-        elif inner:
+        elif inner := _inner_script(texts):
             start = len(self.commands)
             self.read(Scanner(texts[inner], expander.where, line).statements())
             self.commands[start:] = [
@@ -180,13 +175,18 @@ class _Reader:
                 self.expander.variables[name] = [first.followed_by(Word("", doubts=(doubt,))), *others]
 
 
+def _inner_script(texts: list[str]) -> int:
+    """The position of what follows `bash -c`; 0 if there is none."""
+    return next((at for at in range(2, len(texts)) if _SHELL.fullmatch(f"{texts[at - 2]} {texts[at - 1]}")), 0)
+
+
 def _is_positional(name: str) -> bool:
     return name == "@" or name.isdecimal()
 
 
-def _body(header: list[Token], rest: Iterator[Statement]) -> Iterator[Statement]:
+def _body(rest: Iterator[Statement]) -> Iterator[Statement]:
     """The statements up to the brace that closes a function."""
-    depth = sum(token.typed == "{" for token in header)
+    depth = 0
     for statement in rest:
         yield statement
         first = statement.tokens[0].typed if statement.tokens else ""

@@ -27,8 +27,9 @@ def put_batch(draft: Draft, word: str, sequence: int = 1) -> None:
     accumulation = job.accumulation or accumulation
     draft.put("train.batch_size", total := each * ranks // sequence * accumulation)
     if total != each:
-        groups = f"{ranks} ranks" if sequence == 1 else f"{ranks // sequence} groups of {sequence} ranks"
-        draft.note(f"train.batch_size counts a whole update: {each} x {groups} x {accumulation} passes = {total}.")
+        groups = "ranks" if sequence == 1 else "groups of ranks"
+        factors = f"{each} x {ranks // sequence} x {accumulation} = {total}"
+        draft.note(f"train.batch_size counts a whole update. Batch x {groups} x accumulation is {factors}.")
 
 
 def put_job(draft: Draft) -> None:

@@ -60,7 +60,10 @@ _FLAGS = [
         "--resume_from_checkpoint",
         "The same command resumes. To go on from old weights, set `model.transformer` or `lora.init_from`.",
     ),
-    copied("--visual_log_project_name", str, None, "tracking.project", "It is not appended to the output folder."),
+    automatic(
+        "--visual_log_project_name",
+        "`report.html` has the curves, and `out` alone names the run. For a tracker, set `tracking.trackers`.",
+    ),
     idle("--prompt_index"),
     *multiview.FLAGS,
 ]
@@ -87,7 +90,7 @@ def _put_trained(draft: Draft) -> None:
 
 
 def _put_data(draft: Draft) -> None:
-    base, manifest = draft["dataset_base_path"] or draft["base_path"], draft["dataset_metadata_path"]
+    base, manifest = draft["base_path"] or draft["dataset_base_path"], draft["dataset_metadata_path"]
     draft.put("data.path", manifest or base)
     draft.put("data.root", manifest and (base or "."))
     if draft.has("height") and draft.has("width"):

@@ -70,7 +70,7 @@ def shared_flags(*, flow: str) -> list[Flag]:
         copied("--allow_tf32", Switch, False, "train.tf32"),
         copied("--checkpointing_steps", int, 500, "checkpoint.every"),
         ruled("--report_to", str, "tensorboard", "tracking.trackers", "None unless it is given."),
-        ruled("--logging_dir", str, "logs", "tracking.dir", "Inside the output folder, when it is given."),
+        ruled("--logging_dir", str, "logs", "tracking.dir", "With `--report_to`: inside the output folder."),
         automatic("--cache_dir", "Models are downloaded to the Hugging Face cache, which `HF_HOME` moves."),
         automatic("--local_rank", "Each process learns its rank from the launcher."),
     ]
@@ -116,15 +116,16 @@ def put_flow_times(draft: Draft) -> None:
         draft.copy("objective", mode_scale="mode_scale")
 
 
-def put_trackers(draft: Draft) -> None:
-    named = draft.harmless("report_to", "none", "would stop a run that lacks the package")
+def put_trackers(draft: Draft) -> str | None:
+    named = draft.harmless("report_to", "none", "needs a package that may be missing")
     if tracker := _TRACKERS.get(named):
         draft.put("tracking.trackers", [tracker])
         draft.note(f'The tracker needs its package: pip install ".[{tracker}]" in the clone.')
     elif named.lower() != "none":
         draft.note(f"--report_to {named} is left out. Set tracking.trackers to any of tensorboard, wandb and comet.")
-    if draft.has("logging_dir"):
+    if tracker and draft.has("logging_dir"):
         draft.put("tracking.dir", inside(draft["output_dir"], draft["logging_dir"]))
+    return tracker
 
 
 def old_checkpoint(draft: Draft, key: str) -> str | None:

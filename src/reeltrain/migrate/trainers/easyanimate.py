@@ -105,7 +105,7 @@ _FLAGS = [
     ruled("--validation_prompts", list, None, "validation.prompts"),
     ruled("--validation_steps", int, 2000, "validation.every", "With `--validation_prompts`."),
     ruled("--validation_epochs", int, 5, "validation.every_epochs", "With `--validation_prompts`."),
-    copied("--tracker_project_name", str, "text2image-fine-tune", "tracking.project"),
+    ruled("--tracker_project_name", str, "text2image-fine-tune", "tracking.project", "With W&B or Comet."),
     ruled("--report_model_info", Switch, False, "tracking.layer_norms_every", "At every step."),
     ruled(
         "--push_to_hub", Switch, False, "hub.repo", "A private repository, by default named after the output folder."
@@ -206,6 +206,8 @@ def _put_outputs(draft: Draft) -> None:
     draft.put("validation.prompts", draft["validation_prompts"] or [])
     if draft["validation_prompts"]:
         draft.copy("validation", every="validation_steps", every_epochs="validation_epochs")
+    if shared.put_trackers(draft) in ("wandb", "comet"):
+        draft.copy("tracking", project="tracker_project_name")
     draft.put("tracking.layer_norms_every", 1 if draft["report_model_info"] else None)
     if draft["push_to_hub"]:
         draft.put("hub.repo", repo := draft["hub_model_id"] or PurePosixPath(draft["output_dir"]).name)
@@ -224,7 +226,6 @@ EASYANIMATE = Trainer(
         shared.put_schedule,
         shared.put_run,
         _put_outputs,
-        shared.put_trackers,
         put_job,
     ],
 )

@@ -60,7 +60,7 @@ _FLAGS = [
     automatic("enable_xformers_memory_efficient_attention", "torch picks a memory-efficient kernel."),
     copied("ckpt_every", int, None, "checkpoint.every", "All checkpoints are kept."),
     automatic("resume_from_checkpoint", "The same command resumes. To go on from an old file, set `pretrained`."),
-    copied("log_every", int, None, "tracking.every", "For trackers. `metrics.jsonl` has every step."),
+    automatic("log_every", "`metrics.jsonl` has every step. For TensorBoard, set `tracking.trackers`."),
     copied("num_sampling_steps", int, 250, "sampling.steps"),
 ]
 
