@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -13,6 +14,12 @@ A14B = "Wan-AI/Wan2.2-T2V-A14B"
 EXPERT = (
     f"train.py --model_id_with_origin_paths '{A14B}:{{}}_noise_model/diffusion_pytorch_model*,{A14B}:Wan2.1_VAE.pth'"
 )
+WAN_FILES = [
+    ["w/diffusion_pytorch_model-00001-of-00002.safetensors", "w/diffusion_pytorch_model-00002-of-00002.safetensors"],
+    "t/umt5_xxl.safetensors",
+    "v/Wan2.1_VAE.pth",
+    "models_clip_open.pth",
+]
 SIDES = "--enable_bucket --random_hw_adapt --image_sample_size 1024"
 
 
@@ -61,28 +68,86 @@ def test_files_from_windows(tmp_path, name, encoding):
 @pytest.mark.parametrize(
     ("command", "expected", "note"),
     [
-        (f"{OPEN_SORA} --learning=3e-5 --num_frames 5 --num_frames=29", {"optimizer.lr": 3e-5, "data.frames": 29}, "read as --learning_rate"),
+        (
+            f"{OPEN_SORA} --learning=3e-5 --num_frames 5 --num_frames=29",
+            {"optimizer.lr": 3e-5, "data.frames": 29},
+            "read as --learning_rate",
+        ),
         (f"{OPEN_SORA} --lerning_rate 1", {"optimizer.lr": 1e-4}, "Did you mean --learning_rate?"),
         (f"{OPEN_SORA} --cfg 0.2 0.3", {"conditioning.text.dropout": 0.2}, "'0.3' belongs to no flag"),
         (f"{OPEN_SORA} \\\n # --cfg 0 \\\n --seed 1", {"train.seed": "absent"}, "from line 3 on are left out"),
         (f'{OPEN_SORA} --use_ema $MORE "$@"', {"ema.decay": 0.999}, "$MORE is not set"),
         (f"{OPEN_SORA} --reflow --logit_mean -1.5", {"objective.logit_mean": 1.5}, "changes its sign"),
-        (f"{OPEN_SORA} --reflow --prediction_type sample", {"objective.prediction": "velocity"}, "--prediction_type has no effect"),
-        (f"{OPEN_SORA} --lr_warmup_steps 9", {"optimizer.warmup_steps": 0, "objective.weighting": "none"}, "constant_with_warmup"),
-        (f"{OPEN_SORA} --optimizer Prodigy --prodigy_decouple False", {"optimizer.lr": 1.0, "optimizer.decouple": False}, "any word for true"),
-        (f"{OPEN_SORA} --resume_from_checkpoint checkpoint-5", {"model.transformer": "out/checkpoint-5/model", "model.text_encoder": "google/mt5-xxl"}, "start anew"),
-        (EASYANIMATE, {"data.video_repeats": 1, "train.batch_size": 16, "train.epochs": 100, "data.root": ".", "objective.kind": "absent"}, "discarded every video"),
-        (f"{EASYANIMATE} {SIDES} --video_sample_size 1024", {"data.resolutions": {1024: 0.75, 819: 0.0833, 682: 0.0833, 512: 0.0833}}, ""),
-        (f"{EASYANIMATE} {SIDES} --video_sample_size 256 --training_with_video_token_length", {"data.resolutions": {256: 1, 384: 1, 512: 1}}, "640 to 1024"),
+        (
+            f"{OPEN_SORA} --reflow --prediction_type sample",
+            {"objective.prediction": "velocity"},
+            "--prediction_type has no effect",
+        ),
+        (
+            f"{OPEN_SORA} --lr_warmup_steps 9",
+            {"optimizer.warmup_steps": 0, "objective.weighting": "none"},
+            "constant_with_warmup",
+        ),
+        (
+            f"{OPEN_SORA} --optimizer Prodigy --prodigy_decouple False",
+            {"optimizer.lr": 1.0, "optimizer.decouple": False},
+            "any word for true",
+        ),
+        (
+            f"{OPEN_SORA} --resume_from_checkpoint checkpoint-5",
+            {"model.transformer": "out/checkpoint-5/model", "model.text_encoder": "google/mt5-xxl"},
+            "start anew",
+        ),
+        (
+            EASYANIMATE,
+            {
+                "data.video_repeats": 1,
+                "train.batch_size": 16,
+                "train.epochs": 100,
+                "data.root": ".",
+                "objective.kind": "absent",
+            },
+            "discarded every video",
+        ),
+        (
+            f"{EASYANIMATE} {SIDES} --video_sample_size 1024",
+            {"data.resolutions": {1024: 0.75, 819: 0.0833, 682: 0.0833, 512: 0.0833}},
+            "",
+        ),
+        (
+            f"{EASYANIMATE} {SIDES} --video_sample_size 256 --training_with_video_token_length",
+            {"data.resolutions": {256: 1, 384: 1, 512: 1}},
+            "640 to 1024",
+        ),
         (f"{EASYANIMATE} --pretrained_model_name_or_path m/EasyAnimateV4-XL-2-InP", {}, "before V5"),
-        (f"{DIFFSYNTH} --lora_base_model dit", {"data.stride": 1, "conditioning.references.views": "absent", "optimizer.clip_norm": None}, "taken as 250"),
-        (f"{DIFFSYNTH} --split_rope True --split1 False --split3 True", {"conditioning.references.positions": "stacked_aside", "lora.rank": 0}, "--split1 False is off"),
+        (
+            f"{DIFFSYNTH} --lora_base_model dit",
+            {"data.stride": 1, "conditioning.references.views": "absent", "optimizer.clip_norm": None},
+            "taken as 250",
+        ),
+        (
+            f"{DIFFSYNTH} --split_rope True --split1 False --split3 True",
+            {"conditioning.references.positions": "stacked_aside", "lora.rank": 0},
+            "--split1 False is off",
+        ),
         (f"{DIFFSYNTH} --max_timestep_boundary 0.5", {"objective.time_range": [0.833333, 1.0]}, ""),
-        (EXPERT.format("high") + " --max_timestep_boundary 0.417", {"model.name": A14B, "model.expert": "high", "model.vae": "absent", "objective.time_range": [0.875, 1.0]}, "Nothing gives data.path"),
-        (EXPERT.format("low") + " --min_timestep_boundary 0.358", {"model.expert": "low", "objective.time_range": [0.0, 0.9]}, ""),
-        ("train.py --model_paths '[[\"w/diffusion_pytorch_model-00001-of-00002.safetensors\", \"w/2\"], \"t/umt5_xxl.safetensors\", \"v/Wan2.1_VAE.pth\", \"models_clip_open.pth\"]'", {"model.name": "w", "model.text_encoder": "t/umt5_xxl.safetensors", "model.vae": "v/Wan2.1_VAE.pth"}, "models_clip_open.pth is left out"),
+        (
+            EXPERT.format("high") + " --max_timestep_boundary 0.417",
+            {"model.name": A14B, "model.expert": "high", "model.vae": "absent", "objective.time_range": [0.875, 1.0]},
+            "Nothing gives data.path",
+        ),
+        (
+            EXPERT.format("low") + " --min_timestep_boundary 0.358",
+            {"model.expert": "low", "objective.time_range": [0.0, 0.9]},
+            "",
+        ),
+        (
+            f"train.py --model_paths '{json.dumps(WAN_FILES)}'",
+            {"model.name": "w", "model.text_encoder": "t/umt5_xxl.safetensors", "model.vae": "v/Wan2.1_VAE.pth"},
+            "models_clip_open.pth is left out",
+        ),
     ],
-)  # fmt: skip
+)
 def test_flags(tmp_path, command, expected, note):
     recipe, notes = imported(tmp_path, f"python {command}")
     assert_has(recipe, expected)

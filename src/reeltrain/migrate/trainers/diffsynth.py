@@ -91,7 +91,7 @@ def _put_trained(draft: Draft) -> None:
 
 def _put_data(draft: Draft) -> None:
     base, manifest = draft["base_path"] or draft["dataset_base_path"], draft["dataset_metadata_path"]
-    draft.put("data.path", manifest or base)
+    draft.put("data.path", manifest or base or None)
     draft.put("data.root", manifest and (base or "."))
     if draft.has("height") and draft.has("width"):
         draft.put("data.resolution", [draft["height"], draft["width"]])
