@@ -8,6 +8,7 @@ import yaml
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.importing import import_file
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import flatten
 from tests.migrate.setups import DIFFSYNTH, EASYANIMATE, OPEN_SORA, SAMPLES, assert_has, imported
 
 A14B = "Wan-AI/Wan2.2-T2V-A14B"
@@ -174,6 +175,14 @@ def test_a_script_and_its_yaml_file_are_read_together(tmp_path):
     assert_has(recipe, expected | {"sampling.guidance": 4.0, "sampling.reference_guidance": 2.5})
     assert "views.yaml outranks --num_frames" in notes
     assert "changes to project" in notes
+    assert "--train_yaml has no effect" not in notes
+
+
+def test_a_script_that_names_a_latte_file_gives_the_process_count(tmp_path):
+    recipe, _ = imported(tmp_path, f"torchrun --nproc_per_node=8 train.py --config '{SAMPLES / 'latte.yaml'}'")
+    assert recipe == flatten(import_file(SAMPLES / "latte.yaml", ranks=8).recipe)
+    expected = {"model.name": "latte-s/2", "model.vae": "models/sd-vae-ft-mse", "model.config.input_size": 4}
+    assert_has(recipe, expected | {"train.batch_size": 8, "data.path": "classes/", "data.flip": True})
 
 
 @pytest.mark.parametrize(

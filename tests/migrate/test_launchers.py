@@ -106,6 +106,23 @@ def test_deepspeed_configs(tmp_path, command):
     assert "not a known setting" not in notes
 
 
+@pytest.mark.parametrize(
+    ("config", "note"),
+    [
+        ("distributed_type: MEGATRON_LM", "megatron_lm has no counterpart"),
+        ("num_processes: 2\ndeepspeed_config: {zero_stage: 3}", "distributed_type is not DEEPSPEED"),
+        ("num_processes: 2\nmixed_precision: fp8", "fp8 is left out"),
+        ('{"zero_optimization": {"stage": "two"}}', "stage is two, which is not a number"),
+        ('{"bf16": {"enabled": true}, "optimizer": {"type": "Adam"}}', "own optimizer settings are left out"),
+    ],
+)
+def test_what_a_config_cannot_carry_over_is_noted(tmp_path, config, note):
+    (tmp_path / "config").write_text(config)
+    recipe, notes = imported(tmp_path, f"accelerate launch {TRAIN}", launch_config=tmp_path / "config")
+    assert "parallel.shard" not in recipe
+    assert note in notes
+
+
 def test_a_config_can_be_given_apart(tmp_path):
     (tmp_path / "a.yaml").write_text("distributed_type: DEEPSPEED\nnum_processes: 4")
     script = f"accelerate launch --config_file lost.yaml {TRAIN}"

@@ -10,6 +10,7 @@ from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command
 from reeltrain.migrate.trainers.registry import TRAINERS
 
+_NOT_TRAINING = ("sample", "infer", "predict", "test", "eval")
 _ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")
 
 
@@ -52,7 +53,7 @@ def _trainer_of(script: str, arguments: list[Word]) -> Trainer | None:
         return shortened, len(names & trainer.options.keys())
 
     best, second = sorted(TRAINERS, key=score, reverse=True)[:2]
-    if 2 * score(best)[0] < len(names) or script.startswith(("sample", "infer", "predict", "test", "eval")):
+    if not names or 2 * score(best)[0] < len(names) or script.startswith(_NOT_TRAINING):
         return None
     if score(best) > score(second):
         return best

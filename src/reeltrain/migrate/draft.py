@@ -18,7 +18,7 @@ class Draft:
         """Dotted."""
         self.note = notes.append
         self._settings = settings
-        self._read: set[str] = set()
+        self._read = {trainer.config_flag}
 
     def __getitem__(self, word: str) -> Any:
         self._read.add(word)
@@ -51,9 +51,9 @@ class Draft:
                 self.put(flag.keys[0], self[flag.word])
         for rule in self.trainer.rules:
             rule(self)
-        for word in self._settings:
+        for word, value in self._settings.items():
             flag = self.trainer.by_word[word]
             if flag.fate is not Fate.MAPPED:
                 self.note(flag.explanation)
-            elif word not in self._read:
-                self.note(f"{flag.name} has no effect with the other settings. {flag.text}".strip())
+            elif word not in self._read and value is not False:
+                self.note(f"{flag.name} has no effect with the other settings." + f" ({flag.text})" * bool(flag.text))

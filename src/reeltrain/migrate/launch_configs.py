@@ -17,6 +17,7 @@ Options = dict[str, str]
 
 _MAX_BYTES = 1 << 20
 _TRUE = ("true", "yes", "on", "1")
+_PRECISIONS = {"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16"}
 _OFFLOADED = ("cpu", "nvme")
 # FSDP's strategies, by name or number, as ZeRO's stages. FSDP2 has only true and false.
 _FSDP_STAGES = {"shard_grad_op": 2, "2": 2, "false": 2, "no_shard": 0, "3": 0, "hybrid_shard_zero2": 2, "5": 2}
@@ -72,11 +73,13 @@ def accelerate_job(flags: Options, stored: Options, files: NamedFiles, file: Pat
     kind, listed, ranks = word("distributed_type"), word("gpu_ids"), word("num_processes")
     job = Job(
         ranks=count_in(ranks) if ranks or not listed[:1].isdecimal() else len(listed.split(",")),
-        precision={"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16"}.get(word("mixed_precision")),
+        precision=_PRECISIONS.get(precision := word("mixed_precision")),
         accumulation=count_in(word("gradient_accumulation_steps")),
         compiles=word("dynamo_backend") not in ("", "no"),
         cpu_only=word("cpu") in _TRUE or word("use_cpu") in _TRUE,
     )
+    if precision and not job.precision:
+        notes.append(f"The launcher's mixed_precision of {precision} is left out. train.precision has fp16 and bf16.")
     machines = count_in(word("num_machines"))
     flags.pop("multi_gpu", None)  # the count says it
     if word("use_fsdp") in _TRUE or kind == "fsdp":
@@ -99,8 +102,10 @@ def accelerate_job(flags: Options, stored: Options, files: NamedFiles, file: Pat
         elif named:
             notes.append(f"{named} is not found, so ZeRO stage 2 is assumed. Put it beside the script.")
         deepspeed_job(job, own, notes)
-    elif kind.startswith(("megatron", "xla", "tpu")):
+    elif kind not in ("", "no", "false") and not kind.startswith("multi_"):
         notes.append(f"distributed_type {kind} has no counterpart. The ranks are plain replicas.")
+    elif "zero_stage" in keys or "deepspeed_config_file" in keys:
+        notes.append("deepspeed_config is left out, since distributed_type is not DEEPSPEED.")
     return job
 
 
@@ -111,6 +116,9 @@ def deepspeed_job(job: Job, config: Options, notes: list[str]) -> None:
     def offloads(part: str) -> bool:
         return word(f"zero_optimization.offload_{part}.device") in _OFFLOADED
 
+    for key in ("zero_optimization.stage", "gradient_accumulation_steps", "gradient_clipping"):
+        if word(key) not in ("", "auto", "none") and number(word(key), whole=False) is None:
+            notes.append(f"DeepSpeed's {key} is {config[key]}, which is not a number, and is left out.")
     job.zero_stage = count_in(word("zero_optimization.stage")) or 0
     group = count_in(word("zero_optimization.zero_hpz_partition_size"))
     job.shard_group = group if group != 1 else None
