@@ -1,0 +1,78 @@
+"""The commands of each task page, in order, with small models in place of the released ones."""
+
+import json
+import shutil
+
+import pytest
+
+import reeltrain
+from tests.docs.pages import ROOT, blocks, commands
+from tests.families.easyanimate.models import save_v51
+from tests.families.latte.models import save_vae
+from tests.support.clips import write_clip
+from tests.support.models import save_wan_i2v
+
+PAGES = "README first-lora data training resuming sampling image-to-video inpainting references shots joint-images"
+PAGES += " small-cards"
+SMALL = ["train.steps=2", "train.precision=fp32", "validation.steps=1", "sampling.steps=1", "data.frames=9"]
+SMALL += ["data.resolution=32", "train.batch_size=2"]
+ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}
+
+
+@pytest.fixture(scope="module")
+def stand_ins(wan, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stand-ins")
+    latte = ["model.config.depth=2", "model.config.hidden_size=16", "model.config.num_heads=2"]
+    return {
+        "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": wan,
+        "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": save_wan_i2v(folder / "i2v", "clip"),
+        "Wan-AI/Wan2.2-TI2V-5B-Diffusers": save_wan_i2v(folder / "ti2v", "ti2v"),
+        "alibaba-pai/EasyAnimateV5.1-7b-zh-InP-diffusers": save_v51(folder / "inpaint", in_channels=9),
+        "google/flan-t5-small": wan,
+        "latte-xl/2": ["latte-xl/2", *latte, "model.config.input_size=4", f"model.vae={save_vae(folder / 'vae')}"],
+    }
+
+
+@pytest.fixture
+def users_folder(wan, clips, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(clips, "clips")
+    shutil.copytree(ROOT / "recipes", "recipes")
+    names = "first.png last.png mask.png scene.mp4 classes/a/0.mp4 classes/b/0.mp4 stills/a/0.png stills/b/0.png"
+    for seed, name in enumerate(names.split()):
+        write_clip(tmp_path / name, None, seed=seed)
+    shots = [{"end_frame": 4, "caption": "a cat"}, {"start_frame": 4, "caption": "a dog"}]
+    row = {"path": "scene.mp4", "caption": "a cat", "references": ["first.png"], "shots": shots}
+    (tmp_path / "clips.json").write_text(json.dumps([row]))
+    recipe = {"model": {"name": str(wan)}, "data": {"path": "clips", "frames": 9}, "validation": {"steps": 1}}
+    (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"out": "runs/recipe"}))
+
+
+def shrunk(words, stand_ins):
+    name, *rest = words
+    for released, small in stand_ins.items():
+        rest = [word if isinstance(small, list) else word.replace(released, str(small)) for word in rest]
+    if name == "train" and rest[0].startswith("recipes/"):
+        model = stand_ins[reeltrain.Recipe.load(rest[0]).model.name]
+        model, *keys = model if isinstance(model, list) else [model]
+        rest += [f"model.name={model}", *keys]
+    if name == "train":
+        rest += SMALL + ONE_LAYER.get(rest[1], [])
+    return [name, *rest, *(["--steps", 1, "--height", 32, "--width", 32] if name == "sample" else [])]
+
+
+@pytest.mark.usefixtures("users_folder")
+@pytest.mark.parametrize("page", PAGES.split())
+def test_the_commands_run(page, stand_ins, command):
+    listed = [words for words in commands(f"{page}.md") if words[0] != "demo"]
+    assert listed
+    for words in listed:
+        code, _, errors = command(*shrunk(words, stand_ins))
+        assert code == 0, (words, errors)
+
+
+@pytest.mark.usefixtures("users_folder")
+def test_the_python_example_runs(tmp_path, capsys):
+    exec(blocks("python.md", "python")[0], {})
+    assert capsys.readouterr().out.startswith("(9, 32, 32, 3)")
+    assert (tmp_path / "cat.mp4").exists()
