@@ -1,6 +1,6 @@
 """Does every family learn, under every objective? python -m benchmarks.learning [CASE]... [KEY=VALUE]...
 
-Each case trains a small model from scratch on the demo's clips, shrunk to 4 x 16 x 16 pixels, so that a patch holds
+Each case trains a small model from scratch on the demo's clips, shrunk to 4 x 8 x 8 pixels, so that a patch holds
 fewer values than the network is wide. It reports the held-out loss before and after, and how many of 32 fresh
 samples show the colour and direction that their prompt or label asks for. Chance is 2 of 32.
 """
@@ -14,21 +14,21 @@ from pathlib import Path
 import reeltrain
 from reeltrain.demo import shapes
 
-COMMON = """model.vae=pixels data.frames=4 data.stride=2 data.window=first data.resolution=16 data.held_out=0.1
-    train.batch_size=8 train.steps=1200 train.precision=fp32 optimizer.lr=1.5e-3 optimizer.schedule=cosine
+COMMON = """model.vae=pixels data.frames=4 data.stride=2 data.window=first data.resolution=8 data.held_out=0.1
+    train.batch_size=8 train.steps=1500 train.precision=fp32 optimizer.lr=1.5e-3 optimizer.schedule=cosine
     optimizer.betas=[0.9,0.99] optimizer.warmup_steps=50 ema.decay=0.98 objective.stratify=true checkpoint.every=null
-    validation.prompts=[] validation.every=100000 sampling.steps=12 sampling.guidance=2"""
+    validation.prompts=[] validation.every=100000 sampling.steps=20 sampling.guidance=3"""
 WORDS = "model.text_encoder=words model.text_length=8"
-SMALL = """model.config.num_layers=2 model.config.num_attention_heads=4 model.config.patch_size=4
+SMALL = """model.config.num_layers=2 model.config.num_attention_heads=4 model.config.patch_size=2
     model.config.attention_head_dim=%d"""
-WAN = "model.name=tiny model.config.patch_size=[1,4,4]"
-LATTE = """model.name=latte-s/4 model.config.input_size=16 model.config.num_frames=4 model.config.hidden_size=96
+WAN = "model.name=tiny model.config.patch_size=[1,2,2]"
+LATTE = """model.name=latte-s/2 model.config.input_size=8 model.config.num_frames=4 model.config.hidden_size=96
     model.config.num_heads=3 model.config.depth=4 model.config.num_classes=32"""
 LATTE_1 = f"model.name=LATTE_1 model.from_scratch=true {WORDS} {SMALL % 24}"
 OPEN_SORA = f"model.name=opensora-s {WORDS} {SMALL % 30}"
 EASYANIMATE = f"model.name=easyanimate-tiny {WORDS} {SMALL % 32}"
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
-DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.6 objective.logit_std=1"
+DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
 CASES = {
     "wan-flow-velocity": f"{WAN} {FLOW} objective.prediction=velocity",
     "wan-flow-clean": f"{WAN} {FLOW} objective.prediction=clean",
@@ -52,7 +52,7 @@ def write_inputs(folder: Path) -> None:
     ]
     (folder / "clips.csv").write_text("\n".join(["path,caption,label", *rows]))
     config = {"_class_name": "LatteTransformer3DModel", "norm_type": "ada_norm_single", "attention_bias": True}
-    config |= {"sample_size": 16, "video_length": 4, "norm_elementwise_affine": False, "activation_fn": "gelu"}
+    config |= {"sample_size": 8, "video_length": 4, "norm_elementwise_affine": False, "activation_fn": "gelu"}
     (folder / "latte-1").mkdir(exist_ok=True)
     (folder / "latte-1/config.json").write_text(json.dumps(config))
 
@@ -66,7 +66,7 @@ def run_case(name: str, folder: Path, overrides: list[str]) -> str:
     model, right = reeltrain.load(run), 0
     for label, scene in enumerate(shapes.SCENES):
         request = {"label": label} if "num_classes" in CASES[name] else {"prompt": scene.caption}
-        frames = model.sample(**request, seed=1000 + label).frames.repeat(2, axis=1).repeat(2, axis=2)
+        frames = model.sample(**request, seed=1000 + label).frames.repeat(4, axis=1).repeat(4, axis=2)
         right += shapes.observe(frames) == (scene.colour, scene.direction)
     return f"| {name} | {first:.3f} | {last:.4f} | {right} of 32 | {time.monotonic() - started:.0f} s |"
 

@@ -29,7 +29,7 @@ def stand_ins(wan, tmp_path_factory):
         "Wan-AI/Wan2.2-TI2V-5B-Diffusers": save_wan_i2v(folder / "ti2v", "ti2v"),
         "alibaba-pai/EasyAnimateV5.1-7b-zh-InP-diffusers": save_v51(folder / "inpaint", in_channels=9),
         "google/flan-t5-small": wan,
-        "latte-xl/2": ["latte-xl/2", *latte, "model.config.input_size=4", f"model.vae={save_vae(folder / 'vae')}"],
+        "latte-xl/2": ["latte-xl/2", *latte, "model.config.input_size=8", f"model.vae={save_vae(folder / 'vae')}"],
     }
 
 

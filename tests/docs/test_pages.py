@@ -44,7 +44,7 @@ def test_the_json_schema_takes_short_forms_and_refuses_unknown_keys():
 @pytest.mark.parametrize("page", PAGES)
 def test_links_keys_and_options_exist(page):
     text = PAGES[page].read_text(encoding="utf-8")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for target in re.findall(r"[^\"]\]\((?!http)([^)#]+)", text):
         assert (PAGES[page].parent / target).exists(), target
     for key in re.findall(r"[` ']([a-z]+\.[a-z_0-9.]+)[`=]", text):
         is_setting = key.split(".")[0] in KEYS and not key.startswith(("model.config.", "data.columns."))

@@ -21,7 +21,7 @@ def in_flight(folder):
         return None
     if len(complete) > 1 or (complete and written and min(written) < complete[0]):
         return "pruning"
-    return "save" if hidden else "cache write" if any(folder.glob("cache/**/.partial-*.safetensors")) else None
+    return "save" if hidden else "cache write" if any(folder.glob("cache/**/.partial-*")) else None
 
 
 class Drill:
@@ -34,17 +34,23 @@ class Drill:
 
     def kill_and_resume(self, folder, moment, random):
         """Return what the kill interrupted, or None if the run ended first."""
-        with Job(self._ranks, self._keys(folder)) as job:
+        victim = random.randrange(self._ranks)
+        fatal_write = {victim: random.randint(1, 10 // self._ranks)} if moment == "cache write" else {}
+        with Job(self._ranks, self._keys(folder), fatal_writes=fatal_write) as job:
             if moment == "any time":
                 time.sleep(random.uniform(0, self._seconds))
+            elif moment == "cache write":
+                job.ranks[victim].join()
             else:
-                job.wait_for_step(folder / "run", 0 if moment == "cache write" else random.randrange(1, STEPS))
+                job.wait_for_step(folder / "run", random.randrange(1, STEPS))
                 while job.running and in_flight(folder) != moment:
                     pass
                 time.sleep(random.uniform(0, 0.01) * (moment == "save"))
-            random.choice(job.ranks).kill()
-            codes = job.exit_codes(60)
-            assert None not in codes, "a rank went on waiting for the one that died"
+            job.ranks[victim].kill()
+            # Until the ranks have met, only a launcher can tell a dead one from a late one.
+            have_met = (folder / "cache").exists()
+            codes = job.exit_codes(60 if have_met else 1)
+            assert not (have_met and None in codes), "a rank went on waiting for the one that died"
             interrupted = in_flight(folder) or "other work"
         finish(self._ranks, self._keys(folder))
         assert_same_run(folder / "run", self._unbroken)

@@ -1,7 +1,9 @@
 """Jobs whose ranks are real processes, forked from one that has done the slow imports. No launcher watches them."""
 
+import itertools
 import multiprocessing
 import os
+import signal
 import sys
 import tempfile
 import time
@@ -22,9 +24,22 @@ _PRELOADED = [
 ]
 
 
-def _rank_main(arguments, environment, output):
+def _die_at_cache_write(count):
+    """An entry is written too quickly to be caught from outside."""
+    writes = itertools.count(1)
+
+    def watch(event, arguments):
+        if event == "os.rename" and "/cache/" in str(arguments[1]) and next(writes) == count:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    sys.addaudithook(watch)
+
+
+def _rank_main(arguments, environment, output, fatal_write):
     from reeltrain.cli.app import main
 
+    if fatal_write:
+        _die_at_cache_write(fatal_write)
     os.environ.update(environment)
     os.dup2(os.open(output, os.O_WRONLY | os.O_CREAT), sys.stderr.fileno())
     sys.argv = ["reeltrain", *arguments]
@@ -36,7 +51,7 @@ def plain_place(rank, ranks):
 
 
 class Job:
-    def __init__(self, ranks, overrides, place=plain_place):
+    def __init__(self, ranks, overrides, place=plain_place, fatal_writes=None):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(_PRELOADED)
         self._outputs = tempfile.TemporaryDirectory()
@@ -44,7 +59,12 @@ class Job:
         self.ranks = []
         for rank in range(ranks):
             environment = {name: str(value) for name, value in (common | place(rank, ranks)).items()}
-            arguments = ["train", *overrides], environment, f"{self._outputs.name}/{rank}"
+            arguments = (
+                ["train", *overrides],
+                environment,
+                f"{self._outputs.name}/{rank}",
+                (fatal_writes or {}).get(rank),
+            )
             self.ranks.append(context.Process(target=_rank_main, args=arguments))
             self.ranks[-1].start()
 

@@ -32,7 +32,9 @@ def denoise(
     scheduler.set_timesteps(steps, device=device)
     if hasattr(scheduler, "set_begin_index"):
         scheduler.set_begin_index(0)
-    extras = {"generator": generator} if "generator" in inspect.signature(scheduler.step).parameters else {}
+    # Once DDIM has clipped its estimate of the clean clip, the noise must be worked out anew from it.
+    options = {"generator": generator, "use_clipped_model_output": scheduler.config.get("clip_sample", False)}
+    extras = {name: value for name, value in options.items() if name in inspect.signature(scheduler.step).parameters}
     latents = torch.randn(wanted.latents.shape, generator=generator).to(device) * getattr(
         scheduler, "init_noise_sigma", 1
     )
