@@ -181,3 +181,19 @@ def test_the_file_wins_over_the_manifest_unless_that_is_trusted(load, tmp_path):
     (tmp_path / "list.json").write_text(json.dumps([row]))
     assert load(tmp_path / "list.json").buckets(1).keys() == {(9, 32, 32)}
     assert load(tmp_path / "list.json", trust_manifest=True).buckets(1).keys() == {(29, 64, 96)}
+
+
+def test_large_frames_get_fewer_of_them_and_stills_their_own_sides(load, tmp_path):
+    write_clip(tmp_path / "video.mp4", frames=17, size=(64, 64))
+    write_clip(tmp_path / "still.png", size=(64, 64))
+    sides = {"resolutions": {32: 1, 64: 1}, "image_resolution": {16: 1, 48: 1}}
+    dataset = load(tmp_path, frames=17, max_clip_pixels=20 * 32 * 32, **sides)
+    assert set(dataset.buckets(4)) == {(17, 32, 32), (5, 64, 64), (1, 16, 16), (1, 48, 48)}
+    for item in dataset.items:
+        assert all(dataset.cutter.clip(item, n).shape == dataset.cutter.shape(item, n) for n in range(4))
+
+
+def test_a_share_of_short_videos_is_skipped(load, tmp_path):
+    for seed in range(60):
+        write_clip(tmp_path / f"{seed}.mp4", frames=2, size=(16, 16), seed=seed)
+    assert 7 <= len(load(tmp_path, short_clips="skip", skip_share=0.25).skipped) <= 23

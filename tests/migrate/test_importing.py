@@ -117,8 +117,8 @@ def test_files_from_windows(tmp_path, name, encoding):
         ),
         (
             f"{EASYANIMATE} {SIDES} --video_sample_size 256 --training_with_video_token_length",
-            {"data.resolutions": {256: 1, 384: 1, 512: 1}},
-            "640 to 1024",
+            {"data.resolutions": dict.fromkeys(range(256, 1025, 128), 1), "data.max_clip_pixels": 17 * 512**2},
+            "",
         ),
         (f"{EASYANIMATE} --pretrained_model_name_or_path m/EasyAnimateV4-XL-2-InP", {}, "before V5"),
         (

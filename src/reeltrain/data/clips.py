@@ -90,7 +90,8 @@ class Cutter:
     def useful_variants(self) -> int:
         config = self.config
         varies = "random" in (config.window, config.crop) or config.random_aspect or config.random_length
-        return 4 if varies or len(config.resolutions or ()) > 1 else 2 if config.flip else 1
+        sizes = [sides for sides in (config.resolutions, config.image_resolution) if isinstance(sides, dict)]
+        return 4 if varies or any(len(sides) > 1 for sides in sizes) else 2 if config.flip else 1
 
     def step(self, item: Item) -> float:
         return source_step(self.config, item.info, item.length, self.frames)
@@ -102,9 +103,16 @@ class Cutter:
     def tiles(self, item: Item) -> int:
         return -(-self.available(item) // self.frames) if self.config.window == "tiled" and not item.shots else 1
 
+    def most_frames(self, size: Size) -> int:
+        limit = self.config.max_clip_pixels
+        return (
+            self.geometry.legal_frames(min(max(limit // (size[0] * size[1]), 1), self.frames)) if limit else self.frames
+        )
+
     def shape(self, item: Item, variant: int) -> Shape:
         if not item.shots:
-            return Shape(self._window(item, variant, self.frames).frames, *self._size(item, variant))
+            size = self._size(item, variant)
+            return Shape(self._window(item, variant, self.most_frames(size)).frames, *size)
         shapes = [clip.shape for clip in self.shots(item, variant)]
         latent_frames = sum(self.geometry.latent_shape(shape).frames for shape in shapes)
         return shapes[0]._replace(frames=self.geometry.pixel_frames(latent_frames))
@@ -112,14 +120,15 @@ class Cutter:
     def shots(self, item: Item, variant: int) -> list[Clip]:
         """Each has a whole number of latent frames, and the first one's size."""
         wanted = [self.geometry.latent_shape(self.shape(shot, variant)).frames for shot in item.shots]
-        lengths = map(self.geometry.pixel_frames, share_out(self.latent_frames, wanted))
         size = self._size(item, variant)
+        total = max(self.geometry.latent_shape(Shape(self.most_frames(size), *size)).frames, len(wanted))
+        lengths = map(self.geometry.pixel_frames, share_out(total, wanted))
         return [self.clip(shot, variant, size, frames) for shot, frames in zip(item.shots, lengths, strict=True)]
 
     def clip(self, item: Item, variant: int, size: Size | None = None, frames: int | None = None) -> Clip:
         config, info = self.config, item.info
-        window = self._window(item, variant, frames or self.frames)
-        height, width = size or self._size(item, variant)
+        height, width = size = size or self._size(item, variant)
+        window = self._window(item, variant, frames or self.most_frames(size))
         scale = max(height / info.height, width / info.width)
         scaled = max(round(info.height * scale), height), max(round(info.width * scale), width)
         top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
@@ -149,12 +158,11 @@ class Cutter:
 
     def _size(self, item: Item, variant: int) -> Size:
         config = self.config
-        resolution, aspect = config.resolution, None
-        if item.length == 1 and config.image_resolution:
-            resolution = config.image_resolution
-        elif config.resolutions:
-            sides = sorted(config.resolutions)
-            bounds = list(accumulate(config.resolutions[side] for side in sides))
+        resolution = (item.length == 1 and config.image_resolution) or config.resolutions or config.resolution
+        aspect = None
+        if isinstance(resolution, dict):
+            sides = sorted(resolution)
+            bounds = list(accumulate(resolution[side] for side in sides))
             resolution = sides[bisect_right(bounds, self.draw(item, variant, "resolution") * bounds[-1])]
         if config.random_aspect and self.draw(item, variant, "has aspect") < config.random_aspect:
             aspect = _WIDEST_RANDOM_ASPECT ** round(2 * self.draw(item, variant, "aspect") - 1, 1)

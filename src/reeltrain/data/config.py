@@ -1,5 +1,6 @@
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
@@ -67,6 +68,8 @@ class DataConfig(DatasetConfig):
     """Which part of a long video is used. `spread` spans all of it; `tiled` makes an item of each window."""
     short_clips: Literal["shorten", "stretch", "skip"] = "shorten"
     """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
+    skip_share: Share = 1.0
+    """With `short_clips=skip`, the share of short videos that is skipped. The others go to shorter buckets."""
     flip: bool = False
     """Mirror the pixels left to right in half of the variants."""
     crop: Literal["center", "random"] = "center"
@@ -75,10 +78,12 @@ class DataConfig(DatasetConfig):
     """The side of the square whose area the buckets keep, or `[height, width]`. Null keeps each clip's own size."""
     resolutions: dict[Side, Positive] | None = Field(default=None, min_length=1)
     """Several sides with their weights, such as `{256: 3, 512: 1}`, in place of `resolution`."""
-    image_resolution: Side | None = None
-    """A separate side for stills."""
+    image_resolution: Side | Annotated[dict[Side, Positive], Field(min_length=1)] | None = None
+    """A separate side for stills, or several with their weights."""
     max_pixels: Count | None = None
     """The largest area of a frame; larger ones are shrunk."""
+    max_clip_pixels: Count | None = None
+    """The largest frames x height x width. Clips with large frames get fewer of them."""
     random_aspect: Share = 0.0
     """How often a clip is cropped to a random aspect between 1:2.4 and 2.4:1."""
     random_length: Share = 0.0
@@ -87,6 +92,8 @@ class DataConfig(DatasetConfig):
     """Threads that decode and load ahead. Results do not depend on it."""
     allow_changes: bool = False
     """Resume even though the items, or the way they are cut, have changed."""
+
+    only_with: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {"skip_share": ("short_clips", ("skip",))}
 
     @field_validator("resolution", mode="before")
     @classmethod

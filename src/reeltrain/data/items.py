@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+from reeltrain import rng
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.cleaning import clean_caption
 from reeltrain.data.clips import Cutter, Item
@@ -94,7 +95,8 @@ def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:
 
 def _require_length(item: Item, cutter: Cutter) -> None:
     config, info = cutter.config, item.info
-    needed = max(config.min_frames, cutter.frames if config.short_clips == "skip" else 1)
+    skips = config.short_clips == "skip" and rng.uniform(config.seed, item.digest, "skip") < config.skip_share
+    needed = max(config.min_frames, cutter.frames if skips else 1)
     if needed == 1 or (info.frames == 1 and not item.shots):
         return
     parts = item.shots or (item,)

@@ -22,7 +22,7 @@ from reeltrain.weights.writing import write_weights
 LATENT_SCALE = 0.18215
 
 _HUB_CHECKPOINT = "checkpoint.ckpt"
-_TILE_CELLS, _OVERLAP_CELLS = 32, 4  # 256 pixels, and an eighth of that
+_TILE_CELLS, _OVERLAP = 32, 0.125  # 256 pixels, and an eighth of that
 _ENCODED_FRAMES, _DECODED_LATENT_FRAMES = 33, 16
 _LONGEST_RELEASED_CLIP = 93
 _LIVE_COPIES = 8  # of the first level's activations; the decoder enters that level twice as wide
@@ -35,11 +35,15 @@ class CausalVae(PretrainedVae):
         super().__init__(location, config, options)
         self.layout = Layout(config, str(location))
         self.channels, self.stride = self.layout.channels, self.layout.stride
+        self._overlap = int(_TILE_CELLS * (options.tile_overlap or _OVERLAP))
         # Untiled, it holds every frame of the clip at once.
         self.bytes_per_pixel = _LONGEST_RELEASED_CLIP * _LIVE_COPIES * torch.float32.itemsize * self.layout.widths[0]
 
     def build(self) -> nn.Module:
         return CausalVaeNetwork(self.layout)
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"overlap": self._overlap}
 
     def files(self) -> list[Path]:
         return self._checkpoint or super().files()
@@ -62,7 +66,7 @@ class CausalVae(PretrainedVae):
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
         if self.tiling:
-            side, overlap = _TILE_CELLS * self.stride.height, _OVERLAP_CELLS * self.stride.height
+            side, overlap = _TILE_CELLS * self.stride.height, self._overlap * self.stride.height
             moments = in_pieces(self.module.encode, pixels, frames=_ENCODED_FRAMES, side=side, overlap=overlap)
         else:
             moments = self.module.encode(pixels)
@@ -74,7 +78,7 @@ class CausalVae(PretrainedVae):
         if not self.tiling:
             return self.module.decode(latents)
         return in_pieces(
-            self.module.decode, latents, frames=_DECODED_LATENT_FRAMES, side=_TILE_CELLS, overlap=_OVERLAP_CELLS
+            self.module.decode, latents, frames=_DECODED_LATENT_FRAMES, side=_TILE_CELLS, overlap=self._overlap
         )
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:

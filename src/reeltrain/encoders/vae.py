@@ -21,6 +21,8 @@ class VaeOptions:
     dtype: torch.dtype = torch.float32
     frames_per_pass: int = 16
     """For VAEs that encode each frame alone."""
+    tile_overlap: float | None = None
+    """For the causal VAE of Open-Sora-Plan."""
 
 
 class PretrainedVae(Autoencoder):

@@ -98,7 +98,9 @@ class ModelSource:
         )
 
     def autoencoder(self, default: str) -> Autoencoder:
-        options = VaeOptions(DTYPES[self.config.vae_precision], self.config.vae_frames_per_pass)
+        options = VaeOptions(
+            DTYPES[self.config.vae_precision], self.config.vae_frames_per_pass, self.config.vae_tile_overlap
+        )
         return open_autoencoder(self.component("vae", default), options)
 
     def text_options(self, length: int, prepare: Callable[[str], str] = as_typed) -> TextOptions:

@@ -1,6 +1,7 @@
 """The largest clip that a recipe allows, where it names no data."""
 
 from reeltrain.data.buckets import frame_size
+from reeltrain.data.clips import Cutter
 from reeltrain.data.config import DataConfig
 from reeltrain.interfaces.geometry import Geometry, Shape
 
@@ -14,4 +15,5 @@ def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
         for own in (_WIDESCREEN, _SQUARE)
         for resolution in data.resolutions or [data.resolution]
     ]
-    return max((Shape(geometry.legal_frames(data.frames), *size) for size in sizes), key=lambda shape: shape.volume)
+    cutter = Cutter(data, geometry)
+    return max((Shape(cutter.most_frames(size), *size) for size in sizes), key=lambda shape: shape.volume)

@@ -25,6 +25,7 @@ _FREE = (
     "conditioning.inpaint.sampling_noise",
     *(f"model.{key}" for key in ("vae_tiling", "vae_precision", "vae_frames_per_pass", "text_encoder_precision")),
     "model.offload_encoders",
+    "model.vae_tile_overlap",
     *(f"data.{key}" for key in ("path", "root", "more", "layout", "encoding", "workers", "allow_changes")),
 )
 _DATA = ("data.", "cache.latents", "cache.variants")

@@ -103,8 +103,8 @@ class ValidationConfig(Section):
     """With no items either, the default is the first item: its caption, or all its conditions. `[]` is none."""
     items: Texts = Field(default=[])
     """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
-    held_out: Natural = 0
-    """How many held-out items are sampled in the same way."""
+    held_out: Natural | list[Natural] = 0
+    """How many held-out items are sampled in the same way, or a list of their places, from 0."""
     every: Count = 250
     """Steps between validations."""
     every_epochs: Count | None = None

@@ -5,7 +5,7 @@ from typing import Any
 Tree = dict[str, Any]
 
 # Their keys are data, not settings: an override replaces the whole mapping.
-_LEAVES = ("resolutions",)
+_LEAVES = ("resolutions", "image_resolution")
 
 
 def merge(*trees: Tree) -> Tree:

@@ -20,13 +20,14 @@ class Request(NamedTuple):
 
 def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> list[Request]:
     config, conditioning = recipe.validation, recipe.conditioning
-    if config.held_out > len(dataset.held_out):
+    places = config.held_out if isinstance(config.held_out, list) else range(config.held_out)
+    if max(places, default=-1) >= len(dataset.held_out):
         raise ReeltrainError(
             f"validation.held_out is {config.held_out}, but {len(dataset.held_out)} items are held out. "
             "Lower it, or raise data.held_out."
         )
     prompts = config.prompts or []
-    items = [_named(name, dataset) for name in config.items] + dataset.held_out[: config.held_out]
+    items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
     if config.prompts is None and not items:
         first = dataset.items[0]
         if conditioning.first_frame or conditioning.inpaint or conditioning.references or conditioning.shots:

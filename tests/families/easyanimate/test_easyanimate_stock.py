@@ -11,7 +11,7 @@ from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.interfaces.batch import Batch
-from tests.families.easyanimate.models import save_v51, transformer
+from tests.families.easyanimate.models import save_v51, transformer, vae
 from tests.support.runs import train
 
 CPU = torch.device("cpu")
@@ -113,3 +113,11 @@ def test_the_stock_inpainting_pipeline_loads_a_trained_model(clips, tmp_path):
     stock = diffusers.DiffusionPipeline.from_pretrained(final)
     assert isinstance(stock, diffusers.EasyAnimateInpaintPipeline)
     assert stock.vae.config.cache_mag_vae
+
+
+def test_a_file_replaces_the_weights_of_the_vae(v51, tmp_path):
+    other, pixels = vae(), torch.rand(3, 1, 16, 16)
+    other.save_pretrained(tmp_path)
+    file = tmp_path / "diffusion_pytorch_model.safetensors"
+    found = loaded(v51, "autoencoder", vae=str(file)).posterior(pixels)["mean"]
+    torch.testing.assert_close(found, other.encode(pixels[None]).latent_dist.mean[0] * 0.7125)

@@ -99,3 +99,13 @@ def test_an_unsupported_layout_is_named(change, message, tmp_path):
     write_json(tmp_path / "config.json", VAE | change)
     with pytest.raises(ReeltrainError, match=re.escape(message)):
         loaded(tmp_path)
+
+
+def test_a_wider_overlap_starts_the_fade_earlier(tmp_path):
+    usual = loaded(save_vae(tmp_path))
+    wide = open_autoencoder(usual.location, VaeOptions(tile_overlap=0.25))
+    wide.load(usual.device)
+    usual.tiling = wide.tiling = True
+    pixels = torch.rand(3, 1, 8, 320)
+    differs = (usual.posterior(pixels)["mean"] != wide.posterior(pixels)["mean"]).any(0)[0, 0]
+    assert differs.tolist().index(True) == 25

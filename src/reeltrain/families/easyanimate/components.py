@@ -19,7 +19,9 @@ from reeltrain.weights.location import Location
 
 def find_autoencoder(source: ModelSource, default: str) -> Autoencoder:
     location, model = source.component("vae", default), source.config
-    if location and MagvitVae.describes(config := location.config()):
+    # A file of weights replaces those of the model's own VAE.
+    described = source.root.child("vae") if location and location.is_file and source.root else location
+    if location and described and MagvitVae.describes(config := described.config()):
         return MagvitVae(location, config, VaeOptions(DTYPES[model.vae_precision], model.vae_frames_per_pass))
     return source.autoencoder(default)
 

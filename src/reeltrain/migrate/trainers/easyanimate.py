@@ -11,6 +11,7 @@ from reeltrain.migrate.trainers.common import BATCH, inside, put_batch, put_job,
 _BUCKETS = "With `--enable_bucket`."
 _OLDER_MODEL = re.compile(r"(?<![a-z\d])v[1-4](?!\d)|easyanimatev[1-4](?!\d)", re.IGNORECASE)
 _SIDE_STEP = 128
+_STILLS_SHRINK_FROM = 512
 _TIMESTEPS = 1000
 _EMA_DECAY = 0.999
 # From which side on the original also draws each divisor of it.
@@ -23,7 +24,7 @@ _FLAGS = [
     copied("--variant", str, None, "model.variant"),
     idle("--non_ema_revision"),
     copied("--transformer_path", str, None, "model.transformer"),
-    copied("--vae_path", str, None, "model.vae", "It must be a folder with a `config.json`."),
+    copied("--vae_path", str, None, "model.vae"),
     copied("--tokenizer_max_length", int, 256, "model.text_length"),
     ruled("--train_data_meta", str, None, "data.path"),
     ruled("--train_data_dir", str, None, "data.root", "By default the working directory."),
@@ -35,15 +36,15 @@ _FLAGS = [
     copied("--image_sample_size", int, 512, "data.image_resolution"),
     ruled("--video_repeat", int, 0, "data.video_repeats", "At least 1, since 0 discarded every video."),
     ruled("--enable_bucket", Switch, False, "data.resolution", "Otherwise videos are cropped to a square."),
-    ruled("--random_hw_adapt", Switch, False, "data.resolutions", f"{_BUCKETS} Stills keep one size."),
+    ruled("--random_hw_adapt", Switch, False, "data.resolutions data.image_resolution", _BUCKETS),
     ruled(
         "--training_with_video_token_length",
         Switch,
         False,
-        "data.resolutions",
-        "With `--random_hw_adapt`: the sides up to `--token_sample_size`, which keep all their frames.",
+        "data.resolutions data.max_clip_pixels",
+        "With `--random_hw_adapt`. Each clip draws its own side, and large ones get fewer frames.",
     ),
-    ruled("--token_sample_size", int, 512, "data.resolutions", "With `--training_with_video_token_length`."),
+    ruled("--token_sample_size", int, 512, "data.max_clip_pixels", "With `--training_with_video_token_length`."),
     ruled("--random_ratio_crop", Switch, False, "data.random_aspect", _BUCKETS),
     ruled("--random_frame_crop", Switch, False, "data.random_length", f"{_BUCKETS} One clip in ten is cut."),
     copied("--random_flip", Switch, False, "data.flip"),
@@ -131,8 +132,6 @@ def _put_model(draft: Draft) -> None:
         )
     if _OLDER_MODEL.search(PurePosixPath(name := draft["pretrained_model_name_or_path"] or "").name):
         draft.note(f"{name} looks like EasyAnimate before V5, which reeltrain does not load. Name a V5 or V5.1 model.")
-    if draft["vae_path"]:
-        draft.note("model.vae must be a folder. Put the file of --vae_path in a copy of the model's vae folder.")
     if draft["train_text_encoder"]:
         draft.note("--train_text_encoder now trains it. In the original its LoRA got no gradients.")
 
@@ -149,24 +148,28 @@ def _put_data(draft: Draft) -> None:
     if not draft["enable_bucket"]:
         draft.put("data.resolution", [side, side])
         return
-    sides = _drawn_sides(draft) if draft["random_hw_adapt"] else {side: 1.0}
+    sides = {side: 1.0}
+    if draft["random_hw_adapt"]:
+        sides, of_stills = _drawn_sides(draft)
+        draft.put("data.image_resolution", of_stills if len(of_stills) > 1 else min(of_stills))
     draft.keys |= {"data.resolutions": sides} if len(sides) > 1 else {"data.resolution": min(sides)}
     draft.put("data.random_aspect", 1.0 if draft["random_ratio_crop"] else 0.0)
     draft.put("data.random_length", 0.1 if draft["random_frame_crop"] else 0.0)
 
 
-def _drawn_sides(draft: Draft) -> dict[int, float]:
+def _drawn_sides(draft: Draft) -> tuple[dict[int, float], dict[int, float]]:
+    """Those of videos and those of stills, with their weights."""
     video, image = draft["video_sample_size"], draft["image_sample_size"]
+    of_stills = _with_smaller(image, *[video] * (image >= _STILLS_SHRINK_FROM and video < image))
     if not draft["training_with_video_token_length"]:
-        smaller = [int(video / divisor) for divisor, least in _DIVISORS.items() if video >= least]
-        return {video: 0.75} | {side: round(0.25 / len(smaller), 4) for side in smaller}
-    budget, sides = draft["token_sample_size"], [*range(video, min(image, 1 << 14), _SIDE_STEP), image]
-    if larger := [side for side in sides if side > budget]:
-        draft.note(
-            f"--training_with_video_token_length also trained sides of {larger[0]} to {larger[-1]} with fewer frames. "
-            "These are left out, since all sides here have one length."
-        )
-    return dict.fromkeys([side for side in sides if side <= budget] or [budget], 1.0)
+        return _with_smaller(video), of_stills
+    draft.put("data.max_clip_pixels", draft["video_sample_n_frames"] * draft["token_sample_size"] ** 2)
+    return dict.fromkeys([*range(video, min(image, 1 << 14), _SIDE_STEP), image], 1.0), of_stills
+
+
+def _with_smaller(side: int, *more: int) -> dict[int, float]:
+    smaller = {*(int(side / divisor) for divisor, least in _DIVISORS.items() if side >= least), *more}
+    return {side: 0.75} | {other: round(0.25 / len(smaller), 4) for other in sorted(smaller, reverse=True)}
 
 
 def _put_objective(draft: Draft) -> None:

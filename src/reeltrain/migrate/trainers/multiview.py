@@ -50,7 +50,7 @@ FLAGS = [
         list,
         [0],
         "validation.held_out",
-        f"{_SAMPLES} Index 0 is the first item. For others, as many held-out items are sampled.",
+        f"{_SAMPLES} They count among the held-out items. `[0]` alone takes the first training item.",
     ),
     ruled("debug_infer_steps", int, 8, "validation.steps", _SAMPLES),
     ruled("debug_infer_seed", int, None, "validation.seed", _SAMPLES),
@@ -60,7 +60,11 @@ FLAGS = [
     ruled("debug_infer_cfg_scale_face", float, 5.0, "sampling.guidance", f"{_SAMPLES} It weighted the text."),
     ruled("debug_infer_negative_prompt", str, "", "sampling.negative_prompt", _SAMPLES),
     automatic("debug_infer_tiled", "Samples are decoded in tiles when a whole frame would not fit."),
-    lacking("debug_infer_use_input_video", "Samples start from pure noise. The item's own video is saved beside them."),
+    idle(
+        "debug_infer_use_input_video",
+        "No key sets a denoising strength, and at DiffSynth's default the video is noised completely. The item's own "
+        "video is saved beside each sample.",
+    ),
 ]
 
 
@@ -85,9 +89,9 @@ def put_clips(draft: Draft) -> None:
     draft.note(f"References are cut from the manifest's face boxes. For ready pictures, set {_REFERENCES}.folder.")
 
 
-def _as_number(text: str) -> float | str:
+def _as_number(text: str, *, whole: bool = False) -> float | str:
     """What is no number is left for the recipe's own check to name."""
-    value = number(text, whole=False)
+    value = number(text, whole=whole)
     return text if value is None else value
 
 
@@ -111,8 +115,7 @@ def put_validation(draft: Draft) -> None:
     draft.put("validation.seed", draft["debug_infer_seed" if draft.has("debug_infer_seed") else "seed"])
     indices = list(map(str, draft["debug_infer_indices"]))
     if indices != ["0"]:
-        draft.put("validation.held_out", len(indices))
-        draft.note(f"debug_infer_indices becomes {len(indices)} held-out items. validation.items chooses by file name.")
+        draft.put("validation.held_out", [_as_number(index, whole=True) for index in indices])
     of_references = draft["debug_infer_cfg_scale"]
     # At 1 the original skipped all guidance, the text's too.
     draft.put("sampling.guidance", 1.0 if of_references == 1 else draft["debug_infer_cfg_scale_face"])

@@ -4,7 +4,7 @@ import re
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.draft import Draft
-from reeltrain.migrate.flags import Switch, Trainer, automatic, copied, idle, lacking, ruled
+from reeltrain.migrate.flags import Switch, Trainer, automatic, copied, idle, ruled
 from reeltrain.migrate.trainers import diffusers_style as shared
 from reeltrain.migrate.trainers.common import BATCH, inside, put_batch, put_job, put_random_windows
 
@@ -25,7 +25,7 @@ _FLAGS = [
     copied("--train_fps", int, 24, "data.fps"),
     idle("--sample_rate", "`--train_fps` sets the rate."),
     ruled("--speed_factor", float, 1.0, "data.speed"),
-    ruled("--drop_short_ratio", float, 1.0, "data.short_clips", "`skip` from 0.5 up, and `shorten` below."),
+    ruled("--drop_short_ratio", float, 1.0, "data.short_clips data.skip_share"),
     ruled("--max_height", int, 320, "data.resolution"),
     ruled("--max_width", int, 240, "data.resolution"),
     ruled("--use_image_num", int, 0, "conditioning.stills.count", "The original's loader never added the stills."),
@@ -61,7 +61,7 @@ _FLAGS = [
     ruled(
         "--enable_tiling", Switch, False, "model.vae_tiling", "Otherwise `auto`, which tiles only what would not fit."
     ),
-    lacking("--tile_overlap_factor", "Tiles always overlap by 0.125, the original's default."),
+    copied("--tile_overlap_factor", float, 0.125, "model.vae_tile_overlap"),
     ruled("--text_encoder_name", str, "DeepFloyd/t5-v1_1-xxl", "model.text_encoder", "With weights, by default mT5."),
     copied("--model_max_length", int, 512, "model.text_length"),
     ruled("--enable_8bit_t5", Switch, False, "model.text_encoder_precision", "`int8`."),
@@ -125,11 +125,11 @@ def _put_data(draft: Draft) -> None:
     draft.keys |= {
         "data.resolution": [draft["max_height"], draft["max_width"]],
         "data.speed": max(draft["speed_factor"], 1.0),
-        "data.short_clips": "skip" if dropped >= 0.5 else "shorten",
+        "data.short_clips": "skip" if dropped else "shorten",
         "data.clean_captions": True,
     }
     if 0 < dropped < 1:
-        draft.note(f"--drop_short_ratio {dropped} is rounded: short videos are either all skipped or all kept.")
+        draft.put("data.skip_share", dropped)
     put_random_windows(draft)
     if count := draft["use_image_num"]:
         source = "clip" if draft["use_img_from_vid"] else "pool"
