@@ -8,7 +8,6 @@ samples show the colour and direction that their prompt or label asks for. Chanc
 import argparse
 import json
 import tempfile
-import time
 from pathlib import Path
 
 import reeltrain
@@ -25,17 +24,21 @@ WAN = "model.name=tiny model.config.patch_size=[1,2,2]"
 LATTE = """model.name=latte-s/2 model.config.input_size=8 model.config.num_frames=4 model.config.hidden_size=96
     model.config.num_heads=3 model.config.depth=4 model.config.num_classes=32"""
 LATTE_1 = f"model.name=LATTE_1 model.from_scratch=true {WORDS} {SMALL % 24}"
-OPEN_SORA = f"model.name=opensora-s {WORDS} {SMALL % 30}"
+OPEN_SORA = f"""model.name=opensora-s {WORDS} {SMALL % 30} model.config.use_rope=false model.config.sample_size=[8,8]
+    model.config.sample_size_t=4"""
 EASYANIMATE = f"model.name=easyanimate-tiny {WORDS} {SMALL % 32}"
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
 DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
+# Predicting noise gives almost no weight to the times at which a clip's layout is decided, unless they are drawn more.
+HIGH_NOISE = "objective.beta_range=[1e-4,0.012] objective.logit_mean=1 objective.logit_std=0.8"
+VARIANCE = "objective.learned_variance=true"
 CASES = {
     "wan-flow-velocity": f"{WAN} {FLOW} objective.prediction=velocity",
     "wan-flow-clean": f"{WAN} {FLOW} objective.prediction=clean",
-    "wan-ddpm-noise": f"{WAN} {DDPM} objective.prediction=noise",
+    "wan-ddpm-noise": f"{WAN} {DDPM} objective.prediction=noise {HIGH_NOISE} train.steps=3000",
     "wan-ddpm-velocity": f"{WAN} {DDPM} objective.prediction=velocity",
     "wan-ddpm-clean": f"{WAN} {DDPM} objective.prediction=clean",
-    "latte-learned-variance": f"{LATTE} {DDPM} objective.prediction=velocity objective.learned_variance=true",
+    "latte-learned-variance": f"{LATTE} {DDPM} objective.prediction=velocity {VARIANCE} train.steps=4000",
     "latte-1": f"{LATTE_1} {DDPM} objective.prediction=clean",
     "open-sora-plan": f"{OPEN_SORA} {DDPM} objective.prediction=clean",
     "easyanimate": f"{EASYANIMATE} {FLOW} objective.prediction=clean",
@@ -58,17 +61,17 @@ def write_inputs(folder: Path) -> None:
 
 
 def run_case(name: str, folder: Path, overrides: list[str]) -> str:
-    started = time.monotonic()
     keys = [key.replace("LATTE_1", str(folder / "latte-1")) for key in f"{COMMON} {CASES[name]}".split()]
     places = [f"data.path={folder / 'clips.csv'}", f"cache.dir={folder / 'cache'}", f"out={folder / name}"]
-    run = reeltrain.train(reeltrain.Recipe.load(None, keys + places + overrides))
+    recipe = reeltrain.Recipe.load(None, keys + places + overrides)
+    run = reeltrain.train(recipe)
     first, *_, last = (json.loads(line)["loss"] for line in (run / "held_out.jsonl").read_text().splitlines())
     model, right = reeltrain.load(run), 0
     for label, scene in enumerate(shapes.SCENES):
         request = {"label": label} if "num_classes" in CASES[name] else {"prompt": scene.caption}
         frames = model.sample(**request, seed=1000 + label).frames.repeat(4, axis=1).repeat(4, axis=2)
         right += shapes.observe(frames) == (scene.colour, scene.direction)
-    return f"| {name} | {first:.3f} | {last:.4f} | {right} of 32 | {time.monotonic() - started:.0f} s |"
+    return f"| {name} | {first:.3f} | {last:.4f} | {right} of 32 | {recipe.train.steps:,} |"
 
 
 def main() -> None:
@@ -77,7 +80,7 @@ def main() -> None:
     words = parser.parse_args().words
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(Path(scratch))
-        print("| Case | Held-out loss before | After | Right | Time |\n|---|---|---|---|---|")
+        print("| Case | Held-out loss before | After | Right | Steps |\n|---|---|---|---|---|")
         for name in [word for word in words if "=" not in word] or CASES:
             print(run_case(name, Path(scratch), [word for word in words if "=" in word]), flush=True)
 
