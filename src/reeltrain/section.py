@@ -1,6 +1,8 @@
 """The base of every section of a recipe."""
 
+import re
 from collections.abc import Mapping
+from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args
 
@@ -17,9 +19,16 @@ def _refuse_blank(value: Any) -> Any:
     return value
 
 
-Count = Annotated[int, Field(ge=1)]
+def _as_number(value: Any) -> Any:
+    """Takes 1e3 for a count, and 30000/1001 for a rate."""
+    if isinstance(value, str) and re.fullmatch(r"\d+(\.\d+)?[eE]\d|\d{1,9}/[1-9]\d{0,8}", value):
+        return float(Fraction(value))
+    return value
+
+
+Count = Annotated[int, Field(ge=1), BeforeValidator(_as_number)]
 Natural = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_as_number)]
 NonNegative = Annotated[float, Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]

@@ -1,5 +1,6 @@
 """That each key of a run does what it says."""
 
+import json
 import os
 import shutil
 
@@ -13,6 +14,7 @@ from reeltrain.media.read import probe, read_frames
 from reeltrain.media.source import Source
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.trained import TrainedModel
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, cli, metrics, settings, stored, train
 
@@ -229,3 +231,15 @@ def test_a_built_in_size_takes_encoders_by_name(wan, clips, tmp_path):
         for source in (run, run / "final")
     )
     assert (from_run.frames == from_final.frames).all()
+
+
+def test_the_held_out_loss_is_the_same_in_every_run_and_its_best_checkpoint_is_kept(wan, clips, tmp_path):
+    keys = [*BASE, "data.held_out=0.4", "validation.every=1", "checkpoint.every=1", "checkpoint.keep=1"]
+    ruined = train(wan, clips, tmp_path / "ruined", *keys, "optimizer.lr=3")
+    other = train(wan, clips, tmp_path / "other", *keys, "train.seed=7", "train.steps=1")
+    losses, others = ([json.loads(row)["loss"] for row in (run / "held_out.jsonl").open()] for run in (ruined, other))
+    assert losses[0] == pytest.approx(others[0], rel=1e-6)
+    best = min(range(1, len(losses)), key=losses.__getitem__)
+    assert best < len(losses) - 1
+    assert RunFolder(ruined).steps() == [best, len(losses) - 1]
+    assert TrainedModel.open(ruined / "best").step == best

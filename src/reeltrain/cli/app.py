@@ -24,7 +24,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "demo": demo.demo,
 }
 for name, command in _COMMANDS.items():
-    app.command(name)(command)
+    # A flag that should have been a setting then reaches the recipe's reader, which knows the nearest key.
+    app.command(name, context_settings={"ignore_unknown_options": name in ("train", "plan")})(command)
 
 
 def _print_version(asked: bool) -> None:

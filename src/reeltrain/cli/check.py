@@ -17,9 +17,7 @@ _ITEMS_SHOWN = 200
 def check(
     arguments: Annotated[
         list[str] | None,
-        Argument(
-            metavar="DATA|RECIPE.yaml [KEY=VALUE]...", help="The data or a recipe, and settings.", show_default=False
-        ),
+        Argument(metavar="DATA|RECIPE.yaml|KEY=VALUE", help="The data or a recipe, and settings.", show_default=False),
     ] = None,
     model: ModelOption = None,
     data: DataOption = None,
@@ -88,7 +86,7 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
     )
     if len(items) > _ITEMS_SHOWN:
         print(f"... and {len(items) - _ITEMS_SHOWN:,} more, which --json lists.\n")
-    show(["Bucket", "Clips"], [[shape(bucket), f"{bucket['clips']:,}"] for bucket in report["buckets"]])
+    show(["Bucket", "Items"], [[shape(bucket), f"{bucket['clips']:,.7g}"] for bucket in report["buckets"]])
     for line in [f"Skipped {skip['path'].removeprefix(root)}: {skip['reason']}" for skip in skipped] + report["notes"]:
         print(printable(line))
     print(

@@ -4,6 +4,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from reeltrain.cli.arguments import EmaOption, Overrides
+from reeltrain.errors import ReeltrainError
 from reeltrain.progress import count_of
 
 
@@ -16,14 +17,20 @@ def evaluate(
 ) -> None:
     """Measure the held-out loss, at fixed noise and times."""
     from reeltrain.parallel.launch import place_in_job
+    from reeltrain.recipe.overrides import require_read
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import Tree, merge
     from reeltrain.runs.trained import TrainedModel
     from reeltrain.training import evaluation
 
     other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
-    changes = merge({"train": {"device": "auto"}}, other_data, *map(parse_override, overrides or ()))
-    model = TrainedModel.open(source, ema=ema, overrides=changes)
+    asked = require_read(merge(*map(parse_override, overrides or ())), "eval")
+    model = TrainedModel.open(source, ema=ema, overrides=merge({"train": {"device": "auto"}}, other_data, asked))
+    if model.step is not None and not data and {"held_out", "seed", "limit"} & asked.get("data", {}).keys():
+        raise ReeltrainError(
+            "data.held_out, data.seed and data.limit decide which clips a run never saw, so they cannot change now. "
+            "To score other clips, name them with --data."
+        )
     score, items = evaluation.evaluate(model, all_items=data is not None)
     if place_in_job().rank:
         return

@@ -27,9 +27,11 @@ def export(
 ) -> None:
     """Write a LoRA or a whole model for another tool."""
     from reeltrain.export.exporting import export_model
+    from reeltrain.recipe.overrides import require_read
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
     from reeltrain.runs.trained import TrainedModel
 
-    model = TrainedModel.open(source, ema=ema, lora=lora, overrides=merge(*map(parse_override, overrides or ())))
+    changes = require_read(merge(*map(parse_override, overrides or ())), "export")
+    model = TrainedModel.open(source, ema=ema, lora=lora, overrides=changes)
     print(*export_model(model, out, format_name, precision, lora_strength), sep="\n")

@@ -31,6 +31,7 @@ def plan(
     from reeltrain.planning.plan import UTILISATION, make_plan
     from reeltrain.planning.remedies import remedies
     from reeltrain.planning.targets import find_target
+    from reeltrain.recipe.checks import idle_ranks
     from reeltrain.recipe.resolve import resolve
     from reeltrain.recipe.wiring import kind_of_run
 
@@ -54,6 +55,7 @@ def plan(
         "assumed_utilisation": UTILISATION,
         "cache_size": made.cache_bytes(),
         "checkpoint_size": made.estimator.checkpoint_bytes,
+        "notes": list(filter(None, [idle_ranks(recipe, made.target.count)])),
         "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in remedies(made)],
     }
     print(json.dumps(figures, indent=1) if as_json else printable("\n".join(_lines(figures))))
@@ -106,4 +108,4 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         lines.append(
             f"      {size_text(remedy['peak_memory'])}, {remedy['seconds_per_step']:.3g} s a step, {remedy['strategy']}"
         )
-    return [*lines, "", _CAVEATS]
+    return [*lines, *figures["notes"], "", _CAVEATS]

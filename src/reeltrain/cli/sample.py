@@ -11,7 +11,7 @@ from reeltrain.errors import ReeltrainError
 def sample(
     source: Annotated[str, Argument(help="A run, a checkpoint, a final/ folder or a base model.")],
     overrides: Overrides = None,
-    prompt: Annotated[str | None, Option(help="What to show.")] = None,
+    prompt: Annotated[list[str] | None, Option(help="What to show.")] = None,
     out: Annotated[Path, Option(help="An .mp4, a .gif, or a .png contact sheet.")] = Path("sample.mp4"),
     negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
     label: Annotated[str | None, Option(help="The class, for a model that has classes.")] = None,
@@ -44,15 +44,17 @@ def sample(
     check_video_path(out)
     if out.is_dir():
         raise ReeltrainError(f"--out: {out} is a folder. Name a file.")
-    if shot_frames and len(shot_frames) != len(shot or ()):
-        raise ReeltrainError("--shot-frames: give one for each --shot, or none.")
+    if len(prompt or ()) > 1:
+        raise ReeltrainError("--prompt: give one for each call. For several shots in one video, use --shot.")
+    if shot_frames and (len(shot_frames) != len(shot or ()) or min(shot_frames) < 1):
+        raise ReeltrainError("--shot-frames: give a length of 1 or more for each --shot, or none.")
     shots = [{"prompt": text, "frames": length} for text, length in zip_longest(shot or (), shot_frames or ())]
     out.parent.mkdir(parents=True, exist_ok=True)
 
     from reeltrain.sampling.model import load
 
     result = load(source, ema=ema, lora=lora, overrides=overrides or ()).sample(
-        prompt,
+        prompt[0] if prompt else None,
         label=label,
         negative_prompt=negative_prompt,
         image=image,

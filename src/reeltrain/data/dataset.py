@@ -85,7 +85,6 @@ class Dataset:
             reasons = "".join(f"\n  {skip.path}: {skip.reason}" for skip in self.skipped[:5])
             raise ReeltrainError(
                 f"data.path: no usable clip in {self.cutter.config.path}, and {len(self.skipped)} skipped.{reasons}\n"
-                "It should hold videos or images, each with a .txt caption of the same name. "
                 "`reeltrain check` lists every file."
             )
 
@@ -115,6 +114,9 @@ def load_dataset(
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
     if conditioning.stills and conditioning.stills.source == "pool" and dataset.items:
         _pool_stills(dataset, config.seed)
+    for name in ("shots", "references"):
+        if name in conditioning.active and dataset.items and not any(getattr(item, name) for item in dataset.items):
+            dataset.notes.append(f"conditioning.{name} is on, but no item has {name}. Give some, or remove the key.")
     if config.held_out and dataset.items:
         _hold_out(dataset, config)
     return dataset

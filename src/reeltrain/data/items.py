@@ -54,7 +54,8 @@ class ItemMaker:
         captions = _captions(record, dataset.trigger, self.cutter.config.clean_captions)
         if self.conditioning.text and not captions:
             raise Unusable(
-                "it has no caption. Add a .txt file of the same name or fill its manifest row, or set data.trigger."
+                "it has no caption. Fill its manifest row, or with no manifest add a .txt file of the same name; "
+                "or set data.trigger."
             )
         if self.conditioning.label and record.label is None:
             raise Unusable(

@@ -1,6 +1,7 @@
 """A record's shots, each as a record of its own, and the sharing of a clip's length between them."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from reeltrain.data.manifests.cells import as_captions, as_frame
@@ -11,7 +12,7 @@ from reeltrain.media.source import Source
 
 
 def shot_records(record: Record) -> list[Record]:
-    """A shot with no path is a range of the record's file, and one with no caption takes the record's."""
+    """A shot with no path is a range of the record's file, up to the next shot. One with no caption shares it."""
     shots = []
     for number, shot in enumerate((record.extras or {}).get("shots", ()), start=1):
         values = list(shot.values())
@@ -27,6 +28,9 @@ def shot_records(record: Record) -> list[Record]:
             raise Unusable(f"its shot {number} ends at frame {end}, before it starts. Correct the manifest.")
         source = Source(shot["path"]) if shot.get("path") else record.source
         shots.append(Record(source, captions or record.captions, record.label, start or 0, end))
+    for number, (shot, following) in enumerate(pairwise(shots)):
+        if shot.end_frame is None and following.source == shot.source and following.start_frame > shot.start_frame:
+            shots[number] = Record(shot.source, shot.captions, shot.label, shot.start_frame, following.start_frame)
     return shots
 
 

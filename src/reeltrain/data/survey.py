@@ -7,7 +7,10 @@ from typing import Any
 
 from reeltrain.data.clips import Clip, Cutter, Item
 from reeltrain.data.dataset import Dataset
+from reeltrain.data.manifests.walk import PREVIEW_MARK
 from reeltrain.data.records import Skip
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import write_text
 from reeltrain.media.source import MediaError
 from reeltrain.media.write import write_video
 from reeltrain.progress import progress
@@ -22,7 +25,7 @@ def survey(dataset: Dataset, variants: int) -> dict[str, Any]:
     return {
         "items": [_describe(dataset.cutter, item, split) for item, split in items],
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped],
-        "buckets": [{**shape._asdict(), "clips": count} for shape, count in buckets],
+        "buckets": [{**shape._asdict(), "clips": round(count / variants, 2)} for shape, count in buckets],
         "variants": variants,
         "epoch_size": dataset.epoch_size,
         "layouts": dataset.layouts,
@@ -43,6 +46,16 @@ def _describe(cutter: Cutter, item: Item, split: str) -> dict[str, Any]:
         "label": item.record.label,
         "start_frame": item.record.start_frame,
         "end_frame": item.end,
+        "shots": [
+            {
+                "path": str(shot.record.source),
+                "start_frame": shot.record.start_frame,
+                "end_frame": shot.end,
+                "captions": list(shot.captions),
+            }
+            for shot in item.shots
+        ],
+        "references": [[str(view.source) for view in views] for views in item.references],
         "repeats": item.repeats,
         "split": split,
         "resampled_frames": cutter.available(item),
@@ -56,7 +69,8 @@ def _conditions(cutter: Cutter, item: Item) -> list[str]:
     if item.shots:
         notes.append(f"shots of {', '.join(str(clip.shape.frames) for clip in cutter.shots(item, 0))} frames")
     if item.references:
-        notes.append(f"references: {' + '.join(str(len(views)) for views in item.references)}")
+        names = (", ".join(Path(str(view.source)).name for view in views) for views in item.references)
+        notes.append(f"references: {' + '.join(names)}")
     return notes
 
 
@@ -94,6 +108,11 @@ def _treatment(cutter: Cutter, item: Item, clip: Clip) -> list[str]:
 
 def write_previews(dataset: Dataset, folder: Path) -> None:
     """Write each item's first frame as the model would see it. An item that does not decode becomes a skip."""
+    places = [part.require_path().resolve() for part in dataset.cutter.config.datasets]
+    if any(folder.resolve().is_relative_to(place) for place in places) and not (folder / PREVIEW_MARK).exists():
+        if any(folder.glob("*")):
+            raise ReeltrainError(f"--preview: {folder} is part of the data. Name a new folder.")
+        write_text(folder / PREVIEW_MARK, "The pictures here are no training data.\n")
     taken: Counter[str] = Counter()
     broken = set()
     items = dataset.items + dataset.held_out + list({id(item): item for item in dataset.pool}.values())

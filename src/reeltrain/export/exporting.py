@@ -1,5 +1,6 @@
 """The `export` command's work."""
 
+import logging
 from pathlib import Path
 
 import torch
@@ -11,8 +12,11 @@ from reeltrain.export.merging import transformer_weights
 from reeltrain.files import atomic_file
 from reeltrain.nn.precision import DTYPES
 from reeltrain.runs.experts import EXPERTS, lora_file
+from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
+
+logger = logging.getLogger(__name__)
 
 
 def export_model(
@@ -21,9 +25,14 @@ def export_model(
     """Return what was written: two files for a model of which both experts were trained."""
     is_lora, dtype = bool(model.recipe.lora.rank), DTYPES[precision]
     format_name = format_name or ("diffusers" if is_lora else "original" if out.suffix == ".safetensors" else "model")
-    if lora_strength != 1 and not is_lora:
-        raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out.")
+    model.require_strength(lora_strength)
+    if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
+        raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")
+    if own := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:
+        logger.warning("This model was trained with %s, which other tools do not give it in the same way.", own[0])
     if format_name == "model" or (format_name == "diffusers" and not is_lora):
+        if out.suffix == ".safetensors":
+            raise ReeltrainError("--out: a whole model is a folder. Name one, or use --format original for one file.")
         if out.exists() and (out.is_file() or any(out.iterdir())):
             raise ReeltrainError(
                 f"--out: {out} already exists, and a model folder would replace it. Name a new folder."

@@ -34,7 +34,7 @@ class Denoiser(nn.Module):
         super().__init__()
         self.family = family
         self.dtype = dtype
-        with init_empty_weights(include_buffers=False):
+        with init_empty_weights(include_buffers=False), family.source.blaming_config():
             self.transformer = family.build()
         self.text_encoder: nn.Module | None = None
         if with_text_encoder and family.text_encoder is not None:

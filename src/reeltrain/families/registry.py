@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from importlib.metadata import entry_points
+from pathlib import Path
 
 from reeltrain.encoders.causal_vae import CausalVae
 from reeltrain.errors import ReeltrainError, suggest
@@ -17,6 +18,7 @@ from reeltrain.weights.location import is_local
 
 ENTRY_POINT_GROUP = "reeltrain.families"
 
+_MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
 _BUILT_IN: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
 
 
@@ -32,7 +34,12 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
     """A network that is trained from scratch is built to take `conditions`."""
     known = families()
     sizes = {size: family for family in known for size in family.sizes}
-    if config.name not in sizes and "/" not in config.name and not is_local(config.name):
+    if config.name in sizes and any(Path(config.name, mark).exists() for mark in _MODEL_MARKS):
+        raise ReeltrainError(
+            f"model.name: {config.name} is both a built-in size and a model folder here. Write ./{config.name} for "
+            "the folder, or rename it."
+        )
+    if not config.name or (config.name not in sizes and "/" not in config.name and not is_local(config.name)):
         problem = f"{config.name} does not exist" if config.name else "no model is named"
         raise ReeltrainError(
             f"model.name (--model): {problem}.{suggest(config.name, sizes)} Give a path, a hub id such as "
@@ -42,7 +49,8 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
     chosen = sizes.get(config.name) or next((family for family in known if family.recognises(source)), None)
     if chosen is None:
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
-    family = chosen(source)
+    with source.blaming_config():
+        family = chosen(source)
     if config.expert and family.time_range == (0.0, 1.0):
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     if config.image_encoder and not (family.frame_input and family.frame_input.image_encoder):
@@ -61,6 +69,7 @@ def _what_it_holds(source: ModelSource) -> str:
 def _remedy(source: ModelSource, known: list[type[Family]]) -> str:
     if source.root and source.root.has("final"):
         return "To build on a run, name its final/ folder (a full run), or use train.start_from."
-    if source.root and source.root.has("pytorch_lora_weights.safetensors"):
-        return "This is a LoRA: name its base model, and give the LoRA as lora.init_from."
+    is_lora_file = source.single_file and any("lora" in name for name in source.single_file)
+    if is_lora_file or (source.root and source.root.has("pytorch_lora_weights.safetensors")):
+        return "This is a LoRA: name its base model, and give the LoRA as --lora, or in `train` as lora.init_from."
     return f"Name a model of one of these families: {', '.join(family.name for family in known)}."

@@ -1,14 +1,15 @@
 """What a recipe's `model` section points at, found without reading any weights."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from reeltrain.encoders.registry import PIXELS, WORDS, open_autoencoder, open_text_encoder
 from reeltrain.encoders.text import TextOptions, as_typed
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.errors import ReeltrainError, first_line, suggest
 from reeltrain.families.config import ModelConfig
 from reeltrain.files import require_version
 from reeltrain.interfaces.encoder import Autoencoder, TextEncoder
@@ -37,6 +38,19 @@ class ModelSource:
         """What reeltrain left beside a model that it trained."""
         if self.root and self.notes:
             require_version(self.root.path / NOTES_FILE, self.notes.get("version"), NOTES_VERSION)
+
+    @contextmanager
+    def blaming_config(self) -> Iterator[None]:
+        """`model.config` goes to a library's constructor, which has its own ways of refusing a value."""
+        try:
+            yield
+        except (AssertionError, TypeError, ValueError, RuntimeError, LookupError, ZeroDivisionError) as error:
+            if not self.config.config:
+                raise
+            raise ReeltrainError(
+                f"model.config: the network cannot be built with {self.config.config} ({first_line(error)}). "
+                "Give each value in the form that the model's config.json has."
+            ) from error
 
     def learns(self, condition: str) -> bool:
         """Whether the network is made for this conditioning: now, from scratch, or by the run that it came from."""

@@ -49,7 +49,7 @@ def select(
             examples = ", ".join(list(aliases)[len(aliases) // 2 :][:3])
             raise ReeltrainError(
                 f"{key}: {pattern!r} matches nothing in this model. Use a preset ({', '.join(presets)}) "
-                f"or parts of names such as {examples}."
+                f"or parts of names such as {examples}. Write several as a list: [to_q, to_k]."
             )
         chosen |= found
     return [name for name in aliases if name in chosen]

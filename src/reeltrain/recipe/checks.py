@@ -159,6 +159,15 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
     )
 
 
+def idle_ranks(recipe: Recipe, ranks: int) -> str | None:
+    if (idle := ranks - recipe.train.batch_size * recipe.parallel.sequence) <= 0:
+        return None
+    return (
+        f"train.batch_size={recipe.train.batch_size} counts over all devices, and leaves {idle} of {ranks} without a "
+        "sample. Raise it, or set parallel.sequence."
+    )
+
+
 def adjustments(recipe: Recipe, cutter: Cutter) -> list[str]:
     """Where the model's geometry rounds what the recipe asks for."""
     data, notes = recipe.data, []

@@ -47,7 +47,10 @@ def explain(error: ValidationError, root: type[Section]) -> str:
         if detail["type"] == "extra_forbidden":
             value = detail["input"]
             parts += [next(iter(value))] if isinstance(value, dict) and value else []
-            lines.append(f"{'.'.join(parts)} is not a recipe key. Did you mean {nearest_key(parts, list(fields))}?")
+            remedy = f"Did you mean {nearest_key(parts, list(fields))}?"
+            if parts[:2] == ["validation", "prompts"]:
+                remedy += " Put a prompt that holds a colon in quotes."
+            lines.append(f"{'.'.join(parts)} is not a recipe key. {remedy}")
             continue
         # The rest of a location names the branch of a union that was tried.
         while parts and ".".join(parts) not in fields:

@@ -1,5 +1,6 @@
 """Reading recipes. Every scalar stays text until the schema converts it, so `no` and `007` can be prompts."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ from reeltrain.recipe.trees import Tree, merge, nest
 from reeltrain.textfile import read_text
 
 _NULLS = ("", "~", "null", "Null", "NULL")
+# Text that is pasted from a web page has no-break spaces, which YAML does not take for indentation or after a key.
+_PASTED_SPACES = re.compile(r"^[ \xa0-]*([\w.]+:[ \xa0]*)?", re.MULTILINE)
 _MAX_BYTES = 4 << 20
 _MAX_DEPTH = 16
 _MAX_VALUES = 200_000
@@ -20,7 +23,7 @@ def read_yaml(file: Path) -> Tree:
         raise ReeltrainError(f"The recipe {file} is not a file. Give a YAML file, or --model, --data and --out.")
     if file.stat().st_size > _MAX_BYTES:
         raise ReeltrainError(f"{file} is over {_MAX_BYTES >> 20} MiB, too large for a recipe. Give data with --data.")
-    values = parse_yaml(read_text(file), str(file))
+    values = parse_yaml(_PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(file)), str(file))
     if not isinstance(values, dict | None):
         raise ReeltrainError(f"{file} is not a recipe: it should hold sections such as `model:` and `data:`.")
     # A section whose keys are all commented out is empty, not null.

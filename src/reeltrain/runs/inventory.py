@@ -40,7 +40,9 @@ def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
 
 
 def write_inventory(folder: RunFolder, dataset: Dataset, buckets: Counter[Shape], *, items_changed: bool) -> None:
-    _write_lines(folder.buckets, ({**shape._asdict(), "clips": count} for shape, count in buckets.most_common()))
+    share = len(dataset.items) / buckets.total()  # each variant of an item is a part of it
+    rows = ({**shape._asdict(), "clips": max(round(count * share), 1)} for shape, count in buckets.most_common())
+    _write_lines(folder.buckets, rows)
     if items_changed or not folder.items.exists():
         _write_lines(folder.items, _rows(dataset))
     _write_lines(folder.skipped, ({"path": skip.path, "reason": skip.reason} for skip in dataset.skipped))

@@ -1,10 +1,14 @@
 """A model as a user names it: a run, a checkpoint, a `final/` folder, or a base model."""
 
+import logging
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
+from reeltrain.cache.cache import Cache
+from reeltrain.cache.folder import CacheFolder
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
@@ -17,6 +21,8 @@ from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.experts import EXPERTS, holds_experts, lora_file
 from reeltrain.runs.folder import RunFolder, find_checkpoint
 from reeltrain.weights.reading import Weights
+
+logger = logging.getLogger(__name__)
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
 
@@ -39,6 +45,12 @@ class TrainedModel:
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)))
+        if recipe.model.config != stored["model"]["config"]:
+            raise ReeltrainError(f"model.config is fixed once {checkpoint.path} is trained. Remove the key.")
+        if {"name", "transformer"} & overrides.get("model", {}).keys():
+            found = Cache(CacheFolder(recipe.cache.dir)).digest_of_files(family.weight_files())
+            if found != checkpoint.index["run"]["identity"]["model"]["transformer"]:
+                logger.warning("%s does not hold the weights that %s was trained on.", family.location, checkpoint.path)
         return cls(recipe, family, checkpoint.trained(ema), checkpoint.step)
 
     @classmethod
@@ -70,12 +82,18 @@ class TrainedModel:
         bases = _loras_in(run.final if run.exists else path)
         if bases and lora is not None:
             raise ReeltrainError(f"{path} already holds a LoRA. Name its base model to use {lora} instead.")
-        adapter: Tree = {"rank": 0} if lora is None else {"init_from": str(lora)}
+        adapter: Tree = {"rank": 0} if lora is None else {"init_from": str(lora / LORA_FILE if lora.is_dir() else lora)}
         bases = bases or [{"model": {"name": str(run.final if run.exists else name)}, "lora": adapter}]
         own, *others = (cls(*resolve(Recipe.from_dict(merge(base, overrides)))) for base in bases)
         if not own.family.has_weights:
             raise ReeltrainError(f"{name} has no weights until it is trained. Train it, and name the run folder.")
         return replace(own, other=others[0]) if others else own
+
+    def require_strength(self, strength: float) -> None:
+        if not math.isfinite(strength):
+            raise ReeltrainError(f"--lora-strength cannot be {strength}. Give a number, such as 0.8.")
+        if strength != 1 and not self.recipe.lora.rank:
+            raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
 
     def skeleton(self, dtype: torch.dtype) -> tuple[Denoiser, Weights]:
         """The denoiser on the meta device, and a value for each of its weights."""

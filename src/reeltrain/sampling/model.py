@@ -21,6 +21,7 @@ from reeltrain.planning.encoders import needs_tiling
 from reeltrain.planning.footprint import Footprint
 from reeltrain.progress import progress
 from reeltrain.recipe.checks import check_against_family
+from reeltrain.recipe.overrides import require_read
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.prompts import Prompt
 from reeltrain.recipe.schema import Recipe
@@ -45,7 +46,7 @@ def load(
     a base model. `overrides` are `key=value` changes to the recipe, such as `train.precision=fp32`.
     """
     # The device that a model was trained on says nothing about this machine.
-    changes = merge({"train": {"device": "auto"}}, *map(parse_override, overrides))
+    changes = merge({"train": {"device": "auto"}}, require_read(merge(*map(parse_override, overrides)), "sample"))
     return Model(TrainedModel.open(source, ema=ema, lora=None if lora is None else Path(lora), overrides=changes))
 
 
@@ -92,11 +93,15 @@ class Model:
             changes["conditioning"] = {"first_frame": {}}
         recipe = Recipe.from_dict(merge(self._trained.recipe.to_dict(), changes))
         check_against_family(recipe, self._family)
-        if lora_strength != 1 and not recipe.lora.rank:
-            raise ReeltrainError("A LoRA strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
+        self._trained.require_strength(lora_strength)
+        if reference_guidance is not None and not references:
+            raise ReeltrainError("--reference-guidance has no effect without --reference. Give one, or leave it out.")
         if not 0 <= seed < 2**63:
             raise ReeltrainError(f"The seed cannot be {seed}. Give a whole number from 0 to 2^63 - 1.")
-        example = requested_example(recipe, self._family, Prompt(**request))
+        wanted = Prompt(**request)
+        if frames and wanted.shots and all(shot.frames for shot in wanted.shots):
+            raise ReeltrainError("--frames has no effect when every shot has its own length. Leave it out.")
+        example = requested_example(recipe, self._family, wanted)
         terms, shape = guidance_terms(recipe, example), example.shape
         scheduler = build_scheduler(recipe, self._family)
 

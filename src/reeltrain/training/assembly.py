@@ -20,6 +20,7 @@ from reeltrain.parallel.wrapping import replicate, shard
 from reeltrain.planning.choice import require_possible
 from reeltrain.planning.footprint import Footprint, Work
 from reeltrain.planning.memory import Strategy
+from reeltrain.recipe.checks import idle_ranks
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import kind_of_run
 from reeltrain.runs.checkpoint import Checkpoint
@@ -71,6 +72,8 @@ class Assembly:
 
 def assemble(prepared: Prepared, skeleton: Skeleton, settings: Settings, world: World, steps_left: int) -> Assembly:
     recipe, denoiser, footprint = prepared.recipe, skeleton.denoiser, skeleton.footprint
+    if note := idle_ranks(recipe, world.size):
+        logger.warning("%s", note)
     strategy, work = settings.strategy(footprint)
     compiled = settings.compile(work, steps_left)
     wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=compiled)

@@ -52,7 +52,8 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     if recipe.out is None:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
     for dataset in recipe.data.datasets:
-        dataset.require_path()
+        if dataset.require_path().resolve() == recipe.out.resolve():
+            raise ReeltrainError(f"out: {recipe.out} is the folder of the data. Name another for the run.")
     require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
     require_quantiser(recipe.model.quantize)
     out, stop = recipe.out.absolute(), StopRequest(recipe.train.max_minutes)
@@ -165,7 +166,7 @@ class Run:
         write_json(folder.prompts, {"titles": [request.title for request in prepared.validation]})
         claim(prepared.supply.cache.folder, folder.path, "run", prepared.supply.cache.needed)
         if resumed:
-            logger.info("Resuming from step %d of %d.", resumed.step, prepared.last_step)
+            logger.info("Resuming from step %d of %d, in %s.", resumed.step, prepared.last_step, folder.path)
 
     def _trainer(
         self,

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.errors import ReeltrainError, first_line, suggest
 from reeltrain.files import read_json
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
@@ -107,7 +107,15 @@ def locate(name: str, key: str, *, revision: str | None = None, variant: str | N
     if hub_id is None or hub_id[1].endswith(WEIGHT_SUFFIXES):
         raise ReeltrainError(f"{key}: {name} does not exist. Give a path, or a hub id such as owner/model.")
     repo, inside = hub_id[1], hub_id[2].lstrip("/")
-    location = Location(_fetch_configs(repo, revision, key), inside, repo, variant)
+    try:
+        location = Location(_fetch_configs(repo, revision, key), inside, repo, variant)
+    except ReeltrainError as error:
+        if not Path(name).parent.is_dir():
+            raise
+        nearest = suggest(name, (path.as_posix() for path in Path(name).parent.iterdir()))
+        raise ReeltrainError(
+            f"{name} does not exist, here or on the Hugging Face Hub.{nearest} Check the name."
+        ) from error
     if not location.is_file and not location.path.is_dir():
         raise ReeltrainError(f"{key}: the hub model {repo} has no folder {inside}. Check the name.")
     return location

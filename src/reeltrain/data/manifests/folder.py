@@ -38,8 +38,9 @@ def read_folder(top: str, options: Options) -> Listing:
     _extend(listing, read_loose_files(top, loose, options))
     if found.listings:
         listing.layout = next(iter(found.listings.values())).layout
-    elif options.root is not None:
-        listing.notes.append(f"data.root has no effect, since {top} is not read through a manifest.")
+    else:
+        unused = [key for key, value in (("root", options.root), ("columns", options.columns)) if value]
+        listing.notes += [f"data.{key} has no effect, since {top} is not read through a manifest." for key in unused]
     listing.skipped = [
         Skip(skip.path, f"Not read as a manifest. {found.rejected[skip.path]}") if skip.path in found.rejected else skip
         for skip in listing.skipped

@@ -43,7 +43,10 @@ def _has_row_per_line(stream: TextIO) -> bool:
     if first.startswith("[") or first.endswith(("[", "{")):
         return False
     closed = first.endswith("}") or not first.startswith("{")
-    return any(line.startswith("{") and (closed or line.endswith("}")) for line in islice(filled, 3))
+    following = list(islice(filled, 3))
+    if not first.startswith("{") and following and following[0].startswith("["):  # an array, under a comment or title
+        return False
+    return any(line.startswith("{") and (closed or line.endswith("}")) for line in following)
 
 
 def _line_rows(stream: TextIO, file: str) -> Iterator[Row]:

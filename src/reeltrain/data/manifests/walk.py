@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from reeltrain.data.records import Listing, Skip
 from reeltrain.media.folders import is_litter
 
-_OWN_FOLDER_MARKS = ("CACHEDIR.TAG", "reeltrain-run.json")
+PREVIEW_MARK = ".reeltrain-preview"
+_OWN_FOLDER_MARKS = ("CACHEDIR.TAG", "reeltrain-run.json", "reeltrain-experts.json", PREVIEW_MARK)
 
 
 @dataclass(slots=True)

@@ -42,9 +42,9 @@ class Wan(Family):
     sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {
         "text": "Wan",
-        "first_frame": "Wan's I2V, FLF2V and TI2V models, and Wan from scratch (such as tiny)",
-        "references": "Wan, with patches of one frame",
-        "shots": "Wan, with patches of one frame",
+        "first_frame": "Wan's I2V, FLF2V and TI2V models, and a built-in Wan size trained with conditioning.first_frame",
+        "references": "released Wan models, and a built-in size trained with conditioning.references",
+        "shots": "released Wan models, and a built-in size trained with conditioning.shots",
     }
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["blocks.*.attn1", "blocks.*.attn2", "blocks.*.ffn"],
