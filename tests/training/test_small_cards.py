@@ -139,7 +139,7 @@ def test_a_lora_on_a_quantised_base_learns_the_same_thing(deep, clips, plain, fo
     assert reeltrain.load(run / "final").sample("a", steps=1, frames=1).frames.std() > 0
 
 
-def test_the_other_expert_is_swapped_too(clips, tmp_path):
+def test_both_experts_can_be_swapped(clips, tmp_path):
     model = save_wan(tmp_path / "model", two_experts=True)
     keys = [*BASE, "train.steps=1", "validation.prompts=a", "validation.steps=6", "sampling.frames=1"]
     runs = [train(model, clips, tmp_path / str(count), *keys, f"train.swap_blocks={count}") for count in (0, 2)]
@@ -216,3 +216,11 @@ def test_speed_and_memory_are_logged(plain):
 def test_settings_that_cannot_work_are_refused(wan, clips, keys, message, tmp_path):
     with pytest.raises(ReeltrainError, match=message):
         train(wan, clips, tmp_path, *keys.split())
+
+
+def test_a_compiled_quantised_layer_keeps_no_dequantised_weight():
+    layer, kept = quantise_loaded(nn.Sequential(nn.Linear(64, 48)).requires_grad_(False), "int8"), []
+    compiled = torch.compile(layer, backend="aot_eager_decomp_partition")
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+        compiled(torch.randn(3, 64, requires_grad=True)).sum().backward()
+    assert [tensor.dtype for tensor in kept if tensor.numel() == 64 * 48] == [torch.int8]

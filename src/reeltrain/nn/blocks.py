@@ -12,6 +12,8 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 from reeltrain.nn.attention import ATTENTION_KERNELS
 
+_MOST_VARIANTS = 64
+
 Streams = Tensor | tuple[Tensor, ...]
 """A block's first argument: the tokens that pass from block to block."""
 
@@ -63,6 +65,8 @@ def wrap_blocks(network: nn.Module, blocks: Sequence[nn.Module], *, compiled: bo
 
     Compiling the recomputation too lets the compiler drop what the backward pass does not need.
     """
+    if compiled:  # each mix of batch size, masks and text length is a variant, and torch would run the ninth eagerly
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
     runs = {name: torch.compile(run) for name, run in _RUNS.items()} if compiled else _RUNS
     names = {module: name for name, module in network.named_modules()}
     for block in blocks:

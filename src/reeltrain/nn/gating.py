@@ -13,5 +13,6 @@ def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     """
     if gate.requires_grad or torch.compiler.is_compiling():
         return torch.addcmul(x, update, gate).type_as(x)
-    with saved_tensors_hooks(Tensor.detach, lambda tensor: tensor):
+    # It is copied because it may be a view of much more.
+    with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
         return torch.addcmul(x, update, gate).type_as(x)

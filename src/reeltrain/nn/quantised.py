@@ -2,7 +2,7 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -53,17 +53,24 @@ class QuantisedLinear(nn.Module):
         self.weight.copy_(codes.view_as(self.weight))
         self.scales.copy_(scales)
 
-    def dequantised(self, dtype: torch.dtype) -> Tensor:
-        if self.format_name == "nf4":
-            whole = torch.ops.bitsandbytes.dequantize_4bit(
-                self.weight, self.scales, _NF4_BLOCK, "nf4", self.shape, dtype
-            )
-            return whole.view(self.shape)
-        return self.weight.float().mul_(self.scales[:, None]).to(dtype)
-
     def forward(self, x: Tensor) -> Tensor:
         output = _Product.apply(x.to(compute_dtype(x)), self)
         return output if self.bias is None else output + self.bias.type_as(output)
+
+
+def _dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if codes.dtype == torch.uint8:
+        return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _NF4_BLOCK, "nf4", shape, dtype).view(*shape)
+    return codes.float().mul_(scales[:, None]).to(dtype)
+
+
+@torch.library.custom_op("reeltrain::input_gradient", mutates_args=())
+def _input_gradient(gradient: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int]) -> Tensor:
+    """It is opaque to the compiler, which would otherwise keep the forward pass's dequantised weight for it."""
+    return gradient @ _dequantised(codes, scales, shape, gradient.dtype)
+
+
+_input_gradient.register_fake(lambda gradient, codes, scales, shape: gradient.new_empty(*gradient.shape[:-1], shape[1]))
 
 
 class _Product(torch.autograd.Function):
@@ -72,11 +79,11 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantisedLinear) -> Tensor:
         ctx.layer = layer
-        return functional.linear(x, layer.dequantised(x.dtype))
+        return functional.linear(x, _dequantised(layer.weight, layer.scales, layer.shape, x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.layer.dequantised(gradient.dtype), None
+        return _input_gradient(gradient, ctx.layer.weight, ctx.layer.scales, ctx.layer.shape), None
 
 
 def frozen_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:

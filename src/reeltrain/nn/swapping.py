@@ -18,6 +18,16 @@ def frozen_weights(block: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in block.parameters() if not weight.requires_grad]
 
 
+def _as_bytes(weight: Tensor) -> Tensor:
+    """Writing through `data` leaves autograd's version counter alone."""
+    return weight.data.reshape(-1).view(torch.uint8)
+
+
+def _powers_of_two(size: int) -> list[int]:
+    """Parts that add up to `size`. Pinned memory comes in powers of two, so one piece could waste half of it."""
+    return [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
+
+
 class _Guest:
     """One block's frozen weights. Evicting frees their storage, so the views that autograd has saved stay valid."""
 
@@ -25,19 +35,22 @@ class _Guest:
         self._device, self._stream = device, stream
         self._arrival: torch.Event | None = None
         self.resident = False
+        self._storages: list[tuple[torch.UntypedStorage, int]] = []
         self._pairs: list[tuple[Tensor, Tensor]] = []
         for weight in frozen_weights(block):
-            host = weight.data.pin_memory() if device.type == "cuda" else weight.data
-            weight.data = torch.empty_like(host, device=device)
+            sizes, host = _powers_of_two(weight.nbytes), _as_bytes(weight)
+            weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=device)
+            for own, piece in zip(_as_bytes(weight).split(sizes), host.split(sizes), strict=True):
+                self._pairs.append((own, piece.pin_memory() if device.type == "cuda" else piece))
+            self._storages.append((weight.untyped_storage(), weight.nbytes))
             weight.untyped_storage().resize_(0)
-            self._pairs.append((weight.data, host))  # writing through `data` leaves autograd's version counter alone
 
     def fetch(self) -> None:
         if self.resident:
             return
         self.resident = True
-        for own, host in self._pairs:
-            own.untyped_storage().resize_(host.nbytes)
+        for storage, size in self._storages:
+            storage.resize_(size)
         if self._stream is None:
             self._copy()
             return
@@ -55,8 +68,8 @@ class _Guest:
         if self.resident:
             self.wait()
             self.resident = False
-            for own, _ in self._pairs:
-                own.untyped_storage().resize_(0)
+            for storage, _ in self._storages:
+                storage.resize_(0)
 
     def _copy(self) -> None:
         for own, host in self._pairs:

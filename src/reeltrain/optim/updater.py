@@ -36,7 +36,10 @@ class Updater:
         *,
         lr_scale: float,
         scale_loss: bool,
+        keep_gradients: bool = False,
     ) -> None:
+        """DDP's gradients lie in its buckets, and dropping them would make a second set: they are kept, as zeros."""
+        self._keep_gradients = keep_gradients
         self.weights = dict(weights)
         self.average: dict[str, Tensor] = {
             name: weight.detach().to("cpu", copy=True) if ema.on_host else weight.detach().clone()
@@ -108,6 +111,9 @@ class Updater:
 
     def _end(self, *, finite: bool) -> None:
         self.loss_scale.record(finite)
+        if self._keep_gradients:
+            torch._foreach_zero_(self._gradients())
+            return
         for weight in self.weights.values():
             weight.grad = None
 

@@ -2,6 +2,7 @@
 
 import platform
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
@@ -9,7 +10,7 @@ import torch
 
 from reeltrain.errors import ReeltrainError
 
-_CGROUP_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def find_device(name: str, local_rank: int = 0) -> torch.device:
@@ -48,10 +49,31 @@ def best_precision(device: torch.device) -> str:
     return "bf16"
 
 
+def _cgroups() -> Iterator[tuple[int, int]]:
+    """The memory limit of each control group that this process is in, as under SLURM or Docker, and what it holds."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    for folder in (_CGROUPS / group for group in (own, *own.parents)):
+        if (folder / "memory.max").exists() and (limit := (folder / "memory.max").read_text().strip()).isdecimal():
+            figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+            yield int(limit), int(figures["anon"]) + int(figures["shmem"])
+
+
 def host_memory() -> int:
-    limit = _CGROUP_LIMIT.read_text().strip() if _CGROUP_LIMIT.exists() else "max"
-    total = psutil.virtual_memory().total
-    return min(total, int(limit)) if limit.isdecimal() else total
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _cgroups())])
+
+
+def free_host_memory() -> int:
+    return min([psutil.virtual_memory().available, *(limit - held for limit, held in _cgroups())])
+
+
+def free_memory(device: torch.device) -> int:
+    """`device_memory`, less the tensors that are on an accelerator now."""
+    if device.type == "mps":
+        return device_memory(device) - torch.mps.current_allocated_memory()
+    return device_memory(device) - (
+        0 if device.type == "cpu" else torch.get_device_module(device).memory_allocated(device)
+    )
 
 
 def device_memory(device: torch.device, ranks_on_host: int = 1) -> int:

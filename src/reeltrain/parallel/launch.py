@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache
 from typing import NamedTuple
 
+import torch
 from torch import distributed
 
 from reeltrain.errors import ReeltrainError
@@ -69,6 +70,9 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
     try:
         sequence_group = distributed.new_subgroups(config.sequence, timeout=timeout)[0] if config.sequence > 1 else None
         control = distributed.new_group(backend="gloo", timeout=PATIENCE)
+        # NCCL takes its buffers at a group's first use, which should come before free memory is measured.
+        for members in dict.fromkeys([None, sequence_group]):
+            distributed.all_reduce(torch.zeros(1, device=device), group=members)
         yield World(device, place.rank, place.size, place.ranks_on_host, config.sequence, sequence_group, control)
     except BaseException as error:
         if place.size == 1:  # with others, an orderly shutdown would wait for ranks that are stuck in a collective

@@ -78,7 +78,14 @@ class Estimator:
             parts["dequantised layer"] = footprint.largest_layer * sum({_FP32, footprint.value_bytes})
         if recipe.parallel.sharded:
             blocks = sorted(block.values * footprint.value_bytes for block in footprint.blocks)
-            outside = footprint.frozen_bytes_outside_blocks
+            # Trained weights outside the blocks are gathered in fp32, and each gradient is whole until it is scattered.
+            trained_in_blocks = [
+                block.values - block.frozen_bytes / footprint.value_bytes for block in footprint.blocks
+            ]
+            outside = footprint.frozen_bytes_outside_blocks + 2 * _FP32 * max(
+                footprint.trained_values - sum(trained_in_blocks), 0
+            )
+            parts["unscattered gradients"] = max(*trained_in_blocks, 0) * (footprint.value_bytes + _FP32)
             parts["gathered weights"] = outside + sum(blocks if recipe.parallel.keep_gathered else blocks[-3:])
         return parts | {"encoders": self.resident_encoders}
 
@@ -97,14 +104,14 @@ class Estimator:
         return self.state(strategy) | {"gradients": gradients, "activations": activations}
 
     def forward_bytes(self) -> float:
-        """An upper bound for a pass with no gradients."""
-        first_block = self.trace.phases[1].peak
-        return first_block / self.recipe.parallel.sequence
+        """For a pass with no gradients, in which a block holds under half of what it would keep for them."""
+        return (self.trace.phases[1].peak - self.trace.blocks[0].kept / 2) / self.recipe.parallel.sequence
 
     def host(self, strategy: Strategy) -> Parts:
         recipe, state = self.recipe, whole_state(self.recipe, self.footprint)
         offloaded = self.trace.blocks[: strategy.recompute_blocks] if strategy.recompute == "offload" else []
-        inputs = sum(block.output for block in offloaded) * self._clips(strategy) / recipe.parallel.sequence
+        sizes = (block.output * self._clips(strategy) / recipe.parallel.sequence for block in offloaded)
+        inputs = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # pinned memory comes in powers of two
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
         return {
             "swapped blocks": sum(self._swapped_bytes(strategy)),

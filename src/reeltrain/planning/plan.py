@@ -61,7 +61,11 @@ class Plan:
     def stages(self) -> dict[str, Parts]:
         """The device's memory at the peak of each stage of the run."""
         recipe, autoencoder, tiling = self.recipe, self.family.autoencoder, self.recipe.model.vae_tiling
-        tiled = encoders.needs_tiling(autoencoder, self.largest, self.memory) if tiling == "auto" else tiling
+        tiled = (
+            encoders.tiles_in_training(recipe, autoencoder, self.data.buckets, self.memory)
+            if tiling == "auto"
+            else tiling
+        )
         encoding: Parts = {"VAE": self.encoder_bytes["latents"]}
         encoding["VAE at work"] = encoders.working_bytes(autoencoder, self.largest, tiled=tiled)
         others = ({f"{role} encoder": float(size)} for role, size in self.encoder_bytes.items() if role != "latents")
@@ -73,13 +77,21 @@ class Plan:
             decoding = encoding | {
                 "VAE at work": encoders.working_bytes(autoencoder, self.largest, tiled=tiling is not False)
             }
-            stages["validation"] = state | _largest(decoding, {"activations": self.estimator.forward_bytes()})
+            footprint = self.estimator.footprint
+            visiting = footprint.frozen_bytes_outside_blocks + 2 * max(
+                footprint.frozen_block_bytes(recipe.model.quantize)
+            )
+            denoising = {
+                "activations": self.estimator.forward_bytes(),
+                "other expert": visiting * self._has_two_experts,
+            }
+            stages["validation"] = state | _largest(decoding, denoising)
         return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
 
     def host(self) -> Parts:
         """For each rank. Encoders pass through host memory, one at a time, before the rest is there."""
         running = self.estimator.host(self.strategy)
-        if self.family.other_expert():
+        if self._has_two_experts:
             running["other expert"] = sum(self.estimator.footprint.frozen_block_bytes(self.recipe.model.quantize))
         loading: Parts = {"encoder, while it loads": max(self.encoder_bytes.values())}
         return {name: size for name, size in _largest(running, loading).items() if size}
@@ -141,6 +153,10 @@ class Plan:
 
     def on(self, count: int) -> "Plan":
         return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))
+
+    @property
+    def _has_two_experts(self) -> bool:
+        return self.family.time_range != (0.0, 1.0)
 
     @property
     def _batch(self) -> int:

@@ -13,10 +13,11 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.encoder import Encoder, Encoding, Tensors
+from reeltrain.interfaces.geometry import Shape
 from reeltrain.lora.adapters import set_strength
 from reeltrain.nn.precision import DTYPES
 from reeltrain.nn.quantised import BYTES_PER_VALUE
-from reeltrain.parallel.devices import best_precision, device_memory, find_device
+from reeltrain.parallel.devices import best_precision, find_device, free_memory
 from reeltrain.planning.encoders import needs_tiling
 from reeltrain.planning.footprint import Footprint
 from reeltrain.progress import progress
@@ -105,36 +106,36 @@ class Model:
         terms, shape = guidance_terms(recipe, example), example.shape
         scheduler = build_scheduler(recipe, self._family)
 
-        autoencoder, tiling = self._family.autoencoder, recipe.model.vae_tiling
-        autoencoder.tiling = (
-            needs_tiling(autoencoder, shape, device_memory(self._device)) if tiling == "auto" else tiling
-        )
+        self._choose_tiling(shape)
         batches = self._conditions(recipe, terms)
         own, other = self._denoisers
         for denoiser in filter(None, (own, other)):
             set_strength(denoiser, lora_strength)
         objective, count = build_objective(recipe.objective), recipe.sampling.steps
-        with predictor(own, self._device, other) as predict, progress("Sampling", count) as advance:
-            latents = denoise(predict, objective, scheduler, batches, count, seed, advance)
-        with self._visiting(autoencoder):
+        with progress("Sampling", count) as advance:
+            latents = denoise(predictor(own, self._device, other), objective, scheduler, batches, count, seed, advance)
+        self._choose_tiling(shape)  # the transformer may have come since
+        with self._visiting(self._family.autoencoder):
             return Video(decode_frames(self._family, latents, example), sampling_fps(recipe))
+
+    def _choose_tiling(self, shape: Shape) -> None:
+        autoencoder, tiling = self._family.autoencoder, self._trained.recipe.model.vae_tiling
+        autoencoder.tiling = needs_tiling(autoencoder, shape, free_memory(self._device)) if tiling == "auto" else tiling
 
     @cached_property
     def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
         trained, device, train = self._trained, self._device, self._trained.recipe.train
         dtype = DTYPES[best_precision(device) if train.precision == "auto" else train.precision]
         swap = train.swap_blocks != 0 and (train.swap_blocks != "auto" or self._is_crowded(dtype))
-        own = trained.load(device, dtype, swap=swap)
-        if trained.other is None:
-            return own, None
-        return own, trained.other.load(device if swap else torch.device("cpu"), dtype, swap=swap)
+        other = trained.other.load(device, dtype, swap=True) if trained.other else None
+        return trained.load(device, dtype, swap=swap), other
 
     def _is_crowded(self, dtype: torch.dtype) -> bool:
         if self._device.type in ("cpu", "mps"):
             return False
         blocks = Footprint.of(Denoiser(self._family, dtype)).blocks
         size = BYTES_PER_VALUE.get(self._trained.recipe.model.quantize or "", dtype.itemsize)
-        return sum(block.values for block in blocks) * size > _ROOM_FOR_WEIGHTS * device_memory(self._device)
+        return sum(block.values for block in blocks) * size > _ROOM_FOR_WEIGHTS * free_memory(self._device)
 
     def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
         builder = sample_builder(recipe, self._family)
@@ -156,7 +157,8 @@ class Model:
     @contextmanager
     def _visiting(self, encoder: Encoder) -> Iterator[None]:
         """Encoders wait in host memory between samples, and leave the device to the transformer."""
-        encoder.load(self._device)
+        fits = self._device.type == "cpu" or encoder.weight_bytes() < _ROOM_FOR_WEIGHTS * free_memory(self._device)
+        encoder.load(self._device if fits else torch.device("cpu"))
         try:
             yield
         finally:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import Tensor, distributed
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.lora import write_lora
 from reeltrain.files import atomic_folder
 from reeltrain.optim.updater import Updater
+from reeltrain.parallel.devices import free_host_memory
 from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.shards import local, own_rows
 from reeltrain.parallel.world import World
@@ -62,7 +62,7 @@ class Saver:
         self.finish()
         pieces, content = self._collect(step)
         needed = sum(piece.rows.nbytes for piece in pieces.values()) * self._world.ranks_on_host
-        in_background = self._recipe.checkpoint.background and needed < psutil.virtual_memory().available / 2
+        in_background = self._recipe.checkpoint.background and needed < free_host_memory() / 2
         if in_background:
             pieces = {name: piece._replace(rows=piece.rows.to("cpu", copy=True)) for name, piece in pieces.items()}
         self._pending = self._writer.submit(self._write_or_report, step, pieces, content)

@@ -15,7 +15,7 @@ from reeltrain.parallel.devices import best_precision, device_memory, device_nam
 from reeltrain.parallel.world import World
 from reeltrain.planning.cards import peak_flops
 from reeltrain.planning.choice import GIB, choose, choose_if_roomy, fits
-from reeltrain.planning.encoders import needs_tiling, resident_bytes
+from reeltrain.planning.encoders import resident_bytes, tiles_in_training
 from reeltrain.planning.footprint import Footprint, Work
 from reeltrain.planning.memory import Estimator, Strategy
 from reeltrain.planning.tracing import trace
@@ -56,8 +56,8 @@ class Settings:
         ]
 
     def vae_tiling(self) -> bool:
-        autoencoder = self.prepared.family.autoencoder
-        needed = any(needs_tiling(autoencoder, shape, self._memory) for shape in self.prepared.buckets)
+        prepared = self.prepared
+        needed = tiles_in_training(prepared.recipe, prepared.family.autoencoder, prepared.buckets, self._memory)
         return self._choose("vae_tiling", self.prepared.recipe.model.vae_tiling, needed)
 
     def strategy(self, footprint: Footprint) -> tuple[Strategy, Work]:

@@ -44,6 +44,8 @@ def tried(strategy: Strategy, denoiser: Denoiser, footprint: Footprint, prepared
             break
         logger.warning("The device ran out of memory with %s. Trying leaner settings.", option)
         gc.collect()
+    if world.device.type == "cuda":
+        torch.cuda.empty_cache()  # NCCL and cuDNN cannot take what the allocator holds back
     return option
 
 
@@ -61,15 +63,20 @@ def _rehearse(strategy: Strategy, denoiser: Denoiser, footprint: Footprint, prep
     recipe, tokens = prepared.recipe, prepared.geometry.tokens
     loader = replace(prepared.loader(strategy.micro_batch_tokens, world), share=Share())
     samples = -(-recipe.train.batch_size // world.data_ranks)
-    # The optimizer makes its state at the first update, and a second pass finds the gradients already there.
+    # The optimizer makes its state at the first update, and DDP its buckets after this.
     missing = optimizer_bytes(recipe, footprint) * (not recipe.parallel.offload_optimizer) // recipe.parallel.shard
+    missing += 4 * footprint.trained_values * (world.size > 1 and not recipe.parallel.sharded)
     ballast = torch.empty(missing, dtype=torch.uint8, device=world.device)
     # Many small clips bring more text into a pass than one large one.
     shapes = [prepared.largest, min(prepared.buckets, key=tokens)][: 2 if samples > 1 else 1]
     for shape in shapes:
         count = min(max(strategy.micro_batch_tokens // tokens(shape), 1), samples)
         slots = [Slot(0, 0, index, count) for index in range(count)]
-        for micro in loader.begin([_example(loader, shape)] * count, slots)():
+        example = _example(loader, shape)
+        if recipe.lora.text_encoder:
+            captions = (caption for item in loader.dataset.items for caption in item.captions)
+            example = replace(example, captions=(max(captions, key=len),))
+        for micro in loader.begin([example] * count, slots)():
             sample_losses(denoiser, loader.objective, micro.placed(world)).sum().backward()
     del ballast
 

@@ -1,5 +1,6 @@
 """Sampling the validation prompts during a run."""
 
+import gc
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -55,6 +56,8 @@ class Validator:
 
     def run(self, step: int, *, must_succeed: bool) -> None:
         """A failure at the start ends the run, while little is lost. A later one is loud, but keeps the run."""
+        if not self.prepared.validation:
+            return
         try:
             latents = self._denoise_own_share()
         except _Abandoned:
@@ -64,6 +67,8 @@ class Validator:
                 raise
             logger.exception("Sampling at step %d failed. Training goes on.", step)
             return
+        if self.prepared.family.time_range != (0.0, 1.0):
+            gc.collect()  # the other expert's hooks keep it in a cycle
         try:
             self._decode_and_save(step, latents)
         except Exception:
@@ -76,11 +81,10 @@ class Validator:
         recipe, world, requests = self.prepared.recipe, self.world, self.prepared.validation
         steps = recipe.validation.steps or recipe.sampling.steps
         rounds = range(0, len(requests), world.data_ranks)
-        latents = {}
+        latents, predict = {}, predictor(self.assembly.denoiser, world.device)
         with (
             self.assembly.updater.averaged(),
             torch.compiler.set_stance("force_eager"),  # not worth compiling a second graph for
-            predictor(self.assembly.denoiser, world.device, own_stays=recipe.parallel.sharded) as predict,
             progress("Sampling", len(rounds) * steps) as advance,
         ):
 

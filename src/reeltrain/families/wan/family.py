@@ -42,7 +42,7 @@ class Wan(Family):
     sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {
         "text": "Wan",
-        "first_frame": "Wan's I2V, FLF2V and TI2V models, and a built-in Wan size trained with conditioning.first_frame",
+        "first_frame": "Wan's I2V, FLF2V and TI2V models, and a built-in size trained with conditioning.first_frame",
         "references": "released Wan models, and a built-in size trained with conditioning.references",
         "shots": "released Wan models, and a built-in size trained with conditioning.shots",
     }
