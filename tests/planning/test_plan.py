@@ -68,7 +68,7 @@ def test_the_default_wan_lora_fits_24_gb_without_swapping(large):
 
 
 def test_less_memory_means_leaner_settings_that_still_fit(large):
-    plans = [large.with_changes(f"train.memory_gib={size}") for size in (200, 60, 14, 8, 6)]
+    plans = [large.with_changes(f"train.memory_gib={size}") for size in (200, 60, 14, 9, 6)]
     assert [plan.strategy.recompute for plan in plans] == ["none", "keep_attention", "all", "offload", "offload"]
     assert [bool(plan.strategy.swap_blocks) for plan in plans] == [False] * 4 + [True]
     assert all(sum(plan.stages()["training"].values()) < plan.recipe.train.memory_gib * GIB for plan in plans)

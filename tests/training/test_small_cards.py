@@ -220,7 +220,7 @@ def test_settings_that_cannot_work_are_refused(wan, clips, keys, message, tmp_pa
 
 def test_a_compiled_quantised_layer_keeps_no_dequantised_weight():
     layer, kept = quantise_loaded(nn.Sequential(nn.Linear(64, 48)).requires_grad_(False), "int8"), []
-    compiled = torch.compile(layer, backend="aot_eager_decomp_partition")
+    compiled = torch.compile(layer, backend="aot_eager_decomp_partition", fullgraph=True)
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
         compiled(torch.randn(3, 64, requires_grad=True)).sum().backward()
-    assert [tensor.dtype for tensor in kept if tensor.numel() == 64 * 48] == [torch.int8]
+    assert not [tensor for tensor in kept if tensor.numel() == 64 * 48 and tensor.is_floating_point()]

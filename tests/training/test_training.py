@@ -234,7 +234,7 @@ def test_a_built_in_size_takes_encoders_by_name(wan, clips, tmp_path):
 
 
 def test_the_held_out_loss_is_the_same_in_every_run_and_its_best_checkpoint_is_kept(wan, clips, tmp_path):
-    keys = [*BASE, "data.held_out=0.4", "validation.every=1", "checkpoint.every=1", "checkpoint.keep=1"]
+    keys = [*BASE, "lora.rank=0", "data.held_out=0.4", "validation.every=1", "checkpoint.every=1", "checkpoint.keep=1"]
     train(wan, clips, tmp_path / "ruined", *keys, "train.steps=2")
     ruined = train(wan, clips, tmp_path / "ruined", *keys, "optimizer.lr=30")
     other = train(wan, clips, tmp_path / "other", *keys, "train.seed=7", "train.steps=1")

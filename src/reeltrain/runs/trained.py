@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from reeltrain.cache.cache import Cache
+from reeltrain.cache.config import default_folder
 from reeltrain.cache.folder import CacheFolder
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
@@ -48,7 +49,7 @@ class TrainedModel:
         if recipe.model.config != stored["model"]["config"]:
             raise ReeltrainError(f"model.config is fixed once {checkpoint.path} is trained. Remove the key.")
         if {"name", "transformer"} & overrides.get("model", {}).keys():
-            found = Cache(CacheFolder(recipe.cache.dir)).digest_of_files(family.weight_files())
+            found = Cache(CacheFolder(default_folder())).digest_of_files(family.weight_files())
             if found != checkpoint.index["run"]["identity"]["model"]["transformer"]:
                 logger.warning("%s does not hold the weights that %s was trained on.", family.location, checkpoint.path)
         return cls(recipe, family, checkpoint.trained(ema), checkpoint.step)
