@@ -72,6 +72,7 @@ class Job:
         return self
 
     def __exit__(self, *error):
+        """Whatever still runs gets SIGKILL."""
         for rank in self.ranks:
             rank.kill()
             rank.join()

@@ -8,6 +8,7 @@ import pytest
 from reeltrain import ReeltrainError
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.stopping import Stopped
+from tests.support.jobs import Job, finish
 from tests.support.runs import assert_same_run, cli, logged_steps, metrics, settings, start, train, wait_for_step
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and limits")
@@ -23,11 +24,10 @@ def unbroken(wan, clips, tmp_path_factory):
 def test_a_run_killed_twice_ends_as_the_unbroken_one(wan, clips, unbroken, tmp_path):
     arguments = settings(wan, clips, tmp_path, *OPTIONS, "checkpoint.every=3", "checkpoint.keep=1")
     for step in (12, 29):  # the first is a step at which a save begins
-        with start("train", *arguments) as process:
-            wait_for_step(process, tmp_path, step)
-            process.kill()
+        with Job(1, arguments) as job:
+            job.wait_for_step(tmp_path, step)
         assert not (tmp_path / "final").exists()
-    assert cli("train", *arguments).returncode == 0
+    finish(1, arguments)
     assert_same_run(tmp_path, unbroken)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == ["step-00000060"]
 

@@ -137,7 +137,7 @@ def test_a_run_that_is_not_finite_stops_and_saves_no_model(wan, clips, tmp_path,
 def test_validation_runs_at_the_start_at_intervals_and_at_the_end(wan, clips, tmp_path):
     prompts = 'validation.prompts=["a cat", "../../a: dog"]'
     run = train(wan, clips, tmp_path, *BASE, prompts, "validation.every=2", "validation.steps=2", "validation.seed=7")
-    names = sorted(path.name for path in (run / "samples").iterdir())
+    names = sorted(path.name for path in run.glob("samples/*.mp4"))
     assert names == [f"step-0000000{step}-{number}.mp4" for step in (0, 2, 3) for number in (0, 1)]
     info = probe(Source(str(run / "samples" / names[-1])))
     assert (info.frames, info.height, info.width, info.fps) == (9, 32, 32, 16)

@@ -172,7 +172,7 @@ def test_an_update_equals_a_plain_loop_over_the_stock_model(wan, clips, tmp_path
     for row in metrics(run):
         loss = 0
         for pick in prepared.stream.picks(row["step"]):
-            example = prepared.example(prepared.dataset.items[pick.item], 0)
+            example = prepared.dataset.example(prepared.dataset.items[pick.item], 0)
             batch = prepared.builder.build(example, prepared.supply.cache.get, pick.slot)
             time, noise, _ = build_objective(prepared.recipe.objective).draw(batch.latents.shape, pick.slot)
             text = torch.nn.functional.pad(batch.inputs["text"], (0, 0, 0, 512 - batch.inputs["text"].shape[1]))

@@ -1,5 +1,7 @@
 """Both of Wan 2.2's experts from one command."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from diffusers import WanPipeline
 import reeltrain
 from reeltrain.errors import ReeltrainError
 from tests.support.models import save_wan
-from tests.support.runs import assert_same_run, train
+from tests.support.runs import assert_same_run, settings, stored, train
 
 BOTH = ["model.expert=both", "optimizer.lr=0.02"]
 
@@ -55,7 +57,9 @@ def test_export_gives_two_files_or_one_merged_model(run, command, tmp_path):
 
 
 def test_a_full_run_gives_one_pipeline(model, clips, tmp_path):
-    run = train(model, clips, tmp_path, *BOTH, "lora.rank=0", "train.steps=1")
+    keys = settings(model, clips, tmp_path, "lora.rank=0", "train.steps=1", "optimizer.lr=0.02", "data.resolution=32")
+    run = reeltrain.train(reeltrain.Recipe.load(Path(__file__).parents[3] / "recipes/wan-two-experts.yaml", keys))
+    assert stored(run / "low")
     assert_same_video(run, WanPipeline.from_pretrained(run / "final"))
 
 

@@ -22,7 +22,7 @@ from tests.support.models import save_wan, t5_encoder, wan_transformer, wan_vae
 from tests.support.runs import metrics, settings, train
 
 CPU = torch.device("cpu")
-RECIPES = sorted((Path(__file__).parents[3] / "recipes").glob("wan-*.yaml"))
+RECIPES = sorted((Path(__file__).parents[3] / "recipes").glob("wan-*-lora.yaml"))
 FP8 = {
     "plain": (None, ()),
     "scaled": ("scale_weight", ["scale_input"]),
@@ -178,6 +178,7 @@ def test_experts_of_a_release(two_experts, tmp_path):
 
     saved = tmp_path / "saved"
     entries = model.save_network(saved, model.pretrained_weights(), torch.float32)
+    entries |= model.other_expert().save_unchanged(saved, torch.float32)
     (saved / "model_index.json").write_text(json.dumps(entries))
     assert_same(prediction, family(saved, vae=two_experts, text_encoder=two_experts), high)
 
