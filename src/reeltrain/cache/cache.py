@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 
 from reeltrain.cache.entries import read_entry, write_entry
 from reeltrain.cache.folder import CacheFolder
@@ -47,7 +48,7 @@ class Cache:
         encoder = encoding.encoder
         if encoder not in self._identities:
             self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()))
-        return digest_of(self._identities[encoder], encoding.key)
+        return xxhash.xxh3_128_hexdigest((self._identities[encoder] + encoding.key).encode(errors="surrogatepass"))
 
     def fill(
         self, encodings: Iterable[Encoding], device: torch.device, workers: int, team: Team = ALONE

@@ -30,7 +30,7 @@ class Memo:
             checksum, _, body = line.rstrip(b"\n").partition(b" ")
             if checksum == b"%08x" % zlib.crc32(body):
                 name, _, fact = body.partition(b"\t")
-                self._facts[json.loads(name)] = fact
+                self._facts[json.loads(name) if b"\\" in name else name[1:-1].decode()] = fact
         if len(journals) >= _MERGE_FROM:
             with atomic_file(self._folder / f"{secrets.token_hex(8)}.log", durable=False) as merged:
                 merged.write_bytes(b"".join(_line(name, fact) for name, fact in self._facts.items()))
@@ -41,7 +41,7 @@ class Memo:
         """What was put under `name` with this signature, or None."""
         if name not in self._facts:
             return None
-        known_signature, value = json.loads(self._facts[name])
+        known_signature, value = json.loads(self._facts[name].decode())
         return value if known_signature == list(signature) else None
 
     def put(self, name: str, signature: Sequence[int], value: Any) -> None:

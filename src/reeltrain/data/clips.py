@@ -54,7 +54,8 @@ class Item:
 
     @property
     def end(self) -> int:
-        return min(self.record.end_frame or self.info.frames, self.info.frames)
+        end, frames = self.record.end_frame, self.info.frames
+        return end if end and end < frames else frames
 
     @property
     def length(self) -> int:
@@ -141,7 +142,9 @@ class Cutter:
         return (start + variant * _STEPS[purpose]) % 1
 
     def _window(self, item: Item, variant: int, frames: int) -> Window:
-        config, available, step = self.config, self.available(item), self.step(item)
+        config, length = self.config, item.length
+        step = source_step(config, item.info, length, self.frames)
+        available = 1 if length == 1 else resampled_length(length, step)
         stretched = config.short_clips == "stretch" and item.length > 1 and available < frames
         count = frames if stretched else self.geometry.legal_frames(min(available, frames))
         if config.random_length and count > 1 and self.draw(item, variant, "has length") < config.random_length:

@@ -11,6 +11,7 @@ from reeltrain.cache.memo import Memo
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.buckets import Size
 from reeltrain.data.clips import Cutter, Item
+from reeltrain.data.collector import collector_paused
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
 from reeltrain.data.items import ItemMaker
@@ -93,6 +94,7 @@ def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
     return Memo(cache.memos / digest_of(str(dataset.require_path()), DECODER_VERSION))
 
 
+@collector_paused()
 def load_dataset(
     config: DataConfig, geometry: Geometry, conditioning: ConditioningConfig, cache: CacheFolder, team: Team = ALONE
 ) -> Dataset:

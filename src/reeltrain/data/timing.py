@@ -43,7 +43,7 @@ def source_step(config: DataConfig, info: MediaInfo, length: int, wanted: int) -
         step = info.fps / config.fps
         if abs(step - round(step)) <= _SNAP * step:
             step = float(round(step))
-    return step * min(max(length / (step * wanted), 1.0), config.speed)
+    return step if config.speed == 1 else step * min(max(length / (step * wanted), 1.0), config.speed)
 
 
 def resampled_length(length: int, step: float) -> int:

@@ -1,11 +1,10 @@
 """The way in: any dataset path to a listing, with no flag to name its layout."""
 
-import gc
 import os
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 
+from reeltrain.data.collector import collector_paused
 from reeltrain.data.manifests.annotation_list import is_annotation_list, read_annotation_list
 from reeltrain.data.manifests.folder import read_folder
 from reeltrain.data.manifests.loose_files import add_clip, clip_sidecars
@@ -37,7 +36,7 @@ def read_dataset(
     if options.root is not None and not os.path.isdir(options.root):
         raise ReeltrainError(f"data.root is {options.root}, which is not a folder. Set it to the folder of the clips.")
     try:
-        with _collector_paused():
+        with collector_paused():
             listing = _read(location, options)
     except OSError as error:
         raise unreadable(error.filename or location, error) from error
@@ -49,18 +48,6 @@ def read_dataset(
             f"Set data.path to a folder of clips, or to a manifest that lists them.{causes}{more}"
         )
     return listing
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Records hold no cycles, yet the garbage collector would walk a million of them again and again."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _absolute(path: Path) -> str:
