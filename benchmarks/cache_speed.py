@@ -86,7 +86,7 @@ def main() -> None:
         for number in range(1, arguments.rounds + 1):
             seconds["stock encoding"].append(encode())
             seconds["filling"].append(fill_seconds(keys, folder))
-            seconds["peer's step"] += peer.ask(2 if number == 1 else 1)[-1:]
+            seconds["peer's step"] += peer.ask(1)
             run = reeltrain.train(
                 reeltrain.Recipe.load(None, [*keys, f"out={folder / 'run'}", f"train.steps={number}"])
             )

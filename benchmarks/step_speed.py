@@ -14,7 +14,11 @@ from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, Peer, spread, writ
 from tests.support.memory import tensor_memory
 from tests.support.runs import metrics
 
-VARIANTS = {"reeltrain, train.recompute=all": ["train.recompute=all"], "reeltrain, defaults": []}
+# `train.recompute=all` alone spares the last block, which would flatter a shallow model.
+VARIANTS = {
+    "reeltrain, every block recomputed": "train.recompute=all train.recompute_blocks={}",
+    "reeltrain, defaults": "",
+}
 
 
 def main() -> None:
@@ -22,7 +26,7 @@ def main() -> None:
     parser.add_argument("--diffsynth", help=DIFFSYNTH_HELP)
     parser.add_argument("--size", type=int, nargs=2, default=(256, 256), help="of the 17 frames")
     parser.add_argument("--layers", type=int, default=4)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--steps", type=int, default=3, help="for each variant in each round; the first is not counted")
     parser.add_argument("overrides", nargs="*", help="recipe keys for reeltrain, such as train.compile=true")
     arguments = parser.parse_args()
@@ -36,12 +40,12 @@ def main() -> None:
         common = write_work(Path(scratch), arguments.layers, size) + arguments.overrides
 
         def train(name: str, last_step: int) -> Path:
-            own = [f"out={scratch}/{list(VARIANTS).index(name)}", f"train.steps={last_step}", *VARIANTS[name]]
+            own = [f"out={scratch}/{list(VARIANTS).index(name)}", f"train.steps={last_step}"]
+            own += VARIANTS[name].format(arguments.layers).split()
             return reeltrain.train(reeltrain.Recipe.load(None, common + own))
 
         peaks = {name: peer.ask("memory") for name, peer in peers.items()}
         for name in VARIANTS:
-            train(name, 1)  # so that the optimizer has its state, and the cache is warm
             with tensor_memory(DEVICE) as memory:
                 train(name, 2)
             peaks[name] = memory.peak

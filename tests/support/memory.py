@@ -9,7 +9,7 @@ import torch
 
 @contextmanager
 def tensor_memory(device=None):
-    """Yields an object whose `peak` is, afterwards, the most bytes that training held of those allocated here."""
+    """Yields an object whose `peak` is, afterwards, the most bytes held in the block's steps after the first."""
     result = SimpleNamespace(peak=None)
     if device is not None and device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
@@ -21,8 +21,7 @@ def tensor_memory(device=None):
         yield result
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     # Before and after the steps, files are mapped into memory, which the profiler would count as tensors.
-    first = next(event.start_ns() for event in events if event.name().startswith("autograd::engine"))
-    last = max(event.end_ns() for event in events if event.name().startswith("Optimizer.step"))
+    first, *_, last = (event.end_ns() for event in events if event.name().startswith("Optimizer.step"))
     changes = [event for event in events if event.name() == "[memory]"]
     held = zip(changes, accumulate(event.nbytes() for event in changes), strict=True)
     result.peak = max(size for event, size in held if first <= event.start_ns() <= last)
