@@ -19,7 +19,7 @@ from torch import nn
 from transformers import UMT5Config, UMT5EncoderModel
 
 import reeltrain
-from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, Peer, spread, write_work
+from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, peer, spread, write_work
 from reeltrain.nn.precision import DTYPES
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
@@ -80,13 +80,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         keys, encode = write_work(folder, LAYERS, SIZE), stock_encoding(folder)
-        peer = (
-            Peer("diffsynth", LAYERS, SIZE, arguments.diffsynth) if arguments.diffsynth else Peer("plain", LAYERS, SIZE)
+        original = (
+            peer("diffsynth", LAYERS, SIZE, arguments.diffsynth) if arguments.diffsynth else peer("plain", LAYERS, SIZE)
         )
         for number in range(1, arguments.rounds + 1):
             seconds["stock encoding"].append(encode())
             seconds["filling"].append(fill_seconds(keys, folder))
-            seconds["peer's step"] += peer.ask(1)
+            seconds["peer's step"] += [original.ask("step")["step_seconds"]]
             run = reeltrain.train(
                 reeltrain.Recipe.load(None, [*keys, f"out={folder / 'run'}", f"train.steps={number}"])
             )

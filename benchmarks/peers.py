@@ -1,7 +1,7 @@
 """The LoRA step of another trainer, in a process of its own, so that it may have its own environment.
 
-It reads a number of steps from each line of its input and answers with their seconds. For "memory", it answers with
-the peak of its tensors. Latents and text are already encoded and on the device, and every block is recomputed.
+For each line of its input it makes a step, and answers with its seconds. For "memory", it answers with the peak of its
+tensors. Latents and text are already encoded and on the device, and every block is recomputed.
 """
 
 import json
@@ -94,7 +94,7 @@ def main() -> None:
             print(memory.peak, file=answers, flush=True)
         else:
             step = step or trainer(work)
-            print([step() for _ in range(int(line))], file=answers, flush=True)
+            print(json.dumps({"step_seconds": step()}), file=answers, flush=True)
 
 
 if __name__ == "__main__":

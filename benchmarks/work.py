@@ -30,16 +30,22 @@ def write_work(folder: Path, layers: int, size: tuple[int, int]) -> list[str]:
     return [*places, "data.max_pixels=null", "validation.prompts=[]", "conditioning.text.dropout=0"]
 
 
-class Peer:
-    def __init__(self, kind: str, layers: int, size: tuple[int, int], python: str = sys.executable) -> None:
-        work = {"peer": kind, "layers": layers, "latent_shape": [5, size[0] // 8, size[1] // 8], "device": str(DEVICE)}
-        work["dtype"] = str(DTYPES[PRECISION]).removeprefix("torch.")
-        command = [python, "-m", "benchmarks.peers", json.dumps(work)]
+class Worker:
+    def __init__(self, python: str, module: str, task: Any) -> None:
+        command = [python, "-m", f"benchmarks.{module}", json.dumps(task)]
         self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
 
-    def ask(self, request: int | str) -> Any:
+    def ask(self, request: str) -> Any:
         print(request, file=self._process.stdin, flush=True)
         return json.loads(self._process.stdout.readline())
+
+    def close(self) -> None:
+        self._process.communicate()
+
+
+def peer(kind: str, layers: int, size: tuple[int, int], python: str = sys.executable) -> Worker:
+    work = {"peer": kind, "layers": layers, "latent_shape": [5, size[0] // 8, size[1] // 8], "device": str(DEVICE)}
+    return Worker(python, "peers", work | {"dtype": str(DTYPES[PRECISION]).removeprefix("torch.")})
 
 
 def spread(seconds: list[float]) -> str:
