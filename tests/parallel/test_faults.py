@@ -4,11 +4,15 @@ import os
 import random
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
+import torch
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.parallel.launch import Place, agree_on_attempt
 from reeltrain.runs.folder import RunFolder
 from tests.support.drill import MOMENTS, Drill
 from tests.support.jobs import Job, finish, plain_place
@@ -82,14 +86,26 @@ def test_slurm_variables_are_enough(wan, clips, unbroken, tmp_path):
     assert_agree(tmp_path, unbroken)
 
 
+def test_ranks_agree_on_a_new_name_for_each_attempt():
+    store, places = torch.distributed.HashStore(), [Place(rank, 3) for rank in range(3)]
+    store.set("reeltrain/asking/1", "of an attempt that died")
+    with ThreadPoolExecutor(3) as ranks:
+        attempts = [set(ranks.map(partial(agree_on_attempt, store), places)) for _ in range(3)]
+    assert [len(names) for names in attempts] == [1, 1, 1]
+    assert len(set.union(*attempts)) == 3
+
+
 def test_two_nodes_recover_by_themselves_when_a_worker_is_killed(wan, clips, unbroken, tmp_path):
     launcher = ["--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
-    launcher += ["--local-addr=127.0.0.1", "--rdzv-conf=last_call_timeout=1"]
+    launcher += ["--local-addr=127.0.0.1", "--rdzv-conf=last_call_timeout=1", "--shutdown-timeout=1"]
     keys = settings(wan, clips, tmp_path, *KEYS, "checkpoint.every=2", "parallel.shard=2")
     nodes = [torchrun(1, "-m", "reeltrain", "train", *keys, launcher=launcher) for _ in range(2)]
     try:
         wait_for_step(nodes[0], tmp_path, 5)
-        psutil.Process(nodes[1].pid).children()[0].kill()
+        # A stopped worker stands for one that waits in NCCL: its node restarts without having seen a failure.
+        waiting, dying = (psutil.Process(node.pid).children()[0] for node in nodes)
+        waiting.suspend()
+        dying.kill()
         outputs = [node.communicate(timeout=240)[1] for node in nodes]
     finally:
         for node in nodes:

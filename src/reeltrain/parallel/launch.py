@@ -1,9 +1,10 @@
 """Joining the job that torchrun, `accelerate launch` or SLURM's srun has started."""
 
-import itertools
 import os
 import re
+import secrets
 import subprocess
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -22,7 +23,6 @@ PATIENCE = timedelta(days=30)
 """For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
 _TIMEOUT_MARGIN = timedelta(minutes=1)  # lets our own watchdog, which writes the stacks, go first
 _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
-_JOINS = itertools.count()
 
 
 class Place(NamedTuple):
@@ -89,9 +89,29 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
 def _store(place: Place) -> distributed.Store:
     if place.size == 1:
         return distributed.HashStore()
-    # The store outlives a restart by torchrun and an earlier call of `train`, whose addresses would still be in it.
-    prefix = f"reeltrain/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINS)}"
-    return distributed.PrefixStore(prefix, _job_store(place))
+    store = _job_store(place)
+    return distributed.PrefixStore(f"reeltrain/{agree_on_attempt(store, place)}", store)
+
+
+def agree_on_attempt(store: distributed.Store, place: Place) -> str:
+    """A name that is new for each attempt. The store outlives restarts, and would still hold the old addresses.
+
+    torchrun's restart count will not do: a node whose own workers did not fail restarts without counting.
+    """
+    own = secrets.token_hex(8)
+    if place.rank:
+        store.set(f"reeltrain/asking/{place.rank}", own)
+        attempt = store.get(f"reeltrain/answer/{own}").decode()
+        store.set(f"reeltrain/{attempt}/heard/{place.rank}", "")
+        return attempt
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for rank in range(1, place.size):
+        while not store.check([f"reeltrain/{own}/heard/{rank}"]):  # the question may be an earlier attempt's
+            if time.monotonic() > deadline:
+                raise ReeltrainError(f"Rank {rank} has not joined the job. Look at its output.")
+            store.set(f"reeltrain/answer/{store.get(f'reeltrain/asking/{rank}').decode()}", own)
+            time.sleep(0.002)
+    return own
 
 
 @cache
