@@ -104,7 +104,7 @@ def agree_on_attempt(store: distributed.Store, place: Place) -> str:
         attempt = store.get(f"reeltrain/answer/{own}").decode()
         store.set(f"reeltrain/{attempt}/heard/{place.rank}", "")
         return attempt
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]  # not in torch's stubs
     for rank in range(1, place.size):
         while not store.check([f"reeltrain/{own}/heard/{rank}"]):  # the question may be an earlier attempt's
             if time.monotonic() > deadline:
