@@ -59,7 +59,7 @@ def _notes(model: TrainedModel) -> Tree:
     """What diffusers' files have no place for, and a later run or sample needs."""
     recipe, text_encoder = model.recipe.to_dict(), model.family.text_encoder
     defaults = {section: recipe[section] for section in ("objective", "conditioning", "sampling")}
-    if model.family.time_range != (0.0, 1.0):  # each expert has its own
+    if model.family.is_expert:  # each expert has its own
         del defaults["objective"]["time_range"]
     if references := defaults["conditioning"]["references"]:  # it belongs to the data
         references["folder"] = None

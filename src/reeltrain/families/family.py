@@ -93,6 +93,11 @@ class Family(ABC):
         return self.location is not None and not self.source.config.from_scratch
 
     @property
+    def is_expert(self) -> bool:
+        """Whether another network serves some of the times."""
+        return self.time_range != (0.0, 1.0)
+
+    @property
     def encoders(self) -> list[Encoder]:
         image_encoder = self.frame_input and self.frame_input.image_encoder
         return [encoder for encoder in (self.text_encoder, self.autoencoder, image_encoder) if encoder is not None]

@@ -51,7 +51,7 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
     with source.blaming_config():
         family = chosen(source)
-    if config.expert and family.time_range == (0.0, 1.0):
+    if config.expert and not family.is_expert:
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     if config.image_encoder and not (family.frame_input and family.frame_input.image_encoder):
         raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")

@@ -30,30 +30,26 @@ class TokenSplit:
         if self.group is None:
             return own
         copies = own.expand(self.group.size(), *own.shape)
-        return _exchange(copies, self.group).transpose(0, 1).flatten(1, 2)[:, : self.tokens]
+        return _Exchange.apply(copies, self.group).transpose(0, 1).flatten(1, 2)[:, : self.tokens]
 
     def to_heads(self, x: Tensor) -> Tensor:
         """From own tokens and all heads, [B, n, heads, d], to all tokens and own heads."""
         if self.group is None:
             return x
         by_rank = _padded(x, 2, self.group.size()).unflatten(2, (self.group.size(), -1)).movedim(2, 0)
-        return _exchange(by_rank, self.group).transpose(0, 1).flatten(1, 2)[:, : self.tokens]
+        return _Exchange.apply(by_rank, self.group).transpose(0, 1).flatten(1, 2)[:, : self.tokens]
 
     def to_tokens(self, x: Tensor, heads: int) -> Tensor:
         """The inverse of `to_heads`."""
         if self.group is None:
             return x
         by_rank = _padded(x, 1, self.group.size()).unflatten(1, (self.group.size(), -1)).movedim(1, 0)
-        return _exchange(by_rank, self.group).movedim(0, 2).flatten(2, 3)[:, :, :heads]
+        return _Exchange.apply(by_rank, self.group).movedim(0, 2).flatten(2, 3)[:, :, :heads]
 
 
 def _padded(x: Tensor, axis: int, multiple: int) -> Tensor:
     missing = -x.shape[axis] % multiple
     return functional.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, missing)) if missing else x
-
-
-def _exchange(by_rank: Tensor, group: ProcessGroup) -> Tensor:
-    return _Exchange.apply(by_rank, group)
 
 
 class _Exchange(torch.autograd.Function):

@@ -83,7 +83,7 @@ class Plan:
             )
             denoising = {
                 "activations": self.estimator.forward_bytes(),
-                "other expert": visiting * self._has_two_experts,
+                "other expert": visiting * self.family.is_expert,
             }
             stages["validation"] = state | _largest(decoding, denoising)
         return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
@@ -91,7 +91,7 @@ class Plan:
     def host(self) -> Parts:
         """For each rank. Encoders pass through host memory, one at a time, before the rest is there."""
         running = self.estimator.host(self.strategy)
-        if self._has_two_experts:
+        if self.family.is_expert:
             running["other expert"] = sum(self.estimator.footprint.frozen_block_bytes(self.recipe.model.quantize))
         loading: Parts = {"encoder, while it loads": max(self.encoder_bytes.values())}
         return {name: size for name, size in _largest(running, loading).items() if size}
@@ -153,10 +153,6 @@ class Plan:
 
     def on(self, count: int) -> "Plan":
         return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))
-
-    @property
-    def _has_two_experts(self) -> bool:
-        return self.family.time_range != (0.0, 1.0)
 
     @property
     def _batch(self) -> int:

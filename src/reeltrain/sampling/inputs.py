@@ -26,13 +26,17 @@ def open_item(path: Path | str) -> Item:
     return Item(Record(source), read.probe(source), read.content_digest(source), ())
 
 
+def _at_rate_of(data: DataConfig) -> Cutter:
+    return Cutter(DataConfig(fps=data.fps, stride=data.stride), Geometry())
+
+
 def video_length(item: Item, data: DataConfig) -> int:
-    return Cutter(DataConfig(fps=data.fps, stride=data.stride), Geometry()).available(item)
+    return _at_rate_of(data).available(item)
 
 
 def fitted(path: Path, shape: Shape, data: DataConfig) -> Pixels:
     """From the file's start, at the data's rate, cropped to fill the frame. A short one holds its last frame."""
-    item, cutter = open_item(path), Cutter(DataConfig(fps=data.fps, stride=data.stride), Geometry())
+    item, cutter = open_item(path), _at_rate_of(data)
     clip = cutter.clip(item, 0, size=shape[1:])
     return clip_pixels(item, clip._replace(shape=shape, window=clip.window._replace(frames=shape.frames)))
 

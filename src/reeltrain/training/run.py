@@ -103,7 +103,7 @@ class Run:
         recipe, family = resolve(self._asked, resuming.settled_defaults(resumed) if resumed else None)
         if resumed:
             resuming.require_same_recipe(resumed, recipe, folder)
-        if family.time_range != (0.0, 1.0) and recipe.model.expert is None:
+        if family.is_expert and recipe.model.expert is None:
             logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
         start = resumed or resuming.foreign_checkpoint(recipe)
         while True:

@@ -86,7 +86,8 @@ class Settings:
 
     def compile(self, work: Work, steps_left: int) -> bool:
         prepared, device = self.prepared, self.world.device
-        flops = sum(work.at(prepared.geometry.tokens(shape)) * count for shape, count in prepared.buckets.items())
+        tokens = prepared.geometry.tokens
+        flops = sum(work.at(tokens(shape)) * count for shape, count in prepared.buckets.items())
         total = flops / prepared.buckets.total() * prepared.stream.batch_size * steps_left / self.world.size
         repays = total / peak_flops(device, self.dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
         return self._choose("compile", prepared.recipe.train.compile, repays) and _can_compile(device)

@@ -67,7 +67,7 @@ class Validator:
                 raise
             logger.exception("Sampling at step %d failed. Training goes on.", step)
             return
-        if self.prepared.family.time_range != (0.0, 1.0):
+        if self.prepared.family.is_expert:
             gc.collect()  # the other expert's hooks keep it in a cycle
         try:
             self._decode_and_save(step, latents)
