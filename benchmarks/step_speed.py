@@ -26,7 +26,13 @@ def main() -> None:
         peers["DiffSynth"] = peer("diffsynth", layers, size, arguments.diffsynth)
     peers["diffusers + peft"] = peer("plain", layers, size)
     # `train.recompute=all` alone spares the last block, which would flatter a shallow model.
-    variants = {"every block recomputed": ["train.recompute=all", f"train.recompute_blocks={layers}"], "defaults": []}
+    every_block = ["train.recompute=all", f"train.recompute_blocks={layers}"]
+    variants = {
+        "every block recomputed, eager": [*every_block, "train.compile=false"],
+        "every block recomputed": [*every_block, "train.compile=true"],
+        "all but the last": ["train.recompute=all", "train.compile=true"],
+        "defaults": ["train.compile=true"],  # which is what `auto` comes to in a run of any real length
+    }
 
     with tempfile.TemporaryDirectory() as scratch:
         common = write_work(Path(scratch), layers, size) + arguments.overrides

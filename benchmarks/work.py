@@ -1,6 +1,7 @@
 """The work that the speed benchmarks share: a rank-32 LoRA at Wan 1.3B's width, one clip, a 40-token prompt."""
 
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -21,6 +22,9 @@ PRECISION = best_precision(DEVICE)
 HARDWARE = f"{device_name(DEVICE)}, {torch.get_num_threads()} threads, {PRECISION}, torch {torch.__version__}"
 DIFFSYNTH_HELP = "the python of an environment with: pip install diffsynth==2.1.12"
 
+# A GPU's allocator keeps what is freed. This makes glibc do the same, or page faults would drown the differences.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
+
 
 def write_work(folder: Path, layers: int, size: tuple[int, int]) -> list[str]:
     """The recipe keys of a run on it. Its encoders are tiny, since a warm cache never calls them."""
@@ -33,7 +37,9 @@ def write_work(folder: Path, layers: int, size: tuple[int, int]) -> list[str]:
 class Worker:
     def __init__(self, python: str, module: str, task: Any) -> None:
         command = [python, "-m", f"benchmarks.{module}", json.dumps(task)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | _KEEP_FREED_MEMORY
+        )
 
     def ask(self, request: str) -> Any:
         print(request, file=self._process.stdin, flush=True)

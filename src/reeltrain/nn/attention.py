@@ -1,5 +1,6 @@
 """The one attention function of every family."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -26,6 +27,11 @@ _BACKENDS = {
     "cudnn": SDPBackend.CUDNN_ATTENTION,
     "math": SDPBackend.MATH,
 }
+
+
+def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
+    """Only this is dear to recompute. Attention to a caption gives as large an output for little work."""
+    return operator in ATTENTION_KERNELS and arguments[0].shape[2] == arguments[1].shape[2]
 
 
 def attention_backend(name: str) -> AbstractContextManager[object]:

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from reeltrain.nn.attention import ATTENTION_KERNELS
+from reeltrain.nn.attention import is_self_attention
 
 _MOST_VARIANTS = 64
 
@@ -30,7 +30,11 @@ def _run_recomputed(block: nn.Module, streams: Streams, *context: Any, **options
     return checkpoint(lambda *parts: block(parts, *context), *streams, **options)  # only bare tensors can be offloaded
 
 
-_keep_attention = partial(create_selective_checkpoint_contexts, list(ATTENTION_KERNELS))
+def _attention_policy(_: object, operator: object, *arguments: Tensor, **options: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if is_self_attention(operator, arguments) else CheckpointPolicy.PREFER_RECOMPUTE
+
+
+_keep_attention = partial(create_selective_checkpoint_contexts, _attention_policy)
 
 
 def _run_keeping_attention(block: nn.Module, streams: Streams, *context: Any) -> Any:

@@ -127,9 +127,9 @@ class Estimator:
 
     def recomputed_flops(self, strategy: Strategy) -> float:
         """For one sample of the traced shape."""
-        again = strategy.recompute != "keep_attention"
+        spared = strategy.recompute == "keep_attention"
         blocks = self.trace.blocks[: strategy.recompute_blocks]
-        return sum(block.linear_flops + again * block.attention_flops for block in blocks)
+        return sum(block.linear_flops + block.attention_flops - spared * block.self_attention_flops for block in blocks)
 
     def _clips(self, strategy: Strategy) -> float:
         return min(max(strategy.micro_batch_tokens / self.trace.work.tokens, 1), self.samples_per_rank)
@@ -142,7 +142,7 @@ class Estimator:
         """The peak activations and the gradients of each phase, had the trace been made under this strategy."""
 
         def saving(block: BlockTrace) -> int:
-            attention = block.attention if strategy.recompute == "keep_attention" else 0
+            attention = block.self_attention if strategy.recompute == "keep_attention" else 0
             return block.kept - attention - (0 if strategy.recompute == "offload" else block.output)
 
         savings = list(accumulate(map(saving, self.trace.blocks[: strategy.recompute_blocks]), initial=0))

@@ -16,7 +16,7 @@ from reeltrain.diffusion.losses import masked_means
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.family import Family
 from reeltrain.interfaces.geometry import Shape
-from reeltrain.nn.attention import ATTENTION_KERNELS
+from reeltrain.nn.attention import ATTENTION_KERNELS, is_self_attention
 from reeltrain.planning.footprint import Work
 from reeltrain.planning.stand_ins import outline, stand_in_batch
 from reeltrain.recipe.schema import Recipe
@@ -29,11 +29,12 @@ class BlockTrace:
     kept: int = 0
     """Bytes that it leaves for the backward pass."""
     output: int = 0
-    attention: int = 0
-    """Bytes that its attention kernels give."""
+    self_attention: int = 0
+    """Bytes that its self-attention gives."""
     linear_flops: float = 0.0
     attention_flops: float = 0.0
-    """Both of the forward pass."""
+    self_attention_flops: float = 0.0
+    """All of the forward pass. The last is a part of the one before."""
 
 
 @dataclass
@@ -105,8 +106,11 @@ class _Recorder(TorchDispatchMode):
         made = sum(self._note(tensor) for tensor in tree_leaves(result) if isinstance(tensor, Tensor))
         self.phases[-1].peak = max(self.phases[-1].peak, self._bytes)
         if func in ATTENTION_KERNELS and self._block:
-            self._block.attention += made
-            self._block.attention_flops += 4 * args[0].numel() * args[1].shape[2]
+            flops = 4 * args[0].numel() * args[1].shape[2]
+            self._block.attention_flops += flops
+            if is_self_attention(func, args):
+                self._block.self_attention += made
+                self._block.self_attention_flops += flops
         elif (count := flop_registry.get(func.overloadpacket)) or func is torch.ops.aten.addmm_.default:
             flops = (count or flop_registry[torch.ops.aten.addmm])(*args, **(kwargs or {}), out_val=result)
             self.linear_flops += flops
