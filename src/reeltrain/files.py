@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import xxhash
 
@@ -121,13 +121,17 @@ def require_version(path: Path, found: object, newest: int) -> None:
         )
 
 
-def file_digest(path: str | Path) -> str:
-    """XXH3-128 of a file's bytes. It detects change and damage, not forgery."""
+def stream_digest(stream: IO[bytes]) -> str:
+    """XXH3-128 of the bytes. It detects change and damage, not forgery."""
     digest = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while chunk := file.read(1 << 20):
-            digest.update(chunk)
+    while chunk := stream.read(1 << 20):
+        digest.update(chunk)
     return digest.hexdigest()
+
+
+def file_digest(path: str | Path) -> str:
+    with open(path, "rb") as file:
+        return stream_digest(file)
 
 
 def digest_of(*parts: object) -> str:

@@ -7,7 +7,7 @@ import pytest
 from PIL import Image, ImageSequence
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.media.write import contact_sheet, write_video
+from reeltrain.media.write import write_video
 
 
 def ramp(count, height=32, width=48):
@@ -65,7 +65,6 @@ def test_png_holds_one_frame_as_it_is_and_several_row_by_row(tmp_path):
     assert np.array_equal(Image.open(tmp_path / "one.png"), frames[0])
     expected = np.vstack([np.hstack(frames[:2]), np.hstack([frames[2], 0 * frames[2]])])
     assert np.array_equal(Image.open(tmp_path / "three.png"), expected)
-    assert np.array_equal(contact_sheet(frames, columns=3), np.hstack(frames))
 
 
 def test_bad_requests_are_refused_and_leave_nothing(tmp_path):

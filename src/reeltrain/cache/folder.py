@@ -6,6 +6,7 @@ from pathlib import Path
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import is_partial, write_text
+from reeltrain.marks import CACHE_MARK
 
 VERSION = 1
 _SUFFIX = ".safetensors"
@@ -20,8 +21,8 @@ class CacheFolder:
         self.root = root
         self.base = root / f"reeltrain-v{VERSION}"
         try:
-            if not (self.base / "CACHEDIR.TAG").exists():
-                write_text(self.base / "CACHEDIR.TAG", _TAG)
+            if not (self.base / CACHE_MARK).exists():
+                write_text(self.base / CACHE_MARK, _TAG)
         except OSError as error:
             raise ReeltrainError(
                 f"cache.dir: cannot write to {root} ({error.strerror}). Name another folder."

@@ -2,11 +2,12 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.marks import RUN_MARK, RUN_RECIPE
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe
@@ -28,14 +29,13 @@ EmaOption = Annotated[
     typer.Option("--ema/--no-ema", help="Averaged or raw weights. The default is the average, if there is one."),
 ]
 
-_RUN_RECIPE, _RUN_MARKER = "recipe.yaml", "reeltrain-run.json"
 _OVERRIDE = re.compile(r"[\w.-]+=")
 
 
 def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False, **flags: str | None) -> "Recipe":
     """The file, then the flags, then the overrides."""
     from reeltrain.recipe.mistakes import fields_of, nearest_key
-    from reeltrain.recipe.parsing import parse_override, read_yaml
+    from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.trees import merge, nest
 
@@ -54,16 +54,17 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
         flags["data"] = files.pop()
     keys = {"model": "model.name", "data": "data.path", "out": "out"}
     flagged = nest({keys[flag]: value for flag, value in flags.items() if value is not None})
-    # A run's folder stands for its recipe, and that recipe for the folder in which it now lies.
-    only_out = (
-        flags.get("out")
-        if not (files or flags.get("model") or any("model.name=" in text for text in overrides))
-        else None
-    )
-    file = Path(files[0] if files else only_out or "")
-    file = file / _RUN_RECIPE if (files or only_out) and (file / _RUN_MARKER).exists() else file
-    of_run = file.name == _RUN_RECIPE and (file.parent / _RUN_MARKER).exists()
-    stored = read_yaml(file) if files or of_run else {}
-    return Recipe.from_dict(
-        merge(stored, {"out": str(file.parent)} if of_run else {}, flagged, *map(parse_override, overrides))
-    )
+    names_model = flags.get("model") or any("model.name=" in text for text in overrides)
+    stored = _stored(Path(files[0])) if files else {}
+    if not (files or names_model) and (out := flags.get("out")) and Path(out, RUN_MARK).exists():
+        stored = _stored(Path(out))
+    return Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
+
+
+def _stored(path: Path) -> dict[str, Any]:
+    """A run's folder stands for its recipe, and that recipe for the folder in which it now lies."""
+    from reeltrain.recipe.parsing import read_yaml
+
+    file = path / RUN_RECIPE if (path / RUN_MARK).exists() else path
+    is_of_run = file.name == RUN_RECIPE and (file.parent / RUN_MARK).exists()
+    return read_yaml(file) | ({"out": str(file.parent)} if is_of_run else {})

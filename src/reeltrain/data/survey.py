@@ -7,10 +7,10 @@ from typing import Any
 
 from reeltrain.data.clips import Clip, Cutter, Item
 from reeltrain.data.dataset import Dataset
-from reeltrain.data.manifests.walk import PREVIEW_MARK
 from reeltrain.data.records import Skip
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import write_text
+from reeltrain.marks import PREVIEW_MARK
 from reeltrain.media.source import MediaError
 from reeltrain.media.write import write_video
 from reeltrain.progress import progress

@@ -6,6 +6,10 @@ from pydantic import Field, field_validator
 from reeltrain.errors import ReeltrainError
 from reeltrain.section import Decay, NonNegative, Positive, Section, Share
 
+# From diffusers' names to ours.
+PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
+SCHEDULES = {"linear": "linear", "scaled_linear": "scaled_linear", "squaredcos_cap_v2": "cosine"}
+
 
 class ObjectiveConfig(Section):
     """What the network learns to predict. Time runs from 0 (data) to 1 (noise)."""

@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltrain.diffusion.config import ObjectiveConfig
+from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES, ObjectiveConfig
 from reeltrain.diffusion.path import GaussianPath, per_sample
 from reeltrain.diffusion.variational import gaussian_kl, pixel_bin_nll
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.objective import Draw
 
-_SCHEDULER_PREDICTIONS = {"noise": "epsilon", "velocity": "v_prediction", "clean": "sample"}
+_SCHEDULER_NAMES = {ours: theirs for theirs, ours in (PREDICTIONS | SCHEDULES).items()}
 
 
 def beta_table(config: ObjectiveConfig) -> Tensor:
@@ -89,11 +89,11 @@ class Ddpm(GaussianPath):
         config = self.config
         return {
             "num_train_timesteps": config.timesteps,
-            "beta_schedule": "squaredcos_cap_v2" if config.beta_schedule == "cosine" else config.beta_schedule,
+            "beta_schedule": _SCHEDULER_NAMES[config.beta_schedule],
             "beta_start": config.beta_range[0],
             "beta_end": config.beta_range[1],
             "rescale_betas_zero_snr": config.zero_terminal_snr,
-            "prediction_type": _SCHEDULER_PREDICTIONS[config.prediction],
+            "prediction_type": _SCHEDULER_NAMES[config.prediction],
             "variance_type": "learned_range" if config.learned_variance else "fixed_small",
             "clip_sample": False,
         }

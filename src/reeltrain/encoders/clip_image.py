@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from reeltrain.encoders.pretrained import component_files, count_values, loading, significant
+from reeltrain.encoders.pretrained import component_files, count_values, read_pretrained, significant
 from reeltrain.errors import ReeltrainError
 from reeltrain.interfaces.encoder import Encoder, Tensors, to_bytes
 from reeltrain.weights.location import Location
@@ -58,14 +58,7 @@ class ClipImage(Encoder):
     def read_module(self) -> nn.Module:
         from transformers import CLIPVisionModel
 
-        self.files()
-        with loading(self.location):
-            module, report = CLIPVisionModel.from_pretrained(
-                self.location.path, dtype=torch.float32, variant=self.location.variant, output_loading_info=True
-            )
-        if missing := sorted(report["missing_keys"]):  # transformers would fill these with random numbers
-            raise ReeltrainError(f"{self.location} lacks {len(missing)} weights ({missing[0]}). Download it again.")
-        return module
+        return read_pretrained(CLIPVisionModel, self.location, torch.float32)
 
     def placeholder(self, value: Tensor) -> Tensors:
         config = self._vision_config()

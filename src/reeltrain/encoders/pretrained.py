@@ -36,6 +36,18 @@ def loading(location: Location) -> Iterator[None]:
         raise ReeltrainError(f"Cannot load {location}: {first_line(error)}. Download or copy it again.") from error
 
 
+def read_pretrained(model_class: Any, location: Location, dtype: torch.dtype) -> nn.Module:
+    """A model of transformers, which by itself would fill missing weights with random numbers."""
+    location.weight_files()  # downloads them
+    with loading(location):
+        module, report = model_class.from_pretrained(
+            location.path, dtype=dtype, variant=location.variant, output_loading_info=True
+        )
+    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):  # never used here
+        raise ReeltrainError(f"{location} lacks {len(missing)} weights ({missing[0]}). Download it again.")
+    return module
+
+
 def count_values(build: Callable[[], nn.Module]) -> int:
     with torch.device("meta"):
         return sum(weight.numel() for weight in build().parameters())

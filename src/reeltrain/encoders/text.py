@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.encoders.pretrained import component_files, loading, significant
+from reeltrain.encoders.pretrained import component_files, loading, read_pretrained, significant
 from reeltrain.errors import ReeltrainError
 from reeltrain.interfaces.encoder import Tensors, TextEncoder
 from reeltrain.nn.quantised import frozen_linear_layers, quantise_loaded
@@ -107,14 +107,7 @@ class PretrainedText(TextEncoder):
     def read_module(self) -> nn.Module:
         import transformers
 
-        self.location.weight_files()
-        with loading(self.location):
-            module, report = getattr(transformers, self.class_name).from_pretrained(
-                self.location.path, dtype=self.dtype, variant=self.location.variant, output_loading_info=True
-            )
-        # transformers would fill these with random numbers.
-        if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):
-            raise ReeltrainError(f"{self.location} lacks {len(missing)} weights ({missing[0]}). Download it again.")
+        module: Any = read_pretrained(getattr(transformers, self.class_name), self.location, self.dtype)
         if getattr(module, "pooler", None) is not None:
             module.pooler = None
         return module
@@ -135,14 +128,23 @@ class PretrainedText(TextEncoder):
         dtype = self.options.dtype or (torch.bfloat16 if 4 * values > _LARGE_BYTES else torch.float32)
         return (values - narrow) * dtype.itemsize + narrow
 
-    def tokenize(self, text: str) -> Tensors:
-        limit = min(self.length, self.tokenizer.model_max_length)
-        ids = self.tokenizer(self.options.prepare(text), max_length=limit, truncation=True).input_ids
+    @property
+    def token_limit(self) -> int:
+        return min(self.length, self.tokenizer.model_max_length)
+
+    def token_ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, max_length=self.token_limit, truncation=True).input_ids
+
+    def caption_ids(self, text: str) -> list[int]:
+        ids, limit = self.token_ids(self.options.prepare(text)), self.token_limit
         if len(ids) == limit and not self._warned_of_length:
             self._warned_of_length = True
             logger.warning("Only the first %d tokens of a caption are read, and some are longer: %.60r", limit, text)
+        return ids
+
+    def tokenize(self, text: str) -> Tensors:
         # A tokenizer with no end token gives nothing for an empty caption.
-        return {"tokens": torch.tensor(ids or [self.tokenizer.pad_token_id or 0])}
+        return {"tokens": torch.tensor(self.caption_ids(text) or [self.tokenizer.pad_token_id or 0])}
 
     def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
         mask = tokens["tokens_mask"]
@@ -156,8 +158,11 @@ class PretrainedText(TextEncoder):
         embedded = self.embed(self.module, tokens | masks)
         return {name: tensor[0].cpu() for name, tensor in embedded.items() if not name.endswith("_mask")}
 
+    def save_weights(self, folder: Path) -> None:
+        copy_files(component_files(self.location), folder, self.location.variant)
+
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        copy_files(component_files(self.location), pipeline / "text_encoder", self.location.variant)
+        self.save_weights(pipeline / "text_encoder")
         copy_files(self.tokenizer_files(), pipeline / "tokenizer")
         return {
             "text_encoder": ["transformers", self.class_name],

@@ -13,7 +13,7 @@ from reeltrain.files import write_json
 from reeltrain.weights.fp8 import dequantised
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights, read_weights
-from reeltrain.weights.writing import copy_files, write_weights
+from reeltrain.weights.writing import write_weights
 
 _EMBEDDING, _TIED_EMBEDDING = "shared.weight", "encoder.embed_tokens.weight"
 _POSITIONS = "layer.0.SelfAttention.relative_attention_bias"
@@ -56,14 +56,9 @@ class Umt5File(PretrainedText):
         module.shared = module.encoder.embed_tokens
         return module
 
-    def save(self, pipeline: Path) -> dict[str, list[str]]:
-        write_json(pipeline / "text_encoder" / "config.json", self.config)
-        write_weights(pipeline / "text_encoder", self.weights(), self.dtype, stem="model")
-        copy_files(self.tokenizer_files(), pipeline / "tokenizer")
-        return {
-            "text_encoder": ["transformers", self.class_name],
-            "tokenizer": ["transformers", type(self.tokenizer).__name__],
-        }
+    def save_weights(self, folder: Path) -> None:
+        write_json(folder / "config.json", self.config)
+        write_weights(folder, self.weights(), self.dtype, stem="model")
 
     def _build(self) -> nn.Module:
         from transformers import UMT5Config, UMT5EncoderModel

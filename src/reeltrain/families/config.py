@@ -5,6 +5,18 @@ from pydantic import Field, field_validator
 
 from reeltrain.section import Count, Section, Switch
 
+COMPONENTS = (
+    "name",
+    "transformer",
+    "vae",
+    "text_encoder",
+    "tokenizer",
+    "text_encoder_2",
+    "tokenizer_2",
+    "image_encoder",
+)
+"""The keys that may name a path."""
+
 
 class ModelConfig(Section):
     """The model and its components. A component is a path, a hub id, or `owner/model/subfolder`."""

@@ -45,10 +45,8 @@ class Denoiser(nn.Module):
 
     @classmethod
     def frozen(cls, family: Family, dtype: torch.dtype, device: torch.device, *, swap: bool = False) -> "Denoiser":
-        denoiser = cls(family, dtype).requires_grad_(False)
-        denoiser.set_storage()
-        denoiser.materialise(denoiser.base_weights(seed=0), device, swapped=swap * len(denoiser.blocks))
-        return denoiser
+        denoiser = cls(family, dtype)
+        return denoiser.load_frozen(denoiser.base_weights(seed=0), device, swap=swap)
 
     def forward(self, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         with autocast(noisy.device, self.dtype):
@@ -134,6 +132,11 @@ class Denoiser(nn.Module):
                 assign(tensor, weights[name])
         if self.swapped:
             BlockSwap(self.blocks, self.swapped, device)
+
+    def load_frozen(self, weights: Mapping[str, Tensor], device: torch.device, *, swap: bool) -> "Denoiser":
+        self.requires_grad_(False).set_storage()
+        self.materialise(weights, device, swapped=swap * len(self.blocks))
+        return self
 
     def _quantise(self) -> dict[str, QuantisedLinear]:
         if (format_name := self.family.source.config.quantize) is None:

@@ -1,6 +1,6 @@
 """Training any family from scratch: recipe defaults, and a start from which it learns quickly."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,6 +10,25 @@ from reeltrain.interfaces.geometry import UNIT
 
 QUIET_PATCHES, QUIET_TIME = 0.05, 0.1
 """Factors on the first layers of patches and time, so that at the start neither drowns the positions and the text."""
+
+
+class Size(NamedTuple):
+    """A built-in size. With no `vae`, it takes that of the family's released model."""
+
+    layers: int
+    heads: int
+    head_size: int
+    lr: float
+    vae: str | None = None
+    text_encoder: str = "google/flan-t5-base"
+    text_length: int = 128
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_size
+
+    def config(self) -> dict[str, Any]:
+        return {"num_layers": self.layers, "num_attention_heads": self.heads, "attention_head_dim": self.head_size}
 
 
 def open_gates(shape: tuple[int, ...]) -> Tensor:

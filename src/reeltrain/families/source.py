@@ -100,7 +100,7 @@ class ModelSource:
     def tokenizer(self, encoder: Location | None, default: str | None = None) -> Location | None:
         if self.config.tokenizer:
             return _descend(locate(self.config.tokenizer, "model.tokenizer"), "tokenizer")
-        if encoder is None or encoder.has("tokenizer_config.json") or encoder.has("tokenizer.json"):
+        if encoder is None or encoder.has_tokenizer:
             return encoder
         beside = Location(encoder.path.parent / "tokenizer")
         if beside.path.is_dir():

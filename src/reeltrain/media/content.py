@@ -7,9 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-import xxhash
-
-from reeltrain.files import digest_of
+from reeltrain.files import digest_of, stream_digest
 from reeltrain.media.access import Slice, fingerprint, open_regular, status
 from reeltrain.media.archives import open_member
 from reeltrain.media.folders import frame_files
@@ -44,8 +42,5 @@ def content_digest(source: Source) -> str:
     """XXH3-128 of the content, whatever its name and wherever it lies. For a file, this is `files.file_digest`."""
     if is_folder(source):
         return digest_of(*(content_digest(Source(file)) for file in frame_files(source.path)))
-    digest = xxhash.xxh3_128()
     with open_content(source) as content:
-        while chunk := content.read(1 << 20):
-            digest.update(chunk)
-    return digest.hexdigest()
+        return stream_digest(content)

@@ -38,10 +38,10 @@ def write_video(path: Path, frames: np.ndarray, fps: float) -> None:
         raise ReeltrainError(f"Cannot write {path}: {first_line(error)}. Check the path and the free space.") from error
 
 
-def contact_sheet(frames: np.ndarray, columns: int | None = None) -> np.ndarray:
-    """Frames [T, H, W, 3] side by side, row by row; by default in a square grid. Spare cells are black."""
+def _contact_sheet(frames: np.ndarray) -> np.ndarray:
+    """Frames [T, H, W, 3] side by side, row by row, in a square grid. Spare cells are black."""
     count, height, width, channels = frames.shape
-    columns = math.ceil(math.sqrt(count)) if columns is None else columns
+    columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)
     cells = np.pad(frames, ((0, rows * columns - count), (0, 0), (0, 0), (0, 0)))
     grid = cells.reshape(rows, columns, height, width, channels).swapaxes(1, 2)
@@ -90,7 +90,7 @@ def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
 
 
 def _write_png(path: Path, frames: np.ndarray, fps: float) -> None:
-    Image.fromarray(contact_sheet(frames)).save(path, format="PNG")
+    Image.fromarray(_contact_sheet(frames)).save(path, format="PNG")
 
 
 _WRITERS: dict[str, Callable[[Path, np.ndarray, float], None]] = {

@@ -15,6 +15,10 @@ class ParallelConfig(Section):
     timeout_minutes: Positive = 30.0
     """A step that takes longer is a hang: every rank writes its stack to its log, and the job ends."""
 
+    def replicates(self, ranks: int) -> bool:
+        """Whether every rank holds the whole model, so that DDP averages the gradients."""
+        return ranks > 1 and not self.sharded
+
     @property
     def sharded(self) -> bool:
         return self.shard > 1 or self.offload_optimizer

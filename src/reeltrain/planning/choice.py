@@ -52,8 +52,10 @@ def choose(estimator: Estimator, memory: float, kind: str) -> Strategy:
     return chosen
 
 
-def choose_if_roomy(recipe: Recipe, footprint: Footprint, tokens: int, memory: float) -> Strategy | None:
+def choose_if_roomy(recipe: Recipe, footprint: Footprint, tokens: int, memory: float, kind: str) -> Strategy | None:
     """A small run on a CPU fits so clearly that it need not wait for a trace."""
+    if kind != "cpu" or recipe.train.memory_gib:
+        return None
     fastest = next(strategies(recipe, footprint, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
     activations = footprint.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
     return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, footprint).values()) + activations) < memory else None

@@ -1,11 +1,13 @@
 """The sizes of a network's weights, and a rough, cautious idea of its activations and work."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import nn
 
 from reeltrain.families.denoiser import Denoiser
+from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.nn.quantised import BYTES_PER_VALUE, frozen_linear_layers
 from reeltrain.nn.swapping import frozen_weights
 
@@ -23,6 +25,9 @@ class Work(NamedTuple):
     def at(self, tokens: int) -> float:
         ratio = tokens / self.tokens
         return self.linear * ratio + self.attention * ratio**2
+
+    def mean(self, geometry: Geometry, buckets: Counter[Shape]) -> float:
+        return sum(self.at(geometry.tokens(shape)) * count for shape, count in buckets.items()) / buckets.total()
 
 
 class BlockWeights(NamedTuple):

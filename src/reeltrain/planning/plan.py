@@ -13,7 +13,7 @@ from reeltrain.families.family import Family
 from reeltrain.interfaces.geometry import Shape
 from reeltrain.nn.precision import DTYPES
 from reeltrain.planning import encoders
-from reeltrain.planning.choice import GIB, choose, require_possible, usable
+from reeltrain.planning.choice import GIB, choose, choose_if_roomy, require_possible, usable
 from reeltrain.planning.footprint import Footprint
 from reeltrain.planning.memory import Estimator, Parts, Strategy
 from reeltrain.planning.shapes import largest_allowed
@@ -118,12 +118,14 @@ class Plan:
     @property
     def flops_per_step(self) -> float:
         """Without recomputation."""
-        tokens, buckets, work = training_geometry(self.recipe, self.family).tokens, self.data.buckets, self._work
-        return sum(work(tokens(shape)) * count for shape, count in buckets.items()) / buckets.total() * self._batch
+        return (
+            self.estimator.trace.work.mean(training_geometry(self.recipe, self.family), self.data.buckets) * self._batch
+        )
 
     @property
     def recomputed_share(self) -> float:
-        return self.estimator.recomputed_flops(self.strategy) / self._work(self.estimator.trace.work.tokens)
+        work = self.estimator.trace.work
+        return self.estimator.recomputed_flops(self.strategy) / work.at(work.tokens)
 
     @property
     def seconds_per_step(self) -> float:
@@ -149,7 +151,9 @@ class Plan:
         if recipe.model.text_encoder_precision != self.recipe.model.text_encoder_precision:
             sizes = _encoder_bytes(resolve(recipe).family)
         changed = replace(self, estimator=estimator, encoder_bytes=sizes)
-        return replace(changed, strategy=choose(estimator, changed.memory, self.target.kind))
+        memory, kind = changed.memory, self.target.kind
+        roomy = choose_if_roomy(recipe, estimator.footprint, estimator.trace.work.tokens, memory, kind)
+        return replace(changed, strategy=roomy or choose(estimator, memory, kind))
 
     def on(self, count: int) -> "Plan":
         return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))
@@ -157,9 +161,6 @@ class Plan:
     @property
     def _batch(self) -> int:
         return self.recipe.train.batch_size
-
-    def _work(self, tokens: int) -> float:
-        return self.estimator.trace.work.at(tokens)
 
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:

@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from reeltrain.families.config import COMPONENTS
 from reeltrain.recipe.trees import Tree, flatten
 
 # Changing one of these would leave a run that is neither the old one nor the new one.
@@ -19,8 +20,7 @@ _FIXED = (
 )
 # Exceptions. A model may move, because its weights are compared by content.
 _FREE = (
-    *(f"model.{role}" for role in ("name", "revision", "variant", "transformer", "vae", "text_encoder", "tokenizer")),
-    *(f"model.{role}" for role in ("text_encoder_2", "tokenizer_2", "image_encoder")),
+    *(f"model.{key}" for key in (*COMPONENTS, "revision", "variant")),
     "conditioning.references.folder",
     "conditioning.inpaint.sampling_noise",
     *(f"model.{key}" for key in ("vae_tiling", "vae_precision", "vae_frames_per_pass", "text_encoder_precision")),

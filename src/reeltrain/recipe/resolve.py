@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reeltrain.encoders.registry import PIXELS, WORDS
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.config import ModelConfig
+from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
 from reeltrain.families.registry import open_family
 from reeltrain.recipe.checks import check_against_family, check_alone
@@ -20,16 +21,6 @@ _RIVALS = (
     ("train.steps", "train.epochs"),
     ("data.fps", "data.stride"),
     ("data.resolution", "data.resolutions", "data.max_pixels"),
-)
-_COMPONENTS = (
-    "name",
-    "transformer",
-    "vae",
-    "text_encoder",
-    "tokenizer",
-    "text_encoder_2",
-    "tokenizer_2",
-    "image_encoder",
 )
 _LORA_RANK = 32
 _FINE_TUNING_LR = 1e-5
@@ -141,9 +132,9 @@ def _make_paths_absolute(section: Section) -> None:
 def _pinned(model: ModelConfig, family: Family) -> ModelConfig:
     """Names that mean the same later, from any working directory."""
     pinned, root = model.model_copy(), family.source.root
-    for role in _COMPONENTS:
+    for role in COMPONENTS:
         name = getattr(model, role)
-        if name and name not in (family.source.size, "pixels", "words") and is_local(name):
+        if name and name not in (family.source.size, PIXELS, WORDS) and is_local(name):
             setattr(pinned, role, str(Path(name).expanduser().absolute()))
     if root and root.repo:
         pinned.revision = root.root.name

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import read_json, require_version, write_json
+from reeltrain.marks import EXPERTS_MARK
 from reeltrain.runs.folder import RunFolder
 
 VERSION = 1
 EXPERTS = ("high", "low")
-_MARKER = "reeltrain-experts.json"
 
 
 def lora_file(expert: str) -> str:
@@ -16,8 +16,8 @@ def lora_file(expert: str) -> str:
 
 
 def holds_experts(path: Path) -> bool:
-    if exists := (path / _MARKER).is_file():
-        require_version(path / _MARKER, read_json(path / _MARKER).get("version"), VERSION)
+    if exists := (path / EXPERTS_MARK).is_file():
+        require_version(path / EXPERTS_MARK, read_json(path / EXPERTS_MARK).get("version"), VERSION)
     return exists
 
 
@@ -27,4 +27,4 @@ def mark_for_experts(path: Path) -> None:
     if RunFolder(path).exists:
         raise ReeltrainError(f"out: {path} is the run of a single network. Name another folder for both experts.")
     RunFolder(path).require_usable()
-    write_json(path / _MARKER, {"format": "reeltrain-experts", "version": VERSION})
+    write_json(path / EXPERTS_MARK, {"format": "reeltrain-experts", "version": VERSION})

@@ -10,20 +10,20 @@ from filelock import FileLock, Timeout
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import read_json, recover, remove_folder, require_version, write_json
+from reeltrain.marks import RUN_MARK, RUN_RECIPE
 from reeltrain.runs.checkpoint import INDEX, Checkpoint, DamagedCheckpoint
 from reeltrain.runs.metrics import read_rows
 
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-MARKER = "reeltrain-run.json"
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.recipe = path / "recipe.yaml"
+        self.recipe = path / RUN_RECIPE
         self.metrics = path / "metrics.jsonl"
         self.held_out = path / "held_out.jsonl"
         self.layer_norms = path / "layer_norms.jsonl"
@@ -42,7 +42,7 @@ class RunFolder:
 
     @property
     def exists(self) -> bool:
-        marker = self.path / MARKER
+        marker = self.path / RUN_MARK
         if marker.exists():
             require_version(marker, read_json(marker).get("version"), VERSION)
         return marker.exists()
@@ -87,7 +87,7 @@ class RunFolder:
             for folder in (self.path, self.checkpoints, self.loras, self.samples):
                 recover(folder)
             if not self.exists:
-                write_json(self.path / MARKER, {"format": "reeltrain-run", "version": VERSION})
+                write_json(self.path / RUN_MARK, {"format": "reeltrain-run", "version": VERSION})
             yield
         finally:
             lock.release()

@@ -107,10 +107,7 @@ class TrainedModel:
 
     def load(self, device: torch.device, dtype: torch.dtype, *, swap: bool = False) -> Denoiser:
         denoiser, weights = self.skeleton(dtype)
-        denoiser.requires_grad_(False)
-        denoiser.set_storage()
-        denoiser.materialise(weights, device, swapped=swap * len(denoiser.blocks))
-        return denoiser
+        return denoiser.load_frozen(weights, device, swap=swap)
 
 
 def _loras_in(folder: Path) -> list[Tree]:

@@ -97,7 +97,7 @@ def assemble(prepared: Prepared, skeleton: Skeleton, settings: Settings, world: 
         recipe.ema,
         lr_scale=batch_lr_scale(recipe.optimizer, recipe.train.batch_size),
         scale_loss=denoiser.dtype == torch.float16,
-        keep_gradients=world.size > 1 and not recipe.parallel.sharded,
+        keep_gradients=recipe.parallel.replicates(world.size),
     )
     if settings.traced and steps_left:
         strategy = settings.settle(tried(strategy, denoiser, footprint, prepared, world))

@@ -56,7 +56,9 @@ class Prepared:
     def geometry(self) -> Geometry:
         return training_geometry(self.recipe, self.family)
 
-    def loader(self, tokens: int, world: World, *, lockstep: bool = False, break_even: int = 10_000) -> Loader:
+    def loader(
+        self, tokens: int, world: World, *, lockstep: bool = False, break_even: int = Packer.attention_break_even
+    ) -> Loader:
         recipe, share = self.recipe, Share(world.data_rank, world.data_ranks, lockstep)
         return Loader(
             self.dataset,

@@ -62,9 +62,8 @@ class Settings:
 
     def strategy(self, footprint: Footprint) -> tuple[Strategy, Work]:
         recipe, family, shape = self.prepared.recipe, self.prepared.family, self.prepared.largest
-        kind, chosen, work = self.world.device.type, None, footprint.rough_work()
-        if kind == "cpu" and not recipe.train.memory_gib:
-            chosen = choose_if_roomy(recipe, footprint, self.prepared.geometry.tokens(shape), self._memory)
+        kind, work = self.world.device.type, footprint.rough_work()
+        chosen = choose_if_roomy(recipe, footprint, self.prepared.geometry.tokens(shape), self._memory, kind)
         if chosen is None:
             traced = trace(recipe, family, self.dtype, shape)
             estimator = Estimator(recipe, footprint, traced, self.world.size, resident_bytes(recipe, family))
@@ -86,9 +85,9 @@ class Settings:
 
     def compile(self, work: Work, steps_left: int) -> bool:
         prepared, device = self.prepared, self.world.device
-        tokens = prepared.geometry.tokens
-        flops = sum(work.at(tokens(shape)) * count for shape, count in prepared.buckets.items())
-        total = flops / prepared.buckets.total() * prepared.stream.batch_size * steps_left / self.world.size
+        total = (
+            work.mean(prepared.geometry, prepared.buckets) * prepared.stream.batch_size * steps_left / self.world.size
+        )
         repays = total / peak_flops(device, self.dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
         return self._choose("compile", prepared.recipe.train.compile, repays) and _can_compile(device)
 

@@ -65,7 +65,7 @@ def _rehearse(strategy: Strategy, denoiser: Denoiser, footprint: Footprint, prep
     samples = -(-recipe.train.batch_size // world.data_ranks)
     # The optimizer makes its state at the first update, and DDP its buckets after this.
     missing = optimizer_bytes(recipe, footprint) * (not recipe.parallel.offload_optimizer) // recipe.parallel.shard
-    missing += 4 * footprint.trained_values * (world.size > 1 and not recipe.parallel.sharded)
+    missing += 4 * footprint.trained_values * recipe.parallel.replicates(world.size)
     ballast = torch.empty(missing, dtype=torch.uint8, device=world.device)
     # Many small clips bring more text into a pass than one large one.
     shapes = [prepared.largest, min(prepared.buckets, key=tokens)][: 2 if samples > 1 else 1]

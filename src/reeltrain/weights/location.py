@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from http import HTTPStatus
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from reeltrain.errors import ReeltrainError, first_line, suggest
@@ -35,6 +35,17 @@ class Location:
     @property
     def is_file(self) -> bool:
         return self.path.suffix in WEIGHT_SUFFIXES and not self.path.is_dir()
+
+    @property
+    def parent(self) -> "Location":
+        """The folder that holds this file or folder. The top of a hub model is its own parent."""
+        if not self.inside:
+            return self if self.repo else replace(self, root=self.root.parent)
+        return replace(self, inside="/".join(PurePosixPath(self.inside).parts[:-1]))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has("tokenizer_config.json") or self.has("tokenizer.json")
 
     def child(self, name: str) -> "Location":
         return replace(self, inside=f"{self.inside}/{name}".lstrip("/"))

@@ -5,10 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 
 from reeltrain.data.records import Listing, Skip
+from reeltrain.marks import MARKS
 from reeltrain.media.folders import is_litter
-
-PREVIEW_MARK = ".reeltrain-preview"
-_OWN_FOLDER_MARKS = ("CACHEDIR.TAG", "reeltrain-run.json", "reeltrain-experts.json", PREVIEW_MARK)
 
 
 @dataclass(slots=True)
@@ -36,11 +34,11 @@ def walk(top: str, listing: Listing) -> list[Folder]:
         except OSError as error:
             listing.skipped.append(Skip(path, f"The folder cannot be read: {error.strerror}. Check its permissions."))
             continue
-        if path != top and any(mark in entries for mark in _OWN_FOLDER_MARKS):
+        if path != top and any(mark in entries for mark in MARKS):
             continue
         folder = Folder(path, [])
         for name in sorted(entries):
-            if is_litter(name) or name in _OWN_FOLDER_MARKS:
+            if is_litter(name) or name in MARKS:
                 continue
             entry = entries[name]
             # A DirEntry answers without a system call, but raises on a link that leads to itself.

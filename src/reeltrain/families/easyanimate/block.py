@@ -4,11 +4,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import attention
-from reeltrain.nn.gating import add_gated
+from reeltrain.nn.modulation import add_gated, fp32_norm, modulated
 from reeltrain.nn.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
 
@@ -92,15 +91,6 @@ class EasyAnimateBlock(Adopted):
             return video, None
         text = text_split.to_tokens(mixed[:, : text_split.tokens], layer.heads).flatten(2)
         return video, layer.to_add_out(text) if self.is_dual else text  # shared layers give the text no output layer
-
-
-def fp32_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
-    weight, bias = (None if part is None else part.float() for part in (norm.weight, norm.bias))
-    return functional.layer_norm(x.float(), norm.normalized_shape, weight, bias, norm.eps)
-
-
-def modulated(norm: nn.LayerNorm, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, fp32_norm(norm, x), 1 + scale).type_as(x)
 
 
 def _modulations(layer: Any, time: Tensor) -> tuple[Modulation, Modulation]:

@@ -59,7 +59,7 @@ def _pair_member(source: ModelSource, role: str) -> Location:
 def _second_tokenizer(source: ModelSource, encoder: Location) -> Location:
     """The recipe's, else the one that comes with the encoder, else the pipeline's."""
     beside = Location(encoder.path.with_name(encoder.path.name.replace("text_encoder", "tokenizer")))
-    own = [place for place in (encoder, beside) if place.has("tokenizer_config.json") or place.has("tokenizer.json")]
+    own = [place for place in (encoder, beside) if place.has_tokenizer]
     found = own[0] if own and not source.config.tokenizer_2 else source.component("tokenizer_2", WORDS)
     if found is None:
         raise ReeltrainError(f"{encoder} comes with no tokenizer. Name one with model.tokenizer_2.")

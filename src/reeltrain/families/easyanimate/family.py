@@ -16,7 +16,7 @@ from reeltrain.families.easyanimate.objective import objective_defaults
 from reeltrain.families.easyanimate.padded_text import PaddedText
 from reeltrain.families.easyanimate.paired_text import PairedText
 from reeltrain.families.easyanimate.qwen_text import QwenText
-from reeltrain.families.easyanimate.sizes import RELEASED, SIZES
+from reeltrain.families.easyanimate.sizes import RELEASED, SIZES, size_config
 from reeltrain.families.family import Family
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
@@ -44,8 +44,8 @@ class EasyAnimate(Family):
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         size = SIZES.get(source.size or "")
-        stored = size.config() if size else source.transformer_config()
-        self.autoencoder = find_autoencoder(source, size.vae if size else RELEASED)
+        stored = size_config(size) if size else source.transformer_config()
+        self.autoencoder = find_autoencoder(source, (size and size.vae) or RELEASED)
         default_text = (size.text_encoder, size.text_length) if size else (RELEASED, _TEXT_LENGTH)
         self.text_encoder = find_text_encoder(source, *default_text, stored | source.config.config)
         self.network_config = config = network_config(source, stored, self.autoencoder, self.text_encoder)

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.families.easyanimate.block import Context, EasyAnimateBlock, fp32_norm, modulated
+from reeltrain.families.easyanimate.block import Context, EasyAnimateBlock
 from reeltrain.families.easyanimate.positions import video_rotary
 from reeltrain.interfaces.batch import Batch
 from reeltrain.nn.adopted import Adopted
+from reeltrain.nn.modulation import fp32_norm, modulated
 from reeltrain.nn.patches import patchify, unpatchify
 from reeltrain.nn.precision import autocast
 from reeltrain.nn.rotary import RotaryCache

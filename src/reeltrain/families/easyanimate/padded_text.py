@@ -1,6 +1,5 @@
 """Text encoders whose output at padding matters, because the transformer attends to it."""
 
-import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,8 +10,6 @@ from reeltrain.encoders.text import PretrainedText, TextOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.interfaces.encoder import Tensors
 from reeltrain.weights.location import Location
-
-logger = logging.getLogger(__name__)
 
 
 class PaddedText(PretrainedText):
@@ -28,17 +25,13 @@ class PaddedText(PretrainedText):
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"padded": True, "masked": self.masked}
 
-    def token_ids(self, text: str, limit: int) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, max_length=limit, truncation=True).input_ids
+    def token_ids(self, text: str) -> list[int]:
+        return self.tokenizer(text, add_special_tokens=False, max_length=self.token_limit, truncation=True).input_ids
 
     def tokenize(self, text: str) -> Tensors:
         if self.tokenizer.pad_token_id is None:
             raise ReeltrainError(f"{self.tokenizer_location} has no padding token. Name the model's own tokenizer.")
-        limit = min(self.length, self.tokenizer.model_max_length)
-        ids = self.token_ids(self.options.prepare(text), limit)
-        if len(ids) == limit and not self._warned_of_length:
-            self._warned_of_length = True
-            logger.warning("Only the first %d tokens of a caption are read, and some are longer: %.60r", limit, text)
+        ids, limit = self.caption_ids(text), self.token_limit
         tokens = torch.tensor(ids + [self.tokenizer.pad_token_id] * (limit - len(ids)))
         # Masking all of an empty caption would leave the result to the attention kernel.
         return {"tokens": tokens, "attended": torch.arange(limit) < (len(ids) if self.masked and ids else limit)}

@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from reeltrain.encoders.pretrained import component_files
 from reeltrain.encoders.text import TextOptions
 from reeltrain.families.easyanimate.padded_text import PaddedText
 from reeltrain.interfaces.encoder import Tensors
@@ -52,7 +51,7 @@ class PairedText(PaddedText):
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
         second = self.second
-        copy_files(component_files(second.location), pipeline / "text_encoder_2", second.location.variant)
+        second.save_weights(pipeline / "text_encoder_2")
         copy_files(second.tokenizer_files(), pipeline / "tokenizer_2")
         return super().save(pipeline) | {
             "text_encoder_2": ["transformers", second.class_name],

@@ -32,9 +32,9 @@ class QwenText(PaddedText):
         language.config.use_cache = False
         return language
 
-    def token_ids(self, text: str, limit: int) -> list[int]:
+    def token_ids(self, text: str) -> list[int]:
         if not self.tokenizer.chat_template:
             raise ReeltrainError(f"{self.tokenizer_location} has no chat template. Name Qwen2-VL's as model.tokenizer.")
         turn = {"role": "user", "content": [{"type": "text", "text": text}]}
         chat = self.tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
-        return self.tokenizer(chat, max_length=limit, truncation=True).input_ids
+        return self.tokenizer(chat, max_length=self.token_limit, truncation=True).input_ids

@@ -16,10 +16,6 @@ def timestep_of(time: Tensor) -> Tensor:
     return torch.where((timestep - timestep.round()).abs() < 1e-4, timestep.round(), timestep)
 
 
-def modulated(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift.float(), norm(x.float()), 1 + scale.float()).type_as(x)
-
-
 def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
     """Attention within each group of [B, groups, tokens, D]. `bias` is [B x groups, 1, 1, keys]."""
     parts = (part.flatten(0, 1).unflatten(2, (heads, -1)) for part in (query, key, value))

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.families.latte.architecture import Architecture
-from reeltrain.families.latte.factorised import across_frames, attend_in_groups, modulated
+from reeltrain.families.latte.factorised import across_frames, attend_in_groups
 from reeltrain.families.latte.sinusoids import TIME_FEATURES, grid_table, line_table, time_features
 from reeltrain.interfaces.batch import Batch
-from reeltrain.nn.gating import add_gated
+from reeltrain.nn.modulation import add_gated, modulated
 from reeltrain.nn.patches import patchify, unpatchify
 from reeltrain.nn.precision import autocast
 

@@ -3,16 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.family import Family
 from reeltrain.families.latte.factorised import timestep_of
-from reeltrain.families.latte.scheduler_objective import scheduler_objective
 from reeltrain.families.latte.text_network import LatteTextNetwork
-from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates
+from reeltrain.families.pixart import PixArtFamily
+from reeltrain.families.scheduler_objective import scheduler_objective
 from reeltrain.families.source import ModelSource
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.encoder import TextEncoder
@@ -21,10 +18,6 @@ from reeltrain.weights.reading import Weights
 
 _CLASS_NAME = "LatteTransformer3DModel"
 _RELEASED = "maxin-cn/Latte-1"
-_QUIET_START = {
-    "pos_embed.proj.weight": QUIET_PATCHES,
-    "adaln_single.emb.timestep_embedder.linear_1.weight": QUIET_TIME,
-}
 _TEXT_LENGTH = 120
 
 
@@ -33,7 +26,7 @@ def lower_case(text: str) -> str:
     return text.lower().strip()
 
 
-class LatteText(Family):
+class LatteText(PixArtFamily):
     name = "latte-text"
     takes: ClassVar[Mapping[str, str]] = {"text": "Latte-1", "stills": "Latte-1"}
     presets: Mapping[str, Sequence[str]] = {
@@ -111,13 +104,3 @@ class LatteText(Family):
     def pretrained_weights(self) -> Weights:
         # Files that descend from PixArt can carry its learned empty caption, which this network never reads.
         return super().pretrained_weights().renamed(lambda name: None if name.endswith(".y_embedding") else name)
-
-    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        if name == "adaln_single.linear.bias":
-            return open_gates(shape)
-        if name.startswith(("proj_out.", "adaln_single.linear.")):
-            return torch.zeros(shape)
-        return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
-
-    def keeps_fp32(self, name: str) -> bool:
-        return any(part in name for part in ("adaln_single.", "scale_shift_table", ".norm1.", ".norm2."))

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reeltrain.families.latte.factorised import across_frames, attend_in_groups, modulated
+from reeltrain.families.latte.factorised import across_frames, attend_in_groups
 from reeltrain.interfaces.batch import Batch
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import key_bias
-from reeltrain.nn.gating import add_gated
+from reeltrain.nn.modulation import add_gated, modulated
 from reeltrain.nn.patches import unpatchify
 from reeltrain.nn.precision import autocast
 

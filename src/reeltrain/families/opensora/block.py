@@ -2,8 +2,7 @@
 
 from typing import Any, NamedTuple
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from reeltrain.families.opensora.architecture import Architecture
 from reeltrain.families.opensora.downsampler import ConvFeedForward, LocalMixer, from_subgrids, to_subgrids
@@ -11,7 +10,7 @@ from reeltrain.families.opensora.positions import as_adjacent_pairs
 from reeltrain.interfaces.geometry import Shape
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import attention
-from reeltrain.nn.gating import add_gated
+from reeltrain.nn.modulation import add_gated, modulated
 from reeltrain.nn.rotary import Rotary
 from reeltrain.parallel.sequence import TokenSplit
 
@@ -27,10 +26,6 @@ class Context(NamedTuple):
     rotary: Rotary | None
     video_bias: Tensor | None
     split: TokenSplit | None
-
-
-def modulated(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    return torch.addcmul(shift, norm(x.float()), 1 + scale).type_as(x)
 
 
 class OpenSoraBlock(Adopted):

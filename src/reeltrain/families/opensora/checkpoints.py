@@ -1,7 +1,5 @@
 """Finding the transformer in the folders that the original writes."""
 
-from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any
 
 from reeltrain.families.source import ModelSource
@@ -29,8 +27,5 @@ def _inside(location: Location) -> Location:
 
 def _folder_of(location: Location) -> Location:
     """The original's `--pretrained` names the file inside a model's folder."""
-    if not location.is_file or not location.path.name.startswith("diffusion_pytorch_model"):
-        return location
-    if location.inside:
-        return replace(location, inside=str(PurePosixPath(location.inside).parent))
-    return replace(location, root=location.root.parent)
+    is_inside = location.is_file and location.path.name.startswith("diffusion_pytorch_model")
+    return location.parent if is_inside else location

@@ -1,17 +1,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 
-from reeltrain.families.family import Family
 from reeltrain.families.opensora.architecture import CLASS_NAME, Architecture
 from reeltrain.families.opensora.checkpoints import stored_config, weights_location
 from reeltrain.families.opensora.downsampler import SubgridGeometry
 from reeltrain.families.opensora.network import OpenSoraNetwork
 from reeltrain.families.opensora.sizes import SIZES
-from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
+from reeltrain.families.pixart import PixArtFamily
+from reeltrain.families.scratch import scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.encoder import TextEncoder
@@ -19,16 +17,12 @@ from reeltrain.interfaces.geometry import UNIT, Geometry, Shape
 
 _VAE = "LanguageBind/Open-Sora-Plan-v1.2.0/vae"
 _TEXT_ENCODER = "google/mt5-xxl"
-_QUIET_START = {
-    "pos_embed.proj.weight": QUIET_PATCHES,
-    "adaln_single.emb.timestep_embedder.linear_1.weight": QUIET_TIME,
-}
 _TEXT_LENGTH = 512
 _PIXEL_PATCH = 8
 _SCRATCH_LR = 1e-4
 
 
-class OpenSora(Family):
+class OpenSora(PixArtFamily):
     name = "open-sora-plan"
     sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {"text": "Open-Sora-Plan", "stills": "Open-Sora-Plan"}
@@ -107,13 +101,3 @@ class OpenSora(Family):
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, time * 1000, batch)
-
-    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        if name == "adaln_single.linear.bias":
-            return open_gates(shape)
-        if name.startswith(("proj_out", "adaln_single.linear")):
-            return torch.zeros(shape)
-        return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
-
-    def keeps_fp32(self, name: str) -> bool:
-        return any(part in name for part in ("adaln_single", "scale_shift_table", ".norm1.", ".norm2."))

@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.families.opensora.architecture import Architecture
-from reeltrain.families.opensora.block import Context, OpenSoraBlock, modulated
+from reeltrain.families.opensora.block import Context, OpenSoraBlock
 from reeltrain.families.opensora.downsampler import subgrid, to_subgrids
 from reeltrain.families.opensora.positions import absolute_positions, rotary_positions
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.geometry import Shape
 from reeltrain.nn.attention import key_bias
+from reeltrain.nn.modulation import modulated
 from reeltrain.nn.patches import patchify, unpatchify
 from reeltrain.nn.precision import autocast
 from reeltrain.nn.rotary import RotaryCache

@@ -2,8 +2,6 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import PurePosixPath
 from typing import Any
 
 from reeltrain.errors import ReeltrainError
@@ -46,18 +44,11 @@ def is_wan_config(config: Mapping[str, Any]) -> bool:
     return config.get("_class_name") == CLASS_NAME or _is_original(config)
 
 
-def parent(location: Location) -> Location:
-    """The folder that holds a file or a folder, on the hub too."""
-    if not location.inside:
-        return location if location.repo else replace(location, root=location.root.parent)
-    return replace(location, inside="/".join(PurePosixPath(location.inside).parts[:-1]))
-
-
 def read_architecture(location: Location, pipeline: Location | None, overrides: Mapping[str, Any]) -> Config:
     """`pipeline` is the transformer that these weights replace. Its config tells what shapes cannot."""
     if config := location.config():
         return _from_folder(location, config) if _is_original(config) else config
-    candidates = [parent(location).config() if location.is_file else {}, pipeline.config() if pipeline else {}]
+    candidates = [location.parent.config() if location.is_file else {}, pipeline.config() if pipeline else {}]
     stated = [_translated(config) if _is_original(config) else config for config in candidates if is_wan_config(config)]
     shapes = read_transformer(location).shapes if location.is_file else {}
     refuse_variants(shapes, location)

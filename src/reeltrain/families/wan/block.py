@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from reeltrain.nn.adopted import Adopted
 from reeltrain.nn.attention import attention
-from reeltrain.nn.gating import add_gated
+from reeltrain.nn.modulation import add_gated, modulated
 from reeltrain.nn.precision import rms_norm
 from reeltrain.nn.rotary import Rotary
 from reeltrain.parallel.sequence import TokenSplit
@@ -28,9 +27,9 @@ class Context(NamedTuple):
 class WanBlock(Adopted):
     def forward(self, x: Tensor, context: Context) -> Tensor:
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + context.modulation).unbind(2)
-        x = _gated(x, self._attend_to_video(modulated(self.norm1, x, shift, scale), context), gate)
+        x = _gated(x, self._attend_to_video(modulated_by_run(self.norm1, x, shift, scale), context), gate)
         x = x + self._attend_to_conditions(self.norm2(x), context)
-        return _gated(x, self.ffn(modulated(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate)
+        return _gated(x, self.ffn(modulated_by_run(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate)
 
     def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
         layer = self.attn1
@@ -53,9 +52,8 @@ class WanBlock(Adopted):
         return layer.to_out[0](mixed)
 
 
-def modulated(norm: nn.Module, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    runs = norm(x.float()).unflatten(1, (shift.shape[1], -1))
-    return torch.addcmul(shift[:, :, None], runs, 1 + scale[:, :, None]).flatten(1, 2).type_as(x)
+def modulated_by_run(norm: nn.LayerNorm, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return modulated(norm, x.unflatten(1, (shift.shape[1], -1)), shift[:, :, None], scale[:, :, None]).flatten(1, 2)
 
 
 def _gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from reeltrain.encoders.text import repair_text
 from reeltrain.encoders.vae import VaeOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
-from reeltrain.families.wan.architecture import parent
 from reeltrain.families.wan.sizes import RELEASED
 from reeltrain.interfaces.encoder import Autoencoder, TextEncoder
 from reeltrain.nn.precision import DTYPES
@@ -48,7 +47,7 @@ def find_image_encoder(source: ModelSource, width: int) -> ClipImage:
 def _release_folder(source: ModelSource) -> Location | None:
     """`model.name` may be the original release's folder, or only the transformer inside it."""
     root = source.root
-    return parent(root) if root and (root.is_file or root.path.name.endswith("_noise_model")) else root
+    return root.parent if root and (root.is_file or root.path.name.endswith("_noise_model")) else root
 
 
 def _in_release(source: ModelSource, role: str, name: str) -> Location | None:
@@ -62,8 +61,8 @@ def _in_release(source: ModelSource, role: str, name: str) -> Location | None:
 def _tokenizer_near(source: ModelSource, encoder: Location) -> Location | None:
     if source.config.tokenizer:
         return None
-    beside = parent(encoder)
+    beside = encoder.parent
     places = [beside.child(_TOKENIZER_FOLDER), beside.child("tokenizer"), beside]
     if release := _release_folder(source):
         places.append(release.child(_TOKENIZER_FOLDER))
-    return next((place for place in places if place.has("tokenizer_config.json") or place.has("tokenizer.json")), None)
+    return next((place for place in places if place.has_tokenizer), None)

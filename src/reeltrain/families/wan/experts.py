@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
-from reeltrain.families.wan.architecture import parent
 from reeltrain.weights.location import Location, locate
 
 FOLDERS = {None: "transformer", "high": "transformer", "low": "transformer_2"}
@@ -48,7 +47,7 @@ def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: 
         return Transformer(expert, found, found)
     for location in (own.weights, own.stock):
         if location and _named_expert(location):
-            sibling = parent(location).child(_NAMED.sub(_swapped, location.path.name))
+            sibling = location.parent.child(_NAMED.sub(_swapped, location.path.name))
             if sibling.repo or sibling.path.exists():
                 return Transformer(expert, sibling, sibling)
     released = f"Wan-AI/Wan2.2-{'I2V' if image_to_video else 'T2V'}-A14B-Diffusers/{FOLDERS[expert]}"

@@ -15,7 +15,7 @@ from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_
 from reeltrain.families.wan.checkpoint import is_wan, network_names, read_transformer, unsupported_variant
 from reeltrain.families.wan.components import TI2V_CHANNELS, find_autoencoder, find_image_encoder, find_text_encoder
 from reeltrain.families.wan.network import WanNetwork
-from reeltrain.families.wan.sizes import RELEASED, SIZES
+from reeltrain.families.wan.sizes import RELEASED, SIZES, size_config
 from reeltrain.files import write_json
 from reeltrain.interfaces.batch import Batch
 from reeltrain.interfaces.conditioning import FrameInput
@@ -64,10 +64,12 @@ class Wan(Family):
         refuse_gguf(str(self.location))
 
         size = SIZES.get(source.size or "")
-        base = size.config() if size else self._stored_architecture()
+        base = size_config(size) if size else self._stored_architecture()
         inputs = base.get("in_channels", _CHANNELS)
         outputs = base.get("out_channels") or inputs
-        self.autoencoder = source.autoencoder(size.vae) if size else find_autoencoder(source, min(inputs, outputs))
+        self.autoencoder = (
+            source.autoencoder(size.vae or RELEASED) if size else find_autoencoder(source, min(inputs, outputs))
+        )
         self.text_encoder = (
             find_text_encoder(source, size.text_encoder, size.text_length)
             if size

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.families.wan.block import Context, WanBlock, modulated
+from reeltrain.families.wan.block import Context, WanBlock, modulated_by_run
 from reeltrain.families.wan.text_padding import collapse_padding
 from reeltrain.interfaces.batch import Batch
 from reeltrain.nn.adopted import Adopted
@@ -77,7 +77,7 @@ class WanNetwork(Adopted):
             x = block(x, context)
 
         shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
-        patches = split.gather(self.proj_out(modulated(self.norm_out, x, shift, scale)))
+        patches = split.gather(self.proj_out(modulated_by_run(self.norm_out, x, shift, scale)))
         return unpatchify(patches, grid, self.patch)[:, :, :frames]
 
     def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor | None]:

@@ -1,5 +1,6 @@
 """What Open-Sora-Plan and EasyAnimate both inherit from the example scripts of diffusers."""
 
+from reeltrain.diffusion.config import PREDICTIONS
 from reeltrain.migrate.draft import Draft
 from reeltrain.migrate.flags import Flag, Switch, automatic, copied, ruled
 from reeltrain.migrate.trainers.common import RECOMPUTE, accumulation_flag, inside, put_recompute
@@ -12,7 +13,6 @@ _SCHEDULES = {
     "cosine_with_restarts": "cosine_restarts",
     "polynomial": "polynomial",
 }
-_PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
 _TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "comet_ml": "comet"}
 _POLYNOMIAL_END = 1e-7
 WEIGHTING_SCHEMES = ("sigma_sqrt", "logit_normal", "mode", "cosmap")
@@ -47,7 +47,7 @@ def shared_flags(*, flow: str) -> list[Flag]:
             None,
             "objective.prediction",
             "For DDPM only. It no longer changes the target of a flow.",
-            tuple(_PREDICTIONS),
+            tuple(PREDICTIONS),
         ),
         ruled(
             "--logit_mean",
@@ -101,7 +101,7 @@ def put_schedule(draft: Draft) -> None:
 
 
 def put_prediction(draft: Draft, default: str | None) -> None:
-    draft.put("objective.prediction", _PREDICTIONS.get(draft["prediction_type"], default))
+    draft.put("objective.prediction", PREDICTIONS.get(draft["prediction_type"], default))
 
 
 def put_flow_times(draft: Draft) -> None:

@@ -3,10 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES
 from reeltrain.errors import ReeltrainError
-
-_PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
-_SCHEDULES = {"linear": "linear", "scaled_linear": "scaled_linear", "squaredcos_cap_v2": "cosine"}
 
 
 def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: bool) -> dict[str, Any]:
@@ -15,8 +13,8 @@ def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: 
         return {"kind": "flow", "prediction": "velocity"}
     prediction, schedule = config.get("prediction_type", "epsilon"), config.get("beta_schedule", "linear")
     for key, usable in (
-        ("prediction_type", prediction in _PREDICTIONS),
-        ("beta_schedule", schedule in _SCHEDULES),
+        ("prediction_type", prediction in PREDICTIONS),
+        ("beta_schedule", schedule in SCHEDULES),
         ("trained_betas", config.get("trained_betas") is None),
     ):
         if not usable:
@@ -26,9 +24,9 @@ def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: 
             )
     return {
         "kind": "ddpm",
-        "prediction": _PREDICTIONS[prediction],
+        "prediction": PREDICTIONS[prediction],
         "timesteps": config.get("num_train_timesteps", 1000),
-        "beta_schedule": _SCHEDULES[schedule],
+        "beta_schedule": SCHEDULES[schedule],
         "beta_range": [config.get("beta_start", 1e-4), config.get("beta_end", 0.02)],
         "zero_terminal_snr": config.get("rescale_betas_zero_snr", False),
         "learned_variance": has_variance and config.get("variance_type") == "learned_range",
