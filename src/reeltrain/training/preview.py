@@ -1,20 +1,22 @@
 """A picture of a run's first batch."""
 
-import textwrap
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import torch
-from PIL import Image, ImageDraw, ImageFont, ImageOps
+from PIL import Image, ImageDraw, ImageOps
 
 from reeltrain.data.loader import Loader
 from reeltrain.files import atomic_file
 from reeltrain.interfaces.encoder import thumbnail
+from reeltrain.media.lettering import legible, wrapped
 
 _MOST_SAMPLES = 16
 _CELL = 128
 _TEXT_WIDTH = 420
 _GAP = 6
+_FONT_SIZE, _LINE = 13, 18
 
 
 def write_first_batch(loader: Loader, path: Path) -> None:
@@ -34,11 +36,23 @@ def write_first_batch(loader: Loader, path: Path) -> None:
         frames = frames[sorted({0, len(frames) // 2, len(frames) - 1})]
         for column, frame in enumerate(frames.numpy()):
             sheet.paste(_fitted(frame), (_GAP + column * (_CELL + _GAP), top))
-        caption = textwrap.fill(" / ".join(" | ".join(part.captions) for part in example.parts), 62, max_lines=5)
-        text = f"{Path(str(item.record.source)).name}  ({example.shape})\n{caption}"
-        ImageDraw.Draw(sheet).multiline_text((left, top), text, "black", ImageFont.load_default(13))
+        name = f"{Path(str(item.record.source)).name} ({example.shape})"
+        caption = " / ".join(" | ".join(part.captions) for part in example.parts)
+        below = _write(sheet, name, (left, top), lines=2)
+        _write(sheet, caption, (left, below), lines=5)
     with atomic_file(path) as partial:
         sheet.save(partial)
+
+
+def _write(sheet: Image.Image, text: str, corner: tuple[int, int], lines: int) -> int:
+    """Returns where the next line would be."""
+    text, font = legible(text, _FONT_SIZE)
+    shown = list(islice(wrapped(text, font, _TEXT_WIDTH - 4 * _GAP), lines + 1))
+    if shown[lines:]:
+        shown[lines - 1 :] = [shown[lines - 1] + " ..."]
+    for number, line in enumerate(shown):
+        ImageDraw.Draw(sheet).text((corner[0], corner[1] + number * _LINE), line, "black", font)
+    return corner[1] + len(shown) * _LINE
 
 
 def _fitted(frame: np.ndarray) -> Image.Image:
