@@ -161,6 +161,11 @@ def test_two_runs_fill_one_cache_at_once(space):
     assert space.encoded_by() == [0, 0]
 
 
+def test_a_mistyped_cache_folder_is_not_made(tmp_path, command):
+    code, _, err = command("cache", f"cache.dir={tmp_path / 'typo'}")
+    assert (code, "typo does not exist" in err, (tmp_path / "typo").exists()) == (1, True, False)
+
+
 def test_the_command_fills_shows_verifies_and_prunes(space, command):
     where = f"cache.dir={space.cache}"
     fill = ["cache", "--model", space.model, "--data", space.data, where]

@@ -82,3 +82,7 @@ def test_an_absurd_or_ambiguous_size_is_refused(command, clips, key):
     code, _, err = command("check", clips, key)
     assert code == 1
     assert "data.resolution cannot be" in err
+
+
+def test_trusting_a_manifest_that_is_not_there_gets_a_note(clips, command):
+    assert "data.trust_manifest has no effect" in command("check", clips, "data.trust_manifest=true")[1]

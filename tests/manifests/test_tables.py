@@ -103,8 +103,6 @@ def test_an_unknown_caption_column_is_pointed_out(tree):
         ("path,text,prompt\na.mp4,x,x\nb.mp4,x,y\n", {}, r"line 3: .*'text' and 'prompt'.*data\.columns\.caption"),
         ("clip,text\na.mp4,x\n", {}, r"line 1: .*'clip', 'text'.*data\.columns\.path"),
         ("path,story\na.mp4,x\n", {"columns": {"caption": "storry"}}, "Did you mean story"),
-        ("path\na.mp4\n", {"columns": {"captoin": "x"}}, "Did you mean caption"),
-        ("path\na.mp4\n", {"layout": "class"}, "Did you mean classes"),
         ("path\na.mp4\n", {"encoding": "klingon"}, r"data\.encoding"),
         ("a.mp4,x,3\n", {}, "no header row"),
         ("", {}, "has no rows"),

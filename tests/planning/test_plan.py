@@ -86,6 +86,7 @@ def test_a_run_takes_the_plans_settings_and_keeps_its_results(data, tmp_path, ca
     caplog.set_level("INFO", "reeltrain")
     keys = [*SCRATCH, "train.batch_size=2"]
     roomy = reeltrain.train(reeltrain.Recipe.load(None, settings("tiny", data, tmp_path / "roomy", *keys)))
+    assert str(plan_of(*settings("tiny", data, tmp_path / "roomy", *keys)).strategy) in caplog.text
     keys = settings("tiny", data, tmp_path / "tight", *keys, "train.memory_gib=0.05")
     strategy = plan_of(*keys).strategy
     tight = reeltrain.train(reeltrain.Recipe.load(None, keys))

@@ -195,6 +195,16 @@ def test_the_profile_shows_the_chosen_attention_kernel(wan, clips, tmp_path):
         assert [each for each in kernels.values() if any(each in event for event in events)] == [kernel]
 
 
+def test_self_attention_is_kept_and_attention_to_text_is_recomputed(wan, tmp_path):
+    write_clip(tmp_path / "data/0.mp4", "a cat")
+    keys = ["train.recompute=keep_attention", "train.recompute_blocks=2", "train.profile_steps=1"]
+    run = train(wan, tmp_path / "data", tmp_path / "run", *keys)
+    events = json.loads((run / "logs/profile-rank-0.json").read_text())["traceEvents"]
+    shapes = [event["args"]["Input Dims"] for event in events if event["name"].endswith("flash_attention_for_cpu")]
+    to_itself = sum(query[2] == key[2] for query, key, *_ in shapes)
+    assert 0 < to_itself < len(shapes) - to_itself
+
+
 def test_speed_and_memory_are_logged(plain):
     for row in metrics(plain):
         assert row["tokens_per_second"] == pytest.approx(row["tokens"] / row["step_seconds"])

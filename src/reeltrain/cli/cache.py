@@ -3,6 +3,7 @@ from typing import Annotated
 from typer import Option
 
 from reeltrain.cli.arguments import DataOption, ModelOption, RecipeArguments, read_recipe
+from reeltrain.errors import ReeltrainError
 from reeltrain.progress import size_text
 
 
@@ -22,11 +23,19 @@ def cache(
     from reeltrain.cache.folder import CacheFolder
     from reeltrain.parallel.launch import place_in_job
 
+    fills = bool(recipe.model.name or recipe.data.path)
+    if not fills and not recipe.cache.dir.exists():
+        if "dir" in recipe.cache.model_fields_set:
+            raise ReeltrainError(
+                f"cache.dir: {recipe.cache.dir} does not exist. Correct it, or give a recipe to fill it."
+            )
+        print(f"{recipe.cache.dir}: nothing is cached yet")
+        return
     folder, is_main = CacheFolder(recipe.cache.dir), place_in_job().rank == 0
     if verify and is_main:
         damaged = upkeep.verify(folder)
         print(*(f"Deleted the damaged entry {path}" for path in damaged), f"Damaged entries: {len(damaged)}", sep="\n")
-    if recipe.model.name or recipe.data.path:
+    if fills:
         from reeltrain.training.caching import fill_cache
 
         fill_cache(recipe)

@@ -11,7 +11,7 @@ from reeltrain.errors import ReeltrainError
 def sample(
     source: Annotated[str, Argument(help="A run, a checkpoint, a final/ folder or a base model.")],
     overrides: Overrides = None,
-    prompt: Annotated[list[str] | None, Option(help="What to show.")] = None,
+    prompt: Annotated[list[str] | None, Option(metavar="<str>", help="What to show.")] = None,
     out: Annotated[Path, Option(help="An .mp4, a .gif, or a .png contact sheet.")] = Path("sample.mp4"),
     negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
     label: Annotated[str | None, Option(help="The class, for a model that has classes.")] = None,
@@ -20,10 +20,15 @@ def sample(
     video: Annotated[Path | None, Option(help="A video to inpaint, with --mask.")] = None,
     mask: Annotated[Path | None, Option(help="An image or a video, white where --video is generated anew.")] = None,
     reference: Annotated[
-        list[Path] | None, Option(help="A reference picture, or a folder with one identity's. Repeat it for more.")
+        list[Path] | None,
+        Option(metavar="<path>", help="A reference picture, or a folder with one identity's. Repeat it for more."),
     ] = None,
-    shot: Annotated[list[str] | None, Option(help="One shot's prompt, in place of --prompt. Repeat it.")] = None,
-    shot_frames: Annotated[list[int] | None, Option(help="Each shot's length. The default is equal shares.")] = None,
+    shot: Annotated[
+        list[str] | None, Option(metavar="<str>", help="One shot's prompt, in place of --prompt. Repeat it.")
+    ] = None,
+    shot_frames: Annotated[
+        list[int] | None, Option(metavar="<int>", help="Each shot's length. The default is equal shares.")
+    ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same video.")] = 0,
     steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
     guidance: Annotated[float | None, Option(help="Classifier-free guidance; 1 turns it off.")] = None,

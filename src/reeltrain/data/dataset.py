@@ -106,6 +106,10 @@ def load_dataset(
         dataset.layouts.append(listing.layout)
         dataset.skipped += listing.skipped
         dataset.notes += listing.notes + _unread_columns(listing, conditioning)
+        if part.trust_manifest and not any(record.declared for record in listing.records):
+            dataset.notes.append(
+                f"data.trust_manifest has no effect on {part.path}: no manifest row gives size, length and rate."
+            )
         maker = ItemMaker(part, dataset.cutter, conditioning)
         files = maker.files_of(listing.records)
         findings = scan(files, scan_memo(cache, part), trust_manifest=part.trust_manifest, team=team)
