@@ -7,7 +7,7 @@ layer's weights, on both sides. Loading weights is not timed.
 
 import argparse
 import shutil
-import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -19,14 +19,13 @@ from torch import nn
 from transformers import UMT5Config, UMT5EncoderModel
 
 import reeltrain
-from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, peer, spread, write_work
+from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, Worker, peer, spread, write_work
 from reeltrain.nn.precision import DTYPES
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.training.preparation import prepare
 from tests.support.configs import UMT5_XXL
 from tests.support.models import word_tokenizer
-from tests.support.runs import metrics
 
 SIZE, LAYERS = (256, 256), 30
 TEXT_PRECISION = "fp32" if PRECISION == "fp32" else "bf16"
@@ -74,27 +73,25 @@ def fill_seconds(keys: list[str], folder: Path) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--diffsynth", help=f"{DIFFSYNTH_HELP}; without it, the plain loop is the original")
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    seconds: dict[str, list[float]] = {name: [] for name in ("stock encoding", "filling", "peer's step", "our step")}
+    kind, python = ("diffsynth", arguments.diffsynth) if arguments.diffsynth else ("plain", sys.executable)
+    print(f"{HARDWARE}\n| Stock encoding | Filling | The original's step | Our step |")
+    fill_ratios, sample_ratios = [], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         keys, encode = write_work(folder, LAYERS, SIZE), stock_encoding(folder)
-        original = (
-            peer("diffsynth", LAYERS, SIZE, arguments.diffsynth) if arguments.diffsynth else peer("plain", LAYERS, SIZE)
-        )
-        for number in range(1, arguments.rounds + 1):
-            seconds["stock encoding"].append(encode())
-            seconds["filling"].append(fill_seconds(keys, folder))
-            seconds["peer's step"] += [original.ask("step")["step_seconds"]]
-            run = reeltrain.train(
-                reeltrain.Recipe.load(None, [*keys, f"out={folder / 'run'}", f"train.steps={number}"])
-            )
-            seconds["our step"].append(metrics(run, "step_seconds")[-1])
-    print(HARDWARE, *(f"{name}: {spread(times)}" for name, times in seconds.items()), sep="\n")
-    stock, filling, theirs, ours = map(statistics.median, seconds.values())
-    print(f"Filling the cache: {stock / filling:.2f} times as fast")
-    print(f"Samples per second with a warm cache: {(stock + theirs) / ours:.2f} times as many")
+        run = [*keys, f"out={folder / 'run'}", "train.compile=false"]
+        for _ in range(arguments.rounds):
+            stock, filling = encode(), fill_seconds(keys, folder)
+            # One after the other, since two such models need more memory than a small machine has.
+            theirs = peer(kind, LAYERS, SIZE, python).one_step()
+            ours = Worker(sys.executable, "stepper", run).one_step()
+            print(f"| {stock:.1f} s | {filling:.1f} s | {theirs:.1f} s | {ours:.1f} s |", flush=True)
+            fill_ratios.append(stock / filling)
+            sample_ratios.append((stock + theirs) / ours)
+    print(f"Filling the cache, times as fast: {spread(fill_ratios)}")
+    print(f"Samples per second with a warm cache, times as many: {spread(sample_ratios)}")
 
 
 if __name__ == "__main__":

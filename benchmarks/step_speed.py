@@ -5,12 +5,13 @@ It runs on a GPU if there is one. The machine should be idle.
 """
 
 import argparse
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
 from benchmarks.work import DIFFSYNTH_HELP, HARDWARE, Worker, peer, spread, write_work
+
+MODES = ("eager", "compiled")
 
 
 def main() -> None:
@@ -19,7 +20,8 @@ def main() -> None:
     parser.add_argument("--size", type=int, nargs=2, default=(256, 256), help="of the 17 frames")
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--rounds", type=int, default=7, help="in each, every trainer makes one step")
-    parser.add_argument("overrides", nargs="*", help="recipe keys for reeltrain, such as train.compile=true")
+    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES, help="`auto` compiles any long run")
+    parser.add_argument("overrides", nargs="*", help="recipe keys for reeltrain, such as train.attention=cudnn")
     arguments = parser.parse_args()
     size, layers, peers = tuple(arguments.size), arguments.layers, {}
     if arguments.diffsynth:
@@ -28,10 +30,9 @@ def main() -> None:
     # `train.recompute=all` alone spares the last block, which would flatter a shallow model.
     every_block = ["train.recompute=all", f"train.recompute_blocks={layers}"]
     variants = {
-        "every block recomputed, eager": [*every_block, "train.compile=false"],
-        "every block recomputed": [*every_block, "train.compile=true"],
-        "all but the last": ["train.recompute=all", "train.compile=true"],
-        "defaults": ["train.compile=true"],  # which is what `auto` comes to in a run of any real length
+        f"{name}, {mode}": [*keys, f"train.compile={mode == 'compiled'}"]
+        for name, keys in (("every block recomputed", every_block), ("defaults", []))
+        for mode in arguments.modes
     }
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -46,16 +47,16 @@ def main() -> None:
             worker.close()
 
     seconds = {name: [rows[name]["step_seconds"] for rows in rounds] for name in workers}
-    ours = [rows["reeltrain, defaults"] for rows in rounds]
+    ours = [rows[f"reeltrain, defaults, {arguments.modes[-1]}"] for rows in rounds]
     print(f"{HARDWARE}; {ours[0]['tokens']:,} tokens, {layers} layers")
-    print(f"| Trainer | Step: median (range) | Peak tensors | {' | '.join(f'Against {name}' for name in peers)} |")
+    print(f"| Trainer | Seconds | Peak tensors | {' | '.join(f'Against {name}' for name in peers)} |")
     for name, times in seconds.items():
         # Each ratio is taken within a round, since a machine's speed drifts.
-        ratios = (statistics.median(a / b for a, b in zip(seconds[other], times, strict=True)) for other in peers)
-        print(
-            f"| {name} | {spread(times)} | {peaks[name] / 2**20:,.0f} MiB | {' | '.join(f'{r:.2f}' for r in ratios)} |"
-        )
-    print(f"Waiting for data: {sum(row['data_seconds'] for row in ours) / sum(seconds['reeltrain, defaults']):.3%}")
+        ratios = (spread([a / b for a, b in zip(seconds[other], times, strict=True)]) for other in peers)
+        print(f"| {name} | {spread(times)} | {peaks[name] / 2**20:,.0f} MiB | {' | '.join(ratios)} |")
+    print(
+        f"Waiting for data: {sum(row['data_seconds'] for row in ours) / sum(row['step_seconds'] for row in ours):.3%}"
+    )
 
 
 if __name__ == "__main__":

@@ -13,10 +13,11 @@ from tests.support.memory import tensor_memory
 
 def main() -> None:
     keys = json.loads(sys.argv[1])
-    sys.stdin.readline()
-    with tensor_memory(find_device("auto")) as memory:
-        reeltrain.train(reeltrain.Recipe.load(None, [*keys, "train.steps=2"]))
-    print(memory.peak, flush=True)
+    if sys.stdin.readline().strip() == "memory":
+        with tensor_memory(find_device("auto")) as memory:
+            reeltrain.train(reeltrain.Recipe.load(None, [*keys, "train.steps=2"]))
+        print(memory.peak, flush=True)
+        sys.stdin.readline()
 
     def take_turns(monitor: Monitor, row: Mapping[str, Any]) -> None:
         # The loop's clock stands still while it logs.
@@ -25,7 +26,6 @@ def main() -> None:
             sys.exit()
 
     Monitor.updated = take_turns
-    sys.stdin.readline()
     reeltrain.train(reeltrain.Recipe.load(None, [*keys, "train.steps=100"]))
 
 

@@ -2,12 +2,13 @@
 
 import json
 import os
-import statistics
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from reeltrain.nn.precision import DTYPES
@@ -48,11 +49,18 @@ class Worker:
     def close(self) -> None:
         self._process.communicate()
 
+    def one_step(self) -> float:
+        """Its seconds. The worker then ends, and gives its memory back."""
+        with closing(self):
+            return self.ask("step")["step_seconds"]
+
 
 def peer(kind: str, layers: int, size: tuple[int, int], python: str = sys.executable) -> Worker:
     work = {"peer": kind, "layers": layers, "latent_shape": [5, size[0] // 8, size[1] // 8], "device": str(DEVICE)}
     return Worker(python, "peers", work | {"dtype": str(DTYPES[PRECISION]).removeprefix("torch.")})
 
 
-def spread(seconds: list[float]) -> str:
-    return f"{statistics.median(seconds):.3g} s ({min(seconds):.3g} to {max(seconds):.3g})"
+def spread(values: list[float]) -> str:
+    """The median, and the range of the middle half."""
+    low, median, high = np.percentile(values, [25, 50, 75])
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
