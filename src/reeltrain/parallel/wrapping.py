@@ -1,7 +1,9 @@
 """Replicating and sharding a single-device model from outside."""
 
+import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,7 +38,10 @@ def replicate(model: nn.Module, world: World) -> nn.Module:
     """The module to call for training. Every rank has loaded the same weights, so none are sent."""
     if world.size == 1 or isinstance(model, FSDPModule):
         return model
-    return DistributedDataParallel(model, init_sync=False, broadcast_buffers=False, gradient_as_bucket_view=True)
+    # Newer torch has renamed this option, and warns of the old name.
+    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **buffers)
 
 
 def gradient_sync(model: nn.Module, *, last: bool) -> AbstractContextManager[object]:
