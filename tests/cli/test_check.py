@@ -86,3 +86,10 @@ def test_an_absurd_or_ambiguous_size_is_refused(command, clips, key):
 
 def test_trusting_a_manifest_that_is_not_there_gets_a_note(clips, command):
     assert "data.trust_manifest has no effect" in command("check", clips, "data.trust_manifest=true")[1]
+
+
+def test_a_mistyped_layout_or_column_role_is_refused_with_the_right_ones(clips, command):
+    for setting, right in (("data.layout=class", "'classes'"), ("data.columns.captoin=x", "'caption'")):
+        code, _, err = command("check", clips, setting)
+        assert code == 1
+        assert right in err

@@ -14,9 +14,9 @@ def objective_defaults(scheduler: Mapping[str, Any], model: str, *, is_v5: bool)
         # The original draws from the scheduler's table of sigmas, which a dynamic shift leaves as it is.
         shift = 1.0 if scheduler.get("use_dynamic_shifting") else scheduler.get("shift", 1.0)
         return {"kind": "flow", "shift": shift, "outlier_cut": _OUTLIER_CUT}
-    if not scheduler:
+    if not scheduler or scheduler.get("prediction_type") == "flow_prediction":
         raise ReeltrainError(
-            f"{model} has no scheduler/scheduler_config.json, whose noise schedule V5 needs. "
+            f"{model} has no scheduler/scheduler_config.json with a known noise schedule, which V5 needs. "
             "Name the whole released model as model.name, and other weights as model.transformer."
         )
     return scheduler_objective(scheduler, model, has_variance=False) | {"outlier_cut": _OUTLIER_CUT}
