@@ -1,7 +1,8 @@
 """Training any family from scratch: recipe defaults, and a start from which it learns quickly."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,6 +38,22 @@ def open_gates(shape: tuple[int, ...]) -> Tensor:
     With DiT's closed gates, a short run spends most of its steps before tokens begin to exchange anything.
     """
     return torch.tensor([0.0, 0.0, 0.5] * 2).repeat_interleave(shape[0] // 6)
+
+
+class QuickStartFamily(Family):
+    """For a network in which one layer gives all blocks their modulation. A subclass names its layers."""
+
+    modulation_layer: ClassVar[str]
+    patch_layer: ClassVar[str]
+    time_layer: ClassVar[str]
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        if name == f"{self.modulation_layer}.bias":
+            return open_gates(shape)
+        if name.startswith(("proj_out.", f"{self.modulation_layer}.")):
+            return torch.zeros(shape)
+        quiet = {f"{self.patch_layer}.weight": QUIET_PATCHES, f"{self.time_layer}.weight": QUIET_TIME}
+        return super().initial_weight(name, shape, rng) * quiet.get(name, 1.0)
 
 
 def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:

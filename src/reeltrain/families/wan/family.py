@@ -2,13 +2,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reeltrain.encoders.pretrained import component_files
-from reeltrain.families.family import Family
-from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
+from reeltrain.families.scratch import QuickStartFamily, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts, names
 from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_architecture
@@ -28,7 +26,6 @@ from reeltrain.weights.writing import copy_files, write_weights
 _TEXT_LENGTH = 512
 _CHANNELS = 16
 _BY_FRAME = ("first_frame", "references", "shots")
-_QUIET_START = {"patch_embedding.weight": QUIET_PATCHES, "condition_embedder.time_embedder.linear_1.weight": QUIET_TIME}
 _UNIPC = {
     "_class_name": "UniPCMultistepScheduler",
     "prediction_type": "flow_prediction",
@@ -37,7 +34,7 @@ _UNIPC = {
 }
 
 
-class Wan(Family):
+class Wan(QuickStartFamily):
     name = "wan"
     sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {
@@ -52,6 +49,9 @@ class Wan(Family):
     }
     pipeline_class = "WanPipeline"
     splits_tokens = True
+    modulation_layer = "condition_embedder.time_proj"
+    patch_layer = "patch_embedding"
+    time_layer = "condition_embedder.time_embedder.linear_1"
     text_encoder: TextEncoder
 
     def __init__(self, source: ModelSource, transformer: experts.Transformer | None = None) -> None:
@@ -178,13 +178,6 @@ class Wan(Family):
 
     def pretrained_weights(self) -> Weights:
         return read_transformer(self.location) if self.location and self.has_weights else Weights({}, {})
-
-    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        if name == "condition_embedder.time_proj.bias":
-            return open_gates(shape)
-        if name.startswith(("proj_out", "condition_embedder.time_proj")):
-            return torch.zeros(shape)
-        return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
 
     def keeps_fp32(self, name: str) -> bool:
         return any(part in name for part in ("time_embedder", "time_proj", "scale_shift_table", ".norm2."))
