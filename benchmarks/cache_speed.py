@@ -20,10 +20,10 @@ from transformers import UMT5Config, UMT5EncoderModel
 
 import reeltrain
 from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, Worker, peer, spread, write_work
-from reeltrain.nn.precision import DTYPES
+from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.preparation import prepare
+from reeltrain.training.data import prepare
 from tests.support.configs import UMT5_XXL
 from tests.support.models import word_tokenizer
 
@@ -62,7 +62,7 @@ def fill_seconds(keys: list[str], folder: Path) -> float:
     deepened(prepared.family.text_encoder.load(DEVICE))
     prepared.family.autoencoder.load(DEVICE)
     for encoding in prepared.encodings():
-        prepared.supply.cache.key(encoding)  # hashing the encoders' files is part of loading them
+        prepared.source.cache.key(encoding)  # hashing the encoders' files is part of loading them
     started = time.perf_counter()
     prepared.fill_cache(World(DEVICE))
     seconds = time.perf_counter() - started

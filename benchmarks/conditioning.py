@@ -16,8 +16,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 import reeltrain
 from reeltrain import rng
-from reeltrain.demo import shapes
-from reeltrain.demo.shapes import SCENES, Scene
+from reeltrain.demo import SCENES, Scene, draw, observe
 from reeltrain.media.write import write_video
 
 COMMON = """data.frames=4 data.resolution=16 data.window=first train.batch_size=8 train.steps=2000 train.precision=fp32
@@ -35,12 +34,12 @@ Row = dict[str, Any]
 
 def clip(scene: Scene, *take: object) -> np.ndarray:
     """The demo's clip at half its size and rate: [4, 16, 16, 3]."""
-    frames = shapes.draw(scene, rng.generator("conditioning", *scene, *map(str, take)))[::2]
+    frames = draw(scene, rng.generator("conditioning", *scene, *map(str, take)))[::2]
     return frames.reshape(4, 16, 2, 16, 2, 3).mean((2, 4)).astype(np.uint8)
 
 
 def seen(frames: np.ndarray) -> tuple[str, str] | None:
-    return shapes.observe(frames.repeat(2, axis=1).repeat(2, axis=2))
+    return observe(frames.repeat(2, axis=1).repeat(2, axis=2))
 
 
 def follows(frames: np.ndarray, target: np.ndarray) -> bool:

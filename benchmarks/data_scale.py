@@ -70,20 +70,20 @@ def first_step(data: Path, work: Path) -> dict[str, float]:
 
 def plan(manifest: Path, work: Path) -> dict[str, float]:
     """Read the rows, give each its bucket, shuffle an epoch, and pack an update for 64 ranks."""
+    from reeltrain.api.geometry import Geometry, Shape
     from reeltrain.cache.folder import CacheFolder
     from reeltrain.conditioning.config import ConditioningConfig
     from reeltrain.data.config import DataConfig
     from reeltrain.data.dataset import load_dataset
-    from reeltrain.data.packing import Packer
-    from reeltrain.data.stream import Stream
-    from reeltrain.interfaces.geometry import Geometry, Shape
+    from reeltrain.data.loader import Packer
+    from reeltrain.data.order import Stream
 
     started, wan = time.time(), Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2), masks_padding=True)
     config = DataConfig(path=manifest, trust_manifest=True, fps=16, resolution=632)
     dataset = load_dataset(config, wan, ConditioningConfig(text={}), CacheFolder(work / "cache"))
     buckets = dataset.buckets(1)
-    picks = Stream([item.repeats for item in dataset.items], 512, seed=0).picks(1)
-    Packer(wan, 32_768).plan([dataset.cutter.clip(dataset.items[pick.item], 0).shape for pick in picks], 64)
+    visits = Stream([item.repeats for item in dataset.items], 512, seed=0).visits(1)
+    Packer(wan, 32_768).plan([dataset.clip_sampler.clip(dataset.items[visit.item], 0).shape for visit in visits], 64)
     return {"seconds": time.time() - started, "items": len(dataset.items), "buckets": len(buckets)}
 
 

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import reeltrain
-from reeltrain.demo import shapes
+from reeltrain.demo import SCENES, observe, write_clips
 
 COMMON = """model.vae=pixels data.frames=4 data.stride=2 data.window=first data.resolution=8 data.held_out=0.1
     train.batch_size=8 train.steps=1500 train.precision=fp32 optimizer.lr=1.5e-3 optimizer.schedule=cosine
@@ -47,10 +47,10 @@ CASES = {
 
 def write_inputs(folder: Path) -> None:
     """The demo's clips, with a label for each scene, and the bare architecture of Latte-1."""
-    shapes.write_clips(folder, takes=8)
+    write_clips(folder, takes=8)
     rows = [
         f"{'-'.join(scene)}-{take}.mp4,{scene.caption},{label}"
-        for label, scene in enumerate(shapes.SCENES)
+        for label, scene in enumerate(SCENES)
         for take in range(8)
     ]
     (folder / "clips.csv").write_text("\n".join(["path,caption,label", *rows]))
@@ -67,10 +67,10 @@ def run_case(name: str, folder: Path, overrides: list[str]) -> str:
     run = reeltrain.train(recipe)
     first, *_, last = (json.loads(line)["loss"] for line in (run / "held_out.jsonl").read_text().splitlines())
     model, right = reeltrain.load(run), 0
-    for label, scene in enumerate(shapes.SCENES):
+    for label, scene in enumerate(SCENES):
         request = {"label": label} if "num_classes" in CASES[name] else {"prompt": scene.caption}
         frames = model.sample(**request, seed=1000 + label).frames.repeat(4, axis=1).repeat(4, axis=2)
-        right += shapes.observe(frames) == (scene.colour, scene.direction)
+        right += observe(frames) == (scene.colour, scene.direction)
     return f"| {name} | {first:.3f} | {last:.4f} | {right} of 32 | {recipe.train.steps:,} |"
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import reeltrain
 from benchmarks.work import DEVICE, HARDWARE
+from reeltrain.planning.gpus import find_target
 from reeltrain.planning.plan import make_plan
-from reeltrain.planning.targets import find_target
 from reeltrain.recipe.resolve import resolve
 from tests.support.clips import write_clip
 from tests.support.configs import write_wan_configs

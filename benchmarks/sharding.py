@@ -17,8 +17,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import reeltrain
 from benchmarks.work import HARDWARE, spread, write_work
 from reeltrain.parallel.launch import place_in_job
-from reeltrain.parallel.shards import local
-from reeltrain.training.saving import Saver
+from reeltrain.parallel.wrapping import local
+from reeltrain.training.checkpointing import Saver
 from tests.support.ranks import torchrun
 
 KEYS = ["lora.rank=0", "ema.decay=0.9", "train.batch_size=4", "train.steps=1"]

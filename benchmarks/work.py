@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from reeltrain.nn.precision import DTYPES
+from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.devices import best_precision, device_name, find_device
 from tests.support.clips import write_clip
 from tests.support.models import save_wan

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from reeltrain.api.batch import Batch
+    from reeltrain.api.conditioning import Conditioning
+    from reeltrain.api.geometry import Geometry, Shape
+    from reeltrain.api.objective import Objective
     from reeltrain.errors import ReeltrainError
     from reeltrain.families.family import Family
-    from reeltrain.interfaces.batch import Batch
-    from reeltrain.interfaces.conditioning import Conditioning
-    from reeltrain.interfaces.geometry import Geometry, Shape
-    from reeltrain.interfaces.objective import Objective
     from reeltrain.recipe.schema import Recipe
     from reeltrain.sampling.model import load
     from reeltrain.training.run import train
@@ -29,14 +29,14 @@ __all__ = [
 
 # Imported on first use, so that the command line answers without waiting for torch.
 _HOMES = {
-    "Batch": "interfaces.batch",
-    "Conditioning": "interfaces.conditioning",
+    "Batch": "api.batch",
+    "Conditioning": "api.conditioning",
     "Family": "families.family",
-    "Geometry": "interfaces.geometry",
-    "Objective": "interfaces.objective",
+    "Geometry": "api.geometry",
+    "Objective": "api.objective",
     "Recipe": "recipe.schema",
     "ReeltrainError": "errors",
-    "Shape": "interfaces.geometry",
+    "Shape": "api.geometry",
     "load": "sampling.model",
     "train": "training.run",
 }

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old version or the new one, never a part."""
+"""Writing files so that a crash leaves the old version or the new one, never a part; and their names and hashes."""
 
 import json
 import os
@@ -13,6 +13,16 @@ from typing import IO, Any
 import xxhash
 
 from reeltrain.errors import ReeltrainError, first_line
+
+# The files by which reeltrain knows its own folders. A scan for clips passes over a folder that has one.
+RUN_MARK = "reeltrain-run.json"
+EXPERTS_MARK = "reeltrain-experts.json"
+CACHE_MARK = "CACHEDIR.TAG"
+PREVIEW_MARK = ".reeltrain-preview"
+MARKS = (RUN_MARK, EXPERTS_MARK, CACHE_MARK, PREVIEW_MARK)
+
+RUN_RECIPE = "recipe.yaml"
+
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")
 _REPLACED = ".replaced"

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from reeltrain import ReeltrainError
-from reeltrain.cache.entries import read_entry
+from reeltrain.cache.folder import read_entry
 from reeltrain.cache.memo import Memo
 from reeltrain.media.write import write_video
 from tests.support.clips import pattern, write_clip

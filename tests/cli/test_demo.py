@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from reeltrain.demo import shapes
+from reeltrain.demo import FRAMES, SCENES, SIDE, draw, observe, write_clips
 from reeltrain.media.read import probe, read_frames
 from reeltrain.media.source import Source
 from tests.support.runs import metrics
@@ -15,18 +15,18 @@ ROOT = Path(__file__).resolve().parents[2]
 
 
 def test_the_judge_reads_every_scene_from_its_video_file(tmp_path):
-    shapes.write_clips(tmp_path, takes=1)
-    for scene in shapes.SCENES:
+    write_clips(tmp_path, takes=1)
+    for scene in SCENES:
         source = Source(str(tmp_path / f"{'-'.join(scene)}-0.mp4"))
-        frames = read_frames(source, probe(source), range(shapes.FRAMES), (shapes.SIDE, shapes.SIDE))
-        assert shapes.observe(frames) == (scene.colour, scene.direction)
-        assert shapes.observe(frames[::-1]) != (scene.colour, scene.direction)
+        frames = read_frames(source, probe(source), range(FRAMES), (SIDE, SIDE))
+        assert observe(frames) == (scene.colour, scene.direction)
+        assert observe(frames[::-1]) != (scene.colour, scene.direction)
 
 
 def test_the_judge_passes_nothing_that_is_blank_noisy_or_still():
-    clip = shapes.draw(shapes.SCENES[0], np.random.default_rng(0))
+    clip = draw(SCENES[0], np.random.default_rng(0))
     noise = np.random.default_rng(0).integers(0, 256, clip.shape)
-    assert [shapes.observe(frames) for frames in (0 * clip, noise, clip[[0] * 8])] == [None] * 3
+    assert [observe(frames) for frames in (0 * clip, noise, clip[[0] * 8])] == [None] * 3
 
 
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):

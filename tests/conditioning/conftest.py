@@ -4,7 +4,7 @@ import torch
 from reeltrain import Recipe
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.preparation import prepare
+from reeltrain.training.data import prepare
 from tests.support.runs import settings
 
 

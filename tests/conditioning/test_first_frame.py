@@ -10,7 +10,7 @@ import reeltrain
 from reeltrain.errors import ReeltrainError
 from reeltrain.media import read
 from reeltrain.media.source import Source
-from reeltrain.recipe.prompts import Prompt
+from reeltrain.recipe.sections import Prompt
 from reeltrain.sampling.requests import requested_example
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip

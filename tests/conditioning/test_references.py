@@ -8,14 +8,14 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import reeltrain
+from reeltrain.api.batch import Batch
 from reeltrain.conditioning.config import ReferencesConfig
 from reeltrain.conditioning.references import References
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.interfaces.batch import Batch
-from reeltrain.sampling.requests import guidance_terms
+from reeltrain.sampling.requests import guidance_branches
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
 from tests.support.models import t5_encoder, wan_vae
@@ -123,7 +123,7 @@ def test_faces_are_chosen_for_differing_pose(wan, prepared, tmp_path):
 
 def test_guidance_for_text_and_references_is_separate(wan, prepared, manifest):
     run = prepared(wan, manifest, *ON, "sampling.guidance=5", "sampling.reference_guidance=2")
-    terms = guidance_terms(run.recipe, run.dataset.example(run.dataset.items[0], 0))
+    terms = guidance_branches(run.recipe, run.dataset.example(run.dataset.items[0], 0))
     # nothing + 5 (text - nothing) + 2 (text and references - text)
     assert [(term.weight, term.example.captions, bool(term.example.references)) for term in terms] == [
         (2, ("a cat",), True),

@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.cache.folder import CacheFolder
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
-from reeltrain.interfaces.geometry import Geometry, Shape
 from tests.support.clips import write_clip
 
 CAUSAL = Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2))
@@ -22,14 +22,14 @@ CAUSAL = Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2))
 def write_counter(path, count, fps, times=None):
     """Frame k has the grey level 2k."""
     with av.open(str(path), "w") as container:
-        stream = container.add_stream("ffv1", rate=Fraction(fps).limit_denominator(1001))
-        stream.width, stream.height, stream.pix_fmt = 32, 16, "bgr0"
-        stream.codec_context.time_base = Fraction(1, 1000)
+        order = container.add_stream("ffv1", rate=Fraction(fps).limit_denominator(1001))
+        order.width, order.height, order.pix_fmt = 32, 16, "bgr0"
+        order.codec_context.time_base = Fraction(1, 1000)
         for number in range(count):
             frame = av.VideoFrame.from_ndarray(np.full((16, 32, 3), 2 * number, np.uint8))
             frame.pts, frame.time_base = round(1000 * (times[number] if times else number / fps)), Fraction(1, 1000)
-            container.mux(stream.encode(frame))
-        container.mux(stream.encode())
+            container.mux(order.encode(frame))
+        container.mux(order.encode())
     path.with_suffix(".txt").write_text("counting")
     return path
 
@@ -43,7 +43,7 @@ def load(tmp_path_factory):
 
 
 def numbers(dataset, variant=0):
-    return [(dataset.cutter.clip(item, variant).read(item)[:, 0, 0, 0] // 2).tolist() for item in dataset.items]
+    return [(dataset.clip_sampler.clip(item, variant).read(item)[:, 0, 0, 0] // 2).tolist() for item in dataset.items]
 
 
 @pytest.mark.parametrize(
@@ -106,12 +106,12 @@ def ramp(tmp_path):
 
 def columns(dataset, variant):
     (item,) = dataset.items
-    return (dataset.cutter.clip(item, variant).read(item)[0, 0, :, 0] // 4).tolist()
+    return (dataset.clip_sampler.clip(item, variant).read(item)[0, 0, :, 0] // 4).tolist()
 
 
 def test_centre_crop_and_both_flips_in_two_variants(load, ramp):
     dataset = load(ramp, resolution=(16, 16), flip=True)
-    assert dataset.cutter.useful_variants == 2
+    assert dataset.clip_sampler.useful_variants == 2
     assert sorted(columns(dataset, variant) for variant in (0, 1)) == [list(range(24, 40)), list(range(39, 23, -1))]
 
 
@@ -190,7 +190,7 @@ def test_large_frames_get_fewer_of_them_and_stills_their_own_sides(load, tmp_pat
     dataset = load(tmp_path, frames=17, max_clip_pixels=20 * 32 * 32, **sides)
     assert set(dataset.buckets(4)) == {(17, 32, 32), (5, 64, 64), (1, 16, 16), (1, 48, 48)}
     for item in dataset.items:
-        assert all(dataset.cutter.clip(item, n).shape == dataset.cutter.shape(item, n) for n in range(4))
+        assert all(dataset.clip_sampler.clip(item, n).shape == dataset.clip_sampler.shape(item, n) for n in range(4))
 
 
 def test_a_share_of_short_videos_is_skipped(load, tmp_path):

@@ -5,10 +5,10 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.data.buckets import frame_size
-from reeltrain.data.packing import Packer
-from reeltrain.data.stream import Stream
-from reeltrain.interfaces.geometry import Geometry, Shape
+from reeltrain.data.loader import Packer
+from reeltrain.data.order import ItemOrder
 
 WAN = Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2), masks_padding=True)
 
@@ -23,22 +23,22 @@ geometries = st.builds(
 
 def trained_by_step(items, batch_size, ranks, budget, pads, steps):
     """What all ranks together put through the model, with a fresh stream as after a restart."""
-    stream = Stream([repeats for _, repeats in items], batch_size, seed=7)
+    order = ItemOrder([repeats for _, repeats in items], batch_size, seed=7)
     packer = Packer(Geometry(16, WAN.stride, WAN.patch, masks_padding=pads), budget)
     for step in steps:
-        picks = stream.picks(step)
-        plan = packer.plan([items[pick.item][0] for pick in picks], ranks)
-        yield [[[picks[index] for index in group] for group in groups] for groups in plan]
+        visits = order.visits(step)
+        plan = packer.plan([items[visit.item][0] for visit in visits], ranks)
+        yield [[[visits[index] for index in group] for group in groups] for groups in plan]
 
 
 @given(items, st.integers(1, 12), st.integers(1, 9), st.integers(1, 300), st.booleans())
 def test_each_epoch_trains_every_item_as_often_as_it_repeats(items, batch_size, ranks, budget, pads):
     epoch = sum(repeats for _, repeats in items)
     plans = trained_by_step(items, batch_size, ranks, budget, pads, range(1, 3 * epoch // batch_size + 2))
-    picks = [pick for plan in plans for groups in plan for group in groups for pick in group]
-    picks.sort(key=lambda pick: (pick.slot.step, pick.slot.index))
+    visits = [visit for plan in plans for groups in plan for group in groups for visit in group]
+    visits.sort(key=lambda visit: (visit.slot.step, visit.slot.index))
     for number in range(3):
-        visits = sorted((pick.item, pick.visit) for pick in picks[number * epoch : (number + 1) * epoch])
+        visits = sorted((visit.item, visit.number) for visit in visits[number * epoch : (number + 1) * epoch])
         assert visits == [(item, number * n + repeat) for item, (_, n) in enumerate(items) for repeat in range(n)]
 
 
@@ -49,7 +49,9 @@ def test_resuming_at_any_step_gives_the_same_batches(items, batch_size, ranks, b
 
 
 def test_epochs_and_seeds_have_their_own_orders():
-    orders = {tuple(pick.item for pick in Stream([1] * 30, 30, seed).picks(step)) for seed in (0, 1) for step in (1, 2)}
+    orders = {
+        tuple(visit.item for visit in ItemOrder([1] * 30, 30, seed).visits(step)) for seed in (0, 1) for step in (1, 2)
+    }
     assert len(orders) == 4
 
 

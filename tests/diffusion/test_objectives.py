@@ -8,14 +8,14 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from reeltrain import Recipe
+from reeltrain.api.batch import Batch
+from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.api.objective import Draw
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.diffusion.losses import masked_means
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.geometry import Geometry, Shape
-from reeltrain.interfaces.objective import Draw
+from reeltrain.diffusion.path import masked_means
 from reeltrain.rng import Slot
-from reeltrain.sampling.denoise import denoise
+from reeltrain.sampling.sampler import denoise
 from reeltrain.sampling.schedulers import build_scheduler
 from tests.support.runs import shared
 

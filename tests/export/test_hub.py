@@ -10,7 +10,7 @@ import pytest
 import yaml
 
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.export.card import model_card
+from reeltrain.export.hub import model_card
 from reeltrain.recipe.trees import merge
 from reeltrain.runs.trained import TrainedModel
 from tests.export.hub_stand_in import TOKEN, Hub, Repo

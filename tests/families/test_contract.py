@@ -8,19 +8,19 @@ import pytest
 import torch
 
 import reeltrain
+from reeltrain.adapters.formats import FORMATS
+from reeltrain.api.batch import collate
+from reeltrain.api.objective import collate_draws
 from reeltrain.data.loader import MicroBatch
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.export.exporting import export_model
-from reeltrain.interfaces.batch import collate
-from reeltrain.interfaces.objective import collate_draws
-from reeltrain.lora.formats import FORMATS
-from reeltrain.nn.names import trained_weights
+from reeltrain.model.names import trained_weights
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training.assembly import Skeleton
+from reeltrain.training.data import prepare
 from reeltrain.training.loop import sample_losses
-from reeltrain.training.preparation import prepare
 from tests.support.clips import write_clip
 from tests.support.runs import assert_same_run, metrics, settings, stored
 
@@ -129,10 +129,10 @@ def test_a_step_runs_on_the_meta_device_and_reaches_every_weight(subject, mode, 
     prepared.fill_cache(cpu)
     objective = build_objective(prepared.recipe.objective)
     denoiser = Skeleton.build(prepared, torch.float32, None, resuming=False).denoiser.to("meta")
-    for pick in prepared.stream.picks(1) + prepared.stream.picks(2):
-        example = prepared.dataset.example(prepared.dataset.items[pick.item], 0)
-        batch = prepared.builder.build(example, prepared.supply.cache.get, pick.slot)
-        draw = objective.draw(batch.latents.shape, pick.slot)
+    for visit in prepared.order.visits(1) + prepared.order.visits(2):
+        example = prepared.dataset.example(prepared.dataset.items[visit.item], 0)
+        batch = prepared.builder.build(example, prepared.source.cache.get, visit.slot)
+        draw = objective.draw(batch.latents.shape, visit.slot)
         micro = MicroBatch(collate([batch, batch]), collate_draws([draw, draw])).placed(World(torch.device("meta")))
         denoiser.zero_grad()
         sample_losses(denoiser, objective, micro).sum().backward()

@@ -1,6 +1,6 @@
 import pytest
 
-from reeltrain.data.cleaning import clean_caption
+from reeltrain.data.items import clean_caption
 
 
 @pytest.mark.parametrize(

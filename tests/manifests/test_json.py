@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from reeltrain.data.manifests.limits import MAX_ROW_CHARACTERS
+from reeltrain.data.manifests.rows import MAX_ROW_CHARACTERS
 from reeltrain.errors import ReeltrainError
 
 ROWS = [{"video": "a.mp4", "prompt": "one"}, {"video": "b.mp4", "prompt": "two"}]

@@ -1,6 +1,6 @@
 import pytest
 
-from reeltrain.data.manifests.limits import MAX_CAPTION_CHARACTERS, MAX_ROW_CHARACTERS
+from reeltrain.data.manifests.rows import MAX_CAPTION_CHARACTERS, MAX_ROW_CHARACTERS
 from reeltrain.errors import ReeltrainError
 
 TWO_CLIPS = [("v/a.mp4", "A kite, red."), ("b.png", "A café.")]

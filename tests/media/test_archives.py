@@ -3,7 +3,7 @@ import tarfile
 
 import pytest
 
-from reeltrain.media.archives import list_members, read_member
+from reeltrain.media.content import list_members, read_member
 from reeltrain.media.source import MediaError, Source
 
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from reeltrain.media.folders import frame_files, is_litter
+from reeltrain.media.content import frame_files, is_litter
 from reeltrain.media.source import MediaError
 
 

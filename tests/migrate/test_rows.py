@@ -9,15 +9,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reeltrain.migrate.flags import Fate, Switch
+from reeltrain.migrate.flags import FlagStatus, Switch
 from reeltrain.migrate.manual import with_tables
-from reeltrain.migrate.trainers.registry import TRAINERS
+from reeltrain.migrate.trainers import TRAINERS
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.recipe.mistakes import fields_of
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest
-from reeltrain.report.trackers.group import require_trackers
+from reeltrain.report.trackers import require_trackers
 from tests.migrate.setups import imported
 from tests.support.runs import shared
 
@@ -126,7 +126,7 @@ def test_every_row_of_the_reference_has_its_flag():
     for row in rows:
         flag = trainers[row["script"]].by_word[row["flag"].lstrip("-")]
         assert flag.name == row["flag"]
-        if flag.fate is Fate.MAPPED:
+        if flag.status is FlagStatus.MAPPED:
             assert flag.kind is kinds.get(row["type"], flag.kind), row
             if row["default"]:
                 default = {"1280 * 720": "921600", "args.seed": "None"}.get(row["default"], row["default"])
@@ -139,11 +139,11 @@ def test_a_flag_changes_its_keys_or_is_explained(tmp_path, trainer, flag):
     known = dict(fields_of(Recipe))
     assert all(key in known or key.startswith("model.config.") for key in flag.keys)
     base, *contexts = CONTEXTS[trainer.title]
-    for context in [{}, *contexts] if flag.fate is Fate.MAPPED else [contexts[0]]:
+    for context in [{}, *contexts] if flag.status is FlagStatus.MAPPED else [contexts[0]]:
         before, _ = import_settings(tmp_path, trainer, base | context)
         after, notes = import_settings(tmp_path, trainer, base | context | {flag.word: unusual_value(trainer, flag)})
         require_trainable(after)
-        if flag.fate is not Fate.MAPPED:
+        if flag.status is not FlagStatus.MAPPED:
             assert after == before
             assert flag.explanation in notes
             return

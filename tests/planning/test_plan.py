@@ -7,9 +7,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import reeltrain
 from reeltrain.errors import ReeltrainError
 from reeltrain.planning.choice import GIB
+from reeltrain.planning.gpus import find_target
 from reeltrain.planning.plan import make_plan
 from reeltrain.planning.remedies import remedies
-from reeltrain.planning.targets import find_target
 from reeltrain.recipe.resolve import resolve
 from tests.support.clips import write_clip
 from tests.support.configs import write_wan_configs
@@ -63,14 +63,14 @@ def test_flops_equal_those_of_the_stock_network(wan):
 
 def test_the_default_wan_lora_fits_24_gb_without_swapping(large):
     assert large.fits
-    assert (large.strategy.recompute, large.strategy.swap_blocks) == ("keep_attention", 0)
+    assert (large.memory_plan.recompute, large.memory_plan.swap_blocks) == ("keep_attention", 0)
     assert remedies(large) == []
 
 
 def test_less_memory_means_leaner_settings_that_still_fit(large):
     plans = [large.with_changes(f"train.memory_gib={size}") for size in (200, 60, 14, 9, 6)]
-    assert [plan.strategy.recompute for plan in plans] == ["none", "keep_attention", "all", "offload", "offload"]
-    assert [bool(plan.strategy.swap_blocks) for plan in plans] == [False] * 4 + [True]
+    assert [plan.memory_plan.recompute for plan in plans] == ["none", "keep_attention", "all", "offload", "offload"]
+    assert [bool(plan.memory_plan.swap_blocks) for plan in plans] == [False] * 4 + [True]
     assert all(sum(plan.stages()["training"].values()) < plan.recipe.train.memory_gib * GIB for plan in plans)
 
 
@@ -86,12 +86,12 @@ def test_a_run_takes_the_plans_settings_and_keeps_its_results(data, tmp_path, ca
     caplog.set_level("INFO", "reeltrain")
     keys = [*SCRATCH, "train.batch_size=2"]
     roomy = reeltrain.train(reeltrain.Recipe.load(None, settings("tiny", data, tmp_path / "roomy", *keys)))
-    assert str(plan_of(*settings("tiny", data, tmp_path / "roomy", *keys)).strategy) in caplog.text
+    assert str(plan_of(*settings("tiny", data, tmp_path / "roomy", *keys)).memory_plan) in caplog.text
     keys = settings("tiny", data, tmp_path / "tight", *keys, "train.memory_gib=0.05")
-    strategy = plan_of(*keys).strategy
+    memory_plan = plan_of(*keys).memory_plan
     tight = reeltrain.train(reeltrain.Recipe.load(None, keys))
-    assert strategy.recompute_blocks
-    assert str(strategy) in caplog.text
+    assert memory_plan.recompute_blocks
+    assert str(memory_plan) in caplog.text
     assert metrics(tight, "grad_norm") == pytest.approx(metrics(roomy, "grad_norm"), rel=1e-4)
 
 

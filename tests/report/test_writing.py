@@ -14,9 +14,8 @@ from reeltrain import Recipe, ReeltrainError
 from reeltrain.media.write import write_video
 from reeltrain.report.charts import METRICS, run_charts
 from reeltrain.report.curves import BINS, Curve, LogCurves
-from reeltrain.report.page import Report
-from reeltrain.report.previews import SMALL_BYTES, Previews
-from reeltrain.report.writer import ReportWriter
+from reeltrain.report.gallery import SMALL_BYTES, Previews
+from reeltrain.report.page import Report, ReportWriter
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.monitor import Monitor
 from tests.report.logs import append

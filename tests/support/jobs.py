@@ -15,7 +15,7 @@ from tests.support.runs import logged_steps
 _PRELOADED = [
     "reeltrain.cli.app",
     "reeltrain.training.run",
-    "reeltrain.lora.layer",
+    "reeltrain.adapters.layer",
     "diffusers.models.transformers.transformer_wan",
     "diffusers.models.autoencoders.autoencoder_kl_wan",
     "transformers.models.umt5.modeling_umt5",

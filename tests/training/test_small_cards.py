@@ -10,14 +10,14 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import reeltrain
+from reeltrain.adapters.config import LoraConfig
+from reeltrain.adapters.kinds import add_adapters
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.registry import open_family
-from reeltrain.lora.adapters import add_adapters
-from reeltrain.lora.config import LoraConfig
-from reeltrain.nn.blocks import BlockRunner, set_recomputation, wrap_blocks
-from reeltrain.nn.quantised import QuantisedLinear, quantise_loaded
-from reeltrain.nn.swapping import frozen_weights
+from reeltrain.model.blocks import BlockRunner, set_recomputation, wrap_blocks
+from reeltrain.model.quantised import QuantisedLinear, quantise_loaded
+from reeltrain.model.swapping import frozen_weights
 from tests.support.clips import write_clip
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, metrics, stored, train

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 import xxhash
 
-from reeltrain.cache.entries import read_entry, write_entry
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.cache.folder import CacheFolder, read_entry, write_entry
 from reeltrain.cache.memo import Memo
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
-from reeltrain.interfaces.encoder import Encoder, Encoding, Tensors
-from reeltrain.interfaces.team import ALONE, Team
 from reeltrain.media.source import MediaError
+from reeltrain.parallel.world import ALONE, Team
 from reeltrain.progress import count_of, progress
 from reeltrain.threads import prefetch
 
@@ -44,18 +43,18 @@ class Cache:
         """Take up the hashes that another rank has worked out."""
         self._digests.reload()
 
-    def key(self, encoding: Encoding) -> str:
+    def key(self, encoding: EncodeRequest) -> str:
         encoder = encoding.encoder
         if encoder not in self._identities:
             self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()))
         return xxhash.xxh3_128_hexdigest((self._identities[encoder] + encoding.key).encode(errors="surrogatepass"))
 
     def fill(
-        self, encodings: Iterable[Encoding], device: torch.device, workers: int, team: Team = ALONE
+        self, encodings: Iterable[EncodeRequest], device: torch.device, workers: int, team: Team = ALONE
     ) -> list[MediaError]:
         """Encode what is missing, with one encoder in memory at a time. Returns the media that did not decode."""
         stored: dict[str, set[str]] = {}
-        missing: dict[Encoder, dict[str, Encoding]] = defaultdict(dict)
+        missing: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
         for encoding in encodings:
             role, key = encoding.encoder.role, self.key(encoding)
             if role not in stored:
@@ -72,7 +71,7 @@ class Cache:
             error for encoder, wanted in missing.items() for error in self._encode_all(encoder, wanted, device, workers)
         ]
 
-    def get(self, encoding: Encoding) -> Tensors:
+    def get(self, encoding: EncodeRequest) -> Tensors:
         """The stored result, which callers must not change. A damaged or lost one is made again."""
         key = self.key(encoding)
         if key in self._in_memory:
@@ -85,7 +84,7 @@ class Cache:
         return tensors
 
     def _encode_all(
-        self, encoder: Encoder, wanted: dict[str, Encoding], device: torch.device, workers: int
+        self, encoder: Encoder, wanted: dict[str, EncodeRequest], device: torch.device, workers: int
     ) -> list[MediaError]:
         paths = {key: path for key in wanted if not (path := self.folder.entry(encoder.role, key)).exists()}
         if not paths:
@@ -113,7 +112,7 @@ class Cache:
             encoder.unload()
         return failures
 
-    def _rebuild(self, encoding: Encoding, path: Path) -> Tensors:
+    def _rebuild(self, encoding: EncodeRequest, path: Path) -> Tensors:
         encoder = encoding.encoder
         with self._rebuilding:
             if tensors := read_entry(path):

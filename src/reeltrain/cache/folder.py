@@ -1,12 +1,50 @@
-"""The layout of a cache folder."""
+"""A cache folder: its layout, its checksummed entries, and measuring, verifying and pruning it."""
 
+import json
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+import safetensors.torch
+import torch
+import xxhash
+from safetensors import SafetensorError
+
+from reeltrain.api.encoder import Tensors
 from reeltrain.errors import ReeltrainError
-from reeltrain.files import is_partial, write_text
-from reeltrain.marks import CACHE_MARK
+from reeltrain.files import CACHE_MARK, atomic_file, digest_of, is_partial, read_json, write_text
+from reeltrain.progress import progress
+
+_CHECKSUM = "checksum"
+
+
+def write_entry(path: Path, tensors: Tensors) -> None:
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    checksum = torch.tensor(list(_checksum(path, tensors)), dtype=torch.uint8)
+    # Not synced to disk: an entry that a power cut tears fails its checksum, and is made again.
+    with atomic_file(path, durable=False) as partial:
+        partial.write_bytes(safetensors.torch.save({**tensors, _CHECKSUM: checksum}))
+
+
+def read_entry(path: Path) -> Tensors | None:
+    """None if the entry is missing or damaged."""
+    try:
+        tensors = safetensors.torch.load(path.read_bytes())
+    except (FileNotFoundError, SafetensorError, KeyError):
+        return None
+    stored = tensors.pop(_CHECKSUM, None)
+    return tensors if stored is not None and stored.tolist() == list(_checksum(path, tensors)) else None
+
+
+def _checksum(path: Path, tensors: Tensors) -> bytes:
+    digest = xxhash.xxh3_128(path.stem.encode())  # with the key in it, an entry under another's name fails too
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
+
 
 VERSION = 1
 _SUFFIX = ".safetensors"
@@ -43,3 +81,56 @@ class CacheFolder:
             for name in os.listdir(folder):
                 if name.endswith(_SUFFIX) and not is_partial(name):
                     yield name.removesuffix(_SUFFIX)
+
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+class Usage(NamedTuple):
+    entries: int
+    size: int
+
+
+def claim(folder: CacheFolder, owner: Path, purpose: str, keys: Iterable[str]) -> None:
+    """Keep these entries from being pruned for as long as `owner` exists. It replaces that owner's earlier claim."""
+    content = {"owner": str(owner), "keys": sorted(keys)}
+    write_text(folder.claims / f"{digest_of(str(owner), purpose)}.json", json.dumps(content))
+
+
+def usage_by_role(folder: CacheFolder) -> dict[str, Usage]:
+    return {role: _usage_of([folder.entry(role, key) for key in folder.stored(role)]) for role in folder.roles()}
+
+
+def delete_damaged(folder: CacheFolder) -> list[Path]:
+    """Delete the entries that fail their checksum, so that they are made again, and return them."""
+    paths = [folder.entry(role, key) for role in folder.roles() for key in folder.stored(role)]
+    damaged = []
+    with progress("Verifying", len(paths)) as advance:
+        for path in paths:
+            if read_entry(path) is None:
+                path.unlink(missing_ok=True)
+                damaged.append(path)
+            advance()
+    return damaged
+
+
+def delete_unclaimed(folder: CacheFolder) -> Usage:
+    """Delete the entries that nothing claims, and what killed writers left."""
+    claimed: set[str] = set()
+    for path in folder.claims.glob("[!.]*.json"):
+        content = read_json(path)
+        if Path(content["owner"]).exists():
+            claimed.update(content["keys"])
+        else:
+            path.unlink()
+    unused = [folder.entry(role, key) for role in folder.roles() for key in folder.stored(role) if key not in claimed]
+    long_ago = time.time() - _ABANDONED_AFTER_SECONDS
+    unused += [path for path in folder.base.rglob(".*") if is_partial(path.name) and path.stat().st_mtime < long_ago]
+    freed = _usage_of(unused)
+    for path in unused:
+        path.unlink(missing_ok=True)
+    return freed
+
+
+def _usage_of(paths: list[Path]) -> Usage:
+    return Usage(len(paths), sum(path.stat().st_size for path in paths))

@@ -7,21 +7,24 @@ from typing import Annotated
 
 import typer
 
-from reeltrain.cli import cache, check, demo, evaluate, export, import_, plan, sample, train
+from reeltrain.cli import import_, plan, sample, train
+from reeltrain.cli.data import cache, check
 from reeltrain.cli.output import end_with, show_messages
+from reeltrain.cli.sample import export
+from reeltrain.cli.train import demo, evaluate
 from reeltrain.errors import ReeltrainError, first_line
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "sample": sample.sample,
-    "check": check.check,
+    "check": check,
     "plan": plan.plan,
-    "cache": cache.cache,
-    "eval": evaluate.evaluate,
-    "export": export.export,
+    "cache": cache,
+    "eval": evaluate,
+    "export": export,
     "import": import_.import_,
-    "demo": demo.demo,
+    "demo": demo,
 }
 for name, command in _COMMANDS.items():
     # A flag that should have been a setting then reaches the recipe's reader, which knows the nearest key.

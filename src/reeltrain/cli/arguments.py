@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.marks import RUN_MARK, RUN_RECIPE
+from reeltrain.files import RUN_MARK, RUN_RECIPE
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe

@@ -28,9 +28,9 @@ def plan(
     """Estimate memory, FLOPs and time. It loads no weights, and needs no GPU and no data."""
     asked = read_recipe(arguments, model=model, data=data, out=out)
 
+    from reeltrain.planning.gpus import find_target
     from reeltrain.planning.plan import UTILISATION, make_plan
     from reeltrain.planning.remedies import remedies
-    from reeltrain.planning.targets import find_target
     from reeltrain.recipe.checks import idle_ranks
     from reeltrain.recipe.resolve import resolve
     from reeltrain.recipe.wiring import kind_of_run
@@ -42,7 +42,7 @@ def plan(
         "kind": kind_of_run(recipe, family),
         "device": made.target.name,
         "precision": str(made.dtype).removeprefix("torch."),
-        "trained_weights": made.estimator.footprint.trained_values,
+        "trained_weights": made.estimator.weight_sizes.trained_values,
         "largest": made.largest._asdict() | {"tokens": made.estimator.trace.work.tokens},
         "epoch_size": made.data.epoch_size,
         "available_memory": made.memory,
@@ -66,8 +66,8 @@ def _summary(made: "Plan") -> dict[str, Any]:
         "fits": made.fits,
         "count": made.target.count,
         "peak_memory": made.peak,
-        "settings": made.strategy._asdict(),
-        "strategy": str(made.strategy),
+        "settings": made.memory_plan._asdict(),
+        "strategy": str(made.memory_plan),
         "seconds_per_step": made.seconds_per_step,
     }
 

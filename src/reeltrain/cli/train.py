@@ -1,8 +1,15 @@
+"""`train`, `eval` and `demo`."""
+
+import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
+from typer import Argument, Option
 
-from reeltrain.cli.arguments import DataOption, ModelOption, RecipeArguments, read_recipe
+from reeltrain.cli.arguments import DataOption, EmaOption, ModelOption, Overrides, RecipeArguments, read_recipe
+from reeltrain.errors import ReeltrainError
+from reeltrain.progress import count_of
 
 
 def train(
@@ -17,3 +24,46 @@ def train(
     from reeltrain.training import run
 
     run.train(recipe)
+
+
+def evaluate(
+    source: Annotated[str, Argument(help="A run, RUN/best, a checkpoint, a final/ folder or a base model.")],
+    overrides: Overrides = None,
+    data: Annotated[str | None, Option(help="Score all of these clips, in place of the run's held-out ones.")] = None,
+    ema: EmaOption = None,
+    as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
+) -> None:
+    """Measure the held-out loss, at fixed noise and times."""
+    from reeltrain.parallel.launch import place_in_job
+    from reeltrain.recipe.changes import require_read
+    from reeltrain.recipe.parsing import parse_override
+    from reeltrain.recipe.trees import Tree, merge
+    from reeltrain.runs.trained import TrainedModel
+    from reeltrain.training import evaluation
+
+    other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
+    asked = require_read(merge(*map(parse_override, overrides or ())), "eval")
+    model = TrainedModel.open(source, ema=ema, overrides=merge({"train": {"device": "auto"}}, other_data, asked))
+    if model.step is not None and not data and {"held_out", "seed", "limit"} & asked.get("data", {}).keys():
+        raise ReeltrainError(
+            "data.held_out, data.seed and data.limit decide which clips a run never saw, so they cannot change now. "
+            "To score other clips, name them with --data."
+        )
+    score, items = evaluation.evaluate(model, all_items=data is not None)
+    if place_in_job().rank:
+        return
+    if as_json:
+        print(json.dumps({"step": model.step, "items": items, "loss": score.loss, "by_noise": score.by_noise}))
+    else:
+        print(f"Loss on {count_of(items, 'item')}: {score.loss:.5f}")
+        print("From least noise to most: " + ", ".join(f"{loss:.5f}" for loss in score.by_noise))
+
+
+def demo(overrides: Overrides = None, out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo")) -> None:
+    """Train a small text-to-video model from nothing, in a few minutes, and show the result."""
+    from reeltrain.demo import run_demo
+
+    result = run_demo(out, overrides or ())
+    print(f"{result.right} of {result.total} fresh samples show the prompted colour and direction.")
+    print(f"Watch them in {result.gif}, or make your own:")
+    print(f'  reeltrain sample {out} --prompt "a red square moving left" --out red.gif')

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning, FrameInput
+from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example, Pixels
 from reeltrain.conditioning.config import FirstFrameConfig
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import Conditioning, FrameInput
-from reeltrain.interfaces.encoder import Autoencoder, Encoder, Encoding, Tensors
-from reeltrain.interfaces.example import Example, Pixels
 
 
 class FirstFrame(Conditioning):
@@ -27,7 +27,7 @@ class FirstFrame(Conditioning):
         self._autoencoder = autoencoder
         self._form = form
 
-    def encode(self, example: Example) -> dict[str, Encoding]:
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
         encodings = {}
         if (encoder := self._form.image_encoder) and _has_pixels(example):
             encodings["first tokens"] = _frame(encoder, example, 0)
@@ -40,7 +40,7 @@ class FirstFrame(Conditioning):
         for with_last in self._endings(example):
             for number, (part, kept) in enumerate(_kept_frames(example, with_last)):
                 key = f"{part.clip.key} only {kept}" if kept and part.clip else f"grey {part.shape}"
-                encodings[f"{with_last} {number}"] = Encoding(self._autoencoder, key, partial(_only, part, kept))
+                encodings[f"{with_last} {number}"] = EncodeRequest(self._autoencoder, key, partial(_only, part, kept))
         return encodings
 
     def apply(
@@ -123,6 +123,6 @@ def _one_frame(clip: Pixels, index: int) -> Tensor:
     return clip.load()[:, [index]]
 
 
-def _frame(encoder: Encoder, example: Example, end: int) -> Encoding:
+def _frame(encoder: Encoder, example: Example, end: int) -> EncodeRequest:
     clip = _clip_at(example, end)
-    return Encoding(encoder, f"{clip.key} frame {end}", partial(_one_frame, clip, end))
+    return EncodeRequest(encoder, f"{clip.key} frame {end}", partial(_one_frame, clip, end))

@@ -1,3 +1,5 @@
+"""Inpainting, with the kinds of mask that EasyAnimate trains on."""
+
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -9,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning, MaskInput
+from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example, Known, Pixels
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.config import InpaintConfig
-from reeltrain.conditioning.masks import draw_mask
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import Conditioning, MaskInput
-from reeltrain.interfaces.encoder import Autoencoder, Encoder, Encoding, Tensors
-from reeltrain.interfaces.example import Example, Known, Pixels
-from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.rng import generator
 
 _HIDDEN = -1.0
@@ -43,18 +44,18 @@ class Inpaint(Conditioning):
         self._scale = form.scale
         self._noisy = form.noisy if config.noise == "auto" else config.noise
 
-    def encode(self, example: Example) -> dict[str, Encoding]:
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
         if example.clip is None:
             return {}
         mask = self._mask(example, example.clip)
         if mask is None:
             blank = partial(torch.full, (3, *example.shape), _HIDDEN)
-            return {"clip": Encoding(self._autoencoder, f"hidden {example.shape}", blank)}
+            return {"clip": EncodeRequest(self._autoencoder, f"hidden {example.shape}", blank)}
         noise = self._noise_level(example, mask)
         key = f"{example.clip.key} masked by {mask.key} with noise {noise}"
         return {
-            "clip": Encoding(self._autoencoder, key, partial(_masked, example.clip, mask, noise)),
-            "mask": Encoding(self._resizer, mask.key, mask.load),
+            "clip": EncodeRequest(self._autoencoder, key, partial(_masked, example.clip, mask, noise)),
+            "mask": EncodeRequest(self._resizer, mask.key, mask.load),
         }
 
     def apply(
@@ -141,3 +142,86 @@ def resize_mask(mask: Tensor, cells: Shape) -> Tensor:
         if length
     ]
     return torch.cat(parts)
+
+
+Painter = Callable[[np.ndarray, np.random.Generator], None]
+
+_MOST_KEPT_FRAMES = 4
+
+
+def draw_mask(kind: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
+    """[T, H, W], true where the clip is hidden."""
+    mask = np.zeros(shape, bool)
+    _PAINTERS[kind](mask, rng)
+    return mask
+
+
+def _between(low: int, high: int, rng: np.random.Generator) -> int:
+    """From `low` to `high`, and at least 1, so that very small frames work too."""
+    return int(rng.integers(max(low, 1), max(high, low, 1), endpoint=True))
+
+
+def _rectangle(mask: np.ndarray, rng: np.random.Generator) -> None:
+    spans = []
+    for size in mask.shape[1:]:
+        side = _between(size // 4, 3 * size // 4, rng)
+        start = int(rng.integers(size)) - side // 2
+        spans.append(slice(max(start, 0), start + side))
+    mask[:, spans[0], spans[1]] = True
+
+
+def _everything(mask: np.ndarray, rng: np.random.Generator) -> None:
+    mask[:] = True
+
+
+def _after_start(mask: np.ndarray, rng: np.random.Generator) -> None:
+    mask[_between(1, min(_MOST_KEPT_FRAMES, len(mask) - 1), rng) :] = True
+
+
+def _between_ends(mask: np.ndarray, rng: np.random.Generator) -> None:
+    kept = _between(1, min(_MOST_KEPT_FRAMES, (len(mask) - 1) // 2), rng)
+    mask[kept:-kept] = True
+
+
+def _passing_rectangle(mask: np.ndarray, rng: np.random.Generator) -> None:
+    middle = len(mask) // 2
+    _rectangle(mask[rng.integers(middle) : rng.integers(middle, len(mask))], rng)
+
+
+def _pixels(mask: np.ndarray, rng: np.random.Generator) -> None:
+    mask[:] = rng.integers(2, size=mask.shape, dtype=bool)
+
+
+def _boxes(mask: np.ndarray, rng: np.random.Generator) -> None:
+    for frame in rng.permutation(len(mask))[: _between(1, len(mask) // 2, rng)]:
+        height, width = (_between(1, size // 4, rng) for size in mask.shape[1:])
+        top, left = rng.integers(mask.shape[1] - height + 1), rng.integers(mask.shape[2] - width + 1)
+        mask[frame, top : top + height, left : left + width] = True
+
+
+def _oval(mask: np.ndarray, rng: np.random.Generator, *, is_round: bool) -> None:
+    short = min(mask.shape[1:])
+    radii = [_between(short // 8, short // 4, rng) for _ in range(2)]
+    rows, columns = (
+        (np.arange(size) - rng.integers(size)) / (radii[0] if is_round else radius)
+        for size, radius in zip(mask.shape[1:], radii, strict=True)
+    )
+    mask[:] = rows[:, None] ** 2 + columns**2 < 1
+
+
+def _frames(mask: np.ndarray, rng: np.random.Generator) -> None:
+    mask[rng.random(len(mask)) < 0.5] = True
+
+
+_PAINTERS: dict[str, Painter] = {
+    "rectangle": _rectangle,
+    "everything": _everything,
+    "after_start": _after_start,
+    "between_ends": _between_ends,
+    "passing_rectangle": _passing_rectangle,
+    "pixels": _pixels,
+    "boxes": _boxes,
+    "ellipse": lambda mask, rng: _oval(mask, rng, is_round=False),
+    "disc": lambda mask, rng: _oval(mask, rng, is_round=True),
+    "frames": _frames,
+}

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example, Pixels
+from reeltrain.api.geometry import Geometry
 from reeltrain.conditioning.config import ReferencesConfig
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import Conditioning
-from reeltrain.interfaces.encoder import Autoencoder, Encoding, Tensors
-from reeltrain.interfaces.example import Example, Pixels
-from reeltrain.interfaces.geometry import Geometry
 from reeltrain.rng import generator
 
 _DISTANCE = 10
@@ -31,14 +31,14 @@ class References(Conditioning):
         self._autoencoder = autoencoder
         self._geometry = geometry
 
-    def encode(self, example: Example) -> dict[str, Encoding]:
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
         config, encodings = self._config, {}
         for view in (view for views in example.references for view in views):
             key, load = view.key, view.load
             if config.patch_mask and example.variant is not None:
                 key = f"{view.key} patches {config.patch_mask} {config.patch_size} {example.variant}"
                 load = partial(self._with_patches_masked, view, key)
-            encodings[view.key] = Encoding(self._autoencoder, key, load)
+            encodings[view.key] = EncodeRequest(self._autoencoder, key, load)
         return encodings
 
     def apply(

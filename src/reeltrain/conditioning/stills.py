@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from reeltrain.api.batch import Batch, collate
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example
+from reeltrain.conditioning.captions import pick_caption
 from reeltrain.conditioning.config import StillsConfig
-from reeltrain.conditioning.text import pick_caption
-from reeltrain.interfaces.batch import Batch, collate
-from reeltrain.interfaces.conditioning import Conditioning
-from reeltrain.interfaces.encoder import Autoencoder, Encoding, Tensors
-from reeltrain.interfaces.example import Example
 
 
 class Stills(Conditioning):
@@ -22,13 +22,13 @@ class Stills(Conditioning):
         self._autoencoder = autoencoder
         self._captioners = captioners
 
-    def encode(self, example: Example) -> dict[str, Encoding]:
-        encodings: dict[str, Encoding] = {}
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        encodings: dict[str, EncodeRequest] = {}
         for still in example.stills:
             for captioner in self._captioners:
                 encodings |= captioner.encode(replace(still, captions=(*still.captions, "")))
             if still.clip:
-                encodings[still.clip.key] = Encoding(self._autoencoder, still.clip.key, still.clip.load)
+                encodings[still.clip.key] = EncodeRequest(self._autoencoder, still.clip.key, still.clip.load)
         return encodings
 
     def apply(

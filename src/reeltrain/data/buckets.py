@@ -3,7 +3,7 @@
 import math
 from functools import cache, lru_cache
 
-from reeltrain.interfaces.geometry import Geometry
+from reeltrain.api.geometry import Geometry
 
 Size = tuple[int, int]
 

@@ -1,4 +1,4 @@
-"""Cutting a clip from an item: its window, bucket, crop and flip."""
+"""Cutting a clip from an item: its window in time, its bucket, its crop and its flip."""
 
 import math
 from bisect import bisect_right
@@ -7,17 +7,83 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image, ImageOps
 
 from reeltrain import rng
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.data.buckets import Size, frame_size
 from reeltrain.data.config import DataConfig
-from reeltrain.data.pictures import Picture
 from reeltrain.data.records import Record
 from reeltrain.data.shots import share_out
-from reeltrain.data.timing import Window, resampled_length, source_step
-from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.media import read
-from reeltrain.media.source import MediaInfo
+from reeltrain.media.source import MediaInfo, Source
+
+_SNAP = 0.005  # 23.976 fps is taken for 24, rather than repeating one frame in a thousand
+_ROUNDING = 1e-6
+_TIMESTAMP_ROUNDING = 1e-3  # Matroska keeps whole milliseconds
+
+
+class Window(NamedTuple):
+    """`frames` frames, `step` source frames apart, from `offset` such steps after `first`, and before `end`."""
+
+    first: int
+    end: int
+    step: float
+    offset: int
+    frames: int
+    by_time: bool
+    """Whether steps are stretches of time, which matters only when the source's rate varies."""
+
+    def indices(self, source: Source, info: MediaInfo) -> list[int]:
+        distances = (self.offset + np.arange(self.frames)) * self.step
+        if self.by_time and info.fps is not None and not info.constant_rate:
+            times = read.frame_times(source, info)
+            moments = times[self.first] + distances / info.fps + _TIMESTAMP_ROUNDING
+            showing = np.searchsorted(times, moments, side="right") - 1
+        else:
+            showing = self.first + np.floor(distances + _ROUNDING).astype(int)
+        return np.minimum(showing, self.end - 1).tolist()
+
+
+def source_step(config: DataConfig, info: MediaInfo, length: int, wanted: int) -> float:
+    """Source frames per clip frame, for a range of `length` frames of which `wanted` are asked."""
+    step = float(config.stride or 1)
+    if config.fps is not None and info.fps is not None:
+        step = info.fps / config.fps
+        if abs(step - round(step)) <= _SNAP * step:
+            step = float(round(step))
+    return step if config.speed == 1 else step * min(max(length / (step * wanted), 1.0), config.speed)
+
+
+def resampled_length(length: int, step: float) -> int:
+    return max(math.ceil(length / step - _ROUNDING), 1)
+
+
+_WHITE = (255, 255, 255)
+
+
+class Picture(NamedTuple):
+    source: Source
+    info: MediaInfo
+    digest: str
+    frame: int = 0
+    box: tuple[int, int, int, int] | None = None
+    """Left, top, right and bottom, inside the frame."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.digest} {self.frame} {self.box}"
+
+    def letterboxed(self, size: Size) -> np.ndarray:
+        """[1, H, W, 3] in uint8: all of the picture, as large as fits, in the middle of a white frame."""
+        frame = read.read_frames(self.source, self.info, [self.frame], (self.info.height, self.info.width))[0]
+        picture = Image.fromarray(frame).crop(self.box)
+        scale = min(size[0] / picture.height, size[1] / picture.width)
+        fitted = picture.resize([max(round(side * scale), 1) for side in picture.size], Image.Resampling.LANCZOS)
+        left, top = (size[1] - fitted.width) // 2, (size[0] - fitted.height) // 2
+        border = left, top, size[1] - fitted.width - left, size[0] - fitted.height - top
+        return np.array(ImageOps.expand(fitted, border, _WHITE))[None]
+
 
 _WIDEST_RANDOM_ASPECT = 2.4
 # From one variant to the next, each draw moves on by an irrational step of its own. A few variants then cover its
@@ -78,7 +144,7 @@ class Clip(NamedTuple):
         return np.ascontiguousarray(frames[:, :, ::-1] if self.flipped else frames)
 
 
-class Cutter:
+class ClipSampler:
     """A pure function from an item and the number of a variant to a clip."""
 
     def __init__(self, config: DataConfig, geometry: Geometry) -> None:

@@ -6,31 +6,30 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from reeltrain import rng
+from reeltrain.api.example import Example
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.cache.folder import CacheFolder
 from reeltrain.cache.memo import Memo
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.buckets import Size
-from reeltrain.data.clips import Cutter, Item
-from reeltrain.data.collector import collector_paused
+from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
 from reeltrain.data.items import ItemMaker
 from reeltrain.data.manifests.detect import read_dataset
-from reeltrain.data.records import Listing, Skip, Unusable
+from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import scan
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
-from reeltrain.interfaces.example import Example
-from reeltrain.interfaces.geometry import Geometry, Shape
-from reeltrain.interfaces.team import ALONE, Team
 from reeltrain.media.read import DECODER_VERSION
+from reeltrain.parallel.world import ALONE, Team
 
 _CONDITION_COLUMNS = {"references": "references", "facedetect_v1": "references", "shots": "shots"}
 
 
 @dataclass
 class Dataset:
-    cutter: Cutter
+    clip_sampler: ClipSampler
     conditioning: ConditioningConfig
     items: list[Item] = field(default_factory=list)
     held_out: list[Item] = field(default_factory=list)
@@ -46,16 +45,16 @@ class Dataset:
 
     @property
     def useful_variants(self) -> int:
-        return max(self.cutter.useful_variants, self.conditioning.useful_variants)
+        return max(self.clip_sampler.useful_variants, self.conditioning.useful_variants)
 
     def example(self, item: Item, variant: int, turn: int = 0) -> Example:
         """`turn` counts the run's samples, each of which takes the next stills of the pool."""
-        example = example_of(self.cutter, item, variant)
+        example = example_of(self.clip_sampler, item, variant)
         size, references, stills = example.shape[1:], self.conditioning.references, self.conditioning.stills
         if references:
             example = replace(example, references=reference_views(item, variant, references.views, size))
         if stills and stills.source == "clip":
-            example = replace(example, stills=own_stills(self.cutter, item, variant, stills.count))
+            example = replace(example, stills=own_stills(self.clip_sampler, item, variant, stills.count))
         elif stills:
             numbers = range(turn * stills.count, (turn + 1) * stills.count)
             example = replace(example, stills=tuple(self._pooled(number, size) for number in numbers))
@@ -69,24 +68,24 @@ class Dataset:
                 sizes.add(example.shape[1:])
                 yield example
         for size in sorted(sizes):
-            for number in range(len(self.pool) * self.cutter.useful_variants):
+            for number in range(len(self.pool) * self.clip_sampler.useful_variants):
                 yield Example(Shape(1, *size), stills=(self._pooled(number, size),))
 
     def buckets(self, variants: int) -> Counter[Shape]:
         """How many clips have each shape, counting every variant of every item."""
-        return Counter(self.cutter.shape(item, variant) for item in self.items for variant in range(variants))
+        return Counter(self.clip_sampler.shape(item, variant) for item in self.items for variant in range(variants))
 
     def _pooled(self, number: int, size: Size) -> Example:
         visit, index = divmod(number, len(self.pool))
         still = self.pool[index]
-        return cut_example(still, self.cutter.clip(still, visit % self.cutter.useful_variants, size))
+        return cut_example(still, self.clip_sampler.clip(still, visit % self.clip_sampler.useful_variants, size))
 
     def require_items(self) -> None:
         if not self.items:
             reasons = "".join(f"\n  {skip.path}: {skip.reason}" for skip in self.skipped[:5])
             raise ReeltrainError(
-                f"data.path: no usable clip in {self.cutter.config.path}, and {len(self.skipped)} skipped.{reasons}\n"
-                "`reeltrain check` lists every file."
+                f"data.path: no usable clip in {self.clip_sampler.config.path}, and {len(self.skipped)} skipped."
+                f"{reasons}\n`reeltrain check` lists every file."
             )
 
 
@@ -98,7 +97,7 @@ def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
 def load_dataset(
     config: DataConfig, geometry: Geometry, conditioning: ConditioningConfig, cache: CacheFolder, team: Team = ALONE
 ) -> Dataset:
-    dataset = Dataset(Cutter(config, geometry), conditioning)
+    dataset = Dataset(ClipSampler(config, geometry), conditioning)
     listings = [_read(part, conditioning) for part in config.datasets]
     if config.limit is not None:
         dataset.notes += _apply_limit(listings, config.limit, config.seed)
@@ -110,7 +109,7 @@ def load_dataset(
             dataset.notes.append(
                 f"data.trust_manifest has no effect on {part.path}: no manifest row gives size, length and rate."
             )
-        maker = ItemMaker(part, dataset.cutter, conditioning)
+        maker = ItemMaker(part, dataset.clip_sampler, conditioning)
         files = maker.files_of(listing.records)
         findings = scan(files, scan_memo(cache, part), trust_manifest=part.trust_manifest, team=team)
         for record in listing.records:

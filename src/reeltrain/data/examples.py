@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from reeltrain import rng
+from reeltrain.api.example import Example, Pixels
 from reeltrain.data.buckets import Size
-from reeltrain.data.clips import Clip, Cutter, Item
-from reeltrain.data.pictures import Picture
-from reeltrain.interfaces.example import Example, Pixels
+from reeltrain.data.clips import Clip, ClipSampler, Item, Picture
 from reeltrain.media.read import DECODER_VERSION
 
 
@@ -19,11 +18,11 @@ def to_pixels(frames: np.ndarray) -> Tensor:
     return torch.from_numpy(frames).permute(3, 0, 1, 2).float().contiguous() / 127.5 - 1
 
 
-def example_of(cutter: Cutter, item: Item, variant: int) -> Example:
+def example_of(clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
     if not item.shots:
-        return cut_example(item, cutter.clip(item, variant), variant)
-    shots = tuple(map(cut_example, item.shots, cutter.shots(item, variant)))
-    return Example(cutter.shape(item, variant), label=item.record.label, variant=variant, shots=shots)
+        return cut_example(item, clip_sampler.clip(item, variant), variant)
+    shots = tuple(map(cut_example, item.shots, clip_sampler.shots(item, variant)))
+    return Example(clip_sampler.shape(item, variant), label=item.record.label, variant=variant, shots=shots)
 
 
 def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:
@@ -41,9 +40,9 @@ def reference_views(item: Item, variant: int, count: int, size: Size) -> tuple[t
     return tuple(identities)
 
 
-def own_stills(cutter: Cutter, item: Item, variant: int, count: int) -> tuple[Example, ...]:
+def own_stills(clip_sampler: ClipSampler, item: Item, variant: int, count: int) -> tuple[Example, ...]:
     """Frames spread evenly over the clip."""
-    clip, phase = cutter.clip(item, variant), cutter.draw(item, variant, "still")
+    clip, phase = clip_sampler.clip(item, variant), clip_sampler.draw(item, variant, "still")
     window, shape = clip.window, clip.shape._replace(frames=1)
     offsets = [window.offset + int((place + phase) * window.frames / count) for place in range(count)]
     frames = [clip._replace(shape=shape, window=window._replace(offset=offset, frames=1)) for offset in offsets]

@@ -1,14 +1,17 @@
 """From a dataset's records to its items, or to the reason why a record has none."""
 
+import html
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
+import ftfy
+
 from reeltrain import rng
 from reeltrain.conditioning.config import ConditioningConfig
-from reeltrain.data.cleaning import clean_caption
-from reeltrain.data.clips import Cutter, Item
+from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.references import reference_files, references_of
@@ -16,11 +19,44 @@ from reeltrain.data.scan import Finding
 from reeltrain.data.shots import shot_records
 from reeltrain.media.source import Source
 
+_MARKUP = re.compile(r"</?[a-z][^<>]*>|<!--[^<>]*-->")
+_ADDRESS = re.compile(
+    r"""(?:https?://|ftp://|www\.)[!-~]+
+      | (?<![a-z0-9_.+-])[a-z0-9_.+-]+@[a-z0-9-]+\.[a-z0-9.-]+
+      | (?<![a-z0-9.-])[a-z0-9.-]+\.(?:com|net|org|edu|gov|io|ru)(?![a-z0-9])(?:/[!-~]*)?
+      | (?<![a-z0-9])@[a-z0-9_]+
+    """,
+    re.VERBOSE,
+)
+_FILE_NAME = re.compile(r"(?<![a-z0-9_-])[a-z0-9_-]+\.(?:jpe?g|png|webp|gif|bmp|mp4|mov|avi|mkv|webm)(?![a-z0-9])")
+_STRAY = re.compile(r"\\n|#\d+|[#*_~|\\^{}\[\]<>@\u2022]+|\.{2,}")
+_DASH = re.compile("[\u2010-\u2015\u2212]")
+_SPACE_BEFORE_MARK = re.compile(r" (?=[,.;:!?](?: |$))")
+
+
+def clean_caption(text: str) -> str:
+    """Lower-case `text` and strip its addresses, markup and stray symbols. Words in any script are kept."""
+    # Twice, because removing one layer (an escaped tag, say) uncovers the next.
+    return _clean_once(_clean_once(text))
+
+
+def _clean_once(text: str) -> str:
+    text = html.unescape(ftfy.fix_text(text)).lower().replace("<person>", "person")
+    for noise in (_MARKUP, _ADDRESS, _FILE_NAME, _STRAY):
+        text = noise.sub(" ", text)
+    text = "".join(" " if _is_ornament(character) else character for character in _DASH.sub("-", text))
+    return _SPACE_BEFORE_MARK.sub("", " ".join(text.split())).strip(" ,;:-")
+
+
+def _is_ornament(character: str) -> bool:
+    """Emoji with their selector, trade marks, box drawing and the like. The degree sign carries meaning."""
+    return character == "\ufe0f" or (unicodedata.category(character) in ("So", "Co") and character != "\xb0")
+
 
 @dataclass(frozen=True)
 class ItemMaker:
     dataset: DatasetConfig
-    cutter: Cutter
+    clip_sampler: ClipSampler
     conditioning: ConditioningConfig
     _reference_files: dict[int, list[list[Source]]] = field(default_factory=dict)
 
@@ -41,17 +77,17 @@ class ItemMaker:
             item = self._with_shots(shots, findings)
         else:
             item = self._item(shots[0] if shots else record, findings)
-            _require_length(item, self.cutter)
+            _require_length(item, self.clip_sampler)
         if references := self.conditioning.references:
             found = references_of(record, self._reference_files[id(record)], findings, references)
             item = replace(item, references=found)
-        return [item, *(replace(item, tile=tile) for tile in range(1, self.cutter.tiles(item)))]
+        return [item, *(replace(item, tile=tile) for tile in range(1, self.clip_sampler.tiles(item)))]
 
     def _item(self, record: Record, findings: Mapping[Source, Finding]) -> Item:
         dataset, finding = self.dataset, findings[record.source]
         if isinstance(finding, str):
             raise Unusable(finding)
-        captions = _captions(record, dataset.trigger, self.cutter.config.clean_captions)
+        captions = _captions(record, dataset.trigger, self.clip_sampler.config.clean_captions)
         if self.conditioning.text and not captions:
             raise Unusable(
                 "it has no caption. Fill its manifest row, or with no manifest add a .txt file of the same name; "
@@ -70,8 +106,8 @@ class ItemMaker:
         return item
 
     def _with_shots(self, records: list[Record], findings: Mapping[Source, Finding]) -> Item:
-        if len(records) > self.cutter.latent_frames:
-            needed = self.cutter.geometry.pixel_frames(len(records))
+        if len(records) > self.clip_sampler.latent_frames:
+            needed = self.clip_sampler.geometry.pixel_frames(len(records))
             raise Unusable(f"its {len(records)} shots need a latent frame each. Raise data.frames to {needed}.")
         shots = []
         for number, record in enumerate(records, start=1):
@@ -80,7 +116,7 @@ class ItemMaker:
             except Unusable as error:
                 raise Unusable(f"its shot {number} ({record.source}): {error}") from error
         item = replace(shots[0], shots=tuple(shots))
-        _require_length(item, self.cutter)
+        _require_length(item, self.clip_sampler)
         return item
 
 
@@ -94,14 +130,14 @@ def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:
     return tuple(text if has_trigger(text) else f"{trigger}, {text}".removesuffix(", ") for text in captions or ("",))
 
 
-def _require_length(item: Item, cutter: Cutter) -> None:
-    config, info = cutter.config, item.info
+def _require_length(item: Item, clip_sampler: ClipSampler) -> None:
+    config, info = clip_sampler.config, item.info
     skips = config.short_clips == "skip" and rng.uniform(config.seed, item.digest, "skip") < config.skip_share
-    needed = max(config.min_frames, cutter.frames if skips else 1)
+    needed = max(config.min_frames, clip_sampler.frames if skips else 1)
     if needed == 1 or (info.frames == 1 and not item.shots):
         return
     parts = item.shots or (item,)
-    if (available := sum(map(cutter.available, parts))) < needed:
+    if (available := sum(map(clip_sampler.available, parts))) < needed:
         rate = f" at {info.fps:.5g} fps" if info.fps else ""
         remedy = "Lower data.min_frames" if available < config.min_frames else "Set data.short_clips=shorten or stretch"
         raise Unusable(

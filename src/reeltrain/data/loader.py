@@ -1,4 +1,4 @@
-"""Each update's micro-batches for this rank, made ahead of time."""
+"""Each step's micro-batches for this rank, made ahead of time. Packing changes a step's speed, never its result."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
@@ -8,18 +8,68 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from reeltrain.api.batch import Batch, collate
+from reeltrain.api.example import Example
+from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.api.objective import Draw, Objective, collate_draws
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
-from reeltrain.data.packing import Packer
-from reeltrain.data.samples import SampleBuilder
-from reeltrain.data.stream import Pick, Stream
-from reeltrain.data.supply import Supply
-from reeltrain.interfaces.batch import Batch, collate
-from reeltrain.interfaces.example import Example
-from reeltrain.interfaces.objective import Draw, Objective, collate_draws
+from reeltrain.data.order import ItemOrder, Visit
+from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.parallel.world import World
 from reeltrain.rng import Slot
 from reeltrain.threads import prefetch
+
+_LEAST_REAL_SHARE = 0.75  # of a padded micro-batch's tokens; below it, two passes are cheaper than one
+
+
+@dataclass(frozen=True)
+class Packer:
+    geometry: Geometry
+    token_budget: int
+    attention_break_even: int = 10_000
+    """The length at which attention costs as much as the linear layers."""
+
+    def cost(self, shape: Shape) -> float:
+        tokens = self.geometry.tokens(shape)
+        return tokens * (1 + tokens / self.attention_break_even)
+
+    def plan(self, shapes: Sequence[Shape], ranks: int) -> list[list[list[int]]]:
+        """For each rank, its micro-batches, as indices into `shapes`."""
+        return [self.pack(shapes, share) for share in self.deal(shapes, ranks)]
+
+    def deal(self, shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
+        """The dearest sample first, each to the rank with the least work so far."""
+        shares: list[list[int]] = [[] for _ in range(ranks)]
+        work = [0.0] * ranks
+        for index in sorted(range(len(shapes)), key=lambda index: -self.cost(shapes[index])):
+            rank = work.index(min(work))
+            shares[rank].append(index)
+            work[rank] += self.cost(shapes[index])
+        return shares
+
+    def pack(self, shapes: Sequence[Shape], indices: Sequence[int]) -> list[list[int]]:
+        """The largest sample first, each into the first micro-batch with room. One over the budget goes alone."""
+        groups: list[list[int]] = []
+        bounds: list[Shape] = []
+        filled: list[int] = []
+        for index in sorted(indices, key=lambda index: (-self.geometry.tokens(shapes[index]), shapes[index], index)):
+            shape, tokens = shapes[index], self.geometry.tokens(shapes[index])
+            for number, group in enumerate(groups):
+                if shape != bounds[number] and not self.geometry.masks_padding:
+                    continue
+                bound = Shape(*map(max, bounds[number], shape))
+                padded = self.geometry.tokens(bound) * (len(group) + 1)
+                if padded <= self.token_budget and filled[number] + tokens >= _LEAST_REAL_SHARE * padded:
+                    group.append(index)
+                    bounds[number] = bound
+                    filled[number] += tokens
+                    break
+            else:
+                groups.append([index])
+                bounds.append(shape)
+                filled.append(tokens)
+        return groups
 
 
 class MicroBatch(NamedTuple):
@@ -36,7 +86,7 @@ class MicroBatch(NamedTuple):
         return moved._replace(batch=replace(moved.batch, sequence_group=world.sequence_group))
 
 
-class Update(NamedTuple):
+class GlobalBatch(NamedTuple):
     step: int
     micro_batches: list[MicroBatch]
     items: list[Item]
@@ -56,22 +106,22 @@ class Share(NamedTuple):
 @dataclass(frozen=True)
 class Loader:
     dataset: Dataset
-    stream: Stream
+    order: ItemOrder
     variants: int | None
     """None draws anew at every visit."""
     builder: SampleBuilder
-    supply: Supply
+    source: EncodingSource
     objective: Objective
     packer: Packer
     share: Share
     workers: int
 
-    def example(self, pick: Pick) -> Example:
-        variant = pick.visit if self.variants is None else pick.visit % self.variants
-        turn = (pick.slot.step - 1) * pick.slot.count + pick.slot.index
-        return self.dataset.example(self.dataset.items[pick.item], variant, turn)
+    def example(self, visit: Visit) -> Example:
+        variant = visit.number if self.variants is None else visit.number % self.variants
+        turn = (visit.slot.step - 1) * visit.slot.count + visit.slot.index
+        return self.dataset.example(self.dataset.items[visit.item], variant, turn)
 
-    def updates(self, steps: Iterable[int]) -> Generator[Update, None, None]:
+    def updates(self, steps: Iterable[int]) -> Generator[GlobalBatch, None, None]:
         with closing(prefetch(self._begin_update, steps, self.workers)) as begun:
             yield from (finish() for finish in begun)
 
@@ -82,7 +132,7 @@ class Loader:
         passes = max(map(len, plan)) if self.share.lockstep else max(len(own), 1)
         smallest = min(range(len(examples)), key=lambda index: examples[index].shape.volume)
         groups = own + [[smallest]] * (passes - len(own))
-        fetch = self.supply.decode_ahead(
+        fetch = self.source.decode_ahead(
             encoding for group in groups for index in group for encoding in self.builder.encodings(examples[index])
         )
 
@@ -93,22 +143,22 @@ class Loader:
             ]
             micro = MicroBatch(collate(batches), collate_draws(draws), is_filler)
             # Only pinned memory reaches a GPU without making the host wait.
-            return micro.map(_pinned(self.supply.device)) if self.supply.device.type == "cuda" else micro
+            return micro.map(_pinned(self.source.device)) if self.source.device.type == "cuda" else micro
 
         def finish() -> list[MicroBatch]:
             return [micro_batch(group, number >= len(own)) for number, group in enumerate(groups)]
 
-        if self.supply.live:
+        if self.source.live:
             return finish
         ready = finish()
         return lambda: ready
 
-    def _begin_update(self, step: int) -> Callable[[], Update]:
-        picks = self.stream.picks(step)
-        examples = [self.example(pick) for pick in picks]
-        finish = self.begin(examples, [pick.slot for pick in picks])
+    def _begin_update(self, step: int) -> Callable[[], GlobalBatch]:
+        visits = self.order.visits(step)
+        examples = [self.example(visit) for visit in visits]
+        finish = self.begin(examples, [visit.slot for visit in visits])
         tokens = [self.packer.geometry.tokens(example.shape) for example in examples]
-        return lambda: Update(step, finish(), [self.dataset.items[pick.item] for pick in picks], tokens)
+        return lambda: GlobalBatch(step, finish(), [self.dataset.items[visit.item] for visit in visits], tokens)
 
 
 def _pinned(device: torch.device) -> Callable[[Tensor], Tensor]:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from reeltrain.conditioning.config import ReferencesConfig
-from reeltrain.data.pictures import Picture
+from reeltrain.data.clips import Picture
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.scan import Finding, Media
 from reeltrain.media.source import IMAGE_SUFFIXES, Source

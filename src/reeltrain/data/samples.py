@@ -1,18 +1,20 @@
 """From an example to a batch of one: its latents and its conditions, from the cache or encoded on the spot."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import Conditioning
-from reeltrain.interfaces.encoder import Autoencoder, Encoding, Tensors
-from reeltrain.interfaces.example import Example
-from reeltrain.interfaces.geometry import Geometry
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors, TextEncoder
+from reeltrain.api.example import Example
+from reeltrain.api.geometry import Geometry
+from reeltrain.cache.cache import Cache, encode_finite
 from reeltrain.rng import Slot
 
-Fetch = Callable[[Encoding], Tensors]
+Fetch = Callable[[EncodeRequest], Tensors]
 
 
 @dataclass(frozen=True)
@@ -23,11 +25,11 @@ class SampleBuilder:
     drops: bool = True
     """Whether conditionings draw at random, as in training."""
 
-    def clip_encodings(self, example: Example) -> list[Encoding]:
+    def clip_encodings(self, example: Example) -> list[EncodeRequest]:
         """One for each shot, so that the VAE blends none into the next."""
-        return [Encoding(self.autoencoder, part.clip.key, part.clip.load) for part in example.parts if part.clip]
+        return [EncodeRequest(self.autoencoder, part.clip.key, part.clip.load) for part in example.parts if part.clip]
 
-    def encodings(self, example: Example, *, with_clip: bool = True) -> Iterator[Encoding]:
+    def encodings(self, example: Example, *, with_clip: bool = True) -> Iterator[EncodeRequest]:
         for conditioning in self.conditionings:
             yield from conditioning.encode(example).values()
         if with_clip:
@@ -53,7 +55,7 @@ class SampleBuilder:
 class _OnDemand(Mapping[str, Tensors]):
     """Of a clip's several captions, only the one that is drawn is read."""
 
-    def __init__(self, encodings: Mapping[str, Encoding], fetch: Fetch) -> None:
+    def __init__(self, encodings: Mapping[str, EncodeRequest], fetch: Fetch) -> None:
         self._encodings = encodings
         self._fetch = fetch
 
@@ -68,3 +70,39 @@ class _OnDemand(Mapping[str, Tensors]):
 
     def __len__(self) -> int:
         return len(self._encodings)
+
+
+@dataclass(frozen=True)
+class EncodingSource:
+    cache: Cache
+    device: torch.device
+    live: bool = False
+    """Whether pictures are encoded at every step. Text is the same each time, so it is cached either way."""
+    offload: bool = False
+    """Whether live encoders leave the device after each use."""
+
+    def is_cached(self, encoding: EncodeRequest) -> bool:
+        return not self.live or isinstance(encoding.encoder, TextEncoder)
+
+    def decode_ahead(self, encodings: Iterable[EncodeRequest]) -> Fetch:
+        """Do now what needs no device. The returned function does the rest, and belongs on the main thread if live."""
+        if not self.live:
+            return self.cache.get
+        values: dict[str, Any] = {
+            encoding.key: encoding.load() for encoding in encodings if not self.is_cached(encoding)
+        }
+        results: dict[tuple[str, str], Tensors] = {}
+
+        def fetch(encoding: EncodeRequest) -> Tensors:
+            if self.is_cached(encoding):
+                return self.cache.get(encoding)
+            encoder = encoding.encoder
+            if (encoder.role, encoding.key) not in results:
+                with encoder.in_use:
+                    encoder.load(self.device)
+                    results[encoder.role, encoding.key] = encode_finite(encoder, values[encoding.key])
+                    if self.offload:
+                        encoder.load(torch.device("cpu"))
+            return results[encoder.role, encoding.key]
+
+        return fetch

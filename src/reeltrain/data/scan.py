@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from reeltrain.cache.memo import Memo
 from reeltrain.data.records import Record
 from reeltrain.files import digest_of
-from reeltrain.interfaces.team import ALONE, Team
 from reeltrain.media import read
 from reeltrain.media.source import MediaError, MediaInfo, Source
+from reeltrain.parallel.world import ALONE, Team
 from reeltrain.progress import progress
 from reeltrain.threads import prefetch
 

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from reeltrain.data.manifests.cells import as_captions, as_frame
 from reeltrain.data.manifests.columns import match_columns
-from reeltrain.data.manifests.rows import RowError
+from reeltrain.data.manifests.rows import RowError, as_captions, as_frame
 from reeltrain.data.records import Record, Unusable
 from reeltrain.media.source import Source
 

@@ -1,18 +1,64 @@
 """What flow and DDPM share: noisy = signal(t) clean + spread(t) noise, and a squared error on a mix of the two."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.objective import Draw, Objective
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.diffusion.losses import blend_motion, squared_error
-from reeltrain.diffusion.noise import draw_noise, normal
 from reeltrain.diffusion.times import TimeDensity
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.objective import Draw, Objective
 from reeltrain.rng import Slot
+
+
+def normal(shape: Sequence[int], slot: Slot, purpose: str) -> Tensor:
+    return torch.from_numpy(slot.generator(purpose).standard_normal(tuple(shape), dtype=np.float32))
+
+
+def draw_noise(shape: Sequence[int], slot: Slot, config: ObjectiveConfig) -> Tensor:
+    noise = normal(shape, slot, "noise")  # [1, C, T, H, W]
+    if kept := config.shared_noise:
+        fresh = math.sqrt(1 - kept**2)  # the squares add up to one, so the variance does not decay along the clip
+        for frame in range(1, shape[2]):
+            noise[:, :, frame] = kept * noise[:, :, frame - 1] + fresh * noise[:, :, frame]
+    if config.offset_noise:
+        noise += config.offset_noise * normal((*shape[:2], 1, 1, 1), slot, "offset noise")
+    return noise
+
+
+_CLIP_AXES = (1, 2, 3, 4)
+
+
+def masked_means(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Each sample's mean of [B, C, T, H, W] over the positions where `mask` [B, 1, T, H, W] is true."""
+    if mask is None:
+        return values.mean(_CLIP_AXES)
+    positions = mask.sum(_CLIP_AXES).clamp(min=1) * values.shape[1]
+    return torch.where(mask, values, 0).sum(_CLIP_AXES) / positions
+
+
+def squared_error(error: Tensor, outlier_cut: float | None) -> Tensor:
+    return error.square() if outlier_cut is None else error.square() * (error.abs() <= outlier_cut)
+
+
+def blend_motion(loss: Tensor, error: Tensor, scored: Tensor | None, continuous: Tensor, weight: float) -> Tensor:
+    """Mix in the squared error of frame differences, so that the masked mean is (1 - weight) loss + weight motion.
+
+    Only scored frames of one shot are compared. A sample with no such pair, as a still, keeps its plain loss.
+    """
+    if scored is None:
+        scored = torch.ones_like(error[:, :1], dtype=torch.bool)
+    pairs = scored[:, :, 1:] & scored[:, :, :-1] & continuous
+    pair_count = pairs.sum(_CLIP_AXES, keepdim=True)
+    motion = torch.where(pairs, error.diff(dim=2).square(), 0)
+    motion = motion * (scored.sum(_CLIP_AXES, keepdim=True) / pair_count.clamp(min=1))
+    share = weight * (pair_count > 0)
+    return (1 - share) * loss + share * functional.pad(motion, (0, 0, 0, 0, 1, 0))
 
 
 def per_sample(values: Tensor) -> Tensor:

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reeltrain.api.encoder import Tensors, TextEncoder
 from reeltrain.encoders.pretrained import component_files, loading, read_pretrained, significant
 from reeltrain.errors import ReeltrainError
-from reeltrain.interfaces.encoder import Tensors, TextEncoder
-from reeltrain.nn.quantised import frozen_linear_layers, quantise_loaded
+from reeltrain.model.quantised import frozen_linear_layers, quantise_loaded
 from reeltrain.weights.location import Location
 from reeltrain.weights.writing import copy_files
 

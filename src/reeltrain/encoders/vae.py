@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reeltrain.api.encoder import Autoencoder, Tensors
 from reeltrain.encoders.pretrained import build_with, component_files, count_values, significant
 from reeltrain.files import write_json
-from reeltrain.interfaces.encoder import Autoencoder, Tensors
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights, read_weights
 from reeltrain.weights.writing import copy_files, write_weights

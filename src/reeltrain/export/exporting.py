@@ -6,13 +6,11 @@ from pathlib import Path
 import torch
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.export.folder import write_pipeline
+from reeltrain.export.folder import transformer_weights, write_pipeline
 from reeltrain.export.lora import file_metadata, write_lora
-from reeltrain.export.merging import transformer_weights
 from reeltrain.files import atomic_file
-from reeltrain.nn.precision import DTYPES
-from reeltrain.runs.experts import EXPERTS, lora_file
-from reeltrain.runs.folder import RunFolder
+from reeltrain.model.precision import DTYPES
+from reeltrain.runs.folder import EXPERTS, RunFolder, lora_file
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
 

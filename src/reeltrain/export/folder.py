@@ -1,19 +1,42 @@
 """A model as a folder that diffusers, and reeltrain, can load."""
 
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from reeltrain.adapters.kinds import DOWN, UP, adapted_layers
+from reeltrain.errors import ReeltrainError
 from reeltrain.export.lora import base_name, write_lora
-from reeltrain.export.merging import transformer_weights
+from reeltrain.families.denoiser import TRANSFORMER
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import atomic_folder, write_json
 from reeltrain.recipe.trees import Tree
-from reeltrain.runs.experts import EXPERTS, lora_file
+from reeltrain.runs.folder import EXPERTS, lora_file
 from reeltrain.runs.trained import LORA_FILE, TrainedModel
 from reeltrain.sampling.schedulers import build_scheduler
+from reeltrain.weights.reading import Weights
+
+
+def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weights:
+    """Under the network's names, with any LoRA merged in as each tensor is read."""
+    if model.recipe.lora.text_encoder:
+        raise ReeltrainError(
+            "This LoRA also adapts the text encoder, which a merged model would lose. Export the LoRA."
+        )
+    _, weights = model.skeleton(torch.float32)
+
+    def merged(layer: str) -> Tensor:
+        update = weights[layer + UP] @ weights[layer + DOWN]
+        return weights[f"{layer}.weight"].float() + lora_strength * model.recipe.lora.scale * update
+
+    readers = {f"{layer}.weight": partial(merged, layer) for layer in adapted_layers(weights)}
+    whole = weights.overlaid(Weights(readers, {name: weights.shapes[name] for name in readers}))
+    return whole.renamed(lambda name: None if name.endswith((DOWN, UP)) else name.removeprefix(TRANSFORMER))
+
 
 _DATA_KEYS = ("frames", "fps", "stride", "resolution", "resolutions", "max_pixels")
 

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import torch
 
+from reeltrain.adapters.formats import BASE_MODEL_KEY, to_tensors
+from reeltrain.adapters.kinds import adapters_of
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import atomic_file
-from reeltrain.lora import formats
-from reeltrain.lora.adapters import adapters_of
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
 
@@ -22,7 +22,7 @@ def write_lora(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
         )
     adapters = adapters_of(model.weights or model.skeleton(torch.float32)[1], model.recipe.lora.scale * strength)
-    tensors = formats.to_tensors(adapters, format_name, model.family.original_name)
+    tensors = to_tensors(adapters, format_name, model.family.original_name)
     with atomic_file(file) as partial:
         write_tensors(
             partial, {key: tensor.to(dtype, copy=True) for key, tensor in tensors.items()}, file_metadata(model)
@@ -33,7 +33,7 @@ def file_metadata(model: TrainedModel) -> dict[str, str]:
     metadata = {
         "reeltrain.version": str(VERSION),
         "reeltrain.family": model.family.name,
-        formats.BASE_MODEL_KEY: base_name(model),
+        BASE_MODEL_KEY: base_name(model),
     }
     return metadata if model.step is None else metadata | {"reeltrain.step": str(model.step)}
 

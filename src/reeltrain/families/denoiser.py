@@ -7,18 +7,18 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from reeltrain.adapters.config import LoraConfig
+from reeltrain.adapters.formats import from_tensors
+from reeltrain.adapters.kinds import Adapter, adapted_layers, add_adapters, initial_weights, linear_layers
+from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
-from reeltrain.interfaces.batch import Batch
-from reeltrain.lora import adapters, formats
-from reeltrain.lora.adapters import Adapter
-from reeltrain.lora.config import LoraConfig
-from reeltrain.nn.names import named_state, named_weights, plain_name, select
-from reeltrain.nn.precision import autocast
-from reeltrain.nn.quantised import QuantisedLinear, frozen_linear_layers, placing
-from reeltrain.nn.swapping import BlockSwap, frozen_weights, spread
-from reeltrain.parallel.shards import assign
+from reeltrain.model.names import named_state, named_weights, plain_name, select
+from reeltrain.model.precision import autocast
+from reeltrain.model.quantised import QuantisedLinear, frozen_linear_layers, placing
+from reeltrain.model.swapping import BlockSwap, frozen_weights, spread
+from reeltrain.parallel.wrapping import assign
 from reeltrain.weights.reading import Weights, read_metadata, read_weights
 
 TRANSFORMER = "transformer."
@@ -39,7 +39,7 @@ class Denoiser(nn.Module):
         self.text_encoder: nn.Module | None = None
         if with_text_encoder and family.text_encoder is not None:
             self.text_encoder = family.text_encoder.read_module().requires_grad_(False)
-        self.layers = adapters.linear_layers(self)
+        self.layers = linear_layers(self)
         self.swapped: list[int] = []
         self.eval()  # dropout would draw from torch's global generator, which no run may depend on
 
@@ -67,7 +67,7 @@ class Denoiser(nn.Module):
         # A layer that the family froze takes no part in the output.
         usable = [
             name
-            for name in adapters.linear_layers(self.transformer)
+            for name in linear_layers(self.transformer)
             if self.transformer.get_parameter(f"{name}.weight").requires_grad
         ]
         chosen = [TRANSFORMER + name for name in self._select(usable, config.targets, "lora.targets")]
@@ -78,7 +78,7 @@ class Denoiser(nn.Module):
             raise ReeltrainError(f"The LoRA file {file} does not exist. Give the path of a .safetensors file.")
         model = self.family.source.config.name
         tensors, metadata = read_weights([file]), read_metadata(file)
-        return formats.from_tensors(tensors, metadata, self.layers, self.family.original_name, str(file), model)
+        return from_tensors(tensors, metadata, self.layers, self.family.original_name, str(file), model)
 
     def add_lora(
         self, config: LoraConfig, seed: int, trained: Weights | None = None, *, only_stored: bool = False
@@ -88,15 +88,15 @@ class Denoiser(nn.Module):
         With `only_stored`, no layer gets an adapter that would start, and here stay, at zero.
         """
         start = self.read_lora(config.init_from) if config.init_from and trained is None else {}
-        layers = list(start) if trained is None else adapters.adapted_layers(trained)
+        layers = list(start) if trained is None else adapted_layers(trained)
         if trained is None and not only_stored:
             layers = list(dict.fromkeys(self.lora_layers(config) + layers))
         if unknown := [name for name in layers if name not in self.layers]:
             raise ReeltrainError(
                 f"{self.family.source.config.name} has no layer {unknown[0]}. Use the LoRA's own base."
             )
-        adapters.add_adapters(self, layers, config)
-        return Weights.of(adapters.initial_weights({name: self.layers[name] for name in layers}, config, seed, start))
+        add_adapters(self, layers, config)
+        return Weights.of(initial_weights({name: self.layers[name] for name in layers}, config, seed, start))
 
     def set_storage(self) -> None:
         """Trained weights and adapters are kept in fp32, and the others in the format of the computation."""

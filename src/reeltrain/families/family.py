@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import FrameInput, MaskInput
+from reeltrain.api.encoder import Autoencoder, Encoder, TextEncoder
+from reeltrain.api.geometry import Geometry
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.files import write_json
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import FrameInput, MaskInput
-from reeltrain.interfaces.encoder import Autoencoder, Encoder, TextEncoder
-from reeltrain.interfaces.geometry import Geometry
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights, read_weights
 from reeltrain.weights.writing import write_weights

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from reeltrain.encoders.causal_vae import CausalVae
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.easyanimate.family import EasyAnimate
@@ -12,6 +11,7 @@ from reeltrain.families.family import Family
 from reeltrain.families.latte.family import Latte
 from reeltrain.families.latte.text_family import LatteText
 from reeltrain.families.opensora.family import OpenSora
+from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.family import Wan
 from reeltrain.weights.location import is_local

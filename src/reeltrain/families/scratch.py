@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from reeltrain.api.geometry import UNIT
 from reeltrain.families.family import Family
-from reeltrain.interfaces.geometry import UNIT
 
 QUIET_PATCHES, QUIET_TIME = 0.05, 0.1
 """Factors on the first layers of patches and time, so that at the start neither drowns the positions and the text."""
@@ -83,3 +83,12 @@ def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:
         "ema": {"decay": 0.98},
         "sampling": {"steps": 20, "guidance": 2.0},
     }
+
+
+class PixArtFamily(QuickStartFamily):
+    modulation_layer = "adaln_single.linear"
+    patch_layer = "pos_embed.proj"
+    time_layer = "adaln_single.emb.timestep_embedder.linear_1"
+
+    def keeps_fp32(self, name: str) -> bool:
+        return any(part in name for part in ("adaln_single.", "scale_shift_table", ".norm1.", ".norm2."))

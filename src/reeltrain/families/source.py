@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from reeltrain.encoders.registry import PIXELS, WORDS, open_autoencoder, open_text_encoder
+from reeltrain.api.encoder import Autoencoder, TextEncoder
 from reeltrain.encoders.text import TextOptions, as_typed
 from reeltrain.encoders.vae import VaeOptions
 from reeltrain.errors import ReeltrainError, first_line, suggest
+from reeltrain.families.components import PIXELS, WORDS, open_autoencoder, open_text_encoder
 from reeltrain.families.config import ModelConfig
 from reeltrain.files import require_version
-from reeltrain.interfaces.encoder import Autoencoder, TextEncoder
-from reeltrain.nn.precision import DTYPES
+from reeltrain.model.precision import DTYPES
 from reeltrain.weights.location import Location, locate
 from reeltrain.weights.reading import Weights, read_weights
 

@@ -13,8 +13,7 @@ from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from reeltrain.errors import first_line
-from reeltrain.media.limits import MAX_PIXELS, MAX_VIDEO_SIDE, check_size
-from reeltrain.media.source import MediaError, Source
+from reeltrain.media.source import MAX_PIXELS, MAX_VIDEO_SIDE, MediaError, Source, check_size
 
 DEEPEST_REORDERING = 16  # frames; the most that H.264 and HEVC allow
 

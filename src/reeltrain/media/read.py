@@ -9,13 +9,10 @@ from typing import IO
 
 import numpy as np
 
-from reeltrain.media.archives import is_compressed
-from reeltrain.media.content import content_digest, is_folder, open_content, signature
-from reeltrain.media.frame_folders import folder_frames, probe_folder
-from reeltrain.media.images import image_format, image_frames, image_times, probe_image
+from reeltrain.media.content import content_digest, is_compressed, is_folder, open_content, signature
+from reeltrain.media.images import folder_frames, image_format, image_frames, image_times, probe_folder, probe_image
 from reeltrain.media.source import MediaError, MediaInfo, Source
-from reeltrain.media.timeline import load_timeline
-from reeltrain.media.videos import probe_video, video_frames
+from reeltrain.media.videos import load_timeline, probe_video, video_frames
 
 __all__ = ["DECODER_VERSION", "content_digest", "frame_times", "probe", "read_frames", "signature"]
 

@@ -1,6 +1,9 @@
-"""Where a piece of media lies, and what it holds."""
+"""Where a piece of media lies, what it holds, and the largest that is decoded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from reeltrain.errors import ReeltrainError
 
@@ -47,3 +50,45 @@ class MediaError(ReeltrainError):
         super().__init__(f"{source}: {reason}")
         self.source = source
         self.reason = reason
+
+
+MAX_VIDEO_SIDE = 16_384
+MAX_IMAGE_SIDE = 32_768
+MAX_PIXELS = 150_000_000
+
+
+def check_size(source: Source, width: int, height: int, max_side: int) -> None:
+    if max(width, height) > max_side or width * height > MAX_PIXELS:
+        raise too_large(source, max_side, f"{width}x{height}, ")
+
+
+def too_large(source: Source, max_side: int, size: str = "") -> MediaError:
+    limit = f"{max_side:,} pixels a side and {MAX_PIXELS // 10**6} megapixels"
+    return MediaError(source, f"The frame is {size}over the limit of {limit}. Scale it down.")
+
+
+def time_tolerance(tick: float, fps: float) -> float:
+    """How far rounding moves a timestamp: a tick of its clock, and a millisecond if it once passed through Matroska."""
+    return min(tick + 0.001, 0.3 / fps)
+
+
+def constant_rate(times: np.ndarray, tick: float, declared: Sequence[float] = ()) -> float | None:
+    """The cleanest rate that gives two or more rising `times` when rounded to `tick`; None if the rate varies."""
+    numbers = np.arange(len(times))
+
+    def spread(fps: float) -> float:
+        return float(np.ptp(times - numbers / fps))
+
+    measured = float(numbers[-1] / (times[-1] - times[0]))
+    # A short clip fits several rates, such as 24 and 23.976, so the order of the candidates decides.
+    candidates = [standard for fps in declared for standard in _standard_rates(fps) if abs(standard - fps) < 1e-4]
+    if np.ptp(np.diff(times)) < tick / 2:
+        candidates += [*(fps for fps in _standard_rates(measured) if abs(fps - measured) < 1e-4), round(measured, 9)]
+    candidates += [*sorted(_standard_rates(measured), key=spread), *declared, round(measured, 2), measured]
+    return next((fps for fps in candidates if fps > 0 and spread(fps) <= time_tolerance(tick, fps)), None)
+
+
+def _standard_rates(near: float) -> list[float]:
+    """The nearest whole rate, and the nearest of NTSC's."""
+    whole, ntsc = max(1, round(near)), max(1, round(near * 1.001))
+    return [float(whole), *([ntsc * 1000 / 1001] if ntsc % 3 == 0 else [])]

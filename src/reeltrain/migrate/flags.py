@@ -1,16 +1,35 @@
-"""A trainer's flags, and what becomes of each. Importing and the manual's tables both read these."""
+"""A foreign script's flags, what becomes of each, and the recipe in the making."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from reeltrain.recipe.trees import Tree
+
+
+@dataclass
+class Job:
+    """None is what they leave open."""
+
+    ranks: int | None = None
+    zero_stage: int = 0
+    shard_group: int | None = None
+    """Ranks that share one copy of the state, where that is not all of them."""
+    offloads_optimizer: bool = False
+    precision: str | None = None
+    accumulation: int | None = None
+    clip_norm: float | None = None
+    compiles: bool = False
+    cpu_only: bool = False
+
+
 if TYPE_CHECKING:
-    from reeltrain.migrate.draft import Draft
+    pass
 
 
-class Fate(Enum):
+class FlagStatus(Enum):
     MAPPED = "mapped"
     IDLE = "did nothing in the original"
     AUTOMATIC = "is automatic here"
@@ -26,7 +45,7 @@ class Switch:
 class Flag:
     name: str
     """With its dashes. A YAML key has none."""
-    fate: Fate
+    status: FlagStatus
     text: str
     kind: type = str
     default: Any = None
@@ -42,31 +61,31 @@ class Flag:
 
     @property
     def explanation(self) -> str:
-        return f"{self.name} {self.fate.value}. {self.text}".strip()
+        return f"{self.name} {self.status.value}. {self.text}".strip()
 
 
 def copied(name: str, kind: type, default: Any, key: str, text: str = "") -> Flag:
-    return Flag(name, Fate.MAPPED, text, kind, default, (key,), is_copied=True)
+    return Flag(name, FlagStatus.MAPPED, text, kind, default, (key,), is_copied=True)
 
 
 def ruled(name: str, kind: type, default: Any, keys: str, text: str = "", choices: tuple[str, ...] = ()) -> Flag:
-    return Flag(name, Fate.MAPPED, text, kind, default, tuple(keys.split()), choices=choices)
+    return Flag(name, FlagStatus.MAPPED, text, kind, default, tuple(keys.split()), choices=choices)
 
 
 def idle(name: str, text: str = "", kind: type = str) -> Flag:
-    return Flag(name, Fate.IDLE, text, kind)
+    return Flag(name, FlagStatus.IDLE, text, kind)
 
 
 def automatic(name: str, text: str, kind: type = str) -> Flag:
-    return Flag(name, Fate.AUTOMATIC, text, kind)
+    return Flag(name, FlagStatus.AUTOMATIC, text, kind)
 
 
 def lacking(name: str, text: str, kind: type = str) -> Flag:
-    return Flag(name, Fate.LACKING, text, kind)
+    return Flag(name, FlagStatus.LACKING, text, kind)
 
 
 @dataclass(frozen=True)
-class Trainer:
+class ForeignScript:
     title: str
     script: str
     """Its usual file name."""
@@ -86,3 +105,54 @@ class Trainer:
     def options(self) -> dict[str, Flag]:
         """The flags of its command line."""
         return {flag.name: flag for flag in self.flags if flag.name.startswith("--")}
+
+
+class Draft:
+    """Rules read a flag as `draft["name"]`. One that was given but that no rule reads gets a note."""
+
+    def __init__(self, trainer: ForeignScript, settings: Mapping[str, Any], job: Job, notes: list[str]) -> None:
+        self.trainer = trainer
+        self.job = job
+        self.keys: Tree = {}
+        """Dotted."""
+        self.note = notes.append
+        self._settings = settings
+        self._read = {trainer.config_flag}
+
+    def __getitem__(self, word: str) -> Any:
+        self._read.add(word)
+        return self._settings.get(word, self.trainer.by_word[word].default)
+
+    def has(self, *words: str) -> bool:
+        """Whether any of these was given."""
+        return any(word in self._settings for word in words)
+
+    def put(self, key: str, value: Any) -> None:
+        """None leaves the key to reeltrain's default."""
+        if value is not None:
+            self.keys[key] = value
+
+    def copy(self, section: str, **words: str) -> None:
+        for key, word in words.items():
+            self.put(f"{section}.{key}", self[word])
+
+    def harmless(self, word: str, replacement: Any, harm: str) -> Any:
+        """The flag's value if it was given, and else `replacement` in place of the original's default."""
+        if self.has(word):
+            return self[word]
+        flag = self.trainer.by_word[word]
+        self.note(f"{flag.name} is not given, and its default of {flag.default} {harm}. It is taken as {replacement}.")
+        return replacement
+
+    def complete(self) -> None:
+        for flag in self.trainer.flags:
+            if flag.is_copied:
+                self.put(flag.keys[0], self[flag.word])
+        for rule in self.trainer.rules:
+            rule(self)
+        for word, value in self._settings.items():
+            flag = self.trainer.by_word[word]
+            if flag.status is not FlagStatus.MAPPED:
+                self.note(flag.explanation)
+            elif word not in self._read and value is not False:
+                self.note(f"{flag.name} has no effect with the other settings." + f" ({flag.text})" * bool(flag.text))

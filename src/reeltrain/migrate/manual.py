@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
-from reeltrain.migrate.flags import Fate, Flag
-from reeltrain.migrate.trainers.registry import TRAINERS
+from reeltrain.migrate.flags import Flag, FlagStatus
+from reeltrain.migrate.trainers import TRAINERS
 
 MARK = "<!-- The rest is generated: python -m reeltrain.migrate.manual docs/moving-in.md -->"
 
@@ -19,7 +19,7 @@ def with_tables(page: str) -> str:
 
 def _row(flag: Flag) -> str:
     keys = ", ".join(f"`{key}`" for key in flag.keys)
-    text = flag.text if flag.fate is Fate.MAPPED else f"It {flag.fate.value}. {flag.text}".strip()
+    text = flag.text if flag.status is FlagStatus.MAPPED else f"It {flag.status.value}. {flag.text}".strip()
     return f"| `{flag.name}` | {keys} | {text} |"
 
 

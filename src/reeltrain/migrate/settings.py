@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.migrate.flags import Fate, Flag, Switch, Trainer
+from reeltrain.migrate.flags import Flag, FlagStatus, ForeignScript, Switch
 from reeltrain.migrate.shell.expansion import Word
 
 Settings = dict[str, Any]
@@ -32,7 +32,7 @@ def doubts_of(words: Iterable[Word]) -> list[str]:
     return [doubt for word in words for doubt in word.doubts]
 
 
-def from_arguments(words: list[Word], trainer: Trainer, where: str, notes: list[str]) -> Settings:
+def from_arguments(words: list[Word], trainer: ForeignScript, where: str, notes: list[str]) -> Settings:
     """As argparse reads them, but what it would refuse gets a note where the rest can still be used."""
     settings: Settings = {}
     notes += doubts_of(word for word in words if not word.text or _OPTION.fullmatch(word.text))
@@ -40,7 +40,7 @@ def from_arguments(words: list[Word], trainer: Trainer, where: str, notes: list[
         flag = _flag_named(name, trainer, where, notes) if name else None
         if flag is None:
             spare = [word for word in values[1:] if not word.known] if name else values
-        elif flag.fate is not Fate.MAPPED:
+        elif flag.status is not FlagStatus.MAPPED:
             # Its value is neither kept nor shown, since it may be a token.
             settings[flag.word], spare = None, values[flag.kind is not Switch :]
         elif flag.kind is Switch:
@@ -55,17 +55,17 @@ def from_arguments(words: list[Word], trainer: Trainer, where: str, notes: list[
             if flag.kind is bool and settings.get(flag.word) is False:
                 notes.append(f"{flag.name} {values[0].text} is off here. The original took any word for true.")
         notes += [f"{word.text!r} belongs to no flag, and is left out." for word in spare if word.known]
-        notes += doubts_of(values if flag and flag.fate is Fate.MAPPED else spare)
+        notes += doubts_of(values if flag and flag.status is FlagStatus.MAPPED else spare)
     return settings
 
 
-def from_keys(values: Mapping[str, Any], trainer: Trainer, where: str, notes: list[str]) -> Settings:
+def from_keys(values: Mapping[str, Any], trainer: ForeignScript, where: str, notes: list[str]) -> Settings:
     settings: Settings = {}
     for key, value in values.items():
         flag = trainer.by_word.get(key)
         if flag is None:
             notes.append(_unknown(key, trainer, trainer.by_word))
-        elif value is not None and flag.fate is not Fate.MAPPED:
+        elif value is not None and flag.status is not FlagStatus.MAPPED:
             settings[key] = None
         elif value is not None:
             texts = value if isinstance(value, list) and flag.kind is list else [value]
@@ -81,7 +81,7 @@ def _interpolated(text: str, values: Mapping[str, Any]) -> Word:
     return Word(text, known="${" not in text)
 
 
-def _flag_named(name: str, trainer: Trainer, where: str, notes: list[str]) -> Flag | None:
+def _flag_named(name: str, trainer: ForeignScript, where: str, notes: list[str]) -> Flag | None:
     if name in trainer.options:
         return trainer.options[name]
     longer = [option for option in trainer.options if option.startswith(name)]
@@ -91,7 +91,7 @@ def _flag_named(name: str, trainer: Trainer, where: str, notes: list[str]) -> Fl
     return trainer.options[longer[0]] if longer else None
 
 
-def _unknown(name: str, trainer: Trainer, known: Mapping[str, Flag]) -> str:
+def _unknown(name: str, trainer: ForeignScript, known: Mapping[str, Flag]) -> str:
     return f"{name} is not a known setting of {trainer.title}, and is left out.{suggest(name, known)}"
 
 

@@ -1,16 +1,17 @@
-"""Building the optimizers that a recipe names."""
+"""Building the optimizers that a recipe names, and their state, keyed by the weights' names."""
 
 import importlib
 import importlib.util
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.optim.config import OptimizerConfig
+from reeltrain.parallel.wrapping import assign
 
 TEXT_ENCODER_PREFIX = "text_encoder."
 
@@ -77,3 +78,56 @@ def _elementwise(config: OptimizerConfig, groups: list[dict[str, Any]]) -> Optim
         use_bias_correction=config.bias_correction,
         safeguard_warmup=config.safeguard_warmup,
     )
+
+
+# Prodigy keeps its estimate of the step size among the settings of each group.
+_LEARNED_SETTINGS = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
+
+
+class OptimizerState(NamedTuple):
+    """`load_state_dict` would key it by position, and cast some of it to the weights' format."""
+
+    tensors: dict[str, Tensor]
+    values: dict[str, Any]
+
+
+def optimizer_state(optimizers: Sequence[Optimizer], weights: Mapping[str, nn.Parameter]) -> OptimizerState:
+    entries = {
+        f"{name}/{key}": value
+        for optimizer in optimizers
+        for name, weight in weights.items()
+        for key, value in optimizer.state.get(weight, {}).items()
+    }
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
+    return OptimizerState(
+        {key: value for key, value in entries.items() if isinstance(value, Tensor)},
+        {
+            "weights": {key: value for key, value in entries.items() if not isinstance(value, Tensor)},
+            "groups": [{key: group[key] for key in _LEARNED_SETTINGS if key in group} for group in groups],
+        },
+    )
+
+
+def load_optimizer_state(
+    optimizers: Sequence[Optimizer],
+    weights: Mapping[str, nn.Parameter],
+    tensors: Mapping[str, Tensor],
+    values: Mapping[str, Any],
+) -> None:
+    groups = [(optimizer, group) for optimizer in optimizers for group in optimizer.param_groups]
+    for (_, group), learned in zip(groups, values["groups"], strict=True):
+        group.update(learned)
+    states = {id(weight): optimizer.state for optimizer, group in groups for weight in group["params"]}
+    for entry in [*tensors, *values["weights"]]:
+        name, _, key = entry.rpartition("/")
+        weight = weights[name]
+        value = _placed(tensors[entry], weight) if entry in tensors else values["weights"][entry]
+        states[id(weight)][weight][key] = value
+
+
+def _placed(stored: Tensor, weight: Tensor) -> Tensor:
+    if stored.shape != weight.shape:
+        return stored.to(weight.device, copy=True)
+    placed = torch.empty_like(weight, dtype=stored.dtype, requires_grad=False)  # sharded as the weight is
+    assign(placed, stored)
+    return placed

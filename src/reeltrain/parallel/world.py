@@ -1,14 +1,28 @@
 """The processes of a job, and the little that they tell each other outside the model."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
-from reeltrain.interfaces.team import Team
+
+class Team(NamedTuple):
+    rank: int = 0
+    size: int = 1
+    wait: Callable[[], object] = lambda: None
+    """Returns once every rank has called it, however long that takes."""
+
+    def owns(self, key: str) -> bool:
+        """Every key has one owner, even when ranks disagree about what is left to do."""
+        return self.size == 1 or xxhash.xxh3_64_intdigest(key.encode(errors="replace")) % self.size == self.rank
+
+
+ALONE = Team()
 
 
 @dataclass(frozen=True)

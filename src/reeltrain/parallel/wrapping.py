@@ -1,4 +1,4 @@
-"""Replicating and sharding a single-device model from outside."""
+"""Replicating (DDP) and sharding (FSDP) a single-device model from outside."""
 
 import inspect
 from collections.abc import Sequence
@@ -6,13 +6,35 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.world import World
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The rows that this rank holds, sharing their memory."""
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()  # type: ignore[attr-defined]
+
+
+def own_rows(tensor: Tensor) -> slice | None:
+    """Which rows of the whole tensor this rank holds; None if it is not sharded."""
+    if not isinstance(tensor, DTensor):
+        return None
+    axis = next(axis for axis, placement in enumerate(tensor.placements) if isinstance(placement, Shard))
+    rows_per_rank = -(-tensor.shape[0] // tensor.device_mesh.size(axis))
+    start = min(tensor.device_mesh.get_local_rank(axis) * rows_per_rank, tensor.shape[0])
+    return slice(start, min(start + rows_per_rank, tensor.shape[0]))
+
+
+@torch.no_grad()
+def assign(tensor: Tensor, whole: Tensor) -> None:
+    rows = own_rows(tensor)
+    local(tensor).copy_(whole if rows is None else whole[rows])
 
 
 def shard(

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
+from reeltrain.api.encoder import Autoencoder
+from reeltrain.api.geometry import Shape
 from reeltrain.families.family import Family
-from reeltrain.interfaces.encoder import Autoencoder
-from reeltrain.interfaces.geometry import Shape
 from reeltrain.recipe.schema import Recipe
 
 _TILING_SHARE = 0.5

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
-from reeltrain.nn.swapping import spread
-from reeltrain.planning.footprint import Footprint
+from reeltrain.model.swapping import spread
+from reeltrain.planning.sizes import WeightSizes
 from reeltrain.planning.tracing import BlockTrace, Trace
 from reeltrain.recipe.schema import Recipe
 
@@ -17,7 +17,7 @@ _FP32 = 4
 _OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2, "prodigy": 16, "came": 4, "muon": 4}
 
 
-class Strategy(NamedTuple):
+class MemoryPlan(NamedTuple):
     """Settings that trade time for memory, and change results only by rounding."""
 
     recompute: str
@@ -37,17 +37,17 @@ class Strategy(NamedTuple):
         return f"{recomputed}{swapped}, up to {self.micro_batch_tokens:,} tokens a pass"
 
 
-def optimizer_bytes(recipe: Recipe, footprint: Footprint) -> int:
-    return footprint.trained_values * _OPTIMIZER_BYTES[recipe.optimizer.name]
+def optimizer_bytes(recipe: Recipe, weight_sizes: WeightSizes) -> int:
+    return weight_sizes.trained_values * _OPTIMIZER_BYTES[recipe.optimizer.name]
 
 
-def whole_state(recipe: Recipe, footprint: Footprint) -> Parts:
+def whole_state(recipe: Recipe, weight_sizes: WeightSizes) -> Parts:
     """Before any of it is sharded or moved to the host."""
-    trained, blocks = footprint.trained_values * _FP32, footprint.frozen_block_bytes(recipe.model.quantize)
+    trained, blocks = weight_sizes.trained_values * _FP32, weight_sizes.frozen_block_bytes(recipe.model.quantize)
     return {
-        "frozen weights": footprint.frozen_bytes_outside_blocks + sum(blocks),
+        "frozen weights": weight_sizes.frozen_bytes_outside_blocks + sum(blocks),
         "trained weights": trained,
-        "optimizer state": optimizer_bytes(recipe, footprint),
+        "optimizer state": optimizer_bytes(recipe, weight_sizes),
         "weight average": trained if recipe.ema.decay else 0,
     }
 
@@ -57,7 +57,7 @@ class Estimator:
     """Every figure is for one rank."""
 
     recipe: Recipe
-    footprint: Footprint
+    weight_sizes: WeightSizes
     trace: Trace
     ranks: int
     resident_encoders: int = 0
@@ -66,55 +66,55 @@ class Estimator:
     def samples_per_rank(self) -> int:
         return math.ceil(self.recipe.train.batch_size * self.recipe.parallel.sequence / self.ranks)
 
-    def state(self, strategy: Strategy) -> Parts:
+    def state(self, memory_plan: MemoryPlan) -> Parts:
         """What stays on the device between updates."""
-        recipe, footprint = self.recipe, self.footprint
+        recipe, weight_sizes = self.recipe, self.weight_sizes
         share = 0 if recipe.parallel.offload_optimizer else 1 / recipe.parallel.shard
-        parts = {name: size * share for name, size in whole_state(recipe, footprint).items()}
-        swapped = self._swapped_bytes(strategy)
+        parts = {name: size * share for name, size in whole_state(recipe, weight_sizes).items()}
+        swapped = self._swapped_bytes(memory_plan)
         parts["frozen weights"] -= sum(sorted(swapped)[:-2])
         parts["weight average"] *= not recipe.ema.on_host
         if recipe.model.quantize:
-            parts["dequantised layer"] = footprint.largest_layer * sum({_FP32, footprint.value_bytes})
+            parts["dequantised layer"] = weight_sizes.largest_layer * sum({_FP32, weight_sizes.value_bytes})
         if recipe.parallel.sharded:
-            blocks = sorted(block.values * footprint.value_bytes for block in footprint.blocks)
+            blocks = sorted(block.values * weight_sizes.value_bytes for block in weight_sizes.blocks)
             # Trained weights outside the blocks are gathered in fp32, and each gradient is whole until it is scattered.
             trained_in_blocks = [
-                block.values - block.frozen_bytes / footprint.value_bytes for block in footprint.blocks
+                block.values - block.frozen_bytes / weight_sizes.value_bytes for block in weight_sizes.blocks
             ]
-            outside = footprint.frozen_bytes_outside_blocks + 2 * _FP32 * max(
-                footprint.trained_values - sum(trained_in_blocks), 0
+            outside = weight_sizes.frozen_bytes_outside_blocks + 2 * _FP32 * max(
+                weight_sizes.trained_values - sum(trained_in_blocks), 0
             )
-            parts["unscattered gradients"] = max(*trained_in_blocks, 0) * (footprint.value_bytes + _FP32)
+            parts["unscattered gradients"] = max(*trained_in_blocks, 0) * (weight_sizes.value_bytes + _FP32)
             parts["gathered weights"] = outside + sum(blocks if recipe.parallel.keep_gathered else blocks[-3:])
         return parts | {"encoders": self.resident_encoders}
 
-    def training(self, strategy: Strategy) -> Parts:
+    def training(self, memory_plan: MemoryPlan) -> Parts:
         """At the moment of a step's peak."""
-        parallel, clips = self.recipe.parallel, self._clips(strategy)
-        all_gradients = self.footprint.trained_values * _FP32
+        parallel, clips = self.recipe.parallel, self._clips(memory_plan)
+        all_gradients = self.weight_sizes.trained_values * _FP32
         # With several passes or replicas, the gradients are there all the time. Otherwise they come as blocks finish.
         lasting = self.samples_per_rank > clips or self.ranks > parallel.shard
         share = 0 if parallel.offload_optimizer else 1 / parallel.shard
         moments = [
             (activations * clips / parallel.sequence, share * (all_gradients if lasting else gradients))
-            for activations, gradients in self._moments(strategy)
+            for activations, gradients in self._moments(memory_plan)
         ]
         activations, gradients = max(moments, key=sum)
-        return self.state(strategy) | {"gradients": gradients, "activations": activations}
+        return self.state(memory_plan) | {"gradients": gradients, "activations": activations}
 
     def forward_bytes(self) -> float:
         """For a pass with no gradients, in which a block holds under half of what it would keep for them."""
         return (self.trace.phases[1].peak - self.trace.blocks[0].kept / 2) / self.recipe.parallel.sequence
 
-    def host(self, strategy: Strategy) -> Parts:
-        recipe, state = self.recipe, whole_state(self.recipe, self.footprint)
-        offloaded = self.trace.blocks[: strategy.recompute_blocks] if strategy.recompute == "offload" else []
-        sizes = (block.output * self._clips(strategy) / recipe.parallel.sequence for block in offloaded)
+    def host(self, memory_plan: MemoryPlan) -> Parts:
+        recipe, state = self.recipe, whole_state(self.recipe, self.weight_sizes)
+        offloaded = self.trace.blocks[: memory_plan.recompute_blocks] if memory_plan.recompute == "offload" else []
+        sizes = (block.output * self._clips(memory_plan) / recipe.parallel.sequence for block in offloaded)
         inputs = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # pinned memory comes in powers of two
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
         return {
-            "swapped blocks": sum(self._swapped_bytes(strategy)),
+            "swapped blocks": sum(self._swapped_bytes(memory_plan)),
             "offloaded inputs": inputs,
             "weight average": state["weight average"] * recipe.ema.on_host,
             "offloaded state": everything * recipe.parallel.offload_optimizer,
@@ -123,30 +123,32 @@ class Estimator:
 
     @property
     def checkpoint_bytes(self) -> float:
-        return sum(size for name, size in whole_state(self.recipe, self.footprint).items() if name != "frozen weights")
+        return sum(
+            size for name, size in whole_state(self.recipe, self.weight_sizes).items() if name != "frozen weights"
+        )
 
-    def recomputed_flops(self, strategy: Strategy) -> float:
+    def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
         """For one sample of the traced shape."""
-        spared = strategy.recompute == "keep_attention"
-        blocks = self.trace.blocks[: strategy.recompute_blocks]
+        spared = memory_plan.recompute == "keep_attention"
+        blocks = self.trace.blocks[: memory_plan.recompute_blocks]
         return sum(block.linear_flops + block.attention_flops - spared * block.self_attention_flops for block in blocks)
 
-    def _clips(self, strategy: Strategy) -> float:
-        return min(max(strategy.micro_batch_tokens / self.trace.work.tokens, 1), self.samples_per_rank)
+    def _clips(self, memory_plan: MemoryPlan) -> float:
+        return min(max(memory_plan.micro_batch_tokens / self.trace.work.tokens, 1), self.samples_per_rank)
 
-    def _swapped_bytes(self, strategy: Strategy) -> list[float]:
-        sizes = self.footprint.frozen_block_bytes(self.recipe.model.quantize)
-        return [sizes[number] for number in spread(strategy.swap_blocks, len(sizes))]
+    def _swapped_bytes(self, memory_plan: MemoryPlan) -> list[float]:
+        sizes = self.weight_sizes.frozen_block_bytes(self.recipe.model.quantize)
+        return [sizes[number] for number in spread(memory_plan.swap_blocks, len(sizes))]
 
-    def _moments(self, strategy: Strategy) -> list[tuple[float, float]]:
+    def _moments(self, memory_plan: MemoryPlan) -> list[tuple[float, float]]:
         """The peak activations and the gradients of each phase, had the trace been made under this strategy."""
 
         def saving(block: BlockTrace) -> int:
-            attention = block.self_attention if strategy.recompute == "keep_attention" else 0
-            return block.kept - attention - (0 if strategy.recompute == "offload" else block.output)
+            attention = block.self_attention if memory_plan.recompute == "keep_attention" else 0
+            return block.kept - attention - (0 if memory_plan.recompute == "offload" else block.output)
 
-        savings = list(accumulate(map(saving, self.trace.blocks[: strategy.recompute_blocks]), initial=0))
-        own_input = self.trace.blocks[0].output if strategy.recompute_blocks else 0
+        savings = list(accumulate(map(saving, self.trace.blocks[: memory_plan.recompute_blocks]), initial=0))
+        own_input = self.trace.blocks[0].output if memory_plan.recompute_blocks else 0
         return [
             (phase.peak - savings[min(phase.blocks_before, len(savings) - 1)] + own_input, phase.gradients)
             for phase in self.trace.phases

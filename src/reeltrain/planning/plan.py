@@ -7,24 +7,39 @@ from typing import NamedTuple
 
 import torch
 
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.buckets import frame_size
+from reeltrain.data.clips import ClipSampler
+from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
 from reeltrain.families.family import Family
-from reeltrain.interfaces.geometry import Shape
-from reeltrain.nn.precision import DTYPES
+from reeltrain.model.precision import DTYPES
 from reeltrain.planning import encoders
 from reeltrain.planning.choice import GIB, choose, choose_if_roomy, require_possible, usable
-from reeltrain.planning.footprint import Footprint
-from reeltrain.planning.memory import Estimator, Parts, Strategy
-from reeltrain.planning.shapes import largest_allowed
-from reeltrain.planning.stand_ins import outline, stand_in_example
-from reeltrain.planning.targets import Target
-from reeltrain.planning.tracing import trace
+from reeltrain.planning.gpus import Target
+from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
+from reeltrain.planning.sizes import WeightSizes
+from reeltrain.planning.tracing import outline, stand_in_example, trace
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import sample_builder, training_geometry
+
+_SQUARE = (4096, 4096)
+_WIDESCREEN = (2160, 3840)
+
+
+def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
+    sizes = [
+        frame_size(geometry, own, None, resolution, data.max_pixels)
+        for own in (_WIDESCREEN, _SQUARE)
+        for resolution in data.resolutions or [data.resolution]
+    ]
+    clip_sampler = ClipSampler(data, geometry)
+    return max((Shape(clip_sampler.most_frames(size), *size) for size in sizes), key=lambda shape: shape.volume)
+
 
 UTILISATION = 0.45
 """The assumed share of a device's peak FLOPs."""
@@ -43,7 +58,7 @@ class Plan:
     data: Data
     dtype: torch.dtype
     estimator: Estimator
-    strategy: Strategy
+    memory_plan: MemoryPlan
     encoder_bytes: dict[str, int]
 
     @property
@@ -69,17 +84,17 @@ class Plan:
         encoding: Parts = {"VAE": self.encoder_bytes["latents"]}
         encoding["VAE at work"] = encoders.working_bytes(autoencoder, self.largest, tiled=tiled)
         others = ({f"{role} encoder": float(size)} for role, size in self.encoder_bytes.items() if role != "latents")
-        stages = {"caching": _largest(encoding, *others), "training": self.estimator.training(self.strategy)}
-        state = self.estimator.state(self.strategy)
+        stages = {"caching": _largest(encoding, *others), "training": self.estimator.training(self.memory_plan)}
+        state = self.estimator.state(self.memory_plan)
         if not recipe.cache.latents:
             stages["live encoding"] = state | encoding | {"VAE": encoding["VAE"] * recipe.model.offload_encoders}
         if recipe.validation.prompts != [] or recipe.validation.items or recipe.validation.held_out:
             decoding = encoding | {
                 "VAE at work": encoders.working_bytes(autoencoder, self.largest, tiled=tiling is not False)
             }
-            footprint = self.estimator.footprint
-            visiting = footprint.frozen_bytes_outside_blocks + 2 * max(
-                footprint.frozen_block_bytes(recipe.model.quantize)
+            weight_sizes = self.estimator.weight_sizes
+            visiting = weight_sizes.frozen_bytes_outside_blocks + 2 * max(
+                weight_sizes.frozen_block_bytes(recipe.model.quantize)
             )
             denoising = {
                 "activations": self.estimator.forward_bytes(),
@@ -90,9 +105,9 @@ class Plan:
 
     def host(self) -> Parts:
         """For each rank. Encoders pass through host memory, one at a time, before the rest is there."""
-        running = self.estimator.host(self.strategy)
+        running = self.estimator.host(self.memory_plan)
         if self.family.is_expert:
-            running["other expert"] = sum(self.estimator.footprint.frozen_block_bytes(self.recipe.model.quantize))
+            running["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(self.recipe.model.quantize))
         loading: Parts = {"encoder, while it loads": max(self.encoder_bytes.values())}
         return {name: size for name, size in _largest(running, loading).items() if size}
 
@@ -125,7 +140,7 @@ class Plan:
     @property
     def recomputed_share(self) -> float:
         work = self.estimator.trace.work
-        return self.estimator.recomputed_flops(self.strategy) / work.at(work.tokens)
+        return self.estimator.recomputed_flops(self.memory_plan) / work.at(work.tokens)
 
     @property
     def seconds_per_step(self) -> float:
@@ -152,8 +167,8 @@ class Plan:
             sizes = _encoder_bytes(resolve(recipe).family)
         changed = replace(self, estimator=estimator, encoder_bytes=sizes)
         memory, kind = changed.memory, self.target.kind
-        roomy = choose_if_roomy(recipe, estimator.footprint, estimator.trace.work.tokens, memory, kind)
-        return replace(changed, strategy=roomy or choose(estimator, memory, kind))
+        roomy = choose_if_roomy(recipe, estimator.weight_sizes, estimator.trace.work.tokens, memory, kind)
+        return replace(changed, memory_plan=roomy or choose(estimator, memory, kind))
 
     def on(self, count: int) -> "Plan":
         return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))
@@ -165,13 +180,13 @@ class Plan:
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     dtype = DTYPES[target.precision if recipe.train.precision == "auto" else recipe.train.precision]
-    data, footprint = _data(recipe, family), Footprint.of(outline(recipe, family, dtype))
-    require_possible(recipe, footprint)
+    data, weight_sizes = _data(recipe, family), WeightSizes.of(outline(recipe, family, dtype))
+    require_possible(recipe, weight_sizes)
     sizes = _encoder_bytes(family)
     resident = encoders.resident_bytes(recipe, family) + sizes.get("text", 0) * recipe.lora.text_encoder
     traced = trace(recipe, family, dtype, max(data.buckets, key=family.geometry.tokens))
-    estimator = Estimator(recipe, footprint, traced, target.count, resident)
-    return Plan(family, target, data, dtype, estimator, Strategy("none", 0, 0, 1), sizes).with_changes()
+    estimator = Estimator(recipe, weight_sizes, traced, target.count, resident)
+    return Plan(family, target, data, dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes).with_changes()
 
 
 def _encoder_bytes(family: Family) -> dict[str, int]:

@@ -17,14 +17,14 @@ class Remedy(NamedTuple):
 
 def remedies(plan: Plan) -> list[Remedy]:
     """The least intrusive first. For a plan that fits only by swapping, those that fit without."""
-    if plan.fits and not plan.strategy.swap_blocks:
+    if plan.fits and not plan.memory_plan.swap_blocks:
         return []
     found: list[Remedy] = []
     for changes in sorted(_combinations(plan), key=lambda changes: sum(changes.values())):
         if any(set(remedy.changes) <= set(changes) for remedy in found):
             continue
         changed = plan.with_changes(*changes)
-        if changed.fits and not (plan.fits and changed.strategy.swap_blocks):
+        if changed.fits and not (plan.fits and changed.memory_plan.swap_blocks):
             found.append(Remedy(tuple(changes), changed))
     return found[:_SHOWN] + list(_more_devices(plan))
 

@@ -12,16 +12,46 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from reeltrain.diffusion.losses import masked_means
+from reeltrain.adapters.kinds import add_adapters
+from reeltrain.api.batch import Batch
+from reeltrain.api.example import Example, Pixels
+from reeltrain.api.geometry import Shape
 from reeltrain.diffusion.objectives import build_objective
+from reeltrain.diffusion.path import masked_means
+from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
-from reeltrain.interfaces.geometry import Shape
-from reeltrain.nn.attention import ATTENTION_KERNELS, is_self_attention
-from reeltrain.planning.footprint import Work
-from reeltrain.planning.stand_ins import outline, stand_in_batch
+from reeltrain.model.attention import ATTENTION_KERNELS, is_self_attention
+from reeltrain.planning.sizes import Flops
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.wiring import training_geometry
+from reeltrain.recipe.wiring import sample_builder, training_geometry
 from reeltrain.rng import Slot
+
+
+def outline(recipe: Recipe, family: Family, dtype: torch.dtype) -> Denoiser:
+    """The denoiser on the meta device, without any text encoder that trains along with it."""
+    denoiser = Denoiser(family, dtype)
+    if recipe.lora.rank:
+        add_adapters(denoiser, denoiser.lora_layers(recipe.lora), recipe.lora)
+    else:
+        denoiser.train_only(recipe.train.weights)
+    denoiser.set_storage()
+    return denoiser
+
+
+def stand_in_example(recipe: Recipe, shape: Shape) -> Example:
+    def blank(shape: Shape, *stills: Example) -> Example:
+        clip = Pixels(str(shape), partial(torch.zeros(()).expand, 3, *shape))
+        return Example(shape, ("",), clip=clip, stills=stills)
+
+    count = recipe.conditioning.stills.count if recipe.conditioning.stills else 0
+    return blank(shape, *[blank(shape._replace(frames=1))] * count)
+
+
+def stand_in_batch(recipe: Recipe, family: Family, shape: Shape) -> Batch:
+    frozen_text = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"text_encoder": False})})
+    return sample_builder(frozen_text, family).build(
+        stand_in_example(recipe, shape), lambda encoding: encoding.encoder.placeholder(encoding.load()), None
+    )
 
 
 @dataclass
@@ -52,7 +82,7 @@ class Trace(NamedTuple):
 
     blocks: list[BlockTrace]
     phases: list[Phase]
-    work: Work
+    work: Flops
 
 
 def trace(recipe: Recipe, family: Family, dtype: torch.dtype, shape: Shape) -> Trace:
@@ -73,7 +103,7 @@ def trace(recipe: Recipe, family: Family, dtype: torch.dtype, shape: Shape) -> T
             recorder.end_forward()
             loss.sum().backward()
     attention = 3 * sum(block.attention_flops for block in recorder.blocks)
-    work = Work(training_geometry(recipe, family).tokens(shape), recorder.linear_flops, attention)
+    work = Flops(training_geometry(recipe, family).tokens(shape), recorder.linear_flops, attention)
     return Trace(recorder.blocks, recorder.phases, work)
 
 

@@ -1,6 +1,6 @@
 """Combinations of keys that cannot work, or in which a key would do nothing."""
 
-from reeltrain.data.clips import Cutter
+from reeltrain.data.clips import ClipSampler
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
@@ -168,12 +168,17 @@ def idle_ranks(recipe: Recipe, ranks: int) -> str | None:
     )
 
 
-def adjustments(recipe: Recipe, cutter: Cutter) -> list[str]:
+def adjustments(recipe: Recipe, clip_sampler: ClipSampler) -> list[str]:
     """Where the model's geometry rounds what the recipe asks for."""
     data, notes = recipe.data, []
-    if cutter.frames != data.frames:
-        notes.append(f"data.frames={data.frames} is not a length that this model takes; clips get {cutter.frames}.")
-    if isinstance(data.resolution, tuple) and (size := cutter.geometry.legal_size(*data.resolution)) != data.resolution:
+    if clip_sampler.frames != data.frames:
+        notes.append(
+            f"data.frames={data.frames} is not a length that this model takes; clips get {clip_sampler.frames}."
+        )
+    if (
+        isinstance(data.resolution, tuple)
+        and (size := clip_sampler.geometry.legal_size(*data.resolution)) != data.resolution
+    ):
         notes.append(
             f"data.resolution={list(data.resolution)} is not a size that this model takes; clips get {list(size)}."
         )

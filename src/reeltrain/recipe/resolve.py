@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reeltrain.encoders.registry import PIXELS, WORDS
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.components import PIXELS, WORDS
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
 from reeltrain.families.registry import open_family

@@ -5,19 +5,25 @@ from typing import Any, Self
 import yaml
 from pydantic import Field, ValidationError
 
+from reeltrain.adapters.config import LoraConfig
 from reeltrain.cache.config import CacheConfig
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.config import DataConfig
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
-from reeltrain.lora.config import LoraConfig
 from reeltrain.optim.config import EmaConfig, OptimizerConfig
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.recipe.mistakes import explain
-from reeltrain.recipe.outputs import HubConfig, TrackingConfig
 from reeltrain.recipe.parsing import parse_override, read_yaml
-from reeltrain.recipe.sections import CheckpointConfig, SamplingConfig, TrainConfig, ValidationConfig
+from reeltrain.recipe.sections import (
+    CheckpointConfig,
+    HubConfig,
+    SamplingConfig,
+    TrackingConfig,
+    TrainConfig,
+    ValidationConfig,
+)
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.section import Section, UserPath
 

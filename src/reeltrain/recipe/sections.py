@@ -1,12 +1,53 @@
 """The sections whose components lie above the recipe in the layers."""
 
+import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from reeltrain.data.config import Side
-from reeltrain.recipe.prompts import Prompt
-from reeltrain.section import Count, Natural, NonNegative, Positive, Section, Switch, Texts, UserPath
+from reeltrain.section import Count, Natural, NonNegative, Positive, Section, Switch, Texts, UserPath, as_list
+
+
+class _FromText(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _from_text(cls, value: Any) -> Any:
+        return {"prompt": value} if isinstance(value, str) else value
+
+
+class ShotPrompt(_FromText):
+    """One shot. A plain string is short for `{prompt: ...}`."""
+
+    prompt: str
+    """The text."""
+    frames: Count | None = None
+    """The length. Shots that have none share the rest of the clip equally."""
+
+
+class Prompt(_FromText):
+    """One video to make. A plain string is short for `{prompt: ...}`."""
+
+    prompt: str | None = None
+    """The text."""
+    label: str | None = None
+    """The class, by name or number."""
+    image: UserPath | None = None
+    """The first frame."""
+    last_image: UserPath | None = None
+    """The last frame."""
+    video: UserPath | None = None
+    """A video to inpaint."""
+    mask: UserPath | None = None
+    """An image or a video, white where `video` is generated anew."""
+    references: Annotated[list[UserPath | list[UserPath]], BeforeValidator(as_list)] = Field(default=[])
+    """Pictures, which fill the places in order. A folder or an inner list is one identity."""
+    shots: list[ShotPrompt] = Field(default=[])
+    """In place of `prompt`."""
+
+    @property
+    def title(self) -> str:
+        return " / ".join(shot.prompt for shot in self.shots) or self.prompt or self.label or ""
 
 
 class TrainConfig(Section):
@@ -113,3 +154,36 @@ class ValidationConfig(Section):
     """Denoising steps; null takes `sampling.steps`."""
     seed: Natural = 0
     """The first prompt's seed; each next one gets one more. They stay the same throughout the run."""
+
+
+_REPO = re.compile(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+
+
+def _repo_name(name: str) -> str:
+    if not _REPO.fullmatch(name) or "--" in name or ".." in name:
+        raise ValueError("it should be owner/name or a name, of letters, digits and single - _ or . between them")
+    return name
+
+
+class TrackingConfig(Section):
+    """Experiment trackers. `metrics.jsonl` and `report.html` are written whatever these are."""
+
+    trackers: Annotated[list[Literal["tensorboard", "wandb", "comet"]], BeforeValidator(as_list)] = Field(default=[])
+    """Where to send metrics and samples. Each reads its own login from the environment."""
+    project: str = "reeltrain"
+    """The project in Weights & Biases or Comet."""
+    dir: UserPath | None = None
+    """Where trackers keep their files. The default is `trackers/` in the run folder."""
+    every: Count = 1
+    """Steps between the rows of `metrics.jsonl` that trackers get."""
+    layer_norms_every: Count | None = None
+    """Steps between records of each layer's gradient norm and weight norm, in `layer_norms.jsonl` and the trackers."""
+
+
+class HubConfig(Section):
+    """Uploading `final/` to the Hugging Face Hub, with the login of `hf auth login` or `HF_TOKEN`."""
+
+    repo: Annotated[str, AfterValidator(_repo_name)] | None = None
+    """`owner/name`, or a name under your own account. Nothing is uploaded unless this is set."""
+    private: bool = True
+    """Whether a new repository is private. An existing public one is refused unless this is false."""

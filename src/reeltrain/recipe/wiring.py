@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.geometry import Geometry
+from reeltrain.conditioning.captions import Label, Text
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
-from reeltrain.conditioning.label import Label
 from reeltrain.conditioning.references import References
 from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
-from reeltrain.conditioning.text import Text
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
-from reeltrain.interfaces.conditioning import Conditioning
-from reeltrain.interfaces.geometry import Geometry
 from reeltrain.recipe.schema import Recipe
 
 

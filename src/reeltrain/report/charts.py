@@ -1,14 +1,18 @@
-"""Which charts a run has and how their axes are laid out, whatever draws them."""
+"""Which charts a run has, their axes, and their drawing as HTML and as PNG."""
 
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
+from reeltrain.files import atomic_file
 from reeltrain.report.curves import Curve, Points
+from reeltrain.report.markup import Markup, json_block, tag
 
 METRICS = ("loss", "lr", "grad_norm", "step_seconds", "data_seconds", "tokens_per_second", "mfu", "peak_memory")
 _LOG_SCALE_RATIO = 8
@@ -140,3 +144,117 @@ def short_number(value: float) -> str:
 def _scientific(value: float) -> str:
     lead, power = f"{value:.3e}".split("e")
     return f"{float(lead):g}e{int(power)}"
+
+
+_SIDE = 1000
+_MOST_DOTS = 60
+
+
+def figure(key: str, chart: Chart) -> Markup:
+    legend = [tag("span", line.name, class_=f"key {line.colour}") for line in chart.lines if len(chart.lines) > 1]
+    marks = [
+        *(tag("span", label, class_="y", style=_at(chart, 0, tick)) for tick, label in chart.y.ticks().items()),
+        *(
+            tag("span", label, class_="x", style=_at(chart, tick, chart.y.low))
+            for tick, label in chart.x.ticks(1).items()
+        ),
+    ]
+    drawing = tag(
+        "svg",
+        (_line(chart, line) for line in chart.lines),
+        viewBox=f"0 0 {_SIDE} {_SIDE}",
+        preserveAspectRatio="none",
+        role="img",
+        aria_label=chart.title,
+    )
+    best = chart.best and tag("span", class_="ring", style=_at(chart, *chart.best))
+    if chart.best:
+        legend.append(tag("span", f"best checkpoint, step {chart.best.step:,}", class_="key ringed"))
+    values = [
+        {
+            "name": line.name,
+            "steps": line.points.steps.round().astype(int).tolist(),
+            "values": [float(f"{value:.4g}") for value in line.points.mean],
+        }
+        for line in chart.lines
+    ]
+    return tag(
+        "figure",
+        tag(
+            "figcaption",
+            tag("h3", chart.title, tag("small", " log scale") if chart.y.log else None),
+            tag("div", legend),
+        ),
+        tag("div", marks, drawing, best, class_="plot"),
+        json_block({"last": chart.x.high, "lines": values}),
+        class_="card chart",
+        id=f"chart-{key}",
+    )
+
+
+def _at(chart: Chart, step: float, value: float) -> str:
+    return f"left:{chart.x.share(step):.2%};top:{1 - chart.y.share(value):.2%}"
+
+
+def _line(chart: Chart, line: Line) -> Markup:
+    def places(values: np.ndarray) -> list[str]:
+        xs, ys = chart.x.share(line.points.steps) * _SIDE, (1 - chart.y.share(values)) * _SIDE
+        return [f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True)]
+
+    mean = places(line.points.mean)
+    parts = [
+        tag("polygon", points=" ".join(places(line.points.high) + places(line.points.low)[::-1])),
+        tag("polyline", points=" ".join(mean)),
+    ]
+    if len(mean) == 1 or (line.dots and len(mean) <= _MOST_DOTS):
+        # A circle would stretch with the drawing. A line of no length with round ends does not.
+        parts.append(tag("path", d="".join(f"M{place}h0" for place in mean)))
+    return tag("g", parts, class_=line.colour)
+
+
+# Pillow draws lines without smoothing them, so the picture is drawn at twice its size.
+_SIZE = (1760, 960)
+_LEFT, _TOP, _RIGHT, _BOTTOM = 140, 110, 1690, 850
+_COLOURS = {"blue": (37, 99, 235), "orange": (217, 98, 10)}
+_INK, _GRID, _BAND = (60, 64, 74), (230, 232, 236), (200, 215, 250)
+
+
+def write_plot(chart: Chart, path: Path) -> None:
+    image = Image.new("RGB", _SIZE, "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(28)
+
+    def places(steps: np.ndarray | float, values: np.ndarray | float) -> list[tuple[float, float]]:
+        xs = _LEFT + np.atleast_1d(chart.x.share(steps)) * (_RIGHT - _LEFT)
+        ys = _BOTTOM - np.atleast_1d(chart.y.share(values)) * (_BOTTOM - _TOP)
+        return list(zip(xs.tolist(), ys.tolist(), strict=True))
+
+    for tick, label in chart.y.ticks().items():
+        [(_, y)] = places(0, tick)
+        draw.line([(_LEFT, y), (_RIGHT, y)], _GRID, 2)
+        draw.text((_LEFT - 16, y), label, _INK, font, "rm")
+    for tick, label in chart.x.ticks(1).items():
+        [(x, _)] = places(tick, chart.y.low)
+        draw.text((x, _BOTTOM + 18), label, _INK, font, "mt")
+    draw.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 60), "step", _INK, font, "mt")
+    draw.text((_LEFT, 56), chart.title + " (log scale)" * chart.y.log, "black", ImageFont.load_default(36), "lm")
+
+    for line in chart.lines:
+        steps, mean, low, high = line.points
+        if not line.dots:
+            outline = places(steps, high) + places(steps, low)[::-1]
+            draw.polygon(outline, _BAND)
+            draw.line(outline, _BAND, 3)
+        draw.line(places(steps, mean), _COLOURS[line.colour], 4, "curve")
+        for place in places(steps, mean) if len(steps) == 1 or (line.dots and len(steps) <= 60) else ():
+            draw.circle(place, 7, _COLOURS[line.colour])
+
+    legend = [(line.name, _COLOURS[line.colour]) for line in chart.lines]
+    if chart.best:
+        draw.circle(places(*chart.best)[0], 16, outline=_INK, width=4)
+        legend.append((f"best checkpoint: step {chart.best.step:,}", _INK))
+    right: float = _RIGHT
+    for name, colour in reversed(legend):
+        draw.text((right, 56), name, colour, font, "rm")
+        right -= font.getlength(name) + 44
+    with atomic_file(path, durable=False) as partial:
+        image.reduce(2).save(partial, compress_level=3)

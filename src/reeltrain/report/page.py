@@ -1,7 +1,9 @@
-"""`report.html` and `loss.png`, made from the files of a run folder."""
+"""`report.html` and `loss.png`, made from the files of a run folder and kept fresh at no risk to the run."""
 
 import base64
 import hashlib
+import logging
+import time
 from collections.abc import Callable
 from importlib.resources import files
 from pathlib import Path
@@ -9,16 +11,28 @@ from typing import Any, TypeVar
 
 import yaml
 
+from reeltrain.errors import first_line
 from reeltrain.files import atomic_file
-from reeltrain.report import cards, summary
-from reeltrain.report.charts import METRICS, Best, run_charts
+from reeltrain.report.charts import METRICS, Best, figure, run_charts, write_plot
 from reeltrain.report.curves import LogCurves
-from reeltrain.report.figures import figure
 from reeltrain.report.gallery import Gallery
 from reeltrain.report.markup import Content, Markup, tag
-from reeltrain.report.plot import write_plot
+from reeltrain.report.panels import (
+    buckets,
+    first_batch,
+    header,
+    items,
+    layer_norms,
+    recipe_panel,
+    run_name,
+    skipped,
+    tiles,
+)
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import read_rows
+
+logger = logging.getLogger(__name__)
+
 
 T = TypeVar("T")
 
@@ -44,20 +58,20 @@ class Report:
         charts = run_charts(metrics, self._held_out.curves, best, step)
         figures = [figure(key, chart) for key, chart in charts.items()]
         data = [
-            self._of_file(cards.first_batch, folder.first_batch),
-            self._of_file(cards.items, folder.items),
-            self._of_file(cards.buckets, folder.buckets),
-            self._of_file(cards.skipped, folder.skipped),
+            self._of_file(first_batch, folder.first_batch),
+            self._of_file(items, folder.items),
+            self._of_file(buckets, folder.buckets),
+            self._of_file(skipped, folder.skipped),
         ]
-        name = summary.run_name(folder)
+        name = run_name(folder)
         page = _document(
             name,
-            summary.header(name, recipe, metrics, step, ended=ended),
-            summary.tiles(recipe, metrics, charts, best, step),
+            header(name, recipe, metrics, step, ended=ended),
+            tiles(recipe, metrics, charts, best, step),
             _section("Samples", [self._gallery.html(step, best.step if best else None)]),
-            _section("Training", [*figures, self._of_file(cards.layer_norms, folder.layer_norms)], "grid"),
+            _section("Training", [*figures, self._of_file(layer_norms, folder.layer_norms)], "grid"),
             _section("Data", data, "grid"),
-            _section("Recipe", [self._of_file(cards.recipe, folder.recipe)]),
+            _section("Recipe", [self._of_file(recipe_panel, folder.recipe)]),
         )
         with atomic_file(folder.report, durable=False) as partial:
             partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
@@ -108,3 +122,38 @@ def _document(title: str, *content: Content) -> str:
     )
     body = tag("body", tag("main", content), tag("footer", "Trained with reeltrain"), tag("script", Markup(script)))
     return "<!doctype html>\n" + tag("html", head, body, lang="en")
+
+
+_SHARE_OF_RUN = 0.005
+_SHORTEST_PAUSE_SECONDS = 10.0
+_LONGEST_PAUSE_SECONDS = 600.0  # a write may only seem slow, because the process was suspended
+
+
+class ReportWriter:
+    def __init__(self, folder: RunFolder, clock: Callable[[], float] = time.monotonic) -> None:
+        self._folder = folder
+        self._report = Report(folder)
+        self._clock = clock
+        self._due = clock()
+        self._failure: type[Exception] | None = None
+
+    def write_if_due(self, step: int) -> None:
+        if self._clock() >= self._due:
+            self.write(step)
+
+    def write(self, step: int, *, ended: bool = False) -> None:
+        started = self._clock()
+        try:
+            self._report.write(step, ended=ended)
+            self._failure = None
+        except Exception as error:  # no fault of the report is worth a run
+            if type(error) is not self._failure:
+                logger.warning(
+                    "Cannot write %s: %s. Training is not affected, and it will be tried again.",
+                    self._folder.report,
+                    first_line(error),
+                    exc_info=not isinstance(error, OSError),
+                )
+            self._failure = type(error)
+        now = self._clock()
+        self._due = now + min(max((now - started) / _SHARE_OF_RUN, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)

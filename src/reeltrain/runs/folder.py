@@ -1,4 +1,4 @@
-"""The layout of a run folder, its lock, and the checkpoints in it."""
+"""The layout of a run folder, its lock and its checkpoints; and the folder of a run of two experts."""
 
 import logging
 import re
@@ -9,12 +9,21 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.files import read_json, recover, remove_folder, require_version, write_json
-from reeltrain.marks import RUN_MARK, RUN_RECIPE
+from reeltrain.files import (
+    EXPERTS_MARK,
+    RUN_MARK,
+    RUN_RECIPE,
+    read_json,
+    recover,
+    remove_folder,
+    require_version,
+    write_json,
+)
 from reeltrain.runs.checkpoint import INDEX, Checkpoint, DamagedCheckpoint
 from reeltrain.runs.metrics import read_rows
 
 logger = logging.getLogger(__name__)
+
 
 VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
@@ -151,3 +160,26 @@ def find_checkpoint(path: Path, *groups: str) -> Checkpoint | None:
         steps = ", ".join(f"step-{step:08d}" for step in RunFolder(path.parent.parent).steps()) or "none"
         raise ReeltrainError(f"{path} is not a complete checkpoint. That run has: {steps}.")
     return RunFolder(path).newest(*groups)
+
+
+_EXPERTS_VERSION = 1
+EXPERTS = ("high", "low")
+
+
+def lora_file(expert: str) -> str:
+    return f"{expert}_noise.safetensors"
+
+
+def holds_experts(path: Path) -> bool:
+    if exists := (path / EXPERTS_MARK).is_file():
+        require_version(path / EXPERTS_MARK, read_json(path / EXPERTS_MARK).get("version"), _EXPERTS_VERSION)
+    return exists
+
+
+def mark_for_experts(path: Path) -> None:
+    if holds_experts(path):
+        return
+    if RunFolder(path).exists:
+        raise ReeltrainError(f"out: {path} is the run of a single network. Name another folder for both experts.")
+    RunFolder(path).require_usable()
+    write_json(path / EXPERTS_MARK, {"format": "reeltrain-experts", "version": _EXPERTS_VERSION})

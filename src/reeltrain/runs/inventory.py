@@ -9,10 +9,10 @@ from typing import Any
 
 import xxhash
 
+from reeltrain.api.geometry import Shape
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.files import atomic_file, digest_of
-from reeltrain.interfaces.geometry import Shape
 from reeltrain.runs.folder import RunFolder
 
 
@@ -32,7 +32,7 @@ def fingerprint(dataset: Dataset) -> str:
 
 
 def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
-    root = f"{dataset.cutter.config.path}{os.sep}"
+    root = f"{dataset.clip_sampler.config.path}{os.sep}"
     for item in dataset.items + dataset.pool:
         content, *cut, label, captions = _facts(item)
         path = str(item.record.source).removeprefix(root)

@@ -19,8 +19,7 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.experts import EXPERTS, holds_experts, lora_file
-from reeltrain.runs.folder import RunFolder, find_checkpoint
+from reeltrain.runs.folder import EXPERTS, RunFolder, find_checkpoint, holds_experts, lora_file
 from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)

@@ -5,16 +5,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from reeltrain.api.example import Pixels
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.config import ReferencesConfig
-from reeltrain.data.clips import Cutter, Item
+from reeltrain.data.clips import ClipSampler, Item, Picture
 from reeltrain.data.config import DataConfig
 from reeltrain.data.examples import clip_pixels, picture_pixels
-from reeltrain.data.pictures import Picture
 from reeltrain.data.records import Record
 from reeltrain.data.references import pictures_in
 from reeltrain.errors import ReeltrainError
-from reeltrain.interfaces.example import Pixels
-from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.media import read
 from reeltrain.media.source import Source
 
@@ -26,8 +25,8 @@ def open_item(path: Path | str) -> Item:
     return Item(Record(source), read.probe(source), read.content_digest(source), ())
 
 
-def _at_rate_of(data: DataConfig) -> Cutter:
-    return Cutter(DataConfig(fps=data.fps, stride=data.stride), Geometry())
+def _at_rate_of(data: DataConfig) -> ClipSampler:
+    return ClipSampler(DataConfig(fps=data.fps, stride=data.stride), Geometry())
 
 
 def video_length(item: Item, data: DataConfig) -> int:
@@ -36,8 +35,8 @@ def video_length(item: Item, data: DataConfig) -> int:
 
 def fitted(path: Path, shape: Shape, data: DataConfig) -> Pixels:
     """From the file's start, at the data's rate, cropped to fill the frame. A short one holds its last frame."""
-    item, cutter = open_item(path), _at_rate_of(data)
-    clip = cutter.clip(item, 0, size=shape[1:])
+    item, clip_sampler = open_item(path), _at_rate_of(data)
+    clip = clip_sampler.clip(item, 0, size=shape[1:])
     return clip_pixels(item, clip._replace(shape=shape, window=clip.window._replace(frames=shape.frames)))
 
 

@@ -8,32 +8,30 @@ from typing import Any
 
 import torch
 
+from reeltrain.adapters.kinds import set_strength
+from reeltrain.api.batch import Batch
+from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.api.geometry import Shape
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.encoder import Encoder, Encoding, Tensors
-from reeltrain.interfaces.geometry import Shape
-from reeltrain.lora.adapters import set_strength
-from reeltrain.nn.precision import DTYPES
-from reeltrain.nn.quantised import BYTES_PER_VALUE
+from reeltrain.model.precision import DTYPES
+from reeltrain.model.quantised import BYTES_PER_VALUE
 from reeltrain.parallel.devices import best_precision, find_device, free_memory
 from reeltrain.planning.encoders import needs_tiling
-from reeltrain.planning.footprint import Footprint
+from reeltrain.planning.sizes import WeightSizes
 from reeltrain.progress import progress
+from reeltrain.recipe.changes import require_read
 from reeltrain.recipe.checks import check_against_family
-from reeltrain.recipe.overrides import require_read
 from reeltrain.recipe.parsing import parse_override
-from reeltrain.recipe.prompts import Prompt
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.recipe.wiring import sample_builder
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.sampling.denoise import denoise
-from reeltrain.sampling.experts import predictor
-from reeltrain.sampling.requests import Term, guidance_terms, requested_example, sampling_fps
+from reeltrain.sampling.requests import GuidanceBranch, guidance_branches, requested_example, sampling_fps
+from reeltrain.sampling.sampler import Video, decode_frames, denoise, predictor
 from reeltrain.sampling.schedulers import build_scheduler
-from reeltrain.sampling.video import Video, decode_frames
 
 _ROOM_FOR_WEIGHTS = 0.7
 
@@ -103,11 +101,11 @@ class Model:
         if frames and wanted.shots and all(shot.frames for shot in wanted.shots):
             raise ReeltrainError("--frames has no effect when every shot has its own length. Leave it out.")
         example = requested_example(recipe, self._family, wanted)
-        terms, shape = guidance_terms(recipe, example), example.shape
+        branches, shape = guidance_branches(recipe, example), example.shape
         scheduler = build_scheduler(recipe, self._family)
 
         self._choose_tiling(shape)
-        batches = self._conditions(recipe, terms)
+        batches = self._conditions(recipe, branches)
         own, other = self._denoisers
         for denoiser in filter(None, (own, other)):
             set_strength(denoiser, lora_strength)
@@ -133,26 +131,29 @@ class Model:
     def _is_crowded(self, dtype: torch.dtype) -> bool:
         if self._device.type in ("cpu", "mps"):
             return False
-        blocks = Footprint.of(Denoiser(self._family, dtype)).blocks
+        blocks = WeightSizes.of(Denoiser(self._family, dtype)).blocks
         size = BYTES_PER_VALUE.get(self._trained.recipe.model.quantize or "", dtype.itemsize)
         return sum(block.values for block in blocks) * size > _ROOM_FOR_WEIGHTS * free_memory(self._device)
 
-    def _conditions(self, recipe: Recipe, terms: list[Term]) -> list[tuple[float, Batch]]:
+    def _conditions(self, recipe: Recipe, branches: list[GuidanceBranch]) -> list[tuple[float, Batch]]:
         builder = sample_builder(recipe, self._family)
-        wanted = {(e.encoder, e.key): e for term in terms for e in builder.encodings(term.example, with_clip=False)}
+        wanted = {
+            (e.encoder, e.key): e for branch in branches for e in builder.encodings(branch.example, with_clip=False)
+        }
         results: dict[tuple[Encoder, str], Tensors] = {}
         for encoder in dict.fromkeys(encoder for encoder, _ in wanted):
             values = {name: encoding.load() for name, encoding in wanted.items() if encoding.encoder is encoder}
             with self._visiting(encoder):
                 results |= {name: encoder.encode(value) for name, value in values.items()}
 
-        def fetch(encoding: Encoding) -> Tensors:
+        def fetch(encoding: EncodeRequest) -> Tensors:
             return results[encoding.encoder, encoding.key]
 
         batches = [
-            builder.build(term.example, fetch, None).map(lambda tensor: tensor.to(self._device)) for term in terms
+            builder.build(branch.example, fetch, None).map(lambda tensor: tensor.to(self._device))
+            for branch in branches
         ]
-        return [(term.weight, batch) for term, batch in zip(terms, batches, strict=True)]
+        return [(branch.weight, batch) for branch, batch in zip(branches, batches, strict=True)]
 
     @contextmanager
     def _visiting(self, encoder: Encoder) -> Iterator[None]:

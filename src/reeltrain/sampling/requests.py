@@ -4,24 +4,26 @@ import logging
 from dataclasses import replace
 from typing import NamedTuple
 
+from reeltrain.api.example import Example, Known
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.data.buckets import frame_size
 from reeltrain.data.shots import share_out
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
-from reeltrain.interfaces.example import Example, Known
-from reeltrain.interfaces.geometry import Geometry, Shape
-from reeltrain.recipe.prompts import Prompt, ShotPrompt
+from reeltrain.families.registry import models_that_take
+from reeltrain.recipe.checks import refuse
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import Prompt, ShotPrompt
 from reeltrain.sampling import inputs
-from reeltrain.sampling.refusals import require_usable
 
 logger = logging.getLogger(__name__)
+
 
 _WIDESCREEN = (1080, 1920)
 _DEFAULT_FPS = 8.0
 
 
-class Term(NamedTuple):
+class GuidanceBranch(NamedTuple):
     """The guided prediction is the sum, over its terms, of weight x the prediction for the example."""
 
     weight: float
@@ -70,7 +72,7 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example
     )
 
 
-def guidance_terms(recipe: Recipe, wanted: Example) -> list[Term]:
+def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
     """The first term is the request itself. Text and references each pull away from the prediction without them."""
     sampling = recipe.sampling
     if sampling.guidance == 1 and sampling.negative_prompt:
@@ -82,7 +84,7 @@ def guidance_terms(recipe: Recipe, wanted: Example) -> list[Term]:
     weights = {wanted: of_references}
     for example, weight in ((bare, sampling.guidance - of_references), (unwanted, 1 - sampling.guidance)):
         weights[example] = weights.get(example, 0.0) + weight
-    return [Term(weight, example) for example, weight in weights.items() if weight or example is wanted]
+    return [GuidanceBranch(weight, example) for example, weight in weights.items() if weight or example is wanted]
 
 
 def _shape_for(prompt: Prompt, recipe: Recipe, geometry: Geometry) -> Shape:
@@ -108,3 +110,57 @@ def _shots(shots: list[ShotPrompt], whole: Shape, geometry: Geometry) -> list[Ex
     if any(shot.frames not in (None, count) for shot, count in zip(shots, frames, strict=True)):
         logger.warning("Cuts fall between latent frames, so the shots get %s frames.", ", ".join(map(str, frames)))
     return [Example(whole._replace(frames=count), (shot.prompt,)) for shot, count in zip(shots, frames, strict=True)]
+
+
+def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
+    config, frame_input = recipe.conditioning, family.frame_input
+    has_text = prompt.prompt or prompt.shots or recipe.sampling.negative_prompt
+
+    def lacks(what: str, *conditions: str) -> str:
+        if own := family.conditions.intersection(conditions):
+            return f"This model is not set up for {what}. Train and sample it with conditioning.{min(own)}=true."
+        able = "; ".join(models for condition in conditions for models in models_that_take(condition))
+        return f"This model cannot take {what}. These can: {able}."
+
+    refuse(
+        (
+            has_text and not config.text,
+            "This model takes no text. Leave out the prompt" + (", and give a label." if config.label else "."),
+        ),
+        (
+            prompt.label is not None and not config.label,
+            "This model has no classes. Leave out the label" + (", and give a prompt." if config.text else "."),
+        ),
+        (
+            prompt.prompt is None and not prompt.shots and config.text,
+            'This model needs a prompt. Give one (--prompt), or "" for none.',
+        ),
+        (prompt.prompt is not None and prompt.shots, "Each shot has its own prompt. Give a prompt or shots, not both."),
+        (len(prompt.shots) > 1 and not config.shots, lacks("several shots", "shots")),
+        (prompt.references and not config.references, lacks("references", "references")),
+        (
+            (prompt.image or prompt.last_image) and not (config.first_frame or config.inpaint),
+            lacks("an image", "first_frame", "inpaint"),
+        ),
+        ((prompt.video or prompt.mask) and not config.inpaint, lacks("a video and a mask", "inpaint")),
+        (
+            config.inpaint and bool(prompt.video) != bool(prompt.mask),
+            "A video and a mask go together. Give both (--video, --mask); white in the mask is generated anew.",
+        ),
+    )
+    if config.first_frame and frame_input:
+        refuse(
+            (
+                not prompt.image
+                and (prompt.last_image or (frame_input.in_channels and not config.first_frame.dropout)),
+                "This model starts from an image. Give one (--image).",
+            ),
+            (
+                prompt.last_image and not frame_input.in_channels,
+                "This model takes a first image only. Leave out the last one.",
+            ),
+            (
+                prompt.image and frame_input.encodes_last and not prompt.last_image,
+                "This model needs the last frame too. Give it (--last-image).",
+            ),
+        )

@@ -3,10 +3,10 @@
 import inspect
 from typing import Any
 
+from reeltrain.api.geometry import UNIT
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
-from reeltrain.interfaces.geometry import UNIT
 from reeltrain.recipe.schema import Recipe
 
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"

@@ -8,25 +8,23 @@ from torch import nn
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
-from reeltrain.nn.blocks import set_recomputation, wrap_blocks
-from reeltrain.nn.names import trained_weights
-from reeltrain.nn.precision import DTYPES
+from reeltrain.model.blocks import set_recomputation, wrap_blocks
+from reeltrain.model.names import trained_weights
+from reeltrain.model.precision import DTYPES
+from reeltrain.optim.optimization import Optimization
 from reeltrain.optim.schedule import batch_lr_scale
-from reeltrain.optim.updater import Updater
 from reeltrain.parallel.devices import device_name
-from reeltrain.parallel.shards import assign
 from reeltrain.parallel.world import World
-from reeltrain.parallel.wrapping import replicate, shard
+from reeltrain.parallel.wrapping import assign, replicate, shard
 from reeltrain.planning.choice import require_possible
-from reeltrain.planning.footprint import Footprint, Work
-from reeltrain.planning.memory import Strategy
+from reeltrain.planning.memory import MemoryPlan
+from reeltrain.planning.sizes import Flops, WeightSizes
 from reeltrain.recipe.checks import idle_ranks
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import kind_of_run
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.training.preparation import Prepared
-from reeltrain.training.settings import Settings
-from reeltrain.training.trial import tried
+from reeltrain.training.auto import Settings, tried
+from reeltrain.training.data import TrainingData
 from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
@@ -38,10 +36,12 @@ class Skeleton:
 
     denoiser: Denoiser
     weights: Weights
-    footprint: Footprint
+    weight_sizes: WeightSizes
 
     @classmethod
-    def build(cls, prepared: Prepared, dtype: torch.dtype, start: Checkpoint | None, *, resuming: bool) -> "Skeleton":
+    def build(
+        cls, prepared: TrainingData, dtype: torch.dtype, start: Checkpoint | None, *, resuming: bool
+    ) -> "Skeleton":
         recipe = prepared.recipe
         denoiser = Denoiser(prepared.family, dtype, with_text_encoder=recipe.lora.text_encoder)
         weights = denoiser.base_weights(recipe.train.seed)
@@ -54,9 +54,9 @@ class Skeleton:
         if start and stored:
             _require_same_weights(start, denoiser, recipe)
             weights = weights.overlaid(stored)
-        footprint = Footprint.of(denoiser)
-        require_possible(recipe, footprint)
-        return cls(denoiser, weights, footprint)
+        weight_sizes = WeightSizes.of(denoiser)
+        require_possible(recipe, weight_sizes)
+        return cls(denoiser, weights, weight_sizes)
 
 
 @dataclass(frozen=True)
@@ -64,29 +64,29 @@ class Assembly:
     denoiser: Denoiser
     model: nn.Module
     """The denoiser as training calls it, so that gradients are averaged over ranks."""
-    updater: Updater
-    footprint: Footprint
-    strategy: Strategy
-    work: Work
+    optimization: Optimization
+    weight_sizes: WeightSizes
+    memory_plan: MemoryPlan
+    work: Flops
 
 
-def assemble(prepared: Prepared, skeleton: Skeleton, settings: Settings, world: World, steps_left: int) -> Assembly:
-    recipe, denoiser, footprint = prepared.recipe, skeleton.denoiser, skeleton.footprint
+def assemble(prepared: TrainingData, skeleton: Skeleton, settings: Settings, world: World, steps_left: int) -> Assembly:
+    recipe, denoiser, weight_sizes = prepared.recipe, skeleton.denoiser, skeleton.weight_sizes
     if note := idle_ranks(recipe, world.size):
         logger.warning("%s", note)
-    strategy, work = settings.strategy(footprint)
+    memory_plan, work = settings.memory_plan(weight_sizes)
     compiled = settings.compile(work, steps_left)
     wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=compiled)
     blocks = denoiser.blocks
-    set_recomputation(blocks, strategy.recompute, strategy.recompute_blocks)
+    set_recomputation(blocks, memory_plan.recompute, memory_plan.recompute_blocks)
     if recipe.parallel.sharded:
         shard(denoiser, blocks, recipe.parallel, world, denoiser.dtype)
     on_host = recipe.parallel.offload_optimizer
-    denoiser.materialise(skeleton.weights, world.device, swapped=strategy.swap_blocks, weights_on_host=on_host)
+    denoiser.materialise(skeleton.weights, world.device, swapped=memory_plan.swap_blocks, weights_on_host=on_host)
 
     weights = trained_weights(denoiser)
     in_blocks = {id(weight) for block in blocks for weight in block.parameters()}
-    updater = Updater(
+    optimization = Optimization(
         weights,
         {
             name
@@ -100,29 +100,29 @@ def assemble(prepared: Prepared, skeleton: Skeleton, settings: Settings, world: 
         keep_gradients=recipe.parallel.replicates(world.size),
     )
     if settings.traced and steps_left:
-        strategy = settings.settle(tried(strategy, denoiser, footprint, prepared, world))
+        memory_plan = settings.settle(tried(memory_plan, denoiser, weight_sizes, prepared, world))
     logger.info(
         "Training %s weights (%s) on %d x %s: %s, %s, %s.",
-        f"{footprint.trained_values:,}",
+        f"{weight_sizes.trained_values:,}",
         kind_of_run(recipe, prepared.family),
         world.size,
         device_name(world.device),
         next(name for name, dtype in DTYPES.items() if dtype == denoiser.dtype),
         "compiled" if compiled else "eager",
-        strategy,
+        memory_plan,
     )
-    return Assembly(denoiser, replicate(denoiser, world), updater, footprint, strategy, work)
+    return Assembly(denoiser, replicate(denoiser, world), optimization, weight_sizes, memory_plan, work)
 
 
-def restore(updater: Updater, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
+def restore(optimization: Optimization, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
     """The weights themselves came with the skeleton."""
     average = checkpoint.group("ema")
-    for name in updater.average.keys() & average.keys():
-        assign(updater.average[name], average[name])
+    for name in optimization.average.keys() & average.keys():
+        assign(optimization.average[name], average[name])
     if with_optimizer:
         state = checkpoint.index["state"]
-        updater.load_state(checkpoint.group("optimizer"), state["optimizer"])
-        updater.loss_scale.scale, updater.loss_scale.good_steps = state["loss_scale"]
+        optimization.load_state(checkpoint.group("optimizer"), state["optimizer"])
+        optimization.loss_scale.scale, optimization.loss_scale.good_steps = state["loss_scale"]
 
 
 def _require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) -> None:

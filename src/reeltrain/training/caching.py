@@ -1,12 +1,12 @@
 """Filling the cache with no run, for instance on other hardware or ahead of a job."""
 
-from reeltrain.cache.upkeep import claim
+from reeltrain.cache.folder import claim
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
-from reeltrain.training.preparation import prepare, report_data
-from reeltrain.training.settings import Settings
+from reeltrain.training.auto import Settings
+from reeltrain.training.data import prepare, report_data
 
 
 def fill_cache(asked: Recipe) -> None:
@@ -20,4 +20,4 @@ def fill_cache(asked: Recipe) -> None:
             if prepared.fill_cache(world):
                 break
         if world.is_main:
-            claim(prepared.supply.cache.folder, data, recipe.model.name, prepared.supply.cache.needed)
+            claim(prepared.source.cache.folder, data, recipe.model.name, prepared.source.cache.needed)

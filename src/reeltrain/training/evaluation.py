@@ -6,9 +6,9 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.runs.trained import TrainedModel
+from reeltrain.training.auto import Settings
+from reeltrain.training.data import prepare
 from reeltrain.training.held_out import Score, score_held_out
-from reeltrain.training.preparation import prepare
-from reeltrain.training.settings import Settings
 
 
 def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:

@@ -6,7 +6,7 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.runs.experts import EXPERTS, holds_experts
+from reeltrain.runs.folder import EXPERTS, holds_experts
 
 
 def expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:

@@ -9,16 +9,16 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reeltrain.data.loader import MicroBatch, Update
-from reeltrain.diffusion.losses import masked_means
-from reeltrain.interfaces.objective import Objective
-from reeltrain.optim.updater import LayerNorms, Updater
+from reeltrain.api.objective import Objective
+from reeltrain.data.loader import GlobalBatch, MicroBatch
+from reeltrain.diffusion.path import masked_means
+from reeltrain.optim.optimization import NormsByLayer, Optimization
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import gradient_sync
 
 
-class Outcome(NamedTuple):
-    update: Update
+class StepResult(NamedTuple):
+    update: GlobalBatch
     losses: list[float]
     """By slot."""
     grad_norm: float
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     data_seconds: float
     votes: list[bool]
     """For each question of `Loop.run`, whether any rank said yes."""
-    layer_norms: LayerNorms | None = None
+    layer_norms: NormsByLayer | None = None
 
     @property
     def loss(self) -> float:
@@ -48,38 +48,38 @@ def sample_losses(model: nn.Module, objective: Objective, micro: MicroBatch) -> 
 class Loop:
     model: nn.Module
     objective: Objective
-    updater: Updater
+    optimization: Optimization
     world: World
     layer_norms_every: int | None = None
 
-    def run(self, updates: Iterator[Update], vote: Callable[[], list[bool]]) -> Iterator[Outcome]:
+    def run(self, updates: Iterator[GlobalBatch], vote: Callable[[], list[bool]]) -> Iterator[StepResult]:
         """Yield after each update. What the caller then does is not counted in the next one's time."""
         started = time.perf_counter()
         for update in updates:
             data_seconds = time.perf_counter() - started
             losses = self.accumulate(update)
-            norm = self.updater.gradient_norm().to(losses.device)
+            norm = self.optimization.gradient_norm().to(losses.device)
 
             # Everything that the host and the other ranks must know travels together: one sync for each update.
             votes = torch.tensor(vote(), dtype=torch.float32).to(losses.device, non_blocking=True)
             *shared, grad_norm = torch.cat([self.world.sum(torch.cat([losses, votes])), norm[None]]).tolist()
-            outcome = Outcome(
+            outcome = StepResult(
                 update, shared[: len(losses)], grad_norm, 0.0, data_seconds, [v > 0 for v in shared[len(losses) :]]
             )
 
             if self.layer_norms_every and update.step % self.layer_norms_every == 0:
-                outcome = outcome._replace(layer_norms=self.updater.layer_norms())
+                outcome = outcome._replace(layer_norms=self.optimization.layer_norms())
             if outcome.skipped:
-                self.updater.skip()
+                self.optimization.skip()
             else:
-                self.updater.apply(update.step, grad_norm)
+                self.optimization.apply(update.step, grad_norm)
             yield outcome._replace(seconds=time.perf_counter() - started)
             started = time.perf_counter()
 
-    def accumulate(self, update: Update) -> Tensor:
+    def accumulate(self, update: GlobalBatch) -> Tensor:
         """Backpropagate the mean loss of the whole update, and return this rank's part of its losses by slot."""
         world, size = self.world, len(update.items)
-        weight = self.updater.loss_scale.factor * world.data_ranks / size  # ranks average their gradients
+        weight = self.optimization.loss_scale.factor * world.data_ranks / size  # ranks average their gradients
         by_slot = [torch.zeros((), device=world.device)] * size
         for number, micro in enumerate(update.micro_batches, start=1):
             with gradient_sync(self.model, last=number == len(update.micro_batches)):

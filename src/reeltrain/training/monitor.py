@@ -1,17 +1,95 @@
-"""Telling people how a run is going. Only the main rank has a monitor."""
+"""Telling people how a run is going: its logs, its speed, its report and its trackers."""
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import profiler
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.parallel.devices import peak_memory
+from reeltrain.parallel.world import World
+from reeltrain.planning.gpus import peak_flops
+from reeltrain.planning.sizes import Flops
 from reeltrain.recipe.schema import Recipe
-from reeltrain.report.trackers.group import Trackers
-from reeltrain.report.writer import ReportWriter
+from reeltrain.report.page import ReportWriter
+from reeltrain.report.trackers import Trackers
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import StepLog
+from reeltrain.training.loop import StepResult
+
+logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def logging_to(file: Path) -> Iterator[None]:
+    """Copy the package's messages into `file`, along with the error that ends the block, if one does."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    package = logging.getLogger("reeltrain")
+    # Python prints warnings by itself only while there is no handler at all.
+    handlers = [handler] if package.hasHandlers() or logging.lastResort is None else [handler, logging.lastResort]
+    package.handlers += handlers
+    try:
+        yield
+    except Exception as error:
+        trace = None if isinstance(error, ReeltrainError) else (type(error), error, error.__traceback__)
+        handler.handle(package.makeRecord(package.name, logging.ERROR, __file__, 0, "%s", (error,), trace))
+        raise
+    finally:
+        for added in handlers:
+            package.removeHandler(added)
+        handler.close()
+
+
+_WARM_UP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Meter:
+    work: Flops
+    dtype: torch.dtype
+    world: World
+
+    def figures(self, outcome: StepResult) -> dict[str, float]:
+        """Recomputation is no work of the model's, so it does not count towards the utilisation."""
+        tokens, device = outcome.update.tokens, self.world.device
+        possible = outcome.seconds * self.world.size * peak_flops(device, self.dtype)
+        return {
+            "step_seconds": outcome.seconds,
+            "data_seconds": outcome.data_seconds,
+            "tokens": sum(tokens),
+            "tokens_per_second": sum(tokens) / outcome.seconds,
+            "mfu": sum(map(self.work.at, tokens)) / possible,
+            "peak_memory": peak_memory(device),
+        }
+
+
+@contextmanager
+def profiling(steps: int | None, steps_left: int, file: Path) -> Iterator[Callable[[], None]]:
+    """Yield what to call after each step."""
+    if not steps or not steps_left:
+        yield lambda: None
+        return
+
+    def write(finished: profiler.profile) -> None:
+        finished.export_chrome_trace(str(file))
+        logger.info("The profile is in %s. Perfetto and chrome://tracing open it.", file)
+
+    warm_up = min(_WARM_UP_STEPS, max(steps_left - steps, 0))
+    schedule = profiler.schedule(wait=0, warmup=warm_up, active=steps, repeat=1)
+    with profiler.profile(schedule=schedule, on_trace_ready=write, record_shapes=True) as profile:
+        yield profile.step
 
 
 class Monitor:
+    """Only the main rank has one."""
+
     def __init__(self, recipe: Recipe, folder: RunFolder, first_step: int) -> None:
         self._metrics = StepLog(folder.metrics, first_step)
         self._held_out = StepLog(folder.held_out, first_step or -1)

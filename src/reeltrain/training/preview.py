@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageOps
 
+from reeltrain.api.encoder import thumbnail
 from reeltrain.data.loader import Loader
 from reeltrain.files import atomic_file
-from reeltrain.interfaces.encoder import thumbnail
 from reeltrain.media.lettering import legible, wrapped
 
 _MOST_SAMPLES = 16
@@ -21,14 +21,14 @@ _FONT_SIZE, _LINE = 13, 18
 
 def write_first_batch(loader: Loader, path: Path) -> None:
     """A row for each sample: its first, middle and last frames as the encoder got them, its file and its caption."""
-    picks = loader.stream.picks(1)[:_MOST_SAMPLES]
+    visits = loader.order.visits(1)[:_MOST_SAMPLES]
     left = 3 * (_CELL + _GAP) + _GAP
-    sheet = Image.new("RGB", (left + _TEXT_WIDTH, len(picks) * (_CELL + _GAP) + _GAP), "white")
-    for row, pick in enumerate(picks):
-        example, item, top = loader.example(pick), loader.dataset.items[pick.item], _GAP + row * (_CELL + _GAP)
+    sheet = Image.new("RGB", (left + _TEXT_WIDTH, len(visits) * (_CELL + _GAP) + _GAP), "white")
+    for row, visit in enumerate(visits):
+        example, item, top = loader.example(visit), loader.dataset.items[visit.item], _GAP + row * (_CELL + _GAP)
         thumbnails = [
-            loader.supply.cache.get(encoding)["thumbnail"]
-            if loader.supply.is_cached(encoding)
+            loader.source.cache.get(encoding)["thumbnail"]
+            if loader.source.is_cached(encoding)
             else thumbnail(encoding.load())
             for encoding in loader.builder.clip_encodings(example)
         ]

@@ -11,7 +11,7 @@ from reeltrain.recipe.trees import Tree, flatten, nest
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder, find_checkpoint
 from reeltrain.runs.inventory import describe_changes
-from reeltrain.training.preparation import Prepared
+from reeltrain.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +62,9 @@ def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, folder: RunFolde
         )
 
 
-def require_same_run(checkpoint: Checkpoint, prepared: Prepared, identity: dict[str, Any], folder: RunFolder) -> None:
+def require_same_run(
+    checkpoint: Checkpoint, prepared: TrainingData, identity: dict[str, Any], folder: RunFolder
+) -> None:
     recipe, earlier = prepared.recipe, checkpoint.index["run"]["identity"]
     require_same_recipe(checkpoint, recipe, folder)
     if differing := [role for role in identity["model"] if identity["model"][role] != earlier["model"].get(role)]:

@@ -7,14 +7,14 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from reeltrain.cache.upkeep import claim
+from reeltrain.cache.folder import claim
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_final
 from reeltrain.export.hub import require_login, upload
 from reeltrain.files import digest_of, write_json, write_text
-from reeltrain.nn.attention import attention_backend
-from reeltrain.nn.precision import tf32
-from reeltrain.nn.quantised import require_quantiser
+from reeltrain.model.attention import attention_backend
+from reeltrain.model.precision import tf32
+from reeltrain.model.quantised import require_quantiser
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.watchdog import Watchdog
@@ -22,22 +22,19 @@ from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import flatten
-from reeltrain.report.trackers.group import require_trackers
+from reeltrain.report.trackers import require_trackers
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.experts import holds_experts, mark_for_experts
-from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.folder import RunFolder, holds_experts, mark_for_experts
 from reeltrain.runs.inventory import fingerprint, write_inventory
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.assembly import Skeleton, assemble, restore
+from reeltrain.training.auto import Settings
+from reeltrain.training.checkpointing import Saver
+from reeltrain.training.data import TrainingData, prepare, report_data
 from reeltrain.training.experts import expert_recipes
-from reeltrain.training.logs import logging_to
 from reeltrain.training.loop import Loop
-from reeltrain.training.metering import Meter
-from reeltrain.training.monitor import Monitor
-from reeltrain.training.preparation import Prepared, prepare, report_data
-from reeltrain.training.saving import Saver
-from reeltrain.training.settings import Settings
+from reeltrain.training.monitor import Meter, Monitor, logging_to
 from reeltrain.training.stopping import StopRequest
 from reeltrain.training.trainer import Trainer
 from reeltrain.training.validation import Validator
@@ -137,9 +134,9 @@ class Run:
         self._world.wait()
         self._held.enter_context(logging_to(self._log_file))
 
-    def _identity(self, prepared: Prepared) -> dict[str, Any]:
+    def _identity(self, prepared: TrainingData) -> dict[str, Any]:
         """Of the files that the run depends on. The main rank reads, and downloads, them first."""
-        family, cache = prepared.family, prepared.supply.cache
+        family, cache = prepared.family, prepared.source.cache
 
         def of_model() -> dict[str, str]:
             files = {"transformer": family.weight_files()} | {f"{e.role} encoder": e.files() for e in family.encoders}
@@ -155,7 +152,7 @@ class Run:
             raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
         return {"model": model, "data": data[0]}
 
-    def _describe(self, prepared: Prepared, data_fingerprint: str) -> None:
+    def _describe(self, prepared: TrainingData, data_fingerprint: str) -> None:
         folder, resumed = self._folder, self._resumed
         for step in folder.steps():
             if step > self._first_step:
@@ -164,13 +161,13 @@ class Run:
         changed = resumed is None or resumed.index["run"]["identity"]["data"] != data_fingerprint
         write_inventory(folder, prepared.dataset, prepared.buckets, items_changed=changed)
         write_json(folder.prompts, {"titles": [request.title for request in prepared.validation]})
-        claim(prepared.supply.cache.folder, folder.path, "run", prepared.supply.cache.needed)
+        claim(prepared.source.cache.folder, folder.path, "run", prepared.source.cache.needed)
         if resumed:
             logger.info("Resuming from step %d of %d, in %s.", resumed.step, prepared.last_step, folder.path)
 
     def _trainer(
         self,
-        prepared: Prepared,
+        prepared: TrainingData,
         skeleton: Skeleton,
         settings: Settings,
         record: dict[str, Any],
@@ -179,15 +176,17 @@ class Run:
         recipe, folder, world, step = prepared.recipe, self._folder, self._world, self._first_step
         assembly = assemble(prepared, skeleton, settings, world, prepared.last_step - step)
         if start:
-            restore(assembly.updater, start, with_optimizer=start is self._resumed or recipe.train.start_with_optimizer)
-        tokens, break_even = assembly.strategy.micro_batch_tokens, assembly.footprint.attention_break_even
+            restore(
+                assembly.optimization, start, with_optimizer=start is self._resumed or recipe.train.start_with_optimizer
+            )
+        tokens, break_even = assembly.memory_plan.micro_batch_tokens, assembly.weight_sizes.attention_break_even
         loader = prepared.loader(tokens, world, lockstep=recipe.parallel.sharded, break_even=break_even)
         objective = loader.objective
         return Trainer(
             prepared,
             loader,
-            Loop(assembly.model, objective, assembly.updater, world, recipe.tracking.layer_norms_every),
-            Saver(folder, prepared, assembly.updater, world, record | {"settings": settings.record}, step),
+            Loop(assembly.model, objective, assembly.optimization, world, recipe.tracking.layer_norms_every),
+            Saver(folder, prepared, assembly.optimization, world, record | {"settings": settings.record}, step),
             Validator(prepared, assembly, objective, folder, world, lambda: any(world.gather(self._stop.cause))),
             self._stop,
             Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None),

@@ -12,13 +12,12 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.media.source import MediaError
 from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.progress import progress
+from reeltrain.training.checkpointing import Saver
+from reeltrain.training.data import TrainingData
 from reeltrain.training.held_out import score_held_out
-from reeltrain.training.loop import Loop, Outcome
-from reeltrain.training.metering import Meter, profiling
-from reeltrain.training.monitor import Monitor
-from reeltrain.training.preparation import Prepared
+from reeltrain.training.loop import Loop, StepResult
+from reeltrain.training.monitor import Meter, Monitor, profiling
 from reeltrain.training.preview import write_first_batch
-from reeltrain.training.saving import Saver
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.validation import Validator
 
@@ -29,7 +28,7 @@ _SKIPS_IN_A_ROW = 10
 
 @dataclass
 class Trainer:
-    prepared: Prepared
+    prepared: TrainingData
     loader: Loader
     loop: Loop
     saver: Saver
@@ -105,7 +104,7 @@ class Trainer:
         if not self.prepared.dataset.held_out:
             return
         world, folder = self.loop.world, self.validator.folder
-        with self.loop.updater.averaged():
+        with self.loop.optimization.averaged():
             score = score_held_out(self.validator.assembly.denoiser, self.prepared.recipe.objective, self.loader, world)
         logger.info("Held-out loss at step %d: %.4f", self.step, score.loss)
         self.saver.finish()  # so that the checkpoints to compare with are all there
@@ -122,7 +121,7 @@ class Trainer:
 
     def _is_due(self, steps: int | None, epochs: int | None) -> bool:
         return bool(steps and self.step % steps == 0) or bool(
-            epochs and self.prepared.stream.ends_epochs(self.step, epochs)
+            epochs and self.prepared.order.ends_epochs(self.step, epochs)
         )
 
     def _stop_if_asked(self) -> None:
@@ -137,7 +136,7 @@ class Trainer:
             self.monitor.sync()
         self.saver.save_and_go_on(self.step) if and_go_on else self.saver.save(self.step)
 
-    def _log(self, outcome: Outcome) -> None:
+    def _log(self, outcome: StepResult) -> None:
         if self.monitor and outcome.layer_norms:
             self.monitor.measured_layers(self.step, *outcome.layer_norms)
         if self.monitor:
@@ -145,19 +144,19 @@ class Trainer:
                 {
                     "step": self.step,
                     "loss": outcome.loss,
-                    "lr": self.loop.updater.rate(self.step),
+                    "lr": self.loop.optimization.rate(self.step),
                     "grad_norm": outcome.grad_norm,
                     **self.meter.figures(outcome),
-                    "epoch": self.prepared.stream.epochs_after(self.step),
+                    "epoch": self.prepared.order.epochs_after(self.step),
                     "skipped": outcome.skipped,
                 }
             )
 
-    def _check_finite(self, outcome: Outcome) -> None:
+    def _check_finite(self, outcome: StepResult) -> None:
         if not outcome.skipped:
             self._skips_in_a_row = 0
             return
-        scale = self.loop.updater.loss_scale
+        scale = self.loop.optimization.loss_scale
         if scale.factor > 1 and math.isfinite(outcome.loss):
             logger.info("Step %d overflowed fp16 and is skipped. The loss scale is now %g.", self.step, scale.factor)
             return

@@ -10,22 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.encoder import to_bytes
-from reeltrain.interfaces.example import Example
-from reeltrain.interfaces.objective import Objective
+from reeltrain.api.batch import Batch
+from reeltrain.api.encoder import to_bytes
+from reeltrain.api.example import Example
+from reeltrain.api.objective import Objective
 from reeltrain.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import release_gathered
 from reeltrain.progress import progress
 from reeltrain.runs.folder import RunFolder
-from reeltrain.sampling.denoise import denoise
-from reeltrain.sampling.experts import predictor
-from reeltrain.sampling.requests import Term, sampling_fps
+from reeltrain.sampling.requests import GuidanceBranch, sampling_fps
+from reeltrain.sampling.sampler import decode_frames, denoise, predictor, side_by_side
 from reeltrain.sampling.schedulers import build_scheduler
-from reeltrain.sampling.video import decode_frames, side_by_side
 from reeltrain.training.assembly import Assembly
-from reeltrain.training.preparation import Prepared
+from reeltrain.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
 
@@ -36,7 +34,7 @@ class _Abandoned(Exception):
 
 @dataclass(frozen=True)
 class Validator:
-    prepared: Prepared
+    prepared: TrainingData
     assembly: Assembly
     objective: Objective
     folder: RunFolder
@@ -45,7 +43,7 @@ class Validator:
     """A collective, so that a stop need not wait for minutes of sampling."""
 
     def path(self, step: int, number: int) -> Path:
-        suffix = "png" if self.prepared.validation[number].terms[0].example.shape.frames == 1 else "mp4"
+        suffix = "png" if self.prepared.validation[number].branches[0].example.shape.frames == 1 else "mp4"
         return self.folder.samples / f"step-{step:08d}-{number}.{suffix}"
 
     def files(self, step: int) -> list[Path]:
@@ -83,7 +81,7 @@ class Validator:
         rounds = range(0, len(requests), world.data_ranks)
         latents, predict = {}, predictor(self.assembly.denoiser, world.device)
         with (
-            self.assembly.updater.averaged(),
+            self.assembly.optimization.averaged(),
             torch.compiler.set_stance("force_eager"),  # not worth compiling a second graph for
             progress("Sampling", len(rounds) * steps) as advance,
         ):
@@ -97,10 +95,10 @@ class Validator:
                 for first in rounds:
                     # Sharded ranks must make the same passes, so one with no prompt left repeats the last.
                     number = min(first + world.data_rank, len(requests) - 1)
-                    terms = self._conditions(requests[number].terms)
+                    branches = self._conditions(requests[number].branches)
                     scheduler = build_scheduler(recipe, self.prepared.family)
                     result = denoise(
-                        predict, self.objective, scheduler, terms, steps, recipe.validation.seed + number, after_step
+                        predict, self.objective, scheduler, branches, steps, recipe.validation.seed + number, after_step
                     )
                     if number == first + world.data_rank and world.rank % world.sequence == 0:
                         latents[number] = result
@@ -108,18 +106,18 @@ class Validator:
                 release_gathered(self.assembly.denoiser)
         return latents
 
-    def _conditions(self, terms: list[Term]) -> list[tuple[float, Batch]]:
+    def _conditions(self, branches: list[GuidanceBranch]) -> list[tuple[float, Batch]]:
         prepared, world = self.prepared, self.world
         if prepared.recipe.parallel.sharded:
-            terms = terms + [Term(0.0, terms[0].example)] * (
-                max(len(r.terms) for r in prepared.validation) - len(terms)
+            branches = branches + [GuidanceBranch(0.0, branches[0].example)] * (
+                max(len(r.branches) for r in prepared.validation) - len(branches)
             )
-        batches = (prepared.builder.build(term.example, prepared.supply.cache.get, None) for term in terms)
+        batches = (prepared.builder.build(branch.example, prepared.source.cache.get, None) for branch in branches)
         placed = (
             replace(batch.map(lambda tensor: tensor.to(world.device)), sequence_group=world.sequence_group)
             for batch in batches
         )
-        return [(term.weight, batch) for term, batch in zip(terms, placed, strict=True)]
+        return [(branch.weight, batch) for branch, batch in zip(branches, placed, strict=True)]
 
     def _decode_and_save(self, step: int, latents: dict[int, Tensor]) -> None:
         if not latents:
@@ -131,7 +129,7 @@ class Validator:
             try:
                 autoencoder.load(self.world.device)
                 for number, result in latents.items():
-                    example = self.prepared.validation[number].terms[0].example
+                    example = self.prepared.validation[number].branches[0].example
                     frames = self._with_its_sources(example, decode_frames(self.prepared.family, result, example))
                     write_video(self.path(step, number), frames, sampling_fps(self.prepared.recipe))
             finally:

@@ -1,7 +1,7 @@
 import pytest
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.easyanimate.objective import objective_defaults
+from reeltrain.families.easyanimate.family import objective_defaults
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ import torch
 import transformers
 
 import reeltrain
+from reeltrain.api.batch import Batch
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.interfaces.batch import Batch
 from tests.families.easyanimate.models import save_v51, transformer, vae
 from tests.support.runs import train
 

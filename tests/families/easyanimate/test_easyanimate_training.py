@@ -12,13 +12,13 @@ from safetensors.torch import save_file
 from torch import distributed
 
 import reeltrain
+from reeltrain.adapters.config import LoraConfig
+from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.interfaces.batch import Batch
-from reeltrain.lora.config import LoraConfig
-from reeltrain.nn.names import trained_weights
+from reeltrain.model.names import trained_weights
 from reeltrain.recipe.resolve import resolve
 from tests.families.easyanimate.models import save_v5, save_v51
 from tests.support.runs import metrics, settings, stored, train

@@ -3,12 +3,11 @@
 import torch
 from safetensors.torch import save_file
 
-from reeltrain.encoders.causal_vae_layout import Layout
-from reeltrain.encoders.causal_vae_network import CausalVaeNetwork
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
-from reeltrain.families.opensora.architecture import Architecture
+from reeltrain.families.opensora.loading import Architecture
 from reeltrain.families.opensora.network import OpenSoraNetwork
+from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
 from reeltrain.families.registry import open_family
 from reeltrain.files import write_json
 from tests.support.models import t5_encoder, word_tokenizer

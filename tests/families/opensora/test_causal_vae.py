@@ -5,10 +5,10 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
-from reeltrain.encoders.causal_vae_tiles import in_pieces
-from reeltrain.encoders.registry import open_autoencoder
 from reeltrain.encoders.vae import VaeOptions
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.components import open_autoencoder
+from reeltrain.families.opensora.vae import in_pieces
 from reeltrain.files import write_json
 from reeltrain.weights.location import Location
 from tests.families.opensora.small import CPU, VAE, WEIGHTS, save_vae

@@ -6,10 +6,10 @@ import torch
 from safetensors.torch import load_file
 from torch import distributed
 
+from reeltrain.api.batch import Batch, collate
+from reeltrain.api.geometry import Shape
 from reeltrain.families.denoiser import Denoiser
-from reeltrain.interfaces.batch import Batch, collate
-from reeltrain.interfaces.geometry import Shape
-from reeltrain.nn.blocks import set_recomputation, wrap_blocks
+from reeltrain.model.blocks import set_recomputation, wrap_blocks
 from tests.families.opensora.small import (
     SCALES,
     WEIGHTS,

@@ -7,16 +7,16 @@ from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file
 
 import reeltrain
+from reeltrain.api.batch import Batch, collate
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.families.wan.text_padding import collapse_padding
-from reeltrain.interfaces.batch import Batch, collate
+from reeltrain.families.wan.network import collapse_padding
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.training.preparation import prepare
+from reeltrain.training.data import prepare
 from tests.support.models import TI2V_VAE, save_wan
 from tests.support.runs import metrics, stored, train
 
@@ -171,10 +171,10 @@ def test_an_update_equals_a_plain_loop_over_the_stock_model(wan, clips, tmp_path
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)
     for row in metrics(run):
         loss = 0
-        for pick in prepared.stream.picks(row["step"]):
-            example = prepared.dataset.example(prepared.dataset.items[pick.item], 0)
-            batch = prepared.builder.build(example, prepared.supply.cache.get, pick.slot)
-            time, noise, _ = build_objective(prepared.recipe.objective).draw(batch.latents.shape, pick.slot)
+        for visit in prepared.order.visits(row["step"]):
+            example = prepared.dataset.example(prepared.dataset.items[visit.item], 0)
+            batch = prepared.builder.build(example, prepared.source.cache.get, visit.slot)
+            time, noise, _ = build_objective(prepared.recipe.objective).draw(batch.latents.shape, visit.slot)
             text = torch.nn.functional.pad(batch.inputs["text"], (0, 0, 0, 512 - batch.inputs["text"].shape[1]))
             prediction = model((1 - time) * batch.latents + time * noise, time * 1000, text).sample
             loss += torch.nn.functional.mse_loss(prediction, noise - batch.latents) / 3

@@ -10,12 +10,12 @@ import pytest
 import torch
 
 import reeltrain
-from reeltrain.encoders.wan_statistics import STATISTICS
+from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.interfaces.batch import Batch
+from reeltrain.families.wan.vae import STATISTICS
 from tests.families.wan import originals
 from tests.families.wan.originals import original_transformer, original_umt5, original_vae, save, stored, to_fp8
 from tests.support.models import save_wan, t5_encoder, wan_transformer, wan_vae

@@ -1,10 +1,14 @@
-"""Which column of a manifest plays which role."""
+"""Which column of a manifest plays which role, and the columns that are more than one value."""
 
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
+from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positive, as_structure, suffix_of
 from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.media.source import IMAGE_SUFFIXES, MediaInfo, Source
 
 # In order of preference: DiffSynth's `image` is the media only in a row that has no `video`.
 _NAMES = {
@@ -89,3 +93,96 @@ def missing_column(file: str, line: int, role: str, names: Sequence[str], chosen
         f"{file}, line {line}: no column names the media files; the columns are {found}. "
         "Call that column 'path' in a header row, or set data.columns.path to its name."
     )
+
+
+_STILL_SUFFIXES = IMAGE_SUFFIXES - {".apng", ".gif", ".webp"}
+_CONTAINERS = frozenset({list, dict})
+
+
+def declared_info(cells: Mapping[str, Any], source: Source) -> MediaInfo | None:
+    """None unless the row's filled `cells`, by role, say everything that a scan would find."""
+    size = cells["resolution"] if isinstance(cells.get("resolution"), dict) else cells
+    claims = (size.get("width"), size.get("height"), cells.get("fps"), cells.get("frames"), cells.get("duration"))
+    if not _CONTAINERS.isdisjoint(map(type, claims)):
+        return None
+    return _parse(suffix_of(source.member or source.path) in _STILL_SUFFIXES, *claims)
+
+
+# The clips of a dataset share few shapes, so most rows need neither parsing nor an object of their own.
+@lru_cache(maxsize=1 << 14, typed=True)
+def _parse(is_still: bool, width: Any, height: Any, fps: Any, frames: Any, duration: Any) -> MediaInfo | None:
+    width, height, fps, frames = _count(width), _count(height), as_positive(fps), _count(frames)
+    if width is None or height is None:
+        return None
+    if is_still:
+        return MediaInfo(width, height, 1, None)
+    if fps and frames is None and (seconds := as_positive(duration)):
+        # The margin keeps 4.1 s at 30 fps from rounding down to 122.
+        frames = int(fps * seconds + 1e-3)
+    return MediaInfo(width, height, frames, float(fps)) if fps and frames else None
+
+
+def _count(value: Any) -> int | None:
+    # "1,280" and "1.000" may be thousands, so the file itself is asked instead.
+    if isinstance(value, str) and value[-4:-3] in (",", "."):
+        return None
+    number = as_positive(value)
+    return int(number) if number is not None and number % 1 == 0 else None
+
+
+EXTRA_ROLES = ("references", "facedetect_v1", "facedetect_v1_frame_index", "shots")
+
+
+def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | None:
+    """`cells` holds a row's filled cells by role."""
+    extras: dict[str, Any] = {}
+    for role in EXTRA_ROLES:
+        if role not in cells:
+            continue
+        value: Any
+        if role == "references":
+            value = _references(cells[role], locator)
+        elif role == "shots":
+            value = _shots(as_structure(cells[role], role), locator)
+        elif role == "facedetect_v1_frame_index":
+            value = _frame_numbers(as_structure(cells[role], role), role)
+        else:
+            value = as_structure(cells[role], role)
+        if value:
+            extras[role] = value
+    return extras or None
+
+
+def paths_in(extras: Mapping[str, Any]) -> list[str]:
+    views = [view for identity in extras.get("references", ()) for view in identity]
+    return views + [shot["path"] for shot in extras.get("shots", ()) if shot.get("path")]
+
+
+def _references(value: Any, locator: Locator) -> list[list[str]]:
+    """Nested as [identity][view]. A flat list is several views of one identity."""
+    if isinstance(value, str):
+        text = value.strip()
+        value = as_structure(text, "references") if text.startswith("[") and text.endswith("]") else [text]
+    if isinstance(value, list):
+        nested = any(isinstance(item, list) for item in value)
+        identities = [item if isinstance(item, list) else [item] for item in value] if nested else [value]
+        if all(isinstance(view, str) and view.strip() for views in identities for view in views):
+            return [[locator.path(view) for view in views] for views in identities if views]
+    raise RowError("the references are not paths. Give a path, a list of paths, or such a list for each identity")
+
+
+def _frame_numbers(value: Any, role: str) -> list[int | None]:
+    if not isinstance(value, list) or None in (numbers := [as_frame(item, role) for item in value]):
+        raise RowError(f"{role} is not a list of frame numbers. Write it as [0, 30]")
+    return numbers
+
+
+def _shots(value: Any, locator: Locator) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(shot, dict) for shot in value):
+        raise RowError('shots is not a list of objects. Write it as [{"path": ..., "caption": ...}, ...]')
+    for shot in value:
+        if shot.get("path") is not None:
+            if not isinstance(shot["path"], str) or not shot["path"].strip():
+                raise RowError("a shot's path is not a file name. Write it as a string")
+            shot["path"] = locator.path(shot["path"])
+    return value

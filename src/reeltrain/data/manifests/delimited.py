@@ -11,9 +11,14 @@ from itertools import islice
 from typing import NamedTuple, TextIO
 
 from reeltrain.data.manifests.columns import count_known, locates_media, match_columns, missing_column
-from reeltrain.data.manifests.limits import MAX_CELL_LINES, MAX_ROW_CHARACTERS, numbered_lines, row_too_long
-from reeltrain.data.manifests.paths import names_media
-from reeltrain.data.manifests.rows import Row
+from reeltrain.data.manifests.rows import (
+    MAX_CELL_LINES,
+    MAX_ROW_CHARACTERS,
+    Row,
+    names_media,
+    numbered_lines,
+    row_too_long,
+)
 from reeltrain.errors import ReeltrainError
 
 _SEPARATORS = ",\t;|"

@@ -1,22 +1,231 @@
 """The way in: any dataset path to a listing, with no flag to name its layout."""
 
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
-from reeltrain.data.collector import collector_paused
-from reeltrain.data.manifests.annotation_list import is_annotation_list, read_annotation_list
-from reeltrain.data.manifests.folder import read_folder
-from reeltrain.data.manifests.loose_files import add_clip, clip_sidecars
-from reeltrain.data.manifests.manifest import read_manifest
-from reeltrain.data.manifests.options import Options
-from reeltrain.data.manifests.paths import suffix_of
-from reeltrain.data.manifests.tars import add_tar
-from reeltrain.data.manifests.walk import Folder
-from reeltrain.data.records import Listing
+from reeltrain.data.manifests.columns import locates_media, match_columns, missing_column, paths_in
+from reeltrain.data.manifests.loose_files import Folder, add_clip, add_tar, clip_sidecars, read_loose_files, walk
+from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES, open_rows, read_manifest
+from reeltrain.data.manifests.rows import (
+    MAX_PATH_CHARACTERS,
+    Locator,
+    Options,
+    RowError,
+    names_media,
+    numbered_lines,
+    suffix_of,
+)
+from reeltrain.data.manifests.sidecars import is_paperwork, leftover_reason, read_sidecar, stem_of
+from reeltrain.data.records import Listing, Skip, collector_paused
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import MEDIA_SUFFIXES
-from reeltrain.textfile import unreadable
+from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES
+from reeltrain.textfile import open_text, unreadable
+
+_ENTRY = re.compile(r'([^,;\t]*)[,;\t]([^,;\t]+\.(?:jsonl?|csv|parquet)"?)[,;\s]*', re.IGNORECASE)
+
+
+def is_annotation_list(file: str, options: Options) -> bool:
+    if suffix_of(os.path.basename(file)) not in (".txt", ".list", ""):
+        return False
+    with open(file, "rb") as raw:
+        if raw.read(4) == b"PAR1":
+            return False
+    with open_text(file, options.encoding) as stream:
+        lines = stream.read(4 * MAX_PATH_CHARACTERS).split("\n")
+    entry = _ENTRY.fullmatch(next(filter(_is_filled, lines), ""))
+    return entry is not None and not names_media(entry[1])
+
+
+def read_annotation_list(file: str, options: Options) -> Listing:
+    listing = Listing("open-sora-plan")
+    for root, annotations in annotation_entries(file, options):
+        part = read_manifest(annotations, replace(options, root=root))
+        listing.records += part.records
+        listing.skipped += part.skipped
+        listing.notes += part.notes
+    return listing
+
+
+def annotation_entries(file: str, options: Options) -> list[tuple[str, str]]:
+    """Each line's media folder and annotation file."""
+    bases = [base for base in (options.root, os.path.dirname(file), os.getcwd()) if base]
+    entries = []
+    with open_text(file, options.encoding) as stream:
+        for number, line in numbered_lines(stream, file):
+            if not _is_filled(line):
+                continue
+            try:
+                if len(line) > 2 * MAX_PATH_CHARACTERS or not (entry := _ENTRY.fullmatch(line)):
+                    raise RowError("the line is not a folder, a comma and a file. Write it as: clips,clips.json")
+                entries.append((_find(entry[1], bases), _find(entry[2], bases)))
+            except RowError as error:
+                raise ReeltrainError(f"{file}, line {number}: {error}.") from error
+    return entries
+
+
+def _is_filled(line: str) -> bool:
+    return bool(line.strip(" \t,;")) and not line.lstrip().startswith("#")
+
+
+def _find(written: str, bases: list[str]) -> str:
+    """Open-Sora-Plan follows the working directory, but a dataset that was moved follows its own folder."""
+    candidates = list(dict.fromkeys(Locator(base).path(written) for base in bases))
+    for candidate in candidates:
+        if os.path.exists(candidate):
+            return candidate
+    raise RowError(f"there is no {' and no '.join(candidates)}. Correct the path, or set data.root")
+
+
+_ENDINGS = tuple(MANIFEST_SUFFIXES)
+_METADATA_NAMES = frozenset(f"metadata{suffix}" for suffix in MANIFEST_SUFFIXES)
+
+
+@dataclass(slots=True)
+class Discovery:
+    listings: dict[str, Listing] = field(default_factory=dict)
+    """What each manifest lists, by the manifest's path."""
+    parts: set[str] = field(default_factory=set)
+    """The files that were read to make those listings."""
+    rejected: dict[str, str] = field(default_factory=dict)
+    """Why each file that might have been a manifest is not one."""
+
+
+def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
+    """Hugging Face's metadata files at any depth, or else the one evident manifest in the first folder."""
+    found = Discovery()
+    for folder in folders:
+        if files := [os.path.join(folder.path, name) for name in folder.files if name.lower() in _METADATA_NAMES]:
+            try:
+                _adopt(found, files, options)
+            except ReeltrainError as error:
+                # Beside caption files, a metadata file that lists no clips is some other program's.
+                if not any(clip_sidecars(folder).values()) or any(_is_evident(file, options, found) for file in files):
+                    raise
+                found.rejected.update(dict.fromkeys(files, str(error)))
+    if found.listings or not folders:
+        return found
+    top = folders[0]
+    for file in (os.path.join(top.path, name) for name in top.files if name.lower() == "data.txt"):
+        if "data.txt" not in clip_sidecars(top).values() and is_annotation_list(file, options):
+            found.listings[file] = read_annotation_list(file, options)
+            found.parts.update([file, *(annotations for _, annotations in annotation_entries(file, options))])
+            return found
+    if evident := [file for file in _candidates(top) if _is_evident(file, options, found)]:
+        _adopt(found, evident, options)
+    return found
+
+
+def _adopt(found: Discovery, files: list[str], options: Options) -> None:
+    """Several manifests in a folder are fine if they are one table saved in several formats."""
+    listing = read_manifest(files[0], options)
+    if any(read_manifest(file, options).records != listing.records for file in files[1:]):
+        names = ", ".join(os.path.basename(file) for file in files[:10])
+        raise ReeltrainError(
+            f"{os.path.dirname(files[0])} holds several manifests that differ: {names}. "
+            "Set data.path to one of them, or data.layout=files to use none."
+        )
+    found.listings[files[0]] = listing
+    found.parts.update(files)
+
+
+def _candidates(folder: Folder) -> Iterator[str]:
+    tables = [name for name in folder.files if name.lower().endswith(_ENDINGS) and not is_paperwork(name)]
+    # A table named after a clip or a shard describes only that one.
+    others = set(folder.files).difference(tables) if tables else ()
+    owners = {owner for name in others if suffix_of(name) != ".txt" for owner in (name, stem_of(name))}
+    return (os.path.join(folder.path, name) for name in tables if stem_of(name) not in owners)
+
+
+def _is_evident(file: str, options: Options, found: Discovery) -> bool:
+    """Whether a table's first rows name media and describe it. A table of scores, say, does not."""
+    try:
+        _, rows = open_rows(file, options, [])
+        with closing(rows):
+            names = list(dict.fromkeys(name for _, row_names, _, _ in islice(rows, 20) for name in row_names))
+    except ReeltrainError as error:
+        found.rejected[file] = str(error)
+        return False
+    columns = match_columns(names, options.columns)
+    if not locates_media(columns):
+        found.rejected[file] = str(missing_column(file, 1, "path", names, options.columns))
+    elif columns.positions.keys().isdisjoint(("caption", "label", "shots")):
+        found.rejected[file] = "It has no caption column. Set data.columns.caption, or set data.path to this file."
+    return file not in found.rejected
+
+
+def read_folder(top: str, options: Options) -> Listing:
+    listing = Listing("files")
+    folders = walk(top, listing)
+    found = discover_manifests(folders, options) if options.layout == "auto" else Discovery()
+    for file, part in found.listings.items():
+        listing.notes.append(f"The clips are those listed in {file}. Set data.layout=files to ignore it.")
+        _extend(listing, part)
+    homes = tuple(os.path.join(os.path.dirname(file), "") for file in found.listings)
+    listed = {record.source.path for record in listing.records} | {skip.path for skip in listing.skipped}
+    listed |= {path for record in listing.records if record.extras for path in paths_in(record.extras)}
+    governed: list[Folder] = []
+    loose: list[Folder] = []
+    for folder in folders:
+        prefix = os.path.join(folder.path, "")
+        # A manifest may also reach into a folder beside its own.
+        reached = homes and (folder.path in listed or any(prefix + name in listed for name in folder.files))
+        (governed if prefix.startswith(homes) or reached else loose).append(folder)
+    if governed:
+        _account_for_unlisted(listing, governed, listed | found.parts, options)
+    _extend(listing, read_loose_files(top, loose, options))
+    if found.listings:
+        listing.layout = next(iter(found.listings.values())).layout
+    else:
+        unused = [key for key, value in (("root", options.root), ("columns", options.columns)) if value]
+        listing.notes += [f"data.{key} has no effect, since {top} is not read through a manifest." for key in unused]
+    listing.skipped = [
+        Skip(skip.path, f"Not read as a manifest. {found.rejected[skip.path]}") if skip.path in found.rejected else skip
+        for skip in listing.skipped
+    ]
+    return listing
+
+
+def _extend(listing: Listing, part: Listing) -> None:
+    listing.layout = part.layout
+    listing.records += part.records
+    listing.skipped += part.skipped
+    listing.notes += part.notes
+
+
+def _account_for_unlisted(listing: Listing, folders: list[Folder], listed: set[str], options: Options) -> None:
+    """Report what the manifests leave out. A listed clip that has no caption may still have a caption file."""
+    uncaptioned = {record.source.path for record in listing.records if not record.captions}
+    sidecars = {}
+    for folder in folders:
+        prefix = os.path.join(folder.path, "")
+        pairs = clip_sidecars(folder)
+        owned = {prefix + clip: name for clip, name in pairs.items() if name and prefix + clip in uncaptioned}
+        sidecars.update({path: prefix + name for path, name in owned.items()})
+        used, paired = set(owned.values()), set(pairs.values())
+        for name in folder.files:
+            suffix = suffix_of(name)
+            is_frame = folder.path in listed and suffix in IMAGE_SUFFIXES
+            if prefix + name in listed or name in used or is_frame or is_paperwork(name):
+                continue
+            if suffix in MEDIA_SUFFIXES or suffix == ".tar":
+                reason = "The folder's manifest does not list this file. Add a row for it, or set data.layout=files."
+            elif name in paired:
+                reason = "The folder's manifest comes before caption files. Set data.layout=files to use them instead."
+            else:
+                reason = leftover_reason(name)
+            listing.skipped.append(Skip(prefix + name, reason))
+    records, listing.records = listing.records, []
+    for record in records:
+        sidecar = None if record.captions else sidecars.get(record.source.path)
+        try:
+            listing.records.append(replace(record, captions=read_sidecar(sidecar, options)) if sidecar else record)
+        except ReeltrainError as error:
+            listing.skipped.append(Skip(record.source.path, f"Its caption cannot be read. {error}"))
 
 
 def read_dataset(

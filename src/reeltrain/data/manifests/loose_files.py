@@ -1,20 +1,197 @@
 """Folders without a manifest: clips with caption files, class folders, frame folders and tar archives."""
 
 import os
-from dataclasses import replace
+import posixpath
+import re
+from collections import Counter, defaultdict, deque
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from reeltrain.data.manifests.frame_folders import find_frame_folders
-from reeltrain.data.manifests.labels import folder_label, look_like_classes, ucf_label
-from reeltrain.data.manifests.leftovers import is_paperwork, leftover_reason
-from reeltrain.data.manifests.options import Options
-from reeltrain.data.manifests.paths import suffix_of
-from reeltrain.data.manifests.sidecars import pair_sidecars, read_sidecar, stem_of
-from reeltrain.data.manifests.tars import add_tar
-from reeltrain.data.manifests.walk import Folder
+from reeltrain.data.manifests.manifest import folder_label, look_like_classes, ucf_label
+from reeltrain.data.manifests.rows import Options, suffix_of
+from reeltrain.data.manifests.sidecars import (
+    CAPTION_SUFFIXES,
+    is_paperwork,
+    leftover_reason,
+    pair_sidecars,
+    parse_sidecar,
+    read_sidecar,
+    stem_of,
+)
 from reeltrain.data.records import Listing, Record, Skip
 from reeltrain.errors import ReeltrainError
-from reeltrain.media.folders import frame_files
-from reeltrain.media.source import MEDIA_SUFFIXES, Source
+from reeltrain.files import MARKS
+from reeltrain.media.content import frame_files, is_litter, list_members, read_member
+from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, Source
+
+
+@dataclass(slots=True)
+class Folder:
+    path: str
+    files: list[str]
+    """Sorted names, without system litter."""
+
+
+def walk(top: str, listing: Listing) -> list[Folder]:
+    """`top` and the folders below it, parents first. What cannot be entered is reported in `listing`."""
+    folders = []
+    visited: dict[str, str] = {}
+    pending = deque([top])
+    while pending:
+        path = pending.popleft()
+        real = os.path.realpath(path)
+        if visited.setdefault(real, path) != path:
+            reason = f"This link leads to {visited[real]}, which is read once already. Remove the link."
+            listing.skipped.append(Skip(path, reason))
+            continue
+        try:
+            with os.scandir(path) as scan:
+                entries = {entry.name: entry for entry in scan}
+        except OSError as error:
+            listing.skipped.append(Skip(path, f"The folder cannot be read: {error.strerror}. Check its permissions."))
+            continue
+        if path != top and any(mark in entries for mark in MARKS):
+            continue
+        folder = Folder(path, [])
+        for name in sorted(entries):
+            if is_litter(name) or name in MARKS:
+                continue
+            entry = entries[name]
+            # A DirEntry answers without a system call, but raises on a link that leads to itself.
+            is_link = entry.is_symlink()
+            if os.path.isfile(entry) if is_link else entry.is_file():
+                folder.files.append(name)
+            elif not os.path.isdir(entry):
+                reason = "This is a broken link, or not a regular file. Restore what it points to, or remove it."
+                listing.skipped.append(Skip(entry.path, reason))
+            elif is_link:
+                pending.append(entry.path)  # last, so that a folder is found under its real name first
+            else:
+                pending.appendleft(entry.path)
+        folders.append(folder)
+    return sorted(folders, key=lambda folder: folder.path.split(os.sep))
+
+
+_FRAME_SUFFIXES = IMAGE_SUFFIXES - {".apng", ".gif"}
+_NOT_FRAME_SUFFIXES = MEDIA_SUFFIXES - _FRAME_SUFFIXES
+_NUMBERED = re.compile(r"(.*?)(\d+)(\.\w+)")
+_PHOTO_PREFIX = re.compile(r"(_?dsc[fn]?|img|pxl|gopr|dji|p|image|photo|pic|picture|still|screenshot)[ _-]?", re.I)
+_CAPTION_STEMS = ("caption", "prompt", "text")
+
+
+def find_frame_folders(top: str, folders: list[Folder], layout: str) -> dict[str, str | None]:
+    """Each folder that holds one clip's frames, with the path of its caption file."""
+    if layout == "files":
+        return {}
+    beside = _captions_beside(top, folders)
+    found = {}
+    for folder in filter(_holds_only_images, folders):
+        # When classes are asked for, a folder with no class folder above it is itself the class.
+        if layout == "classes" and len(os.path.dirname(folder.path)) <= len(top):
+            continue
+        outside, inside = beside.get(folder.path), _caption_inside(folder)
+        if layout == "frames" or _is_sequence(folder, has_caption=bool(outside or inside)):
+            inside = inside or _only_caption(folder)
+            found[folder.path] = outside or (inside and os.path.join(folder.path, inside))
+    return found
+
+
+def _captions_beside(top: str, folders: list[Folder]) -> dict[str, str]:
+    children: dict[str, dict[str, tuple[str, ...]]] = defaultdict(dict)
+    for folder in folders:
+        parent, name = os.path.split(folder.path)
+        children[parent][folder.path] = (name,)
+    own = next(filter(os.path.isfile, (top + suffix for suffix in CAPTION_SUFFIXES)), None)
+    beside = {top: own} if own else {}
+    for folder in folders:
+        if folder.path in children:
+            pairs = pair_sidecars(children[folder.path], _caption_files(folder))
+            beside.update({child: os.path.join(folder.path, name) for child, name in pairs.items()})
+    return beside
+
+
+def _holds_only_images(folder: Folder) -> bool:
+    if not _NOT_FRAME_SUFFIXES.isdisjoint(map(suffix_of, folder.files)):
+        return False
+    return not _FRAME_SUFFIXES.isdisjoint(map(suffix_of, folder.files))
+
+
+def _is_sequence(folder: Folder, *, has_caption: bool) -> bool:
+    """Whether a folder's images are the frames of a clip. `has_caption` says that one captions it as a whole."""
+    images = [name for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES]
+    matches = [match for name in images if (match := _NUMBERED.fullmatch(name))]
+    if len(matches) < max(len(images), 2) or len({(match[1], match[3].lower()) for match in matches}) > 1:
+        return False
+    if pair_sidecars({name: (name, stem_of(name)) for name in images}, _caption_files(folder)):
+        return False
+    prefix, digits = matches[0][1], min(len(match[2]) for match in matches)
+    if has_caption or "frame" in prefix.lower():
+        return True
+    numbers = sorted(int(match[2]) for match in matches)
+    steps = Counter(later - earlier for earlier, later in pairwise(numbers))
+    if max(steps.values()) < 0.9 * (len(numbers) - 1):
+        return False
+    if _PHOTO_PREFIX.fullmatch(prefix):
+        # Cameras count in four digits; frame extractors write img_00001.jpg.
+        return digits >= 5 and prefix.islower() and numbers[0] <= 1
+    # People number photos 1, 2, 3 or 001; programs leave room for thousands of frames.
+    return digits >= 4 or (len(numbers) >= 8 and not prefix and numbers[0] == 0)
+
+
+def _caption_inside(folder: Folder) -> str | None:
+    """The caption file in a folder that is named for the folder as a whole."""
+    stems = (os.path.basename(folder.path), *_CAPTION_STEMS)
+    media_stems = {stem_of(name) for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES}
+    return pair_sidecars({"": tuple(stem for stem in stems if stem not in media_stems)}, _caption_files(folder)).get("")
+
+
+def _only_caption(folder: Folder) -> str | None:
+    """In a folder known to hold frames, a lone caption file may have any name."""
+    names = _caption_files(folder)
+    return names[0] if len(names) == 1 else None
+
+
+def _caption_files(folder: Folder) -> list[str]:
+    return [name for name in folder.files if suffix_of(name) in CAPTION_SUFFIXES and not is_paperwork(name)]
+
+
+def add_tar(listing: Listing, archive: str, options: Options) -> None:
+    """Raises ReeltrainError if the archive cannot be listed."""
+    names = sorted({name for name in list_members(archive) if not _is_littered(name)})
+    clips = [name for name in names if suffix_of(name) in MEDIA_SUFFIXES]
+    sharing = Counter(map(_sample_key, clips))
+    # take.1.mp4 and take.2.mp4 share a key, so take.txt is the caption of neither.
+    keys = {clip: key for clip in clips if sharing[key := _sample_key(clip)] == 1}
+    pairs = pair_sidecars({clip: (clip, stem_of(clip), keys.get(clip, clip)) for clip in clips}, names)
+    unused = set(names).difference(clips, pairs.values())
+
+    def read(name: str) -> tuple[str, ...]:
+        member = Source(archive, name)
+        return parse_sidecar(read_member(member), str(member), options)
+
+    for clip in clips:
+        source, label_file = Source(archive, clip), f"{keys.get(clip, stem_of(clip))}.cls"
+        try:
+            captions = read(pairs[clip]) if clip in pairs else ()
+            label = "".join(read(label_file)) if label_file in unused else ""
+        except ReeltrainError as error:
+            listing.skipped.append(Skip(str(source), f"Its caption cannot be read. {error}"))
+        else:
+            listing.records.append(Record(source, captions, label or None))
+        unused.discard(label_file)
+    for name in sorted(unused):
+        if not is_paperwork(posixpath.basename(name)):
+            listing.skipped.append(Skip(str(Source(archive, name)), leftover_reason(name)))
+
+
+def _is_littered(member: str) -> bool:
+    return any(is_litter(part) for part in member.split("/") if part != ".")
+
+
+def _sample_key(member: str) -> str:
+    """WebDataset groups members by their name up to its first dot."""
+    folder, name = posixpath.split(member)
+    return posixpath.join(folder, name.partition(".")[0])
 
 
 def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listing:

@@ -1,22 +1,110 @@
 """A manifest's rows as records. Each record is made from one row, so a bad row cannot shift captions."""
 
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from reeltrain.data.manifests.cells import as_captions, as_frame, as_text
-from reeltrain.data.manifests.columns import Columns, locates_media, match_columns, missing_column
-from reeltrain.data.manifests.declared import declared_info
-from reeltrain.data.manifests.extras import EXTRA_ROLES, read_extras
-from reeltrain.data.manifests.formats import open_rows
-from reeltrain.data.manifests.labels import ucf_label
-from reeltrain.data.manifests.options import Options
-from reeltrain.data.manifests.paths import Locator
-from reeltrain.data.manifests.rows import RowError
+from reeltrain.data.manifests.columns import (
+    EXTRA_ROLES,
+    Columns,
+    declared_info,
+    locates_media,
+    match_columns,
+    missing_column,
+    read_extras,
+)
+from reeltrain.data.manifests.delimited import delimited_rows
+from reeltrain.data.manifests.json_rows import json_rows
+from reeltrain.data.manifests.rows import Locator, Options, Row, RowError, as_captions, as_frame, as_text, suffix_of
 from reeltrain.data.records import Listing, Record, Skip
-from reeltrain.errors import ReeltrainError
+from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.media.source import Source
+from reeltrain.textfile import open_text, unreadable
+
+
+def parquet_rows(file: str, chosen: Mapping[str, str]) -> Generator[Row, None, None]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(file) as table:
+            names = tuple(table.schema_arrow.names)
+            columns = match_columns(names, chosen)
+            if not locates_media(columns):
+                raise missing_column(file, 1, "path", names, chosen)
+            # Only columns with a role are read: the others may hold embeddings.
+            used = {names[position] for positions in columns.positions.values() for position in positions}
+            number = 0
+            for batch in table.iter_batches(batch_size=4096, columns=sorted(used)):
+                read, absent = batch.to_pydict(), [None] * batch.num_rows
+                for values in zip(*(read.get(name, absent) for name in names), strict=True):
+                    number += 1
+                    yield number, names, values, None
+    except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise ReeltrainError(
+            f"{file} is not a readable Parquet file: {first_line(error)}. Download or export it again."
+        ) from error
+
+
+_JSON_SUFFIXES = frozenset({".json", ".jsonl", ".ndjson"})
+MANIFEST_SUFFIXES = _JSON_SUFFIXES | {".csv", ".tsv", ".parquet"}
+# More than a bracket, with which a title or a file name may begin too.
+_JSON_START = re.compile(r'\s*(\{\s*["}]|\[\s*[\[{"\]])')
+_REMEDIES = {
+    b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV UTF-8",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV UTF-8",
+    b"\x1f\x8b": "compressed with gzip. Unpack it first",
+    b"version https://git-lfs": "a Git LFS pointer, not the file itself. Run git lfs pull",
+}
+
+
+def open_rows(file: str, options: Options, notes: list[str]) -> tuple[str, Generator[Row, None, None]]:
+    """The name of the file's format, and its rows."""
+    try:
+        with open(file, "rb") as raw:
+            start = raw.read(32)
+    except OSError as error:
+        raise unreadable(file, error) from error
+    for signature, remedy in _REMEDIES.items():
+        if start.startswith(signature):
+            raise ReeltrainError(f"{file} is {remedy}.")
+    if start.startswith(b"PAR1") or suffix_of(file) == ".parquet":
+        return "parquet", parquet_rows(file, options.columns)
+    with open_text(file, options.encoding) as stream:
+        is_json = suffix_of(file) in _JSON_SUFFIXES or _JSON_START.match(stream.read(4096)) is not None
+    return "json" if is_json else "table", _text_rows(file, is_json, options, notes)
+
+
+def _text_rows(file: str, is_json: bool, options: Options, notes: list[str]) -> Generator[Row, None, None]:
+    with open_text(file, options.encoding) as stream:
+        if is_json:
+            yield from json_rows(stream, file, options.columns)
+        else:
+            yield from delimited_rows(stream, file, options.columns, notes)
+
+
+_UCF_NAME = re.compile(r"[/\\]v_([^_/\\]+)_g\d+_c\d+")
+_NOT_A_CLASS = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?|videos?|images?|clips?|stills?", re.IGNORECASE)
+
+
+def ucf_label(path: str) -> str | None:
+    """The class in a UCF-101 name, such as v_Archery_g01_c01. Other names have underscores for other reasons."""
+    match = _UCF_NAME.search(path)
+    return match[1] if match else None
+
+
+def folder_label(record: Record, top: str) -> str | None:
+    """The name of the folder that a clip lies in, unless that is the dataset's own."""
+    if record.source.member is not None:
+        return os.path.basename(os.path.dirname(record.source.member)) or None
+    folder = os.path.dirname(record.source.path)
+    return os.path.basename(folder) if len(folder) > len(top) else None
+
+
+def look_like_classes(labels: set[str | None]) -> bool:
+    return sum(label is not None and not _NOT_A_CLASS.fullmatch(label) for label in labels) > 1
 
 
 def read_manifest(file: str, options: Options) -> Listing:

@@ -1,16 +1,21 @@
-"""Caption files that lie beside their clips, in a folder or in a tar archive."""
+"""Caption files that lie beside their clips, and why any other file there was not used."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Iterable
 
-from reeltrain.data.manifests.cells import as_captions, checked_caption
 from reeltrain.data.manifests.columns import match_columns
-from reeltrain.data.manifests.json_values import decode_value, syntax_fault
-from reeltrain.data.manifests.limits import MAX_CAPTION_FILE_BYTES
-from reeltrain.data.manifests.options import Options
-from reeltrain.data.manifests.paths import suffix_of
-from reeltrain.data.manifests.rows import RowError
+from reeltrain.data.manifests.json_rows import decode_value, syntax_fault
+from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
+from reeltrain.data.manifests.rows import (
+    MAX_CAPTION_FILE_BYTES,
+    Options,
+    RowError,
+    as_captions,
+    checked_caption,
+    suffix_of,
+)
 from reeltrain.errors import ReeltrainError
 from reeltrain.textfile import decode_text, unreadable
 
@@ -97,3 +102,25 @@ def _json_captions(text: str, name: str, options: Options) -> tuple[str, ...]:
 def _fold(stem: str) -> str:
     # macOS stores an accent as a character of its own.
     return unicodedata.normalize("NFC", stem).casefold()
+
+
+_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|dataset_infos?\.json", re.IGNORECASE)
+_ARCHIVE_SUFFIXES = frozenset({".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz", ".zip", ".zst"})
+
+
+def is_paperwork(name: str) -> bool:
+    return _PAPERWORK.fullmatch(name) is not None
+
+
+def leftover_reason(name: str) -> str:
+    suffix = suffix_of(name)
+    if suffix in CAPTION_SUFFIXES:
+        return (
+            "No clip takes its caption from this file: none has its name, or another caption file comes first. "
+            "Name it after its clip, or remove it."
+        )
+    if suffix in MANIFEST_SUFFIXES:
+        return "This file was not read. If it is a manifest, set data.path to it."
+    if suffix in _ARCHIVE_SUFFIXES:
+        return "Only plain .tar archives in a folder are read. Unpack this one."
+    return f"{suffix or 'A name without an ending'} is not a known video or image type. Convert it to MP4 or PNG."

@@ -1,3 +1,5 @@
+"""EasyAnimate V5.1 and V5, and the built-in sizes of the same network."""
+
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -6,25 +8,56 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.encoders.magvit_vae import MagvitVae
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import MaskInput
+from reeltrain.api.encoder import TextEncoder
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.easyanimate import names
-from reeltrain.families.easyanimate.architecture import CLASS_NAME, inpainting_channels, network_config
-from reeltrain.families.easyanimate.components import find_autoencoder, find_text_encoder
+from reeltrain.families.easyanimate.encoders import PaddedText, PairedText, QwenText
+from reeltrain.families.easyanimate.loading import (
+    CLASS_NAME,
+    find_autoencoder,
+    find_text_encoder,
+    from_original,
+    inpainting_channels,
+    network_config,
+    to_original,
+)
 from reeltrain.families.easyanimate.network import EasyAnimateNetwork
-from reeltrain.families.easyanimate.objective import objective_defaults
-from reeltrain.families.easyanimate.padded_text import PaddedText
-from reeltrain.families.easyanimate.paired_text import PairedText
-from reeltrain.families.easyanimate.qwen_text import QwenText
-from reeltrain.families.easyanimate.sizes import RELEASED, SIZES, size_config
+from reeltrain.families.easyanimate.vae import MagvitVae
 from reeltrain.families.family import Family
-from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates, scratch_defaults
+from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, Size, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import MaskInput
-from reeltrain.interfaces.encoder import TextEncoder
-from reeltrain.interfaces.geometry import Geometry, Shape
+from reeltrain.families.stock import scheduler_objective
 from reeltrain.weights.reading import Weights
+
+RELEASED = "alibaba-pai/EasyAnimateV5.1-7b-zh-diffusers"
+SIZES = {
+    "easyanimate-tiny": Size(4, 4, 32, 2e-3, vae="pixels", text_encoder="words", text_length=32),
+    "easyanimate-small": Size(12, 6, 64, 5e-4),
+    "easyanimate-base": Size(12, 12, 64, 3e-4),
+}
+
+
+def size_config(size: Size) -> dict[str, Any]:
+    return size.config() | {"time_embed_dim": min(size.width, 512), "patch_size": 2}
+
+
+_OUTLIER_CUT = 50.0
+
+
+def objective_defaults(scheduler: Mapping[str, Any], model: str, *, is_v5: bool) -> dict[str, Any]:
+    if not is_v5 or scheduler.get("_class_name", "").startswith("FlowMatch"):
+        # The original draws from the scheduler's table of sigmas, which a dynamic shift leaves as it is.
+        shift = 1.0 if scheduler.get("use_dynamic_shifting") else scheduler.get("shift", 1.0)
+        return {"kind": "flow", "shift": shift, "outlier_cut": _OUTLIER_CUT}
+    if not scheduler or scheduler.get("prediction_type") == "flow_prediction":
+        raise ReeltrainError(
+            f"{model} has no scheduler/scheduler_config.json with a known noise schedule, which V5 needs. "
+            "Name the whole released model as model.name, and other weights as model.transformer."
+        )
+    return scheduler_objective(scheduler, model, has_variance=False) | {"outlier_cut": _OUTLIER_CUT}
+
 
 _QUIET_START = {"proj.weight": QUIET_PATCHES, "time_embedding.linear_1.weight": QUIET_TIME}
 _TEXT_LENGTH = 256
@@ -108,7 +141,7 @@ class EasyAnimate(Family):
         return network(noisy, time * 1000, batch)
 
     def pretrained_weights(self) -> Weights:
-        return super().pretrained_weights().renamed(names.from_original)
+        return super().pretrained_weights().renamed(from_original)
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.endswith(("norm1.linear.bias", "norm2.linear.bias")):
@@ -123,4 +156,4 @@ class EasyAnimate(Family):
         return is_norm or name.startswith(("time_embedding.", "text_proj.0.", "text_proj_t5.0."))
 
     def original_name(self, name: str) -> str:
-        return names.to_original(name)
+        return to_original(name)

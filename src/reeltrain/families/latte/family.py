@@ -9,15 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
-from reeltrain.families.latte.architecture import SIZES
-from reeltrain.families.latte.detection import CLASS_NAME, is_latte, read_architecture
-from reeltrain.families.latte.factorised import timestep_of
-from reeltrain.families.latte.network import LatteNetwork
+from reeltrain.families.latte.loading import CLASS_NAME, SIZES, is_latte, read_architecture
+from reeltrain.families.latte.network import LatteNetwork, timestep_of
 from reeltrain.families.source import ModelSource
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.geometry import Geometry, Shape
 from reeltrain.weights.reading import Weights
 
 _VAE = "stabilityai/sd-vae-ft-mse"

@@ -1,18 +1,65 @@
 """The class-conditional and unconditional network. Its weights have the names of the original's."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.families.latte.architecture import Architecture
-from reeltrain.families.latte.factorised import across_frames, attend_in_groups
-from reeltrain.families.latte.sinusoids import TIME_FEATURES, grid_table, line_table, time_features
-from reeltrain.interfaces.batch import Batch
-from reeltrain.nn.modulation import add_gated, modulated
-from reeltrain.nn.patches import patchify, unpatchify
-from reeltrain.nn.precision import autocast
+from reeltrain.api.batch import Batch
+from reeltrain.families.latte.loading import Architecture
+from reeltrain.model.attention import attention
+from reeltrain.model.layers import add_gated, modulated, patchify, unpatchify
+from reeltrain.model.precision import autocast
+
+TIMESTEPS = 1000
+
+
+def timestep_of(time: Tensor) -> Tensor:
+    """Time on the networks' scale. A whole step stays exactly whole, which fp32's k / 1000 x 1000 does not."""
+    timestep = time * TIMESTEPS
+    return torch.where((timestep - timestep.round()).abs() < 1e-4, timestep.round(), timestep)
+
+
+def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
+    """Attention within each group of [B, groups, tokens, D]. `bias` is [B x groups, 1, 1, keys]."""
+    parts = (part.flatten(0, 1).unflatten(2, (heads, -1)) for part in (query, key, value))
+    return attention(*parts, bias=bias).unflatten(0, query.shape[:2])
+
+
+def across_frames(block: nn.Module, x: Tensor, frames: int, table: Tensor | None, *condition: Any) -> Tensor:
+    """Run `block` along time at each position, after adding `table` [1, F, D]. Stills, after `frames`, skip both."""
+    clip = x[:, :frames].transpose(1, 2).contiguous()
+    if table is not None:
+        clip = (clip + table[:, :frames]).type_as(x)
+    clip = block(clip, *condition).transpose(1, 2)
+    return clip.contiguous() if frames == x.shape[1] else torch.cat([clip, x[:, frames:]], dim=1)
+
+
+TIME_FEATURES = 256
+_BASE = 10_000.0
+
+
+def time_features(timestep: Tensor) -> Tensor:
+    """[B] to [B, 256]: cosines, then sines. The frequencies are rounded in fp32, as the released weights saw them."""
+    half = TIME_FEATURES // 2
+    angles = timestep[:, None] * torch.exp(-math.log(_BASE) * torch.arange(half, device=timestep.device) / half)
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def line_table(length: int, width: int) -> Tensor:
+    """[1, length, width]: sines, then cosines."""
+    frequencies = _BASE ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
+    angles = torch.arange(length)[:, None] * frequencies
+    return torch.cat([angles.sin(), angles.cos()], dim=1).float()[None]
+
+
+def grid_table(side: int, width: int) -> Tensor:
+    """[1, side x side, width]: the first half of the channels tells the column, and the second the row."""
+    line = line_table(side, width // 2)
+    return torch.cat([line.repeat(1, side, 1), line.repeat_interleave(side, dim=1)], dim=2)
+
 
 _NORM_EPS = 1e-6
 

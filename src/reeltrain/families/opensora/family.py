@@ -1,19 +1,17 @@
+"""Open-Sora-Plan v1.2, and the built-in sizes of its network."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from reeltrain.families.opensora.architecture import CLASS_NAME, Architecture
-from reeltrain.families.opensora.checkpoints import stored_config, weights_location
-from reeltrain.families.opensora.downsampler import SubgridGeometry
-from reeltrain.families.opensora.network import OpenSoraNetwork
-from reeltrain.families.opensora.sizes import SIZES
-from reeltrain.families.pixart import PixArtFamily
-from reeltrain.families.scratch import scratch_defaults
+from reeltrain.api.batch import Batch
+from reeltrain.api.encoder import TextEncoder
+from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.families.opensora.loading import CLASS_NAME, SIZES, Architecture, stored_config, weights_location
+from reeltrain.families.opensora.network import OpenSoraNetwork, SubgridGeometry
+from reeltrain.families.scratch import PixArtFamily, scratch_defaults
 from reeltrain.families.source import ModelSource
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.encoder import TextEncoder
-from reeltrain.interfaces.geometry import UNIT, Geometry, Shape
 
 _VAE = "LanguageBind/Open-Sora-Plan-v1.2.0/vae"
 _TEXT_ENCODER = "google/mt5-xxl"

@@ -1,26 +1,178 @@
-"""`OpenSoraT2V`, under the original's weight names.
+"""`OpenSoraT2V`, under the original's weight names, over the layers of diffusers' Allegro block.
 
 With rotary positions and no downsampler, it equals diffusers' Allegro transformer.
 """
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.families.opensora.architecture import Architecture
-from reeltrain.families.opensora.block import Context, OpenSoraBlock
-from reeltrain.families.opensora.downsampler import subgrid, to_subgrids
-from reeltrain.families.opensora.positions import absolute_positions, rotary_positions
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.geometry import Shape
-from reeltrain.nn.attention import key_bias
-from reeltrain.nn.modulation import modulated
-from reeltrain.nn.patches import patchify, unpatchify
-from reeltrain.nn.precision import autocast
-from reeltrain.nn.rotary import RotaryCache
+from reeltrain.api.batch import Batch
+from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.families.opensora.loading import Architecture, Downsampler
+from reeltrain.model.attention import attention, key_bias
+from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
+from reeltrain.model.precision import autocast
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
 from reeltrain.parallel.sequence import TokenSplit
+
+
+def rotary_positions(architecture: Architecture, grid: Shape, device: torch.device) -> Rotary:
+    """Time, row and column each turn a third of a head."""
+    axes = [torch.arange(size, device=device) / scale for size, scale in zip(grid, architecture.scales, strict=True)]
+    return rotary_tables(grid_positions(axes), [architecture.attention_head_dim // 3] * 3)
+
+
+def as_adjacent_pairs(head: Tensor) -> Tensor:
+    """The original pairs channel j of each third with j + half. Reordering query and key alike keeps their product."""
+    return head.unflatten(-1, (3, 2, -1)).transpose(-1, -2).flatten(-3)
+
+
+def absolute_positions(architecture: Architecture, grid: Shape, device: torch.device) -> Tensor:
+    """[1, N, D] in fp32. Any grid is stretched over the extent of the configured one."""
+    time, rows, columns = (
+        torch.arange(size, device=device) * (configured / size / scale)
+        for size, configured, scale in zip(grid, architecture.configured_grid, architecture.scales, strict=True)
+    )
+    half = architecture.width // 2
+    in_frame = torch.cat(torch.broadcast_tensors(_waves(columns, half)[None], _waves(rows, half)[:, None]), dim=-1)
+    return (_waves(time, architecture.width)[:, None, None] + in_frame).flatten(0, 2)[None]
+
+
+def _waves(positions: Tensor, channels: int) -> Tensor:
+    tables = rotary_tables(positions[None, :, None], [channels])
+    return torch.cat([tables.sin, tables.cos], dim=-1)[0, :, 0]
+
+
+@dataclass(frozen=True)
+class SubgridGeometry(Geometry):
+    """Its `patch` is the block of cells that clips must be a multiple of. That holds one token of each sub-grid."""
+
+    strides: Shape = UNIT
+
+    def token_grid(self, shape: Shape) -> Shape:
+        return Shape(*(size * stride for size, stride in zip(super().token_grid(shape), self.strides, strict=True)))
+
+
+def subgrid(grid: Shape, strides: Shape) -> Shape:
+    return Shape(*(size // stride for size, stride in zip(grid, strides, strict=True)))
+
+
+def to_subgrids(tokens: Tensor, grid: Shape, strides: Shape) -> Tensor:
+    """[B, N, D] to [B x sub-grids, N / sub-grids, D]."""
+    frames, rows, columns = subgrid(grid, strides)
+    cut = tokens.unflatten(1, (frames, strides.frames, rows, strides.height, columns, strides.width))
+    return cut.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4, 6).flatten(0, 3)
+
+
+def from_subgrids(tokens: Tensor, grid: Shape, strides: Shape) -> Tensor:
+    cut = tokens.reshape(-1, *strides, *subgrid(grid, strides), tokens.shape[-1])
+    return cut.permute(0, 4, 1, 5, 2, 6, 3, 7).flatten(1, 6)
+
+
+def _as_images(tokens: Tensor, grid: Shape) -> Tensor:
+    """[B, N, D] to [B x T, D, H, W]."""
+    return tokens.unflatten(1, grid).flatten(0, 1).movedim(-1, 1)
+
+
+class LocalMixer(nn.Module):
+    """Adds a depthwise convolution to the tokens, before they are dealt into sub-grids."""
+
+    def __init__(self, width: int, downsampler: Downsampler) -> None:
+        super().__init__()
+        self.spans_time = downsampler.spans_time
+        convolution: type[nn.Module] = nn.Conv3d if self.spans_time else nn.Conv2d
+        padding = tuple(size // 2 for size in downsampler.kernel)
+        self.layer = convolution(width, width, downsampler.kernel, padding=padding, groups=width)
+
+    def forward(self, x: Tensor, grid: Shape) -> Tensor:
+        cells = x.unflatten(1, grid).movedim(-1, 1) if self.spans_time else _as_images(x, grid)
+        return x + self.layer(cells).movedim(1, -1).reshape(x.shape)
+
+
+class ConvFeedForward(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        hidden = 2 * width
+        self.project_in = nn.Linear(width, hidden)
+        self.dwconv = nn.ModuleList(nn.Conv2d(hidden, hidden, k, padding=k // 2, groups=hidden) for k in (5, 3, 1))
+        self.project_out = nn.Linear(hidden, width)
+
+    def forward(self, x: Tensor, grid: Shape) -> Tensor:
+        hidden = functional.gelu(self.project_in(x))
+        images = _as_images(hidden, grid)
+        mixed = sum((convolution(images) for convolution in self.dwconv), images)
+        return self.project_out(mixed.movedim(1, -1).reshape(hidden.shape))
+
+
+class Context(NamedTuple):
+    """What every block gets besides the tokens. With a downsampler, `rotary` and `video_bias` are per sub-grid."""
+
+    time: Tensor  # [B, 1, 1, D], fp32
+    modulation: Tensor  # [B, 1, 6, D], fp32
+    text: Tensor  # [B, L, D]
+    text_bias: Tensor
+    grid: Shape
+    rotary: Rotary | None
+    video_bias: Tensor | None
+    split: TokenSplit | None
+
+
+class OpenSoraBlock(OverStockLayers):
+    def __init__(self, architecture: Architecture) -> None:
+        from diffusers.models.transformers.transformer_allegro import AllegroTransformerBlock
+
+        stock = AllegroTransformerBlock(
+            architecture.width,
+            architecture.num_attention_heads,
+            architecture.attention_head_dim,
+            cross_attention_dim=architecture.width,
+            activation_fn=architecture.activation_fn,
+            attention_bias=architecture.attention_bias,
+            norm_elementwise_affine=architecture.norm_elementwise_affine,
+            norm_eps=architecture.norm_eps,
+        )
+        super().__init__(stock)
+        del self.norm3  # never used
+        self.heads = architecture.num_attention_heads
+        self.downsampling = architecture.downsampling
+        if self.downsampling:
+            self.attn1.downsampler = LocalMixer(architecture.width, self.downsampling)
+            self.ff = ConvFeedForward(architecture.width)
+
+    def forward(self, streams: tuple[Tensor, ...], contexts: tuple[Context, ...]) -> tuple[Tensor, ...]:
+        """The clips and any stills pass in one call, so that a sharded block is gathered once."""
+        return tuple(self._advance(x, context) for x, context in zip(streams, contexts, strict=True))
+
+    def _advance(self, x: Tensor, context: Context) -> Tensor:
+        shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + context.modulation).unbind(2)
+
+        mixed = self._attend_to_video(modulated(self.norm1, x, shift, scale), context)
+        x = add_gated(x, mixed, gate)
+
+        x = x + self.attn2.to_out[0](attention(*self._heads(self.attn2, x, context.text), bias=context.text_bias))
+
+        normed = modulated(self.norm2, x, ff_shift, ff_scale)
+        mixed = self.ff(normed, context.grid) if self.downsampling else self.ff(normed)
+        return add_gated(x, mixed, ff_gate)
+
+    def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
+        if self.downsampling:
+            x = to_subgrids(self.attn1.downsampler(x, context.grid), context.grid, self.downsampling.strides)
+        query, key, value = self._heads(self.attn1, x, x)
+        if context.rotary is not None:
+            query, key = as_adjacent_pairs(query), as_adjacent_pairs(key)
+        mixed = attention(query, key, value, rotary=context.rotary, bias=context.video_bias, split=context.split)
+        if self.downsampling:
+            mixed = from_subgrids(mixed, context.grid, self.downsampling.strides)
+        return self.attn1.to_out[0](mixed)
+
+    def _heads(self, layer: Any, x: Tensor, source: Tensor) -> list[Tensor]:
+        parts = layer.to_q(x), layer.to_k(source), layer.to_v(source)
+        return [part.unflatten(2, (self.heads, -1)) for part in parts]
 
 
 class OpenSoraNetwork(nn.Module):

@@ -1,3 +1,5 @@
+"""Wan 2.1 and 2.2, and the built-in sizes of the same network."""
+
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -5,23 +7,45 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import FrameInput
+from reeltrain.api.encoder import TextEncoder
+from reeltrain.api.geometry import UNIT, Geometry, Shape
 from reeltrain.encoders.pretrained import component_files
-from reeltrain.families.scratch import QuickStartFamily, scratch_defaults
+from reeltrain.families.scratch import QuickStartFamily, Size, scratch_defaults
 from reeltrain.families.source import ModelSource
-from reeltrain.families.wan import experts, names
-from reeltrain.families.wan.architecture import CLASS_NAME, is_wan_config, read_architecture
-from reeltrain.families.wan.checkpoint import is_wan, network_names, read_transformer, unsupported_variant
-from reeltrain.families.wan.components import TI2V_CHANNELS, find_autoencoder, find_image_encoder, find_text_encoder
+from reeltrain.families.wan import experts
+from reeltrain.families.wan.loading import (
+    CLASS_NAME,
+    RELEASED,
+    TI2V_CHANNELS,
+    find_autoencoder,
+    find_image_encoder,
+    find_text_encoder,
+    is_wan,
+    is_wan_config,
+    network_names,
+    read_architecture,
+    read_transformer,
+    to_original,
+    unsupported_variant,
+)
 from reeltrain.families.wan.network import WanNetwork
-from reeltrain.families.wan.sizes import RELEASED, SIZES, size_config
 from reeltrain.files import write_json
-from reeltrain.interfaces.batch import Batch
-from reeltrain.interfaces.conditioning import FrameInput
-from reeltrain.interfaces.encoder import TextEncoder
-from reeltrain.interfaces.geometry import UNIT, Geometry, Shape
-from reeltrain.weights.fp8 import refuse_gguf
-from reeltrain.weights.reading import Weights, read_weights
+from reeltrain.weights.reading import Weights, read_weights, refuse_gguf
 from reeltrain.weights.writing import copy_files, write_weights
+
+SIZES = {
+    "tiny": Size(2, 4, 32, 1.5e-3, vae="pixels", text_encoder="words", text_length=64),
+    "small": Size(12, 6, 64, 5e-4),
+    "base": Size(12, 12, 64, 3e-4),
+    "large": Size(24, 16, 64, 2e-4),
+}
+
+
+def size_config(size: Size) -> dict[str, Any]:
+    return size.config() | {"ffn_dim": 4 * size.width, "freq_dim": min(size.width // 4, 256)}
+
 
 _TEXT_LENGTH = 512
 _CHANNELS = 16
@@ -183,7 +207,7 @@ class Wan(QuickStartFamily):
         return any(part in name for part in ("time_embedder", "time_proj", "scale_shift_table", ".norm2."))
 
     def original_name(self, name: str) -> str:
-        return names.to_original(name)
+        return to_original(name)
 
     def other_expert(self) -> "Wan | None":
         if self._transformer.expert is None:

@@ -4,24 +4,92 @@ It equals the stock one, and adds padding masks, moved positions, shots, a seque
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.families.wan.block import Context, WanBlock, modulated_by_run
-from reeltrain.families.wan.text_padding import collapse_padding
-from reeltrain.interfaces.batch import Batch
-from reeltrain.nn.adopted import Adopted
-from reeltrain.nn.attention import key_bias, token_mask
-from reeltrain.nn.patches import patchify, unpatchify
-from reeltrain.nn.precision import autocast
-from reeltrain.nn.rotary import RotaryCache, grid_positions, rotary_tables
+from reeltrain.api.batch import Batch
+from reeltrain.model.attention import attention, key_bias, token_mask
+from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
+from reeltrain.model.precision import autocast, rms_norm
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
 from reeltrain.parallel.sequence import TokenSplit
 
+_ALIGNMENT = 16  # GPU kernels want aligned masks, and fewer distinct lengths mean fewer compilations
 
-class WanNetwork(Adopted):
+
+def collapse_padding(text: Tensor, visible: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """Make `text` [B, L, D] a few tokens longer, with the bias that pads it to `length`.
+
+    Wan attends to its text padded with zeros, unmasked, so the padding cannot simply be dropped. But n equal keys act
+    exactly like one key whose logit is raised by log n, which spares most of the cross-attention.
+    `visible` [B, rows, L] says which tokens each row of queries reads. The bias has the same rows.
+    """
+    added = 2 + -(text.shape[1] + 2) % _ALIGNMENT
+    padding = (length - visible.sum(2, keepdim=True)).float()  # [B, rows, 1]
+    # bf16 would round log n by up to 2 % of n. So one token gets a value that bf16 holds exactly, and another the rest.
+    coarse = (padding.log() * 16).floor() / 16
+    rest = (padding - coarse.exp()).clamp(min=0).log()
+    own = functional.pad(torch.where(visible, 0.0, -torch.inf), (0, added - 2), value=-torch.inf)
+    return functional.pad(text, (0, 0, 0, added)), torch.cat([own, coarse, rest], dim=2)
+
+
+class Context(NamedTuple):
+    """What every block gets besides the tokens."""
+
+    modulation: Tensor  # [B, runs, 6, D] in fp32, for equal runs of tokens that share a time
+    text: Tensor  # [B, L, D]
+    text_bias: Tensor | None
+    image: Tensor | None  # [B, L, D], from CLIP
+    rotary: Rotary
+    video_bias: Tensor | None
+    split: TokenSplit | None
+
+
+class WanBlock(OverStockLayers):
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + context.modulation).unbind(2)
+        x = _gated(x, self._attend_to_video(modulated_by_run(self.norm1, x, shift, scale), context), gate)
+        x = x + self._attend_to_conditions(self.norm2(x), context)
+        return _gated(x, self.ffn(modulated_by_run(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate)
+
+    def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
+        layer = self.attn1
+        query, key, value = _heads(
+            layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(x)), layer.to_v(x)
+        )
+        return layer.to_out[0](
+            attention(query, key, value, rotary=context.rotary, bias=context.video_bias, split=context.split)
+        )
+
+    def _attend_to_conditions(self, x: Tensor, context: Context) -> Tensor:
+        layer, text, image = self.attn2, context.text, context.image
+        query, key, value = _heads(
+            layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(text)), layer.to_v(text)
+        )
+        mixed = attention(query, key, value, bias=context.text_bias)
+        if image is not None:
+            key, value = _heads(layer, rms_norm(layer.norm_added_k, layer.add_k_proj(image)), layer.add_v_proj(image))
+            mixed = mixed + attention(query, key, value)
+        return layer.to_out[0](mixed)
+
+
+def modulated_by_run(norm: nn.LayerNorm, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
+    return modulated(norm, x.unflatten(1, (shift.shape[1], -1)), shift[:, :, None], scale[:, :, None]).flatten(1, 2)
+
+
+def _gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    runs = (gate.shape[1], -1)
+    return add_gated(x.unflatten(1, runs), update.unflatten(1, runs), gate[:, :, None]).flatten(1, 2)
+
+
+def _heads(layer: Any, *parts: Tensor) -> list[Tensor]:
+    return [part.unflatten(2, (layer.heads, -1)) for part in parts]
+
+
+class WanNetwork(OverStockLayers):
     def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False) -> None:
         """No stock pipeline runs a model `in_pixels`, so it is free to add absolute positions and mask its text."""
         super().__init__(stock)

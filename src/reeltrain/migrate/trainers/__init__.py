@@ -1,1 +1,8 @@
 """For each original trainer, its flags and what they become."""
+
+from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
+from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
+from reeltrain.migrate.trainers.latte import LATTE
+from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
+
+TRAINERS = (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH)

@@ -1,8 +1,8 @@
-"""Rules that all four trainers share."""
+"""Rules that the trainers share, and those that two of them inherit from diffusers' example scripts."""
 
+from reeltrain.diffusion.config import PREDICTIONS
 from reeltrain.errors import ReeltrainError
-from reeltrain.migrate.draft import Draft
-from reeltrain.migrate.flags import Flag, ruled
+from reeltrain.migrate.flags import Draft, Flag, Switch, automatic, copied, ruled
 
 BATCH = "Times the process count and the accumulation."
 RECOMPUTE = "`all` when on. Otherwise `auto`, which recomputes only what would not fit."
@@ -67,3 +67,140 @@ def put_random_windows(draft: Draft) -> None:
 def inside(folder: str, name: str) -> str:
     """Joined as text, so that the folder stays as it was typed."""
     return name if name.startswith("/") or not folder else f"{folder.rstrip('/')}/{name}"
+
+
+_SCHEDULES = {
+    "constant": "constant",
+    "constant_with_warmup": "constant",
+    "linear": "linear",
+    "cosine": "cosine",
+    "cosine_with_restarts": "cosine_restarts",
+    "polynomial": "polynomial",
+}
+_TRACKERS = {"tensorboard": "tensorboard", "wandb": "wandb", "comet_ml": "comet"}
+_POLYNOMIAL_END = 1e-7
+WEIGHTING_SCHEMES = ("sigma_sqrt", "logit_normal", "mode", "cosmap")
+
+
+def shared_flags(*, flow: str) -> list[Flag]:
+    """`flow` is how the trainer turns its flow loss on."""
+    return [
+        accumulation_flag(),
+        ruled("--num_train_epochs", int, 100, "train.epochs", "Unless `--max_train_steps` is given."),
+        ruled("--max_train_steps", int, None, "train.steps"),
+        copied("--seed", int, None, "train.seed", "Without it the seed is 0, not random."),
+        copied("--learning_rate", float, 1e-4, "optimizer.lr"),
+        ruled("--scale_lr", Switch, False, "optimizer.scale_lr", "`linear`: the rate times `train.batch_size`."),
+        ruled("--lr_scheduler", str, "constant", "optimizer.schedule", choices=tuple(_SCHEDULES)),
+        ruled(
+            "--lr_warmup_steps",
+            int,
+            500,
+            "optimizer.warmup_steps",
+            "Counted in updates. The `constant` scheduler has no warm-up; `constant_with_warmup` has.",
+        ),
+        ruled("--use_8bit_adam", Switch, False, "optimizer.name", "`adamw_8bit`, in place of AdamW."),
+        ruled("--adam_beta1", float, 0.9, "optimizer.betas"),
+        ruled("--adam_beta2", float, 0.999, "optimizer.betas"),
+        ruled("--adam_weight_decay", float, 0.01, "optimizer.weight_decay"),
+        ruled("--adam_epsilon", float, 1e-8, "optimizer.eps"),
+        copied("--max_grad_norm", float, 1.0, "optimizer.clip_norm"),
+        ruled(
+            "--prediction_type",
+            str,
+            None,
+            "objective.prediction",
+            "For DDPM only. It no longer changes the target of a flow.",
+            tuple(PREDICTIONS),
+        ),
+        ruled(
+            "--logit_mean",
+            float,
+            0.0,
+            "objective.logit_mean",
+            f"With {flow} and `logit_normal`. The sign is turned, since a positive mean meant less noise.",
+        ),
+        ruled("--logit_std", float, 1.0, "objective.logit_std", f"With {flow} and `logit_normal`."),
+        ruled("--mode_scale", float, 1.29, "objective.mode_scale", f"With {flow} and `mode`."),
+        ruled("--gradient_checkpointing", Switch, False, "train.recompute", RECOMPUTE),
+        ruled(
+            "--mixed_precision",
+            str,
+            None,
+            "train.precision",
+            "Else the launcher's, else `fp32`.",
+            ("no", "fp16", "bf16"),
+        ),
+        copied("--allow_tf32", Switch, False, "train.tf32"),
+        copied("--checkpointing_steps", int, 500, "checkpoint.every"),
+        ruled("--report_to", str, "tensorboard", "tracking.trackers", "None unless it is given."),
+        ruled("--logging_dir", str, "logs", "tracking.dir", "With `--report_to`: inside the output folder."),
+        automatic("--cache_dir", "Models are downloaded to the Hugging Face cache, which `HF_HOME` moves."),
+        automatic("--local_rank", "Each process learns its rank from the launcher."),
+    ]
+
+
+def put_run(draft: Draft) -> None:
+    if draft["max_train_steps"] is None:
+        draft.put("train.epochs", draft["num_train_epochs"])
+    draft.put("train.steps", draft["max_train_steps"])
+    precision = draft["mixed_precision"] or draft.job.precision or "no"
+    draft.put("train.precision", "fp32" if precision == "no" else precision)
+    put_recompute(draft)
+    draft.keys["checkpoint.keep"] = draft["checkpoints_total_limit"]
+
+
+def put_adam(draft: Draft, name: str) -> None:
+    draft.keys |= {"optimizer.name": name, "optimizer.betas": [draft["adam_beta1"], draft["adam_beta2"]]}
+    draft.copy("optimizer", weight_decay="adam_weight_decay", eps="adam_epsilon")
+
+
+def put_schedule(draft: Draft) -> None:
+    scheduler, rate = draft["lr_scheduler"], draft["learning_rate"]
+    draft.put("optimizer.schedule", _SCHEDULES[scheduler])
+    draft.put("optimizer.warmup_steps", 0 if scheduler == "constant" else draft["lr_warmup_steps"])
+    if scheduler == "polynomial" and rate > _POLYNOMIAL_END:
+        draft.put("optimizer.final_lr_ratio", float(f"{_POLYNOMIAL_END / rate:.6g}"))
+    draft.put("optimizer.scale_lr", "linear" if draft["scale_lr"] else "none")
+
+
+def put_prediction(draft: Draft, default: str | None) -> None:
+    draft.put("objective.prediction", PREDICTIONS.get(draft["prediction_type"], default))
+
+
+def put_flow_times(draft: Draft) -> None:
+    scheme = draft["weighting_scheme"]
+    draft.put("objective.time_density", scheme if scheme in ("logit_normal", "mode") else "uniform")
+    draft.put("objective.weighting", scheme if scheme in ("sigma_sqrt", "cosmap") else "none")
+    if scheme == "logit_normal":
+        draft.keys |= {"objective.logit_mean": 0.0 - draft["logit_mean"], "objective.logit_std": draft["logit_std"]}
+        if draft["logit_mean"]:
+            draft.note("--logit_mean changes its sign, since a positive mean meant less noise and here means more.")
+    elif scheme == "mode":
+        draft.copy("objective", mode_scale="mode_scale")
+
+
+def put_trackers(draft: Draft) -> str | None:
+    named = draft.harmless("report_to", "none", "needs a package that may be missing")
+    if tracker := _TRACKERS.get(named):
+        draft.put("tracking.trackers", [tracker])
+        draft.note(f'The tracker needs its package: pip install ".[{tracker}]" in the clone.')
+    elif named.lower() != "none":
+        draft.note(f"--report_to {named} is left out. Set tracking.trackers to any of tensorboard, wandb and comet.")
+    if tracker and draft.has("logging_dir"):
+        draft.put("tracking.dir", inside(draft["output_dir"], draft["logging_dir"]))
+    return tracker
+
+
+def old_checkpoint(draft: Draft, key: str) -> str | None:
+    """The folder or file that `--resume_from_checkpoint` names. The original looks for it in the output folder."""
+    named = draft["resume_from_checkpoint"]
+    if named == "latest":
+        draft.note(
+            "--resume_from_checkpoint latest is automatic for reeltrain's own checkpoints. To go on from one of the "
+            f"original's, name it in {key}."
+        )
+    elif named:
+        draft.note(f"--resume_from_checkpoint becomes {key}. The optimizer and the step count start anew.")
+        return named if "/" in named.rstrip("/") else inside(draft["output_dir"], named)
+    return None

@@ -3,10 +3,34 @@
 import re
 from pathlib import PurePosixPath
 
-from reeltrain.migrate.draft import Draft
-from reeltrain.migrate.flags import Fate, Flag, Switch, Trainer, automatic, copied, idle, lacking, ruled
-from reeltrain.migrate.trainers import diffusers_style as shared
-from reeltrain.migrate.trainers.common import BATCH, inside, put_batch, put_job, put_random_windows
+from reeltrain.migrate.flags import (
+    Draft,
+    Flag,
+    FlagStatus,
+    ForeignScript,
+    Switch,
+    automatic,
+    copied,
+    idle,
+    lacking,
+    ruled,
+)
+from reeltrain.migrate.trainers.common import (
+    BATCH,
+    WEIGHTING_SCHEMES,
+    inside,
+    old_checkpoint,
+    put_adam,
+    put_batch,
+    put_flow_times,
+    put_job,
+    put_prediction,
+    put_random_windows,
+    put_run,
+    put_schedule,
+    put_trackers,
+    shared_flags,
+)
 
 _BUCKETS = "With `--enable_bucket`."
 _OLDER_MODEL = re.compile(r"(?<![a-z\d])v[1-4](?!\d)|easyanimatev[1-4](?!\d)", re.IGNORECASE)
@@ -72,14 +96,14 @@ _FLAGS = [
         ("sigma", "ddpm", "flow"),
     ),
     ruled("--not_sigma_loss", Switch, False, "objective.kind", "V5's way to say `--loss_type ddpm`."),
-    Flag("--snr_loss", Fate.OLDER, "It weighted the `sigma` loss of V1 to V3.", Switch),
+    Flag("--snr_loss", FlagStatus.OLDER, "It weighted the `sigma` loss of V1 to V3.", Switch),
     ruled(
         "--weighting_scheme",
         str,
         "none",
         "objective.time_density objective.weighting",
         "With a flow loss.",
-        (*shared.WEIGHTING_SCHEMES, "none"),
+        (*WEIGHTING_SCHEMES, "none"),
     ),
     ruled(
         "--uniform_sampling", Switch, False, "objective.stratify", "With DDPM. The flow loss never used these draws."
@@ -117,7 +141,7 @@ _FLAGS = [
         "--trainable_modules",
         "It belongs to the trainer of all weights. For that, set `lora.rank=0` and remove the other `lora` keys.",
     ),
-    *shared.shared_flags(flow="a flow loss"),
+    *shared_flags(flow="a flow loss"),
 ]
 
 
@@ -125,7 +149,7 @@ def _put_model(draft: Draft) -> None:
     draft.put("lora.targets", ["all"])
     draft.put("conditioning.text.dropout", 0.1)
     draft.put("conditioning.inpaint", draft["train_mode"] != "normal")
-    if checkpoint := shared.old_checkpoint(draft, "lora.init_from"):
+    if checkpoint := old_checkpoint(draft, "lora.init_from"):
         is_file = checkpoint.endswith(".safetensors")
         draft.put(
             "lora.init_from", checkpoint if is_file else inside(checkpoint, "lora_diffusion_pytorch_model.safetensors")
@@ -180,11 +204,11 @@ def _put_objective(draft: Draft) -> None:
         draft.put("objective.kind", kind)
     # Where the model decides, only what suits both kinds is carried over.
     if kind == "flow":
-        shared.put_flow_times(draft)
+        put_flow_times(draft)
     else:
         draft.copy("objective", stratify="uniform_sampling")
     if kind == "ddpm":
-        shared.put_prediction(draft, None)
+        put_prediction(draft, None)
         draft.put("objective.time_range", [0.0, draft["train_sampling_steps"] / _TIMESTEPS])
     draft.put("objective.shared_noise", draft["noise_share_in_frames_ratio"] if draft["noise_share_in_frames"] else 0.0)
     draft.put("objective.motion_weight", draft["motion_sub_loss_ratio"] if draft["motion_sub_loss"] else 0.0)
@@ -194,7 +218,7 @@ def _put_optimizer(draft: Draft) -> None:
     if not draft["use_8bit_adam"] and draft["use_came"]:
         draft.keys |= {"optimizer.name": "came", "optimizer.weight_decay": 0.0}
     else:
-        shared.put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
+        put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
     if not draft.job.clip_norm:
         draft.copy("optimizer", clip_initial_ratio="initial_grad_norm_ratio")
         draft.put("optimizer.clip_decay_steps", max(draft["abnormal_norm_clip_start"], 1))
@@ -209,7 +233,7 @@ def _put_outputs(draft: Draft) -> None:
     draft.put("validation.prompts", draft["validation_prompts"] or [])
     if draft["validation_prompts"]:
         draft.copy("validation", every="validation_steps", every_epochs="validation_epochs")
-    if shared.put_trackers(draft) in ("wandb", "comet"):
+    if put_trackers(draft) in ("wandb", "comet"):
         draft.copy("tracking", project="tracker_project_name")
     draft.put("tracking.layer_norms_every", 1 if draft["report_model_info"] else None)
     if draft["push_to_hub"]:
@@ -217,7 +241,7 @@ def _put_outputs(draft: Draft) -> None:
         draft.note(f"--push_to_hub: the finished model is uploaded to {repo}, privately. Remove hub.repo to keep it.")
 
 
-EASYANIMATE = Trainer(
+EASYANIMATE = ForeignScript(
     "EasyAnimate",
     "train_lora.py",
     _FLAGS,
@@ -226,8 +250,8 @@ EASYANIMATE = Trainer(
         _put_data,
         _put_objective,
         _put_optimizer,
-        shared.put_schedule,
-        shared.put_run,
+        put_schedule,
+        put_run,
         _put_outputs,
         put_job,
     ],

@@ -4,8 +4,7 @@ import os
 import re
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.migrate.draft import Draft
-from reeltrain.migrate.flags import Trainer, automatic, copied, idle, ruled
+from reeltrain.migrate.flags import Draft, ForeignScript, automatic, copied, idle, ruled
 from reeltrain.migrate.trainers.common import (
     BATCH,
     RECOMPUTE,
@@ -141,7 +140,7 @@ def _put_training(draft: Draft) -> None:
             draft.note(f"{key} takes effect here. The original's train_with_img.py ignored it, and used {fixed}.")
 
 
-LATTE = Trainer(
+LATTE = ForeignScript(
     "Latte",
     "train_with_img.py",
     _FLAGS,

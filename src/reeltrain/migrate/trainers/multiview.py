@@ -1,7 +1,6 @@
 """What the multi-view fork adds to DiffSynth: reference pictures, shots, and samples during a run."""
 
-from reeltrain.migrate.draft import Draft
-from reeltrain.migrate.flags import automatic, idle, lacking, ruled
+from reeltrain.migrate.flags import Draft, automatic, idle, lacking, ruled
 from reeltrain.migrate.settings import number
 from reeltrain.migrate.trainers.common import put_random_windows
 

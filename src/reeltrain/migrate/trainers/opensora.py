@@ -3,10 +3,23 @@
 import re
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.migrate.draft import Draft
-from reeltrain.migrate.flags import Switch, Trainer, automatic, copied, idle, ruled
-from reeltrain.migrate.trainers import diffusers_style as shared
-from reeltrain.migrate.trainers.common import BATCH, inside, put_batch, put_job, put_random_windows
+from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, ruled
+from reeltrain.migrate.trainers.common import (
+    BATCH,
+    WEIGHTING_SCHEMES,
+    inside,
+    old_checkpoint,
+    put_adam,
+    put_batch,
+    put_flow_times,
+    put_job,
+    put_prediction,
+    put_random_windows,
+    put_run,
+    put_schedule,
+    put_trackers,
+    shared_flags,
+)
 
 _SIZES = {
     "OpenSoraT2V-S/122": "opensora-s",
@@ -72,7 +85,7 @@ _FLAGS = [
         "logit_normal",
         "objective.time_density objective.weighting",
         "With `--reflow`.",
-        shared.WEIGHTING_SCHEMES,
+        WEIGHTING_SCHEMES,
     ),
     ruled("--snr_gamma", float, None, "objective.snr_gamma objective.weighting", "Without `--reflow`."),
     copied("--noise_offset", float, 0.02, "objective.offset_noise"),
@@ -92,12 +105,12 @@ _FLAGS = [
     ruled("--enable_tracker", Switch, False, "validation.every", "Samples the first caption at every checkpoint."),
     copied("--num_sampling_steps", int, 20, "sampling.steps"),
     copied("--guidance_scale", float, 4.5, "sampling.guidance"),
-    *shared.shared_flags(flow="`--reflow`"),
+    *shared_flags(flow="`--reflow`"),
 ]
 
 
 def _put_model(draft: Draft) -> None:
-    checkpoint = shared.old_checkpoint(draft, "model.transformer")
+    checkpoint = old_checkpoint(draft, "model.transformer")
     weights = inside(checkpoint, "model") if checkpoint else draft["pretrained"]
     name = draft.harmless("model", "OpenSoraT2V-ROPE-L/122", "is not a model of v1.2")
     if name not in _SIZES:
@@ -140,10 +153,10 @@ def _put_data(draft: Draft) -> None:
 def _put_objective(draft: Draft) -> None:
     if draft["reflow"]:
         draft.keys |= {"objective.kind": "flow", "objective.prediction": "velocity", "objective.shift": 1.0}
-        shared.put_flow_times(draft)
+        put_flow_times(draft)
         return
     draft.put("objective.kind", "ddpm")
-    shared.put_prediction(draft, "noise")
+    put_prediction(draft, "noise")
     draft.put("objective.weighting", "none" if draft["snr_gamma"] is None else "min_snr")
     draft.copy("objective", snr_gamma="snr_gamma")
 
@@ -151,7 +164,7 @@ def _put_objective(draft: Draft) -> None:
 def _put_optimizer(draft: Draft) -> None:
     name = draft["optimizer"].lower()
     if name == "prodigy":
-        shared.put_adam(draft, name)
+        put_adam(draft, name)
         draft.put("optimizer.lr", draft.harmless("learning_rate", 1.0, "is far too low for Prodigy"))
         draft.copy("optimizer", beta3="prodigy_beta3", decouple="prodigy_decouple")
         draft.copy(
@@ -160,7 +173,7 @@ def _put_optimizer(draft: Draft) -> None:
     else:
         if name != "adamw":
             draft.note(f"--optimizer {name} is taken as AdamW, as in the original.")
-        shared.put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
+        put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
     draft.put("ema.decay", draft["ema_decay"] if draft["use_ema"] else 0.0)
     if draft.keys["ema.decay"]:
         draft.copy("ema", start_step="ema_start_step")
@@ -181,7 +194,7 @@ def _put_validation(draft: Draft) -> None:
         draft.put("validation.prompts", [])
 
 
-OPEN_SORA_PLAN = Trainer(
+OPEN_SORA_PLAN = ForeignScript(
     "Open-Sora-Plan",
     "train_t2v_diffusers.py",
     _FLAGS,
@@ -190,11 +203,11 @@ OPEN_SORA_PLAN = Trainer(
         _put_data,
         _put_objective,
         _put_optimizer,
-        shared.put_schedule,
+        put_schedule,
         _put_batch,
-        shared.put_run,
+        put_run,
         _put_validation,
-        shared.put_trackers,
+        put_trackers,
         put_job,
     ],
 )

@@ -1,0 +1,1 @@
+"""LoRA, DoRA and LoKr: their layers and their files."""

@@ -1,0 +1,50 @@
+"""What a model is told about a clip, built by the same code in training and sampling."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example
+
+
+class Conditioning(ABC):
+    name: str
+    """Its key under `conditioning` in a recipe, and the purpose that keys its randomness."""
+
+    def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
+        """What must be encoded for this example. It is deterministic, so the results are cached."""
+        return {}
+
+    @abstractmethod
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        """Add the condition to a batch of one sample. Sampling passes no generator: nothing is then dropped."""
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        """What it shows the model when sampling, for people to look at: clips or stills, [3, T, H, W] in [-1, 1]."""
+        return []
+
+
+class FrameInput(NamedTuple):
+    """How a network takes the frames that a clip starts or ends with."""
+
+    in_channels: bool
+    """As extra channels. Otherwise the first latent frame is clean, and at time zero."""
+    image_encoder: Encoder | None = None
+    encodes_last: bool = False
+    """Whether the image encoder must see the last frame as well as the first."""
+
+
+class MaskInput(NamedTuple):
+    """How a network takes a masked clip."""
+
+    scale: float
+    """The value of the mask channel where the clip is known."""
+    noisy: bool
+    """Whether it was trained with noise on the known pixels."""

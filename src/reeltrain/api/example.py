@@ -1,0 +1,53 @@
+"""One thing to train on or to generate, before any encoding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from reeltrain.api.geometry import Shape
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Pixels:
+    """A clip that is decoded on demand, as [3, T, H, W] in [-1, 1]. `key` covers its content and preprocessing."""
+
+    key: str
+    load: Callable[[], Tensor]
+
+
+class Known(NamedTuple):
+    """Which parts of an example's clip a user has supplied."""
+
+    first: bool = False
+    last: bool = False
+    mask: Pixels | None = None
+    """Positive where the clip is to be generated."""
+
+
+@dataclass(frozen=True)
+class Example:
+    shape: Shape
+    """With several shots, that of one clip with as many latent frames as they have together."""
+    captions: tuple[str, ...] = ()
+    """Alternatives, of which training draws one. Sampling gives exactly one."""
+    label: str | None = None
+    clip: Pixels | None = None
+    variant: int | None = None
+    """Numbers the random changes to pixels, such as masks, so that each can be cached. None when sampling."""
+    known: Known | None = None
+    """None for an item of a dataset, of which each conditioning takes what it needs."""
+    references: tuple[tuple[Pixels, ...], ...] = ()
+    """The views of each identity, each one frame of the clip's size."""
+    shots: tuple[Example, ...] = ()
+    """Two or more, in place of `clip` and `captions`."""
+    stills: tuple[Example, ...] = ()
+
+    @property
+    def parts(self) -> tuple[Example, ...]:
+        """What the VAE encodes and decodes separately."""
+        return self.shots or (self,)

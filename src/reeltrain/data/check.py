@@ -1,0 +1,139 @@
+"""What `check` tells: the items, what is done to each, and what is skipped."""
+
+import os
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from reeltrain.data.clips import Clip, ClipSampler, Item
+from reeltrain.data.dataset import Dataset
+from reeltrain.data.records import Skip
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import PREVIEW_MARK, write_text
+from reeltrain.media.source import MediaError
+from reeltrain.media.write import write_video
+from reeltrain.progress import progress
+
+_LONGEST_NAME_BYTES = 240
+
+
+def check_report(dataset: Dataset, variants: int) -> dict[str, Any]:
+    items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
+    items += [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
+    buckets = sorted(dataset.buckets(variants).items(), key=lambda pair: (-pair[1], pair[0]))
+    return {
+        "items": [_describe(dataset.clip_sampler, item, split) for item, split in items],
+        "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped],
+        "buckets": [{**shape._asdict(), "clips": round(count / variants, 2)} for shape, count in buckets],
+        "variants": variants,
+        "epoch_size": dataset.epoch_size,
+        "layouts": dataset.layouts,
+        "notes": dataset.notes,
+    }
+
+
+def _describe(clip_sampler: ClipSampler, item: Item, split: str) -> dict[str, Any]:
+    info, clip = item.info, clip_sampler.clip(item, 0)
+    return {
+        "path": str(item.record.source),
+        "width": info.width,
+        "height": info.height,
+        "frames": info.frames,
+        "fps": info.fps,
+        "caption": item.captions[0] if item.captions else "",
+        "captions": list(item.captions),
+        "label": item.record.label,
+        "start_frame": item.record.start_frame,
+        "end_frame": item.end,
+        "shots": [
+            {
+                "path": str(shot.record.source),
+                "start_frame": shot.record.start_frame,
+                "end_frame": shot.end,
+                "captions": list(shot.captions),
+            }
+            for shot in item.shots
+        ],
+        "references": [[str(view.source) for view in views] for views in item.references],
+        "repeats": item.repeats,
+        "split": split,
+        "resampled_frames": clip_sampler.available(item),
+        "bucket": clip_sampler.shape(item, 0)._asdict(),
+        "notes": [
+            *info.notes,
+            *_conditions(clip_sampler, item),
+            *([] if item.shots else _treatment(clip_sampler, item, clip)),
+        ],
+    }
+
+
+def _conditions(clip_sampler: ClipSampler, item: Item) -> list[str]:
+    notes = []
+    if item.shots:
+        notes.append(f"shots of {', '.join(str(clip.shape.frames) for clip in clip_sampler.shots(item, 0))} frames")
+    if item.references:
+        names = (", ".join(Path(str(view.source)).name for view in views) for views in item.references)
+        notes.append(f"references: {' + '.join(names)}")
+    return notes
+
+
+def _treatment(clip_sampler: ClipSampler, item: Item, clip: Clip) -> list[str]:
+    info, notes, available = item.info, [], clip_sampler.available(item)
+    if available != item.length:
+        rates = (
+            f" at {info.fps:.5g} fps become {available} at {info.fps / clip_sampler.step(item):.5g} fps"
+            if info.fps
+            else f" become {available}"
+        )
+        notes.append(f"{item.length} frames{rates}" + (", so some repeat" if available > item.length else ""))
+    if clip_sampler.tiles(item) > 1:
+        notes.append(f"window {item.tile + 1} of {clip_sampler.tiles(item)}")
+    elif clip.shape.frames < available:
+        which = {
+            "first": "the first {}",
+            "random": "a random window of {}",
+            "spread": "{} evenly spread",
+            "tiled": "the first {}",
+        }
+        notes.append(f"uses {which[clip_sampler.config.window].format(clip.shape.frames)} of {available} frames")
+    elif clip.shape.frames > available:
+        notes.append(f"stretched to {clip.shape.frames} frames")
+    if (enlarged := clip.scaled[0] / info.height) > 1.05:
+        notes.append(f"enlarged {enlarged:.1f} times")
+    if (lost := 1 - clip.shape.height * clip.shape.width / (clip.scaled[0] * clip.scaled[1])) > 0.1:
+        notes.append(f"{lost:.0%} is cropped away")
+    if (item.record.end_frame or 0) > info.frames:
+        notes.append(f"the manifest's end frame, {item.record.end_frame}, is past the last one")
+    if not item.captions:
+        notes.append("no caption, so a text model would skip it")
+    return notes
+
+
+def write_previews(dataset: Dataset, folder: Path) -> None:
+    """Write each item's first frame as the model would see it. An item that does not decode becomes a skip."""
+    places = [part.require_path().resolve() for part in dataset.clip_sampler.config.datasets]
+    if any(folder.resolve().is_relative_to(place) for place in places) and not (folder / PREVIEW_MARK).exists():
+        if any(folder.glob("*")):
+            raise ReeltrainError(f"--preview: {folder} is part of the data. Name a new folder.")
+        write_text(folder / PREVIEW_MARK, "The pictures here are no training data.\n")
+    taken: Counter[str] = Counter()
+    broken = set()
+    items = dataset.items + dataset.held_out + list({id(item): item for item in dataset.pool}.values())
+    with progress("Previewing", len(items)) as advance:
+        for item in items:
+            clip, source = dataset.clip_sampler.clip(item, 0), item.record.source
+            # Only the last part of a name is used, so no name leads out of the folder.
+            name = str(source).replace("\\", "/").rpartition("/")[2].replace(":", "_")
+            name = os.fsencode(name)[-_LONGEST_NAME_BYTES:].decode(errors="replace")
+            taken[name.casefold()] += 1
+            tag = f"~{taken[name.casefold()]}" if taken[name.casefold()] > 1 else ""
+            try:
+                frame = clip._replace(window=clip.window._replace(frames=1)).read(item)
+            except MediaError as error:
+                broken.add(id(item))
+                dataset.skipped.append(Skip(str(source), error.reason))
+            else:
+                write_video(folder / f"{name}{tag}.png", frame, 1)
+            advance()
+    dataset.items = [item for item in dataset.items if id(item) not in broken]
+    dataset.held_out = [item for item in dataset.held_out if id(item) not in broken]

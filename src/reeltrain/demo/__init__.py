@@ -1,1 +1,0 @@
-"""A small text-to-video model trained from nothing."""

@@ -1,0 +1,53 @@
+"""Choosing the VAE or text encoder that a folder or file holds. Any family can use another's."""
+
+from reeltrain.api.encoder import Autoencoder, TextEncoder
+from reeltrain.encoders.builtin import PixelSpace, WordVectors
+from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
+from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.easyanimate.vae import MagvitVae
+from reeltrain.families.latte.vae import FrameVae
+from reeltrain.families.opensora.vae import CausalVae
+from reeltrain.families.wan.encoders import Umt5File
+from reeltrain.families.wan.vae import WanVae, WanVaeFile
+from reeltrain.weights.location import Location
+from reeltrain.weights.reading import refuse_gguf
+
+PIXELS = "pixels"
+WORDS = "words"
+
+_VAES: dict[str, type[PretrainedVae]] = {vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae)}
+
+
+def open_autoencoder(location: Location | None, options: VaeOptions) -> Autoencoder:
+    """None is pixel space."""
+    refuse_gguf(str(location))
+    if location and location.is_file:
+        return WanVaeFile(location, options)
+    config = {"_class_name": PIXELS} if location is None else location.config()
+    kind = config.get("_class_name", "")
+    if location is None or kind == PIXELS:
+        return PixelSpace()
+    if kind not in _VAES:
+        raise ReeltrainError(
+            f"model.vae: {location} holds {kind or 'no VAE config'}. Name one of these VAEs: "
+            f"{', '.join(_VAES)}; or {PIXELS} for none."
+        )
+    return _VAES[kind](location, config, options)
+
+
+def open_text_encoder(location: Location | None, tokenizer: Location | None, options: TextOptions) -> TextEncoder:
+    """None is the built-in word vectors."""
+    refuse_gguf(str(location))
+    if location and location.is_file:
+        return Umt5File(location, tokenizer or location, options)
+    config = {"model_type": WORDS} if location is None else location.config()
+    kind = config.get("model_type")
+    if location is None or kind == WORDS:
+        return WordVectors(options.length)
+    if kind not in MODEL_CLASSES:
+        raise ReeltrainError(
+            f"model.text_encoder: {location} holds {kind or 'no text encoder config'}. Name a model of one of these "
+            f"types: {', '.join(MODEL_CLASSES)}; or {WORDS} for the built-in word vectors."
+        )
+    return PretrainedText(location, tokenizer or location, config, options)

@@ -1,1 +1,0 @@
-"""Low-rank adapters and their files."""

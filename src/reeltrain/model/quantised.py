@@ -1,0 +1,110 @@
+"""Frozen linear layers whose weights are stored in 8 or 4 bits. The arithmetic stays in 16 or 32."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.model.precision import compute_dtype
+
+_NF4_BLOCK = 64
+_ROW_FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}
+BYTES_PER_VALUE = {"fp8": 1.0, "int8": 1.0, "nf4": 0.5 + 4 / _NF4_BLOCK}
+
+
+def require_quantiser(format_name: str | None) -> None:
+    if format_name == "nf4" and importlib.util.find_spec("bitsandbytes") is None:
+        raise ReeltrainError("model.quantize=nf4 needs a package: pip install bitsandbytes")
+
+
+class QuantisedLinear(nn.Module):
+    """fp8 and int8 have a scale for each row, and NF4 one for every 64 values. It starts on the meta device."""
+
+    def __init__(self, layer: nn.Linear, format_name: str) -> None:
+        super().__init__()
+        self.format_name = format_name
+        self.shape = (layer.out_features, layer.in_features)
+        self.bias = layer.bias
+        if format_name == "nf4":
+            require_quantiser(format_name)
+            importlib.import_module("bitsandbytes")  # it registers its operators
+            count = layer.weight.numel()
+            codes, scales = torch.empty(-(-count // 2), 1, dtype=torch.uint8, device="meta"), (-(-count // _NF4_BLOCK),)
+        else:
+            codes, scales = torch.empty(self.shape, dtype=_ROW_FORMATS[format_name][0], device="meta"), self.shape[:1]
+        self.weight = nn.Parameter(codes, requires_grad=False)
+        self.scales = nn.Parameter(torch.empty(scales, device="meta"), requires_grad=False)
+
+    @torch.no_grad()
+    def fill(self, weight: Tensor) -> None:
+        weight = weight.float().contiguous()
+        if self.format_name == "nf4":
+            codes, scales = torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8)
+        else:
+            dtype, largest = _ROW_FORMATS[self.format_name]
+            scales = weight.abs().amax(1).clamp(min=1e-20) / largest
+            codes = (weight / scales[:, None]).clamp(-largest, largest)
+            codes = (codes if dtype.is_floating_point else codes.round()).to(dtype)
+        self.weight.copy_(codes.view_as(self.weight))
+        self.scales.copy_(scales)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = _Product.apply(x.to(compute_dtype(x)), self)
+        return output if self.bias is None else output + self.bias.type_as(output)
+
+
+def _dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    if codes.dtype == torch.uint8:
+        return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _NF4_BLOCK, "nf4", shape, dtype).view(*shape)
+    return codes.float().mul_(scales[:, None]).to(dtype)
+
+
+@torch.library.custom_op("reeltrain::input_gradient", mutates_args=())
+def _input_gradient(gradient: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int]) -> Tensor:
+    """It is opaque to the compiler, which would otherwise keep the forward pass's dequantised weight for it."""
+    return gradient @ _dequantised(codes, scales, shape, gradient.dtype)
+
+
+_input_gradient.register_fake(lambda gradient, codes, scales, shape: gradient.new_empty(*gradient.shape[:-1], shape[1]))
+
+
+class _Product(torch.autograd.Function):
+    """Autograd would keep the dequantised weight for the backward pass, and so undo the saving."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, layer: QuantisedLinear) -> Tensor:
+        ctx.layer = layer
+        return functional.linear(x, _dequantised(layer.weight, layer.scales, layer.shape, x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _input_gradient(gradient, ctx.layer.weight, ctx.layer.scales, ctx.layer.shape), None
+
+
+def frozen_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
+    return {
+        name: layer
+        for name, layer in model.named_modules()
+        if isinstance(layer, nn.Linear) and not layer.weight.requires_grad and ".lora_" not in name
+    }
+
+
+def quantise_loaded(model: nn.Module, format_name: str) -> nn.Module:
+    """Each layer's own weight is let go before the next is converted."""
+    for name in list(frozen_linear_layers(model)):
+        layer: Any = model.get_submodule(name)
+        quantised = QuantisedLinear(layer, format_name)
+        quantised._apply(placing(layer.weight.device))
+        quantised.fill(layer.weight)
+        model.set_submodule(name, quantised)
+    return model
+
+
+def placing(device: torch.device) -> Callable[[Tensor], Tensor]:
+    """For `Module._apply`. Unlike `to_empty`, it keeps the values that are already there."""
+    return lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)

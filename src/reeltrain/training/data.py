@@ -1,0 +1,203 @@
+"""Everything that comes before the transformer: the data, the defaults that depend on it, and the cache."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from reeltrain.api.encoder import EncodeRequest
+from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.cache.cache import Cache
+from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.clips import Item
+from reeltrain.data.dataset import Dataset, load_dataset, scan_memo
+from reeltrain.data.loader import Loader, Packer, Share
+from reeltrain.data.order import ItemOrder
+from reeltrain.data.samples import EncodingSource, SampleBuilder
+from reeltrain.data.scan import remember_failure
+from reeltrain.diffusion.objectives import build_objective
+from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.families.family import Family
+from reeltrain.media.source import MediaError
+from reeltrain.optim.config import DECAYING
+from reeltrain.parallel.world import World
+from reeltrain.progress import count_of
+from reeltrain.recipe.checks import adjustments
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import Prompt
+from reeltrain.recipe.wiring import sample_builder, training_geometry
+from reeltrain.sampling.requests import GuidanceBranch, guidance_branches, requested_example
+
+logger = logging.getLogger(__name__)
+
+
+_SKIPS_SHOWN = 20
+
+
+class Request(NamedTuple):
+    title: str
+    branches: list[GuidanceBranch]
+
+
+@dataclass
+class TrainingData:
+    recipe: Recipe
+    family: Family
+    dataset: Dataset
+    buckets: Counter[Shape]
+    order: ItemOrder
+    builder: SampleBuilder
+    source: EncodingSource
+    validation: list[Request]
+
+    @property
+    def last_step(self) -> int:
+        train = self.recipe.train
+        return min(steps for steps in (train.steps, train.epochs and self.order.steps_for(train.epochs)) if steps)
+
+    @property
+    def largest(self) -> Shape:
+        return max(self.buckets, key=self.family.geometry.tokens)
+
+    @property
+    def geometry(self) -> Geometry:
+        return training_geometry(self.recipe, self.family)
+
+    def loader(
+        self, tokens: int, world: World, *, lockstep: bool = False, break_even: int = Packer.attention_break_even
+    ) -> Loader:
+        recipe, share = self.recipe, Share(world.data_rank, world.data_ranks, lockstep)
+        return Loader(
+            self.dataset,
+            self.order,
+            recipe.cache.variants,
+            self.builder,
+            self.source,
+            build_objective(recipe.objective),
+            Packer(self.geometry, tokens, break_even),
+            share,
+            recipe.data.workers,
+        )
+
+    def encodings(self) -> Iterator[EncodeRequest]:
+        """Everything that the run will read from the cache."""
+        for request in self.validation:
+            for branch in request.branches:
+                yield from self.builder.encodings(branch.example, with_clip=False)
+        for example in self.dataset.every_example(self.recipe.cache.variants or 1):
+            yield from filter(self.source.is_cached, self.builder.encodings(example))
+
+    def fill_cache(self, world: World) -> bool:
+        """False if some files turned out not to decode. They are then skipped when the data is prepared again."""
+        failures = self.source.cache.fill(self.encodings(), world.device, self.recipe.data.workers, world.team)
+        for error in failures:
+            self.remember(error)
+        world.wait()
+        return not any(world.gather(bool(failures)))
+
+    def remember(self, error: MediaError) -> None:
+        for part in self.recipe.data.datasets:
+            remember_failure(scan_memo(self.source.cache.folder, part), error)
+
+
+def prepare(resolved: Recipe, family: Family, world: World) -> TrainingData:
+    """It loads no weights. The result's recipe has every default filled in."""
+    recipe = resolved.model_copy(deep=True)
+    folder = CacheFolder(recipe.cache.dir)
+    dataset = load_dataset(recipe.data, family.geometry, recipe.conditioning, folder, world.team)
+    dataset.require_items()
+    if recipe.cache.latents:
+        recipe.cache.variants = recipe.cache.variants or dataset.useful_variants
+    buckets = dataset.buckets(recipe.cache.variants or dataset.clip_sampler.useful_variants)
+    _settle_from_data(recipe, dataset, buckets)
+    prepared = TrainingData(
+        recipe,
+        family,
+        dataset,
+        buckets,
+        ItemOrder([item.repeats for item in dataset.items], recipe.train.batch_size, recipe.train.seed),
+        sample_builder(recipe, family),
+        EncodingSource(
+            Cache(folder), world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders
+        ),
+        validation_requests(recipe, family, dataset),
+    )
+    if recipe.optimizer.schedule in DECAYING:
+        recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or prepared.last_step
+    return prepared
+
+
+def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape]) -> None:
+    sampling = recipe.sampling
+    usual = max(buckets, key=lambda shape: (shape.frames > 1, buckets[shape], shape))
+    sampling.frames = sampling.frames or usual.frames
+    sampling.height = sampling.height or usual.height
+    sampling.width = sampling.width or usual.width
+    if timed := next((item for item in dataset.items if item.info.fps), None):
+        sampling.fps = sampling.fps or recipe.data.fps or (timed.info.fps or 0) / (recipe.data.stride or 1)
+    if label := recipe.conditioning.label:
+        found = {item.record.label for item in dataset.items + dataset.held_out + dataset.pool if item.record.label}
+        if not label.classes and not all(name.isdecimal() for name in found):
+            label.classes = sorted(found)
+
+
+def report_data(prepared: TrainingData) -> None:
+    dataset, variants = prepared.dataset, prepared.recipe.cache.variants
+    for note in dataset.notes + adjustments(prepared.recipe, dataset.clip_sampler):
+        logger.warning("%s", note)
+    for skip in dataset.skipped[:_SKIPS_SHOWN]:
+        logger.warning("Skipping %s: %s", skip.path, skip.reason)
+    if len(dataset.skipped) > _SKIPS_SHOWN:
+        logger.warning("%d more are skipped. `reeltrain check` lists them all.", len(dataset.skipped) - _SKIPS_SHOWN)
+    logger.info(
+        "Data: %s in %s, up to %s (frames x height x width); %d held out, %d skipped; %s.",
+        count_of(len(dataset.items), "item"),
+        count_of(len(prepared.buckets), "bucket"),
+        prepared.largest,
+        len(dataset.held_out),
+        len(dataset.skipped),
+        f"{count_of(variants, 'variant')} of each cached" if variants else "encoded live, with new draws each epoch",
+    )
+
+
+def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> list[Request]:
+    config, conditioning = recipe.validation, recipe.conditioning
+    places = config.held_out if isinstance(config.held_out, list) else range(config.held_out)
+    if max(places, default=-1) >= len(dataset.held_out):
+        raise ReeltrainError(
+            f"validation.held_out is {config.held_out}, but {len(dataset.held_out)} items are held out. "
+            "Lower it, or raise data.held_out."
+        )
+    prompts = config.prompts or []
+    items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
+    if config.prompts is None and not items:
+        first = dataset.items[0]
+        if conditioning.first_frame or conditioning.inpaint or conditioning.references or conditioning.shots:
+            items = [next((item for item in dataset.items if item.length > 1), first)]
+        else:
+            text = first.captions[0] if conditioning.text else None
+            prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
+    return [
+        *(
+            Request(prompt.title, guidance_branches(recipe, requested_example(recipe, family, prompt)))
+            for prompt in prompts
+        ),
+        *(_of_item(recipe, dataset, item) for item in items),
+    ]
+
+
+def _of_item(recipe: Recipe, dataset: Dataset, item: Item) -> Request:
+    example = replace(dataset.example(item, 0), variant=None, stills=())
+    captions = " / ".join(part.captions[0] for part in example.parts if part.captions)
+    return Request(f"{Path(str(item.record.source)).name}: {captions}", guidance_branches(recipe, example))
+
+
+def _named(name: str, dataset: Dataset) -> Item:
+    items, ending = dataset.items + dataset.held_out, "/" + Path(name).as_posix().lstrip("/")
+    for item in items:
+        if Path(str(item.record.source)).as_posix().endswith(ending):
+            return item
+    nearest = suggest(name, (Path(str(item.record.source)).name for item in items[:1000]))
+    raise ReeltrainError(f"validation.items: the data has no usable {name}.{nearest} `reeltrain check` lists them.")
