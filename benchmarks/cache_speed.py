@@ -23,7 +23,7 @@ from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT,
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.data import prepare
+from reeltrain.training.data import read_data
 from tests.support.configs import UMT5_XXL
 from tests.support.models import word_tokenizer
 
@@ -58,13 +58,13 @@ def fill_seconds(keys: list[str], folder: Path) -> float:
     """With decoding the video and writing the entries."""
     own = [f"model.text_encoder={folder / 'text'}", f"model.vae={folder / 'vae'}", f"cache.dir={folder / 'filled'}"]
     recipe = reeltrain.Recipe.load(None, [*keys, *own, f"model.text_encoder_precision={TEXT_PRECISION}"])
-    prepared = prepare(*resolve(recipe), World(DEVICE))
-    deepened(prepared.family.text_encoder.load(DEVICE))
-    prepared.family.autoencoder.load(DEVICE)
-    for encoding in prepared.encodings():
-        prepared.source.cache.key(encoding)  # hashing the encoders' files is part of loading them
+    data = read_data(*resolve(recipe), World(DEVICE))
+    deepened(data.family.text_encoder.load(DEVICE))
+    data.family.autoencoder.load(DEVICE)
+    for encoding in data.encodings():
+        data.source.cache.key(encoding)  # hashing the encoders' files is part of loading them
     started = time.perf_counter()
-    prepared.fill_cache(World(DEVICE))
+    data.source.cache.fill(data.encodings(), recipe.data.workers, World(DEVICE))
     seconds = time.perf_counter() - started
     shutil.rmtree(folder / "filled")
     return seconds

@@ -6,23 +6,41 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from reeltrain.api.batch import Batch
     from reeltrain.api.conditioning import Conditioning
+    from reeltrain.api.encoder import Encoder, EncodeRequest
+    from reeltrain.api.example import Example
     from reeltrain.api.geometry import Geometry, Shape
-    from reeltrain.api.objective import Objective
+    from reeltrain.api.loss import Loss, Pass
+    from reeltrain.api.objective import Draw, Objective
+    from reeltrain.contract import check_contract
+    from reeltrain.encoders.vae import DiffusersVae
     from reeltrain.errors import ReeltrainError
     from reeltrain.families.family import Family
+    from reeltrain.families.stock import DiffusersFamily
     from reeltrain.recipe.schema import Recipe
     from reeltrain.sampling.model import load
+    from reeltrain.section import MayChange, Section
     from reeltrain.training.run import train
 
 __all__ = [
     "Batch",
     "Conditioning",
+    "DiffusersFamily",
+    "DiffusersVae",
+    "Draw",
+    "EncodeRequest",
+    "Encoder",
+    "Example",
     "Family",
     "Geometry",
+    "Loss",
+    "MayChange",
     "Objective",
+    "Pass",
     "Recipe",
     "ReeltrainError",
+    "Section",
     "Shape",
+    "check_contract",
     "load",
     "train",
 ]
@@ -31,12 +49,23 @@ __all__ = [
 _HOMES = {
     "Batch": "api.batch",
     "Conditioning": "api.conditioning",
+    "DiffusersFamily": "families.stock",
+    "DiffusersVae": "encoders.vae",
+    "Draw": "api.objective",
+    "EncodeRequest": "api.encoder",
+    "Encoder": "api.encoder",
+    "Example": "api.example",
     "Family": "families.family",
     "Geometry": "api.geometry",
+    "Loss": "api.loss",
+    "MayChange": "section",
     "Objective": "api.objective",
+    "Pass": "api.loss",
     "Recipe": "recipe.schema",
     "ReeltrainError": "errors",
+    "Section": "section",
     "Shape": "api.geometry",
+    "check_contract": "contract",
     "load": "sampling.model",
     "train": "training.run",
 }

@@ -2,11 +2,24 @@
 
 import re
 from collections.abc import Mapping
+from enum import Enum
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, get_args
+from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+
+from reeltrain.plugins import Group, plugin_names
 
 
 def as_list(value: Any) -> Any:
@@ -25,6 +38,19 @@ def _as_number(value: Any) -> Any:
         return float(Fraction(value))
     return value
 
+
+class OnResume(Enum):
+    """Whether a key may change when a run is resumed. One that says nothing is fixed."""
+
+    FIXED = "no"
+    FREE = "yes"
+    WHILE_ON = "not to or from 0"
+    ALTERS_DATA = "with `data.allow_changes`"
+
+
+_T = TypeVar("_T")
+MayChange = Annotated[_T, OnResume.FREE]
+AltersData = Annotated[_T, OnResume.ALTERS_DATA]
 
 Count = Annotated[int, Field(ge=1), BeforeValidator(_as_number)]
 Natural = Annotated[int, Field(ge=0)]
@@ -55,6 +81,11 @@ class Section(BaseModel):
             raise ValueError("true and false are not accepted here")
         return value
 
+    @classmethod
+    def on_resume(cls, key: str) -> OnResume:
+        marks = cls.model_fields[key].metadata if key in cls.model_fields else []
+        return next((mark for mark in marks if isinstance(mark, OnResume)), OnResume.FIXED)
+
     def given(self) -> dict[str, Any]:
         """The keys that were set explicitly, nested, as JSON values."""
         values = self.model_dump(mode="json")
@@ -66,3 +97,35 @@ class Section(BaseModel):
             elif name in self.model_fields_set:
                 given[name] = values[name]
         return given
+
+
+class NamedParts(Section):
+    """A section with a subsection for each part that is on: built-in ones as fields, and plug-ins by their names.
+
+    A plug-in's keys stay a plain mapping here, and are checked against its own `Config` when the recipe is resolved.
+    """
+
+    model_config = ConfigDict(extra="allow")
+    group: ClassVar[Group]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switches(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        meanings: dict[str, Any] = {"true": {}, "false": None}
+        values = {name: meanings.get(str(value).lower(), value) for name, value in values.items()}
+        for name, value in values.items():
+            if name not in cls.model_fields and value is not None and name not in plugin_names(cls.group):
+                raise ValidationError.from_exception_data(
+                    cls.__name__, [{"type": "extra_forbidden", "loc": (name,), "input": value}]
+                )
+        return values
+
+    @property
+    def active(self) -> list[str]:
+        return [name for name, value in self if value is not None]
+
+    @property
+    def plugins(self) -> dict[str, Any]:
+        return {name: keys for name, keys in (self.model_extra or {}).items() if keys is not None}

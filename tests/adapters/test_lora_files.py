@@ -72,7 +72,7 @@ def test_alpha_is_read_from_keys_and_from_the_header_of_diffusers(wan, tmp_path)
     )
     weights = {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
     WanPipeline.save_lora_weights(tmp_path, weights, transformer_lora_adapter_metadata={"r": 8, "lora_alpha": 2})
-    denoiser, _ = TrainedModel.open(wan).skeleton(torch.float32)
+    denoiser, _ = TrainedModel.open(wan).all_weights()
     for name in ("kohya.safetensors", "pytorch_lora_weights.safetensors"):
         adapter = denoiser.read_lora(tmp_path / name)[f"transformer.{layer}"]
         torch.testing.assert_close(adapter.up @ adapter.down, up @ down / 4)

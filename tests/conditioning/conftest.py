@@ -4,7 +4,7 @@ import torch
 from reeltrain import Recipe
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.data import prepare
+from reeltrain.training.data import load_data
 from tests.support.runs import settings
 
 
@@ -14,8 +14,6 @@ def prepared(tmp_path):
 
     def make(model, data, *overrides):
         cpu = World(torch.device("cpu"))
-        result = prepare(*resolve(Recipe.load(None, settings(model, data, tmp_path / "run", *overrides))), cpu)
-        result.fill_cache(cpu)
-        return result
+        return load_data(*resolve(Recipe.load(None, settings(model, data, tmp_path / "run", *overrides))), cpu)
 
     return make

@@ -13,7 +13,7 @@ from reeltrain.conditioning.config import ReferencesConfig
 from reeltrain.conditioning.references import References
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.sampling.requests import guidance_branches
 from tests.support.batches import training_batch
@@ -62,7 +62,7 @@ def test_matches_the_original_code(mode, wan, tmp_path):
     batch = references.placed(Batch(io["latents"][:1, :, :2]))
     batch = batch.with_inputs(text=io["context"], text_mask=torch.ones(io["context"].shape[:2], dtype=torch.bool))
     given = (torch.arange(5) >= 2).view(1, 1, 5, 1, 1).expand(len(io["latents"]), -1, -1, -1, -1)
-    denoiser = Denoiser.frozen(family, torch.float32, torch.device("cpu"))
+    denoiser = load_denoiser(family, torch.float32, torch.device("cpu"))
     found = denoiser(io["latents"], io["timestep"].float() / 1000, replace(batch, latents=io["latents"], given=given))
     torch.testing.assert_close(found, io[f"output_{mode}"], rtol=0, atol=1e-4)
 

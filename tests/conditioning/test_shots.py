@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import reeltrain
 from reeltrain.data.shots import share_out
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
 from tests.support.runs import assert_same_run, metrics, train
@@ -58,7 +58,7 @@ def test_a_shot_reads_only_its_own_caption(wan, prepared, folder):
         "conditioning.text.dropout=0",
     ]
     run = prepared(wan, folder / "shots.json", *ON, *keys)
-    denoiser, batch = Denoiser.frozen(run.family, torch.float32, torch.device("cpu")), training_batch(run)
+    denoiser, batch = load_denoiser(run.family, torch.float32, torch.device("cpu")), training_batch(run)
     other = batch.with_inputs(text=batch.inputs["text"] + (batch.inputs["text_shot"] == 1)[..., None])
     before, after = (denoiser(batch.latents, torch.tensor([0.5]), each) for each in (batch, other))
     assert (before != after).any(1).flatten(2).any(2)[0].tolist() == [False, False, True, True]

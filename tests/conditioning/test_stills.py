@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from tests.families.latte.cases import CASES as LATTE
 from tests.families.opensora.cases import CASES as OPEN_SORA
 from tests.support.batches import training_batch
@@ -38,7 +38,7 @@ def test_the_pool_is_taken_in_turn(model, prepared, data):
 
 def test_stills_and_the_clip_do_not_see_each_other(model, prepared, data):
     run = prepared("", data, *model, *ON)
-    denoiser, batch = Denoiser.frozen(run.family, torch.float32, torch.device("cpu")), training_batch(run)
+    denoiser, batch = load_denoiser(run.family, torch.float32, torch.device("cpu")), training_batch(run)
 
     def frames_changed_by(frame):
         noisy = batch.latents.clone()

@@ -13,7 +13,6 @@ from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.api.objective import Draw
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.diffusion.path import masked_means
 from reeltrain.rng import Slot
 from reeltrain.sampling.sampler import denoise
 from reeltrain.sampling.schedulers import build_scheduler
@@ -80,7 +79,9 @@ def test_sampling_with_the_exact_denoiser_of_a_gaussian_gives_that_gaussian(kind
         return reference(kind, prediction, mean + signal * deviation**2 * surprise, spread * surprise, time)[1]
 
     batch = Batch(torch.zeros(1, 4, 4, 32, 32))
-    samples = denoise(predict, ours, build_scheduler(recipe, NoSchedulerOfItsOwn()), [(1.0, batch)], 200, seed=0)
+    built = build_scheduler(recipe, NoSchedulerOfItsOwn())
+    built.set_timesteps(200)
+    samples = denoise(predict, ours, [built], [(1.0, batch)], seeds=[0])
     assert samples.mean().item() == pytest.approx(mean, abs=0.03)
     assert samples.std().item() == pytest.approx(deviation, abs=0.03)
 
@@ -176,7 +177,7 @@ def test_motion_loss_with_padding_and_stills():
         0.75 * clip.square().mean() + 0.25 * (clip[:, 1:] - clip[:, :-1]).square().mean(),
         still.square().mean(),
     ]
-    torch.testing.assert_close(masked_means(loss, real), torch.stack(expected))
+    torch.testing.assert_close(Batch(loss, real=real).mean(loss), torch.stack(expected))
 
 
 def test_outliers_add_nothing_but_still_count():
@@ -202,9 +203,9 @@ def test_learned_variance_matches_the_original_code():
     ours, draw, output = build_objective(recipe.objective), Draw(io["t"].float() / 1000, noise), output.requires_grad_()
     torch.testing.assert_close(ours.corrupt(clean, draw), noisy, atol=1e-5, rtol=0)
     torch.testing.assert_close(
-        masked_means(ours.variational_bound(output, clean, noisy, draw.time), None), io["vb"], rtol=1e-4, atol=0
+        Batch(clean).mean(ours.variational_bound(output, clean, noisy, draw.time)), io["vb"], rtol=1e-4, atol=0
     )
-    loss = masked_means(ours.loss(output, Batch(clean), noisy, draw), None)
+    loss = Batch(clean).mean(ours.loss(output, Batch(clean), noisy, draw))
     torch.testing.assert_close(loss, io["loss"], rtol=1e-4, atol=0)
     torch.testing.assert_close(
         torch.autograd.grad(loss.sum(), output)[0].transpose(1, 2), io["loss_grad"], atol=1e-6, rtol=0

@@ -11,7 +11,7 @@ import yaml
 
 import reeltrain
 from reeltrain.cli.app import app
-from reeltrain.recipe.mistakes import fields_of
+from reeltrain.mistakes import fields_of
 from reeltrain.recipe.reference import generated_files, json_schema
 from tests.docs.pages import PAGES, ROOT, blocks, commands
 from tests.support.runs import metrics, train

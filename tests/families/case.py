@@ -9,4 +9,3 @@ class Case(NamedTuple):
     name: str
     save: Callable[[Path], list[str]]
     """Writes the model under a folder, and returns the overrides that train it on clips of 9 x 32 x 32."""
-    labelled: bool = False

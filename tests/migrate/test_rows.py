@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from reeltrain.migrate.flags import FlagStatus, Switch
 from reeltrain.migrate.manual import with_tables
 from reeltrain.migrate.trainers import TRAINERS
+from reeltrain.mistakes import fields_of
 from reeltrain.optim.optimizers import require_usable
-from reeltrain.recipe.mistakes import fields_of
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest

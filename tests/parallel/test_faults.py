@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.parallel.launch import Place, agree_on_attempt
+from reeltrain.parallel.launch import agree_on_attempt
+from reeltrain.parallel.world import World
 from reeltrain.runs.folder import RunFolder
 from tests.support.drill import MOMENTS, Drill
 from tests.support.jobs import Job, finish, plain_place
@@ -87,7 +88,7 @@ def test_slurm_variables_are_enough(wan, clips, unbroken, tmp_path):
 
 
 def test_ranks_agree_on_a_new_name_for_each_attempt():
-    store, places = torch.distributed.HashStore(), [Place(rank, 3) for rank in range(3)]
+    store, places = torch.distributed.HashStore(), [World(rank=rank, size=3) for rank in range(3)]
     store.set("reeltrain/asking/1", "of an attempt that died")
     with ThreadPoolExecutor(3) as ranks:
         attempts = [set(ranks.map(partial(agree_on_attempt, store), places)) for _ in range(3)]

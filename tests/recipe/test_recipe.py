@@ -1,7 +1,7 @@
 import pytest
 
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.recipe.mistakes import fields_of, section_in
+from reeltrain.mistakes import fields_of, section_in
 from reeltrain.recipe.resolve import resolve
 
 

@@ -8,6 +8,9 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+_CLIP_AXES = (1, 2, 3, 4)
+_LEAST_WEIGHT = 1e-6
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -25,6 +28,10 @@ class Batch:
     """How many of the last latent frames are stills that ride along with the clip, and are no part of it."""
     sequence_group: ProcessGroup | None = None
     """The ranks that split these clips' tokens between them."""
+    weight: Tensor | None = None
+    """How much each position counts in the loss, [B, 1, T, H, W]. None for equally."""
+    targets: Mapping[str, Tensor] = field(default_factory=dict)
+    """What losses need, by name, with the batch first. The network never reads them."""
 
     @property
     def scored(self) -> Tensor | None:
@@ -46,6 +53,20 @@ class Batch:
     def with_inputs(self, **inputs: Tensor) -> Self:
         return replace(self, inputs={**self.inputs, **inputs})
 
+    def with_targets(self, **targets: Tensor) -> Self:
+        return replace(self, targets={**self.targets, **targets})
+
+    def mean(self, values: Tensor) -> Tensor:
+        """Each sample's mean of [B, C, T, H, W] over its scored positions, by their weights. With none, it is 0."""
+        scored = self.scored
+        if self.weight is not None:
+            weight = self.weight if scored is None else self.weight * scored
+            total = torch.where(weight > 0, values * weight, 0).sum(_CLIP_AXES)
+            return total / (weight.sum(_CLIP_AXES).clamp(min=_LEAST_WEIGHT) * values.shape[1])
+        if scored is None:
+            return values.mean(_CLIP_AXES)
+        return torch.where(scored, values, 0).sum(_CLIP_AXES) / (scored.sum(_CLIP_AXES).clamp(min=1) * values.shape[1])
+
     def restore_given(self, noisy: Tensor) -> Tensor:
         return noisy if self.given is None else torch.where(self.given, self.latents, noisy)
 
@@ -56,6 +77,8 @@ class Batch:
             inputs={name: convert(value) for name, value in self.inputs.items()},
             real=None if self.real is None else convert(self.real),
             given=None if self.given is None else convert(self.given),
+            weight=None if self.weight is None else convert(self.weight),
+            targets={name: convert(value) for name, value in self.targets.items()},
         )
 
 
@@ -71,26 +94,32 @@ def concatenate_padded(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def collate(batches: Sequence[Batch]) -> Batch:
-    def joined_mask(masks: list[Tensor | None], default: bool) -> Tensor:
+    def joined_map(maps: list[Tensor | None], default: bool, dtype: torch.dtype = torch.bool) -> Tensor:
         return concatenate_padded(
             [
-                torch.full_like(batch.latents[:, :1], default, dtype=torch.bool) if mask is None else mask
-                for batch, mask in zip(batches, masks, strict=True)
+                torch.full_like(batch.latents[:, :1], default, dtype=dtype) if own is None else own
+                for batch, own in zip(batches, maps, strict=True)
             ]
         )
 
-    def joined_input(name: str) -> Tensor:
-        some = next(batch.inputs[name] for batch in batches if name in batch.inputs)
-        blanks = [some.new_zeros(len(batch.latents), *[0] * (some.ndim - 1)) for batch in batches]
-        return concatenate_padded([batch.inputs.get(name, blank) for batch, blank in zip(batches, blanks, strict=True)])
+    def joined_by_name(mappings: list[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+        joined = {}
+        for name, some in {name: value for mapping in mappings for name, value in mapping.items()}.items():
+            blanks = [some.new_zeros(len(batch.latents), *[0] * (some.ndim - 1)) for batch in batches]
+            joined[name] = concatenate_padded(
+                [own.get(name, blank) for own, blank in zip(mappings, blanks, strict=True)]
+            )
+        return joined
 
-    real, given = [batch.real for batch in batches], [batch.given for batch in batches]
+    real, given, weight = ([getattr(batch, name) for batch in batches] for name in ("real", "given", "weight"))
     padded = len({batch.latents.shape[1:] for batch in batches}) > 1 or any(mask is not None for mask in real)
     return Batch(
         latents=concatenate_padded([batch.latents for batch in batches]),
-        inputs={name: joined_input(name) for name in dict.fromkeys(name for batch in batches for name in batch.inputs)},
-        real=joined_mask(real, True) if padded else None,
-        given=joined_mask(given, False) if any(mask is not None for mask in given) else None,
+        inputs=joined_by_name([batch.inputs for batch in batches]),
+        real=joined_map(real, True) if padded else None,
+        given=joined_map(given, False) if any(mask is not None for mask in given) else None,
         ids=tuple(slot for batch in batches for slot in batch.ids),
         stills=batches[0].stills,
+        weight=joined_map(weight, True, torch.float32) if any(own is not None for own in weight) else None,
+        targets=joined_by_name([batch.targets for batch in batches]),
     )

@@ -1,8 +1,8 @@
 """What a model is told about a clip, built by the same code in training and sampling."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -10,11 +10,20 @@ from torch import Tensor
 from reeltrain.api.batch import Batch
 from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
 from reeltrain.api.example import Example
+from reeltrain.section import Section
 
 
 class Conditioning(ABC):
     name: str
     """Its key under `conditioning` in a recipe, and the purpose that keys its randomness."""
+    Config: ClassVar[type[Section]] = Section
+    """A plug-in's own keys, under `conditioning.NAME`."""
+    reads_paired: ClassVar[Collection[str]] = ()
+    """The entries of `Example.paired` that it needs, such as "control". Others are not read from the data."""
+
+    def __init__(self, config: Any = None, family: Any = None) -> None:
+        """How a plug-in is made: from an instance of its `Config`, and the model's `Family`."""
+        self.config, self.family = config, family
 
     def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
         """What must be encoded for this example. It is deterministic, so the results are cached."""

@@ -5,7 +5,9 @@ import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from copy import copy
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -61,16 +63,20 @@ class Encoder(ABC):
         """Encode one value, deterministically, with no batch axis. The encoder must be loaded."""
 
     def placeholder(self, value: Any) -> Tensors:
-        """Tensors as large as those of `encode`, made with no weights. The default suits an encoder that has none."""
-        return self.encode(value)
+        """Tensors as large as those of `encode`, for `plan`. An encoder with large weights should make them without."""
+        self.load(torch.device("cpu"))
+        try:
+            return self.encode(value)
+        finally:
+            self.unload()
 
     def weight_bytes(self) -> int:
         """From its config alone."""
         return 0
 
-    @abstractmethod
     def save(self, pipeline: Path) -> dict[str, list[str]]:
         """Copy its files into a diffusers-style folder, and return its entries of `model_index.json`."""
+        return {}
 
 
 class Autoencoder(Encoder):
@@ -80,8 +86,19 @@ class Autoencoder(Encoder):
     channels: int
     stride: Shape
     tiling = False
+    """Whether it works in overlapping tiles. It never changes; `with_tiling` gives the other kind."""
     bytes_per_pixel = 0
     """Roughly the working memory for each pixel of one frame, untiled and in fp32."""
+
+    def with_tiling(self, tiling: bool) -> "Autoencoder":
+        return self if tiling == self.tiling else self._twin
+
+    @cached_property
+    def _twin(self) -> "Autoencoder":
+        twin = copy(self)
+        twin.tiling, twin.module = not self.tiling, None
+        vars(twin)["_twin"] = self
+        return twin
 
     @abstractmethod
     def posterior(self, pixels: Tensor) -> Tensors:

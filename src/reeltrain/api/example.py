@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from reeltrain.api.geometry import Shape
@@ -46,6 +46,14 @@ class Example:
     shots: tuple[Example, ...] = ()
     """Two or more, in place of `clip` and `captions`."""
     stills: tuple[Example, ...] = ()
+    paired: Mapping[str, Pixels] = field(default_factory=dict, hash=False)
+    """The clip's "mask" and "control" video, where it has them, cut with its window, crop and flip."""
+    fps: float | None = None
+    """The rate of the clip as it is cut. None for a still, and where the file does not say."""
+    trigger: str = ""
+    """The trigger word that its captions hold."""
+    is_prior: bool = False
+    """Whether it is there to hold a LoRA to the base model, and not to be learned."""
 
     @property
     def parts(self) -> tuple[Example, ...]:

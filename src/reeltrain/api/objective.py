@@ -2,12 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from reeltrain.api.batch import Batch, concatenate_padded
 from reeltrain.rng import Slot
+from reeltrain.section import Section
 
 
 class Draw(NamedTuple):
@@ -33,6 +34,13 @@ def collate_draws(draws: Sequence[Draw]) -> Draw:
 
 
 class Objective(ABC):
+    Config: ClassVar[type[Section]] = Section
+    """A plug-in's own keys, under `objective.options`."""
+
+    def __init__(self, config: Any = None, family: Any = None) -> None:
+        """How a plug-in is made: from an instance of its `Config`, and the model's `Family`."""
+        self.config, self.family = config, family
+
     @abstractmethod
     def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
         """Time and noise for one sample whose latents are `shape`, [1, C, T, H, W]."""

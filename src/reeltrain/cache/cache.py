@@ -16,7 +16,7 @@ from reeltrain.cache.memo import Memo
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
 from reeltrain.media.source import MediaError
-from reeltrain.parallel.world import ALONE, Team
+from reeltrain.parallel.world import World
 from reeltrain.progress import count_of, progress
 from reeltrain.threads import prefetch
 
@@ -49,10 +49,9 @@ class Cache:
             self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()))
         return xxhash.xxh3_128_hexdigest((self._identities[encoder] + encoding.key).encode(errors="surrogatepass"))
 
-    def fill(
-        self, encodings: Iterable[EncodeRequest], device: torch.device, workers: int, team: Team = ALONE
-    ) -> list[MediaError]:
+    def fill(self, encodings: Iterable[EncodeRequest], workers: int, world: World) -> list[MediaError]:
         """Encode what is missing, with one encoder in memory at a time. Returns the media that did not decode."""
+        device = world.device
         stored: dict[str, set[str]] = {}
         missing: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
         for encoding in encodings:
@@ -62,11 +61,11 @@ class Cache:
             self.needed.add(key)
             if key not in stored[role]:
                 missing[encoding.encoder][key] = encoding
-        if team.size > 1:
+        if world.size > 1:
             for encoder, wanted in missing.items():
-                self._encode_all(encoder, {key: wanted[key] for key in wanted if team.owns(key)}, device, workers)
+                self._encode_all(encoder, {key: wanted[key] for key in wanted if world.owns(key)}, device, workers)
             # What is still missing after this did not decode, or belongs to a machine with a cache of its own.
-            team.wait()
+            world.wait()
         return [
             error for encoder, wanted in missing.items() for error in self._encode_all(encoder, wanted, device, workers)
         ]

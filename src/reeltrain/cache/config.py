@@ -3,7 +3,7 @@ from pathlib import Path
 
 from pydantic import Field
 
-from reeltrain.section import Count, Section, UserPath
+from reeltrain.section import AltersData, Count, MayChange, Section, UserPath
 
 
 def default_folder() -> Path:
@@ -15,9 +15,9 @@ def default_folder() -> Path:
 class CacheConfig(Section):
     """Latents and text embeddings on disk. Any number of runs can share one cache."""
 
-    dir: UserPath = Field(default_factory=default_folder)
+    dir: MayChange[UserPath] = Field(default_factory=default_folder)
     """The default is `$REELTRAIN_CACHE`, or else `~/.cache/reeltrain`."""
-    latents: bool = True
+    latents: AltersData[bool] = True
     """False encodes clips at every step, so that each epoch draws new windows, crops and masks."""
-    variants: Count | None = None
+    variants: AltersData[Count | None] = None
     """How many random draws of each clip are kept. The default is 1 with no randomness, 2 for a flip, else 4."""

@@ -34,7 +34,7 @@ _OVERRIDE = re.compile(r"[\w.-]+=")
 
 def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False, **flags: str | None) -> "Recipe":
     """The file, then the flags, then the overrides."""
-    from reeltrain.recipe.mistakes import fields_of, nearest_key
+    from reeltrain.mistakes import fields_of, nearest_key
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.trees import merge, nest

@@ -33,20 +33,13 @@ def check(
     asked = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
     root = asked.data.require_path()
 
-    from reeltrain.api.geometry import Geometry
-    from reeltrain.cache.folder import CacheFolder
     from reeltrain.data.check import check_report, write_previews
-    from reeltrain.data.dataset import load_dataset
     from reeltrain.recipe.checks import adjustments
     from reeltrain.recipe.resolve import resolve, resolve_without_model
+    from reeltrain.recipe.wiring import read_items
 
     recipe, family = resolve(asked) if asked.model.name else (resolve_without_model(asked), None)
-    dataset = load_dataset(
-        recipe.data,
-        family.geometry if family else Geometry(),
-        recipe.conditioning,
-        CacheFolder(recipe.cache.dir),
-    )
+    dataset = read_items(recipe, family)
     dataset.notes += adjustments(recipe, dataset.clip_sampler)
     if preview is not None:
         write_previews(dataset, preview)
@@ -127,7 +120,7 @@ def cache(
         damaged = delete_damaged(folder)
         print(*(f"Deleted the damaged entry {path}" for path in damaged), f"Damaged entries: {len(damaged)}", sep="\n")
     if fills:
-        from reeltrain.training.caching import fill_cache
+        from reeltrain.training.data import fill_cache
 
         fill_cache(recipe)
     if not is_main:

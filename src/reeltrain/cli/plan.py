@@ -43,7 +43,7 @@ def plan(
         "device": made.target.name,
         "precision": str(made.dtype).removeprefix("torch."),
         "trained_weights": made.estimator.weight_sizes.trained_values,
-        "largest": made.largest._asdict() | {"tokens": made.estimator.trace.work.tokens},
+        "largest": made.largest._asdict() | {"tokens": made.estimator.trace.flops.tokens},
         "epoch_size": made.data.epoch_size,
         "available_memory": made.memory,
         "device_memory": made.stages(),
@@ -55,7 +55,7 @@ def plan(
         "assumed_utilisation": UTILISATION,
         "cache_size": made.cache_bytes(),
         "checkpoint_size": made.estimator.checkpoint_bytes,
-        "notes": list(filter(None, [idle_ranks(recipe, made.target.count)])),
+        "notes": list(filter(None, [made.estimator.trace.note, idle_ranks(recipe, made.target.count)])),
         "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in remedies(made)],
     }
     print(json.dumps(figures, indent=1) if as_json else printable("\n".join(_lines(figures))))

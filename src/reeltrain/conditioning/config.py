@@ -1,21 +1,32 @@
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reeltrain.section import Count, Natural, NonNegative, Section, Share, Switch, Texts, UserPath
+from reeltrain.section import (
+    Count,
+    MayChange,
+    NamedParts,
+    Natural,
+    NonNegative,
+    Section,
+    Share,
+    Switch,
+    Texts,
+    UserPath,
+)
 
 
 class TextConfig(Section):
     """Captions."""
 
-    dropout: Share = 0.1
+    dropout: MayChange[Share] = 0.1
     """How often a caption is replaced by the empty one, which is what guidance steers away from."""
 
 
 class LabelConfig(Section):
     """Class labels."""
 
-    dropout: Share = 0.1
+    dropout: MayChange[Share] = 0.1
     """How often the label is replaced by "no class"."""
     classes: Texts = Field(default=[])
     """The names, in the order of the model's label table. The default is the data's labels, sorted."""
@@ -26,7 +37,7 @@ class FirstFrameConfig(Section):
 
     last: Share = 0.0
     """How often the last frame is given as well. It needs a model with image channels."""
-    dropout: Share = 0.0
+    dropout: MayChange[Share] = 0.0
     """How often no frame is given, which keeps text to video working."""
 
 
@@ -71,7 +82,7 @@ class InpaintConfig(Section):
     """How often a clip that is wholly hidden is given as zeros, which is how sampling asks for text to video."""
     noise: Switch = "auto"
     """Add noise to the known pixels. `auto` follows the model's `add_noise_in_inpaint_model`."""
-    sampling_noise: NonNegative = 0.0563
+    sampling_noise: MayChange[NonNegative] = 0.0563
     """The deviation of that noise when sampling. Training draws it, around 0.05."""
 
 
@@ -82,7 +93,7 @@ class ReferencesConfig(Section):
     """How many people or objects there is room for."""
     views: Count = 3
     """How many pictures of each there is room for. Unused places hold zero latents."""
-    folder: UserPath | None = None
+    folder: MayChange[UserPath | None] = None
     """Holds a folder of pictures for each clip, named like the clip. Its subfolders, if any, are identities."""
     required: bool = True
     """Skip a clip that has no reference. False trains it with none."""
@@ -90,7 +101,7 @@ class ReferencesConfig(Section):
         "after_clip"
     )
     """Where the references lie in time and space, as the rotary positions see them."""
-    dropout: Share = 0.1
+    dropout: MayChange[Share] = 0.1
     """How often all references are dropped, which is what their guidance steers away from."""
     count_weights: list[NonNegative] | None = None
     """How often 0, 1, 2... views of an identity are kept, in proportion. Null keeps all."""
@@ -131,12 +142,14 @@ class StillsConfig(Section):
     """Stills for each clip."""
     source: Literal["pool", "clip"] = "pool"
     """`pool` takes the dataset's images in turn, with their own captions or labels. `clip` takes its own frames."""
-    dropout: Share = 0.1
+    dropout: MayChange[Share] = 0.1
     """How often the captions or labels of a clip's stills are dropped, all together."""
 
 
-class ConditioningConfig(Section):
-    """What the model is told. `true` turns one on with its defaults, and `false` turns it off."""
+class ConditioningConfig(NamedParts):
+    """What the model is told. `true` turns one on with its defaults, and `false` turns it off. Plug-ins add others."""
+
+    group = "conditionings"
 
     text: TextConfig | None = None
     """On by default where the model has a text encoder."""
@@ -152,18 +165,6 @@ class ConditioningConfig(Section):
     """Read from the manifest's `references` column, else from `folder`, else from the manifest's face boxes."""
     stills: StillsConfig | None = None
     """Joint training on images and videos."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _switches(cls, values: Any) -> Any:
-        if not isinstance(values, dict):
-            return values
-        meanings: dict[str, Any] = {"true": {}, "false": None}
-        return {name: meanings.get(str(value).lower(), value) for name, value in values.items()}
-
-    @property
-    def active(self) -> list[str]:
-        return [name for name, value in self if value is not None]
 
     @property
     def extra_frames(self) -> int:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -129,9 +128,6 @@ class MaskResizer(Encoder):
         cells = self._geometry.latent_shape(Shape(*value.shape))
         # Resizing samples the mask, and so can miss all that is known, such as a last frame.
         return {"known": resize_mask(~value, cells), "any_known": ~value.all()}
-
-    def save(self, pipeline: Path) -> dict[str, list[str]]:
-        return {}
 
 
 def resize_mask(mask: Tensor, cells: Shape) -> Tensor:

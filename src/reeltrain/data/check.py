@@ -55,6 +55,8 @@ def _describe(clip_sampler: ClipSampler, item: Item, split: str) -> dict[str, An
             for shot in item.shots
         ],
         "references": [[str(view.source) for view in views] for views in item.references],
+        "paired": {role: str(file.source) for role, file in item.paired},
+        "prior": item.is_prior,
         "repeats": item.repeats,
         "split": split,
         "resampled_frames": clip_sampler.available(item),
@@ -74,6 +76,8 @@ def _conditions(clip_sampler: ClipSampler, item: Item) -> list[str]:
     if item.references:
         names = (", ".join(Path(str(view.source)).name for view in views) for views in item.references)
         notes.append(f"references: {' + '.join(names)}")
+    notes += [f"{role}: {Path(str(file.source)).name}" for role, file in item.paired]
+    notes += ["prior: held to the base model, not learned"] * item.is_prior
     return notes
 
 

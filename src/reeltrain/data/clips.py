@@ -117,6 +117,10 @@ class Item:
     references: tuple[tuple[Picture, ...], ...] = ()
     shots: tuple["Item", ...] = ()
     """Two or more. The other fields are then those of the first."""
+    paired: tuple[tuple[str, Picture], ...] = ()
+    """Its mask and control video, by role."""
+    trigger: str = ""
+    is_prior: bool = False
 
     @property
     def end(self) -> int:
@@ -136,12 +140,24 @@ class Clip(NamedTuple):
     corner: tuple[int, int]
     flipped: bool
 
-    def read(self, item: Item) -> np.ndarray:
-        """[T, H, W, 3] in uint8."""
-        source, (top, left) = item.record.source, self.corner
-        frames = read.read_frames(source, item.info, self.window.indices(source, item.info), self.scaled)
+    def read(self, item: Item, paired: Picture | None = None) -> np.ndarray:
+        """[T, H, W, 3] in uint8: of the item, or the same moments and region of a file that is paired with it."""
+        source, info, (top, left) = item.record.source, item.info, self.corner
+        indices = self.window.indices(source, info)
+        if paired is not None:
+            indices, source, info = _same_moments(indices, item, paired), paired.source, paired.info
+        frames = read.read_frames(source, info, indices, self.scaled)
         frames = frames[:, top : top + self.shape.height, left : left + self.shape.width]
         return np.ascontiguousarray(frames[:, :, ::-1] if self.flipped else frames)
+
+
+def _same_moments(indices: list[int], item: Item, paired: Picture) -> list[int]:
+    """Frame for frame where both are as long, since the tools that make masks often write another rate."""
+    own, other = item.info, paired.info
+    if other.frames not in (1, own.frames) and own.fps and other.fps:
+        moments = read.frame_times(item.record.source, own)[indices] + _TIMESTAMP_ROUNDING
+        indices = (np.searchsorted(read.frame_times(paired.source, other), moments, side="right") - 1).tolist()
+    return [min(index, other.frames - 1) for index in indices]
 
 
 class ClipSampler:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, field_validator
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.section import Count, Decay, Natural, Positive, Section, Share, UserPath
+from reeltrain.section import AltersData, Count, Decay, MayChange, Natural, Positive, Section, Share, UserPath
 
 MAX_SIDE = 16_384
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
@@ -14,24 +14,30 @@ Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 class DatasetConfig(Section):
     """Where one dataset is, and how to read it."""
 
-    path: UserPath | None = None
+    path: MayChange[UserPath | None] = None
     """A folder, a manifest, a tar archive or a single file."""
-    root: UserPath | None = None
+    root: MayChange[UserPath | None] = None
     """The folder that a manifest's paths are relative to. The default is the manifest's own."""
-    layout: Literal["auto", "files", "classes", "frames"] = "auto"
+    layout: MayChange[Literal["auto", "files", "classes", "frames"]] = "auto"
     """Settles a folder that could be read in more than one way."""
-    columns: dict[Literal["path", "caption", "label", "start_frame", "end_frame"], str] = Field(default={})
+    columns: AltersData[dict[Literal["path", "caption", "label", "start_frame", "end_frame"], str]] = Field(default={})
     """The manifest's names for these columns, where they are not recognised."""
-    encoding: str | None = None
+    encoding: MayChange[str | None] = None
     """The text encoding of manifests and caption files, where it is not detected."""
-    repeats: Count = 1
+    repeats: AltersData[Count] = 1
     """How many times each item counts in an epoch."""
-    video_repeats: Count = 1
+    video_repeats: AltersData[Count] = 1
     """A further factor for videos, but not stills."""
-    trigger: str = ""
+    trigger: AltersData[str] = ""
     """Put in front of every caption that lacks it. It is the whole caption of a clip that has none."""
-    trust_manifest: bool = False
+    trust_manifest: AltersData[bool] = False
     """Take size, length and rate from the manifest where it gives them, instead of reading each file."""
+    mask_folder: MayChange[UserPath | None] = None
+    """Masked loss: holds an image or a video for each clip, named like it, and white where it is learned."""
+    control_folder: MayChange[UserPath | None] = None
+    """Holds each clip's control video, named like the clip, for a conditioning that reads one."""
+    prior: AltersData[bool] = False
+    """Do not learn these clips: hold the LoRA to the base model on them (prior preservation)."""
 
     def require_path(self) -> Path:
         if self.path is None:
@@ -44,53 +50,55 @@ class DatasetConfig(Section):
 class DataConfig(DatasetConfig):
     """The clips, and how they are cut."""
 
-    more: list[DatasetConfig] = Field(default=[])
+    more: MayChange[list[DatasetConfig]] = Field(default=[])
     """Further datasets, each with any of the keys above."""
-    limit: Count | None = None
+    limit: AltersData[Count | None] = None
     """Use only this many records, drawn from all datasets."""
-    held_out: Decay = 0.0
+    held_out: AltersData[Decay] = 0.0
     """The share of videos kept out of training, for the held-out loss."""
-    seed: Natural = 0
+    seed: AltersData[Natural] = 0
     """Decides the limit, the split and each clip's variants. It is apart from `train.seed`, so runs share a cache."""
-    clean_captions: bool = False
+    clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
-    frames: Count = 81
+    frames: AltersData[Count] = 81
     """The longest clip, rounded down to a length that the model takes."""
-    min_frames: Count = 1
+    min_frames: AltersData[Count] = 1
     """Skip videos that give fewer frames than this."""
-    fps: Positive | None = None
+    fps: AltersData[Positive | None] = None
     """The rate to resample to, by timestamps. Null keeps every frame."""
-    stride: Count | None = None
+    stride: AltersData[Count | None] = None
     """Take every n-th frame, in place of `fps`."""
-    speed: Annotated[float, Field(ge=1)] = 1.0
+    speed: AltersData[Annotated[float, Field(ge=1)]] = 1.0
     """Play long videos up to this much faster, as far as they still fill `frames`."""
-    window: Literal["first", "random", "spread", "tiled"] = "first"
+    window: AltersData[Literal["first", "random", "spread", "tiled"]] = "first"
     """Which part of a long video is used. `spread` spans all of it; `tiled` makes an item of each window."""
-    short_clips: Literal["shorten", "stretch", "skip"] = "shorten"
+    short_clips: AltersData[Literal["shorten", "stretch", "skip"]] = "shorten"
     """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
-    skip_share: Share = 1.0
+    skip_share: AltersData[Share] = 1.0
     """With `short_clips=skip`, the share of short videos that is skipped. The others go to shorter buckets."""
-    flip: bool = False
+    flip: AltersData[bool] = False
     """Mirror the pixels left to right in half of the variants."""
-    crop: Literal["center", "random"] = "center"
+    crop: AltersData[Literal["center", "random"]] = "center"
     """Where the bucket is cut from a frame of another aspect."""
-    resolution: Side | tuple[Side, Side] | None = None
+    resolution: AltersData[Side | tuple[Side, Side] | None] = None
     """The side of the square whose area the buckets keep, or `[height, width]`. Null keeps each clip's own size."""
-    resolutions: dict[Side, Positive] | None = Field(default=None, min_length=1)
+    resolutions: AltersData[dict[Side, Positive] | None] = Field(default=None, min_length=1)
     """Several sides with their weights, such as `{256: 3, 512: 1}`, in place of `resolution`."""
-    image_resolution: Side | Annotated[dict[Side, Positive], Field(min_length=1)] | None = None
+    image_resolution: AltersData[Side | Annotated[dict[Side, Positive], Field(min_length=1)] | None] = None
     """A separate side for stills, or several with their weights."""
-    max_pixels: Count | None = None
+    max_pixels: AltersData[Count | None] = None
     """The largest area of a frame; larger ones are shrunk."""
-    max_clip_pixels: Count | None = None
+    max_clip_pixels: AltersData[Count | None] = None
     """The largest frames x height x width. Clips with large frames get fewer of them."""
-    random_aspect: Share = 0.0
+    random_aspect: AltersData[Share] = 0.0
     """How often a clip is cropped to a random aspect between 1:2.4 and 2.4:1."""
-    random_length: Share = 0.0
+    random_length: AltersData[Share] = 0.0
     """How often a clip is cut to a random shorter length."""
-    workers: Natural = 2
+    mask_outside: AltersData[Share] = 0.0
+    """The weight of the loss where a clip's mask is black. 1 ignores all masks."""
+    workers: MayChange[Natural] = 2
     """Threads that decode and load ahead. Results do not depend on it."""
-    allow_changes: bool = False
+    allow_changes: MayChange[bool] = False
     """Resume even though the items, or the way they are cut, have changed."""
 
     only_with: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {"skip_share": ("short_clips", ("skip",))}

@@ -2,8 +2,9 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from reeltrain import rng
 from reeltrain.api.example import Example
@@ -17,12 +18,13 @@ from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
 from reeltrain.data.items import ItemMaker
 from reeltrain.data.manifests.detect import read_dataset
+from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import scan
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
 from reeltrain.media.read import DECODER_VERSION
-from reeltrain.parallel.world import ALONE, Team
+from reeltrain.parallel.world import ALONE, World
 
 _CONDITION_COLUMNS = {"references": "references", "facedetect_v1": "references", "shots": "shots"}
 
@@ -95,8 +97,14 @@ def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
 
 @collector_paused()
 def load_dataset(
-    config: DataConfig, geometry: Geometry, conditioning: ConditioningConfig, cache: CacheFolder, team: Team = ALONE
+    config: DataConfig,
+    geometry: Geometry,
+    conditioning: ConditioningConfig,
+    cache: CacheFolder,
+    world: World = ALONE,
+    paired_roles: Collection[str] = (),
 ) -> Dataset:
+    """`paired_roles` are the kinds of paired file that something reads."""
     dataset = Dataset(ClipSampler(config, geometry), conditioning)
     listings = [_read(part, conditioning) for part in config.datasets]
     if config.limit is not None:
@@ -109,14 +117,16 @@ def load_dataset(
             dataset.notes.append(
                 f"data.trust_manifest has no effect on {part.path}: no manifest row gives size, length and rate."
             )
-        maker = ItemMaker(part, dataset.clip_sampler, conditioning)
+        maker = ItemMaker(part, dataset.clip_sampler, conditioning, PairedFiles(part, paired_roles))
+        first = len(dataset.items)
         files = maker.files_of(listing.records)
-        findings = scan(files, scan_memo(cache, part), trust_manifest=part.trust_manifest, team=team)
+        findings = scan(files, scan_memo(cache, part), trust_manifest=part.trust_manifest, world=world)
         for record in listing.records:
             try:
                 dataset.items += maker.items_of(record, findings)
             except Unusable as reason:
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
+        dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
     if conditioning.stills and conditioning.stills.source == "pool" and dataset.items:
         _pool_stills(dataset, config.seed)
     for name in ("shots", "references"):
@@ -132,14 +142,33 @@ def _read(dataset: DatasetConfig, conditioning: ConditioningConfig) -> Listing:
     listing = read_dataset(
         dataset.require_path(), root=dataset.root, layout=dataset.layout, columns=columns, encoding=dataset.encoding
     )
+    others = list(folders(dataset).values())
     if conditioning.references and (folder := conditioning.references.folder):
         if not folder.is_dir():
             raise ReeltrainError(f"conditioning.references.folder: {folder} is not a folder. Name one that is.")
-        if not dataset.require_path().is_relative_to(folder):  # references that lie among the clips are not clips
+        others.append(folder)
+    for folder in others:
+        if not dataset.require_path().is_relative_to(folder):  # masks and references among the clips are not clips
             inside = os.path.join(folder, "")
             listing.records = [record for record in listing.records if not record.source.path.startswith(inside)]
             listing.skipped = [skip for skip in listing.skipped if not skip.path.startswith(inside)]
     return listing
+
+
+def _paired_notes(part: DatasetConfig, listing: Listing, items: list[Item], roles: Collection[str]) -> list[str]:
+    notes = []
+    for role in ROLES:
+        if role not in folders(part) and not any(role in record.extras for record in listing.records if record.extras):
+            continue
+        if role not in roles:
+            why = "data.mask_outside is 1" if role == "mask" else "no conditioning of this recipe reads them"
+            notes.append(f"The {role}s of {part.path} are not used: {why}.")
+        elif bare := [item for item in items if not any(role in dict(each.paired) for each in item.shots or (item,))]:
+            notes.append(
+                f"{len(bare):,} of {len(items):,} items of {part.path} have no {role}, and train without one, such as "
+                f"{Path(str(bare[0].record.source)).name}."
+            )
+    return notes
 
 
 def _unread_columns(listing: Listing, conditioning: ConditioningConfig) -> list[str]:
@@ -175,10 +204,11 @@ def _pool_stills(dataset: Dataset, seed: int) -> None:
 def _hold_out(dataset: Dataset, config: DataConfig) -> None:
     """Split by content, so that all windows and all copies of one video fall on one side."""
     videos = sorted(
-        {item.digest for item in dataset.items}, key=lambda digest: rng.uniform(config.seed, digest, "split")
+        {item.digest for item in dataset.items if not item.is_prior},
+        key=lambda digest: rng.uniform(config.seed, digest, "split"),
     )
     if len(videos) < 2:
         raise ReeltrainError("data.held_out needs at least two different videos. Add more, or set it to 0.")
     held = set(videos[: min(max(round(config.held_out * len(videos)), 1), len(videos) - 1)])
-    dataset.held_out = [item for item in dataset.items if item.digest in held]
+    dataset.held_out = [item for item in dataset.items if item.digest in held and not item.is_prior]
     dataset.items = [item for item in dataset.items if item.digest not in held]

@@ -1,5 +1,6 @@
 """Items as conditionings and encoders see them."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -22,11 +23,33 @@ def example_of(clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
     if not item.shots:
         return cut_example(item, clip_sampler.clip(item, variant), variant)
     shots = tuple(map(cut_example, item.shots, clip_sampler.shots(item, variant)))
-    return Example(clip_sampler.shape(item, variant), label=item.record.label, variant=variant, shots=shots)
+    return replace(
+        shots[0],
+        shape=clip_sampler.shape(item, variant),
+        captions=(),
+        clip=None,
+        variant=variant,
+        shots=shots,
+        paired={},
+    )
 
 
 def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:
-    return Example(clip.shape, item.captions, item.record.label, clip_pixels(item, clip), variant)
+    pixels = clip_pixels(item, clip)
+    return Example(
+        clip.shape,
+        item.captions,
+        item.record.label,
+        pixels,
+        variant,
+        paired={
+            role: Pixels(f"{file.digest} cut like {pixels.key}", partial(_load, item, clip, file))
+            for role, file in item.paired
+        },
+        fps=item.info.fps / clip.window.step if item.info.fps and clip.shape.frames > 1 else None,
+        trigger=item.trigger,
+        is_prior=item.is_prior,
+    )
 
 
 def reference_views(item: Item, variant: int, count: int, size: Size) -> tuple[tuple[Pixels, ...], ...]:
@@ -61,5 +84,5 @@ def clip_pixels(item: Item, clip: Clip) -> Pixels:
     return Pixels(f"{item.digest} {DECODER_VERSION} {cut}", partial(_load, item, clip))
 
 
-def _load(item: Item, clip: Clip) -> Tensor:
-    return to_pixels(clip.read(item))
+def _load(item: Item, clip: Clip, paired: Picture | None = None) -> Tensor:
+    return to_pixels(clip.read(item, paired))

@@ -13,6 +13,7 @@ from reeltrain import rng
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DatasetConfig
+from reeltrain.data.paired import PairedFiles, matched
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.references import reference_files, references_of
 from reeltrain.data.scan import Finding
@@ -58,14 +59,17 @@ class ItemMaker:
     dataset: DatasetConfig
     clip_sampler: ClipSampler
     conditioning: ConditioningConfig
+    paired: PairedFiles
     _reference_files: dict[int, list[list[Source]]] = field(default_factory=dict)
 
     def files_of(self, records: list[Record]) -> Iterator[Record]:
-        """The records, and their shots and references: all that must be scanned before `items_of` is called."""
+        """The records, their paired files, shots and references: all that must be scanned before `items_of`."""
         for record in records:
             yield record
+            with suppress(Unusable):  # `items_of` says why
+                yield from map(Record, self.paired.of(record).values())
             if self.conditioning.shots:
-                with suppress(Unusable):  # `items_of` says why
+                with suppress(Unusable):
                     yield from shot_records(record)
             if references := self.conditioning.references:
                 files = self._reference_files[id(record)] = reference_files(record, references)
@@ -78,6 +82,8 @@ class ItemMaker:
         else:
             item = self._item(shots[0] if shots else record, findings)
             _require_length(item, self.clip_sampler)
+        if files := self.paired.of(record):
+            item = _with_paired(item, record.source, files, findings)
         if references := self.conditioning.references:
             found = references_of(record, self._reference_files[id(record)], findings, references)
             item = replace(item, references=found)
@@ -98,7 +104,9 @@ class ItemMaker:
                 "it has no class. Put it in a folder named after its class, or give its manifest a label column."
             )
         repeats = dataset.repeats * (dataset.video_repeats if finding.info.frames > 1 else 1)
-        item = Item(record, finding.info, finding.digest, captions, repeats)
+        item = Item(
+            record, finding.info, finding.digest, captions, repeats, trigger=dataset.trigger, is_prior=dataset.prior
+        )
         if item.length < 1:
             raise Unusable(
                 f"its range starts at frame {record.start_frame}, but ends at {item.end}. Correct the manifest."
@@ -118,6 +126,13 @@ class ItemMaker:
         item = replace(shots[0], shots=tuple(shots))
         _require_length(item, self.clip_sampler)
         return item
+
+
+def _with_paired(item: Item, source: Source, files: Mapping[str, Source], findings: Mapping[Source, Finding]) -> Item:
+    """They belong to the record's own file, and so to those of its shots that are ranges of it."""
+    shots = tuple(_with_paired(shot, source, files, findings) for shot in item.shots)
+    paired = matched(files, findings, item.info, item.end) if item.record.source == source else ()
+    return replace(item, shots=shots, paired=paired)
 
 
 def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:

@@ -94,15 +94,6 @@ class GlobalBatch(NamedTuple):
     tokens: list[int]
 
 
-class Share(NamedTuple):
-    """This rank's place among the ranks that get different samples."""
-
-    rank: int = 0
-    ranks: int = 1
-    lockstep: bool = False
-    """Whether every pass is a collective, as when sharded. Otherwise only a rank's last pass is."""
-
-
 @dataclass(frozen=True)
 class Loader:
     dataset: Dataset
@@ -113,7 +104,9 @@ class Loader:
     source: EncodingSource
     objective: Objective
     packer: Packer
-    share: Share
+    world: World
+    lockstep: bool
+    """Whether every pass is a collective, as when sharded. Otherwise only a rank's last pass is."""
     workers: int
 
     def example(self, visit: Visit) -> Example:
@@ -121,15 +114,15 @@ class Loader:
         turn = (visit.slot.step - 1) * visit.slot.count + visit.slot.index
         return self.dataset.example(self.dataset.items[visit.item], variant, turn)
 
-    def updates(self, steps: Iterable[int]) -> Generator[GlobalBatch, None, None]:
-        with closing(prefetch(self._begin_update, steps, self.workers)) as begun:
+    def batches(self, steps: Iterable[int]) -> Generator[GlobalBatch, None, None]:
+        with closing(prefetch(self._begin_batch, steps, self.workers)) as begun:
             yield from (finish() for finish in begun)
 
     def begin(self, examples: Sequence[Example], slots: Sequence[Slot]) -> Callable[[], list[MicroBatch]]:
         """Do the part of the work that any thread can. The returned function does the rest."""
-        plan = self.packer.plan([example.shape for example in examples], self.share.ranks)
-        own = plan[self.share.rank]
-        passes = max(map(len, plan)) if self.share.lockstep else max(len(own), 1)
+        plan = self.packer.plan([example.shape for example in examples], self.world.data_ranks)
+        own = plan[self.world.data_rank]
+        passes = max(map(len, plan)) if self.lockstep else max(len(own), 1)
         smallest = min(range(len(examples)), key=lambda index: examples[index].shape.volume)
         groups = own + [[smallest]] * (passes - len(own))
         fetch = self.source.decode_ahead(
@@ -153,7 +146,7 @@ class Loader:
         ready = finish()
         return lambda: ready
 
-    def _begin_update(self, step: int) -> Callable[[], GlobalBatch]:
+    def _begin_batch(self, step: int) -> Callable[[], GlobalBatch]:
         visits = self.order.visits(step)
         examples = [self.example(visit) for visit in visits]
         finish = self.begin(examples, [visit.slot for visit in visits])

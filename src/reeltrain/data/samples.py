@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
@@ -22,6 +21,8 @@ class SampleBuilder:
     geometry: Geometry
     autoencoder: Autoencoder
     conditionings: Sequence[Conditioning]
+    for_losses: Sequence[Conditioning] = ()
+    """Those that only training needs: masks, and what the losses read."""
     drops: bool = True
     """Whether conditionings draw at random, as in training."""
 
@@ -29,10 +30,14 @@ class SampleBuilder:
         """One for each shot, so that the VAE blends none into the next."""
         return [EncodeRequest(self.autoencoder, part.clip.key, part.clip.load) for part in example.parts if part.clip]
 
-    def encodings(self, example: Example, *, with_clip: bool = True) -> Iterator[EncodeRequest]:
-        for conditioning in self.conditionings:
+    @property
+    def paired_roles(self) -> set[str]:
+        return {role for each in (*self.conditionings, *self.for_losses) for role in each.reads_paired}
+
+    def encodings(self, example: Example, *, training: bool = True) -> Iterator[EncodeRequest]:
+        for conditioning in (*self.conditionings, *(self.for_losses if training else ())):
             yield from conditioning.encode(example).values()
-        if with_clip:
+        if training:
             yield from self.clip_encodings(example)
 
     def build(self, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
@@ -44,7 +49,7 @@ class SampleBuilder:
             rng = slot.generator("posterior") if "std" in parts[0] else None
             latents = torch.cat([self.autoencoder.latents(part, rng) for part in parts], dim=1)
         batch = Batch(latents[None], ids=(slot.index if slot else 0,))
-        for conditioning in self.conditionings:
+        for conditioning in (*self.conditionings, *(self.for_losses if slot else ())):
             results = _OnDemand(conditioning.encode(example), fetch)
             batch = conditioning.apply(
                 batch, example, results, slot.generator(conditioning.name) if slot and self.drops else None
@@ -88,9 +93,7 @@ class EncodingSource:
         """Do now what needs no device. The returned function does the rest, and belongs on the main thread if live."""
         if not self.live:
             return self.cache.get
-        values: dict[str, Any] = {
-            encoding.key: encoding.load() for encoding in encodings if not self.is_cached(encoding)
-        }
+        values = {encoding.key: encoding.load() for encoding in encodings if not self.is_cached(encoding)}
         results: dict[tuple[str, str], Tensors] = {}
 
         def fetch(encoding: EncodeRequest) -> Tensors:

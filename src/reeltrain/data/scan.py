@@ -11,7 +11,7 @@ from reeltrain.data.records import Record
 from reeltrain.files import digest_of
 from reeltrain.media import read
 from reeltrain.media.source import MediaError, MediaInfo, Source
-from reeltrain.parallel.world import ALONE, Team
+from reeltrain.parallel.world import ALONE, World
 from reeltrain.progress import progress
 from reeltrain.threads import prefetch
 
@@ -29,7 +29,7 @@ Finding = Media | str
 """What a source holds, or the reason why it cannot be used."""
 
 
-def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, team: Team = ALONE) -> dict[Source, Finding]:
+def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: World = ALONE) -> dict[Source, Finding]:
     """A file that has not changed since it was last scanned is not opened."""
     findings: dict[Source, Finding] = {}
     unknown: dict[Source, tuple[int, ...]] = {}
@@ -49,9 +49,9 @@ def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, team: T
             findings[source] = _finding(known)
         else:
             unknown[source] = signature
-    if team.size > 1:
-        findings |= _probe_all({source: unknown[source] for source in unknown if team.owns(str(source))}, memo)
-        team.wait()
+    if world.size > 1:
+        findings |= _probe_all({source: unknown[source] for source in unknown if world.owns(str(source))}, memo)
+        world.wait()
         memo.reload()
         for source, signature in unknown.items():
             if (known := memo.get(str(source), signature)) is not None:

@@ -1,9 +1,10 @@
 from collections.abc import Mapping
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import AfterValidator, Field, field_validator
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.plugins import plugin_names
 from reeltrain.section import Decay, NonNegative, Positive, Section, Share
 
 # From diffusers' names to ours.
@@ -11,11 +12,19 @@ PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"
 SCHEDULES = {"linear": "linear", "scaled_linear": "scaled_linear", "squaredcos_cap_v2": "cosine"}
 
 
+def _installed(name: str) -> str:
+    if name not in plugin_names("objectives"):
+        raise ValueError("it should be the objective of an installed plug-in")
+    return name
+
+
 class ObjectiveConfig(Section):
     """What the network learns to predict. Time runs from 0 (data) to 1 (noise)."""
 
-    kind: Literal["flow", "ddpm"] = "flow"
-    """Rectified flow, or DDPM's variance-preserving process."""
+    kind: Literal["flow", "ddpm"] | Annotated[str, AfterValidator(_installed)] = "flow"
+    """Rectified flow, DDPM's variance-preserving process, or the name of a plug-in's objective."""
+    options: dict[str, Any] = Field(default={})
+    """The keys of a plug-in's objective, which reads none of those below."""
     prediction: Literal["velocity", "clean", "noise"] = "velocity"
     """The network's output. Under DDPM these are also known as v, sample and epsilon."""
     shift: Positive = 1.0
@@ -77,7 +86,14 @@ class ObjectiveConfig(Section):
             raise ValueError("the first number must be below the second")
         return value
 
+    @property
+    def is_plugin(self) -> bool:
+        return self.kind not in ("flow", "ddpm")
+
     def refuse_senseless(self) -> None:
+        changed = self.model_dump(exclude_defaults=True).keys() - {"kind"}
+        if unread := sorted(changed - {"options"} if self.is_plugin else changed & {"options"}):
+            raise ReeltrainError(f"objective.{unread[0]} has no effect with objective.kind={self.kind}. Remove it.")
         if self.prediction == "noise" and (self.kind == "flow" or self.zero_terminal_snr):
             cause = "objective.kind=flow" if self.kind == "flow" else "objective.zero_terminal_snr"
             raise ReeltrainError(

@@ -1,8 +1,17 @@
+"""The objective that a recipe names."""
+
+from typing import Any
+
+from reeltrain.api.objective import Objective
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.ddpm import Ddpm
 from reeltrain.diffusion.flow import RectifiedFlow
-from reeltrain.diffusion.path import GaussianPath
+from reeltrain.plugins import load_plugin
 
 
-def build_objective(config: ObjectiveConfig) -> GaussianPath:
+def build_objective(config: ObjectiveConfig, family: Any = None) -> Objective:
+    """Only a plug-in's needs the family."""
+    if config.is_plugin:
+        plugin = load_plugin("objectives", config.kind, Objective)
+        return plugin(plugin.Config.model_validate(config.options), family)
     return RectifiedFlow(config) if config.kind == "flow" else Ddpm(config)

@@ -34,14 +34,6 @@ def draw_noise(shape: Sequence[int], slot: Slot, config: ObjectiveConfig) -> Ten
 _CLIP_AXES = (1, 2, 3, 4)
 
 
-def masked_means(values: Tensor, mask: Tensor | None) -> Tensor:
-    """Each sample's mean of [B, C, T, H, W] over the positions where `mask` [B, 1, T, H, W] is true."""
-    if mask is None:
-        return values.mean(_CLIP_AXES)
-    positions = mask.sum(_CLIP_AXES).clamp(min=1) * values.shape[1]
-    return torch.where(mask, values, 0).sum(_CLIP_AXES) / positions
-
-
 def squared_error(error: Tensor, outlier_cut: float | None) -> Tensor:
     return error.square() if outlier_cut is None else error.square() * (error.abs() <= outlier_cut)
 

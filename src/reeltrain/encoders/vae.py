@@ -25,7 +25,7 @@ class VaeOptions:
     """For the causal VAE of Open-Sora-Plan."""
 
 
-class PretrainedVae(Autoencoder):
+class DiffusersVae(Autoencoder):
     """A subclass sets `channels` and `stride` from `config`, and scales the latents."""
 
     class_name: str

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from reeltrain.adapters.formats import usual_format
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import transformer_weights, write_pipeline
 from reeltrain.export.lora import file_metadata, write_lora
@@ -22,7 +23,9 @@ def export_model(
 ) -> list[Path]:
     """Return what was written: two files for a model of which both experts were trained."""
     is_lora, dtype = bool(model.recipe.lora.rank), DTYPES[precision]
-    format_name = format_name or ("diffusers" if is_lora else "original" if out.suffix == ".safetensors" else "model")
+    format_name = format_name or (
+        usual_format(model.recipe.lora.kind) if is_lora else "original" if out.suffix == ".safetensors" else "model"
+    )
     model.require_strength(lora_strength)
     if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
         raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltrain.adapters.kinds import DOWN, UP, adapted_layers
+from reeltrain.adapters.formats import usual_format
+from reeltrain.adapters.kinds import adapted_layers, learned_update
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.lora import base_name, write_lora
-from reeltrain.families.denoiser import TRANSFORMER
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import atomic_folder, write_json
+from reeltrain.model.names import TRANSFORMER, is_adapter
 from reeltrain.recipe.trees import Tree
 from reeltrain.runs.folder import EXPERTS, lora_file
 from reeltrain.runs.trained import LORA_FILE, TrainedModel
@@ -27,15 +28,15 @@ def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weig
         raise ReeltrainError(
             "This LoRA also adapts the text encoder, which a merged model would lose. Export the LoRA."
         )
-    _, weights = model.skeleton(torch.float32)
+    _, weights = model.all_weights()
 
     def merged(layer: str) -> Tensor:
-        update = weights[layer + UP] @ weights[layer + DOWN]
-        return weights[f"{layer}.weight"].float() + lora_strength * model.recipe.lora.scale * update
+        base = weights[f"{layer}.weight"].float()
+        return learned_update(weights, layer, model.recipe.lora, lora_strength, lambda: base).merged(base)
 
     readers = {f"{layer}.weight": partial(merged, layer) for layer in adapted_layers(weights)}
     whole = weights.overlaid(Weights(readers, {name: weights.shapes[name] for name in readers}))
-    return whole.renamed(lambda name: None if name.endswith((DOWN, UP)) else name.removeprefix(TRANSFORMER))
+    return whole.renamed(lambda name: None if is_adapter(name) else name.removeprefix(TRANSFORMER))
 
 
 _DATA_KEYS = ("frames", "fps", "stride", "resolution", "resolutions", "max_pixels")
@@ -50,7 +51,7 @@ def write_final(model: TrainedModel, folder: Path) -> None:
             for expert, part in zip(EXPERTS, (model, model.other), strict=True):
                 write_lora(part, partial / lora_file(expert), "comfyui")
         else:
-            write_lora(model, partial / LORA_FILE, "diffusers")
+            write_lora(model, partial / LORA_FILE, usual_format(model.recipe.lora.kind))
         write_json(partial / NOTES_FILE, _notes(model) | {"base": model.recipe.model.model_dump(mode="json")})
 
 
@@ -93,5 +94,6 @@ def _notes(model: TrainedModel) -> Tree:
         "base_model": base_name(model),
         "step": model.step,
         "text_length": text_encoder and text_encoder.length,
+        "options": recipe["model"]["options"],
         "defaults": defaults | {"data": {key: recipe["data"][key] for key in _DATA_KEYS}},
     }

@@ -1,11 +1,13 @@
 """A model's LoRA as a file."""
 
+from functools import cache, partial
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from reeltrain.adapters.formats import BASE_MODEL_KEY, to_tensors
-from reeltrain.adapters.kinds import adapters_of
+from reeltrain.adapters.kinds import adapted_layers, learned_update
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import atomic_file
 from reeltrain.runs.trained import TrainedModel
@@ -17,16 +19,23 @@ VERSION = 1
 def write_lora(
     model: TrainedModel, file: Path, format_name: str, dtype: torch.dtype = torch.float32, strength: float = 1.0
 ) -> None:
-    if not model.recipe.lora.rank:
+    lora = model.recipe.lora
+    if not lora.rank:
         raise ReeltrainError(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
         )
-    adapters = adapters_of(model.weights or model.skeleton(torch.float32)[1], model.recipe.lora.scale * strength)
-    tensors = to_tensors(adapters, format_name, model.family.original_name)
-    with atomic_file(file) as partial:
-        write_tensors(
-            partial, {key: tensor.to(dtype, copy=True) for key, tensor in tensors.items()}, file_metadata(model)
-        )
+    whole = cache(model.all_weights)  # of a run's adapters, only DoRA needs the base model
+
+    def base(layer: str) -> Tensor:
+        denoiser, weights = whole()
+        return denoiser.base_reader(layer, weights)().float()
+
+    own = model.weights or whole()[1]
+    updates = {layer: learned_update(own, layer, lora, strength, partial(base, layer)) for layer in adapted_layers(own)}
+    tensors, header = to_tensors(updates, format_name, model.family.original_name, base)
+    with atomic_file(file) as unfinished:
+        stored = {key: tensor.to(dtype, copy=True) for key, tensor in tensors.items()}
+        write_tensors(unfinished, stored, file_metadata(model) | header)
 
 
 def file_metadata(model: TrainedModel) -> dict[str, str]:

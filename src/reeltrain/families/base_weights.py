@@ -10,16 +10,17 @@ from torch.nn import functional
 from reeltrain import rng
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
+from reeltrain.model.names import is_adapter, named_state, plain_name
 from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 
 
 def base_weights(family: Family, network: nn.Module, seed: int) -> Weights:
-    """A value for everything in the state of `network`, which is fresh from `family.build`."""
-    state = network.state_dict()
+    """A value for everything in the state of `network` but its adapters. It must not be quantised yet."""
+    state = {name: tensor for name, tensor in named_state(network).items() if not is_adapter(name)}
     shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
-    buffers = {name for name, _ in network.named_buffers()}
+    buffers = {plain_name(name) for name, _ in network.named_buffers()}
     stored = family.pretrained_weights() if family.has_weights else Weights({}, {})
 
     def fresh(name: str) -> Tensor:

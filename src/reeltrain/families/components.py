@@ -3,10 +3,11 @@
 from reeltrain.api.encoder import Autoencoder, TextEncoder
 from reeltrain.encoders.builtin import PixelSpace, WordVectors
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
-from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.easyanimate.vae import MagvitVae
 from reeltrain.families.latte.vae import FrameVae
+from reeltrain.families.ltx.vae import LtxVae
 from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.wan.encoders import Umt5File
 from reeltrain.families.wan.vae import WanVae, WanVaeFile
@@ -16,10 +17,12 @@ from reeltrain.weights.reading import refuse_gguf
 PIXELS = "pixels"
 WORDS = "words"
 
-_VAES: dict[str, type[PretrainedVae]] = {vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae)}
+_VAES: dict[str, type[DiffusersVae]] = {vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae, LtxVae)}
 
 
-def open_autoencoder(location: Location | None, options: VaeOptions) -> Autoencoder:
+def open_autoencoder(
+    location: Location | None, options: VaeOptions, own: type[DiffusersVae] | None = None
+) -> Autoencoder:
     """None is pixel space."""
     refuse_gguf(str(location))
     if location and location.is_file:
@@ -28,6 +31,8 @@ def open_autoencoder(location: Location | None, options: VaeOptions) -> Autoenco
     kind = config.get("_class_name", "")
     if location is None or kind == PIXELS:
         return PixelSpace()
+    if own and kind == own.class_name:
+        return own(location, config, options)
     if kind not in _VAES:
         raise ReeltrainError(
             f"model.vae: {location} holds {kind or 'no VAE config'}. Name one of these VAEs: "

@@ -3,7 +3,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, field_validator
 
-from reeltrain.section import Count, Section, Switch
+from reeltrain.section import Count, MayChange, Section, Switch
 
 COMPONENTS = (
     "name",
@@ -21,25 +21,25 @@ COMPONENTS = (
 class ModelConfig(Section):
     """The model and its components. A component is a path, a hub id, or `owner/model/subfolder`."""
 
-    name: str = ""
+    name: MayChange[str] = ""
     """A hub id, a diffusers folder, an original checkpoint, or a built-in size such as `tiny`."""
-    revision: str | None = None
+    revision: MayChange[str | None] = None
     """A branch, tag or commit of the hub model. A run records the commit that it got."""
-    variant: str | None = None
+    variant: MayChange[str | None] = None
     """Load the hub layout's weights of this variant, such as `fp16`."""
-    transformer: str | None = None
+    transformer: MayChange[str | None] = None
     """Replaces the transformer's weights."""
-    vae: str | None = None
+    vae: MayChange[str | None] = None
     """Replaces the VAE. `pixels` means none."""
-    text_encoder: str | None = None
+    text_encoder: MayChange[str | None] = None
     """Replaces the text encoder. `words` is a built-in one with nothing to download."""
-    tokenizer: str | None = None
+    tokenizer: MayChange[str | None] = None
     """Replaces the tokenizer. The default is the one that comes with the text encoder."""
-    text_encoder_2: str | None = None
+    text_encoder_2: MayChange[str | None] = None
     """Replaces the second text encoder of a model that has two."""
-    tokenizer_2: str | None = None
+    tokenizer_2: MayChange[str | None] = None
     """Replaces the second text encoder's tokenizer."""
-    image_encoder: str | None = None
+    image_encoder: MayChange[str | None] = None
     """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model."""
     from_scratch: bool = False
     """Take the architecture and encoders of `name`, but start from random weights."""
@@ -47,23 +47,25 @@ class ModelConfig(Section):
     """Accept weights that match the architecture only in part. The rest starts fresh, and is reported."""
     config: dict[str, Any] = Field(default={})
     """Overrides for the transformer's own config, such as `num_layers`."""
+    options: dict[str, Any] = Field(default={})
+    """The keys of a plug-in's family."""
     expert: Literal["high", "low", "both"] | None = None
     """Which of Wan 2.2's two experts to train: the one for high noise (the default), for low, or both in turn."""
     quantize: Literal["fp8", "int8", "nf4"] | None = None
     """Store the frozen linear layers of the blocks in 8 or 4 bits. This changes the model slightly."""
     text_length: Count | None = None
     """The number of text tokens that the model reads. The default is the family's."""
-    text_encoder_precision: Literal["auto", "fp32", "bf16", "int8"] = "auto"
+    text_encoder_precision: MayChange[Literal["auto", "fp32", "bf16", "int8"]] = "auto"
     """`auto` is bf16 for an encoder of over 2 GiB, and fp32 for a smaller one. `int8` stores its layers in 8 bits."""
-    offload_encoders: bool = False
+    offload_encoders: MayChange[bool] = False
     """With `cache.latents=false`, encoders wait in host memory while the transformer runs."""
-    vae_precision: Literal["fp32", "bf16", "fp16"] = "fp32"
+    vae_precision: MayChange[Literal["fp32", "bf16", "fp16"]] = "fp32"
     """The number format of the VAE."""
-    vae_tiling: Switch = "auto"
+    vae_tiling: MayChange[Switch] = "auto"
     """Encode and decode in overlapping tiles. `auto` does unless the whole frame is estimated to fit."""
-    vae_tile_overlap: Annotated[float, Field(ge=0.03125, le=0.5)] | None = None
+    vae_tile_overlap: MayChange[Annotated[float, Field(ge=0.03125, le=0.5)] | None] = None
     """The share of a tile that the next one covers, in Open-Sora-Plan's VAE. The default is 0.125."""
-    vae_frames_per_pass: Count = 16
+    vae_frames_per_pass: MayChange[Count] = 16
     """How many frames a per-frame VAE takes at once."""
 
     @field_validator("config", mode="after")

@@ -1,31 +1,42 @@
-"""The one module that is trained, wrapped, sharded and saved, whatever the family."""
+"""A family's network with its adapters: the one module that is trained and sampled, whatever the family."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
+from reeltrain.adapters import formats
 from reeltrain.adapters.config import LoraConfig
-from reeltrain.adapters.formats import from_tensors
-from reeltrain.adapters.kinds import Adapter, adapted_layers, add_adapters, initial_weights, linear_layers
+from reeltrain.adapters.kinds import (
+    Site,
+    adapted_layers,
+    adapter_layers,
+    add_adapters,
+    initial_weights,
+    linear_layers,
+    switched_off,
+)
+from reeltrain.adapters.updates import Update
 from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
-from reeltrain.model.names import named_state, named_weights, plain_name, select
+from reeltrain.model.compat import convert_tensors
+from reeltrain.model.names import TRANSFORMER, is_adapter, named_state, named_weights, plain_name, select
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import QuantisedLinear, frozen_linear_layers, placing
 from reeltrain.model.swapping import BlockSwap, frozen_weights, spread
 from reeltrain.parallel.wrapping import assign
 from reeltrain.weights.reading import Weights, read_metadata, read_weights
 
-TRANSFORMER = "transformer."
+NO_LORA = LoraConfig()
 
 
 class Denoiser(nn.Module):
-    """Starts on the meta device. Choose what trains, wrap or shard it, and then `materialise` it.
+    """`build_denoiser` makes one on the meta device. Wrap or shard it there, and then `materialise` it.
 
     Weights are read one at a time into their final place, so no more than one is ever held twice.
     """
@@ -40,28 +51,27 @@ class Denoiser(nn.Module):
         if with_text_encoder and family.text_encoder is not None:
             self.text_encoder = family.text_encoder.read_module().requires_grad_(False)
         self.layers = linear_layers(self)
-        self.swapped: list[int] = []
-        self.eval()  # dropout would draw from torch's global generator, which no run may depend on
+        self._lora = NO_LORA
+        self._start: Mapping[str, Update] = {}
+        self._adapters: Sequence[nn.Module] = ()
 
-    @classmethod
-    def frozen(cls, family: Family, dtype: torch.dtype, device: torch.device, *, swap: bool = False) -> "Denoiser":
-        denoiser = cls(family, dtype)
-        return denoiser.load_frozen(denoiser.base_weights(seed=0), device, swap=swap)
-
-    def forward(self, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+    def forward(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Tensor:
+        if not adapters:
+            if not self._adapters:
+                raise ReeltrainError(
+                    "A loss asks for the base model, which a run with lora.rank=0 changes. Set a rank."
+                )
+            # With gradients, a recomputation would run later, when the adapters are on again.
+            with torch.no_grad(), switched_off(self._adapters):
+                return self.forward(noisy, time, batch)
         with autocast(noisy.device, self.dtype):
             if self.text_encoder is not None and self.family.text_encoder is not None:
                 batch = batch.with_inputs(**self.family.text_encoder.embed(self.text_encoder, batch.inputs))
             return self.family.predict(self.transformer, noisy, time, batch).float()
 
-    def base_weights(self, seed: int) -> Weights:
-        """Call it before adding adapters."""
-        return base_weights(self.family, self.transformer, seed).renamed(lambda name: TRANSFORMER + name)
-
-    def train_only(self, patterns: Sequence[str]) -> None:
-        weights = {name: weight for name, weight in self.transformer.named_parameters() if weight.requires_grad}
-        for name in weights.keys() - self._select(list(weights), patterns, "train.weights"):
-            weights[name].requires_grad_(False)
+    @property
+    def blocks(self) -> list[nn.Module]:
+        return self.family.blocks(self.transformer)
 
     def lora_layers(self, config: LoraConfig) -> list[str]:
         # A layer that the family froze takes no part in the output.
@@ -73,70 +83,73 @@ class Denoiser(nn.Module):
         chosen = [TRANSFORMER + name for name in self._select(usable, config.targets, "lora.targets")]
         return chosen + [name for name in self.layers if not name.startswith(TRANSFORMER)]
 
-    def read_lora(self, file: Path) -> dict[str, Adapter]:
+    def read_lora(self, file: Path) -> dict[str, Update]:
         if not file.is_file():
             raise ReeltrainError(f"The LoRA file {file} does not exist. Give the path of a .safetensors file.")
         model = self.family.source.config.name
         tensors, metadata = read_weights([file]), read_metadata(file)
-        return from_tensors(tensors, metadata, self.layers, self.family.original_name, str(file), model)
+        return formats.from_tensors(tensors, metadata, self.layers, self.family.original_name, str(file), model)
 
-    def add_lora(
-        self, config: LoraConfig, seed: int, trained: Weights | None = None, *, only_stored: bool = False
-    ) -> Weights:
-        """Add adapters, and return their starting values. Where `trained` ones are given, they decide the layers.
-
-        With `only_stored`, no layer gets an adapter that would start, and here stay, at zero.
-        """
-        start = self.read_lora(config.init_from) if config.init_from and trained is None else {}
-        layers = list(start) if trained is None else adapted_layers(trained)
-        if trained is None and not only_stored:
-            layers = list(dict.fromkeys(self.lora_layers(config) + layers))
+    def add_adapters(self, config: LoraConfig, layers: Sequence[str], start: Mapping[str, Update]) -> None:
         if unknown := [name for name in layers if name not in self.layers]:
             raise ReeltrainError(
                 f"{self.family.source.config.name} has no layer {unknown[0]}. Use the LoRA's own base."
             )
         add_adapters(self, layers, config)
-        return Weights.of(initial_weights({name: self.layers[name] for name in layers}, config, seed, start))
+        self._lora, self._start, self._adapters = config, start, adapter_layers(self)
 
-    def set_storage(self) -> None:
-        """Trained weights and adapters are kept in fp32, and the others in the format of the computation."""
-        for name, weight in named_weights(self).items():
-            if weight.is_meta:
-                exact = (
-                    weight.requires_grad or ".lora_" in name or self.family.keeps_fp32(name.removeprefix(TRANSFORMER))
-                )
-                weight.data = weight.data.to(torch.float32 if exact else self.dtype)
+    def train_only(self, patterns: Sequence[str]) -> None:
+        weights = {name: weight for name, weight in self.transformer.named_parameters() if weight.requires_grad}
+        for name in weights.keys() - self._select(list(weights), patterns, "train.weights"):
+            weights[name].requires_grad_(False)
 
-    @property
-    def blocks(self) -> list[nn.Module]:
-        return self.family.blocks(self.transformer)
+    def initial_weights(self, seed: int) -> Weights:
+        """Of an untrained run: the base model's or fresh ones, and the adapters'. Nothing is read until it is used."""
+        weights = base_weights(self.family, self.transformer, seed).renamed(lambda name: TRANSFORMER + name)
+        own = named_weights(self)
+        shapes: dict[str, dict[str, tuple[int, ...]]] = {layer: {} for layer in adapted_layers(own)}
+        for name in filter(is_adapter, own):
+            layer = name.removesuffix(".weight").rpartition(".")[0]
+            shapes[layer][name.removeprefix(layer)] = tuple(own[name].shape)
+        sites = (Site(layer, parts, self.base_reader(layer, weights)) for layer, parts in shapes.items())
+        return weights.overlaid(initial_weights(sites, self._lora, seed, self._start))
+
+    def base_reader(self, layer: str, weights: Weights) -> Callable[[], Tensor]:
+        """For an adapted layer's own weight. A text encoder's is not among `weights`, since it is loaded already."""
+        if layer.startswith(TRANSFORMER):
+            return partial(weights.__getitem__, f"{layer}.weight")
+        return partial(torch.as_tensor, self.get_parameter(f"{layer}.base_layer.weight").detach())
 
     def materialise(
-        self, weights: Mapping[str, Tensor], device: torch.device, *, swapped: int = 0, weights_on_host: bool = False
+        self,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+        *,
+        swapped: int = 0,
+        weights_on_host: bool = False,
+        root: nn.Module | None = None,
     ) -> None:
-        """The frozen weights of `swapped` blocks stay in host memory, and visit the device as they are needed."""
-        quantised = self._quantise()
-        self.swapped = spread(swapped, len(self.blocks))
-        staying = {id(weight) for number in self.swapped for weight in frozen_weights(self.blocks[number])}
+        """The frozen weights of `swapped` blocks stay in host memory, and visit the device as they are needed.
+
+        A `root` module that holds this one is placed and filled along with it.
+        """
+        root = self if root is None else root
+        quantised, visitors = self._quantise(), spread(swapped, len(self.blocks))
+        staying = {id(weight) for number in visitors for weight in frozen_weights(self.blocks[number])}
 
         def place(tensor: Tensor) -> Tensor:
             on_host = id(tensor) in staying or (weights_on_host and isinstance(tensor, nn.Parameter))
             return placing(torch.device("cpu") if on_host else device)(tensor)
 
-        self._apply(place)
-        for name, tensor in named_state(self).items():
+        convert_tensors(root, place)
+        for name, tensor in named_state(root).items():
             layer, _, part = name.rpartition(".")
             if layer in quantised and part == "weight":
                 quantised[layer].fill(weights[name].to(device))
             elif (name.startswith(TRANSFORMER) or name in weights) and not (layer in quantised and part == "scales"):
                 assign(tensor, weights[name])
-        if self.swapped:
-            BlockSwap(self.blocks, self.swapped, device)
-
-    def load_frozen(self, weights: Mapping[str, Tensor], device: torch.device, *, swap: bool) -> "Denoiser":
-        self.requires_grad_(False).set_storage()
-        self.materialise(weights, device, swapped=swap * len(self.blocks))
-        return self
+        if visitors:
+            BlockSwap(self.blocks, visitors, device)
 
     def _quantise(self) -> dict[str, QuantisedLinear]:
         if (format_name := self.family.source.config.quantize) is None:
@@ -148,3 +161,50 @@ class Denoiser(nn.Module):
 
     def _select(self, names: list[str], patterns: Sequence[str], key: str) -> list[str]:
         return select(names, patterns, {**self.family.presets, "all": ["*"]}, self.family.original_name, key)
+
+
+def build_denoiser(
+    family: Family,
+    dtype: torch.dtype,
+    lora: LoraConfig = NO_LORA,
+    *,
+    trains: Sequence[str] = (),
+    stored: Iterable[str] | None = None,
+) -> Denoiser:
+    """The network on the meta device, for training, `plan`, sampling and export alike. It reads none of its weights.
+
+    `trains` are the patterns of `train.weights`. With none, nothing trains, and no layer gets an adapter that would
+    stay at zero. The names of a checkpoint's `stored` weights decide which layers have adapters.
+    """
+    denoiser = Denoiser(family, dtype, with_text_encoder=lora.text_encoder)
+    if lora.rank:
+        start = denoiser.read_lora(lora.init_from) if lora.init_from and stored is None else {}
+        targeted = denoiser.lora_layers(lora) if trains and stored is None else []
+        denoiser.add_adapters(lora, list(dict.fromkeys([*targeted, *start, *adapted_layers(stored or ())])), start)
+    elif trains:
+        denoiser.train_only(trains)
+    if not trains:
+        denoiser.requires_grad_(False)
+    # Trained weights and adapters are kept in fp32, and the others in the format of the computation.
+    for name, weight in named_weights(denoiser).items():
+        if weight.is_meta:
+            exact = weight.requires_grad or is_adapter(name) or family.keeps_fp32(name.removeprefix(TRANSFORMER))
+            weight.data = weight.data.to(torch.float32 if exact else dtype)
+    return denoiser.eval()  # dropout would draw from torch's global generator, which no run may depend on
+
+
+def load_denoiser(
+    family: Family,
+    dtype: torch.dtype,
+    device: torch.device,
+    lora: LoraConfig = NO_LORA,
+    trained: Weights | None = None,
+    *,
+    seed: int = 0,
+    swap: bool = False,
+) -> Denoiser:
+    """Frozen, and ready to run."""
+    denoiser = build_denoiser(family, dtype, lora, stored=trained)
+    weights = denoiser.initial_weights(seed)
+    denoiser.materialise(weights.overlaid(trained) if trained else weights, device, swapped=swap * len(denoiser.blocks))
+    return denoiser

@@ -3,20 +3,25 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from copy import copy
+from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import FrameInput, MaskInput
+from reeltrain.api.conditioning import Conditioning, FrameInput, MaskInput
 from reeltrain.api.encoder import Autoencoder, Encoder, TextEncoder
 from reeltrain.api.geometry import Geometry
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.files import write_json
+from reeltrain.mistakes import validated
+from reeltrain.model.blocks import block_width
+from reeltrain.section import Section
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights, read_weights
 from reeltrain.weights.writing import write_weights
@@ -30,6 +35,9 @@ class Family(ABC):
     """Names of built-in sizes, for training from scratch."""
     takes: ClassVar[Mapping[str, str]] = {}
     """For each conditioning that some of the family's models take, those models, in words."""
+    Config: ClassVar[type[Section]] = Section
+    """A plug-in's own keys, under `model.options`. `options` has their values."""
+
     presets: Mapping[str, Sequence[str]]
     """Named patterns over layer names. "projections" is LoRA's default."""
 
@@ -81,12 +89,29 @@ class Family(ABC):
     def blocks(self, network: nn.Module) -> list[nn.Module]:
         """The repeated blocks in running order: the units of recomputation, compilation, swapping and sharding.
 
-        Each is called with positional arguments, of which the first is the tokens: a tensor, or a tuple of them.
+        The first argument of each, by position or by keyword, is the tokens: a tensor, or a tuple of them.
         """
 
     @abstractmethod
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         """The output for `noisy` [B, C, T, H, W] at `time` [B], both fp32, time in [0, 1]. It runs under autocast."""
+
+    @property
+    def has_options(self) -> bool:
+        return issubclass(self.Config, Section) and bool(self.Config.model_fields)
+
+    @cached_property
+    def options(self) -> Any:
+        """An instance of `Config`: the recipe's `model.options`, over those that a trained model was saved with."""
+        return validated(
+            self.Config, self.source.notes.get("options", {}) | self.source.config.options, "model.options."
+        )
+
+    @cached_property
+    def width(self) -> int:
+        """The size of a token inside the blocks."""
+        with torch.device("meta"):
+            return block_width(self.blocks(self.build())[0])
 
     @property
     def has_weights(self) -> bool:
@@ -101,6 +126,18 @@ class Family(ABC):
     def encoders(self) -> list[Encoder]:
         image_encoder = self.frame_input and self.frame_input.image_encoder
         return [encoder for encoder in (self.text_encoder, self.autoencoder, image_encoder) if encoder is not None]
+
+    def conditionings(self) -> Sequence[Conditioning]:
+        """Those that this model always needs, and that no recipe names."""
+        return ()
+
+    def with_tiling(self, tiling: bool) -> Self:
+        """The same model, with a VAE that does or does not work in tiles."""
+        if tiling == self.autoencoder.tiling:
+            return self
+        other = copy(self)
+        other.autoencoder = self.autoencoder.with_tiling(tiling)
+        return other
 
     def weight_files(self) -> list[Path]:
         return self.location.weight_files() if self.location and self.has_weights else []
@@ -133,6 +170,14 @@ class Family(ABC):
     def scheduler_config(self) -> dict[str, Any]:
         """The model's own diffusers scheduler; empty if it has none."""
         return self.source.root.child("scheduler").config("scheduler_config.json") if self.source.root else {}
+
+    def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
+        """What the scheduler's `set_timesteps` needs besides the number of steps, for a video of this many tokens."""
+        if not scheduler_config.get("use_dynamic_shifting"):
+            return {}
+        few, many = (scheduler_config[f"{end}_image_seq_len"] for end in ("base", "max"))
+        low, high = (scheduler_config[f"{end}_shift"] for end in ("base", "max"))
+        return {"mu": low + (high - low) * (tokens - few) / (many - few)}
 
     def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
         """Write the transformer into a diffusers-style folder, and return its entries of `model_index.json`."""

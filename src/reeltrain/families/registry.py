@@ -1,7 +1,8 @@
 """Finding the family of a model."""
 
+import logging
 from collections.abc import Collection
-from importlib.metadata import entry_points
+from functools import cache
 from pathlib import Path
 
 from reeltrain.errors import ReeltrainError, suggest
@@ -10,20 +11,46 @@ from reeltrain.families.easyanimate.family import EasyAnimate
 from reeltrain.families.family import Family
 from reeltrain.families.latte.family import Latte
 from reeltrain.families.latte.text_family import LatteText
+from reeltrain.families.ltx.family import LtxVideo
 from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.family import Wan
+from reeltrain.plugins import load_plugin, plugin_names
 from reeltrain.weights.location import is_local
 
-ENTRY_POINT_GROUP = "reeltrain.families"
+logger = logging.getLogger(__name__)
+
 
 _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
-_BUILT_IN: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
+_OWN_FORWARD: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
+_STOCK: tuple[type[Family], ...] = (LtxVideo,)
 
 
 def families() -> list[type[Family]]:
-    return [*_BUILT_IN, *(entry.load() for entry in entry_points(group=ENTRY_POINT_GROUP))]
+    """In the order in which they are asked. A plug-in outranks the stock families, which may be newer than it."""
+    plugins = []
+    for name in plugin_names("families"):
+        try:
+            plugins.append(load_plugin("families", name, Family))
+        except ReeltrainError as error:
+            _warn_once(f"{error} Other models are not affected.")
+    return [*_OWN_FORWARD, *plugins, *_STOCK]
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logger.warning("%s", message)
+
+
+def _recognises(family: type[Family], source: ModelSource) -> bool:
+    try:
+        return family.recognises(source)
+    except Exception as error:
+        if family in _OWN_FORWARD or isinstance(error, ReeltrainError):
+            raise
+        _warn_once(f"The plug-in {family.__qualname__} failed on {source.config.name}, and is passed over: {error!r}.")
+        return False
 
 
 def models_that_take(condition: str) -> list[str]:
@@ -46,11 +73,15 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
             f"Wan-AI/Wan2.1-T2V-1.3B-Diffusers, or a built-in size: {', '.join(sizes)}."
         )
     source = ModelSource(config, sizes, conditions)
-    chosen = sizes.get(config.name) or next((family for family in known if family.recognises(source)), None)
+    chosen = sizes.get(config.name) or next((family for family in known if _recognises(family, source)), None)
     if chosen is None:
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
     with source.blaming_config():
         family = chosen(source)
+    if config.options and not family.has_options:
+        raise ReeltrainError(
+            f"model.options is for a plug-in's keys, and the {family.name} family has none. Remove it."
+        )
     if config.expert and not family.is_expert:
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     if config.image_encoder and not (family.frame_input and family.frame_input.image_encoder):

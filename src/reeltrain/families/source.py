@@ -8,7 +8,7 @@ from typing import Any
 
 from reeltrain.api.encoder import Autoencoder, TextEncoder
 from reeltrain.encoders.text import TextOptions, as_typed
-from reeltrain.encoders.vae import VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError, first_line, suggest
 from reeltrain.families.components import PIXELS, WORDS, open_autoencoder, open_text_encoder
 from reeltrain.families.config import ModelConfig
@@ -111,11 +111,12 @@ class ModelSource:
             else encoder
         )
 
-    def autoencoder(self, default: str) -> Autoencoder:
+    def autoencoder(self, default: str, own: type[DiffusersVae] | None = None) -> Autoencoder:
+        """`own` is a plug-in's kind of VAE, which is known beside the built-in ones."""
         options = VaeOptions(
             DTYPES[self.config.vae_precision], self.config.vae_frames_per_pass, self.config.vae_tile_overlap
         )
-        return open_autoencoder(self.component("vae", default), options)
+        return open_autoencoder(self.component("vae", default), options, own)
 
     def text_options(self, length: int, prepare: Callable[[str], str] = as_typed) -> TextOptions:
         length = self.config.text_length or self.notes.get("text_length") or length

@@ -1,10 +1,124 @@
-"""The objective that a diffusers scheduler's config implies."""
+"""A family on the stock forward pass of a diffusers network, and the objective that its scheduler implies."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
 
+import numpy as np
+import torch
+from torch import nn
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import Tensors, TextEncoder
+from reeltrain.api.example import Example
+from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES
+from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.family import Family
+from reeltrain.families.source import ModelSource
+from reeltrain.model.compat import fp32_layers
+from reeltrain.weights.reading import Weights
+
+_USUAL_FPS = 24.0
+
+
+class FrameRate(Conditioning):
+    """Gives the network "fps" [B]: the rate of the clip as it is cut, or of the video that is asked for."""
+
+    name = "fps"
+
+    def __init__(self, default: float) -> None:
+        self._default = default
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        return batch.with_inputs(fps=torch.tensor([example.fps or self._default], dtype=torch.float32))
+
+
+class DiffusersFamily(Family):
+    """A subclass sets the class attributes, and writes `predict`. The rest is read from the pipeline's folder."""
+
+    network_class: ClassVar[str]
+    """Its name in diffusers."""
+    block_lists: ClassVar[Sequence[str]] = ("transformer_blocks",)
+    """The network's lists of blocks, in running order."""
+    released: ClassVar[str]
+    """The hub model whose encoders go with a transformer that comes without any."""
+    vae_class: ClassVar[type[DiffusersVae] | None] = None
+    """Needed only for a kind of VAE that no built-in family has."""
+    text_length: ClassVar[int]
+    text_width_key: ClassVar[str | None] = None
+    """The key of the network's config that must equal the text encoder's width."""
+    recipe_defaults: ClassVar[Mapping[str, Any]] = {}
+    """The makers' settings, as nested recipe keys."""
+
+    text_encoder: TextEncoder
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        self.autoencoder, self.text_encoder = (
+            source.autoencoder(self.released, self.vae_class),
+            self.open_text_encoder(),
+        )
+        channels, stored = self.autoencoder.channels, source.transformer_config()
+        if source.config.from_scratch:
+            stored |= {"in_channels": channels, "out_channels": channels}
+            stored |= {self.text_width_key: self.text_encoder.width} if self.text_width_key else {}
+        config = source.network_config(stored, self._class.__init__)
+        self.network_config = {"_class_name": self.network_class, **config}
+        self.output_channels = config.get("out_channels") or channels
+        if self.output_channels != 2 * channels:
+            self.require_match("vae", channels, self.output_channels)
+        if self.text_width_key:
+            self.require_match("text_encoder", self.text_encoder.width, config[self.text_width_key])
+        side = config.get("patch_size") or 1
+        patch = Shape(config.get("patch_size_t") or 1, side, side) if isinstance(side, int) else Shape(*side)
+        self.geometry = Geometry(channels, self.autoencoder.stride, patch)
+        self.pipeline_class = self.pipeline_class or source.index.get("_class_name")
+        if not hasattr(self, "presets"):
+            parts = ("attn*", "ff*")
+            self.presets = {"projections": [f"{blocks}.*.{part}" for blocks in self.block_lists for part in parts]}
+
+    @property
+    def _class(self) -> Any:
+        import diffusers
+
+        return getattr(diffusers, self.network_class)
+
+    def open_text_encoder(self) -> TextEncoder:
+        """The default gives the last hidden state of a T5 or a BERT, unpadded, with its mask."""
+        return self.source.text_encoder(self.released, self.source.text_options(self.text_length))
+
+    @classmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        return source.transformer_config().get("_class_name") == cls.network_class
+
+    def defaults(self) -> dict[str, Any]:
+        has_variance = self.output_channels == 2 * self.geometry.channels
+        scheduler = self.scheduler_config() or {"prediction_type": "flow_prediction"}
+        objective = scheduler_objective(scheduler, self.source.config.name, has_variance=has_variance)
+        return {**self.recipe_defaults, "objective": objective | self.recipe_defaults.get("objective", {})}
+
+    def build(self) -> nn.Module:
+        return self._class.from_config(self.network_config)
+
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return [block for name in self.block_lists for block in network.get_submodule(name)]
+
+    def conditionings(self) -> Sequence[Conditioning]:
+        return [FrameRate(self.recipe_defaults.get("data", {}).get("fps") or _USUAL_FPS)]
+
+    def pretrained_weights(self) -> Weights:
+        """A file may have the original's names, as `export --format original` writes them."""
+        stored = super().pretrained_weights()
+        with torch.device("meta"):
+            own = {self.original_name(name): name for name in self.build().state_dict()}
+        return stored.renamed(lambda name: own.get(name, name))
+
+    def keeps_fp32(self, name: str) -> bool:
+        return any(part in name.split(".") for part in fp32_layers(self._class))
 
 
 def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: bool) -> dict[str, Any]:

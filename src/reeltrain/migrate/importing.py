@@ -21,7 +21,7 @@ from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from
 from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command, read_commands
 from reeltrain.migrate.trainers import TRAINERS
-from reeltrain.recipe.mistakes import fields_of
+from reeltrain.mistakes import fields_of
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, nest

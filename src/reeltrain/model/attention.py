@@ -8,19 +8,10 @@ from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from reeltrain.model.compat import attention_kernels
 from reeltrain.model.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
 
-ATTENTION_KERNELS = tuple(
-    getattr(torch.ops.aten, f"_scaled_dot_product_{name}").default
-    for name in (
-        "flash_attention_for_cpu",
-        "flash_attention",
-        "efficient_attention",
-        "cudnn_attention",
-        "fused_attention_overrideable",
-    )
-)
 _BACKENDS = {
     "flash": SDPBackend.FLASH_ATTENTION,
     "efficient": SDPBackend.EFFICIENT_ATTENTION,
@@ -31,7 +22,7 @@ _BACKENDS = {
 
 def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
     """Only this is dear to recompute. Attention to a caption gives as large an output for little work."""
-    return operator in ATTENTION_KERNELS and arguments[0].shape[2] == arguments[1].shape[2]
+    return operator in attention_kernels() and arguments[0].shape[2] == arguments[1].shape[2]
 
 
 def attention_backend(name: str) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """Recomputation and compilation, applied to a network's repeated blocks from outside."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -11,23 +12,34 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from reeltrain.model.attention import is_self_attention
+from reeltrain.model.compat import allow_recompiling
+from reeltrain.model.names import is_adapter
 
 _MOST_VARIANTS = 64
 
 Streams = Tensor | tuple[Tensor, ...]
-"""A block's first argument: the tokens that pass from block to block."""
+"""A block's first argument, by position or by keyword: the tokens that pass from block to block."""
 
 
-def _run(block: nn.Module, streams: Streams, *context: Any) -> Any:
-    return block(streams, *context)
+def _run(block: nn.Module, first: str | None, streams: Streams, context: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    """`first` is the keyword of `streams`, if they came by one."""
+    return block(streams, *context, **named) if first is None else block(**{first: streams}, **named)
 
 
-def _run_recomputed(block: nn.Module, streams: Streams, *context: Any, **options: Any) -> Any:
+def _run_recomputed(
+    block: nn.Module,
+    first: str | None,
+    streams: Streams,
+    context: tuple[Any, ...],
+    named: dict[str, Any],
+    **options: Any,
+) -> Any:
     # Blocks draw no random numbers, so there is no generator state to keep.
     options |= {"use_reentrant": False, "preserve_rng_state": False}
-    if isinstance(streams, Tensor):
-        return checkpoint(block, streams, *context, **options)
-    return checkpoint(lambda *parts: block(parts, *context), *streams, **options)  # only bare tensors can be offloaded
+    if not isinstance(streams, tuple):
+        return checkpoint(lambda stream: _run(block, first, stream, context, named), streams, **options)
+    # Only bare tensors can be offloaded.
+    return checkpoint(lambda *parts: _run(block, first, parts, context, named), *streams, **options)
 
 
 def _attention_policy(_: object, operator: object, *arguments: Tensor, **options: Any) -> CheckpointPolicy:
@@ -37,8 +49,8 @@ def _attention_policy(_: object, operator: object, *arguments: Tensor, **options
 _keep_attention = partial(create_selective_checkpoint_contexts, _attention_policy)
 
 
-def _run_keeping_attention(block: nn.Module, streams: Streams, *context: Any) -> Any:
-    return _run_recomputed(block, streams, *context, context_fn=_keep_attention)
+def _run_keeping_attention(*call: Any) -> Any:
+    return _run_recomputed(*call, context_fn=_keep_attention)
 
 
 _RUNS: dict[str, Callable[..., Any]] = {
@@ -58,10 +70,21 @@ class BlockRunner(nn.Module):
         self._runs = runs
         self.recompute = "none"
 
-    def forward(self, streams: Streams, *context: Any) -> Any:
+    def forward(self, *arguments: Any, **named: Any) -> Any:
+        first = None if arguments else next(iter(named))
+        streams = arguments[0] if first is None else named.pop(first)
         recompute = self.recompute if torch.is_grad_enabled() else "none"
         with _kept_on_host(streams) if recompute == "offload" else nullcontext():
-            return self._runs[recompute](self._block, streams, *context)
+            return self._runs[recompute](self._block, first, streams, arguments[1:], named)
+
+    def __getattr__(self, name: str) -> Any:
+        """A stock forward pass may read a block's attributes."""
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            if name.startswith("_"):
+                raise
+            return getattr(self._block, name)
 
 
 def wrap_blocks(network: nn.Module, blocks: Sequence[nn.Module], *, compiled: bool) -> None:
@@ -70,11 +93,19 @@ def wrap_blocks(network: nn.Module, blocks: Sequence[nn.Module], *, compiled: bo
     Compiling the recomputation too lets the compiler drop what the backward pass does not need.
     """
     if compiled:  # each mix of batch size, masks and text length is a variant, and torch would run the ninth eagerly
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, _MOST_VARIANTS)
+        allow_recompiling(_MOST_VARIANTS)
     runs = {name: torch.compile(run) for name, run in _RUNS.items()} if compiled else _RUNS
     names = {module: name for name, module in network.named_modules()}
     for block in blocks:
         network.set_submodule(names[block], BlockRunner(block, runs))
+
+
+def block_width(block: nn.Module) -> int:
+    """The commonest number of inputs among its layers' weights."""
+    sides = Counter(
+        weight.shape[1] for name, weight in block.named_parameters() if weight.ndim > 1 and not is_adapter(name)
+    )
+    return sides.most_common(1)[0][0] if sides else 1
 
 
 def set_recomputation(runners: Sequence[Any], recompute: str, count: int) -> None:

@@ -7,12 +7,19 @@ from torch import Tensor, nn
 
 from reeltrain.errors import ReeltrainError
 
-_WRAPPER_PARTS = re.compile(r"\.(_block|base_layer)(?=\.|$)|(?<=\.lora_[AB])\.default")
+TRANSFORMER, LOSSES = "transformer.", "losses."
+
+_WRAPPER_PARTS = re.compile(r"^denoiser\.|\.(_block|base_layer)(?=\.|$)")
+_ADAPTER_PART = re.compile(r"(\.(?:lora_[AB]|lora_magnitude_vector|lokr_w\w+))(?:\.default)?(?=\.|$)")
 
 
 def plain_name(name: str) -> str:
-    """The name without what recomputation and LoRA wrappers add. Every stored name is plain."""
-    return _WRAPPER_PARTS.sub("", name)
+    """The name without what the step, recomputation and adapters wrap it in. Every stored name is plain."""
+    return _ADAPTER_PART.sub(r"\1", _WRAPPER_PARTS.sub("", name))
+
+
+def is_adapter(name: str) -> bool:
+    return _ADAPTER_PART.search(name) is not None
 
 
 def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:

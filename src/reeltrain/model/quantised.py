@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.model.compat import convert_tensors
+from reeltrain.model.names import is_adapter
 from reeltrain.model.precision import compute_dtype
 
 _NF4_BLOCK = 64
@@ -53,6 +55,9 @@ class QuantisedLinear(nn.Module):
         self.weight.copy_(codes.view_as(self.weight))
         self.scales.copy_(scales)
 
+    def dequantised(self, dtype: torch.dtype) -> Tensor:
+        return _dequantised(self.weight, self.scales, self.shape, dtype)
+
     def forward(self, x: Tensor) -> Tensor:
         output = _Product.apply(x.to(compute_dtype(x)), self)
         return output if self.bias is None else output + self.bias.type_as(output)
@@ -79,7 +84,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantisedLinear) -> Tensor:
         ctx.layer = layer
-        return functional.linear(x, _dequantised(layer.weight, layer.scales, layer.shape, x.dtype))
+        return functional.linear(x, layer.dequantised(x.dtype))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -90,7 +95,7 @@ def frozen_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
     return {
         name: layer
         for name, layer in model.named_modules()
-        if isinstance(layer, nn.Linear) and not layer.weight.requires_grad and ".lora_" not in name
+        if isinstance(layer, nn.Linear) and not layer.weight.requires_grad and not is_adapter(name)
     }
 
 
@@ -99,12 +104,12 @@ def quantise_loaded(model: nn.Module, format_name: str) -> nn.Module:
     for name in list(frozen_linear_layers(model)):
         layer: Any = model.get_submodule(name)
         quantised = QuantisedLinear(layer, format_name)
-        quantised._apply(placing(layer.weight.device))
+        convert_tensors(quantised, placing(layer.weight.device))
         quantised.fill(layer.weight)
         model.set_submodule(name, quantised)
     return model
 
 
 def placing(device: torch.device) -> Callable[[Tensor], Tensor]:
-    """For `Module._apply`. Unlike `to_empty`, it keeps the values that are already there."""
+    """For `convert_tensors`. Unlike `to_empty`, it keeps the values that are already there."""
     return lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)

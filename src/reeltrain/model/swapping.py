@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+
+from reeltrain.model.compat import tensors_in
 
 
 def spread(count: int, total: int) -> list[int]:
@@ -85,7 +86,7 @@ class BlockSwap:
         self._guests = {number: _Guest(blocks[number], device, stream) for number in swapped}
         for number, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(self._enter, number, 1))
-            block.register_forward_hook(partial(self._watch_for_backward, number))
+            block.register_forward_hook(partial(self._watch_for_backward, number), with_kwargs=True)
 
     def _enter(self, number: int, direction: int, *_: Any) -> None:
         ahead = [other for other in list(self._guests)[::direction] if (other - number) * direction >= 0][:2]
@@ -99,9 +100,9 @@ class BlockSwap:
         if number in self._guests:
             self._guests[number].wait()
 
-    def _watch_for_backward(self, number: int, block: nn.Module, inputs: Any, outputs: Any) -> None:
+    def _watch_for_backward(self, number: int, block: nn.Module, inputs: Any, keywords: Any, outputs: Any) -> None:
         # Autograd runs later nodes first, so when an output's gradient is ready, the next block has finished.
-        passed_on = {id(value) for value in tree_leaves(inputs)}
-        for output in tree_leaves(outputs):
-            if isinstance(output, Tensor) and output.requires_grad and id(output) not in passed_on:
+        passed_on = {id(value) for value in tensors_in([inputs, keywords])}
+        for output in tensors_in(outputs):
+            if output.requires_grad and id(output) not in passed_on:
                 output.register_hook(partial(self._enter, number, -1))

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from reeltrain.model.compat import lerp_all, multiply_all, zero_all
 from reeltrain.optim.config import EmaConfig, OptimizerConfig
 from reeltrain.optim.optimizers import OptimizerState, build_optimizers, load_optimizer_state, optimizer_state
 from reeltrain.optim.schedule import clip_factor, ema_decay, lr_factor
@@ -103,7 +104,7 @@ class Optimization:
     @torch.no_grad()
     def apply(self, step: int, norm: float) -> None:
         if (factor := clip_factor(self._config, step, norm) / self.loss_scale.factor) != 1:
-            torch._foreach_mul_(self._gradients(), factor)
+            multiply_all(self._gradients(), factor)
         for group, peak in zip(self._groups, self._peak_rates, strict=True):
             group["lr"] = peak * lr_factor(self._config, step)
         for optimizer in self._optimizers:
@@ -113,7 +114,7 @@ class Optimization:
                 average.lerp_(self.weights[name].cpu(), 1 - ema_decay(self._ema, step))
         elif self.average:
             averages, weights = list(self.average.values()), [weight.detach() for weight in self.weights.values()]
-            torch._foreach_lerp_(averages, weights, 1 - ema_decay(self._ema, step))
+            lerp_all(averages, weights, 1 - ema_decay(self._ema, step))
         self._end(finite=True)
 
     def skip(self) -> None:
@@ -140,7 +141,7 @@ class Optimization:
     def _end(self, *, finite: bool) -> None:
         self.loss_scale.record(finite)
         if self._keep_gradients:
-            torch._foreach_zero_(self._gradients())
+            zero_all(self._gradients())
             return
         for weight in self.weights.values():
             weight.grad = None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.model.names import is_adapter
 from reeltrain.optim.config import OptimizerConfig
 from reeltrain.parallel.wrapping import assign
 
@@ -35,14 +36,21 @@ def require_usable(config: OptimizerConfig, *, sharded: bool) -> None:
         raise ReeltrainError("Prodigy finds one rate for all weights. Remove optimizer.text_encoder_lr, or use adamw.")
 
 
+def block_matrices(weights: Mapping[str, nn.Parameter], blocks: Sequence[nn.Module]) -> set[str]:
+    """The layers' and adapters' matrices, but no tables."""
+    inside = {id(weight) for block in blocks for weight in block.parameters()}
+    matrices = (name for name, weight in weights.items() if id(weight) in inside and weight.ndim == 2)
+    return {name for name in matrices if name.endswith("weight") or is_adapter(name)}
+
+
 def build_optimizers(
-    config: OptimizerConfig, weights: Mapping[str, nn.Parameter], block_matrices: Collection[str]
+    config: OptimizerConfig, weights: Mapping[str, nn.Parameter], for_muon: Collection[str]
 ) -> list[Optimizer]:
-    """Every group's "lr" is its peak rate. Muon takes `block_matrices`, and a second optimizer the rest."""
+    """Every group's "lr" is its peak rate. Muon takes `for_muon`, and a second optimizer the rest."""
     if config.name != "muon":
         return [_elementwise(config, _groups(config, weights))]
-    matrices = {name: weight for name, weight in weights.items() if name in block_matrices}
-    others = {name: weight for name, weight in weights.items() if name not in block_matrices}
+    matrices = {name: weight for name, weight in weights.items() if name in for_muon}
+    others = {name: weight for name, weight in weights.items() if name not in for_muon}
     if not matrices:
         raise ReeltrainError("optimizer.name=muon updates the blocks' matrices, and none is trained. Use adamw.")
     # Matching AdamW's update size lets one learning rate serve both (Liu et al. 2025, "Muon is Scalable").

@@ -1,18 +1,18 @@
-from reeltrain.section import Count, Positive, Section
+from reeltrain.section import Count, MayChange, Positive, Section
 
 
 class ParallelConfig(Section):
     """How several ranks share the work. The run is the same whatever these are."""
 
-    shard: Count = 1
+    shard: MayChange[Count] = 1
     """Ranks in a group that shards weights, gradients and optimizer state. The groups are replicas."""
-    sequence: Count = 1
+    sequence: MayChange[Count] = 1
     """Ranks that split the tokens of one clip."""
-    keep_gathered: bool = False
+    keep_gathered: MayChange[bool] = False
     """Keep sharded weights gathered from the forward pass to the backward one: ZeRO-2 rather than ZeRO-3."""
-    offload_optimizer: bool = False
+    offload_optimizer: MayChange[bool] = False
     """Keep trained weights, gradients and optimizer state in host memory, and update them there."""
-    timeout_minutes: Positive = 30.0
+    timeout_minutes: MayChange[Positive] = 30.0
     """A step that takes longer is a hang: every rank writes its stack to its log, and the job ends."""
 
     def replicates(self, ranks: int) -> bool:

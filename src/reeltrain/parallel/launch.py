@@ -7,9 +7,9 @@ import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
-from typing import NamedTuple
 
 import torch
 from torch import distributed
@@ -25,24 +25,23 @@ _TIMEOUT_MARGIN = timedelta(minutes=1)  # lets our own watchdog, which writes th
 _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
 
 
-class Place(NamedTuple):
-    rank: int = 0
-    size: int = 1
-    local_rank: int = 0
-    ranks_on_host: int = 1
-
-
-def place_in_job() -> Place:
+def place_in_job() -> World:
+    """This process's ranks, as its launcher gave them. It has joined nothing yet."""
     env = os.environ
     if "WORLD_SIZE" in env and "RANK" in env:
-        return Place(
-            int(env["RANK"]), int(env["WORLD_SIZE"]), int(env.get("LOCAL_RANK", 0)), int(env.get("LOCAL_WORLD_SIZE", 1))
+        return World(
+            rank=int(env["RANK"]),
+            size=int(env["WORLD_SIZE"]),
+            local_rank=int(env.get("LOCAL_RANK", 0)),
+            ranks_on_host=int(env.get("LOCAL_WORLD_SIZE", 1)),
         )
     # The step's count, not the job's: a plain command in a batch script is one process however many were reserved.
     if (size := int(env.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
         on_host = -(-size // int(env.get("SLURM_STEP_NUM_NODES", 1)))
-        return Place(int(env["SLURM_PROCID"]), size, int(env["SLURM_LOCALID"]), on_host)
-    return Place()
+        return World(
+            rank=int(env["SLURM_PROCID"]), size=size, local_rank=int(env["SLURM_LOCALID"]), ranks_on_host=on_host
+        )
+    return World()
 
 
 @contextmanager
@@ -73,7 +72,7 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
         # NCCL takes its buffers at a group's first use, which should come before free memory is measured.
         for members in dict.fromkeys([None, sequence_group]):
             distributed.all_reduce(torch.zeros(1, device=device), group=members)
-        yield World(device, place.rank, place.size, place.ranks_on_host, config.sequence, sequence_group, control)
+        yield replace(place, device=device, sequence=config.sequence, sequence_group=sequence_group, control=control)
     except BaseException as error:
         if place.size == 1:  # with others, an orderly shutdown would wait for ranks that are stuck in a collective
             distributed.destroy_process_group()
@@ -86,14 +85,14 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
     distributed.destroy_process_group()
 
 
-def _store(place: Place) -> distributed.Store:
+def _store(place: World) -> distributed.Store:
     if place.size == 1:
         return distributed.HashStore()
     store = _job_store(place)
     return distributed.PrefixStore(f"reeltrain/{agree_on_attempt(store, place)}", store)
 
 
-def agree_on_attempt(store: distributed.Store, place: Place) -> str:
+def agree_on_attempt(store: distributed.Store, place: World) -> str:
     """A name that is new for each attempt. The store outlives restarts, and would still hold the old addresses.
 
     torchrun's restart count will not do: a node whose own workers did not fail restarts without counting.
@@ -115,7 +114,7 @@ def agree_on_attempt(store: distributed.Store, place: Place) -> str:
 
 
 @cache
-def _job_store(place: Place) -> distributed.Store:
+def _job_store(place: World) -> distributed.Store:
     if "MASTER_ADDR" not in os.environ and "SLURM_STEP_NODELIST" in os.environ:
         command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
         hosts = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()

@@ -5,6 +5,8 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
@@ -21,11 +23,13 @@ class Watchdog:
         if log is not None:
             threading.Thread(target=self._watch, args=(log,), name="reeltrain-watchdog", daemon=True).start()
 
-    def expect_progress(self) -> None:
+    @contextmanager
+    def expecting_progress(self) -> Iterator[None]:
         self._deadline = time.monotonic() + self._seconds
-
-    def rest(self) -> None:
-        self._deadline = None
+        try:
+            yield
+        finally:
+            self._deadline = None
 
     def _watch(self, log: Path) -> None:
         while (deadline := self._deadline) is None or time.monotonic() < deadline:

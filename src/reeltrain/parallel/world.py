@@ -1,37 +1,25 @@
 """The processes of a job, and the little that they tell each other outside the model."""
 
 import json
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import xxhash
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
-
-class Team(NamedTuple):
-    rank: int = 0
-    size: int = 1
-    wait: Callable[[], object] = lambda: None
-    """Returns once every rank has called it, however long that takes."""
-
-    def owns(self, key: str) -> bool:
-        """Every key has one owner, even when ranks disagree about what is left to do."""
-        return self.size == 1 or xxhash.xxh3_64_intdigest(key.encode(errors="replace")) % self.size == self.rank
-
-
-ALONE = Team()
+_CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class World:
     """The defaults describe one process alone, for which every collective is trivial."""
 
-    device: torch.device
+    device: torch.device = _CPU
     rank: int = 0
     size: int = 1
+    local_rank: int = 0
     ranks_on_host: int = 1
     sequence: int = 1
     sequence_group: ProcessGroup | None = None
@@ -51,9 +39,9 @@ class World:
     def data_ranks(self) -> int:
         return self.size // self.sequence
 
-    @property
-    def team(self) -> Team:
-        return Team(self.rank, self.size, self.wait)
+    def owns(self, key: str) -> bool:
+        """For sharing out slow work. Every key has one owner, even when ranks disagree about what is left to do."""
+        return self.size == 1 or xxhash.xxh3_64_intdigest(key.encode(errors="replace")) % self.size == self.rank
 
     def wait(self) -> None:
         self.gather(None)
@@ -77,3 +65,6 @@ class World:
 
     def from_main(self, value: Any) -> Any:
         return self.gather(value if self.is_main else None)[0]
+
+
+ALONE = World()

@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import (
+    CPUOffloadPolicy,
+    FSDPModule,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    fully_shard,
+    register_fsdp_forward_method,
+)
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
@@ -40,7 +47,7 @@ def assign(tensor: Tensor, whole: Tensor) -> None:
 def shard(
     model: nn.Module, blocks: Sequence[nn.Module], config: ParallelConfig, world: World, dtype: torch.dtype
 ) -> None:
-    """Shard each block, then the rest. Call it while the model is on the meta device."""
+    """Shard each block, then the rest. Call it on the meta device. The model's `predict` gathers as `forward` does."""
     replicas = world.size // config.shard
     if replicas > 1:
         mesh = init_device_mesh(world.device.type, (replicas, config.shard), mesh_dim_names=("replicate", "shard"))
@@ -54,6 +61,7 @@ def shard(
             block, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=not config.keep_gathered
         )
     fully_shard(model, mesh=mesh, offload_policy=offload)
+    register_fsdp_forward_method(model, "predict")
 
 
 def replicate(model: nn.Module, world: World) -> nn.Module:

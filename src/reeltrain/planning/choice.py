@@ -47,7 +47,7 @@ def memory_plans(recipe: Recipe, weight_sizes: WeightSizes, tokens: int, kind: s
 
 def choose(estimator: Estimator, memory: float, kind: str) -> MemoryPlan:
     """The leanest one if none fits. Memory that is left over goes to larger micro-batches."""
-    recipe, tokens = estimator.recipe, estimator.trace.work.tokens
+    recipe, tokens = estimator.recipe, estimator.trace.flops.tokens
     options = list(memory_plans(recipe, estimator.weight_sizes, tokens, kind))
     chosen = next((option for option in options if fits(estimator, option, memory)), options[-1])
     if recipe.train.micro_batch_tokens == "auto":
@@ -64,7 +64,8 @@ def choose_if_roomy(
     if kind != "cpu" or recipe.train.memory_gib:
         return None
     fastest = next(memory_plans(recipe, weight_sizes, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
-    activations = weight_sizes.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
+    passes = 1 + len(recipe.losses.active)
+    activations = passes * weight_sizes.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
     return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, weight_sizes).values()) + activations) < memory else None
 
 

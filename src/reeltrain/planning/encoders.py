@@ -31,6 +31,6 @@ def working_bytes(autoencoder: Autoencoder, shape: Shape, *, tiled: bool) -> int
 
 def resident_bytes(recipe: Recipe, family: Family) -> int:
     """Of the encoders that stay on the device because they encode at every step."""
-    if recipe.cache.latents or recipe.model.offload_encoders:
-        return 0
-    return sum(encoder.weight_bytes() for encoder in family.encoders if encoder is not family.text_encoder)
+    live = not (recipe.cache.latents or recipe.model.offload_encoders)
+    stays = (e for e in family.encoders if (recipe.lora.text_encoder if e is family.text_encoder else live))
+    return sum(encoder.weight_bytes() for encoder in stays)

@@ -109,7 +109,7 @@ class Estimator:
 
     def host(self, memory_plan: MemoryPlan) -> Parts:
         recipe, state = self.recipe, whole_state(self.recipe, self.weight_sizes)
-        offloaded = self.trace.blocks[: memory_plan.recompute_blocks] if memory_plan.recompute == "offload" else []
+        offloaded = self._recomputed(memory_plan) if memory_plan.recompute == "offload" else []
         sizes = (block.output * self._clips(memory_plan) / recipe.parallel.sequence for block in offloaded)
         inputs = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # pinned memory comes in powers of two
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
@@ -130,11 +130,14 @@ class Estimator:
     def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
         """For one sample of the traced shape."""
         spared = memory_plan.recompute == "keep_attention"
-        blocks = self.trace.blocks[: memory_plan.recompute_blocks]
+        blocks = self._recomputed(memory_plan)
         return sum(block.linear_flops + block.attention_flops - spared * block.self_attention_flops for block in blocks)
 
+    def _recomputed(self, memory_plan: MemoryPlan) -> list[BlockTrace]:
+        return [block for block in self.trace.blocks if block.number < memory_plan.recompute_blocks]
+
     def _clips(self, memory_plan: MemoryPlan) -> float:
-        return min(max(memory_plan.micro_batch_tokens / self.trace.work.tokens, 1), self.samples_per_rank)
+        return min(max(memory_plan.micro_batch_tokens / self.trace.flops.tokens, 1), self.samples_per_rank)
 
     def _swapped_bytes(self, memory_plan: MemoryPlan) -> list[float]:
         sizes = self.weight_sizes.frozen_block_bytes(self.recipe.model.quantize)
@@ -144,12 +147,11 @@ class Estimator:
         """The peak activations and the gradients of each phase, had the trace been made under this strategy."""
 
         def saving(block: BlockTrace) -> int:
+            if block.number >= memory_plan.recompute_blocks:
+                return 0
             attention = block.self_attention if memory_plan.recompute == "keep_attention" else 0
             return block.kept - attention - (0 if memory_plan.recompute == "offload" else block.output)
 
-        savings = list(accumulate(map(saving, self.trace.blocks[: memory_plan.recompute_blocks]), initial=0))
+        savings = list(accumulate(map(saving, self.trace.blocks), initial=0))
         own_input = self.trace.blocks[0].output if memory_plan.recompute_blocks else 0
-        return [
-            (phase.peak - savings[min(phase.blocks_before, len(savings) - 1)] + own_input, phase.gradients)
-            for phase in self.trace.phases
-        ]
+        return [(phase.peak - savings[phase.blocks_before] + own_input, phase.gradients) for phase in self.trace.phases]

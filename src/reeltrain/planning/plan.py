@@ -8,11 +8,9 @@ from typing import NamedTuple
 import torch
 
 from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.cache.folder import CacheFolder
 from reeltrain.data.buckets import frame_size
 from reeltrain.data.clips import ClipSampler
 from reeltrain.data.config import DataConfig
-from reeltrain.data.dataset import load_dataset
 from reeltrain.families.family import Family
 from reeltrain.model.precision import DTYPES
 from reeltrain.planning import encoders
@@ -25,7 +23,7 @@ from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import merge
-from reeltrain.recipe.wiring import sample_builder, training_geometry
+from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
 
 _SQUARE = (4096, 4096)
 _WIDESCREEN = (2160, 3840)
@@ -49,6 +47,7 @@ class Data(NamedTuple):
     buckets: Counter[Shape]
     epoch_size: int | None
     """None where the recipe names no data, and one clip of its largest shape stands for it."""
+    paired_roles: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -134,13 +133,14 @@ class Plan:
     def flops_per_step(self) -> float:
         """Without recomputation."""
         return (
-            self.estimator.trace.work.mean(training_geometry(self.recipe, self.family), self.data.buckets) * self._batch
+            self.estimator.trace.flops.mean(training_geometry(self.recipe, self.family), self.data.buckets)
+            * self._batch
         )
 
     @property
     def recomputed_share(self) -> float:
-        work = self.estimator.trace.work
-        return self.estimator.recomputed_flops(self.memory_plan) / work.at(work.tokens)
+        flops = self.estimator.trace.flops
+        return self.estimator.recomputed_flops(self.memory_plan) / flops.at(flops.tokens)
 
     @property
     def seconds_per_step(self) -> float:
@@ -150,14 +150,19 @@ class Plan:
 
     def cache_bytes(self) -> float:
         """An upper bound, since every caption counts as the longest."""
-        builder, shape = sample_builder(self.recipe, self.family), self.largest
-        wanted = {(e.encoder, e.key): e for e in builder.encodings(stand_in_example(self.recipe, shape))}
+        builder, shape = sample_builder(self.recipe, self.family, build_losses(self.recipe, self.family)), self.largest
+        wanted = {
+            (e.encoder, e.key): e
+            for e in builder.encodings(stand_in_example(self.recipe, shape, self.data.paired_roles))
+        }
         sizes: Counter[bool] = Counter()
         for encoding in wanted.values():
             tensors = encoding.encoder.placeholder(encoding.load()).values()
             sizes[encoding.encoder is self.family.text_encoder] += sum(tensor.nbytes for tensor in tensors)
+        preservation = self.recipe.losses.preservation
+        captions = (self.data.epoch_size or 1) * (2 if preservation and preservation.class_word else 1)
         volume = sum(each.volume * count for each, count in self.data.buckets.items()) / shape.volume
-        return sizes[False] * volume * self.recipe.cache.latents + sizes[True] * (self.data.epoch_size or 1)
+        return sizes[False] * volume * self.recipe.cache.latents + sizes[True] * captions
 
     def with_changes(self, *changes: str) -> "Plan":
         """For keys that leave the trace as it is."""
@@ -167,7 +172,7 @@ class Plan:
             sizes = _encoder_bytes(resolve(recipe).family)
         changed = replace(self, estimator=estimator, encoder_bytes=sizes)
         memory, kind = changed.memory, self.target.kind
-        roomy = choose_if_roomy(recipe, estimator.weight_sizes, estimator.trace.work.tokens, memory, kind)
+        roomy = choose_if_roomy(recipe, estimator.weight_sizes, estimator.trace.flops.tokens, memory, kind)
         return replace(changed, memory_plan=roomy or choose(estimator, memory, kind))
 
     def on(self, count: int) -> "Plan":
@@ -180,12 +185,12 @@ class Plan:
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     dtype = DTYPES[target.precision if recipe.train.precision == "auto" else recipe.train.precision]
-    data, weight_sizes = _data(recipe, family), WeightSizes.of(outline(recipe, family, dtype))
+    data, step = _data(recipe, family), outline(recipe, family, dtype)
+    weight_sizes = WeightSizes.of(step.denoiser, step)
     require_possible(recipe, weight_sizes)
     sizes = _encoder_bytes(family)
-    resident = encoders.resident_bytes(recipe, family) + sizes.get("text", 0) * recipe.lora.text_encoder
-    traced = trace(recipe, family, dtype, max(data.buckets, key=family.geometry.tokens))
-    estimator = Estimator(recipe, weight_sizes, traced, target.count, resident)
+    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
+    estimator = Estimator(recipe, weight_sizes, traced, target.count, encoders.resident_bytes(recipe, family))
     return Plan(family, target, data, dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes).with_changes()
 
 
@@ -196,9 +201,10 @@ def _encoder_bytes(family: Family) -> dict[str, int]:
 def _data(recipe: Recipe, family: Family) -> Data:
     if recipe.data.path is None:
         return Data(Counter([largest_allowed(recipe.data, family.geometry)]), None)
-    dataset = load_dataset(recipe.data, family.geometry, recipe.conditioning, CacheFolder(recipe.cache.dir))
+    dataset = read_items(recipe, family)
     dataset.require_items()
-    return Data(dataset.buckets(recipe.cache.variants or dataset.useful_variants), dataset.epoch_size)
+    roles = frozenset(role for item in dataset.items for role, _ in item.paired)
+    return Data(dataset.buckets(recipe.cache.variants or dataset.useful_variants), dataset.epoch_size, roles)
 
 
 def _largest(*options: Parts) -> Parts:

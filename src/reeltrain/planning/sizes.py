@@ -8,11 +8,14 @@ from torch import nn
 
 from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.families.denoiser import Denoiser
+from reeltrain.model.blocks import block_width
+from reeltrain.model.names import is_adapter
 from reeltrain.model.quantised import BYTES_PER_VALUE, frozen_linear_layers
 from reeltrain.model.swapping import frozen_weights
 
 # A block keeps about one value per input and output of its linear layers. This covers its fp32 norms too.
 _ACTIVATION_FACTOR = 1.4
+_USUAL_SIDES = 20  # in widths, for a block that has no linear layers
 
 
 class Flops(NamedTuple):
@@ -50,7 +53,9 @@ class WeightSizes:
     """With nothing recomputed."""
 
     @classmethod
-    def of(cls, denoiser: Denoiser) -> "WeightSizes":
+    def of(cls, denoiser: Denoiser, root: nn.Module | None = None) -> "WeightSizes":
+        """A `root` module that holds the denoiser is counted with it."""
+        root = denoiser if root is None else root
         blocks = tuple(
             BlockWeights(
                 sum(weight.numel() for weight in block.parameters()),
@@ -60,15 +65,16 @@ class WeightSizes:
             for block in denoiser.blocks
         )
         first = denoiser.blocks[0].named_modules()
-        layers = [layer for name, layer in first if isinstance(layer, nn.Linear) and "lora_" not in name]
-        sides, size = sum(layer.in_features + layer.out_features for layer in layers), denoiser.dtype.itemsize
+        layers = [layer for name, layer in first if isinstance(layer, nn.Linear) and not is_adapter(name)]
+        width, size = block_width(denoiser.blocks[0]), denoiser.dtype.itemsize
+        sides = sum(layer.in_features + layer.out_features for layer in layers) or _USUAL_SIDES * width
         return cls(
-            sum(weight.numel() for weight in denoiser.parameters() if weight.requires_grad),
-            sum(weight.nbytes for weight in frozen_weights(denoiser)) - sum(block.frozen_bytes for block in blocks),
+            sum(weight.numel() for weight in root.parameters() if weight.requires_grad),
+            sum(weight.nbytes for weight in frozen_weights(root)) - sum(block.frozen_bytes for block in blocks),
             blocks,
             size,
-            min(layer.out_features for layer in layers),
-            max(layer.weight.numel() for layer in layers),
+            min((layer.out_features for layer in layers), default=width),
+            max((layer.weight.numel() for layer in layers), default=0),
             _ACTIVATION_FACTOR * size * sides * (len(blocks) + 0.5),
         )
 
@@ -80,7 +86,7 @@ class WeightSizes:
     def attention_break_even(self) -> int:
         return max(sum(block.values for block in self.blocks) // (2 * len(self.blocks) * self.width), 1)
 
-    def rough_work(self) -> Flops:
+    def rough_flops(self) -> Flops:
         """Forward and backward, as if every token attended to every other. A frozen layer makes no weight gradient."""
         linear = sum(6 * block.values - 2 * block.quantisable_values for block in self.blocks)
         return Flops(1, linear, 12 * len(self.blocks) * self.width)

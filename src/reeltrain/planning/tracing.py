@@ -1,61 +1,40 @@
-"""One training pass over tensors that have shapes but no data, noting its memory and FLOPs block by block."""
+"""One training step over tensors that have shapes but no data, noting its memory and FLOPs block by block."""
 
+import logging
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
-from reeltrain.adapters.kinds import add_adapters
-from reeltrain.api.batch import Batch
 from reeltrain.api.example import Example, Pixels
 from reeltrain.api.geometry import Shape
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.diffusion.path import masked_means
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
-from reeltrain.model.attention import ATTENTION_KERNELS, is_self_attention
-from reeltrain.planning.sizes import Flops
+from reeltrain.losses.step import TrainStep
+from reeltrain.model.attention import is_self_attention
+from reeltrain.model.compat import attention_kernels, fake_tensors, tensors_in, watching_operators
+from reeltrain.model.names import TRANSFORMER
+from reeltrain.planning.sizes import Flops, WeightSizes
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.wiring import sample_builder, training_geometry
+from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 from reeltrain.rng import Slot
 
-
-def outline(recipe: Recipe, family: Family, dtype: torch.dtype) -> Denoiser:
-    """The denoiser on the meta device, without any text encoder that trains along with it."""
-    denoiser = Denoiser(family, dtype)
-    if recipe.lora.rank:
-        add_adapters(denoiser, denoiser.lora_layers(recipe.lora), recipe.lora)
-    else:
-        denoiser.train_only(recipe.train.weights)
-    denoiser.set_storage()
-    return denoiser
-
-
-def stand_in_example(recipe: Recipe, shape: Shape) -> Example:
-    def blank(shape: Shape, *stills: Example) -> Example:
-        clip = Pixels(str(shape), partial(torch.zeros(()).expand, 3, *shape))
-        return Example(shape, ("",), clip=clip, stills=stills)
-
-    count = recipe.conditioning.stills.count if recipe.conditioning.stills else 0
-    return blank(shape, *[blank(shape._replace(frames=1))] * count)
-
-
-def stand_in_batch(recipe: Recipe, family: Family, shape: Shape) -> Batch:
-    frozen_text = recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"text_encoder": False})})
-    return sample_builder(frozen_text, family).build(
-        stand_in_example(recipe, shape), lambda encoding: encoding.encoder.placeholder(encoding.load()), None
-    )
+_SLOT = Slot(0, 1, 0, 1)
 
 
 @dataclass
 class BlockTrace:
+    """One call of a block that has a backward pass."""
+
+    number: int
     kept: int = 0
     """Bytes that it leaves for the backward pass."""
     output: int = 0
@@ -70,7 +49,7 @@ class BlockTrace:
 @dataclass
 class Phase:
     blocks_before: int
-    """The blocks whose activations are being held."""
+    """The calls whose activations are being held."""
     peak: int = 0
     """Of all bytes but those of weights and their gradients."""
     gradients: int = 0
@@ -81,30 +60,90 @@ class Trace(NamedTuple):
     """Of one sample, with nothing recomputed."""
 
     blocks: list[BlockTrace]
+    """In running order. A loss that runs the network again adds each block once more."""
     phases: list[Phase]
-    work: Flops
+    flops: Flops
+    note: str | None = None
+    """Why it is only a rough estimate, if it is."""
 
 
-def trace(recipe: Recipe, family: Family, dtype: torch.dtype, shape: Shape) -> Trace:
-    denoiser, batch = outline(recipe, family, dtype), stand_in_batch(recipe, family, shape)
-    objective = build_objective(recipe.objective)
-    draw = objective.draw(batch.latents.shape, Slot(0, 1, 0, 1))
-    recorder = _Recorder([BlockTrace() for _ in denoiser.blocks])
+def outline(recipe: Recipe, family: Family, dtype: torch.dtype, stored: Iterable[str] | None = None) -> TrainStep:
+    """The step on the meta device, without a text encoder that trains along with it, which would have to be read."""
+    recipe = _with_frozen_text(recipe)
+    names = None if stored is None else [name for name in stored if name.startswith(TRANSFORMER)]
+    denoiser = build_denoiser(family, dtype, recipe.lora, trains=recipe.train.weights, stored=names)
+    return TrainStep(denoiser, build_objective(recipe.objective, family), build_losses(recipe, family))
+
+
+def _with_frozen_text(recipe: Recipe) -> Recipe:
+    if not recipe.lora.text_encoder:
+        return recipe
+    return recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"text_encoder": False, "init_from": None})})
+
+
+def stand_in_example(recipe: Recipe, shape: Shape, paired_roles: Iterable[str]) -> Example:
+    def blank(shape: Shape) -> Example:
+        return Example(shape, ("",), clip=Pixels(str(shape), partial(torch.zeros(()).expand, 3, *shape)))
+
+    example, count = blank(shape), recipe.conditioning.stills.count if recipe.conditioning.stills else 0
+    paired = {role: example.clip for role in paired_roles if example.clip}
+    return replace(example, paired=paired, stills=(blank(shape._replace(frames=1)),) * count)
+
+
+def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape) -> Trace:
+    """`step` is an `outline`, and is of no other use afterwards."""
+    sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
+    try:
+        with _quiet():  # torch logs the traceback of an operator that cannot be faked
+            return _traced(recipe, family, step, shape, tokens)
+    except ReeltrainError:
+        raise
+    except Exception as error:  # noqa: BLE001  (a forward pass that reads values can fail in any way)
+        note = (
+            f"The step cannot be traced without data ({type(error).__name__}: {first_line(error)}), so its memory "
+            "and time are rough estimates."
+        )
+        return _rough(sizes, tokens, 1 + len(step.losses), note)
+
+
+def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int) -> Trace:
+    builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
+    example = stand_in_example(recipe, shape, builder.paired_roles)
+    batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
+    draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), _Recorder()
     # On the meta device attention would take its unfused form, so the tensors pose as the CPU's.
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        _make_fake(denoiser, recorder)
-        for number, block in enumerate(denoiser.blocks):
+    with fake_tensors():
+        _make_fake(step, recorder)
+        for number, block in enumerate(blocks := step.denoiser.blocks):
             block.register_forward_pre_hook(partial(recorder.begin_block, number))
-            block.register_forward_hook(partial(recorder.end_block, number))
-        with recorder:
+            block.register_forward_hook(partial(recorder.end_block, number == len(blocks) - 1))
+        with watching_operators(recorder.note_operator):
             batch, draw = batch.map(_fake), draw.map(_fake)
-            noisy = batch.restore_given(objective.corrupt(batch.latents, draw))
-            loss = masked_means(objective.loss(denoiser(noisy, draw.time, batch), batch, noisy, draw), batch.scored)
+            loss = torch.stack(list(step(batch, draw).values()))
             recorder.end_forward()
             loss.sum().backward()
-    attention = 3 * sum(block.attention_flops for block in recorder.blocks)
-    work = Flops(training_geometry(recipe, family).tokens(shape), recorder.linear_flops, attention)
-    return Trace(recorder.blocks, recorder.phases, work)
+    attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.unkept.attention_flops
+    return Trace(recorder.blocks, recorder.phases, Flops(tokens, recorder.linear_flops, attention))
+
+
+def _rough(sizes: WeightSizes, tokens: int, passes: int, note: str) -> Trace:
+    """From the sizes of the layers, as if each loss ran the network once more."""
+    count, flops = len(sizes.blocks), sizes.rough_flops()
+    kept, output = int(sizes.rough_bytes_per_token * tokens / count), tokens * sizes.width * sizes.value_bytes
+    linear, attention = flops.linear * tokens / 3 / count, flops.attention * tokens**2 / 3 / count
+    blocks = [BlockTrace(n % count, kept, output, output, linear, attention, attention) for n in range(passes * count)]
+    phases = [Phase(0), *(Phase(n, (n + 2) * kept, 4 * sizes.trained_values) for n in range(len(blocks)))]
+    return Trace(blocks, phases, Flops(tokens, 3 * len(blocks) * linear, 3 * len(blocks) * attention), note)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    earlier = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(earlier)
 
 
 def _fake(tensor: Tensor) -> Tensor:
@@ -120,33 +159,30 @@ def _make_fake(model: nn.Module, recorder: "_Recorder") -> None:
 
 
 @dataclass(eq=False)
-class _Recorder(TorchDispatchMode):
-    blocks: list[BlockTrace]
+class _Recorder:
+    blocks: list[BlockTrace] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=lambda: [Phase(0)])
+    unkept: BlockTrace = field(default_factory=lambda: BlockTrace(-1))
+    """All calls of blocks that have no backward pass."""
     linear_flops: float = 0.0
     _bytes: int = 0
     _storages: dict[int, tuple[int, BlockTrace | None]] = field(default_factory=dict)
     _block: BlockTrace | None = None
 
-    def __post_init__(self) -> None:
-        TorchDispatchMode.__init__(self)
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        made = sum(self._note(tensor) for tensor in tree_leaves(result) if isinstance(tensor, Tensor))
+    def note_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
+        made = sum(map(self._note, tensors_in(result)))
         self.phases[-1].peak = max(self.phases[-1].peak, self._bytes)
-        if func in ATTENTION_KERNELS and self._block:
-            flops = 4 * args[0].numel() * args[1].shape[2]
+        if operator in attention_kernels() and self._block:
+            flops = 4 * arguments[0].numel() * arguments[1].shape[2]
             self._block.attention_flops += flops
-            if is_self_attention(func, args):
+            if is_self_attention(operator, arguments):
                 self._block.self_attention += made
                 self._block.self_attention_flops += flops
-        elif (count := flop_registry.get(func.overloadpacket)) or func is torch.ops.aten.addmm_.default:
-            flops = (count or flop_registry[torch.ops.aten.addmm])(*args, **(kwargs or {}), out_val=result)
+        elif (count := flop_registry.get(operator.overloadpacket)) or operator is torch.ops.aten.addmm_.default:
+            flops = (count or flop_registry[torch.ops.aten.addmm])(*arguments, **options, out_val=result)
             self.linear_flops += flops
             if self._block:
                 self._block.linear_flops += flops
-        return result
 
     def watch(self, weight: nn.Parameter) -> None:
         self._storages[id(weight.untyped_storage())] = (0, None)
@@ -154,17 +190,20 @@ class _Recorder(TorchDispatchMode):
             weight.register_post_accumulate_grad_hook(self._set_gradient_aside)
 
     def begin_block(self, number: int, *_: Any) -> None:
-        self._block = self.blocks[number]
-        self._begin_phase(number)
+        self._begin_phase(len(self.blocks))
+        self._block = BlockTrace(number) if torch.is_grad_enabled() else self.unkept
+        if self._block is not self.unkept:
+            self.blocks.append(self._block)
 
-    def end_block(self, number: int, block: nn.Module, inputs: Any, outputs: Any) -> None:
-        tensors = [output for output in tree_leaves(outputs) if isinstance(output, Tensor)]
-        self.blocks[number].output = sum(tensor.nbytes for tensor in tensors)
-        if tensors[0].requires_grad:
-            tensors[0].register_hook(lambda _: self._begin_phase(number))
-        if number == len(self.blocks) - 1:
+    def end_block(self, is_last: bool, block: nn.Module, inputs: Any, outputs: Any) -> None:
+        if self._block is not self.unkept:
+            tensors, before = tensors_in(outputs), len(self.blocks) - 1
+            self.blocks[-1].output = sum(tensor.nbytes for tensor in tensors)
+            if tensors[0].requires_grad:
+                tensors[0].register_hook(lambda _: self._begin_phase(before))
+        if is_last:
             self._block = None
-            self._begin_phase(number + 1)
+            self._begin_phase(len(self.blocks))
 
     def end_forward(self) -> None:
         for size, block in self._storages.values():

@@ -1,42 +1,26 @@
 """Which keys may change when a run is resumed, and when a finished model is used."""
 
 import json
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.config import COMPONENTS
+from reeltrain.families.family import Family
+from reeltrain.mistakes import section_in
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import Tree, flatten
+from reeltrain.recipe.trees import Tree, flatten, merge
+from reeltrain.recipe.wiring import plugin_sections
+from reeltrain.section import OnResume, Section
 
-# Changing one of these would leave a run that is neither the old one nor the new one.
-_FIXED = (
-    "model.",
-    "lora.",
-    "objective.",
-    "conditioning.",
-    "optimizer.name",
-    "train.batch_size",
-    "train.seed",
-    "train.weights",
-    "train.start_",
-)
-# Exceptions. A model may move, because its weights are compared by content.
-_FREE = (
-    *(f"model.{key}" for key in (*COMPONENTS, "revision", "variant")),
-    "conditioning.references.folder",
-    "conditioning.inpaint.sampling_noise",
-    *(f"model.{key}" for key in ("vae_tiling", "vae_precision", "vae_frames_per_pass", "text_encoder_precision")),
-    "model.offload_encoders",
-    "model.vae_tile_overlap",
-    *(f"data.{key}" for key in ("path", "root", "more", "layout", "encoding", "workers", "allow_changes")),
-)
-_DATA = ("data.", "cache.latents", "cache.variants")
+# Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
+_AS_BEFORE = {"data": {"mask_outside": 1.0}}
 
 
 class Change(NamedTuple):
     key: str
     old: object
     new: object
+    rule: OnResume
 
     def __str__(self) -> str:
         old, new = (json.dumps(value, ensure_ascii=False) for value in (self.old, self.new))
@@ -44,21 +28,42 @@ class Change(NamedTuple):
 
     @property
     def corrupts(self) -> bool:
-        if self.key == "ema.decay":
-            return bool(self.old) != bool(self.new)
-        return self.key.startswith(_FIXED) and self.key not in _FREE and not self.key.endswith(".dropout")
-
-    @property
-    def alters_data(self) -> bool:
-        return self.key.startswith(_DATA) and self.key not in _FREE
+        """Whether it would leave a run that is neither the old one nor the new one."""
+        return self.rule is OnResume.FIXED or (self.rule is OnResume.WHILE_ON and bool(self.old) != bool(self.new))
 
 
-def changes(old: Tree, new: Tree) -> list[Change]:
-    before, after = flatten(old), flatten(new)
-    found = [Change(key, before.get(key), after.get(key)) for key in {**before, **after}]
+def upgraded(stored: Tree) -> Tree:
+    """A stored recipe, with the keys that it is too old to have."""
+    return merge(_AS_BEFORE, stored)
+
+
+def changes(stored: Tree, recipe: Recipe, family: Family) -> list[Change]:
+    before, after = _values(Recipe.from_dict(upgraded(stored))), _values(recipe)
+    plugins = plugin_sections(recipe, family)
     return [
-        change for change in found if (change.old or None, change.old == 0) != (change.new or None, change.new == 0)
+        Change(key, old, new, _rule(key, plugins))
+        for key in {**before, **after}
+        for old, new in [(before.get(key), after.get(key))]
+        if (old or None, old == 0) != (new or None, new == 0)
     ]
+
+
+def _values(recipe: Recipe) -> Tree:
+    """A part that is on counts as a value, even if it has no keys."""
+    parts = {"conditioning": recipe.conditioning, "losses": recipe.losses}
+    return flatten(recipe.to_dict()) | {f"{key}.{name}": True for key, part in parts.items() for name in part.active}
+
+
+def _rule(key: str, plugins: Mapping[str, type[Section]]) -> OnResume:
+    section: type[Section] = Recipe
+    names = key.split(".")
+    for depth, name in enumerate(names[:-1], start=1):
+        field = section.model_fields.get(name)
+        inner = plugins.get(".".join(names[:depth])) or (field and section_in(field.annotation))
+        if inner is None:  # a mapping, such as model.config
+            return section.on_resume(name)
+        section = inner
+    return section.on_resume(names[-1])
 
 
 _DESCRIBING = ("model.", "objective.", "conditioning.")

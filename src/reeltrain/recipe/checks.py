@@ -22,6 +22,7 @@ def check_alone(recipe: Recipe) -> None:
     data, lora, train, optimizer = recipe.data, recipe.lora, recipe.train, recipe.optimizer
     swaps = train.swap_blocks not in ("auto", 0)
     recipe.objective.refuse_senseless()
+    _check_preservation(recipe)
     refuse(
         (
             data.fps and data.stride,
@@ -31,7 +32,7 @@ def check_alone(recipe: Recipe) -> None:
         (data.min_frames > data.frames, "data.min_frames is above data.frames. Lower it."),
         (not (train.steps or train.epochs), "The run has no length. Set train.steps or train.epochs."),
         (
-            not lora.rank and _changed(lora, "alpha", "targets", "text_encoder", "init_from"),
+            not lora.rank and _changed(lora, "kind", "alpha", "targets", "text_encoder", "init_from"),
             "lora.rank is 0, so the other lora keys have no effect. Set a rank, or remove them.",
         ),
         (
@@ -88,15 +89,49 @@ def check_alone(recipe: Recipe) -> None:
     )
 
 
+def _check_preservation(recipe: Recipe) -> None:
+    config, datasets = recipe.losses.preservation, recipe.data.datasets
+    has_prior = any(part.prior for part in datasets)
+    if config is None:
+        refuse(
+            (has_prior, "A dataset is marked prior, but losses.preservation is off. Turn it on, or remove the mark.")
+        )
+        return
+    refuse(
+        (
+            not (config.class_word or has_prior),
+            "losses.preservation has nothing to hold to the base model. Set losses.preservation.class_word, such as "
+            "'a man', or add a dataset to data.more with prior: true.",
+        ),
+        (
+            config.class_word and not any(part.trigger for part in datasets),
+            "losses.preservation.class_word takes the place of the trigger word, and there is none. Set data.trigger.",
+        ),
+        (
+            all(part.prior for part in datasets),
+            "Every dataset is marked prior, so nothing would be learned. Mark only those in data.more.",
+        ),
+        (recipe.conditioning.stills, "losses.preservation cannot be combined with conditioning.stills. Remove one."),
+    )
+
+
 def check_against_family(recipe: Recipe, family: Family) -> None:
     name, geometry, objective = recipe.model.name, family.geometry, recipe.objective
-    low, high = family.time_range
+    (low, high), preservation = family.time_range, recipe.losses.preservation
     _check_conditions(recipe, family)
     refuse(
         (
             recipe.lora.rank and not family.has_weights,
             f"lora.rank is {recipe.lora.rank}, but {name} starts from random weights, which a LoRA cannot make "
             "useful. Set lora.rank=0, or name a pretrained model.",
+        ),
+        (
+            preservation and not recipe.lora.rank,
+            "losses.preservation holds a LoRA to its base model, and this run has none. Set lora.rank, or remove it.",
+        ),
+        (
+            preservation and preservation.class_word and not recipe.conditioning.text,
+            f"losses.preservation.class_word: {name} takes no text. Use a dataset with prior: true instead.",
         ),
         (
             recipe.lora.text_encoder and not isinstance(family.text_encoder, PretrainedText),
@@ -108,7 +143,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             f"{family.output_channels}. From scratch, set them in model.config; otherwise remove the key.",
         ),
         (
-            objective.time_range[0] < low or objective.time_range[1] > high,
+            not objective.is_plugin and (objective.time_range[0] < low or objective.time_range[1] > high),
             f"objective.time_range reaches outside [{low}, {high}], the times that this expert serves. Narrow it.",
         ),
         (
@@ -131,7 +166,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
 def _check_conditions(recipe: Recipe, family: Family) -> None:
     name, config, frame_input = recipe.model.name, recipe.conditioning, family.frame_input
     for condition in config.active:
-        if condition not in family.conditions:
+        if condition not in family.conditions and condition not in config.plugins:
             able = "; ".join(models_that_take(condition))
             raise ReeltrainError(f"conditioning.{condition}: {name} cannot take it. Remove it, or use one of: {able}.")
     needed = family.required_conditions | (family.conditions & {"text", "label"})

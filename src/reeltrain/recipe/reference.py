@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic.fields import FieldInfo
 
-from reeltrain.recipe.mistakes import fields_of, section_in
+from reeltrain.mistakes import fields_of, section_in
 from reeltrain.recipe.schema import Recipe
+from reeltrain.section import OnResume
 
 _INTRODUCTION = """\
 # Recipe reference
@@ -29,8 +30,9 @@ def json_schema() -> dict[str, Any]:
     """With the short forms that the sections' validators accept."""
     schema = Recipe.model_json_schema()
     sections = schema["$defs"]
-    for key in sections["ConditioningConfig"]["properties"].values():
-        key["anyOf"].append({"type": "boolean"})
+    for name in ("ConditioningConfig", "LossesConfig"):
+        for key in sections[name]["properties"].values():
+            key["anyOf"].append({"type": "boolean"})
     for section in sections.values():
         for key in section["properties"].values():
             if key.get("items", {}).get("type") == "string":
@@ -42,7 +44,7 @@ def json_schema() -> dict[str, Any]:
 
 
 def reference_page() -> str:
-    header = ["| Key | Default | Meaning |", "|---|---|---|"]
+    header = ["| Key | Default | May change on resume | Meaning |", "|---|---|---|---|"]
     plain = [_row(name, field) for name, field in Recipe.model_fields.items() if not section_in(field.annotation)]
     lines = [_INTRODUCTION, *header, *plain]
     for name, field in Recipe.model_fields.items():
@@ -59,7 +61,8 @@ def _row(key: str, field: FieldInfo) -> str:
     if len(choices) > 1:
         meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
     default = "" if field.default_factory or field.is_required() else json.dumps(field.default).strip('"') or '""'
-    return f"| `{key}` | {default and f'`{default}`'} | {' '.join(meaning.split())} |"
+    rule = next((mark for mark in field.metadata if isinstance(mark, OnResume)), OnResume.FIXED)
+    return f"| `{key}` | {default and f'`{default}`'} | {rule.value} | {' '.join(meaning.split())} |"
 
 
 def _choices(annotation: Any) -> list[str]:

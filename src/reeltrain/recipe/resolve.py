@@ -1,17 +1,20 @@
 """Filling in what a recipe leaves out, from the model's files."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reeltrain.adapters.formats import implied_settings
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.components import PIXELS, WORDS
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
 from reeltrain.families.registry import open_family
+from reeltrain.losses.config import PreservationConfig
+from reeltrain.mistakes import validated
 from reeltrain.recipe.checks import check_against_family, check_alone
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
+from reeltrain.recipe.wiring import plugin_sections
 from reeltrain.section import Section
 from reeltrain.weights.location import is_local
 from reeltrain.weights.reading import read_weights
@@ -35,6 +38,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     """`settled` holds the defaults that a resumed run started with, which outrank today's."""
     given, settled = recipe.given(), settled or {}
     model = ModelConfig(**given.get("model", {}))
+    model.options = settled.get("model", {}).get("options", {}) | model.options
     if model.name == settled.get("model", {}).get("name"):
         model.revision = model.revision or settled["model"].get("revision")
     wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
@@ -48,6 +52,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     resolved.model = _pinned(model, family)
     if resolved.lora.rank and resolved.lora.alpha is None:
         resolved.lora.alpha = resolved.lora.rank
+    _settle_plugin_keys(resolved, family)
     check_against_family(resolved, family)
     return Resolved(resolved, family)
 
@@ -65,30 +70,40 @@ def _combine(defaults: Tree, given: Tree) -> Recipe:
     for name, section in recipe:
         if isinstance(section, Section):
             _drop_inapplicable(name, section, flat_given)
+    if any(part.prior for part in recipe.data.datasets) and "losses.preservation" not in flat_given:
+        recipe.losses.preservation = recipe.losses.preservation or PreservationConfig()
     _make_paths_absolute(recipe)
     check_alone(recipe)
     return recipe
 
 
 def _general_defaults(recipe: Recipe, family: Family) -> Tree:
-    rank = _LORA_RANK if family.has_weights and "weights" not in recipe.train.model_fields_set else 0
-    stored: Mapping[str, tuple[int, ...]] = {}
+    lora: Tree = {"rank": _LORA_RANK if family.has_weights and "weights" not in recipe.train.model_fields_set else 0}
     if (file := recipe.lora.init_from) and file.is_file():
-        stored = read_weights([file]).shapes
-        rank = max((shape[0] for name, shape in stored.items() if "lora_A" in name or "down" in name), default=rank)
+        lora |= implied_settings(read_weights([file]).shapes)
     if "rank" in recipe.lora.model_fields_set:
-        rank = recipe.lora.rank
+        lora["rank"] = recipe.lora.rank
     defaults: Tree = {
-        "lora": {"rank": rank, "text_encoder": any(name.startswith(("text_encoder", "lora_te")) for name in stored)},
+        "lora": lora,
         "conditioning": {
             name: {} for name in (family.conditions & {"text", "label", "inpaint"}) | family.required_conditions
         },
     }
     if not family.has_weights:
         defaults["ema"] = {"decay": 0.999}
-    elif not rank:
+    elif not lora["rank"]:
         defaults["optimizer"] = {"lr": _FINE_TUNING_LR}
     return defaults
+
+
+def _settle_plugin_keys(recipe: Recipe, family: Family) -> None:
+    """Check each plug-in's keys against its `Config`, and fill in its defaults."""
+    for key, section in plugin_sections(recipe, family).items():
+        parent, name = key.split(".")
+        values = getattr(getattr(recipe, parent), name)
+        config = family.options if parent == "model" else validated(section, values, f"{key}.")
+        _make_paths_absolute(config)
+        setattr(getattr(recipe, parent), name, config.model_dump(mode="json"))
 
 
 def _for_objective(defaults: Tree, kind: str) -> Tree:
@@ -96,9 +111,11 @@ def _for_objective(defaults: Tree, kind: str) -> Tree:
     own = defaults.get("objective", {})
     if own.get("kind", "flow") == kind:
         return defaults
+    sampling = {key: value for key, value in defaults.get("sampling", {}).items() if key not in ("scheduler", "shift")}
+    if kind not in ("flow", "ddpm"):
+        return {**defaults, "objective": {}, "sampling": sampling}
     # Pixel-space models predict the clean clip because they must, under either kind.
     prediction = "clean" if own.get("prediction") == "clean" else "noise" if kind == "ddpm" else "velocity"
-    sampling = {key: value for key, value in defaults.get("sampling", {}).items() if key not in ("scheduler", "shift")}
     return {**defaults, "objective": {"prediction": prediction}, "sampling": sampling}
 
 

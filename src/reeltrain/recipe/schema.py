@@ -3,7 +3,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import yaml
-from pydantic import Field, ValidationError
+from pydantic import Field
 
 from reeltrain.adapters.config import LoraConfig
 from reeltrain.cache.config import CacheConfig
@@ -12,9 +12,10 @@ from reeltrain.data.config import DataConfig
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
+from reeltrain.losses.config import LossesConfig
+from reeltrain.mistakes import validated
 from reeltrain.optim.config import EmaConfig, OptimizerConfig
 from reeltrain.parallel.config import ParallelConfig
-from reeltrain.recipe.mistakes import explain
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.sections import (
     CheckpointConfig,
@@ -25,7 +26,7 @@ from reeltrain.recipe.sections import (
     ValidationConfig,
 )
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.section import Section, UserPath
+from reeltrain.section import MayChange, Section, UserPath
 
 VERSION = 1
 
@@ -33,9 +34,9 @@ VERSION = 1
 class Recipe(Section):
     """Everything about a run. Keys that are not set get the defaults of the model's family when the run starts."""
 
-    version: int = Field(default=VERSION, ge=1)
+    version: MayChange[int] = Field(default=VERSION, ge=1)
     """The version of the recipe format."""
-    out: UserPath | None = None
+    out: MayChange[UserPath | None] = None
     """The run folder."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     data: DataConfig = Field(default_factory=DataConfig)
@@ -43,6 +44,7 @@ class Recipe(Section):
     conditioning: ConditioningConfig = Field(default_factory=ConditioningConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
+    losses: LossesConfig = Field(default_factory=LossesConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
@@ -66,10 +68,7 @@ class Recipe(Section):
             raise ReeltrainError(
                 f"The recipe has version {values['version']}, newer than {VERSION}. Upgrade reeltrain."
             )
-        try:
-            return cls.model_validate(values)
-        except ValidationError as error:
-            raise ReeltrainError(explain(error, cls)) from None
+        return validated(cls, values)
 
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

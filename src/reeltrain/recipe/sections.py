@@ -6,7 +6,18 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from reeltrain.data.config import Side
-from reeltrain.section import Count, Natural, NonNegative, Positive, Section, Switch, Texts, UserPath, as_list
+from reeltrain.section import (
+    Count,
+    MayChange,
+    Natural,
+    NonNegative,
+    Positive,
+    Section,
+    Switch,
+    Texts,
+    UserPath,
+    as_list,
+)
 
 
 class _FromText(Section):
@@ -53,9 +64,9 @@ class Prompt(_FromText):
 class TrainConfig(Section):
     """The length of the run, and how it uses the device. A step is one optimizer update."""
 
-    steps: Count | None = 1000
+    steps: MayChange[Count | None] = 1000
     """The run's length. Raising it continues a finished run."""
-    epochs: Count | None = None
+    epochs: MayChange[Count | None] = None
     """The length in passes over the data. With `steps` also given, the shorter one ends the run."""
     batch_size: Count = 1
     """Samples in an update, over all ranks. Accumulation follows from it."""
@@ -67,69 +78,69 @@ class TrainConfig(Section):
     """Another run, or one of its checkpoints, whose trained weights this run starts with."""
     start_with_optimizer: bool = False
     """Take that checkpoint's optimizer state too."""
-    device: str = "auto"
+    device: MayChange[str] = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:1`, `mps`, ..."""
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    precision: MayChange[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
     """The format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
-    compile: Switch = "auto"
+    compile: MayChange[Switch] = "auto"
     """Compile the blocks. `auto` does when the run is long enough to repay it."""
-    attention: Literal["auto", "flash", "efficient", "cudnn", "math"] = "auto"
+    attention: MayChange[Literal["auto", "flash", "efficient", "cudnn", "math"]] = "auto"
     """The attention kernel to try first. `auto` leaves the choice to torch."""
-    tf32: bool = True
+    tf32: MayChange[bool] = True
     """On CUDA, run fp32 matrix products in TF32."""
-    memory_gib: Positive | None = None
+    memory_gib: MayChange[Positive | None] = None
     """What the `auto` settings below may use of each device. The default is all that is free."""
-    recompute: Literal["auto", "none", "keep_attention", "all", "offload"] = "auto"
+    recompute: MayChange[Literal["auto", "none", "keep_attention", "all", "offload"]] = "auto"
     """What the backward pass computes again: nothing; all but attention; all; or all, from inputs kept on the host."""
-    recompute_blocks: Literal["auto"] | Count = "auto"
+    recompute_blocks: MayChange[Literal["auto"] | Count] = "auto"
     """How many blocks do so. `auto` is the fewest that fit if `recompute` is `auto`, and else all but the last."""
-    swap_blocks: Literal["auto"] | Natural = "auto"
+    swap_blocks: MayChange[Literal["auto"] | Natural] = "auto"
     """How many blocks keep their frozen weights in host memory. `auto` swaps only when nothing else fits."""
-    micro_batch_tokens: Literal["auto"] | Count = "auto"
+    micro_batch_tokens: MayChange[Literal["auto"] | Count] = "auto"
     """The most tokens in one pass. A clip that has more goes alone."""
-    max_minutes: Positive | None = None
+    max_minutes: MayChange[Positive | None] = None
     """Save and stop after this much wall time. The same command then goes on."""
-    profile_steps: Count | None = None
+    profile_steps: MayChange[Count | None] = None
     """Write a profiler trace of this many steps to `logs/`, after two steps of warm-up."""
 
 
 class CheckpointConfig(Section):
     """When to save. A run also saves at its end, and when it is told to stop."""
 
-    every: Count | None = 250
+    every: MayChange[Count | None] = 250
     """Steps between saves."""
-    every_epochs: Count | None = None
+    every_epochs: MayChange[Count | None] = None
     """Epochs between saves."""
-    every_minutes: Positive | None = 30.0
+    every_minutes: MayChange[Positive | None] = 30.0
     """Save when this long has passed since the last save."""
-    keep: Count | None = 3
+    keep: MayChange[Count | None] = 3
     """How many checkpoints are kept; null keeps all. Files in `loras/` are never pruned."""
-    background: bool = True
+    background: MayChange[bool] = True
     """Write from a copy in host memory while training goes on, where there is room for the copy."""
 
 
 class SamplingConfig(Section):
     """How videos are made, in validation and by `sample`."""
 
-    steps: Count = 30
+    steps: MayChange[Count] = 30
     """Denoising steps."""
-    guidance: NonNegative = 5.0
+    guidance: MayChange[NonNegative] = 5.0
     """Classifier-free guidance towards the prompt or label; 1 turns it off."""
-    reference_guidance: NonNegative | None = None
+    reference_guidance: MayChange[NonNegative | None] = None
     """Guidance towards the references. The default is `guidance`; another value costs a third pass."""
-    negative_prompt: str = ""
+    negative_prompt: MayChange[str] = ""
     """What guidance steers away from."""
-    scheduler: Literal["auto", "euler", "unipc", "dpm", "ddim", "ddpm"] = "auto"
+    scheduler: MayChange[Literal["auto", "euler", "unipc", "dpm", "ddim", "ddpm"]] = "auto"
     """`auto` is the model's own scheduler, or else one that suits the objective."""
-    shift: Positive | None = None
+    shift: MayChange[Positive | None] = None
     """Replaces a flow scheduler's shift."""
-    frames: Count | None = None
+    frames: MayChange[Count | None] = None
     """The length. The default, like those of the size and the rate, is what the run trained on most."""
-    height: Side | None = None
+    height: MayChange[Side | None] = None
     """Height in pixels."""
-    width: Side | None = None
+    width: MayChange[Side | None] = None
     """Width in pixels."""
-    fps: Positive | None = None
+    fps: MayChange[Positive | None] = None
     """The rate written into the file."""
 
 
@@ -140,19 +151,19 @@ def _as_prompts(value: Any) -> Any:
 class ValidationConfig(Section):
     """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
-    prompts: Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)] = None
+    prompts: MayChange[Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)]] = None
     """With no items either, the default is the first item: its caption, or all its conditions. `[]` is none."""
-    items: Texts = Field(default=[])
+    items: MayChange[Texts] = Field(default=[])
     """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
-    held_out: Natural | list[Natural] = 0
+    held_out: MayChange[Natural | list[Natural]] = 0
     """How many held-out items are sampled in the same way, or a list of their places, from 0."""
-    every: Count = 250
+    every: MayChange[Count] = 250
     """Steps between validations."""
-    every_epochs: Count | None = None
+    every_epochs: MayChange[Count | None] = None
     """Also validate after this many epochs."""
-    steps: Count | None = 20
+    steps: MayChange[Count | None] = 20
     """Denoising steps; null takes `sampling.steps`."""
-    seed: Natural = 0
+    seed: MayChange[Natural] = 0
     """The first prompt's seed; each next one gets one more. They stay the same throughout the run."""
 
 
@@ -168,22 +179,24 @@ def _repo_name(name: str) -> str:
 class TrackingConfig(Section):
     """Experiment trackers. `metrics.jsonl` and `report.html` are written whatever these are."""
 
-    trackers: Annotated[list[Literal["tensorboard", "wandb", "comet"]], BeforeValidator(as_list)] = Field(default=[])
+    trackers: MayChange[Annotated[list[Literal["tensorboard", "wandb", "comet"]], BeforeValidator(as_list)]] = Field(
+        default=[]
+    )
     """Where to send metrics and samples. Each reads its own login from the environment."""
-    project: str = "reeltrain"
+    project: MayChange[str] = "reeltrain"
     """The project in Weights & Biases or Comet."""
-    dir: UserPath | None = None
+    dir: MayChange[UserPath | None] = None
     """Where trackers keep their files. The default is `trackers/` in the run folder."""
-    every: Count = 1
+    every: MayChange[Count] = 1
     """Steps between the rows of `metrics.jsonl` that trackers get."""
-    layer_norms_every: Count | None = None
+    layer_norms_every: MayChange[Count | None] = None
     """Steps between records of each layer's gradient norm and weight norm, in `layer_norms.jsonl` and the trackers."""
 
 
 class HubConfig(Section):
     """Uploading `final/` to the Hugging Face Hub, with the login of `hf auth login` or `HF_TOKEN`."""
 
-    repo: Annotated[str, AfterValidator(_repo_name)] | None = None
+    repo: MayChange[Annotated[str, AfterValidator(_repo_name)] | None] = None
     """`owner/name`, or a name under your own account. Nothing is uploaded unless this is set."""
-    private: bool = True
+    private: MayChange[bool] = True
     """Whether a new repository is private. An existing public one is refused unless this is false."""

@@ -1,18 +1,34 @@
 """The objects that a resolved recipe describes, for training and sampling alike."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+
+import torch
 
 from reeltrain.api.conditioning import Conditioning
 from reeltrain.api.geometry import Geometry
+from reeltrain.api.loss import Loss
+from reeltrain.api.objective import Objective
+from reeltrain.cache.folder import CacheFolder
 from reeltrain.conditioning.captions import Label, Text
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
+from reeltrain.conditioning.loss_mask import LossMask
 from reeltrain.conditioning.references import References
 from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
+from reeltrain.data.dataset import Dataset, load_dataset
+from reeltrain.data.paired import ROLES
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
+from reeltrain.losses.preservation import Preservation
+from reeltrain.parallel.world import ALONE, World
+from reeltrain.plugins import load_plugin
 from reeltrain.recipe.schema import Recipe
+from reeltrain.rng import generator
+from reeltrain.section import Section
+
+_ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 
 
 def training_geometry(recipe: Recipe, family: Family) -> Geometry:
@@ -22,29 +38,66 @@ def training_geometry(recipe: Recipe, family: Family) -> Geometry:
     return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
 
 
-def sample_builder(recipe: Recipe, family: Family) -> SampleBuilder:
+def plugin_sections(recipe: Recipe, family: Family) -> dict[str, type[Section]]:
+    """The `Config` of each plug-in that the recipe uses, by the key under which its values stand."""
+    sections = {"model.options": family.Config} if family.has_options else {}
+    if recipe.objective.is_plugin:
+        sections["objective.options"] = load_plugin("objectives", recipe.objective.kind, Objective).Config
+    for name in recipe.conditioning.plugins:
+        sections[f"conditioning.{name}"] = load_plugin("conditionings", name, Conditioning).Config
+    return sections | {f"losses.{name}": load_plugin("losses", name, Loss).Config for name in recipe.losses.plugins}
+
+
+def build_losses(recipe: Recipe, family: Family) -> dict[str, Loss]:
+    losses: dict[str, Loss] = {}
+    if config := recipe.losses.preservation:
+        losses["preservation"] = Preservation(config, family, trains_text_encoder=recipe.lora.text_encoder)
+    for name, keys in sorted(recipe.losses.plugins.items()):
+        plugin = load_plugin("losses", name, Loss)
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(int(generator(recipe.train.seed, "loss", name).integers(2**32)))
+            losses[name] = plugin(plugin.Config.model_validate(keys), family)
+    return losses
+
+
+def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | None = None) -> SampleBuilder:
     config, autoencoder = recipe.conditioning, family.autoencoder
     captioners: list[Conditioning] = []
     if config.text and family.text_encoder:
         captioners.append(Text(config.text, family.text_encoder, encoder_is_trained=recipe.lora.text_encoder))
     if config.label:
         captioners.append(Label(config.label, family.classes))
-    conditionings = list(captioners)
+    conditionings = [*captioners, *family.conditionings()]
     if config.first_frame and family.frame_input:
         conditionings.append(FirstFrame(config.first_frame, autoencoder, family.frame_input))
     if config.inpaint and family.mask_input:
         conditionings.append(Inpaint(config.inpaint, autoencoder, family.mask_input))
     if config.shots:
         conditionings.append(Shots(config.shots, family.geometry))
+    for name, keys in sorted(config.plugins.items()):
+        plugin = load_plugin("conditionings", name, Conditioning)
+        conditionings.append(plugin(plugin.Config.model_validate(keys), family))
+        conditionings[-1].name = name
     # Those that append frames come last.
     if config.references:
         conditionings.append(References(config.references, autoencoder, family.geometry))
     if config.stills:
         conditionings.append(Stills(config.stills, autoencoder, captioners))
-    return SampleBuilder(family.geometry, autoencoder, conditionings)
+    for_losses: list[Conditioning] = []
+    if recipe.data.mask_outside < 1:
+        for_losses.append(LossMask(recipe.data.mask_outside, family.geometry))
+    for_losses += [each for loss in (losses or {}).values() for each in loss.conditionings()]
+    return SampleBuilder(family.geometry, autoencoder, conditionings, for_losses)
+
+
+def read_items(recipe: Recipe, family: Family | None, world: World = ALONE) -> Dataset:
+    """With no family, every shape is legal, and any paired file is taken."""
+    roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else ROLES
+    geometry, cache = family.geometry if family else Geometry(), CacheFolder(recipe.cache.dir)
+    return load_dataset(recipe.data, geometry, recipe.conditioning, cache, world, roles)
 
 
 def kind_of_run(recipe: Recipe, family: Family) -> str:
     if recipe.lora.rank:
-        return f"a LoRA of rank {recipe.lora.rank}"
+        return f"a {_ADAPTERS[recipe.lora.kind]} of rank {recipe.lora.rank}"
     return "fine-tuning" if family.has_weights else "from scratch"

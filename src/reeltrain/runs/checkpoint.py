@@ -14,6 +14,7 @@ from torch import Tensor
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of, file_digest, read_json, require_version, write_json
+from reeltrain.model.names import LOSSES
 from reeltrain.weights.reading import Weights, read_tensor
 from reeltrain.weights.writing import split_by_size, write_tensors
 
@@ -108,10 +109,11 @@ class Checkpoint:
         return Weights(readers, {name: tuple(entry["shape"]) for name, entry in entries.items()})
 
     def trained(self, ema: bool | None = None) -> Weights:
-        """The average if `ema` asks for it, or is None and there is one; otherwise the raw weights."""
+        """The network's: the average if `ema` asks for it, or is None and there is one; otherwise the raw weights."""
         if ema and not self.group("ema"):
             raise ReeltrainError(f"{self.path} has no EMA weights, since its run had ema.decay=0. Use the raw weights.")
-        return self.group("ema") if ema is not False and self.group("ema") else self.group("weights")
+        weights = self.group("ema") if ema is not False and self.group("ema") else self.group("weights")
+        return weights.renamed(lambda name: None if name.startswith(LOSSES) else name)
 
     def _read(self, name: str) -> Tensor:
         pieces = sorted(self.index["tensors"][name]["pieces"], key=lambda piece: piece["first_row"])

@@ -20,6 +20,9 @@ def _facts(item: Item) -> tuple[Any, ...]:
     cut = item.record.start_frame, item.end, item.tile, item.repeats
     references = [[view.key for view in views] for views in item.references]
     conditions = [digest_of(references, [_facts(shot) for shot in item.shots])] if references or item.shots else []
+    if paired := [(role, file.digest) for part in item.shots or (item,) for role, file in part.paired]:
+        conditions.append(digest_of(paired))
+    conditions += ["prior"] * item.is_prior
     return item.digest, *cut, *conditions, item.record.label, item.captions
 
 

@@ -11,10 +11,11 @@ from reeltrain.cache.cache import Cache
 from reeltrain.cache.config import default_folder
 from reeltrain.cache.folder import CacheFolder
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import read_json, require_version
+from reeltrain.recipe.changes import upgraded
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
@@ -41,7 +42,8 @@ class TrainedModel:
     def of_checkpoint(
         cls, checkpoint: Checkpoint, ema: bool | None = None, overrides: Tree | None = None
     ) -> "TrainedModel":
-        stored, overrides = checkpoint.index["recipe"], overrides or {}
+        stored, overrides = upgraded(checkpoint.index["recipe"]), overrides or {}
+        stored["losses"] = {}  # only training reads them, so their plug-ins need not be installed
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)))
@@ -95,18 +97,15 @@ class TrainedModel:
         if strength != 1 and not self.recipe.lora.rank:
             raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
 
-    def skeleton(self, dtype: torch.dtype) -> tuple[Denoiser, Weights]:
+    def all_weights(self) -> tuple[Denoiser, Weights]:
         """The denoiser on the meta device, and a value for each of its weights."""
-        lora, seed = self.recipe.lora, self.recipe.train.seed
-        denoiser = Denoiser(self.family, dtype, with_text_encoder=lora.text_encoder)
-        weights = denoiser.base_weights(seed)
-        if lora.rank:
-            weights = weights.overlaid(denoiser.add_lora(lora, seed, self.weights, only_stored=True))
+        denoiser = build_denoiser(self.family, torch.float32, self.recipe.lora, stored=self.weights)
+        weights = denoiser.initial_weights(self.recipe.train.seed)
         return denoiser, weights.overlaid(self.weights) if self.weights else weights
 
     def load(self, device: torch.device, dtype: torch.dtype, *, swap: bool = False) -> Denoiser:
-        denoiser, weights = self.skeleton(dtype)
-        return denoiser.load_frozen(weights, device, swap=swap)
+        recipe = self.recipe
+        return load_denoiser(self.family, dtype, device, recipe.lora, self.weights, seed=recipe.train.seed, swap=swap)
 
 
 def _loras_in(folder: Path) -> list[Tree]:

@@ -1,23 +1,23 @@
 """`reeltrain.load(...).sample(...)`."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from reeltrain.adapters.kinds import set_strength
-from reeltrain.api.batch import Batch
-from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.api.encoder import Autoencoder, Encoder, Tensors
 from reeltrain.api.geometry import Shape
-from reeltrain.diffusion.objectives import build_objective
+from reeltrain.data.samples import Fetch, SampleBuilder
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import Denoiser, build_denoiser
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import BYTES_PER_VALUE
 from reeltrain.parallel.devices import best_precision, find_device, free_memory
+from reeltrain.parallel.world import World
 from reeltrain.planning.encoders import needs_tiling
 from reeltrain.planning.sizes import WeightSizes
 from reeltrain.progress import progress
@@ -29,11 +29,12 @@ from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.recipe.wiring import sample_builder
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.sampling.requests import GuidanceBranch, guidance_branches, requested_example, sampling_fps
-from reeltrain.sampling.sampler import Video, decode_frames, denoise, predictor
+from reeltrain.sampling.requests import Request, guidance_branches, requested_example
+from reeltrain.sampling.sampler import Sampler, Video, by_expert, stock_expert
 from reeltrain.sampling.schedulers import build_scheduler
 
 _ROOM_FOR_WEIGHTS = 0.7
+_Encoder = TypeVar("_Encoder", bound=Encoder)
 
 
 def load(
@@ -85,9 +86,9 @@ class Model:
         asked |= {"frames": frames, "height": height, "width": width, "fps": fps}
         asked |= {"reference_guidance": reference_guidance}
         sampling = {key: value for key, value in asked.items() if value is not None}
-        request: Tree = {"prompt": prompt, "label": None if label is None else str(label), "shots": shots}
-        request |= {"image": image, "last_image": last_image, "video": video, "mask": mask, "references": references}
-        changes: Tree = {"sampling": sampling, "validation": {"prompts": [request]}}
+        conditions: Tree = {"prompt": prompt, "label": None if label is None else str(label), "shots": shots}
+        conditions |= {"image": image, "last_image": last_image, "video": video, "mask": mask, "references": references}
+        changes: Tree = {"sampling": sampling, "validation": {"prompts": [conditions]}}
         if image and self._family.frame_input:  # TI2V takes one whether or not the recipe trains with it
             changes["conditioning"] = {"first_frame": {}}
         recipe = Recipe.from_dict(merge(self._trained.recipe.to_dict(), changes))
@@ -97,28 +98,33 @@ class Model:
             raise ReeltrainError("--reference-guidance has no effect without --reference. Give one, or leave it out.")
         if not 0 <= seed < 2**63:
             raise ReeltrainError(f"The seed cannot be {seed}. Give a whole number from 0 to 2^63 - 1.")
-        wanted = Prompt(**request)
+        wanted = Prompt(**conditions)
         if frames and wanted.shots and all(shot.frames for shot in wanted.shots):
             raise ReeltrainError("--frames has no effect when every shot has its own length. Leave it out.")
         example = requested_example(recipe, self._family, wanted)
-        branches, shape = guidance_branches(recipe, example), example.shape
-        scheduler = build_scheduler(recipe, self._family)
+        request = Request(guidance_branches(recipe, example), seed, recipe.sampling.steps)
+        [result] = self._generate(recipe, [request], lora_strength)
+        return result
 
-        self._choose_tiling(shape)
-        batches = self._conditions(recipe, branches)
+    def _generate(self, recipe: Recipe, requests: list[Request], lora_strength: float) -> Iterator[Video]:
+        build_scheduler(recipe, self._family)  # a wrong one is refused before any weights load
+        family = self._family.with_tiling(any(self._tiles(request.example.shape) for request in requests))
+        builder = sample_builder(recipe, family)
+        fetch = self._encoded(builder, requests)
         own, other = self._denoisers
         for denoiser in filter(None, (own, other)):
             set_strength(denoiser, lora_strength)
-        objective, count = build_objective(recipe.objective), recipe.sampling.steps
-        with progress("Sampling", count) as advance:
-            latents = denoise(predictor(own, self._device, other), objective, scheduler, batches, count, seed, advance)
-        self._choose_tiling(shape)  # the transformer may have come since
-        with self._visiting(self._family.autoencoder):
-            return Video(decode_frames(self._family, latents, example), sampling_fps(recipe))
+        predict = by_expert(family, own, lambda: other or stock_expert(family, own.dtype, self._device))
+        with progress("Sampling", sum(request.steps for request in requests)) as advance:
+            sampler = Sampler(recipe, family, builder, fetch, predict, self._decoder, World(self._device), 0, advance)
+            yield from sampler.generate(requests)
 
-    def _choose_tiling(self, shape: Shape) -> None:
+    def _tiles(self, shape: Shape) -> bool:
         autoencoder, tiling = self._family.autoencoder, self._trained.recipe.model.vae_tiling
-        autoencoder.tiling = needs_tiling(autoencoder, shape, free_memory(self._device)) if tiling == "auto" else tiling
+        return needs_tiling(autoencoder, shape, free_memory(self._device)) if tiling == "auto" else tiling
+
+    def _decoder(self, shape: Shape) -> AbstractContextManager[Autoencoder]:
+        return self._visiting(self._family.autoencoder.with_tiling(self._tiles(shape)))
 
     @cached_property
     def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
@@ -131,36 +137,27 @@ class Model:
     def _is_crowded(self, dtype: torch.dtype) -> bool:
         if self._device.type in ("cpu", "mps"):
             return False
-        blocks = WeightSizes.of(Denoiser(self._family, dtype)).blocks
+        blocks = WeightSizes.of(build_denoiser(self._family, dtype)).blocks
         size = BYTES_PER_VALUE.get(self._trained.recipe.model.quantize or "", dtype.itemsize)
         return sum(block.values for block in blocks) * size > _ROOM_FOR_WEIGHTS * free_memory(self._device)
 
-    def _conditions(self, recipe: Recipe, branches: list[GuidanceBranch]) -> list[tuple[float, Batch]]:
-        builder = sample_builder(recipe, self._family)
-        wanted = {
-            (e.encoder, e.key): e for branch in branches for e in builder.encodings(branch.example, with_clip=False)
-        }
+    def _encoded(self, builder: SampleBuilder, requests: list[Request]) -> Fetch:
+        """With one encoder on the device at a time, before the transformer is there."""
+        examples = [branch.example for request in requests for branch in request.branches]
+        wanted = {(e.encoder, e.key): e for example in examples for e in builder.encodings(example, training=False)}
         results: dict[tuple[Encoder, str], Tensors] = {}
         for encoder in dict.fromkeys(encoder for encoder, _ in wanted):
             values = {name: encoding.load() for name, encoding in wanted.items() if encoding.encoder is encoder}
             with self._visiting(encoder):
                 results |= {name: encoder.encode(value) for name, value in values.items()}
-
-        def fetch(encoding: EncodeRequest) -> Tensors:
-            return results[encoding.encoder, encoding.key]
-
-        batches = [
-            builder.build(branch.example, fetch, None).map(lambda tensor: tensor.to(self._device))
-            for branch in branches
-        ]
-        return [(branch.weight, batch) for branch, batch in zip(branches, batches, strict=True)]
+        return lambda encoding: results[encoding.encoder, encoding.key]
 
     @contextmanager
-    def _visiting(self, encoder: Encoder) -> Iterator[None]:
+    def _visiting(self, encoder: _Encoder) -> Iterator[_Encoder]:
         """Encoders wait in host memory between samples, and leave the device to the transformer."""
         fits = self._device.type == "cpu" or encoder.weight_bytes() < _ROOM_FOR_WEIGHTS * free_memory(self._device)
         encoder.load(self._device if fits else torch.device("cpu"))
         try:
-            yield
+            yield encoder
         finally:
             encoder.load(torch.device("cpu"))

@@ -24,10 +24,23 @@ _DEFAULT_FPS = 8.0
 
 
 class GuidanceBranch(NamedTuple):
-    """The guided prediction is the sum, over its terms, of weight x the prediction for the example."""
+    """The guided prediction is the sum, over its branches, of weight x the prediction for the example."""
 
     weight: float
     example: Example
+
+
+class Request(NamedTuple):
+    """One video to make."""
+
+    branches: list[GuidanceBranch]
+    seed: int
+    steps: int
+    title: str = ""
+
+    @property
+    def example(self) -> Example:
+        return self.branches[0].example
 
 
 def sampling_shape(recipe: Recipe, geometry: Geometry, own_size: tuple[int, int] = _WIDESCREEN) -> Shape:
@@ -67,13 +80,14 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example
     config = recipe.conditioning.references
     return replace(
         parts[0] if len(parts) == 1 else Example(shape, shots=tuple(parts)),
+        fps=sampling_fps(recipe),
         known=Known(first is not None, last is not None, mask),
         references=inputs.references(prompt.references, config, shape) if config else (),
     )
 
 
 def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
-    """The first term is the request itself. Text and references each pull away from the prediction without them."""
+    """The first branch is the request itself. Text and references each pull away from the prediction without them."""
     sampling = recipe.sampling
     if sampling.guidance == 1 and sampling.negative_prompt:
         raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")

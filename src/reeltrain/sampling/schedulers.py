@@ -23,7 +23,8 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
     import diffusers
 
     objective, choice = recipe.objective, recipe.sampling.scheduler
-    is_flow = objective.kind == "flow"
+    process = build_objective(objective, family).scheduler_config()
+    is_flow = process.get("prediction_type") == "flow_prediction"
     own = family.scheduler_config()
     if is_flow != (
         own.get("_class_name", "").startswith("FlowMatch") or own.get("prediction_type") == "flow_prediction"
@@ -42,9 +43,9 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
     scheduler_class = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if scheduler_class is None:
         raise ReeltrainError(f"The model's scheduler, {name}, is not one of diffusers'. Set sampling.scheduler.")
-    settings = (
-        own | build_objective(objective).scheduler_config() | ({"shift": shift, "flow_shift": shift} if is_flow else {})
-    )
+    settings = own | process | ({"shift": shift, "flow_shift": shift} if is_flow else {})
+    if recipe.sampling.shift:
+        settings["use_dynamic_shifting"] = False
     if family.geometry.stride == UNIT:  # pixels have a known range, and latents do not
         settings["clip_sample"] = True
     if name != _CLASSES["ddpm"]:

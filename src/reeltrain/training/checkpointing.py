@@ -12,16 +12,17 @@ from torch import Tensor, distributed
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.lora import write_lora
+from reeltrain.families.family import Family
 from reeltrain.files import atomic_folder
 from reeltrain.optim.optimization import Optimization
 from reeltrain.parallel.devices import free_host_memory
 from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import local, own_rows
+from reeltrain.recipe.schema import Recipe
 from reeltrain.runs.checkpoint import Checkpoint, Piece, write_index, write_pieces
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
 
@@ -39,7 +40,8 @@ class Saver:
     def __init__(
         self,
         folder: RunFolder,
-        prepared: TrainingData,
+        recipe: Recipe,
+        family: Family,
         optimization: Optimization,
         world: World,
         run: Mapping[str, Any],
@@ -47,8 +49,8 @@ class Saver:
     ) -> None:
         self.saved_step = saved_step
         self._folder = folder
-        self._recipe = prepared.recipe
-        self._family = prepared.family
+        self._recipe = recipe
+        self._family = family
         self._updater = optimization
         self._run = run
         # The writing thread talks to the other ranks while the main one does too, so it needs a channel of its own.

@@ -2,18 +2,20 @@
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from reeltrain.api.encoder import EncodeRequest
+from reeltrain.api.example import Example
 from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.api.loss import Loss
 from reeltrain.cache.cache import Cache
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.cache.folder import CacheFolder, claim
 from reeltrain.data.clips import Item
-from reeltrain.data.dataset import Dataset, load_dataset, scan_memo
-from reeltrain.data.loader import Loader, Packer, Share
+from reeltrain.data.dataset import Dataset, scan_memo
+from reeltrain.data.loader import Loader, Packer
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import remember_failure
@@ -22,29 +24,30 @@ from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.family import Family
 from reeltrain.media.source import MediaError
 from reeltrain.optim.config import DECAYING
-from reeltrain.parallel.world import World
+from reeltrain.parallel.config import ParallelConfig
+from reeltrain.parallel.launch import join
+from reeltrain.parallel.world import ALONE, World
 from reeltrain.progress import count_of
 from reeltrain.recipe.checks import adjustments
+from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
-from reeltrain.recipe.wiring import sample_builder, training_geometry
-from reeltrain.sampling.requests import GuidanceBranch, guidance_branches, requested_example
+from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
+from reeltrain.sampling.requests import Request, guidance_branches, requested_example
+from reeltrain.training.auto import choose_tiling
 
 logger = logging.getLogger(__name__)
 
-
 _SKIPS_SHOWN = 20
-
-
-class Request(NamedTuple):
-    title: str
-    branches: list[GuidanceBranch]
 
 
 @dataclass
 class TrainingData:
     recipe: Recipe
+    """With every default filled in."""
     family: Family
+    """Its VAE is tiled or not, as the run encodes."""
+    losses: dict[str, Loss]
     dataset: Dataset
     buckets: Counter[Shape]
     order: ItemOrder
@@ -68,65 +71,87 @@ class TrainingData:
     def loader(
         self, tokens: int, world: World, *, lockstep: bool = False, break_even: int = Packer.attention_break_even
     ) -> Loader:
-        recipe, share = self.recipe, Share(world.data_rank, world.data_ranks, lockstep)
         return Loader(
             self.dataset,
             self.order,
-            recipe.cache.variants,
+            self.recipe.cache.variants,
             self.builder,
             self.source,
-            build_objective(recipe.objective),
+            build_objective(self.recipe.objective, self.family),
             Packer(self.geometry, tokens, break_even),
-            share,
-            recipe.data.workers,
+            world,
+            lockstep,
+            self.recipe.data.workers,
         )
 
     def encodings(self) -> Iterator[EncodeRequest]:
         """Everything that the run will read from the cache."""
         for request in self.validation:
             for branch in request.branches:
-                yield from self.builder.encodings(branch.example, with_clip=False)
+                yield from self.builder.encodings(branch.example, training=False)
         for example in self.dataset.every_example(self.recipe.cache.variants or 1):
             yield from filter(self.source.is_cached, self.builder.encodings(example))
-
-    def fill_cache(self, world: World) -> bool:
-        """False if some files turned out not to decode. They are then skipped when the data is prepared again."""
-        failures = self.source.cache.fill(self.encodings(), world.device, self.recipe.data.workers, world.team)
-        for error in failures:
-            self.remember(error)
-        world.wait()
-        return not any(world.gather(bool(failures)))
 
     def remember(self, error: MediaError) -> None:
         for part in self.recipe.data.datasets:
             remember_failure(scan_memo(self.source.cache.folder, part), error)
 
 
-def prepare(resolved: Recipe, family: Family, world: World) -> TrainingData:
-    """It loads no weights. The result's recipe has every default filled in."""
+def load_data(
+    recipe: Recipe,
+    family: Family,
+    world: World = ALONE,
+    stored_choices: dict[str, Any] | None = None,
+    before_encoding: Callable[[TrainingData], object] = lambda data: None,
+) -> TrainingData:
+    """Read the data and fill the cache. If files turn out not to decode, start again, with those skipped."""
+    while True:
+        data = read_data(recipe, family, world, stored_choices)
+        before_encoding(data)
+        failures = data.source.cache.fill(data.encodings(), recipe.data.workers, world)
+        for error in failures:
+            data.remember(error)
+        if not any(world.gather(bool(failures))):
+            return data
+
+
+def read_data(
+    resolved: Recipe, family: Family, world: World = ALONE, stored_choices: dict[str, Any] | None = None
+) -> TrainingData:
+    """It loads no weights."""
     recipe = resolved.model_copy(deep=True)
-    folder = CacheFolder(recipe.cache.dir)
-    dataset = load_dataset(recipe.data, family.geometry, recipe.conditioning, folder, world.team)
+    dataset = read_items(recipe, family, world)
     dataset.require_items()
     if recipe.cache.latents:
         recipe.cache.variants = recipe.cache.variants or dataset.useful_variants
     buckets = dataset.buckets(recipe.cache.variants or dataset.clip_sampler.useful_variants)
     _settle_from_data(recipe, dataset, buckets)
-    prepared = TrainingData(
+    family = family.with_tiling(choose_tiling(recipe, family, buckets, world, stored_choices or {}))
+    losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir))
+    data = TrainingData(
         recipe,
         family,
+        losses,
         dataset,
         buckets,
         ItemOrder([item.repeats for item in dataset.items], recipe.train.batch_size, recipe.train.seed),
-        sample_builder(recipe, family),
-        EncodingSource(
-            Cache(folder), world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders
-        ),
+        sample_builder(recipe, family, losses),
+        EncodingSource(cache, world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders),
         validation_requests(recipe, family, dataset),
     )
     if recipe.optimizer.schedule in DECAYING:
-        recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or prepared.last_step
-    return prepared
+        recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or data.last_step
+    return data
+
+
+def fill_cache(asked: Recipe) -> None:
+    """With no run, for instance on other hardware or ahead of a job."""
+    path = asked.data.require_path()
+    recipe, family = resolve(asked)
+    with join(ParallelConfig(), recipe.train.device) as world:
+        cache = load_data(recipe, family, world, before_encoding=report_data).source.cache
+        if world.is_main:
+            claim(cache.folder, path, recipe.model.name, cache.needed)
 
 
 def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape]) -> None:
@@ -143,9 +168,9 @@ def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape])
             label.classes = sorted(found)
 
 
-def report_data(prepared: TrainingData) -> None:
-    dataset, variants = prepared.dataset, prepared.recipe.cache.variants
-    for note in dataset.notes + adjustments(prepared.recipe, dataset.clip_sampler):
+def report_data(data: TrainingData) -> None:
+    dataset, variants = data.dataset, data.recipe.cache.variants
+    for note in dataset.notes + adjustments(data.recipe, dataset.clip_sampler):
         logger.warning("%s", note)
     for skip in dataset.skipped[:_SKIPS_SHOWN]:
         logger.warning("Skipping %s: %s", skip.path, skip.reason)
@@ -154,8 +179,8 @@ def report_data(prepared: TrainingData) -> None:
     logger.info(
         "Data: %s in %s, up to %s (frames x height x width); %d held out, %d skipped; %s.",
         count_of(len(dataset.items), "item"),
-        count_of(len(prepared.buckets), "bucket"),
-        prepared.largest,
+        count_of(len(data.buckets), "bucket"),
+        data.largest,
         len(dataset.held_out),
         len(dataset.skipped),
         f"{count_of(variants, 'variant')} of each cached" if variants else "encoded live, with new draws each epoch",
@@ -179,19 +204,18 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
         else:
             text = first.captions[0] if conditioning.text else None
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
+    titled = [(prompt.title, requested_example(recipe, family, prompt)) for prompt in prompts]
+    titled += [_of_item(dataset, item) for item in items]
     return [
-        *(
-            Request(prompt.title, guidance_branches(recipe, requested_example(recipe, family, prompt)))
-            for prompt in prompts
-        ),
-        *(_of_item(recipe, dataset, item) for item in items),
+        Request(guidance_branches(recipe, example), config.seed + number, config.steps or recipe.sampling.steps, title)
+        for number, (title, example) in enumerate(titled)
     ]
 
 
-def _of_item(recipe: Recipe, dataset: Dataset, item: Item) -> Request:
+def _of_item(dataset: Dataset, item: Item) -> tuple[str, Example]:
     example = replace(dataset.example(item, 0), variant=None, stills=())
     captions = " / ".join(part.captions[0] for part in example.parts if part.captions)
-    return Request(f"{Path(str(item.record.source)).name}: {captions}", guidance_branches(recipe, example))
+    return f"{Path(str(item.record.source)).name}: {captions}", example
 
 
 def _named(name: str, dataset: Dataset) -> Item:

@@ -1,14 +1,57 @@
-"""The held-out loss of a model that is not being trained."""
+"""The loss on held-out items, at fixed noise and times, so that it is smooth and comparable between runs."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
+import torch
+
+from reeltrain.data.loader import Loader
+from reeltrain.diffusion.config import ObjectiveConfig
+from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
+from reeltrain.losses.config import LossesConfig
+from reeltrain.losses.step import DIFFUSION, TrainStep
+from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.config import ParallelConfig
+from reeltrain.parallel.devices import best_precision
 from reeltrain.parallel.launch import join
+from reeltrain.parallel.wrapping import release_gathered
+from reeltrain.rng import Slot
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.training.auto import Settings
-from reeltrain.training.data import prepare
-from reeltrain.training.held_out import Score, score_held_out
+from reeltrain.training.data import TrainingData, load_data
+
+LEVELS = 4
+_SEED = 0
+_ITEMS_AT_ONCE = 8
+
+
+class Score(NamedTuple):
+    by_noise: list[float]
+    """The mean loss in each quarter of the time density, from least noise to most. Every item is scored in each."""
+
+    @property
+    def loss(self) -> float:
+        return sum(self.by_noise) / len(self.by_noise)
+
+
+@torch.no_grad()
+def score_held_out(step: TrainStep, config: ObjectiveConfig, loader: Loader) -> Score:
+    """The diffusion loss alone, whatever other terms the run has."""
+    objective = build_objective(config.model_copy(update={"stratify": True}), step.denoiser.family)
+    loader, world = replace(loader, objective=objective, builder=replace(loader.builder, drops=False)), loader.world
+    items, totals = loader.dataset.held_out, torch.zeros(LEVELS, device=world.device)
+    with torch.compiler.set_stance("force_eager"):
+        for first in range(0, len(items), _ITEMS_AT_ONCE):
+            numbers = range(first, min(first + _ITEMS_AT_ONCE, len(items)))
+            slots = [Slot(_SEED, number, level, LEVELS) for number in numbers for level in range(LEVELS)]
+            examples = [loader.dataset.example(items[slot.step], 0) for slot in slots]
+            for micro in loader.begin(examples, slots)():
+                batch, draw, is_filler = micro.placed(world)
+                losses = step(batch, draw, diffusion_only=True)[DIFFUSION]
+                if not is_filler:
+                    totals.index_add_(0, torch.tensor(batch.ids, device=world.device), losses)
+        release_gathered(step)
+    return Score((world.sum(totals) / (len(items) * world.sequence)).tolist())
 
 
 def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
@@ -22,15 +65,17 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
     if all_items:
         recipe.data.held_out = 0
     recipe.validation.prompts, recipe.validation.items, recipe.validation.held_out = [], [], 0
+
+    def keep_only_scored(data: TrainingData) -> None:
+        dataset = data.dataset
+        data.dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
+
+    recipe.losses = LossesConfig()
     with join(ParallelConfig(), recipe.train.device) as world:
-        while True:
-            prepared = prepare(recipe, model.family, world)
-            settings = Settings(prepared, world, {})
-            model.family.autoencoder.tiling = settings.vae_tiling()
-            dataset = prepared.dataset
-            prepared.dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
-            if prepared.fill_cache(world):
-                break
-        denoiser = model.load(world.device, settings.dtype)
-        loader = prepared.loader(prepared.geometry.tokens(prepared.largest), world)
-        return score_held_out(denoiser, recipe.objective, loader, world), len(prepared.dataset.held_out)
+        data = load_data(recipe, model.family, world, before_encoding=keep_only_scored)
+        precision = world.from_main(best_precision(world.device))
+        denoiser = model.load(world.device, DTYPES.get(recipe.train.precision, DTYPES[precision]))
+        loader = data.loader(data.geometry.tokens(data.largest), world)
+        return score_held_out(TrainStep(denoiser, loader.objective, {}), recipe.objective, loader), len(
+            data.dataset.held_out
+        )

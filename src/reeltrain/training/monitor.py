@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +19,6 @@ from reeltrain.report.page import ReportWriter
 from reeltrain.report.trackers import Trackers
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import StepLog
-from reeltrain.training.loop import StepResult
 
 logger = logging.getLogger(__name__)
 
@@ -50,24 +48,17 @@ def logging_to(file: Path) -> Iterator[None]:
 _WARM_UP_STEPS = 2
 
 
-@dataclass(frozen=True)
-class Meter:
-    work: Flops
-    dtype: torch.dtype
-    world: World
-
-    def figures(self, outcome: StepResult) -> dict[str, float]:
-        """Recomputation is no work of the model's, so it does not count towards the utilisation."""
-        tokens, device = outcome.update.tokens, self.world.device
-        possible = outcome.seconds * self.world.size * peak_flops(device, self.dtype)
-        return {
-            "step_seconds": outcome.seconds,
-            "data_seconds": outcome.data_seconds,
-            "tokens": sum(tokens),
-            "tokens_per_second": sum(tokens) / outcome.seconds,
-            "mfu": sum(map(self.work.at, tokens)) / possible,
-            "peak_memory": peak_memory(device),
-        }
+def speed_figures(
+    tokens: list[int], seconds: float, flops: Flops, dtype: torch.dtype, world: World
+) -> dict[str, float]:
+    """Of a step with samples of these lengths. Recomputation is no work of the model's, and does not count as MFU."""
+    possible = seconds * world.size * peak_flops(world.device, dtype)
+    return {
+        "tokens": sum(tokens),
+        "tokens_per_second": sum(tokens) / seconds,
+        "mfu": sum(map(flops.at, tokens)) / possible,
+        "peak_memory": peak_memory(world.device),
+    }
 
 
 @contextmanager

@@ -4,14 +4,23 @@ import logging
 from typing import Any
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.family import Family
+from reeltrain.files import digest_of
+from reeltrain.losses.step import TrainStep
+from reeltrain.model.names import trained_weights
+from reeltrain.optim.optimization import Optimization
 from reeltrain.parallel.world import World
-from reeltrain.recipe.changes import changes
+from reeltrain.parallel.wrapping import assign
+from reeltrain.recipe.changes import changes, upgraded
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder, find_checkpoint
-from reeltrain.runs.inventory import describe_changes
+from reeltrain.runs.inventory import describe_changes, fingerprint
+from reeltrain.section import OnResume
 from reeltrain.training.data import TrainingData
+from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 
@@ -48,13 +57,12 @@ def foreign_checkpoint(recipe: Recipe) -> Checkpoint | None:
 def settled_defaults(checkpoint: Checkpoint) -> Tree:
     """The values that the run took by default. Keeping them means that new defaults never change an old run."""
     given = set(checkpoint.index["run"]["given"])
-    stored = flatten(checkpoint.index["recipe"])
+    stored = flatten(upgraded(checkpoint.index["recipe"]))
     return nest({key: value for key, value in stored.items() if key not in given and key not in _NEVER_SETTLED})
 
 
-def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, folder: RunFolder) -> None:
-    stored = Recipe.from_dict(checkpoint.index["recipe"]).to_dict()  # a key that is newer than the run gets its default
-    if refused := [change for change in changes(stored, recipe.to_dict()) if change.corrupts]:
+def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, family: Family, folder: RunFolder) -> None:
+    if refused := [change for change in changes(checkpoint.index["recipe"], recipe, family) if change.corrupts]:
         raise ReeltrainError(
             f"{folder.path} is at step {checkpoint.step}, and these changes would corrupt it:\n  "
             + "\n  ".join(map(str, refused))
@@ -62,30 +70,89 @@ def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, folder: RunFolde
         )
 
 
-def require_same_run(
-    checkpoint: Checkpoint, prepared: TrainingData, identity: dict[str, Any], folder: RunFolder
-) -> None:
-    recipe, earlier = prepared.recipe, checkpoint.index["run"]["identity"]
-    require_same_recipe(checkpoint, recipe, folder)
+def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[str, Any], folder: RunFolder) -> None:
+    recipe, earlier = data.recipe, checkpoint.index["run"]["identity"]
+    require_same_recipe(checkpoint, recipe, data.family, folder)
     if differing := [role for role in identity["model"] if identity["model"][role] != earlier["model"].get(role)]:
         raise ReeltrainError(
             f"model.name={recipe.model.name}: its {' and '.join(differing)} differs from what {folder.path} "
             f"trained with, from {checkpoint.index['recipe']['model']['name']}. Name that model, or another out."
         )
-    found = changes(Recipe.from_dict(checkpoint.index["recipe"]).to_dict(), recipe.to_dict())
-    of_data = [str(change) for change in found if change.alters_data]
+    found = changes(checkpoint.index["recipe"], recipe, data.family)
+    of_data = [str(change) for change in found if change.rule is OnResume.ALTERS_DATA]
     if identity["data"] != earlier["data"]:
-        of_data += describe_changes(folder, prepared.dataset)
+        of_data += describe_changes(folder, data.dataset)
     if of_data and not recipe.data.allow_changes:
         raise ReeltrainError(
             f"The data of {folder.path} has changed since step {checkpoint.step}:\n  "
             + "\n  ".join(of_data)
             + "\nPut it back to resume exactly, or add data.allow_changes=true to go on with the new data."
         )
-    if prepared.last_step < checkpoint.step:
+    if data.last_step < checkpoint.step:
         raise ReeltrainError(
-            f"{folder.path} is already at step {checkpoint.step}, past the {prepared.last_step} that are asked for. "
+            f"{folder.path} is already at step {checkpoint.step}, past the {data.last_step} that are asked for. "
             "Raise train.steps, or name another out."
         )
     for line in dict.fromkeys([*map(str, found), *of_data]):
         logger.warning("Changed since step %d: %s", checkpoint.step, line)
+
+
+def identity_of(data: TrainingData, world: World) -> dict[str, Any]:
+    """Of the files that the run depends on. The main rank reads, and downloads, them first."""
+    family, cache = data.family, data.source.cache
+
+    def of_model() -> dict[str, str]:
+        files = {"transformer": family.weight_files()} | {f"{e.role} encoder": e.files() for e in family.encoders}
+        digests = {role: cache.digest_of_files(paths) for role, paths in files.items()}
+        return digests | {"architecture": digest_of(family.source.size, family.geometry.patch, family.output_channels)}
+
+    model = world.from_main(of_model() if world.is_main else None)
+    cache.reload_digests()
+    fingerprints = world.gather(fingerprint(data.dataset))
+    if len(set(fingerprints)) > 1:
+        raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
+    return {"model": model, "data": fingerprints[0]}
+
+
+def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) -> None:
+    ours = {name: tuple(weight.shape) for name, weight in trained_weights(denoiser).items()}
+    theirs, earlier = start.trained(ema=False).shapes, start.index["recipe"]
+    if ours != theirs:
+        name = next(name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
+        raise ReeltrainError(
+            f"{start.path} trained other weights than this recipe: {name} is {theirs.get(name, 'absent')} there and "
+            f"{ours.get(name, 'absent')} here. It has model.name={earlier['model']['name']} and "
+            f"lora.rank={earlier['lora']['rank']}; use the same model and lora keys. To build on a finished run in "
+            "another way, name its final/ folder as the model, or its LoRA file as lora.init_from."
+        )
+    if recipe.lora.rank and recipe.lora.alpha != earlier["lora"]["alpha"]:
+        raise ReeltrainError(f"{start.path} was trained with lora.alpha={earlier['lora']['alpha']}. Use the same.")
+    if recipe.train.start_with_optimizer and recipe.optimizer.name != earlier["optimizer"]["name"]:
+        raise ReeltrainError(
+            f"{start.path} holds the state of {earlier['optimizer']['name']}, not of {recipe.optimizer.name}. "
+            "Use the same optimizer.name, or remove train.start_with_optimizer."
+        )
+
+
+def stored_weights(start: Checkpoint, step: TrainStep) -> Weights:
+    """Those that this step has too. A run that starts from another may have other losses."""
+    own, stored = trained_weights(step), start.group("weights")
+    return stored.renamed(lambda name: name if name in own and own[name].shape == stored.shapes[name] else None)
+
+
+def restore(optimization: Optimization, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
+    """All but the weights themselves."""
+    average = checkpoint.group("ema")
+    for name, tensor in optimization.average.items():
+        if average.shapes.get(name) == tensor.shape:
+            assign(tensor, average[name])
+    if not with_optimizer:
+        return
+    if checkpoint.group("weights").shapes != {name: weight.shape for name, weight in optimization.weights.items()}:
+        raise ReeltrainError(
+            f"{checkpoint.path} was trained with other losses, so its optimizer's state does not fit. Use the same "
+            "losses, or remove train.start_with_optimizer."
+        )
+    state = checkpoint.index["state"]
+    optimization.load_state(checkpoint.group("optimizer"), state["optimizer"])
+    optimization.loss_scale.scale, optimization.loss_scale.good_steps = state["loss_scale"]

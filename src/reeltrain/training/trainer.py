@@ -1,92 +1,312 @@
-"""What happens between updates: logging, saving, validating and stopping, each when it is due."""
+"""One run, from its recipe to its `final/` folder, in the order in which mistakes are cheapest to find."""
 
 import logging
 import math
 import time
-from contextlib import closing
-from dataclasses import dataclass, field
-from typing import NoReturn
+from contextlib import ExitStack, closing
+from typing import Any, NoReturn
 
-from reeltrain.data.loader import Loader
+import torch
+from torch import nn
+
+from reeltrain.cache.folder import claim
+from reeltrain.data.loader import GlobalBatch, Loader
+from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
+from reeltrain.export.folder import write_final
+from reeltrain.families.denoiser import build_denoiser
+from reeltrain.files import write_json, write_text
+from reeltrain.losses.step import TrainStep
 from reeltrain.media.source import MediaError
+from reeltrain.model.attention import attention_backend
+from reeltrain.model.blocks import set_recomputation, wrap_blocks
+from reeltrain.model.names import trained_weights
+from reeltrain.model.precision import tf32
+from reeltrain.optim.optimization import Optimization
+from reeltrain.optim.optimizers import block_matrices
+from reeltrain.optim.schedule import batch_lr_scale
+from reeltrain.parallel.devices import device_name
 from reeltrain.parallel.watchdog import Watchdog
+from reeltrain.parallel.world import World
+from reeltrain.parallel.wrapping import replicate, shard
 from reeltrain.progress import progress
+from reeltrain.recipe.checks import idle_ranks
+from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import flatten
+from reeltrain.recipe.wiring import kind_of_run
+from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.inventory import write_inventory
+from reeltrain.runs.trained import TrainedModel
+from reeltrain.training import resuming
+from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
 from reeltrain.training.checkpointing import Saver
-from reeltrain.training.data import TrainingData
-from reeltrain.training.held_out import score_held_out
-from reeltrain.training.loop import Loop, StepResult
-from reeltrain.training.monitor import Meter, Monitor, profiling
+from reeltrain.training.data import TrainingData, load_data, report_data
+from reeltrain.training.evaluation import score_held_out
+from reeltrain.training.monitor import Monitor, logging_to, profiling, speed_figures
 from reeltrain.training.preview import write_first_batch
+from reeltrain.training.step import StepResult, train_step
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.validation import Validator
+from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 
 _SKIPS_IN_A_ROW = 10
 
 
-@dataclass
 class Trainer:
-    prepared: TrainingData
+    """`run` reads top to bottom, and so does the class. Every rank has one, and calls the same methods."""
+
+    # Set by `_check`.
+    recipe: Recipe
+    data: TrainingData
+    identity: dict[str, Any]
+    choices: AutoChoices
+    model: TrainStep
+    weights: Weights
+    # Set by `_load_model` and `_connect`.
+    optimization: Optimization
     loader: Loader
-    loop: Loop
     saver: Saver
     validator: Validator
-    stop: StopRequest
-    watchdog: Watchdog
-    meter: Meter
     monitor: Monitor | None
-    step: int
-    _skips_in_a_row: int = 0
-    _saved_at: float = field(default_factory=time.monotonic)
 
-    def train(self) -> None:
+    def __init__(self, asked: Recipe, folder: RunFolder, world: World, stop: StopRequest) -> None:
+        self.asked, self.folder, self.world, self.stop = asked, folder, world, stop
+        self.step = 0
+        self.resumed: Checkpoint | None = None
+        self.start: Checkpoint | None = None
+        """Its own checkpoint, or that of `train.start_from`."""
+        self._held = ExitStack()
+        self._log_file = folder.logs / f"rank-{world.rank}.log"
+        self._owns_folder = False
+        self._skips_in_a_row = 0
+        self._saved_at = 0.0
+
+    def run(self) -> None:
+        with self._held:
+            self._find_checkpoint()
+            self._load_data()
+            if self.world.is_main:
+                self._describe()
+            with self.stop.listening(), attention_backend(self.recipe.train.attention), tf32(self.recipe.train.tf32):
+                self._load_model()
+                self._connect()
+                self._train()
+                self._finish()
+
+    def _find_checkpoint(self) -> None:
+        if self.world.is_main:
+            self.folder.require_usable()
+        # A new folder is made only once the recipe, the model and the data have proved usable.
+        if self.world.from_main(self.folder.path.exists()):
+            self._take_folder()
+        self.resumed = resuming.own_checkpoint(self.folder, self.world)
+        self.step = self.resumed.step if self.resumed else 0
+
+    def _take_folder(self) -> None:
+        if self._owns_folder:
+            return
+        self._owns_folder = True
+        if self.world.is_main:
+            self._held.enter_context(self.folder.locked())
+        self.world.wait()
+        self._held.enter_context(logging_to(self._log_file))
+
+    def _load_data(self) -> None:
+        resumed = self.resumed
+        recipe, family = resolve(self.asked, resuming.settled_defaults(resumed) if resumed else None)
+        if resumed:
+            resuming.require_same_recipe(resumed, recipe, family, self.folder)
+        if family.is_expert and recipe.model.expert is None:
+            logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
+        self.start = resumed or resuming.foreign_checkpoint(recipe)
+        load_data(recipe, family, self.world, resumed.index["run"]["settings"] if resumed else None, self._check)
+
+    def _check(self, data: TrainingData) -> None:
+        """Everything that can fail without a tensor being read, before hours go into the cache."""
+        self.data, self.recipe, resumed = data, data.recipe, self.resumed
+        recipe, family = data.recipe, data.family
+        report_data(data)
+        self._take_folder()
+        self.choices = choose_auto(data, self.world, resumed)
+        self.identity = resuming.identity_of(data, self.world)
+        if resumed:
+            resuming.require_same_run(resumed, data, self.identity, self.folder)
+        stored = resumed.trained(ema=False) if resumed else None
+        denoiser = build_denoiser(family, self.choices.dtype, recipe.lora, trains=recipe.train.weights, stored=stored)
+        self.model = TrainStep(denoiser, build_objective(recipe.objective, family), data.losses)
+        self.weights = denoiser.initial_weights(recipe.train.seed)
+        if self.start:
+            resuming.require_same_weights(self.start, denoiser, recipe)
+            self.weights = self.weights.overlaid(resuming.stored_weights(self.start, self.model))
+
+    def _describe(self) -> None:
+        data, folder, resumed = self.data, self.folder, self.resumed
+        for step in folder.steps():
+            if step > self.step:
+                folder.set_aside(step)
+        write_text(folder.recipe, self.recipe.to_yaml())
+        changed = resumed is None or resumed.index["run"]["identity"]["data"] != self.identity["data"]
+        write_inventory(folder, data.dataset, data.buckets, items_changed=changed)
+        write_json(folder.prompts, {"titles": [request.title for request in data.validation]})
+        claim(data.source.cache.folder, folder.path, "run", data.source.cache.needed)
+        if resumed:
+            logger.info("Resuming from step %d of %d, in %s.", resumed.step, data.last_step, folder.path)
+
+    def _load_model(self) -> None:
+        recipe, world, model, denoiser = self.recipe, self.world, self.model, self.model.denoiser
+        memory_plan, on_host = self.choices.memory_plan, recipe.parallel.offload_optimizer
+        if note := idle_ranks(recipe, world.size):
+            logger.warning("%s", note)
+        wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=self.choices.compile)
+        set_recomputation(denoiser.blocks, memory_plan.recompute, memory_plan.recompute_blocks)
+        if recipe.parallel.sharded:
+            shard(model, denoiser.blocks, recipe.parallel, world, denoiser.dtype)
+        denoiser.materialise(
+            self.weights, world.device, swapped=memory_plan.swap_blocks, weights_on_host=on_host, root=model
+        )
+        del self.weights  # the adapters' first values, and any pickled checkpoint, are in memory
+        trained = trained_weights(model)
+        self.optimization = Optimization(
+            trained,
+            block_matrices(trained, denoiser.blocks),
+            recipe.optimizer,
+            recipe.ema,
+            lr_scale=batch_lr_scale(recipe.optimizer, recipe.train.batch_size),
+            scale_loss=denoiser.dtype == torch.float16,
+            keep_gradients=recipe.parallel.replicates(world.size),
+        )
+        if self.choices.traced and self.step < self.data.last_step:
+            self.choices = fit_by_trial(self.choices, model, self.data, world)
+        if self.start:
+            with_optimizer = self.start is self.resumed or recipe.train.start_with_optimizer
+            resuming.restore(self.optimization, self.start, with_optimizer=with_optimizer)
+        logger.info(
+            "Training %s weights (%s) on %d x %s: %s, %s, %s.",
+            f"{sum(weight.numel() for weight in trained.values()):,}",
+            kind_of_run(recipe, self.data.family),
+            world.size,
+            device_name(world.device),
+            self.choices.precision,
+            "compiled" if self.choices.compile else "eager",
+            self.choices.memory_plan,
+        )
+
+    def _connect(self) -> None:
+        """What feeds the steps, and what records them."""
+        recipe, data, world, choices = self.recipe, self.data, self.world, self.choices
+        tokens, break_even = choices.memory_plan.micro_batch_tokens, choices.weight_sizes.attention_break_even
+        self.loader = data.loader(tokens, world, lockstep=recipe.parallel.sharded, break_even=break_even)
+        run = {
+            "given": list(flatten(self.asked.given())),
+            "identity": self.identity,
+            "settings": choices.record(data, world),
+        }
+        self.saver = Saver(self.folder, recipe, data.family, self.optimization, world, run, self.step)
+        self.validator = Validator(
+            data, self.model, self.folder.samples, world, lambda: any(world.gather(self.stop.cause))
+        )
+        self.monitor = (
+            self._held.enter_context(closing(Monitor(recipe, self.folder, self.step))) if world.is_main else None
+        )
+
+    def _train(self) -> None:
         """Return once the last step is saved."""
+        self._saved_at = time.monotonic()
         try:
             if self.monitor and self.step == 0:
-                write_first_batch(self.loader, self.validator.folder.first_batch)
-            if self.loop.world.from_main(self.monitor and not self.monitor.has_scored(self.step)):
+                write_first_batch(self.loader, self.folder.first_batch)
+            if self.world.from_main(self.monitor and not self.monitor.has_scored(self.step)):
                 self._score_held_out()
             if not self.validator.is_done(self.step):
                 self._sample(must_succeed=True)
             self._stop_if_asked()
-            self._run_updates()
+            self._run_steps(replicate(self.model, self.world))
             self._save()
         except MediaError as error:
             self._fail_on_media(error)
         finally:
-            self.watchdog.rest()
-            if self.loop.world.size == 1:  # with others, the writer may be waiting for a rank that has died
+            if self.world.size == 1:  # with others, the writer may be waiting for a rank that has died
                 self.saver.finish()
 
-    def _run_updates(self) -> None:
-        last, profiled = self.prepared.last_step, self.prepared.recipe.train.profile_steps
-        trace_file = self.validator.folder.logs / f"profile-rank-{self.loop.world.rank}.json"
+    def _run_steps(self, model: nn.Module) -> None:
+        recipe, world, last = self.recipe, self.world, self.data.last_step
+        trace_file, norms_every = (
+            self.folder.logs / f"profile-rank-{world.rank}.json",
+            recipe.tracking.layer_norms_every,
+        )
+        watchdog = Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None)
         with (
-            closing(self.loader.updates(range(self.step + 1, last + 1))) as updates,
+            closing(self.loader.batches(range(self.step + 1, last + 1))) as batches,
             progress("Training", last, self.step) as advance,
-            profiling(profiled, last - self.step, trace_file) as end_profiled_step,
+            profiling(recipe.train.profile_steps, last - self.step, trace_file) as end_profiled_step,
         ):
-            self.watchdog.expect_progress()
-            for outcome in self.loop.run(updates, self._vote):
-                self.watchdog.rest()
-                self.step = outcome.update.step
-                self._log(outcome)
-                advance(f"loss {outcome.loss:.4f}, {outcome.seconds:.2f} s/step")
+            while self.step < last:
+                with watchdog.expecting_progress():
+                    started = time.perf_counter()
+                    batch = next(batches)
+                    waited = time.perf_counter() - started
+                    with_norms = bool(norms_every and batch.step % norms_every == 0)
+                    result = train_step(model, batch, self.optimization, world, self._vote, with_layer_norms=with_norms)
+                    seconds = time.perf_counter() - started
+                self.step = batch.step
+                self._log(batch, result, seconds, waited)
+                advance(f"loss {result.loss:.4f}, {seconds:.2f} s/step")
                 end_profiled_step()
-                self._check_finite(outcome)
-                self._do_what_is_due(*outcome.votes)
-                self.watchdog.expect_progress()
-        self.watchdog.rest()
+                self._check_finite(batch, result)
+                self._do_what_is_due(*result.votes)
 
     def _vote(self) -> list[bool]:
         """Clocks and signals differ between ranks, so each says what it sees."""
-        minutes = self.prepared.recipe.checkpoint.every_minutes
+        minutes = self.recipe.checkpoint.every_minutes
         return [self.stop.cause is not None, minutes is not None and time.monotonic() - self._saved_at >= 60 * minutes]
 
+    def _log(self, batch: GlobalBatch, result: StepResult, seconds: float, waited: float) -> None:
+        if self.monitor is None:
+            return
+        if result.layer_norms:
+            self.monitor.measured_layers(self.step, *result.layer_norms)
+        terms = {f"loss/{name}": sum(values) / len(values) for name, values in result.terms.items()}
+        self.monitor.updated(
+            {
+                "step": self.step,
+                "loss": result.loss,
+                **(terms if len(terms) > 1 else {}),
+                "lr": self.optimization.rate(self.step),
+                "grad_norm": result.grad_norm,
+                "step_seconds": seconds,
+                "data_seconds": waited,
+                **speed_figures(batch.tokens, seconds, self.choices.flops, self.choices.dtype, self.world),
+                "epoch": self.data.order.epochs_after(self.step),
+                "skipped": result.skipped,
+            }
+        )
+
+    def _check_finite(self, batch: GlobalBatch, result: StepResult) -> None:
+        if not result.skipped:
+            self._skips_in_a_row = 0
+            return
+        scale = self.optimization.loss_scale
+        if scale.factor > 1 and math.isfinite(result.loss):
+            logger.info("Step %d overflowed fp16 and is skipped. The loss scale is now %g.", self.step, scale.factor)
+            return
+        pairs = zip(batch.items, result.losses, strict=True)
+        suspects = [item for item, loss in pairs if not math.isfinite(loss)] or batch.items
+        names = ", ".join(dict.fromkeys(str(item.record.source) for item in suspects[:16]))
+        logger.warning("Step %d is skipped: its loss or gradient is not finite. Its samples: %s", self.step, names)
+        self._skips_in_a_row += 1
+        if self._skips_in_a_row >= min(_SKIPS_IN_A_ROW, max(self.data.last_step - 1, 1)):
+            self.saver.finish()
+            raise ReeltrainError(
+                f"{self._skips_in_a_row} updates in a row were not finite, so step {self.step} is the last. Resume "
+                "with a lower optimizer.lr, or with train.precision=bf16 or fp32, and look at the samples named above."
+            )
+
     def _do_what_is_due(self, stop_asked: bool, save_overdue: bool) -> None:
-        recipe, is_last = self.prepared.recipe, self.step == self.prepared.last_step
+        recipe, is_last = self.recipe, self.step == self.data.last_step
         if stop_asked and not is_last:
             self._stop_if_asked()
         if is_last:
@@ -100,83 +320,54 @@ class Trainer:
             if not is_last:
                 self._stop_if_asked()
 
-    def _score_held_out(self) -> None:
-        if not self.prepared.dataset.held_out:
-            return
-        world, folder = self.loop.world, self.validator.folder
-        with self.loop.optimization.averaged():
-            score = score_held_out(self.validator.assembly.denoiser, self.prepared.recipe.objective, self.loader, world)
-        logger.info("Held-out loss at step %d: %.4f", self.step, score.loss)
-        self.saver.finish()  # so that the checkpoints to compare with are all there
-        if self.monitor:
-            self.monitor.scored(self.step, score.loss, score.by_noise)
-        is_best = world.from_main(world.is_main and folder.best_step(self.step) == self.step)
-        if is_best and self.step != self.saver.saved_step:
-            self._save(and_go_on=True)
-
-    def _sample(self, *, must_succeed: bool) -> None:
-        self.validator.run(self.step, must_succeed=must_succeed)
-        if self.monitor and (files := self.validator.files(self.step)) and all(file.exists() for file in files):
-            self.monitor.sampled(self.step, files)
-
     def _is_due(self, steps: int | None, epochs: int | None) -> bool:
-        return bool(steps and self.step % steps == 0) or bool(
-            epochs and self.prepared.order.ends_epochs(self.step, epochs)
-        )
-
-    def _stop_if_asked(self) -> None:
-        if cause := next(filter(None, self.loop.world.gather(self.stop.cause)), None):
-            self._save()
-            raise Stopped(
-                f"Stopped by {cause} at step {self.step}, with nothing lost. The same command resumes.", cause
-            )
+        return bool(steps and self.step % steps == 0) or bool(epochs and self.data.order.ends_epochs(self.step, epochs))
 
     def _save(self, *, and_go_on: bool = False) -> None:
         if self.monitor:
             self.monitor.sync()
         self.saver.save_and_go_on(self.step) if and_go_on else self.saver.save(self.step)
 
-    def _log(self, outcome: StepResult) -> None:
-        if self.monitor and outcome.layer_norms:
-            self.monitor.measured_layers(self.step, *outcome.layer_norms)
+    def _score_held_out(self) -> None:
+        if not self.data.dataset.held_out:
+            return
+        with self.optimization.averaged():
+            score = score_held_out(self.model, self.recipe.objective, self.loader)
+        logger.info("Held-out loss at step %d: %.4f", self.step, score.loss)
+        self.saver.finish()  # so that the checkpoints to compare with are all there
         if self.monitor:
-            self.monitor.updated(
-                {
-                    "step": self.step,
-                    "loss": outcome.loss,
-                    "lr": self.loop.optimization.rate(self.step),
-                    "grad_norm": outcome.grad_norm,
-                    **self.meter.figures(outcome),
-                    "epoch": self.prepared.order.epochs_after(self.step),
-                    "skipped": outcome.skipped,
-                }
-            )
+            self.monitor.scored(self.step, score.loss, score.by_noise)
+        is_best = self.world.from_main(self.world.is_main and self.folder.best_step(self.step) == self.step)
+        if is_best and self.step != self.saver.saved_step:
+            self._save(and_go_on=True)
 
-    def _check_finite(self, outcome: StepResult) -> None:
-        if not outcome.skipped:
-            self._skips_in_a_row = 0
+    def _sample(self, *, must_succeed: bool) -> None:
+        if not self.data.validation:
             return
-        scale = self.loop.optimization.loss_scale
-        if scale.factor > 1 and math.isfinite(outcome.loss):
-            logger.info("Step %d overflowed fp16 and is skipped. The loss scale is now %g.", self.step, scale.factor)
-            return
-        pairs = zip(outcome.update.items, outcome.losses, strict=True)
-        suspects = [item for item, loss in pairs if not math.isfinite(loss)] or outcome.update.items
-        names = ", ".join(dict.fromkeys(str(item.record.source) for item in suspects[:16]))
-        logger.warning("Step %d is skipped: its loss or gradient is not finite. Its samples: %s", self.step, names)
-        self._skips_in_a_row += 1
-        if self._skips_in_a_row >= min(_SKIPS_IN_A_ROW, max(self.prepared.last_step - 1, 1)):
-            self.saver.finish()
-            raise ReeltrainError(
-                f"{self._skips_in_a_row} updates in a row were not finite, so step {self.step} is the last. Resume "
-                "with a lower optimizer.lr, or with train.precision=bf16 or fp32, and look at the samples named above."
+        with self.optimization.averaged():
+            self.validator.run(self.step, must_succeed=must_succeed)
+        if self.monitor and all(file.exists() for file in self.validator.files(self.step)):
+            self.monitor.sampled(self.step, self.validator.files(self.step))
+
+    def _stop_if_asked(self) -> None:
+        if cause := next(filter(None, self.world.gather(self.stop.cause)), None):
+            self._save()
+            raise Stopped(
+                f"Stopped by {cause} at step {self.step}, with nothing lost. The same command resumes.", cause
             )
 
     def _fail_on_media(self, error: MediaError) -> NoReturn:
-        self.prepared.remember(error)
-        if self.loop.world.size == 1:
+        self.data.remember(error)
+        if self.world.size == 1:
             self._save()
         raise ReeltrainError(
             f"{error}\nThe run is saved at step {self.saver.saved_step}. Repair the file, or go on without it with "
             "data.allow_changes=true."
         ) from error
+
+    def _finish(self) -> None:
+        if self.world.is_main:
+            last = Checkpoint.open(self.folder.checkpoint_path(self.step))
+            write_final(TrainedModel(self.recipe, self.data.family, last.trained(), last.step), self.folder.final)
+        self.world.wait()
+        logger.info("Finished at step %d. The model is in %s.", self.step, self.folder.final)

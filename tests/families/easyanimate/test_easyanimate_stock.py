@@ -9,7 +9,7 @@ import transformers
 import reeltrain
 from reeltrain.api.batch import Batch
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from tests.families.easyanimate.models import save_v51, transformer, vae
 from tests.support.runs import train
@@ -88,7 +88,7 @@ def test_prediction(v51, v5, tmp_path, config):
         weight.data += 0.1 * torch.randn_like(weight)
     stock.save_pretrained(tmp_path)
     base = v5 if "text_embed_dim_t5" in config else v51
-    denoiser = Denoiser.frozen(open_family(ModelConfig(name=str(base), transformer=str(tmp_path))), torch.float32, CPU)
+    denoiser = load_denoiser(open_family(ModelConfig(name=str(base), transformer=str(tmp_path))), torch.float32, CPU)
     noisy, time, text = torch.randn(2, 4, 3, 4, 6), torch.tensor([0.25, 0.875]), torch.randn(2, 5, 16)
     second = torch.randn(2, 3, 12) if base is v5 else None
     nothing_known = torch.zeros(2, 5, 3, 4, 6) if "in_channels" in config else None

@@ -16,7 +16,7 @@ from reeltrain.adapters.config import LoraConfig
 from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.model.names import trained_weights
 from reeltrain.recipe.resolve import resolve
@@ -67,9 +67,9 @@ def test_adapters_on_idle_layers_load_and_get_a_gradient(v51, tmp_path):
     stem = "lora_unet__transformer_blocks_1_attn2_to_q"
     file = tmp_path / "lora.safetensors"
     save_file({f"{stem}.lora_down.weight": torch.ones(2, 32), f"{stem}.lora_up.weight": torch.ones(32, 2)}, file)
-    denoiser = Denoiser(open_family(ModelConfig(name=str(v51))), torch.float32)
-    weights = denoiser.base_weights(0).overlaid(denoiser.add_lora(LoraConfig(rank=2, init_from=file), 0))
-    denoiser.materialise(weights, CPU)
+    family, lora = open_family(ModelConfig(name=str(v51))), LoraConfig(rank=2, init_from=file)
+    denoiser = build_denoiser(family, torch.float32, lora, trains=["all"])
+    denoiser.materialise(denoiser.initial_weights(0), CPU)
     noisy = torch.randn(1, 4, 1, 2, 2)
     denoiser(noisy, torch.rand(1), Batch(noisy, {"text": torch.randn(1, 3, 16)})).sum().backward()
     assert "transformer.transformer_blocks.1.attn1.add_q_proj.lora_B.weight" in trained_weights(denoiser)
@@ -78,8 +78,8 @@ def test_adapters_on_idle_layers_load_and_get_a_gradient(v51, tmp_path):
 
 def test_a_split_sequence_gives_the_same_output_and_gradients(v51):
     """Three ranks, which divide neither the heads, the text nor the video."""
-    denoiser = Denoiser(open_family(ModelConfig(name=str(v51))), torch.float32)
-    denoiser.materialise(denoiser.base_weights(0), CPU)
+    denoiser = build_denoiser(open_family(ModelConfig(name=str(v51))), torch.float32, trains=["all"])
+    denoiser.materialise(denoiser.initial_weights(0), CPU)
     noisy, time, store = torch.randn(2, 4, 2, 4, 4), torch.rand(2), distributed.HashStore()
     batch = Batch(noisy, {"text": torch.randn(2, 4, 16)})
 

@@ -9,7 +9,7 @@ from reeltrain.api.batch import Batch
 from reeltrain.api.geometry import Shape
 from reeltrain.conditioning.inpaint import resize_mask
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.easyanimate.network import video_rotary
 from reeltrain.families.registry import open_family
 from tests.support.models import t5_encoder, word_tokenizer
@@ -42,13 +42,10 @@ def assert_matches(found, expected):
 @pytest.mark.parametrize("run", ["", "tall."])
 @pytest.mark.parametrize("output", ["output", "output_lora"])
 def test_prediction(family, io, run, output):
-    denoiser = Denoiser(family, torch.float32)
-    weights = denoiser.base_weights(0)
-    if output == "output_lora":
-        lora = LoraConfig(rank=4, init_from=shared(FOLDER) / "lora.safetensors")
-        weights = weights.overlaid(denoiser.add_lora(lora, 0))
-    denoiser.set_storage()
-    denoiser.materialise(weights, CPU)
+    lora = (
+        LoraConfig(rank=4, init_from=shared(FOLDER) / "lora.safetensors") if output == "output_lora" else LoraConfig()
+    )
+    denoiser = load_denoiser(family, torch.float32, CPU, lora)
     noisy = io[f"{run}hidden_states"]
     inputs = {"text": io[f"{run}encoder_hidden_states"], "inpaint_latents": io[f"{run}inpaint_latents"]}
     found = denoiser(noisy, io[f"{run}timestep"].float() / 1000, Batch(noisy, inputs))

@@ -3,7 +3,7 @@
 import torch
 
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.latte.loading import Architecture
 from reeltrain.families.latte.network import LatteNetwork
 from reeltrain.families.registry import open_family
@@ -68,4 +68,4 @@ def family_of(name, **model):
 
 
 def denoiser_of(name, **model):
-    return Denoiser.frozen(family_of(name, **model), torch.float32, torch.device("cpu"))
+    return load_denoiser(family_of(name, **model), torch.float32, torch.device("cpu"))

@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import save_file
 
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.opensora.loading import Architecture
 from reeltrain.families.opensora.network import OpenSoraNetwork
 from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
@@ -75,7 +75,7 @@ def family_of(name, **model):
 
 
 def load(name, **model):
-    return Denoiser.frozen(family_of(name, **model), torch.float32, CPU)
+    return load_denoiser(family_of(name, **model), torch.float32, CPU)
 
 
 def random_text(*shape, prefix=""):

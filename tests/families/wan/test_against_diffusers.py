@@ -10,13 +10,13 @@ import reeltrain
 from reeltrain.api.batch import Batch, collate
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.families.wan.network import collapse_padding
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.training.data import prepare
+from reeltrain.training.data import load_data
 from tests.support.models import TI2V_VAE, save_wan
 from tests.support.runs import metrics, stored, train
 
@@ -76,7 +76,7 @@ def test_prediction_and_gradients_of_a_padded_batch(family, pipeline):
     shapes = [((3, 4, 6), 5), ((1, 6, 4), 512), ((2, 2, 2), 1)]
     samples = [with_text(torch.randn(1, 16, *shape), torch.randn(1, tokens, 16)) for shape, tokens in shapes]
     time, batch = torch.tensor([0.9993, 0.4, 0.01]), collate(samples)
-    denoiser = Denoiser.frozen(family, torch.float32, CPU).requires_grad_()
+    denoiser = load_denoiser(family, torch.float32, CPU).requires_grad_()
     ours = denoiser(batch.latents, time, batch)
     (ours * batch.real).square().sum().backward()
     pipeline.transformer.zero_grad()
@@ -166,7 +166,7 @@ def test_an_update_equals_a_plain_loop_over_the_stock_model(wan, clips, tmp_path
         "optimizer.clip_norm=0.1",
         "optimizer.eps=1e-4",
     )
-    prepared = prepare(*resolve(reeltrain.Recipe.load(run / "recipe.yaml")), World(CPU))
+    prepared = load_data(*resolve(reeltrain.Recipe.load(run / "recipe.yaml")), World(CPU))
     model = WanTransformer3DModel.from_pretrained(wan, subfolder="transformer")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3, eps=1e-4)
     for row in metrics(run):

@@ -13,7 +13,7 @@ import reeltrain
 from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.families.wan.vae import STATISTICS
 from tests.families.wan import originals
@@ -57,7 +57,7 @@ def prediction(model):
         inputs["condition_latents"] = extra
     if config["image_dim"]:
         inputs["image_tokens"] = torch.randn(1, 5, config["image_dim"])
-    return Denoiser.frozen(model, torch.float32, CPU)(noisy, torch.tensor([0.9]), Batch(noisy, inputs))
+    return load_denoiser(model, torch.float32, CPU)(noisy, torch.tensor([0.9]), Batch(noisy, inputs))
 
 
 def text(model):

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from reeltrain.adapters.config import LoraConfig
 from reeltrain.api.batch import Batch
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from tests.support.models import t5_encoder
 from tests.support.runs import shared
@@ -23,13 +23,8 @@ def test_matches_the_original_code(case, weights, output, wan, tmp_path):
     components = {"vae": str(wan), "tokenizer": str(wan), "text_encoder": str(tmp_path)}
     family = open_family(ModelConfig(name=str(folder / weights), text_length=io["context"].shape[1], **components))
 
-    denoiser = Denoiser(family, torch.float32)
-    values = denoiser.base_weights(seed=0)
-    if output == "output_lora":
-        lora = LoraConfig(rank=4, init_from=folder / "lora.safetensors")
-        values = values.overlaid(denoiser.add_lora(lora, seed=0, only_stored=True))
-    denoiser.set_storage()
-    denoiser.materialise(values, torch.device("cpu"))
+    lora = LoraConfig(rank=4, init_from=folder / "lora.safetensors") if output == "output_lora" else LoraConfig()
+    denoiser = load_denoiser(family, torch.float32, torch.device("cpu"), lora)
 
     inputs = {"text": io["context"], "text_mask": torch.ones(io["context"].shape[:2], dtype=torch.bool)}
     if "y" in io:

@@ -9,16 +9,17 @@ from torch import Tensor
 
 from reeltrain.api.encoder import Tensors
 from reeltrain.api.geometry import Shape
-from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import write_json
+from reeltrain.model.compat import clear_frame_cache
 from reeltrain.weights.location import Location
 
 _TEMPORAL_BLOCK = "SpatialTemporalDownBlock3D"
 _RELEASED_BLOCKS = ("SpatialDownBlock3D", _TEMPORAL_BLOCK, _TEMPORAL_BLOCK, _TEMPORAL_BLOCK)
 
 
-class MagvitVae(PretrainedVae):
+class MagvitVae(DiffusersVae):
     class_name = "AutoencoderKLMagvit"
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:
@@ -59,7 +60,7 @@ class MagvitVae(PretrainedVae):
 
     def _forget_frames(self) -> None:
         """A pass that was cut short, as by a lack of memory, leaves its last frames in the convolutions."""
-        self.module._clear_conv_cache()
+        clear_frame_cache(self.module)
 
     def _moments(self, pixels: Tensor) -> Tensor:
         self._forget_frames()

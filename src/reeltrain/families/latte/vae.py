@@ -8,7 +8,7 @@ from torch import Tensor
 
 from reeltrain.api.encoder import Tensors
 from reeltrain.api.geometry import Shape
-from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights
 
@@ -17,7 +17,7 @@ _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_
 _OLD_NAME = re.compile(rf"(?<=\.)({'|'.join(_OLD_NAMES)})(?=\.)")
 
 
-class FrameVae(PretrainedVae):
+class FrameVae(DiffusersVae):
     class_name = "AutoencoderKL"
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:

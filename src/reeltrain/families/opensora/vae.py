@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from reeltrain.api.encoder import Tensors
-from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
 from reeltrain.files import write_json
@@ -55,7 +55,7 @@ _LONGEST_RELEASED_CLIP = 93
 _LIVE_COPIES = 8  # of the first level's activations; the decoder enters that level twice as wide
 
 
-class CausalVae(PretrainedVae):
+class CausalVae(DiffusersVae):
     class_name = "CausalVAEModel"
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:
@@ -89,7 +89,7 @@ class CausalVae(PretrainedVae):
         return super().weights().renamed(lambda name: None if "loss" in name else name)
 
     def set_tiling(self, enabled: bool) -> None:
-        self.tiling = enabled
+        """The network knows no tiles: the two methods below cut them."""
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
         if self.tiling:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from reeltrain.api.encoder import Tensors
 from reeltrain.api.geometry import Shape
-from reeltrain.encoders.vae import PretrainedVae, VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights, dequantised, read_weights
@@ -38,7 +38,7 @@ STATISTICS: dict[int, dict[str, list[float]]] = {
 """Entries of the VAE's config, by the number of latent channels."""
 
 
-class WanVae(PretrainedVae):
+class WanVae(DiffusersVae):
     class_name = "AutoencoderKLWan"
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:

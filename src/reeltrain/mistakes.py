@@ -3,13 +3,16 @@
 import difflib
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from reeltrain.errors import ReeltrainError
 from reeltrain.section import Section
+
+_Section = TypeVar("_Section", bound=Section)
 
 # What other trainers call our keys, where spelling alone would not find them.
 _ELSEWHERE = {
@@ -38,24 +41,37 @@ def section_in(annotation: Any) -> type[Section] | None:
     return next((found for argument in get_args(annotation) if (found := section_in(argument))), None)
 
 
-def explain(error: ValidationError, root: type[Section]) -> str:
-    fields = dict(fields_of(root))
+def validated(section: type[_Section], values: Any, prefix: str = "") -> _Section:
+    """`prefix` is where the section stands in a recipe, with its last dot."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise ReeltrainError(explain(error, section, prefix)) from None
+
+
+def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
+    fields = dict(fields_of(root, prefix))
     lines = []
     wrong_values: dict[str, list[ErrorDetails]] = defaultdict(list)
     for detail in error.errors():
-        parts = [part for part in detail["loc"] if isinstance(part, str)]
+        parts = [*prefix.split(".")[:-1], *(part for part in detail["loc"] if isinstance(part, str))]
         if detail["type"] == "extra_forbidden":
             value = detail["input"]
             parts += [next(iter(value))] if isinstance(value, dict) and value else []
-            remedy = f"Did you mean {nearest_key(parts, list(fields))}?"
+            remedy = f"Did you mean {nearest_key(parts, list(fields))}?" if fields else "Remove it."
+            if not prefix and parts[0] in ("losses", "conditioning") and ".".join(parts[:2]) not in fields:
+                remedy += " If a plug-in adds it, install that."
             if parts[:2] == ["validation", "prompts"]:
                 remedy += " Put a prompt that holds a colon in quotes."
             lines.append(f"{'.'.join(parts)} is not a recipe key. {remedy}")
             continue
+        if detail["type"] == "missing" and ".".join(parts) in fields and isinstance(detail["input"], dict):
+            lines.append(f"{'.'.join(parts)} is not set, and has no default. Set it.")
+            continue
         # The rest of a location names the branch of a union that was tried.
         while parts and ".".join(parts) not in fields:
             parts.pop()
-        wrong_values[".".join(parts)].append(detail)
+        wrong_values[".".join(parts) or prefix[:-1]].append(detail)
     lines += [_wrong_value(key, details, fields.get(key)) for key, details in wrong_values.items()]
     return "\n".join(lines)
 

@@ -1,0 +1,66 @@
+"""Masked loss: a clip's mask, as the weight of each latent cell."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example
+from reeltrain.api.geometry import Geometry, Shape
+
+
+class LossMask(Conditioning):
+    """Sets `Batch.weight`: 1 where the mask is white, and `outside` where it is black. It comes after all others."""
+
+    name = "loss mask"
+    reads_paired = ("mask",)
+
+    def __init__(self, outside: float, geometry: Geometry) -> None:
+        self._outside = outside
+        self._geometry = geometry
+        self._pool = MaskPool(geometry.stride)
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        masks = (part.paired["mask"] for part in (*example.parts, *example.stills) if "mask" in part.paired)
+        return {mask.key: EncodeRequest(self._pool, mask.key, mask.load) for mask in masks}
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        if not encoded:
+            return batch
+        weight = torch.ones_like(batch.latents[:, :1])
+        # The clip's shots come first and its stills last. References, which lie between, are never scored.
+        for parts, start in ((example.parts, 0), (example.stills, weight.shape[2] - len(example.stills))):
+            for part in parts:
+                end = start + self._geometry.latent_shape(part.shape).frames
+                if "mask" in part.paired:
+                    inside = encoded[part.paired["mask"].key]["inside"]
+                    weight[0, 0, start:end] = self._outside + (1 - self._outside) * inside
+                start = end
+        return replace(batch, weight=weight)
+
+
+class MaskPool(Encoder):
+    """From a mask's pixels to the share of each latent cell that is "inside". As an encoder, it is cached."""
+
+    role = "loss-masks"
+
+    def __init__(self, stride: Shape) -> None:
+        self._stride = stride
+
+    def settings(self) -> dict[str, Any]:
+        return {"stride": self._stride, "pool": "mean"}
+
+    def encode(self, value: Tensor) -> Tensors:
+        # As in a causal VAE, the first frame alone makes the first latent frame.
+        frames = functional.avg_pool2d((value.mean(0) + 1) / 2, self._stride[1:])
+        later = frames[1:].unflatten(0, (len(frames[1:]) // self._stride.frames, self._stride.frames))
+        return {"inside": torch.cat([frames[:1], later.mean(1)])}

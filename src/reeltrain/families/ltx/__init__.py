@@ -1,0 +1,1 @@
+"""LTX-Video 0.9, on the stock forward pass of diffusers."""

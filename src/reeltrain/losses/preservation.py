@@ -1,0 +1,82 @@
+"""Prior preservation, with the base model's own prediction as the target, so that it needs no class videos."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import EncodeRequest, Tensors
+from reeltrain.api.example import Example
+from reeltrain.api.loss import Loss, Pass
+from reeltrain.conditioning.captions import Text
+from reeltrain.conditioning.config import TextConfig
+from reeltrain.families.family import Family
+from reeltrain.losses.config import PreservationConfig
+
+_CLASS = "class "
+_HELD = "held to base"
+
+
+class Preservation(Loss):
+    """The squared difference from the base model, over the whole frame whatever the mask."""
+
+    Config = PreservationConfig
+
+    def __init__(self, config: PreservationConfig, family: Family, *, trains_text_encoder: bool) -> None:
+        super().__init__(config, family)
+        text = None
+        if config.class_word and family.text_encoder:
+            text = Text(TextConfig(dropout=0), family.text_encoder, encoder_is_trained=trains_text_encoder)
+        self._targets = _Targets(config.class_word or "", text)
+
+    def conditionings(self) -> Sequence[Conditioning]:
+        return [self._targets]
+
+    def forward(self, step: Pass) -> Tensor:
+        targets, time = step.batch.targets, step.draw.time
+        captions = {name.removeprefix(_CLASS): value for name, value in targets.items() if name.startswith(_CLASS)}
+        batch = replace(step.batch, weight=None).with_inputs(**captions)
+        base = step.predict(step.noisy, time, batch, adapters=False)
+        adapted = step.predict(step.noisy, time, batch) if captions else step.prediction
+        return self.config.weight * targets[_HELD] * batch.mean((adapted - base).square())
+
+
+class _Targets(Conditioning):
+    """Says which samples are held, gives their captions with the class word, and keeps a prior one unlearned."""
+
+    name = "preservation"
+
+    def __init__(self, class_word: str, text: Text | None) -> None:
+        self._class_word = class_word
+        self._text = text
+
+    def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
+        return self._text.encode(self._of_class(example)) if self._text else {}
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        is_held = example.is_prior or bool(self._text and example.trigger)
+        targets = {_HELD: torch.tensor([float(is_held)])}
+        if self._text:
+            inputs = self._text.apply(Batch(batch.latents), self._of_class(example), encoded, rng).inputs
+            targets |= {_CLASS + name: value for name, value in inputs.items()}
+        batch = batch.with_targets(**targets)
+        return replace(batch, weight=torch.zeros_like(batch.latents[:, :1])) if example.is_prior else batch
+
+    def _of_class(self, example: Example) -> Example:
+        if not example.trigger:
+            return example
+        trigger = re.compile(rf"(?<!\w){re.escape(example.trigger)}(?!\w)")
+
+        def swapped(part: Example) -> Example:
+            return replace(
+                part, captions=tuple(trigger.sub(lambda _: self._class_word, text) for text in part.captions)
+            )
+
+        return replace(swapped(example), shots=tuple(map(swapped, example.shots)))

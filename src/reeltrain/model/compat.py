@@ -1,0 +1,96 @@
+"""Every private API of torch, peft and diffusers that reeltrain uses.
+
+Each is looked up when it is called, so a library that drops one breaks that feature alone, and not the import.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_ATTENTION_KERNELS = (
+    "flash_attention_for_cpu",
+    "flash_attention",
+    "efficient_attention",
+    "cudnn_attention",
+    "fused_attention_overrideable",
+)
+
+
+@cache
+def attention_kernels() -> tuple[object, ...]:
+    """The operators that `scaled_dot_product_attention` becomes."""
+    found = (getattr(torch.ops.aten, f"_scaled_dot_product_{name}", None) for name in _ATTENTION_KERNELS)
+    return tuple(operator.default for operator in found if operator is not None)
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Of nested tuples, lists and dictionaries."""
+    from torch.utils._pytree import tree_leaves
+
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
+    """Like `module.to`, with any function. Sharded modules learn of their new tensors."""
+    module._apply(convert)
+
+
+def fake_tensors() -> AbstractContextManager[object]:
+    """Inside, new tensors have shapes and a device, but no data."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def watching_operators(
+    watch: Callable[[Any, Sequence[Any], dict[str, Any], Any], None],
+) -> AbstractContextManager[object]:
+    """Calls `watch(operator, arguments, options, result)` after each operator, in the backward pass too."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Watching(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            result = func(*args, **(kwargs or {}))
+            watch(func, args, kwargs or {}, result)
+            return result
+
+    return Watching()
+
+
+def allow_recompiling(variants: int) -> None:
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, variants)
+
+
+def multiply_all(tensors: list[Tensor], factor: float) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def zero_all(tensors: list[Tensor]) -> None:
+    torch._foreach_zero_(tensors)
+
+
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
+    torch._foreach_lerp_(tensors, ends, share)
+
+
+def use_lora_layer(config: Any, layer_class: type) -> None:
+    """Make a `peft.LoraConfig` wrap linear layers in this class."""
+    config._register_custom_module({nn.Linear: layer_class})
+
+
+def switch_adapter(layer: Any, *, on: bool) -> None:
+    """peft's switch alone. Its `enable_adapters` also freezes the weights, which DDP and FSDP must not see mid-step."""
+    layer._disable_adapters = not on
+
+
+def fp32_layers(network_class: Any) -> Sequence[str]:
+    """The parts of names that a diffusers model keeps in fp32."""
+    return getattr(network_class, "_keep_in_fp32_modules", None) or ()
+
+
+def clear_frame_cache(magvit_vae: Any) -> None:
+    magvit_vae._clear_conv_cache()
