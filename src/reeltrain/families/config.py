@@ -61,8 +61,8 @@ class ModelConfig(Section):
     """The number format of the VAE."""
     vae_tiling: Switch = "auto"
     """Encode and decode in overlapping tiles. `auto` does unless the whole frame is estimated to fit."""
-    vae_tile_overlap: Annotated[float, Field(ge=0.03125, le=0.5)] | None = None
-    """The share of a tile that the next one covers, in Open-Sora-Plan's VAE. The default is 0.125."""
+    vae_tile_overlap: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    """The share of a tile that the next one covers in Open-Sora-Plan's VAE, rounded down to 32nds; by default 0.125."""
     vae_frames_per_pass: Count = 16
     """How many frames a per-frame VAE takes at once."""
 

@@ -55,7 +55,7 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     if config.image_encoder and not (family.frame_input and family.frame_input.image_encoder):
         raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")
-    if config.vae_tile_overlap and not isinstance(family.autoencoder, CausalVae):
+    if config.vae_tile_overlap is not None and not isinstance(family.autoencoder, CausalVae):
         raise ReeltrainError("model.vae_tile_overlap is for Open-Sora-Plan's VAE, and this is another. Remove the key.")
     return family
 

@@ -109,3 +109,16 @@ def test_a_wider_overlap_starts_the_fade_earlier(tmp_path):
     pixels = torch.rand(3, 1, 8, 320)
     differs = (usual.posterior(pixels)["mean"] != wide.posterior(pixels)["mean"]).any(0)[0, 0]
     assert differs.tolist().index(True) == 25
+
+
+def test_tiles_with_no_overlap_are_converted_apart(tmp_path):
+    whole = loaded(save_vae(tmp_path))
+    tiled = open_autoencoder(whole.location, VaeOptions(tile_overlap=0.0))
+    tiled.load(whole.device)
+    whole.tiling, tiled.tiling = False, True
+    pixels = torch.rand(3, 1, 8, 320)
+    latents = tiled.posterior(pixels)["mean"]
+    assert torch.equal(latents, torch.cat([whole.posterior(tile)["mean"] for tile in pixels.split(256, -1)], -1))
+    with torch.no_grad():
+        apart = [whole.decode_batch(tile[None]) for tile in latents.split(32, -1)]
+        assert torch.equal(tiled.decode_batch(latents[None]), torch.cat(apart, -1))

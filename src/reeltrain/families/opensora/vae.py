@@ -37,7 +37,7 @@ def _in_strips(convert: Convert, clip: Tensor, *, axis: int, size: int, overlap:
     for start in range(0, max(length - overlap, 1), size - overlap):
         cells = min(size, length - start)
         strip = convert(clip.narrow(axis, start, cells)).movedim(axis, -1)
-        if joined:
+        if joined and overlap:
             shared = overlap * strip.shape[-1] // cells
             ramp = (torch.arange(shared, device=strip.device) / shared).type_as(strip)
             joined[-1][..., -shared:].lerp_(strip[..., :shared], ramp)
@@ -62,7 +62,7 @@ class CausalVae(PretrainedVae):
         super().__init__(location, config, options)
         self.layout = Layout(config, str(location))
         self.channels, self.stride = self.layout.channels, self.layout.stride
-        self._overlap = int(_TILE_CELLS * (options.tile_overlap or _OVERLAP))
+        self._overlap = int(_TILE_CELLS * (_OVERLAP if options.tile_overlap is None else options.tile_overlap))
         # Untiled, it holds every frame of the clip at once.
         self.bytes_per_pixel = _LONGEST_RELEASED_CLIP * _LIVE_COPIES * torch.float32.itemsize * self.layout.widths[0]
 
