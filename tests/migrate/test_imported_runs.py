@@ -6,7 +6,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import load_file
 
+from reeltrain.families.easyanimate.loading import to_original
 from reeltrain.recipe.schema import Recipe
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte import models as latte
@@ -30,7 +33,11 @@ def train(tmp_path, monkeypatch, command):
     for seed in range(2):
         write_clip(Path(f"clips/{seed}.mp4"), None, frames=12, seed=seed)
 
-    def run(sample, *overrides):
+    def run(sample, *overrides, flags="", changes=()):
+        text = Path(sample).read_text(encoding="utf-8").rstrip()
+        for old, new in dict(changes).items():
+            text = text.replace(old, new)
+        Path(sample).write_text(f"{text} {flags}", encoding="utf-8")
         code, recipe, notes = command("import", sample)
         assert code == 0, notes
         Path("recipe.yaml").write_text(recipe, encoding="utf-8")
@@ -58,6 +65,10 @@ def test_open_sora_plan(train):
     out = train("opensora.sh", "parallel.shard=1", "parallel.keep_gathered=false")  # one process here
     assert metrics(out, "lr") == [2e-5, 2e-5]
     assert stored(out, "ema")
+    flags = "--enable_lora --rank 2 --output_dir lora --enable_tiling --tile_overlap_factor 0.0"
+    weights = stored(train("opensora.sh", "parallel.shard=1", "parallel.keep_gathered=false", flags=flags))
+    layers = {name.split(".lora_")[0].split(".", 3)[3] for name in weights}
+    assert layers == {f"attn{n}.to_{layer}" for n in (1, 2) for layer in ("q", "k", "v", "out.0")}
 
 
 def test_easyanimate(train):
@@ -68,12 +79,35 @@ def test_easyanimate(train):
     assert any("norm1.linear.lora_A" in name for name in stored(out))
 
 
+def test_easyanimate_trains_the_weights_that_have_the_text_in_their_original_names(train):
+    save_v51(Path("models/small-InP"), in_channels=9)
+    write_rows("metadata.json", "file_path", "text", type="video")
+    texts = ["blocks.0.attn1", "0.attn2.to_k", "proj_o"]
+    out = train("easyanimate.sh", flags=f"--trainable_modules {' '.join(texts)}", changes={"train_lora": "train"})
+    names = load_file("models/small-InP/transformer/diffusion_pytorch_model.safetensors")
+    expected = {name for name in map(to_original, names) if any(text in name for text in texts)}
+    assert {to_original(name.removeprefix("transformer.")) for name in stored(out)} == expected
+    assert len(expected) > 10
+
+
+def test_videox_fun(train, wan):
+    save_release(Path("models/Wan2.1-T2V"), wan)
+    write_rows("metadata.json", "file_path", "text", type="video")
+    changes = {"small-InP": "Wan2.1-T2V", '--train_mode="inpaint" --loss_type="flow"': "--use_peft_lora"}
+    out = train("easyanimate.sh", SMALL_HEADS, flags="--target_name q,ffn.2", changes=changes)
+    assert {name.split(".lora")[0].rpartition(".")[2] for name in stored(out)} == {"to_q", "2"}
+
+
 def test_diffsynth(train, wan):
     save_release(Path("models/Wan"), wan)
     Path("metadata.csv").write_text("video,prompt\n0.mp4,a cat\n1.mp4,a dog\n")
     out = train("diffsynth.sh", SMALL_HEADS)
     assert metrics(out, "step") == [1, 2]
     assert {name.split(".lora")[0].rpartition(".")[2] for name in stored(out)} == {"to_q", "to_v", "proj"}
+    # At a rate of almost 0, the second run ends with the LoRA that it was given.
+    (file,) = (out / "final").glob("*.safetensors")
+    flags = f"--resume_from_checkpoint {file} --learning_rate 1e-12 --output_path again"
+    torch.testing.assert_close(stored(train("diffsynth.sh", SMALL_HEADS, flags=flags)), stored(out))
 
 
 def test_multiview(train):

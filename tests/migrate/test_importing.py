@@ -124,7 +124,7 @@ def test_files_from_windows(tmp_path, name, encoding):
         (
             f"{DIFFSYNTH} --lora_base_model dit",
             {"data.stride": 1, "conditioning.references.views": "absent", "optimizer.clip_norm": None},
-            "taken as 250",
+            "",
         ),
         (
             f"{DIFFSYNTH} --split_rope True --split1 False --split3 True",

@@ -9,9 +9,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import FlagStatus, Switch
 from reeltrain.migrate.manual import with_tables
-from reeltrain.migrate.trainers import TRAINERS
+from reeltrain.migrate.trainers import TRAINERS, multiview
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.recipe.mistakes import fields_of
 from reeltrain.recipe.resolve import resolve_without_model
@@ -21,12 +22,13 @@ from reeltrain.report.trackers import require_trackers
 from tests.migrate.setups import imported
 from tests.support.runs import shared
 
-OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH = TRAINERS
+OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN = TRAINERS
 FLAGS = [
     pytest.param(trainer, flag, id=f"{trainer.title} {flag.name}")
     for trainer in TRAINERS
     for flag in trainer.flags
-    if flag.word != trainer.config_flag  # every YAML key goes through that one
+    if flag.keys or flag.status is not FlagStatus.MAPPED  # the others choose what is read
+    if not (trainer.parent and flag in trainer.parent.flags)
 ]
 # The settings under which a flag may matter. The first are always there.
 CONTEXTS = {
@@ -34,9 +36,10 @@ CONTEXTS = {
         {"data": "data.txt", "max_height": 64},
         {"reflow": True, "lr_scheduler": "cosine", "use_ema": True, "use_image_num": 2, "optimizer": "prodigy"},
         {"reflow": True, "weighting_scheme": "mode", "sp_size": 2, "report_to": "tensorboard"},
+        {"enable_lora": True},
     ],
     "EasyAnimate": [
-        {"train_data_meta": "rows.json", "rank": 8},
+        {"train_data_meta": "rows.json"},
         {"loss_type": "ddpm", "enable_bucket": True, "video_sample_size": 768, "lr_scheduler": "linear"},
         {"loss_type": "flow", "weighting_scheme": "logit_normal", "validation_prompts": ["a cat"], "push_to_hub": True},
         {"loss_type": "flow", "weighting_scheme": "mode", "noise_share_in_frames": True, "motion_sub_loss": True},
@@ -55,13 +58,29 @@ CONTEXTS = {
         {"dataset": "ffs_img"},
     ],
     "DiffSynth": [
-        {"num_epochs": 3},
+        {"dataset_base_path": "clips", "model_paths": '["wan.pth"]'},
         {"ref_num": 3, "split_rope": True, "debug_infer": True, "height": 64, "width": 64},
         {"ref_num": 3, "split2": True, "lora_base_model": "dit"},
         {"ref_num": 3},
+        {"enable_wandb_log": True, "dataset_metadata_path": "rows.csv"},
+        {"model_paths": ""},
+        {"model_paths": "", "model_id_with_origin_paths": "Wan:wan.pth"},
+    ],
+    "VideoX-Fun": [
+        {"train_data_meta": "rows.json", "pretrained_model_name_or_path": "Wan2.2-T2V-A14B"},
+        {"enable_bucket": True, "target_name": "q,k"},
     ],
 }
 VALUES = {
+    "boundary_type": "high",
+    "customized_optimizer": "came_pytorch.CAME",
+    "fix_sample_size": [64, 96],
+    "fp8_models": "wan.pth",
+    "quant_options": "wan.pth:bitsandbytes_nf4",
+    "task": "sft",
+    "VideoX-Fun config_path": "shifted.yaml",
+    "VideoX-Fun pretrained_model_name_or_path": "Wan2.1-T2V-14B",
+    "VideoX-Fun train_mode": "i2v",
     "ae": "CausalVAEModel_D4_2x8x8",
     "dataset": "sky",
     "debug_infer_indices": [3, 4],
@@ -107,7 +126,9 @@ def import_settings(folder, trainer, values):
     if keys:
         (folder / "keys.yaml").write_text("\n".join([*keys, "train_args:" * (trainer is DIFFSYNTH)]))
         flags += [f"--{trainer.config_flag}", (folder / "keys.yaml").as_posix()]
-    return imported(folder, " ".join(["accelerate launch --num_processes 2 --use_deepspeed", trainer.script, *flags]))
+    (folder / "shifted.yaml").write_text("scheduler_kwargs: {shift: 12}")
+    script = "train.py" if any(word.startswith("trainable_modules") for word in values) else trainer.script
+    return imported(folder, " ".join(["accelerate launch --num_processes 2 --use_deepspeed", script, *flags]))
 
 
 def require_trainable(keys):
@@ -118,7 +139,7 @@ def require_trainable(keys):
 
 
 def test_every_row_of_the_reference_has_its_flag():
-    trainers = dict(zip(("open-sora-plan", "easyanimate", "latte", "diffsynth-multiview"), TRAINERS, strict=True))
+    trainers = dict(zip(("open-sora-plan", "easyanimate", "latte", "diffsynth-multiview"), TRAINERS[:4], strict=True))
     kinds = {"str": str, "int": int, "float": float, "bool": bool, "str+": list, "switch": Switch}
     with shared("reference/flags.tsv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
@@ -126,11 +147,14 @@ def test_every_row_of_the_reference_has_its_flag():
     for row in rows:
         flag = trainers[row["script"]].by_word[row["flag"].lstrip("-")]
         assert flag.name == row["flag"]
-        if flag.status is FlagStatus.MAPPED:
+        is_forks = row["script"] == "diffsynth-multiview"
+        if flag.status is FlagStatus.MAPPED and not (is_forks and flag.word == "resume_from_checkpoint"):
             assert flag.kind is kinds.get(row["type"], flag.kind), row
             if row["default"]:
                 default = {"1280 * 720": "921600", "args.seed": "None"}.get(row["default"], row["default"])
-                assert flag.default == ast.literal_eval(default), row
+                assert (multiview.DEFAULTS if is_forks else {}).get(flag.word, flag.default) == ast.literal_eval(
+                    default
+                ), row
             assert not row["choices"] or list(flag.choices) == ast.literal_eval(row["choices"]), row
 
 
@@ -139,6 +163,10 @@ def test_a_flag_changes_its_keys_or_is_explained(tmp_path, trainer, flag):
     known = dict(fields_of(Recipe))
     assert all(key in known or key.startswith("model.config.") for key in flag.keys)
     base, *contexts = CONTEXTS[trainer.title]
+    if flag.status is FlagStatus.REFUSED:
+        with pytest.raises(ReeltrainError, match=f"{flag.name} is refused"):
+            import_settings(tmp_path, trainer, base | {flag.word: unusual_value(trainer, flag)})
+        return
     for context in [{}, *contexts] if flag.status is FlagStatus.MAPPED else [contexts[0]]:
         before, _ = import_settings(tmp_path, trainer, base | context)
         after, notes = import_settings(tmp_path, trainer, base | context | {flag.word: unusual_value(trainer, flag)})
@@ -159,7 +187,10 @@ def test_a_flag_changes_its_keys_or_is_explained(tmp_path, trainer, flag):
 def test_any_mix_of_flags_gives_a_recipe_that_training_accepts(trainer, random):
     base, *contexts = CONTEXTS[trainer.title]
     flags = [
-        flag for flag in trainer.flags if flag.word not in (trainer.config_flag, "min_timestep_boundary", "ref_num")
+        flag
+        for flag in trainer.flags
+        if flag.word not in (trainer.config_flag, "min_timestep_boundary", "ref_num")
+        and flag.status is not FlagStatus.REFUSED
     ]
     values = {flag.word: unusual_value(trainer, flag) for flag in random.sample(flags, 15)}
     with tempfile.TemporaryDirectory() as folder:

@@ -23,7 +23,7 @@ def import_(
     ] = None,
     command: Annotated[int | None, Option(min=1, help="Which of a script's training commands, from 1.")] = None,
 ) -> None:
-    """Print the recipe for a setup of Open-Sora-Plan, EasyAnimate, DiffSynth or Latte. Nothing is executed."""
+    """Print the recipe for a setup of Open-Sora-Plan, EasyAnimate, VideoX-Fun, DiffSynth or Latte. It runs nothing."""
     from reeltrain.migrate.importing import import_file
 
     variables = {}

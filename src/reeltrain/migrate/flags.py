@@ -1,17 +1,19 @@
 """A foreign script's flags, what becomes of each, and the recipe in the making."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
+from reeltrain.errors import ReeltrainError
 from reeltrain.recipe.trees import Tree
 
 
 @dataclass
 class Job:
-    """None is what they leave open."""
+    """What the launcher and its configs say. None is what they leave open."""
 
     ranks: int | None = None
     zero_stage: int = 0
@@ -25,16 +27,13 @@ class Job:
     cpu_only: bool = False
 
 
-if TYPE_CHECKING:
-    pass
-
-
 class FlagStatus(Enum):
     MAPPED = "mapped"
     IDLE = "did nothing in the original"
     AUTOMATIC = "is automatic here"
     OLDER = "is for a model generation that reeltrain does not load"
     LACKING = "has no counterpart"
+    REFUSED = "is refused"
 
 
 class Switch:
@@ -84,6 +83,11 @@ def lacking(name: str, text: str, kind: type = str) -> Flag:
     return Flag(name, FlagStatus.LACKING, text, kind)
 
 
+def refused(name: str, text: str, kind: type = str) -> Flag:
+    """Leaving it out would give another kind of training."""
+    return Flag(name, FlagStatus.REFUSED, text, kind)
+
+
 @dataclass(frozen=True)
 class ForeignScript:
     title: str
@@ -92,6 +96,12 @@ class ForeignScript:
     flags: Sequence[Flag]
     rules: Sequence[Callable[["Draft"], object]]
     """They run in order, after the flags that are simply copied."""
+    signs: frozenset[str]
+    """Flags and file names that few other trainers have."""
+    recognise: Callable[["Draft"], object] = lambda draft: None
+    """Runs first of all, to tell the trainer's versions and stages apart."""
+    parent: "ForeignScript | None" = None
+    """The trainer whose flags it inherits."""
     config_flag: str | None = None
     """The flag that names its YAML file."""
     telling_keys: frozenset[str] = frozenset()
@@ -106,26 +116,48 @@ class ForeignScript:
         """The flags of its command line."""
         return {flag.name: flag for flag in self.flags if flag.name.startswith("--")}
 
+    def unknown(self, names: Iterable[str]) -> list[str]:
+        """Those that are none of its flags, not even cut short."""
+        return [name for name in names if not any(option.startswith(name) for option in self.options)]
+
+
+class Origin(NamedTuple):
+    """What is known of a command beside its settings."""
+
+    find: Callable[[str], Path | None]
+    """Looks for a file that the command names."""
+    script: str = ""
+    """The path of its .py file."""
+    encodings: Sequence[Mapping[str, Any]] = ()
+    """The settings of the earlier commands that only encode data."""
+
 
 class Draft:
     """Rules read a flag as `draft["name"]`. One that was given but that no rule reads gets a note."""
 
-    def __init__(self, trainer: ForeignScript, settings: Mapping[str, Any], job: Job, notes: list[str]) -> None:
+    def __init__(
+        self, trainer: ForeignScript, settings: Mapping[str, Any], job: Job, origin: Origin, notes: list[str]
+    ) -> None:
         self.trainer = trainer
         self.job = job
+        self.origin = origin
         self.keys: Tree = {}
         """Dotted."""
+        self.defaults = {flag.word: flag.default for flag in trainer.flags}
+        """A rule changes these where it finds a relative of the usual script."""
+        self.encoding: Mapping[str, Any] = {}
+        """The settings of the command that encoded this one's data."""
+        self.settings = dict(settings)
         self.note = notes.append
-        self._settings = settings
         self._read = {trainer.config_flag}
 
     def __getitem__(self, word: str) -> Any:
         self._read.add(word)
-        return self._settings.get(word, self.trainer.by_word[word].default)
+        return self.settings.get(word, self.defaults[word])
 
     def has(self, *words: str) -> bool:
         """Whether any of these was given."""
-        return any(word in self._settings for word in words)
+        return any(word in self.settings for word in words)
 
     def put(self, key: str, value: Any) -> None:
         """None leaves the key to reeltrain's default."""
@@ -140,17 +172,21 @@ class Draft:
         """The flag's value if it was given, and else `replacement` in place of the original's default."""
         if self.has(word):
             return self[word]
-        flag = self.trainer.by_word[word]
-        self.note(f"{flag.name} is not given, and its default of {flag.default} {harm}. It is taken as {replacement}.")
+        flag, default = self.trainer.by_word[word], self.defaults[word]
+        self.note(f"{flag.name} is not given, and its default of {default} {harm}. It is taken as {replacement}.")
         return replacement
 
     def complete(self) -> None:
+        self.trainer.recognise(self)
         for flag in self.trainer.flags:
             if flag.is_copied:
                 self.put(flag.keys[0], self[flag.word])
         for rule in self.trainer.rules:
             rule(self)
-        for word, value in self._settings.items():
+        for word in self.settings:
+            if self.trainer.by_word[word].status is FlagStatus.REFUSED:
+                raise ReeltrainError(self.trainer.by_word[word].explanation)
+        for word, value in self.settings.items():
             flag = self.trainer.by_word[word]
             if flag.status is not FlagStatus.MAPPED:
                 self.note(flag.explanation)

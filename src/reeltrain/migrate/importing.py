@@ -1,85 +1,29 @@
 """From a launch script or a YAML file to a recipe and notes."""
 
 import re
-from collections.abc import Iterable, Mapping
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.migrate.flags import Draft, ForeignScript
-from reeltrain.migrate.launchers import (
-    DEEPSPEED_FLAGS,
-    NamedFiles,
-    is_launch_config,
-    read_job,
-    read_small_text,
-    script_position,
-)
-from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from_keys, options_in
-from reeltrain.migrate.shell.expansion import Word
-from reeltrain.migrate.shell.script import Command, read_commands
+from reeltrain.migrate.commands import Launch, launches_in, require_convertible, trainer_of, trainings_among
+from reeltrain.migrate.flags import Draft, ForeignScript, Origin
+from reeltrain.migrate.launchers import NamedFiles, is_launch_config, read_job
+from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from_keys, read_small_text
+from reeltrain.migrate.shell.script import read_commands
 from reeltrain.migrate.trainers import TRAINERS
 from reeltrain.recipe.mistakes import fields_of
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, nest
 
-_NOT_TRAINING = ("sample", "infer", "predict", "test", "eval")
-_ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")
-
-
-class Launch(NamedTuple):
-    command: Command
-    trainer: ForeignScript
-    script: str
-    launcher: list[Word]
-    arguments: list[Word]
-    cut_off: Command | None
-    """Flags on the lines that follow, which a missing backslash or a comment has cut off."""
-
-
-def training_commands(commands: list[Command]) -> list[Launch]:
-    launches = []
-    for command, following in zip(commands, [*commands[1:], None], strict=False):
-        at = script_position(command.words)
-        if at is None or command.words[0].text in _ONLY_TALK:
-            continue
-        launcher, arguments = command.words[:at], list[Word]()
-        target = arguments
-        for word in command.words[at + 1 :]:
-            if word.text.startswith("--"):
-                target = launcher if word.text.partition("=")[0] in DEEPSPEED_FLAGS else arguments
-            target.append(word)
-        cut_off = following if following and following.words[0].text.startswith("--") else None
-        script = PurePosixPath(command.words[at].text).name
-        if trainer := _trainer_of(script, arguments + (cut_off.words if cut_off else [])):
-            launches.append(Launch(command, trainer, script, launcher, arguments, cut_off))
-    # A script may sample or prepare data too, with some of the same flags.
-    return [launch for launch in launches if "train" in launch.script] or launches
-
-
-def _trainer_of(script: str, arguments: list[Word]) -> ForeignScript | None:
-    """The one that knows most of the flags. People rename their scripts."""
-    names = {name for name, _ in options_in(arguments) if name}
-
-    def score(trainer: ForeignScript) -> tuple[int, int]:
-        shortened = sum(any(option.startswith(name) for option in trainer.options) for name in names)
-        return shortened, len(names & trainer.options.keys())
-
-    best, second = sorted(TRAINERS, key=score, reverse=True)[:2]
-    if not names or 2 * score(best)[0] < len(names) or script.startswith(_NOT_TRAINING):
-        return None
-    if score(best) > score(second):
-        return best
-    return next((trainer for trainer in TRAINERS if trainer.script == script), None)
-
-
 _STARTS_AS_YAML = re.compile(r"(\s*#.*\n)*\s*(---|[\w\"']+:\s)")
 _WHAT_IS_READ = (
-    "Give a launch script of Open-Sora-Plan, EasyAnimate, DiffSynth or Latte, or a YAML file of Latte or the "
-    "multi-view trainer."
+    "Give a launch script of Open-Sora-Plan, EasyAnimate, VideoX-Fun, DiffSynth or Latte, or a YAML file of Latte or "
+    "the multi-view trainer."
 )
 _NEEDED = {"model.name": "--model", "data.path": "--data", "out": "--out"}
 
@@ -107,43 +51,89 @@ def import_file(
 ) -> Imported:
     text = read_small_text(file)
     notes: list[str] = []
+    launch = None
     if file.suffix.lower() in (".py", ".bat", ".cmd", ".ps1", ".ipynb"):
         raise ReeltrainError(f"{file} is not a shell script. Put the command that starts the training in a .sh file.")
     if file.suffix.lower() in (".yaml", ".yml", ".json") or _STARTS_AS_YAML.match(text):
         if variables or command:
             raise ReeltrainError(f"--variable and --command are for scripts, and {file} is YAML. Remove them.")
         trainer, settings = _read_config(file, TRAINERS, notes)
-        job = read_job([], {}, launch_config, NamedFiles(file, "", notes), notes)
+        where, files = str(file), NamedFiles(file, "", notes)
+        job, origin = read_job([], {}, launch_config, files, notes), Origin(files.find)
     else:
-        launch = _chosen(training_commands(read_commands(text, str(file), variables)), command, file, notes)
-        files = NamedFiles(file, launch.command.folder, notes)
-        trainer, settings = launch.trainer, _read_launch(launch, file, files, notes)
+        launches = launches_in(read_commands(text, str(file), variables))
+        launch, trainer = _chosen(launches, command, file, notes)
+        where, files = _line_of(launch, file), NamedFiles(file, launch.command.folder, notes)
+        with _blaming(where, " Its other commands are chosen with --command." * (len(trainings_among(launches)) > 1)):
+            require_convertible(launch, trainer)
+        settings = _read_launch(launch, trainer, file, files, notes)
         job = read_job(launch.launcher, launch.command.variables, launch_config, files, notes)
+        earlier = [other for other in launches[: launches.index(launch)] if other.only_encodes]
+        encodings = [from_arguments(other.arguments, trainer, _line_of(other, file), notes) for other in earlier]
+        origin = Origin(files.find, launch.script, encodings)
     if ranks and job.ranks not in (None, ranks):
         notes.append(f"--ranks {ranks} replaces the launcher's process count of {job.ranks}.")
     job.ranks = ranks or job.ranks
-    draft = Draft(trainer, settings, job, notes)
-    draft.complete()
+    draft = Draft(trainer, settings, job, origin, notes)
+    with _blaming(where):
+        draft.complete()
+        if launch and not draft.keys["lora.rank"]:
+            _require_no_lora(launch, trainer)
     for key, option in _NEEDED.items():
         if key not in draft.keys:
             notes.append(f"Nothing gives {key}. Add it to the recipe, or train with {option}.")
     return Imported(_checked(draft, file), list(dict.fromkeys(notes)))
 
 
-def _chosen(launches: list[Launch], number: int | None, file: Path, notes: list[str]) -> Launch:
-    if not launches:
+def _line_of(launch: Launch, file: Path) -> str:
+    return f"{file}, line {launch.command.line}"
+
+
+@contextmanager
+def _blaming(where: str, hint: str = "") -> Iterator[None]:
+    try:
+        yield
+    except ReeltrainError as error:
+        raise ReeltrainError(f"{where}: {error}{hint}") from None
+
+
+def _chosen(launches: list[Launch], number: int | None, file: Path, notes: list[str]) -> tuple[Launch, ForeignScript]:
+    trainings = trainings_among(launches)
+    if not trainings:
+        for launch in launches:
+            with _blaming(_line_of(launch, file)):
+                _explain(launch)
         raise ReeltrainError(f"{file} has no command that starts a known trainer's .py file. {_WHAT_IS_READ}")
-    if (number or 1) > len(launches):
-        raise ReeltrainError(f"--command is {number}, but {file} has only {len(launches)}. Lower it.")
-    if len(launches) > 1 and not number:
-        lines = ", ".join(str(launch.command.line) for launch in launches)
-        notes.append(f"The script trains {len(launches)} times (lines {lines}). This is the first; see --command.")
-    return launches[(number or 1) - 1]
+    if (number or 1) > len(trainings):
+        raise ReeltrainError(f"--command is {number}, but {file} has only {len(trainings)}. Lower it.")
+    if len(trainings) > 1 and not number:
+        lines = ", ".join(str(launch.command.line) for launch, _ in trainings)
+        notes.append(f"The script trains {len(trainings)} times (lines {lines}). This is the first; see --command.")
+    return trainings[(number or 1) - 1]
 
 
-def _read_launch(launch: Launch, file: Path, files: NamedFiles, notes: list[str]) -> Settings:
-    trainer, command = launch.trainer, launch.command
-    notes.append(f"Line {command.line} starts {launch.script}, which is read as {trainer.title}.")
+def _explain(launch: Launch) -> None:
+    """Raises the reason why a command was passed over, where one is known."""
+    if "train" in launch.name:
+        require_convertible(launch, trainer_of(launch))
+    if launch.only_encodes:
+        raise ReeltrainError(
+            f"--task {launch.options['--task']} only encodes the data, which reeltrain does by itself. Put the command "
+            "that trains, with --task sft:train, after it in the same file."
+        )
+
+
+def _require_no_lora(launch: Launch, trainer: ForeignScript) -> None:
+    if flags := [name for name in trainer.unknown(launch.options) if re.search(r"(?<![a-z])[ld]ora", name)]:
+        raise ReeltrainError(
+            f"{flags[0]} speaks of a LoRA, but is not a flag of {trainer.title}, and without it all weights would be "
+            "trained. Remove it, import again, and set lora.rank and lora.targets in the recipe."
+        )
+
+
+def _read_launch(launch: Launch, trainer: ForeignScript, file: Path, files: NamedFiles, notes: list[str]) -> Settings:
+    command = launch.command
+    notes.append(f"Line {command.line} starts {launch.name}, which is read as {trainer.title}.")
     notes += doubts_of(launch.launcher)
     if launch.cut_off:
         notes.append(
@@ -152,7 +142,7 @@ def _read_launch(launch: Launch, file: Path, files: NamedFiles, notes: list[str]
         )
     if command.folder:
         notes.append(f"The script changes to {command.folder}. Relative paths stay as typed, so train from there.")
-    settings = from_arguments(launch.arguments, trainer, f"{file}, line {command.line}", notes)
+    settings = from_arguments(launch.arguments, trainer, _line_of(launch, file), notes)
     named = settings.get(trainer.config_flag or "")
     if found := named and files.find(named):
         stored = _read_config(found, [trainer], notes)[1]

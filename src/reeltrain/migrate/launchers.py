@@ -9,11 +9,10 @@ from typing import Any
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Job
-from reeltrain.migrate.settings import number, options_in
+from reeltrain.migrate.settings import number, options_in, read_small_text
 from reeltrain.migrate.shell.expansion import Word
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.trees import flatten
-from reeltrain.textfile import read_text
 
 
 class NamedFiles:
@@ -39,19 +38,12 @@ class NamedFiles:
 
 Options = dict[str, str]
 
-_MAX_BYTES = 1 << 20
 _TRUE = ("true", "yes", "on", "1")
 _PRECISIONS = {"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16"}
 _OFFLOADED = ("cpu", "nvme")
 # FSDP's strategies, by name or number, as ZeRO's stages. FSDP2 has only true and false.
 _FSDP_STAGES = {"shard_grad_op": 2, "2": 2, "false": 2, "no_shard": 0, "3": 0, "hybrid_shard_zero2": 2, "5": 2}
 _HYBRID = ("hybrid_shard", "hybrid_shard_zero2", "4", "5")
-
-
-def read_small_text(file: Path) -> str:
-    if file.is_file() and file.stat().st_size > _MAX_BYTES:
-        raise ReeltrainError(f"{file} is over {_MAX_BYTES >> 20} MiB, too large for a script or a config. Name one.")
-    return read_text(file)
 
 
 def read_launch_config(file: Path) -> Options:

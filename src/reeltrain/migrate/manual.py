@@ -13,7 +13,8 @@ def with_tables(page: str) -> str:
     lines = [page.partition(MARK)[0] + MARK]
     for trainer in TRAINERS:
         lines += ["", f"### {trainer.title}", "", "| Flag or key | Recipe key | Notes |", "|---|---|---|"]
-        lines += map(_row, trainer.flags)
+        lines += [_row(flag) for flag in trainer.flags if not (trainer.parent and flag in trainer.parent.flags)]
+        lines += ["", f"Its other flags are {trainer.parent.title}'s."] if trainer.parent else []
     return "\n".join(lines) + "\n"
 
 

@@ -3,17 +3,26 @@
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.migrate.flags import Flag, FlagStatus, ForeignScript, Switch
 from reeltrain.migrate.shell.expansion import Word
+from reeltrain.textfile import read_text
 
 Settings = dict[str, Any]
 
 _OPTION = re.compile(r"(--[A-Za-z][\w.-]*)(=|$)")
-_TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+TRUTHS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 _WANTED = {int: "a whole number", float: "a number, such as 0.5 or 1e-4", bool: "true or false"}
+_MAX_BYTES = 1 << 20
+
+
+def read_small_text(file: Path) -> str:
+    if file.is_file() and file.stat().st_size > _MAX_BYTES:
+        raise ReeltrainError(f"{file} is over {_MAX_BYTES >> 20} MiB, too large for a script or a config. Name one.")
+    return read_text(file)
 
 
 def options_in(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
@@ -44,8 +53,8 @@ def from_arguments(words: list[Word], trainer: ForeignScript, where: str, notes:
             # Its value is neither kept nor shown, since it may be a token.
             settings[flag.word], spare = None, values[flag.kind is not Switch :]
         elif flag.kind is Switch:
-            worded = bool(values) and values[0].text.lower() in _TRUTHS
-            settings[flag.word], spare = _TRUTHS[values[0].text.lower()] if worded else True, values[worded:]
+            worded = bool(values) and values[0].text.lower() in TRUTHS
+            settings[flag.word], spare = TRUTHS[values[0].text.lower()] if worded else True, values[worded:]
         elif not values:
             raise ReeltrainError(f"{where}: {flag.name} has no value. Give it one, or remove it.")
         else:
@@ -115,7 +124,7 @@ def _converted(flag: Flag, text: str, where: str) -> Any:
     if flag.kind is str:
         return text
     kind = bool if flag.kind is Switch else flag.kind
-    value = _TRUTHS.get(text.lower() or "0") if kind is bool else number(text, whole=kind is int)
+    value = TRUTHS.get(text.lower() or "0") if kind is bool else number(text, whole=kind is int)
     if value is None:
         raise ReeltrainError(f"{where}: {flag.name} cannot be {text!r}. Give {_WANTED[kind]}.")
     return value

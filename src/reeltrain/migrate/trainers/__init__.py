@@ -4,5 +4,8 @@ from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
 from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
 from reeltrain.migrate.trainers.latte import LATTE
 from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
+from reeltrain.migrate.trainers.videox import VIDEOX_FUN
 
-TRAINERS = (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH)
+__all__ = ["DIFFSYNTH", "EASYANIMATE", "LATTE", "OPEN_SORA_PLAN", "TRAINERS", "VIDEOX_FUN"]
+
+TRAINERS = (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN)

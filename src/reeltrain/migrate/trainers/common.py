@@ -1,5 +1,8 @@
 """Rules that the trainers share, and those that two of them inherit from diffusers' example scripts."""
 
+import os
+import re
+
 from reeltrain.diffusion.config import PREDICTIONS
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, Flag, Switch, automatic, copied, ruled
@@ -39,6 +42,8 @@ def put_job(draft: Draft) -> None:
     optimizer = draft.keys.get("optimizer.name", "adamw")
     if optimizer != "adamw" and (shard > 1 or job.offloads_optimizer):
         draft.note(f"Sharding and offloading are left out, since they work with adamw and not with {optimizer}.")
+    elif "model.quantize" in draft.keys and (shard > 1 or job.offloads_optimizer):
+        draft.note("Sharding and offloading are left out, since they do not work with model.quantize.")
     elif job.zero_stage or job.offloads_optimizer:
         draft.put("parallel.shard", shard)
         draft.put("parallel.keep_gathered", shard > 1 and job.zero_stage < 3)
@@ -67,6 +72,18 @@ def put_random_windows(draft: Draft) -> None:
 def inside(folder: str, name: str) -> str:
     """Joined as text, so that the folder stays as it was typed."""
     return name if name.startswith("/") or not folder else f"{folder.rstrip('/')}/{name}"
+
+
+def names_in(text: str | None) -> list[str]:
+    return [name.strip() for name in (text or "").split(",") if name.strip()]
+
+
+def hub_id(draft: Draft, name: str) -> str:
+    """The hub's id for one of ModelScope's."""
+    if not re.fullmatch(r"PAI/[\w.-]+", name) or os.path.isdir(name):
+        return name
+    draft.note(f"ModelScope's {name} is {(on_hub := name.replace('PAI', 'alibaba-pai', 1))} on the Hugging Face Hub.")
+    return on_hub
 
 
 _SCHEDULES = {
@@ -168,8 +185,10 @@ def put_prediction(draft: Draft, default: str | None) -> None:
     draft.put("objective.prediction", PREDICTIONS.get(draft["prediction_type"], default))
 
 
-def put_flow_times(draft: Draft) -> None:
+def put_flow_times(draft: Draft, *, is_uniform: bool = False) -> None:
     scheme = draft["weighting_scheme"]
+    if is_uniform and scheme in ("logit_normal", "mode"):
+        scheme = "none"
     draft.put("objective.time_density", scheme if scheme in ("logit_normal", "mode") else "uniform")
     draft.put("objective.weighting", scheme if scheme in ("sigma_sqrt", "cosmap") else "none")
     if scheme == "logit_normal":
@@ -180,11 +199,15 @@ def put_flow_times(draft: Draft) -> None:
         draft.copy("objective", mode_scale="mode_scale")
 
 
+def add_tracker(draft: Draft, tracker: str) -> None:
+    draft.keys.setdefault("tracking.trackers", []).append(tracker)
+    draft.note(f'The tracker needs its package: pip install ".[{tracker}]" in the clone.')
+
+
 def put_trackers(draft: Draft) -> str | None:
     named = draft.harmless("report_to", "none", "needs a package that may be missing")
     if tracker := _TRACKERS.get(named):
-        draft.put("tracking.trackers", [tracker])
-        draft.note(f'The tracker needs its package: pip install ".[{tracker}]" in the clone.')
+        add_tracker(draft, tracker)
     elif named.lower() != "none":
         draft.note(f"--report_to {named} is left out. Set tracking.trackers to any of tensorboard, wandb and comet.")
     if tracker and draft.has("logging_dir"):

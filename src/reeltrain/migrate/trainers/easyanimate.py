@@ -1,8 +1,9 @@
-"""EasyAnimate's LoRA trainer, for V5 and V5.1."""
+"""EasyAnimate's trainers of a LoRA and of the weights themselves, for V5 and V5.1."""
 
 import re
 from pathlib import PurePosixPath
 
+from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import (
     Draft,
     Flag,
@@ -12,12 +13,12 @@ from reeltrain.migrate.flags import (
     automatic,
     copied,
     idle,
-    lacking,
     ruled,
 )
 from reeltrain.migrate.trainers.common import (
     BATCH,
     WEIGHTING_SCHEMES,
+    hub_id,
     inside,
     old_checkpoint,
     put_adam,
@@ -31,18 +32,23 @@ from reeltrain.migrate.trainers.common import (
     put_trackers,
     shared_flags,
 )
+from reeltrain.migrate.trainers.refusals import require_plain_model
 
 _BUCKETS = "With `--enable_bucket`."
 _OLDER_MODEL = re.compile(r"(?<![a-z\d])v[1-4](?!\d)|easyanimatev[1-4](?!\d)", re.IGNORECASE)
 _SIDE_STEP = 128
 _STILLS_SHRINK_FROM = 512
 _TIMESTEPS = 1000
-_EMA_DECAY = 0.999
+_EMA_DECAY, _FULL_EMA_DECAY = 0.999, 0.9999
+_LORA = "For a LoRA."
+_MODULES = ("trainable_modules", "trainable_modules_low_learning_rate")
+# In diffusers' names, attn1 also holds the text's layers, which the original calls attn2.
+_VIDEO_ATTENTION = ("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k")
 # From which side on the original also draws each divisor of it.
 _DIVISORS = {1.25: 768, 1.5: 768, 2.0: 1024, 2.5: 1536, 3.0: 1536}
 
 _FLAGS = [
-    copied("--pretrained_model_name_or_path", str, None, "model.name"),
+    ruled("--pretrained_model_name_or_path", str, None, "model.name", "ModelScope's `PAI/` becomes `alibaba-pai/`."),
     automatic("--config_path", "The architecture and the encoders are read from the model. V1 to V4 do not load."),
     copied("--revision", str, None, "model.revision"),
     copied("--variant", str, None, "model.variant"),
@@ -75,16 +81,24 @@ _FLAGS = [
     automatic("--keep_all_node_same_token_length", "Clips are shared out so that ranks have equal work.", Switch),
     automatic("--image_repeat_in_forward", "A pass is filled with different samples, up to a budget of tokens."),
     copied("--dataloader_num_workers", int, 0, "data.workers"),
-    ruled("--train_mode", str, "normal", "conditioning.inpaint", "On for anything but `normal`."),
-    copied("--rank", int, 128, "lora.rank", "On every linear layer, as in the original."),
-    copied("--network_alpha", int, 64, "lora.alpha"),
-    copied("--train_text_encoder", Switch, False, "lora.text_encoder", "In the original it never learned."),
+    ruled("--train_mode", str, "normal", "conditioning.inpaint", "On for anything but `normal`. `control` is refused."),
+    ruled("--rank", int, 128, "lora.rank", f"{_LORA} On every linear layer, as in the original."),
+    ruled("--network_alpha", int, 64, "lora.alpha", _LORA),
+    ruled("--train_text_encoder", Switch, False, "lora.text_encoder", f"{_LORA} In the original it never learned."),
+    ruled(
+        "--trainable_modules",
+        list,
+        [],
+        "lora.rank train.weights",
+        "The weights themselves are trained: those with such text in their names. `.` is all.",
+    ),
+    ruled("--trainable_modules_low_learning_rate", list, [], "train.weights", "They train at the full rate, not half."),
     ruled(
         "--resume_from_checkpoint",
         str,
         None,
-        "lora.init_from",
-        "The LoRA of a named checkpoint. reeltrain resumes from its own without being asked.",
+        "lora.init_from model.transformer",
+        "The LoRA or the weights of a named checkpoint. reeltrain resumes from its own without being asked.",
     ),
     automatic("--save_state", "Every checkpoint holds all that a resume needs.", Switch),
     ruled(
@@ -118,7 +132,7 @@ _FLAGS = [
     ruled("--use_came", Switch, False, "optimizer.name", "`came`, which the `--adam` flags do not reach."),
     ruled("--initial_grad_norm_ratio", int, 5, "optimizer.clip_initial_ratio", "Unless DeepSpeed clips."),
     ruled("--abnormal_norm_clip_start", int, 1000, "optimizer.clip_decay_steps", "Unless DeepSpeed clips."),
-    ruled("--use_ema", Switch, False, "ema.decay", f"{_EMA_DECAY}. The original never used its average."),
+    ruled("--use_ema", Switch, False, "ema.decay", f"{_FULL_EMA_DECAY}, or {_EMA_DECAY} for a LoRA."),
     ruled("--train_batch_size", int, 16, "train.batch_size", BATCH),
     copied("--low_vram", Switch, False, "model.offload_encoders"),
     automatic("--vae_mini_batch", "The VAE takes one clip at a time."),
@@ -137,30 +151,68 @@ _FLAGS = [
     ),
     ruled("--hub_model_id", str, None, "hub.repo", "With `--push_to_hub`."),
     automatic("--hub_token", "The login is that of `hf auth login` or `HF_TOKEN`. No token goes into a recipe."),
-    lacking(
-        "--trainable_modules",
-        "It belongs to the trainer of all weights. For that, set `lora.rank=0` and remove the other `lora` keys.",
-    ),
     *shared_flags(flow="a flow loss"),
 ]
 
 
-def _put_model(draft: Draft) -> None:
+def put_trained(draft: Draft) -> None:
+    if name := draft["pretrained_model_name_or_path"]:
+        require_plain_model(name)
+        draft.put("model.name", hub_id(draft, name))
+    script = PurePosixPath(draft.origin.script).name
+    is_ranked, has_modules = draft.has("rank", "network_alpha"), draft.has(*_MODULES)
+    if is_ranked and has_modules and "lora" not in script and script != "train.py":
+        raise ReeltrainError(
+            f"{script} has both --trainable_modules, for the weights themselves, and a LoRA's rank or alpha. "
+            "Remove the one that it does not use."
+        )
+    # The trainer of the weights fails without its modules, so a renamed script that has none trains a LoRA.
+    if "lora" not in script and (has_modules or (script == "train.py" and not is_ranked)):
+        _put_weights(draft)
+    else:
+        _put_lora(draft)
+
+
+def _put_lora(draft: Draft) -> None:
+    draft.copy("lora", rank="rank", alpha="network_alpha", text_encoder="train_text_encoder")
     draft.put("lora.targets", ["all"])
-    draft.put("conditioning.text.dropout", 0.1)
-    draft.put("conditioning.inpaint", draft["train_mode"] != "normal")
     if checkpoint := old_checkpoint(draft, "lora.init_from"):
         is_file = checkpoint.endswith(".safetensors")
         draft.put(
             "lora.init_from", checkpoint if is_file else inside(checkpoint, "lora_diffusion_pytorch_model.safetensors")
         )
-    if _OLDER_MODEL.search(PurePosixPath(name := draft["pretrained_model_name_or_path"] or "").name):
-        draft.note(f"{name} looks like EasyAnimate before V5, which reeltrain does not load. Name a V5 or V5.1 model.")
     if draft["train_text_encoder"]:
         draft.note("--train_text_encoder now trains it. In the original its LoRA got no gradients.")
 
 
-def _put_data(draft: Draft) -> None:
+def _put_weights(draft: Draft) -> None:
+    fast, slow = (draft[word] for word in _MODULES)
+    if not fast + slow:
+        draft.note("train.py trains the weights themselves. --trainable_modules is not given, so all of them train.")
+    elif slow and "." not in fast:
+        draft.note(f"{', '.join(slow)} train at optimizer.lr. The original gave them half of it.")
+    patterns = [pattern for text in fast + slow for pattern in _patterns_for(text)]
+    draft.put("lora.rank", 0)
+    draft.put("train.weights", ["all"] if "." in fast + slow or not patterns else patterns)
+    if checkpoint := old_checkpoint(draft, "model.transformer"):
+        draft.put("model.transformer", inside(checkpoint, "transformer"))
+
+
+def _patterns_for(text: str) -> list[str]:
+    """The original looks for the text anywhere in a name."""
+    if text.rstrip(".").endswith("attn1"):
+        return [f"*{text.rstrip('.')}.{layer}" for layer in _VIDEO_ATTENTION]
+    return [f"*{text}*"]
+
+
+def _put_model(draft: Draft) -> None:
+    draft.put("conditioning.inpaint", draft["train_mode"] != "normal")
+    if _OLDER_MODEL.search(PurePosixPath(name := draft.keys.get("model.name", "")).name) or "pixart" in name.lower():
+        draft.note(f"{name} looks like EasyAnimate before V5, which reeltrain does not load. Name a V5 or V5.1 model.")
+
+
+def put_clips(draft: Draft) -> None:
+    draft.put("conditioning.text.dropout", 0.1)
     manifest, folder = draft["train_data_meta"], draft["train_data_dir"]
     draft.put("data.path", manifest or folder)
     draft.put("data.root", manifest and (folder or "."))
@@ -168,6 +220,9 @@ def _put_data(draft: Draft) -> None:
         draft.note("--video_repeat is 0, which discarded every video. It is taken as 1.")
     draft.put("data.video_repeats", max(draft["video_repeat"], 1))
     put_random_windows(draft)
+
+
+def put_sizes(draft: Draft) -> None:
     side = draft["video_sample_size"]
     if not draft["enable_bucket"]:
         draft.put("data.resolution", [side, side])
@@ -210,11 +265,14 @@ def _put_objective(draft: Draft) -> None:
     if kind == "ddpm":
         put_prediction(draft, None)
         draft.put("objective.time_range", [0.0, draft["train_sampling_steps"] / _TIMESTEPS])
+
+
+def put_noise(draft: Draft) -> None:
     draft.put("objective.shared_noise", draft["noise_share_in_frames_ratio"] if draft["noise_share_in_frames"] else 0.0)
     draft.put("objective.motion_weight", draft["motion_sub_loss_ratio"] if draft["motion_sub_loss"] else 0.0)
 
 
-def _put_optimizer(draft: Draft) -> None:
+def put_optimizer(draft: Draft) -> None:
     if not draft["use_8bit_adam"] and draft["use_came"]:
         draft.keys |= {"optimizer.name": "came", "optimizer.weight_decay": 0.0}
     else:
@@ -223,13 +281,14 @@ def _put_optimizer(draft: Draft) -> None:
         draft.copy("optimizer", clip_initial_ratio="initial_grad_norm_ratio")
         draft.put("optimizer.clip_decay_steps", max(draft["abnormal_norm_clip_start"], 1))
         draft.put("optimizer.clip_damp_spikes", True)
-    draft.put("ema.decay", _EMA_DECAY if draft["use_ema"] else 0.0)
-    if draft["use_ema"]:
+    is_lora = draft.keys["lora.rank"] > 0
+    draft.put("ema.decay", (_EMA_DECAY if is_lora else _FULL_EMA_DECAY) if draft["use_ema"] else 0.0)
+    if draft["use_ema"] and is_lora:
         draft.note("--use_ema now keeps an average, which samples and final/ use. The original never read its own.")
     put_batch(draft, "train_batch_size")
 
 
-def _put_outputs(draft: Draft) -> None:
+def put_outputs(draft: Draft) -> None:
     draft.put("validation.prompts", draft["validation_prompts"] or [])
     if draft["validation_prompts"]:
         draft.copy("validation", every="validation_steps", every_epochs="validation_epochs")
@@ -246,13 +305,27 @@ EASYANIMATE = ForeignScript(
     "train_lora.py",
     _FLAGS,
     [
+        put_trained,
         _put_model,
-        _put_data,
+        put_clips,
+        put_sizes,
         _put_objective,
-        _put_optimizer,
+        put_noise,
+        put_optimizer,
         put_schedule,
         put_run,
-        _put_outputs,
+        put_outputs,
         put_job,
     ],
+    signs=frozenset(
+        {
+            "--train_data_meta",
+            "--config_path",
+            "--video_sample_size",
+            "--video_sample_n_frames",
+            "--video_sample_stride",
+            "--image_sample_size",
+            "--trainable_modules",
+        }
+    ),
 )

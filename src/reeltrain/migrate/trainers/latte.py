@@ -145,6 +145,7 @@ LATTE = ForeignScript(
     "train_with_img.py",
     _FLAGS,
     [_put_model, _put_data, _put_training, put_job],
+    signs=frozenset({"--config"}),
     config_flag="config",
     telling_keys=frozenset({"data_path", "results_dir", "frame_interval", "local_batch_size", "extras"}),
 )

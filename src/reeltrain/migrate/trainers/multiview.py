@@ -1,8 +1,8 @@
 """What the multi-view fork adds to DiffSynth: reference pictures, shots, and samples during a run."""
 
-from reeltrain.migrate.flags import Draft, automatic, idle, lacking, ruled
+from reeltrain.migrate.flags import Draft, automatic, copied, idle, lacking, ruled
 from reeltrain.migrate.settings import number
-from reeltrain.migrate.trainers.common import put_random_windows
+from reeltrain.migrate.trainers.common import BATCH, put_random_windows
 
 INPUTS = ("cropped_images", "ref_images")
 
@@ -16,6 +16,22 @@ _POSITIONS = {
     "split6": "stacked_aside",
 }
 _SIGNS = ("train_yaml", "base_path", "ref_num", "split_rope", "shot_rope", "zero_face_ratio", "debug_infer")
+_OWN_FLAGS = (
+    "local_model_path",
+    "save_epoches",
+    "max_checkpoints_to_keep",
+    "visual_log_project_name",
+    "max_frames_per_batch",
+    "prompt_index",
+)
+DEFAULTS = {
+    "max_pixels": 1280 * 720,
+    "output_path": "./checkpoints",
+    "save_steps": 10,
+    "max_checkpoints_to_keep": 5,
+    "seed": 42,
+}
+"""Where they are not DiffSynth's."""
 _REFERENCES = "conditioning.references"
 _SAMPLES = "With `debug_infer`."
 _POSES = "Positions do not follow a face's pose."
@@ -23,6 +39,17 @@ _SOFT_MASK = "The mask that it belongs to was commented out."
 
 FLAGS = [
     ruled("--train_yaml", str, "conf/config.yaml", "", "Names the YAML file, whose keys outrank flags of their names."),
+    ruled("--local_model_path", str, "", "model.name", "The folder that holds the ids of the models."),
+    ruled("--batch_size", int, 1, "train.batch_size", BATCH),
+    idle("--max_frames_per_batch", "`train.micro_batch_tokens` limits a pass."),
+    copied("--seed", int, None, "train.seed", "42 in the fork."),
+    ruled("--save_epoches", int, 1, "checkpoint.every_epochs"),
+    ruled("--max_checkpoints_to_keep", int, 0, "checkpoint.keep", "0 keeps all, as DiffSynth does. 5 in the fork."),
+    automatic(
+        "--visual_log_project_name",
+        "`report.html` has the curves, and `out` alone names the run. For a tracker, set `tracking.trackers`.",
+    ),
+    idle("--prompt_index"),
     ruled("base_path", str, None, "data.path"),
     ruled("--ref_num", int, 3, f"{_REFERENCES}.views"),
     ruled("zero_face_ratio", float, 0.1, f"{_REFERENCES}.dropout", "Unless `dynamic_ref_weights` is given."),
@@ -70,6 +97,11 @@ FLAGS = [
 def is_multiview(draft: Draft) -> bool:
     inputs = draft["extra_inputs"] or ""
     return draft.has(*_SIGNS) or any(name in inputs for name in INPUTS)
+
+
+def is_fork(draft: Draft) -> bool:
+    """It also trains with no references."""
+    return is_multiview(draft) or draft.has(*_OWN_FLAGS)
 
 
 def put_clips(draft: Draft) -> None:

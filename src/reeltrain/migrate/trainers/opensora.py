@@ -1,9 +1,10 @@
-"""Open-Sora-Plan v1.2, and a fork of it with a flow loss."""
+"""Open-Sora-Plan v1.2, its LoRA script, and a fork of it with a flow loss."""
 
 import re
+from pathlib import PurePosixPath
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, ruled
+from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, refused, ruled
 from reeltrain.migrate.trainers.common import (
     BATCH,
     WEIGHTING_SCHEMES,
@@ -26,6 +27,22 @@ _SIZES = {
     "OpenSoraT2V-L/122": "opensora-l-absolute",
     "OpenSoraT2V-ROPE-L/122": "opensora-l",
 }
+_UNLOADED = {
+    r"_v1_[3-9]": "is of a version after v1.2, with another transformer and VAE",
+    r"Inpaint": "is the image-to-video model, with further patch embeddings for a mask and a masked clip",
+    r"UDiT": "is a UDiT, a U-shaped transformer",
+    r"Latte": "is of a version before v1.2",
+    r"-B/": "is the B size, which v1.2 cannot run either",
+}
+_LORA_TARGETS = ["to_q", "to_k", "to_v", "to_out.0"]
+_LORA_SCRIPT_DEFAULTS = {
+    "train_batch_size": 16,
+    "tile_overlap_factor": 0.25,
+    "noise_offset": 0.0,
+    "checkpoints_total_limit": None,
+    "num_sampling_steps": 50,
+    "guidance_scale": 5.0,
+}
 _KERNELS = {"xformers": "auto", "math": "math", "flash": "flash"}
 _PRODIGY = "With `--optimizer prodigy`."
 _GROUPING = "Clips always share a pass with others of their shape."
@@ -47,14 +64,23 @@ _FLAGS = [
     copied("--dataloader_num_workers", int, 10, "data.workers"),
     automatic("--group_frame", _GROUPING, Switch),
     automatic("--group_resolution", _GROUPING, Switch),
-    ruled("--model", str, "Latte-XL/122", "model.name", "The built-in size. UDiT and earlier models are refused."),
+    automatic("--group_data", _GROUPING, Switch),
+    ruled(
+        "--model", str, "Latte-XL/122", "model.name", "The built-in size. Inpaint, UDiT and other versions are refused."
+    ),
+    refused("--sparse1d", "Sparse attention came after v1.2, and reeltrain does not load such models.", Switch),
     ruled("--pretrained", str, None, "model.transformer", "A `config.json` beside the weights outranks the size."),
+    ruled("--model_base", str, None, "model.transformer", "The LoRA script's name for `--pretrained`."),
+    ruled(
+        "--enable_lora", Switch, False, "lora.rank lora.targets", "On the attention layers. Otherwise `lora.rank` is 0."
+    ),
+    ruled("--rank", int, 64, "lora.rank lora.alpha", "With `--enable_lora`."),
     ruled(
         "--resume_from_checkpoint",
         str,
         None,
-        "model.transformer",
-        "The weights of a named checkpoint. reeltrain resumes from its own without being asked.",
+        "model.transformer lora.init_from",
+        "The weights or the LoRA of a named checkpoint. reeltrain resumes from its own without being asked.",
     ),
     automatic("--start_from_middle", "A resumed run always goes on from the very next sample.", Switch),
     copied("--use_rope", Switch, False, "model.config.use_rope"),
@@ -109,22 +135,43 @@ _FLAGS = [
 ]
 
 
-def _put_model(draft: Draft) -> None:
-    checkpoint = old_checkpoint(draft, "model.transformer")
-    weights = inside(checkpoint, "model") if checkpoint else draft["pretrained"]
+def _recognise(draft: Draft) -> None:
+    script = PurePosixPath(draft.origin.script).name
     name = draft.harmless("model", "OpenSoraT2V-ROPE-L/122", "is not a model of v1.2")
     if name not in _SIZES:
+        what = next((what for mark, what in _UNLOADED.items() if re.search(mark, name)), "is not a model of v1.2")
         raise ReeltrainError(
-            f"--model {name} is not a model that reeltrain loads: UDiT, the B size and the generations other than "
-            f"v1.2 are left out. Give one of: {', '.join(_SIZES)}."
+            f"--model {name} {what}. reeltrain loads only the text-to-video models of v1.2: {', '.join(_SIZES)}."
         )
-    draft.keys |= {"model.name": _SIZES[name], "lora.rank": 0}
+    if "inpaint" in script:
+        raise ReeltrainError(f"The model of {script} {_UNLOADED['Inpaint']}. reeltrain does not load it.")
+    draft.put("model.name", _SIZES[name])
+    if "lora" in script:
+        draft.defaults |= _LORA_SCRIPT_DEFAULTS | {"enable_lora": True}
+        if not draft.has("enable_lora"):
+            draft.note(f"{script} trains nothing without --enable_lora, which is taken as given.")
+
+
+def _put_trained(draft: Draft) -> None:
+    is_lora = draft["enable_lora"]
+    checkpoint = old_checkpoint(draft, "lora.init_from" if is_lora else "model.transformer")
+    weights = inside(checkpoint, "model") if checkpoint and not is_lora else draft["model_base"] or draft["pretrained"]
     draft.put("model.transformer", weights)
+    draft.put("lora.rank", draft["rank"] if is_lora else 0)
+    if is_lora:
+        draft.keys |= {"lora.alpha": draft["rank"], "lora.targets": list(_LORA_TARGETS)}
+        draft.put("lora.init_from", checkpoint and inside(checkpoint, "model_lora/adapter_model.safetensors"))
+        if not weights:
+            draft.note("No weights are named for the LoRA to adapt. Set model.transformer in the recipe.")
+
+
+def _put_model(draft: Draft) -> None:
     draft.put("model.vae", draft.harmless("ae_path", "LanguageBind/Open-Sora-Plan-v1.2.0/vae", "is no VAE of v1.2"))
     draft.put("model.vae_tiling", draft["enable_tiling"] or "auto")
     # Both encoders are 4096 wide, so the wrong one would train without an error.
     wrong = "is not what the released weights were trained with"
-    encoder = draft.harmless("text_encoder_name", "google/mt5-xxl", wrong) if weights else draft["text_encoder_name"]
+    is_trained = "model.transformer" in draft.keys or draft.keys["lora.rank"]
+    encoder = draft.harmless("text_encoder_name", "google/mt5-xxl", wrong) if is_trained else draft["text_encoder_name"]
     draft.put("model.text_encoder", encoder)
     draft.put("model.text_encoder_precision", "int8" if draft["enable_8bit_t5"] else None)
     stride = re.search(r"([1-9])x8x8$", draft["ae"])
@@ -199,6 +246,7 @@ OPEN_SORA_PLAN = ForeignScript(
     "train_t2v_diffusers.py",
     _FLAGS,
     [
+        _put_trained,
         _put_model,
         _put_data,
         _put_objective,
@@ -210,4 +258,17 @@ OPEN_SORA_PLAN = ForeignScript(
         put_trackers,
         put_job,
     ],
+    signs=frozenset(
+        {
+            "train_t2v_diffusers.py",
+            "train_t2v_diffusers_lora.py",
+            "--ae",
+            "--ae_path",
+            "--max_height",
+            "--text_encoder_name",
+            "--train_fps",
+            "--use_rope",
+        }
+    ),
+    recognise=_recognise,
 )

@@ -1,0 +1,125 @@
+"""Which of a script's commands train, with which trainer, and whether it is a kind of training that converts."""
+
+import re
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.flags import ForeignScript
+from reeltrain.migrate.launchers import DEEPSPEED_FLAGS, script_position
+from reeltrain.migrate.settings import options_in
+from reeltrain.migrate.shell.expansion import Word
+from reeltrain.migrate.shell.script import Command
+from reeltrain.migrate.trainers import DIFFSYNTH, EASYANIMATE, LATTE, OPEN_SORA_PLAN, VIDEOX_FUN
+from reeltrain.migrate.trainers.refusals import other_training
+
+_NOT_TRAINING = ("sample", "infer", "predict", "test", "eval", "valid")
+_ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")
+_MODES = ("--task", "--train_mode")
+_WAN = re.compile(r"(?<![a-z])wan(?![a-z])", re.IGNORECASE)
+_VIDEOX_FOLDER = re.compile(r"(?:^|/)scripts/([^/]+)/[^/]+$")
+_VIDEOX_WAN_FOLDER = re.compile(r"wan2\.\d(_fun)?")
+_DIFFSYNTH_FOLDER = re.compile(r"(?:^|/)examples/([^/]+)/model_training/")
+
+
+class Launch(NamedTuple):
+    command: Command
+    script: str
+    """The path of its .py file, or its module."""
+    launcher: list[Word]
+    arguments: list[Word]
+    cut_off: Command | None
+    """Flags on the lines that follow, which a missing backslash or a comment has cut off."""
+
+    @property
+    def name(self) -> str:
+        return PurePosixPath(self.script).name
+
+    @property
+    def options(self) -> dict[str, str]:
+        """Each flag's first value, as text. Flags that are cut off still tell what was meant."""
+        words = self.arguments + (self.cut_off.words if self.cut_off else [])
+        return {name: values[0].text if values else "" for name, values in options_in(words) if name}
+
+    @property
+    def only_encodes(self) -> bool:
+        """Whether it is the first of DiffSynth's two stages."""
+        return self.options.get("--task", "").endswith("data_process")
+
+
+def launches_in(commands: list[Command]) -> list[Launch]:
+    launches = []
+    for command, following in zip(commands, [*commands[1:], None], strict=False):
+        at = script_position(command.words)
+        if at is None or command.words[0].text in _ONLY_TALK:
+            continue
+        launcher, arguments = command.words[:at], list[Word]()
+        target = arguments
+        for word in command.words[at + 1 :]:
+            if word.text.startswith("--"):
+                target = launcher if word.text.partition("=")[0] in DEEPSPEED_FLAGS else arguments
+            target.append(word)
+        cut_off = following if following and following.words[0].text.startswith("--") else None
+        launches.append(Launch(command, command.words[at].text, launcher, arguments, cut_off))
+    return [launch for launch in launches if not launch.name.startswith(_NOT_TRAINING)]
+
+
+def trainings_among(launches: list[Launch]) -> list[tuple[Launch, ForeignScript]]:
+    known = [(launch, trainer) for launch in launches if not launch.only_encodes and (trainer := trainer_of(launch))]
+    # A script may sample or prepare data too, with some of the same flags.
+    return [(launch, trainer) for launch, trainer in known if "train" in launch.name] or known
+
+
+def trainer_of(launch: Launch) -> ForeignScript | None:
+    """The one that knows most of the flags. People rename their scripts."""
+    names = launch.options.keys()
+
+    def known(trainer: ForeignScript) -> int:
+        return len(names) - len(trainer.unknown(names))
+
+    def is_telling(trainer: ForeignScript) -> bool:
+        # Most trainers descend from diffusers' examples, and share dozens of flags with them.
+        is_signed = not trainer.signs.isdisjoint([*names, launch.name])
+        return is_signed or (launch.name == trainer.script and known(trainer) == len(names))
+
+    fitting = [trainer for trainer in (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH) if is_telling(trainer)]
+    best = max(fitting, key=lambda trainer: (known(trainer), len(names & trainer.options.keys())), default=None)
+    if best is EASYANIMATE and _is_videox(launch):
+        best = VIDEOX_FUN
+    return best if best and names and 2 * known(best) >= len(names) else None
+
+
+def _is_videox(launch: Launch) -> bool:
+    """It grew out of EasyAnimate, and a command may have the very same flags."""
+    options = launch.options
+    named = " ".join(
+        PurePosixPath(options.get(flag, "")).name for flag in ("--pretrained_model_name_or_path", "--config_path")
+    )
+    if "easyanimate" in named.lower():
+        return False
+    return bool(_WAN.search(named) or _VIDEOX_FOLDER.search(launch.script) or VIDEOX_FUN.signs & options.keys())
+
+
+def require_convertible(launch: Launch, trainer: ForeignScript | None) -> None:
+    """Scripts for other kinds of training share nearly all their flags with the ordinary ones."""
+    options = launch.options
+    if "--dit_path" in options or launch.name == "train_wan_t2v.py":
+        raise ReeltrainError(
+            f"{launch.name} is DiffSynth's earlier Wan trainer, with --dataset_path and --dit_path, whose flags are "
+            "not converted. Start from recipes/wan-diffsynth-lora.yaml, and set model.name and data.path."
+        )
+    unknown = trainer.unknown(options) if trainer else options
+    modes = {flag: value for flag, value in options.items() if flag in _MODES}
+    if reason := other_training(launch.name, unknown, modes):
+        raise ReeltrainError(reason)
+    videox, diffsynth = _VIDEOX_FOLDER.search(launch.script), _DIFFSYNTH_FOLDER.search(launch.script)
+    if trainer is VIDEOX_FUN and videox and not _VIDEOX_WAN_FOLDER.fullmatch(videox[1]):
+        raise ReeltrainError(
+            f"{launch.script} is VideoX-Fun's trainer for {videox[1]}. Only its scripts for plain Wan are converted: "
+            "those in scripts/wan2.1, wan2.2, wan2.1_fun and wan2.2_fun. If it is a copy of one, write that path."
+        )
+    if trainer is DIFFSYNTH and diffsynth and not diffsynth[1].startswith("wan"):
+        raise ReeltrainError(
+            f"{launch.script} is DiffSynth's trainer for {diffsynth[1]}. Only its Wan trainer, in examples/wanvideo, "
+            "is converted. If this is a copy of it, write that path."
+        )

@@ -1,0 +1,83 @@
+"""Kinds of training and models that no recipe gives, and the words that betray them."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from reeltrain.errors import ReeltrainError
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![a-z])({pattern})(?![a-z])", re.IGNORECASE)
+
+
+class _Kind(NamedTuple):
+    what: str
+    in_script: re.Pattern[str]
+    """In the name of the .py file, or in the value of `--task` or `--train_mode`."""
+    in_flags: re.Pattern[str]
+    """In a flag that the ordinary trainer lacks."""
+
+
+CONTROL = "training with a further input (control, VACE, camera, pose or audio)"
+_KINDS = (
+    _Kind(
+        "training of a VAE",
+        _words("train_((causal|wf)?(vq)?v?ae|taehv|videogpt)"),
+        _words("disc_start|disc_cls|perceptual_weight|kl_weight"),
+    ),
+    _Kind(
+        "training against a reward or preferences",
+        _words("reward|dpo|grpo|rlhf"),
+        _words("reward|dpo|grpo|backprop"),
+    ),
+    _Kind(
+        "distillation",
+        _words(r"distill\w*|lcm|dmd2?|ode|dfd|pdd|forcing|consistency"),
+        _words(r"distill\w*|teacher|critic|dmd2?|denoising_step_indices_list"),
+    ),
+    _Kind(
+        CONTROL,
+        _words("control(net)?|vace|camera|s2v|avatar|videoip|train_animate"),
+        _words("control(net)?|vace|audio|motion_bucket_id|input_contains"),
+    ),
+)
+_ONLY = "Only plain fine-tuning is converted, in full or by LoRA"
+
+
+def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str]) -> str | None:
+    """Why the command is refused, if it is."""
+    for kind in _KINDS:
+        signs = [
+            *(f"{flag} {value}" for flag, value in modes.items() if kind.in_script.search(value)),
+            *([script] if kind.in_script.search(script) else []),
+            *filter(kind.in_flags.search, unknown),
+        ]
+        if signs:
+            return refusal(", ".join(signs[:3]), kind.what)
+    return None
+
+
+def refusal(sign: str, what: str) -> str:
+    return f"this is {what}, going by {sign}. {_ONLY}. If that is what it does, rename or remove what misleads."
+
+
+_CONVERTED_MODEL = _words("wan|easyanimate")
+_CONTROL_MODEL = re.compile(r"(wan|easyanimate).*[-_](control|vace|animate|s2v|dancer)|wantodance|video-as-prompt")
+_OTHER_MODEL = _words(
+    r"cogvideox|hunyuan\w*|ltx|longcat|mochi|minimax|mova|flux|qwen-image|z-image|stable-diffusion|sdxl|kolors"
+)
+
+
+def require_plain_model(name: str) -> None:
+    """Goes by its name, since the model itself need not be there."""
+    *_, folder, last = ["", *re.split(r"[/\\]+", name.lower().rstrip("/\\"))]
+    # A file or a subfolder, such as `dit`, is often named by its folder alone.
+    telling = last if _CONVERTED_MODEL.search(last) else f"{folder}/{last}"
+    if _CONTROL_MODEL.search(telling):
+        raise ReeltrainError(f"{name} is a model for {CONTROL}, going by its name. {_ONLY}: name a plain model.")
+    if _OTHER_MODEL.search(telling) and not _CONVERTED_MODEL.search(telling):
+        raise ReeltrainError(
+            f"{name} is another family's model, going by its name, and this trainer's scripts are converted only for "
+            "Wan or EasyAnimate. Write a recipe by hand, if reeltrain loads the model."
+        )

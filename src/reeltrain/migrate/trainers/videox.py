@@ -1,0 +1,126 @@
+"""VideoX-Fun's trainers for Wan. They descend from EasyAnimate's, and keep most of its flags."""
+
+import re
+from pathlib import PurePosixPath
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, refused, ruled
+from reeltrain.migrate.settings import number, read_small_text
+from reeltrain.migrate.trainers import easyanimate
+from reeltrain.migrate.trainers.common import names_in, put_flow_times, put_job, put_run, put_schedule
+from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
+from reeltrain.recipe.parsing import parse_yaml
+from reeltrain.recipe.trees import flatten
+
+_SHIFT = 5.0
+_FRAME_DROPOUTS = {"i2v": 0.0, "ti2v": 0.5}
+_LACKED = ("--loss_type", "--not_sigma_loss")
+
+_CHANGED = [
+    ruled("--config_path", str, None, "objective.shift", "The shift of its `scheduler_kwargs`, or else 5."),
+    copied("--tokenizer_max_length", int, 512, "model.text_length"),
+    ruled(
+        "--train_mode",
+        str,
+        "normal",
+        "conditioning.first_frame",
+        "`i2v` gives the first frame, and `ti2v` gives it half of the time. `inpaint` and `control` are refused.",
+    ),
+    ruled(
+        "--uniform_sampling", Switch, False, "objective.stratify", "It outranks the density of `--weighting_scheme`."
+    ),
+    automatic("--train_sampling_steps", "Every time that the model serves is trained."),
+]
+_ADDED = [
+    ruled("--boundary_type", str, "low", "model.expert", "For Wan 2.2 A14B.", ("full", "low", "high")),
+    ruled("--target_name", str, None, "lora.targets", "Without it, every linear layer."),
+    ruled("--use_peft_lora", Switch, False, "lora.targets", "Targets are then whole parts of a name, not any text."),
+    refused("--lora_skip_name", "`lora.targets` only chooses layers. List the others in `--target_name` instead."),
+    ruled("--fix_sample_size", list, None, "data.resolution", "With `--enable_bucket`. It outranks the other sizes."),
+    automatic("--auto_tile_batch_size", "A pass is filled with different samples, up to a budget of tokens.", Switch),
+    automatic("--use_fsdp", "The launcher's config decides the `parallel` settings.", Switch),
+]
+
+
+def _put_targets(draft: Draft) -> None:
+    if draft.keys["lora.rank"] and (targets := names_in(draft["target_name"])):
+        draft.put("lora.targets", targets if draft["use_peft_lora"] else [f"*{name}*" for name in targets])
+
+
+def _put_first_frame(draft: Draft) -> None:
+    mode = draft["train_mode"]
+    if mode in _FRAME_DROPOUTS:
+        draft.put("conditioning.first_frame.dropout", _FRAME_DROPOUTS[mode])
+    elif mode != "normal":
+        raise ReeltrainError(
+            f"--train_mode {mode} is not converted. With inpaint, Wan learns to fill random masks, and here it can be "
+            "given only the first and the last frame. To train it as image to video, give --train_mode i2v."
+        )
+
+
+def _put_expert(draft: Draft) -> None:
+    name = PurePosixPath(draft.keys.get("model.name", "")).name.lower()
+    is_single = re.search(r"(?<!\d)5b|2[._]1", f"{name} {PurePosixPath(draft['config_path'] or '').name}")
+    is_named = draft.has("boundary_type") and draft["boundary_type"] != "full"
+    if "a14b" in name or (not is_single and (is_named or "wan2.2" in draft.origin.script)):
+        draft.put("model.expert", "high" if draft["boundary_type"] == "high" else "low")
+        if draft["boundary_type"] == "full" or not draft["uniform_sampling"]:
+            draft.note("The expert trains on the times that it serves. With these flags the original drew from all.")
+    elif is_named:
+        draft.note(f"--boundary_type {draft['boundary_type']} is left out: the model has one expert, for all times.")
+
+
+def _put_objective(draft: Draft) -> None:
+    draft.keys |= {"objective.kind": "flow", "objective.shift": _shift(draft)}
+    put_flow_times(draft, is_uniform=draft["uniform_sampling"])
+    draft.copy("objective", stratify="uniform_sampling")
+
+
+def _shift(draft: Draft) -> float:
+    named = draft["config_path"]
+    file = named and draft.origin.find(named)
+    tree = parse_yaml(read_small_text(file), str(file)) if file else None
+    shift = number(str(flatten(tree).get("scheduler_kwargs.shift")), whole=False) if isinstance(tree, dict) else None
+    if shift is None:
+        draft.note(f"{named or 'The config'} is not found, or gives no shift. objective.shift is taken as {_SHIFT}.")
+    return _SHIFT if shift is None else shift
+
+
+def _put_data(draft: Draft) -> None:
+    easyanimate.put_clips(draft)
+    if not (draft["enable_bucket"] and draft["fix_sample_size"]):
+        easyanimate.put_sizes(draft)
+        return
+    sides = [number(side, whole=True) for side in draft["fix_sample_size"]]
+    if len(sides) != 2 or None in sides:
+        raise ReeltrainError("--fix_sample_size is not a height and a width. Give two whole numbers.")
+    draft.put("data.resolution", sides)
+    draft.put("data.random_length", 0.1 if draft["random_frame_crop"] else 0.0)
+    del draft.keys["data.image_resolution"]
+
+
+VIDEOX_FUN = ForeignScript(
+    "VideoX-Fun",
+    "train_lora.py",
+    [
+        *_CHANGED,
+        *_ADDED,
+        *(flag for flag in EASYANIMATE.flags if flag.name not in (*_LACKED, *(own.name for own in _CHANGED))),
+    ],
+    [
+        easyanimate.put_trained,
+        _put_targets,
+        _put_first_frame,
+        _put_expert,
+        _put_data,
+        _put_objective,
+        easyanimate.put_noise,
+        easyanimate.put_optimizer,
+        put_schedule,
+        put_run,
+        easyanimate.put_outputs,
+        put_job,
+    ],
+    signs=frozenset(flag.name for flag in _ADDED),
+    parent=EASYANIMATE,
+)
