@@ -38,8 +38,8 @@ def test_each_epoch_trains_every_item_as_often_as_it_repeats(items, batch_size, 
     visits = [visit for plan in plans for groups in plan for group in groups for visit in group]
     visits.sort(key=lambda visit: (visit.slot.step, visit.slot.index))
     for number in range(3):
-        visits = sorted((visit.item, visit.number) for visit in visits[number * epoch : (number + 1) * epoch])
-        assert visits == [(item, number * n + repeat) for item, (_, n) in enumerate(items) for repeat in range(n)]
+        seen = sorted((visit.item, visit.number) for visit in visits[number * epoch : (number + 1) * epoch])
+        assert seen == [(item, number * n + repeat) for item, (_, n) in enumerate(items) for repeat in range(n)]
 
 
 @given(items, st.integers(1, 12), st.integers(1, 9), st.integers(1, 300), st.integers(0, 20))

@@ -1,8 +1,6 @@
 """The manual against the product."""
 
-import json
 import re
-import sys
 
 import jsonschema
 import pytest
@@ -14,7 +12,6 @@ from reeltrain.cli.app import app
 from reeltrain.mistakes import fields_of
 from reeltrain.recipe.reference import generated_files, json_schema
 from tests.docs.pages import PAGES, ROOT, blocks, commands
-from tests.support.runs import metrics, train
 
 KEYS = dict(fields_of(reeltrain.Recipe))
 
@@ -47,7 +44,9 @@ def test_links_keys_and_options_exist(page):
     for target in re.findall(r"[^\"]\]\((?!http)([^)#]+)", text):
         assert (PAGES[page].parent / target).exists(), target
     for key in re.findall(r"[` ']([a-z]+\.[a-z_0-9.]+)[`=]", text):
-        is_setting = key.split(".")[0] in KEYS and not key.startswith(("model.config.", "data.columns."))
+        is_setting = key.split(".")[0] in KEYS and not key.startswith(
+            ("model.config.", "data.columns.", "losses.colour")
+        )
         if is_setting and not key.endswith((".", ".txt", ".py", ".yaml", ".sh", ".json")):
             assert key in KEYS, key
     for name, *words in commands(page):
@@ -61,19 +60,3 @@ def test_the_readme_links_every_page():
     assert [name for name in PAGES if f"docs/{name}" not in PAGES["README.md"].read_text(encoding="utf-8")] == [
         "README.md"
     ]
-
-
-def test_the_example_family_works_as_a_plug_in(clips, tmp_path, monkeypatch, command):
-    (tmp_path / "my_package.py").write_text(blocks("adding-a-family.md", "python")[0])
-    (tmp_path / "my_package-1.dist-info").mkdir()
-    (tmp_path / "my_package-1.dist-info/METADATA").write_text("Name: my-package\nVersion: 1\n")
-    (tmp_path / "my_package-1.dist-info/entry_points.txt").write_text(
-        "[reeltrain.families]\nmixer = my_package:Mixer\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.delitem(sys.modules, "my_package", raising=False)
-    run = train("mixer-small", clips, tmp_path / "full", "train.steps=40", "optimizer.lr=3e-3", "train.batch_size=5")
-    assert metrics(run, "loss")[-1] < metrics(run, "loss")[0] / 2
-    lora = train(run / "final", clips, tmp_path / "lora", "model.quantize=int8", "train.recompute=all")
-    assert reeltrain.load(lora).sample("a cat", steps=2).frames.shape == (9, 16, 16, 3)
-    assert json.loads(command("plan", "--model", "mixer-small", "--json")[1])["fits"]

@@ -112,8 +112,10 @@ def run_charts(
         for found in scores(f"by_noise.{level}", names.get(level, str(level + 1)), colours[level % len(colours)])
     ]
     seconds = line("step_seconds", "whole step") + line("data_seconds", "waiting for data", "orange")
+    terms = [key for key in metrics if key.startswith("loss/")]
     charts = {
         "loss": Chart("Loss", line("loss", "training") + scores("loss", "held-out", "orange"), step, best=best),
+        **{f"term-{number}": Chart(f"Loss: {key[5:]}", line(key, key[5:]), step) for number, key in enumerate(terms)},
         "by-noise": Chart("Held-out loss by noise level", by_noise, step),
         "lr": Chart("Learning rate", line("lr", "rate", smooth=False), step, from_zero=True),
         "grad-norm": Chart("Gradient norm", line("grad_norm", "norm"), step),

@@ -59,7 +59,10 @@ class Curve:
 
 
 class LogCurves:
-    """`curves` has the `keys` that ever had a number. The entries of a list are `key.0`, `key.1` and so on."""
+    """`curves` has the `keys` that ever had a number. The entries of a list are `key.0`, `key.1` and so on.
+
+    The parts of a key, `key/NAME`, have curves too.
+    """
 
     def __init__(self, path: Path, keys: Sequence[str], lists: Sequence[str] = ()) -> None:
         self.curves: dict[str, Curve] = {}
@@ -77,6 +80,8 @@ class LogCurves:
 
     def _add(self, rows: list[dict[str, Any]]) -> None:
         columns: dict[str, Sequence[Any]] = {key: [row.get(key) for row in rows] for key in self._keys}
+        terms = {key for row in (rows[:1] + rows[-1:]) for key in row if key.partition("/")[0] in self._keys}
+        columns |= {key: [row.get(key) for row in rows] for key in sorted(terms - columns.keys())}
         for key in self._lists:
             entries = zip_longest(*(row.get(key) or () for row in rows))
             columns |= {f"{key}.{number}": column for number, column in enumerate(entries)}

@@ -138,6 +138,10 @@ class Trainer:
         stored = resumed.trained(ema=False) if resumed else None
         denoiser = build_denoiser(family, self.choices.dtype, recipe.lora, trains=recipe.train.weights, stored=stored)
         self.model = TrainStep(denoiser, build_objective(recipe.objective, family), data.losses)
+        if recipe.parallel.sequence > 1 and (tapping := [name for name, loss in data.losses.items() if loss.taps]):
+            raise ReeltrainError(
+                f"losses.{tapping[0]} reads blocks' tokens, which parallel.sequence splits. Use parallel.shard instead."
+            )
         self.weights = denoiser.initial_weights(recipe.train.seed)
         if self.start:
             resuming.require_same_weights(self.start, denoiser, recipe)
