@@ -35,7 +35,7 @@ def test_caption_files_find_their_clips(tree):
 def test_every_other_file_is_reported_except_litter_and_our_own_folders(tree):
     tree.touch("a.mp4", "gone.txt", "song.mp3", "b.mp4", "c.mp4", "README.md", "Thumbs.db", "._a.mp4", "__MACOSX/a.mp4")
     tree.touch("cache/CACHEDIR.TAG", "cache/x.mp4", "run/reeltrain-run.json", "run/samples/y.mp4")
-    tree.write("b.txt", "μια γάτα τρέχει στο γρασίδι".encode("cp1253"))
+    tree.write("b.txt", "Ă©, é".encode("cp1250"))
     tree.write("c.txt", "x" * (MAX_CAPTION_FILE_BYTES + 1))
     listing = tree.read()
     assert tree.captions(listing) == [("a.mp4",)]
@@ -43,7 +43,7 @@ def test_every_other_file_is_reported_except_litter_and_our_own_folders(tree):
     assert set(skips) == {"b.mp4", "c.mp4", "gone.txt", "song.mp3"}
     assert "data.encoding" in skips["b.mp4"]
     assert "limit" in skips["c.mp4"]
-    assert tree.captions(tree.read(encoding="cp1253"))[1] == ("b.mp4", "μια γάτα τρέχει στο γρασίδι")
+    assert tree.captions(tree.read(encoding="cp1250"))[1] == ("b.mp4", "Ă©, é")
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Making links needs a privilege on Windows.")

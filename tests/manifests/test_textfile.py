@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from reeltrain.errors import ReeltrainError
@@ -15,6 +17,8 @@ WESTERN = [
     "« déjà vu »",
     "ÉTÉ à 20°C, 3 m², ½ mile",
     "hyvää päivää",
+    "non è una firma",
+    "Essayez à nouveau.",
 ]
 CODE_PAGES = [
     ("gbk", "一只猫在跑"),
@@ -25,6 +29,12 @@ CODE_PAGES = [
     ("cp932", "カメラがズームする"),
     ("cp950", "一隻橘色的貓在草地上奔跑，陽光明媚。"),
     ("cp949", "고양이가 달린다"),
+    ("cp949", "고양이"),
+    ("cp932", "カメラがゆっくりとズームインしています"),
+    ("cp1253", "μια γάτα τρέχει στο γρασίδι"),
+    ("cp1255", "חתול רץ על הדשא"),
+    ("cp1256", "قطة تركض على العشب"),
+    ("cp874", "แมววิ่งบนหญ้า"),
     ("cp1251", "кошка бежит"),
     ("cp1251", "video,prompt\na.mp4,Рыжая кошка бежит по зелёной траве.\n"),
 ]
@@ -41,7 +51,9 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", UNICODE_FORMS)
-@pytest.mark.parametrize("text", ["a", "a café 🐈\n", "一只猫在跑", "кошка", "夕暮れの海辺を犬が走っている"])
+@pytest.mark.parametrize(
+    "text", ["a", "a café 🐈\n", "一只猫在跑", "кошка", "夕暮れの海辺を犬が走っている", "構文エラーです"]
+)
 def test_every_unicode_form_reads_the_same(saved, text, encoding):
     path = saved(text.encode(encoding))
     assert read_text(path) == text
@@ -52,15 +64,19 @@ def test_windows_code_pages_are_recognised(saved, encoding, text):
     assert read_text(saved(text.encode(encoding))) == text
 
 
-@pytest.mark.parametrize(
-    ("encoding", "text"),
-    [("cp1253", "μια γάτα τρέχει στο γρασίδι"), ("cp1250", "Żółta łódź płynie po jeziorze"), ("cp949", "고양이")],
-)
-def test_a_doubtful_code_page_is_refused_until_it_is_named(saved, encoding, text):
-    path = saved(f"first\n{text}".encode(encoding))
-    with pytest.raises(ReeltrainError, match=r"caption\.txt, line 2.*UTF-8.*data\.encoding"):
-        read_text(path)
-    assert read_text(path, encoding) == f"first\n{text}"
+def test_a_guess_is_announced_once_and_a_named_encoding_overrules_it(saved, caplog, monkeypatch):
+    monkeypatch.setattr("reeltrain.textfile._announced", set())
+    path = saved("kočka běží".encode("cp1250"))
+    assert read_text(path, "cp1250") == "kočka běží"
+    assert not caplog.messages
+    assert read_text(path) == read_text(path) != "kočka běží"
+    [message] = caplog.messages
+    assert re.search(r"caption\.txt is not UTF-8.*data\.encoding", message)
+
+
+def test_the_only_foreign_line_may_come_late(saved):
+    text = "a.mp4,a cat\n" * 30_000 + "b.mp4,рыжая кошка\n\x1b"
+    assert read_text(saved(text.encode("cp1251"))) == text
 
 
 def test_a_named_encoding_leaves_unicode_files_alone(saved):
@@ -79,6 +95,7 @@ def test_line_ends_become_newlines_also_when_streamed(saved, encoding):
     ("data", "encoding", "message"),
     [
         ("café\n".encode() + "café".encode("cp1252"), None, "line 2: the text is not UTF-8"),
+        ("一只橘色的猫在草地上奔跑".encode()[:-1], None, "line 1: the text is not UTF-8"),
         (b"\0\0\0\x18ftypmp42\0\0\0\0mp42isom", None, "not a text file"),
         (b"caf\xe9", "klingon", r"data\.encoding is 'klingon'"),
         (b"caf\xe9", "ascii", "not valid ascii"),
