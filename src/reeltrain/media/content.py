@@ -15,7 +15,7 @@ from typing import IO, Any, cast
 
 from reeltrain.errors import first_line
 from reeltrain.files import digest_of, stream_digest
-from reeltrain.media.source import IMAGE_SUFFIXES, MediaError, Source
+from reeltrain.media.source import IMAGE_SUFFIXES, MediaError, Source, is_mask_name
 
 
 def unreachable(source: Source, error: OSError | ValueError) -> MediaError:
@@ -205,6 +205,8 @@ def frame_files(folder: str) -> list[str]:
     except (OSError, ValueError) as error:
         reason = f"The folder cannot be listed ({first_line(error)}). Check its path and permissions."
         raise MediaError(Source(folder), reason) from error
+    # Masks among frames are not frames, but a folder of nothing else is a mask that moves.
+    names = [name for name in names if not is_mask_name(name)] or names
     return [os.path.join(folder, name) for name in _in_playing_order(names)]
 
 

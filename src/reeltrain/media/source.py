@@ -16,6 +16,13 @@ IMAGE_SUFFIXES = frozenset(
     | {".heic", ".heif"}  # not readable, but listed so that they are reported with a remedy
 )
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
+MASK_MARK = "-masklabel"
+
+
+def is_mask_name(name: str) -> bool:
+    """Whether a file is named as OneTrainer names the mask of another."""
+    stem, dot, ending = name.lower().rpartition(".")
+    return stem.endswith(MASK_MARK) and dot + ending in MEDIA_SUFFIXES
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,6 +25,8 @@ _NAMES = {
     "frames": "num_frames frames frame_count n_frames",
     "duration": "duration video_duration",
     "references": "references ref_images reference_images reference_image vace_reference_image ref_image reference",
+    "mask": "mask mask_path mask_file loss_mask",
+    "control": "control control_path control_video control_file_path",
     "facedetect_v1": "facedetect_v1",
     "facedetect_v1_frame_index": "facedetect_v1_frame_index",
     "shots": "shots",
@@ -130,7 +132,8 @@ def _count(value: Any) -> int | None:
     return int(number) if number is not None and number % 1 == 0 else None
 
 
-EXTRA_ROLES = ("references", "facedetect_v1", "facedetect_v1_frame_index", "shots")
+PAIRED_ROLES = ("mask", "control")
+EXTRA_ROLES = (*PAIRED_ROLES, "references", "facedetect_v1", "facedetect_v1_frame_index", "shots")
 
 
 def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | None:
@@ -140,7 +143,10 @@ def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | 
         if role not in cells:
             continue
         value: Any
-        if role == "references":
+        if role in PAIRED_ROLES:
+            # Other datasets keep polygons or flags under these names.
+            value = locator.path(cells[role]) if type(cells[role]) is str else None
+        elif role == "references":
             value = _references(cells[role], locator)
         elif role == "shots":
             value = _shots(as_structure(cells[role], role), locator)
@@ -155,7 +161,8 @@ def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | 
 
 def paths_in(extras: Mapping[str, Any]) -> list[str]:
     views = [view for identity in extras.get("references", ()) for view in identity]
-    return views + [shot["path"] for shot in extras.get("shots", ()) if shot.get("path")]
+    paired = [extras[role] for role in PAIRED_ROLES if role in extras]
+    return views + paired + [shot["path"] for shot in extras.get("shots", ()) if shot.get("path")]
 
 
 def _references(value: Any, locator: Locator) -> list[list[str]]:

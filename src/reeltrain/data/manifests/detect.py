@@ -11,6 +11,7 @@ from pathlib import Path
 from reeltrain.data.manifests.columns import locates_media, match_columns, missing_column, paths_in
 from reeltrain.data.manifests.loose_files import Folder, add_clip, add_tar, clip_sidecars, read_loose_files, walk
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES, open_rows, read_manifest
+from reeltrain.data.manifests.masks import attach_masks
 from reeltrain.data.manifests.rows import (
     MAX_PATH_CHARACTERS,
     Locator,
@@ -187,6 +188,7 @@ def read_folder(top: str, options: Options) -> Listing:
         Skip(skip.path, f"Not read as a manifest. {found.rejected[skip.path]}") if skip.path in found.rejected else skip
         for skip in listing.skipped
     ]
+    attach_masks(listing, {folder.path: folder.files for folder in folders})
     return listing
 
 
@@ -267,6 +269,12 @@ def _absolute(path: Path) -> str:
 def _read(path: str, options: Options) -> Listing:
     if os.path.isdir(path):
         return read_folder(path, options)
+    listing = _read_file(path, options)
+    attach_masks(listing, {})
+    return listing
+
+
+def _read_file(path: str, options: Options) -> Listing:
     parent, name = os.path.split(path)
     if not os.path.isfile(path):
         hint = suggest(name, os.listdir(parent)[:1000]) if os.path.isdir(parent) else ""

@@ -8,6 +8,7 @@ from typing import Any
 
 from reeltrain.data.manifests.columns import (
     EXTRA_ROLES,
+    PAIRED_ROLES,
     Columns,
     declared_info,
     locates_media,
@@ -115,11 +116,15 @@ def read_manifest(file: str, options: Options) -> Listing:
     # Rows of JSON may each have other keys.
     seen: dict[tuple[str, ...], Columns] = {}
     first_line = 0
+    not_paths: dict[str, int] = {}
     with closing(rows):
         for count, (line, names, values, fault) in enumerate(rows, 1):
             first_line = first_line or line
             columns = seen.get(names) or seen.setdefault(names, match_columns(names, options.columns))
             cells = _filled_cells(columns, values)
+            for role in PAIRED_ROLES:
+                if role in cells and type(cells[role]) is not str:
+                    not_paths.setdefault(role, line)
             source = None
             try:
                 source = _source(cells, locator, fault)
@@ -131,6 +136,10 @@ def read_manifest(file: str, options: Options) -> Listing:
                 where = str(source) if source else f"{file}:{line}"
                 listing.skipped.append(Skip(where, f"{os.path.basename(file)}, line {line}{row}: {error}."))
     listing.notes += _review_columns([columns for columns in seen.values() if columns.names], file, first_line, options)
+    listing.notes += [
+        f"{file}, line {line}: the {role} is not a path, and is not used. Give the path of an image or a video."
+        for role, line in not_paths.items()
+    ]
     if list(seen) == [("path",)]:
         listing.layout = "list"
         listing.records = [Record(record.source, label=ucf_label(str(record.source))) for record in listing.records]
