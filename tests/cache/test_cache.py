@@ -215,3 +215,9 @@ def test_memos_of_many_processes_merge_and_forget_changed_files(tmp_path):
     ]
     assert memo.get("odd \t\n name 3", (2, 3)) is None
     assert len(list(tmp_path.iterdir())) <= 8
+
+
+def test_a_new_decoder_encodes_pixels_again_but_no_text(space, monkeypatch):
+    latents, _ = space.encoded_by()
+    monkeypatch.setattr("reeltrain.cache.cache.DECODER_VERSION", 0)
+    assert space.encoded_by() == [latents, 0]

@@ -1,3 +1,4 @@
+import struct
 from fractions import Fraction
 from pathlib import Path
 
@@ -164,3 +165,33 @@ def test_cover_art_is_not_the_video(tmp_path):
     assert probe(write("film.mp4", [card()] * 5)) == MediaInfo(48, 32, 5, 16.0)
     with pytest.raises(MediaError, match="no video stream"):
         probe(write("song.mp4", []))
+
+
+@pytest.mark.parametrize(("name", "default"), [("a.mkv", False), ("a.mkv", True), ("a.mov", False), ("a.nut", False)])
+def test_a_larger_track_of_one_frame_is_not_the_video(tmp_path, name, default):
+    with av.open(str(tmp_path / name), "w") as container:
+        cover = container.add_stream("mjpeg", width=96, height=96, pix_fmt="yuvj420p")
+        cover.disposition = Disposition.default if default else Disposition(0)
+        film = container.add_stream("libx264", rate=16, width=48, height=32)
+        for stream, pictures in ((cover, [card(96, 96)]), (film, map(numbered, range(5)))):
+            for picture in [*map(av.VideoFrame.from_ndarray, pictures), None]:
+                container.mux(stream.encode(picture))
+    info, frames = shown(tmp_path / name)
+    assert (info.width, info.height, numbers_in(frames)) == (48, 32, [0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize(("degrees", "turns"), [(0, 0), (90, 1)])
+def test_the_containers_crop_is_applied_before_the_turn(tmp_path, degrees, turns):
+    padded = np.pad(card(), ((7, 25), (13, 3), (0, 0)))
+    path = tmp_path / "a.mov"
+    encode(path, [padded] * 2, codec="png", pix_fmt="rgb24", prepare=lambda s: s.set_display_rotation(degrees))
+    # A clean aperture box, at the end of the sample entry and so of each box around that.
+    data = bytearray(path.read_bytes())
+    entry = data.rindex(b"stsd") + 12
+    end = entry + int.from_bytes(data[entry : entry + 4])
+    for at in (entry, *(data.rindex(kind) - 4 for kind in (b"stsd", b"stbl", b"minf", b"mdia", b"trak", b"moov"))):
+        data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + 40).to_bytes(4)
+    data[end:end] = struct.pack(">I4s8i", 40, b"clap", 48, 1, 32, 1, 5, 1, -9, 1)
+    path.write_bytes(data)
+    assert np.array_equal(shown(path)[1][1], np.rot90(card(), turns))
+    assert av.logging.get_level() is None

@@ -15,6 +15,7 @@ from reeltrain.cache.folder import CacheFolder, read_entry, write_entry
 from reeltrain.cache.memo import Memo
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
+from reeltrain.media.read import DECODER_VERSION
 from reeltrain.media.source import MediaError
 from reeltrain.parallel.world import World
 from reeltrain.progress import count_of, progress
@@ -46,7 +47,8 @@ class Cache:
     def key(self, encoding: EncodeRequest) -> str:
         encoder = encoding.encoder
         if encoder not in self._identities:
-            self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()))
+            decoder = [] if encoder.role == "text" else [DECODER_VERSION]
+            self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()), *decoder)
         return xxhash.xxh3_128_hexdigest((self._identities[encoder] + encoding.key).encode(errors="surrogatepass"))
 
     def fill(self, encodings: Iterable[EncodeRequest], workers: int, world: World) -> list[MediaError]:

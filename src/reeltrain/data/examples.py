@@ -11,7 +11,9 @@ from reeltrain import rng
 from reeltrain.api.example import Example, Pixels
 from reeltrain.data.buckets import Size
 from reeltrain.data.clips import Clip, ClipSampler, Item, Picture
-from reeltrain.media.read import DECODER_VERSION
+
+_KEY_FORMAT = 1
+"""Never to be raised: the keys of pixels seed the masks of stored runs. The cache adds the decoder's version itself."""
 
 
 def to_pixels(frames: np.ndarray) -> Tensor:
@@ -73,7 +75,7 @@ def own_stills(clip_sampler: ClipSampler, item: Item, variant: int, count: int) 
 
 
 def picture_pixels(picture: Picture, size: Size) -> Pixels:
-    return Pixels(f"{picture.key} {DECODER_VERSION} letterbox {size}", lambda: to_pixels(picture.letterboxed(size)))
+    return Pixels(f"{picture.key} {_KEY_FORMAT} letterbox {size}", lambda: to_pixels(picture.letterboxed(size)))
 
 
 def clip_pixels(item: Item, clip: Clip) -> Pixels:
@@ -81,7 +83,7 @@ def clip_pixels(item: Item, clip: Clip) -> Pixels:
     # A still is the same at any rate, and a clip of constant rate is the same whether it is cut by time or by count.
     timing = (window.step, window.by_time and not item.info.constant_rate) if item.length > 1 else ()
     cut = (*clip.shape, window.first, window.end, window.offset, *timing, *clip.scaled, *clip.corner, clip.flipped)
-    return Pixels(f"{item.digest} {DECODER_VERSION} {cut}", partial(_load, item, clip))
+    return Pixels(f"{item.digest} {_KEY_FORMAT} {cut}", partial(_load, item, clip))
 
 
 def _load(item: Item, clip: Clip, paired: Picture | None = None) -> Tensor:

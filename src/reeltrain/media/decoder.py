@@ -1,19 +1,22 @@
 """A video stream opened with FFmpeg: its packets, and its frames with their timestamps."""
 
-from collections import deque
+import re
+import threading
+from collections import Counter, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import IO, cast
 
 import av
+import av.logging
 from av.container import InputContainer
 from av.stream import Disposition
 from av.video.codeccontext import VideoCodecContext
 from av.video.stream import VideoStream
 
 from reeltrain.errors import first_line
-from reeltrain.media.source import MAX_PIXELS, MAX_VIDEO_SIDE, MediaError, Source, check_size
+from reeltrain.media.source import MAX_PIXELS, MAX_VIDEO_SIDE, Crop, MediaError, Source, check_size
 
 DEEPEST_REORDERING = 16  # frames; the most that H.264 and HEVC allow
 
@@ -22,20 +25,29 @@ _OPEN_OPTIONS = {
     # Only formats that hold their own data: playlists and concat scripts would open other files and URLs.
     # The audio formats are here so that sound is refused as sound.
     "format_whitelist": "mov,matroska,avi,flv,mpegts,mpeg,ogg,asf,mxf,dv,nut,ivf,rm,yuv4mpegpipe,"
-    "h264,hevc,m4v,mpegvideo,obu,mp3,wav,flac,aac",
+    "h264,hevc,m4v,mpegvideo,obu,av1,vvc,h261,h263,vc1,vc1test,dirac,dnxhd,apv,mjpeg,mpjpeg,jpeg_pipe,"
+    "wtv,gxf,swf,flic,bink,smk,roq,nsv,nuv,dhav,cine,"
+    "dpx_pipe,exr_pipe,hdr_pipe,jpegls_pipe,xwd_pipe,png_pipe,"
+    "mp3,wav,flac,aac",
     "protocol_whitelist": "none",
     "max_pixels": str(MAX_PIXELS),
 }
 _WITHOUT_PRESENTATION_TIMES = ("avi", "asf")
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _ASSUMED_FPS = 25.0
+_ARTWORK = Disposition.attached_pic | Disposition.timed_thumbnails
+_COVER_PATIENCE = 300
+"""A track that shows one picture while another shows this many is a cover."""
+_CROPPING = re.compile(r"^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
+_log_lock = threading.Lock()
 
 
 class Decoder:
-    def __init__(self, source: Source, container: InputContainer, *, draft: bool) -> None:
+    def __init__(self, source: Source, container: InputContainer, stream: VideoStream, *, draft: bool) -> None:
+        check_size(source, stream.width, stream.height, MAX_VIDEO_SIDE)
         self.source = source
         self.container = container
-        self.stream = _main_stream(source, container)
+        self.stream = stream
         self.tick = float(self.stream.time_base or 1)
         rates = (self.stream.guessed_rate, self.stream.average_rate, self.stream.base_rate)
         self.declared_rates = [float(rate) for rate in rates if rate] or [_ASSUMED_FPS]
@@ -47,6 +59,21 @@ class Decoder:
         # With threads, whether and where damage is reported would vary. Callers read files in parallel instead.
         self._codec.thread_count = 1
         self._codec.options = {"max_pixels": str(MAX_PIXELS)} | ({"skip_loop_filter": "all"} if draft else {})
+
+    def crop(self) -> Crop:
+        """Matroska's PixelCrop, or the clean aperture of MP4 and AVIF. The codec's own crop is applied in decoding."""
+        if not self.container.format.name.startswith(("mov", "matroska")):
+            return Crop()
+        # PyAV gives a stream's side data only as the text that FFmpeg logs, and the log level is the whole process's.
+        with _log_lock, av.logging.Capture(local=False):
+            level = av.logging.get_level()
+            av.logging.set_level(av.logging.INFO)
+            try:
+                text = self.container.dumps_format()  # type: ignore[attr-defined]
+            finally:
+                av.logging.set_level(level)
+        own = text.partition(f"\n  Stream #0:{self.stream.index}")[2].partition("\n  Stream ")[0]
+        return Crop(*map(int, found.groups())) if (found := _CROPPING.search(own)) else Crop()
 
     def seek(self, stamp: int) -> None:
         self.container.seek(stamp, stream=self.stream)
@@ -124,9 +151,20 @@ class Decoder:
 @contextmanager
 def open_decoder(source: Source, content: IO[bytes], *, draft: bool = False) -> Iterator[Decoder]:
     """Open the video at its start. `draft` trades the pixels' accuracy for speed."""
+    with ffmpeg_errors(source):
+        with _open_container(content) as container:
+            streams = _video_streams(source, container)
+            if len(streams) == 1 or streams[0].frames > 1:
+                yield Decoder(source, container, streams[0], draft=draft)
+                return
+            index = _first_that_moves(container, streams).index
+        with _open_container(content) as container:
+            yield Decoder(source, container, cast(VideoStream, container.streams[index]), draft=draft)
+
+
+def _open_container(content: IO[bytes]) -> InputContainer:
     content.seek(0)
-    with ffmpeg_errors(source), av.open(content, "r", options=_OPEN_OPTIONS, metadata_errors="replace") as container:
-        yield Decoder(source, container, draft=draft)
+    return av.open(content, "r", options=_OPEN_OPTIONS, metadata_errors="replace")
 
 
 @contextmanager
@@ -143,17 +181,27 @@ def no_frames(source: Source) -> MediaError:
     return MediaError(source, f"No frame decodes: the video is cut short, damaged or encrypted. {_REPAIR}")
 
 
-def _main_stream(source: Source, container: InputContainer) -> VideoStream:
-    artwork = Disposition.attached_pic | Disposition.timed_thumbnails
-    streams = [stream for stream in container.streams.video if not stream.disposition & artwork]
+def _video_streams(source: Source, container: InputContainer) -> list[VideoStream]:
+    """Those that could be the video, the likeliest first."""
+    streams = [stream for stream in container.streams.video if not stream.disposition & _ARTWORK]
     if not streams:
         raise MediaError(source, "The file has no video stream, at most sound or cover art. Remove it.")
     streams = [stream for stream in streams if stream.codec_context is not None]
     if not streams:
         raise MediaError(source, "There is no decoder for the video's codec. Re-encode it as H.264.")
-    stream = max(streams, key=lambda s: (bool(s.disposition & Disposition.default), s.width * s.height))
-    check_size(source, stream.width, stream.height, MAX_VIDEO_SIDE)
-    return stream
+    return sorted(streams, key=lambda s: (not s.disposition & Disposition.default, -s.width * s.height))
+
+
+def _first_that_moves(container: InputContainer, streams: list[VideoStream]) -> VideoStream:
+    """A cover may be stored as an ordinary track of one frame, and most containers do not count their frames."""
+    counts: Counter[int] = Counter()
+    best = streams[0].index
+    with suppress(av.InvalidDataError):  # decoding meets the damage again, and reports it
+        for packet in container.demux(streams):
+            counts[packet.stream.index] += packet.size > 0
+            if counts[best] > 1 or (counts[best] and counts.total() > _COVER_PATIENCE):
+                break
+    return next((stream for stream in streams if counts[stream.index] > 1), streams[0])
 
 
 def _codec_for(stream: VideoStream) -> VideoCodecContext:

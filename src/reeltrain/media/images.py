@@ -2,7 +2,6 @@
 
 import io
 import os
-import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -13,7 +12,9 @@ import numpy as np
 from PIL import ExifTags, Image, ImageCms, UnidentifiedImageError
 
 from reeltrain.errors import first_line
+from reeltrain.media.colour import HDR_TRANSFERS, colour_notes, needs_mapping, still_to_srgb
 from reeltrain.media.content import frame_files, open_content
+from reeltrain.media.formats import image_format, open_image
 from reeltrain.media.source import MAX_IMAGE_SIDE, MediaError, MediaInfo, Source, check_size, constant_rate, too_large
 
 _UPRIGHT = {
@@ -29,13 +30,34 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 
 def render_image(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """The current frame of a loaded image: upright, in sRGB, over white, and scaled to (height, width)."""
-    shown, _ = _to_srgb(image)
+    """The current frame of a loaded image: cropped, upright, in sRGB, over white, and scaled to (height, width)."""
+    orientation = _orientation(image) or 1
+    if tags := _colour_tags(image):
+        # Scaled first, as video is: the mapping takes many floats for each pixel.
+        signal = _scaled_signal(image, size if orientation in _SIDEWAYS else size[::-1])
+        shown = Image.fromarray(still_to_srgb(signal, *tags))
+    else:
+        shown = _cropped(_to_srgb(image)[0], image)
     if (alpha := _alpha(image)) is not None:
+        alpha = _cropped(alpha, image).resize(shown.size, Image.Resampling.BICUBIC)
         shown = Image.composite(shown, Image.new("RGB", shown.size, "white"), alpha)
-    if (turn := _UPRIGHT.get(_orientation(image) or 1)) is not None:
+    if (turn := _UPRIGHT.get(orientation)) is not None:
         shown = shown.transpose(turn)
     return np.asarray(shown.resize(size[::-1], Image.Resampling.BICUBIC))
+
+
+def _cropped(pixels: Image.Image, original: Image.Image) -> Image.Image:
+    return pixels.crop(box) if (box := original.info.get("crop")) else pixels
+
+
+def _scaled_signal(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+    """The stored RGB in [0, 1]. Eight bits of HDR would leave bands, so a still's are read again in full."""
+    is_deep = "deep" in image.info and not (image.format in _ANIMATED and getattr(image, "is_animated", False))
+    signal = image.info["deep"]() if is_deep else None
+    if signal is None:
+        signal = np.asarray(_eight_bits(image).convert("RGB")) / np.float32(255)
+    channels = (_cropped(Image.fromarray(signal[..., channel].copy()), image) for channel in range(3))
+    return np.dstack([np.asarray(channel.resize(size, Image.Resampling.BICUBIC)) for channel in channels]).clip(0, 1)
 
 
 def is_sideways(image: Image.Image) -> bool:
@@ -43,10 +65,12 @@ def is_sideways(image: Image.Image) -> bool:
 
 
 def image_notes(image: Image.Image) -> list[str]:
-    notes = []
+    notes = [note] if (note := image.info.get("note")) else []
     if (alpha := _alpha(image)) is not None and alpha.getextrema() != (255, 255):
         notes.append("Transparent parts are shown over white.")
-    if not _to_srgb(image.crop((0, 0, 1, 1)))[1]:
+    if tags := _colour_tags(image):
+        notes += colour_notes(*tags)
+    elif not _to_srgb(image.crop((0, 0, 1, 1)))[1]:
         notes.append("The colour profile is unusable, and is ignored.")
     if _orientation(image) is None:
         notes.append("The EXIF data is damaged, so the image is not turned.")
@@ -64,6 +88,16 @@ def _orientation(image: Image.Image) -> int | None:
 
 def _alpha(image: Image.Image) -> Image.Image | None:
     return image.convert("RGBA").getchannel("A") if image.has_transparency_data else None
+
+
+def _colour_tags(image: Image.Image) -> tuple[int, int] | None:
+    """The transfer function and the primaries, if they are wide or HDR and no ICC profile can show them instead."""
+    profile = image.info.get("icc_profile") or b""
+    # ICC 4.4 repeats the tags inside an HDR profile, whose own curves would show the picture dark or clipped.
+    inside = profile.partition(b"cicp\0\0\0\0")[2][:2] if isinstance(profile, bytes) else b""
+    primaries, transfer = inside if len(inside) == 2 else image.info.get("cicp", (0, 0))
+    is_tagged = transfer in HDR_TRANSFERS if profile else needs_mapping(transfer, primaries)
+    return (transfer, primaries) if is_tagged else None
 
 
 def _to_srgb(image: Image.Image) -> tuple[Image.Image, bool]:
@@ -94,16 +128,6 @@ def _eight_bits(image: Image.Image) -> Image.Image:
     return (image.convert("RGBA") if image.has_transparency_data else image).convert("RGB")
 
 
-_MAGIC = {
-    "JPEG": rb"\xff\xd8\xff",
-    "PNG": rb"\x89PNG",
-    "GIF": rb"GIF8[79]a",
-    "WEBP": rb"RIFF....WEBP",
-    "BMP": rb"BM",
-    "TIFF": rb"II[*+]\x00|MM\x00[*+]",
-    "AVIF": rb"....ftyp(avi[fs]|m[is]f1.*avi[fs])",
-    "HEIF": rb"....ftyp(he[iv][cxms]|m[is]f1)",
-}
 _ANIMATED = ("GIF", "WEBP", "PNG", "AVIF")  # the further pictures of a JPEG or TIFF are previews, depth maps or pages
 _UNSET_MILLISECONDS, _DEFAULT_MILLISECONDS = 10, 100  # browsers show a frame without a real duration for this long
 
@@ -111,18 +135,11 @@ _UNSET_MILLISECONDS, _DEFAULT_MILLISECONDS = 10, 100  # browsers show a frame wi
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
-def image_format(content: IO[bytes]) -> str | None:
-    """The image format that the first bytes announce, if any."""
-    content.seek(0)
-    head = content.read(48)
-    return next((name for name, magic in _MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
-
-
 def probe_image(source: Source, content: IO[bytes]) -> MediaInfo:
     with _open(source, content) as image:
         width, height = image.size
         # A JPEG decodes at an eighth of its size, which still reads every byte.
-        drafted = image.draft(None, (1, 1)) is not None
+        drafted = image.format in ("JPEG", "MPO") and image.draft(None, (1, 1)) is not None
         milliseconds: list[float] = []
         notes: list[str] = []
         for _ in _frames(source, image):
@@ -130,6 +147,8 @@ def probe_image(source: Source, content: IO[bytes]) -> MediaInfo:
             if not milliseconds:
                 # Pillow turns a TIFF as it loads, so the size is only now certain.
                 width, height = (width, height) if drafted else image.size
+                if box := image.info.get("crop"):
+                    width, height = box[2] - box[0], box[3] - box[1]
                 width, height = (height, width) if is_sideways(image) else (width, height)
             milliseconds.append(_milliseconds(image))
         tick = 0.01 if image.format == "GIF" else 0.001
@@ -159,13 +178,11 @@ def image_frames(source: Source, content: IO[bytes], numbers: list[int], size: t
 
 @contextmanager
 def _open(source: Source, content: IO[bytes]) -> Iterator[Image.Image]:
-    name = image_format(content)
-    if name is None or name == "HEIF":
-        what = "HEIC and HEIF images cannot be read" if name else "This is not an image of a known format"
-        raise MediaError(source, f"{what}. Convert it to JPEG or PNG.")
-    content.seek(0)
+    name = image_format(source, content)
+    if name is None:
+        raise MediaError(source, "This is not an image of a known format. Convert it to JPEG or PNG.")
     try:
-        with Image.open(content, formats=[name]) as image:
+        with open_image(source, content, name) as image:
             check_size(source, *image.size, MAX_IMAGE_SIDE)
             yield image
     except MediaError:
@@ -184,7 +201,8 @@ def _frames(source: Source, image: Image.Image) -> Iterator[int]:
     # An APNG may begin with a picture meant only for viewers that cannot animate.
     first = 1 if stored > 1 and image.info.get("default_image") else 0
     for number, position in enumerate(range(first, stored)):
-        image.seek(position)
+        if stored > 1:  # a still opens at its main picture, which in HEIF and PSD need not be the first
+            image.seek(position)
         check_size(source, *image.size, MAX_IMAGE_SIDE)  # a GIF's frame can enlarge the canvas
         image.load()
         yield number

@@ -10,14 +10,15 @@ from typing import IO
 import numpy as np
 
 from reeltrain.media.content import content_digest, is_compressed, is_folder, open_content, signature
-from reeltrain.media.images import folder_frames, image_format, image_frames, image_times, probe_folder, probe_image
+from reeltrain.media.formats import image_format
+from reeltrain.media.images import folder_frames, image_frames, image_times, probe_folder, probe_image
 from reeltrain.media.source import MediaError, MediaInfo, Source
 from reeltrain.media.videos import load_timeline, probe_video, video_frames
 
 __all__ = ["DECODER_VERSION", "content_digest", "frame_times", "probe", "read_frames", "signature"]
 
-DECODER_VERSION = 1
-"""Part of cache keys. Raise it with any change to the pixels or the facts that a source gives."""
+DECODER_VERSION = 2
+"""Part of cache keys, and of no seed. Raise it with any change to the pixels or the facts that a source gives."""
 
 
 def probe(source: Source) -> MediaInfo:
@@ -25,7 +26,7 @@ def probe(source: Source) -> MediaInfo:
     if is_folder(source):
         return probe_folder(source)
     with _open(source) as content:
-        info = probe_image(source, content) if image_format(content) else probe_video(source, content)
+        info = probe_image(source, content) if image_format(source, content) else probe_video(source, content)
     if source.member is not None and is_compressed(source):
         note = "The archive is compressed, so each read unpacks it from the start. Decompress it for speed."
         return replace(info, notes=(*info.notes, note))
@@ -39,7 +40,7 @@ def frame_times(source: Source, info: MediaInfo) -> np.ndarray:
     if info.constant_rate:
         return np.arange(info.frames, dtype=np.float64) / info.fps
     with _open(source) as content:
-        times = image_times(source, content) if image_format(content) else None
+        times = image_times(source, content) if image_format(source, content) else None
     if times is None:
         times = load_timeline(source, info.frames).times
     if len(times) < info.frames:
@@ -72,7 +73,7 @@ def _distinct_frames(
         yield from folder_frames(source, numbers, size)
         return
     with _open(source) as content:
-        if image_format(content):
+        if image_format(source, content):
             yield from image_frames(source, content, numbers, size)
         else:
             yield from video_frames(source, content, info, numbers, size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,11 +11,45 @@ from reeltrain.errors import ReeltrainError
 VIDEO_SUFFIXES = frozenset(
     {".3gp", ".avi", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ogv", ".ts", ".webm"}
     | {".3g2", ".asf", ".divx", ".dv", ".f4v", ".m2v", ".mxf", ".qt", ".vob", ".wmv", ".y4m"}
+    | {".264", ".265", ".266", ".avc", ".h261", ".h263", ".h264", ".h265", ".h266", ".hevc", ".vvc", ".x264", ".x265"}
+    | {".apv", ".av1", ".dnxhd", ".dnxhr", ".drc", ".ivf", ".m1v", ".mjpeg", ".mjpg", ".mpv", ".obu", ".vc1", ".vc2"}
+    | {".m2p", ".m2t", ".mod", ".mpe", ".mpeg2", ".mpeg4", ".mpg4", ".tod", ".tp", ".trp", ".vro", ".wtv", ".dvr-ms"}
+    | {".3gp2", ".3gpp", ".amv", ".dif", ".gxf", ".ismv", ".mj2", ".mk3d", ".mqv", ".nut", ".ogg", ".ogm", ".xvid"}
+    | {".bik", ".cine", ".dav", ".flc", ".fli", ".nsv", ".nuv", ".rm", ".rmvb", ".roq", ".smk", ".swf", ".wm"}
 )
+RARE_IMAGE_FORMATS = {
+    f".{ending}": name
+    for name, endings in {
+        "TGA": "tga icb vda vst",
+        "PCX": "pcx",
+        "DCX": "dcx",
+        "DIB": "dib",
+        "ICO": "ico",
+        "ICNS": "icns",
+        "SGI": "sgi rgb rgba bw",
+        "SUN": "ras sun",
+        "BLP": "blp",
+        "MSP": "msp",
+        "PCD": "pcd",
+        "PIXAR": "pxr",
+        "IM": "im",
+        "XBM": "xbm",
+        "XPM": "xpm",
+        "DPX": "dpx",
+        "EXR": "exr",
+        "Radiance": "hdr",
+        "JPEG-LS": "jls",
+        "XWD": "xwd",
+    }.items()
+    for ending in endings.split()
+}
+"""Formats that are told by their ending, since the first bytes of several could as well begin a video."""
 IMAGE_SUFFIXES = frozenset(
-    {".apng", ".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
-    | {".heic", ".heif"}  # not readable, but listed so that they are reported with a remedy
+    {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+    | {".avifs", ".hif", ".j2c", ".j2k", ".jif", ".jp2", ".jpc", ".jpe", ".jpf", ".jpx", ".jxl", ".mpo", ".pjpeg"}
+    | {".dds", ".pbm", ".pfm", ".pgm", ".pnm", ".ppm", ".psd", ".qoi", *RARE_IMAGE_FORMATS}
 )
+ANIMATION_SUFFIXES = frozenset({".apng", ".avifs", ".gif"})
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 MASK_MARK = "-masklabel"
 
@@ -48,6 +83,20 @@ class MediaInfo:
     constant_rate: bool = True
     notes: tuple[str, ...] = ()
     """What the user should know, such as a header that was wrong or HDR that is tone-mapped."""
+
+
+class Crop(NamedTuple):
+    """The stored pixels at each edge that a container says not to show."""
+
+    left: int = 0
+    right: int = 0
+    top: int = 0
+    bottom: int = 0
+
+    def box(self, width: int, height: int) -> tuple[int, int, int, int] | None:
+        """Left, top, right and bottom of what remains; None if that is everything, or nothing."""
+        is_usable = any(self) and self.left + self.right < width and self.top + self.bottom < height
+        return (self.left, self.top, width - self.right, height - self.bottom) if is_usable else None
 
 
 class MediaError(ReeltrainError):

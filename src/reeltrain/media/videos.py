@@ -206,7 +206,7 @@ def video_frames(
         origin, first = next(decoder.frames(), (None, None))
         if first is None:
             raise no_frames(source)
-        renderer = Renderer(first)
+        renderer = Renderer(first, decoder.crop())
         declared_rates = decoder.declared_rates
     with ffmpeg_errors(source):
         for frame in find_frames(source, content, info, numbers, origin, declared_rates):
@@ -214,11 +214,12 @@ def video_frames(
 
 
 def _shown_size(decoder: Decoder, frame: av.VideoFrame) -> tuple[int, int]:
-    width = max(1, round(frame.width * (decoder.stream.sample_aspect_ratio or 1)))
-    check_size(decoder.source, width, frame.height, MAX_VIDEO_SIDE)
-    renderer = Renderer(frame)
+    renderer = Renderer(frame, decoder.crop())
+    height, width = renderer.visible_size(frame)
+    width = max(1, round(width * (decoder.stream.sample_aspect_ratio or 1)))
+    check_size(decoder.source, width, height, MAX_VIDEO_SIDE)
     renderer.render(frame, (64, 64))  # a pixel format that cannot be converted fails now, not during training
-    return (frame.height, width) if renderer.transposed else (width, frame.height)
+    return (height, width) if renderer.transposed else (width, height)
 
 
 def _rate(decoder: Decoder, timeline: Timeline, last_duration: float) -> tuple[float | None, bool]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positive, as_structure, suffix_of
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import IMAGE_SUFFIXES, MediaInfo, Source
+from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MediaInfo, Source
 
 # In order of preference: DiffSynth's `image` is the media only in a row that has no `video`.
 _NAMES = {
@@ -97,7 +97,7 @@ def missing_column(file: str, line: int, role: str, names: Sequence[str], chosen
     )
 
 
-_STILL_SUFFIXES = IMAGE_SUFFIXES - {".apng", ".gif", ".webp"}
+_STILL_SUFFIXES = IMAGE_SUFFIXES - ANIMATION_SUFFIXES - {".webp"}
 _CONTAINERS = frozenset({list, dict})
 
 

@@ -22,7 +22,7 @@ from reeltrain.data.records import Listing, Record, Skip
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import MARKS
 from reeltrain.media.content import frame_files, is_litter, list_members, read_member
-from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, Source
+from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, Source
 
 
 @dataclass(slots=True)
@@ -72,7 +72,7 @@ def walk(top: str, listing: Listing) -> list[Folder]:
     return sorted(folders, key=lambda folder: folder.path.split(os.sep))
 
 
-_FRAME_SUFFIXES = IMAGE_SUFFIXES - {".apng", ".gif"}
+_FRAME_SUFFIXES = IMAGE_SUFFIXES - ANIMATION_SUFFIXES
 _NOT_FRAME_SUFFIXES = MEDIA_SUFFIXES - _FRAME_SUFFIXES
 _NUMBERED = re.compile(r"(.*?)(\d+)(\.\w+)")
 _PHOTO_PREFIX = re.compile(r"(_?dsc[fn]?|img|pxl|gopr|dji|p|image|photo|pic|picture|still|screenshot)[ _-]?", re.I)
