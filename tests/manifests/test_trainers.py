@@ -96,3 +96,116 @@ def test_damaged_parquet_is_explained(tree):
 def test_latte_still_list(tree):
     listing = tree.read("frames.txt", "v_Archery_g01_c01\\000012.jpg\r\n\r\nmy_best_take/a, b.jpg\r\n")
     assert tree.labels(listing) == [("v_Archery_g01_c01/000012.jpg", "Archery"), ("my_best_take/a, b.jpg", None)]
+
+
+@pytest.mark.parametrize("start", ["", "videos.txt", "prompt.txt"])
+def test_videos_txt_and_prompts_txt_pair_line_by_line(tree, start):
+    tree.touch("videos/a.mp4", "videos/b c.mp4")
+    tree.write("videos.txt", "videos/a.mp4\r\n\r\nvideos\\b c.mp4\r\n\r\n")
+    tree.write("prompt.txt", '\ufeff"Go", she says\u2028twice\n007'.encode("utf-16-le"))
+    listing = tree.read(start)
+    assert tree.captions(listing) == [("videos/a.mp4", '"Go", she says\u2028twice'), ("videos/b c.mp4", "007")]
+    assert not listing.skipped
+
+
+def test_a_missing_prompt_never_shifts_the_others(tree):
+    tree.write("videos.txt", "a.mp4\nhttp://host/b.mp4\nc.mp4\nd.mp4\n")
+    tree.write("prompts.txt", "A\nB\n\nD\n")
+    assert tree.captions(tree.read()) == [("a.mp4", "A"), ("c.mp4",), ("d.mp4", "D")]
+    tree.write("prompts.txt", "A\nB\nD\n")
+    with pytest.raises(ReeltrainError, match=r"videos\.txt lists 4 files, but .*prompts\.txt has 3 prompts"):
+        tree.read()
+
+
+def test_caption_files_for_every_clip_come_before_lists_made_from_them(tree):
+    tree.touch("a.png")
+    tree.write("a.txt", "own")
+    tree.write("images.txt", "a.png")
+    tree.write("prompts.txt", "listed")
+    tree.write("meta_cap.json", {"a": {"caption": "merged"}})
+    tree.write("meta_clean.json", {"a": {"caption": "cleaned"}})
+    listing = tree.read()
+    assert tree.captions(listing) == [("a.png", "own")]
+    assert all("data.path" in reason for reason in tree.skips(listing).values())
+
+
+@pytest.mark.parametrize("form", ["stems", "full stems", "names", "lines"])
+def test_the_metadata_of_sd_scripts(tree, form):
+    entries = {
+        "a.png": {"caption": "a cat", "tags": "cat, sofa", "train_resolution": [512, 512]},
+        "b.v2.JPG": {"tags": "dog"},
+        "image.webp": {"caption": "a bird"},
+    }
+    tree.touch(*entries, "a.npz")
+    stems = {name.rpartition(".")[0]: entry for name, entry in entries.items()}
+    content = {
+        "stems": stems,
+        "full stems": {str(tree.root / stem): entry for stem, entry in stems.items()},
+        "names": entries,
+        "lines": "\n".join(json.dumps({"image_path": name} | entry) for name, entry in entries.items()),
+    }
+    tree.write("meta_lat.json", content[form])
+    expected = [("a.png", "a cat, cat, sofa"), ("b.v2.JPG", "dog"), ("image.webp", "a bird")]
+    assert tree.captions(tree.read()) == tree.captions(tree.read("meta_lat.json")) == expected
+    assert tree.captions(tree.read("meta_lat.json", columns={"caption": "caption"}))[0] == ("a.png", "a cat")
+
+
+def test_a_name_without_an_ending_is_a_folder_first_and_never_a_guess(tree):
+    tree.touch("a/1.png", "a.mp4", "b.png", "b.jpg")
+    listing = tree.read("m.csv", "path,caption,tags\na,cat,x\nb,dog,y\n")
+    assert tree.captions(listing) == [("a", "cat")]
+    assert "b.jpg or b.png" in listing.skipped[0].reason
+
+
+def test_the_dataset_config_of_musubi_tuner(tree):
+    tree.touch("v/a.mp4", "v/s.png", "v/cache/x.mp4", "depth/a.mov", "more/b.mp4")
+    tree.write("v/a.txt", "not this")
+    tree.write("v/a.cap", "a cat")
+    tree.write("lists/m.jsonl", {"video_path": "more/b.mp4", "caption": "a dog"})
+    config = """
+        [general]
+        caption_extension = ".cap"
+        resolution = [960, 544]
+        [[datasets]]
+        video_directory = "v"
+        control_directory = "depth"
+        num_repeats = 2
+        [[datasets]]
+        video_jsonl_file = 'lists\\m.jsonl'
+    """
+    listing = tree.read("dataset.toml", config)
+    assert tree.captions(listing) == [("v/a.mp4", "a cat"), ("more/b.mp4", "a dog")]
+    assert listing.records[0].extras == {"control": str(tree.root / "depth" / "a.mov")}
+    assert "does not set resolution, num_repeats" in listing.notes[0]
+
+
+def test_the_dataset_config_of_sd_scripts(tree):
+    tree.touch("dog/a.png", "dog/b.png", "all/c.png")
+    tree.write("dog/a.caption", "a shs dog runs")
+    tree.write("meta.json", {"c": {"caption": "a cat"}})
+    config = """
+        [[datasets]]
+        [[datasets.subsets]]
+        image_dir = "dog"
+        class_tokens = "shs dog"
+        [[datasets.subsets]]
+        image_dir = "all"
+        metadata_file = "meta.json"
+    """
+    expected = [("dog/a.png", "a shs dog runs"), ("dog/b.png", "shs dog"), ("all/c.png", "a cat")]
+    assert tree.captions(tree.read("dataset.toml", config)) == expected
+
+
+@pytest.mark.parametrize(
+    ("config", "fault"),
+    [
+        ("learning_rate = 1e-4", r"no \[\[datasets\]\] table"),
+        ('[[datasets]]\nimage_directory = "C:\\Users"', "not valid TOML.*line 2"),
+        ('[[datasets]]\nimage_directory = "gone"', "there is no .*gone"),
+        ("[[datasets]]\nimage_directory = 3", "image_directory is not text"),
+        ("[[datasets]]\nbatch_size = 1", "names no files"),
+    ],
+)
+def test_a_faulty_dataset_config_is_explained(tree, config, fault):
+    with pytest.raises(ReeltrainError, match=rf"dataset\.toml: .*{fault}"):
+        tree.read("dataset.toml", config)

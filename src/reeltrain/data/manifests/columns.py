@@ -10,10 +10,15 @@ from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positi
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MediaInfo, Source
 
+BARE_KEY = "image_key"
+"""The column made of the keys of kohya's metadata, where those have no ending."""
+WITH_TAGS = "(caption and tags)"
+"""The column made of those two fields of kohya's metadata. It is the caption unless `data.columns` names another."""
 # In order of preference: DiffSynth's `image` is the media only in a row that has no `video`.
 _NAMES = {
     "path": "path file_path filepath disk_path video_path video_mount_path media_path file_name filename "
-    "video_file_name video video_file file media image_path image_file_name image_file image",
+    "video_file_name video video_file file media image_path image_file_name image_file image "
+    f"image_path_0 {BARE_KEY}",
     "caption": "caption captions cap text texts prompt prompts single_caption",
     "label": "label class class_name class_label",
     "start_frame": "start_frame frame_start",
@@ -26,7 +31,7 @@ _NAMES = {
     "duration": "duration video_duration",
     "references": "references ref_images reference_images reference_image vace_reference_image ref_image reference",
     "mask": "mask mask_path mask_file loss_mask",
-    "control": "control control_path control_video control_file_path",
+    "control": "control control_path control_video control_file_path control_path_0",
     "facedetect_v1": "facedetect_v1",
     "facedetect_v1_frame_index": "facedetect_v1_frame_index",
     "shots": "shots",
@@ -63,6 +68,8 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str]) -> Columns:
         if role in chosen:
             exact = [index for index, name in enumerate(names) if name == chosen[role]]
             found = exact or [index for index, name in enumerate(plain) if name == plain_name(chosen[role])]
+        elif role == "caption" and WITH_TAGS in names:
+            found = [names.index(WITH_TAGS)]
         else:
             present = [name for name in known if name in plain and name not in taken]
             found = [index for wanted in present for index, name in enumerate(plain) if name == wanted]

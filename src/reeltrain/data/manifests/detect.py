@@ -8,15 +8,17 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
-from reeltrain.data.manifests.columns import locates_media, match_columns, missing_column, paths_in
+from reeltrain.data.manifests.columns import BARE_KEY, locates_media, match_columns, missing_column, paths_in
+from reeltrain.data.manifests.kohya import read_dataset_toml
+from reeltrain.data.manifests.line_lists import LIST_NAMES, find_line_lists, read_line_lists
 from reeltrain.data.manifests.loose_files import Folder, add_clip, add_tar, clip_sidecars, read_loose_files, walk
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES, open_rows, read_manifest
 from reeltrain.data.manifests.masks import attach_masks
 from reeltrain.data.manifests.rows import (
     MAX_PATH_CHARACTERS,
-    Locator,
     Options,
     RowError,
+    find_path,
     names_media,
     numbered_lines,
     suffix_of,
@@ -24,7 +26,7 @@ from reeltrain.data.manifests.rows import (
 from reeltrain.data.manifests.sidecars import is_paperwork, leftover_reason, read_sidecar, stem_of
 from reeltrain.data.records import Listing, Skip, collector_paused
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES
+from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
 from reeltrain.textfile import open_text, unreadable
 
 _ENTRY = re.compile(r'([^,;\t]*)[,;\t]([^,;\t]+\.(?:jsonl?|csv|parquet)"?)[,;\s]*', re.IGNORECASE)
@@ -63,7 +65,7 @@ def annotation_entries(file: str, options: Options) -> list[tuple[str, str]]:
             try:
                 if len(line) > 2 * MAX_PATH_CHARACTERS or not (entry := _ENTRY.fullmatch(line)):
                     raise RowError("the line is not a folder, a comma and a file. Write it as: clips,clips.json")
-                entries.append((_find(entry[1], bases), _find(entry[2], bases)))
+                entries.append((find_path(entry[1], bases), find_path(entry[2], bases)))
             except RowError as error:
                 raise ReeltrainError(f"{file}, line {number}: {error}.") from error
     return entries
@@ -73,16 +75,8 @@ def _is_filled(line: str) -> bool:
     return bool(line.strip(" \t,;")) and not line.lstrip().startswith("#")
 
 
-def _find(written: str, bases: list[str]) -> str:
-    """Open-Sora-Plan follows the working directory, but a dataset that was moved follows its own folder."""
-    candidates = list(dict.fromkeys(Locator(base).path(written) for base in bases))
-    for candidate in candidates:
-        if os.path.exists(candidate):
-            return candidate
-    raise RowError(f"there is no {' and no '.join(candidates)}. Correct the path, or set data.root")
-
-
 _ENDINGS = tuple(MANIFEST_SUFFIXES)
+_CAPTIONED_ALREADY = "Every clip has a caption file. To use this list instead, set data.path to it."
 _METADATA_NAMES = frozenset(f"metadata{suffix}" for suffix in MANIFEST_SUFFIXES)
 
 
@@ -105,7 +99,9 @@ def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
                 _adopt(found, files, options)
             except ReeltrainError as error:
                 # Beside caption files, a metadata file that lists no clips is some other program's.
-                if not any(clip_sidecars(folder).values()) or any(_is_evident(file, options, found) for file in files):
+                if not any(clip_sidecars(folder).values()) or any(
+                    _is_evident(file, options, found, folders) for file in files
+                ):
                     raise
                 found.rejected.update(dict.fromkeys(files, str(error)))
     if found.listings or not folders:
@@ -116,9 +112,21 @@ def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
             found.listings[file] = read_annotation_list(file, options)
             found.parts.update([file, *(annotations for _, annotations in annotation_entries(file, options))])
             return found
-    if evident := [file for file in _candidates(top) if _is_evident(file, options, found)]:
+    if evident := [file for file in _candidates(top) if _is_evident(file, options, found, folders)]:
         _adopt(found, evident, options)
+    elif lists := find_line_lists(top.path, top.files, options):
+        if _uncaptioned(folders) == set():
+            found.rejected.update(dict.fromkeys(lists, _CAPTIONED_ALREADY))
+        else:
+            found.listings[lists[0]] = read_line_lists(*lists, options)
+            found.parts.update(lists)
     return found
+
+
+def _uncaptioned(folders: list[Folder]) -> set[str] | None:
+    """The stems of the clips that have no caption file; None if there are no clips."""
+    pairs = [pair for folder in folders for pair in clip_sidecars(folder).items() if not is_mask_name(pair[0])]
+    return {stem_of(clip) for clip, sidecar in pairs if not sidecar} if pairs else None
 
 
 def _adopt(found: Discovery, files: list[str], options: Options) -> None:
@@ -142,20 +150,26 @@ def _candidates(folder: Folder) -> Iterator[str]:
     return (os.path.join(folder.path, name) for name in tables if stem_of(name) not in owners)
 
 
-def _is_evident(file: str, options: Options, found: Discovery) -> bool:
+def _is_evident(file: str, options: Options, found: Discovery, folders: list[Folder]) -> bool:
     """Whether a table's first rows name media and describe it. A table of scores, say, does not."""
     try:
         _, rows = open_rows(file, options, [])
         with closing(rows):
-            names = list(dict.fromkeys(name for _, row_names, _, _ in islice(rows, 20) for name in row_names))
+            first = [dict(zip(names, values, strict=False)) for _, names, values, _ in islice(rows, 20)]
     except ReeltrainError as error:
         found.rejected[file] = str(error)
         return False
+    names = list(dict.fromkeys(name for row in first for name in row))
     columns = match_columns(names, options.columns)
     if not locates_media(columns):
         found.rejected[file] = str(missing_column(file, 1, "path", names, options.columns))
     elif columns.positions.keys().isdisjoint(("caption", "label", "shots")):
         found.rejected[file] = "It has no caption column. Set data.columns.caption, or set data.path to this file."
+    elif columns.named("path") == [BARE_KEY]:
+        # kohya's scripts make several such files from the caption files, and leave them beside those.
+        stems = {re.split(r"[/\\]", str(row.get(BARE_KEY)))[-1] for row in first}
+        if stems.isdisjoint(_uncaptioned(folders) or ()):
+            found.rejected[file] = "The clips that it names have caption files, or are not here. Set data.path to it."
     return file not in found.rejected
 
 
@@ -290,4 +304,8 @@ def _read_file(path: str, options: Options) -> Listing:
         listing = Listing("tar")
         add_tar(listing, path, options)
         return listing
+    if suffix_of(name) == ".toml":
+        return read_dataset_toml(path, options)
+    if name.lower() in LIST_NAMES and (lists := find_line_lists(parent, os.listdir(parent), options, name)):
+        return read_line_lists(*lists, options)
     return read_annotation_list(path, options) if is_annotation_list(path, options) else read_manifest(path, options)

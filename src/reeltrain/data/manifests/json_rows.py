@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, TextIO
 
-from reeltrain.data.manifests.columns import count_known, locates_media, match_columns
+from reeltrain.data.manifests.columns import BARE_KEY, WITH_TAGS, count_known, locates_media, match_columns
 from reeltrain.data.manifests.rows import (
     MAX_JSON_OBJECT_CHARACTERS,
     MAX_NESTING,
@@ -22,6 +22,7 @@ from reeltrain.data.manifests.rows import (
 from reeltrain.errors import ReeltrainError
 
 _CHUNK_CHARACTERS = 1 << 20
+_KOHYA_FIELDS = frozenset({"image_path", "caption", "tags", "image_size", "train_resolution", "width", "height"})
 _SPACE = re.compile(r"[\s\ufeff]*")
 # pandas writes a missing value as NaN; people put real line breaks inside strings.
 _DECODER = json.JSONDecoder(
@@ -164,18 +165,34 @@ def _array_rows(cursor: JsonCursor) -> Iterator[Row]:
 
 def _row(line: int, value: Any) -> Row:
     if isinstance(value, dict):
+        if "tags" in value and "image_path" in value:
+            value = _with_tags(value)
         return line, tuple(value), list(value.values()), None
     if isinstance(value, str) and names_media(value):
         return line, ("path",), [value], None
     return line, (), (), 'the row is not an object. Write it as {"path": ..., "caption": ...}'
 
 
+def _with_tags(entry: dict[str, Any]) -> dict[str, Any]:
+    """sd-scripts trains on an image's caption followed by its tags."""
+    caption, tags = entry.get("caption") or "", entry.get("tags")
+    if not (isinstance(caption, str) and isinstance(tags, str) and _KOHYA_FIELDS.issuperset(entry)):
+        return entry
+    return entry | {WITH_TAGS: ", ".join(filter(None, (caption.strip(), tags.strip())))}
+
+
 def _unwrap(whole: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
     """The rows in a file that is one object."""
     if any(map(names_media, whole)):
         path, caption = chosen.get("path", "path"), chosen.get("caption", "caption")
-        return [{**(entry if isinstance(entry, dict) else {caption: entry}), path: key} for key, entry in whole.items()]
+        return [
+            {**(_with_tags(entry) if isinstance(entry, dict) else {caption: entry}), path: key}
+            for key, entry in whole.items()
+        ]
     values = list(whole.values())
+    is_keyed = all(isinstance(entry, dict) and _KOHYA_FIELDS - {"image_path"} >= entry.keys() for entry in values)
+    if is_keyed and any("caption" in entry or "tags" in entry for entry in values):
+        return [{**_with_tags(entry), chosen.get("path", BARE_KEY): key} for key, entry in whole.items()]
     if locates_media(columns := match_columns(list(whole), chosen)):
         paths = values[columns.positions["path"][0]] if "path" in columns.positions else None
         # pandas saves column by column unless told otherwise.

@@ -21,7 +21,7 @@ from reeltrain.data.manifests.json_rows import json_rows
 from reeltrain.data.manifests.rows import Locator, Options, Row, RowError, as_captions, as_frame, as_text, suffix_of
 from reeltrain.data.records import Listing, Record, Skip
 from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.media.source import Source
+from reeltrain.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.textfile import open_text, unreadable
 
 
@@ -158,7 +158,8 @@ def _filled_cells(columns: Columns, values: Sequence[Any]) -> dict[str, Any]:
 def _source(cells: dict[str, Any], locator: Locator, fault: str | None) -> Source:
     written = cells.get("path")
     if type(written) is str:
-        return locator.source(written)
+        source = locator.source(written)
+        return source if suffix_of(written) in MEDIA_SUFFIXES else locator.completed(source)
     if isinstance(written, dict):  # Hugging Face's Video and Image features
         if written.get("bytes") is not None:
             raise RowError("the media is stored inside the manifest. Export it to files, and list their paths")

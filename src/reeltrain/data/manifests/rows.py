@@ -110,6 +110,7 @@ class Locator:
     def __init__(self, base: str) -> None:
         self._prefix = os.path.join(base, "")
         self._is_folder: dict[str, bool] = {}
+        self._by_stem: dict[str, dict[str, list[str]]] = {}
 
     def path(self, written: str) -> str:
         if _PLAIN_RELATIVE.fullmatch(written):
@@ -146,6 +147,38 @@ class Locator:
             if not self._is_folder[archive]:
                 return Source(archive, path[match.end() + 1 :].replace("\\", "/"))
         return Source(path)
+
+    def completed(self, source: Source) -> Source:
+        """The media file that a path without its ending stands for, as in kohya's metadata. Lists each folder once."""
+        folder, stem = os.path.split(source.path)
+        if folder not in self._by_stem:
+            self._by_stem[folder] = _media_by_stem(folder)
+        names = self._by_stem[folder].get(stem, [stem])
+        if len(names) > 1:
+            raise RowError(f"{stem} could be {' or '.join(sorted(names))}. Write the name with its ending")
+        return Source(os.path.join(folder, names[0]), source.member)
+
+
+def _media_by_stem(folder: str) -> dict[str, list[str]]:
+    try:
+        names = set(os.listdir(folder))
+    except (OSError, ValueError):
+        return {}  # the scan reports the files that are said to lie there
+    found: dict[str, list[str]] = {}
+    for name in names:
+        stem, dot, ending = name.rpartition(".")
+        if dot + ending.lower() in MEDIA_SUFFIXES and stem not in names:
+            found.setdefault(stem, []).append(name)
+    return found
+
+
+def find_path(written: str, bases: list[str]) -> str:
+    """Other trainers follow the working directory, but a dataset that was moved follows its own folder."""
+    candidates = list(dict.fromkeys(Locator(base).path(written) for base in bases))
+    for candidate in candidates:
+        if os.path.exists(candidate):
+            return candidate
+    raise RowError(f"there is no {' and no '.join(candidates)}. Correct the path, or set data.root")
 
 
 _NO_NUMBER = frozenset({"", "-", "na", "n/a", "#n/a", "nan", "none", "null"})

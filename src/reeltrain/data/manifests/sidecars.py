@@ -119,7 +119,7 @@ def leftover_reason(name: str) -> str:
             "No clip takes its caption from this file: none has its name, or another caption file comes first. "
             "Name it after its clip, or remove it."
         )
-    if suffix in MANIFEST_SUFFIXES:
+    if suffix in MANIFEST_SUFFIXES or suffix == ".toml":
         return "This file was not read. If it is a manifest, set data.path to it."
     if suffix in _ARCHIVE_SUFFIXES:
         return "Only plain .tar archives in a folder are read. Unpack this one."

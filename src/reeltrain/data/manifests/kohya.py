@@ -1,0 +1,114 @@
+"""The dataset TOML of kohya's sd-scripts and musubi-tuner: which files it names, and their captions."""
+
+import os
+import tomllib
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from reeltrain.data.manifests.loose_files import Folder, add_clip, clip_sidecars
+from reeltrain.data.manifests.manifest import read_manifest
+from reeltrain.data.manifests.rows import Locator, Options, RowError, find_path, suffix_of
+from reeltrain.data.manifests.sidecars import stem_of
+from reeltrain.data.records import Listing, Skip
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.media.content import is_litter
+from reeltrain.media.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from reeltrain.textfile import read_text
+
+MAX_TOML_BYTES = 1_000_000
+
+# musubi-tuner reads a folder once for its videos and once for its images.
+_FOLDERS = {"video_directory": VIDEO_SUFFIXES, "image_directory": IMAGE_SUFFIXES, "image_dir": IMAGE_SUFFIXES}
+_MANIFESTS = ("video_jsonl_file", "image_jsonl_file", "metadata_file")
+_READ = frozenset({*_FOLDERS, *_MANIFESTS, "caption_extension", "class_tokens", "control_directory"})
+
+
+def read_dataset_toml(file: str, options: Options) -> Listing:
+    listing = Listing("kohya")
+    bases = [base for base in (options.root, os.path.dirname(file), os.getcwd()) if base]
+    unused: dict[str, None] = {}
+    try:
+        for subset in _subsets(file, options):
+            unused |= dict.fromkeys(key for key in subset if key not in _READ)
+            part = _read_subset(subset, bases, options)
+            listing.records += part.records
+            listing.skipped += part.skipped
+            listing.notes += part.notes
+    except RowError as error:
+        raise ReeltrainError(f"{file}: {error}.") from error
+    if unused:
+        listing.notes.append(
+            f"{file} gives only the files and their captions; it does not set {', '.join(unused)}. Use the recipe's "
+            "keys, such as data.resolution, data.frames, and data.repeats for each folder in data.more."
+        )
+    return listing
+
+
+def _subsets(file: str, options: Options) -> Iterator[dict[str, Any]]:
+    """Each with the settings that it inherits."""
+    if os.path.getsize(file) > MAX_TOML_BYTES:
+        raise RowError(f"the file is over the limit of {MAX_TOML_BYTES:,} bytes. Check that it is a dataset config")
+    try:
+        config = tomllib.loads(read_text(file, options.encoding))
+    except (ValueError, RecursionError) as error:
+        raise RowError(f"this is not valid TOML ({first_line(error)}). Correct it, and write paths with /") from error
+    [general] = _tables([config.get("general", {})], "[general]")
+    for dataset in _tables(config.get("datasets"), "[[datasets]]"):
+        for subset in _tables(dataset.pop("subsets", [{}]), "[[datasets.subsets]]"):
+            yield general | dataset | subset
+
+
+def _tables(value: Any, header: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(table, dict) for table in value):
+        raise RowError(f"there is no {header} table. Give a dataset config of sd-scripts or musubi-tuner")
+    return value
+
+
+def _read_subset(subset: dict[str, Any], bases: list[str], options: Options) -> Listing:
+    for key in _READ.intersection(subset):
+        if not isinstance(subset[key], str):
+            raise RowError(f"{key} is not text. Put it in quotes")
+    kind = next((key for key in _FOLDERS if subset.get(key)), None)
+    folder = kind and find_path(subset[kind], bases)
+    if manifest := next(filter(None, map(subset.get, _MANIFESTS)), None):
+        manifest = find_path(manifest, bases)
+        listing = _read_metadata(manifest, [folder] if folder else [os.path.dirname(manifest), *bases], options)
+    elif kind and folder:
+        listing = _read_folder(folder, _FOLDERS[kind], subset.get("caption_extension"), options)
+    else:
+        raise RowError(f"a dataset names no files. Give it one of {', '.join([*_FOLDERS, *_MANIFESTS])}")
+    if tokens := subset.get("class_tokens", "").strip():
+        listing.records = [replace(record, captions=record.captions or (tokens,)) for record in listing.records]
+    if controls := subset.get("control_directory"):
+        locator = Locator(find_path(controls, bases))
+        for index, record in enumerate(listing.records):
+            control = locator.completed(locator.source(stem_of(os.path.basename(record.source.path)))).path
+            if os.path.exists(control):
+                listing.records[index] = replace(record, extras={"control": control, **(record.extras or {})})
+    return listing
+
+
+def _read_metadata(file: str, roots: list[str], options: Options) -> Listing:
+    """From the first root in which its files lie, since musubi-tuner also follows the working directory."""
+    for root in roots:
+        listing = read_manifest(file, replace(options, root=root))
+        if len(roots) == 1 or any(os.path.exists(record.source.path) for record in listing.records[:20]):
+            return listing
+    return read_manifest(file, replace(options, root=roots[0]))
+
+
+def _read_folder(path: str, kinds: frozenset[str], extension: str | None, options: Options) -> Listing:
+    """Without the folders below it, as kohya's tools read it."""
+    listing = Listing("kohya")
+    folder = Folder(path, sorted(name for name in os.listdir(path) if not is_litter(name)))
+    names = set(folder.files)
+    for clip, usual in clip_sidecars(folder).items():
+        if suffix_of(clip) in kinds:
+            own = f"{stem_of(clip)}.{extension.removeprefix('.')}" if extension else None
+            sidecar = own if own in names else usual
+            add_clip(listing, os.path.join(path, clip), sidecar and os.path.join(path, sidecar), options)
+    if not listing.records and not listing.skipped:
+        what = "videos" if kinds is VIDEO_SUFFIXES else "images"
+        listing.skipped.append(Skip(path, f"No {what} lie directly in this folder. Correct the dataset config."))
+    return listing
