@@ -133,7 +133,7 @@ def test_caption_files_for_every_clip_come_before_lists_made_from_them(tree):
 def test_the_metadata_of_sd_scripts(tree, form):
     entries = {
         "a.png": {"caption": "a cat", "tags": "cat, sofa", "train_resolution": [512, 512]},
-        "b.v2.JPG": {"tags": "dog"},
+        "b.v2.JPG": {"tags": "dog", "remarks": "blurred"},
         "image.webp": {"caption": "a bird"},
     }
     tree.touch(*entries, "a.npz")
@@ -148,6 +148,12 @@ def test_the_metadata_of_sd_scripts(tree, form):
     expected = [("a.png", "a cat, cat, sofa"), ("b.v2.JPG", "dog"), ("image.webp", "a bird")]
     assert tree.captions(tree.read()) == tree.captions(tree.read("meta_lat.json")) == expected
     assert tree.captions(tree.read("meta_lat.json", columns={"caption": "caption"}))[0] == ("a.png", "a cat")
+
+
+def test_tags_never_replace_a_caption_under_another_name(tree):
+    assert tree.captions(tree.read("m.json", [{"image_path": "a.png", "text": "a cat", "tags": "x"}])) == [
+        ("a.png", "a cat")
+    ]
 
 
 def test_a_name_without_an_ending_is_a_folder_first_and_never_a_guess(tree):

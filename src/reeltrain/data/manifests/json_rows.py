@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TextIO
 
-from reeltrain.data.manifests.columns import BARE_KEY, WITH_TAGS, count_known, locates_media, match_columns
+from reeltrain.data.manifests.columns import BARE_KEY, WITH_TAGS, Columns, count_known, locates_media, match_columns
 from reeltrain.data.manifests.rows import (
     MAX_JSON_OBJECT_CHARACTERS,
     MAX_NESTING,
@@ -22,7 +23,6 @@ from reeltrain.data.manifests.rows import (
 from reeltrain.errors import ReeltrainError
 
 _CHUNK_CHARACTERS = 1 << 20
-_KOHYA_FIELDS = frozenset({"image_path", "caption", "tags", "image_size", "train_resolution", "width", "height"})
 _SPACE = re.compile(r"[\s\ufeff]*")
 # pandas writes a missing value as NaN; people put real line breaks inside strings.
 _DECODER = json.JSONDecoder(
@@ -173,10 +173,18 @@ def _row(line: int, value: Any) -> Row:
     return line, (), (), 'the row is not an object. Write it as {"path": ..., "caption": ...}'
 
 
+@lru_cache(maxsize=256)
+def _roles(names: tuple[str, ...]) -> Columns:
+    return match_columns(names, {})
+
+
 def _with_tags(entry: dict[str, Any]) -> dict[str, Any]:
     """sd-scripts trains on an image's caption followed by its tags."""
     caption, tags = entry.get("caption") or "", entry.get("tags")
-    if not (isinstance(caption, str) and isinstance(tags, str) and _KOHYA_FIELDS.issuperset(entry)):
+    if not (isinstance(caption, str) and isinstance(tags, str)) or _roles(tuple(entry)).named("caption") not in (
+        [],
+        ["caption"],
+    ):
         return entry
     return entry | {WITH_TAGS: ", ".join(filter(None, (caption.strip(), tags.strip())))}
 
@@ -190,9 +198,10 @@ def _unwrap(whole: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
             for key, entry in whole.items()
         ]
     values = list(whole.values())
-    is_keyed = all(isinstance(entry, dict) and _KOHYA_FIELDS - {"image_path"} >= entry.keys() for entry in values)
-    if is_keyed and any("caption" in entry or "tags" in entry for entry in values):
-        return [{**_with_tags(entry), chosen.get("path", BARE_KEY): key} for key, entry in whole.items()]
+    is_keyed = bool(values) and all(isinstance(entry, dict) for entry in values)
+    fields = {name for entry in values for name in entry} if is_keyed else set()
+    if not fields.isdisjoint(("caption", "tags")) and not locates_media(match_columns(list(fields), chosen)):
+        return [{**_with_tags(entry), BARE_KEY: key} for key, entry in whole.items()]
     if locates_media(columns := match_columns(list(whole), chosen)):
         paths = values[columns.positions["path"][0]] if "path" in columns.positions else None
         # pandas saves column by column unless told otherwise.
@@ -208,4 +217,4 @@ def _unwrap(whole: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
     ]
     if len(tables) == 1:
         return tables[0]
-    return values if values and all(isinstance(entry, dict) for entry in values) else [whole]
+    return values if is_keyed else [whole]
