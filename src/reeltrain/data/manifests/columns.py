@@ -8,12 +8,17 @@ from typing import Any
 
 from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positive, as_structure, suffix_of
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import IMAGE_SUFFIXES, MediaInfo, Source
+from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MediaInfo, Source
 
+BARE_KEY = "image_key"
+"""The column made of the keys of kohya's metadata, where those have no ending."""
+WITH_TAGS = "(caption and tags)"
+"""The column made of those two fields of kohya's metadata. It is the caption unless `data.columns` names another."""
 # In order of preference: DiffSynth's `image` is the media only in a row that has no `video`.
 _NAMES = {
     "path": "path file_path filepath disk_path video_path video_mount_path media_path file_name filename "
-    "video_file_name video video_file file media image_path image_file_name image_file image",
+    "video_file_name video video_file file media image_path image_file_name image_file image "
+    f"image_path_0 {BARE_KEY}",
     "caption": "caption captions cap text texts prompt prompts single_caption",
     "label": "label class class_name class_label",
     "start_frame": "start_frame frame_start",
@@ -25,6 +30,8 @@ _NAMES = {
     "frames": "num_frames frames frame_count n_frames",
     "duration": "duration video_duration",
     "references": "references ref_images reference_images reference_image vace_reference_image ref_image reference",
+    "mask": "mask mask_path mask_file loss_mask",
+    "control": "control control_path control_video control_file_path control_path_0",
     "facedetect_v1": "facedetect_v1",
     "facedetect_v1_frame_index": "facedetect_v1_frame_index",
     "shots": "shots",
@@ -61,6 +68,8 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str]) -> Columns:
         if role in chosen:
             exact = [index for index, name in enumerate(names) if name == chosen[role]]
             found = exact or [index for index, name in enumerate(plain) if name == plain_name(chosen[role])]
+        elif role == "caption" and WITH_TAGS in names:
+            found = [names.index(WITH_TAGS)]
         else:
             present = [name for name in known if name in plain and name not in taken]
             found = [index for wanted in present for index, name in enumerate(plain) if name == wanted]
@@ -95,7 +104,7 @@ def missing_column(file: str, line: int, role: str, names: Sequence[str], chosen
     )
 
 
-_STILL_SUFFIXES = IMAGE_SUFFIXES - {".apng", ".gif", ".webp"}
+_STILL_SUFFIXES = IMAGE_SUFFIXES - ANIMATION_SUFFIXES - {".webp"}
 _CONTAINERS = frozenset({list, dict})
 
 
@@ -130,7 +139,8 @@ def _count(value: Any) -> int | None:
     return int(number) if number is not None and number % 1 == 0 else None
 
 
-EXTRA_ROLES = ("references", "facedetect_v1", "facedetect_v1_frame_index", "shots")
+PAIRED_ROLES = ("mask", "control")
+EXTRA_ROLES = (*PAIRED_ROLES, "references", "facedetect_v1", "facedetect_v1_frame_index", "shots")
 
 
 def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | None:
@@ -140,7 +150,10 @@ def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | 
         if role not in cells:
             continue
         value: Any
-        if role == "references":
+        if role in PAIRED_ROLES:
+            # Other datasets keep polygons or flags under these names.
+            value = locator.path(cells[role]) if type(cells[role]) is str else None
+        elif role == "references":
             value = _references(cells[role], locator)
         elif role == "shots":
             value = _shots(as_structure(cells[role], role), locator)
@@ -155,7 +168,8 @@ def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | 
 
 def paths_in(extras: Mapping[str, Any]) -> list[str]:
     views = [view for identity in extras.get("references", ()) for view in identity]
-    return views + [shot["path"] for shot in extras.get("shots", ()) if shot.get("path")]
+    paired = [extras[role] for role in PAIRED_ROLES if role in extras]
+    return views + paired + [shot["path"] for shot in extras.get("shots", ()) if shot.get("path")]
 
 
 def _references(value: Any, locator: Locator) -> list[list[str]]:

@@ -3,10 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TextIO
 
-from reeltrain.data.manifests.columns import count_known, locates_media, match_columns
+from reeltrain.data.manifests.columns import BARE_KEY, WITH_TAGS, Columns, count_known, locates_media, match_columns
 from reeltrain.data.manifests.rows import (
     MAX_JSON_OBJECT_CHARACTERS,
     MAX_NESTING,
@@ -164,18 +165,43 @@ def _array_rows(cursor: JsonCursor) -> Iterator[Row]:
 
 def _row(line: int, value: Any) -> Row:
     if isinstance(value, dict):
+        if "tags" in value and "image_path" in value:
+            value = _with_tags(value)
         return line, tuple(value), list(value.values()), None
     if isinstance(value, str) and names_media(value):
         return line, ("path",), [value], None
     return line, (), (), 'the row is not an object. Write it as {"path": ..., "caption": ...}'
 
 
+@lru_cache(maxsize=256)
+def _roles(names: tuple[str, ...]) -> Columns:
+    return match_columns(names, {})
+
+
+def _with_tags(entry: dict[str, Any]) -> dict[str, Any]:
+    """sd-scripts trains on an image's caption followed by its tags."""
+    caption, tags = entry.get("caption") or "", entry.get("tags")
+    if not (isinstance(caption, str) and isinstance(tags, str)) or _roles(tuple(entry)).named("caption") not in (
+        [],
+        ["caption"],
+    ):
+        return entry
+    return entry | {WITH_TAGS: ", ".join(filter(None, (caption.strip(), tags.strip())))}
+
+
 def _unwrap(whole: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
     """The rows in a file that is one object."""
     if any(map(names_media, whole)):
         path, caption = chosen.get("path", "path"), chosen.get("caption", "caption")
-        return [{**(entry if isinstance(entry, dict) else {caption: entry}), path: key} for key, entry in whole.items()]
+        return [
+            {**(_with_tags(entry) if isinstance(entry, dict) else {caption: entry}), path: key}
+            for key, entry in whole.items()
+        ]
     values = list(whole.values())
+    is_keyed = bool(values) and all(isinstance(entry, dict) for entry in values)
+    fields = {name for entry in values for name in entry} if is_keyed else set()
+    if not fields.isdisjoint(("caption", "tags")) and not locates_media(match_columns(list(fields), chosen)):
+        return [{**_with_tags(entry), BARE_KEY: key} for key, entry in whole.items()]
     if locates_media(columns := match_columns(list(whole), chosen)):
         paths = values[columns.positions["path"][0]] if "path" in columns.positions else None
         # pandas saves column by column unless told otherwise.
@@ -191,4 +217,4 @@ def _unwrap(whole: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
     ]
     if len(tables) == 1:
         return tables[0]
-    return values if values and all(isinstance(entry, dict) for entry in values) else [whole]
+    return values if is_keyed else [whole]

@@ -8,6 +8,7 @@ from typing import Any
 
 from reeltrain.data.manifests.columns import (
     EXTRA_ROLES,
+    PAIRED_ROLES,
     Columns,
     declared_info,
     locates_media,
@@ -20,7 +21,7 @@ from reeltrain.data.manifests.json_rows import json_rows
 from reeltrain.data.manifests.rows import Locator, Options, Row, RowError, as_captions, as_frame, as_text, suffix_of
 from reeltrain.data.records import Listing, Record, Skip
 from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.media.source import Source
+from reeltrain.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.textfile import open_text, unreadable
 
 
@@ -115,11 +116,15 @@ def read_manifest(file: str, options: Options) -> Listing:
     # Rows of JSON may each have other keys.
     seen: dict[tuple[str, ...], Columns] = {}
     first_line = 0
+    not_paths: dict[str, int] = {}
     with closing(rows):
         for count, (line, names, values, fault) in enumerate(rows, 1):
             first_line = first_line or line
             columns = seen.get(names) or seen.setdefault(names, match_columns(names, options.columns))
             cells = _filled_cells(columns, values)
+            for role in PAIRED_ROLES:
+                if role in cells and type(cells[role]) is not str:
+                    not_paths.setdefault(role, line)
             source = None
             try:
                 source = _source(cells, locator, fault)
@@ -131,6 +136,10 @@ def read_manifest(file: str, options: Options) -> Listing:
                 where = str(source) if source else f"{file}:{line}"
                 listing.skipped.append(Skip(where, f"{os.path.basename(file)}, line {line}{row}: {error}."))
     listing.notes += _review_columns([columns for columns in seen.values() if columns.names], file, first_line, options)
+    listing.notes += [
+        f"{file}, line {line}: the {role} is not a path, and is not used. Give the path of an image or a video."
+        for role, line in not_paths.items()
+    ]
     if list(seen) == [("path",)]:
         listing.layout = "list"
         listing.records = [Record(record.source, label=ucf_label(str(record.source))) for record in listing.records]
@@ -149,7 +158,8 @@ def _filled_cells(columns: Columns, values: Sequence[Any]) -> dict[str, Any]:
 def _source(cells: dict[str, Any], locator: Locator, fault: str | None) -> Source:
     written = cells.get("path")
     if type(written) is str:
-        return locator.source(written)
+        source = locator.source(written)
+        return source if suffix_of(written) in MEDIA_SUFFIXES else locator.completed(source)
     if isinstance(written, dict):  # Hugging Face's Video and Image features
         if written.get("bytes") is not None:
             raise RowError("the media is stored inside the manifest. Export it to files, and list their paths")
