@@ -114,7 +114,7 @@ def test_a_plug_ins_keys_are_strict_stored_and_fixed_unless_they_say_so(wan, cli
     run = train(wan, clips, tmp_path, "losses.colour=true", "train.steps=1")
     assert reeltrain.Recipe.load(run / "recipe.yaml").losses.colour == {"block": "0", "weight": "0.5"}
     for keys in ("losses.colour.block=1", "losses.colour=false"):
-        with pytest.raises(ReeltrainError, match="would corrupt it:\n  losses.colour"):
+        with pytest.raises(ReeltrainError, match=r"would corrupt it:\n  losses\.colour"):
             train(wan, clips, run, keys)
     train(wan, clips, run, "losses.colour.weight=0", "train.steps=2")
     assert [value > 0 for value in metrics(run, "loss/colour")] == [True, False]
