@@ -1,7 +1,9 @@
-"""Kill runs with SIGKILL at random moments, and resume them: python -m benchmarks.fault_drill [--kills N]
+"""Kill and disturb runs at random moments, and resume them: python -m benchmarks.fault_drill [--faults N]
 
-Half run in one process, and half on two sharded ranks of which one is killed. Each starts with an empty cache. A
-resumed run must equal the unbroken one bit for bit: losses, gradient norms, weights, average and optimizer state.
+The faults take turns: SIGKILL at four kinds of moment, a full disk, SIGHUP, a moved run folder, a deleted cache, a lost
+index.json and a clip that is replaced while the cache fills. Half of the runs have one process, and half two sharded
+ranks. Each starts with an empty cache. A resumed run must equal the unbroken one bit for bit: losses, gradient norms,
+weights, average and optimizer state.
 """
 
 import argparse
@@ -13,26 +15,31 @@ from collections import Counter
 from pathlib import Path
 
 from tests.support.clips import write_mixed_clips
-from tests.support.drill import MOMENTS, Drill
+from tests.support.drill import FAULTS, MOMENTS, Drill
 from tests.support.models import save_wan
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=100)
+    parser.add_argument("--faults", "--kills", dest="faults", type=int, default=300)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     chance = random.Random(arguments.seed)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         model, clips = save_wan(folder / "model"), write_mixed_clips(folder / "clips")
-        for ranks, kills in ((1, arguments.kills // 2), (2, -(-arguments.kills // 2))):
-            drill, hits, moments = Drill(model, clips, folder / str(ranks), ranks), Counter(), itertools.cycle(MOMENTS)
-            while hits.total() < kills:
-                if interrupted := drill.kill_and_resume(folder / "trial", next(moments), chance):
+        for ranks, faults in ((1, arguments.faults // 2), (2, -(-arguments.faults // 2))):
+            drill, hits, moments = (
+                Drill(model, clips, folder / str(ranks), ranks),
+                Counter(),
+                itertools.cycle(MOMENTS + FAULTS),
+            )
+            while hits.total() < faults:
+                trial = drill.kill_and_resume if (fault := next(moments)) in MOMENTS else drill.disturb_and_resume
+                if interrupted := trial(folder / "trial", fault, chance):
                     hits[interrupted] += 1
                 shutil.rmtree(folder / "trial")
-            print(f"{ranks} rank(s): {kills} kills, all resumed exactly. They interrupted: {dict(hits)}", flush=True)
+            print(f"{ranks} rank(s): {faults} faults, all resumed exactly: {dict(hits)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import re
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -49,16 +49,19 @@ def atomic_file(path: Path, *, durable: bool = True) -> Iterator[Path]:
         os.replace(partial, path)
         if durable:
             sync(path.parent)
+    except OSError as error:
+        raise _about(error, path, partial) from None
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):  # as when the folder cannot be written at all
+            partial.unlink()
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield a folder to fill, which becomes `path` on success."""
     partial = partial_name(path)
-    partial.mkdir(parents=True)
     try:
+        partial.mkdir(parents=True)
         yield partial
         for entry in [*partial.rglob("*"), partial]:
             sync(entry)
@@ -72,8 +75,18 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         sync(path.parent)
         if aside.exists():
             remove_folder(aside)
+    except OSError as error:
+        raise _about(error, path, partial) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
+
+
+def _about(error: OSError, path: Path, partial: Path) -> OSError:
+    """The error under the name that the user knows, unless it is about another file, such as one that was read."""
+    if error.filename and partial.name not in str(error.filename):
+        return error
+    reason = error.strerror or re.sub(rf"^.*{re.escape(partial.name)}.*?: ", "", first_line(error))
+    return OSError(error.errno, reason, str(path))
 
 
 def remove_folder(path: Path) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any, TypeVar, get_args
 
+import yaml
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
@@ -12,6 +13,7 @@ from pydantic_core import ErrorDetails
 from reeltrain.errors import ReeltrainError
 from reeltrain.section import Section
 
+_MOST_SHOWN = 20
 _Section = TypeVar("_Section", bound=Section)
 
 # What other trainers call our keys, where spelling alone would not find them.
@@ -53,7 +55,7 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
     fields = dict(fields_of(root, prefix))
     lines = []
     wrong_values: dict[str, list[ErrorDetails]] = defaultdict(list)
-    for detail in error.errors():
+    for detail in error.errors()[:_MOST_SHOWN]:
         parts = [*prefix.split(".")[:-1], *(part for part in detail["loc"] if isinstance(part, str))]
         if detail["type"] == "extra_forbidden":
             value = detail["input"]
@@ -63,7 +65,7 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
                 remedy += " If a plug-in adds it, install that."
             if parts[:2] == ["validation", "prompts"]:
                 remedy += " Put a prompt that holds a colon in quotes."
-            lines.append(f"{'.'.join(parts)} is not a recipe key. {remedy}")
+            lines.append(f"{'.'.join(parts):.200} is not a recipe key. {remedy}")
             continue
         if detail["type"] == "missing" and ".".join(parts) in fields and isinstance(detail["input"], dict):
             lines.append(f"{'.'.join(parts)} is not set, and has no default. Set it.")
@@ -73,11 +75,11 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
             parts.pop()
         wrong_values[".".join(parts) or prefix[:-1]].append(detail)
     lines += [_wrong_value(key, details, fields.get(key)) for key, details in wrong_values.items()]
-    return "\n".join(lines)
+    return "\n".join(lines + ["There are more mistakes."] * (error.error_count() > _MOST_SHOWN))
 
 
 def nearest_key(parts: list[str], keys: list[str]) -> str:
-    typed = ".".join(parts).lower()
+    typed = ".".join(parts).lower()[-80:]
     last = typed.rpartition(".")[2]
     if last in _ELSEWHERE:
         return _ELSEWHERE[last]
@@ -95,6 +97,12 @@ def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None)
     if details[0]["type"] == "model_type" and field and (section := section_in(field.annotation)):
         return (
             f"{key} is a section, not a value. Set one of its keys, such as {key}.{next(iter(section.model_fields))}."
+        )
+    if isinstance(value, list | dict) and all(detail["type"] == "string_type" for detail in details):
+        typed = yaml.safe_dump(value, default_flow_style=True, width=1000).strip().replace(": null", "")[:80]
+        return (
+            f"{key} takes text, and brackets made {typed} a {'list' if isinstance(value, list) else 'mapping'}. Put it "
+            f"in quotes: '{typed}' in a recipe, or \"{key}='{typed}'\" on the command line."
         )
     demands = dict.fromkeys(
         detail["msg"].removeprefix("Value error, ").replace("Input should", "it should").split(", unable to")[0]

@@ -1,18 +1,47 @@
 """Progress bars on a terminal, and occasional plain lines anywhere else."""
 
+import errno
 import logging
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 logger = logging.getLogger(__name__)
 
+
+class _Stderr:
+    """Standard error, on which a closed terminal, a broken pipe or a full disk loses messages, and never the run."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "rich_proxied_file":
+            raise AttributeError(name)
+        return getattr(self._stream, name)
+
+    @property
+    def _stream(self) -> Any:
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a progress bar puts its own in between
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.EPIPE):  # for good, so other writers are spared it too
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def flush(self) -> None:
+        """`write` has."""
+
+
 # Markup and emoji codes are off because messages quote users' captions and paths.
-console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+console = Console(file=cast(IO[str], _Stderr()), markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 _SECONDS_BETWEEN_LINES = 15.0
 

@@ -21,14 +21,24 @@ from pydantic import (
 
 from reeltrain.plugins import Group, plugin_names
 
+URL_REMEDY = "reeltrain reads and writes local paths only. Copy the files here, or mount their storage"
+MOST = 10**15
+"""The largest count. Beyond it, arithmetic in floats is no longer exact."""
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text) is not None
+
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _refuse_blank(value: Any) -> Any:
+def _require_local(value: Any) -> Any:
     if value == "":
         raise ValueError("the path is empty")
+    if isinstance(value, str) and is_url(value):
+        raise ValueError(URL_REMEDY)
     return value
 
 
@@ -52,7 +62,7 @@ _T = TypeVar("_T")
 MayChange = Annotated[_T, OnResume.FREE]
 AltersData = Annotated[_T, OnResume.ALTERS_DATA]
 
-Count = Annotated[int, Field(ge=1), BeforeValidator(_as_number)]
+Count = Annotated[int, Field(ge=1, le=MOST), BeforeValidator(_as_number)]
 Natural = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0), BeforeValidator(_as_number)]
 NonNegative = Annotated[float, Field(ge=0)]
@@ -60,7 +70,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 Decay = Annotated[float, Field(ge=0, lt=1)]
 Switch = Literal["auto"] | bool
 Texts = Annotated[list[str], BeforeValidator(as_list)]
-UserPath = Annotated[Path, BeforeValidator(_refuse_blank), AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, BeforeValidator(_require_local), AfterValidator(Path.expanduser)]
 
 
 class Section(BaseModel):

@@ -37,7 +37,7 @@ def data_of(model, path, *keys):
 @pytest.mark.parametrize(("way", "outside"), [("beside", 0), ("folder", 0.25), ("column", 0)])
 def test_the_loss_is_the_weighted_mean(wan, way, outside, tmp_path):
     folder, keys = tmp_path / "clips", [f"data.mask_outside={outside}", "train.steps=1"]
-    write_clip(folder / "a.mp4", "a cat")
+    write_clip(folder / "a.mp4", None if way == "column" else "a cat")
     write_mask(folder / ("a-masklabel.png" if way == "beside" else "masks/a.png"))
     if way == "folder":
         keys += [f"data.mask_folder={folder / 'masks'}"]

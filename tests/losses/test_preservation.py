@@ -112,7 +112,7 @@ def test_plan_counts_its_passes(recompute, tmp_path, command):
         (WORD[1:], "Set data.trigger"),
         ([*WORD, "lora.rank=0"], "this run has none"),
         (["data.prior=true"], "nothing would be learned"),
-        (["data.more=[{path: x, prior: true}]", "losses.preservation=false"], "Turn it on"),
+        (["data.more=[{path: ., prior: true}]", "losses.preservation=false"], "Turn it on"),
     ],
 )
 def test_what_cannot_work_is_refused(wan, clips, keys, message, tmp_path):

@@ -107,7 +107,7 @@ class Cache:
                     if error is not None:
                         failures.append(error)
                     elif value is not None:
-                        write_entry(path, encode_finite(encoder, value))
+                        self._store(path, encode_finite(encoder, value))
                     advance()
         finally:
             encoder.unload()
@@ -127,8 +127,17 @@ class Cache:
                     tensors = encode_finite(encoder, encoding.load())
                 finally:
                     encoder.unload()
-            write_entry(path, tensors)
+            try:
+                self._store(path, tensors)
+            except ReeltrainError as error:
+                logger.warning("%s Training goes on.", error)
             return tensors
+
+    def _store(self, path: Path, tensors: Tensors) -> None:
+        try:
+            write_entry(path, tensors)
+        except OSError as error:
+            raise self.folder.unwritable(error) from error
 
 
 def encode_finite(encoder: Encoder, value: Any) -> Tensors:

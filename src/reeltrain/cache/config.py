@@ -1,5 +1,6 @@
 import os
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import Field
 
@@ -19,5 +20,5 @@ class CacheConfig(Section):
     """The default is `$REELTRAIN_CACHE`, or else `~/.cache/reeltrain`."""
     latents: AltersData[bool] = True
     """False encodes clips at every step, so that each epoch draws new windows, crops and masks."""
-    variants: AltersData[Count | None] = None
+    variants: AltersData[Annotated[Count, Field(le=10_000)] | None] = None
     """How many random draws of each clip are kept. The default is 1 with no randomness, 2 for a flip, else 4."""

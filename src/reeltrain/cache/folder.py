@@ -62,12 +62,16 @@ class CacheFolder:
             if not (self.base / CACHE_MARK).exists():
                 write_text(self.base / CACHE_MARK, _TAG)
         except OSError as error:
-            raise ReeltrainError(
-                f"cache.dir: cannot write to {root} ({error.strerror}). Name another folder."
-            ) from error
+            raise self.unwritable(error) from error
         self.memos = self.base / "memos"
         self.claims = self.base / "claims"
         self.entries = self.base / "entries"
+
+    def unwritable(self, error: OSError) -> ReeltrainError:
+        return ReeltrainError(
+            f"cache.dir: cannot write to {self.root} ({error.strerror}). Make room there, as `reeltrain cache --prune` "
+            "may, or set cache.dir to another folder. What is cached already is kept."
+        )
 
     def entry(self, role: str, key: str) -> Path:
         return self.entries / role / key[:2] / f"{key}{_SUFFIX}"

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from reeltrain.errors import ReeltrainError
 from reeltrain.files import atomic_file, file_digest
 
 _MERGE_FROM = 8
@@ -46,9 +47,17 @@ class Memo:
 
     def put(self, name: str, signature: Sequence[int], value: Any) -> None:
         self._facts[name] = json.dumps([signature, value]).encode()
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with open(self._journal, "ab") as journal:
-            journal.write(_line(name, self._facts[name]))
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            with open(self._journal, "ab") as journal:
+                journal.write(_line(name, self._facts[name]))
+        except OSError as error:
+            raise ReeltrainError(
+                f"cache.dir: cannot write to {self._folder} ({error.strerror}). Make room, or name another folder."
+            ) from error
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._facts
 
     def digest(self, file: Path) -> str:
         """The hash of a file's content, read only when the file has changed."""

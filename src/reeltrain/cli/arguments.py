@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.files import RUN_MARK, RUN_RECIPE
+from reeltrain.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe
@@ -38,6 +38,7 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.trees import merge, nest
+    from reeltrain.section import URL_REMEDY, is_url
 
     overrides = [text for text in arguments or () if _OVERRIDE.match(text) and not Path(text).exists()]
     files = [text for text in arguments or () if text not in overrides]
@@ -48,6 +49,8 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
         raise ReeltrainError(
             f"Cannot use {files[1]!r}. Give one recipe, and write settings as key=value with no spaces."
         )
+    if files and is_url(files[0]):
+        raise ReeltrainError(f"Cannot use {files[0]}: {URL_REMEDY}.")
     if files and data_may_be_first and Path(files[0]).suffix.lower() not in (".yaml", ".yml"):
         if flags.get("data"):
             raise ReeltrainError(f"The data is named twice, as {files[0]} and by --data. Give one of the two.")
@@ -56,15 +59,23 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     flagged = nest({keys[flag]: value for flag, value in flags.items() if value is not None})
     names_model = flags.get("model") or any("model.name=" in text for text in overrides)
     stored = _stored(Path(files[0])) if files else {}
-    if not (files or names_model) and (out := flags.get("out")) and Path(out, RUN_MARK).exists():
+    if not (files or names_model) and (out := flags.get("out")) and _is_run(Path(out)):
         stored = _stored(Path(out))
     return Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
+
+
+def _is_run(path: Path) -> bool:
+    return (path / RUN_MARK).exists() or (path / EXPERTS_MARK).exists()
 
 
 def _stored(path: Path) -> dict[str, Any]:
     """A run's folder stands for its recipe, and that recipe for the folder in which it now lies."""
     from reeltrain.recipe.parsing import read_yaml
+    from reeltrain.recipe.trees import of_both_experts
 
-    file = path / RUN_RECIPE if (path / RUN_MARK).exists() else path
-    is_of_run = file.name == RUN_RECIPE and (file.parent / RUN_MARK).exists()
-    return read_yaml(file) | ({"out": str(file.parent)} if is_of_run else {})
+    file = path / RUN_RECIPE if _is_run(path) else path
+    if file.name != RUN_RECIPE or not _is_run(file.parent):
+        return read_yaml(file)
+    if (file.parent / EXPERTS_MARK).exists() and not file.exists():  # the first release kept only each expert's
+        return of_both_experts(read_yaml(file.parent / "high" / RUN_RECIPE), file.parent)
+    return read_yaml(file) | {"out": str(file.parent)}

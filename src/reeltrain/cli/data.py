@@ -34,13 +34,13 @@ def check(
     root = asked.data.require_path()
 
     from reeltrain.data.check import check_report, write_previews
-    from reeltrain.recipe.checks import adjustments
+    from reeltrain.recipe.checks import adjustments, idle_keys
     from reeltrain.recipe.resolve import resolve, resolve_without_model
     from reeltrain.recipe.wiring import read_items
 
     recipe, family = resolve(asked) if asked.model.name else (resolve_without_model(asked), None)
     dataset = read_items(recipe, family)
-    dataset.notes += adjustments(recipe, dataset.clip_sampler)
+    dataset.notes += adjustments(recipe, dataset.clip_sampler) + idle_keys(recipe, family, dataset)
     if preview is not None:
         write_previews(dataset, preview)
     report = check_report(dataset, recipe.cache.variants or dataset.useful_variants)

@@ -89,9 +89,9 @@ class InpaintConfig(Section):
 class ReferencesConfig(Section):
     """Pictures of who or what is in the clip."""
 
-    identities: Count = 1
+    identities: Annotated[Count, Field(le=64)] = 1
     """How many people or objects there is room for."""
-    views: Count = 3
+    views: Annotated[Count, Field(le=64)] = 3
     """How many pictures of each there is room for. Unused places hold zero latents."""
     folder: MayChange[UserPath | None] = None
     """Holds a folder of pictures for each clip, named like the clip. Its subfolders, if any, are identities."""
@@ -138,7 +138,7 @@ class ShotsConfig(Section):
 class StillsConfig(Section):
     """Stills that are trained along with each clip, and take no part in its temporal layers."""
 
-    count: Count = 4
+    count: Annotated[Count, Field(le=1024)] = 4
     """Stills for each clip."""
     source: Literal["pool", "clip"] = "pool"
     """`pool` takes the dataset's images in turn, with their own captions or labels. `clip` takes its own frames."""

@@ -14,6 +14,7 @@ from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.data.buckets import Size, frame_size
 from reeltrain.data.config import DataConfig
 from reeltrain.data.records import Record
+from reeltrain.data.scan import reading
 from reeltrain.data.shots import share_out
 from reeltrain.media import read
 from reeltrain.media.source import MediaInfo, Source
@@ -66,6 +67,7 @@ class Picture(NamedTuple):
     source: Source
     info: MediaInfo
     digest: str
+    stamp: int | None = None
     frame: int = 0
     box: tuple[int, int, int, int] | None = None
     """Left, top, right and bottom, inside the frame."""
@@ -76,7 +78,8 @@ class Picture(NamedTuple):
 
     def letterboxed(self, size: Size) -> np.ndarray:
         """[1, H, W, 3] in uint8: all of the picture, as large as fits, in the middle of a white frame."""
-        frame = read.read_frames(self.source, self.info, [self.frame], (self.info.height, self.info.width))[0]
+        with reading(Record(self.source), self.info, self.digest, self.stamp):
+            frame = read.read_frames(self.source, self.info, [self.frame], (self.info.height, self.info.width))[0]
         picture = Image.fromarray(frame).crop(self.box)
         scale = min(size[0] / picture.height, size[1] / picture.width)
         fitted = picture.resize([max(round(side * scale), 1) for side in picture.size], Image.Resampling.LANCZOS)
@@ -121,6 +124,7 @@ class Item:
     """Its mask and control video, by role."""
     trigger: str = ""
     is_prior: bool = False
+    stamp: int | None = None
 
     @property
     def end(self) -> int:
@@ -143,10 +147,13 @@ class Clip(NamedTuple):
     def read(self, item: Item, paired: Picture | None = None) -> np.ndarray:
         """[T, H, W, 3] in uint8: of the item, or the same moments and region of a file that is paired with it."""
         source, info, (top, left) = item.record.source, item.info, self.corner
-        indices = self.window.indices(source, info)
+        with reading(item.record, info, item.digest, item.stamp):
+            indices = self.window.indices(source, info)
+            if paired is None:
+                frames = read.read_frames(source, info, indices, self.scaled)
         if paired is not None:
-            indices, source, info = _same_moments(indices, item, paired), paired.source, paired.info
-        frames = read.read_frames(source, info, indices, self.scaled)
+            with reading(Record(paired.source), paired.info, paired.digest, paired.stamp):
+                frames = read.read_frames(paired.source, paired.info, _same_moments(indices, item, paired), self.scaled)
         frames = frames[:, top : top + self.shape.height, left : left + self.shape.width]
         return np.ascontiguousarray(frames[:, :, ::-1] if self.flipped else frames)
 

@@ -24,9 +24,9 @@ class DatasetConfig(Section):
     """The manifest's names for these columns, where they are not recognised."""
     encoding: MayChange[str | None] = None
     """The text encoding of manifests and caption files, where it is not detected."""
-    repeats: AltersData[Count] = 1
+    repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
     """How many times each item counts in an epoch."""
-    video_repeats: AltersData[Count] = 1
+    video_repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
     """A further factor for videos, but not stills."""
     trigger: AltersData[str] = ""
     """Put in front of every caption that lacks it. It is the whole caption of a clip that has none."""
@@ -60,7 +60,7 @@ class DataConfig(DatasetConfig):
     """Decides the limit, the split and each clip's variants. It is apart from `train.seed`, so runs share a cache."""
     clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
-    frames: AltersData[Count] = 81
+    frames: AltersData[Annotated[Count, Field(le=100_000)]] = 81
     """The longest clip, rounded down to a length that the model takes."""
     min_frames: AltersData[Count] = 1
     """Skip videos that give fewer frames than this."""
@@ -96,7 +96,7 @@ class DataConfig(DatasetConfig):
     """How often a clip is cut to a random shorter length."""
     mask_outside: AltersData[Share] = 0.0
     """The weight of the loss where a clip's mask is black. 1 ignores all masks."""
-    workers: MayChange[Natural] = 2
+    workers: MayChange[Annotated[int, Field(ge=0, le=256)]] = 2
     """Threads that decode and load ahead. Results do not depend on it."""
     allow_changes: MayChange[bool] = False
     """Resume even though the items, or the way they are cut, have changed."""

@@ -16,16 +16,18 @@ from reeltrain.data.buckets import Size
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
+from reeltrain.data.history import History, Places, recognise_moved
 from reeltrain.data.items import ItemMaker
 from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
-from reeltrain.data.scan import scan
+from reeltrain.data.scan import recall_failures, scan
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
 from reeltrain.media.read import DECODER_VERSION
 from reeltrain.parallel.world import ALONE, World
 
+_LONGEST_EPOCH = 100_000_000  # its shuffled order is held in memory
 _CONDITION_COLUMNS = {"references": "references", "facedetect_v1": "references", "shots": "shots"}
 
 
@@ -91,6 +93,11 @@ class Dataset:
             )
 
 
+def frames_wanted(config: DataConfig) -> str:
+    """The keys that decide which frames of a file are read."""
+    return config.model_dump_json(include={"frames", "fps", "stride", "speed", "window", "short_clips"})
+
+
 def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
     return Memo(cache.memos / digest_of(str(dataset.require_path()), DECODER_VERSION))
 
@@ -103,9 +110,11 @@ def load_dataset(
     cache: CacheFolder,
     world: World = ALONE,
     paired_roles: Collection[str] = (),
+    history: History | None = None,
 ) -> Dataset:
     """`paired_roles` are the kinds of paired file that something reads."""
-    dataset = Dataset(ClipSampler(config, geometry), conditioning)
+    dataset, places = Dataset(ClipSampler(config, geometry), conditioning), Places(config)
+    history = history or History()
     listings = [_read(part, conditioning) for part in config.datasets]
     if config.limit is not None:
         dataset.notes += _apply_limit(listings, config.limit, config.seed)
@@ -119,21 +128,32 @@ def load_dataset(
             )
         maker = ItemMaker(part, dataset.clip_sampler, conditioning, PairedFiles(part, paired_roles))
         first = len(dataset.items)
-        files = maker.files_of(listing.records)
-        findings = scan(files, scan_memo(cache, part), trust_manifest=part.trust_manifest, world=world)
+        files, memo = list(maker.files_of(listing.records)), scan_memo(cache, part)
+        findings = scan(files, memo, trust_manifest=part.trust_manifest, world=world)
+        recall_failures(files, findings, memo, frames_wanted(config))
+        if part.trust_manifest and history.files:
+            recognise_moved(findings, history, places, memo)
         for record in listing.records:
             try:
-                dataset.items += maker.items_of(record, findings)
+                items = maker.items_of(record, findings)
+                if history.left_out and places.of(str(record.source)) in history.left_out:
+                    raise Unusable("this run has skipped it so far. Add data.allow_changes=true to train on it too.")
+                dataset.items += items
             except Unusable as reason:
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
         dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
+    if dataset.epoch_size > _LONGEST_EPOCH:
+        raise ReeltrainError(
+            f"data.repeats makes an epoch of {dataset.epoch_size:,} samples, and at most {_LONGEST_EPOCH:,} are taken. "
+            "Lower it: repeats only weigh datasets against each other, and train.steps sets the length."
+        )
     if conditioning.stills and conditioning.stills.source == "pool" and dataset.items:
         _pool_stills(dataset, config.seed)
     for name in ("shots", "references"):
         if name in conditioning.active and dataset.items and not any(getattr(item, name) for item in dataset.items):
             dataset.notes.append(f"conditioning.{name} is on, but no item has {name}. Give some, or remove the key.")
     if config.held_out and dataset.items:
-        _hold_out(dataset, config)
+        _hold_out(dataset, config, history.held_out)
     return dataset
 
 
@@ -201,14 +221,19 @@ def _pool_stills(dataset: Dataset, seed: int) -> None:
         )
 
 
-def _hold_out(dataset: Dataset, config: DataConfig) -> None:
-    """Split by content, so that all windows and all copies of one video fall on one side."""
+def _hold_out(dataset: Dataset, config: DataConfig, earlier: frozenset[str]) -> None:
+    """Split by content, so that all windows and all copies of one video fall on one side.
+
+    A resumed run keeps the `earlier` ones and trains on all that is new, so that its curve stays comparable.
+    """
     videos = sorted(
         {item.digest for item in dataset.items if not item.is_prior},
         key=lambda digest: rng.uniform(config.seed, digest, "split"),
     )
     if len(videos) < 2:
         raise ReeltrainError("data.held_out needs at least two different videos. Add more, or set it to 0.")
-    held = set(videos[: min(max(round(config.held_out * len(videos)), 1), len(videos) - 1)])
+    held = earlier.intersection(videos)
+    if not 0 < len(held) < len(videos):
+        held = frozenset(videos[: min(max(round(config.held_out * len(videos)), 1), len(videos) - 1)])
     dataset.held_out = [item for item in dataset.items if item.digest in held and not item.is_prior]
     dataset.items = [item for item in dataset.items if item.digest not in held]

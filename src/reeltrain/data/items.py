@@ -105,7 +105,14 @@ class ItemMaker:
             )
         repeats = dataset.repeats * (dataset.video_repeats if finding.info.frames > 1 else 1)
         item = Item(
-            record, finding.info, finding.digest, captions, repeats, trigger=dataset.trigger, is_prior=dataset.prior
+            record,
+            finding.info,
+            finding.digest,
+            captions,
+            repeats,
+            trigger=dataset.trigger,
+            is_prior=dataset.prior,
+            stamp=finding.stamp,
         )
         if item.length < 1:
             raise Unusable(

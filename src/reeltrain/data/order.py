@@ -41,8 +41,9 @@ class ItemOrder:
     def epochs_after(self, step: int) -> float:
         return step * self.batch_size / self.epoch_size
 
-    def steps_for(self, epochs: int) -> int:
-        return -(-epochs * self.epoch_size // self.batch_size)
+    def last_step(self, steps: int | None, epochs: int | None) -> int:
+        """Of a run that ends after this many steps or epochs, whichever comes first."""
+        return min(filter(None, (steps, epochs and -(-epochs * self.epoch_size // self.batch_size))))
 
     def ends_epochs(self, step: int, every: int) -> bool:
         """Whether this update completes a multiple of `every` epochs."""

@@ -1,8 +1,11 @@
-"""Finding out what each file holds, once."""
+"""Finding out what each file holds, once; and noticing when it later changes or does not decode."""
 
+import errno
 import logging
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import astuple
 from typing import Any, NamedTuple
 
@@ -18,11 +21,16 @@ from reeltrain.threads import prefetch
 logger = logging.getLogger(__name__)
 
 _MOST_WORKERS = 16
+# These are a drive's or a network's, not the file's, so they are remembered only briefly.
+_IO_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENOMEM)
+_IO_ERROR_SECONDS = 600
 
 
 class Media(NamedTuple):
     info: MediaInfo
     digest: str
+    stamp: int
+    """Of the file's size and times, when it was scanned."""
 
 
 Finding = Media | str
@@ -42,11 +50,10 @@ def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: 
         except MediaError as error:
             findings[source] = error.reason
             continue
-        known = memo.get(str(source), signature)
-        if trust_manifest and record.declared is not None and not isinstance(known, str):
-            findings[source] = Media(record.declared, digest_of(str(source), signature[:2]))
-        elif known is not None:
-            findings[source] = _finding(known)
+        if trust_manifest and record.declared is not None:
+            findings[source] = Media(record.declared, trusted_digest(str(source), signature), hash(signature))
+        elif (known := memo.get(str(source), signature)) is not None:
+            findings[source] = _finding(known, signature)
         else:
             unknown[source] = signature
     if world.size > 1:
@@ -55,21 +62,68 @@ def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: 
         memo.reload()
         for source, signature in unknown.items():
             if (known := memo.get(str(source), signature)) is not None:
-                findings[source] = _finding(known)
+                findings[source] = _finding(known, signature)
     return findings | _probe_all({source: unknown[source] for source in unknown if source not in findings}, memo)
 
 
-def remember_failure(memo: Memo, error: MediaError) -> None:
-    """Make later scans skip a file that passed this one, but then did not decode."""
-    if os.path.exists(error.source.path):
-        memo.put(str(error.source), read.signature(error.source), error.reason)
+def trusted_digest(path: str, signature: tuple[int, ...]) -> str:
+    """What stands for the content of a file that is not read."""
+    return digest_of(path, signature[:2])
+
+
+class SourceChanged(MediaError):
+    pass
+
+
+class Undecodable(MediaError):
+    """A file that passed the scan, with what was believed of it and the range of frames that was wanted."""
+
+    def __init__(self, error: MediaError, record: Record, media: Media) -> None:
+        super().__init__(record.source, error.reason if error.source == record.source else str(error))
+        self.record, self.media = record, media
+        self.is_io_error = isinstance(error.__cause__, OSError) and error.__cause__.errno in _IO_ERRORS
+
+
+@contextmanager
+def reading(record: Record, info: MediaInfo, digest: str, stamp: int | None) -> Iterator[None]:
+    """Around a read whose result is kept under `digest`, and so must be of the file that was scanned."""
+    if stamp is None:
+        yield
+        return
+    source = record.source
+    try:
+        yield
+        is_same = hash(read.signature(source)) == stamp or read.content_digest(source) == digest
+    except MediaError as error:
+        raise Undecodable(error, record, Media(info, digest, stamp)) from error
+    if not is_same:
+        raise SourceChanged(source, "It has changed since it was scanned. Wait until it is fully written.")
+
+
+def remember_failure(memo: Memo, error: Undecodable, cut: str) -> None:
+    """Make later scans skip the file, as long as all that caused this stays: it, its manifest row and the `cut`."""
+    until = time.time() + _IO_ERROR_SECONDS if error.is_io_error else None
+    facts = [error.reason, [error.record.start_frame, error.record.end_frame], until]
+    memo.put(f"failed {error.source}", _causes(error.media, cut), facts)
+
+
+def recall_failures(records: Iterable[Record], findings: dict[Source, Finding], memo: Memo, cut: str) -> None:
+    for record in records:
+        if (name := f"failed {record.source}") in memo and isinstance(media := findings[record.source], Media):
+            reason, frames, until = memo.get(name, _causes(media, cut)) or (None, None, None)
+            if frames == [record.start_frame, record.end_frame] and (until is None or time.time() < until):
+                findings[record.source] = str(reason)
+
+
+def _causes(media: Media, cut: str) -> list[int]:
+    return [media.stamp, int(digest_of(astuple(media.info), cut)[:15], 16)]
 
 
 def _probe_all(signatures: dict[Source, tuple[int, ...]], memo: Memo) -> dict[Source, Finding]:
     findings = {}
     workers = min(os.cpu_count() or 1, _MOST_WORKERS)
     with progress("Scanning", len(signatures)) as advance:
-        for source, finding in zip(signatures, prefetch(_probe, signatures, workers), strict=True):
+        for source, finding in zip(signatures, prefetch(_probe, signatures.items(), workers), strict=True):
             # Failures are not remembered, since a busy or unmounted drive does not change a file's signature.
             if isinstance(finding, Media):
                 memo.put(str(source), signatures[source], [finding.digest, *astuple(finding.info)])
@@ -78,15 +132,14 @@ def _probe_all(signatures: dict[Source, tuple[int, ...]], memo: Memo) -> dict[So
     return findings
 
 
-def _probe(source: Source) -> Finding:
+def _probe(signed: tuple[Source, tuple[int, ...]]) -> Finding:
+    source, signature = signed
     try:
-        return Media(read.probe(source), read.content_digest(source))
+        return Media(read.probe(source), read.content_digest(source), hash(signature))
     except MediaError as error:
         return error.reason
 
 
-def _finding(known: Any) -> Finding:
-    if isinstance(known, str):
-        return known
+def _finding(known: Any, signature: tuple[int, ...]) -> Media:
     digest, width, height, frames, fps, constant_rate, notes = known
-    return Media(MediaInfo(width, height, frames, fps, constant_rate, tuple(notes)), digest)
+    return Media(MediaInfo(width, height, frames, fps, constant_rate, tuple(notes)), digest, hash(signature))

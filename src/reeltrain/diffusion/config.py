@@ -55,7 +55,7 @@ class ObjectiveConfig(Section):
     """Share of the loss that compares differences between neighbouring frames."""
     outlier_cut: Positive | None = None
     """Errors larger than this add nothing to the loss."""
-    timesteps: Annotated[int, Field(ge=2)] = 1000
+    timesteps: Annotated[int, Field(ge=2, le=100_000)] = 1000
     """Length of the DDPM schedule."""
     beta_schedule: Literal["linear", "scaled_linear", "cosine"] = "linear"
     """Shape of the DDPM schedule."""

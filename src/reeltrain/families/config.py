@@ -53,7 +53,7 @@ class ModelConfig(Section):
     """Which of Wan 2.2's two experts to train: the one for high noise (the default), for low, or both in turn."""
     quantize: Literal["fp8", "int8", "nf4"] | None = None
     """Store the frozen linear layers of the blocks in 8 or 4 bits. This changes the model slightly."""
-    text_length: Count | None = None
+    text_length: Annotated[Count, Field(le=65_536)] | None = None
     """The number of text tokens that the model reads. The default is the family's."""
     text_encoder_precision: MayChange[Literal["auto", "fp32", "bf16", "int8"]] = "auto"
     """`auto` is bf16 for an encoder of over 2 GiB, and fp32 for a smaller one. `int8` stores its layers in 8 bits."""

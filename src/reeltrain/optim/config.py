@@ -41,6 +41,8 @@ class OptimizerConfig(Section):
     """Updates over which the rate rises linearly to its peak."""
     decay_steps: MayChange[Count | None] = None
     """The step at which the decay ends. The default is the run's length at its first start, and then stays."""
+    further_decays: MayChange[list[tuple[Count, Count]]] = Field(default=[])
+    """After which step each later decay starts, and where it ends. A run that is extended past a rate of 0 adds one."""
     final_lr_ratio: MayChange[Share] = 0.0
     """The rate at the end of the decay, as a share of the peak."""
     cycles: MayChange[Count] = 1
@@ -65,6 +67,7 @@ class OptimizerConfig(Section):
         "bias_correction": ("name", ("prodigy",)),
         "safeguard_warmup": ("name", ("prodigy",)),
         "decay_steps": ("schedule", DECAYING),
+        "further_decays": ("schedule", DECAYING),
         "final_lr_ratio": ("schedule", DECAYING),
         "cycles": ("schedule", ("cosine_restarts",)),
         "power": ("schedule", ("polynomial",)),

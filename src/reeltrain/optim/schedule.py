@@ -10,11 +10,16 @@ _STRONGEST_DAMPING = 10.0
 
 def lr_factor(config: OptimizerConfig, step: int) -> float:
     """The share of the peak rate. The first update is not wasted at zero, and neither is the last."""
-    if step <= config.warmup_steps:
-        return step / config.warmup_steps
-    if config.schedule == "constant" or config.decay_steps is None:
+    warmup, length = config.warmup_steps, config.decay_steps
+    if begun := [(start, end) for start, end in config.further_decays if start < step]:
+        start, end = begun[-1]
+        step, length = step - start, end - start
+        warmup = min(warmup, length // 2)
+    if step <= warmup:
+        return step / warmup
+    if config.schedule == "constant" or length is None:
         return 1.0
-    done = (step - 1 - config.warmup_steps) / max(config.decay_steps - config.warmup_steps, 1)
+    done = (step - 1 - warmup) / max(length - warmup, 1)
     if done >= 1:
         left = 0.0
     elif config.schedule in ("linear", "polynomial"):

@@ -1,12 +1,17 @@
 """Combinations of keys that cannot work, or in which a key would do nothing."""
 
+from reeltrain.api.geometry import UNIT
 from reeltrain.data.clips import ClipSampler
+from reeltrain.data.dataset import Dataset
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
+from reeltrain.families.latte.vae import FrameVae
 from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.schema import Recipe
 from reeltrain.section import Section
+
+_HIGHEST_RANK = 8192
 
 
 def _changed(section: Section, *keys: str) -> bool:
@@ -29,6 +34,10 @@ def check_alone(recipe: Recipe) -> None:
             "data.fps and data.stride both set the frame rate. Keep one, and set the other to null.",
         ),
         (data.resolution and data.resolutions, "data.resolution and data.resolutions both set the size. Keep one."),
+        (
+            lora.rank > _HIGHEST_RANK and lora.kind != "lokr",
+            f"lora.rank is {lora.rank:,}, and at most {_HIGHEST_RANK:,} is taken. Lower it.",
+        ),
         (data.min_frames > data.frames, "data.min_frames is above data.frames. Lower it."),
         (not (train.steps or train.epochs), "The run has no length. Set train.steps or train.epochs."),
         (
@@ -217,4 +226,57 @@ def adjustments(recipe: Recipe, clip_sampler: ClipSampler) -> list[str]:
         notes.append(
             f"data.resolution={list(data.resolution)} is not a size that this model takes; clips get {list(size)}."
         )
+    return notes
+
+
+def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[str]:
+    """Keys that do nothing with this model and data. They are not errors, since recipes that have them did run."""
+    model, data, train, optimizer = recipe.model, recipe.data, recipe.train, recipe.optimizer
+    items = dataset.items + dataset.held_out + dataset.pool
+    has_stills, has_videos = any(item.length == 1 for item in items), any(item.length > 1 for item in items)
+    of_epochs = train.epochs and -(-train.epochs * dataset.epoch_size // train.batch_size)
+    last = min(filter(None, (train.steps, of_epochs)), default=0)
+    ends = f"the run ends at step {last:,}"
+    rules: list[tuple[str, object, str]] = [
+        ("data.image_resolution", not has_stills, "the data has no stills"),
+        ("data.video_repeats", not has_videos, "the data has no videos"),
+        ("data.mask_outside", data.mask_outside < 1 and not any(item.paired for item in items), "no clip has a mask"),
+        (
+            "cache.variants",
+            (recipe.cache.variants or 1) > dataset.useful_variants == 1,
+            "nothing about a clip is drawn at random. Set data.window, data.crop or data.flip",
+        ),
+        (
+            "optimizer.clip_decay_steps",
+            not _changed(optimizer, "clip_initial_ratio", "clip_damp_spikes"),
+            "it needs optimizer.clip_initial_ratio or clip_damp_spikes",
+        ),
+        ("optimizer.clip_start_step", optimizer.clip_start_step >= last, ends),
+        ("ema.start_step", recipe.ema.start_step >= last, ends),
+        ("train.epochs", train.steps and of_epochs and of_epochs > last, f"{ends}, by train.steps"),
+        ("tracking.project", not {"wandb", "comet"} & set(recipe.tracking.trackers), "neither wandb nor comet is on"),
+        *((f"tracking.{key}", not recipe.tracking.trackers, "no tracker is on") for key in ("dir", "every")),
+    ]
+    if family:
+        has_vae, has_text = family.autoencoder.stride != UNIT, isinstance(family.text_encoder, PretrainedText)
+        rules += [
+            ("model.vae_frames_per_pass", not isinstance(family.autoencoder, FrameVae), "this VAE takes whole clips"),
+            *((f"model.{key}", not has_vae, "the model has no VAE") for key in ("vae_precision", "vae_tiling")),
+            ("model.vae_tile_overlap", model.vae_tiling is False, "model.vae_tiling is false"),
+            ("model.text_encoder_precision", not has_text, "the model has no pretrained text encoder"),
+            *(
+                (f"data.{key}", not family.text_encoder, "the model takes no text")
+                for key in ("trigger", "clean_captions")
+            ),
+        ]
+    notes = [
+        f"{key} has no effect: {why}."
+        for key, is_idle, why in rules
+        if is_idle and _changed(getattr(recipe, key.partition(".")[0]), key.partition(".")[2])
+    ]
+    decayed = max([optimizer.decay_steps or last, *(end for _, end in optimizer.further_decays)])
+    if decayed < last and not optimizer.final_lr_ratio:
+        notes.append(f"The learning rate is 0 after step {decayed:,}. Raise optimizer.decay_steps or final_lr_ratio.")
+    if train.steps and last < train.steps:
+        notes.append(f"train.steps has no effect: {ends}, by train.epochs. Raise that, or set it to null.")
     return notes

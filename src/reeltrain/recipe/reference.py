@@ -3,14 +3,15 @@
 import inspect
 import json
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
 from reeltrain.mistakes import fields_of, section_in
 from reeltrain.recipe.schema import Recipe
-from reeltrain.section import OnResume
+from reeltrain.section import MOST, OnResume
 
 _INTRODUCTION = """\
 # Recipe reference
@@ -60,9 +61,17 @@ def _row(key: str, field: FieldInfo) -> str:
     choices = _choices(field.annotation)
     if len(choices) > 1:
         meaning += f" One of {', '.join(f'`{choice}`' for choice in choices)}."
+    if limit := _limit([field.annotation, *field.metadata]):
+        meaning += f" At most {limit:,}."
     default = "" if field.default_factory or field.is_required() else json.dumps(field.default).strip('"') or '""'
     rule = next((mark for mark in field.metadata if isinstance(mark, OnResume)), OnResume.FIXED)
     return f"| `{key}` | {default and f'`{default}`'} | {rule.value} | {' '.join(meaning.split())} |"
+
+
+def _limit(parts: Iterable[Any]) -> int | None:
+    """The lowest upper bound of a whole number, wherever in its annotation that stands."""
+    bounds = [getattr(part, "le", None) or _limit(getattr(part, "metadata", get_args(part))) for part in parts]
+    return min((bound for bound in bounds if isinstance(bound, int) and 1 < bound < MOST), default=None)
 
 
 def _choices(annotation: Any) -> list[str]:

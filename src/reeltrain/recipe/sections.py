@@ -19,6 +19,8 @@ from reeltrain.section import (
     as_list,
 )
 
+DenoisingSteps = Annotated[Count, Field(le=10_000)]
+
 
 class _FromText(Section):
     @model_validator(mode="before")
@@ -68,7 +70,7 @@ class TrainConfig(Section):
     """The run's length. Raising it continues a finished run."""
     epochs: MayChange[Count | None] = None
     """The length in passes over the data. With `steps` also given, the shorter one ends the run."""
-    batch_size: Count = 1
+    batch_size: Annotated[Count, Field(le=65_536)] = 1
     """Samples in an update, over all ranks. Accumulation follows from it."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data, times, noise and dropout."""
@@ -122,7 +124,7 @@ class CheckpointConfig(Section):
 class SamplingConfig(Section):
     """How videos are made, in validation and by `sample`."""
 
-    steps: MayChange[Count] = 30
+    steps: MayChange[DenoisingSteps] = 30
     """Denoising steps."""
     guidance: MayChange[NonNegative] = 5.0
     """Classifier-free guidance towards the prompt or label; 1 turns it off."""
@@ -134,7 +136,7 @@ class SamplingConfig(Section):
     """`auto` is the model's own scheduler, or else one that suits the objective."""
     shift: MayChange[Positive | None] = None
     """Replaces a flow scheduler's shift."""
-    frames: MayChange[Count | None] = None
+    frames: MayChange[Annotated[Count, Field(le=100_000)] | None] = None
     """The length. The default, like those of the size and the rate, is what the run trained on most."""
     height: MayChange[Side | None] = None
     """Height in pixels."""
@@ -155,13 +157,13 @@ class ValidationConfig(Section):
     """With no items either, the default is the first item: its caption, or all its conditions. `[]` is none."""
     items: MayChange[Texts] = Field(default=[])
     """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
-    held_out: MayChange[Natural | list[Natural]] = 0
+    held_out: MayChange[Annotated[int, Field(ge=0, le=10_000)] | list[Natural]] = 0
     """How many held-out items are sampled in the same way, or a list of their places, from 0."""
     every: MayChange[Count] = 250
     """Steps between validations."""
     every_epochs: MayChange[Count | None] = None
     """Also validate after this many epochs."""
-    steps: MayChange[Count | None] = 20
+    steps: MayChange[DenoisingSteps | None] = 20
     """Denoising steps; null takes `sampling.steps`."""
     seed: MayChange[Natural] = 0
     """The first prompt's seed; each next one gets one more. They stay the same throughout the run."""

@@ -1,5 +1,6 @@
 """Recipes as nested dictionaries."""
 
+from pathlib import Path
 from typing import Any
 
 Tree = dict[str, Any]
@@ -12,12 +13,18 @@ def merge(*trees: Tree) -> Tree:
     """Later trees win, key by key."""
     merged: Tree = {}
     for tree in trees:
-        for key, value in tree.items():
-            if isinstance(value, dict) and key not in _LEAVES:
-                earlier = merged.get(key)
-                value = merge(earlier if isinstance(earlier, dict) else {}, value)
-            merged[key] = value
+        _merge_into(merged, tree)
     return merged
+
+
+def _merge_into(merged: Tree, tree: Tree) -> None:
+    for key, value in tree.items():
+        if isinstance(value, dict) and key not in _LEAVES:
+            if not isinstance(merged.get(key), dict):
+                merged[key] = {}
+            _merge_into(merged[key], value)
+        else:
+            merged[key] = value
 
 
 def flatten(tree: Tree, prefix: str = "") -> Tree:
@@ -38,3 +45,12 @@ def nest(flat: Tree) -> Tree:
             value = {key: value}
         branches.append(value)
     return merge(*branches)
+
+
+def of_both_experts(high: Tree, out: Path) -> Tree:
+    """The recipe of a pair, from the resolved one of its high-noise expert."""
+    flat = flatten(high) | {"out": str(out), "model.expert": "both"}
+    flat.pop("objective.time_range", None)
+    if start := flat.get("train.start_from"):
+        flat["train.start_from"] = str(Path(start).parent)
+    return nest(flat)

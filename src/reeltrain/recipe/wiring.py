@@ -18,6 +18,7 @@ from reeltrain.conditioning.references import References
 from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
 from reeltrain.data.dataset import Dataset, load_dataset
+from reeltrain.data.history import History
 from reeltrain.data.paired import ROLES
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
@@ -90,11 +91,11 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
     return SampleBuilder(family.geometry, autoencoder, conditionings, for_losses)
 
 
-def read_items(recipe: Recipe, family: Family | None, world: World = ALONE) -> Dataset:
+def read_items(recipe: Recipe, family: Family | None, world: World = ALONE, history: History | None = None) -> Dataset:
     """With no family, every shape is legal, and any paired file is taken."""
     roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else ROLES
     geometry, cache = family.geometry if family else Geometry(), CacheFolder(recipe.cache.dir)
-    return load_dataset(recipe.data, geometry, recipe.conditioning, cache, world, roles)
+    return load_dataset(recipe.data, geometry, recipe.conditioning, cache, world, roles, history)
 
 
 def kind_of_run(recipe: Recipe, family: Family) -> str:

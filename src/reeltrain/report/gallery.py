@@ -3,8 +3,6 @@
 import io
 import logging
 import math
-import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
@@ -15,9 +13,10 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from reeltrain.errors import first_line
-from reeltrain.files import atomic_file, read_json
+from reeltrain.files import atomic_file
 from reeltrain.report.markup import Markup, data_url, json_block, tag
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.samples import Titles, samples_in
 
 logger = logging.getLogger(__name__)
 
@@ -100,16 +99,7 @@ def as_gif(video: Path) -> bytes:
 
 COLUMNS = 6
 ROWS = 8
-_NAME = re.compile(r"step-(\d{8,})-(\d+)\.(mp4|png)")
 _KINDS = {".mp4": "video/mp4", ".png": "image/png", ".jpg": "image/jpeg"}
-
-
-def prompt_title(titles: list[str], number: int) -> str:
-    return (titles[number] if number < len(titles) else "") or f"Prompt {number + 1}"
-
-
-def read_titles(folder: RunFolder) -> list[str]:
-    return [str(title) for title in read_json(folder.prompts)["titles"]] if folder.prompts.exists() else []
 
 
 class Gallery:
@@ -121,43 +111,51 @@ class Gallery:
         self._unreadable: set[Path] = set()
 
     def html(self, last_step: int, best_step: int | None) -> Markup | None:
-        found = self._find(last_step)
+        titles = Titles.read(self._folder)
+        found = self._find(titles, last_step)
         if not found:
             return None
-        titles, steps = read_titles(self._folder), sorted({step for row in found.values() for step in row})
+        steps = sorted({step for row in found.values() for step in row})
         shown = _overview(steps, best_step)
         rows = [
             tag(
                 "div",
-                tag("h3", prompt_title(titles, number)),
-                tag("div", (self._cell(row[s], s, best_step) for s in shown if s in row), class_="strip"),
+                tag("h3", title),
+                tag("div", (self._cell(row[s], s, best_step, titles.start) for s in shown if s in row), class_="strip"),
                 class_="card prompt",
             )
-            for number, row in list(found.items())[:ROWS]
+            for (_, title), row in list(found.items())[:ROWS]
         ]
         prompts = [
             {
                 "number": number,
-                "title": prompt_title(titles, number),
+                "title": title,
                 "mp4": [step for step, name in row.items() if name.endswith("mp4")],
                 "png": [step for step, name in row.items() if name.endswith("png")],
             }
-            for number, row in found.items()
+            for (number, title), row in found.items()
         ]
-        index = {"steps": steps, "overview": shown, "best": best_step, "rows": ROWS, "prompts": prompts}
+        index = {
+            "steps": steps,
+            "overview": shown,
+            "best": best_step,
+            "rows": ROWS,
+            "prompts": prompts,
+            "start": titles.start,
+        }
         return tag(
             "div", tag("div", class_="controls"), tag("div", rows, class_="rows"), json_block(index), id="gallery"
         )
 
-    def _find(self, last_step: int) -> dict[int, dict[int, str]]:
+    def _find(self, titles: Titles, last_step: int) -> dict[tuple[int, str], dict[int, str]]:
         """File names by prompt and step. Those after `last_step` were left by an attempt that was killed."""
-        found: dict[int, dict[int, str]] = defaultdict(dict)
-        for name in os.listdir(self._folder.samples) if self._folder.samples.is_dir() else ():
-            if (parts := _NAME.fullmatch(name)) and int(parts[1]) <= last_step:
-                found[int(parts[2])][int(parts[1])] = name
-        return dict(sorted(found.items()))
+        found: dict[tuple[int, str], dict[int, str]] = defaultdict(dict)
+        for name, step, number in samples_in(self._folder):
+            if step <= last_step:
+                found[number, titles.of(number, name)][step] = name
+        return dict(sorted(found.items(), key=lambda row: (row[0][0], -max(row[1]))))
 
-    def _cell(self, name: str, step: int, best_step: int | None) -> Markup:
+    def _cell(self, name: str, step: int, best_step: int | None, start: str) -> Markup:
         link, copy = f"{self._folder.samples.name}/{name}", self._copy(self._folder.samples / name)
         if name.endswith(".png"):
             media = tag("img", src=copy or link, alt=f"Sample of step {step}")
@@ -166,7 +164,7 @@ class Gallery:
             sources = (tag("source", src=source) for source in (link, copy) if source)
             media = tag("video", sources, autoplay=True, muted=True, loop=True, playsinline=True)
         caption = tag(
-            "figcaption", f"Step {step:,}" if step else "Untrained", tag("b", "best") if step == best_step else None
+            "figcaption", f"Step {step:,}" if step else start, tag("b", "best") if step == best_step else None
         )
         return tag("figure", media, caption, data_name=name)
 

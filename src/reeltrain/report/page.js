@@ -32,7 +32,7 @@ function showValuesUnderPointer(chart) {
 }
 
 function browseSamples(gallery) {
-  const { steps, overview, best, rows: pageSize, prompts } = dataOf(gallery);
+  const { steps, overview, best, rows: pageSize, prompts, start } = dataOf(gallery);
   const rows = gallery.querySelector(".rows");
   // These hold the copies that travel with the page, so they are used again and never rebuilt.
   const carried = new Map([...rows.querySelectorAll("figure")].map((cell) => [cell.dataset.name, cell]));
@@ -69,7 +69,7 @@ function browseSamples(gallery) {
       suffix === "png"
         ? make("img", { src, alt: `Sample of step ${step}` })
         : make("video", { src, muted: true, loop: true, playsInline: true });
-    const caption = make("figcaption", {}, step ? stepName(step) : "Untrained", step === best ? make("b", {}, "best") : "");
+    const caption = make("figcaption", {}, step ? stepName(step) : start, step === best ? make("b", {}, "best") : "");
     const cell = make("figure", {}, media, caption);
     cell.dataset.name = name;
     return [cell];

@@ -28,7 +28,7 @@ from reeltrain.report.panels import (
     skipped,
     tiles,
 )
-from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.folder import EXPERTS, RunFolder
 from reeltrain.runs.metrics import read_rows
 
 logger = logging.getLogger(__name__)
@@ -37,46 +37,68 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Report:
-    """Keep one for the length of a run: each `write` reads only what has changed. Logs may only grow meanwhile."""
+class _Logs:
+    """Of one network."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
-        self._metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
-        self._held_out = LogCurves(folder.held_out, ("loss",), lists=("by_noise",))
-        self._gallery = Gallery(folder)
-        self._made: dict[Callable[..., Any], tuple[object, Any]] = {}
+        self.folder = folder
+        self.metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
+        self.held_out = LogCurves(folder.held_out, ("loss",), lists=("by_noise",))
+
+
+class Report:
+    """Keep one for the length of a run: each `write` reads only what has changed. Logs may only grow meanwhile.
+
+    Two experts have one page, with their joint samples and the curves of each.
+    """
+
+    def __init__(self, folder: RunFolder) -> None:
+        """`folder` is that of the network that is being trained."""
+        self._folder, self._shown = folder, folder.shown_in
+        self._logs = {"Training": _Logs(folder)}
+        if self._shown is not folder:
+            experts = {f"{name.title()}-noise expert": RunFolder(self._shown.path / name) for name in EXPERTS}
+            self._logs = {title: _Logs(run) for title, run in experts.items()}
+        self._gallery = Gallery(self._shown)
+        self._made: dict[tuple[Callable[..., Any], Path], tuple[object, Any]] = {}
 
     def write(self, step: int, *, ended: bool = False) -> None:
-        folder = self._folder
-        self._metrics.catch_up()
-        self._held_out.catch_up()
-        metrics = self._metrics.curves
-        # A new best step is scored first, and saved afterwards.
-        best = _best(folder, about_to_save=() if ended or step == 0 else (step,))
+        folder, name, is_pair = self._folder, run_name(self._shown), len(self._logs) > 1
         recipe = self._of_file(_read_recipe, folder.recipe) or {}
-        charts = run_charts(metrics, self._held_out.curves, best, step)
-        figures = [figure(key, chart) for key, chart in charts.items()]
+        summaries, sections, reached = [], [], []
+        for number, (title, logs) in enumerate(self._logs.items()):
+            logs.metrics.catch_up()
+            logs.held_out.catch_up()
+            metrics, is_training = logs.metrics.curves, logs.folder.path == folder.path
+            own_step = step if is_training else max(logs.folder.steps(), default=0)
+            # A new best step is scored first, and saved afterwards.
+            best = _best(logs.folder, about_to_save=(step,) if is_training and step and not ended else ())
+            charts = run_charts(metrics, logs.held_out.curves, best, own_step)
+            figures = [figure(f"{key}-{number}" if is_pair else key, chart) for key, chart in charts.items()]
+            summary = tiles(recipe, metrics, charts, best, own_step)
+            summaries.append(_section(title, [summary]) if is_pair else summary)
+            sections.append(_section(title, [*figures, self._of_file(layer_norms, logs.folder.layer_norms)], "grid"))
+            reached.append((own_step, metrics))
+            if "loss" in charts and is_training:
+                write_plot(charts["loss"], folder.loss_plot)
+        behind, metrics = min(reached, key=lambda pair: pair[0])
         data = [
             self._of_file(first_batch, folder.first_batch),
             self._of_file(items, folder.items),
             self._of_file(buckets, folder.buckets),
             self._of_file(skipped, folder.skipped),
         ]
-        name = run_name(folder)
         page = _document(
             name,
-            header(name, recipe, metrics, step, ended=ended),
-            tiles(recipe, metrics, charts, best, step),
-            _section("Samples", [self._gallery.html(step, best.step if best else None)]),
-            _section("Training", [*figures, self._of_file(layer_norms, folder.layer_norms)], "grid"),
+            header(name, recipe, metrics, behind, ended=ended),
+            summaries,
+            _section("Samples", [self._gallery.html(behind, best.step if best and not is_pair else None)]),
+            sections,
             _section("Data", data, "grid"),
-            _section("Recipe", [self._of_file(recipe_panel, folder.recipe)]),
+            _section("Recipe", [self._of_file(recipe_panel, self._shown.recipe)]),
         )
-        with atomic_file(folder.report, durable=False) as partial:
+        with atomic_file(self._shown.report, durable=False) as partial:
             partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
-        if "loss" in charts:
-            write_plot(charts["loss"], folder.loss_plot)
 
     def _of_file(self, make: Callable[[Path], T], path: Path) -> T | None:
         """`make(path)`, done again only when the file has changed. None if there is no such file."""
@@ -84,9 +106,9 @@ class Report:
             return None
         stat = path.stat()
         stamp = (stat.st_size, stat.st_mtime_ns)
-        if make not in self._made or self._made[make][0] != stamp:
-            self._made[make] = stamp, make(path)
-        return self._made[make][1]
+        if (make, path) not in self._made or self._made[make, path][0] != stamp:
+            self._made[make, path] = stamp, make(path)
+        return self._made[make, path][1]
 
 
 def _best(folder: RunFolder, about_to_save: tuple[int, ...]) -> Best | None:
@@ -142,6 +164,8 @@ class ReportWriter:
             self.write(step)
 
     def write(self, step: int, *, ended: bool = False) -> None:
+        if not self._folder.path.is_dir():  # it has been moved, and only a save is worth making it anew
+            return
         started = self._clock()
         try:
             self._report.write(step, ended=ended)
@@ -150,7 +174,7 @@ class ReportWriter:
             if type(error) is not self._failure:
                 logger.warning(
                     "Cannot write %s: %s. Training is not affected, and it will be tried again.",
-                    self._folder.report,
+                    self._folder.shown_in.report,
                     first_line(error),
                     exc_info=not isinstance(error, OSError),
                 )

@@ -21,9 +21,10 @@ from reeltrain.files import read_json, require_version, write_json
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import TrackingConfig
 from reeltrain.recipe.trees import flatten
-from reeltrain.report.gallery import as_gif, prompt_title, read_titles
+from reeltrain.report.gallery import as_gif
 from reeltrain.report.panels import run_name
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.samples import Titles
 
 logger = logging.getLogger(__name__)
 
@@ -210,9 +211,9 @@ class Trackers:
     def sampled(self, step: int, files: Sequence[Path]) -> None:
         for name, tracker in list(self._working.items()):
             with self._dropping_on_failure(name):
-                titles = read_titles(self._folder)
+                titles = Titles.read(self._folder)
                 for number, file in enumerate(files):
-                    tracker.log_sample(step, f"samples/{number}", prompt_title(titles, number), file)
+                    tracker.log_sample(step, f"samples/{number}", titles.of(number, file.name), file)
 
     def close(self) -> None:
         for name in list(self._working):

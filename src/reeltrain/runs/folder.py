@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -30,8 +31,10 @@ _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, pair: "RunFolder | None" = None) -> None:
         self.path = path
+        self.shown_in = pair or self
+        """Where its samples and its report go: one of two experts shares those of the `pair`."""
         self.recipe = path / RUN_RECIPE
         self.metrics = path / "metrics.jsonl"
         self.held_out = path / "held_out.jsonl"
@@ -41,12 +44,14 @@ class RunFolder:
         self.loss_plot = path / "loss.png"
         self.items = path / "items.jsonl"
         self.skipped = path / "skipped.jsonl"
+        self.trusted = path / "trusted.jsonl"
         self.first_batch = path / "first-batch.png"
         self.checkpoints = path / "checkpoints"
-        self.samples = path / "samples"
+        self.samples = self.shown_in.path / "samples"
         self.prompts = self.samples / "prompts.json"
         self.loras = path / "loras"
         self.final = path / "final"
+        self.earlier_final = path / "final-earlier"
         self.logs = path / "logs"
 
     @property
@@ -95,24 +100,59 @@ class RunFolder:
         try:
             for folder in (self.path, self.checkpoints, self.loras, self.samples):
                 recover(folder)
-            if not self.exists:
-                write_json(self.path / RUN_MARK, {"format": "reeltrain-run", "version": VERSION})
+            if not (self.exists or holds_experts(self.path)):
+                self.mark()
             yield
         finally:
             lock.release()
+
+    def mark(self, *, saved: bool = False) -> None:
+        write_json(self.path / RUN_MARK, {"format": "reeltrain-run", "version": VERSION, "saved": saved})
+
+    @property
+    def has_saved(self) -> bool:
+        """Whether it ever had a checkpoint, so that starting again would overwrite work."""
+        results = (
+            bool(self.steps())
+            or self.final.exists()
+            or self.earlier_final.exists()
+            or any(self.loras.glob("step-*.safetensors"))
+        )
+        return results or (self.exists and read_json(self.path / RUN_MARK).get("saved", False))
+
+    def withdraw_final(self) -> None:
+        """`final/` means that the run is finished. While a finished one is trained further, it has another name."""
+        if self.final.exists():
+            self.drop_earlier_final()
+            self.final.rename(self.earlier_final)
+            logger.info("Until the run is finished again, its former result is in %s.", self.earlier_final)
+
+    def restart_held_out(self, step: int) -> None:
+        """Losses on other items cannot be compared, so none of them may count as the best."""
+        if self.held_out.exists():
+            names = (self.held_out.with_stem(f"held_out-until-{step}{f'-{n}' * bool(n)}") for n in count())
+            self.held_out.rename(aside := next(name for name in names if not name.exists()))
+            logger.warning("The held-out items have changed, so their curve starts again. The old one is in %s.", aside)
+
+    def drop_earlier_final(self) -> None:
+        if self.earlier_final.exists():
+            remove_folder(self.earlier_final)
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
         """Of the complete checkpoints, oldest first. Anything else in the folder is left alone."""
-        names = (_CHECKPOINT_NAME.fullmatch(path.parent.name) for path in self.checkpoints.glob(f"*/{INDEX}"))
-        return sorted(int(name[1]) for name in names if name)
+        return self._steps_with(INDEX)
+
+    def _steps_with(self, pattern: str) -> list[int]:
+        names = (_CHECKPOINT_NAME.fullmatch(path.parent.name) for path in self.checkpoints.glob(f"*/{pattern}"))
+        return sorted({int(name[1]) for name in names if name})
 
     def newest(self, *groups: str) -> Checkpoint | None:
         """The newest checkpoint that passes its checksums; None only if there is no checkpoint at all."""
         problems = []
-        for step in reversed(self.steps()):
+        for step in sorted({*self.steps(), *self._steps_with("weights-*.safetensors")}, reverse=True):
             try:
                 checkpoint = Checkpoint.open(self.checkpoint_path(step))
                 checkpoint.verify(*groups)

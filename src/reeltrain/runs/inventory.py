@@ -4,16 +4,22 @@ import json
 import os
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import xxhash
 
 from reeltrain.api.geometry import Shape
+from reeltrain.cache.folder import CacheFolder
 from reeltrain.data.clips import Item
-from reeltrain.data.dataset import Dataset
+from reeltrain.data.config import DataConfig
+from reeltrain.data.dataset import Dataset, scan_memo
+from reeltrain.data.history import Earlier, History, Places, sample_digest
 from reeltrain.files import atomic_file, digest_of
+from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
+from reeltrain.threads import prefetch
 
 
 def _facts(item: Item) -> tuple[Any, ...]:
@@ -34,33 +40,86 @@ def fingerprint(dataset: Dataset) -> str:
     return digest.hexdigest()
 
 
+def held_out_fingerprint(dataset: Dataset) -> str:
+    """Of all about the data that decides the held-out loss."""
+    examples = (dataset.example(item, 0) for item in dataset.held_out)
+    parts = [part for example in examples for part in example.parts]
+    facts = [
+        (part.clip and part.clip.key, part.captions, part.label, [p.key for p in part.paired.values()])
+        for part in parts
+    ]
+    return digest_of(facts, any(part.paired for part in parts) and dataset.clip_sampler.config.mask_outside)
+
+
 def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
-    root = f"{dataset.clip_sampler.config.path}{os.sep}"
+    config = dataset.clip_sampler.config
+    root, places = f"{config.path}{os.sep}", Places(config)
     for item in dataset.items + dataset.pool:
         content, *cut, label, captions = _facts(item)
-        path = str(item.record.source).removeprefix(root)
-        yield {"path": path, "content": content, "cut": cut, "label": label, "captions": list(captions)}
+        path = str(item.record.source)
+        row = {"path": path.removeprefix(root), "content": content, "cut": cut, "label": label}
+        yield row | {"captions": list(captions), "place": places.of(path)}
 
 
-def write_inventory(folder: RunFolder, dataset: Dataset, buckets: Counter[Shape], *, items_changed: bool) -> None:
+def write_inventory(
+    folder: RunFolder, dataset: Dataset, buckets: Counter[Shape], cache: CacheFolder, *, items_changed: bool
+) -> None:
+    config = dataset.clip_sampler.config
     share = len(dataset.items) / buckets.total()  # each variant of an item is a part of it
     rows = ({**shape._asdict(), "clips": max(round(count * share), 1)} for shape, count in buckets.most_common())
     _write_lines(folder.buckets, rows)
     if items_changed or not folder.items.exists():
         _write_lines(folder.items, _rows(dataset))
-    _write_lines(folder.skipped, ({"path": skip.path, "reason": skip.reason} for skip in dataset.skipped))
+    places = Places(config)
+    skips = ({"path": skip.path, "reason": skip.reason, "place": places.of(skip.path)} for skip in dataset.skipped)
+    _write_lines(folder.skipped, skips)
+    trusting = next((part for part in config.datasets if part.trust_manifest), None)
+    if trusting and (items_changed or not folder.trusted.exists()):
+        memo = scan_memo(cache, trusting)
+        files = {
+            item.record.source: item.digest
+            for item in dataset.items + dataset.held_out + dataset.pool
+            if item.record.declared
+        }
+        samples = prefetch(partial(sample_digest, memo=memo), files, config.workers)
+        rows = (
+            {"place": places.of(str(source)), "path": str(source), "content": digest, "sample": sample}
+            for (source, digest), sample in zip(files.items(), samples, strict=True)
+        )
+        _write_lines(folder.trusted, rows)
+
+
+def read_history(folder: RunFolder, checkpoint: Checkpoint, config: DataConfig) -> History:
+    """`config` is the data as it is asked for now."""
+    earlier = DataConfig.model_validate(checkpoint.index["recipe"]["data"])
+    files, left_out = {}, set()
+    if any(part.trust_manifest for part in config.datasets):
+        rows = _stored_rows(folder.trusted if folder.trusted.exists() else folder.items, earlier)
+        files = {row["place"]: Earlier(row["path"], row["content"], row.get("sample")) for row in rows}
+    if not config.allow_changes and (left_out := {row["place"] for row in _stored_rows(folder.skipped, earlier)}):
+        left_out -= {row["place"] for row in _stored_rows(folder.items, earlier)}  # a file can have several rows
+    same_split = (earlier.held_out, earlier.seed) == (config.held_out, config.seed)
+    held_out = checkpoint.index["run"].get("held_out", ()) if same_split else ()
+    return History(files, frozenset(left_out), frozenset(held_out))
+
+
+def _stored_rows(file: Path, config: DataConfig) -> Iterator[dict[str, Any]]:
+    """With whole paths, and with the places that the first release did not store."""
+    places = Places(config)
+    for row in map(json.loads, file.read_text(encoding="utf-8").splitlines() if file.exists() else ()):
+        path = os.path.join(config.path or "", row["path"])
+        yield {"place": row.get("place") or places.of(path)} | row | {"path": path}
 
 
 def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with atomic_file(path) as partial, open(partial, "w", encoding="utf-8") as file:
+    with atomic_file(path) as unfinished, open(unfinished, "w", encoding="utf-8") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def describe_changes(folder: RunFolder, dataset: Dataset) -> list[str]:
+def describe_changes(folder: RunFolder, checkpoint: Checkpoint, dataset: Dataset) -> list[str]:
     if not folder.items.exists():
         return [f"the items differ ({folder.items.name}, which would say how, is gone)"]
-    with open(folder.items, encoding="utf-8") as file:
-        old = _by_path(map(json.loads, file))
+    old = _by_path(_stored_rows(folder.items, DataConfig.model_validate(checkpoint.index["recipe"]["data"])))
     new = _by_path(_rows(dataset))
     kinds = {
         "added": [path for path in new if path not in old],
@@ -78,5 +137,5 @@ def describe_changes(folder: RunFolder, dataset: Dataset) -> list[str]:
 def _by_path(rows: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
     grouped = defaultdict(list)
     for row in rows:
-        grouped[row["path"]].append(row)
+        grouped[row["place"].removeprefix("0:")].append({key: row[key] for key in row.keys() - {"path", "place"}})
     return grouped

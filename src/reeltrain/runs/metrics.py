@@ -1,34 +1,75 @@
 """Logs with one JSON row per step, which stay that way across a resume."""
 
 import json
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from io import FileIO
 from pathlib import Path
 from typing import Any
 
+logger = logging.getLogger(__name__)
+
 
 class StepLog:
+    """No fault of its file ends a run: rows wait in memory until they can be written."""
+
     def __init__(self, path: Path, last_step: int) -> None:
         """Rows after `last_step` are dropped: a killed run logged them, and they are about to be run again."""
         self._path = path
         self.last_step: int | None = None
-        kept = 0
+        self._length = 0
         for line, row in _rows(path):
             if row["step"] > last_step:
                 break
-            kept, self.last_step = kept + len(line), row["step"]
+            self._length, self.last_step = self._length + len(line), row["step"]
+        self._file: FileIO | None = None
+        self._waiting = bytearray()
+        self._has_warned = False
         if path.exists():
-            os.truncate(path, kept)
+            os.truncate(path, self._length)
+            self._file = FileIO(path, "a+")
 
     def append(self, row: Mapping[str, Any]) -> None:
-        with open(self._path, "ab") as file:
-            file.write(json.dumps(_without_nan(row)).encode() + b"\n")
+        self._waiting += json.dumps(_without_nan(row)).encode() + b"\n"
         self.last_step = row["step"]
+        self._write()
 
     def sync(self) -> None:
-        with open(self._path, "ab") as file:
-            os.fsync(file.fileno())
+        """If the file has been moved or deleted, it is written anew in its place."""
+        if self._file and not (
+            self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
+        ):
+            self._file.seek(0)
+            self._waiting[:0], self._length = self._file.readall()[: self._length], 0
+            self.close()
+        if self._waiting or self._file:
+            self._write(durable=True)
+
+    def close(self) -> None:
+        if self._file:
+            with suppress(OSError):  # a network drive reports a failed write once more
+                self._file.close()
+        self._file = None
+
+    def _write(self, *, durable: bool = False) -> None:
+        try:
+            if self._file is None:
+                self._file = FileIO(self._path, "a+")
+                self._file.truncate(self._length)
+            while self._waiting:
+                written = self._file.write(self._waiting)
+                self._length += written
+                del self._waiting[:written]
+            if durable:
+                os.fsync(self._file.fileno())
+            self._has_warned = False
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning("Cannot write %s: %s. Training goes on, and its rows wait.", self._path, error.strerror)
+            self._has_warned = True
 
 
 def read_rows(path: Path) -> Iterator[dict[str, Any]]:

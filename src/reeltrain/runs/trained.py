@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -15,7 +16,9 @@ from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import read_json, require_version
+from reeltrain.model.names import is_adapter
 from reeltrain.recipe.changes import upgraded
+from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
@@ -49,25 +52,40 @@ class TrainedModel:
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)))
         if recipe.model.config != stored["model"]["config"]:
             raise ReeltrainError(f"model.config is fixed once {checkpoint.path} is trained. Remove the key.")
-        if {"name", "transformer"} & overrides.get("model", {}).keys():
-            found = Cache(CacheFolder(default_folder())).digest_of_files(family.weight_files())
-            if found != checkpoint.index["run"]["identity"]["model"]["transformer"]:
-                logger.warning("%s does not hold the weights that %s was trained on.", family.location, checkpoint.path)
+        _warn_of_other_base(recipe, family, checkpoint.index["run"]["identity"]["model"], checkpoint.path, overrides)
         return cls(recipe, family, checkpoint.trained(ema), checkpoint.step)
+
+    @classmethod
+    def of_expert(cls, run: RunFolder, overrides: Tree | None = None) -> "TrainedModel":
+        """As far as it has been trained, which before its first turn is not at all."""
+        if checkpoint := run.newest("weights", "ema"):
+            return cls.of_checkpoint(checkpoint, overrides=overrides)
+        recipe, family = resolve(Recipe.from_dict(merge(read_yaml(run.recipe) | {"losses": {}}, overrides or {})))
+        if recipe.train.start_from and (start := find_checkpoint(recipe.train.start_from, "weights", "ema")):
+            return cls(recipe, family, start.trained(), 0)
+        if not recipe.lora.rank:
+            return cls(recipe, family, None, 0)
+        weights = build_denoiser(family, torch.float32, recipe.lora, trains=["all"]).initial_weights(recipe.train.seed)
+        return cls(recipe, family, weights.renamed(lambda name: name if is_adapter(name) else None), 0)
 
     @classmethod
     def open(
         cls, name: str | Path, *, ema: bool | None = None, lora: Path | None = None, overrides: Tree | None = None
     ) -> "TrainedModel":
         path, overrides = Path(name).expanduser(), overrides or {}
-        if holds_experts(path):
-            if missing := [expert for expert in EXPERTS if not RunFolder(path / expert).steps()]:
-                raise ReeltrainError(
-                    f"{path} has no checkpoint of its {missing[0]}-noise expert yet. Wait for one, or name one "
-                    f"expert's run, such as {path / EXPERTS[0]}."
-                )
-            high, low = (cls.open(path / expert, ema=ema, lora=lora, overrides=overrides) for expert in EXPERTS)
+        if holds_experts(path.parent) and path.name == "best":  # the experts serve other times, so each has its own
+            high, low = (
+                cls.open(path.parent / name / "best", ema=ema, lora=lora, overrides=overrides) for name in EXPERTS
+            )
             return replace(high, other=low)
+        if holds_experts(path):
+            if not RunFolder(path / "high").has_saved:
+                raise ReeltrainError(f"{path} has no checkpoint yet. Wait for its first save, or name its base model.")
+            high = cls.open(path / "high", ema=ema, lora=lora, overrides=overrides)
+            if RunFolder(path / "low").has_saved:
+                return replace(high, other=cls.open(path / "low", ema=ema, lora=lora, overrides=overrides))
+            logger.warning("The low-noise expert of %s has not had its first turn, so it is as it started.", path)
+            return replace(high, other=cls.of_expert(RunFolder(path / "low"), overrides))
         run = RunFolder(path)
         if checkpoint := find_checkpoint(path, "weights", "ema"):
             if lora is not None:
@@ -121,3 +139,15 @@ def _loras_in(folder: Path) -> list[Tree]:
         {**notes["defaults"], "model": base | {"expert": expert or base["expert"]}, "lora": {"init_from": str(file)}}
         for expert, file in found.items()
     ]
+
+
+def _warn_of_other_base(
+    recipe: Recipe, family: Family, trained_on: Mapping[str, str], model: Path, overrides: Tree
+) -> None:
+    """A hub model is pinned to its commit, so unless it is replaced, it need not be downloaded to be compared."""
+    is_replaced = bool(overrides.get("model", {}).keys() & {"name", "transformer", "revision", "variant"})
+    if "transformer" not in trained_on or not (family.location and (is_replaced or family.location.repo is None)):
+        return
+    cache = Cache(CacheFolder(recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()))
+    if cache.digest_of_files(family.weight_files()) != trained_on["transformer"]:
+        logger.warning("%s does not hold the weights that %s was trained on.", family.location, model)

@@ -1,10 +1,13 @@
 """Saving checkpoints: write, sync, rename, and only then prune."""
 
 import logging
+import re
+import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +30,7 @@ from reeltrain.runs.trained import TrainedModel
 logger = logging.getLogger(__name__)
 
 
-_FAILURES_IN_A_ROW = 3
+_RETRY_SECONDS = 2.0
 
 
 class SaveFailed(ReeltrainError):
@@ -47,7 +50,8 @@ class Saver:
         run: Mapping[str, Any],
         saved_step: int,
     ) -> None:
-        self.saved_step = saved_step
+        self.saved_step = self._first_step = saved_step
+        self.saved_at = time.monotonic()
         self._folder = folder
         self._recipe = recipe
         self._family = family
@@ -58,7 +62,6 @@ class Saver:
         self._world = replace(world, control=channel)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="reeltrain-save")
         self._pending: Future[None] | None = None
-        self._failures = 0
 
     def save_and_go_on(self, step: int) -> None:
         """A failure is reported, and training goes on: the state is still in memory, and a later save may succeed."""
@@ -72,19 +75,26 @@ class Saver:
         if not in_background:
             self._pending.result()
 
-    def save(self, step: int) -> None:
-        """Return only once this step is on disk."""
+    def save(self, step: int, *, wait_for_room: Callable[[], bool] = lambda: False) -> None:
+        """Return only once this step is on disk. After a failure it tries again while `wait_for_room` says so."""
         self.finish()
-        if self.saved_step != step:
-            self._write(step, *self._collect(step))
+        for attempt in count():
+            try:
+                if self.saved_step != step:
+                    self._write(step, *self._collect(step))
+                return
+            except SaveFailed as error:
+                if not all(self._world.gather(wait_for_room())):
+                    raise
+                if not attempt:
+                    logger.error("%s Trying again, for as long as it took to train what is unsaved.", error)
+                time.sleep(_RETRY_SECONDS)
 
     def finish(self) -> None:
         """Wait for the save that is being written."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
-        if self._failures >= _FAILURES_IN_A_ROW:
-            raise SaveFailed(f"{self._failures} saves in a row have failed. {self._what_is_kept()}")
 
     def _collect(self, step: int) -> tuple[dict[str, Piece], dict[str, Any]]:
         optimization, optimizer = self._updater, self._updater.state()
@@ -108,7 +118,6 @@ class Saver:
         try:
             self._write(step, pieces, content)
         except SaveFailed as error:
-            self._failures += 1
             logger.error("%s Training goes on, and will try again at the next save.", error)
 
     def _write(self, step: int, pieces: Mapping[str, Piece], content: Mapping[str, Any]) -> None:
@@ -122,22 +131,33 @@ class Saver:
 
             def publish() -> None:
                 write_index(partial, parts, content)
-                self._write_lora(Checkpoint.open(partial))
                 publishing.close()
 
             partial = Path(self._together(step, begin if world.is_main else None)[0])
             parts = self._together(step, lambda: write_pieces(partial, pieces, world.rank))
             self._together(step, publish if world.is_main else None)
-        self.saved_step, self._failures = step, 0
+        self.saved_step, self.saved_at = step, time.monotonic()
         if world.is_main:
+            self.follow_up(step)
+
+    def follow_up(self, step: int) -> None:
+        """What comes after a checkpoint, and may fail without harm to it. A resumed run makes up for it."""
+        folder, file = self._folder, self._folder.loras / f"step-{step}.safetensors"
+        try:
+            folder.mark(saved=True)
+            if self._recipe.lora.rank and (step != self._first_step or not file.exists()):
+                trained = Checkpoint.open(folder.checkpoint_path(step)).trained()
+                write_lora(TrainedModel(self._recipe, self._family, trained, step), file, "comfyui")
             folder.prune(self._recipe.checkpoint.keep)
+        except OSError as error:
+            logger.error("Step %d is saved, but %s could not be written: %s.", step, error.filename, error.strerror)
 
     def _together(self, step: int, work: Callable[[], Any] | None) -> list[Any]:
         """Every rank's result, or the first rank's failure."""
         try:
             report = {"result": work and work()}
         except (OSError, ReeltrainError) as error:
-            report = {"error": str(error).rstrip(".")}
+            report = {"error": (getattr(error, "strerror", None) or _without_partial(str(error))).rstrip(".")}
         reports = self._world.gather(report)
         if errors := [report["error"] for report in reports if "error" in report]:
             raise SaveFailed(
@@ -145,13 +165,12 @@ class Saver:
             )
         return [report["result"] for report in reports]
 
-    def _write_lora(self, checkpoint: Checkpoint) -> None:
-        if self._recipe.lora.rank:
-            model = TrainedModel(self._recipe, self._family, checkpoint.trained(), checkpoint.step)
-            write_lora(model, self._folder.loras / f"step-{checkpoint.step}.safetensors", "comfyui")
-
     def _what_is_kept(self) -> str:
         kept = (
             f"The checkpoint of step {self.saved_step} is intact" if self.saved_step else "There is no checkpoint yet"
         )
         return f"{kept}. Check the disk's free space and permissions."
+
+
+def _without_partial(message: str) -> str:
+    return re.sub(r"^.*\.partial-.*?: ", "", message)

@@ -1,6 +1,7 @@
 """Everything that comes before the transformer: the data, the defaults that depend on it, and the cache."""
 
 import logging
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -14,21 +15,22 @@ from reeltrain.api.loss import Loss
 from reeltrain.cache.cache import Cache
 from reeltrain.cache.folder import CacheFolder, claim
 from reeltrain.data.clips import Item
-from reeltrain.data.dataset import Dataset, scan_memo
+from reeltrain.data.dataset import Dataset, frames_wanted, scan_memo
+from reeltrain.data.history import History
 from reeltrain.data.loader import Loader, Packer
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.samples import EncodingSource, SampleBuilder
-from reeltrain.data.scan import remember_failure
+from reeltrain.data.scan import Undecodable, remember_failure
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.family import Family
-from reeltrain.media.source import MediaError
+from reeltrain.media.source import MediaError, Source
 from reeltrain.optim.config import DECAYING
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.progress import count_of
-from reeltrain.recipe.checks import adjustments
+from reeltrain.recipe.checks import adjustments, idle_keys
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
@@ -39,6 +41,7 @@ from reeltrain.training.auto import choose_tiling
 logger = logging.getLogger(__name__)
 
 _SKIPS_SHOWN = 20
+_MOST_TRIES = 5
 
 
 @dataclass
@@ -57,8 +60,7 @@ class TrainingData:
 
     @property
     def last_step(self) -> int:
-        train = self.recipe.train
-        return min(steps for steps in (train.steps, train.epochs and self.order.steps_for(train.epochs)) if steps)
+        return self.order.last_step(self.recipe.train.steps, self.recipe.train.epochs)
 
     @property
     def largest(self) -> Shape:
@@ -93,8 +95,10 @@ class TrainingData:
             yield from filter(self.source.is_cached, self.builder.encodings(example))
 
     def remember(self, error: MediaError) -> None:
+        if not isinstance(error, Undecodable):
+            return
         for part in self.recipe.data.datasets:
-            remember_failure(scan_memo(self.source.cache.folder, part), error)
+            remember_failure(scan_memo(self.source.cache.folder, part), error, frames_wanted(self.recipe.data))
 
 
 def load_data(
@@ -103,24 +107,36 @@ def load_data(
     world: World = ALONE,
     stored_choices: dict[str, Any] | None = None,
     before_encoding: Callable[[TrainingData], object] = lambda data: None,
+    history: History | None = None,
 ) -> TrainingData:
-    """Read the data and fill the cache. If files turn out not to decode, start again, with those skipped."""
+    """Read the data and fill the cache. If files turn out not to decode, start again, with those skipped.
+
+    It also starts again if a file has changed since it was scanned.
+    """
+    tries: Counter[Source] = Counter()
     while True:
-        data = read_data(recipe, family, world, stored_choices)
+        data = read_data(recipe, family, world, stored_choices, history)
         before_encoding(data)
         failures = data.source.cache.fill(data.encodings(), recipe.data.workers, world)
         for error in failures:
             data.remember(error)
         if not any(world.gather(bool(failures))):
             return data
+        tries.update({error.source for error in failures})
+        if stuck := next((error for error in failures if tries[error.source] >= _MOST_TRIES), None):
+            raise stuck
 
 
 def read_data(
-    resolved: Recipe, family: Family, world: World = ALONE, stored_choices: dict[str, Any] | None = None
+    resolved: Recipe,
+    family: Family,
+    world: World = ALONE,
+    stored_choices: dict[str, Any] | None = None,
+    history: History | None = None,
 ) -> TrainingData:
     """It loads no weights."""
     recipe = resolved.model_copy(deep=True)
-    dataset = read_items(recipe, family, world)
+    dataset = read_items(recipe, family, world, history)
     dataset.require_items()
     if recipe.cache.latents:
         recipe.cache.variants = recipe.cache.variants or dataset.useful_variants
@@ -170,7 +186,8 @@ def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape])
 
 def report_data(data: TrainingData) -> None:
     dataset, variants = data.dataset, data.recipe.cache.variants
-    for note in dataset.notes + adjustments(data.recipe, dataset.clip_sampler):
+    notes = adjustments(data.recipe, dataset.clip_sampler) + idle_keys(data.recipe, data.family, dataset)
+    for note in dataset.notes + notes:
         logger.warning("%s", note)
     for skip in dataset.skipped[:_SKIPS_SHOWN]:
         logger.warning("Skipping %s: %s", skip.path, skip.reason)
@@ -204,12 +221,26 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
         else:
             text = first.captions[0] if conditioning.text else None
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
-    titled = [(prompt.title, requested_example(recipe, family, prompt)) for prompt in prompts]
+    titled = [(prompt.title, _of_prompt(recipe, family, prompt)) for prompt in prompts]
     titled += [_of_item(dataset, item) for item in items]
     return [
         Request(guidance_branches(recipe, example), config.seed + number, config.steps or recipe.sampling.steps, title)
         for number, (title, example) in enumerate(titled)
     ]
+
+
+def _of_prompt(recipe: Recipe, family: Family, prompt: Prompt) -> Example:
+    try:
+        return requested_example(recipe, family, prompt)
+    except ReeltrainError as error:
+        # The messages are those of `sample`, whose flags are keys of a prompt here.
+        message, flags = re.subn(r"(?<=[( ])--(prompt|image|last-image|video|mask)\b", _as_key, str(error))
+        remedy = " Write it as {prompt: a cat, image: first.png}, or name a clip of the data in validation.items."
+        raise ReeltrainError(f"validation.prompts, {prompt.title!r:.60}: {message}{remedy * bool(flags)}") from error
+
+
+def _as_key(flag: re.Match[str]) -> str:
+    return f"the key {flag[1].replace('-', '_')}"
 
 
 def _of_item(dataset: Dataset, item: Item) -> tuple[str, Example]:

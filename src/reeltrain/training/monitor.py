@@ -1,8 +1,9 @@
 """Telling people how a run is going: its logs, its speed, its report and its trackers."""
 
 import logging
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,11 +24,23 @@ from reeltrain.runs.metrics import StepLog
 logger = logging.getLogger(__name__)
 
 
+class _LogFile(logging.FileHandler):
+    """On a full disk it loses lines, which the terminal still shows."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 @contextmanager
 def logging_to(file: Path) -> Iterator[None]:
     """Copy the package's messages into `file`, along with the error that ends the block, if one does."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    handler = logging.FileHandler(file, encoding="utf-8", errors="backslashreplace")
+    handler = _LogFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     package = logging.getLogger("reeltrain")
     # Python prints warnings by itself only while there is no handler at all.
@@ -85,9 +98,12 @@ class Monitor:
         self._metrics = StepLog(folder.metrics, first_step)
         self._held_out = StepLog(folder.held_out, first_step or -1)
         self._layer_norms = StepLog(folder.layer_norms, first_step)
+        self._logs = (self._metrics, self._held_out, self._layer_norms)
         self._report = ReportWriter(folder)
         self._trackers = Trackers(recipe, folder, first_step)
         self._step = first_step
+        self.goes_on = False
+        """Whether the other expert is about to take its turn."""
 
     def has_scored(self, step: int) -> bool:
         return self._held_out.last_step == step
@@ -114,9 +130,13 @@ class Monitor:
 
     def sync(self) -> None:
         """Call it before a save, so that after a power cut no log is behind the checkpoint."""
-        self._metrics.sync()
+        for log in self._logs:
+            log.sync()
 
     def close(self) -> None:
-        """Call it however the run ends."""
-        self._report.write(self._step, ended=True)
+        """Call it however the run ends, or its turn."""
+        self.sync()
+        for log in self._logs:
+            log.close()
+        self._report.write(self._step, ended=not self.goes_on)
         self._trackers.close()

@@ -1,23 +1,24 @@
 """Deciding where a run starts, and whether it may."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
-from reeltrain.files import digest_of
+from reeltrain.files import digest_of, file_digest
 from reeltrain.losses.step import TrainStep
 from reeltrain.model.names import trained_weights
 from reeltrain.optim.optimization import Optimization
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import assign
-from reeltrain.recipe.changes import changes, upgraded
+from reeltrain.recipe.changes import Change, changes, upgraded
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
-from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import RunFolder, find_checkpoint
-from reeltrain.runs.inventory import describe_changes, fingerprint
+from reeltrain.runs.inventory import describe_changes, fingerprint, held_out_fingerprint
 from reeltrain.section import OnResume
 from reeltrain.training.data import TrainingData
 from reeltrain.weights.reading import Weights
@@ -27,15 +28,16 @@ logger = logging.getLogger(__name__)
 _FRESH_START = "To go on with the change, start a new run: another out, with train.start_from={}."
 # These follow the machine and the moment, not the run.
 _NEVER_SETTLED = ("out", "cache.dir")
+_STARTS = ("train.start_from", "lora.init_from")
 
 
 def own_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
     """The main rank verifies it, so that all ranks take the same one and the files are read only once."""
     newest = folder.newest() if world.is_main else None
-    if world.is_main and newest is None and folder.final.exists():
+    if world.is_main and newest is None and folder.has_saved:
         raise ReeltrainError(
-            f"{folder.path} holds a finished run but no checkpoint, and starting again would overwrite its final/. "
-            "Name another out, or delete that folder."
+            f"{folder.path} holds a {'finished ' * folder.final.exists()}run but no checkpoint, and starting again "
+            "would overwrite its results. Restore its checkpoints/, name another out, or delete that folder."
         )
     step = world.from_main(newest and newest.step)
     return None if step is None else Checkpoint.open(folder.checkpoint_path(step))
@@ -62,11 +64,54 @@ def settled_defaults(checkpoint: Checkpoint) -> Tree:
 
 
 def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, family: Family, folder: RunFolder) -> None:
-    if refused := [change for change in changes(checkpoint.index["recipe"], recipe, family) if change.corrupts]:
+    found = changes(checkpoint.index["recipe"], recipe, family)
+    if refused := [change for change in found if change.corrupts and not _is_moved_start(change, checkpoint)]:
         raise ReeltrainError(
             f"{folder.path} is at step {checkpoint.step}, and these changes would corrupt it:\n  "
             + "\n  ".join(map(str, refused))
             + f"\nPut them back to resume. {_FRESH_START.format(folder.path)}"
+        )
+
+
+def _is_moved_start(change: Change, checkpoint: Checkpoint) -> bool:
+    """Whether what the run started from is merely in another place. It is not read again, so this guards no result."""
+    if change.key not in _STARTS or not (change.old and change.new):
+        return False
+    recorded = checkpoint.index["run"]["identity"].get("start")
+    before = {recorded} if recorded else _digests_at(Path(str(change.old)))
+    return not before or bool(before & _digests_at(Path(str(change.new))))
+
+
+def _digests_at(start: Path) -> set[str]:
+    """Of a LoRA file, of a checkpoint, or of each checkpoint of a run, which may have gone on since."""
+    if start.is_file():
+        return {file_digest(start)}
+    run = RunFolder(start.parent if start.name == "best" else start)
+    files = [start / INDEX, *(run.checkpoint_path(step) / INDEX for step in run.steps()), *start.glob("*.safetensors")]
+    return {file_digest(file) for file in files if file.is_file()}
+
+
+def given_keys(asked: Recipe, resumed: Checkpoint | None) -> list[str]:
+    """Those that the user chose. Resuming from a run's own recipe.yaml, which lists every key, chooses none."""
+    given = flatten(asked.given())
+    if resumed is None:
+        return list(given)
+    earlier, stored = set(resumed.index["run"]["given"]), flatten(upgraded(resumed.index["recipe"]))
+    return [key for key, value in given.items() if key in earlier or value != stored.get(key)]
+
+
+def extend_decay(data: TrainingData, checkpoint: Checkpoint) -> None:
+    """Give a run that is made longer a new decay, if its old one would leave the new steps at a rate of 0."""
+    config, train = data.recipe.optimizer, checkpoint.index["recipe"]["train"]
+    if config.decay_steps is None or config.final_lr_ratio:
+        return
+    end = max([config.decay_steps, *(end for _, end in config.further_decays)])
+    if data.last_step > max(end, data.order.last_step(train["steps"], train["epochs"])):
+        config.further_decays = [*config.further_decays, (start := max(end, checkpoint.step), data.last_step)]
+        logger.warning(
+            "The learning rate has fallen to 0 by step %d. It warms up again there, and a new decay ends at step %d.",
+            start,
+            data.last_step,
         )
 
 
@@ -81,7 +126,7 @@ def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[
     found = changes(checkpoint.index["recipe"], recipe, data.family)
     of_data = [str(change) for change in found if change.rule is OnResume.ALTERS_DATA]
     if identity["data"] != earlier["data"]:
-        of_data += describe_changes(folder, data.dataset)
+        of_data += describe_changes(folder, checkpoint, data.dataset)
     if of_data and not recipe.data.allow_changes:
         raise ReeltrainError(
             f"The data of {folder.path} has changed since step {checkpoint.step}:\n  "
@@ -97,7 +142,9 @@ def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[
         logger.warning("Changed since step %d: %s", checkpoint.step, line)
 
 
-def identity_of(data: TrainingData, world: World) -> dict[str, Any]:
+def identity_of(
+    data: TrainingData, world: World, resumed: Checkpoint | None, start: Checkpoint | None
+) -> dict[str, Any]:
     """Of the files that the run depends on. The main rank reads, and downloads, them first."""
     family, cache = data.family, data.source.cache
 
@@ -111,7 +158,12 @@ def identity_of(data: TrainingData, world: World) -> dict[str, Any]:
     fingerprints = world.gather(fingerprint(data.dataset))
     if len(set(fingerprints)) > 1:
         raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
-    return {"model": model, "data": fingerprints[0]}
+    file = start.path / INDEX if start else data.recipe.lora.init_from
+    if resumed:
+        origin = resumed.index["run"]["identity"].get("start")
+    else:
+        origin = file_digest(file) if file and file.is_file() else None
+    return {"model": model, "data": fingerprints[0], "held_out": held_out_fingerprint(data.dataset), "start": origin}
 
 
 def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) -> None:

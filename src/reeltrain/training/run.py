@@ -3,23 +3,26 @@
 import gc
 import logging
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_final
 from reeltrain.export.hub import require_login, upload
+from reeltrain.files import write_text
 from reeltrain.model.quantised import require_quantiser
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.parallel.launch import join
+from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.report.trackers import require_trackers
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts, mark_for_experts
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.training.stopping import StopRequest
-from reeltrain.training.trainer import Trainer
+from reeltrain.training.stopping import Stopped, StopRequest
+from reeltrain.training.trainer import Trainer, Turn
 
 logger = logging.getLogger(__name__)
 
@@ -39,24 +42,57 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     both = recipe.model.expert == "both"
     if holds_experts(out) and not both:
         raise ReeltrainError(f"out: {out} is a run of both experts. Set model.expert=both, or name another folder.")
-    runs = _expert_recipes(recipe, out) if both else [recipe]
-    with join(recipe.parallel, recipe.train.device) as world:
-        if world.is_main:
-            require_trackers(recipe.tracking)
-            require_login(recipe.hub)
-        if both and world.is_main:
-            mark_for_experts(out)
-        for run in runs:
-            Trainer(run, RunFolder((run.out or out).absolute()), world, stop).run()
-            if both or world.device.type != "cpu":
-                gc.collect()  # the next expert, or the caller, needs the memory
-        if both and world.is_main:
-            write_final(TrainedModel.open(out), RunFolder(out).final)
-            logger.info("Both experts are in %s.", RunFolder(out).final)
-        world.wait()
+    with stop.listening():
+        experts = _expert_recipes(recipe, out) if both else []
+        with join(recipe.parallel, recipe.train.device) as world:
+            if world.is_main:
+                require_trackers(recipe.tracking)
+                require_login(recipe.hub)
+            if both:
+                _train_in_turns(dict(zip(EXPERTS, experts, strict=True)), RunFolder(out), world, stop)
+            else:
+                Trainer(recipe, RunFolder(out), world, stop).run()
+            if world.device.type != "cpu":
+                gc.collect()  # the caller needs the memory
     if world.is_main:  # outside the job, so that no rank times out waiting for it
         upload(recipe.hub, out)
     return out
+
+
+def _train_in_turns(recipes: dict[str, Recipe], pair: RunFolder, world: World, stop: StopRequest) -> None:
+    """Whichever expert is behind trains next, so that any stop leaves a pair that is trained about equally."""
+    folders = {expert: RunFolder(pair.path / expert, pair) for expert in EXPERTS}
+    with ExitStack() as held:
+        if world.is_main:
+            mark_for_experts(pair.path)
+            held.enter_context(pair.locked())
+            _describe_untrained(recipes["low"], folders["low"])
+        waiting, begun = list(EXPERTS), set[str]()
+        while waiting:
+            steps = world.from_main({expert: max(folder.steps(), default=0) for expert, folder in folders.items()})
+            own = min(waiting, key=steps.__getitem__)
+            [other] = set(EXPERTS) - {own}
+            if begun and (cause := next(filter(None, world.gather(stop.cause)), None)):
+                raise Stopped(cause, f"at step {steps[own]}")
+            logger.info("The %s-noise expert's turn.", own)
+            turn = Turn(folders[other], steps[other], other in waiting, own not in begun)
+            begun.add(own)
+            if Trainer(recipes[own], folders[own], world, stop, turn).run():
+                waiting.remove(own)
+            gc.collect()  # the other expert needs the memory
+        if world.is_main:
+            write_final(TrainedModel.open(pair.path), pair.final)
+            pair.drop_earlier_final()
+            logger.info("Both experts are in %s.", pair.final)
+        world.wait()
+
+
+def _describe_untrained(recipe: Recipe, folder: RunFolder) -> None:
+    """Until its first turn, an expert's recipe says what it starts as, which samples and exports then use."""
+    if not folder.steps():
+        folder.require_usable()
+        with folder.locked():
+            write_text(folder.recipe, resolve(recipe).recipe.to_yaml())
 
 
 def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:

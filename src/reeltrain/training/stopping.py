@@ -9,7 +9,8 @@ from types import FrameType
 
 from reeltrain.errors import ReeltrainError
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1", "SIGBREAK") if hasattr(signal, name)]
+_NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGBREAK")
+_SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _TIME_LIMIT = "train.max_minutes"
 _REPEAT_AFTER_SECONDS = 1.0  # torchrun forwards the Ctrl-C that the terminal has already sent to every rank
 
@@ -17,10 +18,14 @@ _REPEAT_AFTER_SECONDS = 1.0  # torchrun forwards the Ctrl-C that the terminal ha
 class Stopped(ReeltrainError):
     """The run was told to stop, and has saved. The same call resumes it."""
 
-    def __init__(self, message: str, cause: str) -> None:
-        super().__init__(message)
+    def __init__(self, cause: str, when: str) -> None:
+        super().__init__(f"Stopped by {cause} {when}, with nothing lost. The same command resumes.")
         planned = cause in (_TIME_LIMIT, "SIGUSR1")
         self.exit_code = 0 if planned else 128 + signal.Signals[cause]
+
+
+class _Interrupted(BaseException):
+    """Like KeyboardInterrupt, it passes every handler of errors."""
 
 
 class StopRequest:
@@ -28,6 +33,7 @@ class StopRequest:
         self._deadline = None if max_minutes is None else time.monotonic() + 60 * max_minutes
         self._signal: str | None = None
         self._signalled_at = 0.0
+        self._deferring = False
 
     @property
     def cause(self) -> str | None:
@@ -35,18 +41,34 @@ class StopRequest:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
+        """A signal stops the work at once, as suits filling the cache and loading weights, except while `deferring`."""
         if threading.current_thread() is not threading.main_thread():  # only that thread may set handlers
             yield
             return
-        earlier = {number: signal.signal(number, self._on_signal) for number in _SIGNALS}
+        is_nohup = hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+        heeded = [number for number in _SIGNALS if not (is_nohup and number.name == "SIGHUP")]
+        earlier = {number: signal.signal(number, self._on_signal) for number in heeded}
         try:
             yield
+        except _Interrupted:
+            raise Stopped(str(self._signal), "before the next step") from None
         finally:
             for number, handler in earlier.items():
                 signal.signal(number, handler)
 
+    @contextmanager
+    def deferring(self) -> Iterator[None]:
+        """While there is something to save, a signal only sets `cause`."""
+        self._deferring = True
+        try:
+            yield
+        finally:
+            self._deferring = False
+
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._signal is None:
             self._signal, self._signalled_at = signal.Signals(number).name, time.monotonic()
+            if not self._deferring:
+                raise KeyboardInterrupt if number == signal.SIGINT else _Interrupted
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _REPEAT_AFTER_SECONDS:
             raise KeyboardInterrupt

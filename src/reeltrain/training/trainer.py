@@ -4,18 +4,16 @@ import logging
 import math
 import time
 from contextlib import ExitStack, closing
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
-from reeltrain.cache.folder import claim
 from reeltrain.data.loader import GlobalBatch, Loader
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import write_final
 from reeltrain.families.denoiser import build_denoiser
-from reeltrain.files import write_json, write_text
 from reeltrain.losses.step import TrainStep
 from reeltrain.media.source import MediaError
 from reeltrain.model.attention import attention_backend
@@ -33,16 +31,16 @@ from reeltrain.progress import progress
 from reeltrain.recipe.checks import idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import flatten
 from reeltrain.recipe.wiring import kind_of_run
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.inventory import write_inventory
+from reeltrain.runs.inventory import read_history
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
 from reeltrain.training.checkpointing import Saver
 from reeltrain.training.data import TrainingData, load_data, report_data
+from reeltrain.training.describing import describe_run, remake_if_moved
 from reeltrain.training.evaluation import score_held_out
 from reeltrain.training.monitor import Monitor, logging_to, profiling, speed_figures
 from reeltrain.training.preview import write_first_batch
@@ -54,6 +52,15 @@ from reeltrain.weights.reading import Weights
 logger = logging.getLogger(__name__)
 
 _SKIPS_IN_A_ROW = 10
+
+
+class Turn(NamedTuple):
+    """One of two experts trains until it is ahead of the other at a step that saves or validates."""
+
+    partner: RunFolder
+    partner_step: int
+    partner_waits: bool
+    is_first: bool
 
 
 class Trainer:
@@ -73,8 +80,12 @@ class Trainer:
     validator: Validator
     monitor: Monitor | None
 
-    def __init__(self, asked: Recipe, folder: RunFolder, world: World, stop: StopRequest) -> None:
+    def __init__(
+        self, asked: Recipe, folder: RunFolder, world: World, stop: StopRequest, turn: Turn | None = None
+    ) -> None:
         self.asked, self.folder, self.world, self.stop = asked, folder, world, stop
+        self.turn = turn
+        self._is_first_turn = turn is None or turn.is_first
         self.step = 0
         self.resumed: Checkpoint | None = None
         self.start: Checkpoint | None = None
@@ -85,17 +96,21 @@ class Trainer:
         self._skips_in_a_row = 0
         self._saved_at = 0.0
 
-    def run(self) -> None:
+    def run(self) -> bool:
+        """Whether the run is finished. If not, it is the other expert's turn."""
         with self._held:
             self._find_checkpoint()
             self._load_data()
             if self.world.is_main:
-                self._describe()
-            with self.stop.listening(), attention_backend(self.recipe.train.attention), tf32(self.recipe.train.tf32):
+                describe_run(self.folder, self.data, self.resumed, self.identity)
+            with attention_backend(self.recipe.train.attention), tf32(self.recipe.train.tf32):
                 self._load_model()
                 self._connect()
-                self._train()
-                self._finish()
+                with self.stop.deferring():
+                    self._train()
+                    if self.step == self.data.last_step:
+                        self._finish()
+        return self.step == self.data.last_step
 
     def _find_checkpoint(self) -> None:
         if self.world.is_main:
@@ -123,16 +138,22 @@ class Trainer:
         if family.is_expert and recipe.model.expert is None:
             logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
         self.start = resumed or resuming.foreign_checkpoint(recipe)
-        load_data(recipe, family, self.world, resumed.index["run"]["settings"] if resumed else None, self._check)
+        history = read_history(self.folder, resumed, recipe.data) if resumed else None
+        load_data(
+            recipe, family, self.world, resumed.index["run"]["settings"] if resumed else None, self._check, history
+        )
 
     def _check(self, data: TrainingData) -> None:
         """Everything that can fail without a tensor being read, before hours go into the cache."""
         self.data, self.recipe, resumed = data, data.recipe, self.resumed
         recipe, family = data.recipe, data.family
-        report_data(data)
         self._take_folder()
+        if resumed:
+            resuming.extend_decay(data, resumed)
+        if self._is_first_turn:
+            report_data(data)
         self.choices = choose_auto(data, self.world, resumed)
-        self.identity = resuming.identity_of(data, self.world)
+        self.identity = resuming.identity_of(data, self.world, resumed, self.start)
         if resumed:
             resuming.require_same_run(resumed, data, self.identity, self.folder)
         stored = resumed.trained(ema=False) if resumed else None
@@ -146,19 +167,6 @@ class Trainer:
         if self.start:
             resuming.require_same_weights(self.start, denoiser, recipe)
             self.weights = self.weights.overlaid(resuming.stored_weights(self.start, self.model))
-
-    def _describe(self) -> None:
-        data, folder, resumed = self.data, self.folder, self.resumed
-        for step in folder.steps():
-            if step > self.step:
-                folder.set_aside(step)
-        write_text(folder.recipe, self.recipe.to_yaml())
-        changed = resumed is None or resumed.index["run"]["identity"]["data"] != self.identity["data"]
-        write_inventory(folder, data.dataset, data.buckets, items_changed=changed)
-        write_json(folder.prompts, {"titles": [request.title for request in data.validation]})
-        claim(data.source.cache.folder, folder.path, "run", data.source.cache.needed)
-        if resumed:
-            logger.info("Resuming from step %d of %d, in %s.", resumed.step, data.last_step, folder.path)
 
     def _load_model(self) -> None:
         recipe, world, model, denoiser = self.recipe, self.world, self.model, self.model.denoiser
@@ -205,28 +213,37 @@ class Trainer:
         tokens, break_even = choices.memory_plan.micro_batch_tokens, choices.weight_sizes.attention_break_even
         self.loader = data.loader(tokens, world, lockstep=recipe.parallel.sharded, break_even=break_even)
         run = {
-            "given": list(flatten(self.asked.given())),
+            "given": resuming.given_keys(self.asked, self.resumed),
+            "held_out": sorted({item.digest for item in data.dataset.held_out}),
             "identity": self.identity,
             "settings": choices.record(data, world),
         }
         self.saver = Saver(self.folder, recipe, data.family, self.optimization, world, run, self.step)
         self.validator = Validator(
-            data, self.model, self.folder.samples, world, lambda: any(world.gather(self.stop.cause))
+            data,
+            self.model,
+            self.folder.samples,
+            world,
+            lambda: any(world.gather(self.stop.cause)),
+            self.turn and self.turn.partner,
         )
         self.monitor = (
             self._held.enter_context(closing(Monitor(recipe, self.folder, self.step))) if world.is_main else None
         )
 
     def _train(self) -> None:
-        """Return once the last step is saved."""
+        """Return once the last step, or that of this turn, is saved."""
         self._saved_at = time.monotonic()
         try:
             if self.monitor and self.step == 0:
                 write_first_batch(self.loader, self.folder.first_batch)
-            if self.world.from_main(self.monitor and not self.monitor.has_scored(self.step)):
-                self._score_held_out()
-            if not self.validator.is_done(self.step):
-                self._sample(must_succeed=True)
+            if self.monitor and self.resumed:
+                self.saver.follow_up(self.step)
+            if self._is_first_turn or self._validates():
+                if self.world.from_main(self.monitor and not self.monitor.has_scored(self.step)):
+                    self._score_held_out()
+                if not self.validator.is_done(self.step):
+                    self._sample(must_succeed=self._is_first_turn)
             self._stop_if_asked()
             self._run_steps(replicate(self.model, self.world))
             self._save()
@@ -262,6 +279,8 @@ class Trainer:
                 end_profiled_step()
                 self._check_finite(batch, result)
                 self._do_what_is_due(*result.votes)
+                if self._ends_turn():
+                    break
 
     def _vote(self) -> list[bool]:
         """Clocks and signals differ between ranks, so each says what it sees."""
@@ -310,27 +329,49 @@ class Trainer:
             )
 
     def _do_what_is_due(self, stop_asked: bool, save_overdue: bool) -> None:
-        recipe, is_last = self.recipe, self.step == self.data.last_step
+        is_last = self.step == self.data.last_step
         if stop_asked and not is_last:
             self._stop_if_asked()
         if is_last:
             self._save()
-        elif save_overdue or self._is_due(recipe.checkpoint.every, recipe.checkpoint.every_epochs):
+        elif save_overdue or self._saves():
             self._save(and_go_on=True)
             self._saved_at = time.monotonic()
-        if is_last or self._is_due(recipe.validation.every, recipe.validation.every_epochs):
+        if is_last or self._validates():
             self._score_held_out()
             self._sample(must_succeed=False)
             if not is_last:
                 self._stop_if_asked()
 
+    def _saves(self) -> bool:
+        return self._is_due(self.recipe.checkpoint.every, self.recipe.checkpoint.every_epochs)
+
+    def _validates(self) -> bool:
+        return self._is_due(self.recipe.validation.every, self.recipe.validation.every_epochs)
+
+    def _ends_turn(self) -> bool:
+        turn = self.turn
+        ends = bool(
+            turn and turn.partner_waits and self.step > turn.partner_step and (self._saves() or self._validates())
+        )
+        if self.monitor:
+            self.monitor.goes_on = ends
+        return ends
+
     def _is_due(self, steps: int | None, epochs: int | None) -> bool:
         return bool(steps and self.step % steps == 0) or bool(epochs and self.data.order.ends_epochs(self.step, epochs))
 
     def _save(self, *, and_go_on: bool = False) -> None:
+        """If the run cannot go on, a full disk is waited out for as long as repeating the unsaved steps would take."""
+        if self.world.is_main:
+            remake_if_moved(self.folder, self.data)
         if self.monitor:
             self.monitor.sync()
-        self.saver.save_and_go_on(self.step) if and_go_on else self.saver.save(self.step)
+        if and_go_on:
+            self.saver.save_and_go_on(self.step)
+            return
+        deadline = 2 * time.monotonic() - self.saver.saved_at
+        self.saver.save(self.step, wait_for_room=lambda: self.stop.cause is None and time.monotonic() < deadline)
 
     def _score_held_out(self) -> None:
         if not self.data.dataset.held_out:
@@ -346,8 +387,11 @@ class Trainer:
             self._save(and_go_on=True)
 
     def _sample(self, *, must_succeed: bool) -> None:
-        if not self.data.validation:
+        # Of two experts, the one that reaches a step second makes its videos, with both.
+        if not self.data.validation or (self.turn and self.step > self.turn.partner_step):
             return
+        if self.world.is_main:
+            remake_if_moved(self.folder, self.data)
         with self.optimization.averaged():
             self.validator.run(self.step, must_succeed=must_succeed)
         if self.monitor and all(file.exists() for file in self.validator.files(self.step)):
@@ -356,9 +400,7 @@ class Trainer:
     def _stop_if_asked(self) -> None:
         if cause := next(filter(None, self.world.gather(self.stop.cause)), None):
             self._save()
-            raise Stopped(
-                f"Stopped by {cause} at step {self.step}, with nothing lost. The same command resumes.", cause
-            )
+            raise Stopped(cause, f"at step {self.step}")
 
     def _fail_on_media(self, error: MediaError) -> NoReturn:
         self.data.remember(error)
@@ -373,5 +415,6 @@ class Trainer:
         if self.world.is_main:
             last = Checkpoint.open(self.folder.checkpoint_path(self.step))
             write_final(TrainedModel(self.recipe, self.data.family, last.trained(), last.step), self.folder.final)
+            self.folder.drop_earlier_final()
         self.world.wait()
         logger.info("Finished at step %d. The model is in %s.", self.step, self.folder.final)

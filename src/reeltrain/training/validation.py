@@ -5,7 +5,6 @@ import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +19,11 @@ from reeltrain.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import release_gathered
 from reeltrain.progress import progress
+from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.samples import sample_name
+from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.requests import GuidanceBranch, Request
-from reeltrain.sampling.sampler import Sampler, by_expert, side_by_side, stock_expert
+from reeltrain.sampling.sampler import Network, Sampler, by_expert, side_by_side, stock_expert
 from reeltrain.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
@@ -39,25 +41,26 @@ class Validator:
     world: World
     should_stop: Callable[[], bool]
     """A collective, so that a stop need not wait for minutes of sampling."""
+    partner: RunFolder | None = None
+    """The run of the other expert, if that is trained too."""
 
     def files(self, step: int) -> list[Path]:
-        suffixes = ("png" if request.example.shape.frames == 1 else "mp4" for request in self.data.validation)
-        return [self.folder / f"step-{step:08d}-{number}.{suffix}" for number, suffix in enumerate(suffixes)]
+        stills = (request.example.shape.frames == 1 for request in self.data.validation)
+        return [self.folder / sample_name(step, number, is_still=is_still) for number, is_still in enumerate(stills)]
 
     def is_done(self, step: int) -> bool:
         return self.world.from_main(all(file.exists() for file in self.files(step)))
 
     def run(self, step: int, *, must_succeed: bool) -> None:
         """A failure at the start ends the run, while little is lost. A later one is loud, but keeps the run."""
-        data, denoiser = self.data, self.step.denoiser
-        other = partial(stock_expert, data.family, denoiser.dtype, self.world.device)
+        data = self.data
         alone = by_expert(data.family, self.step.predict, lambda: None)  # so that the other is gone before decoding
         sampler = Sampler(
             data.recipe, data.family, data.builder, data.source.cache.get, alone, self._decoder, self.world
         )
         try:
             latents = self._denoise_own_share(
-                replace(sampler, predict=by_expert(data.family, self.step.predict, other))
+                replace(sampler, predict=by_expert(data.family, self.step.predict, self._other_expert))
             )
         except _Abandoned:
             return
@@ -70,6 +73,8 @@ class Validator:
             gc.collect()  # the other expert's hooks keep it in a cycle
         try:
             for number, result in latents.items():
+                if must_succeed and self.files(step)[number].exists():  # perhaps of an earlier prompt, and to be kept
+                    continue
                 video = sampler.decode(data.validation[number], result)
                 frames = self._with_its_sources(data.validation[number].example, video.frames)
                 write_video(self.files(step)[number], frames, video.fps)
@@ -78,6 +83,12 @@ class Validator:
                 raise
             logger.exception("Decoding the samples of step %d failed. Training goes on.", step)
         self.world.wait()
+
+    def _other_expert(self) -> Network | None:
+        dtype, device = self.step.denoiser.dtype, self.world.device
+        if self.partner is None:
+            return stock_expert(self.data.family, dtype, device)
+        return TrainedModel.of_expert(self.partner).load(device, dtype, swap=True)
 
     def _denoise_own_share(self, sampler: Sampler) -> dict[int, Tensor]:
         """One at a time, since ranks must make the same number of steps to agree on a stop."""

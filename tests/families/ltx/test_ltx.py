@@ -27,7 +27,7 @@ def ltx(tmp_path_factory):
 
 def assert_same_video(source, stock, fps=12):
     stock.set_progress_bar_config(disable=True)
-    size = {"height": 32, "width": 48}
+    size = {"height": 32, "width": 64}
     options = {"num_frames": 9, "num_inference_steps": 4, "frame_rate": fps, "output_type": "np", **size}
     expected = stock("a red cat", "blurry", generator=torch.Generator().manual_seed(2), **options).frames[0]
     model = reeltrain.load(source, overrides=["train.precision=fp32"])

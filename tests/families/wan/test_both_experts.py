@@ -1,16 +1,24 @@
 """Both of Wan 2.2's experts from one command."""
 
+import itertools
+import shutil
+import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from diffusers import WanPipeline
+from PIL import Image
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reeltrain
 from reeltrain.errors import ReeltrainError
+from reeltrain.runs.folder import RunFolder
+from reeltrain.training.stopping import Stopped
+from tests.formats.test_released_families import EXPECTED, STORED, places
 from tests.support.models import save_wan
-from tests.support.runs import assert_same_run, settings, stored, train
+from tests.support.runs import assert_same_run, metrics, settings, stored, train
 
 BOTH = ["model.expert=both", "optimizer.lr=0.02"]
 
@@ -68,3 +76,63 @@ def test_the_two_kinds_of_run_folder_are_not_mixed(run, model, clips):
         train(model, clips, run)
     with pytest.raises(ReeltrainError, match="single network"):
         train(model, clips, run / "high", *BOTH)
+
+
+TURNS = [*BOTH, "checkpoint.every=2", "validation.every=2", "validation.prompts=a cat", "validation.steps=6"]
+TURNS += ["sampling.frames=1", "sampling.height=32", "sampling.width=32", "data.held_out=0.2", "train.steps=6"]
+
+
+@pytest.fixture(scope="module")
+def in_turns(model, clips, tmp_path_factory):
+    return train(model, clips, tmp_path_factory.mktemp("turns"), *TURNS)
+
+
+def test_the_experts_take_turns_and_share_their_previews_and_report(in_turns):
+    saved = sorted(in_turns.glob("*/loras/*"), key=lambda file: file.stat().st_mtime_ns)
+    assert [f"{file.parts[-3]} {file.stem[5:]}" for file in saved] == [
+        "high 2",
+        "low 2",
+        "low 4",
+        "high 4",
+        "high 6",
+        "low 6",
+    ]
+    assert sorted(file.name for file in in_turns.rglob("step-*-0.png") if file.parent.name == "samples") == [
+        f"step-0000000{step}-0.png" for step in (0, 2, 4, 6)
+    ]
+    together = reeltrain.load(in_turns).sample("a cat", steps=6).frames[0]
+    assert np.array_equal(Image.open(in_turns / "samples/step-00000006-0.png"), together)
+    assert not np.array_equal(reeltrain.load(in_turns / "low").sample("a cat", steps=6).frames[0], together)
+    [report] = in_turns.rglob("report.html")
+    assert all(words in report.read_text() for words in ("High-noise expert", "Low-noise expert", ">Finished<"))
+    assert reeltrain.load(in_turns / "best").sample("a cat", steps=2).frames.any()
+
+
+@pytest.mark.parametrize(("expert", "step"), [("high", 1), ("low", 3)])
+def test_any_stop_leaves_a_pair_that_its_folder_resumes(in_turns, model, clips, expert, step, tmp_path, command):
+    run, updates = tmp_path / "run", itertools.count(1)
+
+    def stop(*_):
+        if next(updates) == step + 2 * (expert == "low"):
+            signal.raise_signal(signal.SIGTERM)
+
+    with register_optimizer_step_post_hook(stop), pytest.raises(Stopped):
+        train(model, clips, run, *TURNS)
+    assert RunFolder(run / expert).steps()
+    assert not (run / "final").exists()
+    assert command("export", run, "--format", "comfyui", "--out", tmp_path / "pair.safetensors")[0] == 0
+    stock = WanPipeline.from_pretrained(model)
+    stock.load_lora_weights(tmp_path / "pair_high_noise.safetensors")
+    stock.load_lora_weights(tmp_path / "pair_low_noise.safetensors", load_into_transformer_2=True)
+    assert_same_video(run, stock)
+    assert command("train", run)[0] == 0
+    for name in ("high", "low"):
+        assert_same_run(run / name, in_turns / name)
+
+
+def test_a_pair_of_the_first_release_resumes_from_its_folder(tmp_path, command):
+    run = shutil.copytree(STORED / "experts", tmp_path / "run")
+    code, _, errors = command("train", run, *places("experts"), "train.steps=4", f"cache.dir={tmp_path / 'cache'}")
+    assert code == 0, errors
+    for name, losses in EXPECTED["experts"]["losses"].items():
+        assert metrics(run / name, "loss")[2:] == pytest.approx(losses, rel=1e-4)
