@@ -1,6 +1,9 @@
 import pytest
 
+from reeltrain.data.config import DatasetConfig
+from reeltrain.data.paired import PairedFiles
 from reeltrain.media.content import frame_files
+from reeltrain.media.source import Source
 
 
 def paired(tree, listing, role="mask"):
@@ -58,6 +61,8 @@ def test_masklabel_files_in_class_folders_and_archives(tree):
     assert tree.labels(listing) == [("cat/a.mp4", "cat"), ("dog/a.mp4", "dog")]
     tree.tar("s.tar", {"a.mp4": b"", "a-masklabel.png": b""})
     assert paired(tree, tree.read("s.tar")) == {"s.tar/a.mp4": "s.tar/a-masklabel.png"}
+    files = PairedFiles(DatasetConfig(path=tree.root / "s.tar"), ["mask"]).of(tree.read("s.tar").records[0])
+    assert files == {"mask": Source(str(tree.root / "s.tar"), "a-masklabel.png")}
 
 
 @pytest.mark.parametrize("start", ["", "metadata.csv"])

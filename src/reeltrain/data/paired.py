@@ -7,6 +7,7 @@ from pathlib import Path
 
 from reeltrain.data.clips import Picture
 from reeltrain.data.config import DatasetConfig
+from reeltrain.data.manifests.rows import Locator
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.scan import Finding
 from reeltrain.errors import ReeltrainError
@@ -25,13 +26,14 @@ class PairedFiles:
         self._roles = [role for role in ROLES if role in roles]
         path = dataset.require_path()
         self._root = dataset.root or (path if path.is_dir() else path.parent)
+        self._locator = Locator(os.fspath(self._root))  # which knows the members of tar archives
         self._folders = {role: _by_name(role, folder) for role, folder in folders(dataset).items() if role in roles}
 
     def of(self, record: Record) -> dict[str, Source]:
         if not (record.extras or self._folders):
             return {}
         found = {role: (record.extras or {}).get(role) or self._in_folder(role, record) for role in self._roles}
-        return {role: Source(path) for role, path in found.items() if path}
+        return {role: self._locator.source(path) for role, path in found.items() if path}
 
     def _in_folder(self, role: str, record: Record) -> str | None:
         """At the same place below the folder as the clip is below the data, or else directly in it."""
