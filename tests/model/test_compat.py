@@ -8,7 +8,7 @@ import reeltrain
 
 SOURCE = Path(reeltrain.__file__).parent
 COMPAT = SOURCE / "model/compat.py"
-OF_NAMED_TUPLES = {"_replace", "_asdict", "_fields", "_exit"}
+PUBLIC = {"_replace", "_asdict", "_fields", "_exit"}  # of named tuples and `os`
 
 
 def private_names(tree):
@@ -35,7 +35,7 @@ def own_names(tree):
 
 def test_only_compat_uses_them():
     trees = {file: ast.parse(file.read_text(encoding="utf-8")) for file in SOURCE.rglob("*.py")}
-    ours = {name for tree in trees.values() for name in own_names(tree)} | OF_NAMED_TUPLES
+    ours = {name for tree in trees.values() for name in own_names(tree)} | PUBLIC
     assert {file for file, tree in trees.items() if set(private_names(tree)) - ours} == {COMPAT}
 
 

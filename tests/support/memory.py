@@ -1,5 +1,6 @@
 """The peak of tensor memory, as torch's profiler sees the allocator."""
 
+import gc
 from contextlib import contextmanager
 from itertools import accumulate
 from types import SimpleNamespace
@@ -17,6 +18,7 @@ def tensor_memory(device=None):
         yield result
         result.peak = torch.cuda.max_memory_allocated() - before
         return
+    gc.collect()  # or an earlier run's tensors would be freed, and subtracted, meanwhile
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         yield result
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())

@@ -94,3 +94,8 @@ def fp32_layers(network_class: Any) -> Sequence[str]:
 
 def clear_frame_cache(magvit_vae: Any) -> None:
     magvit_vae._clear_conv_cache()
+
+
+def add_summary(writer: Any, summary: Any, step: int) -> None:
+    """For torch's TensorBoard `SummaryWriter`, which has no public way to add a ready one."""
+    writer._get_file_writer().add_summary(summary, step)

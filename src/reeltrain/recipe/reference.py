@@ -20,7 +20,11 @@ _INTRODUCTION = """\
 
 A recipe is a YAML file. `key=value` on the command line overrides it, with `[a, b]` for a list and `null` for no value.
 `model.name`, `data.path` and `out` are enough. A model's family replaces many of the defaults below with its own, and a
-run's `recipe.yaml` shows the result. A key that is unknown, or that would have no effect, is an error.
+run's `recipe.yaml` shows the result. A key that is unknown is an error. One that would have no effect is an error
+too, or a warning where that depends on the model or the data.
+
+In `[a, b]` a comma starts the next entry, so quote text that holds one or that is in brackets itself:
+`"validation.prompts=['ohwx man, smiling']"`, `"data.trigger='[ohwx]'"`. A recipe may have 1 MiB, 50,000 values and 16 levels.
 
 For completion in an editor, start the file with a line such as
 `# yaml-language-server: $schema=../docs/recipe.schema.json`.

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 
 from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.files import read_json, require_version, write_json
+from reeltrain.model.compat import add_summary
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import TrackingConfig
 from reeltrain.recipe.trees import flatten
@@ -69,7 +70,7 @@ class TensorBoard:
         # TensorBoard has no player: it shows a video as an animated image. torch's add_video would need moviepy.
         image = Summary.Image(encoded_image_string=as_gif(file) if file.suffix == ".mp4" else file.read_bytes())
         value = Summary.Value(tag=key, image=image, metadata=SummaryMetadata(summary_description=_verbatim(title)))
-        self._writer._get_file_writer().add_summary(Summary(value=[value]), step)
+        add_summary(self._writer, Summary(value=[value]), step)
 
     def close(self) -> None:
         self._writer.close()
