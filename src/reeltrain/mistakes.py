@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from reeltrain.errors import ReeltrainError
 from reeltrain.section import Section
 
-_MOST_SHOWN = 20
+_MOST_SHOWN = 10
 _Section = TypeVar("_Section", bound=Section)
 
 # What other trainers call our keys, where spelling alone would not find them.
@@ -55,7 +55,7 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
     fields = dict(fields_of(root, prefix))
     lines = []
     wrong_values: dict[str, list[ErrorDetails]] = defaultdict(list)
-    for detail in error.errors()[:_MOST_SHOWN]:
+    for detail in error.errors(include_url=False)[:_MOST_SHOWN]:
         parts = [*prefix.split(".")[:-1], *(part for part in detail["loc"] if isinstance(part, str))]
         if detail["type"] == "extra_forbidden":
             value = detail["input"]

@@ -8,6 +8,7 @@ import typer
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
+import os
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe
@@ -40,7 +41,7 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     from reeltrain.recipe.trees import merge, nest
     from reeltrain.section import URL_REMEDY, is_url
 
-    overrides = [text for text in arguments or () if _OVERRIDE.match(text) and not Path(text).exists()]
+    overrides = [text for text in arguments or () if _OVERRIDE.match(text) and not os.path.exists(text)]
     files = [text for text in arguments or () if text not in overrides]
     if unknown := next((text for text in files if text.startswith("--")), None):
         key = nearest_key([unknown.lstrip("-").replace("-", "_")], [name for name, _ in fields_of(Recipe)])

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from reeltrain.api.encoder import Tensors, TextEncoder
 from reeltrain.encoders.pretrained import component_files, loading, read_pretrained, significant
@@ -52,6 +53,8 @@ class TextOptions:
     """None is bf16 for a large encoder and fp32 for a small one, on any device, so that caches can be shared."""
     prepare: Callable[[str], str] = as_typed
     int8: bool = False
+    sees_padding: bool = False
+    """Whether the encoder runs on text that is padded to `length`, with no mask."""
 
 
 class PretrainedText(TextEncoder):
@@ -99,7 +102,7 @@ class PretrainedText(TextEncoder):
             "length": self.length,
             "prepare": self.options.prepare.__name__,
             "int8": self.options.int8,
-        }
+        } | ({"sees_padding": True} if self.options.sees_padding else {})
 
     def files(self) -> list[Path]:
         return [*self.location.weight_files(), *self.tokenizer_files()]
@@ -148,7 +151,12 @@ class PretrainedText(TextEncoder):
 
     def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
         mask = tokens["tokens_mask"]
-        hidden = module(input_ids=tokens["tokens"], attention_mask=mask.long()).last_hidden_state
+        if self.options.sees_padding:
+            ids, padding = tokens["tokens"], self.tokenizer.pad_token_id
+            ids = functional.pad(ids.where(mask, padding), (0, self.length - ids.shape[1]), value=padding)
+            hidden = module(input_ids=ids).last_hidden_state[:, : mask.shape[1]]
+        else:
+            hidden = module(input_ids=tokens["tokens"], attention_mask=mask.long()).last_hidden_state
         return {"text": hidden * mask[..., None], "text_mask": mask}
 
     @torch.no_grad()

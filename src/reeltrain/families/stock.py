@@ -1,6 +1,7 @@
 """A family on the stock forward pass of a diffusers network, and the objective that its scheduler implies."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -49,6 +50,8 @@ class DiffusersFamily(Family):
     vae_class: ClassVar[type[DiffusersVae] | None] = None
     """Needed only for a kind of VAE that no built-in family has."""
     text_length: ClassVar[int]
+    text_sees_padding: ClassVar[bool] = False
+    """Whether the pipeline runs its text encoder on padded text without a mask, which changes every token."""
     text_width_key: ClassVar[str | None] = None
     """The key of the network's config that must equal the text encoder's width."""
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}
@@ -89,7 +92,8 @@ class DiffusersFamily(Family):
 
     def open_text_encoder(self) -> TextEncoder:
         """The default gives the last hidden state of a T5 or a BERT, unpadded, with its mask."""
-        return self.source.text_encoder(self.released, self.source.text_options(self.text_length))
+        options = replace(self.source.text_options(self.text_length), sees_padding=self.text_sees_padding)
+        return self.source.text_encoder(self.released, options)
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:

@@ -55,6 +55,8 @@ def parse_yaml(text: str, where: str) -> Any:
         node = yaml.compose(text, Loader=_LOADER)
         return None if node is None else _Converter(where).convert(node, 0, where)
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # the scanner looks ahead, and has a limit of its own
+            raise ReeltrainError(f"{where} {_TOO_MUCH}.") from None
         mark = error.problem_mark or error.context_mark
         line = f", line {mark.line + 1}" if mark else ""
         raise ReeltrainError(

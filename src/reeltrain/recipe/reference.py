@@ -24,7 +24,8 @@ run's `recipe.yaml` shows the result. A key that is unknown is an error. One tha
 too, or a warning where that depends on the model or the data.
 
 In `[a, b]` a comma starts the next entry, so quote text that holds one or that is in brackets itself:
-`"validation.prompts=['ohwx man, smiling']"`, `"data.trigger='[ohwx]'"`. A recipe may have 1 MiB, 50,000 values and 16 levels.
+`"validation.prompts=['ohwx man, smiling']"`, `"data.trigger='[ohwx]'"`.
+A recipe may have 1 MiB, 50,000 values and 16 levels.
 
 For completion in an editor, start the file with a line such as
 `# yaml-language-server: $schema=../docs/recipe.schema.json`.

@@ -20,6 +20,7 @@ class LtxVideo(DiffusersFamily):
     released = "Lightricks/LTX-Video"
     vae_class = LtxVae
     text_length, text_width_key = 128, "caption_channels"
+    text_sees_padding = True
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "data": {"frames": 121, "fps": 25, "max_pixels": 512 * 704},
         "objective": {"time_density": "logit_normal", "shift": 8.0},
