@@ -37,7 +37,8 @@ def own_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
     if world.is_main and newest is None and folder.has_saved:
         raise ReeltrainError(
             f"{folder.path} holds a {'finished ' * folder.final.exists()}run but no checkpoint, and starting again "
-            "would overwrite its results. Restore its checkpoints/, name another out, or delete that folder."
+            f"would overwrite its {'final/' if folder.final.exists() else 'metrics'}. Restore its checkpoints/, name "
+            "another out, or delete that folder."
         )
     step = world.from_main(newest and newest.step)
     return None if step is None else Checkpoint.open(folder.checkpoint_path(step))
