@@ -105,7 +105,7 @@ class Contract:
         if not self.recipe.lora.rank:
             return
         _require(np.abs(video - self._video(run, lora_strength=0)).max() > 1, "The LoRA changes no video.")
-        (denoiser, expected), base = TrainedModel.open(merged).all_weights(), model.all_weights()[1]
+        (denoiser, expected), base = TrainedModel.open(merged).merged(), model.without_adapters()[1]
         for name, style in FORMATS.items():
             if self.recipe.lora.kind in style.kinds:
                 export_model(model, file := self.folder / f"{name}.safetensors", name, "fp32", 1.0)

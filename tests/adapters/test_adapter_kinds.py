@@ -68,7 +68,7 @@ def test_a_strength_moves_the_weight_that_share_of_the_way_to_pefts_merge(layers
     config, ours, theirs, base = layers
     theirs[0].merge()
     x, expected = torch.randn(5, 24), torch.lerp(base[0].weight, theirs[0].base_layer.weight, strength)
-    update = learned_update(named_weights(ours), "0", config, strength, lambda: base[0].weight)
+    update = learned_update(named_weights(ours), "0", config).scaled(strength, lambda: base[0].weight)
     torch.testing.assert_close(update.merged(base[0].weight), expected)
     set_strength(ours, strength)
     torch.testing.assert_close(ours(x), x @ expected.T + base[0].bias, rtol=1e-4, atol=1e-4)

@@ -3,12 +3,10 @@ import pytest
 import torch
 from diffusers import WanPipeline
 from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 
 import reeltrain
 from reeltrain import ReeltrainError
 from reeltrain.families.wan.loading import from_original, to_original
-from reeltrain.runs.trained import TrainedModel
 from tests.support.models import save_wan, wan_transformer
 from tests.support.runs import metrics, stored, train
 
@@ -61,30 +59,6 @@ def test_diffusers_reads_the_kohya_file_at_the_same_strength(command, wan, run, 
     torch.testing.assert_close(
         stock.transformer.state_dict(), WanPipeline.from_pretrained(tmp_path / "merged").transformer.state_dict()
     )
-
-
-def test_alpha_is_read_from_keys_and_from_the_header_of_diffusers(wan, tmp_path):
-    down, up, layer = torch.randn(8, 24), torch.randn(24, 8), "blocks.0.attn1.to_q"
-    stem = "lora_unet_blocks_0_self_attn_q"
-    save_file(
-        {f"{stem}.lora_down.weight": down, f"{stem}.lora_up.weight": up, f"{stem}.alpha": torch.tensor(2.0)},
-        tmp_path / "kohya.safetensors",
-    )
-    weights = {f"{layer}.lora_A.weight": down, f"{layer}.lora_B.weight": up}
-    WanPipeline.save_lora_weights(tmp_path, weights, transformer_lora_adapter_metadata={"r": 8, "lora_alpha": 2})
-    denoiser, _ = TrainedModel.open(wan).all_weights()
-    for name in ("kohya.safetensors", "pytorch_lora_weights.safetensors"):
-        adapter = denoiser.read_lora(tmp_path / name)[f"transformer.{layer}"]
-        torch.testing.assert_close(adapter.up @ adapter.down, up @ down / 4)
-
-
-def test_an_unmatched_key_is_an_error(wan, run, tmp_path):
-    save_file(
-        load_file(run / FINAL) | {"transformer.blocks.0.attn9.lora_A.weight": torch.zeros(8, 24)},
-        tmp_path / "x.safetensors",
-    )
-    with pytest.raises(ReeltrainError, match=r"1 of its 41 keys match no layer \(transformer.blocks.0.attn9"):
-        video(wan, lora=tmp_path / "x.safetensors")
 
 
 def test_a_lora_for_another_size_gets_one_message_that_names_both_models(run, tmp_path):

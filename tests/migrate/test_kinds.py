@@ -103,6 +103,7 @@ ABSENT = "absent"
             "its default of 10",
         ),
         (f"{LORA} --resume_from_checkpoint a.safetensors", {"lora.init_from": "a.safetensors"}, ""),
+        (f"{LORA} --preset_lora_path a.safetensors --preset_lora_model dit", {"model.loras": ["a.safetensors"]}, ""),
         (f"{FULL} --resume_from_checkpoint a.safetensors", {"model.transformer": "a.safetensors"}, ""),
         (
             f"{IDS} 'PAI/Wan2.2-Fun-A14B-InP:low_noise_model/{SHARDS},PAI/Wan2.2-Fun-A14B-InP:Wan2.1_VAE.pth'",

@@ -20,8 +20,6 @@ from reeltrain.weights.reading import Weights
 DOWN, UP, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
 SMALL, LARGE, LARGE_UP, LARGE_DOWN = ".lokr_w1", ".lokr_w2", ".lokr_w2_a", ".lokr_w2_b"
 
-Layers = Mapping[str, tuple[int, int]]
-"""Linear layers by name, as (outputs, inputs)."""
 Readers = dict[str, Callable[[], Tensor]]
 
 
@@ -177,17 +175,15 @@ def initial_weights(sites: Iterable[Site], config: LoraConfig, seed: int, start:
     return Weights(readers, shapes)
 
 
-def learned_update(
-    weights: Mapping[str, Tensor], layer: str, config: LoraConfig, strength: float, base: Callable[[], Tensor]
-) -> Update:
-    """`base` reads the layer's own weight, which only a DoRA at another strength needs."""
-    kind = KINDS[config.kind]
-    update = kind.learned(weights, layer, config.scale)
-    if strength == 1:
-        return update
+def learned_update(weights: Mapping[str, Tensor], layer: str, config: LoraConfig) -> Update:
+    return KINDS[config.kind].learned(weights, layer, config.scale)
+
+
+def can_be_trained(update: Update) -> bool:
+    """Whether one of the kinds can continue it."""
     if isinstance(update, Decomposed):
-        return update.weakened(base().float(), strength)
-    return kind.learned(weights, layer, config.scale * strength)
+        return update.axis == 0 and isinstance(update.direction, LowRank)
+    return isinstance(update, LowRank | Kronecker)
 
 
 def adapter_layers(model: nn.Module) -> list[nn.Module]:

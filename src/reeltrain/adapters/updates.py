@@ -1,66 +1,80 @@
 """What an adapter does to one weight, apart from any model or file. Scales such as alpha / rank are folded in."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from typing import ClassVar
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
+ReadWeight = Callable[[], Tensor]
+"""Reads the weight that an update applies to, in fp32. Only some updates need it."""
+
 
 class Update(ABC):
     kind: ClassVar[str]
-    """Its `lora.kind`."""
-
-    @property
-    @abstractmethod
-    def shape(self) -> tuple[int, ...]:
-        """Of the weight that it fits."""
 
     @abstractmethod
+    def delta(self, weight: Tensor) -> Tensor:
+        """What is added to the base weight, which is in fp32."""
+
     def merged(self, weight: Tensor) -> Tensor:
-        """The adapted weight, from the base one in fp32."""
+        return weight + self.delta(weight)
+
+    def scaled(self, strength: float, base: ReadWeight) -> "Update":
+        """The update that moves the weight only this share of the way."""
+        return Difference(self.delta(base()) * strength)
 
 
 @dataclass(frozen=True)
 class LowRank(Update):
     kind = "lora"
     down: Tensor
+    """[rank, inputs], and then the kernel's axes in a convolution."""
     up: Tensor
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return len(self.up), self.down.shape[1]
+    def product(self) -> Tensor:
+        return self.up @ self.down.flatten(1)
 
-    def merged(self, weight: Tensor) -> Tensor:
-        return weight + self.up @ self.down
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.product().reshape(weight.shape)
+
+    def scaled(self, strength: float, base: ReadWeight) -> "LowRank":
+        return LowRank(self.down, self.up * strength)
 
 
 @dataclass(frozen=True)
 class Decomposed(Update):
-    """DoRA (Liu et al. 2024): a low-rank update turns each row, and `magnitude` [outputs] is the row's new length."""
+    """DoRA (Liu et al. 2024): an update turns each row, and `magnitude` is the row's new length."""
 
     kind = "dora"
-    direction: LowRank
+    direction: Update
     magnitude: Tensor
     over_base_norm: bool = False
     """Whether `magnitude` is meant as ComfyUI reads it: divided by the base row's norm, not the turned one's."""
+    axis: int = 0
+    """1 where the lengths are those of the columns, as in older LyCORIS files."""
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.direction.shape
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.merged(weight) - weight
 
     def merged(self, weight: Tensor) -> Tensor:
-        return self.direction.merged(weight) * self.gains(weight)[:, None]
+        along_axis = [-1 if axis == self.axis else 1 for axis in range(weight.ndim)]
+        return self.direction.merged(weight) * self.gains(weight).reshape(along_axis)
 
     def gains(self, weight: Tensor) -> Tensor:
-        return self.magnitude / row_norms(weight if self.over_base_norm else self.direction.merged(weight))
+        measured = weight if self.over_base_norm else self.direction.merged(weight)
+        return self.magnitude / row_norms(measured.transpose(0, self.axis))
 
-    def weakened(self, weight: Tensor, strength: float) -> "Decomposed":
-        """The DoRA that moves `weight` only this share of the way. Scaling its low-rank part would not."""
+    def scaled(self, strength: float, base: ReadWeight) -> Update:
+        """Scaling the low-rank part alone would leave the lengths at full strength."""
+        if self.axis or not isinstance(self.direction, LowRank):
+            return super().scaled(strength, base)
+        weight = base()
         gains = self.gains(weight)
         blended = 1 + strength * (gains - 1)
-        direction = LowRank(self.direction.down, self.direction.up * (strength * gains / blended)[:, None])
+        direction = replace(self.direction, up=self.direction.up * (strength * gains / blended)[:, None])
         return Decomposed(direction, blended * row_norms(direction.merged(weight)))
 
 
@@ -72,15 +86,86 @@ class Kronecker(Update):
     small: Tensor
     large: Tensor | LowRank
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return tuple(one * other for one, other in zip(self.small.shape, self.large.shape, strict=True))
+    def delta(self, weight: Tensor) -> Tensor:
+        large = self.large.product() if isinstance(self.large, LowRank) else self.large.flatten(1)
+        return torch.kron(self.small.contiguous(), large.contiguous()).reshape(weight.shape)
 
-    def merged(self, weight: Tensor) -> Tensor:
-        large = self.large.up @ self.large.down if isinstance(self.large, LowRank) else self.large
-        return weight + torch.kron(self.small.contiguous(), large.contiguous())
+    def scaled(self, strength: float, base: ReadWeight) -> "Kronecker":
+        return Kronecker(self.small * strength, self.large)
+
+
+@dataclass(frozen=True)
+class Hadamard(Update):
+    """LoHa (Hyeon-Woo et al. 2021): the elementwise product of two low-rank matrices."""
+
+    kind = "loha"
+    first: LowRank
+    second: LowRank
+
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.first.delta(weight) * self.second.delta(weight)
+
+    def scaled(self, strength: float, base: ReadWeight) -> "Hadamard":
+        return Hadamard(self.first.scaled(strength, base), self.second)
+
+
+@dataclass(frozen=True)
+class Difference(Update):
+    kind = "diff"
+    values: Tensor
+
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.values
+
+
+@dataclass(frozen=True)
+class Replacement(Update):
+    """A weight that was trained whole, beside the adapters."""
+
+    kind = "whole weight"
+    values: Tensor
+
+    def delta(self, weight: Tensor) -> Tensor:
+        return self.values - weight
+
+
+class Change(NamedTuple):
+    """An update that is read when it is needed, so that no file is ever in memory whole."""
+
+    read: Callable[[], Update]
+    strength: float
+
+
+Changes = dict[str, list[Change]]
+"""By the name of the weight."""
+
+
+def joined(parts: Iterable[Changes]) -> Changes:
+    changes: Changes = {}
+    for part in parts:
+        for name, more in part.items():
+            changes.setdefault(name, []).extend(more)
+    return changes
+
+
+def changed(base: Callable[[], Tensor], changes: Sequence[Change]) -> Tensor:
+    """Each update is taken against the same weight, so their order does not matter, even for a DoRA."""
+    weight = base().float()
+    return weight + sum(change.read().delta(weight) * change.strength for change in changes)
+
+
+def combined(base: ReadWeight, changes: Sequence[Change]) -> Update:
+    """One update that does exactly what all of them do. Plain LoRAs stay one, whose rank is the sum of theirs."""
+    updates = [read() if strength == 1 else read().scaled(strength, base) for read, strength in changes]
+    if len(updates) == 1 and not isinstance(updates[0], Replacement):
+        return updates[0]
+    plain = [update for update in updates if isinstance(update, LowRank)]
+    if len(plain) == len(updates):
+        return LowRank(torch.cat([part.down for part in plain]), torch.cat([part.up for part in plain], dim=1))
+    weight = base()
+    return Difference(torch.stack([update.delta(weight) for update in updates]).sum(0))
 
 
 def row_norms(weight: Tensor) -> Tensor:
     """Never zero, since layers that start at zero are divided by them."""
-    return torch.linalg.vector_norm(weight, dim=1).clamp(min=1e-12)
+    return torch.linalg.vector_norm(weight.flatten(1), dim=1).clamp(min=1e-12)

@@ -1,11 +1,13 @@
 """The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
 
 import sys
+from collections import Counter
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from reeltrain.cli import import_, plan, sample, train
 from reeltrain.cli.data import cache, check
@@ -13,6 +15,22 @@ from reeltrain.cli.output import end_with, show_messages
 from reeltrain.cli.sample import export
 from reeltrain.cli.train import demo, evaluate
 from reeltrain.errors import ReeltrainError, first_line
+
+
+class _Command(TyperCommand):
+    """By itself, the parser keeps the last value of a repeated flag and drops the others."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        for option, count in Counter(given).items():
+            if count == 1 or option.multiple:
+                continue
+            if not getattr(option, "is_flag", False):
+                raise ReeltrainError(f"{option.opts[0]} is given {count} times, and takes one value. Keep one.")
+            if set(option.opts) & set(args) and set(option.secondary_opts) & set(args):
+                raise ReeltrainError(f"{option.opts[0]} and {option.secondary_opts[0]} are both given. Keep one.")
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 _COMMANDS: dict[str, Callable[..., None]] = {
@@ -28,7 +46,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     # A flag that should have been a setting then reaches the recipe's reader, which knows the nearest key.
-    app.command(name, context_settings={"ignore_unknown_options": name in ("train", "plan")})(command)
+    app.command(name, cls=_Command, context_settings={"ignore_unknown_options": name in ("train", "plan")})(command)
 
 
 def _print_version(asked: bool) -> None:

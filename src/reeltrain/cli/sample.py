@@ -9,6 +9,15 @@ from typer import Argument, Option
 from reeltrain.cli.arguments import EmaOption, Overrides
 from reeltrain.errors import ReeltrainError
 
+LoraOption = Annotated[
+    list[str] | None,
+    Option(
+        metavar="FILE[:STRENGTH]",
+        help="A LoRA to add: a file, a run, or a folder with a pair. Repeat it for more. End it in :high, :low or "
+        ":both to choose Wan 2.2's expert.",
+    ),
+]
+
 
 def sample(
     source: Annotated[str, Argument(help="A run, a checkpoint, a final/ folder or a base model.")],
@@ -41,8 +50,8 @@ def sample(
     height: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
     width: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
     fps: Annotated[float | None, Option(help="The rate written into the file.")] = None,
-    lora: Annotated[Path | None, Option(help="A LoRA file to put on a base model.")] = None,
-    lora_strength: Annotated[float, Option(help="0 is the base model, and 1 is as trained.")] = 1.0,
+    lora: LoraOption = None,
+    lora_strength: Annotated[float, Option(help="Scales every LoRA: 0 is the base model, and 1 is as trained.")] = 1.0,
     ema: EmaOption = None,
 ) -> None:
     """Make a video with a run, a checkpoint or a base model."""
@@ -96,11 +105,12 @@ def export(
         Option(
             "--format",
             help="A tool's LoRA file; `model`, a diffusers folder with any LoRA merged in; or `original`, the "
-            "transformer in its original names. The default is `diffusers` for a LoRA, and `model` otherwise.",
+            "transformer in its original names. The default is `diffusers` for a LoRA (`comfyui` for what that "
+            "cannot hold), and `model` otherwise.",
         ),
     ] = None,
-    lora: Annotated[Path | None, Option(help="A LoRA file to put on a base model, to convert or merge it.")] = None,
-    lora_strength: Annotated[float, Option(help="Scales the LoRA.")] = 1.0,
+    lora: LoraOption = None,
+    lora_strength: Annotated[float, Option(help="Scales every LoRA.")] = 1.0,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The number format of the file.")] = "fp32",
     ema: EmaOption = None,
 ) -> None:

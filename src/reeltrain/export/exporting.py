@@ -5,13 +5,14 @@ from pathlib import Path
 
 import torch
 
-from reeltrain.adapters.formats import usual_format
+from reeltrain.adapters.formats import FORMATS
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import transformer_weights, write_pipeline
 from reeltrain.export.lora import file_metadata, write_lora
+from reeltrain.families.loras import expert_of, frozen_loras
 from reeltrain.files import atomic_file
 from reeltrain.model.precision import DTYPES
-from reeltrain.runs.folder import EXPERTS, RunFolder, lora_file
+from reeltrain.runs.folder import RunFolder, lora_file
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
 
@@ -21,11 +22,13 @@ logger = logging.getLogger(__name__)
 def export_model(
     model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float
 ) -> list[Path]:
-    """Return what was written: two files for a model of which both experts were trained."""
-    is_lora, dtype = bool(model.recipe.lora.rank), DTYPES[precision]
-    format_name = format_name or (
-        usual_format(model.recipe.lora.kind) if is_lora else "original" if out.suffix == ".safetensors" else "model"
-    )
+    """Return what was written: two files where both experts were trained, or have LoRAs."""
+    has_lora, dtype = any(part.has_lora for part in model.experts), DTYPES[precision]
+    is_full_run = any(part.weights and not part.recipe.lora.rank for part in model.experts)
+    # A LoRA file leaves out what a full run has learned, so that gets one only if it is asked for.
+    is_lora = has_lora and (not is_full_run or format_name in FORMATS)
+    if not is_lora:
+        format_name = format_name or ("original" if out.suffix == ".safetensors" else "model")
     model.require_strength(lora_strength)
     if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
         raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")
@@ -42,20 +45,34 @@ def export_model(
         return [out]
     if out.suffix != ".safetensors":
         raise ReeltrainError(
-            f"--out: the {format_name} format is one file. Give {out} a name that ends in .safetensors."
+            f"--out: the {format_name or 'LoRA'} format is one file. Give {out} a name that ends in .safetensors, or "
+            "use --format model."
         )
-    files = {out: model}
-    if model.other:
-        pair = zip(EXPERTS, (model, model.other), strict=True)
-        files = {out.with_name(f"{out.stem}_{lora_file(expert)}"): part for expert, part in pair}
+    parts = [part for part in model.experts if part.has_lora or (part.weights and format_name == "original")] or [model]
+    files = {out.with_name(f"{out.stem}_{lora_file(str(expert_of(part.family)))}"): part for part in parts}
+    files = files if len(files) > 1 else {out: parts[0]}
+    sources = {lora.file.resolve() for part in parts for lora in (*part.added, *part.recipe.model.loras)}
+    if taken := next((file for file in files if file.resolve() in sources), None):
+        raise ReeltrainError(f"--out: {taken} is one of the LoRAs that are read. Name another file.")
     for file, part in files.items():
         _write_file(part, file, format_name, dtype, lora_strength)
     return list(files)
 
 
-def _write_file(model: TrainedModel, out: Path, format_name: str, dtype: torch.dtype, lora_strength: float) -> None:
+def _write_file(
+    model: TrainedModel, out: Path, format_name: str | None, dtype: torch.dtype, lora_strength: float
+) -> None:
     if format_name != "original":
         write_lora(model, out, format_name, dtype, lora_strength)
+        if frozen := frozen_loras(model.family):
+            logger.warning(
+                "%s goes on top of %s, and does not include that. Load them together, or use --format model.",
+                *(out, " and ".join(map(str, frozen))),
+            )
+        if model.weights and not model.recipe.lora.rank:
+            logger.warning(
+                "%s holds only the LoRAs, and not what the run has learned. Use --format model for all.", out
+            )
         return
     weights = transformer_weights(model, lora_strength).renamed(model.family.original_name)
     with atomic_file(out) as partial:

@@ -1,23 +1,20 @@
 """A model as a folder that diffusers, and reeltrain, can load."""
 
-from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from reeltrain.adapters.formats import usual_format
-from reeltrain.adapters.kinds import adapted_layers, learned_update
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.lora import base_name, write_lora
+from reeltrain.families.loras import LORA_FILE, frozen_loras
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import atomic_folder, write_json
-from reeltrain.model.names import TRANSFORMER, is_adapter
+from reeltrain.model.names import TRANSFORMER
 from reeltrain.recipe.trees import Tree
 from reeltrain.runs.folder import EXPERTS, lora_file
-from reeltrain.runs.trained import LORA_FILE, TrainedModel
+from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.schedulers import build_scheduler
 from reeltrain.weights.reading import Weights
 
@@ -28,15 +25,7 @@ def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weig
         raise ReeltrainError(
             "This LoRA also adapts the text encoder, which a merged model would lose. Export the LoRA."
         )
-    _, weights = model.all_weights()
-
-    def merged(layer: str) -> Tensor:
-        base = weights[f"{layer}.weight"].float()
-        return learned_update(weights, layer, model.recipe.lora, lora_strength, lambda: base).merged(base)
-
-    readers = {f"{layer}.weight": partial(merged, layer) for layer in adapted_layers(weights)}
-    whole = weights.overlaid(Weights(readers, {name: weights.shapes[name] for name in readers}))
-    return whole.renamed(lambda name: None if is_adapter(name) else name.removeprefix(TRANSFORMER))
+    return model.merged(lora_strength)[1].renamed(lambda name: name.removeprefix(TRANSFORMER))
 
 
 _DATA_KEYS = ("frames", "fps", "stride", "resolution", "resolutions", "max_pixels")
@@ -51,7 +40,7 @@ def write_final(model: TrainedModel, folder: Path) -> None:
             for expert, part in zip(EXPERTS, (model, model.other), strict=True):
                 write_lora(part, partial / lora_file(expert), "comfyui")
         else:
-            write_lora(model, partial / LORA_FILE, usual_format(model.recipe.lora.kind))
+            write_lora(model, partial / LORA_FILE)
         write_json(partial / NOTES_FILE, _notes(model) | {"base": model.recipe.model.model_dump(mode="json")})
 
 
@@ -64,10 +53,11 @@ def write_pipeline(
     with atomic_folder(folder) as partial:
         index: dict[str, Any] = {"_class_name": family.pipeline_class, "_diffusers_version": version("diffusers")}
         index |= family.save_network(partial, weights, dtype)
-        if other := model.other:
+        other = model.other or model.stock_expert()
+        if other and (other.weights or other.has_lora or frozen_loras(other.family)):
             index |= other.family.save_network(partial, transformer_weights(other, lora_strength), dtype)
-        elif stock := family.other_expert():
-            index |= stock.save_unchanged(partial, dtype)
+        elif other:
+            index |= other.family.save_unchanged(partial, dtype)
         for encoder in family.encoders:
             entries = encoder.save(partial)
             index |= entries

@@ -51,8 +51,13 @@ def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     else:
         part = "both experts of " if model.other else ""
         origin = f"A {'LoRA for' if recipe.lora.rank else 'full fine-tune of'} {part}`{base}`, trained"
+    if frozen := " and ".join(f"`{lora.file.name}` at strength {lora.strength:g}" for lora in recipe.model.loras):
+        origin += f" on top of {frozen},"
     request = " ".join(_OPTIONS[kind] for kind in conditioning.active if kind in _OPTIONS)
     own_base = f"model.name=PATH/TO/{Path(recipe.model.name).name}" if _needs_local_base(model) else ""
+    if recipe.lora.rank and recipe.model.loras:
+        entries = (lora.model_copy(update={"file": Path("PATH/TO", lora.file.name)}) for lora in recipe.model.loras)
+        own_base = f'{own_base} "model.loras=[{", ".join(map(str, entries))}]"'.strip()
     return "\n".join(
         [
             "---",

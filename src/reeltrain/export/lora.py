@@ -1,50 +1,79 @@
-"""A model's LoRA as a file."""
+"""A model's LoRAs as one file."""
 
+import json
+import logging
 from functools import cache, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from reeltrain.adapters.formats import BASE_MODEL_KEY, to_tensors
-from reeltrain.adapters.kinds import adapted_layers, learned_update
+from reeltrain.adapters import header
+from reeltrain.adapters.formats import to_tensors, usual_format
+from reeltrain.adapters.reading import LoraFile
+from reeltrain.adapters.updates import Difference, combined
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.loras import expert_of, frozen_loras, start_file
 from reeltrain.files import atomic_file
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.weights.writing import write_tensors
+
+logger = logging.getLogger(__name__)
 
 VERSION = 1
 
 
 def write_lora(
-    model: TrainedModel, file: Path, format_name: str, dtype: torch.dtype = torch.float32, strength: float = 1.0
+    model: TrainedModel,
+    file: Path,
+    format_name: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    strength: float = 1.0,
 ) -> None:
-    lora = model.recipe.lora
-    if not lora.rank:
+    """The default format is diffusers' if that can hold it, and ComfyUI's otherwise."""
+    if not model.has_lora:
         raise ReeltrainError(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
         )
-    whole = cache(model.all_weights)  # of a run's adapters, only DoRA needs the base model
+    bare = cache(model.without_adapters)  # of a run's adapters, only DoRA needs the base model
 
-    def base(layer: str) -> Tensor:
-        denoiser, weights = whole()
-        return denoiser.base_reader(layer, weights)().float()
+    def base(name: str) -> Tensor:
+        denoiser, weights = bare()
+        return denoiser.base_reader(name, weights)().float()
 
-    own = model.weights or whole()[1]
-    updates = {layer: learned_update(own, layer, lora, strength, partial(base, layer)) for layer in adapted_layers(own)}
-    tensors, header = to_tensors(updates, format_name, model.family.original_name, base)
+    changes = model.changes(lambda: bare()[0], strength)
+    updates = {name: combined(partial(base, name), parts) for name, parts in changes.items()}
+    whole = [name for name, u in updates.items() if isinstance(u, Difference) and u.values.ndim == 2]
+    tensors, said = to_tensors(updates, format_name or usual_format(updates), model.family.original_name, base)
+    if whole:
+        logger.warning(
+            "%d layers have no low-rank form, and are written as differences of their full size.", len(whole)
+        )
+    if frozen := frozen_loras(model.family):
+        said[header.FROZEN_KEY] = json.dumps([f"{lora.file.name}:{lora.strength:g}" for lora in frozen])
     with atomic_file(file) as unfinished:
         stored = {key: tensor.to(dtype, copy=True) for key, tensor in tensors.items()}
-        write_tensors(unfinished, stored, file_metadata(model) | header)
+        write_tensors(unfinished, stored, file_metadata(model) | said)
 
 
 def file_metadata(model: TrainedModel) -> dict[str, str]:
     metadata = {
-        "reeltrain.version": str(VERSION),
+        header.VERSION_KEY: str(VERSION),
         "reeltrain.family": model.family.name,
-        BASE_MODEL_KEY: base_name(model),
+        header.BASE_MODEL_KEY: base_name(model),
+        "reeltrain.step": None if model.step is None else str(model.step),
+        header.EXPERT_KEY: expert_of(model.family),
+        **dict.fromkeys(header.TRIGGER_KEYS, _triggers(model)),
     }
-    return metadata if model.step is None else metadata | {"reeltrain.step": str(model.step)}
+    return {key: value for key, value in metadata.items() if value}
+
+
+def _triggers(model: TrainedModel) -> str:
+    files = [lora.file for lora in model.added]
+    if model.weights is None and (start := model.recipe.lora.init_from):
+        files.insert(0, start_file(start, model.family))
+    words = [part.trigger for part in model.recipe.data.datasets] + [LoraFile(file).trigger for file in files]
+    return ", ".join(dict.fromkeys(filter(None, words)))
 
 
 def base_name(model: TrainedModel) -> str:

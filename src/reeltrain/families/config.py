@@ -1,9 +1,10 @@
 import json
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
-from reeltrain.section import Count, MayChange, Section, Switch
+from reeltrain.adapters.config import AppliedLora
+from reeltrain.section import Count, MayChange, Section, Switch, as_list
 
 COMPONENTS = (
     "name",
@@ -41,6 +42,9 @@ class ModelConfig(Section):
     """Replaces the second text encoder's tokenizer."""
     image_encoder: MayChange[str | None] = None
     """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model."""
+    loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
+    """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
+    files may move, but not change."""
     from_scratch: bool = False
     """Take the architecture and encoders of `name`, but start from random weights."""
     partial: bool = False

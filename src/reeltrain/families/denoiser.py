@@ -8,29 +8,32 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from reeltrain.adapters import formats
-from reeltrain.adapters.config import LoraConfig
+from reeltrain.adapters.config import AppliedLora, LoraConfig
 from reeltrain.adapters.kinds import (
     Site,
     adapted_layers,
     adapter_layers,
     add_adapters,
+    can_be_trained,
     initial_weights,
     linear_layers,
     switched_off,
 )
-from reeltrain.adapters.updates import Update
+from reeltrain.adapters.names import WeightNames
+from reeltrain.adapters.reading import LoraFile
+from reeltrain.adapters.updates import Change, Changes, Update, changed, joined
 from reeltrain.api.batch import Batch
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
+from reeltrain.families.loras import expert_of, frozen_loras, start_file
 from reeltrain.model.compat import convert_tensors
 from reeltrain.model.names import TRANSFORMER, is_adapter, named_state, named_weights, plain_name, select
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import QuantisedLinear, frozen_linear_layers, placing
 from reeltrain.model.swapping import BlockSwap, frozen_weights, spread
 from reeltrain.parallel.wrapping import assign
-from reeltrain.weights.reading import Weights, read_metadata, read_weights
+from reeltrain.weights.reading import Weights
 
 NO_LORA = LoraConfig()
 
@@ -51,6 +54,7 @@ class Denoiser(nn.Module):
         if with_text_encoder and family.text_encoder is not None:
             self.text_encoder = family.text_encoder.read_module().requires_grad_(False)
         self.layers = linear_layers(self)
+        self._shapes = {name: tuple(weight.shape) for name, weight in self.named_parameters()}
         self._lora = NO_LORA
         self._start: Mapping[str, Update] = {}
         self._adapters: Sequence[nn.Module] = ()
@@ -84,11 +88,33 @@ class Denoiser(nn.Module):
         return chosen + [name for name in self.layers if not name.startswith(TRANSFORMER)]
 
     def read_lora(self, file: Path) -> dict[str, Update]:
-        if not file.is_file():
-            raise ReeltrainError(f"The LoRA file {file} does not exist. Give the path of a .safetensors file.")
-        model = self.family.source.config.name
-        tensors, metadata = read_weights([file]), read_metadata(file)
-        return formats.from_tensors(tensors, metadata, self.layers, self.family.original_name, str(file), model)
+        """By layer, for adapters to start from."""
+        updates = {name.removesuffix(".weight"): read() for name, read in self._updates(file).items()}
+        for layer, update in updates.items():
+            if layer not in self.layers or not can_be_trained(update):
+                raise ReeltrainError(
+                    f"lora.init_from continues LoRA, DoRA by rows and LoKr on linear layers, and {file} has something "
+                    f"else for {layer} ({update.kind}). To train on top of it, give it as model.loras instead."
+                )
+        return updates
+
+    def read_changes(self, loras: Iterable[AppliedLora], strength: float = 1.0) -> Changes:
+        return joined(
+            {name: [Change(read, lora.strength * strength)] for name, read in self._updates(lora.file).items()}
+            for lora in loras
+        )
+
+    def _updates(self, file: Path) -> dict[str, Callable[[], Update]]:
+        names = WeightNames(self._shapes, self.family.original_name, self.family.source.config.name)
+        return LoraFile(file).updates(names, expert_of(self.family))
+
+    def merge(self, weights: Weights, changes: Changes) -> Weights:
+        """Each of `weights` is changed as it is read. The text encoder is loaded already, so it is changed now."""
+        readers = {name: partial(changed, self.base_reader(name, weights), parts) for name, parts in changes.items()}
+        for name in readers.keys() - weights.keys():
+            weight = named_weights(self)[name]
+            weight.data = readers.pop(name)().to(weight.dtype)
+        return weights.overlaid(Weights(readers, {name: weights.shapes[name] for name in readers}))
 
     def add_adapters(self, config: LoraConfig, layers: Sequence[str], start: Mapping[str, Update]) -> None:
         if unknown := [name for name in layers if name not in self.layers]:
@@ -104,21 +130,25 @@ class Denoiser(nn.Module):
             weights[name].requires_grad_(False)
 
     def initial_weights(self, seed: int) -> Weights:
-        """Of an untrained run: the base model's or fresh ones, and the adapters'. Nothing is read until it is used."""
+        """Of an untrained run: the base model's with `model.loras`, or fresh ones, and the adapters'. Call it once.
+
+        No weight is read until it is used.
+        """
         weights = base_weights(self.family, self.transformer, seed).renamed(lambda name: TRANSFORMER + name)
+        weights = self.merge(weights, self.read_changes(frozen_loras(self.family)))
         own = named_weights(self)
         shapes: dict[str, dict[str, tuple[int, ...]]] = {layer: {} for layer in adapted_layers(own)}
         for name in filter(is_adapter, own):
             layer = name.removesuffix(".weight").rpartition(".")[0]
             shapes[layer][name.removeprefix(layer)] = tuple(own[name].shape)
-        sites = (Site(layer, parts, self.base_reader(layer, weights)) for layer, parts in shapes.items())
+        sites = (Site(layer, parts, self.base_reader(f"{layer}.weight", weights)) for layer, parts in shapes.items())
         return weights.overlaid(initial_weights(sites, self._lora, seed, self._start))
 
-    def base_reader(self, layer: str, weights: Weights) -> Callable[[], Tensor]:
-        """For an adapted layer's own weight. A text encoder's is not among `weights`, since it is loaded already."""
-        if layer.startswith(TRANSFORMER):
-            return partial(weights.__getitem__, f"{layer}.weight")
-        return partial(torch.as_tensor, self.get_parameter(f"{layer}.base_layer.weight").detach())
+    def base_reader(self, name: str, weights: Weights) -> Callable[[], Tensor]:
+        """A text encoder's weight is not among `weights`, since it is loaded already."""
+        if name.startswith(TRANSFORMER):
+            return partial(weights.__getitem__, name)
+        return partial(torch.as_tensor, named_weights(self)[name].detach())
 
     def materialise(
         self,
@@ -178,7 +208,7 @@ def build_denoiser(
     """
     denoiser = Denoiser(family, dtype, with_text_encoder=lora.text_encoder)
     if lora.rank:
-        start = denoiser.read_lora(lora.init_from) if lora.init_from and stored is None else {}
+        start = denoiser.read_lora(start_file(lora.init_from, family)) if lora.init_from and stored is None else {}
         targeted = denoiser.lora_layers(lora) if trains and stored is None else []
         denoiser.add_adapters(lora, list(dict.fromkeys([*targeted, *start, *adapted_layers(stored or ())])), start)
     elif trains:

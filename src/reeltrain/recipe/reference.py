@@ -43,9 +43,11 @@ def json_schema() -> dict[str, Any]:
         for key in section["properties"].values():
             if key.get("items", {}).get("type") == "string":
                 key["anyOf"] = [{"type": key.pop("type"), "items": key["items"]}, key.pop("items")]
-    for name in ("Prompt", "ShotPrompt"):
+    for name in ("Prompt", "ShotPrompt", "AppliedLora"):
         sections[name]["type"] = ["object", "string"]
     sections["ValidationConfig"]["properties"]["prompts"]["anyOf"].append({"$ref": "#/$defs/Prompt"})
+    loras = sections["ModelConfig"]["properties"]["loras"]
+    loras["anyOf"] = [{"type": loras.pop("type"), "items": loras["items"]}, loras.pop("items")]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 
@@ -55,7 +57,11 @@ def reference_page() -> str:
     lines = [_INTRODUCTION, *header, *plain]
     for name, field in Recipe.model_fields.items():
         if section := section_in(field.annotation):
-            keys = (pair for pair in fields_of(section, f"{name}.") if not pair[0].startswith("data.more."))
+            keys = (
+                pair
+                for pair in fields_of(section, f"{name}.")
+                if not pair[0].startswith(("data.more.", "model.loras."))
+            )
             lines += ["", f"## {name}", "", inspect.getdoc(section) or "", "", *header, *(_row(*pair) for pair in keys)]
     return "\n".join(lines) + "\n"
 

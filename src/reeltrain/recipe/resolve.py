@@ -3,11 +3,12 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from reeltrain.adapters.formats import implied_settings
+from reeltrain.adapters.reading import LoraFile
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.components import PIXELS, WORDS
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
+from reeltrain.families.loras import expert_to_continue, place_loras, start_file
 from reeltrain.families.registry import open_family
 from reeltrain.losses.config import PreservationConfig
 from reeltrain.mistakes import validated
@@ -17,7 +18,6 @@ from reeltrain.recipe.trees import Tree, flatten, merge, nest
 from reeltrain.recipe.wiring import plugin_sections
 from reeltrain.section import Section
 from reeltrain.weights.location import is_local
-from reeltrain.weights.reading import read_weights
 
 # Giving one key of a group drops the defaults of the others.
 _RIVALS = (
@@ -35,14 +35,21 @@ class Resolved(NamedTuple):
 
 
 def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
-    """`settled` holds the defaults that a resumed run started with, which outrank today's."""
-    given, settled = recipe.given(), settled or {}
+    """`settled` holds the defaults that a resumed run started with, which outrank today's. It is None for a new run."""
+    given, is_new, settled = recipe.given(), settled is None, settled or {}
     model = ModelConfig(**given.get("model", {}))
     model.options = settled.get("model", {}).get("options", {}) | model.options
     if model.name == settled.get("model", {}).get("name"):
         model.revision = model.revision or settled["model"].get("revision")
     wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
-    family = open_family(model, [name for name, keys in wanted.items() if keys is not None])
+    conditions, start = [name for name, keys in wanted.items() if keys is not None], recipe.lora.init_from
+    if start:  # its file may have chosen the expert
+        model.expert = model.expert or settled.get("model", {}).get("expert")
+    family = open_family(model, conditions)
+    if is_new and start and start.exists() and (expert := expert_to_continue(start, family)) != model.expert:
+        model.expert = expert  # type: ignore[assignment]
+        family = open_family(model, conditions)
+    model.loras = place_loras(model.loras, family, model.expert, "model.loras")
     defaults = merge(_general_defaults(recipe, family), family.defaults(), family.source.notes.get("defaults", {}))
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
@@ -54,6 +61,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         resolved.lora.alpha = resolved.lora.rank
     _settle_plugin_keys(resolved, family)
     check_against_family(resolved, family)
+    _check_frozen_loras(resolved, family)
     return Resolved(resolved, family)
 
 
@@ -79,8 +87,8 @@ def _combine(defaults: Tree, given: Tree) -> Recipe:
 
 def _general_defaults(recipe: Recipe, family: Family) -> Tree:
     lora: Tree = {"rank": _LORA_RANK if family.has_weights and "weights" not in recipe.train.model_fields_set else 0}
-    if (file := recipe.lora.init_from) and file.is_file():
-        lora |= implied_settings(read_weights([file]).shapes)
+    if (start := recipe.lora.init_from) and start.exists():
+        lora |= LoraFile(start_file(start, family)).implied_settings()
     if "rank" in recipe.lora.model_fields_set:
         lora["rank"] = recipe.lora.rank
     defaults: Tree = {
@@ -94,6 +102,17 @@ def _general_defaults(recipe: Recipe, family: Family) -> Tree:
     elif not lora["rank"]:
         defaults["optimizer"] = {"lr": _FINE_TUNING_LR}
     return defaults
+
+
+def _check_frozen_loras(recipe: Recipe, family: Family) -> None:
+    for lora in recipe.model.loras:
+        if not family.has_weights:
+            raise ReeltrainError(f"model.loras: {recipe.model.name} starts from random weights. Remove the key.")
+        if LoraFile(lora.file).adapts_text_encoder and not recipe.lora.text_encoder:
+            raise ReeltrainError(
+                f"model.loras: {lora.file} also adapts the text encoder, which this run leaves as it is. To train a "
+                "LoRA on top of it, set lora.text_encoder=true. To sample with it, give it as --lora."
+            )
 
 
 def _settle_plugin_keys(recipe: Recipe, family: Family) -> None:

@@ -2,33 +2,43 @@
 
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import torch
 
+from reeltrain.adapters.config import AppliedLora, LoraConfig
+from reeltrain.adapters.header import FROZEN_KEY
+from reeltrain.adapters.kinds import adapted_layers, learned_update
+from reeltrain.adapters.reading import LoraFile
+from reeltrain.adapters.updates import Change, Changes, joined
 from reeltrain.cache.cache import Cache
 from reeltrain.cache.config import default_folder
 from reeltrain.cache.folder import CacheFolder
+from reeltrain.encoders.text import PretrainedText
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
+from reeltrain.families.loras import LORA_FILE, digest_of_loras, expert_of, frozen_loras, goes_on, place_loras
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.files import read_json, require_version
+from reeltrain.mistakes import validated
 from reeltrain.model.names import is_adapter
 from reeltrain.recipe.changes import upgraded
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import EXPERTS, RunFolder, find_checkpoint, holds_experts, lora_file
 from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 
-LORA_FILE = "pytorch_lora_weights.safetensors"
+Loras = str | Path | Sequence[str | Path] | None
+"""One or several, each a path or `FILE[:STRENGTH][:EXPERT]`."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +49,9 @@ class TrainedModel:
     """What training changed. None for a base model, or one whose LoRA is in `lora.init_from`."""
     step: int | None = None
     other: "TrainedModel | None" = None
-    """Where both experts were trained, this is the high-noise one, and `other` the low-noise one."""
+    """The other expert, where it is not the stock one. Where both were trained, `other` is the low-noise one."""
+    added: tuple[AppliedLora, ...] = ()
+    """The LoRAs of `--lora` that go on this network."""
 
     @classmethod
     def of_checkpoint(
@@ -49,10 +61,12 @@ class TrainedModel:
         stored["losses"] = {}  # only training reads them, so their plug-ins need not be installed
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
-        recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)))
+        recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)), {})
         if recipe.model.config != stored["model"]["config"]:
             raise ReeltrainError(f"model.config is fixed once {checkpoint.path} is trained. Remove the key.")
         _warn_of_other_base(recipe, family, checkpoint.index["run"]["identity"]["model"], checkpoint.path, overrides)
+        if digest_of_loras(frozen_loras(family)) != checkpoint.index["run"]["identity"]["model"].get("loras"):
+            logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
         return cls(recipe, family, checkpoint.trained(ema), checkpoint.step)
 
     @classmethod
@@ -70,28 +84,25 @@ class TrainedModel:
 
     @classmethod
     def open(
-        cls, name: str | Path, *, ema: bool | None = None, lora: Path | None = None, overrides: Tree | None = None
+        cls, name: str | Path, *, ema: bool | None = None, lora: Loras = None, overrides: Tree | None = None
     ) -> "TrainedModel":
         path, overrides = Path(name).expanduser(), overrides or {}
+        if lora:
+            chosen = overrides.get("model", {}).get("expert")
+            return cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
         if holds_experts(path.parent) and path.name == "best":  # the experts serve other times, so each has its own
-            high, low = (
-                cls.open(path.parent / name / "best", ema=ema, lora=lora, overrides=overrides) for name in EXPERTS
-            )
+            high, low = (cls.open(path.parent / name / "best", ema=ema, overrides=overrides) for name in EXPERTS)
             return replace(high, other=low)
         if holds_experts(path):
             if not RunFolder(path / "high").has_saved:
                 raise ReeltrainError(f"{path} has no checkpoint yet. Wait for its first save, or name its base model.")
-            high = cls.open(path / "high", ema=ema, lora=lora, overrides=overrides)
+            high = cls.open(path / "high", ema=ema, overrides=overrides)
             if RunFolder(path / "low").has_saved:
-                return replace(high, other=cls.open(path / "low", ema=ema, lora=lora, overrides=overrides))
+                return replace(high, other=cls.open(path / "low", ema=ema, overrides=overrides))
             logger.warning("The low-noise expert of %s has not had its first turn, so it is as it started.", path)
             return replace(high, other=cls.of_expert(RunFolder(path / "low"), overrides))
         run = RunFolder(path)
         if checkpoint := find_checkpoint(path, "weights", "ema"):
-            if lora is not None:
-                raise ReeltrainError(
-                    f"A LoRA file goes on a base model or a full run's final/ folder, and {path} is a run."
-                )
             return cls.of_checkpoint(checkpoint, ema, overrides)
         if run.exists and not run.final.exists():
             raise ReeltrainError(f"{path} has no checkpoint yet. Wait for its first save, or name its base model.")
@@ -100,30 +111,110 @@ class TrainedModel:
                 f"{name} holds one set of weights. To choose EMA or raw ones, name a run or checkpoint."
             )
         bases = _loras_in(run.final if run.exists else path)
-        if bases and lora is not None:
-            raise ReeltrainError(f"{path} already holds a LoRA. Name its base model to use {lora} instead.")
-        adapter: Tree = {"rank": 0} if lora is None else {"init_from": str(lora / LORA_FILE if lora.is_dir() else lora)}
-        bases = bases or [{"model": {"name": str(run.final if run.exists else name)}, "lora": adapter}]
-        own, *others = (cls(*resolve(Recipe.from_dict(merge(base, overrides)))) for base in bases)
+        bases = bases or [{"model": {"name": str(run.final if run.exists else name)}, "lora": {"rank": 0}}]
+        own, *others = (cls(*resolve(Recipe.from_dict(merge(base, overrides)), {})) for base in bases)
         if not own.family.has_weights:
             raise ReeltrainError(f"{name} has no weights until it is trained. Train it, and name the run folder.")
         return replace(own, other=others[0]) if others else own
 
+    def with_loras(self, loras: str | Path | Sequence[str | Path], chosen_expert: str | None) -> "TrainedModel":
+        entries = [loras] if isinstance(loras, str | Path) else loras
+        if chosen_expert and self.other:
+            raise ReeltrainError("model.expert cannot be set for a pair. Write the LoRA as FILE:high or FILE:low.")
+        asked = [saved for entry in entries for saved in _as_files(validated(AppliedLora, entry, "--lora."))]
+        placed = place_loras(asked, self.family, chosen_expert, "--lora")
+        files = [LoraFile(lora.file) for lora in placed]
+        present = {lora.file.name for lora in (*placed, *self.recipe.model.loras)}
+        for lora, file in zip(placed, files, strict=True):
+            _introduce(lora, file, present)
+        with_text = isinstance(self.family.text_encoder, PretrainedText) and any(f.adapts_text_encoder for f in files)
+
+        def adapted(part: TrainedModel) -> TrainedModel:
+            recipe = part.recipe.model_copy(deep=True)
+            recipe.lora.text_encoder |= with_text
+            return replace(part, recipe=recipe, added=tuple(lora for lora in placed if goes_on(lora, part.family)))
+
+        needs_other = with_text or any(lora.expert != expert_of(self.family) for lora in placed)
+        other = self.other or (self.stock_expert() if needs_other else None)
+        return replace(adapted(self), other=other and adapted(other))
+
+    def stock_expert(self) -> "TrainedModel | None":
+        """The other expert, with no more than its share of `model.loras`."""
+        family, lora = self.family.other_expert(), LoraConfig(text_encoder=self.recipe.lora.text_encoder)
+        return None if family is None else TrainedModel(self.recipe.model_copy(update={"lora": lora}), family)
+
+    @property
+    def has_lora(self) -> bool:
+        """Apart from `model.loras`, which count as part of the base model."""
+        return bool(self.recipe.lora.rank or self.added)
+
+    @property
+    def experts(self) -> list["TrainedModel"]:
+        return [self, self.other] if self.other else [self]
+
     def require_strength(self, strength: float) -> None:
         if not math.isfinite(strength):
             raise ReeltrainError(f"--lora-strength cannot be {strength}. Give a number, such as 0.8.")
-        if strength != 1 and not self.recipe.lora.rank:
+        if strength != 1 and not any(part.has_lora for part in self.experts):
             raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
 
-    def all_weights(self) -> tuple[Denoiser, Weights]:
-        """The denoiser on the meta device, and a value for each of its weights."""
-        denoiser = build_denoiser(self.family, torch.float32, self.recipe.lora, stored=self.weights)
+    def without_adapters(self, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:
+        """The denoiser on the meta device, and the weights that `changes` apply to."""
+        lora = self.recipe.lora
+        denoiser = build_denoiser(self.family, dtype, LoraConfig(text_encoder=lora.text_encoder))
         weights = denoiser.initial_weights(self.recipe.train.seed)
-        return denoiser, weights.overlaid(self.weights) if self.weights else weights
+        return denoiser, weights.overlaid(self.weights) if self.weights and not lora.rank else weights
 
-    def load(self, device: torch.device, dtype: torch.dtype, *, swap: bool = False) -> Denoiser:
+    def changes(self, denoiser: Callable[[], Denoiser], strength: float) -> Changes:
+        """What its own LoRA and the added ones do. Only files need the denoiser, for its names."""
+        lora, own, files = self.recipe.lora, {}, list(self.added)
+        if lora.rank and self.weights:
+            for layer in adapted_layers(self.weights):
+                own[f"{layer}.weight"] = [Change(partial(learned_update, self.weights, layer, lora), strength)]
+        elif lora.init_from:
+            files.insert(0, AppliedLora(file=lora.init_from))
+        return joined([own, denoiser().read_changes(files, strength) if files else {}])
+
+    def merged(self, strength: float = 1.0, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:
+        """Every LoRA is merged into each weight as it is read."""
+        denoiser, weights = self.without_adapters(dtype)
+        return denoiser, denoiser.merge(weights, self.changes(lambda: denoiser, strength))
+
+    def load(self, device: torch.device, dtype: torch.dtype, *, swap: bool = False, strength: float = 1.0) -> Denoiser:
+        """With added LoRAs, all are merged at this `strength`. A run's own stays an adapter, for `set_strength`."""
         recipe = self.recipe
-        return load_denoiser(self.family, dtype, device, recipe.lora, self.weights, seed=recipe.train.seed, swap=swap)
+        if not self.added:
+            seed = recipe.train.seed
+            return load_denoiser(self.family, dtype, device, recipe.lora, self.weights, seed=seed, swap=swap)
+        denoiser, weights = self.merged(strength, dtype)
+        denoiser.materialise(weights, device, swapped=swap * len(denoiser.blocks))
+        return denoiser
+
+
+def _as_files(lora: AppliedLora) -> list[AppliedLora]:
+    """`RUN/best` and a checkpoint stand for the files that were saved with them."""
+    path = lora.file
+    if path.name == "best" and holds_experts(path.parent):
+        experts = [lora.expert] if lora.expert in EXPERTS else EXPERTS
+        parts = (lora.model_copy(update={"file": path.parent / str(name) / "best", "expert": name}) for name in experts)
+        return [file for part in parts for file in _as_files(part)]
+    is_step = (path.name == "best" and not path.exists()) or (path / INDEX).is_file()
+    if is_step and (checkpoint := find_checkpoint(path, "weights")):
+        file = RunFolder(checkpoint.path.parent.parent).loras / f"step-{checkpoint.step}.safetensors"
+        return [lora.model_copy(update={"file": file})]
+    return [lora]
+
+
+def _introduce(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
+    if lora.expert:
+        where = "both experts" if lora.expert == "both" else f"the {lora.expert}-noise expert"
+        logger.info("%s goes on %s.", lora.file, where)
+    if file.trigger:
+        logger.info("The trigger word of %s is: %s", lora.file, file.trigger)
+    if (frozen := file.header.get(FROZEN_KEY)) and not any(name in frozen for name in present - {lora.file.name}):
+        logger.warning(
+            "%s was trained on top of %s. Give those as model.loras to get the same model.", lora.file, frozen
+        )
 
 
 def _loras_in(folder: Path) -> list[Tree]:

@@ -1,8 +1,8 @@
 """`reeltrain.load(...).sample(...)`."""
 
+import gc
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.recipe.wiring import sample_builder
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.runs.trained import Loras, TrainedModel
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example
 from reeltrain.sampling.sampler import Sampler, Video, by_expert, stock_expert
 from reeltrain.sampling.schedulers import build_scheduler
@@ -37,17 +37,16 @@ _ROOM_FOR_WEIGHTS = 0.7
 _Encoder = TypeVar("_Encoder", bound=Encoder)
 
 
-def load(
-    source: str | Path, *, ema: bool | None = None, lora: str | Path | None = None, overrides: Iterable[str] = ()
-) -> "Model":
+def load(source: str | Path, *, ema: bool | None = None, lora: Loras = None, overrides: Iterable[str] = ()) -> "Model":
     """Open a run, a checkpoint, a `final/` folder or a base model. Weights load with the first sample.
 
-    `ema` chooses averaged or raw weights; the default is the average where there is one. `lora` is a file to put on
-    a base model. `overrides` are `key=value` changes to the recipe, such as `train.precision=fp32`.
+    `ema` chooses averaged or raw weights; the default is the average where there is one. `lora` is a LoRA to add, or
+    a list of them, each a path or `FILE[:STRENGTH][:EXPERT]`. `overrides` are `key=value` changes to the recipe,
+    such as `train.precision=fp32`.
     """
     # The device that a model was trained on says nothing about this machine.
     changes = merge({"train": {"device": "auto"}}, require_read(merge(*map(parse_override, overrides)), "sample"))
-    return Model(TrainedModel.open(source, ema=ema, lora=None if lora is None else Path(lora), overrides=changes))
+    return Model(TrainedModel.open(source, ema=ema, lora=lora, overrides=changes))
 
 
 class Model:
@@ -55,6 +54,7 @@ class Model:
         self._trained = trained
         self._family = trained.family
         self._device = find_device(trained.recipe.train.device)
+        self._loaded: dict[float, tuple[Denoiser, Denoiser | None]] = {}
 
     def sample(
         self,
@@ -111,7 +111,7 @@ class Model:
         family = self._family.with_tiling(any(self._tiles(request.example.shape) for request in requests))
         builder = sample_builder(recipe, family)
         fetch = self._encoded(builder, requests)
-        own, other = self._denoisers
+        own, other = self._denoisers(lora_strength)
         for denoiser in filter(None, (own, other)):
             set_strength(denoiser, lora_strength)
         predict = by_expert(family, own, lambda: other or stock_expert(family, own.dtype, self._device))
@@ -126,13 +126,22 @@ class Model:
     def _decoder(self, shape: Shape) -> AbstractContextManager[Autoencoder]:
         return self._visiting(self._family.autoencoder.with_tiling(self._tiles(shape)))
 
-    @cached_property
-    def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
+    def _denoisers(self, lora_strength: float) -> tuple[Denoiser, Denoiser | None]:
+        """Added LoRAs are merged into the weights, so with them another strength loads the weights again."""
+        merged_at = lora_strength if any(part.added for part in self._trained.experts) else 1.0
+        if merged_at not in self._loaded:
+            if self._loaded:
+                self._loaded.clear()
+                gc.collect()  # the device has no room for both
+            self._loaded[merged_at] = self._load(merged_at)
+        return self._loaded[merged_at]
+
+    def _load(self, strength: float) -> tuple[Denoiser, Denoiser | None]:
         trained, device, train = self._trained, self._device, self._trained.recipe.train
         dtype = DTYPES[best_precision(device) if train.precision == "auto" else train.precision]
         swap = train.swap_blocks != 0 and (train.swap_blocks != "auto" or self._is_crowded(dtype))
-        other = trained.other.load(device, dtype, swap=True) if trained.other else None
-        return trained.load(device, dtype, swap=swap), other
+        other = trained.other.load(device, dtype, swap=True, strength=strength) if trained.other else None
+        return trained.load(device, dtype, swap=swap, strength=strength), other
 
     def _is_crowded(self, dtype: torch.dtype) -> bool:
         if self._device.type in ("cpu", "mps"):

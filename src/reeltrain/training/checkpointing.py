@@ -151,6 +151,8 @@ class Saver:
             folder.prune(self._recipe.checkpoint.keep)
         except OSError as error:
             logger.error("Step %d is saved, but %s could not be written: %s.", step, error.filename, error.strerror)
+        except ReeltrainError as error:  # a DoRA's file needs the base weights and frozen LoRAs, which may have moved
+            logger.error("Step %d is saved, but %s could not be written: %s", step, file, error)
 
     def _together(self, step: int, work: Callable[[], Any] | None) -> list[Any]:
         """Every rank's result, or the first rank's failure."""

@@ -7,6 +7,7 @@ from typing import Any
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
+from reeltrain.families.loras import digest_of_loras, frozen_loras
 from reeltrain.files import digest_of, file_digest
 from reeltrain.losses.step import TrainStep
 from reeltrain.model.names import trained_weights
@@ -119,6 +120,12 @@ def extend_decay(data: TrainingData, checkpoint: Checkpoint) -> None:
 def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[str, Any], folder: RunFolder) -> None:
     recipe, earlier = data.recipe, checkpoint.index["run"]["identity"]
     require_same_recipe(checkpoint, recipe, data.family, folder)
+    if identity["model"].get("loras") != earlier["model"].get("loras"):
+        before = ", ".join(map(str, Recipe.from_dict(checkpoint.index["recipe"]).model.loras)) or "none"
+        raise ReeltrainError(
+            f"model.loras differ in content or strength from those that {folder.path} trained on top of ({before}). "
+            f"Put them back to resume. {_FRESH_START.format(folder.path)}"
+        )
     if differing := [role for role in identity["model"] if identity["model"][role] != earlier["model"].get(role)]:
         raise ReeltrainError(
             f"model.name={recipe.model.name}: its {' and '.join(differing)} differs from what {folder.path} "
@@ -152,6 +159,8 @@ def identity_of(
     def of_model() -> dict[str, str]:
         files = {"transformer": family.weight_files()} | {f"{e.role} encoder": e.files() for e in family.encoders}
         digests = {role: cache.digest_of_files(paths) for role, paths in files.items()}
+        if loras := digest_of_loras(frozen_loras(family)):
+            digests["loras"] = loras
         return digests | {"architecture": digest_of(family.source.size, family.geometry.patch, family.output_channels)}
 
     model = world.from_main(of_model() if world.is_main else None)
@@ -178,6 +187,8 @@ def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) 
             f"lora.rank={earlier['lora']['rank']}; use the same model and lora keys. To build on a finished run in "
             "another way, name its final/ folder as the model, or its LoRA file as lora.init_from."
         )
+    if digest_of_loras(frozen_loras(denoiser.family)) != start.index["run"]["identity"]["model"].get("loras"):
+        logger.warning("model.loras are not the LoRAs that %s was trained on top of.", start.path)
     if recipe.lora.rank and recipe.lora.alpha != earlier["lora"]["alpha"]:
         raise ReeltrainError(f"{start.path} was trained with lora.alpha={earlier['lora']['alpha']}. Use the same.")
     if recipe.train.start_with_optimizer and recipe.optimizer.name != earlier["optimizer"]["name"]:

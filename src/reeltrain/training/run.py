@@ -98,11 +98,12 @@ def _describe_untrained(recipe: Recipe, folder: RunFolder) -> None:
 def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:
     """One for each run. All are checked now, so that the second cannot fail on its keys a day later."""
     start = recipe.train.start_from
-    if recipe.lora.text_encoder or recipe.lora.init_from or (start and not holds_experts(start)):
+    if recipe.lora.text_encoder or (start and not holds_experts(start)):
         raise ReeltrainError(
-            "With model.expert=both, lora.text_encoder and lora.init_from cannot be used, and train.start_from must "
-            "name a run of both experts. Remove the key, or train each expert by itself."
+            "With model.expert=both, lora.text_encoder cannot be used, and train.start_from must name a run of both "
+            "experts. Remove the key, or train each expert by itself."
         )
+    resolve(recipe)  # as a whole, so that no LoRA goes on both experts for want of being told
     recipes = []
     for expert in EXPERTS:
         own: Tree = {"out": str(out / expert), "model": {"expert": expert}}

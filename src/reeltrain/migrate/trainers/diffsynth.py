@@ -15,10 +15,6 @@ _TABLE_ERROR = 0.002  # the boundaries were fractions of a table of 1,000 times,
 _LORA = "With `--lora_base_model`."
 _TIMES = "A share of the table of times, which starts at pure noise."
 _TEMPLATES = "It is for a template model, a network beside the transformer, which reeltrain does not train."
-_PRESET = (
-    "Merge that LoRA into the model first, with `reeltrain export MODEL --lora FILE --format original`, and name the "
-    "result in its place."
-)
 _SWANLAB = "`report.html` has the curves. `tracking.trackers` takes tensorboard, wandb and comet."
 _FRAMES = ("input_image", "end_image")
 _SWAPPING = "Frozen blocks wait in host memory when nothing else fits; `train.swap_blocks` sets how many."
@@ -83,7 +79,7 @@ _FLAGS = [
     ruled("--lora_rank", int, 32, "lora.rank lora.alpha", _LORA),
     ruled("--lora_target_modules", str, "q,k,v,o,ffn.0,ffn.2", "lora.targets", _LORA),
     ruled("--lora_checkpoint", str, None, "lora.init_from", _LORA),
-    refused("--preset_lora_path", _PRESET),
+    ruled("--preset_lora_path", str, None, "model.loras", "A frozen LoRA, which is merged in before training."),
     automatic("--preset_lora_model", "Only the transformer takes a LoRA."),
     ruled(
         "--extra_inputs",
@@ -200,6 +196,7 @@ def _time_at(share: float) -> float:
 
 
 def _put_training(draft: Draft) -> None:
+    draft.put("model.loras", [draft["preset_lora_path"]] if draft["preset_lora_path"] else None)
     draft.keys |= {
         "optimizer.warmup_steps": 0,
         "optimizer.clip_norm": None,
