@@ -40,7 +40,7 @@ class ModelConfig(Section):
     tokenizer_2: MayChange[str | None] = None
     """Replaces the second text encoder's tokenizer."""
     image_encoder: MayChange[str | None] = None
-    """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model."""
+    """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model: a folder, or a single file."""
     from_scratch: bool = False
     """Take the architecture and encoders of `name`, but start from random weights."""
     partial: bool = False

@@ -16,6 +16,7 @@ from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.family import Wan
+from reeltrain.model.compat import import_bitsandbytes_quietly
 from reeltrain.plugins import load_plugin, plugin_names
 from reeltrain.weights.location import is_local
 
@@ -59,6 +60,7 @@ def models_that_take(condition: str) -> list[str]:
 
 def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family:
     """A network that is trained from scratch is built to take `conditions`."""
+    import_bitsandbytes_quietly()
     known = families()
     sizes = {size: family for family in known for size in family.sizes}
     if config.name in sizes and any(Path(config.name, mark).exists() for mark in _MODEL_MARKS):

@@ -15,7 +15,7 @@ from reeltrain.families.config import ModelConfig
 from reeltrain.files import require_version
 from reeltrain.model.precision import DTYPES
 from reeltrain.weights.location import Location, locate
-from reeltrain.weights.reading import Weights, read_weights
+from reeltrain.weights.reading import Weights
 
 NOTES_FILE = "reeltrain.json"
 NOTES_VERSION = 1
@@ -75,7 +75,7 @@ class ModelSource:
     def single_file(self) -> Weights | None:
         """The weights, if they come without a config, so that their names and shapes must tell the architecture."""
         location = self.transformer()
-        return read_weights(location.weight_files()) if location and location.is_file else None
+        return location.weights() if location and location.is_file else None
 
     def network_config(self, base: Mapping[str, Any], constructor: Callable[..., Any]) -> dict[str, Any]:
         """The arguments of `constructor`: its defaults, then `base`, then `model.config`."""

@@ -3,6 +3,9 @@
 Each is looked up when it is called, so a library that drops one breaks that feature alone, and not the import.
 """
 
+import importlib.util
+import logging
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import cache
@@ -75,6 +78,25 @@ def zero_all(tensors: list[Tensor]) -> None:
 
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
     torch._foreach_lerp_(tensors, ends, share)
+
+
+@cache
+def import_bitsandbytes_quietly() -> None:
+    """Call it before diffusers or peft, which import bitsandbytes wherever it is installed.
+
+    On a CPU with AVX-512 BF16, that import asks the hub for a 4-bit inference kernel, which nothing here uses, and
+    warns if it gets none. So it does not see the `kernels` package.
+    """
+    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+        return
+    backend, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), sys.modules.get("kernels")
+    sys.modules["kernels"], backend.disabled = None, True  # type: ignore[assignment]
+    try:
+        importlib.import_module("bitsandbytes")
+    finally:
+        backend.disabled = False
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": kernels} if kernels else {})
 
 
 def use_lora_layer(config: Any, layer_class: type) -> None:

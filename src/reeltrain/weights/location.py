@@ -1,16 +1,18 @@
 """A model, or one of its components, on disk or on the Hugging Face Hub."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from http import HTTPStatus
+from functools import cache, partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from reeltrain.errors import ReeltrainError, first_line, suggest
+from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.files import read_json
+from reeltrain.weights.hub import HubFile, fetch_configs, remote_shapes
+from reeltrain.weights.reading import Weights, read_weights
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
-_SMALL_FILES = ["*.json", "*.model", "*.jinja", "*vocab.txt", "*merges.txt"]
 _DIFFUSERS_STEMS = (("diffusion_pytorch_model", "safetensors"), ("diffusion_pytorch_model", "bin"))
 _TRANSFORMERS_STEMS = (("model", "safetensors"), ("pytorch_model", "bin"))
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
@@ -18,7 +20,7 @@ WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
 
 @dataclass(frozen=True)
 class Location:
-    """A folder or a single file of weights. A hub model has only its configs on disk until `weight_files` is called."""
+    """A folder or a single file of weights. A hub model has only its configs on disk until its weights are needed."""
 
     root: Path
     inside: str = ""
@@ -57,10 +59,34 @@ class Location:
         """The JSON file's content; empty if there is no such file."""
         return read_json(self.path / name) if self.has(name) else {}
 
+    def weights(self) -> Weights:
+        """Of a file on the hub only the header is read, until a tensor is asked for."""
+        weights = Weights({}, {})
+        for file in self._weight_parts(Location.exists):
+            weights = weights.overlaid(file._own_weights())
+        return weights
+
     def weight_files(self) -> list[Path]:
         """The files that hold the weights, downloaded if need be."""
+        return [file._require() for file in self._weight_parts(Location.fetch)]
+
+    def exists(self) -> bool:
+        """Whether this file is on disk or on the hub."""
+        return self.path.is_file() or (self.repo is not None and self._on_hub.exists())
+
+    def fetch(self) -> Path | None:
+        """This file, downloaded if need be; None if there is none."""
+        if self.path.is_file():
+            return self.path
+        return self._on_hub.download() if self.repo else None
+
+    @property
+    def _on_hub(self) -> HubFile:
+        return HubFile(self.repo or "", self.root.name, self.inside)
+
+    def _weight_parts(self, is_there: Callable[["Location"], object]) -> list["Location"]:
         if self.is_file:
-            return [self._require(self)]
+            return [self]
         tag = f".{self.variant}" if self.variant else ""
         stems = (
             _TRANSFORMERS_STEMS + _DIFFUSERS_STEMS
@@ -76,34 +102,24 @@ class Location:
         ):
             if index := self.config(f"{stem}.{suffix}.index{tag}.json"):
                 shards = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
-                return [self._require(self.child(shard)) for shard in shards]
-            if found := self.child(f"{stem}{tag}.{suffix}")._fetch():
-                return [found]
+                return [self.child(shard) for shard in shards]
+            if is_there(file := self.child(f"{stem}{tag}.{suffix}")):
+                return [file]
         of_variant = f" of model.variant={self.variant}" if self.variant else ""
         raise ReeltrainError(f"{self} holds no weights{of_variant}. Download the model again, or name another.")
 
-    def _require(self, file: "Location") -> Path:
-        if found := file._fetch():
+    def _own_weights(self) -> Weights:
+        whole = cache(lambda: read_weights([self._require()]))
+        shapes = remote_shapes(self._on_hub) if self.repo and not self.path.is_file() else None
+        if shapes is None:
+            return whole()
+        return Weights({name: partial(lambda name: whole()[name], name) for name in shapes}, shapes)
+
+    def _require(self) -> Path:
+        if found := self.fetch():
             return found
-        raise ReeltrainError(f"{file} is missing. Download the model again.")
-
-    def _fetch(self) -> Path | None:
-        if self.path.is_file() or self.repo is None:
-            return self.path if self.path.is_file() else None
-        from huggingface_hub import hf_hub_download
-
-        try:
-            # A snapshot folder is named after its commit.
-            return Path(hf_hub_download(self.repo, self.inside, revision=self.root.name))
-        except OSError as error:
-            # A mirror's plain 404 arrives as the cause of another error.
-            answers = (getattr(found, "response", None) for found in (error, error.__cause__))
-            if any(answer is not None and answer.status_code == HTTPStatus.NOT_FOUND for answer in answers):
-                return None
-            raise ReeltrainError(f"Cannot download {self}: {first_line(error)}. {_HUB_REMEDY}") from error
-
-
-_HUB_REMEDY = "Check the name and the connection, run `hf auth login` for a gated model, or give a local folder."
+        remedy = "Check the name." if self.repo else "Download the model again."
+        raise ReeltrainError(f"{self} is missing. {remedy}")
 
 
 def is_local(name: str) -> bool:
@@ -119,7 +135,7 @@ def locate(name: str, key: str, *, revision: str | None = None, variant: str | N
         raise ReeltrainError(f"{key}: {name} does not exist. Give a path, or a hub id such as owner/model.")
     repo, inside = hub_id[1], hub_id[2].lstrip("/")
     try:
-        location = Location(_fetch_configs(repo, revision, key), inside, repo, variant)
+        location = Location(fetch_configs(repo, revision, key), inside, repo, variant)
     except ReeltrainError as error:
         if not Path(name).parent.is_dir():
             raise
@@ -130,17 +146,3 @@ def locate(name: str, key: str, *, revision: str | None = None, variant: str | N
     if not location.is_file and not location.path.is_dir():
         raise ReeltrainError(f"{key}: the hub model {repo} has no folder {inside}. Check the name.")
     return location
-
-
-def _fetch_configs(repo: str, revision: str | None, key: str) -> Path:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils import disable_progress_bars  # type: ignore[attr-defined]
-
-    try:
-        with disable_progress_bars():
-            return Path(snapshot_download(repo, revision=revision, allow_patterns=_SMALL_FILES))
-    except (OSError, ValueError) as error:
-        raise ReeltrainError(
-            f"{key}: {repo} is not a local path, and the Hugging Face Hub did not give it ({first_line(error)}). "
-            + _HUB_REMEDY
-        ) from error

@@ -1,7 +1,10 @@
 """Reading weights one tensor at a time, without ever running code from the file."""
 
+import io
+import json
 import math
 import pickle
+import zipfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
@@ -15,12 +18,15 @@ from reeltrain.errors import ReeltrainError, first_line
 
 # Where training scripts put the weights inside a pickled checkpoint, best first.
 _WRAPPERS = ("ema", "ema_state_dict", "state_dict", "gen_model", "model", "module")
+_LARGEST_HEADER = 100_000_000  # safetensors' own limit
+
+Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Weights(Mapping[str, Tensor]):
     """Named tensors that are read when they are asked for. `shapes` is known without reading any."""
 
-    def __init__(self, readers: Mapping[str, Callable[[], Tensor]], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    def __init__(self, readers: Mapping[str, Callable[[], Tensor]], shapes: Shapes) -> None:
         self._readers = readers
         self.shapes = shapes
 
@@ -77,7 +83,11 @@ def _open(file: Path) -> Any:
     try:
         return safe_open(file, framework="pt")
     except (SafetensorError, OSError) as error:
-        raise ReeltrainError(f"Cannot read {file}: {first_line(error)}. Download or copy it again.") from error
+        raise _unreadable(file, error) from error
+
+
+def _unreadable(file: Path | str, error: Exception) -> ReeltrainError:
+    return ReeltrainError(f"Cannot read {file}: {first_line(error)}. Download or copy it again.")
 
 
 def _safetensors(file: Path) -> Weights:
@@ -86,18 +96,65 @@ def _safetensors(file: Path) -> Weights:
     return Weights({name: partial(read_tensor, file, name) for name in shapes}, shapes)
 
 
-def _pickled(file: Path) -> Weights:
+def header_shapes(file: Any, name: str) -> Shapes | None:
+    """Reads no tensor of the open `file`. None for a pickle from before torch 1.6, which has no header."""
     try:
+        if name.endswith(".safetensors"):
+            length = _within_limit(int.from_bytes(file.read(8), "little"))
+            file.seek(0)  # even a server that sends no ranges sends the start of a file
+            header = json.loads(file.read(8 + length)[8:])
+            return {key: tuple(map(int, entry["shape"])) for key, entry in header.items() if key != "__metadata__"}
+        if file.read(2) != b"PK":
+            return None
+        hollow = _without_tensors(file)
+    except (ValueError, LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile) as error:
+        raise ReeltrainError(
+            f"Cannot read {name}: its header is damaged ({first_line(error)}). Name another."
+        ) from error
+    with torch.serialization.skip_data():
+        return _unpickled(name, lambda: torch.load(hollow, map_location="meta", weights_only=True)).shapes
+
+
+def _within_limit(length: int) -> int:
+    if length > _LARGEST_HEADER:
+        raise ValueError(f"it claims {length} bytes")
+    return length
+
+
+def _without_tensors(file: Any) -> io.BytesIO:
+    """A copy of one of torch's zip files, with the pickle that describes the tensors, and empty records for them."""
+    hollow = io.BytesIO()
+    with zipfile.ZipFile(file) as archive, zipfile.ZipFile(hollow, "w") as copy:
+        for record in archive.infolist():
+            inside = record.filename.partition("/")[2]
+            if inside in ("data.pkl", "version", ".data/version"):
+                _within_limit(max(record.file_size, record.compress_size))
+                copy.writestr(record.filename, archive.read(record))
+            elif inside.startswith("data/"):
+                copy.writestr(record.filename, b"")
+    hollow.seek(0)
+    return hollow
+
+
+def _pickled(file: Path) -> Weights:
+    def load() -> object:
         with open(file, "rb") as opened:
             zipped = opened.read(2) == b"PK"
-        content = torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+        return torch.load(file, map_location="cpu", weights_only=True, mmap=zipped)
+
+    return _unpickled(file, load)
+
+
+def _unpickled(file: Path | str, load: Callable[[], Any]) -> Weights:
+    try:
+        content = load()
     except pickle.UnpicklingError as error:
         raise ReeltrainError(
             f"{file} is not a file of plain tensors, and loading other pickled objects could run code. "
             "If you trust it, save its weights as safetensors and name that file."
         ) from error
     except (RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
-        raise ReeltrainError(f"Cannot read {file}: {first_line(error)}. Download or copy it again.") from error
+        raise _unreadable(file, error) from error
     for wrapper in _WRAPPERS:
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping) and content[wrapper]:
             content = content[wrapper]

@@ -43,6 +43,20 @@ UMT5_NAMES = {
     "layer.1.DenseReluDense.wi_1": "ffn.fc1",
     "layer.1.DenseReluDense.wo": "ffn.fc2",
 }
+CLIP_FILE = "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"
+CLIP_NAMES = {
+    "vision_model.": "",
+    "embeddings.class_embedding": "cls_embedding",
+    "embeddings.position_embedding.weight": "pos_embedding",
+    "embeddings.patch_embedding": "patch_embedding",
+    "pre_layrnorm": "pre_norm",
+    "post_layernorm": "post_norm",
+    "encoder.layers": "transformer",
+    "layer_norm": "norm",
+    "self_attn.out_proj": "attn.proj",
+    "mlp.fc1": "mlp.0",
+    "mlp.fc2": "mlp.2",
+}
 VAE_NAMES = {
     ".norm1.": ".residual.0.",
     ".conv1.": ".residual.2.",
@@ -82,6 +96,17 @@ def original_transformer(folder):
 
 def original_umt5(folder):
     return renamed({name: tensor for name, tensor in stored(folder).items() if "embed_tokens" not in name}, UMT5_NAMES)
+
+
+def original_clip(folder):
+    """With fused attention, a batch axis on the embeddings, and parts that Wan does not use."""
+    tensors = renamed(stored(folder), CLIP_NAMES)
+    for name in [name for name in tensors if "q_proj" in name]:
+        parts = [tensors.pop(name.replace("q_proj", f"{part}_proj")) for part in "qkv"]
+        tensors[name.replace("self_attn.q_proj", "attn.to_qkv")] = torch.cat(parts)
+    tensors |= {"cls_embedding": tensors["cls_embedding"][None, None], "pos_embedding": tensors["pos_embedding"][None]}
+    unused = {"visual.head": torch.ones(32, 4), "textual.norm.weight": torch.ones(4), "log_scale": torch.ones(())}
+    return {f"visual.{name}": tensor for name, tensor in tensors.items()} | unused
 
 
 def original_vae(folder):

@@ -8,7 +8,6 @@ from typing import Any
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
-from reeltrain.weights.reading import read_weights
 
 # Blocks, width and heads.
 _SCALES = {"s": (12, 384, 6), "b": (12, 768, 12), "l": (24, 1024, 16), "xl": (28, 1152, 16)}
@@ -109,7 +108,7 @@ def _is_latte_config(config: Mapping[str, Any]) -> bool:
 
 def _file_shapes(source: ModelSource) -> Shapes:
     if source.config.partial:  # the architecture is that of model.name, whatever goes on to fill it
-        return read_weights(source.root.weight_files()).shapes if source.root and source.root.is_file else {}
+        return source.root.weights().shapes if source.root and source.root.is_file else {}
     return source.single_file.shapes if source.single_file else {}
 
 

@@ -1,7 +1,6 @@
 """The causal VAE of Open-Sora-Plan v1.2, which no library implements."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -11,10 +10,9 @@ from torch import Tensor, nn
 
 from reeltrain.api.encoder import Tensors
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
 from reeltrain.files import write_json
-from reeltrain.weights.location import Location
+from reeltrain.weights.location import WEIGHT_SUFFIXES, Location
 from reeltrain.weights.reading import Weights
 from reeltrain.weights.writing import write_weights
 
@@ -79,9 +77,9 @@ class CausalVae(DiffusersVae):
     def _checkpoint(self) -> list[Path]:
         """As in the original, a `.ckpt` outranks the folder's other weights."""
         found = sorted(self.location.path.glob("*.ckpt"))[-1:]
-        if not found and self.location.repo:
-            with suppress(ReeltrainError):  # the usual names are tried next, and report a hub that is out of reach
-                return self.location.child(_HUB_CHECKPOINT).weight_files()
+        is_cached = any(file.suffix in WEIGHT_SUFFIXES for file in self.location.path.iterdir())
+        if self.location.repo and not is_cached and (file := self.location.child(_HUB_CHECKPOINT).fetch()):
+            return [file]
         return found
 
     def weights(self) -> Weights:

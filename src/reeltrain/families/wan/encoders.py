@@ -1,8 +1,9 @@
 """Wan's umT5 text encoder as a single file, and the CLIP image encoder of its image-to-video models."""
 
+import math
 import re
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from reeltrain.encoders.text import PretrainedText, TextOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import write_json
 from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights, dequantised, read_weights
+from reeltrain.weights.reading import Shapes, Weights, dequantised, refuse_gguf
 from reeltrain.weights.writing import copy_files, write_weights
 
 _EMBEDDING, _TIED_EMBEDDING = "shared.weight", "encoder.embed_tokens.weight"
@@ -46,7 +47,7 @@ class Umt5File(PretrainedText):
 
     def weights(self) -> Weights:
         """Under the names of transformers, with the embedding once."""
-        return dequantised(read_weights(self.location.weight_files()), str(self.location)).renamed(_library_name)
+        return dequantised(self.location.weights(), str(self.location)).renamed(_library_name)
 
     def read_module(self) -> nn.Module:
         if len(self.tokenizer) > self.config["vocab_size"]:
@@ -107,6 +108,79 @@ def _library_name(name: str) -> str | None:
 
 
 _PROCESSOR_FILE = "preprocessor_config.json"
+_CLIP_HEADS = 16  # no shape shows it
+_CLIP_POSITIONS = "embeddings.position_embedding.weight"
+_CLIP_CLASS = "embeddings.class_embedding"
+_CLIP_PATCHES = "embeddings.patch_embedding.weight"
+# (original, transformers), applied in this order to what follows "visual.".
+_CLIP_RENAMES = (
+    (r"^cls_embedding$", _CLIP_CLASS),
+    (r"^pos_embedding$", _CLIP_POSITIONS),
+    (r"^patch_embedding\.", "embeddings.patch_embedding."),
+    (r"^pre_norm\.", "pre_layrnorm."),
+    (r"^post_norm\.", "post_layernorm."),
+    (r"^transformer\.", "encoder.layers."),
+    (r"\.norm([12])\.", r".layer_norm\1."),
+    (r"\.attn\.proj\.", ".self_attn.out_proj."),
+    (r"\.mlp\.0\.", ".mlp.fc1."),
+    (r"\.mlp\.2\.", ".mlp.fc2."),
+)
+_FUSED = ".attn.to_qkv."
+_VISION = "vision_model."
+
+
+def _clip_weights(location: Location) -> Weights:
+    """The vision tower of a single file, the original's or ComfyUI's, under the names of transformers' vision tower."""
+    stored = dequantised(location.weights(), str(location)).renamed(_clip_name)
+    readers: dict[str, Callable[[], Tensor]] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def third(name: str, index: int) -> Tensor:
+        return stored[name].chunk(3)[index]
+
+    def reshaped(name: str) -> Tensor:
+        return stored[name].reshape(shapes[name])
+
+    for name, shape in stored.shapes.items():
+        if _FUSED in name:
+            for index, part in enumerate("qkv"):
+                own = name.replace(_FUSED, f".self_attn.{part}_proj.")
+                readers[own], shapes[own] = partial(third, name, index), (shape[0] // 3, *shape[1:])
+        else:  # the original's embeddings have a batch axis
+            axes = {_CLIP_CLASS: 1, _CLIP_POSITIONS: 2}.get(name, len(shape))
+            readers[name], shapes[name] = partial(reshaped, name), shape[-axes:]
+    return Weights(readers, shapes)
+
+
+def _clip_name(name: str) -> str | None:
+    """None for the text tower and the projection."""
+    if name.startswith(_VISION):
+        return None if name.endswith("position_ids") else name.removeprefix(_VISION)
+    if not name.startswith("visual.") or name.startswith("visual.head"):
+        return None
+    name = name.removeprefix("visual.")
+    for pattern, replacement in _CLIP_RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _clip_config(shapes: Shapes) -> dict[str, Any]:
+    """Empty unless these are the shapes of a CLIP."""
+    needed = (_CLIP_PATCHES, _CLIP_POSITIONS, "encoder.layers.0.mlp.fc1.weight")
+    if not all(name in shapes for name in needed):
+        return {}
+    (width, _, patch, _), (tokens, _), (ffn_width, _) = (shapes[name] for name in needed)
+    return {
+        "model_type": "clip_vision_model",
+        "architectures": ["CLIPVisionModel"],
+        "hidden_size": width,
+        "intermediate_size": ffn_width,
+        "num_hidden_layers": sum(name.endswith("fc1.weight") for name in shapes),
+        "num_attention_heads": math.gcd(width, _CLIP_HEADS),
+        "patch_size": patch,
+        "image_size": math.isqrt(tokens - 1) * patch,
+        "hidden_act": "gelu",
+    }
 
 
 class ClipImage(Encoder):
@@ -122,13 +196,20 @@ class ClipImage(Encoder):
     @cached_property
     def location(self) -> Location:
         location = self._find()
-        config = location.config()
+        refuse_gguf(str(location))
+        return location
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        location = self.location
+        config = _clip_config(_clip_weights(location).shapes) if location.is_file else location.config()
         if config.get("vision_config", config).get("hidden_size") != self._width:
             raise ReeltrainError(
-                f"model.image_encoder: {location} is not a CLIP vision model of width {self._width} in the layout of "
-                "transformers. Name the image_encoder folder of a diffusers Wan I2V model."
+                f"model.image_encoder: {location} is not a CLIP vision model of width {self._width}. Name the "
+                "image_encoder folder of a diffusers Wan I2V model, the original's models_clip_*.pth, or ComfyUI's "
+                "clip_vision_h.safetensors."
             )
-        return location
+        return config
 
     @cached_property
     def _processor(self) -> Any:
@@ -141,7 +222,7 @@ class ClipImage(Encoder):
         return CLIPImageProcessorPil(size={"height": side, "width": side}, do_center_crop=False)  # as Wan's own code
 
     def settings(self) -> dict[str, Any]:
-        return {"config": significant(self.location.config()), "processor": self._processor.to_json_string()}
+        return {"config": significant(self.config), "processor": self._processor.to_json_string()}
 
     def files(self) -> list[Path]:
         return self.location.weight_files()
@@ -149,7 +230,13 @@ class ClipImage(Encoder):
     def read_module(self) -> nn.Module:
         from transformers import CLIPVisionModel
 
-        return read_pretrained(CLIPVisionModel, self.location, torch.float32)
+        config = self._vision_config()
+        if not self.location.is_file:
+            return read_pretrained(CLIPVisionModel, self.location, torch.float32)
+        # Older transformers keep the tower in a submodule, and newer ones do not.
+        weights = _clip_weights(self.location)
+        weights = weights.overlaid(weights.renamed(_VISION.__add__))
+        return build_with(lambda: CLIPVisionModel(config), weights, torch.float32, self.location)
 
     def placeholder(self, value: Tensor) -> Tensors:
         config = self._vision_config()
@@ -163,8 +250,7 @@ class ClipImage(Encoder):
     def _vision_config(self) -> Any:
         from transformers import CLIPVisionConfig
 
-        config = self.location.config()
-        return CLIPVisionConfig.from_dict(dict(config.get("vision_config", config)))
+        return CLIPVisionConfig.from_dict(dict(self.config.get("vision_config", self.config)))
 
     @torch.no_grad()
     def encode(self, value: Tensor) -> Tensors:
@@ -173,7 +259,12 @@ class ClipImage(Encoder):
         return {"tokens": self.module(pixels, output_hidden_states=True).hidden_states[-2][0].cpu()}
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        copy_files(component_files(self.location), pipeline / "image_encoder", self.location.variant)
+        folder = pipeline / "image_encoder"
+        if self.location.is_file:
+            write_json(folder / "config.json", self.config)
+            write_weights(folder, _clip_weights(self.location).renamed(_VISION.__add__), torch.float32, stem="model")
+        else:
+            copy_files(component_files(self.location), folder, self.location.variant)
         self._processor.save_pretrained(pipeline / "image_processor")
         return {
             "image_encoder": ["transformers", "CLIPVisionModel"],

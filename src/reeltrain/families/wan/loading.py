@@ -13,8 +13,8 @@ from reeltrain.families.components import open_autoencoder, open_text_encoder
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.encoders import ClipImage
 from reeltrain.model.precision import DTYPES
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights, dequantised, read_weights
+from reeltrain.weights.location import Location, is_local
+from reeltrain.weights.reading import Weights, dequantised
 
 # (diffusers, original), for the start of a name outside the blocks...
 _OUTER = (
@@ -86,7 +86,7 @@ _VARIANTS = {
 
 def read_transformer(location: Location) -> Weights:
     """Under the names of diffusers, and dequantised."""
-    stored = dequantised(read_weights(location.weight_files()), str(location))
+    stored = dequantised(location.weights(), str(location))
     return stored.renamed(network_names(stored).get)
 
 
@@ -178,11 +178,11 @@ def _from_folder(location: Location, original: Mapping[str, Any]) -> Config:
     """The original config leaves out the text's width, and whether the model takes CLIP tokens."""
     if (kind := original.get("model_type", _KINDS[0])) not in _KINDS:
         raise unsupported_variant(location, str(kind).upper())
-    if location.repo is None and any(location.path.glob("*.safetensors")):
+    if location.repo or any(location.path.glob("*.safetensors")):
         shapes = read_transformer(location).shapes
         refuse_variants(shapes, location)
         return (_from_shapes(shapes) if is_wan(shapes) else {}) | _translated(original)
-    # The list of shards is enough, so nothing large is downloaded yet.
+    # A folder of configs alone can still be planned for, from its list of shards.
     index = location.config("diffusion_pytorch_model.safetensors.index.json")
     listed = network_names(index.get("weight_map", {})).values()
     refuse_variants(listed, location)
@@ -229,6 +229,7 @@ _RELEASED_TI2V = "Wan-AI/Wan2.2-TI2V-5B-Diffusers"
 _RELEASED_I2V = "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"
 _TEXT_ENCODER_FILE = "models_t5_umt5-xxl-enc-bf16.pth"
 _TOKENIZER_FOLDER = "google/umt5-xxl"
+_CLIP_FILE = "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"
 
 
 def find_autoencoder(source: ModelSource, channels: int) -> Autoencoder:
@@ -248,7 +249,19 @@ def find_text_encoder(source: ModelSource, default: str, length: int) -> TextEnc
 
 
 def find_image_encoder(source: ModelSource, width: int) -> ClipImage:
+    """The recipe records that the release's own file was taken, by its bare name.
+
+    A stored run that has null there took diffusers' copy, and must go on with it.
+    """
+    config, release = source.config, _release_folder(source)
+    file = release.child(_CLIP_FILE) if release else None
+    if "image_encoder" not in config.model_fields_set:
+        likely = _in_release(source, "image_encoder", _CLIP_FILE)
+        config.image_encoder = _CLIP_FILE if likely and likely.exists() else None
+
     def find() -> Location:
+        if file and config.image_encoder == _CLIP_FILE and not is_local(_CLIP_FILE):
+            return file
         if (location := source.component("image_encoder", _RELEASED_I2V)) is None:
             raise ReeltrainError("model.image_encoder has no built-in form. Name a CLIP vision model.")
         return location

@@ -14,7 +14,7 @@ from reeltrain.api.geometry import Shape
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError
 from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights, dequantised, read_weights
+from reeltrain.weights.reading import Weights, dequantised
 
 # fmt: off
 STATISTICS: dict[int, dict[str, list[float]]] = {
@@ -108,7 +108,7 @@ class WanVaeFile(WanVae):
         super().__init__(location, _inferred_config(self.weights().shapes, location), options)
 
     def weights(self) -> Weights:
-        stored = dequantised(read_weights(self.files()), str(self.location))
+        stored = dequantised(self.location.weights(), str(self.location))
         if any(name.startswith(_CHECKPOINT_PREFIX) for name in stored):
             stored = stored.renamed(_inside_checkpoint)
         renamed = stored.renamed(_library_name)
