@@ -14,7 +14,7 @@ from reeltrain.recipe.sections import Prompt
 from reeltrain.sampling.requests import requested_example
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
-from tests.support.models import save_wan_i2v
+from tests.support.models import WAN_NEGATIVE, save_wan_i2v, with_shift
 from tests.support.runs import assert_same_run, train
 
 
@@ -32,7 +32,8 @@ def assert_same_as_stock(model, stock, folder, with_last):
     )
     stock.set_progress_bar_config(disable=True)
     options = {"num_frames": 9, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(5), **size}
-    expected = stock(Image.open(first), "a cat", last_image=Image.open(last) if with_last else None, **options)
+    options |= {"negative_prompt": WAN_NEGATIVE, "last_image": Image.open(last) if with_last else None}
+    expected = stock(Image.open(first), "a cat", **options)
     error = np.abs(ours.frames - expected.frames[0] * 255)
     assert np.quantile(error, 0.999) < 0.51  # ours is rounded to bytes
     assert error.max() < 1
@@ -42,7 +43,9 @@ def assert_same_as_stock(model, stock, folder, with_last):
     ("kind", "with_last"), [("clip", False), ("both-ends", True), ("plain", False), ("plain", True), ("ti2v", False)]
 )
 def test_a_sample_equals_the_stock_pipelines(models, kind, with_last, tmp_path):
-    assert_same_as_stock(models[kind], WanImageToVideoPipeline.from_pretrained(models[kind]), tmp_path, with_last)
+    shift = {"both-ends": 16.0, "ti2v": 5.0}.get(kind, 3.0)
+    stock = with_shift(WanImageToVideoPipeline.from_pretrained(models[kind]), shift)
+    assert_same_as_stock(models[kind], stock, tmp_path, with_last)
 
 
 @pytest.mark.parametrize("kind", ["clip", "ti2v"])

@@ -18,7 +18,7 @@ from reeltrain.families.registry import open_family
 from reeltrain.sampling.requests import guidance_branches
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
-from tests.support.models import t5_encoder, wan_vae
+from tests.support.models import WAN_NEGATIVE, t5_encoder, wan_vae
 from tests.support.runs import assert_same_run, metrics, shared, train
 
 MODES = {
@@ -128,7 +128,7 @@ def test_guidance_for_text_and_references_is_separate(wan, prepared, manifest):
     assert [(term.weight, term.example.captions, bool(term.example.references)) for term in terms] == [
         (2, ("a cat",), True),
         (3, ("a cat",), False),
-        (-4, ("",), False),
+        (-4, (WAN_NEGATIVE,), False),
     ]
 
 

@@ -1,5 +1,6 @@
 """The arguments that every command with a recipe takes."""
 
+import os
 import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -8,7 +9,6 @@ import typer
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
-import os
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe

@@ -160,8 +160,16 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             f"parallel.sequence: the {family.name} family cannot split a clip between ranks. Use parallel.shard.",
         ),
         (
-            objective.kind == "flow" and recipe.sampling.scheduler in ("ddim", "ddpm"),
+            objective.kind == "flow" and recipe.sampling.scheduler in ("ddim", "ddpm", "euler_ancestral"),
             f"sampling.scheduler={recipe.sampling.scheduler} cannot follow a flow. Use auto, euler, unipc or dpm.",
+        ),
+        (
+            isinstance(recipe.sampling.guidance, tuple) and not family.is_expert,
+            f"sampling.guidance has a value for each of two experts, and {name} has one. Give one number.",
+        ),
+        (
+            objective.prediction == "clean" and recipe.sampling.scheduler == "euler_ancestral",
+            "sampling.scheduler=euler_ancestral cannot follow objective.prediction=clean. Use auto.",
         ),
         (objective.kind == "ddpm" and recipe.sampling.shift, "sampling.shift is for flow objectives. Remove it."),
         (

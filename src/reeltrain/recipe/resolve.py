@@ -41,11 +41,17 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     model.options = settled.get("model", {}).get("options", {}) | model.options
     if model.name == settled.get("model", {}).get("name"):
         model.revision = model.revision or settled["model"].get("revision")
+    if "image_encoder" in settled.get("model", {}) and model.image_encoder is None:
+        model.image_encoder = settled["model"]["image_encoder"]
     wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
     family = open_family(model, [name for name, keys in wanted.items() if keys is not None])
     defaults = merge(_general_defaults(recipe, family), family.defaults(), family.source.notes.get("defaults", {}))
+    if model.from_scratch:  # the makers' words mean nothing to it
+        defaults = merge(defaults, {"sampling": {"negative_prompt": ""}})
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
+    if recipe.objective.prediction == "clean" and defaults.get("sampling", {}).get("scheduler") == "euler_ancestral":
+        defaults = merge(defaults, {"sampling": {"scheduler": "auto"}})
     if recipe.optimizer.name == "prodigy":
         defaults = merge(defaults, {"optimizer": {"lr": 1.0}})
     resolved = _combine(merge(defaults, {key: value for key, value in settled.items() if key != "model"}), given)

@@ -126,13 +126,14 @@ class SamplingConfig(Section):
 
     steps: MayChange[DenoisingSteps] = 30
     """Denoising steps."""
-    guidance: MayChange[NonNegative] = 5.0
-    """Classifier-free guidance towards the prompt or label; 1 turns it off."""
+    guidance: MayChange[NonNegative | tuple[NonNegative, NonNegative]] = 5.0
+    """Classifier-free guidance towards the prompt or label; 1 turns it off. `[4, 3]` gives each of two experts its own,
+    the high-noise one first."""
     reference_guidance: MayChange[NonNegative | None] = None
     """Guidance towards the references. The default is `guidance`; another value costs a third pass."""
     negative_prompt: MayChange[str] = ""
-    """What guidance steers away from."""
-    scheduler: MayChange[Literal["auto", "euler", "unipc", "dpm", "ddim", "ddpm"]] = "auto"
+    """What guidance steers away from. A released model has its makers' by default, and `""` is none."""
+    scheduler: MayChange[Literal["auto", "euler", "euler_ancestral", "unipc", "dpm", "ddim", "ddpm"]] = "auto"
     """`auto` is the model's own scheduler, or else one that suits the objective."""
     shift: MayChange[Positive | None] = None
     """Replaces a flow scheduler's shift."""

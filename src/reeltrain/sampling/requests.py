@@ -28,6 +28,8 @@ class GuidanceBranch(NamedTuple):
 
     weight: float
     example: Example
+    low_noise_weight: float = 0.0
+    """Takes the place of `weight` at the times that a low-noise expert serves."""
 
 
 class Request(NamedTuple):
@@ -88,17 +90,36 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example
 
 def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
     """The first branch is the request itself. Text and references each pull away from the prediction without them."""
-    sampling = recipe.sampling
-    if sampling.guidance == 1 and sampling.negative_prompt:
-        raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
-    bare = replace(wanted, references=())
-    negatives = tuple(replace(part, captions=(sampling.negative_prompt,), label=None) for part in bare.parts)
+    sampling, bare = recipe.sampling, replace(wanted, references=())
+    captions = (sampling.negative_prompt if recipe.conditioning.text else "",)
+    negatives = tuple(replace(part, captions=captions, label=None) for part in bare.parts)
     unwanted = replace(bare, shots=negatives) if bare.shots else negatives[0]
-    of_references = sampling.guidance if sampling.reference_guidance is None else sampling.reference_guidance
-    weights = {wanted: of_references}
-    for example, weight in ((bare, sampling.guidance - of_references), (unwanted, 1 - sampling.guidance)):
-        weights[example] = weights.get(example, 0.0) + weight
-    return [GuidanceBranch(weight, example) for example, weight in weights.items() if weight or example is wanted]
+
+    def weights(guidance: float) -> dict[Example, float]:
+        of_references = guidance if sampling.reference_guidance is None else sampling.reference_guidance
+        found = {wanted: of_references}
+        for example, weight in ((bare, guidance - of_references), (unwanted, 1 - guidance)):
+            found[example] = found.get(example, 0.0) + weight
+        return found
+
+    high, low = map(weights, _guidance_by_expert(recipe))
+    return [GuidanceBranch(high[one], one, low[one]) for one in high if high[one] or low[one] or one is wanted]
+
+
+def require_guided(recipe: Recipe, family: Family) -> None:
+    if _guidance_by_expert(recipe) == (1, 1) and _has_own_negative_prompt(recipe, family):
+        raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
+
+
+def _guidance_by_expert(recipe: Recipe) -> tuple[float, float]:
+    guidance = recipe.sampling.guidance
+    return guidance if isinstance(guidance, tuple) else (guidance, guidance)
+
+
+def _has_own_negative_prompt(recipe: Recipe, family: Family) -> bool:
+    """The makers' is nobody's request, so it may go unused."""
+    negative = recipe.sampling.negative_prompt
+    return bool(negative) and negative != family.defaults().get("sampling", {}).get("negative_prompt")
 
 
 def _shape_for(prompt: Prompt, recipe: Recipe, geometry: Geometry) -> Shape:
@@ -128,7 +149,8 @@ def _shots(shots: list[ShotPrompt], whole: Shape, geometry: Geometry) -> list[Ex
 
 def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
     config, frame_input = recipe.conditioning, family.frame_input
-    has_text = prompt.prompt or prompt.shots or recipe.sampling.negative_prompt
+    has_text = prompt.prompt or prompt.shots or _has_own_negative_prompt(recipe, family)
+    require_guided(recipe, family)
 
     def lacks(what: str, *conditions: str) -> str:
         if own := family.conditions.intersection(conditions):

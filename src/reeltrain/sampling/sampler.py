@@ -73,7 +73,8 @@ class Sampler:
         """Neighbours that take the same passes share them."""
 
         def passes(request: Request) -> tuple[Any, ...]:
-            return request.steps, [part.shape for part in request.example.parts], [b.weight for b in request.branches]
+            weights = [(branch.weight, branch.low_noise_weight) for branch in request.branches]
+            return request.steps, [part.shape for part in request.example.parts], weights
 
         for _, alike in groupby(requests, passes):
             group = list(alike)
@@ -93,7 +94,11 @@ class Sampler:
             options = self.family.schedule_options(scheduler.config, steps, tokens)
             scheduler.set_timesteps(steps, device=world.device, **_accepted(scheduler.set_timesteps, options))
         objective, seeds = build_objective(self.recipe.objective, self.family), [request.seed for request in batch]
-        return list(denoise(self.predict, objective, schedulers, conditions, seeds, self.after_step).split(1))
+        start, end = self.family.time_range
+        boundary = (start or end) if self.family.is_expert else 0.0
+        low_noise = boundary, [branch.low_noise_weight for branch in batch[0].branches]
+        latents = denoise(self.predict, objective, schedulers, conditions, seeds, self.after_step, low_noise)
+        return list(latents.split(1))
 
     def decode(self, request: Request, latents: Tensor) -> Video:
         """Shot by shot, and without the references that follow them."""
@@ -116,10 +121,11 @@ def denoise(
     branches: Sequence[tuple[float, Batch]],
     seeds: Sequence[int],
     after_step: Callable[[], object] = lambda: None,
+    low_noise: tuple[float, Sequence[float]] = (0.0, ()),
 ) -> Tensor:
     """From noise to latents. `branches` are guidance weights with their conditions, the wanted one first.
 
-    Each sample has a seed, and a scheduler whose timesteps are set.
+    Each sample has a seed, and a scheduler whose timesteps are set. `low_noise` is a time, and the weights below it.
     """
     wanted, leader = branches[0][1], schedulers[0]
     shape, device = wanted.latents.shape[1:], wanted.latents.device
@@ -140,7 +146,8 @@ def denoise(
         ]
         noisy, time = torch.cat(scaled), number / leader.config.num_train_timesteps
         outputs = [predict(batch.restore_given(noisy), time, batch) for _, batch in branches]
-        guided = sum(weight * output[:, : shape[0]] for (weight, _), output in zip(branches, outputs, strict=True))
+        weights = low_noise[1] if time < low_noise[0] else [weight for weight, _ in branches]
+        guided = sum(weight * output[:, : shape[0]] for weight, output in zip(weights, outputs, strict=True))
         prediction = torch.cat([torch.as_tensor(guided), outputs[0][:, shape[0] :]], dim=1)  # a variance is not guided
         inputs = objective.scheduler_input(prediction, noisy, leader, index).split(1)
         latents = [

@@ -12,6 +12,7 @@ from reeltrain.recipe.schema import Recipe
 _FLOW_EULER = "FlowMatchEulerDiscreteScheduler"
 _CLASSES = {
     "euler": "EulerDiscreteScheduler",
+    "euler_ancestral": "EulerAncestralDiscreteScheduler",
     "unipc": "UniPCMultistepScheduler",
     "dpm": "DPMSolverMultistepScheduler",
     "ddim": "DDIMScheduler",
@@ -39,7 +40,7 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
         )
         name = _FLOW_EULER if is_flow and choice == "euler" else _CLASSES[choice]
         # Both start from the last step of the schedule. The default spacing starts earlier, on a clip it never saw.
-        own = {"timestep_spacing": "linspace" if is_flow or choice == "ddpm" else "trailing"}
+        own = {"timestep_spacing": "linspace" if is_flow or choice in ("ddpm", "euler_ancestral") else "trailing"}
     scheduler_class = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if scheduler_class is None:
         raise ReeltrainError(f"The model's scheduler, {name}, is not one of diffusers'. Set sampling.scheduler.")

@@ -35,7 +35,7 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
-from reeltrain.sampling.requests import Request, guidance_branches, requested_example
+from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided
 from reeltrain.training.auto import choose_tiling
 
 logger = logging.getLogger(__name__)
@@ -223,6 +223,8 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
     titled = [(prompt.title, _of_prompt(recipe, family, prompt)) for prompt in prompts]
     titled += [_of_item(dataset, item) for item in items]
+    if items:
+        require_guided(recipe, family)
     return [
         Request(guidance_branches(recipe, example), config.seed + number, config.steps or recipe.sampling.steps, title)
         for number, (title, example) in enumerate(titled)

@@ -100,7 +100,7 @@ def test_prediction(v51, v5, tmp_path, config):
 def test_the_stock_pipeline_loads_a_trained_model_and_makes_the_same_video(v51, clips, tmp_path):
     final = train(v51, clips, tmp_path, "lora.rank=0", "train.steps=1", "optimizer.lr=1e-2") / "final"
     model = reeltrain.load(final, overrides=["train.precision=fp32"])
-    found = model.sample("a red cat", seed=5, steps=3, guidance=4, frames=5, **SHAPE).frames
+    found = model.sample("a red cat", negative_prompt="", seed=5, steps=3, guidance=4, frames=5, **SHAPE).frames
     options = {"negative_prompt": "", "num_inference_steps": 3, "guidance_scale": 4, "num_frames": 5, **SHAPE}
     stock = diffusers.DiffusionPipeline.from_pretrained(final)
     expected = stock("a red cat", generator=torch.Generator().manual_seed(5), output_type="np", **options).frames[0]

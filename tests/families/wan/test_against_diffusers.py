@@ -17,7 +17,7 @@ from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training.data import load_data
-from tests.support.models import TI2V_VAE, save_wan
+from tests.support.models import TI2V_VAE, WAN_NEGATIVE, save_wan, with_shift
 from tests.support.runs import metrics, stored, train
 
 CPU = torch.device("cpu")
@@ -35,7 +35,7 @@ def family(wan):
 
 
 def stock_video(pipeline, prompt="a cat", seed=5, steps=4, **options):
-    options = {"num_frames": 9, "height": 32, "width": 64, "guidance_scale": 5.0, **options}
+    options = {"num_frames": 9, "height": 32, "width": 64, "negative_prompt": WAN_NEGATIVE, **options}
     pipeline.set_progress_bar_config(disable=True)
     generator = torch.Generator().manual_seed(seed)
     return pipeline(prompt, generator=generator, num_inference_steps=steps, **options).frames[0] * 255
@@ -101,6 +101,7 @@ def test_collapsed_padding_keeps_its_weight_in_bf16():
         ({}, {}),
         ({"guidance": 1}, {"guidance_scale": 1.0}),
         ({"negative_prompt": "blurry", "guidance": 3}, {"negative_prompt": "blurry", "guidance_scale": 3.0}),
+        ({"negative_prompt": ""}, {"negative_prompt": ""}),
         ({"frames": 1}, {"num_frames": 1}),
     ],
 )
@@ -126,7 +127,8 @@ def test_wan_2_2_trains_one_expert_and_samples_with_both(clips, tmp_path, expert
     )
     stock = WanPipeline.from_pretrained(model)
     stock.load_lora_weights(run / "final", load_into_transformer_2=expert == "low")
-    assert_same_video(our_video(reeltrain.load(run)), stock_video(stock))
+    expected = stock_video(with_shift(stock, 12.0), guidance_scale=4.0, guidance_scale_2=3.0)
+    assert_same_video(our_video(reeltrain.load(run)), expected)
 
 
 @pytest.mark.parametrize("file", ["final", "loras/step-4.safetensors"])

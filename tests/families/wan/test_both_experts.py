@@ -17,7 +17,7 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.stopping import Stopped
 from tests.formats.test_released_families import EXPECTED, STORED, places
-from tests.support.models import save_wan
+from tests.support.models import WAN_NEGATIVE, save_wan, with_shift
 from tests.support.runs import assert_same_run, metrics, settings, stored, train
 
 BOTH = ["model.expert=both", "optimizer.lr=0.02"]
@@ -36,7 +36,8 @@ def run(model, clips, tmp_path_factory):
 def assert_same_video(source, stock):
     size = {"height": 32, "width": 32}
     stock.set_progress_bar_config(disable=True)
-    expected = stock("a cat", generator=torch.Generator().manual_seed(0), num_inference_steps=6, num_frames=5, **size)
+    options = {"guidance_scale": 4.0, "guidance_scale_2": 3.0, "num_inference_steps": 6, "num_frames": 5, **size}
+    expected = stock("a cat", WAN_NEGATIVE, generator=torch.Generator().manual_seed(0), **options)
     ours = reeltrain.load(source, overrides=["train.precision=fp32"]).sample("a cat", steps=6, frames=5, **size)
     assert np.abs(ours.frames - expected.frames[0] * 255).max() < 0.6
 
@@ -50,7 +51,7 @@ def test_each_expert_trains_as_it_would_alone(run, model, clips, tmp_path):
 
 
 def test_the_two_files_load_in_the_stock_pipeline(run, model):
-    stock = WanPipeline.from_pretrained(model)
+    stock = with_shift(WanPipeline.from_pretrained(model), 12.0)
     stock.load_lora_weights(run / "final/high_noise.safetensors")
     stock.load_lora_weights(run / "final/low_noise.safetensors", load_into_transformer_2=True)
     assert_same_video(run, stock)
@@ -121,7 +122,7 @@ def test_any_stop_leaves_a_pair_that_its_folder_resumes(in_turns, model, clips, 
     assert RunFolder(run / expert).steps()
     assert not (run / "final").exists()
     assert command("export", run, "--format", "comfyui", "--out", tmp_path / "pair.safetensors")[0] == 0
-    stock = WanPipeline.from_pretrained(model)
+    stock = with_shift(WanPipeline.from_pretrained(model), 12.0)
     stock.load_lora_weights(tmp_path / "pair_high_noise.safetensors")
     stock.load_lora_weights(tmp_path / "pair_low_noise.safetensors", load_into_transformer_2=True)
     assert_same_video(run, stock)

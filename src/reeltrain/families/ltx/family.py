@@ -10,6 +10,8 @@ from reeltrain.families.stock import DiffusersFamily
 
 # From diffusers' names to the original's, which ComfyUI reads.
 _NAMES = {"proj_in": "patchify_proj", "time_embed": "adaln_single", "norm_q": "q_norm", "norm_k": "k_norm"}
+# Lightricks', as the example of diffusers' LTXPipeline gives it.
+_NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorted"
 
 
 class LtxVideo(DiffusersFamily):
@@ -24,7 +26,7 @@ class LtxVideo(DiffusersFamily):
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "data": {"frames": 121, "fps": 25, "max_pixels": 512 * 704},
         "objective": {"time_density": "logit_normal", "shift": 8.0},
-        "sampling": {"steps": 50, "guidance": 3.0},
+        "sampling": {"steps": 50, "guidance": 3.0, "negative_prompt": _NEGATIVE_PROMPT},
     }
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:

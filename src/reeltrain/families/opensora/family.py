@@ -18,6 +18,14 @@ _TEXT_ENCODER = "google/mt5-xxl"
 _TEXT_LENGTH = 512
 _PIXEL_PATCH = 8
 _SCRATCH_LR = 1e-4
+# The makers', from the README and opensora/sample/sample_t2v.py of PKU-YuanGroup/Open-Sora-Plan v1.2.
+_SAMPLING = {
+    "steps": 100,
+    "guidance": 7.5,
+    "scheduler": "euler_ancestral",
+    "negative_prompt": "nsfw, lowres, bad anatomy, bad hands, text, error, missing fingers, extra digit, fewer digits, "
+    "cropped, worst quality, low quality, normal quality, jpeg artifacts, signature, watermark, username, blurry.",
+}
 
 
 class OpenSora(PixArtFamily):
@@ -88,7 +96,7 @@ class OpenSora(PixArtFamily):
                 "resolution": [height * stride.height, width * stride.width],
             },
             "objective": objective,
-            "sampling": {"steps": 50, "guidance": 4.5},
+            "sampling": dict(_SAMPLING),
         }
 
     def build(self) -> nn.Module:

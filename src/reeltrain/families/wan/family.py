@@ -1,8 +1,9 @@
 """Wan 2.1 and 2.2, and the built-in sizes of the same network."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +33,7 @@ from reeltrain.families.wan.loading import (
 )
 from reeltrain.families.wan.network import WanNetwork
 from reeltrain.files import write_json
-from reeltrain.weights.reading import Weights, read_weights, refuse_gguf
+from reeltrain.weights.reading import Weights, refuse_gguf
 from reeltrain.weights.writing import copy_files, write_weights
 
 SIZES = {
@@ -56,6 +57,37 @@ _UNIPC = {
     "use_flow_sigmas": True,
     "flow_shift": 5.0,
 }
+
+
+class _Settings(NamedTuple):
+    steps: int
+    guidance: float | list[float]
+    shift: float | None
+    pixels: int = 480 * 832
+    frames: int = 81
+    fps: int = 16
+
+
+# The Wan team's, from the configs, generate.py and READMEs of Wan-Video/Wan2.1 and Wan2.2.
+_RELEASES = {
+    "T2V-1.3B": _Settings(50, 6.0, 8.0),
+    "T2V-14B": _Settings(50, 5.0, 5.0),
+    "I2V-14B-480P": _Settings(40, 5.0, 3.0),
+    "I2V-14B-720P": _Settings(40, 5.0, 5.0, 720 * 1280),
+    "FLF2V-14B-720P": _Settings(50, 5.0, 16.0, 720 * 1280),
+    "T2V-A14B": _Settings(40, [4.0, 3.0], 12.0),
+    "I2V-A14B": _Settings(40, 3.5, 5.0),
+    "TI2V-5B": _Settings(50, 5.0, 5.0, 704 * 1280, 121, 24),
+    # These keep their scheduler's shift.
+    "another T2V": _Settings(50, 5.0, None),
+    "another I2V": _Settings(40, 5.0, None),
+}
+# Theirs too: sample_neg_prompt in wan/configs/shared_config.py (Apache 2.0).
+_NEGATIVE_PROMPT = (
+    "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"  # noqa: RUF001
+    "JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，形态畸形的肢体，"  # noqa: RUF001
+    "手指融合，静止不动的画面，杂乱的背景，三条腿，背景人很多，倒着走"  # noqa: RUF001
+)
 
 
 class Wan(QuickStartFamily):
@@ -171,19 +203,44 @@ class Wan(QuickStartFamily):
     def recognises(cls, source: ModelSource) -> bool:
         refuse_gguf(source.config.name)
         if source.root and source.root.is_file:
-            return is_wan(network_names(read_weights(source.root.weight_files())).values())
+            return is_wan(network_names(source.root.weights()).values())
         folders = ("transformer", "transformer_2", "high_noise_model", "low_noise_model")
         return any(is_wan_config(source.transformer_config(folder)) for folder in folders)
 
     def defaults(self) -> dict[str, Any]:
         if size := SIZES.get(self.source.size or ""):
             return scratch_defaults(self, size.lr)
-        is_ti2v = self.autoencoder.channels == TI2V_CHANNELS
+        made = _RELEASES[self._release()]
+        sampling = {"steps": made.steps, "guidance": made.guidance, "shift": made.shift}
         return {
-            "data": {"frames": 81, "fps": 24 if is_ti2v else 16, "max_pixels": 704 * 1280 if is_ti2v else 480 * 832},
+            "data": {"frames": made.frames, "fps": made.fps, "max_pixels": made.pixels},
             "objective": {"shift": 5.0, "time_range": list(self.time_range)},
-            "sampling": {"steps": 50, "guidance": 5.0},
+            "sampling": sampling | {"negative_prompt": _NEGATIVE_PROMPT},
         } | ({"conditioning": {"first_frame": {"last": 1.0}}} if self.network_config["pos_embed_seq_len"] else {})
+
+    def _release(self) -> str:
+        """Which released model this is, or descends from."""
+        config = self.network_config
+        if self.is_expert:
+            return "I2V-A14B" if self._image_to_video else "T2V-A14B"
+        if self.autoencoder.channels == TI2V_CHANNELS:
+            return "TI2V-5B"
+        if config["pos_embed_seq_len"]:
+            return "FLF2V-14B-720P"
+        if self._image_to_video:  # the two have one architecture
+            return {"480p": "I2V-14B-480P", "720p": "I2V-14B-720P"}.get(self._named("480p|720p"), "another I2V")
+        width = config["num_attention_heads"] * config["attention_head_dim"]
+        size = {1536: "1.3b", 5120: "14b"}.get(width) or self._named(r"1\.3b|14b")
+        return {"1.3b": "T2V-1.3B", "14b": "T2V-14B"}.get(size, "another T2V")
+
+    def _named(self, pattern: str) -> str:
+        """What the name of the weights, or else of the model, holds of `pattern`."""
+        for location in filter(None, (self.location, self.source.root)):
+            parts = [part.lower() for part in Path(str(location)).parts if part != "transformer"]
+            names = [part for part in parts if part.startswith("models--")] + parts[-1:]  # as in the hub's cache
+            if found := re.findall(pattern, " ".join(names)):
+                return found[-1]
+        return ""
 
     def build(self) -> nn.Module:
         from diffusers import WanTransformer3DModel
