@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: setup demo test lint docs
+.PHONY: setup demo test test-floors lint docs
 
 setup: $(INSTALLED)
 
@@ -16,6 +16,13 @@ demo: $(INSTALLED)
 
 test: $(INSTALLED)
 	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+# The oldest versions that pyproject.toml allows, torch aside. EXTRAS="8bit wandb" adds those of extras.
+FLOOR_TESTS := tests/formats/test_released_families.py tests/weights/test_from_the_hub.py tests/media/test_formats.py \
+	tests/manifests/test_textfile.py tests/manifests/test_tables.py tests/recipe/test_recipe.py
+test-floors: $(INSTALLED)
+	$(BIN)/python .ci/floors.py .venv-floors $(EXTRAS)
+	PYTHONDONTWRITEBYTECODE= .venv-floors/bin/python -m pytest -k "not samples_as_it_did" $(FLOOR_TESTS)
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .
