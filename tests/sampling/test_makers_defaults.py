@@ -134,7 +134,8 @@ def test_easyanimate(version):
 @pytest.mark.parametrize("run", ["experts", "opensora"])
 def test_the_command_that_started_a_stored_run_keeps_its_sampling(run, command, tmp_path):
     def settings(folder):
-        recipes = [yaml.safe_load(file.read_text()) for file in sorted(folder.rglob("recipe.yaml"))]
+        runs = sorted(file.parent for file in folder.rglob("metrics.jsonl"))
+        recipes = [yaml.safe_load((part / "recipe.yaml").read_text()) for part in runs]
         notes = json.loads((folder / "final/reeltrain.json").read_text())["defaults"]
         return [part["sampling"] for part in (*recipes, notes)]
 
