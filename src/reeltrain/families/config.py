@@ -41,7 +41,7 @@ class ModelConfig(Section):
     tokenizer_2: MayChange[str | None] = None
     """Replaces the second text encoder's tokenizer."""
     image_encoder: MayChange[str | None] = None
-    """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model."""
+    """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model: a folder, or a single file."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
     files may move, but not change."""
