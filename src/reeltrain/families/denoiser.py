@@ -54,6 +54,7 @@ class Denoiser(nn.Module):
         self._lora = NO_LORA
         self._start: Mapping[str, Update] = {}
         self._adapters: Sequence[nn.Module] = ()
+        self._swap: BlockSwap | None = None
 
     def forward(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Tensor:
         if not adapters:
@@ -148,8 +149,13 @@ class Denoiser(nn.Module):
                 quantised[layer].fill(weights[name].to(device))
             elif (name.startswith(TRANSFORMER) or name in weights) and not (layer in quantised and part == "scales"):
                 assign(tensor, weights[name])
-        if visitors:
-            BlockSwap(self.blocks, visitors, device)
+        self.swap_blocks(swapped, device)
+
+    def swap_blocks(self, count: int, device: torch.device) -> None:
+        """Keep at least this many blocks' frozen weights in host memory."""
+        if count:
+            self._swap = self._swap or BlockSwap(self.blocks, device)
+            self._swap.grow_to(count)
 
     def _quantise(self) -> dict[str, QuantisedLinear]:
         if (format_name := self.family.source.config.quantize) is None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from reeltrain.model.allocating import HostCopy
 from reeltrain.model.attention import is_self_attention
 from reeltrain.model.compat import allow_recompiling
 from reeltrain.model.names import is_adapter
@@ -117,10 +118,8 @@ def _kept_on_host(streams: Streams) -> AbstractContextManager[object]:
     """Unlike `save_on_cpu`, it leaves the weights and the inputs that all blocks share where they are."""
     own = {stream.untyped_storage().data_ptr() for stream in (streams if isinstance(streams, tuple) else (streams,))}
 
-    def pack(tensor: Tensor) -> tuple[Tensor, torch.device]:
-        if tensor.untyped_storage().data_ptr() not in own:
-            return tensor.detach(), tensor.device
-        host = torch.empty_like(tensor, device="cpu", pin_memory=tensor.is_cuda)
-        return host.copy_(tensor, non_blocking=tensor.is_cuda), tensor.device
+    def pack(tensor: Tensor) -> Tensor | HostCopy:
+        is_own = tensor.untyped_storage().data_ptr() in own and tensor.numel()
+        return HostCopy(tensor.detach(), pinned=tensor.is_cuda) if is_own else tensor.detach()
 
-    return saved_tensors_hooks(pack, lambda packed: packed[0].to(packed[1], non_blocking=packed[1].type == "cuda"))
+    return saved_tensors_hooks(pack, lambda packed: packed.restored() if isinstance(packed, HostCopy) else packed)

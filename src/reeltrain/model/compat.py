@@ -65,6 +65,11 @@ def allow_recompiling(variants: int) -> None:
     torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, variants)
 
 
+def configure_allocator(settings: str) -> None:
+    """As `PYTORCH_ALLOC_CONF` does, which torch may have read already."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def multiply_all(tensors: list[Tensor], factor: float) -> None:
     torch._foreach_mul_(tensors, factor)
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from reeltrain.model.allocating import HostCopy
 from reeltrain.model.compat import tensors_in
 
 
@@ -19,16 +20,6 @@ def frozen_weights(block: nn.Module) -> list[nn.Parameter]:
     return [weight for weight in block.parameters() if not weight.requires_grad]
 
 
-def _as_bytes(weight: Tensor) -> Tensor:
-    """Writing through `data` leaves autograd's version counter alone."""
-    return weight.data.reshape(-1).view(torch.uint8)
-
-
-def _powers_of_two(size: int) -> list[int]:
-    """Parts that add up to `size`. Pinned memory comes in powers of two, so one piece could waste half of it."""
-    return [1 << bit for bit in reversed(range(size.bit_length())) if size >> bit & 1]
-
-
 class _Guest:
     """One block's frozen weights. Evicting frees their storage, so the views that autograd has saved stay valid."""
 
@@ -36,22 +27,21 @@ class _Guest:
         self._device, self._stream = device, stream
         self._arrival: torch.Event | None = None
         self.resident = False
-        self._storages: list[tuple[torch.UntypedStorage, int]] = []
-        self._pairs: list[tuple[Tensor, Tensor]] = []
+        self._weights: list[tuple[Tensor, HostCopy]] = []
         for weight in frozen_weights(block):
-            sizes, host = _powers_of_two(weight.nbytes), _as_bytes(weight)
-            weight.data = torch.empty(weight.shape, dtype=weight.dtype, device=device)
-            for own, piece in zip(_as_bytes(weight).split(sizes), host.split(sizes), strict=True):
-                self._pairs.append((own, piece.pin_memory() if device.type == "cuda" else piece))
-            self._storages.append((weight.untyped_storage(), weight.nbytes))
+            copy = HostCopy(weight.data, pinned=device.type == "cuda")
+            if weight.device.type != device.type:
+                weight.data = torch.empty_like(weight, device=device)
+            # Writing through `data` leaves autograd's version counter alone.
+            self._weights.append((weight.data, copy))
             weight.untyped_storage().resize_(0)
 
     def fetch(self) -> None:
         if self.resident:
             return
-        self.resident = True
-        for storage, size in self._storages:
-            storage.resize_(size)
+        for weight, _ in self._weights:
+            weight.untyped_storage().resize_(weight.nbytes)
+        self.resident = True  # only now, since the device may have run out of memory
         if self._stream is None:
             self._copy()
             return
@@ -69,24 +59,32 @@ class _Guest:
         if self.resident:
             self.wait()
             self.resident = False
-            for storage, _ in self._storages:
-                storage.resize_(0)
+            for weight, _ in self._weights:
+                weight.untyped_storage().resize_(0)
 
     def _copy(self) -> None:
-        for own, host in self._pairs:
-            own.copy_(host, non_blocking=self._stream is not None)
+        for weight, copy in self._weights:
+            copy.write_to(weight)
 
 
 class BlockSwap:
     """At most two swapped blocks are on the device. Trained weights never move, so no update can be lost."""
 
-    def __init__(self, blocks: Sequence[nn.Module], swapped: Sequence[int], device: torch.device) -> None:
-        """`blocks` are in running order. The frozen weights of the `swapped` ones must be on the host."""
-        stream = torch.Stream(device) if device.type == "cuda" else None
-        self._guests = {number: _Guest(blocks[number], device, stream) for number in swapped}
+    def __init__(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
+        """`blocks` are in running order."""
+        self._blocks, self._device = blocks, device
+        self._stream = torch.Stream(device) if device.type == "cuda" else None
+        self._guests: dict[int, _Guest] = {}
         for number, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(self._enter, number, 1))
             block.register_forward_hook(partial(self._watch_for_backward, number), with_kwargs=True)
+
+    def grow_to(self, count: int) -> None:
+        """Between passes. The first call takes the blocks that `spread` names, and a later one adds to them."""
+        staying = [number for number in range(len(self._blocks)) if number not in self._guests]
+        for number in (staying[place] for place in spread(count - len(self._guests), len(staying))):
+            self._guests[number] = _Guest(self._blocks[number], self._device, self._stream)
+        self._guests = dict(sorted(self._guests.items()))
 
     def _enter(self, number: int, direction: int, *_: Any) -> None:
         ahead = [other for other in list(self._guests)[::direction] if (other - number) * direction >= 0][:2]
