@@ -1,6 +1,7 @@
 """Running each frozen encoder once for each input."""
 
 import logging
+import math
 import threading
 from collections import defaultdict
 from collections.abc import Iterable
@@ -13,6 +14,7 @@ import xxhash
 from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
 from reeltrain.cache.folder import CacheFolder, read_entry, write_entry
 from reeltrain.cache.memo import Memo
+from reeltrain.encoders.placing import running_on
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import digest_of
 from reeltrain.media.read import DECODER_VERSION
@@ -27,8 +29,9 @@ _KEPT_IN_MEMORY_BYTES = 256 << 20
 
 
 class Cache:
-    def __init__(self, folder: CacheFolder) -> None:
+    def __init__(self, folder: CacheFolder, memory_limit: float = math.inf) -> None:
         self.folder = folder
+        self._memory_limit = memory_limit
         self.needed: set[str] = set()
         """The keys of everything that `fill` was asked for."""
         self._digests = Memo(folder.memos / "models")
@@ -101,8 +104,10 @@ class Cache:
         logger.info("Encoding %s of %s into %s.", count_of(len(paths), "new input"), encoder.role, self.folder.root)
         failures = []
         try:
-            encoder.load(device)
-            with progress(f"Caching {encoder.role}", len(paths)) as advance:
+            with (
+                running_on(encoder, device, self._memory_limit),
+                progress(f"Caching {encoder.role}", len(paths)) as advance,
+            ):
                 for path, (value, error) in zip(paths.values(), prefetch(load, paths, workers), strict=True):
                     if error is not None:
                         failures.append(error)

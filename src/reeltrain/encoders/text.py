@@ -120,14 +120,16 @@ class PretrainedText(TextEncoder):
             self.module = quantise_loaded(self.read_module().requires_grad_(False).eval(), "int8")
         return super().load(device)
 
-    def weight_bytes(self) -> int:
+    def weight_bytes(self, *, as_read: bool = False) -> int:
+        """`as_read` is before it is quantised."""
         import transformers
 
         model_class = getattr(transformers, self.class_name)
         with torch.device("meta"):
             module = model_class(model_class.config_class.from_dict(dict(self.config))).requires_grad_(False)
         values = sum(weight.numel() for weight in module.parameters())
-        narrow = sum(layer.weight.numel() for layer in frozen_linear_layers(module).values()) * self.options.int8
+        linear = sum(layer.weight.numel() for layer in frozen_linear_layers(module).values())
+        narrow = linear if self.options.int8 and not as_read else 0
         dtype = self.options.dtype or (torch.bfloat16 if 4 * values > _LARGE_BYTES else torch.float32)
         return (values - narrow) * dtype.itemsize + narrow
 

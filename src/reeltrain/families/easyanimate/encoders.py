@@ -68,8 +68,8 @@ class PairedText(PaddedText):
         first = super().placeholder(value)["text"][: self.tokenizer.model_max_length]
         return {"text": first, "text_2": self.second.placeholder(value)["text"]}
 
-    def weight_bytes(self) -> int:
-        return super().weight_bytes() + self.second.weight_bytes()
+    def weight_bytes(self, *, as_read: bool = False) -> int:
+        return super().weight_bytes(as_read=as_read) + self.second.weight_bytes(as_read=as_read)
 
     def tokenize(self, text: str) -> Tensors:
         return super().tokenize(text) | {f"{name}_2": value for name, value in self.second.tokenize(text).items()}
