@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import torch
@@ -7,14 +8,14 @@ from torch.utils.flop_counter import FlopCounterMode
 import reeltrain
 from reeltrain.errors import ReeltrainError
 from reeltrain.planning.choice import GIB
-from reeltrain.planning.gpus import find_target
+from reeltrain.planning.gpus import card_named, find_target
 from reeltrain.planning.plan import make_plan
 from reeltrain.planning.remedies import remedies
 from reeltrain.recipe.resolve import resolve
 from tests.support.clips import write_clip
 from tests.support.configs import write_wan_configs
 from tests.support.memory import tensor_memory
-from tests.support.models import wan_transformer
+from tests.support.models import save_wan, wan_transformer
 from tests.support.runs import metrics, settings
 
 SCRATCH = ["data.frames=8", "data.resolution=96", "model.config.num_layers=4", "model.text_length=4", "train.steps=2"]
@@ -74,11 +75,34 @@ def test_less_memory_means_leaner_settings_that_still_fit(large):
     assert all(sum(plan.stages()["training"].values()) < plan.recipe.train.memory_gib * GIB for plan in plans)
 
 
+def test_wans_vae_tiles_only_on_a_card_that_needs_it(large):
+    twelve, six = (large.with_changes(f"train.memory_gib={size}") for size in (11.2, 6))
+    assert (large.tiles, twelve.tiles, six.tiles) == (False, False, True)
+    assert large.encoding.size / GIB == pytest.approx(5.6, abs=0.2)
+    assert not large.with_changes("cache.latents=false").tiles
+
+
+@pytest.mark.parametrize("memory", [7.1, 11.2])
+def test_a_card_that_is_smaller_than_the_text_encoder_will_do(large, memory):
+    plan = large.with_changes(f"train.memory_gib={memory}")
+    assert plan.fits
+    assert plan.host()["encoder, while it loads"] / GIB == pytest.approx(10.6, abs=0.1)
+
+
+def test_blocks_are_swapped_to_make_room_for_validation(wan):
+    plan = plan_of(f"model.name={wan}", "model.config.num_layers=6", "data.frames=5", "data.resolution=64", card="4090")
+    stages = {stage: sum(parts.values()) for stage, parts in plan.stages().items()}
+    assert stages["validation"] == plan.peak > stages["training"]
+    tighter = plan.with_changes(f"train.memory_gib={(plan.peak - 1000) / 0.9 / GIB}")
+    assert tighter.fits
+    assert tighter.memory_plan.swap_blocks
+
+
 def test_every_remedy_fits_and_the_cheapest_is_first(large):
     plan = large.with_changes("train.recompute=none", "train.memory_gib=11")
     found = remedies(plan)
     assert not plan.fits
-    assert found[0].changes == ("train.recompute=auto", "model.text_encoder_precision=int8")
+    assert found[0].changes == ("train.recompute=auto",)
     assert all(remedy.plan.fits for remedy in found)
 
 
@@ -100,6 +124,45 @@ def test_the_command_prints_text_or_json(wan, clips, command):
     assert "It fits" in command(*arguments)[1]
     figures = json.loads(command(*arguments, "--json")[1])
     assert (figures["steps"], figures["count"], figures["largest"]["width"]) == (15, 2, 48)
+
+
+def test_the_figures_agree_with_the_verdict(wan, command):
+    arguments = ["plan", "--model", wan, "--device", "4090", "data.frames=1", "data.resolution=128", "lora.rank=4"]
+    peak = json.loads(command(*arguments, "--json")[1])["peak_memory"]
+    text = command(*arguments, f"train.memory_gib={1.05 * peak / GIB}", "model.vae_tiling=false")[1]
+    needed, limit = map(float, re.search(r"It does not fit: the peak is (\S+) MiB of (\S+) MiB", text).groups())
+    assert needed > limit
+
+
+def test_both_experts_take_twice_as_long(tmp_path, command):
+    arguments = ["plan", "--model", save_wan(tmp_path, two_experts=True), "--device", "t4", "data.frames=1"]
+    one, both = (json.loads(command(*arguments, f"model.expert={name}", "--json")[1]) for name in ("low", "both"))
+    assert both["total_seconds"] == pytest.approx(2 * one["steps"] * one["seconds_per_step"])
+    assert "steps for each of the two experts take" in command(*arguments, "model.expert=both")[1]
+
+
+@pytest.mark.parametrize(
+    ("asked", "name", "memory"),
+    [
+        ("4060ti", "RTX 4060 Ti 16GB", 16),
+        ("4060 Ti 8GB", "RTX 4060 Ti 8GB", 8),
+        ("5070 Ti", "RTX 5070 Ti", 16),
+        ("NVIDIA GeForce RTX 5070", "RTX 5070", 12),
+        ("rtx4070tisuper", "RTX 4070 Ti Super", 16),
+        ("3060", "RTX 3060", 12),
+        ("a100", "A100 80GB", 80),
+        ("A100-SXM4-40GB", "A100 40GB", 40),
+        ("NVIDIA H100 80GB HBM3", "H100", 80),
+        ("a10g", "A10G", 22),
+        ("l40s", "L40S", 45),
+        ("16GB", "16 GB card", 16),
+        ("48 gib", "48 GB card", 48),
+        ("Radeon 7900 XT 20G", "20 GB card", 20),
+    ],
+)
+def test_a_card_is_known_by_its_name_or_its_memory(asked, name, memory):
+    found, card = card_named(asked)
+    assert (found.partition(" as fast")[0], card.memory_gib) == (name, pytest.approx(memory, rel=0.05))
 
 
 def test_an_unknown_card_is_refused():

@@ -2,10 +2,13 @@
 
 import copy
 import json
+import platform
+import sys
 
 import peft
 import pytest
 import torch
+from hypothesis import given, strategies
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
@@ -14,10 +17,14 @@ from reeltrain.adapters.config import LoraConfig
 from reeltrain.adapters.kinds import add_adapters
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
+from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
+from reeltrain.model import allocating
 from reeltrain.model.blocks import BlockRunner, set_recomputation, wrap_blocks
 from reeltrain.model.quantised import QuantisedLinear, quantise_loaded
 from reeltrain.model.swapping import frozen_weights
+from reeltrain.planning import choice
+from reeltrain.runs.folder import RunFolder
 from tests.support.clips import write_clip
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, metrics, stored, train
@@ -109,6 +116,67 @@ def test_a_trial_that_runs_out_of_memory_leads_to_leaner_settings(
     run = train(deep, clips, tmp_path, *BASE, "train.memory_gib=1")
     assert caplog.text.count("ran out of memory") == 3, "with smaller passes, and with attention kept, too"
     assert metrics(run, "loss") == pytest.approx(metrics(plain, "loss"), rel=1e-4)
+
+
+def test_a_trial_goes_on_to_swap_more_and_more_blocks(deep, clips, plain, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(choice, "has_own_memory", lambda kind: True)
+    blocks = []
+
+    def fail_in_a_pass_unless_all_are_swapped(module, inputs):
+        if isinstance(module, Denoiser):
+            blocks[:] = module.blocks
+        elif isinstance(module, BlockRunner) and module is blocks[2]:
+            resident = sum(any(w.untyped_storage().nbytes() for w in frozen_weights(each)) for each in blocks)
+            if resident > 2:
+                raise torch.OutOfMemoryError
+
+    with nn.modules.module.register_module_forward_pre_hook(fail_in_a_pass_unless_all_are_swapped):
+        run = train(deep, clips, tmp_path, *BASE, "train.memory_gib=1")
+    assert [f"{count} swapped" in caplog.text for count in (3, 4)] == [True, True]
+    assert RunFolder(run).newest().index["run"]["settings"]["chosen"]["memory"]["strategy"]["swap_blocks"] == 5
+    assert metrics(run, "grad_norm") == pytest.approx(metrics(plain, "grad_norm"), rel=1e-4)
+
+
+@given(
+    strategies.lists(strategies.integers(1, 7), max_size=4),
+    strategies.randoms(use_true_random=True),
+    strategies.integers(1, 2),
+)
+def test_a_host_copy_gives_back_the_values_and_the_layout(shape, random, step):
+    tensor = (
+        torch.randn(*shape, 6).bfloat16()[..., ::step].permute(random.sample(range(len(shape) + 1), len(shape) + 1))
+    )
+    restored = allocating.HostCopy(tensor, pinned=False).restored()
+    assert torch.equal(restored, tensor)
+    assert step > 1 or restored.stride() == tensor.stride()
+
+
+def test_pinned_memory_is_asked_for_in_sizes_that_are_not_rounded_up():
+    tensor = torch.empty(4095, 5120, dtype=torch.bfloat16)
+    sizes = [piece.nbytes for piece in allocating.HostCopy(tensor, pinned=False).pieces]
+    assert sum(1 << (size - 1).bit_length() for size in sizes) == tensor.nbytes
+
+
+@pytest.mark.parametrize(
+    ("system", "own", "expected"),
+    [
+        ("linux", "", ["expandable_segments:True"]),
+        ("linux", "max_split_size_mb:512", ["max_split_size_mb:512,expandable_segments:True"]),
+        ("linux", "expandable_segments:False", []),
+        ("win32", "", []),
+    ],
+)
+def test_segments_are_made_expandable_unless_the_user_says_otherwise(system, own, expected, monkeypatch):
+    given, configure = [], allocating.configure_allocator
+    monkeypatch.setattr(allocating, "configure_allocator", lambda text: (given.append(text), configure(text)))
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)  # there may be no card to try it on
+    monkeypatch.setattr(sys, "platform", system)
+    monkeypatch.setattr(platform, "release", lambda: "6.8")
+    monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
+    monkeypatch.setenv("PYTORCH_ALLOC_CONF", own)
+    allocating.use_expandable_segments(torch.device("cuda"))
+    configure("")
+    assert given == expected
 
 
 @pytest.mark.parametrize(("format_name", "error", "size"), [("int8", 0.01, 1), ("fp8", 0.03, 1), ("nf4", 0.1, 0.57)])

@@ -87,8 +87,6 @@ class Autoencoder(Encoder):
     stride: Shape
     tiling = False
     """Whether it works in overlapping tiles. It never changes; `with_tiling` gives the other kind."""
-    bytes_per_pixel = 0
-    """Roughly the working memory for each pixel of one frame, untiled and in fp32."""
 
     def with_tiling(self, tiling: bool) -> "Autoencoder":
         return self if tiling == self.tiling else self._twin

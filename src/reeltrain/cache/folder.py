@@ -79,6 +79,9 @@ class CacheFolder:
     def roles(self) -> list[str]:
         return sorted(folder.name for folder in self.entries.glob("*") if folder.is_dir())
 
+    def has(self, role: str) -> bool:
+        return any(self.stored(role))
+
     def stored(self, role: str) -> Iterator[str]:
         """The keys of a role's entries. Listing folders is far quicker than asking for each entry."""
         for folder in (self.entries / role).glob("??"):

@@ -1,4 +1,6 @@
+import importlib.util
 import json
+import math
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -6,14 +8,17 @@ from typer import Option
 
 from reeltrain.cli.arguments import DataOption, ModelOption, RecipeArguments, read_recipe
 from reeltrain.cli.output import printable
+from reeltrain.errors import ReeltrainError
 from reeltrain.progress import count_of, size_text
 
 if TYPE_CHECKING:
     from reeltrain.planning.plan import Plan
 
 _CAVEATS = """\
-Training's tensors are counted in a trace with a CPU's kernels. Not calibrated on a GPU: the tenth of
-the memory that is left for the allocator, the VAE at work, gathered and dequantised weights, and the time."""
+The tensors of training and of the VAE are counted in a trace with a CPU's kernels. Not calibrated
+on a GPU: the tenth of the memory that is left for the allocator, the libraries' host memory,
+gathered and dequantised weights, and the time."""
+_OF_BITSANDBYTES = {"model.quantize=nf4", "optimizer.name=adamw_8bit"}
 
 
 def plan(
@@ -21,22 +26,33 @@ def plan(
     model: ModelOption = None,
     data: DataOption = None,
     out: Annotated[str | None, Option(help="Accepted as in `train`. Nothing is written there.")] = None,
-    device: Annotated[str | None, Option(help="A card, such as 4090 or H100. The default is this machine.")] = None,
+    device: Annotated[
+        str | None, Option(help="A card, such as 4090 or H100, or its memory: 16GB. The default is this machine.")
+    ] = None,
     count: Annotated[int | None, Option(help="How many of them.")] = None,
+    host_memory: Annotated[
+        float | None,
+        Option(metavar="GIB", help="The RAM of each machine. With no --device, the default is this one's."),
+    ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON, with sizes in bytes.")] = False,
 ) -> None:
     """Estimate memory, FLOPs and time. It loads no weights, and needs no GPU and no data."""
     asked = read_recipe(arguments, model=model, data=data, out=out)
+    if host_memory is not None:
+        if not 0 < host_memory < math.inf:
+            raise ReeltrainError(f"--host-memory cannot be {host_memory:g}. Give the machine's RAM in GiB, such as 32.")
+        asked.train.host_memory_gib = host_memory
 
+    from reeltrain.planning.choice import usable
     from reeltrain.planning.gpus import find_target
     from reeltrain.planning.plan import UTILISATION, make_plan
     from reeltrain.planning.remedies import remedies
-    from reeltrain.recipe.checks import idle_ranks
     from reeltrain.recipe.resolve import resolve
     from reeltrain.recipe.wiring import kind_of_run
 
     recipe, family = resolve(asked)
     made = make_plan(recipe, family, find_target(recipe, device, count))
+    found, is_known = remedies(made), made.host_memory < math.inf
     figures = _summary(made) | {
         "model": recipe.model.name,
         "kind": kind_of_run(recipe, family),
@@ -46,17 +62,25 @@ def plan(
         "largest": made.largest._asdict() | {"tokens": made.estimator.trace.flops.tokens},
         "epoch_size": made.data.epoch_size,
         "available_memory": made.memory,
+        "usable_memory": usable(made.memory),
         "device_memory": made.stages(),
+        "vae_tiling": made.tiles,
         "host_memory": made.host(),
+        "ranks_on_host": made.target.ranks_on_host,
+        "least_host_memory": made.host_peak / usable(1),
+        "available_host_memory": made.host_memory if is_known else None,
+        "usable_host_memory": usable(made.host_memory) if is_known else None,
         "steps": made.steps,
+        "runs": made.runs,
+        "total_seconds": made.steps and made.runs * made.steps * made.seconds_per_step,
         "tokens_per_step": made.tokens_per_step,
         "flops_per_step": made.flops_per_step,
         "recomputed_share": made.recomputed_share,
         "assumed_utilisation": UTILISATION,
         "cache_size": made.cache_bytes(),
         "checkpoint_size": made.estimator.checkpoint_bytes,
-        "notes": list(filter(None, [made.estimator.trace.note, idle_ranks(recipe, made.target.count)])),
-        "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in remedies(made)],
+        "notes": _notes(made, {change for remedy in found for change in remedy.changes}),
+        "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in found],
     }
     print(json.dumps(figures, indent=1) if as_json else printable("\n".join(_lines(figures))))
 
@@ -66,10 +90,51 @@ def _summary(made: "Plan") -> dict[str, Any]:
         "fits": made.fits,
         "count": made.target.count,
         "peak_memory": made.peak,
+        "peak_host_memory": made.host_peak,
         "settings": made.memory_plan._asdict(),
         "strategy": str(made.memory_plan),
         "seconds_per_step": made.seconds_per_step,
     }
+
+
+def _notes(made: "Plan", changes: set[str]) -> list[str]:
+    from reeltrain.parallel.devices import host_memory
+    from reeltrain.planning.choice import usable
+    from reeltrain.recipe.checks import idle_ranks
+
+    notes = [made.estimator.trace.note, made.encoding.note, idle_ranks(made.recipe, made.target.count)]
+    if made.tiles:
+        notes.append("The VAE encodes in tiles, which leaves faint seams in the latents.")
+    for role, size in made.encoders_on_device().items():
+        if size < made.encoder_sizes[role].loaded:
+            how = "a layer at a time" if size else "on the CPU"
+            notes.append(f"The {role} encoder does not fit the device whole, so it fills the cache {how}.")
+    if made.host_memory == math.inf and made.host_peak > usable(host_memory()):
+        notes.append(f"This machine has only {size_text(host_memory())} of host memory. --host-memory plans for that.")
+    if (needing := changes & _OF_BITSANDBYTES) and importlib.util.find_spec("bitsandbytes") is None:
+        notes.append(f"For {' and '.join(sorted(needing))}: pip install bitsandbytes")
+    return list(filter(None, notes))
+
+
+def _verdict(figures: dict[str, Any]) -> list[str]:
+    """Each peak stands beside the limit that it is held to."""
+
+    def against(peak: float, limit: float, whole: float) -> str:
+        excess = f", {size_text(peak - limit)} too much" * (peak > limit)
+        return f"{size_text(peak)} of {size_text(limit)} usable (nine tenths of {size_text(whole)}){excess}"
+
+    device = against(figures["peak_memory"], figures["usable_memory"], figures["available_memory"])
+    ranks = f" for a machine's {figures['ranks_on_host']} processes" * (figures["ranks_on_host"] > 1)
+    peak, limit = figures["peak_host_memory"], figures["usable_host_memory"]
+    if limit is None:
+        least = f"a machine with at least {math.ceil(figures['least_host_memory'] / 2**30)} GiB of host memory"
+        verdict = f"It fits, on {least}" if figures["fits"] else "It does not fit"
+        return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {size_text(peak)} needed."]
+    host = against(peak, limit, figures["available_host_memory"])
+    if peak > limit and figures["peak_memory"] <= figures["usable_memory"]:
+        return [f"It does not fit in host memory{ranks}: the peak is {host}.", f"Device memory: {device}."]
+    verdict = "It fits" if figures["fits"] else "It does not fit"
+    return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {host}."]
 
 
 def _lines(figures: dict[str, Any]) -> list[str]:
@@ -86,26 +151,25 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         title = "Host memory for each process" if stage == "host" else f"Device memory in {stage}"
         lines.append(f"{title:<34}{size_text(sum(parts.values())):>11}")
         lines += [f"  {name:<32}{size_text(size):>11}" for name, size in parts.items()]
-    whole = f"; {count_of(steps, 'step')} take {timedelta(seconds=round(steps * seconds))}" if steps else ""
-    verdict = "It fits" if figures["fits"] else "It does not fit"
+    each = " for each of the two experts" * (figures["runs"] > 1)
+    whole = steps and f"; {count_of(steps, 'step')}{each} take {timedelta(seconds=round(figures['total_seconds']))}"
     lines += [
         "",
         f"A step: {figures['tokens_per_step']:,.0f} tokens and {figures['flops_per_step'] / 1e12:.4g} TFLOP, "
         f"and {figures['recomputed_share']:.0%} more for recomputation",
-        f"Time, at an assumed {figures['assumed_utilisation']:.0%} of peak FLOPs: {seconds:.3g} s a step{whole}",
+        f"Time, at an assumed {figures['assumed_utilisation']:.0%} of peak FLOPs: {seconds:.3g} s a step{whole or ''}",
         f"Disk: a cache of up to {size_text(figures['cache_size'])}{'' if has_data else ' for each clip'}, and "
         f"{size_text(figures['checkpoint_size'])} for each checkpoint",
         "",
-        f"{verdict}: the peak is {size_text(figures['peak_memory'])} of {size_text(figures['available_memory'])}.",
+        *_verdict(figures),
     ]
     if figures["remedies"]:
         lines.append("These fit without swapping blocks:" if figures["fits"] else "These fit, the cheapest first:")
     elif not figures["fits"]:
-        lines.append("No setting makes it fit. Lower data.frames or data.resolution, or take a larger device.")
+        lines.append("No memory setting makes it fit. Lower data.frames or data.resolution, or take more memory.")
     for remedy in figures["remedies"]:
         devices = f" on {remedy['count']} devices" * (remedy["count"] != figures["count"])
         lines.append(f"  {' '.join(remedy['changes'])}{devices}")
-        lines.append(
-            f"      {size_text(remedy['peak_memory'])}, {remedy['seconds_per_step']:.3g} s a step, {remedy['strategy']}"
-        )
+        sizes = f"{size_text(remedy['peak_memory'])}, {size_text(remedy['peak_host_memory'])} on the host"
+        lines.append(f"      {sizes}, {remedy['seconds_per_step']:.3g} s a step, {remedy['strategy']}")
     return [*lines, *figures["notes"], "", _CAVEATS]

@@ -62,7 +62,7 @@ class ModelConfig(Section):
     vae_precision: MayChange[Literal["fp32", "bf16", "fp16"]] = "fp32"
     """The number format of the VAE."""
     vae_tiling: MayChange[Switch] = "auto"
-    """Encode and decode in overlapping tiles. `auto` does unless the whole frame is estimated to fit."""
+    """Encode and decode in overlapping tiles. `auto` takes what is cached, or tiles only what does not fit whole."""
     vae_tile_overlap: MayChange[Annotated[float, Field(ge=0, le=0.5)] | None] = None
     """The share of a tile that the next one covers in Open-Sora-Plan's VAE, rounded down to 32nds; by default 0.125."""
     vae_frames_per_pass: MayChange[Count] = 16

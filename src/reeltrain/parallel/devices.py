@@ -11,6 +11,9 @@ import torch
 from reeltrain.errors import ReeltrainError
 
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# The folder of the hierarchy, the file of the limit, and the figures of what cannot be dropped.
+_CGROUP_V1 = "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
+_CGROUP_V2 = "", "memory.max", ("anon", "shmem")
 
 
 def find_device(name: str, local_rank: int = 0) -> torch.device:
@@ -51,12 +54,18 @@ def best_precision(device: torch.device) -> str:
 
 def _cgroups() -> Iterator[tuple[int, int]]:
     """The memory limit of each control group that this process is in, as under SLURM or Docker, and what it holds."""
-    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
-    for folder in (_CGROUPS / group for group in (own, *own.parents)):
-        if (folder / "memory.max").exists() and (limit := (folder / "memory.max").read_text().strip()).isdecimal():
-            figures = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-            yield int(limit), int(figures["anon"]) + int(figures["shmem"])
+    for line in _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []:
+        _, controllers, path = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, limit_file, held = _CGROUP_V1 if controllers else _CGROUP_V2
+        own = Path(path.lstrip("/"))
+        # A container sees its own group at the root, under whatever path it is listed.
+        for folder in (_CGROUPS / root / group for group in (own, *own.parents)):
+            if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()).isdecimal():
+                stat = (folder / "memory.stat").read_text() if (folder / "memory.stat").exists() else ""
+                figures = dict(line.split() for line in stat.splitlines())
+                yield int(limit), sum(int(figures.get(name, 0)) for name in held)
 
 
 def host_memory() -> int:
@@ -76,10 +85,10 @@ def free_memory(device: torch.device) -> int:
     )
 
 
-def device_memory(device: torch.device, ranks_on_host: int = 1) -> int:
-    """The bytes that this process can count on."""
+def device_memory(device: torch.device, ranks_on_host: int = 1, host: float | None = None) -> int:
+    """The bytes that this process can count on. `host` stands in for the machine's memory."""
     if device.type == "cpu":
-        return host_memory() // (2 * ranks_on_host)  # the rest is left for everything else on the machine
+        return int(host or host_memory()) // (2 * ranks_on_host)  # the rest is left for everything else
     if device.type == "mps":
         return torch.mps.recommended_max_memory()
     module = torch.get_device_module(device)

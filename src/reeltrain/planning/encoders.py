@@ -1,36 +1,40 @@
-"""The memory of the encoders. That of a VAE at work follows a rule of thumb for each kind."""
+"""The memory that the encoders' weights take, and the room that a run leaves them."""
 
-from collections.abc import Iterable
+from typing import NamedTuple
 
-from reeltrain.api.encoder import Autoencoder
-from reeltrain.api.geometry import Shape
+from reeltrain.api.encoder import Encoder
+from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.family import Family
+from reeltrain.planning.memory import whole_state
+from reeltrain.planning.sizes import WeightSizes
 from reeltrain.recipe.schema import Recipe
 
-_TILING_SHARE = 0.5
-_BETWEEN_STEPS = 0.3
-_TILE_PIXELS = 256 * 256
-_BYTES_PER_CLIP_PIXEL = 2 * 3 * 4  # the clip in fp32, and its pieces before they are joined
+LEAST_BETWEEN_STEPS = 0.3
+"""The share of the memory that is free between the steps of a run that fills it."""
 
 
-def needs_tiling(autoencoder: Autoencoder, shape: Shape, memory: float) -> bool:
-    return working_bytes(autoencoder, shape, tiled=False) > _TILING_SHARE * memory
+class EncoderSize(NamedTuple):
+    loaded: int
+    as_read: int
+    """In host memory, before it is quantised."""
+
+    @classmethod
+    def of(cls, encoder: Encoder) -> "EncoderSize":
+        size = encoder.weight_bytes()
+        if isinstance(encoder, PretrainedText) and encoder.options.int8:
+            return cls(size, encoder.weight_bytes(as_read=True))
+        return cls(size, size)
 
 
-def tiles_in_training(recipe: Recipe, autoencoder: Autoencoder, shapes: Iterable[Shape], memory: float) -> bool:
-    """What `auto` means. Live encoding has only the room that the run leaves between its steps."""
-    room = memory if recipe.cache.latents else _BETWEEN_STEPS * memory
-    return any(needs_tiling(autoencoder, shape, room) for shape in shapes)
+def room_between_steps(recipe: Recipe, weight_sizes: WeightSizes, memory: float) -> float:
+    """For live encoding, beside the run's state and its gradients."""
+    state = whole_state(recipe, weight_sizes)
+    held = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
+    return max(memory - held, LEAST_BETWEEN_STEPS * memory)
 
 
-def working_bytes(autoencoder: Autoencoder, shape: Shape, *, tiled: bool) -> int:
-    pixels = shape.height * shape.width
-    at_once = min(pixels, _TILE_PIXELS) if tiled else pixels
-    return autoencoder.bytes_per_pixel * at_once + _BYTES_PER_CLIP_PIXEL * shape.volume
-
-
-def resident_bytes(recipe: Recipe, family: Family) -> int:
+def resident_bytes(recipe: Recipe, family: Family, sizes: dict[str, EncoderSize]) -> int:
     """Of the encoders that stay on the device because they encode at every step."""
     live = not (recipe.cache.latents or recipe.model.offload_encoders)
     stays = (e for e in family.encoders if (recipe.lora.text_encoder if e is family.text_encoder else live))
-    return sum(encoder.weight_bytes() for encoder in stays)
+    return sum(sizes[encoder.role].loaded for encoder in stays)

@@ -1,16 +1,17 @@
 """The memory and peak speed of devices, and the ones that a plan is for."""
 
+import math
 import re
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import NamedTuple
 
 import torch
 
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.parallel.devices import best_precision, device_memory, device_name, find_device
+from reeltrain.parallel.devices import best_precision, device_memory, device_name, find_device, host_memory
 from reeltrain.planning.choice import GIB
 from reeltrain.recipe.schema import Recipe
 
@@ -32,40 +33,89 @@ CARDS = {
     "A100 40GB": Card(39.4, 312),
     "MI300X": Card(191, 1307),
     "L40S": Card(44.4, 362),
-    "RTX A6000": Card(47.4, 155),
+    "L40": Card(44.4, 181),
+    "A40": Card(44.4, 150),
     "A10": Card(22, 125),
+    "A10G": Card(22, 70),
     "L4": Card(22, 121),
+    "RTX PRO 6000": Card(95, 504),
+    "RTX 6000 Ada": Card(47.4, 364),
+    "RTX A6000": Card(47.4, 155),
+    "RTX A5000": Card(23.5, 111),
+    "RTX A4000": Card(15.6, 77),
     "RTX 5090": Card(31.3, 209),
+    "RTX 5080": Card(15.5, 113),
+    "RTX 5070 Ti": Card(15.5, 88),
+    "RTX 5070": Card(11.5, 62),
+    "RTX 5060 Ti 16GB": Card(15.5, 47),
+    "RTX 5060": Card(7.5, 38),
     "RTX 4090": Card(23.5, 165),
-    "RTX 3090": Card(23.5, 71),
+    "RTX 4080 Super": Card(15.6, 104),
     "RTX 4080": Card(15.6, 97),
+    "RTX 4070 Ti Super": Card(15.6, 88),
+    "RTX 4070 Ti": Card(11.6, 80),
+    "RTX 4070 Super": Card(11.6, 71),
+    "RTX 4070": Card(11.6, 58),
+    "RTX 4060 Ti 16GB": Card(15.6, 44),
+    "RTX 4060": Card(7.6, 30),
+    "RTX 3090 Ti": Card(23.5, 80),
+    "RTX 3090": Card(23.5, 71),
+    "RTX 3080 Ti": Card(11.7, 68),
+    "RTX 3080 10GB": Card(9.7, 60),
+    "RTX 3070 Ti": Card(7.7, 43),
+    "RTX 3070": Card(7.7, 41),
+    "RTX 3060 Ti": Card(7.7, 32),
     "RTX 3060": Card(11.7, 25),
+    "RTX 2080 Ti": Card(10.6, 54, "fp16"),
     "V100 32GB": Card(31.7, 125, "fp16"),
     "T4": Card(14.6, 65, "fp16"),
 }
 
+_MEMORY = re.compile(r"(?<![\d.])(\d{1,3}(?:\.\d+)?) ?(?:gi?b|(?<!a10)g)\b", re.IGNORECASE)
+_MAKERS_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|amd|instinct|generation|hbm\w*|sxm\d?")
+_REPORTED_SHARE = 0.975  # of the memory in a card's name
+
 
 def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z]*\d+[a-z]*|[a-z]+", re.sub("(?<=rtx)", " ", name.lower())))
+    """Those that tell one chip from another."""
+    return set(re.findall(r"ti|[a-z]{0,2}\d+|[a-z]+", _MAKERS_WORDS.sub(" ", _without_memory(name).lower())))
+
+
+def _without_memory(name: str) -> str:
+    return _MEMORY.sub("", name).strip()
 
 
 def card_named(name: str) -> tuple[str, Card]:
-    """`4090`, `rtx4090` and `RTX 4090` are the same card."""
-    for known, card in CARDS.items():
-        if _words(name) and _words(name) <= _words(known):
-            return known, card
+    """`4090`, `rtx4090` and `RTX 4090` are the same card. `16GB`, alone or after any name, gives the memory."""
+    words, size = _words(name), _MEMORY.search(name)
+    nominal = float(size[1]) if size else 0
+    memory = _REPORTED_SHARE * nominal
+
+    def distance(known: str) -> float:
+        return abs(CARDS[known].memory_gib - memory) if nominal else 0
+
+    matches = [known for known in CARDS if words and words <= _words(known)]
+    known = min(matches, key=lambda known: (len(_words(known)), distance(known)), default=None)
+    if known and distance(known) <= 0.1 * nominal:
+        return known, CARDS[known]
+    if known and nominal >= 1:
+        return f"{_without_memory(known)} {nominal:g}GB", CARDS[known]._replace(memory_gib=memory)
+    if nominal >= 1:
+        like = min((known for known in CARDS if CARDS[known].precision == "bf16"), key=distance)
+        return f"{nominal:g} GB card as fast as the {like}", CARDS[like]._replace(memory_gib=memory)
     raise ReeltrainError(
-        f"--device: {name} is not a known card.{suggest(name, CARDS)} Name one of {', '.join(CARDS)}, or the nearest "
-        "of them with train.memory_gib."
+        f"--device: {name} is not a known card.{suggest(name, CARDS)} Give its memory, such as 16GB, or name one of "
+        f"{', '.join(CARDS)}."
     )
 
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """From the data sheet, or else the best of a few matrix products."""
-    matches = [known for known in CARDS if _words(known) <= _words(device_name(device))]
+    words = _words(device_name(device))
+    matches = [known for known in CARDS if _words(known) <= words and "laptop" not in words]
     if matches and dtype != torch.float32:
-        return CARDS[max(matches, key=len)].teraflops * 1e12
+        return CARDS[max(matches, key=lambda known: len(_words(known)))].teraflops * 1e12
     side, best, deadline = 256, 0.0, time.perf_counter() + 0.1
     while time.perf_counter() < deadline or not best:
         matrix = torch.ones(side, side, dtype=dtype, device=device)
@@ -79,6 +129,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 _CONTEXT_BYTES = GIB // 2  # what CUDA itself takes, and so is never free
 _TF32_SHARE = 0.5
+_CARDS_IN_A_MACHINE = 8
 
 
 @dataclass(frozen=True)
@@ -89,6 +140,21 @@ class Target:
     memory: float
     precision: str
     flops: Callable[[torch.dtype], float]
+    host_memory: float = math.inf
+    """Of each machine. A named card's is not known."""
+    ranks_on_host: int = 1
+
+    @classmethod
+    def of(cls, device: torch.device, count: int, memory: float, host: float, ranks_on_host: int) -> "Target":
+        name, flops = device_name(device), partial(peak_flops, device)
+        return cls(name, device.type, count, memory, best_precision(device), flops, host, ranks_on_host)
+
+    def times(self, count: int) -> "Target":
+        return replace(self, count=count, ranks_on_host=min(count, _CARDS_IN_A_MACHINE))
+
+
+def own_host_memory(recipe: Recipe) -> float:
+    return recipe.train.host_memory_gib * GIB if recipe.train.host_memory_gib else host_memory()
 
 
 def find_target(recipe: Recipe, card_name: str | None, count: int | None) -> Target:
@@ -98,14 +164,12 @@ def find_target(recipe: Recipe, card_name: str | None, count: int | None) -> Tar
     if count < 1 or any(count % group for group in groups):
         raise ReeltrainError(f"--count cannot be {count}. Give a multiple of parallel.shard and parallel.sequence.")
     if card_name is None:
-        device = find_device(recipe.train.device)
-        memory = device_memory(device, count)
-        return Target(
-            device_name(device), device.type, count, memory, best_precision(device), partial(peak_flops, device)
-        )
+        device, host = find_device(recipe.train.device), own_host_memory(recipe)
+        target = Target.of(device, count, device_memory(device, count, host), host, count)
+        return target if device.type == "cpu" else target.times(count)
     name, card = card_named(card_name)
 
     def flops(dtype: torch.dtype) -> float:
         return card.teraflops * 1e12 * (_TF32_SHARE if dtype == torch.float32 else 1)
 
-    return Target(name, "cuda", count, card.memory_gib * GIB - _CONTEXT_BYTES, card.precision, flops)
+    return Target(name, "cuda", count, card.memory_gib * GIB - _CONTEXT_BYTES, card.precision, flops).times(count)

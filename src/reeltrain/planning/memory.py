@@ -1,7 +1,7 @@
 """The memory that a run needs under a given strategy, worked out from one trace."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -66,6 +66,12 @@ class Estimator:
     def samples_per_rank(self) -> int:
         return math.ceil(self.recipe.train.batch_size * self.recipe.parallel.sequence / self.ranks)
 
+    def for_weights(self, weight_sizes: WeightSizes) -> "Estimator":
+        """For a LoRA of a lower rank, whose activations are a little smaller than the traced ones."""
+        ratio = weight_sizes.trained_values / self.weight_sizes.trained_values
+        phases = [replace(phase, gradients=math.ceil(phase.gradients * ratio)) for phase in self.trace.phases]
+        return replace(self, weight_sizes=weight_sizes, trace=self.trace._replace(phases=phases))
+
     def state(self, memory_plan: MemoryPlan) -> Parts:
         """What stays on the device between updates."""
         recipe, weight_sizes = self.recipe, self.weight_sizes
@@ -108,17 +114,16 @@ class Estimator:
         return (self.trace.phases[1].peak - self.trace.blocks[0].kept / 2) / self.recipe.parallel.sequence
 
     def host(self, memory_plan: MemoryPlan) -> Parts:
+        """What waits there throughout training."""
         recipe, state = self.recipe, whole_state(self.recipe, self.weight_sizes)
         offloaded = self._recomputed(memory_plan) if memory_plan.recompute == "offload" else []
-        sizes = (block.output * self._clips(memory_plan) / recipe.parallel.sequence for block in offloaded)
-        inputs = sum(2 ** math.ceil(math.log2(size)) for size in sizes)  # pinned memory comes in powers of two
+        inputs = sum(block.output for block in offloaded) * self._clips(memory_plan) / recipe.parallel.sequence
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
         return {
             "swapped blocks": sum(self._swapped_bytes(memory_plan)),
             "offloaded inputs": inputs,
             "weight average": state["weight average"] * recipe.ema.on_host,
             "offloaded state": everything * recipe.parallel.offload_optimizer,
-            "checkpoint copy": self.checkpoint_bytes / recipe.parallel.shard * recipe.checkpoint.background,
         }
 
     @property

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -11,22 +12,25 @@ from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.data.buckets import frame_size
 from reeltrain.data.clips import ClipSampler
 from reeltrain.data.config import DataConfig
+from reeltrain.encoders.placing import bytes_on_device
 from reeltrain.families.family import Family
+from reeltrain.losses.step import TrainStep
 from reeltrain.model.precision import DTYPES
-from reeltrain.planning import encoders
-from reeltrain.planning.choice import GIB, choose, choose_if_roomy, require_possible, usable
+from reeltrain.planning.choice import GIB, Room, choose, choose_if_roomy, has_own_memory, require_possible, usable
+from reeltrain.planning.encoders import EncoderSize, resident_bytes, room_between_steps
 from reeltrain.planning.gpus import Target
 from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
 from reeltrain.planning.sizes import WeightSizes
 from reeltrain.planning.tracing import outline, stand_in_example, trace
+from reeltrain.planning.vae import VaeMemory, needs_tiling, vae_memory
 from reeltrain.recipe.parsing import parse_override
-from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
 
 _SQUARE = (4096, 4096)
 _WIDESCREEN = (2160, 3840)
+_PROCESS_BYTES, _DRIVER_BYTES = GIB // 2, 3 * GIB // 2
 
 
 def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
@@ -58,7 +62,7 @@ class Plan:
     dtype: torch.dtype
     estimator: Estimator
     memory_plan: MemoryPlan
-    encoder_bytes: dict[str, int]
+    encoder_sizes: dict[str, EncoderSize]
 
     @property
     def recipe(self) -> Recipe:
@@ -72,51 +76,134 @@ class Plan:
     def memory(self) -> float:
         return self.recipe.train.memory_gib * GIB if self.recipe.train.memory_gib else self.target.memory
 
+    @property
+    def host_memory(self) -> float:
+        """Of each machine, and infinite if it is not known."""
+        given = self.recipe.train.host_memory_gib
+        return given * GIB if given else self.target.host_memory
+
+    @cached_property
+    def tiles(self) -> bool:
+        """Whether the VAE encodes in tiles, if nothing is cached yet."""
+        recipe, room = self.recipe, self.memory
+        if recipe.model.vae_tiling != "auto":
+            return recipe.model.vae_tiling
+        if not recipe.cache.latents:
+            room = room_between_steps(recipe, self.estimator.weight_sizes, room)
+        return needs_tiling(self.family.autoencoder, self.data.buckets, room)
+
+    @property
+    def validates(self) -> bool:
+        validation = self.recipe.validation
+        return bool(validation.prompts != [] or validation.items or validation.held_out)
+
+    @property
+    def encoding(self) -> VaeMemory:
+        return vae_memory(self.family.autoencoder.with_tiling(self.tiles), self.data.buckets)
+
+    def encoders_on_device(self) -> dict[str, float]:
+        """The bytes of each but the VAE. They are fewer than its size if it cannot be there whole."""
+        sizes = {e: self.encoder_sizes[e.role].loaded for e in self.family.encoders if e.role != "latents"}
+        is_cpu = self.target.kind == "cpu"
+        return {e.role: size if is_cpu else bytes_on_device(e, size, self.memory) for e, size in sizes.items()}
+
     def stages(self) -> dict[str, Parts]:
         """The device's memory at the peak of each stage of the run."""
-        recipe, autoencoder, tiling = self.recipe, self.family.autoencoder, self.recipe.model.vae_tiling
-        tiled = (
-            encoders.tiles_in_training(recipe, autoencoder, self.data.buckets, self.memory)
-            if tiling == "auto"
-            else tiling
-        )
-        encoding: Parts = {"VAE": self.encoder_bytes["latents"]}
-        encoding["VAE at work"] = encoders.working_bytes(autoencoder, self.largest, tiled=tiled)
-        others = ({f"{role} encoder": float(size)} for role, size in self.encoder_bytes.items() if role != "latents")
-        stages = {"caching": _largest(encoding, *others), "training": self.estimator.training(self.memory_plan)}
+        vae: Parts = {"VAE": self.encoder_sizes["latents"].loaded, "VAE at work": self.encoding.size}
+        others = ({f"{role} encoder": size} for role, size in self.encoders_on_device().items())
+        stages = {"caching": _largest(vae, *others), "training": self.estimator.training(self.memory_plan)}
         state = self.estimator.state(self.memory_plan)
+        stages |= {stage: state | parts for stage, parts in self._between_steps().items()}
+        return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
+
+    def _between_steps(self) -> dict[str, Parts]:
+        """What joins the run's state on the device."""
+        recipe, sizes, vae = self.recipe, self.estimator.weight_sizes, self.encoder_sizes["latents"].loaded
+        stages: dict[str, Parts] = {}
         if not recipe.cache.latents:
-            stages["live encoding"] = state | encoding | {"VAE": encoding["VAE"] * recipe.model.offload_encoders}
-        if recipe.validation.prompts != [] or recipe.validation.items or recipe.validation.held_out:
-            decoding = encoding | {
-                "VAE at work": encoders.working_bytes(autoencoder, self.largest, tiled=tiling is not False)
-            }
-            weight_sizes = self.estimator.weight_sizes
-            visiting = weight_sizes.frozen_bytes_outside_blocks + 2 * max(
-                weight_sizes.frozen_block_bytes(recipe.model.quantize)
-            )
+            stages["live encoding"] = {"VAE": vae * recipe.model.offload_encoders, "VAE at work": self.encoding.size}
+        if self.validates:
+            decoder = self.family.autoencoder.with_tiling(recipe.model.vae_tiling is not False)
+            decoding: Parts = {"VAE": vae, "VAE at work": vae_memory(decoder, [self.largest], decoding=True).size}
+            visiting = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(recipe.model.quantize))
             denoising = {
                 "activations": self.estimator.forward_bytes(),
                 "other expert": visiting * self.family.is_expert,
             }
-            stages["validation"] = state | _largest(decoding, denoising)
-        return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
+            stages["validation"] = _largest(decoding, denoising)
+        return stages
+
+    def host_in_training(self) -> Parts:
+        """For each rank."""
+        return self.estimator.host(self.memory_plan) | self._host_besides_settings()
+
+    def _host_besides_settings(self) -> Parts:
+        recipe, parts = self.recipe, self._process()
+        if self.family.is_expert and self.validates:
+            parts["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(recipe.model.quantize))
+        if not recipe.cache.latents:
+            parts["decoded clips"] = self._clips_ahead() * self.estimator.samples_per_rank
+        return parts
+
+    def _host_in_caching(self) -> Parts:
+        """Encoders pass through host memory, one at a time, before the rest is there."""
+        loading: Parts = {"encoder, while it loads": max(size.as_read for size in self.encoder_sizes.values())}
+        return _largest(loading, {"decoded clips": self._clips_ahead()}) | self._process()
+
+    def _process(self) -> Parts:
+        return {"Python and libraries": _PROCESS_BYTES + _DRIVER_BYTES * has_own_memory(self.target.kind)}
+
+    def _clips_ahead(self) -> float:
+        """The loader's threads have one each in fp32, beside the next and the current one."""
+        return (self.recipe.data.workers + 2) * 3 * 4 * max(shape.volume for shape in self.data.buckets)
 
     def host(self) -> Parts:
-        """For each rank. Encoders pass through host memory, one at a time, before the rest is there."""
-        running = self.estimator.host(self.memory_plan)
-        if self.family.is_expert:
-            running["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(self.recipe.model.quantize))
-        loading: Parts = {"encoder, while it loads": max(self.encoder_bytes.values())}
-        return {name: size for name, size in _largest(running, loading).items() if size}
+        """For each rank, at its peak. A checkpoint is copied for saving in the background only if there is room."""
+        recipe, running = self.recipe, self.host_in_training()
+        copy = self.estimator.checkpoint_bytes / recipe.parallel.shard * recipe.checkpoint.background
+        if self.needed_in_training + copy * self.target.ranks_on_host <= usable(self.host_memory):
+            running["checkpoint copy"] = copy
+        return {name: size for name, size in _largest(running, self._host_in_caching()).items() if size}
 
     @property
+    def needed_in_training(self) -> float:
+        """The host memory of a machine's ranks together. On a CPU, it holds the step too."""
+        step = {} if has_own_memory(self.target.kind) else self.estimator.training(self.memory_plan)
+        return (sum(self.host_in_training().values()) + sum(step.values())) * self.target.ranks_on_host
+
+    @property
+    def host_peak(self) -> float:
+        """For a machine's ranks together, without the checkpoint's copy."""
+        return max(self.needed_in_training, sum(self._host_in_caching().values()) * self.target.ranks_on_host)
+
+    @cached_property
     def peak(self) -> float:
         return max(sum(parts.values()) for parts in self.stages().values())
 
     @property
-    def fits(self) -> bool:
+    def fits_device(self) -> bool:
         return self.peak <= usable(self.memory)
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_peak <= usable(self.host_memory)
+
+    @property
+    def fits(self) -> bool:
+        return self.fits_host and self.fits_device
+
+    @property
+    def room(self) -> Room:
+        # Only swapping makes room between steps.
+        visitors = self._between_steps().values() if has_own_memory(self.target.kind) else ()
+        device, host = usable(self.memory), usable(self.host_memory) / self.target.ranks_on_host
+        between = device - max((sum(parts.values()) for parts in visitors), default=0)
+        return Room(device, between, host - sum(self._host_besides_settings().values()))
+
+    @property
+    def runs(self) -> int:
+        """Both experts are trained in turn, each for `steps`."""
+        return 2 if self.recipe.model.expert == "both" else 1
 
     @property
     def steps(self) -> int | None:
@@ -165,18 +252,24 @@ class Plan:
         return sizes[False] * volume * self.recipe.cache.latents + sizes[True] * captions
 
     def with_changes(self, *changes: str) -> "Plan":
-        """For keys that leave the trace as it is."""
+        """For keys that leave the model and the data as they are. Only another precision is traced again."""
         recipe = Recipe.from_dict(merge(self.recipe.to_dict(), *map(parse_override, changes)))
-        estimator, sizes = replace(self.estimator, recipe=recipe), self.encoder_bytes
-        if recipe.model.text_encoder_precision != self.recipe.model.text_encoder_precision:
-            sizes = _encoder_bytes(resolve(recipe).family)
-        changed = replace(self, estimator=estimator, encoder_bytes=sizes)
-        memory, kind = changed.memory, self.target.kind
-        roomy = choose_if_roomy(recipe, estimator.weight_sizes, estimator.trace.flops.tokens, memory, kind)
-        return replace(changed, memory_plan=roomy or choose(estimator, memory, kind))
+        if (dtype := _dtype(recipe, self.target)) != self.dtype:
+            return plan_step(recipe, self.family, self.target, self.data, outline(recipe, self.family, dtype))
+        resident = resident_bytes(recipe, self.family, self.encoder_sizes)
+        estimator = replace(self.estimator, recipe=recipe, resident_encoders=resident)
+        if recipe.lora.rank != self.recipe.lora.rank:
+            step = outline(recipe, self.family, dtype)
+            estimator = estimator.for_weights(WeightSizes.of(step.denoiser, step))
+        return replace(self, estimator=estimator).with_best_settings()
+
+    def with_best_settings(self) -> "Plan":
+        estimator, kind = self.estimator, self.target.kind
+        roomy = choose_if_roomy(self.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, self.memory, kind)
+        return replace(self, memory_plan=roomy or choose(estimator, self.room, kind))
 
     def on(self, count: int) -> "Plan":
-        return replace(self, target=replace(self.target, count=count), estimator=replace(self.estimator, ranks=count))
+        return replace(self, target=self.target.times(count), estimator=replace(self.estimator, ranks=count))
 
     @property
     def _batch(self) -> int:
@@ -184,18 +277,25 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
-    dtype = DTYPES[target.precision if recipe.train.precision == "auto" else recipe.train.precision]
-    data, step = _data(recipe, family), outline(recipe, family, dtype)
-    weight_sizes = WeightSizes.of(step.denoiser, step)
+    return plan_step(recipe, family, target, _data(recipe, family), outline(recipe, family, _dtype(recipe, target)))
+
+
+def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: TrainStep) -> Plan:
+    """`step` is an `outline`, and is of no other use afterwards."""
+    weight_sizes, sizes = WeightSizes.of(step.denoiser, step), _encoder_sizes(family)
     require_possible(recipe, weight_sizes)
-    sizes = _encoder_bytes(family)
     traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
-    estimator = Estimator(recipe, weight_sizes, traced, target.count, encoders.resident_bytes(recipe, family))
-    return Plan(family, target, data, dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes).with_changes()
+    estimator = Estimator(recipe, weight_sizes, traced, target.count, resident_bytes(recipe, family, sizes))
+    unchosen = Plan(family, target, data, step.denoiser.dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes)
+    return unchosen.with_best_settings()
 
 
-def _encoder_bytes(family: Family) -> dict[str, int]:
-    return {encoder.role: encoder.weight_bytes() for encoder in family.encoders}
+def _dtype(recipe: Recipe, target: Target) -> torch.dtype:
+    return DTYPES[target.precision if recipe.train.precision == "auto" else recipe.train.precision]
+
+
+def _encoder_sizes(family: Family) -> dict[str, EncoderSize]:
+    return {encoder.role: EncoderSize.of(encoder) for encoder in family.encoders}
 
 
 def _data(recipe: Recipe, family: Family) -> Data:

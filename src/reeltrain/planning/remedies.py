@@ -1,13 +1,21 @@
 """Changes to a recipe that make it fit."""
 
+import sys
 from collections.abc import Iterator
+from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+from reeltrain.planning.choice import has_own_memory
 from reeltrain.planning.plan import Plan
 
 _SHOWN = 4
 _MOST_DEVICES = 1024
+_LOWEST_RANK = 8
+_SLOW_TO_PLAN = ("lora.rank=", "train.precision=")
+
+Axis = list[dict[str, int]]
+"""Changes that exclude each other, with their costs: small where only time is lost, larger where results change."""
 
 
 class Remedy(NamedTuple):
@@ -19,46 +27,99 @@ def remedies(plan: Plan) -> list[Remedy]:
     """The least intrusive first. For a plan that fits only by swapping, those that fit without."""
     if plan.fits and not plan.memory_plan.swap_blocks:
         return []
+    return on_same_devices(plan) + list(_more_devices(plan))
+
+
+def on_same_devices(plan: Plan) -> list[Remedy]:
+    """Every combination is tried, and none is shown that holds a change which it does not need."""
     found: list[Remedy] = []
+    fitted, start = plan.fits, cache(plan.with_changes)
     for changes in sorted(_combinations(plan), key=lambda changes: sum(changes.values())):
         if any(set(remedy.changes) <= set(changes) for remedy in found):
             continue
-        changed = plan.with_changes(*changes)
-        if changed.fits and not (plan.fits and changed.memory_plan.swap_blocks):
+        changed = start(*(change for change in changes if change.startswith(_SLOW_TO_PLAN))).with_changes(*changes)
+        if changed.fits and not (fitted and changed.memory_plan.swap_blocks):
             found.append(Remedy(tuple(changes), changed))
-    return found[:_SHOWN] + list(_more_devices(plan))
+        if len(found) == _SHOWN:
+            break
+    return found
 
 
 def _combinations(plan: Plan) -> Iterator[dict[str, int]]:
-    """Each change with its cost: small where only time is lost, and larger where the results change."""
-    recipe, train = plan.recipe, plan.recipe.train
-    frozen, whole = recipe.lora.rank > 0, not recipe.parallel.sharded
+    """Sharding and offloading the optimizer place the weights themselves, and so go with nothing else that does."""
+    common, seen = _for_any_layout(plan), set()
+    for axes in (_for_whole_weights(plan), _for_shards(plan)):
+        for choice in product(*([{}, *axis] for axis in (*common, *axes))):
+            changes = {change: cost for part in choice for change, cost in part.items()}
+            if changes and tuple(changes) not in seen:
+                seen.add(tuple(changes))
+                yield changes
+
+
+def _for_any_layout(plan: Plan) -> list[Axis]:
+    recipe, train, lora = plan.recipe, plan.recipe.train, plan.recipe.lora
     keys = ("recompute", "recompute_blocks", "swap_blocks", "micro_batch_tokens")
     automatic = {f"train.{key}=auto": 1 for key in keys if getattr(train, key) != "auto"}
-    quantised = [{"model.quantize=int8": 5}, {"model.quantize=nf4": 8}] * (frozen and whole)
-    sharded = {f"parallel.shard={plan.target.count}": 2}
-    plain = recipe.optimizer.name == "adamw" and not recipe.model.quantize and not recipe.ema.on_host
-    axes: list[list[dict[str, int]]] = [
+    stays = not (recipe.cache.latents or recipe.model.offload_encoders)
+    axes: list[Axis] = [
         [{change: cost} for change, cost in automatic.items()] + [automatic] * (len(automatic) > 1),
         [{"model.vae_tiling=auto": 1}] * (recipe.model.vae_tiling is False),
-        [{"model.text_encoder_precision=int8": 4}] * (sum(plan.stages()["caching"].values()) > 0.8 * plan.memory),
-        [
-            *quantised,
-            *[{"ema.on_host=true": 2}] * bool(recipe.ema.decay and whole),
-            *[{"optimizer.name=adamw_8bit": 4}] * (recipe.optimizer.name == "adamw" and whole),
-            *[sharded] * (plain and plan.target.count > recipe.parallel.shard),
-            *[{"parallel.offload_optimizer=true": 7}] * (plain and plan.target.kind == "cuda" and not plan.fits),
-        ],
+        [{"model.offload_encoders=true": 2}] * (stays and has_own_memory(plan.target.kind)),
+        [{"parallel.keep_gathered=false": 1}] * recipe.parallel.keep_gathered,
     ]
-    for choice in product(*([{}, *axis] for axis in axes)):
-        if changes := {change: cost for part in choice for change, cost in part.items()}:
-            yield changes
+    if plan.fits:
+        return axes
+    sampling = {"validation.prompts=[]": 6}
+    sampling |= {"validation.items=[]": 0} if recipe.validation.items else {}
+    sampling |= {"validation.held_out=0": 0} if recipe.validation.held_out else {}
+    ranks = [] if lora.init_from or train.start_from else [lora.rank // 2, lora.rank // 4]
+    return [
+        *axes,
+        [{"data.workers=0": 3}] * bool(recipe.data.workers and not plan.fits_host and "decoded clips" in plan.host()),
+        [{"train.precision=auto": 3}] * (plan.dtype.itemsize == 4 and plan.target.precision != "fp32"),
+        [sampling] * plan.validates,
+        [{f"lora.rank={rank}": cost} for rank, cost in zip(ranks, (6, 10), strict=False) if rank >= _LOWEST_RANK],
+    ]
+
+
+def _for_whole_weights(plan: Plan) -> list[Axis]:
+    recipe = plan.recipe
+    if recipe.parallel.sharded:
+        return []
+    has_bitsandbytes = plan.target.kind != "mps"
+    formats: Axis = [{"model.quantize=int8": 5}] * (not recipe.model.quantize)
+    formats += [{"model.quantize=nf4": 8}] * (recipe.model.quantize != "nf4" and has_bitsandbytes)
+    on_host = "false" if recipe.ema.on_host else "true"
+    return [
+        formats * (recipe.lora.rank > 0),
+        [{"optimizer.name=adamw_8bit": 4}] * (recipe.optimizer.name == "adamw" and has_bitsandbytes),
+        [{f"ema.on_host={on_host}": 2}] * bool(recipe.ema.decay and has_own_memory(plan.target.kind)),
+    ]
+
+
+def _for_shards(plan: Plan) -> list[Axis]:
+    parallel, count = plan.recipe.parallel, plan.target.count
+    if not _can_shard(plan):
+        return []
+    offloads = plan.target.kind == "cuda" and not (plan.fits or parallel.offload_optimizer)
+    return [
+        [{f"parallel.shard={count}": 2}] * (count > parallel.shard),
+        [{"parallel.offload_optimizer=true": 7}] * offloads,
+    ]
+
+
+def _can_shard(plan: Plan) -> bool:
+    """FSDP relies on NCCL, which Windows lacks."""
+    recipe = plan.recipe
+    places_weights = recipe.model.quantize or recipe.ema.on_host or recipe.train.swap_blocks not in ("auto", 0)
+    is_supported = sys.platform != "win32" and plan.target.kind != "mps"
+    return is_supported and recipe.optimizer.name == "adamw" and not places_weights
 
 
 def _more_devices(plan: Plan) -> Iterator[Remedy]:
     """The fewest that hold it when sharded."""
     count, recipe = 2 * plan.target.count, plan.recipe
-    if plan.target.kind != "cuda" or recipe.model.quantize or recipe.optimizer.name != "adamw" or recipe.ema.on_host:
+    if plan.target.kind != "cuda" or not _can_shard(plan):
         return
     while count <= _MOST_DEVICES:
         splits = [1, min(count, 8)] if plan.family.splits_tokens and recipe.parallel.sequence == 1 else [1]

@@ -94,7 +94,7 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape) -> Trac
     """`step` is an `outline`, and is of no other use afterwards."""
     sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
     try:
-        with _quiet():  # torch logs the traceback of an operator that cannot be faked
+        with quiet():  # torch logs the traceback of an operator that cannot be faked
             return _traced(recipe, family, step, shape, tokens)
     except ReeltrainError:
         raise
@@ -137,7 +137,7 @@ def _rough(sizes: WeightSizes, tokens: int, passes: int, note: str) -> Trace:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     earlier = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

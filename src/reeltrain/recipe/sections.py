@@ -92,6 +92,8 @@ class TrainConfig(Section):
     """On CUDA, run fp32 matrix products in TF32."""
     memory_gib: MayChange[Positive | None] = None
     """What the `auto` settings below may use of each device. The default is all that is free."""
+    host_memory_gib: MayChange[Positive | None] = None
+    """The RAM of each machine, for all of its ranks. The default is what it has, or its container's or job's limit."""
     recompute: MayChange[Literal["auto", "none", "keep_attention", "all", "offload"]] = "auto"
     """What the backward pass computes again: nothing; all but attention; all; or all, from inputs kept on the host."""
     recompute_blocks: MayChange[Literal["auto"] | Count] = "auto"

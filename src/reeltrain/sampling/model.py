@@ -12,14 +12,17 @@ from reeltrain.adapters.kinds import set_strength
 from reeltrain.api.encoder import Autoencoder, Encoder, Tensors
 from reeltrain.api.geometry import Shape
 from reeltrain.data.samples import Fetch, SampleBuilder
+from reeltrain.encoders.placing import running_on
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser, build_denoiser
+from reeltrain.model.allocating import use_expandable_segments
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import BYTES_PER_VALUE
-from reeltrain.parallel.devices import best_precision, find_device, free_memory
+from reeltrain.parallel.devices import best_precision, find_device, free_host_memory, free_memory
 from reeltrain.parallel.world import World
-from reeltrain.planning.encoders import needs_tiling
+from reeltrain.planning.choice import has_own_memory
 from reeltrain.planning.sizes import WeightSizes
+from reeltrain.planning.vae import needs_tiling
 from reeltrain.progress import progress
 from reeltrain.recipe.changes import require_read
 from reeltrain.recipe.checks import check_against_family
@@ -55,6 +58,7 @@ class Model:
         self._trained = trained
         self._family = trained.family
         self._device = find_device(trained.recipe.train.device)
+        use_expandable_segments(self._device)
 
     def sample(
         self,
@@ -108,7 +112,7 @@ class Model:
 
     def _generate(self, recipe: Recipe, requests: list[Request], lora_strength: float) -> Iterator[Video]:
         build_scheduler(recipe, self._family)  # a wrong one is refused before any weights load
-        family = self._family.with_tiling(any(self._tiles(request.example.shape) for request in requests))
+        family = self._family.with_tiling(self._encodes_in_tiles(recipe, requests))
         builder = sample_builder(recipe, family)
         fetch = self._encoded(builder, requests)
         own, other = self._denoisers
@@ -119,12 +123,23 @@ class Model:
             sampler = Sampler(recipe, family, builder, fetch, predict, self._decoder, World(self._device), 0, advance)
             yield from sampler.generate(requests)
 
-    def _tiles(self, shape: Shape) -> bool:
+    def _encodes_in_tiles(self, recipe: Recipe, requests: list[Request]) -> bool:
+        builder, autoencoder = sample_builder(recipe, self._family), self._family.autoencoder
+        examples = (branch.example for request in requests for branch in request.branches)
+        return self._tiles(
+            example.shape
+            for example in examples
+            if any(encoding.encoder is autoencoder for encoding in builder.encodings(example, training=False))
+        )
+
+    def _tiles(self, shapes: Iterable[Shape], *, decoding: bool = False) -> bool:
         autoencoder, tiling = self._family.autoencoder, self._trained.recipe.model.vae_tiling
-        return needs_tiling(autoencoder, shape, free_memory(self._device)) if tiling == "auto" else tiling
+        if tiling != "auto":
+            return tiling
+        return needs_tiling(autoencoder, shapes, free_memory(self._device), decoding=decoding)
 
     def _decoder(self, shape: Shape) -> AbstractContextManager[Autoencoder]:
-        return self._visiting(self._family.autoencoder.with_tiling(self._tiles(shape)))
+        return self._visiting(self._family.autoencoder.with_tiling(self._tiles([shape], decoding=True)))
 
     @cached_property
     def _denoisers(self) -> tuple[Denoiser, Denoiser | None]:
@@ -135,11 +150,18 @@ class Model:
         return trained.load(device, dtype, swap=swap), other
 
     def _is_crowded(self, dtype: torch.dtype) -> bool:
-        if self._device.type in ("cpu", "mps"):
+        if not has_own_memory(self._device.type):
             return False
-        blocks = WeightSizes.of(build_denoiser(self._family, dtype)).blocks
-        size = BYTES_PER_VALUE.get(self._trained.recipe.model.quantize or "", dtype.itemsize)
-        return sum(block.values for block in blocks) * size > _ROOM_FOR_WEIGHTS * free_memory(self._device)
+        text_encoder = self._trained.recipe.lora.text_encoder and self._family.text_encoder
+        beside = text_encoder.weight_bytes() if text_encoder else 0
+        return self._block_bytes(dtype) + beside > _ROOM_FOR_WEIGHTS * free_memory(self._device)
+
+    def _block_bytes(self, dtype: torch.dtype) -> float:
+        return self._block_values * BYTES_PER_VALUE.get(self._trained.recipe.model.quantize or "", dtype.itemsize)
+
+    @cached_property
+    def _block_values(self) -> int:
+        return sum(block.values for block in WeightSizes.of(build_denoiser(self._family, torch.float32)).blocks)
 
     def _encoded(self, builder: SampleBuilder, requests: list[Request]) -> Fetch:
         """With one encoder on the device at a time, before the transformer is there."""
@@ -154,10 +176,18 @@ class Model:
 
     @contextmanager
     def _visiting(self, encoder: _Encoder) -> Iterator[_Encoder]:
-        """Encoders wait in host memory between samples, and leave the device to the transformer."""
-        fits = self._device.type == "cpu" or encoder.weight_bytes() < _ROOM_FOR_WEIGHTS * free_memory(self._device)
-        encoder.load(self._device if fits else torch.device("cpu"))
+        """Encoders leave the device to the transformer, and wait in host memory unless its blocks may need that."""
         try:
-            yield encoder
+            with running_on(encoder, self._device):
+                yield encoder
         finally:
-            encoder.load(torch.device("cpu"))
+            if encoder.module is not None and self._host_has_room_for(encoder):
+                encoder.load(torch.device("cpu"))
+            else:
+                encoder.unload()
+
+    def _host_has_room_for(self, encoder: Encoder) -> bool:
+        if not has_own_memory(self._device.type):
+            return True
+        swapped = 0 if "_denoisers" in vars(self) else self._block_bytes(torch.bfloat16) * (1 + self._family.is_expert)
+        return encoder.weight_bytes() + swapped < _ROOM_FOR_WEIGHTS * free_host_memory()

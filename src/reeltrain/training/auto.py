@@ -6,10 +6,10 @@ Ranks must agree, so each choice is the main rank's.
 import gc
 import logging
 import os
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
+import psutil
 import torch
 
 from reeltrain.api.example import Example
@@ -17,18 +17,20 @@ from reeltrain.api.geometry import Shape
 from reeltrain.cache.config import default_folder
 from reeltrain.data.loader import Loader
 from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.families.family import Family
 from reeltrain.losses.step import TrainStep
 from reeltrain.model.blocks import set_recomputation
 from reeltrain.model.precision import DTYPES
-from reeltrain.parallel.devices import best_precision, device_memory, device_name
+from reeltrain.parallel.devices import best_precision, device_memory, device_name, free_host_memory
 from reeltrain.parallel.world import World
-from reeltrain.planning.choice import GIB, choose, choose_if_roomy, fits, memory_plans, require_possible
-from reeltrain.planning.encoders import resident_bytes, tiles_in_training
-from reeltrain.planning.gpus import peak_flops
-from reeltrain.planning.memory import Estimator, MemoryPlan, optimizer_bytes
+from reeltrain.planning.choice import GIB, choose_if_roomy, fallbacks, require_possible, usable
+from reeltrain.planning.encoders import LEAST_BETWEEN_STEPS, room_between_steps
+from reeltrain.planning.gpus import Target, own_host_memory, peak_flops
+from reeltrain.planning.memory import MemoryPlan, optimizer_bytes
+from reeltrain.planning.plan import Data, Plan, plan_step
+from reeltrain.planning.remedies import on_same_devices
 from reeltrain.planning.sizes import Flops, WeightSizes
-from reeltrain.planning.tracing import outline, trace
+from reeltrain.planning.tracing import outline
+from reeltrain.planning.vae import needs_tiling
 from reeltrain.progress import size_text
 from reeltrain.recipe.schema import Recipe
 from reeltrain.rng import Slot
@@ -47,13 +49,13 @@ _MEMORY_KEYS = {"memory_gib", "recompute", "recompute_blocks", "swap_blocks", "m
 @dataclass(frozen=True)
 class AutoChoices:
     precision: str
-    vae_tiling: bool
     compile: bool
     memory_plan: MemoryPlan
     weight_sizes: WeightSizes
     flops: Flops
     traced: bool
     """Whether memory was worth working out, and so is worth trying out too."""
+    fallbacks: tuple[MemoryPlan, ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
@@ -67,7 +69,8 @@ class AutoChoices:
             "vae_tiling": recipe.model.vae_tiling,
             "compile": recipe.train.compile,
         }
-        chosen = {name: getattr(self, name) for name, value in asked.items() if value == "auto"}
+        taken = {"precision": self.precision, "vae_tiling": data.family.autoencoder.tiling, "compile": self.compile}
+        chosen = {name: taken[name] for name, value in asked.items() if value == "auto"}
         memory = {"for": _memory_question(data, self.dtype), "strategy": self.memory_plan._asdict()}
         return {"hardware": _hardware(recipe, world), "chosen": chosen | {"memory": memory}}
 
@@ -79,37 +82,73 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
         raise ReeltrainError(f"train.attention={recipe.train.attention} needs a CUDA device. Use auto or math.")
     earlier = _earlier(resumed.index["run"]["settings"] if resumed else {}, recipe, world)
     precision = _agreed(recipe.train.precision, earlier.get("precision", best_precision(device)), world)
-    dtype, memory = DTYPES[precision], _budget(recipe, world)
+    dtype, memory = DTYPES[precision], memory_budget(recipe, world)
     step = outline(recipe, family, dtype, resumed.group("weights") if resumed else None)
     sizes = WeightSizes.of(step.denoiser, step)
     require_possible(recipe, sizes)
 
-    flops = sizes.rough_flops()
-    memory_plan = choose_if_roomy(recipe, sizes, data.geometry.tokens(data.largest), memory, device.type)
-    traced = memory_plan is None
-    if memory_plan is None:
-        estimator = Estimator(
-            recipe, sizes, trace(recipe, family, step, data.largest), world.size, resident_bytes(recipe, family)
-        )
-        memory_plan, flops = choose(estimator, memory, device.type), estimator.trace.flops
-        _warn_of_doubts(estimator, memory_plan, memory)
     stored = earlier.get("memory", {})
-    fields = stored["strategy"] if stored.get("for") == _memory_question(data, dtype) else memory_plan._asdict()
+    kept = MemoryPlan(**stored["strategy"]) if stored.get("for") == _memory_question(data, dtype) else None
+    flops, leaner = sizes.rough_flops(), []
+    roomy = choose_if_roomy(recipe, sizes, data.geometry.tokens(data.largest), memory, device.type)
+    if roomy:
+        memory_plan = kept or roomy
+    else:
+        host = min(world.gather(own_host_memory(recipe) / world.ranks_on_host)) * world.ranks_on_host
+        target = Target.of(device, world.size, memory, host, world.ranks_on_host)
+        plan = plan_step(recipe, family, target, Data(data.buckets, data.dataset.epoch_size), step)
+        if kept and replace(plan, memory_plan=kept).needed_in_training <= usable(plan.host_memory):
+            plan = replace(plan, memory_plan=kept)
+        _require_host_memory(plan, data, world)
+        _warn_of_doubts(plan)
+        memory_plan, flops = plan.memory_plan, plan.estimator.trace.flops
+        leaner = fallbacks(plan.estimator, memory_plan, plan.room, device.type)
 
     steps_left = data.last_step - (resumed.step if resumed else 0)
     work = flops.mean(data.geometry, data.buckets) * data.order.batch_size * steps_left / world.size
     repays = work / peak_flops(device, dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
     compiles = _agreed(recipe.train.compile, earlier.get("compile", repays), world) and _can_compile(device)
-    memory_plan = MemoryPlan(**world.from_main(fields))
-    return AutoChoices(precision, family.autoencoder.tiling, compiles, memory_plan, sizes, flops, traced)
+    memory_plan, *leaner = (MemoryPlan(*fields) for fields in world.from_main([memory_plan, *leaner]))
+    return AutoChoices(precision, compiles, memory_plan, sizes, flops, not roomy, tuple(leaner))
 
 
-def choose_tiling(
-    recipe: Recipe, family: Family, shapes: Iterable[Shape], world: World, stored: dict[str, Any]
-) -> bool:
-    """It comes before the others, since the cache's keys depend on it."""
-    needed = tiles_in_training(recipe, family.autoencoder, shapes, _budget(recipe, world))
-    return _agreed(recipe.model.vae_tiling, _earlier(stored, recipe, world).get("vae_tiling", needed), world)
+def choose_tiling(data: "TrainingData", world: World, stored: dict[str, Any]) -> bool:
+    """A resumed run keeps its choice, unless it has moved to a device that cannot encode what is missing."""
+    recipe = data.recipe
+    if recipe.model.vae_tiling != "auto":
+        return recipe.model.vae_tiling
+    kept, memory = stored.get("chosen", {}).get("vae_tiling"), memory_budget(recipe, world)
+    tiles = kept
+    if world.is_main and kept is None:
+        tiles = _only_tiles_are_cached(data) or _must_tile(data, memory, world.device)
+    elif world.is_main and not (kept or _earlier(stored, recipe, world)) and _must_tile(data, memory, world.device):
+        logger.warning("This run encoded its clips whole, which does not fit here. From now on it uses tiles.")
+        tiles = True
+    tiles = world.from_main(tiles)
+    data.source.cache.reload_digests()
+    return tiles
+
+
+def _only_tiles_are_cached(data: "TrainingData") -> bool:
+    if not (data.recipe.cache.latents and data.source.cache.folder.has("latents")):
+        return False
+    if found := not any(data.with_tiling(True).uncached_shapes()) and any(data.with_tiling(False).uncached_shapes()):
+        logger.warning("Using the tiled latents that are cached. model.vae_tiling=false encodes the clips anew, whole.")
+    return found
+
+
+def _must_tile(data: "TrainingData", memory: float, device: torch.device) -> bool:
+    recipe, autoencoder = data.recipe, data.family.autoencoder
+    if recipe.cache.latents:
+        # A larger card may have encoded the clips that do not fit this one.
+        missing = data.with_tiling(False).uncached_shapes()
+        return needs_tiling(autoencoder, data.buckets, memory) and needs_tiling(autoencoder, set(missing), memory)
+    if not needs_tiling(autoencoder, data.buckets, LEAST_BETWEEN_STEPS * memory):
+        return False
+    precision = best_precision(device) if recipe.train.precision == "auto" else recipe.train.precision
+    step = outline(recipe, data.family, DTYPES[precision])
+    sizes = WeightSizes.of(step.denoiser, step)
+    return needs_tiling(autoencoder, data.buckets, room_between_steps(recipe, sizes, memory))
 
 
 def _agreed(asked: Any, automatic: Any, world: World) -> Any:
@@ -124,8 +163,8 @@ def _earlier(stored: dict[str, Any], recipe: Recipe, world: World) -> dict[str, 
     return stored.get("chosen", {}) if stored.get("hardware") == _hardware(recipe, world) else {}
 
 
-def _budget(recipe: Recipe, world: World) -> float:
-    free = min(world.gather(device_memory(world.device, world.ranks_on_host)))
+def memory_budget(recipe: Recipe, world: World) -> float:
+    free = min(world.gather(device_memory(world.device, world.ranks_on_host, own_host_memory(recipe))))
     return recipe.train.memory_gib * GIB if recipe.train.memory_gib else free
 
 
@@ -134,14 +173,44 @@ def _memory_question(data: "TrainingData", dtype: torch.dtype) -> dict[str, Any]
     return asked | {"largest": list(data.largest), "bytes_per_value": dtype.itemsize}
 
 
-def _warn_of_doubts(estimator: Estimator, memory_plan: MemoryPlan, memory: float) -> None:
-    if estimator.trace.note:
-        logger.warning("%s", estimator.trace.note)
-    if not fits(estimator, memory_plan, memory):
+def _require_host_memory(plan: Plan, data: "TrainingData", world: World) -> None:
+    """Running out of it gives no error to fall back on: the system kills the process."""
+    limit = usable(plan.host_memory)
+    # With a warm cache no encoder is loaded, but only their weights can tell whose the entries are.
+    needed = plan.needed_in_training if data.source.cache.folder.has("text") else plan.host_peak
+    if not any(world.gather(needed > limit)):
+        return
+    parts = ", ".join(f"{name} {size_text(size)}" for name, size in plan.host().items())
+    ranks = f" for each of {plan.target.ranks_on_host} processes" * (plan.target.ranks_on_host > 1)
+    options = [" ".join(remedy.changes) for remedy in on_same_devices(plan)]
+    if options:
+        remedy = "Each of these fits:\n  " + "\n  ".join(options)
+    elif plan.needed_in_training <= limit:
+        remedy = "Fill the cache first with `reeltrain cache`, in one process or on a larger machine."
+    else:
+        remedy = "Lower data.frames or data.resolution, or take a machine with more memory."
+    raise ReeltrainError(
+        f"This run needs {size_text(plan.host_peak)} of host memory (RAM), and can use {size_text(limit)} of the "
+        f"{size_text(plan.host_memory)} here ({parts}{ranks}). {remedy}\n"
+        "To try anyway, as with swap space, raise train.host_memory_gib."
+    )
+
+
+def _warn_of_doubts(plan: Plan) -> None:
+    if plan.estimator.trace.note:
+        logger.warning("%s", plan.estimator.trace.note)
+    if (needed := sum(plan.estimator.training(plan.memory_plan).values())) > usable(plan.memory):
         logger.warning(
-            "This run is estimated to need %s of %s, which may be too much. `reeltrain plan` lists what fits.",
-            size_text(sum(estimator.training(memory_plan).values())),
-            size_text(memory),
+            "This run is estimated to need %s of %s usable, which may be too much. `reeltrain plan` lists what fits.",
+            size_text(needed),
+            size_text(usable(plan.memory)),
+        )
+    free = free_host_memory() + psutil.Process().memory_info().rss * plan.target.ranks_on_host
+    if plan.host_peak > free:
+        logger.warning(
+            "This run may need %s of host memory, and %s is free. Close other programs, or the system may kill it.",
+            size_text(plan.host_peak),
+            size_text(free),
         )
 
 
@@ -165,12 +234,13 @@ def fit_by_trial(choices: AutoChoices, step: TrainStep, data: "TrainingData", wo
 
     If they do not fit, leaner settings are tried. It leaves no trace in the run.
     """
-    options = [choices.memory_plan, *_fallbacks(choices, data, world)]
+    options = [choices.memory_plan, *choices.fallbacks]
     # Ranks that depend on each other in a pass cannot agree to start it again.
     if data.recipe.parallel.sharded or world.sequence > 1:
         del options[1:]
     for option in options:
         set_recomputation(step.denoiser.blocks, option.recompute, option.recompute_blocks)
+        step.denoiser.swap_blocks(option.swap_blocks, world.device)
         try:
             _rehearse(option, step, choices.weight_sizes, data, world)
             failed = False
@@ -186,16 +256,6 @@ def fit_by_trial(choices: AutoChoices, step: TrainStep, data: "TrainingData", wo
     if world.device.type == "cuda":
         torch.cuda.empty_cache()  # NCCL and cuDNN cannot take what the allocator holds back
     return replace(choices, memory_plan=option)
-
-
-def _fallbacks(choices: AutoChoices, data: "TrainingData", world: World) -> Iterator[MemoryPlan]:
-    """Each kind of recomputation at its fullest. Swapping is settled when the weights load."""
-    chosen, tokens = choices.memory_plan, data.geometry.tokens(data.largest)
-    allowed = memory_plans(data.recipe, choices.weight_sizes, tokens, world.device.type)
-    fullest = {option.recompute: option._replace(swap_blocks=chosen.swap_blocks) for option in allowed}
-    kinds = list(fullest)
-    leaner = (fullest[kind] for kind in kinds[kinds.index(chosen.recompute) :])
-    return (option for option in leaner if option != chosen)
 
 
 def _rehearse(memory_plan: MemoryPlan, step: TrainStep, sizes: WeightSizes, data: "TrainingData", world: World) -> None:

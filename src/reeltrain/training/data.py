@@ -25,6 +25,7 @@ from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.family import Family
 from reeltrain.media.source import MediaError, Source
+from reeltrain.model.allocating import use_expandable_segments
 from reeltrain.optim.config import DECAYING
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
@@ -36,7 +37,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example
-from reeltrain.training.auto import choose_tiling
+from reeltrain.training.auto import choose_tiling, memory_budget
 
 logger = logging.getLogger(__name__)
 
@@ -94,6 +95,20 @@ class TrainingData:
         for example in self.dataset.every_example(self.recipe.cache.variants or 1):
             yield from filter(self.source.is_cached, self.builder.encodings(example))
 
+    def with_tiling(self, tiling: bool) -> "TrainingData":
+        if (family := self.family.with_tiling(tiling)) is self.family:
+            return self
+        losses = build_losses(self.recipe, family)
+        return replace(self, family=family, losses=losses, builder=sample_builder(self.recipe, family, losses))
+
+    def uncached_shapes(self) -> Iterator[Shape]:
+        """Of the examples for which the VAE still has work to do."""
+        cache, autoencoder = self.source.cache, self.family.autoencoder
+        stored = set(cache.folder.stored(autoencoder.role))
+        for example in self.dataset.every_example(self.recipe.cache.variants or 1):
+            if any(e.encoder is autoencoder and cache.key(e) not in stored for e in self.builder.encodings(example)):
+                yield example.shape
+
     def remember(self, error: MediaError) -> None:
         if not isinstance(error, Undecodable):
             return
@@ -108,14 +123,18 @@ def load_data(
     stored_choices: dict[str, Any] | None = None,
     before_encoding: Callable[[TrainingData], object] = lambda data: None,
     history: History | None = None,
+    before_download: Callable[[TrainingData], object] = lambda data: None,
 ) -> TrainingData:
     """Read the data and fill the cache. If files turn out not to decode, start again, with those skipped.
 
     It also starts again if a file has changed since it was scanned.
     """
+    use_expandable_segments(world.device)
     tries: Counter[Source] = Counter()
     while True:
-        data = read_data(recipe, family, world, stored_choices, history)
+        data = read_data(recipe, family, world, history)
+        before_download(data)
+        data = data.with_tiling(choose_tiling(data, world, stored_choices or {}))
         before_encoding(data)
         failures = data.source.cache.fill(data.encodings(), recipe.data.workers, world)
         for error in failures:
@@ -127,14 +146,8 @@ def load_data(
             raise stuck
 
 
-def read_data(
-    resolved: Recipe,
-    family: Family,
-    world: World = ALONE,
-    stored_choices: dict[str, Any] | None = None,
-    history: History | None = None,
-) -> TrainingData:
-    """It loads no weights."""
+def read_data(resolved: Recipe, family: Family, world: World = ALONE, history: History | None = None) -> TrainingData:
+    """It loads no weights, and leaves `model.vae_tiling=auto` undecided."""
     recipe = resolved.model_copy(deep=True)
     dataset = read_items(recipe, family, world, history)
     dataset.require_items()
@@ -142,8 +155,8 @@ def read_data(
         recipe.cache.variants = recipe.cache.variants or dataset.useful_variants
     buckets = dataset.buckets(recipe.cache.variants or dataset.clip_sampler.useful_variants)
     _settle_from_data(recipe, dataset, buckets)
-    family = family.with_tiling(choose_tiling(recipe, family, buckets, world, stored_choices or {}))
-    losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir))
+    family = family.with_tiling(recipe.model.vae_tiling is True)
+    losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir), memory_budget(recipe, world))
     data = TrainingData(
         recipe,
         family,

@@ -66,7 +66,7 @@ class Turn(NamedTuple):
 class Trainer:
     """`run` reads top to bottom, and so does the class. Every rank has one, and calls the same methods."""
 
-    # Set by `_check`.
+    # Set by `_choose` and `_check`.
     recipe: Recipe
     data: TrainingData
     identity: dict[str, Any]
@@ -139,20 +139,22 @@ class Trainer:
             logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
         self.start = resumed or resuming.foreign_checkpoint(recipe)
         history = read_history(self.folder, resumed, recipe.data) if resumed else None
-        load_data(
-            recipe, family, self.world, resumed.index["run"]["settings"] if resumed else None, self._check, history
-        )
+        stored = resumed.index["run"]["settings"] if resumed else None
+        load_data(recipe, family, self.world, stored, self._check, history, self._choose)
+
+    def _choose(self, data: TrainingData) -> None:
+        """Before any weights are downloaded."""
+        self._take_folder()
+        if self.resumed:
+            resuming.extend_decay(data, self.resumed)
+        if self._is_first_turn:
+            report_data(data)
+        self.choices = choose_auto(data, self.world, self.resumed)
 
     def _check(self, data: TrainingData) -> None:
         """Everything that can fail without a tensor being read, before hours go into the cache."""
         self.data, self.recipe, resumed = data, data.recipe, self.resumed
         recipe, family = data.recipe, data.family
-        self._take_folder()
-        if resumed:
-            resuming.extend_decay(data, resumed)
-        if self._is_first_turn:
-            report_data(data)
-        self.choices = choose_auto(data, self.world, resumed)
         self.identity = resuming.identity_of(data, self.world, resumed, self.start)
         if resumed:
             resuming.require_same_run(resumed, data, self.identity, self.folder)

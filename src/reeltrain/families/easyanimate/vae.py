@@ -34,8 +34,6 @@ class MagvitVae(DiffusersVae):
         self.scaling_factor: float = config.get("scaling_factor", 0.7125)
         side = 2 ** (len(blocks) - 1)
         self.stride = Shape(4, side, side)
-        # It works on four frames at a time, and every convolution keeps the last two of its input.
-        self.bytes_per_pixel = 320 * config.get("block_out_channels", [128])[0]
 
     @staticmethod
     def describes(config: dict[str, Any]) -> bool:

@@ -26,8 +26,6 @@ class FrameVae(DiffusersVae):
         self.channels = config.get("latent_channels", 4)
         side = 2 ** (len(widths) - 1)
         self.stride = Shape(1, side, side)
-        # At full size, the decoder holds about five tensors of twice its narrowest width, for each frame of a pass.
-        self.bytes_per_pixel = 40 * widths[0] * options.frames_per_pass
 
     def weights(self) -> Weights:
         return super().weights().renamed(lambda name: _OLD_NAME.sub(lambda old: _OLD_NAMES[old[0]], name))

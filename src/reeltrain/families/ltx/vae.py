@@ -15,7 +15,6 @@ class LtxVae(DiffusersVae):
         side = config.get("spatial_compression_ratio") or config.get("patch_size", 4) * halvings
         frames = config.get("temporal_compression_ratio") or config.get("patch_size_t", 1) * halvings
         self.channels, self.stride = config.get("latent_channels", 128), Shape(frames, side, side)
-        self.bytes_per_pixel = 20_000  # it holds every frame of a clip at once
 
     def encode_batch(self, pixels: Tensor) -> dict[str, Tensor]:
         posterior = self.module.encode(pixels).latent_dist

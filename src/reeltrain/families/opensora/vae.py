@@ -51,8 +51,6 @@ LATENT_SCALE = 0.18215
 _HUB_CHECKPOINT = "checkpoint.ckpt"
 _TILE_CELLS, _OVERLAP = 32, 0.125  # 256 pixels, and an eighth of that
 _ENCODED_FRAMES, _DECODED_LATENT_FRAMES = 33, 16
-_LONGEST_RELEASED_CLIP = 93
-_LIVE_COPIES = 8  # of the first level's activations; the decoder enters that level twice as wide
 
 
 class CausalVae(DiffusersVae):
@@ -63,8 +61,6 @@ class CausalVae(DiffusersVae):
         self.layout = Layout(config, str(location))
         self.channels, self.stride = self.layout.channels, self.layout.stride
         self._overlap = int(_TILE_CELLS * (_OVERLAP if options.tile_overlap is None else options.tile_overlap))
-        # Untiled, it holds every frame of the clip at once.
-        self.bytes_per_pixel = _LONGEST_RELEASED_CLIP * _LIVE_COPIES * torch.float32.itemsize * self.layout.widths[0]
 
     def build(self) -> nn.Module:
         return CausalVaeNetwork(self.layout)

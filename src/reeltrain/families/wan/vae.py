@@ -47,8 +47,6 @@ class WanVae(DiffusersVae):
         patch = config.get("patch_size") or 1
         side = 2 ** (len(config.get("dim_mult", range(4))) - 1) * patch
         self.stride = Shape(4, side, side)
-        # It works on four frames at a time, and every convolution keeps the last two of its input.
-        self.bytes_per_pixel = 400 * (config.get("decoder_base_dim") or config.get("base_dim", 96)) // patch**2
         if len(config.get("latents_mean", range(16))) != self.channels:
             raise ReeltrainError(
                 f"{location}: latents_mean in config.json does not have z_dim = {self.channels} entries. "
