@@ -38,5 +38,6 @@ def tf32(enabled: bool) -> Iterator[None]:
 
 
 def rms_norm(norm: nn.RMSNorm, x: Tensor) -> Tensor:
-    """The kernel accumulates in fp32 anyway, but is fused only when the weight has the input's type."""
-    return functional.rms_norm(x, norm.normalized_shape, norm.weight.type_as(x), norm.eps)
+    """In the type of `x`. The kernel accumulates in fp32 anyway, but is fused only when the weight has that type."""
+    with autocast(x.device, torch.float32):  # since torch 2.12, CUDA's autocast would copy `x` to fp32 and keep it
+        return functional.rms_norm(x, norm.normalized_shape, norm.weight.type_as(x), norm.eps)

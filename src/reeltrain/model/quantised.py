@@ -56,7 +56,8 @@ class QuantisedLinear(nn.Module):
         self.scales.copy_(scales)
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
-        return _dequantised(self.weight, self.scales, self.shape, dtype)
+        opaque = self.format_name == "fp8" and torch.compiler.is_compiling()
+        return (_opaquely_dequantised if opaque else _dequantised)(self.weight, self.scales, self.shape, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         output = _Product.apply(x.to(compute_dtype(x)), self)
@@ -67,6 +68,15 @@ def _dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: tor
     if codes.dtype == torch.uint8:
         return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _NF4_BLOCK, "nf4", shape, dtype).view(*shape)
     return codes.float().mul_(scales[:, None]).to(dtype)
+
+
+@torch.library.custom_op("reeltrain::dequantised", mutates_args=())
+def _opaquely_dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Triton cannot read fp8 on cards before the RTX 40 series, such as a 3090 or an A100. torch's own kernel can."""
+    return _dequantised(codes, scales, shape, dtype)
+
+
+_opaquely_dequantised.register_fake(lambda codes, scales, shape, dtype: scales.new_empty(shape, dtype=dtype))
 
 
 @torch.library.custom_op("reeltrain::input_gradient", mutates_args=())
