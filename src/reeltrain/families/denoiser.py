@@ -73,6 +73,14 @@ class Denoiser(nn.Module):
     def blocks(self) -> list[nn.Module]:
         return self.family.blocks(self.transformer)
 
+    def fp32_weights(self) -> list[nn.Parameter]:
+        """Those that must never be rounded to 16 bits: the family's choice, and DoRA's magnitudes."""
+        return [
+            weight
+            for name, weight in named_weights(self.transformer).items()
+            if ("lora_magnitude_vector" in name if is_adapter(name) else self.family.keeps_fp32(name))
+        ]
+
     def lora_layers(self, config: LoraConfig) -> list[str]:
         # A layer that the family froze takes no part in the output.
         usable = [

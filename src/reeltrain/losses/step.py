@@ -42,7 +42,7 @@ class TrainStep(nn.Module):
         step = Pass(batch, draw, noisy, objective, prediction, hidden, self.denoiser)
         for name, loss in () if diffusion_only else self.losses.items():
             with autocast(noisy.device, self.denoiser.dtype):
-                terms[name] = loss(step).float()
+                terms[name] = loss(step).float().clone()  # FSDP warns of a view
             if terms[name].shape != (len(noisy),):
                 raise ReeltrainError(
                     f"losses.{name} gave the shape {list(terms[name].shape)}. It must give one value for each sample."

@@ -1,12 +1,14 @@
 """Joining the job that torchrun, `accelerate launch` or SLURM's srun has started."""
 
+import logging
 import os
 import re
 import secrets
 import subprocess
+import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
@@ -14,10 +16,12 @@ from functools import cache
 import torch
 from torch import distributed
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import find_device
 from reeltrain.parallel.world import World
+
+logger = logging.getLogger(__name__)
 
 PATIENCE = timedelta(days=30)
 """For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
@@ -44,6 +48,10 @@ def place_in_job() -> World:
     return World()
 
 
+def collective_timeout(config: ParallelConfig) -> timedelta:
+    return timedelta(minutes=config.timeout_minutes) + _TIMEOUT_MARGIN
+
+
 @contextmanager
 def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
     place = place_in_job()
@@ -54,15 +62,11 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
                 f"start a multiple of it: torchrun --nproc-per-node {group} -m reeltrain train ..."
             )
     device = find_device(device_name, place.local_rank)
-    if place.size == 1 and not config.sharded:
-        yield World(device)
+    if place.size == 1:
+        with _group_of_one() if config.sharded else nullcontext():
+            yield World(device)
         return
-    backend = (
-        "gloo"
-        if device.type == "cpu"
-        else f"cpu:gloo,{device.type}:{distributed.get_default_backend_for_device(device)}"
-    )
-    timeout = timedelta(minutes=config.timeout_minutes) + _TIMEOUT_MARGIN
+    backend, timeout = choose_backend(config, device), collective_timeout(config)
     distributed.init_process_group(
         backend, store=_store(place), rank=place.rank, world_size=place.size, timeout=timeout
     )
@@ -73,10 +77,8 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
         for members in dict.fromkeys([None, sequence_group]):
             distributed.all_reduce(torch.zeros(1, device=device), group=members)
         yield replace(place, device=device, sequence=config.sequence, sequence_group=sequence_group, control=control)
-    except BaseException as error:
-        if place.size == 1:  # with others, an orderly shutdown would wait for ranks that are stuck in a collective
-            distributed.destroy_process_group()
-        elif isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)):
+    except RuntimeError as error:  # an orderly shutdown would wait for ranks that are stuck in a collective
+        if _LOST_PEER.search(str(error)):
             raise ReeltrainError(
                 "Another rank has failed or was killed, so this one stops too. An error of its own is in its output "
                 "and in the run's logs/ folder. The same command resumes from the last checkpoint."
@@ -85,9 +87,39 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
     distributed.destroy_process_group()
 
 
+@contextmanager
+def _group_of_one() -> Iterator[None]:
+    """FSDP offloads only within a process group. One rank sends nothing, so it needs no NCCL, which Windows lacks."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        try:
+            store = distributed.FileStore(os.path.join(folder, "store"), 1)
+            distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+        except RuntimeError as error:
+            raise ReeltrainError(
+                f"parallel.offload_optimizer needs torch's gloo backend, which does not start ({first_line(error)}). "
+                "Set GLOO_SOCKET_IFNAME to a network interface, or save VRAM with optimizer.name=adamw_8bit instead."
+            ) from error
+        try:
+            yield
+        finally:
+            distributed.destroy_process_group()
+
+
+def choose_backend(config: ParallelConfig, device: torch.device) -> str:
+    if device.type == "cpu":
+        return "gloo"
+    if device.type != "cuda" or distributed.is_nccl_available():
+        return f"cpu:gloo,{device.type}:{distributed.get_default_backend_for_device(device)}"
+    if config.sharded or config.sequence > 1:
+        raise ReeltrainError(
+            "On several GPUs, parallel.shard, parallel.sequence and parallel.offload_optimizer need NCCL, which this "
+            "build of torch lacks, as all do on Windows. Remove those keys, use one GPU, or run under WSL 2."
+        )
+    logger.warning("This build of torch has no NCCL, so the GPUs exchange gradients through gloo, which is slower.")
+    return "gloo"
+
+
 def _store(place: World) -> distributed.Store:
-    if place.size == 1:
-        return distributed.HashStore()
     store = _job_store(place)
     return distributed.PrefixStore(f"reeltrain/{agree_on_attempt(store, place)}", store)
 

@@ -6,8 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch import Tensor, distributed, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
     CPUOffloadPolicy,
     FSDPModule,
@@ -20,6 +20,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from reeltrain.parallel.config import ParallelConfig
+from reeltrain.parallel.launch import collective_timeout
 from reeltrain.parallel.world import World
 
 
@@ -45,23 +46,46 @@ def assign(tensor: Tensor, whole: Tensor) -> None:
 
 
 def shard(
-    model: nn.Module, blocks: Sequence[nn.Module], config: ParallelConfig, world: World, dtype: torch.dtype
+    model: nn.Module,
+    blocks: Sequence[nn.Module],
+    config: ParallelConfig,
+    world: World,
+    dtype: torch.dtype,
+    fp32_weights: Sequence[nn.Parameter] = (),
 ) -> None:
-    """Shard each block, then the rest. Call it on the meta device. The model's `predict` gathers as `forward` does."""
-    replicas = world.size // config.shard
-    if replicas > 1:
-        mesh = init_device_mesh(world.device.type, (replicas, config.shard), mesh_dim_names=("replicate", "shard"))
-    else:
-        mesh = init_device_mesh(world.device.type, (config.shard,))
+    """Shard each block, then the rest. Call it on the meta device. The model's `predict` gathers as `forward` does.
+
+    FSDP gathers a block in one format, so its `fp32_weights`, which are small, go with the rest, which is not cast.
+    """
+    mesh, exact = _mesh(config, world), set(fp32_weights)
     offload = CPUOffloadPolicy(pin_memory=world.device.type == "cuda") if config.offload_optimizer else OffloadPolicy()
     # Blocks are gathered in 16 bits. Inputs are left alone: a time that passed through bf16 would be rounded.
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
     for block in blocks:
         fully_shard(
-            block, mesh=mesh, mp_policy=policy, offload_policy=offload, reshard_after_forward=not config.keep_gathered
+            block,
+            mesh=mesh,
+            mp_policy=policy,
+            offload_policy=offload,
+            reshard_after_forward=not config.keep_gathered,
+            ignored_params=exact,
         )
-    fully_shard(model, mesh=mesh, offload_policy=offload)
+    # FSDP does not look inside a block that is sharded already, so it is shown the layers by another way.
+    model.block_layers = nn.ModuleList(layer for block in blocks for layer in block.children())
+    sharded: set[Any] = {weight for weight in model.parameters() if isinstance(weight, DTensor)}
+    fully_shard(model, mesh=mesh, offload_policy=offload, ignored_params=sharded)
+    del model.block_layers
     register_fsdp_forward_method(model, "predict")
+
+
+def _mesh(config: ParallelConfig, world: World) -> DeviceMesh:
+    """The groups that `init_device_mesh` makes would have torch's default timeout."""
+    if world.size == config.shard:
+        assert distributed.group.WORLD is not None, "a sharded run has joined a job"
+        return DeviceMesh.from_group(distributed.group.WORLD, world.device.type)
+    ranks, timeout = torch.arange(world.size).view(-1, config.shard), collective_timeout(config)
+    groups = [distributed.new_subgroups_by_enumeration(rows.tolist(), timeout=timeout)[0] for rows in (ranks.T, ranks)]
+    return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
 def replicate(model: nn.Module, world: World) -> nn.Module:
