@@ -13,6 +13,9 @@ from tests.support.models import save_wan
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
+# pytest would listen to this logger, and torch.compile would then print every graph for it.
+torch._logging._internal.trace_log = logging.Logger("unheard")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

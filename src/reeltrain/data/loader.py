@@ -1,6 +1,6 @@
 """Each step's micro-batches for this rank, made ahead of time. Packing changes a step's speed, never its result."""
 
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -16,6 +16,7 @@ from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.order import ItemOrder, Visit
 from reeltrain.data.samples import EncodingSource, SampleBuilder
+from reeltrain.model.attention import avoids_masks
 from reeltrain.parallel.world import World
 from reeltrain.rng import Slot
 from reeltrain.threads import prefetch
@@ -118,9 +119,16 @@ class Loader:
         with closing(prefetch(self._begin_batch, steps, self.workers)) as begun:
             yield from (finish() for finish in begun)
 
+    def plan(self, shapes: Sequence[Shape]) -> list[list[list[int]]]:
+        """Where attention is to get no mask, only clips of one shape share a micro-batch."""
+        packer = self.packer
+        if avoids_masks(self.world.device):
+            packer = replace(packer, geometry=replace(packer.geometry, masks_padding=False))
+        return packer.plan(shapes, self.world.data_ranks)
+
     def begin(self, examples: Sequence[Example], slots: Sequence[Slot]) -> Callable[[], list[MicroBatch]]:
         """Do the part of the work that any thread can. The returned function does the rest."""
-        plan = self.packer.plan([example.shape for example in examples], self.world.data_ranks)
+        plan = self.plan([example.shape for example in examples])
         own = plan[self.world.data_rank]
         passes = max(map(len, plan)) if self.lockstep else max(len(own), 1)
         smallest = min(range(len(examples)), key=lambda index: examples[index].shape.volume)
@@ -134,7 +142,10 @@ class Loader:
             draws = [
                 self.objective.draw(one.latents.shape, slots[index]) for one, index in zip(batches, group, strict=True)
             ]
-            micro = MicroBatch(collate(batches), collate_draws(draws), is_filler)
+            batch = collate(batches)
+            if avoids_masks(self.world.device):
+                batch = replace(batch, inputs=_with_two_tokens(batch.inputs), targets=_with_two_tokens(batch.targets))
+            micro = MicroBatch(batch, collate_draws(draws), is_filler)
             # Only pinned memory reaches a GPU without making the host wait.
             return micro.map(_pinned(self.source.device)) if self.source.device.type == "cuda" else micro
 
@@ -152,6 +163,17 @@ class Loader:
         finish = self.begin(examples, [visit.slot for visit in visits])
         tokens = [self.packer.geometry.tokens(example.shape) for example in examples]
         return lambda: GlobalBatch(step, finish(), [self.dataset.items[visit.item] for visit in visits], tokens)
+
+
+def _with_two_tokens(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An empty caption is one token, and torch compiles a graph of its own for any size of 1. So it is padded."""
+    padded = dict(named)
+    for name, text in named.items():
+        mask = named.get(f"{name}_mask")
+        if name.endswith(("text", "tokens")) and mask is not None and mask.shape[-1] == 1:
+            padded[name] = torch.cat([text, torch.zeros_like(text)], dim=mask.ndim - 1)
+            padded[f"{name}_mask"] = torch.cat([mask, torch.zeros_like(mask)], dim=-1)
+    return padded
 
 
 def _pinned(device: torch.device) -> Callable[[Tensor], Tensor]:

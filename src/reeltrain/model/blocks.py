@@ -1,5 +1,6 @@
 """Recomputation and compilation, applied to a network's repeated blocks from outside."""
 
+import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -9,13 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
+from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from reeltrain.errors import first_line
 from reeltrain.model.attention import is_self_attention
-from reeltrain.model.compat import allow_recompiling
+from reeltrain.model.compat import compile_for_any_shape, compiler_error, without_views
 from reeltrain.model.names import is_adapter
 
-_MOST_VARIANTS = 64
+logger = logging.getLogger(__name__)
+
+_MOST_VARIANTS = 64  # torch would run the ninth eagerly
 
 Streams = Tensor | tuple[Tensor, ...]
 """A block's first argument, by position or by keyword: the tokens that pass from block to block."""
@@ -75,7 +80,30 @@ class BlockRunner(nn.Module):
         streams = arguments[0] if first is None else named.pop(first)
         recompute = self.recompute if torch.is_grad_enabled() else "none"
         with _kept_on_host(streams) if recompute == "offload" else nullcontext():
-            return self._runs[recompute](self._block, first, streams, arguments[1:], named)
+            output = self._call(recompute, first, streams, arguments[1:], named)
+        # FSDP gathers for the backward pass in a hook on each output, which a view loses if it is changed in place.
+        return without_views(output) if isinstance(self, FSDPModule) else output
+
+    def _call(self, recompute: str, first: str | None, streams: Streams, *rest: Any) -> Any:
+        if self._runs[recompute] is not _RUNS[recompute]:
+            try:
+                return self._runs[recompute](self._block, first, self._as_later_blocks_get(streams), *rest)
+            except compiler_error() as error:
+                cause = getattr(error, "inner_exception", error)
+                if isinstance(cause, torch.OutOfMemoryError):
+                    raise cause from error
+                logger.warning("Running eagerly, since torch.compile failed on a block (%s).", first_line(cause))
+                self._runs.update(_RUNS)  # all blocks share it
+        return _RUNS[recompute](self._block, first, streams, *rest)
+
+    def _as_later_blocks_get(self, streams: Streams) -> Any:
+        """The first trained block's input needs no gradient, which alone would double the number of graphs."""
+        if isinstance(streams, tuple):
+            return tuple(map(self._as_later_blocks_get, streams))
+        if streams.requires_grad or not torch.is_grad_enabled() or not streams.is_floating_point():
+            return streams
+        is_trained = any(weight.requires_grad for weight in self._block.parameters())
+        return streams.detach().requires_grad_() if is_trained else streams
 
     def __getattr__(self, name: str) -> Any:
         """A stock forward pass may read a block's attributes."""
@@ -88,13 +116,13 @@ class BlockRunner(nn.Module):
 
 
 def wrap_blocks(network: nn.Module, blocks: Sequence[nn.Module], *, compiled: bool) -> None:
-    """Blocks of one class share their compiled code, and a shape that changes becomes a variable of it.
+    """Blocks of one class share their compiled code, in which every size but 1 is a variable.
 
     Compiling the recomputation too lets the compiler drop what the backward pass does not need.
     """
-    if compiled:  # each mix of batch size, masks and text length is a variant, and torch would run the ninth eagerly
-        allow_recompiling(_MOST_VARIANTS)
-    runs = {name: torch.compile(run) for name, run in _RUNS.items()} if compiled else _RUNS
+    if compiled:
+        compile_for_any_shape(_MOST_VARIANTS)
+    runs = {name: torch.compile(run, dynamic=True) for name, run in _RUNS.items()} if compiled else _RUNS
     names = {module: name for name, module in network.named_modules()}
     for block in blocks:
         network.set_submodule(names[block], BlockRunner(block, runs))

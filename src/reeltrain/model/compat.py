@@ -61,8 +61,29 @@ def watching_operators(
     return Watching()
 
 
-def allow_recompiling(variants: int) -> None:
-    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, variants)
+def compile_for_any_shape(variants: int) -> None:
+    """Settings under which a graph holds for every size, and `variants` graphs of one function can exist."""
+    import torch.fx.experimental._config as shapes
+
+    dynamo = torch._dynamo.config
+    dynamo.recompile_limit = max(dynamo.recompile_limit, variants)
+    dynamo.specialize_float = True  # a norm's epsilon and a LoRA's scale are constants
+    dynamo.optimize_ddp = False  # it would cut a block's graph into pieces
+    shapes.use_duck_shape = False  # two sizes that happen to be equal at first need not stay so
+
+
+def compiler_error() -> type[Exception]:
+    """What `torch.compile` raises when it cannot trace a function or build its kernels."""
+    from torch._dynamo.exc import TorchDynamoException
+
+    return TorchDynamoException
+
+
+def without_views(tree: Any) -> Any:
+    """With a copy in place of each tensor that has a gradient and is a view of another."""
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(Tensor, lambda x: x.clone() if x.requires_grad and x._base is not None else x, tree)
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:

@@ -189,7 +189,7 @@ def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     weight_sizes = WeightSizes.of(step.denoiser, step)
     require_possible(recipe, weight_sizes)
     sizes = _encoder_bytes(family)
-    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
+    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens), target.kind)
     estimator = Estimator(recipe, weight_sizes, traced, target.count, encoders.resident_bytes(recipe, family))
     return Plan(family, target, data, dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes).with_changes()
 

@@ -19,7 +19,7 @@ from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
 from reeltrain.losses.step import TrainStep
-from reeltrain.model.attention import is_self_attention
+from reeltrain.model.attention import is_self_attention, without_masks
 from reeltrain.model.compat import attention_kernels, fake_tensors, tensors_in, watching_operators
 from reeltrain.model.names import TRANSFORMER
 from reeltrain.planning.sizes import Flops, WeightSizes
@@ -90,11 +90,12 @@ def stand_in_example(recipe: Recipe, shape: Shape, paired_roles: Iterable[str]) 
     return replace(example, paired=paired, stills=(blank(shape._replace(frames=1)),) * count)
 
 
-def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape) -> Trace:
+def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_type: str = "cpu") -> Trace:
     """`step` is an `outline`, and is of no other use afterwards."""
     sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
     try:
-        with _quiet():  # torch logs the traceback of an operator that cannot be faked
+        # torch logs the traceback of an operator that cannot be faked
+        with _quiet(), without_masks(device_type != "cpu"):
             return _traced(recipe, family, step, shape, tokens)
     except ReeltrainError:
         raise

@@ -89,7 +89,11 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
     traced = memory_plan is None
     if memory_plan is None:
         estimator = Estimator(
-            recipe, sizes, trace(recipe, family, step, data.largest), world.size, resident_bytes(recipe, family)
+            recipe,
+            sizes,
+            trace(recipe, family, step, data.largest, device.type),
+            world.size,
+            resident_bytes(recipe, family),
         )
         memory_plan, flops = choose(estimator, memory, device.type), estimator.trace.flops
         _warn_of_doubts(estimator, memory_plan, memory)

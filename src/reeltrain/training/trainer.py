@@ -16,7 +16,7 @@ from reeltrain.export.folder import write_final
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.losses.step import TrainStep
 from reeltrain.media.source import MediaError
-from reeltrain.model.attention import attention_backend
+from reeltrain.model.attention import attention_backend, without_masks
 from reeltrain.model.blocks import set_recomputation, wrap_blocks
 from reeltrain.model.names import trained_weights
 from reeltrain.model.precision import tf32
@@ -39,6 +39,7 @@ from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
 from reeltrain.training.checkpointing import Saver
+from reeltrain.training.compiling import compile_ahead
 from reeltrain.training.data import TrainingData, load_data, report_data
 from reeltrain.training.describing import describe_run, remake_if_moved
 from reeltrain.training.evaluation import score_held_out
@@ -173,10 +174,12 @@ class Trainer:
         memory_plan, on_host = self.choices.memory_plan, recipe.parallel.offload_optimizer
         if note := idle_ranks(recipe, world.size):
             logger.warning("%s", note)
+        if self.choices.compile:  # masks and their absence would each need graphs of their own
+            self._held.enter_context(without_masks())
         wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=self.choices.compile)
         set_recomputation(denoiser.blocks, memory_plan.recompute, memory_plan.recompute_blocks)
         if recipe.parallel.sharded:
-            shard(model, denoiser.blocks, recipe.parallel, world, denoiser.dtype)
+            shard(model, denoiser.blocks, recipe.parallel, world, denoiser.dtype, denoiser.fp32_weights())
         denoiser.materialise(
             self.weights, world.device, swapped=memory_plan.swap_blocks, weights_on_host=on_host, root=model
         )
@@ -245,6 +248,8 @@ class Trainer:
                 if not self.validator.is_done(self.step):
                     self._sample(must_succeed=self._is_first_turn)
             self._stop_if_asked()
+            if self.choices.compile and self._is_first_turn and self.step < self.data.last_step:
+                compile_ahead(self.model, self.data, self.loader)
             self._run_steps(replicate(self.model, self.world))
             self._save()
         except MediaError as error:

@@ -70,7 +70,8 @@ class EasyAnimateBlock(OverStockLayers):
         layers = (self.attn1.add_q_proj, self.attn1.norm_added_q, self.attn1.to_add_out, self.txt_ff)
         return [weight for layer in layers for weight in layer.parameters()]
 
-    def forward(self, video: Tensor, text: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+    def forward(self, streams: tuple[Tensor, Tensor], context: Context) -> tuple[Tensor, Tensor]:
+        video, text = streams
         for_video, for_text = _modulations(self.norm1, context.time)
         video_update, text_update = self._attend(
             modulated(self.norm1.norm, video, for_video.shift, for_video.scale),
@@ -159,7 +160,7 @@ class EasyAnimateNetwork(OverStockLayers):
         )
         context = Context(time, rotary, video_split, text_split)
         for block in self.transformer_blocks:
-            video, text = block(video, text, context)
+            video, text = block((video, text), context)
 
         shift, scale = self.norm_out.linear(time).float()[:, None].chunk(2, dim=2)
         normed = modulated(self.norm_out.norm, fp32_norm(self.norm_final, video), shift, scale)

@@ -7,9 +7,33 @@ from torch import Tensor, nn
 from reeltrain.api.batch import Batch
 from reeltrain.families.ltx.vae import LtxVae
 from reeltrain.families.stock import DiffusersFamily
+from reeltrain.model.attention import attention
+from reeltrain.model.precision import rms_norm
 
 # From diffusers' names to the original's, which ComfyUI reads.
 _NAMES = {"proj_in": "patchify_proj", "time_embed": "adaln_single", "norm_q": "q_norm", "norm_k": "k_norm"}
+
+
+class LtxProcessor:
+    """diffusers' own gives the kernel a text mask, and under CUDA's autocast keeps queries and keys in fp32."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        image_rotary_emb: tuple[Tensor, Tensor] | None = None,
+    ) -> Tensor:
+        from diffusers.models.transformers.transformer_ltx import apply_rotary_emb
+
+        source = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        parts = [rms_norm(attn.norm_q, attn.to_q(hidden_states)), rms_norm(attn.norm_k, attn.to_k(source))]
+        if image_rotary_emb is not None:
+            parts = [apply_rotary_emb(part, image_rotary_emb) for part in parts]
+        query, key, value = (part.unflatten(2, (attn.heads, -1)) for part in (*parts, attn.to_v(source)))
+        bias = None if attention_mask is None else attention_mask[:, None]
+        return attn.to_out[0](attention(query, key, value, bias=bias))
 
 
 class LtxVideo(DiffusersFamily):
@@ -26,6 +50,11 @@ class LtxVideo(DiffusersFamily):
         "objective": {"time_density": "logit_normal", "shift": 8.0},
         "sampling": {"steps": 50, "guidance": 3.0},
     }
+
+    def build(self) -> nn.Module:
+        network: Any = super().build()
+        network.set_attn_processor(LtxProcessor())
+        return network
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         stride, (frames, height, width) = self.geometry.stride, noisy.shape[2:]

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.api.batch import Batch
-from reeltrain.model.attention import attention, key_bias, token_mask
+from reeltrain.model.attention import Groups, attention, avoids_masks, key_bias, token_mask
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
 from reeltrain.parallel.sequence import TokenSplit
 
-_ALIGNMENT = 16  # GPU kernels want aligned masks, and fewer distinct lengths mean fewer compilations
+_ALIGNMENT = 16
 
 
 def collapse_padding(text: Tensor, visible: Tensor, length: int) -> tuple[Tensor, Tensor]:
@@ -42,6 +42,7 @@ class Context(NamedTuple):
     modulation: Tensor  # [B, runs, 6, D] in fp32, for equal runs of tokens that share a time
     text: Tensor  # [B, L, D]
     text_bias: Tensor | None
+    shots: Groups | None
     image: Tensor | None  # [B, L, D], from CLIP
     rotary: Rotary
     video_bias: Tensor | None
@@ -69,7 +70,7 @@ class WanBlock(OverStockLayers):
         query, key, value = _heads(
             layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(text)), layer.to_v(text)
         )
-        mixed = attention(query, key, value, bias=context.text_bias)
+        mixed = attention(query, key, value, bias=context.text_bias, groups=context.shots)
         if image is not None:
             key, value = _heads(layer, rms_norm(layer.norm_added_k, layer.add_k_proj(image)), layer.add_v_proj(image))
             mixed = mixed + attention(query, key, value)
@@ -131,11 +132,17 @@ class WanNetwork(OverStockLayers):
         with autocast(x.device, torch.float32):
             time = embedder.time_embedder(embedder.timesteps_proj(times.flatten())).unflatten(0, times.shape)
             modulation = embedder.time_proj(functional.silu(time)).unflatten(2, (6, -1))
-        text, text_bias = self._text(batch, grid[0], frame_of_token)
+        text_bias: Tensor | None
+        if avoids_masks(x.device):
+            text, text_bias, shots = self._text_by_key(batch, grid[0], frame_of_token)
+        else:
+            text, text_bias = self._text_by_query(batch, grid[0], frame_of_token)
+            text_bias, shots = None if text_bias is None else text_bias.type_as(x), None
         context = Context(
             modulation,
             embedder.text_embedder(text.type_as(x)),
-            None if text_bias is None else text_bias.type_as(x),
+            text_bias,
+            shots,
             self._image(batch.inputs["image_tokens"].type_as(x)) if "image_tokens" in batch.inputs else None,
             rotary,
             None if batch.real is None else key_bias(token_mask(batch.real, self.patch)),
@@ -148,8 +155,25 @@ class WanNetwork(OverStockLayers):
         patches = split.gather(self.proj_out(modulated_by_run(self.norm_out, x, shift, scale)))
         return unpatchify(patches, grid, self.patch)[:, :, :frames]
 
-    def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The tokens, and the bias by which each frame reads the caption of its own shot."""
+    def _text_by_key(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor, Groups | None]:
+        """The tokens, a bias for each, and whose they are. One more token for each shot stands for all its padding."""
+        text, visible, shots = batch.inputs["text"], batch.inputs["text_mask"], None
+        bias, counts = key_bias(visible), visible.sum(1, keepdim=True)
+        if "frame_shot" in batch.inputs:
+            frame_shot = _filled_up(batch.inputs["frame_shot"], 1, frames)
+            text_shot = _filled_up(batch.inputs["text_shot"], 1, text.shape[1])
+            # There are at most as many shots as frames. To count them, the host would have to wait for the device.
+            numbers = torch.arange(frames, device=text.device).expand(len(text), -1)
+            counts = (visible[:, None] & (text_shot[:, None] == numbers[:, :, None])).sum(2)
+            of_keys = text_shot if self.in_pixels else torch.cat([text_shot, numbers], dim=1)
+            shots = Groups(frame_shot[:, frame_of_token], of_keys)
+        if self.in_pixels:
+            return text, bias, shots
+        bias = torch.cat([bias, (self.text_length - counts).log()[:, None, None]], dim=3)
+        return _filled_up(text, 1, bias.shape[3]), bias, shots
+
+    def _text_by_query(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor | None]:
+        """For a CPU, whose kernel takes a mask: the bias by which each frame reads the caption of its own shot."""
         text, visible = batch.inputs["text"], batch.inputs["text_mask"][:, None]
         has_shots = "frame_shot" in batch.inputs
         if has_shots:
