@@ -90,6 +90,8 @@ class Sampler:
         schedulers = [build_scheduler(self.recipe, self.family) for _ in batch]
         for scheduler in schedulers:
             tokens = self.family.geometry.tokens(batch[0].example.shape)
+            if steps == 1 and scheduler.config.get("shift_terminal"):  # stretching a single time would divide 0 by 0
+                scheduler.register_to_config(shift_terminal=None)
             options = self.family.schedule_options(scheduler.config, steps, tokens)
             scheduler.set_timesteps(steps, device=world.device, **_accepted(scheduler.set_timesteps, options))
         objective, seeds = build_objective(self.recipe.objective, self.family), [request.seed for request in batch]

@@ -87,3 +87,7 @@ def test_plan_takes_the_released_size(tmp_path, command):
     assert plan["fits"]
     assert not plan["notes"]
     assert plan["trained_weights"] == 28 * 32 * (8 * 2 * 2048 + 2 * 5 * 2048)
+
+
+def test_one_step_gives_a_video_although_the_schedule_is_stretched(ltx):
+    assert reeltrain.load(ltx).sample("a red cat", steps=1, frames=1, height=32, width=32).frames.std() > 0
