@@ -9,6 +9,7 @@ import typer
 
 from reeltrain.cli import import_, plan, sample, train
 from reeltrain.cli.data import cache, check
+from reeltrain.cli.doctor import doctor
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.cli.sample import export
 from reeltrain.cli.train import demo, evaluate
@@ -25,6 +26,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": export,
     "import": import_.import_,
     "demo": demo,
+    "doctor": doctor,
 }
 for name, command in _COMMANDS.items():
     # A flag that should have been a setting then reaches the recipe's reader, which knows the nearest key.

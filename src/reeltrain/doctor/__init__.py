@@ -1,0 +1,1 @@
+"""`reeltrain doctor`: proving on small random models that this machine trains correctly."""
