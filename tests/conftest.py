@@ -7,7 +7,14 @@ import torch
 from hypothesis import settings
 
 from tests.support.clips import write_mixed_clips
+from tests.support.gpus import ON_CUDA, hide_gpus
 from tests.support.models import save_wan
+
+# Tests compare with the CPU bit for bit, and start ranks by the dozen, so neither they nor their child processes see a
+# GPU. Those in cuda/on_device do: cuda/test_cuda.py runs them in one process, which has the card to itself.
+if not ON_CUDA:
+    hide_gpus()
+    collect_ignore = ["cuda/on_device"]
 
 # The models are tiny, and test processes run side by side. Child processes inherit the setting.
 os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,3 +1,4 @@
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
@@ -9,3 +10,8 @@ class Case(NamedTuple):
     name: str
     save: Callable[[Path], list[str]]
     """Writes the model under a folder, and returns the overrides that train it on clips of 9 x 32 x 32."""
+
+
+def every_case():
+    families = sorted(file.parent.name for file in Path(__file__).parent.glob("*/cases.py"))
+    return [case for family in families for case in importlib.import_module(f"tests.families.{family}.cases").CASES]

@@ -1,19 +1,14 @@
 """What every family must do."""
 
-import importlib
 from functools import partial
-from pathlib import Path
 
 import pytest
 
 from reeltrain.contract import CHECKS, Contract
+from tests.families.case import every_case
 from tests.support.jobs import finish
 
-CASES = [
-    case
-    for file in sorted(Path(__file__).parent.glob("*/cases.py"))
-    for case in importlib.import_module(f"tests.families.{file.parent.name}.cases").CASES
-]
+CASES = every_case()
 MODES = {
     "lora": (["lora.rank=4", "lora.alpha=2"], CHECKS),
     "full": (["lora.rank=0"], ["resume", "packing", "precision", "meta_device"]),
