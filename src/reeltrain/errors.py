@@ -1,7 +1,10 @@
 """The error that users are meant to read."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+URL_REMEDY = "reeltrain reads and writes local paths only. Copy the files here, or mount their storage"
 
 
 class ReeltrainError(Exception):
@@ -20,3 +23,7 @@ def first_line(error: BaseException) -> str:
     """The gist of a library's error, for quoting inside a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def is_url(text: str) -> bool:
+    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text) is not None

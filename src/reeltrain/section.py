@@ -19,15 +19,11 @@ from pydantic import (
     model_validator,
 )
 
+from reeltrain.errors import URL_REMEDY, is_url
 from reeltrain.plugins import Group, plugin_names
 
-URL_REMEDY = "reeltrain reads and writes local paths only. Copy the files here, or mount their storage"
 MOST = 10**15
 """The largest count. Beyond it, arithmetic in floats is no longer exact."""
-
-
-def is_url(text: str) -> bool:
-    return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text) is not None
 
 
 def as_list(value: Any) -> Any:

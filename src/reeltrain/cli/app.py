@@ -15,14 +15,21 @@ from reeltrain.cli.doctor import doctor
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.cli.sample import export
 from reeltrain.cli.train import demo, evaluate
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.errors import URL_REMEDY, ReeltrainError, first_line, is_url
+
+_PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
+_PATHS |= {"image", "last_image", "video", "mask", "reference"}
 
 
 class _Command(TyperCommand):
     """By itself, the parser keeps the last value of a repeated flag and drops the others."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
+        values, _, given = self.make_parser(ctx).parse_args(list(args))
+        for name in values.keys() & _PATHS:  # as a `Path`, an address would lose a slash and become a folder here
+            for text in values[name] if isinstance(values[name], list | tuple) else [values[name]]:
+                if isinstance(text, str) and is_url(text):
+                    raise ReeltrainError(f"Cannot use {text}: {URL_REMEDY}.")
         for option, count in Counter(given).items():
             if count == 1 or option.multiple:
                 continue

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.errors import URL_REMEDY, ReeltrainError, is_url
 from reeltrain.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
 
 if TYPE_CHECKING:
@@ -39,7 +39,6 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.trees import merge, nest
-    from reeltrain.section import URL_REMEDY, is_url
 
     overrides = [text for text in arguments or () if _OVERRIDE.match(text) and not os.path.exists(text)]
     files = [text for text in arguments or () if text not in overrides]

@@ -41,7 +41,10 @@ def write_final(model: TrainedModel, folder: Path) -> None:
                 write_lora(part, partial / lora_file(expert), "comfyui")
         else:
             write_lora(model, partial / LORA_FILE)
-        write_json(partial / NOTES_FILE, _notes(model) | {"base": model.recipe.model.model_dump(mode="json")})
+        base = {"base": model.recipe.model.model_dump(mode="json")}
+        write_json(
+            partial / NOTES_FILE, _notes(model) | base | {"base_digests": [p.base_digest for p in model.experts]}
+        )
 
 
 def write_pipeline(

@@ -52,5 +52,7 @@ def of_both_experts(high: Tree, out: Path) -> Tree:
     flat = flatten(high) | {"out": str(out), "model.expert": "both"}
     flat.pop("objective.time_range", None)
     if start := flat.get("train.start_from"):
-        flat["train.start_from"] = str(Path(start).parent)
+        flat["train.start_from"] = str(
+            Path(start).parents[1] / "best" if Path(start).name == "best" else Path(start).parent
+        )
     return nest(flat)

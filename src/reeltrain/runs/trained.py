@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -52,6 +52,8 @@ class TrainedModel:
     """The other expert, where it is not the stock one. Where both were trained, `other` is the low-noise one."""
     added: tuple[AppliedLora, ...] = ()
     """The LoRAs of `--lora` that go on this network."""
+    base_digest: str | None = None
+    """Of the weights that a run started from."""
 
     @classmethod
     def of_checkpoint(
@@ -64,10 +66,11 @@ class TrainedModel:
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)), {})
         if recipe.model.config != stored["model"]["config"]:
             raise ReeltrainError(f"model.config is fixed once {checkpoint.path} is trained. Remove the key.")
-        _warn_of_other_base(recipe, family, checkpoint.index["run"]["identity"]["model"], checkpoint.path, overrides)
-        if digest_of_loras(frozen_loras(family)) != checkpoint.index["run"]["identity"]["model"].get("loras"):
+        trained_on = checkpoint.index["run"]["identity"]["model"]
+        _warn_of_other_base(recipe, family, trained_on["transformer"], checkpoint.path, overrides)
+        if digest_of_loras(frozen_loras(family)) != trained_on.get("loras"):
             logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
-        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step)
+        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, base_digest=trained_on["transformer"])
 
     @classmethod
     def of_expert(cls, run: RunFolder, overrides: Tree | None = None) -> "TrainedModel":
@@ -115,6 +118,12 @@ class TrainedModel:
         own, *others = (cls(*resolve(Recipe.from_dict(merge(base, overrides)), {})) for base in bases)
         if not own.family.has_weights:
             raise ReeltrainError(f"{name} has no weights until it is trained. Train it, and name the run folder.")
+        if own.recipe.lora.rank:
+            folder = run.final if run.exists else path
+            for part, digest in zip(
+                (own, *others), read_json(folder / NOTES_FILE).get("base_digests", ()), strict=False
+            ):
+                _warn_of_other_base(part.recipe, part.family, digest, folder, overrides)
         return replace(own, other=others[0]) if others else own
 
     def with_loras(self, loras: str | Path | Sequence[str | Path], chosen_expert: str | None) -> "TrainedModel":
@@ -232,13 +241,11 @@ def _loras_in(folder: Path) -> list[Tree]:
     ]
 
 
-def _warn_of_other_base(
-    recipe: Recipe, family: Family, trained_on: Mapping[str, str], model: Path, overrides: Tree
-) -> None:
+def _warn_of_other_base(recipe: Recipe, family: Family, trained_on: str | None, model: Path, overrides: Tree) -> None:
     """A hub model is pinned to its commit, so unless it is replaced, it need not be downloaded to be compared."""
     is_replaced = bool(overrides.get("model", {}).keys() & {"name", "transformer", "revision", "variant"})
-    if "transformer" not in trained_on or not (family.location and (is_replaced or family.location.repo is None)):
+    if trained_on is None or not (family.location and (is_replaced or family.location.repo is None)):
         return
     cache = Cache(CacheFolder(recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()))
-    if cache.digest_of_files(family.weight_files()) != trained_on["transformer"]:
+    if cache.digest_of_files(family.weight_files()) != trained_on:
         logger.warning("%s does not hold the weights that %s was trained on.", family.location, model)

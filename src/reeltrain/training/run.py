@@ -98,7 +98,8 @@ def _describe_untrained(recipe: Recipe, folder: RunFolder) -> None:
 def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:
     """One for each run. All are checked now, so that the second cannot fail on its keys a day later."""
     start = recipe.train.start_from
-    if recipe.lora.text_encoder or (start and not holds_experts(start)):
+    pair = start.parent if start and start.name == "best" and not start.exists() else start
+    if recipe.lora.text_encoder or (pair and pair.exists() and not holds_experts(pair)):
         raise ReeltrainError(
             "With model.expert=both, lora.text_encoder cannot be used, and train.start_from must name a run of both "
             "experts. Remove the key, or train each expert by itself."
@@ -107,8 +108,8 @@ def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:
     recipes = []
     for expert in EXPERTS:
         own: Tree = {"out": str(out / expert), "model": {"expert": expert}}
-        if start:
-            own["train"] = {"start_from": str(start / expert)}
+        if start and pair:
+            own["train"] = {"start_from": str(pair / expert / start.relative_to(pair))}
         recipes.append(Recipe.from_dict(merge(recipe.given(), own)))
         resolve(recipes[-1])
     return recipes

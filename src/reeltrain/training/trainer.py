@@ -421,7 +421,9 @@ class Trainer:
     def _finish(self) -> None:
         if self.world.is_main:
             last = Checkpoint.open(self.folder.checkpoint_path(self.step))
-            write_final(TrainedModel(self.recipe, self.data.family, last.trained(), last.step), self.folder.final)
+            base = self.identity["model"]["transformer"]
+            model = TrainedModel(self.recipe, self.data.family, last.trained(), last.step, base_digest=base)
+            write_final(model, self.folder.final)
             self.folder.drop_earlier_final()
         self.world.wait()
         logger.info("Finished at step %d. The model is in %s.", self.step, self.folder.final)
