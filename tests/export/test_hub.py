@@ -97,7 +97,7 @@ def test_both_experts_go_up_once_as_a_pair(hub, clips, tmp_path, command, monkey
     assert repo.commits == 1
     assert set(repo.files) == {"README.md", "reeltrain.json", "high_noise.safetensors", "low_noise.safetensors"}
     assert "Held-out loss, low-noise expert" in card_of(repo)[1]
-    assert b"<h1>run-low</h1>" in (run / "low/report.html").read_bytes()
+    assert b"<h1>run</h1>" in (run / "report.html").read_bytes()
     follow_the_card(repo, command, base, monkeypatch, tmp_path)
 
 
