@@ -73,7 +73,7 @@ def kernel(name: str, testbed: Testbed) -> str:
             raise
         raise Unavailable(f"torch has no {name} kernel for this device in {format_name}.") from error
     operators: set[object] = set()
-    with attention_backend(name), watching_operators(lambda operator, *_: operators.add(operator)):
+    with attention_backend(name, placed[0].device), watching_operators(lambda operator, *_: operators.add(operator)):
         found = _with_gradients(attention, *placed)
     fused = [str(operator) for operator in attention_kernels() if operator in operators]
     ran = not fused if name == "math" else any(name in operator for operator in fused)

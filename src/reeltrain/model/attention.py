@@ -56,10 +56,12 @@ def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
     return operator in attention_kernels() and statically_known_true(arguments[0].shape[2] == arguments[1].shape[2])
 
 
-def attention_backend(name: str) -> AbstractContextManager[object]:
+def attention_backend(name: str, device: torch.device) -> AbstractContextManager[object]:
     """A call that the named kernel cannot take, as flash cannot take fp32, goes to the next one that can."""
     if name == "auto":
         return nullcontext()
+    if device.type == "cuda":  # on an H100, torch's first call puts cuDNN in front of whatever order is set
+        functional.scaled_dot_product_attention(*[torch.zeros(1, 1, 8, 8, device=device)] * 3)
     others = [] if name == "math" else [backend for other, backend in _BACKENDS.items() if other != name]
     return sdpa_kernel([_BACKENDS[name], *others], set_priority=True)
 

@@ -104,7 +104,7 @@ class Trainer:
             self._load_data()
             if self.world.is_main:
                 describe_run(self.folder, self.data, self.resumed, self.identity)
-            with attention_backend(self.recipe.train.attention), tf32(self.recipe.train.tf32):
+            with attention_backend(self.recipe.train.attention, self.world.device), tf32(self.recipe.train.tf32):
                 self._load_model()
                 self._connect()
                 with self.stop.deferring():
