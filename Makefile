@@ -15,7 +15,7 @@ demo: $(INSTALLED)
 	$(BIN)/reeltrain demo
 
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 # The oldest versions that pyproject.toml allows, torch aside. EXTRAS="8bit wandb" adds those of extras.
 FLOOR_TESTS := tests/formats/test_released_families.py tests/weights/test_from_the_hub.py tests/media/test_formats.py \

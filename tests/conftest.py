@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import sys
@@ -25,6 +26,10 @@ torch._logging._internal.trace_log = logging.Logger("unheard")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all that torch, transformers and diffusers have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -68,6 +68,7 @@ def test_several_add_up_in_a_sample_at_each_strength(wan, files, summed):
 def test_the_sample_command_takes_them_all(command, wan, files, summed, tmp_path):
     def still(source, *more):
         sizes = ["--steps", 2, "--frames", 1, "--height", 32, "--width", 32, "train.precision=fp32"]
+        sizes += ["--guidance", 5, "--negative-prompt", "", "sampling.shift=1"]
         assert command("sample", source, "--prompt", "a cat", *sizes, *more, "--out", tmp_path / "a.png")[0] == 0
         return np.array(Image.open(tmp_path / "a.png")).astype(int)
 

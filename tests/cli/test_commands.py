@@ -65,7 +65,8 @@ def places(wan, clips, tmp_path):
 )
 def test_a_mistake_gives_one_message(command, places, monkeypatch, arguments, message):
     monkeypatch.chdir(places)
-    code, _, err = command("train", "--model", "model", "--data", "clips", "--out", "run", *arguments.split())
+    usual = [flag for flag in ("--model model", "--data clips", "--out run") if flag.split()[0] not in arguments]
+    code, _, err = command("train", *" ".join([*usual, arguments]).split())
     assert code == 1
     assert message in err
     assert err.count("Error: ") == 1

@@ -60,6 +60,7 @@ def show(tmp_path):
 
 
 def test_files_that_other_tools_wrote():
+    pytest.importorskip("pillow_jxl")
     folder = shared("media-more")
     expected = json.loads((folder / "expected.json").read_text())
     listing = read_dataset(folder / "files")

@@ -43,7 +43,7 @@ def test_values_are_read_strictly_and_text_stays_text(tmp_path, encoding):
         ("train:\n\tsteps: 1", "line 2 is not valid YAML"),
         ("- a", "is not a recipe"),
         ("version: 2", "Upgrade reeltrain"),
-        ("a: " + "[" * 5000, "not valid YAML"),
+        ("a: " + "[" * 5000, "nested over 16 deep"),
         ("a: &a [*a]", "nested over 16 deep"),
     ],
     ids=lambda value: value[:24],

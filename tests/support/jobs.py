@@ -1,5 +1,6 @@
 """Jobs whose ranks are real processes, forked from one that has done the slow imports. No launcher watches them."""
 
+import gc
 import itertools
 import multiprocessing
 import os
@@ -21,6 +22,10 @@ _PRELOADED = [
     "transformers.models.umt5.modeling_umt5",
     "transformers.models.auto.tokenization_auto",
     "ftfy",
+    "torch.distributed.fsdp",
+    "torch.distributed.checkpoint",
+    "torch.distributed.tensor",
+    "transformers.models.t5.modeling_t5",
 ]
 
 
@@ -38,6 +43,7 @@ def _die_at_cache_write(count):
 def _rank_main(arguments, environment, output, fatal_write):
     from reeltrain.cli.app import main
 
+    gc.freeze()  # a collection would copy every page that the fork shares
     if fatal_write:
         _die_at_cache_write(fatal_write)
     os.environ.update(environment)

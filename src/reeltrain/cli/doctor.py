@@ -17,7 +17,7 @@ def doctor(
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
 ) -> None:
-    """Test this machine on small random models, in about two minutes and with no download."""
+    """Test this machine on small random models, in a few minutes and with no download."""
     from reeltrain.doctor.examination import examine
 
     report = examine(only or (), lambda check: console.print(f"{check.name}: {check.result}"))

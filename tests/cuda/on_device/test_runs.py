@@ -65,7 +65,10 @@ def test_a_family(case, tmp_path):
     assert video.std() > 0
     if not PRETEND or case.name == "wan":  # the pretend CUDA's kernels are the CPU's, so one comparison will do
         require_the_cpus_figures(runs, run)
-        assert np.abs(video - runs.video(run / "final", "train.device=cpu")).mean() < 4
+        ours, on_cpu = (  # unguided, since guidance multiplies rounding errors
+            runs.video(run / "final", change, guidance=1) for change in ("train.precision=auto", "train.device=cpu")
+        )
+        assert np.abs(ours - on_cpu).mean() < 4
 
 
 @pytest.mark.parametrize("feature", ON_WAN)
