@@ -1,6 +1,5 @@
 """Jobs whose ranks are real processes, forked from one that has done the slow imports. No launcher watches them."""
 
-import gc
 import itertools
 import multiprocessing
 import os
@@ -12,21 +11,6 @@ from pathlib import Path
 
 from tests.support.ranks import ENVIRONMENT, free_port
 from tests.support.runs import logged_steps
-
-_PRELOADED = [
-    "reeltrain.cli.app",
-    "reeltrain.training.run",
-    "reeltrain.adapters.layer",
-    "diffusers.models.transformers.transformer_wan",
-    "diffusers.models.autoencoders.autoencoder_kl_wan",
-    "transformers.models.umt5.modeling_umt5",
-    "transformers.models.auto.tokenization_auto",
-    "ftfy",
-    "torch.distributed.fsdp",
-    "torch.distributed.checkpoint",
-    "torch.distributed.tensor",
-    "transformers.models.t5.modeling_t5",
-]
 
 
 def _die_at_cache_write(count):
@@ -43,7 +27,6 @@ def _die_at_cache_write(count):
 def _rank_main(arguments, environment, output, fatal_write):
     from reeltrain.cli.app import main
 
-    gc.freeze()  # a collection would copy every page that the fork shares
     if fatal_write:
         _die_at_cache_write(fatal_write)
     os.environ.update(environment)
@@ -59,7 +42,7 @@ def plain_place(rank, ranks):
 class Job:
     def __init__(self, ranks, overrides, place=plain_place, fatal_writes=None):
         context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(_PRELOADED)
+        context.set_forkserver_preload(["tests.support.preloaded"])
         self._outputs = tempfile.TemporaryDirectory()
         common = os.environ | ENVIRONMENT | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
         self.ranks = []
