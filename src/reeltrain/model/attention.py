@@ -61,7 +61,8 @@ def attention_backend(name: str, device: torch.device) -> AbstractContextManager
     if name == "auto":
         return nullcontext()
     if device.type == "cuda":  # on an H100, torch's first call puts cuDNN in front of whatever order is set
-        functional.scaled_dot_product_attention(*[torch.zeros(1, 1, 8, 8, device=device)] * 3)
+        tokens = torch.zeros(1, 1, 8, 8, device=device)
+        functional.scaled_dot_product_attention(tokens, tokens, tokens)
     others = [] if name == "math" else [backend for other, backend in _BACKENDS.items() if other != name]
     return sdpa_kernel([_BACKENDS[name], *others], set_priority=True)
 
