@@ -83,7 +83,8 @@ def _deep_heif(content: IO[bytes]) -> np.ndarray | None:
     from pillow_heif import open_heif
 
     content.seek(0)
-    pixels = np.asarray(open_heif(content, convert_hdr_to_8bit=False))
+    heif = open_heif(content, convert_hdr_to_8bit=False)  # it must outlive `pixels`, whose memory it owns
+    pixels = np.asarray(heif)
     return pixels[..., :3] / np.float32(65535) if pixels.dtype == np.uint16 and pixels.ndim == 3 else None
 
 
