@@ -10,6 +10,7 @@ import argparse
 import itertools
 import random
 import shutil
+import sys
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -40,6 +41,7 @@ def main() -> None:
                 trial = drill.kill_and_resume if (fault := next(moments)) in MOMENTS else drill.disturb_and_resume
                 if interrupted := trial(folder / "trial", fault, chance):
                     hits[interrupted] += 1
+                    print(f"{ranks} rank(s): {hits.total()} of {faults}", end="\r", file=sys.stderr, flush=True)
                 shutil.rmtree(folder / "trial")
             print(f"{ranks} rank(s): {faults} faults, all resumed exactly: {dict(hits)}", flush=True)
 

@@ -82,7 +82,7 @@ def read_tensor(file: Path, name: str) -> Tensor:
 def _open(file: Path) -> Any:
     try:
         return safe_open(file, framework="pt")
-    except (SafetensorError, OSError) as error:
+    except (SafetensorError, OSError, RuntimeError) as error:  # torch opens it a second time, with errors of its own
         raise _unreadable(file, error) from error
 
 
