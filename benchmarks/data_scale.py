@@ -76,13 +76,13 @@ def plan(manifest: Path, work: Path) -> dict[str, float]:
     from reeltrain.data.config import DataConfig
     from reeltrain.data.dataset import load_dataset
     from reeltrain.data.loader import Packer
-    from reeltrain.data.order import Stream
+    from reeltrain.data.order import ItemOrder
 
     started, wan = time.time(), Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2), masks_padding=True)
     config = DataConfig(path=manifest, trust_manifest=True, fps=16, resolution=632)
     dataset = load_dataset(config, wan, ConditioningConfig(text={}), CacheFolder(work / "cache"))
     buckets = dataset.buckets(1)
-    visits = Stream([item.repeats for item in dataset.items], 512, seed=0).visits(1)
+    visits = ItemOrder([item.repeats for item in dataset.items], 512, seed=0).visits(1)
     Packer(wan, 32_768).plan([dataset.clip_sampler.clip(dataset.items[visit.item], 0).shape for visit in visits], 64)
     return {"seconds": time.time() - started, "items": len(dataset.items), "buckets": len(buckets)}
 

@@ -31,24 +31,29 @@ def check(
 ) -> None:
     """Show what is used, what is skipped and why. It loads no weights, and needs no model."""
     asked = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
-    root = asked.data.require_path()
 
     from reeltrain.data.check import check_report, write_previews
-    from reeltrain.recipe.checks import adjustments, idle_keys
+    from reeltrain.recipe.checks import notes_on
     from reeltrain.recipe.resolve import resolve, resolve_without_model
-    from reeltrain.recipe.wiring import read_items
+    from reeltrain.recipe.stages import read_stages, require_paths
 
+    require_paths(asked)
     recipe, family = resolve(asked) if asked.model.name else (resolve_without_model(asked), None)
-    dataset = read_items(recipe, family)
-    dataset.notes += adjustments(recipe, dataset.clip_sampler) + idle_keys(recipe, family, dataset)
-    if preview is not None:
-        write_previews(dataset, preview)
-    report = check_report(dataset, recipe.cache.variants or dataset.useful_variants)
+    stages = read_stages(recipe, family)
+    stages[-1].dataset.notes = notes_on(stages, recipe, family)
+    reports = []
+    for number, stage in enumerate(stages, start=1):
+        if preview is not None:
+            write_previews(stage.dataset, preview if stage is stages[-1] else preview / f"stage-{number}")
+        reports.append(check_report(stage.dataset, stage.variants or stage.dataset.useful_variants))
+        if not as_json:
+            print(f"Stage {number} of {len(stages)}, from step {stage.after + 1:,}\n\n" * (len(stages) > 1), end="")
+            root = stage.recipe.data.require_path()
+            _print_tables(reports[-1], f"{root if root.is_dir() else root.parent}{os.sep}")
     if as_json:
-        print(json.dumps(report, indent=1))
-    else:
-        _print_tables(report, f"{root if root.is_dir() else root.parent}{os.sep}")
-    dataset.require_items()
+        print(json.dumps(reports[-1] | ({"earlier_stages": reports[:-1]} if recipe.stages else {}), indent=1))
+    for stage in stages:
+        stage.dataset.require_items()
 
 
 def _print_tables(report: dict[str, Any], root: str) -> None:

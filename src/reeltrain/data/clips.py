@@ -125,6 +125,9 @@ class Item:
     trigger: str = ""
     is_prior: bool = False
     stamp: int | None = None
+    frames: int | None = None
+    resolution: int | Size | None = None
+    """With `frames`, those of its dataset, where that has its own."""
 
     @property
     def end(self) -> int:
@@ -174,7 +177,6 @@ class ClipSampler:
         self.config = config
         self.geometry = geometry
         self.frames = geometry.legal_frames(config.frames)
-        self.latent_frames = geometry.latent_shape(Shape(self.frames, 1, 1)).frames
 
     @property
     def useful_variants(self) -> int:
@@ -183,26 +185,29 @@ class ClipSampler:
         sizes = [sides for sides in (config.resolutions, config.image_resolution) if isinstance(sides, dict)]
         return 4 if varies or any(len(sides) > 1 for sides in sizes) else 2 if config.flip else 1
 
+    def wanted(self, item: Item) -> int:
+        """The length of its longest clips."""
+        return self.geometry.legal_frames(item.frames) if item.frames else self.frames
+
     def step(self, item: Item) -> float:
-        return source_step(self.config, item.info, item.length, self.frames)
+        return source_step(self.config, item.info, item.length, self.wanted(item))
 
     def available(self, item: Item) -> int:
         """The item's length at the model's rate."""
         return 1 if item.length == 1 else resampled_length(item.length, self.step(item))
 
     def tiles(self, item: Item) -> int:
-        return -(-self.available(item) // self.frames) if self.config.window == "tiled" and not item.shots else 1
+        is_tiled = self.config.window == "tiled" and not item.shots
+        return -(-self.available(item) // self.wanted(item)) if is_tiled else 1
 
-    def most_frames(self, size: Size) -> int:
+    def most_frames(self, size: Size, wanted: int) -> int:
         limit = self.config.max_clip_pixels
-        return (
-            self.geometry.legal_frames(min(max(limit // (size[0] * size[1]), 1), self.frames)) if limit else self.frames
-        )
+        return self.geometry.legal_frames(min(max(limit // (size[0] * size[1]), 1), wanted)) if limit else wanted
 
     def shape(self, item: Item, variant: int) -> Shape:
         if not item.shots:
             size = self._size(item, variant)
-            return Shape(self._window(item, variant, self.most_frames(size)).frames, *size)
+            return Shape(self._window(item, variant, self.most_frames(size, self.wanted(item))).frames, *size)
         shapes = [clip.shape for clip in self.shots(item, variant)]
         latent_frames = sum(self.geometry.latent_shape(shape).frames for shape in shapes)
         return shapes[0]._replace(frames=self.geometry.pixel_frames(latent_frames))
@@ -211,14 +216,16 @@ class ClipSampler:
         """Each has a whole number of latent frames, and the first one's size."""
         wanted = [self.geometry.latent_shape(self.shape(shot, variant)).frames for shot in item.shots]
         size = self._size(item, variant)
-        total = max(self.geometry.latent_shape(Shape(self.most_frames(size), *size)).frames, len(wanted))
+        total = max(
+            self.geometry.latent_shape(Shape(self.most_frames(size, self.wanted(item)), *size)).frames, len(wanted)
+        )
         lengths = map(self.geometry.pixel_frames, share_out(total, wanted))
         return [self.clip(shot, variant, size, frames) for shot, frames in zip(item.shots, lengths, strict=True)]
 
     def clip(self, item: Item, variant: int, size: Size | None = None, frames: int | None = None) -> Clip:
         config, info = self.config, item.info
         height, width = size = size or self._size(item, variant)
-        window = self._window(item, variant, frames or self.most_frames(size))
+        window = self._window(item, variant, frames or self.most_frames(size, self.wanted(item)))
         scale = max(height / info.height, width / info.width)
         scaled = max(round(info.height * scale), height), max(round(info.width * scale), width)
         top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
@@ -232,7 +239,7 @@ class ClipSampler:
 
     def _window(self, item: Item, variant: int, frames: int) -> Window:
         config, length = self.config, item.length
-        step = source_step(config, item.info, length, self.frames)
+        step = self.step(item)
         available = 1 if length == 1 else resampled_length(length, step)
         stretched = config.short_clips == "stretch" and item.length > 1 and available < frames
         count = frames if stretched else self.geometry.legal_frames(min(available, frames))
@@ -245,12 +252,13 @@ class ClipSampler:
         elif config.window == "random":
             offset = int(self.draw(item, variant, "window") * (spare + 1))
         elif config.window == "tiled":
-            offset = min(item.tile * self.frames, spare)  # the last tile overlaps, so that the video's end is used
+            offset = min(item.tile * self.wanted(item), spare)  # the last tile overlaps, to use the video's end
         return Window(item.record.start_frame, item.end, step, offset, count, config.fps is not None)
 
     def _size(self, item: Item, variant: int) -> Size:
         config = self.config
-        resolution = (item.length == 1 and config.image_resolution) or config.resolutions or config.resolution
+        of_all = (item.length == 1 and config.image_resolution) or config.resolutions or config.resolution
+        resolution, max_pixels = (item.resolution, None) if item.resolution else (of_all, config.max_pixels)
         aspect = None
         if isinstance(resolution, dict):
             sides = sorted(resolution)
@@ -258,4 +266,4 @@ class ClipSampler:
             resolution = sides[bisect_right(bounds, self.draw(item, variant, "resolution") * bounds[-1])]
         if config.random_aspect and self.draw(item, variant, "has aspect") < config.random_aspect:
             aspect = _WIDEST_RANDOM_ASPECT ** round(2 * self.draw(item, variant, "aspect") - 1, 1)
-        return frame_size(self.geometry, (item.info.height, item.info.width), aspect, resolution, config.max_pixels)
+        return frame_size(self.geometry, (item.info.height, item.info.width), aspect, resolution, max_pixels)

@@ -2,13 +2,23 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, field_validator
+from pydantic import BeforeValidator, Field
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.section import AltersData, Count, Decay, MayChange, Natural, Positive, Section, Share, UserPath
 
 MAX_SIDE = 16_384
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
+Frames = Annotated[Count, Field(le=100_000)]
+
+
+def _unambiguous(value: Any) -> Any:
+    if isinstance(value, str) and "x" in value.lower():
+        raise ValueError("write a size as [height, width], since WxH and HxW are both in use")
+    return value
+
+
+Resolution = Annotated[Side | tuple[Side, Side] | None, BeforeValidator(_unambiguous)]
 
 
 class DatasetConfig(Section):
@@ -47,11 +57,18 @@ class DatasetConfig(Section):
         return self.path.absolute()
 
 
+class FurtherDataset(DatasetConfig):
+    frames: AltersData[Frames | None] = None
+    """In place of `data.frames`."""
+    resolution: AltersData[Resolution] = None
+    """In place of `data.resolution`, `resolutions`, `image_resolution` and `max_pixels`."""
+
+
 class DataConfig(DatasetConfig):
     """The clips, and how they are cut."""
 
-    more: MayChange[list[DatasetConfig]] = Field(default=[])
-    """Further datasets, each with any of the keys above."""
+    more: MayChange[list[FurtherDataset]] = Field(default=[])
+    """Further datasets, each with any of the keys above, and its own `frames` and `resolution` if it names them."""
     limit: AltersData[Count | None] = None
     """Use only this many records, drawn from all datasets."""
     held_out: AltersData[Decay] = 0.0
@@ -60,7 +77,7 @@ class DataConfig(DatasetConfig):
     """Decides the limit, the split and each clip's variants. It is apart from `train.seed`, so runs share a cache."""
     clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
-    frames: AltersData[Annotated[Count, Field(le=100_000)]] = 81
+    frames: AltersData[Frames] = 81
     """The longest clip, rounded down to a length that the model takes."""
     min_frames: AltersData[Count] = 1
     """Skip videos that give fewer frames than this."""
@@ -80,7 +97,7 @@ class DataConfig(DatasetConfig):
     """Mirror the pixels left to right in half of the variants."""
     crop: AltersData[Literal["center", "random"]] = "center"
     """Where the bucket is cut from a frame of another aspect."""
-    resolution: AltersData[Side | tuple[Side, Side] | None] = None
+    resolution: AltersData[Resolution] = None
     """The side of the square whose area the buckets keep, or `[height, width]`. Null keeps each clip's own size."""
     resolutions: AltersData[dict[Side, Positive] | None] = Field(default=None, min_length=1)
     """Several sides with their weights, such as `{256: 3, 512: 1}`, in place of `resolution`."""
@@ -102,13 +119,6 @@ class DataConfig(DatasetConfig):
     """Resume even though the items, or the way they are cut, have changed."""
 
     only_with: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {"skip_share": ("short_clips", ("skip",))}
-
-    @field_validator("resolution", mode="before")
-    @classmethod
-    def _refuse_ambiguous_size(cls, value: Any) -> Any:
-        if isinstance(value, str) and "x" in value.lower():
-            raise ValueError("write a size as [height, width], since WxH and HxW are both in use")
-        return value
 
     @property
     def datasets(self) -> list[DatasetConfig]:

@@ -93,9 +93,13 @@ class Dataset:
             )
 
 
-def frames_wanted(config: DataConfig) -> str:
-    """The keys that decide which frames of a file are read."""
-    return config.model_dump_json(include={"frames", "fps", "stride", "speed", "window", "short_clips"})
+def frames_wanted(*configs: DataConfig) -> str:
+    """The keys that decide which frames of a file are read, in each stage of a run."""
+    return "".join(
+        config.model_dump_json(include={"frames", "fps", "stride", "speed", "window", "short_clips"})
+        + "".join(f"{part.frames} " for part in config.more if part.frames)
+        for config in configs
+    )
 
 
 def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
@@ -111,8 +115,14 @@ def load_dataset(
     world: World = ALONE,
     paired_roles: Collection[str] = (),
     history: History | None = None,
+    cuts: str | None = None,
+    left_out: Collection[str] | None = None,
 ) -> Dataset:
-    """`paired_roles` are the kinds of paired file that something reads."""
+    """`paired_roles` are the kinds of paired file that something reads.
+
+    Of a run in stages, `cuts` is `frames_wanted` by all, and an earlier stage has the last one's held-out videos
+    `left_out`, by their digests.
+    """
     dataset, places = Dataset(ClipSampler(config, geometry), conditioning), Places(config)
     history = history or History()
     listings = [_read(part, conditioning) for part in config.datasets]
@@ -130,7 +140,7 @@ def load_dataset(
         first = len(dataset.items)
         files, memo = list(maker.files_of(listing.records)), scan_memo(cache, part)
         findings = scan(files, memo, trust_manifest=part.trust_manifest, world=world)
-        recall_failures(files, findings, memo, frames_wanted(config))
+        recall_failures(files, findings, memo, cuts or frames_wanted(config))
         if part.trust_manifest and history.files:
             recognise_moved(findings, history, places, memo)
         for record in listing.records:
@@ -142,6 +152,8 @@ def load_dataset(
             except Unusable as reason:
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
         dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
+    if left_out:
+        dataset.items = [item for item in dataset.items if item.digest not in left_out]
     if dataset.epoch_size > _LONGEST_EPOCH:
         raise ReeltrainError(
             f"data.repeats makes an epoch of {dataset.epoch_size:,} samples, and at most {_LONGEST_EPOCH:,} are taken. "
@@ -152,7 +164,7 @@ def load_dataset(
     for name in ("shots", "references"):
         if name in conditioning.active and dataset.items and not any(getattr(item, name) for item in dataset.items):
             dataset.notes.append(f"conditioning.{name} is on, but no item has {name}. Give some, or remove the key.")
-    if config.held_out and dataset.items:
+    if config.held_out and dataset.items and left_out is None:
         _hold_out(dataset, config, history.held_out)
     return dataset
 

@@ -12,7 +12,7 @@ import ftfy
 from reeltrain import rng
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.clips import ClipSampler, Item
-from reeltrain.data.config import DatasetConfig
+from reeltrain.data.config import DatasetConfig, FurtherDataset
 from reeltrain.data.paired import PairedFiles, matched
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.references import reference_files, references_of
@@ -113,6 +113,8 @@ class ItemMaker:
             trigger=dataset.trigger,
             is_prior=dataset.prior,
             stamp=finding.stamp,
+            frames=dataset.frames if isinstance(dataset, FurtherDataset) else None,
+            resolution=dataset.resolution if isinstance(dataset, FurtherDataset) else None,
         )
         if item.length < 1:
             raise Unusable(
@@ -121,8 +123,8 @@ class ItemMaker:
         return item
 
     def _with_shots(self, records: list[Record], findings: Mapping[Source, Finding]) -> Item:
-        if len(records) > self.clip_sampler.latent_frames:
-            needed = self.clip_sampler.geometry.pixel_frames(len(records))
+        needed = self.clip_sampler.geometry.pixel_frames(len(records))
+        if needed > (getattr(self.dataset, "frames", None) or self.clip_sampler.frames):
             raise Unusable(f"its {len(records)} shots need a latent frame each. Raise data.frames to {needed}.")
         shots = []
         for number, record in enumerate(records, start=1):
@@ -155,7 +157,7 @@ def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:
 def _require_length(item: Item, clip_sampler: ClipSampler) -> None:
     config, info = clip_sampler.config, item.info
     skips = config.short_clips == "skip" and rng.uniform(config.seed, item.digest, "skip") < config.skip_share
-    needed = max(config.min_frames, clip_sampler.frames if skips else 1)
+    needed = max(config.min_frames, clip_sampler.wanted(item) if skips else 1)
     if needed == 1 or (info.frames == 1 and not item.shots):
         return
     parts = item.shots or (item,)

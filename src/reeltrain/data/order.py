@@ -20,10 +20,12 @@ class Visit(NamedTuple):
 class ItemOrder:
     """Shuffled epochs, end to end. An update takes the next `batch_size` items, even across the end of an epoch."""
 
-    def __init__(self, repeats: Sequence[int], batch_size: int, seed: int) -> None:
+    def __init__(self, repeats: Sequence[int], batch_size: int, seed: int, after: int = 0) -> None:
+        """A stage's first epoch begins `after` this step."""
+        self._after = after
         self._repeats = np.asarray(repeats)
         self._ends = np.cumsum(self._repeats)
-        self.epoch_size = int(self._ends[-1])
+        self.epoch_size = int(self._repeats.sum())
         self.batch_size = batch_size
         self._seed = seed
         self._order = lru_cache(maxsize=2)(self._shuffle)
@@ -31,7 +33,7 @@ class ItemOrder:
     def visits(self, step: int) -> list[Visit]:
         visits = []
         for index in range(self.batch_size):
-            epoch, position = divmod((step - 1) * self.batch_size + index, self.epoch_size)
+            epoch, position = divmod((step - self._after - 1) * self.batch_size + index, self.epoch_size)
             entry = self._order(epoch)[position]
             item = int(np.searchsorted(self._ends, entry, side="right"))
             visit = (epoch + 1) * self._repeats[item] - (self._ends[item] - entry)
@@ -39,7 +41,7 @@ class ItemOrder:
         return visits
 
     def epochs_after(self, step: int) -> float:
-        return step * self.batch_size / self.epoch_size
+        return (step - self._after) * self.batch_size / self.epoch_size
 
     def last_step(self, steps: int | None, epochs: int | None) -> int:
         """Of a run that ends after this many steps or epochs, whichever comes first."""
@@ -47,7 +49,7 @@ class ItemOrder:
 
     def ends_epochs(self, step: int, every: int) -> bool:
         """Whether this update completes a multiple of `every` epochs."""
-        span = every * self.epoch_size
+        span, step = every * self.epoch_size, step - self._after
         return step * self.batch_size // span > (step - 1) * self.batch_size // span
 
     def _shuffle(self, epoch: int) -> np.ndarray:

@@ -63,7 +63,6 @@ class Optimization:
         config: OptimizerConfig,
         ema: EmaConfig,
         *,
-        lr_scale: float,
         scale_loss: bool,
         keep_gradients: bool = False,
     ) -> None:
@@ -80,10 +79,12 @@ class Optimization:
         self._ema = ema
         self._optimizers = build_optimizers(config, weights, block_matrices)
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        self._peak_rates = [group["lr"] * lr_scale for group in self._groups]
+        self._peak_rates = [group["lr"] for group in self._groups]
+        self.lr_scale = 1.0
+        """Of the stage and its batch size."""
 
     def rate(self, step: int) -> float:
-        return self._peak_rates[0] * lr_factor(self._config, step)
+        return self._peak_rates[0] * self.lr_scale * lr_factor(self._config, step)
 
     def gradient_norm(self) -> Tensor:
         """With the loss scale taken out. It stays on the device."""
@@ -106,7 +107,7 @@ class Optimization:
         if (factor := clip_factor(self._config, step, norm) / self.loss_scale.factor) != 1:
             multiply_all(self._gradients(), factor)
         for group, peak in zip(self._groups, self._peak_rates, strict=True):
-            group["lr"] = peak * lr_factor(self._config, step)
+            group["lr"] = peak * self.lr_scale * lr_factor(self._config, step)
         for optimizer in self._optimizers:
             optimizer.step()
         if self._ema.on_host:

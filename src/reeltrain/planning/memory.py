@@ -9,6 +9,7 @@ from reeltrain.model.swapping import spread
 from reeltrain.planning.sizes import WeightSizes
 from reeltrain.planning.tracing import BlockTrace, Trace
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import largest_batch
 
 Parts = dict[str, float]
 """Bytes, by what holds them."""
@@ -64,7 +65,7 @@ class Estimator:
 
     @property
     def samples_per_rank(self) -> int:
-        return math.ceil(self.recipe.train.batch_size * self.recipe.parallel.sequence / self.ranks)
+        return math.ceil(largest_batch(self.recipe) * self.recipe.parallel.sequence / self.ranks)
 
     def for_weights(self, weight_sizes: WeightSizes) -> "Estimator":
         """For a LoRA of a lower rank, whose activations are a little smaller than the traced ones."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -25,8 +26,9 @@ from reeltrain.planning.tracing import outline, stand_in_example, trace
 from reeltrain.planning.vae import VaeMemory, needs_tiling, vae_memory
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import Stage, clips_per_step, read_stages, stage_recipes
 from reeltrain.recipe.trees import merge
-from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
+from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 
 _SQUARE = (4096, 4096)
 _WIDESCREEN = (2160, 3840)
@@ -40,7 +42,10 @@ def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
         for resolution in data.resolutions or [data.resolution]
     ]
     clip_sampler = ClipSampler(data, geometry)
-    return max((Shape(clip_sampler.most_frames(size), *size) for size in sizes), key=lambda shape: shape.volume)
+    return max(
+        (Shape(clip_sampler.most_frames(size, clip_sampler.frames), *size) for size in sizes),
+        key=lambda shape: shape.volume,
+    )
 
 
 UTILISATION = 0.45
@@ -52,6 +57,14 @@ class Data(NamedTuple):
     epoch_size: int | None
     """None where the recipe names no data, and one clip of its largest shape stands for it."""
     paired_roles: frozenset[str] = frozenset()
+    per_step: Mapping[Shape, float] | None = None
+    """The clips of the average step, in a run that has stages."""
+
+    @classmethod
+    def of(cls, recipe: Recipe, stages: Sequence[Stage]) -> "Data":
+        roles = frozenset(role for stage in stages for item in stage.dataset.items for role, _ in item.paired)
+        per_step = clips_per_step(stages, 0, recipe.train.steps or 0) if recipe.stages else None
+        return cls(sum((stage.buckets for stage in stages), Counter()), stages[-1].dataset.epoch_size, roles, per_step)
 
 
 @dataclass(frozen=True)
@@ -213,16 +226,13 @@ class Plan:
 
     @property
     def tokens_per_step(self) -> float:
-        tokens, buckets = training_geometry(self.recipe, self.family).tokens, self.data.buckets
-        return sum(tokens(shape) * count for shape, count in buckets.items()) / buckets.total() * self._batch
+        tokens = training_geometry(self.recipe, self.family).tokens
+        return sum(tokens(shape) * count for shape, count in self._per_step.items())
 
     @property
     def flops_per_step(self) -> float:
         """Without recomputation."""
-        return (
-            self.estimator.trace.flops.mean(training_geometry(self.recipe, self.family), self.data.buckets)
-            * self._batch
-        )
+        return self.estimator.trace.flops.of(training_geometry(self.recipe, self.family), self._per_step)
 
     @property
     def recomputed_share(self) -> float:
@@ -231,7 +241,8 @@ class Plan:
 
     @property
     def seconds_per_step(self) -> float:
-        of_busiest = self.estimator.samples_per_rank / self._batch / self.recipe.parallel.sequence
+        batch, sequence = round(sum(self._per_step.values())), self.recipe.parallel.sequence
+        of_busiest = math.ceil(batch * sequence / self.estimator.ranks) / batch / sequence
         speed = UTILISATION * self.target.flops(self.dtype)
         return self.flops_per_step * of_busiest * (1 + self.recomputed_share) / speed
 
@@ -272,8 +283,9 @@ class Plan:
         return replace(self, target=self.target.times(count), estimator=replace(self.estimator, ranks=count))
 
     @property
-    def _batch(self) -> int:
-        return self.recipe.train.batch_size
+    def _per_step(self) -> Mapping[Shape, float]:
+        buckets, batch = self.data.buckets, self.recipe.train.batch_size
+        return self.data.per_step or {shape: batch * count / buckets.total() for shape, count in buckets.items()}
 
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
@@ -299,12 +311,13 @@ def _encoder_sizes(family: Family) -> dict[str, EncoderSize]:
 
 
 def _data(recipe: Recipe, family: Family) -> Data:
-    if recipe.data.path is None:
-        return Data(Counter([largest_allowed(recipe.data, family.geometry)]), None)
-    dataset = read_items(recipe, family)
-    dataset.require_items()
-    roles = frozenset(role for item in dataset.items for role, _ in item.paired)
-    return Data(dataset.buckets(recipe.cache.variants or dataset.useful_variants), dataset.epoch_size, roles)
+    recipes = stage_recipes(recipe)
+    if any(own.data.path is None for own in recipes):
+        return Data(Counter(largest_allowed(own.data, family.geometry) for own in recipes), None)
+    stages = read_stages(recipe, family)
+    for stage in stages:
+        stage.dataset.require_items()
+    return Data.of(recipe, stages)
 
 
 def _largest(*options: Parts) -> Parts:

@@ -1,6 +1,6 @@
 """The sizes of a network's weights, and a rough, cautious idea of its activations and work."""
 
-from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,8 +29,8 @@ class Flops(NamedTuple):
         ratio = tokens / self.tokens
         return self.linear * ratio + self.attention * ratio**2
 
-    def mean(self, geometry: Geometry, buckets: Counter[Shape]) -> float:
-        return sum(self.at(geometry.tokens(shape)) * count for shape, count in buckets.items()) / buckets.total()
+    def of(self, geometry: Geometry, clips: Mapping[Shape, float]) -> float:
+        return sum(self.at(geometry.tokens(shape)) * count for shape, count in clips.items())
 
 
 class BlockWeights(NamedTuple):

@@ -1,13 +1,14 @@
 """Which keys may change when a run is resumed, and when a finished model is used."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
 from reeltrain.mistakes import section_in
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import stage_starts
 from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_sections
 from reeltrain.section import OnResume, Section
@@ -37,9 +38,29 @@ def upgraded(stored: Tree) -> Tree:
     return merge(_AS_BEFORE, stored)
 
 
-def changes(stored: Tree, recipe: Recipe, family: Family) -> list[Change]:
-    before, after = _values(Recipe.from_dict(upgraded(stored))), _values(recipe)
-    plugins = plugin_sections(recipe, family)
+def changes(stored: Tree, recipe: Recipe, family: Family, step: int = 0) -> list[Change]:
+    """`step` is how far the run has come."""
+    earlier, plugins = Recipe.from_dict(upgraded(stored)), plugin_sections(recipe, family)
+    found = _between(_values(earlier), _values(recipe), plugins)
+    if len(earlier.stages) != len(recipe.stages):
+        return [*found, Change("the number of stages", len(earlier.stages), len(recipe.stages), OnResume.FIXED)]
+    of_stages = [change for stage in range(len(recipe.stages)) for change in _of_stage(earlier, recipe, stage, step)]
+    return found + of_stages
+
+
+def _of_stage(earlier: Recipe, recipe: Recipe, index: int, step: int) -> Iterator[Change]:
+    """A stage's keys have the rules of the run's, except that what lies ahead may be planned anew."""
+    old, new, name = earlier.stages[index], recipe.stages[index], f"stage {index + 1}"
+    after = stage_starts([stage.steps for stage in earlier.stages])[index]
+    if old.steps != new.steps:
+        lies_ahead = index == len(recipe.stages) - 1 or step <= after + min(old.steps or 0, new.steps or 0)
+        yield Change(f"{name}, steps", old.steps, new.steps, OnResume.FREE if lies_ahead else OnResume.FIXED)
+    for change in _between(flatten(old.overrides), flatten(new.overrides), {}):
+        rule = OnResume.FREE if change.rule is OnResume.FIXED and step <= after else change.rule
+        yield change._replace(key=f"{name}, {change.key}", rule=rule)
+
+
+def _between(before: Tree, after: Tree, plugins: Mapping[str, type[Section]]) -> list[Change]:
     return [
         Change(key, old, new, _rule(key, plugins))
         for key in {**before, **after}
@@ -51,7 +72,9 @@ def changes(stored: Tree, recipe: Recipe, family: Family) -> list[Change]:
 def _values(recipe: Recipe) -> Tree:
     """A part that is on counts as a value, even if it has no keys."""
     parts = {"conditioning": recipe.conditioning, "losses": recipe.losses}
-    return flatten(recipe.to_dict()) | {f"{key}.{name}": True for key, part in parts.items() for name in part.active}
+    return flatten(recipe.to_dict() | {"stages": []}) | {
+        f"{key}.{name}": True for key, part in parts.items() for name in part.active
+    }
 
 
 def _rule(key: str, plugins: Mapping[str, type[Section]]) -> OnResume:

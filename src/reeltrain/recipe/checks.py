@@ -1,7 +1,9 @@
 """Combinations of keys that cannot work, or in which a key would do nothing."""
 
-from reeltrain.api.geometry import UNIT
-from reeltrain.data.clips import ClipSampler
+from collections.abc import Sequence
+
+from reeltrain.api.geometry import UNIT, Geometry
+from reeltrain.data.config import DataConfig, FurtherDataset
 from reeltrain.data.dataset import Dataset
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.errors import ReeltrainError
@@ -9,6 +11,7 @@ from reeltrain.families.family import Family
 from reeltrain.families.latte.vae import FrameVae
 from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import Stage
 from reeltrain.section import Section
 
 _HIGHEST_RANK = 8192
@@ -37,6 +40,10 @@ def check_alone(recipe: Recipe) -> None:
         (
             lora.rank > _HIGHEST_RANK and lora.kind != "lokr",
             f"lora.rank is {lora.rank:,}, and at most {_HIGHEST_RANK:,} is taken. Lower it.",
+        ),
+        (
+            any(part.frames and data.min_frames > part.frames > 1 for part in data.more),
+            "data.min_frames is above the frames of a dataset in data.more. Lower it.",
         ),
         (data.min_frames > data.frames, "data.min_frames is above data.frames. Lower it."),
         (not (train.steps or train.epochs), "The run has no length. Set train.steps or train.epochs."),
@@ -127,6 +134,7 @@ def _check_preservation(recipe: Recipe) -> None:
 def check_against_family(recipe: Recipe, family: Family) -> None:
     name, geometry, objective = recipe.model.name, family.geometry, recipe.objective
     (low, high), preservation = family.time_range, recipe.losses.preservation
+    sizes = {recipe.data.resolution, *(part.resolution for part in recipe.data.more)}
     _check_conditions(recipe, family)
     refuse(
         (
@@ -173,7 +181,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
         ),
         (objective.kind == "ddpm" and recipe.sampling.shift, "sampling.shift is for flow objectives. Remove it."),
         (
-            geometry.fixed_size and recipe.data.resolution not in (None, geometry.fixed_size, geometry.fixed_size[0]),
+            geometry.fixed_size and sizes - {None, geometry.fixed_size, geometry.fixed_size[0]},
             f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key, or "
             "from scratch set the size in model.config.",
         ),
@@ -220,21 +228,30 @@ def idle_ranks(recipe: Recipe, ranks: int) -> str | None:
     )
 
 
-def adjustments(recipe: Recipe, clip_sampler: ClipSampler) -> list[str]:
+def adjustments(recipe: Recipe, geometry: Geometry) -> list[str]:
     """Where the model's geometry rounds what the recipe asks for."""
-    data, notes = recipe.data, []
-    if clip_sampler.frames != data.frames:
-        notes.append(
-            f"data.frames={data.frames} is not a length that this model takes; clips get {clip_sampler.frames}."
-        )
-    if (
-        isinstance(data.resolution, tuple)
-        and (size := clip_sampler.geometry.legal_size(*data.resolution)) != data.resolution
-    ):
-        notes.append(
-            f"data.resolution={list(data.resolution)} is not a size that this model takes; clips get {list(size)}."
-        )
+    notes = []
+    parts: list[DataConfig | FurtherDataset] = [recipe.data, *recipe.data.more]
+    for part in parts:
+        key = "data." if part is recipe.data else f"data.more, {part.path}: "
+        if part.frames and (frames := geometry.legal_frames(part.frames)) != part.frames:
+            notes.append(f"{key}frames={part.frames} is not a length that this model takes; clips get {frames}.")
+        if isinstance(part.resolution, tuple) and (size := geometry.legal_size(*part.resolution)) != part.resolution:
+            notes.append(
+                f"{key}resolution={list(part.resolution)} is not a size that this model takes; clips get {list(size)}."
+            )
     return notes
+
+
+def notes_on(stages: Sequence[Stage], recipe: Recipe, family: Family | None) -> list[str]:
+    """All that `check` and `train` warn of. A key is idle only if it is so in every stage."""
+    notes = [stage.dataset.notes + adjustments(stage.recipe, stage.dataset.clip_sampler.geometry) for stage in stages]
+    idle = [idle_keys(stage.recipe, family, stage.dataset) for stage in stages]
+    found = [note for own in notes for note in own] + [note for note in idle[-1] if all(note in own for own in idle)]
+    last = recipe.train.steps or 0
+    if recipe.stages and last < max(sum(stage.steps or 0 for stage in recipe.stages), stages[-1].after + 1):
+        found.append(f"train.steps ends the run at step {last:,}, before its stages end. Raise it, or remove it.")
+    return list(dict.fromkeys(found))
 
 
 def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[str]:

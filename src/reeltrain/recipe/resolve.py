@@ -1,7 +1,7 @@
 """Filling in what a recipe leaves out, from the model's files."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from reeltrain.adapters.reading import LoraFile
 from reeltrain.errors import ReeltrainError
@@ -13,18 +13,13 @@ from reeltrain.families.registry import open_family
 from reeltrain.losses.config import PreservationConfig
 from reeltrain.mistakes import validated
 from reeltrain.recipe.checks import check_against_family, check_alone
+from reeltrain.recipe.overlay import make_paths_absolute, overlay
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import Tree, flatten, merge, nest
+from reeltrain.recipe.stages import settle_stages, stage_recipes
+from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_sections
-from reeltrain.section import Section
 from reeltrain.weights.location import is_local
 
-# Giving one key of a group drops the defaults of the others.
-_RIVALS = (
-    ("train.steps", "train.epochs"),
-    ("data.fps", "data.stride"),
-    ("data.resolution", "data.resolutions", "data.max_pixels"),
-)
 _LORA_RANK = 32
 _FINE_TUNING_LR = 1e-5
 
@@ -66,7 +61,8 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     if resolved.lora.rank and resolved.lora.alpha is None:
         resolved.lora.alpha = resolved.lora.rank
     _settle_plugin_keys(resolved, family)
-    check_against_family(resolved, family)
+    for stage in stage_recipes(resolved):
+        check_against_family(stage, family)
     _check_frozen_loras(resolved, family)
     return Resolved(resolved, family)
 
@@ -76,18 +72,12 @@ def resolve_without_model(recipe: Recipe) -> Recipe:
 
 
 def _combine(defaults: Tree, given: Tree) -> Recipe:
-    flat_defaults, flat_given = flatten(defaults), flatten(given)
-    for group in _RIVALS:
-        if any(flat_given.get(key) is not None for key in group):
-            flat_defaults |= dict.fromkeys(group)
-    recipe = Recipe.from_dict(merge(nest(flat_defaults), given))
-    for name, section in recipe:
-        if isinstance(section, Section):
-            _drop_inapplicable(name, section, flat_given)
-    if any(part.prior for part in recipe.data.datasets) and "losses.preservation" not in flat_given:
+    recipe = overlay(defaults, given)
+    if any(part.prior for part in recipe.data.datasets) and "losses.preservation" not in flatten(given):
         recipe.losses.preservation = recipe.losses.preservation or PreservationConfig()
-    _make_paths_absolute(recipe)
-    check_alone(recipe)
+    settle_stages(recipe, given)
+    for stage in stage_recipes(recipe):
+        check_alone(stage)
     return recipe
 
 
@@ -127,7 +117,7 @@ def _settle_plugin_keys(recipe: Recipe, family: Family) -> None:
         parent, name = key.split(".")
         values = getattr(getattr(recipe, parent), name)
         config = family.options if parent == "model" else validated(section, values, f"{key}.")
-        _make_paths_absolute(config)
+        make_paths_absolute(config)
         setattr(getattr(recipe, parent), name, config.model_dump(mode="json"))
 
 
@@ -142,33 +132,6 @@ def _for_objective(defaults: Tree, kind: str) -> Tree:
     # Pixel-space models predict the clean clip because they must, under either kind.
     prediction = "clean" if own.get("prediction") == "clean" else "noise" if kind == "ddpm" else "velocity"
     return {**defaults, "objective": {"prediction": prediction}, "sampling": sampling}
-
-
-def _drop_inapplicable(name: str, section: Section, given: Tree) -> None:
-    """A default that does not apply is reset. A user's own key that does not apply is a mistake."""
-    for key, (deciding, allowed) in section.only_with.items():
-        neutral = type(section).model_fields[key].default
-        if getattr(section, deciding) in allowed or getattr(section, key) == neutral:
-            continue
-        if f"{name}.{key}" in given:
-            raise ReeltrainError(
-                f"{name}.{key} has no effect with {name}.{deciding}={getattr(section, deciding)}. "
-                f"Remove it, or set {name}.{deciding} to {' or '.join(map(str, allowed))}."
-            )
-        setattr(section, key, neutral)
-
-
-def _make_paths_absolute(section: Section) -> None:
-    def absolute(value: Any) -> Any:
-        if isinstance(value, Section):
-            _make_paths_absolute(value)
-        if isinstance(value, list):
-            return [absolute(entry) for entry in value]
-        return value.absolute() if isinstance(value, Path) else value
-
-    for name, value in section:
-        if (changed := absolute(value)) != value:
-            setattr(section, name, changed)
 
 
 def _pinned(model: ModelConfig, family: Family) -> ModelConfig:

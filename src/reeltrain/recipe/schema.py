@@ -21,6 +21,7 @@ from reeltrain.recipe.sections import (
     CheckpointConfig,
     HubConfig,
     SamplingConfig,
+    StageConfig,
     TrackingConfig,
     TrainConfig,
     ValidationConfig,
@@ -48,6 +49,7 @@ class Recipe(Section):
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)
     ema: EmaConfig = Field(default_factory=EmaConfig)
     train: TrainConfig = Field(default_factory=TrainConfig)
+    stages: list[StageConfig] = Field(default=[], max_length=100)
     checkpoint: CheckpointConfig = Field(default_factory=CheckpointConfig)
     parallel: ParallelConfig = Field(default_factory=ParallelConfig)
     sampling: SamplingConfig = Field(default_factory=SamplingConfig)

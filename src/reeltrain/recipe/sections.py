@@ -6,7 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from reeltrain.data.config import Side
+from reeltrain.recipe.trees import flatten, nest
 from reeltrain.section import (
+    AltersData,
     Count,
     MayChange,
     Natural,
@@ -18,6 +20,15 @@ from reeltrain.section import (
     UserPath,
     as_list,
 )
+
+_STAGE_KEYS = (
+    "steps",
+    "train.batch_size",
+    "optimizer.lr",
+    "cache.variants",
+    *(f"objective.{key}" for key in ("shift", "time_density", "logit_mean", "logit_std", "mode_scale")),
+)
+_OF_THE_WHOLE_RUN = tuple(f"data.{key}" for key in ("held_out", "seed", "mask_outside", "workers", "allow_changes"))
 
 DenoisingSteps = Annotated[Count, Field(le=10_000)]
 
@@ -106,6 +117,41 @@ class TrainConfig(Section):
     """Save and stop after this much wall time. The same command then goes on."""
     profile_steps: MayChange[Count | None] = None
     """Write a profiler trace of this many steps to `logs/`, after two steps of warm-up."""
+
+
+class StageConfig(Section):
+    """A part of the run, with the keys that differ in it. See [Stages](training.md#stages)."""
+
+    steps: MayChange[Count | None] = None
+    """Its length. The last stage goes on until `train.steps`, whose default is the sum of all lengths."""
+    data: AltersData[dict[str, Any]] = Field(default={})
+    """Any key of `data` but `held_out`, `seed`, `mask_outside`, `workers` and `allow_changes`."""
+    cache: AltersData[dict[str, Any]] = Field(default={})
+    """`variants`."""
+    objective: dict[str, Any] = Field(default={})
+    """`shift`, `time_density`, `logit_mean`, `logit_std` and `mode_scale`. Unless it is set here, the shift follows the
+    size: the last stage's, times the square root of the ratio of tokens."""
+    optimizer: MayChange[dict[str, Any]] = Field(default={})
+    """`lr`, the peak rate. One schedule spans all stages."""
+    train: dict[str, Any] = Field(default={})
+    """`batch_size`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_what_a_stage_can_set(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        flat = flatten(nest(values))
+        if "train.steps" in flat and flat.get("steps") is None:
+            flat["steps"] = flat.pop("train.steps")
+        for key, value in flat.items():
+            if not (key in _STAGE_KEYS or value == {} or (key.startswith("data.") and key not in _OF_THE_WHOLE_RUN)):
+                raise ValueError(f"a stage cannot set {key}. It takes the keys of data, and {', '.join(_STAGE_KEYS)}")
+        return nest(flat)
+
+    @property
+    def overrides(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude={"steps"}, exclude_defaults=True)
 
 
 class CheckpointConfig(Section):

@@ -9,7 +9,6 @@ from reeltrain.api.conditioning import Conditioning
 from reeltrain.api.geometry import Geometry
 from reeltrain.api.loss import Loss
 from reeltrain.api.objective import Objective
-from reeltrain.cache.folder import CacheFolder
 from reeltrain.conditioning.captions import Label, Text
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
@@ -17,13 +16,9 @@ from reeltrain.conditioning.loss_mask import LossMask
 from reeltrain.conditioning.references import References
 from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
-from reeltrain.data.dataset import Dataset, load_dataset
-from reeltrain.data.history import History
-from reeltrain.data.paired import ROLES
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
 from reeltrain.losses.preservation import Preservation
-from reeltrain.parallel.world import ALONE, World
 from reeltrain.plugins import load_plugin
 from reeltrain.recipe.schema import Recipe
 from reeltrain.rng import generator
@@ -89,13 +84,6 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
         for_losses.append(LossMask(recipe.data.mask_outside, family.geometry))
     for_losses += [each for loss in (losses or {}).values() for each in loss.conditionings()]
     return SampleBuilder(family.geometry, autoencoder, conditionings, for_losses)
-
-
-def read_items(recipe: Recipe, family: Family | None, world: World = ALONE, history: History | None = None) -> Dataset:
-    """With no family, every shape is legal, and any paired file is taken."""
-    roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else ROLES
-    geometry, cache = family.geometry if family else Geometry(), CacheFolder(recipe.cache.dir)
-    return load_dataset(recipe.data, geometry, recipe.conditioning, cache, world, roles, history)
 
 
 def kind_of_run(recipe: Recipe, family: Family) -> str:

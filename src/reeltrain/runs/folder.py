@@ -61,6 +61,10 @@ class RunFolder:
             require_version(marker, read_json(marker).get("version"), VERSION)
         return marker.exists()
 
+    def of_stages(self, count: int) -> list["RunFolder"]:
+        """Where each stage's items are listed. The last stage's stand in the run's own folder."""
+        return [*(RunFolder(self.path / "stages" / str(number)) for number in range(1, count)), self]
+
     def require_usable(self) -> None:
         """Refuse a folder in which a run would overwrite something of the user's."""
         if self.path.exists() and not self.path.is_dir():

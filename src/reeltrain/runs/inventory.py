@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,8 @@ from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import Dataset, scan_memo
 from reeltrain.data.history import Earlier, History, Places, sample_digest
 from reeltrain.files import atomic_file, digest_of
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import stage_recipes, stage_trees
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.threads import prefetch
@@ -29,14 +31,18 @@ def _facts(item: Item) -> tuple[Any, ...]:
     if paired := [(role, file.digest) for part in item.shots or (item,) for role, file in part.paired]:
         conditions.append(digest_of(paired))
     conditions += ["prior"] * item.is_prior
+    if item.frames or item.resolution:
+        conditions.append(f"{item.frames} frames at {item.resolution}")
     return item.digest, *cut, *conditions, item.record.label, item.captions
 
 
-def fingerprint(dataset: Dataset) -> str:
+def fingerprint(datasets: Sequence[Dataset]) -> str:
     """Of the items' content and order, but not of their paths, so that the data may move."""
     digest = xxhash.xxh3_128()
-    for item in dataset.items + dataset.pool:
-        digest.update(ascii(_facts(item)).encode())
+    for number, dataset in enumerate(datasets):
+        digest.update(b"next stage" * bool(number))
+        for item in dataset.items + dataset.pool:
+            digest.update(ascii(_facts(item)).encode())
     return digest.hexdigest()
 
 
@@ -89,9 +95,18 @@ def write_inventory(
         _write_lines(folder.trusted, rows)
 
 
-def read_history(folder: RunFolder, checkpoint: Checkpoint, config: DataConfig) -> History:
-    """`config` is the data as it is asked for now."""
-    earlier = DataConfig.model_validate(checkpoint.index["recipe"]["data"])
+def _stored_stages(folder: RunFolder, checkpoint: Checkpoint) -> list[tuple[RunFolder, DataConfig]]:
+    configs = [DataConfig.model_validate(tree["data"]) for tree in stage_trees(checkpoint.index["recipe"])]
+    return list(zip(folder.of_stages(len(configs)), configs, strict=True))
+
+
+def read_histories(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe) -> list[History]:
+    """One for each stage. `recipe` has the data as it is asked for now."""
+    stages = zip(_stored_stages(folder, checkpoint), stage_recipes(recipe), strict=True)
+    return [_history(own, checkpoint, earlier, now.data) for (own, earlier), now in stages]
+
+
+def _history(folder: RunFolder, checkpoint: Checkpoint, earlier: DataConfig, config: DataConfig) -> History:
     files, left_out = {}, set()
     if any(part.trust_manifest for part in config.datasets):
         rows = _stored_rows(folder.trusted if folder.trusted.exists() else folder.items, earlier)
@@ -116,22 +131,31 @@ def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
-def describe_changes(folder: RunFolder, checkpoint: Checkpoint, dataset: Dataset) -> list[str]:
+def describe_changes(folder: RunFolder, checkpoint: Checkpoint, datasets: Sequence[Dataset]) -> list[str]:
+    stages = enumerate(zip(_stored_stages(folder, checkpoint), datasets, strict=True), start=1)
+    lines = [
+        f"stage {number}: {line}" if len(datasets) > 1 else line
+        for number, (stored, dataset) in stages
+        for line in _changes(*stored, dataset)
+    ]
+    return lines or ["the items differ from those at the checkpoint, or are in another order"]
+
+
+def _changes(folder: RunFolder, earlier: DataConfig, dataset: Dataset) -> list[str]:
     if not folder.items.exists():
         return [f"the items differ ({folder.items.name}, which would say how, is gone)"]
-    old = _by_path(_stored_rows(folder.items, DataConfig.model_validate(checkpoint.index["recipe"]["data"])))
+    old = _by_path(_stored_rows(folder.items, earlier))
     new = _by_path(_rows(dataset))
     kinds = {
         "added": [path for path in new if path not in old],
         "removed or skipped": [path for path in old if path not in new],
         "edited, in content, caption or range": [path for path in new if path in old and old[path] != new[path]],
     }
-    lines = [
+    return [
         f"{len(paths)} {kind}: {', '.join(paths[:5])}{', ...' * (len(paths) > 5)}"
         for kind, paths in kinds.items()
         if paths
     ]
-    return lines or ["the items differ from those at the checkpoint, or are in another order"]
 
 
 def _by_path(rows: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:

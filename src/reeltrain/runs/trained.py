@@ -30,6 +30,7 @@ from reeltrain.recipe.changes import upgraded
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import stage_trees
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import EXPERTS, RunFolder, find_checkpoint, holds_experts, lora_file
@@ -59,7 +60,7 @@ class TrainedModel:
     def of_checkpoint(
         cls, checkpoint: Checkpoint, ema: bool | None = None, overrides: Tree | None = None
     ) -> "TrainedModel":
-        stored, overrides = upgraded(checkpoint.index["recipe"]), overrides or {}
+        stored, overrides = stage_trees(upgraded(checkpoint.index["recipe"]))[-1], overrides or {}
         stored["losses"] = {}  # only training reads them, so their plug-ins need not be installed
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
@@ -77,7 +78,8 @@ class TrainedModel:
         """As far as it has been trained, which before its first turn is not at all."""
         if checkpoint := run.newest("weights", "ema"):
             return cls.of_checkpoint(checkpoint, overrides=overrides)
-        recipe, family = resolve(Recipe.from_dict(merge(read_yaml(run.recipe) | {"losses": {}}, overrides or {})))
+        stored: Tree = stage_trees(read_yaml(run.recipe))[-1] | {"losses": {}}
+        recipe, family = resolve(Recipe.from_dict(merge(stored, overrides or {})))
         if recipe.train.start_from and (start := find_checkpoint(recipe.train.start_from, "weights", "ema")):
             return cls(recipe, family, start.trained(), 0)
         if not recipe.lora.rank:

@@ -6,6 +6,7 @@ Ranks must agree, so each choice is the main rank's.
 import gc
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,7 @@ from reeltrain.planning.tracing import outline
 from reeltrain.planning.vae import needs_tiling
 from reeltrain.progress import size_text
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import Stage, clips_per_step
 from reeltrain.rng import Slot
 from reeltrain.runs.checkpoint import Checkpoint
 
@@ -96,7 +98,7 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
     else:
         host = min(world.gather(own_host_memory(recipe) / world.ranks_on_host)) * world.ranks_on_host
         target = Target.of(device, world.size, memory, host, world.ranks_on_host)
-        plan = plan_step(recipe, family, target, Data(data.buckets, data.dataset.epoch_size), step)
+        plan = plan_step(recipe, family, target, Data.of(recipe, data.stages), step)
         if kept and replace(plan, memory_plan=kept).needed_in_training <= usable(plan.host_memory):
             plan = replace(plan, memory_plan=kept)
         _require_host_memory(plan, data, world)
@@ -104,8 +106,8 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
         memory_plan, flops = plan.memory_plan, plan.estimator.trace.flops
         leaner = fallbacks(plan.estimator, memory_plan, plan.room, device.type)
 
-    steps_left = data.last_step - (resumed.step if resumed else 0)
-    work = flops.mean(data.geometry, data.buckets) * data.order.batch_size * steps_left / world.size
+    done, last = resumed.step if resumed else 0, data.last_step
+    work = flops.of(data.geometry, clips_per_step(data.stages, done, last)) * (last - done) / world.size
     repays = work / peak_flops(device, dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
     compiles = _agreed(recipe.train.compile, earlier.get("compile", repays), world) and _can_compile(device)
     memory_plan, *leaner = (MemoryPlan(*fields) for fields in world.from_main([memory_plan, *leaner]))
@@ -260,15 +262,14 @@ def fit_by_trial(choices: AutoChoices, step: TrainStep, data: "TrainingData", wo
 
 def _rehearse(memory_plan: MemoryPlan, step: TrainStep, sizes: WeightSizes, data: "TrainingData", world: World) -> None:
     recipe, tokens = data.recipe, data.geometry.tokens
-    loader = data.loader(memory_plan.micro_batch_tokens, World(world.device))
-    samples = -(-recipe.train.batch_size // world.data_ranks)
     # The optimizer makes its state at the first update, and DDP its buckets after this.
     missing = optimizer_bytes(recipe, sizes) * (not recipe.parallel.offload_optimizer) // recipe.parallel.shard
     missing += 4 * sizes.trained_values * recipe.parallel.replicates(world.size)
     ballast = torch.empty(missing, dtype=torch.uint8, device=world.device)
-    # Many small clips bring more text into a pass than one large one.
-    shapes = [data.largest, min(data.buckets, key=tokens)][: 2 if samples > 1 else 1]
-    for shape in shapes:
+    extremes = [(stage, shape) for stage in data.stages for shape in _extremes(stage, tokens, world)]
+    for stage, shape in extremes:
+        loader = data.loader(memory_plan.micro_batch_tokens, World(world.device), stage)
+        samples = -(-stage.order.batch_size // world.data_ranks)
         count = min(max(memory_plan.micro_batch_tokens // tokens(shape), 1), samples)
         slots = [Slot(0, 0, index, count) for index in range(count)]
         example = _example(loader, shape)
@@ -279,6 +280,12 @@ def _rehearse(memory_plan: MemoryPlan, step: TrainStep, sizes: WeightSizes, data
             batch, draw, _ = micro.placed(world)
             torch.stack(list(step(batch, draw).values())).sum().backward()
     del ballast
+
+
+def _extremes(stage: Stage, tokens: Callable[[Shape], int], world: World) -> list[Shape]:
+    """Many small clips bring more text into a pass than one large one."""
+    shapes = [max(stage.buckets, key=tokens), min(stage.buckets, key=tokens)]
+    return shapes if stage.order.batch_size > world.data_ranks else shapes[:1]
 
 
 def _example(loader: Loader, shape: Shape) -> Example:

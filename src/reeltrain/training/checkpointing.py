@@ -23,6 +23,7 @@ from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import local, own_rows
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import stage_recipes
 from reeltrain.runs.checkpoint import Checkpoint, Piece, write_index, write_pieces
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.trained import TrainedModel
@@ -147,7 +148,7 @@ class Saver:
             folder.mark(saved=True)
             if self._recipe.lora.rank and (step != self._first_step or not file.exists()):
                 trained = Checkpoint.open(folder.checkpoint_path(step)).trained()
-                write_lora(TrainedModel(self._recipe, self._family, trained, step), file, "comfyui")
+                write_lora(TrainedModel(stage_recipes(self._recipe)[-1], self._family, trained, step), file, "comfyui")
             folder.prune(self._recipe.checkpoint.keep)
         except OSError as error:
             logger.error("Step %d is saved, but %s could not be written: %s.", step, error.filename, error.strerror)

@@ -49,7 +49,7 @@ def _rehearsals(data: TrainingData, loader: Loader) -> list[Rehearsal]:
     geometry, examples = data.geometry, _one_of_each_shape(data, loader)
     kinds: dict[tuple[bool, ...], list[Rehearsal]] = defaultdict(list)
     for example in examples:
-        plan = loader.plan([example.shape] * data.order.batch_size)
+        plan = loader.plan([example.shape] * loader.order.batch_size)
         counts = {len(group) for groups in plan for group in groups}
         # Among other shapes, or as a rank's filler, any clip may be alone, and any that shares may be one of two.
         if len(examples) > 1 or len({len(groups) for groups in plan}) > 1:
@@ -69,12 +69,13 @@ def _rehearsals(data: TrainingData, loader: Loader) -> list[Rehearsal]:
 
 def _one_of_each_shape(data: TrainingData, loader: Loader) -> list[Example]:
     """One with shots and one without, where a shape has both."""
-    dataset = data.dataset
+    dataset = loader.dataset
+    shapes = next(len(stage.buckets) for stage in data.stages if stage.dataset is dataset)
     found: dict[tuple[Shape, bool], tuple[Item, int]] = {}
     for item in dataset.items:
         for variant in range(loader.variants or dataset.clip_sampler.useful_variants):
             found.setdefault((dataset.clip_sampler.shape(item, variant), bool(item.shots)), (item, variant))
-        if len(found) == len(data.buckets) and not data.recipe.conditioning.shots:
+        if len(found) == shapes and not data.recipe.conditioning.shots:
             break
     return [dataset.example(*cut) for cut in found.values()]
 

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -31,11 +31,12 @@ from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.progress import count_of
-from reeltrain.recipe.checks import adjustments, idle_keys
+from reeltrain.recipe.checks import notes_on
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
-from reeltrain.recipe.wiring import build_losses, read_items, sample_builder, training_geometry
+from reeltrain.recipe.stages import Stage, read_stages, require_paths, stage_recipes
+from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided
 from reeltrain.training.auto import choose_tiling, memory_budget
 
@@ -52,12 +53,27 @@ class TrainingData:
     family: Family
     """Its VAE is tiled or not, as the run encodes."""
     losses: dict[str, Loss]
-    dataset: Dataset
-    buckets: Counter[Shape]
-    order: ItemOrder
+    stages: list[Stage]
     builder: SampleBuilder
     source: EncodingSource
     validation: list[Request]
+
+    @property
+    def dataset(self) -> Dataset:
+        """The last stage's, like `order`. It gives the held-out items and those of validation."""
+        return self.stages[-1].dataset
+
+    @property
+    def order(self) -> ItemOrder:
+        return self.stages[-1].order
+
+    @property
+    def buckets(self) -> Counter[Shape]:
+        return sum((stage.buckets for stage in self.stages), Counter())
+
+    @property
+    def last_recipe(self) -> Recipe:
+        return stage_recipes(self.recipe)[-1]
 
     @property
     def last_step(self) -> int:
@@ -72,15 +88,22 @@ class TrainingData:
         return training_geometry(self.recipe, self.family)
 
     def loader(
-        self, tokens: int, world: World, *, lockstep: bool = False, break_even: int = Packer.attention_break_even
+        self,
+        tokens: int,
+        world: World,
+        stage: Stage | None = None,
+        *,
+        lockstep: bool = False,
+        break_even: int = Packer.attention_break_even,
     ) -> Loader:
+        stage = stage or self.stages[-1]
         return Loader(
-            self.dataset,
-            self.order,
-            self.recipe.cache.variants,
+            stage.dataset,
+            stage.order,
+            stage.variants,
             self.builder,
             self.source,
-            build_objective(self.recipe.objective, self.family),
+            build_objective(stage.objective, self.family),
             Packer(self.geometry, tokens, break_even),
             world,
             lockstep,
@@ -92,8 +115,20 @@ class TrainingData:
         for request in self.validation:
             for branch in request.branches:
                 yield from self.builder.encodings(branch.example, training=False)
-        for example in self.dataset.every_example(self.recipe.cache.variants or 1):
+        for example in self._every_example():
             yield from filter(self.source.is_cached, self.builder.encodings(example))
+
+    def _every_example(self) -> Iterator[Example]:
+        for stage in self.stages:
+            yield from stage.dataset.every_example(stage.variants or 1)
+
+    def stage_at(self, step: int) -> Stage:
+        return next(stage for stage in self.stages if stage.until is None or step <= stage.until)
+
+    def epochs_after(self, step: int) -> float:
+        return sum(
+            stage.order.epochs_after(min(step, stage.until or step)) for stage in self.stages if stage.after < step
+        )
 
     def with_tiling(self, tiling: bool) -> "TrainingData":
         if (family := self.family.with_tiling(tiling)) is self.family:
@@ -105,15 +140,16 @@ class TrainingData:
         """Of the examples for which the VAE still has work to do."""
         cache, autoencoder = self.source.cache, self.family.autoencoder
         stored = set(cache.folder.stored(autoencoder.role))
-        for example in self.dataset.every_example(self.recipe.cache.variants or 1):
+        for example in self._every_example():
             if any(e.encoder is autoencoder and cache.key(e) not in stored for e in self.builder.encodings(example)):
                 yield example.shape
 
     def remember(self, error: MediaError) -> None:
         if not isinstance(error, Undecodable):
             return
-        for part in self.recipe.data.datasets:
-            remember_failure(scan_memo(self.source.cache.folder, part), error, frames_wanted(self.recipe.data))
+        configs = [stage.recipe.data for stage in self.stages]
+        for part in (part for config in configs for part in config.datasets):
+            remember_failure(scan_memo(self.source.cache.folder, part), error, frames_wanted(*configs))
 
 
 def load_data(
@@ -122,7 +158,7 @@ def load_data(
     world: World = ALONE,
     stored_choices: dict[str, Any] | None = None,
     before_encoding: Callable[[TrainingData], object] = lambda data: None,
-    history: History | None = None,
+    histories: Sequence[History] = (),
     before_download: Callable[[TrainingData], object] = lambda data: None,
 ) -> TrainingData:
     """Read the data and fill the cache. If files turn out not to decode, start again, with those skipped.
@@ -132,7 +168,7 @@ def load_data(
     use_expandable_segments(world.device)
     tries: Counter[Source] = Counter()
     while True:
-        data = read_data(recipe, family, world, history)
+        data = read_data(recipe, family, world, histories)
         before_download(data)
         data = data.with_tiling(choose_tiling(data, world, stored_choices or {}))
         before_encoding(data)
@@ -146,27 +182,25 @@ def load_data(
             raise stuck
 
 
-def read_data(resolved: Recipe, family: Family, world: World = ALONE, history: History | None = None) -> TrainingData:
+def read_data(
+    resolved: Recipe, family: Family, world: World = ALONE, histories: Sequence[History] = ()
+) -> TrainingData:
     """It loads no weights, and leaves `model.vae_tiling=auto` undecided."""
     recipe = resolved.model_copy(deep=True)
-    dataset = read_items(recipe, family, world, history)
-    dataset.require_items()
-    if recipe.cache.latents:
-        recipe.cache.variants = recipe.cache.variants or dataset.useful_variants
-    buckets = dataset.buckets(recipe.cache.variants or dataset.clip_sampler.useful_variants)
-    _settle_from_data(recipe, dataset, buckets)
+    stages = read_stages(recipe, family, world, histories)
+    for stage in stages:
+        stage.dataset.require_items()
+    _settle_from_data(recipe, stages)
     family = family.with_tiling(recipe.model.vae_tiling is True)
     losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir), memory_budget(recipe, world))
     data = TrainingData(
         recipe,
         family,
         losses,
-        dataset,
-        buckets,
-        ItemOrder([item.repeats for item in dataset.items], recipe.train.batch_size, recipe.train.seed),
+        stages,
         sample_builder(recipe, family, losses),
         EncodingSource(cache, world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders),
-        validation_requests(recipe, family, dataset),
+        validation_requests(recipe, family, stages[-1].dataset),
     )
     if recipe.optimizer.schedule in DECAYING:
         recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or data.last_step
@@ -175,7 +209,7 @@ def read_data(resolved: Recipe, family: Family, world: World = ALONE, history: H
 
 def fill_cache(asked: Recipe) -> None:
     """With no run, for instance on other hardware or ahead of a job."""
-    path = asked.data.require_path()
+    path = require_paths(asked)[0]
     recipe, family = resolve(asked)
     with join(ParallelConfig(), recipe.train.device) as world:
         cache = load_data(recipe, family, world, before_encoding=report_data).source.cache
@@ -183,38 +217,46 @@ def fill_cache(asked: Recipe) -> None:
             claim(cache.folder, path, recipe.model.name, cache.needed)
 
 
-def _settle_from_data(recipe: Recipe, dataset: Dataset, buckets: Counter[Shape]) -> None:
-    sampling = recipe.sampling
+def _settle_from_data(recipe: Recipe, stages: Sequence[Stage]) -> None:
+    sampling, dataset, buckets, config = recipe.sampling, stages[-1].dataset, stages[-1].buckets, stages[-1].recipe.data
+    if recipe.cache.latents:
+        recipe.cache.variants = recipe.cache.variants or max(stage.dataset.useful_variants for stage in stages)
     usual = max(buckets, key=lambda shape: (shape.frames > 1, buckets[shape], shape))
     sampling.frames = sampling.frames or usual.frames
     sampling.height = sampling.height or usual.height
     sampling.width = sampling.width or usual.width
     if timed := next((item for item in dataset.items if item.info.fps), None):
-        sampling.fps = sampling.fps or recipe.data.fps or (timed.info.fps or 0) / (recipe.data.stride or 1)
+        sampling.fps = sampling.fps or config.fps or (timed.info.fps or 0) / (config.stride or 1)
     if label := recipe.conditioning.label:
-        found = {item.record.label for item in dataset.items + dataset.held_out + dataset.pool if item.record.label}
+        datasets = [stage.dataset for stage in stages]
+        found = {i.record.label for each in datasets for i in each.items + each.held_out + each.pool if i.record.label}
         if not label.classes and not all(name.isdecimal() for name in found):
             label.classes = sorted(found)
 
 
 def report_data(data: TrainingData) -> None:
-    dataset, variants = data.dataset, data.recipe.cache.variants
-    notes = adjustments(data.recipe, dataset.clip_sampler) + idle_keys(data.recipe, data.family, dataset)
-    for note in dataset.notes + notes:
+    for note in notes_on(data.stages, data.recipe, data.family):
         logger.warning("%s", note)
-    for skip in dataset.skipped[:_SKIPS_SHOWN]:
+    skipped = list(dict.fromkeys(skip for stage in data.stages for skip in stage.dataset.skipped))
+    for skip in skipped[:_SKIPS_SHOWN]:
         logger.warning("Skipping %s: %s", skip.path, skip.reason)
-    if len(dataset.skipped) > _SKIPS_SHOWN:
-        logger.warning("%d more are skipped. `reeltrain check` lists them all.", len(dataset.skipped) - _SKIPS_SHOWN)
-    logger.info(
-        "Data: %s in %s, up to %s (frames x height x width); %d held out, %d skipped; %s.",
-        count_of(len(dataset.items), "item"),
-        count_of(len(data.buckets), "bucket"),
-        data.largest,
-        len(dataset.held_out),
-        len(dataset.skipped),
-        f"{count_of(variants, 'variant')} of each cached" if variants else "encoded live, with new draws each epoch",
-    )
+    if len(skipped) > _SKIPS_SHOWN:
+        logger.warning("%d more are skipped. `reeltrain check` lists them all.", len(skipped) - _SKIPS_SHOWN)
+    for number, stage in enumerate(data.stages, start=1):
+        dataset, variants = stage.dataset, stage.variants
+        shift = f", shift {stage.objective.shift:.3g}" * (stage.objective.kind == "flow")
+        logger.info(
+            "%s: %s in %s, up to %s (frames x height x width); %d held out, %d skipped; %s.",
+            f"Stage {number}, from step {stage.after + 1:,}{shift}" if data.recipe.stages else "Data",
+            count_of(len(dataset.items), "item"),
+            count_of(len(stage.buckets), "bucket"),
+            max(stage.buckets, key=data.family.geometry.tokens),
+            len(dataset.held_out),
+            len(dataset.skipped),
+            f"{count_of(variants, 'variant')} of each cached"
+            if variants
+            else "encoded live, with new draws each epoch",
+        )
 
 
 def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> list[Request]:
@@ -234,6 +276,7 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
         else:
             text = first.captions[0] if conditioning.text else None
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
+    recipe = stage_recipes(recipe)[-1]
     titled = [(prompt.title, _of_prompt(recipe, family, prompt)) for prompt in prompts]
     titled += [_of_item(dataset, item) for item in items]
     if items:

@@ -58,4 +58,5 @@ def _write_recipe_and_items(folder: RunFolder, data: TrainingData, *, items_chan
     if folder.shown_in is not folder and data.recipe.model.expert == "high":
         both = of_both_experts(data.recipe.to_dict(), folder.shown_in.path)
         write_text(folder.shown_in.recipe, yaml.safe_dump(both, sort_keys=False, allow_unicode=True, width=120))
-    write_inventory(folder, data.dataset, data.buckets, data.source.cache.folder, items_changed=items_changed)
+    for own, stage in zip(folder.of_stages(len(data.stages)), data.stages, strict=True):
+        write_inventory(own, stage.dataset, stage.buckets, data.source.cache.folder, items_changed=items_changed)

@@ -68,7 +68,7 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
 
     def keep_only_scored(data: TrainingData) -> None:
         dataset = data.dataset
-        data.dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
+        data.stages[-1].dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
 
     recipe.losses = LossesConfig()
     with join(ParallelConfig(), recipe.train.device) as world:

@@ -66,7 +66,7 @@ def settled_defaults(checkpoint: Checkpoint) -> Tree:
 
 
 def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, family: Family, folder: RunFolder) -> None:
-    found = changes(checkpoint.index["recipe"], recipe, family)
+    found = changes(checkpoint.index["recipe"], recipe, family, checkpoint.step)
     if refused := [change for change in found if change.corrupts and not _is_moved_start(change, checkpoint)]:
         raise ReeltrainError(
             f"{folder.path} is at step {checkpoint.step}, and these changes would corrupt it:\n  "
@@ -131,10 +131,10 @@ def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[
             f"model.name={recipe.model.name}: its {' and '.join(differing)} differs from what {folder.path} "
             f"trained with, from {checkpoint.index['recipe']['model']['name']}. Name that model, or another out."
         )
-    found = changes(checkpoint.index["recipe"], recipe, data.family)
+    found = changes(checkpoint.index["recipe"], recipe, data.family, checkpoint.step)
     of_data = [str(change) for change in found if change.rule is OnResume.ALTERS_DATA]
     if identity["data"] != earlier["data"]:
-        of_data += describe_changes(folder, checkpoint, data.dataset)
+        of_data += describe_changes(folder, checkpoint, [stage.dataset for stage in data.stages])
     if of_data and not recipe.data.allow_changes:
         raise ReeltrainError(
             f"The data of {folder.path} has changed since step {checkpoint.step}:\n  "
@@ -165,7 +165,7 @@ def identity_of(
 
     model = world.from_main(of_model() if world.is_main else None)
     cache.reload_digests()
-    fingerprints = world.gather(fingerprint(data.dataset))
+    fingerprints = world.gather(fingerprint([stage.dataset for stage in data.stages]))
     if len(set(fingerprints)) > 1:
         raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
     file = start.path / INDEX if start else data.recipe.lora.init_from

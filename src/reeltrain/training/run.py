@@ -17,6 +17,7 @@ from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import require_paths
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.report.trackers import require_trackers
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts, mark_for_experts
@@ -33,8 +34,8 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
         recipe = Recipe.from_dict(dict(recipe)) if isinstance(recipe, Mapping) else Recipe.load(recipe)
     if recipe.out is None:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
-    for dataset in recipe.data.datasets:
-        if dataset.require_path().resolve() == recipe.out.resolve():
+    for path in require_paths(recipe):
+        if path.resolve() == recipe.out.resolve():
             raise ReeltrainError(f"out: {recipe.out} is the folder of the data. Name another for the run.")
     require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
     require_quantiser(recipe.model.quantize)

@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections.abc import Generator
 from contextlib import ExitStack, closing
 from typing import Any, NamedTuple, NoReturn
 
@@ -22,7 +23,6 @@ from reeltrain.model.names import trained_weights
 from reeltrain.model.precision import tf32
 from reeltrain.optim.optimization import Optimization
 from reeltrain.optim.optimizers import block_matrices
-from reeltrain.optim.schedule import batch_lr_scale
 from reeltrain.parallel.devices import device_name
 from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.parallel.world import World
@@ -31,10 +31,11 @@ from reeltrain.progress import progress
 from reeltrain.recipe.checks import idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import Stage
 from reeltrain.recipe.wiring import kind_of_run
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.inventory import read_history
+from reeltrain.runs.inventory import read_histories
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
@@ -76,7 +77,6 @@ class Trainer:
     weights: Weights
     # Set by `_load_model` and `_connect`.
     optimization: Optimization
-    loader: Loader
     saver: Saver
     validator: Validator
     monitor: Monitor | None
@@ -139,9 +139,9 @@ class Trainer:
         if family.is_expert and recipe.model.expert is None:
             logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
         self.start = resumed or resuming.foreign_checkpoint(recipe)
-        history = read_history(self.folder, resumed, recipe.data) if resumed else None
+        histories = read_histories(self.folder, resumed, recipe) if resumed else []
         stored = resumed.index["run"]["settings"] if resumed else None
-        load_data(recipe, family, self.world, stored, self._check, history, self._choose)
+        load_data(recipe, family, self.world, stored, self._check, histories, self._choose)
 
     def _choose(self, data: TrainingData) -> None:
         """Before any weights are downloaded."""
@@ -192,7 +192,6 @@ class Trainer:
             block_matrices(trained, denoiser.blocks),
             recipe.optimizer,
             recipe.ema,
-            lr_scale=batch_lr_scale(recipe.optimizer, recipe.train.batch_size),
             scale_loss=denoiser.dtype == torch.float16,
             keep_gradients=recipe.parallel.replicates(world.size),
         )
@@ -213,10 +212,8 @@ class Trainer:
         )
 
     def _connect(self) -> None:
-        """What feeds the steps, and what records them."""
+        """What records the steps."""
         recipe, data, world, choices = self.recipe, self.data, self.world, self.choices
-        tokens, break_even = choices.memory_plan.micro_batch_tokens, choices.weight_sizes.attention_break_even
-        self.loader = data.loader(tokens, world, lockstep=recipe.parallel.sharded, break_even=break_even)
         run = {
             "given": resuming.given_keys(self.asked, self.resumed),
             "held_out": sorted({item.digest for item in data.dataset.held_out}),
@@ -236,12 +233,24 @@ class Trainer:
             self._held.enter_context(closing(Monitor(recipe, self.folder, self.step))) if world.is_main else None
         )
 
+    def _loader(self, stage: Stage) -> Loader:
+        tokens, break_even = self.choices.memory_plan.micro_batch_tokens, self.choices.weight_sizes.attention_break_even
+        return self.data.loader(tokens, self.world, stage, lockstep=self.recipe.parallel.sharded, break_even=break_even)
+
+    def _stages_left(self) -> list[Stage]:
+        return [stage for stage in self.data.stages if stage.steps(self.step, self.data.last_step)]
+
+    def _batches(self) -> Generator[GlobalBatch, None, None]:
+        for stage in self._stages_left():
+            self.optimization.lr_scale = stage.lr_scale
+            yield from self._loader(stage).batches(stage.steps(self.step, self.data.last_step))
+
     def _train(self) -> None:
         """Return once the last step, or that of this turn, is saved."""
         self._saved_at = time.monotonic()
         try:
             if self.monitor and self.step == 0:
-                write_first_batch(self.loader, self.folder.first_batch)
+                write_first_batch(self._loader(self.data.stages[0]), self.folder.first_batch)
             if self.monitor and self.resumed:
                 self.saver.follow_up(self.step)
             if self._is_first_turn or self._validates():
@@ -250,8 +259,9 @@ class Trainer:
                 if not self.validator.is_done(self.step):
                     self._sample(must_succeed=self._is_first_turn)
             self._stop_if_asked()
-            if self.choices.compile and self._is_first_turn and self.step < self.data.last_step:
-                compile_ahead(self.model, self.data, self.loader)
+            if self.choices.compile and self._is_first_turn:
+                for stage in reversed(self._stages_left()):  # graphs are tuned for the sizes that they first see
+                    compile_ahead(self.model, self.data, self._loader(stage))
             self._run_steps(replicate(self.model, self.world))
             self._save()
         except MediaError as error:
@@ -268,7 +278,7 @@ class Trainer:
         )
         watchdog = Watchdog(recipe.parallel.timeout_minutes, self._log_file if world.size > 1 else None)
         with (
-            closing(self.loader.batches(range(self.step + 1, last + 1))) as batches,
+            closing(self._batches()) as batches,
             progress("Training", last, self.step) as advance,
             profiling(recipe.train.profile_steps, last - self.step, trace_file) as end_profiled_step,
         ):
@@ -310,7 +320,8 @@ class Trainer:
                 "step_seconds": seconds,
                 "data_seconds": waited,
                 **speed_figures(batch.tokens, seconds, self.choices.flops, self.choices.dtype, self.world),
-                "epoch": self.data.order.epochs_after(self.step),
+                "epoch": self.data.epochs_after(self.step),
+                **({"stage": self.data.stages.index(self.data.stage_at(self.step)) + 1} if self.recipe.stages else {}),
                 "skipped": result.skipped,
             }
         )
@@ -351,7 +362,8 @@ class Trainer:
                 self._stop_if_asked()
 
     def _saves(self) -> bool:
-        return self._is_due(self.recipe.checkpoint.every, self.recipe.checkpoint.every_epochs)
+        config, ends_stage = self.recipe.checkpoint, self.step == self.data.stage_at(self.step).until
+        return ends_stage or self._is_due(config.every, config.every_epochs)
 
     def _validates(self) -> bool:
         return self._is_due(self.recipe.validation.every, self.recipe.validation.every_epochs)
@@ -366,7 +378,8 @@ class Trainer:
         return ends
 
     def _is_due(self, steps: int | None, epochs: int | None) -> bool:
-        return bool(steps and self.step % steps == 0) or bool(epochs and self.data.order.ends_epochs(self.step, epochs))
+        order = self.data.stage_at(self.step).order
+        return bool(steps and self.step % steps == 0) or bool(epochs and order.ends_epochs(self.step, epochs))
 
     def _save(self, *, and_go_on: bool = False) -> None:
         """If the run cannot go on, a full disk is waited out for as long as repeating the unsaved steps would take."""
@@ -384,7 +397,7 @@ class Trainer:
         if not self.data.dataset.held_out:
             return
         with self.optimization.averaged():
-            score = score_held_out(self.model, self.recipe.objective, self.loader)
+            score = score_held_out(self.model, self.data.stages[-1].objective, self._loader(self.data.stages[-1]))
         logger.info("Held-out loss at step %d: %.4f", self.step, score.loss)
         self.saver.finish()  # so that the checkpoints to compare with are all there
         if self.monitor:
@@ -422,7 +435,7 @@ class Trainer:
         if self.world.is_main:
             last = Checkpoint.open(self.folder.checkpoint_path(self.step))
             base = self.identity["model"]["transformer"]
-            model = TrainedModel(self.recipe, self.data.family, last.trained(), last.step, base_digest=base)
+            model = TrainedModel(self.data.last_recipe, self.data.family, last.trained(), last.step, base_digest=base)
             write_final(model, self.folder.final)
             self.folder.drop_earlier_final()
         self.world.wait()

@@ -56,7 +56,7 @@ class Validator:
         data = self.data
         alone = by_expert(data.family, self.step.predict, lambda: None)  # so that the other is gone before decoding
         sampler = Sampler(
-            data.recipe, data.family, data.builder, data.source.cache.get, alone, self._decoder, self.world
+            data.last_recipe, data.family, data.builder, data.source.cache.get, alone, self._decoder, self.world
         )
         try:
             latents = self._denoise_own_share(

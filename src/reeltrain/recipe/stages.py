@@ -1,0 +1,162 @@
+"""A run in stages: each one's recipe, and what it trains on. A run without `stages` has one."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from pathlib import Path
+
+from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.config import DataConfig
+from reeltrain.data.dataset import Dataset, frames_wanted, load_dataset
+from reeltrain.data.history import History
+from reeltrain.data.order import ItemOrder
+from reeltrain.data.paired import ROLES
+from reeltrain.diffusion.config import ObjectiveConfig
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.family import Family
+from reeltrain.mistakes import validated
+from reeltrain.optim.schedule import batch_lr_scale
+from reeltrain.parallel.world import ALONE, World
+from reeltrain.recipe.overlay import overlaid, overlay
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import StageConfig
+from reeltrain.recipe.trees import Tree, flatten, nest
+from reeltrain.recipe.wiring import build_losses, sample_builder
+
+
+def stage_trees(stored: Tree) -> list[Tree]:
+    """Each stage of a stored recipe, as a recipe without stages."""
+    stages = [StageConfig.model_validate(stage).overrides for stage in stored.get("stages", [])]
+    return [overlaid(stored | {"stages": []}, stage) for stage in stages] or [stored]
+
+
+def stage_recipes(recipe: Recipe) -> list[Recipe]:
+    """The last one describes the finished model: its size, its shift and its held-out data."""
+    if not recipe.stages:
+        return [recipe]
+    base: Tree = recipe.to_dict() | {"stages": []}
+    recipes = []
+    for number, stage in enumerate(recipe.stages, start=1):
+        try:
+            recipes.append(overlay(base, stage.overrides))
+        except ReeltrainError as error:
+            raise ReeltrainError(f"stages, in stage {number}: {error}") from None
+    return recipes
+
+
+def require_paths(asked: Recipe) -> list[Path]:
+    """Of every dataset of every stage, before the model is opened."""
+    keys = [{key: stage.data[key] for key in stage.data.keys() & {"path", "more"}} for stage in asked.stages]
+    configs = [validated(DataConfig, asked.data.given() | own, "data.") for own in keys] or [asked.data]
+    return [dataset.require_path() for config in configs for dataset in config.datasets]
+
+
+def settle_stages(recipe: Recipe, given: Tree) -> None:
+    """Give the run its length, and each stage's keys their types and absolute paths."""
+    if not recipe.stages:
+        return
+    if recipe.train.epochs:
+        raise ReeltrainError("train.epochs cannot be combined with stages. Give each stage its steps.")
+    lengths, has_end = [stage.steps or 0 for stage in recipe.stages], given.get("train", {}).get("steps")
+    if 0 in (lengths[:-1] if has_end else lengths):
+        raise ReeltrainError(f"stages: stage {lengths.index(0) + 1} has no length. Give it one, such as steps: 500.")
+    recipe.train.steps = recipe.train.steps if has_end else sum(lengths)
+    typed = zip(recipe.stages, (flatten(own.to_dict()) for own in stage_recipes(recipe)), strict=True)
+    recipe.stages = [
+        StageConfig(steps=stage.steps, **nest({key: flat[key] for key in flatten(stage.overrides)}))
+        for stage, flat in typed
+    ]
+
+
+def largest_batch(recipe: Recipe) -> int:
+    usual = recipe.train.batch_size
+    return max((stage.train.get("batch_size", usual) for stage in recipe.stages), default=usual)
+
+
+def stage_starts(lengths: Sequence[int | None]) -> list[int]:
+    """The step after which each stage begins."""
+    return [0, *accumulate(length or 0 for length in lengths[:-1])]
+
+
+@dataclass(eq=False)
+class Stage:
+    recipe: Recipe
+    """As it was before the data's defaults were filled in."""
+    dataset: Dataset
+    variants: int | None
+    """How many of each item are cached. None draws anew at every visit."""
+    after: int
+    until: int | None
+    """None for the last, which goes on until the run ends."""
+    objective: ObjectiveConfig
+    lr_scale: float
+    """Its peak learning rate, as a multiple of the run's `optimizer.lr`."""
+
+    @cached_property
+    def buckets(self) -> Counter[Shape]:
+        return self.dataset.buckets(self.variants or self.dataset.clip_sampler.useful_variants)
+
+    @cached_property
+    def order(self) -> ItemOrder:
+        train = self.recipe.train
+        return ItemOrder([item.repeats for item in self.dataset.items], train.batch_size, train.seed, self.after)
+
+    def steps(self, done: int, last: int) -> range:
+        """Those that it has left, in a run that has `done` some and ends at `last`."""
+        return range(max(done, self.after) + 1, min(self.until or last, last) + 1)
+
+    def mean_tokens(self, geometry: Geometry) -> float:
+        return sum(geometry.tokens(shape) * count for shape, count in self.buckets.items()) / self.buckets.total()
+
+
+def read_stages(
+    recipe: Recipe, family: Family | None, world: World = ALONE, histories: Sequence[History] = ()
+) -> list[Stage]:
+    """With no family, every shape is legal, and any paired file is taken."""
+    roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else ROLES
+    geometry, cache = family.geometry if family else Geometry(), CacheFolder(recipe.cache.dir)
+    recipes = stage_recipes(recipe)
+    cuts = frames_wanted(*(own.data for own in recipes))
+
+    def read(index: int, left_out: set[str] | None = None) -> Dataset:
+        config, history = recipes[index].data, histories[index] if histories else None
+        return load_dataset(config, geometry, recipe.conditioning, cache, world, roles, history, cuts, left_out)
+
+    last = read(-1)
+    held_out = {item.digest for item in last.held_out}
+    datasets = [*(read(index, held_out) for index in range(len(recipes) - 1)), last]
+    variants, starts = max(each.useful_variants for each in datasets), stage_starts([s.steps for s in recipe.stages])
+    stages = [
+        Stage(
+            own,
+            dataset,
+            (own.cache.variants or variants) if own.cache.latents else None,
+            after,
+            until,
+            own.objective,
+            own.optimizer.lr / recipe.optimizer.lr * batch_lr_scale(own.optimizer, own.train.batch_size),
+        )
+        for own, dataset, after, until in zip(recipes, datasets, starts, [*starts[1:], None], strict=True)
+    ]
+    for stage, config in zip(stages[:-1], recipe.stages, strict=False):
+        if stage.objective.kind == "flow" and "shift" not in config.objective and stage.buckets and last.items:
+            # Esser et al. 2024: n times the tokens need sqrt(n) times the noise to hide as much.
+            ratio = stage.mean_tokens(geometry) / stages[-1].mean_tokens(geometry)
+            stage.objective = stage.objective.model_copy(
+                update={"shift": stages[-1].objective.shift * math.sqrt(ratio)}
+            )
+    return stages
+
+
+def clips_per_step(stages: Sequence[Stage], done: int, last: int) -> dict[Shape, float]:
+    """How many clips of each shape the average remaining step has."""
+    clips: dict[Shape, float] = {}
+    for stage in stages:
+        share = len(stage.steps(done, last)) / (last - done) if last > done else 1 / len(stages)
+        for shape, count in stage.buckets.items():
+            clips[shape] = clips.get(shape, 0) + share * stage.recipe.train.batch_size * count / stage.buckets.total()
+    return clips
