@@ -20,6 +20,8 @@ if not ON_CUDA:
 # The models are tiny, and test processes run side by side. Child processes inherit the setting.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+# Probing the CPU's vector instructions, and a pool of compilers, each import torch again several times.
+os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
 
 # pytest would listen to this logger, and torch.compile would then print every graph for it.
 torch._logging._internal.trace_log = logging.Logger("unheard")

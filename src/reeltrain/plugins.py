@@ -1,5 +1,7 @@
 """Families, objectives, conditionings and losses that other packages add through entry points."""
 
+import sys
+from functools import lru_cache
 from importlib.metadata import entry_points
 from typing import Any, Literal
 
@@ -8,14 +10,20 @@ from reeltrain.errors import ReeltrainError, first_line, suggest
 Group = Literal["families", "objectives", "conditionings", "losses"]
 
 
+@lru_cache(maxsize=1)
+def _installed(*search_path: str) -> Any:
+    """Listing them reads a file of every installed package, which is slow on a network drive."""
+    return entry_points()
+
+
 def plugin_names(group: Group) -> list[str]:
     """Listing them imports none, so that a broken one troubles only the recipes that name it."""
-    return sorted(entry_points(group=f"reeltrain.{group}").names)
+    return sorted(_installed(*sys.path).select(group=f"reeltrain.{group}").names)
 
 
 def load_plugin(group: Group, name: str, base: type) -> Any:
     """The subclass of `base` that is installed under this name."""
-    entries = entry_points(group=f"reeltrain.{group}", name=name)
+    entries = _installed(*sys.path).select(group=f"reeltrain.{group}", name=name)
     if not entries:
         raise ReeltrainError(
             f"No installed package has {name} among its reeltrain.{group}.{suggest(name, plugin_names(group))} "
