@@ -62,7 +62,7 @@ def test_a_sample_is_the_same_with_no_room_for_its_encoders(wan, monkeypatch, ca
     caplog.set_level("INFO", "reeltrain")
     options = {"steps": 2, "frames": 1, "height": 32, "width": 32}
     expected = reeltrain.load(wan).sample("a cat", **options).frames
-    monkeypatch.setattr("reeltrain.sampling.model.find_device", lambda name: CARD)
+    monkeypatch.setattr("reeltrain.sampling.pipeline.find_device", lambda name: CARD)
     monkeypatch.setattr("reeltrain.encoders.placing.free_memory", lambda device: 8000)
     model = reeltrain.load(wan)
     for _ in range(2):

@@ -115,7 +115,7 @@ def test_a_tiled_run_stays_so_on_other_hardware_and_its_latents_are_reused(run, 
 
 def test_sampling_decodes_whole_frames_where_they_fit(wan, monkeypatch):
     def sample(room, *keys):
-        monkeypatch.setattr("reeltrain.sampling.model.free_memory", lambda device: room)
+        monkeypatch.setattr("reeltrain.sampling.pipeline.free_memory", lambda device: room)
         return reeltrain.load(wan, overrides=keys).sample("a", steps=1, frames=1, height=32, width=288).frames.tobytes()
 
     whole, tiled = (sample(0, f"model.vae_tiling={tiling}") for tiling in ("false", "true"))

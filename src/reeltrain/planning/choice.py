@@ -89,7 +89,7 @@ def choose(estimator: Estimator, room: Room, kind: str) -> MemoryPlan:
     if chosen is None:
         return min(filter(fits_device, options), key=lambda option: _host_bytes(estimator, option), default=leanest)
     if recipe.train.micro_batch_tokens == "auto":
-        for clips in range(min(_saturating_tokens(kind) // tokens, estimator.samples_per_rank), 1, -1):
+        for clips in range(min(saturating_tokens(kind) // tokens, estimator.samples_per_rank), 1, -1):
             if fits(larger := chosen._replace(micro_batch_tokens=clips * tokens)):
                 return larger
     return chosen
@@ -135,7 +135,7 @@ def choose_if_roomy(
     return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, weight_sizes).values()) + activations) < memory else None
 
 
-def _saturating_tokens(kind: str) -> int:
+def saturating_tokens(kind: str) -> int:
     return _SATURATING_CPU_TOKENS if kind == "cpu" else _SATURATING_GPU_TOKENS
 
 

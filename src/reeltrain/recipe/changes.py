@@ -97,6 +97,7 @@ _READ = {
         "train.device",
         "train.precision",
         "train.swap_blocks",
+        "train.micro_batch_tokens",
         "data.fps",
         "data.stride",
     ),
