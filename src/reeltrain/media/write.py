@@ -56,7 +56,8 @@ def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
     reformatter = VideoReformatter()
     # Without the prefix, FFmpeg reads a colon in the path as the end of a protocol's name.
     with av.open(f"file:{path}", "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "15"})
+        # Without the parameter, x264 can give other pixels each time that it encodes the same frames.
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "15", "x264-params": "cpu-independent=1"})
         stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
         codec = stream.codec_context
         codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
