@@ -44,6 +44,7 @@ def users_folder(wan, clips, tmp_path, monkeypatch):
     shots = [{"end_frame": 4, "caption": "a cat"}, {"start_frame": 4, "caption": "a dog"}]
     row = {"path": "scene.mp4", "caption": "a cat", "references": ["first.png"], "shots": shots}
     (tmp_path / "clips.json").write_text(json.dumps([row]))
+    (tmp_path / "prompts.txt").write_text("a cat surfing\n")
     recipe = {"model": {"name": str(wan)}, "data": {"path": "clips", "frames": 9}, "validation": {"steps": 1}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"out": "runs/recipe"}))
 

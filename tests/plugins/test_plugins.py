@@ -6,8 +6,10 @@ import re
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from safetensors.torch import load_file
 
 import reeltrain
@@ -135,7 +137,7 @@ def test_a_recipe_names_a_plug_ins_objective(wan, clips, tmp_path):
 
 
 @pytest.mark.usefixtures("parts")
-def test_a_control_video_is_cut_like_its_clip(tmp_path):
+def test_a_control_video_is_cut_like_its_clip(tmp_path, command):
     """The network gives the control back, and the control is a copy of the clip: any other cut would leave an error."""
     for folder in ("clips", "controls"):
         write_clip(tmp_path / folder / "a.mp4", None, frames=30, size=(32, 64))
@@ -143,6 +145,9 @@ def test_a_control_video_is_cut_like_its_clip(tmp_path):
     keys += ["data.window=random", "data.crop=random", "data.flip=true", "data.stride=2", "train.recompute=offload"]
     run = train("copier", tmp_path / "clips", tmp_path / "run", *keys, "train.recompute_blocks=1")
     assert metrics(run, "loss") == [0] * 4
+    out, control = tmp_path / "out.png", write_clip(tmp_path / "control.png", None, size=(16, 16))
+    assert command("sample", run, "--control", control, "--frames", 1, "--steps", 2, "--out", out)[0] == 0
+    assert np.abs(np.asarray(Image.open(out), int) - np.asarray(Image.open(control))).max() <= 1
     dropped = train("copier", tmp_path / "clips", tmp_path / "dropped", *keys, "conditioning.control.dropout=1")
     assert min(metrics(dropped, "loss")) > 0.1
 

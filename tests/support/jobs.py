@@ -40,7 +40,7 @@ def plain_place(rank, ranks):
 
 
 class Job:
-    def __init__(self, ranks, overrides, place=plain_place, fatal_writes=None):
+    def __init__(self, ranks, overrides, place=plain_place, fatal_writes=None, command="train"):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(["tests.support.preloaded"])
         self._outputs = tempfile.TemporaryDirectory()
@@ -49,7 +49,7 @@ class Job:
         for rank in range(ranks):
             environment = {name: str(value) for name, value in (common | place(rank, ranks)).items()}
             arguments = (
-                ["train", *overrides],
+                [command, *map(str, overrides)],
                 environment,
                 f"{self._outputs.name}/{rank}",
                 (fatal_writes or {}).get(rank),

@@ -1,13 +1,17 @@
 """`sample` and `export`."""
 
+import math
+from collections.abc import Callable
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 from typer import Argument, Option
 
 from reeltrain.cli.arguments import EmaOption, Overrides
 from reeltrain.errors import ReeltrainError
+
+_Number = TypeVar("_Number", int, float)
 
 LoraOption = Annotated[
     list[str] | None,
@@ -23,13 +27,25 @@ def sample(
     source: Annotated[str, Argument(help="A run, a checkpoint, a final/ folder or a base model.")],
     overrides: Overrides = None,
     prompt: Annotated[list[str] | None, Option(metavar="<str>", help="What to show.")] = None,
-    out: Annotated[Path, Option(help="An .mp4, a .gif, or a .png contact sheet.")] = Path("sample.mp4"),
+    prompts: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="A prompt on each line, or a .csv, .jsonl or .yaml with these options as columns."),
+    ] = None,
+    out: Annotated[
+        Path | None,
+        Option(
+            help="An .mp4, a .gif, or a .png contact sheet (by default sample.mp4). For several videos, a folder "
+            "(by default samples/), which the same command again completes."
+        ),
+    ] = None,
     negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
     label: Annotated[str | None, Option(help="The class, for a model that has classes.")] = None,
+    all_labels: Annotated[bool, Option("--all-labels", help="A video of each class.")] = False,
     image: Annotated[Path | None, Option(help="The first frame.")] = None,
     last_image: Annotated[Path | None, Option(help="The last frame.")] = None,
     video: Annotated[Path | None, Option(help="A video to inpaint, with --mask.")] = None,
     mask: Annotated[Path | None, Option(help="An image or a video, white where --video is generated anew.")] = None,
+    control: Annotated[Path | None, Option(help="A control video, for a model that was trained with them.")] = None,
     reference: Annotated[
         list[Path] | None,
         Option(metavar="<path>", help="A reference picture, or a folder with one identity's. Repeat it for more."),
@@ -41,6 +57,7 @@ def sample(
         list[int] | None, Option(metavar="<int>", help="Each shot's length. The default is equal shares.")
     ] = None,
     seed: Annotated[int, Option(help="The same seed gives the same video.")] = 0,
+    seeds: Annotated[int | None, Option(min=1, help="Videos of each prompt, with the seeds from --seed up.")] = None,
     steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
     guidance: Annotated[float | None, Option(help="Classifier-free guidance; 1 turns it off.")] = None,
     reference_guidance: Annotated[float | None, Option(help="Towards the references; by default --guidance.")] = None,
@@ -51,46 +68,81 @@ def sample(
     width: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
     fps: Annotated[float | None, Option(help="The rate written into the file.")] = None,
     lora: LoraOption = None,
-    lora_strength: Annotated[float, Option(help="Scales every LoRA: 0 is the base model, and 1 is as trained.")] = 1.0,
+    lora_strength: Annotated[
+        float | None, Option(help="Scales every LoRA: 0 is the base model, and 1, the default, is as trained.")
+    ] = None,
+    checkpoints: Annotated[
+        str | None, Option(metavar="all|STEP,STEP", help="Make a grid, with a row for each of the run's saves.")
+    ] = None,
+    strengths: Annotated[
+        str | None, Option(metavar="X,Y", help="Make a grid, with a column for each LoRA strength: 0,0.5,1.")
+    ] = None,
     ema: EmaOption = None,
 ) -> None:
-    """Make a video with a run, a checkpoint or a base model."""
-    from reeltrain.media.write import check_video_path
+    """Make a video, or a folder of them, with a run, a checkpoint or a base model."""
+    from reeltrain.media.write import OUTPUT_SUFFIXES, check_video_path
 
-    check_video_path(out)
-    if out.is_dir():
-        raise ReeltrainError(f"--out: {out} is a folder. Name a file.")
-    if len(prompt or ()) > 1:
-        raise ReeltrainError("--prompt: give one for each call. For several shots in one video, use --shot.")
+    texts, is_grid = prompt or [], checkpoints is not None or strengths is not None
+    if len(texts) > 1 and (out is None or out.suffix.lower() in OUTPUT_SUFFIXES):
+        raise ReeltrainError("--prompt: for a video of each, name a folder as --out. For shots of one, use --shot.")
+    is_bulk = bool(is_grid or prompts or seeds or all_labels or len(texts) > 1)
+    out = out or Path("samples" if is_bulk else "sample.mp4")
+    if not is_bulk:
+        if out.is_dir():
+            raise ReeltrainError(f"--out: {out} is a folder. Name a file, or add --seeds 1 to sample into the folder.")
+        check_video_path(out)
+    elif out.suffix.lower() in OUTPUT_SUFFIXES:
+        raise ReeltrainError(f"--out: these options make several files. Name a folder, such as {out.stem}/.")
+    if prompts and (texts or shot):
+        raise ReeltrainError(f"--prompts and {'--prompt' if texts else '--shot'} are both given. Keep one.")
     if shot_frames and (len(shot_frames) != len(shot or ()) or min(shot_frames) < 1):
         raise ReeltrainError("--shot-frames: give a length of 1 or more for each --shot, or none.")
     shots = [{"prompt": text, "frames": length} for text, length in zip_longest(shot or (), shot_frames or ())]
-    out.parent.mkdir(parents=True, exist_ok=True)
+    asked_steps = None if checkpoints == "all" else _numbers(checkpoints, int, "--checkpoints", "all, or 250,500")
+    asked_strengths = _numbers(strengths, float, "--strengths", "0,0.5,1")
+    keywords: dict[str, Any] = {"label": label, "shots": shots, "references": reference, "control": control}
+    keywords |= {"image": image, "last_image": last_image, "video": video, "mask": mask}
+    keywords |= {"negative_prompt": negative_prompt, "guidance": guidance, "reference_guidance": reference_guidance}
+    keywords |= {"frames": frames, "height": height, "width": width, "fps": fps}
+    keywords |= {"seed": seed, "steps": steps, "lora_strength": lora_strength}
 
-    from reeltrain.sampling.model import load
+    from reeltrain.parallel.config import ParallelConfig
+    from reeltrain.parallel.launch import join
+    from reeltrain.sampling import bulk, grid
+    from reeltrain.sampling.jobs import Jobs
+    from reeltrain.sampling.model import open_for_sampling
+    from reeltrain.sampling.pipeline import Pipeline
 
-    result = load(source, ema=ema, lora=lora, overrides=overrides or ()).sample(
-        prompt[0] if prompt else None,
-        label=label,
-        negative_prompt=negative_prompt,
-        image=image,
-        last_image=last_image,
-        video=video,
-        mask=mask,
-        references=reference or (),
-        shots=shots,
-        seed=seed,
-        steps=steps,
-        guidance=guidance,
-        reference_guidance=reference_guidance,
-        frames=frames,
-        height=height,
-        width=width,
-        fps=fps,
-        lora_strength=lora_strength,
-    )
-    result.save(out)
-    print(out)
+    trained = open_for_sampling(source, ema, lora, overrides or ())
+    entries = bulk.gather_entries(trained, prompts, texts, keywords, all_labels=all_labels)
+    if not is_bulk:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        [result] = Pipeline(trained).generate([Jobs(trained).make(entries[0].keywords)])
+        result.save(out)
+        print(out)
+        return
+    if is_grid:
+        models = grid.at_steps(trained, Path(source).expanduser(), asked_steps, ema) if checkpoints else []
+        layout = grid.plan_grid(trained, models, asked_strengths, entries, seeds or 1, out)
+        targets = layout.cells
+    else:
+        targets = [bulk.Target(trained, out, bulk.list_samples(Jobs(trained), entries, seeds or 1))]
+    with join(ParallelConfig(), trained.recipe.train.device) as world:
+        files = bulk.sample_into(targets, source, ema, world)
+        if is_grid:
+            grid.write_grids(layout, files, out, world)
+    if world.is_main:
+        print(out)
+
+
+def _numbers(text: str | None, kind: Callable[[str], _Number], flag: str, example: str) -> list[_Number]:
+    try:
+        numbers = [] if text is None else [kind(part) for part in text.split(",")]
+        if len(set(numbers)) == len(numbers) and all(map(math.isfinite, numbers)):
+            return numbers
+    except (ValueError, OverflowError):
+        pass
+    raise ReeltrainError(f"{flag} cannot be {text!r:.60}. Give different numbers with commas between: {example}.")
 
 
 Format = Literal["diffusers", "comfyui", "kohya", "diffsynth", "easyanimate", "model", "original"]

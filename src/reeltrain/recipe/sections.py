@@ -64,6 +64,8 @@ class Prompt(_FromText):
     """A video to inpaint."""
     mask: UserPath | None = None
     """An image or a video, white where `video` is generated anew."""
+    control: UserPath | None = None
+    """A control video or picture, for a conditioning that reads one."""
     references: Annotated[list[UserPath | list[UserPath]], BeforeValidator(as_list)] = Field(default=[])
     """Pictures, which fill the places in order. A folder or an inner list is one identity."""
     shots: list[ShotPrompt] = Field(default=[])

@@ -115,6 +115,11 @@ class Checkpoint:
         weights = self.group("ema") if ema is not False and self.group("ema") else self.group("weights")
         return weights.renamed(lambda name: None if name.startswith(LOSSES) else name)
 
+    def digest(self, ema: bool | None = None) -> str:
+        """Of the files that `trained` reads."""
+        group = "ema-" if ema is not False and self.group("ema") else "weights-"
+        return digest_of([entry["xxh3_128"] for name, entry in self.index["files"].items() if name.startswith(group)])
+
     def _read(self, name: str) -> Tensor:
         pieces = sorted(self.index["tensors"][name]["pieces"], key=lambda piece: piece["first_row"])
         rows = [read_tensor(self._file(piece["file"]), name) for piece in pieces]

@@ -55,6 +55,8 @@ class TrainedModel:
     """The LoRAs of `--lora` that go on this network."""
     base_digest: str | None = None
     """Of the weights that a run started from."""
+    trained_digest: str | None = None
+    """Of `weights`, where they are a checkpoint's."""
 
     @classmethod
     def of_checkpoint(
@@ -71,7 +73,8 @@ class TrainedModel:
         _warn_of_other_base(recipe, family, trained_on["transformer"], checkpoint.path, overrides)
         if digest_of_loras(frozen_loras(family)) != trained_on.get("loras"):
             logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
-        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, base_digest=trained_on["transformer"])
+        digests = {"base_digest": trained_on["transformer"], "trained_digest": checkpoint.digest(ema)}
+        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, **digests)
 
     @classmethod
     def of_expert(cls, run: RunFolder, overrides: Tree | None = None) -> "TrainedModel":
@@ -200,6 +203,23 @@ class TrainedModel:
         denoiser, weights = self.merged(strength, dtype)
         denoiser.materialise(weights, device, swapped=swap * len(denoiser.blocks))
         return denoiser
+
+
+def with_saved_loras(recipe: Recipe) -> Recipe:
+    """With files in place of each `RUN/best` and checkpoint in `model.loras` and `lora.init_from`."""
+    recipe = recipe.model_copy(deep=True)
+    if recipe.model.loras:
+        recipe.model.loras = [file for lora in recipe.model.loras for file in _as_files(lora)]
+    if start := recipe.lora.init_from:
+        expert = recipe.model.expert if recipe.model.expert in EXPERTS else None
+        saved, *others = _as_files(AppliedLora(file=start, expert=expert))
+        if others:
+            raise ReeltrainError(
+                f"lora.init_from: {start} is a step of each of two experts. Set model.expert to high or low, "
+                "or start both with train.start_from."
+            )
+        recipe.lora.init_from = saved.file
+    return recipe
 
 
 def _as_files(lora: AppliedLora) -> list[AppliedLora]:

@@ -46,6 +46,7 @@ class Model:
         last_image: str | Path | None = None,
         video: str | Path | None = None,
         mask: str | Path | None = None,
+        control: str | Path | None = None,
         references: Sequence[str | Path | Sequence[str | Path]] = (),
         shots: Sequence[str | Mapping[str, Any]] = (),
         seed: int = 0,
@@ -63,7 +64,7 @@ class Model:
         The conditions mean what they do in an entry of `validation.prompts`.
         """
         asked = {"prompt": prompt, "label": label, "shots": shots, "references": references}
-        asked |= {"image": image, "last_image": last_image, "video": video, "mask": mask}
+        asked |= {"image": image, "last_image": last_image, "video": video, "mask": mask, "control": control}
         asked |= {"negative_prompt": negative_prompt, "guidance": guidance, "reference_guidance": reference_guidance}
         asked |= {"frames": frames, "height": height, "width": width, "fps": fps}
         asked |= {"seed": seed, "steps": steps, "lora_strength": lora_strength}

@@ -14,6 +14,7 @@ from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.checks import refuse
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt, ShotPrompt
+from reeltrain.recipe.wiring import sample_builder
 from reeltrain.sampling import inputs
 
 logger = logging.getLogger(__name__)
@@ -84,6 +85,7 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example
         parts[0] if len(parts) == 1 else Example(shape, shots=tuple(parts)),
         fps=sampling_fps(recipe),
         known=Known(first is not None, last is not None, mask),
+        paired={"control": inputs.fitted(prompt.control, shape, recipe.data)} if prompt.control else {},
         references=inputs.references(prompt.references, config, shape) if config else (),
     )
 
@@ -123,12 +125,13 @@ def _has_own_negative_prompt(recipe: Recipe, family: Family) -> bool:
 
 
 def _shape_for(prompt: Prompt, recipe: Recipe, geometry: Geometry) -> Shape:
-    path = prompt.video or prompt.image or prompt.last_image
+    clip = prompt.video or prompt.control
+    path = clip or prompt.image or prompt.last_image
     if path is None:
         return sampling_shape(recipe, geometry)
     item = inputs.open_item(path)
     shape = sampling_shape(recipe, geometry, (item.info.height, item.info.width))
-    if prompt.video and item.length > 1 and (length := inputs.video_length(item, recipe.data)) < shape.frames:
+    if clip and item.length > 1 and (length := inputs.video_length(item, recipe.data)) < shape.frames:
         shape = shape._replace(frames=geometry.legal_frames(length))
         logger.warning("%s gives %d frames at the model's rate, so the sample has %d.", path, length, shape.frames)
     return shape
@@ -184,6 +187,14 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
             "A video and a mask go together. Give both (--video, --mask); white in the mask is generated anew.",
         ),
     )
+    if prompt.control:
+        refuse(
+            (
+                "control" not in sample_builder(recipe, family).paired_roles,
+                "This model takes no control video: none of its conditionings reads one. Leave it out (--control).",
+            ),
+            (len(prompt.shots) > 1, "A control video cannot span several shots. Give one or the other."),
+        )
     if config.first_frame and frame_input:
         refuse(
             (

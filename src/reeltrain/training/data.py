@@ -292,7 +292,7 @@ def _of_prompt(recipe: Recipe, family: Family, prompt: Prompt) -> Example:
         return requested_example(recipe, family, prompt)
     except ReeltrainError as error:
         # The messages are those of `sample`, whose flags are keys of a prompt here.
-        message, flags = re.subn(r"(?<=[( ])--(prompt|image|last-image|video|mask)\b", _as_key, str(error))
+        message, flags = re.subn(r"(?<=[( ])--(prompt|image|last-image|video|mask|control)\b", _as_key, str(error))
         remedy = " Write it as {prompt: a cat, image: first.png}, or name a clip of the data in validation.items."
         raise ReeltrainError(f"validation.prompts, {prompt.title!r:.60}: {message}{remedy * bool(flags)}") from error
 

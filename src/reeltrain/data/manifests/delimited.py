@@ -6,7 +6,7 @@ split here instead.
 
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple, TextIO
 
@@ -69,7 +69,28 @@ class _Header(NamedTuple):
 def delimited_rows(stream: TextIO, file: str, chosen: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
     lines = numbered_lines(stream, file)
     ahead = deque(islice(lines, _HEADER_SEARCH_LINES))
-    splitter, names = _take_header(ahead, file, chosen, notes)
+    yield from _rows(ahead, lines, file, *_take_header(ahead, file, chosen, notes))
+
+
+def rows_under_header(stream: TextIO, file: str, count_known: Callable[[list[str]], int]) -> Iterator[Row] | None:
+    """Of a table that need not list media. Its header is the first line with the most known names, if any has one."""
+    lines = numbered_lines(stream, file)
+    ahead = deque(islice(lines, _HEADER_SEARCH_LINES))
+    splitters = [_Splitter(separator) for separator in _SEPARATORS]
+    readings = [(number, splitter, _cells_of(line, splitter)) for number, line in ahead for splitter in splitters]
+    best = max(readings, key=lambda reading: count_known(reading[2]), default=None)
+    if best is None or not count_known(best[2]):
+        return None
+    return _rows(deque(entry for entry in ahead if entry[0] > best[0]), lines, file, best[1], tuple(best[2]))
+
+
+def _rows(
+    ahead: deque[tuple[int, str]],
+    lines: Iterator[tuple[int, str]],
+    file: str,
+    splitter: _Splitter,
+    names: tuple[str, ...],
+) -> Iterator[Row]:
     header, width = list(names), len(names)
     while entry := (ahead.popleft() if ahead else next(lines, None)):
         number, line = entry

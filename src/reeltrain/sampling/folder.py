@@ -1,0 +1,128 @@
+"""A folder of videos from one model, which knows what each was made from, and so which are still missing."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from reeltrain.cache.cache import Cache
+from reeltrain.cache.config import default_folder
+from reeltrain.cache.folder import CacheFolder
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.loras import digest_of_loras, frozen_loras
+from reeltrain.files import digest_of, file_digest, read_json, recover, require_version, write_json, write_text
+from reeltrain.progress import count_of
+from reeltrain.runs.trained import TrainedModel
+
+logger = logging.getLogger(__name__)
+
+VERSION = 1
+PLAN = "reeltrain-samples.json"
+MANIFEST = "metadata.jsonl"
+
+Row = dict[str, Any]
+"""Describes one video. Its `id` covers all that the video depends on, apart from the model."""
+
+
+class SampleFolder:
+    """The plan is written before any video, and videos are written whole. So a planned file that exists is done."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._rows: list[Row] = []
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        if self.path.exists() and not self.path.is_dir():
+            raise ReeltrainError(f"--out: {self.path} is a file. Name a folder for the videos.")
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(self.path / ".sampling.lock")
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise ReeltrainError(
+                f"Another process is sampling into {self.path}. Stop it, or name another --out."
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def plan(self, model: Row, asked: Sequence[Row]) -> list[str]:
+        """The file name of each row. A video that is there already keeps its name, even if its prompt has moved."""
+        present = set(os.listdir(self.path))
+        made = self._made(model, present)
+        by_id, by_name = {row["id"]: row for row in made}, {row["file_name"]: row for row in made}
+        new = [row for row in asked if row["id"] not in by_id]
+        for row in new:
+            if (name := row["file_name"]) in present:
+                reason = _difference(by_name[name], row) if name in by_name else "is not one of its samples"
+                raise ReeltrainError(f"{self.path / name} {reason}. Name another --out, or delete the file.")
+        if others := sum(name.endswith(".mp4") for name in present - by_name.keys()):
+            logger.warning("%s also holds %s that %s will not list.", self.path, count_of(others, "video"), MANIFEST)
+        if earlier := len(by_id.keys() - {row["id"] for row in asked}):
+            logger.warning("%s keeps %s of earlier prompts or seeds.", self.path, count_of(earlier, "video"))
+        recover(self.path)
+        self._rows = sorted([*made, *new], key=lambda row: row["file_name"])
+        plan = {"format": "reeltrain-samples", "version": VERSION, "model": model, "videos": self._rows}
+        write_json(self.path / PLAN, plan)
+        self.write_manifest()
+        return [by_id.get(row["id"], row)["file_name"] for row in asked]
+
+    def _made(self, model: Row, present: set[str]) -> list[Row]:
+        if PLAN not in present:
+            if MANIFEST in present:
+                raise ReeltrainError(f"--out: {self.path} has a {MANIFEST} of its own. Name another folder.")
+            return []
+        plan = read_json(self.path / PLAN)
+        require_version(self.path / PLAN, plan.get("version"), VERSION)
+        try:
+            made = [row for row in plan["videos"] if row["file_name"] in present and row["id"]]
+            is_same, source, step = plan["model"]["id"] == model["id"], plan["model"]["source"], plan["model"]["step"]
+        except (KeyError, TypeError):
+            raise ReeltrainError(f"{self.path / PLAN} is damaged. Restore it, or name another --out.") from None
+        if made and not is_same:
+            raise ReeltrainError(
+                f"The videos in {self.path} are of other weights or LoRAs, those of {source}"
+                f"{f' at step {step}' if step else ''}. To go on, name that model or checkpoint as before. "
+                "Otherwise name another --out."
+            )
+        return made
+
+    def write_manifest(self) -> None:
+        """Of the videos that exist, whichever rank made them."""
+        present = set(os.listdir(self.path))
+        rows = ({**row, "version": VERSION} for row in self._rows if row["file_name"] in present)
+        write_text(self.path / MANIFEST, "".join(json.dumps(row) + "\n" for row in rows))
+
+
+def _difference(old: Row, new: Row) -> str:
+    before, after = (row | row.get("settings", {}) for row in (old, new))
+    for key in [key for key in after if key not in ("id", "settings", "conditions")]:
+        if before.get(key) != after[key]:
+            return f"was made with {key}={before.get(key)!r:.60}, not {after[key]!r:.60}"
+    return "was made from other input files or settings"
+
+
+def describe_model(trained: TrainedModel, source: str, ema: bool | None) -> Row:
+    """Its `id` follows the weights' content, wherever they lie."""
+    parts = []
+    for part in trained.experts:
+        recipe, start = part.recipe, part.recipe.lora.init_from
+        cache = Cache(CacheFolder(recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()))
+        where = {"name", "transformer", "revision", "loras", "vae_tiling", "offload_encoders"}
+        parts.append(
+            [
+                cache.digest_of_files(part.family.weight_files()),
+                part.trained_digest or (file_digest(start) if start and start.is_file() else None),
+                digest_of_loras([*frozen_loras(part.family), *part.added]),
+                recipe.model.model_dump(mode="json", exclude=where, exclude_defaults=True),
+            ]
+        )
+    loras = list(dict.fromkeys(str(lora) for part in trained.experts for lora in part.added))
+    return {"source": source, "step": trained.step, "ema": ema, "loras": loras, "id": digest_of(parts)}
