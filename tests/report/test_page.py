@@ -2,10 +2,12 @@
 
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from reeltrain.report.compared import ComparedRun
 from reeltrain.report.page import Report
 from reeltrain.runs.folder import RunFolder
 from tests.report.logs import append
@@ -32,12 +34,12 @@ def visit(browser):
     """Fails the test if a page throws, breaks its own content policy, or asks for anything but a file."""
     pages, problems = [], []
 
-    def open_report(folder, **options):
+    def open_report(folder, name="report.html", **options):
         pages.append(page := browser.new_page(offline=True, **options))
         page.on("pageerror", lambda error: problems.append(error))
         page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
         page.on("request", lambda request: request.url.startswith(("file:", "data:")) or problems.append(request.url))
-        page.goto((folder / "report.html").as_uri())
+        page.goto((folder / name).as_uri())
         return page
 
     yield open_report
@@ -164,3 +166,57 @@ def test_speed_and_memory_are_shown_where_rows_have_them(visit, tmp_path):
     assert point_at_end(page, "memory") == ["Step 3", "GiB: 3"]
     expect(page.locator(".tiles")).to_contain_text("42% MFU")
     expect(page.locator(".tiles")).to_contain_text("3 GiB")
+
+
+def test_runs_are_compared_by_step_and_by_time(run, visit, tmp_path, command):
+    """The second run has twice the steps, of a minute each, and a score."""
+    other = RunFolder(shutil.copytree(run, tmp_path / "slow"))
+    other.recipe.write_text(other.recipe.read_text().replace("  steps: 4\n", "  steps: 8\n"))
+    other.metrics.unlink()
+    append(other.metrics, [{"step": step, "loss": 1 / step, "step_seconds": 60} for step in range(1, 9)])
+    append(other.metrics, [{"step": 8, "kvd": 150.0, "detector": "i3d"}])
+    append(other.held_out, [{"step": 6, "score": {"fvd": 300}}, {"step": 8, "score": {"fvd": 400}}])
+    for step in (8, 10):  # the later one was left by an attempt that was killed
+        shutil.copy(other.samples / "step-00000004-0.mp4", other.samples / f"step-{step:08d}-0.mp4")
+    before = sorted(other.path.rglob("*"))
+    assert command("compare", run, other.path, "--out", tmp_path / "page.html")[0] == 0
+    assert sorted(other.path.rglob("*")) == before
+    shutil.rmtree(other.path)
+
+    page = visit(tmp_path, "page.html", viewport={"width": 360, "height": 740})
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    assert page.locator("#settings").inner_text().split() == ["Run", "train.steps", *NAME.split(), "4", "slow", "8"]
+    assert page.locator("#bold").count() == 0
+    expect(page.locator("#figures tr").last).to_contain_text("400lowest 300, step 6")
+    assert point_at_end(page, "kvd-by-time") == ["8 min", "slow: 150"]
+    step, first, second = point_at_end(page, "loss-by-step")
+    assert (step, second) == ("Step 8", "slow: 0.125")
+    assert first == f"{NAME}: {metrics(run, 'loss')[-1]:.4g} at 4"
+    row = page.locator(".prompt:visible").first
+    assert row.locator("h3").inner_text() == CAPTION
+    expect(row.locator("figcaption").last).to_have_text("slowstep 8, 8.0 min")
+    wait_for_videos(row)
+    page.get_by_label("Samples").select_option(label="Nearest to step 4")
+    expect(row.locator("figcaption").last).to_have_text("slowstep 4, 4.0 min")
+    wait_for_videos(row)
+
+
+def test_the_first_releases_runs_are_compared_with_todays(run, visit, tmp_path, command):
+    stored = Path(__file__).parents[1] / "formats"
+    old = [stored / "v1/lora", stored / "v1-families/experts"]
+    assert command("compare", *old, run, "--out", tmp_path / "page.html")[0] == 0
+    page = visit(tmp_path, "page.html")
+    assert page.locator("#figures .key").all_inner_texts() == ["lora", "experts/high", "experts/low", NAME]
+    keys = page.locator("#settings td:first-child").all_inner_texts()
+    assert {"model.expert", "data.mask_outside"} <= set(keys)
+    assert not {"out", "lora.kind"} & set(keys)  # a key that is merely newer is no difference
+    assert page.locator("#chart-loss-by-time polyline").count() == 4
+    for wrong, message in [([run], "two runs"), ([run, run], "named twice"), ([run, tmp_path], "not a run folder")]:
+        assert message in command("compare", *wrong, "--out", tmp_path / "page.html")[2]
+    assert "own report" in command("compare", *old, run, "--out", run / "report.html")[2]
+
+
+def test_the_time_of_a_long_run_adds_up(tmp_path):
+    append(tmp_path / "metrics.jsonl", ({"step": step, "step_seconds": step / 1000} for step in range(1, 5001)))
+    times = ComparedRun("long", "blue", RunFolder(tmp_path)).seconds_at([1000, 2345, 5000])
+    assert times == pytest.approx([step * (step + 1) / 2000 for step in (1000, 2345, 5000)], rel=1e-4)

@@ -10,6 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from reeltrain.cli import import_, plan, sample, train
+from reeltrain.cli.compare import compare
 from reeltrain.cli.data import cache, check
 from reeltrain.cli.doctor import doctor
 from reeltrain.cli.output import end_with, show_messages
@@ -18,7 +19,7 @@ from reeltrain.cli.train import demo, evaluate
 from reeltrain.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 
 _PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
-_PATHS |= {"image", "last_image", "video", "mask", "reference"}
+_PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts", "runs"}
 
 
 class _Command(TyperCommand):
@@ -48,6 +49,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "plan": plan.plan,
     "cache": cache,
     "eval": evaluate,
+    "compare": compare,
     "export": export,
     "import": import_.import_,
     "demo": demo,

@@ -63,15 +63,18 @@ class Axis:
 class Chart:
     title: str
     lines: list[Line]
-    last_step: int
+    end: float
+    """The last step, or the last time."""
     from_zero: bool = False
     cuts_spikes: bool = False
     """One step that compiles takes as long as a hundred others, and would flatten them."""
     best: Best | None = None
+    time_unit: str | None = None
+    """Where the lines' "steps" are times."""
 
     @cached_property
     def x(self) -> Axis:
-        return Axis(0, max(self.last_step, 1))
+        return Axis(0, self.end or 1)
 
     @cached_property
     def y(self) -> Axis:
@@ -97,7 +100,7 @@ def run_charts(
             return []
         steps, mean, low, high = metrics[key].points()
         return [
-            Line(name, colour, Points(steps, (_smoothed(mean) if smooth else mean) * scale, low * scale, high * scale))
+            Line(name, colour, Points(steps, (smoothed(mean) if smooth else mean) * scale, low * scale, high * scale))
         ]
 
     def scores(key: str, name: str, colour: str) -> list[Line]:
@@ -129,7 +132,7 @@ def run_charts(
     return {key: chart for key, chart in charts.items() if chart.lines}
 
 
-def _smoothed(values: np.ndarray) -> np.ndarray:
+def smoothed(values: np.ndarray) -> np.ndarray:
     """A centred average, which narrows at the start so that it follows the first steep fall."""
     places = np.arange(len(values))
     reach = np.minimum(places // 3, len(values) // 60)
@@ -152,13 +155,14 @@ _SIDE = 1000
 _MOST_DOTS = 60
 
 
-def figure(key: str, chart: Chart) -> Markup:
-    legend = [tag("span", line.name, class_=f"key {line.colour}") for line in chart.lines if len(chart.lines) > 1]
+def figure(key: str, chart: Chart, *, names_a_lone_line: bool = False) -> Markup:
+    named, unit = chart.lines if names_a_lone_line or len(chart.lines) > 1 else [], chart.time_unit
+    legend = [tag("span", line.name, class_=f"key {line.colour}") for line in named]
     marks = [
         *(tag("span", label, class_="y", style=_at(chart, 0, tick)) for tick, label in chart.y.ticks().items()),
         *(
-            tag("span", label, class_="x", style=_at(chart, tick, chart.y.low))
-            for tick, label in chart.x.ticks(1).items()
+            tag("span", f"{label} {unit}" if unit and tick else label, class_="x", style=_at(chart, tick, chart.y.low))
+            for tick, label in chart.x.ticks(chart.x.high / 5 if unit else 1).items()
         ),
     ]
     drawing = tag(
@@ -175,7 +179,7 @@ def figure(key: str, chart: Chart) -> Markup:
     values = [
         {
             "name": line.name,
-            "steps": line.points.steps.round().astype(int).tolist(),
+            "steps": (line.points.steps.round(3) if unit else line.points.steps.round().astype(int)).tolist(),
             "values": [float(f"{value:.4g}") for value in line.points.mean],
         }
         for line in chart.lines
@@ -188,7 +192,7 @@ def figure(key: str, chart: Chart) -> Markup:
             tag("div", legend),
         ),
         tag("div", marks, drawing, best, class_="plot"),
-        json_block({"last": chart.x.high, "lines": values}),
+        json_block({"last": chart.x.high, "unit": unit, "lines": values}),
         class_="card chart",
         id=f"chart-{key}",
     )
@@ -204,10 +208,9 @@ def _line(chart: Chart, line: Line) -> Markup:
         return [f"{x:.1f},{y:.1f}" for x, y in zip(xs.tolist(), ys.tolist(), strict=True)]
 
     mean = places(line.points.mean)
-    parts = [
-        tag("polygon", points=" ".join(places(line.points.high) + places(line.points.low)[::-1])),
-        tag("polyline", points=" ".join(mean)),
-    ]
+    parts = [tag("polyline", points=" ".join(mean))]
+    if (line.points.low < line.points.mean).any() or (line.points.mean < line.points.high).any():
+        parts.insert(0, tag("polygon", points=" ".join(places(line.points.high) + places(line.points.low)[::-1])))
     if len(mean) == 1 or (line.dots and len(mean) <= _MOST_DOTS):
         # A circle would stretch with the drawing. A line of no length with round ends does not.
         parts.append(tag("path", d="".join(f"M{place}h0" for place in mean)))

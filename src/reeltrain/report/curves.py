@@ -1,7 +1,7 @@
 """A log of any length as curves of a few hundred points, kept up to date by reading only its new rows."""
 
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ class Curve:
 
     def __init__(self) -> None:
         self.count = 0
-        self.last = 0.0
+        self.last, self.last_step = 0.0, 0
         self._width = 1
         self._sums = np.zeros((BINS, 3))  # of ones, steps and values
         self._low = np.full(BINS, np.inf)
@@ -39,7 +39,7 @@ class Curve:
         self._sums[bins] += np.add.reduceat(np.stack([np.ones_like(values), steps, values], 1), starts)
         self._low[bins] = np.minimum(self._low[bins], np.minimum.reduceat(values, starts))
         self._high[bins] = np.maximum(self._high[bins], np.maximum.reduceat(values, starts))
-        self.count, self.last = self.count + len(values), float(values[-1])
+        self.count, self.last, self.last_step = self.count + len(values), float(values[-1]), int(steps[-1])
 
     def _merge_neighbours(self) -> None:
         half = BINS // 2
@@ -52,6 +52,11 @@ class Curve:
     def total(self) -> float:
         return float(self._sums[:, 2].sum())
 
+    def running_total(self) -> tuple[np.ndarray, np.ndarray]:
+        """Of a curve with a value at every step: each bin's last step, and the sum up to it."""
+        counts, steps, values = self._sums[self._sums[:, 0] > 0].T
+        return steps / counts + (counts - 1) / 2, values.cumsum()
+
     def points(self) -> Points:
         used = self._sums[:, 0] > 0
         counts, steps, values = self._sums[used].T
@@ -61,10 +66,10 @@ class Curve:
 class LogCurves:
     """`curves` has the `keys` that ever had a number. The entries of a list are `key.0`, `key.1` and so on.
 
-    The parts of a key, `key/NAME`, have curves too.
+    The parts of a key, `key/NAME`, have curves too. With no `keys`, every number has, however it is nested.
     """
 
-    def __init__(self, path: Path, keys: Sequence[str], lists: Sequence[str] = ()) -> None:
+    def __init__(self, path: Path, keys: Sequence[str] | None, lists: Sequence[str] = ()) -> None:
         self.curves: dict[str, Curve] = {}
         self._path, self._keys, self._lists = path, keys, lists
         self._offset = 0
@@ -78,18 +83,34 @@ class LogCurves:
                 self._add([row for row in map(parse_row, lines) if isinstance(row.get("step"), int)])
                 self._offset += sum(map(len, lines))
 
-    def _add(self, rows: list[dict[str, Any]]) -> None:
+    def _columns(self, rows: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
+        if self._keys is None:
+            return {key: column for key, column in _numbers(rows).items() if key != "step"}
         columns: dict[str, Sequence[Any]] = {key: [row.get(key) for row in rows] for key in self._keys}
         terms = {key for row in (rows[:1] + rows[-1:]) for key in row if key.partition("/")[0] in self._keys}
         columns |= {key: [row.get(key) for row in rows] for key in sorted(terms - columns.keys())}
         for key in self._lists:
             entries = zip_longest(*(row.get(key) or () for row in rows))
             columns |= {f"{key}.{number}": column for number, column in enumerate(entries)}
+        return columns
+
+    def _add(self, rows: list[dict[str, Any]]) -> None:
         steps = np.array([row["step"] for row in rows], float)
-        for key, column in columns.items():
+        for key, column in self._columns(rows).items():
             values = np.array(column, float)  # null becomes NaN
             if (known := np.isfinite(values)).any():
                 self.curves.setdefault(key, Curve()).extend(steps[known], values[known])
+
+
+def _numbers(rows: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
+    columns: dict[str, Sequence[Any]] = {}
+    for key in dict.fromkeys(chain.from_iterable(rows)):
+        column = [row.get(key) for row in rows]
+        columns[key] = [value if isinstance(value, int | float) else None for value in column]
+        if dict in map(type, column):
+            inner = _numbers([value if isinstance(value, dict) else {} for value in column])
+            columns |= {f"{key}/{name}": values for name, values in inner.items()}
+    return columns
 
 
 def parse_row(line: bytes) -> dict[str, Any]:

@@ -33,6 +33,17 @@ class Previews:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        self._unreadable: set[Path] = set()
+
+    def embedded(self, sample: Path) -> Markup | None:
+        try:
+            copy = self.of(sample)
+            return data_url(_KINDS[copy.suffix], copy.read_bytes())
+        except (OSError, av.FFmpegError) as error:
+            if sample not in self._unreadable:
+                logger.warning("Cannot put a copy of %s into the page: %s.", sample, first_line(error))
+            self._unreadable.add(sample)
+            return None
 
     def of(self, sample: Path) -> Path:
         """A sample that is small already is its own copy."""
@@ -108,7 +119,6 @@ class Gallery:
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._previews = Previews(folder.path / ".previews")
-        self._unreadable: set[Path] = set()
 
     def html(self, last_step: int, best_step: int | None) -> Markup | None:
         titles = Titles.read(self._folder)
@@ -156,7 +166,7 @@ class Gallery:
         return dict(sorted(found.items(), key=lambda row: (row[0][0], -max(row[1]))))
 
     def _cell(self, name: str, step: int, best_step: int | None, start: str) -> Markup:
-        link, copy = f"{self._folder.samples.name}/{name}", self._copy(self._folder.samples / name)
+        link, copy = f"{self._folder.samples.name}/{name}", self._previews.embedded(self._folder.samples / name)
         if name.endswith(".png"):
             media = tag("img", src=copy or link, alt=f"Sample of step {step}")
         else:
@@ -167,16 +177,6 @@ class Gallery:
             "figcaption", f"Step {step:,}" if step else start, tag("b", "best") if step == best_step else None
         )
         return tag("figure", media, caption, data_name=name)
-
-    def _copy(self, sample: Path) -> Markup | None:
-        try:
-            copy = self._previews.of(sample)
-            return data_url(_KINDS[copy.suffix], copy.read_bytes())
-        except (OSError, av.FFmpegError) as error:
-            if sample not in self._unreadable:
-                logger.warning("Cannot put a copy of %s into the report: %s.", sample, first_line(error))
-            self._unreadable.add(sample)
-            return None
 
 
 def _overview(steps: list[int], best_step: int | None) -> list[int]:

@@ -36,7 +36,7 @@ def _quoted(value: object) -> str:
     return value if isinstance(value, Markup) else escape(str(value))
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[Content]]) -> Markup:
+def table(headings: Sequence[Content], rows: Iterable[Sequence[Content]]) -> Markup:
     head = tag("thead", tag("tr", (tag("th", heading) for heading in headings)))
     body = tag("tbody", (tag("tr", (tag("td", cell) for cell in row)) for row in rows))
     return tag("div", tag("table", head, body), class_="scroll", tabindex=0)

@@ -11,19 +11,21 @@ const stepName = (step) => `Step ${step.toLocaleString("en")}`;
 
 function showValuesUnderPointer(chart) {
   const plot = chart.querySelector(".plot");
-  const { last, lines } = dataOf(chart);
+  const { last, unit, lines } = dataOf(chart);
   const readout = make("output");
   const cursor = plot.appendChild(make("div", { className: "cursor", hidden: true }, readout));
   const nearest = (steps, step) =>
     steps.reduce((best, other, index) => (Math.abs(other - step) < Math.abs(steps[best] - step) ? index : best), 0);
+  const everyStep = lines.flatMap(({ steps }) => steps);
+  const place = (step) => (unit ? `${Number(step.toPrecision(3))} ${unit}` : step.toLocaleString("en"));
   plot.onpointermove = plot.onpointerdown = (event) => {
     const box = plot.getBoundingClientRect();
-    const step = lines[0].steps[nearest(lines[0].steps, ((event.clientX - box.left) / box.width) * last)];
+    const step = everyStep[nearest(everyStep, ((event.clientX - box.left) / box.width) * last)];
     const rows = lines.map(({ name, steps, values }) => {
       const index = nearest(steps, step);
-      return `${name}: ${values[index]}` + (steps[index] === step ? "" : ` at ${steps[index].toLocaleString("en")}`);
+      return `${name}: ${values[index]}` + (steps[index] === step ? "" : ` at ${place(steps[index])}`);
     });
-    readout.textContent = [stepName(step), ...rows].join("\n");
+    readout.textContent = [unit ? place(step) : stepName(step), ...rows].join("\n");
     cursor.style.left = `${(100 * step) / last}%`;
     cursor.classList.toggle("late", step > last / 2);
     cursor.hidden = false;
@@ -32,7 +34,8 @@ function showValuesUnderPointer(chart) {
 }
 
 function browseSamples(gallery) {
-  const { steps, overview, best, rows: pageSize, prompts, start } = dataOf(gallery);
+  // A comparison has only `views`, each a set of rows that are in the page already.
+  const { steps = [], overview = [], best, rows: pageSize, prompts = [], start, views = [] } = dataOf(gallery);
   const rows = gallery.querySelector(".rows");
   // These hold the copies that travel with the page, so they are used again and never rebuilt.
   const carried = new Map([...rows.querySelectorAll("figure")].map((cell) => [cell.dataset.name, cell]));
@@ -115,13 +118,18 @@ function browseSamples(gallery) {
   }
 
   const controls = gallery.querySelector(".controls");
-  if (prompts.some((prompt) => prompt.mp4.length)) {
+  if (rows.querySelector("video") || prompts.some((prompt) => prompt.mp4.length)) {
     const button = controls.appendChild(make("button", {}, view.playing ? "Pause" : "Play"));
     button.onclick = () => {
       view.playing = !view.playing;
       button.textContent = view.playing ? "Pause" : "Play";
       keepTime();
     };
+  }
+  if (views.length > 1) {
+    const select = controls.appendChild(make("select", { ariaLabel: "Samples" }));
+    views.forEach((name, number) => select.add(new Option(name, number)));
+    select.onchange = () => [...rows.children].forEach((row) => (row.hidden = row.dataset.view !== select.value));
   }
   if (prompts.length > pageSize) {
     const select = controls.appendChild(make("select", { ariaLabel: "Prompts" }));

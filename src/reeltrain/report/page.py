@@ -76,8 +76,8 @@ class Report:
             charts = run_charts(metrics, logs.held_out.curves, best, own_step)
             figures = [figure(f"{key}-{number}" if is_pair else key, chart) for key, chart in charts.items()]
             summary = tiles(recipe, metrics, charts, best, own_step)
-            summaries.append(_section(title, [summary]) if is_pair else summary)
-            sections.append(_section(title, [*figures, self._of_file(layer_norms, logs.folder.layer_norms)], "grid"))
+            summaries.append(section(title, [summary]) if is_pair else summary)
+            sections.append(section(title, [*figures, self._of_file(layer_norms, logs.folder.layer_norms)], "grid"))
             reached.append((own_step, metrics))
             if "loss" in charts and is_training:
                 write_plot(charts["loss"], folder.loss_plot)
@@ -88,17 +88,16 @@ class Report:
             self._of_file(buckets, folder.buckets),
             self._of_file(skipped, folder.skipped),
         ]
-        page = _document(
+        write_page(
+            self._shown.report,
             name,
             header(name, recipe, metrics, behind, ended=ended),
             summaries,
-            _section("Samples", [self._gallery.html(behind, best.step if best and not is_pair else None)]),
+            section("Samples", [self._gallery.html(behind, best.step if best and not is_pair else None)]),
             sections,
-            _section("Data", data, "grid"),
-            _section("Recipe", [self._of_file(recipe_panel, self._shown.recipe)]),
+            section("Data", data, "grid"),
+            section("Recipe", [self._of_file(recipe_panel, self._shown.recipe)]),
         )
-        with atomic_file(self._shown.report, durable=False) as partial:
-            partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
 
     def _of_file(self, make: Callable[[Path], T], path: Path) -> T | None:
         """`make(path)`, done again only when the file has changed. None if there is no such file."""
@@ -122,11 +121,11 @@ def _read_recipe(path: Path) -> dict[str, Any]:
     return yaml.safe_load(path.read_bytes())
 
 
-def _section(title: str, parts: list[Markup | None], layout: str | None = None) -> Markup | None:
+def section(title: str, parts: list[Markup | None], layout: str | None = None) -> Markup | None:
     return tag("section", tag("h2", title), tag("div", parts, class_=layout)) if any(parts) else None
 
 
-def _document(title: str, *content: Content) -> str:
+def write_page(file: Path, title: str, *content: Content) -> None:
     style, script = ((files(__package__) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # The browser itself then refuses any other script, and any other host.
@@ -143,7 +142,9 @@ def _document(title: str, *content: Content) -> str:
         tag("style", Markup(style)),
     )
     body = tag("body", tag("main", content), tag("footer", "Trained with reeltrain"), tag("script", Markup(script)))
-    return "<!doctype html>\n" + tag("html", head, body, lang="en")
+    page = "<!doctype html>\n" + tag("html", head, body, lang="en")
+    with atomic_file(file, durable=False) as partial:
+        partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
 
 
 _SHARE_OF_RUN = 0.005

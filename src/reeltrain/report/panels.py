@@ -62,7 +62,7 @@ def tiles(
         mfu = f", {lately('mfu'):.0f}% MFU" if "mfu" in charts else ""
         shown.append(("Speed", f"{lately('seconds'):.3g} s", f"per step{mfu}"))
         epochs = f"{short_number(round(metrics['epoch'].last, 1))} epochs" if "epoch" in metrics else ""
-        shown.append(("Time in steps", _duration(metrics["step_seconds"].total), epochs))
+        shown.append(("Time in steps", duration(metrics["step_seconds"].total), epochs))
     if "memory" in charts:
         shown.append(("Peak memory", f"{charts['memory'].lines[0].points.high.max():.3g} GiB", ""))
     cells = (
@@ -71,11 +71,14 @@ def tiles(
     return tag("dl", cells, class_="tiles")
 
 
-def _duration(seconds: float) -> str:
-    for unit, size in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.1f} {unit}"
-    return f"{seconds:.0f} s"
+def duration(seconds: float) -> str:
+    unit, size = time_unit(seconds)
+    return f"{seconds / size:.1f} {unit}" if size > 1 else f"{seconds:.0f} s"
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    units = (("days", 86400), ("h", 3600), ("min", 60))
+    return next(((unit, size) for unit, size in units if seconds >= 2 * size), ("s", 1))
 
 
 _MOST_ROWS = 200
@@ -101,7 +104,7 @@ def buckets(path: Path) -> Markup:
 
 def items(path: Path) -> Markup:
     cells = [
-        (_text(row["path"]), _text(" | ".join(row["captions"]) or row["label"])) for row in islice(_rows(path), 20)
+        (clipped(row["path"]), clipped(" | ".join(row["captions"]) or row["label"])) for row in islice(_rows(path), 20)
     ]
     return _card("Captions", f"The first items of {path.name}.", table(("File", "Caption or label"), cells))
 
@@ -113,11 +116,11 @@ def skipped(path: Path) -> Markup:
         reasons[row["reason"]] += 1
         # One common reason must not crowd the others out.
         if len(cells) < _MOST_ROWS and reasons[row["reason"]] <= _MOST_ROWS // 4:
-            cells.append((_text(row["path"]), _text(row["reason"])))
+            cells.append((clipped(row["path"]), clipped(row["reason"])))
     if not cells:
         return _card("Skipped files", "None.")
     note = f"{count_of(reasons.total(), 'file')}.{_rest(reasons.total(), path, len(cells))}"
-    common = [(f"{count:,}", _text(reason)) for reason, count in reasons.most_common(5) if count > 1]
+    common = [(f"{count:,}", clipped(reason)) for reason, count in reasons.most_common(5) if count > 1]
     summary = table(("Files", "Commonest reasons"), common) if common else None
     return _card("Skipped files", note, summary, table(("File", "Reason"), cells))
 
@@ -159,7 +162,7 @@ def _last_row(path: Path) -> dict[str, Any]:
             reach *= 4
 
 
-def _text(value: object) -> str:
+def clipped(value: object) -> str:
     text = "" if value is None else _without_home(str(value))
     return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "\u2026"
 
