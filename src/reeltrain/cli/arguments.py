@@ -61,7 +61,13 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     stored = _stored(Path(files[0])) if files else {}
     if not (files or names_model) and (out := flags.get("out")) and _is_run(Path(out)):
         stored = _stored(Path(out))
-    return Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
+    recipe = Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
+    if not (recipe.model.loras or recipe.lora.init_from):
+        return recipe
+
+    from reeltrain.runs.trained import with_saved_loras
+
+    return with_saved_loras(recipe)
 
 
 def _is_run(path: Path) -> bool:

@@ -1,5 +1,6 @@
 """`train`, `eval` and `demo`."""
 
+import gc
 import json
 from pathlib import Path
 from typing import Annotated
@@ -49,14 +50,25 @@ def evaluate(
             "data.held_out, data.seed and data.limit decide which clips a run never saw, so they cannot change now. "
             "To score other clips, name them with --data."
         )
-    score, items = evaluation.evaluate(model, all_items=data is not None)
+    scores: list[evaluation.Score] = []
+    for part in model.experts:
+        if scores:
+            gc.collect()  # the second expert needs the first one's memory
+        score, items = evaluation.evaluate(part, all_items=data is not None)
+        scores.append(score)
+    experts = dict(zip(("high", "low"), scores, strict=True)) if model.other else {}
+    score = evaluation.Score([loss for own in reversed(scores) for loss in own.by_noise])
     if place_in_job().rank:
         return
     if as_json:
-        print(json.dumps({"step": model.step, "items": items, "loss": score.loss, "by_noise": score.by_noise}))
+        figures = {"step": model.step, "items": items, "loss": score.loss, "by_noise": score.by_noise}
+        each = {name: {"loss": own.loss, "by_noise": own.by_noise} for name, own in experts.items()}
+        print(json.dumps(figures | ({"experts": each} if each else {})))
     else:
         print(f"Loss on {count_of(items, 'item')}: {score.loss:.5f}")
         print("From least noise to most: " + ", ".join(f"{loss:.5f}" for loss in score.by_noise))
+        for name, own in experts.items():
+            print(f"The {name}-noise expert: {own.loss:.5f}")
 
 
 def demo(overrides: Overrides = None, out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo")) -> None:

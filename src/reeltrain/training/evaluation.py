@@ -55,9 +55,10 @@ def score_held_out(step: TrainStep, config: ObjectiveConfig, loader: Loader) -> 
 
 
 def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
-    """The score, and the number of items in it: the recipe's held-out ones, or all of its data."""
-    if model.other:
-        raise ReeltrainError("Each expert has its own loss. Name the run's high/ or low/ folder.")
+    """The score, and the number of items in it: the recipe's held-out ones, or all of its data.
+
+    Of two experts, it scores `model` itself, over its own times.
+    """
     recipe = model.recipe.model_copy(deep=True)
     recipe.data.require_path()
     if not all_items and not recipe.data.held_out:

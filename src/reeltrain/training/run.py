@@ -21,7 +21,7 @@ from reeltrain.recipe.stages import require_paths
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.report.trackers import require_trackers
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts, mark_for_experts
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.runs.trained import TrainedModel, with_saved_loras
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.trainer import Trainer, Turn
 
@@ -32,6 +32,7 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     """Train, or resume, and return the run folder. `recipe` may also be a dictionary or the path of a YAML file."""
     if not isinstance(recipe, Recipe):
         recipe = Recipe.from_dict(dict(recipe)) if isinstance(recipe, Mapping) else Recipe.load(recipe)
+    recipe = with_saved_loras(recipe)
     if recipe.out is None:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
     for path in require_paths(recipe):

@@ -1,6 +1,7 @@
 """Both of Wan 2.2's experts from one command."""
 
 import itertools
+import json
 import shutil
 import signal
 from pathlib import Path
@@ -15,6 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import reeltrain
 from reeltrain.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.metrics import read_rows
 from reeltrain.training.stopping import Stopped
 from tests.formats.test_released_families import EXPECTED, STORED, places
 from tests.support.models import WAN_NEGATIVE, save_wan, with_shift
@@ -107,6 +109,24 @@ def test_the_experts_take_turns_and_share_their_previews_and_report(in_turns):
     [report] = in_turns.rglob("report.html")
     assert all(words in report.read_text() for words in ("High-noise expert", "Low-noise expert", ">Finished<"))
     assert reeltrain.load(in_turns / "best").sample("a cat", steps=2).frames.any()
+
+
+def test_eval_gives_each_expert_the_loss_that_its_run_logged(in_turns, command):
+    figures = json.loads(command("eval", in_turns, "--no-ema", "--json")[1])
+    logged = {name: list(read_rows(in_turns / name / "held_out.jsonl"))[-1] for name in ("low", "high")}
+    assert figures["by_noise"] == pytest.approx(logged["low"]["by_noise"] + logged["high"]["by_noise"], rel=1e-4)
+    assert figures["experts"]["high"]["loss"] == pytest.approx(logged["high"]["loss"], rel=1e-4)
+
+
+def test_a_runs_best_can_be_frozen_or_continued(in_turns, model, clips, tmp_path):
+    best = [
+        in_turns / name / f"loras/step-{RunFolder(in_turns / name).best_step()}.safetensors" for name in ("high", "low")
+    ]
+    keys = ["train.steps=1", f"model.loras=[{in_turns / 'best'}]", f"lora.init_from={in_turns / 'best'}"]
+    recipe = reeltrain.Recipe.load(train(model, clips, tmp_path, *keys, "model.expert=low") / "recipe.yaml")
+    assert ([lora.file for lora in recipe.model.loras], recipe.lora.init_from) == (best, best[1])
+    with pytest.raises(ReeltrainError, match=r"Set model\.expert to high or low"):
+        train(model, clips, tmp_path / "both", *keys, *BOTH)
 
 
 @pytest.mark.parametrize(("expert", "step"), [("high", 1), ("low", 3)])
