@@ -174,7 +174,8 @@ def test_runs_are_compared_by_step_and_by_time(run, visit, tmp_path, command):
     other.recipe.write_text(other.recipe.read_text().replace("  steps: 4\n", "  steps: 8\n"))
     other.metrics.unlink()
     append(other.metrics, [{"step": step, "loss": 1 / step, "step_seconds": 60} for step in range(1, 9)])
-    append(other.metrics, [{"step": 8, "kvd": 150.0, "detector": "i3d"}])
+    append(other.metrics, [{"step": 8, "accuracy": 0.75, "detector": "i3d"}])
+    append(other.path / "scores.jsonl", [{"step": 0, "kvd": 900.0}, {"step": 8, "kvd": 150.0, "kvd_error": 9.0}])
     append(other.held_out, [{"step": 6, "score": {"fvd": 300}}, {"step": 8, "score": {"fvd": 400}}])
     for step in (8, 10):  # the later one was left by an attempt that was killed
         shutil.copy(other.samples / "step-00000004-0.mp4", other.samples / f"step-{step:08d}-0.mp4")
@@ -189,6 +190,7 @@ def test_runs_are_compared_by_step_and_by_time(run, visit, tmp_path, command):
     assert page.locator("#bold").count() == 0
     expect(page.locator("#figures tr").last).to_contain_text("400lowest 300, step 6")
     assert point_at_end(page, "kvd-by-time") == ["8 min", "slow: 150"]
+    assert page.locator("#figures th").all_inner_texts()[3:-1] == ["accuracy", "KVD", "score FVD", "Held-out loss"]
     step, first, second = point_at_end(page, "loss-by-step")
     assert (step, second) == ("Step 8", "slow: 0.125")
     assert first == f"{NAME}: {metrics(run, 'loss')[-1]:.4g} at 4"

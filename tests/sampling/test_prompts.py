@@ -25,15 +25,16 @@ def read(tmp_path):
         ("a.txt", '# two prompts\r\na "cat", surfing --d 7 --l 4.5\r\n\r\n 007 '),
         ("a.csv", 'prompt,seed,guidance\n"a ""cat"", surfing",7,4.5\n007,,\n'),
         ("a.CSV", 'sep=;\nPrompts;;\n;;\nCaption;Seed;Guidance Scale\na "cat", surfing;7,0;4,5\n;;\n007\n'),
-        ("a.tsv", 'seed\tprompt\tcfg\n7\ta "cat", surfing\t4.5\n\t007\t\n'),
+        ("a.tsv", 'seed\tprompt\tcfg\n7\ta "cat", surfing\t4.5E+00\n\t007\t\n'),
         ("a.jsonl", '{"prompt": "a \\"cat\\", surfing", "seed": 7, "guidance": 4.5}\n{"text": "007", "seed": null}'),
         ("a.json", '{"prompts": [{"prompt": "a \\"cat\\", surfing", "seed": "7", "guidance": 4.5}, "007"]}'),
-        ("a.yaml", "- {prompt: 'a \"cat\", surfing', seed: 7, guidance: 4.5}\n- 007\n"),
+        ("a.yaml", "-\xa0{prompt: 'a \"cat\", surfing', seed: 7, guidance: 4.5}\n- 007\n"),
     ],
 )
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_every_form_gives_the_same_prompts(read, name, text, encoding):
+def test_every_form_gives_the_same_prompts(read, name, text, encoding, caplog):
     assert read(name, text, encoding) == TWO
+    assert not caplog.text
 
 
 def test_text_stays_text(read, tmp_path):

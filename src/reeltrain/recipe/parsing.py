@@ -31,11 +31,15 @@ def read_yaml(file: Path) -> Tree:
         raise ReeltrainError(
             f"{file} is over {_MAX_BYTES >> 20} MiB, the most for a recipe. Give a list of clips as --data."
         )
-    values = parse_yaml(_PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(file)), str(file))
+    values = parse_yaml_file(file)
     if not isinstance(values, dict | None):
         raise ReeltrainError(f"{file} is not a recipe: it should hold sections such as `model:` and `data:`.")
     # A section whose keys are all commented out is empty, not null.
     return {key: value for key, value in (values or {}).items() if value is not None}
+
+
+def parse_yaml_file(file: Path) -> Any:
+    return parse_yaml(_PASTED_SPACES.sub(lambda found: found[0].replace("\xa0", " "), read_text(file)), str(file))
 
 
 def parse_override(argument: str) -> Tree:

@@ -18,6 +18,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten
 from reeltrain.report.curves import Curve, LogCurves
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
+from reeltrain.runs.metrics import read_rows
 from reeltrain.runs.samples import Titles, samples_in
 
 logger = logging.getLogger(__name__)
@@ -45,9 +46,20 @@ class ComparedRun:
     def curves(self) -> dict[str, Curve]:
         """Of every number in its logs."""
         metrics, held_out = LogCurves(self.folder.metrics, None), LogCurves(self.folder.held_out, None)
-        metrics.catch_up()
-        held_out.catch_up()
-        return metrics.curves | {HELD_OUT if key == "loss" else key: curve for key, curve in held_out.curves.items()}
+        scores = LogCurves(self._scores, ("kvd", "fvd"))  # unlike the metrics, it has step 0
+        for log in (metrics, held_out, scores):
+            log.catch_up()
+        renamed = {HELD_OUT if key == "loss" else key: curve for key, curve in held_out.curves.items()}
+        return metrics.curves | scores.curves | renamed
+
+    @property
+    def _scores(self) -> Path:
+        return self.folder.path / "scores.jsonl"
+
+    @cached_property
+    def protocol(self) -> str | None:
+        """Stands for the detector, the real clips and the sampling settings of its scores."""
+        return next(read_rows(self._scores), {}).get("protocol")
 
     @cached_property
     def _clock(self) -> tuple[np.ndarray, np.ndarray]:

@@ -18,7 +18,7 @@ from reeltrain.report.page import section, write_page
 from reeltrain.report.panels import clipped, duration, time_unit
 
 _MOST_PROMPTS = 8
-_OF_UPDATES = {*METRICS, "epoch", "skipped", "tokens"}
+_OF_UPDATES = {*METRICS, "epoch", "skipped", "tokens", "stage"}
 _TITLES = {HELD_OUT: "Held-out loss", "loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _TITLES |= {"step_seconds": "Seconds per step", "tokens_per_second": "Tokens per second"}
 _CHANGE_THE_LOSS = ("objective.", "model.name", "model.vae", "model.expert", "data.", "losses.", "stages")
@@ -35,12 +35,15 @@ def write_comparison(paths: Sequence[Path], out: Path) -> None:
     caveat = any(key.startswith(_CHANGE_THE_LOSS) for key in differing) and (
         "These runs differ in their model, objective or data, so their losses may not be on one scale."
     )
+    unlike = len({run.protocol for run in runs} - {None}) > 1 and (
+        "Their samples were scored with different detectors, clips or sampling settings."
+    )
     title = f"Comparing {count_of(len(paths), 'run')}"
     note = f"Times leave out start-up, validation and pauses \u00b7 written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
     write_page(
         out,
         title,
-        tag("header", tag("h1", title), tag("p", note), tag("p", caveat) if caveat else None),
+        tag("header", tag("h1", title), (tag("p", text) for text in (note, caveat, unlike) if text)),
         tag("div", _figures(runs, scores), class_="card runs", id="figures"),
         section("Settings that differ", [tag("div", _settings(runs, differing), class_="card runs", id="settings")]),
         section("Validation", [_by_step_and_time(runs, key, is_score=True) for key in scores], "rows"),

@@ -19,8 +19,8 @@ from reeltrain.data.manifests.rows import (
     numbered_lines,
 )
 from reeltrain.errors import ReeltrainError
-from reeltrain.recipe.parsing import parse_yaml
-from reeltrain.textfile import open_text, read_text
+from reeltrain.recipe.parsing import parse_yaml_file
+from reeltrain.textfile import open_text
 
 logger = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = Fals
             if isinstance(row, RowError):
                 raise row
             cells = row if isinstance(row, dict) else {_BARE: row}
-            cells = {lines_are if name == _BARE else name: value for name, value in cells.items()}
+            cells = {lines_are if name == _BARE else name: value for name, value in cells.items() if value is not None}
             columns = _columns(cells, inpaints)
             unused |= dict.fromkeys(name for name in cells if name not in columns.values())
             if not columns.keys() & {"prompt", "label", "shots", *_FILES, "references", "seed"}:
@@ -106,7 +106,7 @@ def _columns(cells: Mapping[str, Any], inpaints: bool) -> dict[str, str]:
         if (key := _KEYS.get(plain_name(name))) is None:
             if near := difflib.get_close_matches(plain_name(name), _SPELLINGS, n=1, cutoff=0.75):
                 raise RowError(f"{name!r:.40} is not a known column. Call it {near[0]}, or something quite different")
-        elif value is not None:
+        else:
             if key in columns and cells[columns[key]] != value:
                 raise RowError(f"{columns[key]!r} and {name!r} could each be the {key}, and they differ. Keep one")
             columns[key] = name
@@ -137,7 +137,7 @@ def _number(key: str, text: str) -> int | float:
     is_count = key in ("seed", "steps", "frames", "height", "width")
     if whole := re.fullmatch(r"\+?(\d{1,30})(?:[.,]0{1,2})?", text):
         return int(whole[1])
-    if not is_count and re.fullmatch(r"[+-]?(?:\d*\.\d+(?:[eE][+-]?\d)?|\d+(?:,\d{1,2})?)", text):
+    if not is_count and re.fullmatch(r"[+-]?(?:\d*\.\d+(?:[eE][+-]?0?\d)?|\d+(?:,\d{1,2})?)", text):
         return float(text.replace(",", "."))
     raise RowError(f"the {key} is {text!r:.40}. Write it as {'plain digits' if is_count else 'a number, such as 4.5'}")
 
@@ -196,7 +196,7 @@ def _json(file: Path) -> _Rows:
 
 
 def _yaml(file: Path) -> _Rows:
-    if (rows := _listed(parse_yaml(read_text(file), str(file)))) is None:
+    if (rows := _listed(parse_yaml_file(file))) is None:
         raise ReeltrainError(f"{file} is not a list. Write each prompt as `- a cat` or `- {{prompt: a cat, seed: 1}}`.")
     yield from rows
 
