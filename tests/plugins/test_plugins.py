@@ -148,6 +148,8 @@ def test_a_control_video_is_cut_like_its_clip(tmp_path, command):
     out, control = tmp_path / "out.png", write_clip(tmp_path / "control.png", None, size=(16, 16))
     assert command("sample", run, "--control", control, "--frames", 1, "--steps", 2, "--out", out)[0] == 0
     assert np.abs(np.asarray(Image.open(out), int) - np.asarray(Image.open(control))).max() <= 1
+    _, without = reeltrain.load(run).sample_many([{"control": control}, {}], frames=1, steps=2)
+    assert set(without.frames.ravel()) == {191}
     dropped = train("copier", tmp_path / "clips", tmp_path / "dropped", *keys, "conditioning.control.dropout=1")
     assert min(metrics(dropped, "loss")) > 0.1
 

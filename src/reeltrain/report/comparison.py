@@ -17,7 +17,8 @@ from reeltrain.report.markup import Content, Markup, json_block, table, tag
 from reeltrain.report.page import section, write_page
 from reeltrain.report.panels import clipped, duration, time_unit
 
-_MOST_PROMPTS = 8
+_MOST_PROMPTS, _MOST_VIDEOS = 8, 64
+_ONLY_BY_STEP = ("lr", "grad_norm", "step_seconds", "tokens_per_second")
 _OF_UPDATES = {*METRICS, "epoch", "skipped", "tokens", "stage"}
 _TITLES = {HELD_OUT: "Held-out loss", "loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _TITLES |= {"step_seconds": "Seconds per step", "tokens_per_second": "Tokens per second"}
@@ -49,11 +50,7 @@ def write_comparison(paths: Sequence[Path], out: Path) -> None:
         section("Validation", [_by_step_and_time(runs, key, is_score=True) for key in scores], "rows"),
         section("Samples", [_samples(runs)]),
         section("Training", [_by_step_and_time(runs, key) for key in ("loss", *terms)], "rows"),
-        section(
-            "Optimizer and speed",
-            [_chart(runs, key) for key in ("lr", "grad_norm", "step_seconds", "tokens_per_second")],
-            "grid",
-        ),
+        section("Optimizer and speed", [_chart(runs, key) for key in _ONLY_BY_STEP], "grid"),
     )
 
 
@@ -72,19 +69,23 @@ def _figures(runs: Sequence[ComparedRun], scores: Sequence[str]) -> Markup:
         if (curve := run.curves.get(key)) is None:
             return ""
         steps, _, low, _ = curve.points()
-        if not any(word in key for word in ("loss", "fvd", "kvd")):  # of others, it is not known which way is better
+        lower_is_better = any(word in key for word in ("loss", "fvd", "kvd"))
+        if not lower_is_better or low.min() == curve.last:
             return short_number(curve.last)
         best = f"lowest {short_number(low.min())}, step {round(steps[low.argmin()]):,}"
         return [short_number(curve.last), tag("small", best)]
 
     def loss(run: ComparedRun) -> str:
-        return short_number(smoothed(run.curves["loss"].points().mean)[-1]) if "loss" in run.curves else ""
+        if "loss" not in run.curves:
+            return ""
+        means = run.curves["loss"].points().mean
+        return short_number(means[-len(means) // 10 :].mean())
 
     rows = (
         [_key(run), f"{run.last_step:,}", duration(run.seconds), *(score(run, key) for key in scores), loss(run)]
         for run in runs
     )
-    return table(["Run", "Steps", "Time", *map(_title, scores), "Training loss"], rows)
+    return table(["Run", "Steps", "Time", *map(_title, scores), "Training loss, last tenth"], rows)
 
 
 def _differing(runs: Sequence[ComparedRun]) -> list[str]:
@@ -132,7 +133,7 @@ def _chart(runs: Sequence[ComparedRun], key: str, *, is_score: bool = False, by_
         places = run.seconds_at(steps) / size if by_time else steps
         lines.append(Line(run.name, run.colour, Points(places, mean, mean, mean), dots=is_score))
     chart = Chart(
-        f"{_title(key)}, by {'time' if by_time else 'step'}",
+        _title(key) + (", by time" if by_time else "" if key in _ONLY_BY_STEP else ", by step"),
         lines,
         longest / size if by_time else max(run.last_step for run in shown),
         from_zero=key in ("step_seconds", "tokens_per_second"),
@@ -150,9 +151,10 @@ def _samples(runs: Sequence[ComparedRun]) -> Markup | None:
     # Two experts make their samples together.
     runs = list({run.folder.samples: run for run in runs if run.samples}.values())
     everyones = dict.fromkeys(prompt for run in runs for prompt in run.samples)
-    prompts = sorted(everyones, key=lambda prompt: -sum(prompt in run.samples for run in runs))[:_MOST_PROMPTS]
+    prompts = sorted(everyones, key=lambda prompt: -sum(prompt in run.samples for run in runs))
     if not prompts:
         return None
+    del prompts[min(_MOST_PROMPTS, _MOST_VIDEOS // len(runs)) :]
     views, cards = _views(runs, prompts), []
     with tempfile.TemporaryDirectory() as folder:
         previews = {run.name: Previews(Path(folder, str(number))) for number, run in enumerate(runs)}

@@ -74,7 +74,10 @@ class Sampler:
 
         def passes(request: Request) -> tuple[Any, ...]:
             weights = [(branch.weight, branch.low_noise_weight) for branch in request.branches]
-            return request.steps, [part.shape for part in request.example.parts], weights
+            example = request.example
+            # In a batch, an input that only some samples have is zeros for the others, which is not the same as none.
+            given = set(example.paired), bool(example.references), [part.clip is None for part in example.parts]
+            return request.steps, [part.shape for part in example.parts], weights, given
 
         for _, alike in groupby(requests, passes):
             group = list(alike)
