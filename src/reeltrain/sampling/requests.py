@@ -155,11 +155,14 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
     has_text = prompt.prompt or prompt.shots or _has_own_negative_prompt(recipe, family)
     require_guided(recipe, family)
 
-    def lacks(what: str, *conditions: str) -> str:
+    def lacks(is_lacking: object, what: str, *conditions: str) -> tuple[object, str]:
+        if not is_lacking:  # listing the families takes too long to do for each of thousands of prompts
+            return False, ""
         if own := family.conditions.intersection(conditions):
-            return f"This model is not set up for {what}. Train and sample it with conditioning.{min(own)}=true."
+            remedy = f"Train and sample it with conditioning.{min(own)}=true."
+            return True, f"This model is not set up for {what}. {remedy}"
         able = "; ".join(models for condition in conditions for models in models_that_take(condition))
-        return f"This model cannot take {what}. These can: {able}."
+        return True, f"This model cannot take {what}. These can: {able}."
 
     refuse(
         (
@@ -175,13 +178,15 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
             'This model needs a prompt. Give one (--prompt), or "" for none.',
         ),
         (prompt.prompt is not None and prompt.shots, "Each shot has its own prompt. Give a prompt or shots, not both."),
-        (len(prompt.shots) > 1 and not config.shots, lacks("several shots", "shots")),
-        (prompt.references and not config.references, lacks("references", "references")),
-        (
+        lacks(len(prompt.shots) > 1 and not config.shots, "several shots", "shots"),
+        lacks(prompt.references and not config.references, "references", "references"),
+        lacks(
             (prompt.image or prompt.last_image) and not (config.first_frame or config.inpaint),
-            lacks("an image", "first_frame", "inpaint"),
+            "an image",
+            "first_frame",
+            "inpaint",
         ),
-        ((prompt.video or prompt.mask) and not config.inpaint, lacks("a video and a mask", "inpaint")),
+        lacks((prompt.video or prompt.mask) and not config.inpaint, "a video and a mask", "inpaint"),
         (
             config.inpaint and bool(prompt.video) != bool(prompt.mask),
             "A video and a mask go together. Give both (--video, --mask); white in the mask is generated anew.",
