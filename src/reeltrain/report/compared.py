@@ -63,8 +63,8 @@ class ComparedRun:
 
     @cached_property
     def _clock(self) -> tuple[np.ndarray, np.ndarray]:
-        steps, seconds = self.curves["step_seconds"].running_total() if "step_seconds" in self.curves else ([], [])
-        return np.array([0, *steps]), np.array([0, *seconds])
+        steps, seconds = self.curves.get("step_seconds", Curve()).running_total()
+        return np.append(0, steps), np.append(0, seconds)
 
     @property
     def last_step(self) -> int:

@@ -5,7 +5,7 @@ import logging
 import re
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -157,7 +157,7 @@ def sample_into(targets: Sequence[Target], source: str, ema: bool | None, world:
         ]
         done = sum(map(len, found)) - len(missing)
         logger.info("%s to make%s.", count_of(len(missing), "video"), f", and {done:,} made already" * bool(done))
-        _make(_own_share(missing, world), world, lambda: [folder.write_manifest() for folder in folders])
+        _make(_own_share(missing, world), world, folders)
         world.wait()
     return [[target.folder / name for name, _ in names] for target, names in zip(targets, found, strict=True)]
 
@@ -185,8 +185,8 @@ def _own_share(missing: list[_Work], world: World) -> list[_Work]:
     return [work for work, at in zip(missing, middles, strict=True) if int(at / total * world.size) == world.rank]
 
 
-def _make(own: Iterable[_Work], world: World, write_manifests: Callable[[], object]) -> None:
-    own, due = list(own), time.monotonic() + _SECONDS_BETWEEN_MANIFESTS
+def _make(own: list[_Work], world: World, folders: Sequence[SampleFolder]) -> None:
+    due = time.monotonic() + _SECONDS_BETWEEN_MANIFESTS
     with progress("Sampling", sum(work.job.request.steps for work in own)) as advance:
         for number, (_, group) in enumerate(groupby(own, lambda work: id(work.model))):
             if number:
@@ -196,5 +196,6 @@ def _make(own: Iterable[_Work], world: World, write_manifests: Callable[[], obje
             for work, video in zip(works, videos, strict=True):
                 video.save(work.file)
                 if time.monotonic() > due:  # for whoever looks meanwhile, or after a kill
-                    write_manifests()
+                    for folder in folders:
+                        folder.write_manifest()
                     due = time.monotonic() + _SECONDS_BETWEEN_MANIFESTS

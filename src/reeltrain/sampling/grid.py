@@ -59,7 +59,7 @@ def plan_grid(
         f"strength {strength:g}": [Entry(where, keywords | {"lora_strength": strength}) for where, keywords in entries]
         for strength in strengths
     }
-    samples = {name: list_samples(jobs, column, seeds) for name, column in (columns or {"": entries}).items()}
+    samples = {name: list_samples(jobs, column, seeds) for name, column in (columns or {"": list(entries)}).items()}
     rows = {f"step {model.step}": model for model in steps} or {"": trained}
     captions = [", ".join(filter(None, (row, column))) for row in rows for column in samples]
     folders = (out / caption.replace(", ", "_").replace(" ", "-") for caption in captions)

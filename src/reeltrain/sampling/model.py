@@ -63,7 +63,7 @@ class Model:
 
         The conditions mean what they do in an entry of `validation.prompts`.
         """
-        asked = {"prompt": prompt, "label": label, "shots": shots, "references": references}
+        asked: dict[str, Any] = {"prompt": prompt, "label": label, "shots": shots, "references": references}
         asked |= {"image": image, "last_image": last_image, "video": video, "mask": mask, "control": control}
         asked |= {"negative_prompt": negative_prompt, "guidance": guidance, "reference_guidance": reference_guidance}
         asked |= {"frames": frames, "height": height, "width": width, "fps": fps}
