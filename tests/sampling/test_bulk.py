@@ -67,7 +67,8 @@ def test_each_seed_of_each_prompt_is_the_video_of_a_single_call(run, prompts, tm
     for row in rows[1:3]:
         model.sample(row["prompt"], seed=row["seed"], frames=5, height=32, width=32, steps=2).save(tmp_path / "one.mp4")
         assert (out / row["file_name"]).read_bytes() == (tmp_path / "one.mp4").read_bytes()
-    assert [record.captions for record in read_dataset(out).records] == [(text,) for text, _ in asked]
+    listing = read_dataset(out)
+    assert ([record.captions for record in listing.records], listing.skipped) == ([(text,) for text, _ in asked], [])
 
 
 def test_a_folder_is_completed_and_never_overwritten(run, full, prompts, tmp_path, command, monkeypatch):
