@@ -1,0 +1,1 @@
+"""Measuring how like real clips a set of videos is."""
