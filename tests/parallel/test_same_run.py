@@ -15,6 +15,7 @@ from tests.families.easyanimate.models import save_v51
 from tests.families.latte.cases import CASES as LATTE
 from tests.families.opensora.cases import CASES as OPEN_SORA
 from tests.support.clips import write_clip, write_mixed_clips
+from tests.support.detectors import save_dino
 from tests.support.models import save_wan, save_wan_i2v
 from tests.support.ranks import assert_agree, train_all
 from tests.support.runs import settings, stored
@@ -35,6 +36,8 @@ RUNS = [
     *((subject, "both") for subject in ("conditioned", "ti2v", "open-sora-plan", "easyanimate")),
     ("latte", "sharded"),
     ("text-encoder", "sharded"),
+    ("scored", "replicated"),
+    ("scored", "both"),
     ("fewer-samples-than-ranks", "replicated"),
 ]
 
@@ -68,6 +71,11 @@ def recipe(wan, tmp_path_factory):
         "easyanimate": [f"model.name={save_v51(folder / 'ea', in_channels=9)}", "lora.rank=0", "cache.variants=1"],
         "latte": [*LATTE[-1].save(folder / "latte"), *stills],
         "text-encoder": [f"model.name={wan}", "lora.text_encoder=true"],
+        "scored": [
+            f"model.name={wan}",
+            f"validation.score.features={save_dino(folder / 'dino')}",
+            *("validation.score.count=17", "validation.steps=1", "validation.best=kvd"),  # three batches
+        ],
         "fewer-samples-than-ranks": [f"model.name={wan}", "train.batch_size=1"],
     }
 
@@ -109,6 +117,16 @@ def test_the_run_is_that_of_one_process(runs, subject, layout):
     assert_agree(run, alone)
     for group in ("weights", "ema"):
         torch.testing.assert_close(stored(run, group), stored(alone, group), rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("layout", ["replicated", "both"])
+def test_so_is_its_kvd(runs, layout):
+    ours, expected = (
+        [json.loads(row) for row in (runs / f"scored-{n}/scores.jsonl").open()] for n in (layout, "alone")
+    )
+    assert [(row["step"], row["generated"]) for row in ours] == [(0, 17), (3, 17)]
+    for key in ("kvd", "fvd"):
+        assert [row[key] for row in ours] == pytest.approx([row[key] for row in expected], rel=1e-4)
 
 
 @pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout != "both"])

@@ -15,11 +15,13 @@ from reeltrain.cli.data import cache, check
 from reeltrain.cli.doctor import doctor
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.cli.sample import export
+from reeltrain.cli.score import score
 from reeltrain.cli.train import demo, evaluate
 from reeltrain.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 
 _PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
 _PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts", "runs"}
+_PATHS |= {"generated", "real", "training"}
 
 
 class _Command(TyperCommand):
@@ -51,6 +53,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "eval": evaluate,
     "compare": compare,
     "export": export,
+    "score": score,
     "import": import_.import_,
     "demo": demo,
     "doctor": doctor,

@@ -31,7 +31,11 @@ Units = Mapping[str, tuple[Tensor, Tensor]]
 
 def unit_shapes() -> dict[str, tuple[int, ...]]:
     """The shape of each convolution's weight."""
-    units = {"conv3d_1a_7x7": (64, 3, 7), "conv3d_2b_1x1": (64, 64, 1), "conv3d_2c_3x3": (192, 64, 3)}
+    units: dict[str, tuple[int, ...]] = {
+        "conv3d_1a_7x7": (64, 3, 7),
+        "conv3d_2b_1x1": (64, 64, 1),
+        "conv3d_2c_3x3": (192, 64, 3),
+    }
     width = 192
     for block, outputs in _BLOCKS.items():
         inputs = (width, width, outputs[1], width, outputs[3], width)

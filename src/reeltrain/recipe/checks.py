@@ -31,6 +31,7 @@ def check_alone(recipe: Recipe) -> None:
     swaps = train.swap_blocks not in ("auto", 0)
     recipe.objective.refuse_senseless()
     _check_preservation(recipe)
+    _check_score(recipe)
     refuse(
         (
             data.fps and data.stride,
@@ -101,6 +102,25 @@ def check_alone(recipe: Recipe) -> None:
         (
             recipe.parallel.keep_gathered and not recipe.parallel.sharded,
             "parallel.keep_gathered has no effect without parallel.shard. Remove it, or shard.",
+        ),
+    )
+
+
+def _check_score(recipe: Recipe) -> None:
+    validation, score = recipe.validation, recipe.validation.score
+    refuse(
+        (
+            validation.best != "loss" and not score,
+            f"validation.best={validation.best} needs that figure. Set validation.score=true.",
+        ),
+        (
+            validation.best != "loss" and recipe.model.expert == "both",
+            "With model.expert=both, a score is that of the pair, and each expert has its own best checkpoint. "
+            "Set validation.best=loss.",
+        ),
+        (
+            score and score.every and score.every % validation.every,
+            f"validation.score.every must be a multiple of validation.every, which is {validation.every}. Change one.",
         ),
     )
 

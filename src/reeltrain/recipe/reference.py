@@ -46,6 +46,7 @@ def json_schema() -> dict[str, Any]:
     for name in ("Prompt", "ShotPrompt", "AppliedLora"):
         sections[name]["type"] = ["object", "string"]
     sections["ValidationConfig"]["properties"]["prompts"]["anyOf"].append({"$ref": "#/$defs/Prompt"})
+    sections["ValidationConfig"]["properties"]["score"]["anyOf"].append({"type": "boolean"})
     loras = sections["ModelConfig"]["properties"]["loras"]
     loras["anyOf"] = [{"type": loras.pop("type"), "items": loras["items"]}, loras.pop("items")]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}

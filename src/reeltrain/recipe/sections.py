@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from reeltrain.data.config import Side
+from reeltrain.data.config import Frames, Side
 from reeltrain.recipe.trees import flatten, nest
 from reeltrain.section import (
     AltersData,
@@ -201,6 +201,25 @@ def _as_prompts(value: Any) -> Any:
     return [value] if isinstance(value, str | dict) else value
 
 
+DEFAULT_FEATURES = "facebook/vjepa2-vitl-fpc16-256-ssv2"
+_Clips = Annotated[Count, Field(ge=2, le=50_000)]
+
+
+class ScoreConfig(Section):
+    """KVD and FVD of fresh samples, against the held-out clips, or the training clips if none are held out."""
+
+    features: MayChange[str] = DEFAULT_FEATURES
+    """The detector: a V-JEPA 2 or DINOv2 model, or an I3D file. `facebook/dinov2-small` is quick on a CPU."""
+    count: MayChange[_Clips] = 32
+    """Videos to make for each score, under the conditions of the real clips. They are not saved."""
+    real_count: MayChange[_Clips] = 256
+    """The most real clips. Where there are fewer videos, each gives several windows."""
+    frames: MayChange[Frames | None] = None
+    """How many frames of each clip are scored. The default is 16, or all of a shorter sample."""
+    every: MayChange[Count | None] = None
+    """Steps between scores, a multiple of `validation.every`. The default is each validation."""
+
+
 class ValidationConfig(Section):
     """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
@@ -218,6 +237,17 @@ class ValidationConfig(Section):
     """Denoising steps; null takes `sampling.steps`."""
     seed: MayChange[Natural] = 0
     """The first prompt's seed; each next one gets one more. They stay the same throughout the run."""
+    score: MayChange[ScoreConfig | None] = None
+    """Measure KVD and FVD too. `true` turns it on with its defaults."""
+    best: MayChange[Literal["loss", "kvd", "fvd"]] = "loss"
+    """What `RUN/best` has the lowest of: the held-out loss, or a figure of `validation.score`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _switch_score(cls, values: Any) -> Any:
+        if isinstance(values, dict) and str(values.get("score")).lower() in ("true", "false"):
+            return values | {"score": {} if str(values["score"]).lower() == "true" else None}
+        return values
 
 
 _REPO = re.compile(r"(\w[\w.-]*/)?\w([\w.-]{0,94}\w)?", re.ASCII)

@@ -13,14 +13,10 @@ from PIL import Image, ImageDraw, ImageFont
 from reeltrain.files import atomic_file
 from reeltrain.report.curves import Curve, Points
 from reeltrain.report.markup import Markup, json_block, tag
+from reeltrain.runs.folder import Best
 
 METRICS = ("loss", "lr", "grad_norm", "step_seconds", "data_seconds", "tokens_per_second", "mfu", "peak_memory")
 _LOG_SCALE_RATIO = 8
-
-
-class Best(NamedTuple):
-    step: int
-    loss: float
 
 
 class Line(NamedTuple):
@@ -106,6 +102,9 @@ def run_charts(
     def scores(key: str, name: str, colour: str) -> list[Line]:
         return [Line(name, colour, held_out[key].points(), dots=True)] if key in held_out else []
 
+    def ring(key: str) -> Best | None:
+        return best if best and best.key == key else None
+
     levels = sum(key.startswith("by_noise.") for key in held_out)
     names = {0: "1 (least)", levels - 1: f"{levels} (most)"}
     colours = ("teal", "blue", "violet", "orange")
@@ -117,7 +116,7 @@ def run_charts(
     seconds = line("step_seconds", "whole step") + line("data_seconds", "waiting for data", "orange")
     terms = [key for key in metrics if key.startswith("loss/")]
     charts = {
-        "loss": Chart("Loss", line("loss", "training") + scores("loss", "held-out", "orange"), step, best=best),
+        "loss": Chart("Loss", line("loss", "training") + scores("loss", "held-out", "orange"), step, best=ring("loss")),
         **{f"term-{number}": Chart(f"Loss: {key[5:]}", line(key, key[5:]), step) for number, key in enumerate(terms)},
         "by-noise": Chart("Held-out loss by noise level", by_noise, step),
         "lr": Chart("Learning rate", line("lr", "rate", smooth=False), step, from_zero=True),
@@ -130,6 +129,20 @@ def run_charts(
         ),
     }
     return {key: chart for key, chart in charts.items() if chart.lines}
+
+
+def score_charts(scores: Mapping[str, Curve], best: Best | None, step: int) -> dict[str, Chart]:
+    """The band is one standard error to either side."""
+    charts = {}
+    for key in ("kvd", "fvd"):
+        if key in scores:
+            points, errors = scores[key].points(), scores.get(f"{key}_error")
+            if errors and errors.count == scores[key].count:
+                error = errors.points().mean
+                points = points._replace(low=points.low - error, high=points.high + error)
+            line, ringed = Line(key.upper(), "violet", points, dots=True), best if best and best.key == key else None
+            charts[key] = Chart(f"{key.upper()} of samples, \u00b1 one standard error", [line], step, best=ringed)
+    return charts
 
 
 def smoothed(values: np.ndarray) -> np.ndarray:
@@ -173,7 +186,7 @@ def figure(key: str, chart: Chart, *, names_a_lone_line: bool = False) -> Markup
         role="img",
         aria_label=chart.title,
     )
-    best = chart.best and tag("span", class_="ring", style=_at(chart, *chart.best))
+    best = chart.best and tag("span", class_="ring", style=_at(chart, chart.best.step, chart.best.value))
     if chart.best:
         legend.append(tag("span", f"best checkpoint, step {chart.best.step:,}", class_="key ringed"))
     values = [
@@ -255,7 +268,7 @@ def write_plot(chart: Chart, path: Path) -> None:
 
     legend = [(line.name, _COLOURS[line.colour]) for line in chart.lines]
     if chart.best:
-        draw.circle(places(*chart.best)[0], 16, outline=_INK, width=4)
+        draw.circle(places(chart.best.step, chart.best.value)[0], 16, outline=_INK, width=4)
         legend.append((f"best checkpoint: step {chart.best.step:,}", _INK))
     right: float = _RIGHT
     for name, colour in reversed(legend):

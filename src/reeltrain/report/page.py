@@ -13,7 +13,7 @@ import yaml
 
 from reeltrain.errors import first_line
 from reeltrain.files import atomic_file
-from reeltrain.report.charts import METRICS, Best, figure, run_charts, write_plot
+from reeltrain.report.charts import METRICS, figure, run_charts, score_charts, write_plot
 from reeltrain.report.curves import LogCurves
 from reeltrain.report.gallery import Gallery
 from reeltrain.report.markup import Content, Markup, tag
@@ -29,7 +29,6 @@ from reeltrain.report.panels import (
     tiles,
 )
 from reeltrain.runs.folder import EXPERTS, RunFolder
-from reeltrain.runs.metrics import read_rows
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +43,7 @@ class _Logs:
         self.folder = folder
         self.metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
         self.held_out = LogCurves(folder.held_out, ("loss",), lists=("by_noise",))
+        self.scores = LogCurves(folder.scores, ("kvd", "kvd_error", "fvd", "fvd_error"))
 
 
 class Report:
@@ -69,11 +69,13 @@ class Report:
         for number, (title, logs) in enumerate(self._logs.items()):
             logs.metrics.catch_up()
             logs.held_out.catch_up()
+            logs.scores.catch_up()
             metrics, is_training = logs.metrics.curves, logs.folder.path == folder.path
             own_step = step if is_training else max(logs.folder.steps(), default=0)
             # A new best step is scored first, and saved afterwards.
-            best = _best(logs.folder, about_to_save=(step,) if is_training and step and not ended else ())
-            charts = run_charts(metrics, logs.held_out.curves, best, own_step)
+            best = logs.folder.best(*([step] if is_training and step and not ended else []))
+            charts = score_charts(logs.scores.curves, best, own_step)
+            charts |= run_charts(metrics, logs.held_out.curves, best, own_step)
             figures = [figure(f"{key}-{number}" if is_pair else key, chart) for key, chart in charts.items()]
             summary = tiles(recipe, metrics, charts, best, own_step)
             summaries.append(section(title, [summary]) if is_pair else summary)
@@ -108,13 +110,6 @@ class Report:
         if (make, path) not in self._made or self._made[make, path][0] != stamp:
             self._made[make, path] = stamp, make(path)
         return self._made[make, path][1]
-
-
-def _best(folder: RunFolder, about_to_save: tuple[int, ...]) -> Best | None:
-    step = folder.best_step(*about_to_save)
-    if step is None:
-        return None
-    return Best(step, next(row["loss"] for row in read_rows(folder.held_out) if row["step"] == step))
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.progress import count_of
-from reeltrain.report.charts import Best, Chart, short_number
+from reeltrain.report.charts import Chart, short_number
 from reeltrain.report.curves import Curve, parse_row
 from reeltrain.report.markup import Content, Markup, data_url, table, tag
-from reeltrain.runs.folder import RunFolder, holds_experts
+from reeltrain.runs.folder import Best, RunFolder, holds_experts
 
 
 def run_name(folder: RunFolder) -> str:
@@ -57,7 +57,8 @@ def tiles(
     if "loss" in metrics:
         shown.append(("Training loss", short_number(lately("loss")), "recent average"))
     if best:
-        shown.append(("Best held-out loss", short_number(best.loss), f"at step {best.step:,}"))
+        figure = "held-out loss" if best.key == "loss" else best.key.upper()
+        shown.append((f"Best {figure}", short_number(best.value), f"at step {best.step:,}"))
     if "step_seconds" in metrics:
         mfu = f", {lately('mfu'):.0f}% MFU" if "mfu" in charts else ""
         shown.append(("Speed", f"{lately('seconds'):.3g} s", f"per step{mfu}"))

@@ -205,6 +205,9 @@ class Trackers:
         levels = {f"held_out/noise_{level}": value for level, value in enumerate(by_noise, start=1)}
         self._log(step, {"held_out/loss": loss} | levels)
 
+    def scored_samples(self, step: int, figures: Mapping[str, float]) -> None:
+        self._log(step, {f"score/{name}": value for name, value in figures.items()})
+
     def measured_layers(self, step: int, gradients: Mapping[str, float], weights: Mapping[str, float]) -> None:
         kinds = {"gradient_norm": gradients, "weight_norm": weights}
         self._log(step, {f"{kind}/{layer}": norm for kind, norms in kinds.items() for layer, norm in norms.items()})

@@ -4,8 +4,10 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock, Timeout
 
@@ -20,6 +22,7 @@ from reeltrain.files import (
     require_version,
     write_json,
 )
+from reeltrain.recipe.parsing import read_yaml
 from reeltrain.runs.checkpoint import INDEX, Checkpoint, DamagedCheckpoint
 from reeltrain.runs.metrics import read_rows
 
@@ -30,6 +33,13 @@ VERSION = 1
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 
 
+class Best(NamedTuple):
+    step: int
+    value: float
+    key: str
+    """`loss`, `kvd` or `fvd`."""
+
+
 class RunFolder:
     def __init__(self, path: Path, pair: "RunFolder | None" = None) -> None:
         self.path = path
@@ -38,6 +48,7 @@ class RunFolder:
         self.recipe = path / RUN_RECIPE
         self.metrics = path / "metrics.jsonl"
         self.held_out = path / "held_out.jsonl"
+        self.scores = path / "scores.jsonl"
         self.layer_norms = path / "layer_norms.jsonl"
         self.buckets = path / "buckets.jsonl"
         self.report = path / "report.html"
@@ -134,9 +145,16 @@ class RunFolder:
     def restart_held_out(self, step: int) -> None:
         """Losses on other items cannot be compared, so none of them may count as the best."""
         if self.held_out.exists():
-            names = (self.held_out.with_stem(f"held_out-until-{step}{f'-{n}' * bool(n)}") for n in count())
-            self.held_out.rename(aside := next(name for name in names if not name.exists()))
+            aside = _ended(self.held_out, step)
             logger.warning("The held-out items have changed, so their curve starts again. The old one is in %s.", aside)
+
+    def keep_scores_of(self, protocol: str, step: int) -> None:
+        """The same for scores by another detector, or of other clips or sampling settings."""
+        if step and any(row.get("protocol") != protocol for row in read_rows(self.scores)):
+            aside = _ended(self.scores, step)
+            logger.warning(
+                "The score is measured in a new way, so its curve starts again. The old one is in %s.", aside
+            )
 
     def drop_earlier_final(self) -> None:
         if self.earlier_final.exists():
@@ -177,11 +195,23 @@ class RunFolder:
             copy += 1
         path.rename(aside)
 
+    @cached_property
+    def best_by(self) -> str:
+        """The run's `validation.best`. It is read once, so that editing the file does not disturb a running job."""
+        if not self.recipe.exists():
+            return "loss"
+        return str(read_yaml(self.recipe).get("validation", {}).get("best", "loss"))
+
+    def best(self, *also: int) -> Best | None:
+        """The step with the lowest figure, among those that have a checkpoint and `also`."""
+        candidates, key = {*self.steps(), *also}, self.best_by
+        rows = read_rows(self.held_out if key == "loss" else self.scores)
+        found = (Best(row["step"], row[key], key) for row in rows if row["step"] in candidates)
+        return min((best for best in found if best.value is not None), key=lambda best: best.value, default=None)
+
     def best_step(self, *also: int) -> int | None:
-        """The step with the lowest held-out loss, among those that have a checkpoint and `also`."""
-        candidates = {*self.steps(), *also}
-        rows = [row for row in read_rows(self.held_out) if row["step"] in candidates and row["loss"] is not None]
-        return min(rows, key=lambda row: row["loss"])["step"] if rows else None
+        best = self.best(*also)
+        return best.step if best else None
 
     def prune(self, keep: int | None) -> None:
         best = self.best_step()
@@ -190,10 +220,17 @@ class RunFolder:
                 remove_folder(self.checkpoint_path(step))
 
 
+def _ended(log: Path, step: int) -> Path:
+    names = (log.with_stem(f"{log.stem}-until-{step}{f'-{n}' * bool(n)}") for n in count())
+    return log.rename(next(name for name in names if not name.exists()))
+
+
 def find_checkpoint(path: Path, *groups: str) -> Checkpoint | None:
     """The checkpoint that `path` is, or the newest of the run that it is, with these groups verified."""
     if path.name == "best" and not path.exists() and (run := RunFolder(path.parent)).exists:
         if (step := run.best_step()) is None:
+            if run.best_by != "loss":
+                raise ReeltrainError(f"{run.path} has no checkpoint with a score yet. Wait for its next validation.")
             raise ReeltrainError(f"{run.path} has no checkpoint with a held-out loss. Train with data.held_out set.")
         path = run.checkpoint_path(step)
     if (path / INDEX).is_file():

@@ -12,6 +12,8 @@ from typing import Any
 
 logger = logging.getLogger(__name__)
 
+_ROW_END = b"}\n"
+
 
 class StepLog:
     """No fault of its file ends a run: rows wait in memory until they can be written."""
@@ -36,6 +38,23 @@ class StepLog:
         self._waiting += json.dumps(_without_nan(row)).encode() + b"\n"
         self.last_step = row["step"]
         self._write()
+
+    def amend(self, step: int, values: Mapping[str, Any]) -> None:
+        """Add to the last row, if it is that of `step`. One write replaces its end, so a kill cannot tear it."""
+        if self.last_step != step:
+            return
+        more = b", " + json.dumps(_without_nan(values)).encode()[1:] + b"\n"
+        if self._waiting:  # a full disk has held back this row, or at least its end
+            self._waiting[-len(_ROW_END) :] = more
+            return
+        try:
+            with open(self._path, "r+b", buffering=0) as file:
+                file.seek(self._length - len(_ROW_END))
+                if file.read() == _ROW_END:  # and not moved away, nor edited
+                    file.seek(-len(_ROW_END), os.SEEK_END)
+                    self._length += file.write(more) - len(_ROW_END)
+        except OSError as error:
+            logger.warning("Cannot add to step %d in %s: %s. Training goes on.", step, self._path, error.strerror)
 
     def sync(self) -> None:
         """If the file has been moved or deleted, it is written anew in its place."""

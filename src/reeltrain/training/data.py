@@ -25,6 +25,7 @@ from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.family import Family
 from reeltrain.media.source import MediaError, Source
+from reeltrain.metrics.requests import ScoredSet, scored_set
 from reeltrain.model.allocating import use_expandable_segments
 from reeltrain.optim.config import DECAYING
 from reeltrain.parallel.config import ParallelConfig
@@ -57,6 +58,7 @@ class TrainingData:
     builder: SampleBuilder
     source: EncodingSource
     validation: list[Request]
+    scored: ScoredSet | None
 
     @property
     def dataset(self) -> Dataset:
@@ -112,7 +114,7 @@ class TrainingData:
 
     def encodings(self) -> Iterator[EncodeRequest]:
         """Everything that the run will read from the cache."""
-        for request in self.validation:
+        for request in self.validation + (self.scored.requests if self.scored else []):
             for branch in request.branches:
                 yield from self.builder.encodings(branch.example, training=False)
         for example in self._every_example():
@@ -201,6 +203,7 @@ def read_data(
         sample_builder(recipe, family, losses),
         EncodingSource(cache, world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders),
         validation_requests(recipe, family, stages[-1].dataset),
+        scored_set(stage_recipes(recipe)[-1], family, stages[-1].dataset),
     )
     if recipe.optimizer.schedule in DECAYING:
         recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or data.last_step

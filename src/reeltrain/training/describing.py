@@ -31,6 +31,8 @@ def describe_run(folder: RunFolder, data: TrainingData, resumed: Checkpoint | No
     scored = "held_out" if "held_out" in earlier else "data"  # the first release stored no more
     if resumed and earlier[scored] != identity[scored]:
         folder.restart_held_out(step)
+    if data.scored:
+        folder.keep_scores_of(data.scored.protocol, step)
     _write_recipe_and_items(folder, data, items_changed=earlier.get("data") != identity["data"])
     titles = [request.title for request in data.validation]
     retitle(folder, titles, step, is_trained_at_start=bool(recipe.train.start_from or recipe.lora.init_from))

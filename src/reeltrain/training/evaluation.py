@@ -66,6 +66,7 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
     if all_items:
         recipe.data.held_out = 0
     recipe.validation.prompts, recipe.validation.items, recipe.validation.held_out = [], [], 0
+    recipe.validation.score = None
 
     def keep_only_scored(data: TrainingData) -> None:
         dataset = data.dataset

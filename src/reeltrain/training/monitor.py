@@ -98,7 +98,8 @@ class Monitor:
         self._metrics = StepLog(folder.metrics, first_step)
         self._held_out = StepLog(folder.held_out, first_step or -1)
         self._layer_norms = StepLog(folder.layer_norms, first_step)
-        self._logs = (self._metrics, self._held_out, self._layer_norms)
+        self._scores = StepLog(folder.scores, first_step or -1)
+        self._logs = (self._metrics, self._held_out, self._layer_norms, self._scores)
         self._report = ReportWriter(folder)
         self._trackers = Trackers(recipe, folder, first_step)
         self._step = first_step
@@ -117,6 +118,17 @@ class Monitor:
     def scored(self, step: int, loss: float, by_noise: Sequence[float]) -> None:
         self._held_out.append({"step": step, "loss": loss, "by_noise": list(by_noise)})
         self._trackers.scored(step, loss, by_noise)
+        self._report.write_if_due(step)
+
+    def has_scored_samples(self, step: int) -> bool:
+        return self._scores.last_step == step
+
+    def scored_samples(self, step: int, row: Mapping[str, Any]) -> None:
+        """The figures also join the step's row of the metrics. Step 0 has none."""
+        figures = {key: row[key] for key in ("kvd", "fvd")}
+        self._metrics.amend(step, figures)
+        self._scores.append({"step": step, **row})
+        self._trackers.scored_samples(step, figures)
         self._report.write_if_due(step)
 
     def measured_layers(self, step: int, gradients: Mapping[str, float], weights: Mapping[str, float]) -> None:

@@ -46,6 +46,7 @@ from reeltrain.training.describing import describe_run, remake_if_moved
 from reeltrain.training.evaluation import score_held_out
 from reeltrain.training.monitor import Monitor, logging_to, profiling, speed_figures
 from reeltrain.training.preview import write_first_batch
+from reeltrain.training.scoring import RunScorer
 from reeltrain.training.step import StepResult, train_step
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.validation import Validator
@@ -79,6 +80,7 @@ class Trainer:
     optimization: Optimization
     saver: Saver
     validator: Validator
+    scorer: RunScorer | None
     monitor: Monitor | None
 
     def __init__(
@@ -229,6 +231,7 @@ class Trainer:
             lambda: any(world.gather(self.stop.cause)),
             self.turn and self.turn.partner,
         )
+        self.scorer = RunScorer(self.validator, data.scored, self.folder.path) if data.scored else None
         self.monitor = (
             self._held.enter_context(closing(Monitor(recipe, self.folder, self.step))) if world.is_main else None
         )
@@ -258,6 +261,7 @@ class Trainer:
                     self._score_held_out()
                 if not self.validator.is_done(self.step):
                     self._sample(must_succeed=self._is_first_turn)
+                self._score_samples(must_succeed=self._is_first_turn)
             self._stop_if_asked()
             if self.choices.compile and self._is_first_turn:
                 for stage in reversed(self._stages_left()):  # graphs are tuned for the sizes that they first see
@@ -358,6 +362,7 @@ class Trainer:
         if is_last or self._validates():
             self._score_held_out()
             self._sample(must_succeed=False)
+            self._score_samples(must_succeed=False)
             if not is_last:
                 self._stop_if_asked()
 
@@ -402,6 +407,22 @@ class Trainer:
         self.saver.finish()  # so that the checkpoints to compare with are all there
         if self.monitor:
             self.monitor.scored(self.step, score.loss, score.by_noise)
+        self._save_if_best()
+
+    def _score_samples(self, *, must_succeed: bool) -> None:
+        scorer, is_ahead = self.scorer, self.turn and self.step > self.turn.partner_step
+        if is_ahead or not (scorer and scorer.is_due(self.step, validates=self._validates())):
+            return
+        if self.world.from_main(self.monitor and self.monitor.has_scored_samples(self.step)):
+            return
+        with self.optimization.averaged():
+            row = scorer.score(self.step, must_succeed=must_succeed)
+        self.saver.finish()
+        if self.monitor and row:
+            self.monitor.scored_samples(self.step, row)
+        self._save_if_best()
+
+    def _save_if_best(self) -> None:
         is_best = self.world.from_main(self.world.is_main and self.folder.best_step(self.step) == self.step)
         if is_best and self.step != self.saver.saved_step:
             self._save(and_go_on=True)

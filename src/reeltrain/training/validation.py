@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from reeltrain.losses.step import TrainStep
 from reeltrain.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import release_gathered
-from reeltrain.progress import progress
+from reeltrain.progress import Advance, progress
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import sample_name
 from reeltrain.runs.trained import TrainedModel
@@ -29,8 +29,8 @@ from reeltrain.training.data import TrainingData
 logger = logging.getLogger(__name__)
 
 
-class _Abandoned(Exception):
-    pass
+class Abandoned(Exception):
+    """The run has been told to stop."""
 
 
 @dataclass(frozen=True)
@@ -53,26 +53,20 @@ class Validator:
 
     def run(self, step: int, *, must_succeed: bool) -> None:
         """A failure at the start ends the run, while little is lost. A later one is loud, but keeps the run."""
-        data = self.data
-        alone = by_expert(data.family, self.step.predict, lambda: None)  # so that the other is gone before decoding
-        sampler = Sampler(
-            data.last_recipe, data.family, data.builder, data.source.cache.get, alone, self._decoder, self.world
-        )
+        data, sampler = self.data, self.sampler()
+        batches = [[request] for request in self.in_lockstep(data.validation)]
         try:
-            latents = self._denoise_own_share(
-                replace(sampler, predict=by_expert(data.family, self.step.predict, self._other_expert))
-            )
-        except _Abandoned:
+            with self.progress("Sampling", batches) as advance:
+                own = self.denoise_own_share(batches, advance)
+        except Abandoned:
             return
         except Exception:
             if must_succeed or self.world.size > 1:  # the other ranks may be inside a collective
                 raise
             logger.exception("Sampling at step %d failed. Training goes on.", step)
             return
-        if data.family.is_expert:
-            gc.collect()  # the other expert's hooks keep it in a cycle
         try:
-            for number, result in latents.items():
+            for number, [result] in own.items():
                 if must_succeed and self.files(step)[number].exists():  # perhaps of an earlier prompt, and to be kept
                     continue
                 video = sampler.decode(data.validation[number], result)
@@ -84,42 +78,57 @@ class Validator:
             logger.exception("Decoding the samples of step %d failed. Training goes on.", step)
         self.world.wait()
 
+    def sampler(self) -> Sampler:
+        """Without the other expert."""
+        data = self.data
+        alone = by_expert(data.family, self.step.predict, lambda: None)
+        return Sampler(
+            data.last_recipe, data.family, data.builder, data.source.cache.get, alone, self._decoder, self.world
+        )
+
     def _other_expert(self) -> Network | None:
         dtype, device = self.step.denoiser.dtype, self.world.device
         if self.partner is None:
             return stock_expert(self.data.family, dtype, device)
         return TrainedModel.of_expert(self.partner).load(device, dtype, swap=True)
 
-    def _denoise_own_share(self, sampler: Sampler) -> dict[int, Tensor]:
-        """One at a time, since ranks must make the same number of steps to agree on a stop."""
-        world, requests = self.world, self.data.validation
-        rounds, latents = range(0, len(requests), world.data_ranks), {}
-        with (
-            torch.compiler.set_stance("force_eager"),  # not worth compiling a second graph for
-            progress("Sampling", len(rounds) * requests[0].steps) as advance,
-        ):
+    def progress(self, title: str, batches: list[list[Request]]) -> AbstractContextManager[Advance]:
+        return progress(title, sum(batch[0].steps for batch in batches[:: self.world.data_ranks]))
 
-            def after_step() -> None:
-                advance()
-                if self.should_stop():
-                    raise _Abandoned
+    def denoise_own_share(self, batches: list[list[Request]], advance: Advance) -> dict[int, list[Tensor]]:
+        """By the number of the batch. Ranks must make the same number of steps to agree on a stop."""
+        world, family, latents = self.world, self.data.family, {}
 
+        def after_step() -> None:
+            advance()
+            if self.should_stop():
+                raise Abandoned
+
+        predict = by_expert(family, self.step.predict, self._other_expert)
+        sampler = replace(self.sampler(), predict=predict, after_step=after_step)
+        with torch.compiler.set_stance("force_eager"):  # not worth compiling a second graph for
             try:
-                for first in rounds:
+                for first in range(0, len(batches), world.data_ranks):
                     # Sharded ranks must make the same passes, so one with no prompt left repeats the last.
-                    number = min(first + world.data_rank, len(requests) - 1)
-                    [result] = replace(sampler, after_step=after_step).denoise([self._in_lockstep(requests[number])])
+                    number = min(first + world.data_rank, len(batches) - 1)
+                    result = sampler.denoise(batches[number])
                     if number == first + world.data_rank and world.rank % world.sequence == 0:
                         latents[number] = result
             finally:
                 release_gathered(self.step)
+        if family.is_expert:  # the other one must be gone before decoding, and its hooks keep it in a cycle
+            del sampler, predict
+            gc.collect()
         return latents
 
-    def _in_lockstep(self, request: Request) -> Request:
+    def in_lockstep(self, requests: list[Request]) -> list[Request]:
         if not self.data.recipe.parallel.sharded:
-            return request
-        missing = max(len(other.branches) for other in self.data.validation) - len(request.branches)
-        return request._replace(branches=request.branches + [GuidanceBranch(0.0, request.example)] * missing)
+            return requests
+        most = max(len(request.branches) for request in requests)
+        return [
+            one._replace(branches=one.branches + [GuidanceBranch(0.0, one.example)] * (most - len(one.branches)))
+            for one in requests
+        ]
 
     @contextmanager
     def _decoder(self, shape: Shape) -> Iterator[Autoencoder]:

@@ -1,0 +1,125 @@
+"""`score`."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from reeltrain.cli.arguments import EmaOption, Overrides
+from reeltrain.cli.output import printable
+from reeltrain.errors import ReeltrainError
+from reeltrain.progress import count_of
+
+logger = logging.getLogger(__name__)
+
+_READING = ("data.layout", "data.root", "data.columns", "data.encoding")
+_NEAREST_SHOWN = 5
+
+
+def score(
+    generated: Annotated[
+        Path, Argument(help="A folder or manifest of videos; or a run, a checkpoint or a model folder.")
+    ],
+    real: Annotated[Path, Argument(help="A folder or manifest of real clips.")],
+    overrides: Overrides = None,
+    features: Annotated[
+        str | None,
+        Option(
+            metavar="MODEL",
+            help="The detector: an I3D file, to compare with papers, or a V-JEPA 2 or DINOv2 model. The default is "
+            "V-JEPA 2; facebook/dinov2-small is quick on a CPU.",
+        ),
+    ] = None,
+    preset: Annotated[Literal["latte", "stylegan-v"] | None, Option(help="A paper's fvd2048_16f protocol.")] = None,
+    count: Annotated[
+        int | None,
+        Option(
+            min=2, max=100_000, help="The most clips of each side. A model makes one for each real clip, up to 2,048."
+        ),
+    ] = None,
+    frames: Annotated[int | None, Option(min=2, max=1024, help="Frames of each clip; by default 16.")] = None,
+    size: Annotated[
+        int | None, Option(min=16, max=2048, help="The side of the central square; by default that of the real clips.")
+    ] = None,
+    fps: Annotated[float | None, Option(min=0.1, max=1000, help="Read both sides at this rate.")] = None,
+    real_stride: Annotated[int | None, Option(min=1, max=1000, help="Take every n-th frame of the real clips.")] = None,
+    seed: Annotated[int, Option(min=0, max=2**62, help="Decides which clips are taken, and a model's noise.")] = 0,
+    training: Annotated[
+        Path | None, Option(help="Where to look for each sample's nearest clip; by default the run's data, or REAL.")
+    ] = None,
+    nearest: Annotated[bool, Option(help="Look for each sample's nearest training clip.")] = True,
+    out: Annotated[Path | None, Option(help="Keep a model's videos in this folder. The same command resumes.")] = None,
+    ema: EmaOption = None,
+    device: Annotated[str, Option(help="auto, cpu, cuda, cuda:1, ...")] = "auto",
+    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+) -> None:
+    """Measure FVD and KVD against real clips, and find copies of training clips."""
+    for name, path in {"GENERATED": generated, "REAL": real, "--training": training}.items():
+        if path and not (path.exists() or (path is generated and path.name == "best" and path.parent.is_dir())):
+            raise ReeltrainError(f"{name}: {path} does not exist. Check the path.")
+    if fps and (real_stride or preset):
+        raise ReeltrainError(f"--fps and {'--real-stride' if real_stride else '--preset'} both set the rate. Keep one.")
+    if training and not nearest:
+        raise ReeltrainError("--training has no effect with --no-nearest. Remove one of them.")
+
+    from reeltrain.data.config import DatasetConfig
+    from reeltrain.metrics.clips import PRESETS, Protocol
+    from reeltrain.metrics.command import Comparison
+    from reeltrain.metrics.generating import is_model, lengthened
+    from reeltrain.mistakes import validated
+    from reeltrain.recipe.parsing import parse_override
+    from reeltrain.recipe.trees import merge
+    from reeltrain.sampling.model import open_for_sampling
+
+    given: dict[str, Any] = {"count": count, "frames": frames, "size": size, "fps": fps, "real_stride": real_stride}
+    protocol = PRESETS[preset] if preset else Protocol()
+    protocol = replace(protocol, seed=seed, **{key: value for key, value in given.items() if value is not None})
+    of_model = [text for text in overrides or () if not text.startswith(_READING)]
+    reading = merge(*(parse_override(text) for text in overrides or () if text not in of_model))
+    where = validated(DatasetConfig, reading.get("data", {}) | {"path": real}, "data.")
+    if is_model(real):
+        raise ReeltrainError(f"REAL: {real} is a run or a model. Name that first, and then the real clips.")
+    if any(text.startswith("train.device") for text in of_model):
+        raise ReeltrainError("train.device has no effect on `score`. Use --device.")
+    comparison = Comparison(where, protocol, preset, features, training, nearest, device)
+    if is_model(generated):
+        model = open_for_sampling(generated, ema, None, of_model)
+        if not any(text.startswith("sampling.frames") for text in of_model):
+            model = lengthened(model, protocol.frames)
+        result = comparison.of_model(model, str(generated), ema, out)
+    elif idle := [*of_model, *["--out"] * bool(out), *["--ema"] * (ema is not None)]:
+        raise ReeltrainError(f"{idle[0]} is for scoring a run, and {generated} is not one. Remove it.")
+    else:
+        result = comparison.of_folder(generated)
+    if result is None:
+        return
+    for warning in result["warnings"]:
+        logger.warning("%s", warning)
+    print(json.dumps(result) if as_json else printable("\n".join(_lines(result))))
+
+
+def _lines(result: dict[str, Any]) -> list[str]:
+    from reeltrain.metrics.scoring import with_error
+
+    protocol, features = result["protocol"], result["features"]
+    rate = f"at {protocol['fps']:g} fps" if protocol["fps"] else f"real ones at stride {protocol['real_stride']}"
+    lines = [
+        f"KVD {with_error(result['kvd'], result['kvd_error'])}",
+        f"FVD {with_error(result['fvd'], result['fvd_error'])}{' (too few clips)' * result['too_few_for_fvd']}",
+        f"{result['generated']['clips']:,} generated and {result['real']['clips']:,} real clips of "
+        f"{protocol['frames']} x {protocol['size']} x {protocol['size']}, {rate}",
+        f"Detector: {features['name']} ({features['digest'][:12]})",
+    ]
+    if rows := result.get("nearest"):
+        lines.append(
+            f"Likely copies of the {count_of(result['training']['clips'], 'clip')} of {result['training']['path']}: "
+            f"{result['copies']:,}. The nearest:"
+        )
+        lines += [
+            f"  {row['distance']:8.3g}  {Path(row['sample']).name} ~ {row['clip']}{'  (copy)' * row['copy']}"
+            for row in rows[:_NEAREST_SHOWN]
+        ]
+    return lines
