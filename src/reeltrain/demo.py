@@ -91,7 +91,7 @@ class Result(NamedTuple):
 def run_demo(out: Path, overrides: Iterable[str]) -> Result:
     own = {
         "out": str(out),
-        "model": {"name": "tiny"},
+        "model": {"name": "tiny", "vae": "pixels"},
         "data": {"path": str(out / "clips"), "frames": FRAMES, "resolution": SIDE},
         "cache": {"dir": str(out / "cache")},
         "train": {"steps": 2000, "batch_size": 8},

@@ -70,7 +70,15 @@ def test_a_mask_video_is_cut_like_its_clip(size, frames, fps, tmp_path):
     write_video(tmp_path / "clips/a.mp4", bar((32, 64), 24), 16)
     write_video(tmp_path / "masks/a.mp4", bar(size, frames), fps)
     keys = [f"data.mask_folder={tmp_path / 'masks'}", "data.trigger=a", "data.window=random", "data.crop=random"]
-    data = data_of("tiny", tmp_path / "clips", *keys, "data.flip=true", "data.resolution=[32, 32]", "data.frames=6")
+    data = data_of(
+        "tiny",
+        tmp_path / "clips",
+        "model.vae=pixels",
+        *keys,
+        "data.flip=true",
+        "data.resolution=[32, 32]",
+        "data.frames=6",
+    )
     batches = [training_batch(data, variant=variant) for variant in range(4)]
     for batch in batches:
         assert (batch.weight - (batch.latents.mean(1, keepdim=True) + 1) / 2).abs().mean() < 0.01

@@ -17,7 +17,7 @@ from tests.support.lowering import lower_for_cuda, recording_graphs
 from tests.support.models import save_wan_i2v
 from tests.support.runs import logged_steps, metrics, train
 
-MODELS = {case.name: case.save for case in CASES} | {"pixels": lambda folder: ["model.name=tiny"]}
+MODELS = {case.name: case.save for case in CASES} | {"pixels": lambda folder: ["model.name=tiny", "model.vae=pixels"]}
 MODELS["opensora"] = lambda folder, save=MODELS["opensora"]: [*save(folder), "data.fps=16"]  # keeps lengths apart
 STILLS = ["conditioning.stills.source=clip", "conditioning.stills.count=2"]
 SHOTS = ["conditioning.shots=true"]

@@ -85,6 +85,8 @@ class Autoencoder(Encoder):
     role = "latents"
     channels: int
     stride: Shape
+    pads = False
+    """Whether it takes any shape, and fills up the last cell of each axis. The first frame then has no cell alone."""
     tiling = False
     """Whether it works in overlapping tiles. It never changes; `with_tiling` gives the other kind."""
 
@@ -107,7 +109,7 @@ class Autoencoder(Encoder):
         return {**self.posterior(value), "thumbnail": thumbnail(value)}
 
     def placeholder(self, value: Tensor) -> Tensors:
-        cells = Geometry(stride=self.stride).latent_shape(Shape(*value.shape[1:]))
+        cells = Geometry(stride=self.stride, pads=self.pads).latent_shape(Shape(*value.shape[1:]))
         return {"mean": torch.zeros(self.channels, *cells)}
 
     @abstractmethod
@@ -120,6 +122,12 @@ class Autoencoder(Encoder):
             return encoded["mean"]
         noise = rng.standard_normal(encoded["mean"].shape, dtype=np.float32)
         return encoded["mean"] + encoded["std"] * torch.from_numpy(noise)
+
+
+def filled_up(pixels: Tensor, cell: Shape) -> Tensor:
+    """[C, T, H, W], with the last frame, row and column repeated up to whole cells."""
+    frames, rows, columns = (-size % side for size, side in zip(pixels.shape[1:], cell, strict=True))
+    return functional.pad(pixels, (0, columns, 0, rows, 0, frames), mode="replicate")
 
 
 def thumbnail(pixels: Tensor) -> Tensor:

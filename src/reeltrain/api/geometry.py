@@ -40,10 +40,13 @@ class Geometry:
     """Whether the network honours `Batch.real`, so that clips of different shapes can share a micro-batch."""
     extra_frames: int = 0
     """Latent frames that conditionings append to every clip."""
+    pads: bool = False
+    """Whether the autoencoder fills up its last cells, so that every length is legal, and sides of half a cell."""
 
     @property
     def side_multiples(self) -> tuple[int, int]:
-        return self.stride.height * self.patch.height, self.stride.width * self.patch.width
+        rows, columns = self.stride.height * self.patch.height, self.stride.width * self.patch.width
+        return (rows // 2, columns // 2) if self.pads and self.patch[1:] == (1, 1) else (rows, columns)
 
     @property
     def min_frames(self) -> int:
@@ -54,6 +57,8 @@ class Geometry:
 
     def legal_frames(self, frames: int) -> int:
         """The longest legal clip of at most `frames`, or the shortest legal one if there is none."""
+        if self.pads:
+            return frames
         latent = (min(frames, self.max_frames or frames) - 1) // self.stride.frames + 1
         whole_patches = latent if self.any_length else latent - latent % self.patch.frames
         return self.pixel_frames(whole_patches) if whole_patches else self.min_frames
@@ -64,6 +69,8 @@ class Geometry:
         return self.fixed_size or (max(height // rows, 1) * rows, max(width // columns, 1) * columns)
 
     def latent_shape(self, shape: Shape) -> Shape:
+        if self.pads:
+            return Shape(*(-(-size // side) for size, side in zip(shape, self.stride, strict=True)))
         frames = (shape.frames - 1) // self.stride.frames + 1
         return Shape(frames, shape.height // self.stride.height, shape.width // self.stride.width)
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from reeltrain.api.batch import Batch
 from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors, filled_up
 from reeltrain.api.example import Example
 from reeltrain.api.geometry import Geometry, Shape
 
@@ -25,7 +25,7 @@ class LossMask(Conditioning):
     def __init__(self, outside: float, geometry: Geometry) -> None:
         self._outside = outside
         self._geometry = geometry
-        self._pool = MaskPool(geometry.stride)
+        self._pool = MaskPool(geometry.stride, pads=geometry.pads)
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
         masks = (part.paired["mask"] for part in (*example.parts, *example.stills) if "mask" in part.paired)
@@ -53,13 +53,16 @@ class MaskPool(Encoder):
 
     role = "loss-masks"
 
-    def __init__(self, stride: Shape) -> None:
-        self._stride = stride
+    def __init__(self, stride: Shape, *, pads: bool = False) -> None:
+        self._stride, self._pads = stride, pads
 
     def settings(self) -> dict[str, Any]:
-        return {"stride": self._stride, "pool": "mean"}
+        return {"stride": self._stride, "pool": "mean of blocks" if self._pads else "mean"}
 
     def encode(self, value: Tensor) -> Tensors:
+        if self._pads:
+            inside = filled_up((value.mean(0, keepdim=True) + 1) / 2, self._stride)
+            return {"inside": functional.avg_pool3d(inside, self._stride)[0]}
         # As in a causal VAE, the first frame alone makes the first latent frame.
         frames = functional.avg_pool2d((value.mean(0) + 1) / 2, self._stride[1:])
         later = frames[1:].unflatten(0, (len(frames[1:]) // self._stride.frames, self._stride.frames))

@@ -2,6 +2,7 @@
 
 from reeltrain.api.encoder import Autoencoder, TextEncoder
 from reeltrain.encoders.builtin import PixelSpace, WordVectors
+from reeltrain.encoders.dct import CosineBlocks
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError
@@ -15,7 +16,9 @@ from reeltrain.weights.location import Location
 from reeltrain.weights.reading import refuse_gguf
 
 PIXELS = "pixels"
+DCT = "dct"
 WORDS = "words"
+BUILT_IN = (PIXELS, DCT, WORDS)
 
 _VAES: dict[str, type[DiffusersVae]] = {vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae, LtxVae)}
 
@@ -31,12 +34,14 @@ def open_autoencoder(
     kind = config.get("_class_name", "")
     if location is None or kind == PIXELS:
         return PixelSpace()
+    if kind == DCT:
+        return CosineBlocks()
     if own and kind == own.class_name:
         return own(location, config, options)
     if kind not in _VAES:
         raise ReeltrainError(
             f"model.vae: {location} holds {kind or 'no VAE config'}. Name one of these VAEs: "
-            f"{', '.join(_VAES)}; or {PIXELS} for none."
+            f"{', '.join(_VAES)}; {DCT}, which is built in; or {PIXELS} for none."
         )
     return _VAES[kind](location, config, options)
 

@@ -31,7 +31,7 @@ class ModelConfig(Section):
     transformer: MayChange[str | None] = None
     """Replaces the transformer's weights."""
     vae: MayChange[str | None] = None
-    """Replaces the VAE. `pixels` means none."""
+    """Replaces the VAE. `pixels` means none, and `dct` is a built-in one with nothing to download."""
     text_encoder: MayChange[str | None] = None
     """Replaces the text encoder. `words` is a built-in one with nothing to download."""
     tokenizer: MayChange[str | None] = None

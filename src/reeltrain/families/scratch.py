@@ -57,6 +57,22 @@ class QuickStartFamily(Family):
 
 
 def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:
+    if family.autoencoder.pads:  # the winners of benchmarks/quality.py
+        return {
+            "data": {"frames": 8, "fps": 8, "resolution": 48},
+            "objective": {
+                "prediction": "clean",
+                "time_density": "logit_normal",
+                "logit_mean": 0.3,
+                "logit_std": 1.5,
+                "shift": 5.0,
+                "stratify": True,
+            },
+            "optimizer": {"lr": lr, "betas": [0.9, 0.99], "warmup_steps": 50},
+            "train": {"batch_size": 16, "steps": 1000},
+            "ema": {"decay": 0.995},
+            "sampling": {"steps": 20, "guidance": 1.5},
+        }
     if family.autoencoder.stride != UNIT:
         return {
             "data": {"frames": 17, "fps": 8, "resolution": 256},

@@ -7,10 +7,11 @@ from functools import cached_property
 from typing import Any
 
 from reeltrain.api.encoder import Autoencoder, TextEncoder
+from reeltrain.encoders.dct import CosineBlocks
 from reeltrain.encoders.text import TextOptions, as_typed
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.errors import ReeltrainError, first_line, suggest
-from reeltrain.families.components import PIXELS, WORDS, open_autoencoder, open_text_encoder
+from reeltrain.families.components import BUILT_IN, DCT, open_autoencoder, open_text_encoder
 from reeltrain.families.config import ModelConfig
 from reeltrain.files import require_version
 from reeltrain.model.precision import DTYPES
@@ -95,7 +96,7 @@ class ModelSource:
         if name is None and self.root and self.root.has(role):
             return self.root.child(role)
         name = name or default
-        return None if name in (PIXELS, WORDS) else _descend(locate(name, f"model.{role}"), role)
+        return None if name in BUILT_IN else _descend(locate(name, f"model.{role}"), role)
 
     def tokenizer(self, encoder: Location | None, default: str | None = None) -> Location | None:
         if self.config.tokenizer:
@@ -113,6 +114,8 @@ class ModelSource:
 
     def autoencoder(self, default: str, own: type[DiffusersVae] | None = None) -> Autoencoder:
         """`own` is a plug-in's kind of VAE, which is known beside the built-in ones."""
+        if (self.config.vae or default) == DCT:
+            return CosineBlocks()
         options = VaeOptions(
             DTYPES[self.config.vae_precision], self.config.vae_frames_per_pass, self.config.vae_tile_overlap
         )

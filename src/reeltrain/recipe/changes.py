@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.components import PIXELS
 from reeltrain.families.family import Family
 from reeltrain.mistakes import section_in
 from reeltrain.recipe.schema import Recipe
@@ -35,7 +36,9 @@ class Change(NamedTuple):
 
 def upgraded(stored: Tree) -> Tree:
     """A stored recipe, with the keys that it is too old to have."""
-    return merge(_AS_BEFORE, stored)
+    model = stored.get("model", {})
+    was_on_pixels = model.get("name") == "tiny" and not model.get("vae")
+    return merge(_AS_BEFORE, stored, {"model": {"vae": PIXELS}} if was_on_pixels else {})
 
 
 def changes(stored: Tree, recipe: Recipe, family: Family, step: int = 0) -> list[Change]:

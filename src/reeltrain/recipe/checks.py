@@ -155,6 +155,12 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
     name, geometry, objective = recipe.model.name, family.geometry, recipe.objective
     (low, high), preservation = family.time_range, recipe.losses.preservation
     sizes = {recipe.data.resolution, *(part.resolution for part in recipe.data.more)}
+    if family.autoencoder.pads and (
+        not geometry.pads or {"first_frame", "references", "shots"} & {*recipe.conditioning.active}
+    ):
+        raise ReeltrainError(
+            "model.vae=dct is for Wan's network, without conditions on frames. Set model.vae=pixels, or name a VAE."
+        )
     _check_conditions(recipe, family)
     refuse(
         (
@@ -303,7 +309,8 @@ def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[s
         *((f"tracking.{key}", not recipe.tracking.trackers, "no tracker is on") for key in ("dir", "every")),
     ]
     if family:
-        has_vae, has_text = family.autoencoder.stride != UNIT, isinstance(family.text_encoder, PretrainedText)
+        has_vae = family.autoencoder.stride != UNIT and not family.autoencoder.pads
+        has_text = isinstance(family.text_encoder, PretrainedText)
         rules += [
             ("model.vae_frames_per_pass", not isinstance(family.autoencoder, FrameVae), "this VAE takes whole clips"),
             *((f"model.{key}", not has_vae, "the model has no VAE") for key in ("vae_precision", "vae_tiling")),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from reeltrain.adapters.reading import LoraFile
 from reeltrain.errors import ReeltrainError
-from reeltrain.families.components import PIXELS, WORDS
+from reeltrain.families.components import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
 from reeltrain.families.loras import expert_to_continue, place_loras, start_file
@@ -139,8 +139,10 @@ def _pinned(model: ModelConfig, family: Family) -> ModelConfig:
     pinned, root = model.model_copy(), family.source.root
     for role in COMPONENTS:
         name = getattr(model, role)
-        if name and name not in (family.source.size, PIXELS, WORDS) and is_local(name):
+        if name and name not in (family.source.size, *BUILT_IN) and is_local(name):
             setattr(pinned, role, str(Path(name).expanduser().absolute()))
+    if family.source.size == "tiny" and not model.vae:  # its default depends on the recipe, and on the release
+        pinned.vae = family.autoencoder.settings()["_class_name"]
     if root and root.repo:
         pinned.revision = root.root.name
     return pinned

@@ -111,6 +111,9 @@ class Sampler:
         with self.decoder(request.example.shape) as autoencoder:
             shots = latents[0, :, : sum(lengths)].split(lengths, dim=1)
             pixels = torch.cat([autoencoder.decode(shot).cpu() for shot in shots], dim=1)
+        if autoencoder.pads:
+            frames, height, width = request.example.shape
+            pixels = pixels[:, :frames, :height, :width]
         if not pixels.isfinite().all():
             raise ReeltrainError(
                 "The sample holds NaN. Try train.precision=bf16 or fp32, and model.vae_precision=fp32."

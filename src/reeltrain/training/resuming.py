@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.components import BUILT_IN
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.loras import digest_of_loras, frozen_loras
@@ -16,7 +17,7 @@ from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import assign
 from reeltrain.recipe.changes import Change, changes, upgraded
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import Tree, flatten, nest
+from reeltrain.recipe.trees import Tree, flatten, merge, nest
 from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import RunFolder, find_checkpoint
 from reeltrain.runs.inventory import describe_changes, fingerprint, held_out_fingerprint
@@ -56,6 +57,14 @@ def foreign_checkpoint(recipe: Recipe) -> Checkpoint | None:
         )
     logger.info("Starting from the weights of %s.", checkpoint.path)
     return checkpoint
+
+
+def with_autoencoder_of(start: Checkpoint | None, asked: Recipe) -> Recipe:
+    """`tiny` goes on with the built-in autoencoder that its weights were trained on, whatever today's default is."""
+    stored = upgraded(start.index["recipe"])["model"] if start else {}
+    if asked.model.vae or asked.model.name != stored.get("name") or stored.get("vae") not in BUILT_IN:
+        return asked
+    return Recipe.from_dict(merge(asked.given(), {"model": {"vae": stored["vae"]}}))
 
 
 def settled_defaults(checkpoint: Checkpoint) -> Tree:

@@ -135,12 +135,13 @@ class Trainer:
 
     def _load_data(self) -> None:
         resumed = self.resumed
-        recipe, family = resolve(self.asked, resuming.settled_defaults(resumed) if resumed else None)
+        self.start = resumed or resuming.foreign_checkpoint(self.asked)
+        asked = resuming.with_autoencoder_of(self.start, self.asked)
+        recipe, family = resolve(asked, resuming.settled_defaults(resumed) if resumed else None)
         if resumed:
             resuming.require_same_recipe(resumed, recipe, family, self.folder)
         if family.is_expert and recipe.model.expert is None:
             logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
-        self.start = resumed or resuming.foreign_checkpoint(recipe)
         histories = read_histories(self.folder, resumed, recipe) if resumed else []
         stored = resumed.index["run"]["settings"] if resumed else None
         load_data(recipe, family, self.world, stored, self._check, histories, self._choose)

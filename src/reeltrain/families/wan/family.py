@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,7 @@ from reeltrain.api.conditioning import FrameInput
 from reeltrain.api.encoder import TextEncoder
 from reeltrain.api.geometry import UNIT, Geometry, Shape
 from reeltrain.encoders.pretrained import component_files
+from reeltrain.families.components import DCT
 from reeltrain.families.scratch import QuickStartFamily, Size, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
@@ -42,6 +44,16 @@ SIZES = {
     "base": Size(12, 12, 64, 3e-4),
     "large": Size(24, 16, 64, 2e-4),
 }
+_TINY_ON_DCT = SIZES["tiny"]._replace(heads=6, lr=2e-3, vae=DCT)
+
+
+def _size(source: ModelSource) -> Size | None:
+    """`tiny` learns fastest on `dct`. Conditions on frames need pixels, and a network that is customised keeps them."""
+    config = source.config
+    needs_pixels = config.config or config.transformer or any(map(source.learns, _BY_FRAME))
+    if source.size == "tiny" and (config.vae == DCT or not (config.vae or needs_pixels)):
+        return _TINY_ON_DCT
+    return SIZES.get(source.size or "")
 
 
 def size_config(size: Size) -> dict[str, Any]:
@@ -119,7 +131,7 @@ class Wan(QuickStartFamily):
         self.location = self._transformer.weights
         refuse_gguf(str(self.location))
 
-        size = SIZES.get(source.size or "")
+        size = _size(source)
         base = size_config(size) if size else self._stored_architecture()
         inputs = base.get("in_channels", _CHANNELS)
         outputs = base.get("out_channels") or inputs
@@ -141,6 +153,8 @@ class Wan(QuickStartFamily):
             }
         if size and self.autoencoder.stride == UNIT:
             base["patch_size"] = [1 if any(map(source.learns, _BY_FRAME)) else 2, 8, 8]
+        elif size and self.autoencoder.pads:
+            base["patch_size"] = list(UNIT)
         config = source.network_config(base, WanTransformer3DModel.__init__)
         self.network_config = {"_class_name": CLASS_NAME, **config}
         self.output_channels = config["out_channels"] or config["in_channels"]
@@ -151,14 +165,19 @@ class Wan(QuickStartFamily):
             self.autoencoder.channels,
             self.autoencoder.stride,
             Shape(*config["patch_size"]),
-            any_length=self.autoencoder.stride == UNIT,
+            any_length=self._has_no_pipeline,
             masks_padding=True,
+            pads=self.autoencoder.pads,
         )
 
         self._find_conditions()
         self._boundary = experts.boundary(source, image_to_video=self._image_to_video)
         if expert := self._transformer.expert:
             self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
+
+    @property
+    def _has_no_pipeline(self) -> bool:
+        return self.autoencoder.stride == UNIT or self.autoencoder.pads
 
     @property
     def _channels_with_image(self) -> int:
@@ -173,7 +192,7 @@ class Wan(QuickStartFamily):
 
     def _find_conditions(self) -> None:
         source, config = self.source, self.network_config
-        by_frame = self.geometry.patch.frames == 1
+        by_frame = self.geometry.patch.frames == 1 and not self.autoencoder.pads
         if self._image_to_video:
             image_encoder = find_image_encoder(source, config["image_dim"]) if config["image_dim"] else None
             self.frame_input = FrameInput(True, image_encoder, bool(config["pos_embed_seq_len"]))
@@ -208,7 +227,7 @@ class Wan(QuickStartFamily):
         return any(is_wan_config(source.transformer_config(folder)) for folder in folders)
 
     def defaults(self) -> dict[str, Any]:
-        if size := SIZES.get(self.source.size or ""):
+        if size := _size(self.source):
             return scratch_defaults(self, size.lr)
         made = _RELEASES[self._release()]
         sampling = {"steps": made.steps, "guidance": made.guidance, "shift": made.shift}
@@ -248,7 +267,7 @@ class Wan(QuickStartFamily):
         return WanNetwork(
             WanTransformer3DModel.from_config(self.network_config),
             self.text_encoder.length,
-            in_pixels=self.autoencoder.stride == UNIT,
+            in_pixels=self._has_no_pipeline,
         )
 
     def blocks(self, network: Any) -> list[nn.Module]:
@@ -256,6 +275,10 @@ class Wan(QuickStartFamily):
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, time * 1000, batch)
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        louder = self.autoencoder.pads and name == f"{self.patch_layer}.weight"  # its latents are no louder than noise
+        return super().initial_weight(name, shape, rng) * (10 if louder else 1)
 
     def pretrained_weights(self) -> Weights:
         return read_transformer(self.location) if self.location and self.has_weights else Weights({}, {})
