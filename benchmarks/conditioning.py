@@ -12,9 +12,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from PIL import Image, ImageDraw, ImageFont
 
 import reeltrain
+from benchmarks.learning import V2, V4, write_older_architectures
 from reeltrain import rng
 from reeltrain.demo import SCENES, Scene, draw, observe
 from reeltrain.media.write import write_video
@@ -108,6 +110,23 @@ def reference_trial(folder: Path, scene: Scene) -> Trial:
     return Trial(request, colourless(scene), picture[None], lambda f: seen(f) == (scene.colour, scene.direction))
 
 
+def clip_image_trial(folder: Path, scene: Scene) -> Trial:
+    trial = reference_trial(folder, scene)
+    return trial._replace(conditions={"prompt": trial.prompt, "image": trial.conditions["references"][0]})
+
+
+def write_clip_encoder(folder: Path) -> None:
+    """A small CLIP with random weights, whose features still tell colours apart."""
+    from transformers import CLIPImageProcessorPil, CLIPVisionConfig, CLIPVisionModelWithProjection
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = CLIPVisionConfig(image_size=4, patch_size=2, projection_dim=32, **sizes)
+    CLIPVisionModelWithProjection(config).save_pretrained(folder)
+    pixels = {"image_mean": [0.0] * 3, "image_std": [0.1] * 3}
+    CLIPImageProcessorPil(size={"shortest_edge": 4}, crop_size=4, **pixels).save_pretrained(folder)
+
+
 def shots_row(folder: Path, scene: Scene, take: int) -> Row:
     second, cut = other_scene(scene, take), 2 + take % 3
     frames = np.concatenate([clip(scene, take)[:cut], clip(second, take, "second")[: 6 - cut]])
@@ -139,9 +158,14 @@ class Case(NamedTuple):
 
 
 RECTANGLES = " ".join(f"conditioning.inpaint.masks.{kind}" for kind in ("rectangle=1", "everything=0.05"))
+# Inpainting is off, so that the picture reaches the network through CLIP alone.
+OLDER = "model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false train.steps=1200"
+CLIP = "model.image_encoder=FOLDER/clip conditioning.clip_image.sampling_below=1"
 CASES = {
     "first-frame": Case(WAN, "conditioning.first_frame=true", plain_row, first_frame_trial),
     "inpaint": Case(EASYANIMATE, f"{RECTANGLES} cache.latents=false", plain_row, inpaint_trial),
+    "clip-v3": Case(f"{V2} {OLDER}", CLIP, plain_row, clip_image_trial),
+    "clip-v4": Case(f"{V4} {OLDER}", CLIP, plain_row, clip_image_trial),
     "references": Case(WAN, "conditioning.references.views=1", reference_row, reference_trial),
     "shots": Case(f"{WAN} data.frames=6 train.steps=4000", "conditioning.shots=true", shots_row, shots_trial),
 }
@@ -168,12 +192,18 @@ def run_case(name: str, folder: Path, overrides: list[str], pictures: Path | Non
     folder.mkdir()
     rows = [case.row(folder, scene, take) for scene in SCENES for take in range(TAKES)]
     (folder / "clips.json").write_text(json.dumps(rows))
-    common = [*f"{COMMON} {case.model}".split(), f"data.path={folder / 'clips.json'}", f"cache.dir={folder / 'cache'}"]
+    if case.condition == CLIP:
+        write_older_architectures(folder)
+        write_clip_encoder(folder / "clip")
+    model, condition = (
+        [key.replace("FOLDER", str(folder)) for key in keys.split()] for keys in (case.model, case.condition)
+    )
+    common = [*COMMON.split(), *model, f"data.path={folder / 'clips.json'}", f"cache.dir={folder / 'cache'}"]
     conditioned, plain = (
         reeltrain.load(
             reeltrain.train(reeltrain.Recipe.load(None, [*common, f"out={folder / out}", *keys, *overrides]))
         )
-        for out, keys in (("with", case.condition.split()), ("without", []))
+        for out, keys in (("with", condition), ("without", []))
     )
     right, shown = np.zeros(2, int), []
     for seed, scene in enumerate(SCENES):

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import reeltrain
 from reeltrain.demo import SCENES, observe, write_clips
+from reeltrain.files import write_json
 
 COMMON = """model.vae=pixels data.frames=4 data.stride=2 data.window=first data.resolution=8 data.held_out=0.1
     train.batch_size=8 train.steps=1500 train.precision=fp32 optimizer.lr=1.5e-3 optimizer.schedule=cosine
@@ -23,10 +24,15 @@ SMALL = """model.config.num_layers=2 model.config.num_attention_heads=4 model.co
 WAN = "model.name=tiny model.config.patch_size=[1,2,2]"
 LATTE = """model.name=latte-s/2 model.config.input_size=8 model.config.num_frames=4 model.config.hidden_size=96
     model.config.num_heads=3 model.config.depth=4 model.config.num_classes=32"""
-LATTE_1 = f"model.name=LATTE_1 model.from_scratch=true {WORDS} {SMALL % 24}"
+LATTE_1 = f"model.name=FOLDER/latte-1 model.from_scratch=true {WORDS} {SMALL % 24}"
 OPEN_SORA = f"""model.name=opensora-s {WORDS} {SMALL % 30} model.config.use_rope=false model.config.sample_size=[8,8]
     model.config.sample_size_t=4"""
 EASYANIMATE = f"model.name=easyanimate-tiny {WORDS} {SMALL % 32}"
+OLDER = f"model.from_scratch=true {WORDS} model.config.num_attention_heads=2 model.config.attention_head_dim=32"
+V2 = f"model.name=FOLDER/v2 {OLDER} model.config.num_layers=2 model.config.sample_size=8"
+V4 = f"model.name=FOLDER/v4 {OLDER} model.config.num_layers=3 model.config.text_len=8 model.config.text_len_t5=8"
+UDIT = f"""model.name=udit-s {WORDS} model.config.num_attention_heads=2 model.config.depth=[1,1,1,1,1]
+    model.config.patch_size=2 model.config.use_rope=false model.config.sample_size=[8,8] model.config.sample_size_t=4"""
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
 DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
 # Predicting noise gives almost no weight to the times at which a clip's layout is decided, unless they are drawn more.
@@ -42,11 +48,21 @@ CASES = {
     "latte-1": f"{LATTE_1} {DDPM} objective.prediction=clean",
     "open-sora-plan": f"{OPEN_SORA} {DDPM} objective.prediction=clean",
     "easyanimate": f"{EASYANIMATE} {FLOW} objective.prediction=clean",
+    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean",
+    "easyanimate-v4": f"{V4} {DDPM} objective.prediction=clean",
+    "udit": f"{UDIT} {DDPM} objective.prediction=clean",
 }
 
 
+def write_older_architectures(folder: Path) -> None:
+    """Configs with no weights, of EasyAnimate's two older networks."""
+    pixart = {"_class_name": "Transformer3DModel", "norm_type": "ada_norm_single", "basic_block_type": "motionmodule"}
+    write_json(folder / "v2/config.json", pixart | {"motion_module_kwargs": {"num_attention_heads": 2}})
+    write_json(folder / "v4/config.json", {"_class_name": "HunyuanTransformer3DModel", "pooled_projection_dim": 32})
+
+
 def write_inputs(folder: Path) -> None:
-    """The demo's clips, with a label for each scene, and the bare architecture of Latte-1."""
+    """The demo's clips, with a label for each scene, and the bare architectures of Latte-1 and others."""
     write_clips(folder, takes=8)
     rows = [
         f"{'-'.join(scene)}-{take}.mp4,{scene.caption},{label}"
@@ -58,10 +74,11 @@ def write_inputs(folder: Path) -> None:
     config |= {"sample_size": 8, "video_length": 4, "norm_elementwise_affine": False, "activation_fn": "gelu"}
     (folder / "latte-1").mkdir(exist_ok=True)
     (folder / "latte-1/config.json").write_text(json.dumps(config))
+    write_older_architectures(folder)
 
 
 def run_case(name: str, folder: Path, overrides: list[str]) -> str:
-    keys = [key.replace("LATTE_1", str(folder / "latte-1")) for key in f"{COMMON} {CASES[name]}".split()]
+    keys = [key.replace("FOLDER", str(folder)) for key in f"{COMMON} {CASES[name]}".split()]
     places = [f"data.path={folder / 'clips.csv'}", f"cache.dir={folder / 'cache'}", f"out={folder / name}"]
     recipe = reeltrain.Recipe.load(None, keys + places + overrides)
     run = reeltrain.train(recipe)

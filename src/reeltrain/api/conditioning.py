@@ -57,3 +57,7 @@ class MaskInput(NamedTuple):
     """The value of the mask channel where the clip is known."""
     noisy: bool
     """Whether it was trained with noise on the known pixels."""
+    encoded: bool = False
+    """Whether the mask goes through the VAE, in place of that one channel."""
+    image_encoder: Encoder | None = None
+    """Set it along with "clip_image" in the family's `conditions`."""

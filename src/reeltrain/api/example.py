@@ -54,6 +54,8 @@ class Example:
     """The trigger word that its captions hold."""
     is_prior: bool = False
     """Whether it is there to hold a LoRA to the base model, and not to be learned."""
+    without: frozenset[str] = frozenset()
+    """The conditionings that this branch of guidance leaves out, though it has what they read."""
 
     @property
     def parts(self) -> tuple[Example, ...]:

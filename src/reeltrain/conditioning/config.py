@@ -86,6 +86,17 @@ class InpaintConfig(Section):
     """The deviation of that noise when sampling. Training draws it, around 0.05."""
 
 
+class ClipImageConfig(Section):
+    """CLIP's features of one frame, as EasyAnimate V3 and V4 take them."""
+
+    dropout: MayChange[Share] = 0.5
+    """How often the network does not see them."""
+    first: Share = 0.5
+    """How often the frame is the first one, rather than any other."""
+    sampling_below: MayChange[Share] = 0.4
+    """Sampling shows them at times below this: by default, in the last 40 % of the steps."""
+
+
 class ReferencesConfig(Section):
     """Pictures of who or what is in the clip."""
 
@@ -159,6 +170,8 @@ class ConditioningConfig(NamedParts):
     """On by default where the model has image channels."""
     inpaint: InpaintConfig | None = None
     """On by default where the model has mask channels."""
+    clip_image: ClipImageConfig | None = None
+    """On by default where an inpainting model has a CLIP image encoder."""
     shots: ShotsConfig | None = None
     """Read from the manifest's `shots` column."""
     references: ReferencesConfig | None = None
@@ -173,4 +186,5 @@ class ConditioningConfig(NamedParts):
 
     @property
     def useful_variants(self) -> int:
-        return 8 if self.inpaint else 4 if self.references or (self.stills and self.stills.source == "clip") else 1
+        varies = self.references or self.clip_image or (self.stills and self.stills.source == "clip")
+        return 8 if self.inpaint else 4 if varies else 1

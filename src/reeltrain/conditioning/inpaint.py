@@ -60,12 +60,15 @@ class Inpaint(Conditioning):
     def apply(
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
-        known = encoded["mask"]["known"] if "mask" in encoded else torch.zeros(batch.latents.shape[2:])
         shows_something = "mask" in encoded and encoded["mask"]["any_known"]
         if not shows_something and (rng is None or rng.random() < self._config.zero_when_hidden):
             return batch
         latents = self._autoencoder.latents(encoded["clip"], rng)
-        return batch.with_inputs(inpaint_latents=torch.cat([self._scale * known[None], latents])[None])
+        return batch.with_inputs(inpaint_latents=torch.cat([self._mask_channels(batch, encoded, rng), latents])[None])
+
+    def _mask_channels(self, batch: Batch, encoded: Mapping[str, Tensors], rng: np.random.Generator | None) -> Tensor:
+        known = encoded["mask"]["known"] if "mask" in encoded else torch.zeros(batch.latents.shape[2:])
+        return self._scale * known[None]
 
     def pictures(self, example: Example) -> list[Tensor]:
         if example.clip is None or (mask := self._mask(example, example.clip)) is None:

@@ -63,7 +63,7 @@ class MaskPool(Encoder):
         if self._pads:
             inside = filled_up((value.mean(0, keepdim=True) + 1) / 2, self._stride)
             return {"inside": functional.avg_pool3d(inside, self._stride)[0]}
-        # As in a causal VAE, the first frame alone makes the first latent frame.
         frames = functional.avg_pool2d((value.mean(0) + 1) / 2, self._stride[1:])
-        later = frames[1:].unflatten(0, (len(frames[1:]) // self._stride.frames, self._stride.frames))
-        return {"inside": torch.cat([frames[:1], later.mean(1)])}
+        groups, alone = divmod(len(frames), self._stride.frames)  # a causal VAE's first frame is alone
+        later = frames[alone:].unflatten(0, (groups, self._stride.frames))
+        return {"inside": torch.cat([frames[:alone], later.mean(1)])}

@@ -41,8 +41,9 @@ class ObjectiveConfig(Section):
     """Train only on these times, measured after the shift."""
     stratify: bool = False
     """Give each sample of an update its own slice of the time density, which lowers the gradient's variance."""
-    weighting: Literal["none", "min_snr", "sigma_sqrt", "cosmap", "bell"] = "none"
-    """The loss weight by time. `bell` is DiffSynth's."""
+    weighting: Literal["none", "min_snr", "sigma_sqrt", "cosmap", "bell", "clean_at_low_noise"] = "none"
+    """The loss weight by time. `bell` is DiffSynth's. `clean_at_low_noise` is EasyAnimate's `snr_loss`: below time
+    0.25, the error is that of the clean clip."""
     snr_gamma: Positive = 5.0
     """The signal-to-noise ratio at which min-SNR weights are capped."""
     offset_noise: NonNegative = 0.0

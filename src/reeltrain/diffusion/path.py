@@ -74,6 +74,9 @@ class GaussianPath(Objective):
         return time
 
     def weight(self, time: Tensor) -> Tensor | float:
+        if self.config.weighting == "clean_at_low_noise":
+            of_clean_error = self.coefficients(time)[1].square() / self._determinant(time).square().clamp(min=1e-20)
+            return torch.where(per_sample(time) < 0.25, of_clean_error, 1.0)
         if self.config.weighting != "min_snr":
             return 1.0
         # Hang et al. 2023: min(SNR, gamma) on the clean clip's error, converted to the error of what is predicted.

@@ -1,9 +1,11 @@
 import json
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from reeltrain.adapters.config import AppliedLora
+from reeltrain.errors import ReeltrainError
 from reeltrain.section import Count, MayChange, Section, Switch, as_list
 
 COMPONENTS = (
@@ -41,7 +43,7 @@ class ModelConfig(Section):
     tokenizer_2: MayChange[str | None] = None
     """Replaces the second text encoder's tokenizer."""
     image_encoder: MayChange[str | None] = None
-    """Replaces the CLIP image encoder of a Wan 2.1 image-to-video model: a folder, or a single file."""
+    """Replaces the CLIP image encoder of Wan 2.1 image to video (a folder or a file), or of EasyAnimate V3 or V4."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
     files may move, but not change."""
@@ -76,6 +78,23 @@ class ModelConfig(Section):
     @classmethod
     def _typed(cls, config: dict[str, Any]) -> dict[str, Any]:
         return {key: _typed(value) for key, value in config.items()}
+
+
+class NetworkConfig(BaseModel, frozen=True):
+    """The `config.json` of a network that no library has."""
+
+    @classmethod
+    def checked(cls, config: Mapping[str, Any], model: str, where: str = "model.config.") -> Self:
+        try:
+            return cls(**config)
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(part for part in first["loc"] if isinstance(part, str))
+            subject = f"{where}{key}={first['input']}" if key else where.rstrip(".: ")
+            problem = first["msg"].removeprefix("Value error, ")
+            raise ReeltrainError(
+                f"{subject} does not work for {model}: {problem}. Change it, or name another model."
+            ) from error
 
 
 def _typed(value: Any) -> Any:

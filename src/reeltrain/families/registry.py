@@ -12,7 +12,9 @@ from reeltrain.families.family import Family
 from reeltrain.families.latte.family import Latte
 from reeltrain.families.latte.text_family import LatteText
 from reeltrain.families.ltx.family import LtxVideo
+from reeltrain.families.older_easyanimate.family import EasyAnimateHunyuan, EasyAnimatePixArt
 from reeltrain.families.opensora.family import OpenSora
+from reeltrain.families.opensora.udit import UDiT
 from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.family import Wan
@@ -24,19 +26,19 @@ logger = logging.getLogger(__name__)
 
 
 _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
-_OWN_FORWARD: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
-_STOCK: tuple[type[Family], ...] = (LtxVideo,)
+_FIRST: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
+_NEWER: tuple[type[Family], ...] = (LtxVideo, EasyAnimatePixArt, EasyAnimateHunyuan, UDiT)
 
 
 def families() -> list[type[Family]]:
-    """In the order in which they are asked. A plug-in outranks the stock families, which may be newer than it."""
+    """In the order in which they are asked. A plug-in outranks the families that may be newer than it."""
     plugins = []
     for name in plugin_names("families"):
         try:
             plugins.append(load_plugin("families", name, Family))
         except ReeltrainError as error:
             _warn_once(f"{error} Other models are not affected.")
-    return [*_OWN_FORWARD, *plugins, *_STOCK]
+    return [*_FIRST, *plugins, *_NEWER]
 
 
 @cache
@@ -48,7 +50,7 @@ def _recognises(family: type[Family], source: ModelSource) -> bool:
     try:
         return family.recognises(source)
     except Exception as error:
-        if family in _OWN_FORWARD or isinstance(error, ReeltrainError):
+        if family in _FIRST or isinstance(error, ReeltrainError):
             raise
         _warn_once(f"The plug-in {family.__qualname__} failed on {source.config.name}, and is passed over: {error!r}.")
         return False
@@ -86,7 +88,7 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         )
     if config.expert and not family.is_expert:
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
-    if config.image_encoder and not (family.frame_input and family.frame_input.image_encoder):
+    if config.image_encoder and not any(encoder.role == "image" for encoder in family.encoders):
         raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")
     if config.vae_tile_overlap is not None and not isinstance(family.autoencoder, CausalVae):
         raise ReeltrainError("model.vae_tile_overlap is for Open-Sora-Plan's VAE, and this is another. Remove the key.")

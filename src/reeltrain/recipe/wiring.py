@@ -10,6 +10,7 @@ from reeltrain.api.geometry import Geometry
 from reeltrain.api.loss import Loss
 from reeltrain.api.objective import Objective
 from reeltrain.conditioning.captions import Label, Text
+from reeltrain.conditioning.clip_image import ClipImage, EncodedMaskInpaint
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
 from reeltrain.conditioning.loss_mask import LossMask
@@ -67,7 +68,10 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
     if config.first_frame and family.frame_input:
         conditionings.append(FirstFrame(config.first_frame, autoencoder, family.frame_input))
     if config.inpaint and family.mask_input:
-        conditionings.append(Inpaint(config.inpaint, autoencoder, family.mask_input))
+        kind = EncodedMaskInpaint if family.mask_input.encoded else Inpaint
+        conditionings.append(kind(config.inpaint, autoencoder, family.mask_input))
+    if config.clip_image and family.mask_input and family.mask_input.image_encoder:
+        conditionings.append(ClipImage(config.clip_image, family.mask_input.image_encoder))
     if config.shots:
         conditionings.append(Shots(config.shots, family.geometry))
     for name, keys in sorted(config.plugins.items()):

@@ -96,6 +96,8 @@ def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
     captions = (sampling.negative_prompt if recipe.conditioning.text else "",)
     negatives = tuple(replace(part, captions=captions, label=None) for part in bare.parts)
     unwanted = replace(bare, shots=negatives) if bare.shots else negatives[0]
+    if recipe.conditioning.clip_image:
+        unwanted = replace(unwanted, without=frozenset({"clip_image"}))
 
     def weights(guidance: float) -> dict[Example, float]:
         of_references = guidance if sampling.reference_guidance is None else sampling.reference_guidance
@@ -181,7 +183,8 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
         lacks(len(prompt.shots) > 1 and not config.shots, "several shots", "shots"),
         lacks(prompt.references and not config.references, "references", "references"),
         lacks(
-            (prompt.image or prompt.last_image) and not (config.first_frame or config.inpaint),
+            (prompt.last_image or (prompt.image and not config.clip_image))
+            and not (config.first_frame or config.inpaint),
             "an image",
             "first_frame",
             "inpaint",

@@ -56,3 +56,13 @@ def test_vae(prefix, encoders):
     assert_matches(posterior["mean"] / LATENT_SCALE, io["mean"][0])
     assert_matches(2 * (posterior["std"] / LATENT_SCALE).log(), io["logvar"][0])
     assert_matches(vae.decode_batch(io["latent"] * LATENT_SCALE), io["decoded"])
+
+
+@pytest.mark.parametrize("prefix", ["", "resized.", "frame."])
+def test_udit(prefix, encoders):
+    folder = shared("vectors/opensora-udit")
+    io, denoiser = tensors(folder, prefix), load(folder, **encoders)
+    noisy, real = io["hidden_states"], io["attention_mask"][:, None].bool()
+    inputs = {"text": io["encoder_hidden_states"][:, 0], "text_mask": io["encoder_attention_mask"][:, 0].bool()}
+    for mask in [real, None] if real.all() else [real]:
+        assert_matches(denoiser(noisy, io["timestep"] / 1000, Batch(noisy, inputs, real=mask)), io["output"])

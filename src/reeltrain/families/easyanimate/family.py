@@ -62,7 +62,7 @@ def objective_defaults(scheduler: Mapping[str, Any], model: str, *, is_v5: bool)
 _QUIET_START = {"proj.weight": QUIET_PATCHES, "time_embedding.linear_1.weight": QUIET_TIME}
 _TEXT_LENGTH = 256
 # The makers', like the guidance: the English one in the predict scripts of aigc-apps/EasyAnimate (Apache 2.0).
-_NEGATIVE_PROMPT = "Twisted body, limb deformities, text captions, comic, static, ugly, error, messy code."
+NEGATIVE_PROMPT = "Twisted body, limb deformities, text captions, comic, static, ugly, error, messy code."
 
 
 class EasyAnimate(Family):
@@ -121,7 +121,7 @@ class EasyAnimate(Family):
         return {
             "data": {"frames": 49, "fps": 8, "max_pixels": 512 * 512},
             "objective": objective_defaults(super().scheduler_config(), self.source.config.name, is_v5=is_v5),
-            "sampling": {"steps": 50, "guidance": 6.0, "negative_prompt": _NEGATIVE_PROMPT},
+            "sampling": {"steps": 50, "guidance": 6.0, "negative_prompt": NEGATIVE_PROMPT},
         }
 
     def scheduler_config(self) -> dict[str, Any]:

@@ -122,9 +122,9 @@ def find_text_encoder(source: ModelSource, default: str, length: int, network: M
         raise ReeltrainError(f"model.text_encoder_2 and tokenizer_2: {model.name} has one text encoder. Remove them.")
 
     if takes_two:
-        first, second = _pair_member(source, "text_encoder"), _pair_member(source, "text_encoder_2")
+        first, second = pair_member(source, "text_encoder"), pair_member(source, "text_encoder_2")
         masked = network.get("enable_text_attention_mask", False)
-        t5 = PaddedText(second, _second_tokenizer(source, second), second.config(), options, masked=masked)
+        t5 = PaddedText(second, second_tokenizer(source, second), second.config(), options, masked=masked)
         return PairedText(first, source.tokenizer(first) or first, first.config(), options, t5)
     location = source.component("text_encoder", default)
     if location and (config := location.config()).get("model_type") == MODEL_TYPE:
@@ -132,17 +132,17 @@ def find_text_encoder(source: ModelSource, default: str, length: int, network: M
     return source.text_encoder(default, options)
 
 
-def _pair_member(source: ModelSource, role: str) -> Location:
-    location = source.component(role, WORDS)
+def pair_member(source: ModelSource, role: str, default: str = WORDS) -> Location:
+    location = source.component(role, default)
     if location is None or location.config().get("model_type") not in MODEL_CLASSES:
         raise ReeltrainError(
-            f"model.{role}: {source.config.name} takes two text encoders, as V5 does, and this one is missing or of "
+            f"model.{role}: {source.config.name} takes two text encoders, and this one is missing or of "
             f"another kind. Name a model of one of these types: {', '.join(MODEL_CLASSES)}."
         )
     return location
 
 
-def _second_tokenizer(source: ModelSource, encoder: Location) -> Location:
+def second_tokenizer(source: ModelSource, encoder: Location) -> Location:
     """The recipe's, else the one that comes with the encoder, else the pipeline's."""
     beside = Location(encoder.path.with_name(encoder.path.name.replace("text_encoder", "tokenizer")))
     own = [place for place in (encoder, beside) if place.has_tokenizer]

@@ -24,7 +24,8 @@ class MagvitVae(DiffusersVae):
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:
         blocks = config.get("down_block_types", _RELEASED_BLOCKS)
-        if blocks[:-1].count(_TEMPORAL_BLOCK) != 2 or not config.get("cache_mag_vae", True):
+        is_sliced = config.get("slice_compression_vae") or config.get("cache_compression_vae")
+        if blocks[:-1].count(_TEMPORAL_BLOCK) != 2 or not config.get("cache_mag_vae", not is_sliced):
             raise ReeltrainError(f"{location} is not causal with a stride of 4 frames. Name the VAE of V5 or V5.1.")
         if config.get("mid_block_use_attention"):
             raise ReeltrainError(f"{location} has attention layers, which are not built. Name the VAE of V5 or V5.1.")

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from reeltrain.api.batch import Batch
 from reeltrain.api.encoder import TextEncoder
 from reeltrain.api.geometry import UNIT, Geometry, Shape
-from reeltrain.families.opensora.loading import CLASS_NAME, SIZES, Architecture, stored_config, weights_location
+from reeltrain.families.opensora.loading import SIZES, Architecture, stored_config, weights_location
 from reeltrain.families.opensora.network import OpenSoraNetwork, SubgridGeometry
 from reeltrain.families.scratch import PixArtFamily, scratch_defaults
 from reeltrain.families.source import ModelSource
@@ -30,12 +30,14 @@ _SAMPLING = {
 
 class OpenSora(PixArtFamily):
     name = "open-sora-plan"
+    size_configs: ClassVar[Mapping[str, Mapping[str, Any]]] = SIZES
     sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {"text": "Open-Sora-Plan", "stills": "Open-Sora-Plan"}
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["transformer_blocks.*.attn1", "transformer_blocks.*.attn2", "transformer_blocks.*.ff"],
         "attention": ["attn1", "attn2"],
     }
+    architecture_class: ClassVar[type[Architecture]] = Architecture
     text_encoder: TextEncoder
 
     def __init__(self, source: ModelSource) -> None:
@@ -44,8 +46,8 @@ class OpenSora(PixArtFamily):
         self.autoencoder = source.autoencoder(_VAE)
         self.text_encoder = source.text_encoder(_TEXT_ENCODER, source.text_options(_TEXT_LENGTH))
 
-        config = source.network_config(self._base_config(), Architecture)
-        self.architecture = architecture = Architecture.checked(config, source.config.name)
+        config = source.network_config(self._base_config(), self.architecture_class)
+        self.architecture = architecture = self.architecture_class.checked(config, source.config.name)
         self.network_config = architecture.to_config()
         self.output_channels = architecture.output_channels
         self.require_match("vae", self.autoencoder.channels, architecture.in_channels)
@@ -58,7 +60,7 @@ class OpenSora(PixArtFamily):
 
     def _base_config(self) -> dict[str, Any]:
         source, stored = self.source, stored_config(self.source)
-        base = stored or dict(SIZES[source.config.name])
+        base = stored or dict(self.size_configs[source.config.name])
         if not stored or source.config.from_scratch:
             channels = self.autoencoder.channels
             base |= {"in_channels": channels, "out_channels": channels, "caption_channels": self.text_encoder.width}
@@ -80,7 +82,7 @@ class OpenSora(PixArtFamily):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return stored_config(source).get("_class_name") == CLASS_NAME
+        return stored_config(source).get("_class_name") == cls.architecture_class.class_name
 
     def defaults(self) -> dict[str, Any]:
         objective = {"kind": "ddpm", "prediction": "noise", "offset_noise": 0.02, "weighting": "min_snr"}

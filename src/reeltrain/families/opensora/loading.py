@@ -1,17 +1,14 @@
 """The settings of `OpenSoraT2V`, its sizes, and finding it in the folders that the original writes."""
 
 import re
-from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError, field_validator, model_validator
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
 from reeltrain.api.geometry import UNIT, Shape
-from reeltrain.errors import ReeltrainError
+from reeltrain.families.config import NetworkConfig
 from reeltrain.families.source import ModelSource
 from reeltrain.weights.location import Location
-
-CLASS_NAME = "OpenSoraT2V"
 
 _DOWNSAMPLER = re.compile(r"k([13579]{2})_s([1-9]{2})|k([13579]{3})_s([1-9]{3})")
 
@@ -26,8 +23,10 @@ class Downsampler(NamedTuple):
         return len(self.kernel) == len(self.strides)
 
 
-class Architecture(BaseModel, frozen=True):
+class Architecture(NetworkConfig, frozen=True):
     """Keys of the original that change nothing, such as `attention_mode`, are left out."""
+
+    class_name: ClassVar[str] = "OpenSoraT2V"
 
     num_layers: PositiveInt = 32
     num_attention_heads: PositiveInt = 24
@@ -55,18 +54,6 @@ class Architecture(BaseModel, frozen=True):
     only_cross_attention: Literal[False] = False
     double_self_attention: Literal[False] = False
     use_additional_conditions: Literal[False] | None = None
-
-    @classmethod
-    def checked(cls, config: Mapping[str, Any], model: str) -> Self:
-        try:
-            return cls(**config)
-        except ValidationError as error:
-            first = error.errors()[0]
-            key = f".{first['loc'][0]}={first['input']}" if first["loc"] else ""
-            problem = first["msg"].removeprefix("Value error, ")
-            raise ReeltrainError(
-                f"model.config{key} does not work for {model}: {problem}. Change it, or name another model."
-            ) from error
 
     @field_validator("downsampler")
     @classmethod
@@ -128,15 +115,15 @@ class Architecture(BaseModel, frozen=True):
     def to_config(self) -> dict[str, Any]:
         """Complete enough for the original's class to load."""
         derived = {"cross_attention_dim": self.width, "out_channels": self.output_channels}
-        return {"_class_name": CLASS_NAME, **self.model_dump(mode="json"), **derived}
+        return {"_class_name": self.class_name, **self.model_dump(mode="json"), **derived}
 
 
-_UNSCALED = {f"interpolation_scale_{axis}": 1.0 for axis in "thw"}
+UNSCALED = {f"interpolation_scale_{axis}": 1.0 for axis in "thw"}
 
 
 def _size(layers: int, heads: int, head_size: int, *, rope: bool) -> dict[str, Any]:
     shape = {"num_layers": layers, "num_attention_heads": heads, "attention_head_dim": head_size}
-    return {**shape, "use_rope": rope, **_UNSCALED}
+    return {**shape, "use_rope": rope, **UNSCALED}
 
 
 # The original's B size is left out: it projects text to one width and attends to another.

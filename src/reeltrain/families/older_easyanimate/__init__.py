@@ -1,0 +1,1 @@
+"""EasyAnimate V1 to V4."""

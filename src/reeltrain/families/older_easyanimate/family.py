@@ -1,0 +1,272 @@
+"""EasyAnimate V1 to V3, which grew out of PixArt, and V4, which grew out of HunyuanDiT."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning, MaskInput
+from reeltrain.api.encoder import Autoencoder, Encoder, Tensors, TextEncoder
+from reeltrain.api.example import Example
+from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.encoders.vae import VaeOptions
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.components import WORDS
+from reeltrain.families.config import ModelConfig
+from reeltrain.families.easyanimate.family import NEGATIVE_PROMPT, objective_defaults
+from reeltrain.families.easyanimate.loading import pair_member, second_tokenizer
+from reeltrain.families.family import Family
+from reeltrain.families.latte.network import timestep_of
+from reeltrain.families.older_easyanimate.config import YAML_OPTIONS, Backbone, HunyuanConfig, PixArtConfig
+from reeltrain.families.older_easyanimate.encoders import BertAndT5, ClipFeatures, FixedText
+from reeltrain.families.older_easyanimate.hunyuan import TABLE_FRAMES, VideoHunyuan
+from reeltrain.families.older_easyanimate.pixart import MotionPixArt
+from reeltrain.families.older_easyanimate.vae import SlicedGeometry, SlicedVae, slicing_version
+from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, PixArtFamily, scratch_defaults
+from reeltrain.families.source import ModelSource
+from reeltrain.model.precision import DTYPES
+from reeltrain.model.rotary import rotary_tables
+from reeltrain.weights.reading import Weights
+
+RELEASED = {
+    1: "PixArt-alpha/PixArt-XL-2-512x512",
+    2: "alibaba-pai/EasyAnimateV2-XL-2-512x512",
+    3: "alibaba-pai/EasyAnimateV3-XL-2-InP-512x512",
+    4: "alibaba-pai/EasyAnimateV4-XL-2-InP",
+}
+_SCRATCH_LR = 1e-3
+_Config = TypeVar("_Config", bound=Backbone)
+
+
+class OlderEasyAnimate(Family):
+    """What the two networks share: the VAE, inpainting, and the tables of frame positions."""
+
+    text_encoder: TextEncoder
+    image_encoder: ClipFeatures | None = None
+    version: int
+
+    def _open_vae(self, default: str) -> Autoencoder:
+        source, model = self.source, self.source.config
+        location = source.component("vae", default)
+        # A file of weights replaces those of the model's own VAE.
+        described = source.root.child("vae") if location and location.is_file and source.root else location
+        if location and described and (version := slicing_version(config := described.config())):
+            options = VaeOptions(DTYPES[model.vae_precision])
+            return SlicedVae(location, config, options, version, may_tile=model.vae_tiling is not False)
+        return source.autoencoder(default)
+
+    def _configure(self, kind: type[_Config], stored: dict[str, Any]) -> _Config:
+        """Also sets up inpainting, which a model has if it takes three latents: noisy, mask and masked."""
+        source, channels = self.source, self.autoencoder.channels
+        if source.config.from_scratch:
+            was_inpainting = stored.get("in_channels", 0) > (stored.get("out_channels") or 8)
+            inpaints = was_inpainting or source.learns("inpaint") or source.learns("clip_image")
+            stored = stored | {"in_channels": channels * (3 if inpaints else 1), "out_channels": 2 * channels}
+        values = source.network_config({key: value for key, value in stored.items() if value is not None}, kind)
+        for key, nested in source.config.config.items():
+            if isinstance(nested, dict):  # it arrives as text, and may give only some of a motion module's keys
+                values[key] = (stored.get(key) or {}) | ModelConfig(config=nested).config
+        config = kind.checked(values, source.config.name)
+        self.network_config = stored | config.model_dump(mode="json")
+        self.output_channels = config.out_channels
+        if config.out_channels != channels:
+            self.require_match("vae", channels, config.out_channels // 2)
+        if config.in_channels == 3 * channels:
+            if config.enable_clip_in_inpaint:
+                location = source.component("image_encoder", RELEASED[max(self.version, 3)])
+                self.image_encoder = ClipFeatures(location, pooled=self.version < 4)
+            self.conditions |= {"inpaint", "clip_image"} if self.image_encoder else {"inpaint"}
+            self.mask_input = MaskInput(1.0, noisy=False, encoded=True, image_encoder=self.image_encoder)
+        else:
+            self.require_match("vae", channels, config.in_channels)
+        return config
+
+    def _geometry(self, config: Backbone, latent_frames: int, window: int = 1) -> Geometry:
+        vae = self.autoencoder
+        sliced = SlicedGeometry(vae.channels, vae.stride, Shape(*config.patch), window=window)
+        if isinstance(vae, SlicedVae):
+            sliced = replace(sliced, slice_frames=vae.slice_frames, lone_start=vae.version == 3)
+        return replace(sliced, max_frames=sliced.pixel_frames(latent_frames))
+
+    @abstractmethod
+    def _objective(self) -> dict[str, Any]: ...
+
+    def defaults(self) -> dict[str, Any]:
+        conditioning: dict[str, Any] = {"conditioning": {"clip_image": {}}} if self.image_encoder else {}
+        if not self.has_weights and self.autoencoder.stride == UNIT:
+            return scratch_defaults(self, _SCRATCH_LR) | conditioning
+        frames, fps = (80, 12) if self.version == 1 else (144, 24)
+        return conditioning | {
+            "data": {"frames": self.geometry.legal_frames(frames), "fps": fps, "max_pixels": 512 * 512},
+            "objective": self._objective(),
+            "sampling": {"steps": 50, "guidance": 6.0, "negative_prompt": NEGATIVE_PROMPT},
+        }
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        return [*super().encoders, *filter(None, [self.image_encoder])]
+
+    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+        return network(noisy, timestep_of(time), batch)
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        if name.endswith(".pe"):
+            waves = rotary_tables(torch.arange(shape[1])[None, :, None], [shape[2]])
+            return torch.stack([waves.sin, waves.cos], dim=-1).reshape(shape)
+        # What was added to the image model starts silent, so that a warm start from one begins as that model.
+        if any(part in name for part in ("proj_out.", "long_connect_fc.", "norm_clip_out.")):
+            return torch.zeros(shape)
+        return super().initial_weight(name, shape, rng)
+
+
+class EasyAnimatePixArt(OlderEasyAnimate, PixArtFamily):
+    name = "easyanimate-v1-v3"
+    takes: ClassVar[Mapping[str, str]] = {"clip_image": "EasyAnimate V3"}
+    presets: Mapping[str, Sequence[str]] = {
+        "projections": ["attn1", "attn2", "ff", "attn_temporal"],
+        "attention": ["attn1", "attn2", "attention_blocks"],
+        "motion": ["attn_temporal"],
+    }
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        stored = source.transformer_config()
+        told = stored | source.config.config
+        is_v3 = told.get("basic_block_type") == "global_motionmodule"
+        self.version = 3 if is_v3 else 2 if told.get("enable_uvit") else 1
+        self.autoencoder = vae = self._open_vae(RELEASED[self.version])
+        if "basic_block_type" not in told:  # PixArt's own config, to which the original adds a YAML file
+            self.version = min(vae.version, 3) if isinstance(vae, SlicedVae) else 1
+            stored |= YAML_OPTIONS[self.version]
+        self.text_encoder = source.text_encoder(RELEASED[self.version], source.text_options(120))
+        if source.config.from_scratch:
+            stored |= {"caption_channels": self.text_encoder.width}
+        self.config = config = self._configure(PixArtConfig, stored)
+        self.network_config |= {"_class_name": config.transformer_type, "cross_attention_dim": config.width}
+        self.require_match("text_encoder", self.text_encoder.width, config.caption_channels)
+        frames = min(config.motion(block).temporal_position_encoding_max_len for block in (0, 1))
+        self.geometry = self._geometry(config, frames, math.lcm(config.window(0), config.window(1)))
+
+    @classmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        config = source.transformer_config()
+        classes = ("Transformer3DModel", "PixArtTransformer2DModel", "Transformer2DModel")
+        return config.get("_class_name") in classes and config.get("norm_type") == "ada_norm_single"
+
+    def _objective(self) -> dict[str, Any]:
+        has_variance = self.output_channels == 2 * self.geometry.channels
+        return {"kind": "ddpm", "prediction": "noise", "learned_variance": has_variance}
+
+    def build(self) -> nn.Module:
+        return MotionPixArt(self.config, self.image_encoder.width if self.image_encoder else None)
+
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return list(network.transformer_blocks)
+
+    def weight_files(self) -> list[Path]:
+        """A file with only motion modules, such as V1's, goes on top of the weights of `model.name`."""
+        files, root, motion = super().weight_files(), self.source.root, self.source.single_file
+        if files and root and self.source.config.transformer and motion and all("attn_temporal" in n for n in motion):
+            return [*(root.child("transformer") if root.has("transformer") else root).weight_files(), *files]
+        return files
+
+    def pretrained_weights(self) -> Weights:
+        # PixArt's first files also hold its empty caption.
+        weights = super().pretrained_weights().renamed(lambda name: None if name.endswith("y_embedding") else name)
+        if not self.source.config.partial and not any("attn_temporal" in name for name in weights):
+            raise ReeltrainError(
+                f"{self.location} holds an image model, with no motion modules. For EasyAnimate V1, give "
+                "easyanimate_v1_mm.safetensors as model.transformer. To train new ones, set model.partial=true."
+            )
+        if self.image_encoder and (shape := weights.shapes.get("clip_projection.linear_1.weight")):
+            self.require_match("image_encoder", self.image_encoder.width, shape[1])
+        return weights
+
+
+class ImageSizes(Conditioning):
+    """Gives the network "image_sizes" [B, 6]: an original size, the clip's, and the corner of a crop."""
+
+    name = "image sizes"
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        return batch.with_inputs(image_sizes=torch.tensor([[1024.0, 1024, *example.shape[1:], 0, 0]]))
+
+
+# From the YAML file of V4's release, for a transformer that comes without its scheduler.
+_V4_SCHEDULER = {"prediction_type": "v_prediction", "beta_schedule": "scaled_linear", "beta_start": 0.00085}
+_V4_QUIET = {"pos_embed.proj.weight": QUIET_PATCHES, "time_extra_emb.extra_embedder.linear_2.weight": QUIET_TIME}
+
+
+class EasyAnimateHunyuan(OlderEasyAnimate):
+    name = "easyanimate-v4"
+    takes: ClassVar[Mapping[str, str]] = {"clip_image": "EasyAnimate V4"}
+    presets: Mapping[str, Sequence[str]] = {
+        "projections": ["attn1", "attn2", "attn_clip", "ff"],
+        "attention": ["attn1", "attn2", "attn_clip"],
+    }
+    version = 4
+
+    def __init__(self, source: ModelSource) -> None:
+        super().__init__(source)
+        self.autoencoder = self._open_vae(RELEASED[4])
+        config = self._configure(HunyuanConfig, source.transformer_config())
+        self.text_encoder = first = self._open_text(config)
+        second = first.second if isinstance(first, BertAndT5) else first
+        widths = {"cross_attention_dim": first.width, "cross_attention_dim_t5": second.width}
+        widths |= {"projection_dim": self.image_encoder.width} if self.image_encoder else {}
+        if source.config.from_scratch:
+            config = HunyuanConfig.checked(dict(config) | widths | source.config.config, source.config.name)
+        for role, (key, width) in zip(
+            ("text_encoder", "text_encoder_2", "image_encoder"), widths.items(), strict=False
+        ):
+            self.require_match(role, width, getattr(config, key))
+        self.config, self.geometry = config, self._geometry(config, TABLE_FRAMES)
+        self.network_config |= widths | {"_class_name": config.transformer_type, "hidden_size": config.width}
+
+    def _open_text(self, config: HunyuanConfig) -> TextEncoder:
+        """The built-in word vectors stand in for both encoders."""
+        source, options = self.source, self.source.text_options(config.text_len)
+        if source.config.text_length not in (None, config.text_len_t5):
+            raise ReeltrainError(
+                f"model.text_length: {source.config.name} always reads {config.text_len} tokens of BERT and "
+                f"{config.text_len_t5} of mT5. Remove the key."
+            )
+        named = source.component("text_encoder", RELEASED[4])
+        if (named is None or named.config().get("model_type") == WORDS) and not source.config.text_encoder_2:
+            return source.text_encoder(WORDS, replace(options, length=min(config.text_len, config.text_len_t5)))
+        bert, t5 = (pair_member(source, role, RELEASED[4]) for role in ("text_encoder", "text_encoder_2"))
+        of_bert, of_t5 = (replace(options, length=length) for length in (config.text_len, config.text_len_t5))
+        second = FixedText(t5, second_tokenizer(source, t5), t5.config(), of_t5, masked=True)
+        return BertAndT5(bert, source.tokenizer(bert) or bert, bert.config(), of_bert, second)
+
+    @classmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        return source.transformer_config().get("_class_name") == "HunyuanTransformer3DModel"
+
+    def _objective(self) -> dict[str, Any]:
+        scheduler = self.scheduler_config() or _V4_SCHEDULER | {"beta_end": 0.03}
+        return objective_defaults(scheduler, self.source.config.name, is_v5=True)
+
+    def build(self) -> nn.Module:
+        return VideoHunyuan(self.config, has_clip=self.image_encoder is not None)
+
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return list(network.blocks)
+
+    def conditionings(self) -> Sequence[Conditioning]:
+        return [ImageSizes()]
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        return super().initial_weight(name, shape, rng) * _V4_QUIET.get(name, 1.0)
+
+    def keeps_fp32(self, name: str) -> bool:
+        return name.startswith("time_extra_emb.") or ("norm" in name and ".linear." not in name)
