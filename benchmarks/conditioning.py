@@ -18,7 +18,7 @@ from PIL import Image, ImageDraw, ImageFont
 import reeltrain
 from benchmarks.learning import V2, V4, write_older_architectures
 from reeltrain import rng
-from reeltrain.demo import SCENES, Scene, draw, observe
+from reeltrain.demo import COLOURS, SCENES, Scene, draw, observe
 from reeltrain.media.write import write_video
 
 COMMON = """data.frames=4 data.resolution=16 data.window=first train.batch_size=8 train.steps=2000 train.precision=fp32
@@ -111,8 +111,15 @@ def reference_trial(folder: Path, scene: Scene) -> Trial:
 
 
 def clip_image_trial(folder: Path, scene: Scene) -> Trial:
-    trial = reference_trial(folder, scene)
-    return trial._replace(conditions={"prompt": trial.prompt, "image": trial.conditions["references"][0]})
+    """Only the colour counts, which the caption leaves out. Chance is 8 of 32."""
+
+    def is_right(frames: np.ndarray) -> bool:
+        lit = frames[frames.max(-1) > 100].astype(float)
+        return len(lit) > 0 and min(COLOURS, key=lambda name: np.abs(lit - COLOURS[name]).mean()) == scene.colour
+
+    picture = clip(scene, "held out")[1]
+    request = {"prompt": colourless(scene), "image": saved(folder / "image.png", picture)}
+    return Trial(request, colourless(scene), picture[None], is_right)
 
 
 def write_clip_encoder(folder: Path) -> None:
@@ -159,7 +166,7 @@ class Case(NamedTuple):
 
 RECTANGLES = " ".join(f"conditioning.inpaint.masks.{kind}" for kind in ("rectangle=1", "everything=0.05"))
 # Inpainting is off, so that the picture reaches the network through CLIP alone.
-OLDER = "model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false train.steps=1200"
+OLDER = "model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false train.steps=600"
 CLIP = "model.image_encoder=FOLDER/clip conditioning.clip_image.sampling_below=1"
 CASES = {
     "first-frame": Case(WAN, "conditioning.first_frame=true", plain_row, first_frame_trial),

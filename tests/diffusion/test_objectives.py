@@ -221,3 +221,11 @@ def test_learned_variance_matches_the_original_code():
         step_input = ours.scheduler_input(prediction, sample, scheduler, 249 - index)
         step = scheduler.step(step_input, io["timestep_map"][index], sample, generator=torch.Generator().manual_seed(0))
         torch.testing.assert_close(step.prev_sample, mean + (log_variance / 2).exp() * fresh, atol=1e-4, rtol=0)
+
+
+def test_at_low_noise_the_error_becomes_that_of_the_clean_clip():
+    ddpm, time = objective(kind="ddpm", prediction="noise", weighting="clean_at_low_noise"), torch.tensor([0.249, 0.25])
+    noisy, noise, predicted = torch.randn(3, 2, 1, 1, 1, 1, generator=torch.Generator().manual_seed(0))
+    of_clean = ddpm.clean_estimate(predicted, noisy, time) - ddpm.clean_estimate(noise, noisy, time)
+    expected = torch.stack([of_clean[0], (predicted - noise)[1]]).square()
+    torch.testing.assert_close(ddpm.weight(time) * (predicted - noise).square(), expected)

@@ -10,6 +10,8 @@ class Case(NamedTuple):
     name: str
     save: Callable[[Path], list[str]]
     """Writes the model under a folder, and returns the overrides that train it on clips of 9 x 32 x 32."""
+    brief: bool = False
+    """For a model that few people train: the contract test runs only its `BRIEF` checks, unless EVERY_CHECK is set."""
 
 
 def every_case():

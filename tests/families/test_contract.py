@@ -1,5 +1,6 @@
 """What every family must do."""
 
+import os
 from functools import partial
 
 import pytest
@@ -16,7 +17,16 @@ MODES = {
 }
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: case.name)
+BRIEF = {"lora": ["resume", "packing", "plan", "ranks"], "full": ["meta_device"], "scratch": []}
+CHOSEN = [
+    pytest.param(case, mode, check, id=f"{case.name}-{mode}-{check}")
+    for case in CASES
+    for mode, (_, checks) in MODES.items()
+    for check in (BRIEF[mode] if case.brief and not os.environ.get("EVERY_CHECK") else checks)
+]
+
+
+@pytest.fixture(scope="module")
 def contracts(request, tmp_path_factory):
     model = request.param.save(tmp_path_factory.mktemp("model"))
     return {
@@ -25,6 +35,6 @@ def contracts(request, tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize(("mode", "check"), [(mode, check) for mode, (_, checks) in MODES.items() for check in checks])
+@pytest.mark.parametrize(("contracts", "mode", "check"), CHOSEN, indirect=["contracts"], scope="module")
 def test_contract(contracts, mode, check):
     getattr(contracts[mode], f"check_{check}")()

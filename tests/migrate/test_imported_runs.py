@@ -10,9 +10,11 @@ import torch
 from safetensors.torch import load_file
 
 from reeltrain.families.easyanimate.loading import to_original
+from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte import models as latte
+from tests.families.older_easyanimate import models as older
 from tests.families.opensora import small as opensora
 from tests.families.wan.originals import save_release
 from tests.migrate.setups import SAMPLES
@@ -88,6 +90,37 @@ def test_easyanimate_trains_the_weights_that_have_the_text_in_their_original_nam
     expected = {name for name in map(to_original, names) if any(text in name for text in texts)}
     assert {to_original(name.removeprefix("transformer.")) for name in stored(out)} == expected
     assert len(expected) > 10
+
+
+def test_easyanimate_v1_with_its_motion_file_and_yaml(train):
+    older.save_v1(Path("models/PixArt-small"))
+    write_rows("metadata.json", "file_path", "text", type="video")
+    recipe = Recipe.load(train("easyanimate-v1.sh") / "recipe.yaml")
+    assert resolve(recipe).family.config.motion(0).num_attention_heads == 4
+    assert (recipe.data.frames, recipe.objective.weighting) == (4, "clean_at_low_noise")
+    assert recipe.objective.learned_variance
+
+
+def test_easyanimate_v4_trains_its_weights(train):
+    older.save_v4(Path("models/EasyAnimateV4-InP"))
+    write_rows("metadata.json", "file_path", "text", type="video")
+    changes = {"small-InP": "EasyAnimateV4-InP", "v5.1": "v4", '--loss_type="flow"': "--not_sigma_loss"}
+    flags = "--trainable_modules blocks.0.attn1 --max_train_steps 1"
+    out = train("easyanimate.sh", flags=flags, changes=changes | {"train_lora": "train"})
+    assert {name.split(".")[4] for name in stored(out)} == {"to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k"}
+
+
+def test_udit_from_a_checkpoint(train):
+    opensora.save_udit(Path("models/9x32"), in_channels=4, caption_channels=16)
+    opensora.save_vae(Path("models/vae"))
+    opensora.save_text_encoder(Path("models/mt5"))
+    write_rows("rows.json", "path", "cap")
+    Path("data.txt").write_text("clips,rows.json")
+    flags, changes = "--downsampler k33_s22 --max_train_steps 1", {"OpenSoraT2V-ROPE-L": "UDiTT2V-S"}
+    out = train("opensora.sh", "parallel.shard=1", "parallel.keep_gathered=false", flags=flags, changes=changes)
+    assert set(load_file(out / "final/transformer" / opensora.WEIGHTS)) == set(
+        load_file(f"models/9x32/{opensora.WEIGHTS}")
+    )
 
 
 def test_videox_fun(train, wan):

@@ -120,7 +120,21 @@ def test_files_from_windows(tmp_path, name, encoding):
             {"data.resolutions": dict.fromkeys(range(256, 1025, 128), 1), "data.max_clip_pixels": 17 * 512**2},
             "",
         ),
-        (f"{EASYANIMATE} --pretrained_model_name_or_path m/EasyAnimateV4-XL-2-InP", {}, "before V5"),
+        (
+            f"{EASYANIMATE} --pretrained_model_name_or_path m/EasyAnimateV4-XL-2-InP --tokenizer_max_length 256",
+            {"model.text_length": "absent", "conditioning.clip_image": False, "objective.learned_variance": "absent"},
+            "77 and 256",
+        ),
+        (
+            f"{EASYANIMATE} --pretrained_model_name_or_path m/PixArt-XL-2-512x512 --not_sigma_loss",
+            {"model.partial": True, "objective.learned_variance": False},
+            "start fresh",
+        ),
+        (
+            f"{EASYANIMATE} --pretrained_model_name_or_path m/mine-v2 --config_path easyanimate_video_v5_magvit.yaml",
+            {"model.text_length": 256, "objective.learned_variance": "absent"},
+            "",
+        ),
         (
             f"{DIFFSYNTH} --lora_base_model dit",
             {"data.stride": 1, "conditioning.references.views": "absent", "optimizer.clip_norm": None},
@@ -195,7 +209,9 @@ def test_a_script_that_names_a_latte_file_gives_the_process_count(tmp_path):
         ("a.sh", f"python {OPEN_SORA} --num_frames many", "--num_frames cannot be 'many'. Give a whole number"),
         ("a.sh", f"python {OPEN_SORA} --seed", "--seed has no value"),
         ("a.sh", f"python {OPEN_SORA} --cfg 2", "Correct --cfg"),
-        ("a.sh", f"python {OPEN_SORA} --model UDiTT2V-L/122", "UDiT"),
+        ("a.sh", f"python {OPEN_SORA} --model UDiTT2V-L/222", "temporal patch of 2"),
+        ("a.sh", f"python {OPEN_SORA} --model UDiTT2V-L/122 --use_image_num 4", "Remove --use_image_num"),
+        ("a.sh", "python train_t2i_lora.py --train_data_meta a.json", "as an image model"),
         ("a.sh", f"python {DIFFSYNTH} --trainable_models dit,vae", "--trainable_models names vae"),
         ("a.sh", "python train.py --model_paths wan.safetensors", "not a JSON list"),
         ("a.sh", "python train.py --config lost.yaml", "lost.yaml is not found"),

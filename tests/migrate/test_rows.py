@@ -19,7 +19,7 @@ from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest
 from reeltrain.report.trackers import require_trackers
-from tests.migrate.setups import imported
+from tests.migrate.setups import SAMPLES, imported
 from tests.support.runs import shared
 
 OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN = TRAINERS
@@ -51,6 +51,7 @@ CONTEXTS = {
             "video_sample_size": 256,
         },
         {"report_to": "wandb"},
+        {"pretrained_model_name_or_path": "EasyAnimateV3"},
     ],
     "Latte": [
         {"data_path": "videos"},
@@ -78,6 +79,7 @@ VALUES = {
     "fp8_models": "wan.pth",
     "quant_options": "wan.pth:bitsandbytes_nf4",
     "task": "sft",
+    "EasyAnimate config_path": SAMPLES / "motion_v1.yaml",
     "VideoX-Fun config_path": "shifted.yaml",
     "VideoX-Fun pretrained_model_name_or_path": "Wan2.1-T2V-14B",
     "VideoX-Fun train_mode": "i2v",

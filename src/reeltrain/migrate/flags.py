@@ -31,7 +31,6 @@ class FlagStatus(Enum):
     MAPPED = "mapped"
     IDLE = "did nothing in the original"
     AUTOMATIC = "is automatic here"
-    OLDER = "is for a model generation that reeltrain does not load"
     LACKING = "has no counterpart"
     REFUSED = "is refused"
 
@@ -147,6 +146,8 @@ class Draft:
         """A rule changes these where it finds a relative of the usual script."""
         self.encoding: Mapping[str, Any] = {}
         """The settings of the command that encoded this one's data."""
+        self.found: dict[str, Any] = {}
+        """What `recognise` learned, for the rules."""
         self.settings = dict(settings)
         self.note = notes.append
         self._read = {trainer.config_flag}

@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from reeltrain.api.batch import Batch
 from reeltrain.families.config import ModelConfig

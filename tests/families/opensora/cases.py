@@ -1,5 +1,5 @@
 from tests.families.case import Case
-from tests.families.opensora.small import save_text_encoder, save_transformer, save_vae
+from tests.families.opensora.small import save_text_encoder, save_transformer, save_udit, save_vae
 
 
 def save_checkpoint(folder):
@@ -12,4 +12,9 @@ def save_checkpoint(folder):
     ]
 
 
-CASES = [Case("opensora", save_checkpoint)]
+def save_small_udit(folder):
+    save_udit(folder / "udit", patch_size=4, sample_size=[24, 24], sample_size_t=3)
+    return [f"model.name={folder / 'udit'}", "model.vae=pixels", "model.text_encoder=words", "data.frames=3"]
+
+
+CASES = [Case("opensora", save_checkpoint), Case("udit", save_small_udit, brief=True)]

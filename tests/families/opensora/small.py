@@ -7,6 +7,7 @@ from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.opensora.loading import Architecture
 from reeltrain.families.opensora.network import OpenSoraNetwork
+from reeltrain.families.opensora.udit import UDiTArchitecture, UDiTNetwork
 from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
 from reeltrain.families.registry import open_family
 from reeltrain.files import write_json
@@ -57,6 +58,13 @@ def save_transformer(folder, seed=0, **config):
     network = OpenSoraNetwork(architecture)
     torch.nn.init.normal_(network.scale_shift_table, std=0.2)
     return _save(folder, architecture.to_config(), network)
+
+
+def save_udit(folder, **config):
+    torch.manual_seed(0)
+    sizes = {"depth": [1] * 5, "num_attention_heads": 2, "attention_head_dim": 6, "use_rope": True}
+    architecture = UDiTArchitecture(**{"in_channels": 3, "caption_channels": 64, **sizes, **SCALES, **config})
+    return _save(folder, architecture.to_config(), UDiTNetwork(architecture))
 
 
 def save_vae(folder, **config):

@@ -61,7 +61,7 @@ class MotionModule(nn.Module):
         """The update of `x` [B, T, N, D]."""
         block, norm, (count, frames, tokens, width) = self.transformer_blocks[0], self.norm, x.shape
         by_frame = x.flatten(0, 1).mT.float()
-        normed = functional.group_norm(by_frame, norm.num_groups, norm.weight.float(), norm.bias.float(), norm.eps)
+        normed = torch.group_norm(by_frame, norm.num_groups, norm.weight.float(), norm.bias.float(), norm.eps)
         # [B, T, rows of windows, rows, columns of windows, columns, D], and then window by window.
         cut = normed.mT.type_as(x).reshape(count, frames, -1, self.window, columns // self.window, self.window, width)
         windows = cut.permute(0, 2, 4, 1, 3, 5, 6)

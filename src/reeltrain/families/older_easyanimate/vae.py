@@ -23,7 +23,7 @@ _SLICES = {2: (9, 3), 3: (8, 2), 4: (8, 2)}  # frames, and their latent frames
 
 
 def slicing_version(config: Mapping[str, Any]) -> int | None:
-    """The first true flag decides. None for any other VAE. V3's is labelled `AutoencoderKL`, so the class is no help."""
+    """The first true flag decides. None for any other VAE. The class is no help: V3's is labelled `AutoencoderKL`."""
     flags = {"cache_mag_vae": None, "cache_compression_vae": 4, "slice_compression_vae": 3, "slice_mag_vae": 2}
     # A config that diffusers wrote for V5 has none of the flags, but does have `spatial_group_norm`.
     implied = {"slice_mag_vae": not config.get("spatial_group_norm")}

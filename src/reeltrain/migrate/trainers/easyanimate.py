@@ -1,13 +1,10 @@
-"""EasyAnimate's trainers of a LoRA and of the weights themselves, for V5 and V5.1."""
+"""EasyAnimate's trainers of a LoRA and of the weights themselves."""
 
-import re
 from pathlib import PurePosixPath
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import (
     Draft,
-    Flag,
-    FlagStatus,
     ForeignScript,
     Switch,
     automatic,
@@ -15,6 +12,7 @@ from reeltrain.migrate.flags import (
     idle,
     ruled,
 )
+from reeltrain.migrate.trainers import older_easyanimate as older
 from reeltrain.migrate.trainers.common import (
     BATCH,
     WEIGHTING_SCHEMES,
@@ -35,7 +33,6 @@ from reeltrain.migrate.trainers.common import (
 from reeltrain.migrate.trainers.refusals import require_plain_model
 
 _BUCKETS = "With `--enable_bucket`."
-_OLDER_MODEL = re.compile(r"(?<![a-z\d])v[1-4](?!\d)|easyanimatev[1-4](?!\d)", re.IGNORECASE)
 _SIDE_STEP = 128
 _STILLS_SHRINK_FROM = 512
 _TIMESTEPS = 1000
@@ -49,13 +46,13 @@ _DIVISORS = {1.25: 768, 1.5: 768, 2.0: 1024, 2.5: 1536, 3.0: 1536}
 
 _FLAGS = [
     ruled("--pretrained_model_name_or_path", str, None, "model.name", "ModelScope's `PAI/` becomes `alibaba-pai/`."),
-    automatic("--config_path", "The architecture and the encoders are read from the model. V1 to V4 do not load."),
+    ruled("--config_path", str, None, "model.config", "For V1 to V4, its options of the transformer."),
     copied("--revision", str, None, "model.revision"),
     copied("--variant", str, None, "model.variant"),
     idle("--non_ema_revision"),
     copied("--transformer_path", str, None, "model.transformer"),
     copied("--vae_path", str, None, "model.vae"),
-    copied("--tokenizer_max_length", int, 256, "model.text_length"),
+    copied("--tokenizer_max_length", int, 256, "model.text_length", "By default 120 for V1 to V3. V4's is fixed."),
     ruled("--train_data_meta", str, None, "data.path"),
     ruled("--train_data_dir", str, None, "data.root", "By default the working directory."),
     copied("--output_dir", str, "sd-model-finetuned", "out"),
@@ -63,6 +60,7 @@ _FLAGS = [
     copied("--video_sample_n_frames", int, 17, "data.frames"),
     copied("--video_sample_stride", int, 4, "data.stride"),
     ruled("--video_sample_size", int, 512, "data.resolution data.resolutions"),
+    *older.FLAGS,
     copied("--image_sample_size", int, 512, "data.image_resolution"),
     ruled("--video_repeat", int, 0, "data.video_repeats", "At least 1, since 0 discarded every video."),
     ruled("--enable_bucket", Switch, False, "data.resolution", "Otherwise videos are cropped to a square."),
@@ -106,11 +104,13 @@ _FLAGS = [
         str,
         "sigma",
         "objective.kind",
-        "`sigma` is for V1 to V3, and gives way to the model's own objective.",
+        "`sigma` is DDPM with a learned variance. For V4 and later, it gives way to the model's own objective.",
         ("sigma", "ddpm", "flow"),
     ),
-    ruled("--not_sigma_loss", Switch, False, "objective.kind", "V5's way to say `--loss_type ddpm`."),
-    Flag("--snr_loss", FlagStatus.OLDER, "It weighted the `sigma` loss of V1 to V3.", Switch),
+    ruled("--not_sigma_loss", Switch, False, "objective.kind", "V4's and V5's way to say `--loss_type ddpm`."),
+    ruled(
+        "--snr_loss", Switch, False, "objective.weighting", "`clean_at_low_noise`, with the `sigma` loss of V1 to V3."
+    ),
     ruled(
         "--weighting_scheme",
         str,
@@ -191,24 +191,23 @@ def _put_weights(draft: Draft) -> None:
         draft.note("train.py trains the weights themselves. --trainable_modules is not given, so all of them train.")
     elif slow and "." not in fast:
         draft.note(f"{', '.join(slow)} train at optimizer.lr. The original gave them half of it.")
-    patterns = [pattern for text in fast + slow for pattern in _patterns_for(text)]
+    patterns = [pattern for text in fast + slow for pattern in _patterns_for(text, draft)]
     draft.put("lora.rank", 0)
     draft.put("train.weights", ["all"] if "." in fast + slow or not patterns else patterns)
     if checkpoint := old_checkpoint(draft, "model.transformer"):
         draft.put("model.transformer", inside(checkpoint, "transformer"))
 
 
-def _patterns_for(text: str) -> list[str]:
+def _patterns_for(text: str, draft: Draft) -> list[str]:
     """The original looks for the text anywhere in a name."""
-    if text.rstrip(".").endswith("attn1"):
+    if text.rstrip(".").endswith("attn1") and not older.is_older(draft):
         return [f"*{text.rstrip('.')}.{layer}" for layer in _VIDEO_ATTENTION]
     return [f"*{text}*"]
 
 
 def _put_model(draft: Draft) -> None:
     draft.put("conditioning.inpaint", draft["train_mode"] != "normal")
-    if _OLDER_MODEL.search(PurePosixPath(name := draft.keys.get("model.name", "")).name) or "pixart" in name.lower():
-        draft.note(f"{name} looks like EasyAnimate before V5, which reeltrain does not load. Name a V5 or V5.1 model.")
+    older.put_model(draft)
 
 
 def put_clips(draft: Draft) -> None:
@@ -253,8 +252,11 @@ def _with_smaller(side: int, *more: int) -> dict[int, float]:
 
 def _put_objective(draft: Draft) -> None:
     kind = "ddpm" if not draft.has("loss_type") and draft["not_sigma_loss"] else draft["loss_type"]
-    if kind == "sigma":
-        draft.note("--loss_type is sigma, the loss of V1 to V3. The model's own is used: flow for V5.1, DDPM for V5.")
+    if older.has_sigma_loss(draft) and kind != "flow":
+        draft.keys |= {"objective.kind": "ddpm", "objective.learned_variance": kind == "sigma"}
+        draft.put("objective.weighting", "clean_at_low_noise" if kind == "sigma" and draft["snr_loss"] else None)
+    elif kind == "sigma":
+        draft.note("--loss_type is sigma, the loss of V1 to V3. The model's own is used: flow for V5.1, else DDPM.")
     else:
         draft.put("objective.kind", kind)
     # Where the model decides, only what suits both kinds is carried over.
@@ -328,4 +330,5 @@ EASYANIMATE = ForeignScript(
             "--trainable_modules",
         }
     ),
+    recognise=older.recognise,
 )

@@ -27,10 +27,14 @@ _SIZES = {
     "OpenSoraT2V-L/122": "opensora-l-absolute",
     "OpenSoraT2V-ROPE-L/122": "opensora-l",
 }
+_UDITS = {
+    f"UDiTT2V-{size}/1{side}{side}": (f"udit-{size.lower()}", side) for size in ("S", "B", "L", "XL") for side in (1, 2)
+}
 _UNLOADED = {
     r"_v1_[3-9]": "is of a version after v1.2, with another transformer and VAE",
     r"Inpaint": "is the image-to-video model, with further patch embeddings for a mask and a masked clip",
-    r"UDiT": "is a UDiT, a U-shaped transformer",
+    r"UDiTT2V-\w+/2": "has a temporal patch of 2, with which v1.2 crashes",
+    r"UDiT": "is a UDiT that v1.2 does not register",
     r"Latte": "is of a version before v1.2",
     r"-B/": "is the B size, which v1.2 cannot run either",
 }
@@ -65,9 +69,7 @@ _FLAGS = [
     automatic("--group_frame", _GROUPING, Switch),
     automatic("--group_resolution", _GROUPING, Switch),
     automatic("--group_data", _GROUPING, Switch),
-    ruled(
-        "--model", str, "Latte-XL/122", "model.name", "The built-in size. Inpaint, UDiT and other versions are refused."
-    ),
+    ruled("--model", str, "Latte-XL/122", "model.name", "The built-in size. Inpaint and other versions are refused."),
     refused("--sparse1d", "Sparse attention came after v1.2, and reeltrain does not load such models.", Switch),
     ruled("--pretrained", str, None, "model.transformer", "A `config.json` beside the weights outranks the size."),
     ruled("--model_base", str, None, "model.transformer", "The LoRA script's name for `--pretrained`."),
@@ -138,14 +140,23 @@ _FLAGS = [
 def _recognise(draft: Draft) -> None:
     script = PurePosixPath(draft.origin.script).name
     name = draft.harmless("model", "OpenSoraT2V-ROPE-L/122", "is not a model of v1.2")
-    if name not in _SIZES:
+    size, patch = _UDITS.get(name, (_SIZES.get(name), None))
+    if size is None:
         what = next((what for mark, what in _UNLOADED.items() if re.search(mark, name)), "is not a model of v1.2")
         raise ReeltrainError(
-            f"--model {name} {what}. reeltrain loads only the text-to-video models of v1.2: {', '.join(_SIZES)}."
+            f"--model {name} {what}. reeltrain loads only the text-to-video models of v1.2: {', '.join(_SIZES)}, and "
+            "UDiTT2V-S, B, L or XL with /111 or /122."
         )
     if "inpaint" in script:
         raise ReeltrainError(f"The model of {script} {_UNLOADED['Inpaint']}. reeltrain does not load it.")
-    draft.put("model.name", _SIZES[name])
+    draft.put("model.name", size)
+    draft.put("model.config.patch_size", patch)
+    if patch and (draft["use_image_num"] or draft["sp_size"] > 1):
+        raise ReeltrainError(
+            "UDiT takes neither joint stills nor a sequence split. Remove --use_image_num and --sp_size."
+        )
+    if patch and draft.settings.pop("downsampler", None):
+        draft.note("--downsampler did nothing in UDiT, and is left out.")
     if "lora" in script:
         draft.defaults |= _LORA_SCRIPT_DEFAULTS | {"enable_lora": True}
         if not draft.has("enable_lora"):
