@@ -65,6 +65,11 @@ def test_a_legal_length_comes_back_from_the_vae(models, version, legal):
         assert vae.decode(latents).shape[1] == frames == geometry.pixel_frames(cells.frames)
 
 
+def test_with_another_vae_its_lengths_count(models, wan):
+    geometry = opened(models[2], "model.from_scratch=true", f"model.vae={wan}").family.geometry
+    assert (geometry.legal_frames(12), geometry.pixel_frames(3)) == (9, 9)
+
+
 def test_seams_are_smoothed_by_a_shifted_pass(models):
     vae = opened(models[2]).family.autoencoder
     network, latents = vae.load(CPU), torch.randn(1, 4, 6, 1, 1)

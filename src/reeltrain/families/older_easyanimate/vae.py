@@ -36,9 +36,10 @@ def slicing_version(config: Mapping[str, Any]) -> int | None:
 class SlicedGeometry(Geometry):
     """A clip is one frame, or whole slices."""
 
-    slice_frames: int = 1
+    slice_frames: int = 0
+    """0 for a VAE of another kind."""
     lone_start: bool = False
-    """Whether one frame may go before the slices. No released model was trained so, and no clip is cut to it."""
+    """Whether one frame may go before the slices. The original never trains so, so no clip is cut down to that."""
     window: int = 1
     """Rows and columns of patches must be multiples of this."""
 
@@ -49,12 +50,15 @@ class SlicedGeometry(Geometry):
 
     def pixel_frames(self, latent_frames: int) -> int:
         in_slices = latent_frames * self.stride.frames
-        return super().pixel_frames(latent_frames) if in_slices % self.slice_frames else in_slices
+        is_whole = self.slice_frames and not in_slices % self.slice_frames
+        return in_slices if is_whole else super().pixel_frames(latent_frames)
 
     def legal_frames(self, frames: int) -> int:
+        if not self.slice_frames:
+            return super().legal_frames(frames)
         frames = min(frames, self.max_frames or frames)
         rest = frames % self.slice_frames
-        return frames if self.slice_frames == 1 or (self.lone_start and rest == 1) else max(frames - rest, 1)
+        return frames if self.lone_start and rest == 1 else max(frames - rest, 1)
 
 
 class Layout(NetworkConfig, frozen=True):

@@ -30,8 +30,8 @@ def recognise(draft: Draft) -> None:
     names = " ".join(PurePosixPath(name or "").name for name in (named, draft["pretrained_model_name_or_path"])).lower()
     told = _VERSION.search(names)
     version = int(told[1]) if told else 1 if "pixart" in names else 5
-    if options:
-        version = 3 if "motion_module_type" in options else 4 if "basic_block_type" in options else version
+    if options:  # 3 stands for all of V1 to V3, which no rule tells apart
+        version = {"": 5, "basic": 4}.get(str(options.get("basic_block_type", "")), 3)
     draft.found |= {"version": version, "options": options}
 
 
