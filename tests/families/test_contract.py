@@ -1,7 +1,7 @@
 """What every family must do."""
 
 import os
-from functools import partial
+from functools import cache, partial
 
 import pytest
 
@@ -27,14 +27,13 @@ CHOSEN = [
 
 
 @pytest.fixture(scope="module")
-def contracts(request, tmp_path_factory):
-    model = request.param.save(tmp_path_factory.mktemp("model"))
-    return {
-        mode: Contract([*model, *keys], tmp_path_factory.mktemp(mode), partial(finish, 2))
-        for mode, (keys, _) in MODES.items()
-    }
+def contract(tmp_path_factory):
+    saved = cache(lambda case: case.save(tmp_path_factory.mktemp("model")))
+    return cache(
+        lambda case, mode: Contract([*saved(case), *MODES[mode][0]], tmp_path_factory.mktemp(mode), partial(finish, 2))
+    )
 
 
-@pytest.mark.parametrize(("contracts", "mode", "check"), CHOSEN, indirect=["contracts"], scope="module")
-def test_contract(contracts, mode, check):
-    getattr(contracts[mode], f"check_{check}")()
+@pytest.mark.parametrize(("case", "mode", "check"), CHOSEN)
+def test_contract(contract, case, mode, check):
+    getattr(contract(case, mode), f"check_{check}")()
