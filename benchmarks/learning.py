@@ -48,9 +48,9 @@ CASES = {
     "latte-1": f"{LATTE_1} {DDPM} objective.prediction=clean",
     "open-sora-plan": f"{OPEN_SORA} {DDPM} objective.prediction=clean",
     "easyanimate": f"{EASYANIMATE} {FLOW} objective.prediction=clean",
-    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean train.steps=1000",
+    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean train.steps=600",
     "easyanimate-v4": f"{V4} {DDPM} objective.prediction=clean",
-    "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=1000",
+    "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=500",
 }
 
 
