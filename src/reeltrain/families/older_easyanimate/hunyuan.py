@@ -95,9 +95,9 @@ class Resampler(nn.Module):
         same_width = config.projection_dim == width
         self.kv_proj = nn.Identity() if same_width else nn.Linear(config.projection_dim, width, bias=False)
         self.ln_q, self.ln_kv = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.attn: Any = nn.MultiheadAttention(width, self.heads)
+        self.attn = nn.MultiheadAttention(width, self.heads)
         # As bare weights, so that it gets no adapter: the original's LoRA has none here.
-        self.attn.out_proj = nn.ParameterDict(dict(self.attn.out_proj.named_parameters()))
+        self.attn.add_module("out_proj", nn.ParameterDict(dict(self.attn.out_proj.named_parameters())))
 
     def forward(self, tokens: Tensor) -> Tensor:
         layer, values = self.attn, fp32_norm(self.ln_kv, self.kv_proj(tokens))

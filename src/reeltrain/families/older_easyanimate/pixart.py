@@ -17,7 +17,7 @@ from reeltrain.model.precision import autocast
 _FIRST_SKIP, _LAST_SKIP = 15, 27
 
 
-def frame_table(rows: int, width: int) -> nn.Module:
+def frame_table(rows: int, width: int) -> Any:
     """Stored, and never trained. As a weight and not a buffer, its gigabyte is in 16 bits, swapped and sharded."""
     return nn.ParameterDict({"pe": nn.Parameter(torch.empty(1, rows, width), requires_grad=False)})
 
@@ -126,7 +126,7 @@ class MotionPixArt(nn.Module):
     def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
         grid = [size // patch for size, patch in zip(noisy.shape[2:], self.config.patch, strict=True)]
         x = embed_patches(self.pos_embed.proj, noisy, batch)
-        x = (x + self._positions(*grid[1:], x.device)).type_as(x)
+        x = (x + self._positions(grid[1], grid[2], x.device)).type_as(x)
         with autocast(x.device, torch.float32):
             modulation, time = self.adaln_single(timestep, batch_size=len(x), hidden_dtype=torch.float32)
         text, visible = self.caption_projection(batch.inputs["text"].type_as(x)), batch.inputs["text_mask"]
