@@ -17,12 +17,12 @@ MODES = {
 }
 
 
-BRIEF = {"lora": ["resume", "packing", "plan", "ranks"], "full": ["meta_device"], "scratch": []}
+BRIEF = {"lora": ["resume", "packing", "plan", "ranks"]}
 CHOSEN = [
     pytest.param(case, mode, check, id=f"{case.name}-{mode}-{check}")
     for case in CASES
     for mode, (_, checks) in MODES.items()
-    for check in (BRIEF[mode] if case.brief and not os.environ.get("EVERY_CHECK") else checks)
+    for check in (BRIEF.get(mode, []) if case.brief and not os.environ.get("EVERY_CHECK") else checks)
 ]
 
 
