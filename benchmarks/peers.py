@@ -18,15 +18,16 @@ from tests.support.memory import tensor_memory
 Network = tuple[nn.Module, Callable[[Tensor, Tensor, Tensor], Tensor]]
 
 
-def plain_network(layers: int, dtype: torch.dtype) -> Network:
+def plain_network(work: dict[str, Any], dtype: torch.dtype) -> Network:
     """As diffusers' example scripts train: fp32 adapters, under autocast."""
     import peft
     from diffusers import WanTransformer3DModel
 
-    network = WanTransformer3DModel(num_attention_heads=12, ffn_dim=8960, num_layers=layers).to(dtype)
+    sizes = {"num_attention_heads": work["heads"], "ffn_dim": work["ffn"], "text_dim": work["text_width"]}
+    network = WanTransformer3DModel(**sizes, num_layers=work["layers"]).to(dtype)
     network.requires_grad_(False).enable_gradient_checkpointing()
     targets = r"blocks\.\d+\.(attn[12]\.(to_[qkv]|to_out\.0)|ffn\.net\.(0\.proj|2))"
-    network.add_adapter(peft.LoraConfig(r=32, lora_alpha=32, target_modules=targets))
+    network.add_adapter(peft.LoraConfig(r=work["rank"], lora_alpha=work["rank"], target_modules=targets))
     for weight in network.parameters():
         weight.data = weight.data.float() if weight.requires_grad else weight.data
 
@@ -37,7 +38,7 @@ def plain_network(layers: int, dtype: torch.dtype) -> Network:
     return network, predict
 
 
-def diffsynth_network(layers: int, dtype: torch.dtype) -> Network:
+def diffsynth_network(work: dict[str, Any], dtype: torch.dtype) -> Network:
     """As DiffSynth's Wan trainer does: its own network and forward function, with everything in one format."""
     if torch.version.cuda is None:  # its data code imports torchvision, whose usual build needs these on a CPU's torch
         for name in ("nms", "qnms"):
@@ -46,10 +47,13 @@ def diffsynth_network(layers: int, dtype: torch.dtype) -> Network:
     from diffsynth.models.wan_video_dit import WanModel
     from diffsynth.pipelines.wan_video import model_fn_wan_video
 
-    sizes = {"dim": 1536, "in_dim": 16, "ffn_dim": 8960, "out_dim": 16, "text_dim": 4096, "freq_dim": 256}
-    network = WanModel(**sizes, eps=1e-6, patch_size=(1, 2, 2), num_heads=12, num_layers=layers, has_image_input=False)
+    sizes = {"dim": 128 * work["heads"], "num_heads": work["heads"], "ffn_dim": work["ffn"], "freq_dim": 256}
+    sizes |= {"in_dim": 16, "out_dim": 16, "text_dim": work["text_width"], "num_layers": work["layers"]}
+    network = WanModel(**sizes, eps=1e-6, patch_size=(1, 2, 2), has_image_input=False)
     targets = ["q", "k", "v", "o", "ffn.0", "ffn.2"]
-    peft.inject_adapter_in_model(peft.LoraConfig(r=32, lora_alpha=32, target_modules=targets), network)
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=work["rank"], lora_alpha=work["rank"], target_modules=targets), network
+    )
     network.to(dtype)
 
     def predict(noisy: Tensor, timestep: Tensor, text: Tensor) -> Tensor:
@@ -62,11 +66,14 @@ def diffsynth_network(layers: int, dtype: torch.dtype) -> Network:
 def trainer(work: dict[str, Any]) -> Callable[[], float]:
     """A function that makes one step, and returns its seconds."""
     device, dtype = torch.device(work["device"]), getattr(torch, work["dtype"])
-    network, predict = {"plain": plain_network, "diffsynth": diffsynth_network}[work["peer"]](work["layers"], dtype)
+    network, predict = {"plain": plain_network, "diffsynth": diffsynth_network}[work["peer"]](work, dtype)
+    for block in network.blocks if work["compiled"] else ():
+        block.compile()
     weights = [weight for weight in network.to(device).parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=1e-4)
-    latents = torch.randn(1, 16, *work["latent_shape"], device=device)
-    text = nn.functional.pad(torch.randn(1, 40, 4096, device=device, dtype=dtype), (0, 0, 0, 472))
+    latents = torch.randn(1, 16, *work["latents"], device=device)
+    text = torch.randn(1, work["prompt"], work["text_width"], device=device, dtype=dtype)
+    text = nn.functional.pad(text, (0, 0, 0, work["text_length"] - work["prompt"]))
 
     def step() -> float:
         started = time.perf_counter()

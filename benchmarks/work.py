@@ -1,4 +1,4 @@
-"""The work that the speed benchmarks share: a rank-32 LoRA at Wan 1.3B's width, one clip, a 40-token prompt."""
+"""The work that the speed benchmarks share: a LoRA on Wan 1.3B's blocks, or on a scale model, with one clip."""
 
 import json
 import os
@@ -6,7 +6,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,11 +27,28 @@ DIFFSYNTH_HELP = "the python of an environment with: pip install diffsynth==2.1.
 _KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def write_work(folder: Path, layers: int, size: tuple[int, int]) -> list[str]:
+class Work(NamedTuple):
+    layers: int
+    frames: int
+    height: int
+    width: int
+    scale: int = 1
+    """Divides the widths, the text and the rank. With as many times fewer tokens, attention keeps its share."""
+
+    def sizes(self) -> dict[str, Any]:
+        whole = {"heads": 12, "ffn": 8960, "text_width": 4096, "text_length": 512, "prompt": 40, "rank": 32}
+        shape = [(self.frames + 3) // 4, self.height // 8, self.width // 8]
+        return {name: size // self.scale for name, size in whole.items()} | {"layers": self.layers, "latents": shape}
+
+
+def write_work(folder: Path, work: Work) -> list[str]:
     """The recipe keys of a run on it. Its encoders are tiny, since a warm cache never calls them."""
-    model = save_wan(folder / "model", transformer=WIDTH | {"num_layers": layers})
-    write_clip(folder / "clips/clip.mp4", PROMPT, frames=17, size=size)
+    sizes = work.sizes()
+    own = {"num_attention_heads": sizes["heads"], "ffn_dim": sizes["ffn"], "text_dim": sizes["text_width"]}
+    model = save_wan(folder / "model", transformer=WIDTH | own | {"num_layers": work.layers})
+    write_clip(folder / "clips/clip.mp4", "cat " * (sizes["prompt"] - 1), work.frames, (work.height, work.width))
     places = [f"model.name={model}", f"data.path={folder / 'clips'}", f"cache.dir={folder / 'cache'}"]
+    places += [f"model.text_length={sizes['text_length']}", f"lora.rank={sizes['rank']}"]
     return [*places, "data.max_pixels=null", "validation.prompts=[]", "conditioning.text.dropout=0"]
 
 
@@ -55,9 +72,9 @@ class Worker:
             return self.ask("step")["step_seconds"]
 
 
-def peer(kind: str, layers: int, size: tuple[int, int], python: str = sys.executable) -> Worker:
-    work = {"peer": kind, "layers": layers, "latent_shape": [5, size[0] // 8, size[1] // 8], "device": str(DEVICE)}
-    return Worker(python, "peers", work | {"dtype": str(DTYPES[PRECISION]).removeprefix("torch.")})
+def peer(kind: str, work: Work, python: str = sys.executable, *, compiled: bool = False) -> Worker:
+    task = work.sizes() | {"peer": kind, "compiled": compiled, "device": str(DEVICE)}
+    return Worker(python, "peers", task | {"dtype": str(DTYPES[PRECISION]).removeprefix("torch.")})
 
 
 def spread(values: list[float]) -> str:

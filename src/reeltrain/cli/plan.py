@@ -100,6 +100,7 @@ def _summary(made: "Plan") -> dict[str, Any]:
 def _notes(made: "Plan", changes: set[str]) -> list[str]:
     from reeltrain.parallel.devices import host_memory
     from reeltrain.planning.choice import usable
+    from reeltrain.planning.plan import SPARE_SHARE
     from reeltrain.recipe.checks import idle_ranks
 
     notes = [made.estimator.trace.note, made.encoding.note, idle_ranks(made.recipe, made.target.count)]
@@ -111,6 +112,11 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
             notes.append(f"The {role} encoder does not fit the device whole, so it fills the cache {how}.")
     if made.host_memory == math.inf and made.host_peak > usable(host_memory()):
         notes.append(f"This machine has only {size_text(host_memory())} of host memory. --host-memory plans for that.")
+    if made.fits and made.target.kind == "cuda":
+        roomy = made.with_changes(f"train.host_memory_gib={2**20}")
+        if (gain := 1 - roomy.seconds_per_step / made.seconds_per_step) > 0.03:
+            size = math.ceil(roomy.host_peak / SPARE_SHARE / 2**30)
+            notes.append(f"With {size} GiB of host memory, a step takes {gain:.0%} less time: {roomy.memory_plan}.")
     if (needing := changes & _OF_BITSANDBYTES) and importlib.util.find_spec("bitsandbytes") is None:
         notes.append(f"For {' and '.join(sorted(needing))}: pip install bitsandbytes")
     return list(filter(None, notes))

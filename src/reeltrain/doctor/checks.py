@@ -11,25 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor, distributed
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reeltrain.contract import figures, require, stored_state
 from reeltrain.doctor import real_size
 from reeltrain.doctor.examination import Unavailable
 from reeltrain.doctor.testbed import BRIEF, ROUNDING, Testbed, error_of, require_close
-from reeltrain.errors import first_line
-from reeltrain.model.attention import attention, attention_backend
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.model.attention import attention
 from reeltrain.model.compat import attention_kernels, watching_operators
+from reeltrain.model.kernels import KERNELS, attention_backend
+from reeltrain.model.matmul import require_kernel
 from reeltrain.model.precision import DTYPES
 
 _EXACT = ROUNDING["fp32"]
 _QUANTISED = {"int8": 0.04, "fp8": 0.12, "nf4": 0.35}
-_KERNELS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
-}
 
 
 def training(testbed: Testbed) -> str:
@@ -66,8 +61,10 @@ def kernel(name: str, testbed: Testbed) -> str:
     drawn = torch.randn(4, 2, 333, 3, 128, generator=torch.Generator().manual_seed(0)).to(DTYPES[format_name])
     placed = [part.to(testbed.device) for part in drawn]
     try:
-        with sdpa_kernel(_KERNELS[name]):
+        with attention_backend(name, placed[0].device, alone=True):
             _with_gradients(_torch_attention, *placed)
+    except ReeltrainError as error:
+        raise Unavailable(str(error)) from error
     except RuntimeError as error:
         if not any(words in str(error) for words in ("No available kernel", "No viable backend")):
             raise
@@ -76,7 +73,7 @@ def kernel(name: str, testbed: Testbed) -> str:
     with attention_backend(name, placed[0].device), watching_operators(lambda operator, *_: operators.add(operator)):
         found = _with_gradients(attention, *placed)
     fused = [str(operator) for operator in attention_kernels() if operator in operators]
-    ran = not fused if name == "math" else any(name in operator for operator in fused)
+    ran = not fused if name == "math" else any(name.rstrip("3") in operator for operator in fused)
     require(ran, f"train.attention={name} ran {', '.join(fused) or 'the math kernel'}.")
     worst = max(
         map(error_of, found, _with_gradients(_formula, *drawn.double())),
@@ -84,7 +81,9 @@ def kernel(name: str, testbed: Testbed) -> str:
     )
     detail = f"Relative error {worst:.1e} against the formula, in {format_name}."
     require(worst <= ROUNDING[format_name] / 4, detail)
-    changes = f"train.attention={name}", f"train.precision={format_name}"
+    changes = [f"train.attention={name}", f"train.precision={format_name}"]
+    if name != "math":  # each kernel saves other tensors for its backward pass
+        changes += ["train.recompute=offload_attention", "train.slice_tokens=16"]
     return f"{detail} {testbed.compare(ROUNDING[format_name], *changes)}"
 
 
@@ -115,6 +114,14 @@ def quantisation(name: str, testbed: Testbed) -> str:
     if name == "fp8" and testbed.device.type == "mps":
         raise Unavailable("Apple's GPUs have no fp8 format.")
     return testbed.compare(_QUANTISED[name], f"model.quantize={name}", rounds=True)
+
+
+def matmul(name: str, testbed: Testbed) -> str:
+    try:
+        require_kernel(name, testbed.device)
+    except ReeltrainError as error:
+        raise Unavailable(str(error)) from error
+    return testbed.compare(2 * _QUANTISED[name], f"train.matmul={name}", rounds=True)
 
 
 def optimizer_8bit(testbed: Testbed) -> str:
@@ -193,13 +200,16 @@ CHECKS: dict[str, Callable[[Testbed], str]] = {
     "training": training,
     **{f"precision/{name}": partial(precision, name) for name in DTYPES},
     "precision/tf32": tf32,
-    **{f"attention/{name}": partial(kernel, name) for name in _KERNELS},
+    **{f"attention/{name}": partial(kernel, name) for name in KERNELS},
     **{f"recompute/{name}": same_result(f"train.recompute={name}") for name in ("keep_attention", "all")},
+    "recompute/slices": same_result("train.recompute=all", "train.slice_tokens=16"),
     "offload/activations": same_result("train.recompute=offload"),
+    "offload/attention": same_result("train.recompute=offload_attention", "train.slice_tokens=16"),
     "offload/optimizer": same_result("parallel.offload_optimizer=true"),
     "swap/blocks": same_result("train.swap_blocks=4"),
     "swap/recomputed": same_result("train.swap_blocks=3", "train.recompute=offload"),
     **{f"quantize/{name}": partial(quantisation, name) for name in _QUANTISED},
+    **{f"matmul/{name}": partial(matmul, name) for name in ("int8", "fp8")},
     "optimizer/adamw_8bit": optimizer_8bit,
     "resume": resume,
     "sampling": sampling,

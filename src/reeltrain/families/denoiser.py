@@ -28,6 +28,7 @@ from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
 from reeltrain.families.loras import expert_of, frozen_loras, start_file
 from reeltrain.model.compat import convert_tensors
+from reeltrain.model.matmul import EightBitLinear
 from reeltrain.model.names import TRANSFORMER, is_adapter, named_state, named_weights, plain_name, select
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import QuantisedLinear, frozen_linear_layers, placing
@@ -167,13 +168,14 @@ class Denoiser(nn.Module):
         swapped: int = 0,
         weights_on_host: bool = False,
         root: nn.Module | None = None,
+        matmul: str = "auto",
     ) -> None:
         """The frozen weights of `swapped` blocks stay in host memory, and visit the device as they are needed.
 
         A `root` module that holds this one is placed and filled along with it.
         """
         root = self if root is None else root
-        quantised, visitors = self._quantise(), spread(swapped, len(self.blocks))
+        quantised, visitors = self._quantise(matmul), spread(swapped, len(self.blocks))
         staying = {id(weight) for number in visitors for weight in frozen_weights(self.blocks[number])}
 
         def place(tensor: Tensor) -> Tensor:
@@ -195,12 +197,13 @@ class Denoiser(nn.Module):
             self._swap = self._swap or BlockSwap(self.blocks, device)
             self._swap.grow_to(count)
 
-    def _quantise(self) -> dict[str, QuantisedLinear]:
-        if (format_name := self.family.source.config.quantize) is None:
+    def _quantise(self, matmul: str) -> dict[str, QuantisedLinear]:
+        if (format_name := self.family.source.config.quantize if matmul == "auto" else matmul) is None:
             return {}
         for block in self.blocks:
             for name, layer in frozen_linear_layers(block).items():
-                block.set_submodule(name, QuantisedLinear(layer, format_name))
+                kind = EightBitLinear if matmul != "auto" and EightBitLinear.takes(layer) else QuantisedLinear
+                block.set_submodule(name, kind(layer, format_name))
         return {plain_name(name): layer for name, layer in self.named_modules() if isinstance(layer, QuantisedLinear)}
 
     def _select(self, names: list[str], patterns: Sequence[str], key: str) -> list[str]:

@@ -41,7 +41,7 @@ class HostCopy:
         if not _in_memory_order(tensor).is_contiguous():  # it has gaps or overlaps
             tensor = tensor.clone()
         self._pinned, self._sizes = pinned, _piece_sizes(tensor.nbytes)
-        self._empty = partial(
+        self.empty = partial(
             torch.empty_strided, tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
         )
         self.pieces = [
@@ -56,7 +56,7 @@ class HostCopy:
         return tensor
 
     def restored(self) -> Tensor:
-        return self.write_to(self._empty())
+        return self.write_to(self.empty())
 
 
 def use_expandable_segments(device: torch.device) -> None:

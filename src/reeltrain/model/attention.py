@@ -1,25 +1,18 @@
 """The one attention function of every family."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from reeltrain.model.compat import attention_kernels
 from reeltrain.model.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
 
-_BACKENDS = {
-    "flash": SDPBackend.FLASH_ATTENTION,
-    "efficient": SDPBackend.EFFICIENT_ATTENTION,
-    "cudnn": SDPBackend.CUDNN_ATTENTION,
-    "math": SDPBackend.MATH,
-}
 _HIDDEN = -(2.0**15)  # exact in bf16 and fp16. It is finite, since it is also multiplied by zero.
 _GROUP_BITS = 11
 _HEAD_MULTIPLE = 8  # of the head sizes that fused kernels take
@@ -54,17 +47,6 @@ def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
     """Only this is dear to recompute. Attention to a caption gives as large an output for little work."""
     # A plain comparison would tie a compiled graph to its outcome.
     return operator in attention_kernels() and statically_known_true(arguments[0].shape[2] == arguments[1].shape[2])
-
-
-def attention_backend(name: str, device: torch.device) -> AbstractContextManager[object]:
-    """A call that the named kernel cannot take, as flash cannot take fp32, goes to the next one that can."""
-    if name == "auto":
-        return nullcontext()
-    if device.type == "cuda":  # on an H100, torch's first call puts cuDNN in front of whatever order is set
-        tokens = torch.zeros(1, 1, 8, 8, device=device)
-        functional.scaled_dot_product_attention(tokens, tokens, tokens)
-    others = [] if name == "math" else [backend for other, backend in _BACKENDS.items() if other != name]
-    return sdpa_kernel([_BACKENDS[name], *others], set_priority=True)
 
 
 def attention(

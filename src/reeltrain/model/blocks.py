@@ -18,6 +18,8 @@ from reeltrain.model.allocating import HostCopy
 from reeltrain.model.attention import is_self_attention
 from reeltrain.model.compat import compile_for_any_shape, compiler_error, without_views
 from reeltrain.model.names import is_adapter
+from reeltrain.model.slicing import Slicing
+from reeltrain.model.stashing import Offloader
 
 logger = logging.getLogger(__name__)
 
@@ -27,13 +29,15 @@ Streams = Tensor | tuple[Tensor, ...]
 """A block's first argument, by position or by keyword: the tokens that pass from block to block."""
 
 
-def _run(block: nn.Module, first: str | None, streams: Streams, context: tuple[Any, ...], named: dict[str, Any]) -> Any:
+def _run(
+    block: Callable[..., Any], first: str | None, streams: Streams, context: tuple[Any, ...], named: dict[str, Any]
+) -> Any:
     """`first` is the keyword of `streams`, if they came by one."""
     return block(streams, *context, **named) if first is None else block(**{first: streams}, **named)
 
 
 def _run_recomputed(
-    block: nn.Module,
+    block: Callable[..., Any],
     first: str | None,
     streams: Streams,
     context: tuple[Any, ...],
@@ -67,35 +71,53 @@ _RUNS: dict[str, Callable[..., Any]] = {
 }
 
 
+def eager_stage(method: Callable[..., Any], tokens: Streams, context: Any) -> Any:
+    return (_run_recomputed if torch.is_grad_enabled() else _run)(method, None, tokens, (context,), {})
+
+
+OFFLOADING = ("offload", "offload_attention")
+KEEPING_ATTENTION = {"keep_attention": "all", "offload_attention": "offload"}
+"""Each with the way that differs from it only by computing attention again."""
+
+
 class BlockRunner(nn.Module):
     """Runs one block, keeping as much for the backward pass as `recompute` says."""
 
-    def __init__(self, block: nn.Module, runs: dict[str, Callable[..., Any]]) -> None:
+    def __init__(self, block: Any, runs: dict[str, Callable[..., Any]], offloader: Offloader) -> None:
         super().__init__()
         self._block = block
-        self._runs = runs
+        self._runs, self._offloader = runs, offloader
         self.recompute = "none"
+        self.slice_tokens = 0
 
     def forward(self, *arguments: Any, **named: Any) -> Any:
         first = None if arguments else next(iter(named))
         streams = arguments[0] if first is None else named.pop(first)
         recompute = self.recompute if torch.is_grad_enabled() else "none"
-        with _kept_on_host(streams) if recompute == "offload" else nullcontext():
-            output = self._call(recompute, first, streams, arguments[1:], named)
+        if self.slice_tokens:
+            offloader = self._offloader if recompute in OFFLOADING else None
+            keeps, prefetch = recompute in KEEPING_ATTENTION, self._offloader.begin_block()
+            output = Slicing(self.slice_tokens, self._stage, keeps, offloader, prefetch).run(self._block, *arguments)
+        else:
+            with _kept_on_host(streams) if recompute == "offload" else nullcontext():
+                output = self._call(recompute, self._block, first, streams, arguments[1:], named)
         # FSDP gathers for the backward pass in a hook on each output, which a view loses if it is changed in place.
         return without_views(output) if isinstance(self, FSDPModule) else output
 
-    def _call(self, recompute: str, first: str | None, streams: Streams, *rest: Any) -> Any:
+    def _stage(self, method: Callable[..., Any], tokens: Streams, context: Any) -> Any:
+        return self._call("all" if torch.is_grad_enabled() else "none", method, None, tokens, (context,), {})
+
+    def _call(self, recompute: str, part: Callable[..., Any], first: str | None, streams: Streams, *rest: Any) -> Any:
         if self._runs[recompute] is not _RUNS[recompute]:
             try:
-                return self._runs[recompute](self._block, first, self._as_later_blocks_get(streams), *rest)
+                return self._runs[recompute](part, first, self._as_later_blocks_get(streams), *rest)
             except compiler_error() as error:
                 cause = getattr(error, "inner_exception", error)
                 if isinstance(cause, torch.OutOfMemoryError):
                     raise cause from error
                 logger.warning("Running eagerly, since torch.compile failed on a block (%s).", first_line(cause))
                 self._runs.update(_RUNS)  # all blocks share it
-        return _RUNS[recompute](self._block, first, streams, *rest)
+        return _RUNS[recompute](part, first, streams, *rest)
 
     def _as_later_blocks_get(self, streams: Streams) -> Any:
         """The first trained block's input needs no gradient, which alone would double the number of graphs."""
@@ -124,9 +146,9 @@ def wrap_blocks(network: nn.Module, blocks: Sequence[nn.Module], *, compiled: bo
     if compiled:
         compile_for_any_shape(_MOST_VARIANTS)
     runs = {name: torch.compile(run, dynamic=True) for name, run in _RUNS.items()} if compiled else _RUNS
-    names = {module: name for name, module in network.named_modules()}
+    names, offloader = {module: name for name, module in network.named_modules()}, Offloader()
     for block in blocks:
-        network.set_submodule(names[block], BlockRunner(block, runs))
+        network.set_submodule(names[block], BlockRunner(block, runs, offloader))
 
 
 def block_width(block: nn.Module) -> int:
@@ -137,9 +159,19 @@ def block_width(block: nn.Module) -> int:
     return sides.most_common(1)[0][0] if sides else 1
 
 
-def set_recomputation(runners: Sequence[Any], recompute: str, count: int) -> None:
+def way_of_block(number: int, recompute: str, count: int, with_attention: int = 0) -> str:
+    """The first `count` blocks are recomputed, and the first `with_attention` of them with their attention."""
+    if number >= count:
+        return "none"
+    return KEEPING_ATTENTION.get(recompute, recompute) if number < with_attention else recompute
+
+
+def set_recomputation(
+    runners: Sequence[Any], recompute: str, count: int, with_attention: int = 0, slice_tokens: int = 0
+) -> None:
     for number, runner in enumerate(runners):
-        runner.recompute = recompute if number < count else "none"
+        runner.recompute = way_of_block(number, recompute, count, with_attention)
+        runner.slice_tokens = 0 if runner.recompute == "none" else slice_tokens
 
 
 def _kept_on_host(streams: Streams) -> AbstractContextManager[object]:

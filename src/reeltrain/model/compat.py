@@ -37,6 +37,12 @@ def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
+def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(Tensor, change, tree)
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Like `module.to`, with any function. Sharded modules learn of their new tensors."""
     module._apply(convert)
@@ -84,14 +90,22 @@ def compiler_error() -> type[Exception]:
 
 def without_views(tree: Any) -> Any:
     """With a copy in place of each tensor that has a gradient and is a view of another."""
-    from torch.utils._pytree import tree_map_only
-
-    return tree_map_only(Tensor, lambda x: x.clone() if x.requires_grad and x._base is not None else x, tree)
+    return map_tensors(lambda x: x.clone() if x.requires_grad and x._base is not None else x, tree)
 
 
 def configure_allocator(settings: str) -> None:
     """As `PYTORCH_ALLOC_CONF` does, which torch may have read already."""
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def int8_product(rows: Tensor, columns: Tensor) -> Tensor:
+    return torch._int_mm(rows, columns)
+
+
+def fp8_product(rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
+    """With one scale for each whole matrix, which is the only kind that every fp8 card takes."""
+    one = torch.ones((), device=rows.device)
+    return torch._scaled_mm(rows, columns, one, one, out_dtype=dtype)
 
 
 def multiply_all(tensors: list[Tensor], factor: float) -> None:

@@ -15,7 +15,7 @@ from reeltrain.model.names import is_adapter
 from reeltrain.model.precision import compute_dtype
 
 _NF4_BLOCK = 64
-_ROW_FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}
+ROW_FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}
 BYTES_PER_VALUE = {"fp8": 1.0, "int8": 1.0, "nf4": 0.5 + 4 / _NF4_BLOCK}
 
 
@@ -38,7 +38,7 @@ class QuantisedLinear(nn.Module):
             count = layer.weight.numel()
             codes, scales = torch.empty(-(-count // 2), 1, dtype=torch.uint8, device="meta"), (-(-count // _NF4_BLOCK),)
         else:
-            codes, scales = torch.empty(self.shape, dtype=_ROW_FORMATS[format_name][0], device="meta"), self.shape[:1]
+            codes, scales = torch.empty(self.shape, dtype=ROW_FORMATS[format_name][0], device="meta"), self.shape[:1]
         self.weight = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(torch.empty(scales, device="meta"), requires_grad=False)
 
@@ -48,7 +48,7 @@ class QuantisedLinear(nn.Module):
         if self.format_name == "nf4":
             codes, scales = torch.ops.bitsandbytes.quantize_4bit(weight, _NF4_BLOCK, "nf4", torch.uint8)
         else:
-            dtype, largest = _ROW_FORMATS[self.format_name]
+            dtype, largest = ROW_FORMATS[self.format_name]
             scales = weight.abs().amax(1).clamp(min=1e-20) / largest
             codes = (weight / scales[:, None]).clamp(-largest, largest)
             codes = (codes if dtype.is_floating_point else codes.round()).to(dtype)

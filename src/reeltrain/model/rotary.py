@@ -16,6 +16,9 @@ class Rotary(NamedTuple):
     cos: Tensor
     sin: Tensor
 
+    def of(self, tokens: slice) -> "Rotary":
+        return Rotary(self.cos[:, tokens], self.sin[:, tokens])
+
 
 class RotaryCache:
     """The tables of the last few grids. A table of a long clip takes tens of megabytes, so not all are kept."""

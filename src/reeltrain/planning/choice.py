@@ -1,7 +1,8 @@
 """Choosing the fastest settings that fit the device and the host, and those to fall back on."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
@@ -14,7 +15,11 @@ GIB = 1 << 30
 _USABLE_SHARE = 0.9  # the rest is for the allocator's gaps and the kernels' workspaces, or for the operating system
 _SATURATING_CPU_TOKENS, _SATURATING_GPU_TOKENS = 8192, 65_536
 _ROUGH_MARGIN = 4
-_SWAPPING_TRIALS = 10
+_SLICES = 8  # with more, attention takes the most memory anyway
+_FEWEST_CPU_SLICE_TOKENS, _FEWEST_GPU_SLICE_TOKENS = 512, 2048  # below these, starting the kernels takes too long
+_STEPS_OF_KEEPING = 10
+_BUS_BYTES_PER_SECOND = 16e9  # PCIe 4.0, as if no copy overlapped with the computation
+_AFTER_A_FAILURE = 0.85
 
 
 def usable(memory: float) -> float:
@@ -33,6 +38,10 @@ class Room(NamedTuple):
     between_steps: float
     """On the device, beside what samples or encodes there."""
     host: float
+    spare_host: float
+    """The part of `host` that may go to speed alone."""
+    speed: Callable[[], float]
+    """FLOPs in a second."""
 
 
 def _device_bytes(estimator: Estimator, memory_plan: MemoryPlan) -> float:
@@ -43,84 +52,120 @@ def _host_bytes(estimator: Estimator, memory_plan: MemoryPlan) -> float:
     return sum(estimator.host(memory_plan).values())
 
 
-def memory_plans(recipe: Recipe, weight_sizes: WeightSizes, tokens: int, kind: str) -> Iterator[MemoryPlan]:
-    """Those that the recipe allows on this kind of device, from the fastest to the leanest.
+def _why_not_in_slices(recipe: Recipe, weight_sizes: WeightSizes, kind: str) -> str | None:
+    if not weight_sizes.can_slice:
+        return "this model's blocks run only whole"
+    if recipe.parallel.sequence > 1:
+        return "parallel.sequence splits the tokens already"
+    return "the math kernel would keep every attention matrix" * (kind == "mps" or recipe.train.attention == "math")
 
-    Swapping without offloading comes last: it is slower, but may take less host memory.
-    """
+
+def _slice_sizes(recipe: Recipe, weight_sizes: WeightSizes, tokens: int, kind: str) -> list[int]:
+    """0 stands for whole blocks."""
+    train = recipe.train
+    if train.slice_tokens != "auto":
+        return [train.slice_tokens]
+    size = max(-(-tokens // _SLICES), _FEWEST_CPU_SLICE_TOKENS if kind == "cpu" else _FEWEST_GPU_SLICE_TOKENS)
+    if train.recompute == "offload_attention":
+        return [size]
+    gains = size < tokens and train.recompute != "none" and not _why_not_in_slices(recipe, weight_sizes, kind)
+    return [0, size] if gains else [0]
+
+
+def layouts(recipe: Recipe, weight_sizes: WeightSizes, tokens: int, kind: str) -> Iterator[MemoryPlan]:
+    """The ways of recomputing that the recipe allows on this kind of device. The first is fastest, the last leanest."""
     train, total = recipe.train, len(weight_sizes.blocks)
-    offloads = has_own_memory(kind)
-    # The last block's activations are needed straight away, so recomputing them would save nothing.
-    most = total - 1 if train.recompute_blocks == "auto" else train.recompute_blocks
-    ways: list[tuple[str, int]] = [(train.recompute, 0 if train.recompute == "none" else most)]
-    if train.recompute == "auto":
-        counts = range(total) if train.recompute_blocks == "auto" else [most]
-        ways = [*(("keep_attention", count) for count in counts), ("all", most), *[("offload", most)] * offloads]
     swapped = 0 if train.swap_blocks == "auto" else train.swap_blocks
     budget = tokens if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    fastest_first = [MemoryPlan(way if count else "none", count, swapped, budget) for way, count in ways]
-    yield from fastest_first
-    if train.swap_blocks == "auto" and offloads and _has_frozen_blocks(weight_sizes) and not recipe.parallel.sharded:
-        for leanest in reversed(fastest_first[-2:]):
-            yield from (leanest._replace(swap_blocks=count) for count in range(3, total + 1))
+    for size in _slice_sizes(recipe, weight_sizes, tokens, kind):
+        # A whole last block's activations are needed straight away, so recomputing them would save nothing.
+        most = total - (not size) if train.recompute_blocks == "auto" else train.recompute_blocks
+        ways: list[tuple[str, int, int]] = [(train.recompute, 0 if train.recompute == "none" else most, 0)]
+        if train.recompute == "auto":
+            counts = range(most if size or train.recompute_blocks != "auto" else 0, most + 1)
+            some = range(0, most, -(-total // _STEPS_OF_KEEPING))
+            ways = [("keep_attention", count, 0) for count in counts]
+            ways += [*(("keep_attention", most, count) for count in some[1:]), ("all", most, 0)]
+            if has_own_memory(kind):
+                ways += [*(("offload_attention", most, count) for count in some if size), ("offload", most, 0)]
+        for way, count, with_attention in ways:
+            yield MemoryPlan(way if count else "none", count, swapped, budget, size, with_attention)
+
+
+def _swap_counts(estimator: Estimator, kind: str, least: int = 0) -> list[int]:
+    """Two swapped blocks are on the device at a time, so swapping fewer than three saves nothing."""
+    recipe, sizes = estimator.recipe, estimator.weight_sizes
+    if recipe.train.swap_blocks != "auto":
+        return [recipe.train.swap_blocks]
+    can_swap = has_own_memory(kind) and _has_frozen_blocks(sizes) and not recipe.parallel.sharded
+    return [count for count in (0, *range(3, len(sizes.blocks) + 1 if can_swap else 0)) if count >= least]
+
+
+def leanest(estimator: Estimator, kind: str) -> MemoryPlan:
+    *_, last = layouts(estimator.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, kind)
+    return last._replace(swap_blocks=_swap_counts(estimator, kind)[-1])
+
+
+def _best(estimator: Estimator, room: Room, kind: str, least_swapped: int = 0) -> MemoryPlan | None:
+    """Of those that fit the device, the fastest within the spare host memory, or else the one that takes least of it.
+
+    Each way of recomputing is tried with as few swapped blocks as will do.
+    """
+    counts = _swap_counts(estimator, kind, least_swapped)
+    options = list(layouts(estimator.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, kind))
+
+    @cache
+    def state(swapped: int) -> float:
+        return sum(estimator.state(options[0]._replace(swap_blocks=swapped)).values())
+
+    def cost(option: MemoryPlan) -> float:
+        """In FLOPs."""
+        copied = estimator.copied_bytes(option)
+        return estimator.recomputed_flops(option) + (copied and copied / _BUS_BYTES_PER_SECOND * room.speed())
+
+    between_steps = room.between_steps if state(counts[-1]) <= room.between_steps else math.inf  # else nothing helps
+    spare = max(room.spare_host, _host_bytes(estimator, options[0]._replace(swap_blocks=counts[0])))
+    best, rank = None, (math.inf, math.inf)
+    for layout in sorted(options, key=cost):
+        if rank <= (spare, cost(layout)):
+            break
+        limit = min(room.device - sum(estimator.in_a_pass(layout).values()), between_steps)
+        if (swapped := next((count for count in counts if state(count) <= limit), None)) is not None:
+            option = layout._replace(swap_blocks=swapped)
+            if (own := (max(_host_bytes(estimator, option), spare), cost(option))) < rank:
+                best, rank = option, own
+    return best
 
 
 def choose(estimator: Estimator, room: Room, kind: str) -> MemoryPlan:
-    """If none fits, the one that takes the least of the host among those that fit the device, or else the leanest.
-
-    Memory that is left over goes to larger micro-batches.
-    """
-    recipe, tokens = estimator.recipe, estimator.trace.flops.tokens
-    options = list(memory_plans(recipe, estimator.weight_sizes, tokens, kind))
-    leanest = max(options, key=_leanness)
-    if min(_device_bytes(estimator, option) for option in (options[0], leanest)) > room.device:
-        return leanest
-    if sum(estimator.state(leanest).values()) > room.between_steps:  # no setting helps there
-        room = room._replace(between_steps=math.inf)
-
-    def fits_device(option: MemoryPlan) -> bool:
-        is_roomy = sum(estimator.state(option).values()) <= room.between_steps
-        return is_roomy and _device_bytes(estimator, option) <= room.device
-
-    def fits(option: MemoryPlan) -> bool:
-        return _host_bytes(estimator, option) <= room.host and fits_device(option)
-
-    chosen = next(filter(fits, options), None)
+    """By predicted time; or the leanest, if nothing fits the device. What is left goes to larger micro-batches."""
+    chosen, tokens = _best(estimator, room, kind), estimator.trace.flops.tokens
     if chosen is None:
-        return min(filter(fits_device, options), key=lambda option: _host_bytes(estimator, option), default=leanest)
-    if recipe.train.micro_batch_tokens == "auto":
+        return leanest(estimator, kind)
+    if estimator.recipe.train.micro_batch_tokens == "auto":
+        host = max(room.spare_host, _host_bytes(estimator, chosen))
         for clips in range(min(saturating_tokens(kind) // tokens, estimator.samples_per_rank), 1, -1):
-            if fits(larger := chosen._replace(micro_batch_tokens=clips * tokens)):
+            larger = chosen._replace(micro_batch_tokens=clips * tokens)
+            if _host_bytes(estimator, larger) <= host and _device_bytes(estimator, larger) <= room.device:
                 return larger
     return chosen
 
 
 def fallbacks(estimator: Estimator, chosen: MemoryPlan, room: Room, kind: str) -> list[MemoryPlan]:
-    """To try in turn if `chosen` runs out of memory: each kind of recomputation at its fullest, then more swapping.
+    """To try in turn if `chosen` runs out of memory: each is the choice for a smaller device than the last one needed.
 
     Only those that the host can hold. A block that has been swapped stays so.
     """
-    sizes = estimator.weight_sizes
-    allowed = list(memory_plans(estimator.recipe, sizes, estimator.trace.flops.tokens, kind))
-    fullest = {option.recompute: option._replace(swap_blocks=chosen.swap_blocks) for option in allowed}
-    found = [chosen] + [
-        option
-        for option in fullest.values()
-        if option != chosen and _leanness(option) >= _leanness(chosen) and _host_bytes(estimator, option) <= room.host
-    ]
-    held = [option for option in allowed if _host_bytes(estimator, option) <= room.host]
-    most, stride = max((option.swap_blocks for option in held), default=0), -(-len(sizes.blocks) // _SWAPPING_TRIALS)
-    for count in range(chosen.swap_blocks + 1, most + 1):
-        option = next((option for option in held if option.swap_blocks == count), None)
-        is_due = count == most or count >= found[-1].swap_blocks + stride
-        if option and is_due and _device_bytes(estimator, option) < _device_bytes(estimator, found[-1]):
-            found.append(option)
+    found, last = [chosen], leanest(estimator, kind)
+    while (size := _device_bytes(estimator, found[-1])) > _device_bytes(estimator, last):
+        smaller = (
+            _best(estimator, room._replace(device=share * size), kind, found[-1].swap_blocks) or last
+            for share in (_AFTER_A_FAILURE, 0.95, 0.99)
+        )
+        if (option := next((one for one in smaller if _host_bytes(estimator, one) <= room.host), None)) is None:
+            break
+        found.append(option)
     return found[1:]
-
-
-def _leanness(memory_plan: MemoryPlan) -> tuple[int, int, int]:
-    way = ("none", "keep_attention", "all", "offload").index(memory_plan.recompute)
-    return memory_plan.swap_blocks, way, memory_plan.recompute_blocks
 
 
 def choose_if_roomy(
@@ -129,7 +174,7 @@ def choose_if_roomy(
     """A small run on a CPU fits so clearly that it need not wait for a trace."""
     if kind != "cpu" or recipe.train.memory_gib:
         return None
-    fastest = next(memory_plans(recipe, weight_sizes, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
+    fastest = next(layouts(recipe, weight_sizes, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
     passes = 1 + len(recipe.losses.active)
     activations = passes * weight_sizes.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
     return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, weight_sizes).values()) + activations) < memory else None
@@ -143,11 +188,19 @@ def _has_frozen_blocks(weight_sizes: WeightSizes) -> bool:
     return any(block.quantisable_values for block in weight_sizes.blocks[:-1] or weight_sizes.blocks)
 
 
-def require_possible(recipe: Recipe, weight_sizes: WeightSizes) -> None:
+def require_possible(recipe: Recipe, weight_sizes: WeightSizes, kind: str) -> None:
     train, total = recipe.train, len(weight_sizes.blocks)
     for key, count in (("recompute_blocks", train.recompute_blocks), ("swap_blocks", train.swap_blocks)):
         if count != "auto" and count > total:
             raise ReeltrainError(f"train.{key} is {count}, but the model has {total} blocks. Lower it.")
-    if not _has_frozen_blocks(weight_sizes) and (recipe.model.quantize or train.swap_blocks not in ("auto", 0)):
-        key = "model.quantize" if recipe.model.quantize else "train.swap_blocks"
+    for_frozen = {
+        "model.quantize": recipe.model.quantize,
+        "train.matmul": train.matmul != "auto",
+        "train.swap_blocks": train.swap_blocks not in ("auto", 0),
+    }
+    if not _has_frozen_blocks(weight_sizes) and (key := next(filter(for_frozen.get, for_frozen), "")):
         raise ReeltrainError(f"{key} is for frozen weights, and this run trains them all. Remove it, or train a LoRA.")
+    asks_for_slices = train.slice_tokens not in ("auto", 0) or train.recompute == "offload_attention"
+    if asks_for_slices and (reason := _why_not_in_slices(recipe, weight_sizes, kind)):
+        key = "train.recompute=offload_attention" if train.slice_tokens == "auto" else "train.slice_tokens"
+        raise ReeltrainError(f"{key} needs slices, but {reason}. Remove it.")

@@ -1,15 +1,21 @@
 """The memory that a run needs under a given strategy, worked out from one trace."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import NamedTuple
 
+from torch import nn
+
+from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, set_recomputation, way_of_block
 from reeltrain.model.swapping import spread
 from reeltrain.planning.sizes import WeightSizes
-from reeltrain.planning.tracing import BlockTrace, Trace
+from reeltrain.planning.tracing import BlockTrace, SlicedTrace, Trace
+from reeltrain.progress import count_of
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import largest_batch
+from reeltrain.recipe.wiring import frozen_format
 
 Parts = dict[str, float]
 """Bytes, by what holds them."""
@@ -25,15 +31,23 @@ class MemoryPlan(NamedTuple):
     recompute_blocks: int
     swap_blocks: int
     micro_batch_tokens: int
+    slice_tokens: int = 0
+    with_attention: int = 0
+    """Of blocks that would keep their attention's output, how many compute it again for want of room."""
+
+    def way_of(self, block: int) -> str:
+        return way_of_block(block, self.recompute, self.recompute_blocks, self.with_attention)
+
+    def apply(self, runners: Sequence[nn.Module]) -> None:
+        set_recomputation(runners, self.recompute, self.recompute_blocks, self.with_attention, self.slice_tokens)
 
     def __str__(self) -> str:
-        blocks = f"{self.recompute_blocks} block{'s' * (self.recompute_blocks != 1)} recomputed"
-        recomputed = {
-            "none": "nothing recomputed",
-            "keep_attention": f"{blocks} but for attention",
-            "all": blocks,
-            "offload": f"{blocks} from inputs on the host",
-        }[self.recompute]
+        parts = [f"{count_of(self.recompute_blocks, 'block')} recomputed"]
+        parts += [f"in slices of {self.slice_tokens:,} tokens"] * bool(self.slice_tokens)
+        parts += ["from inputs on the host"] * (self.recompute in OFFLOADING)
+        parts += ["but for attention"] * (self.recompute in KEEPING_ATTENTION)
+        parts += [f"in {self.recompute_blocks - self.with_attention} of them"] * bool(self.with_attention)
+        recomputed = "nothing recomputed" if self.recompute == "none" else " ".join(parts)
         swapped = f", {self.swap_blocks} swapped" if self.swap_blocks else ""
         return f"{recomputed}{swapped}, up to {self.micro_batch_tokens:,} tokens a pass"
 
@@ -44,7 +58,7 @@ def optimizer_bytes(recipe: Recipe, weight_sizes: WeightSizes) -> int:
 
 def whole_state(recipe: Recipe, weight_sizes: WeightSizes) -> Parts:
     """Before any of it is sharded or moved to the host."""
-    trained, blocks = weight_sizes.trained_values * _FP32, weight_sizes.frozen_block_bytes(recipe.model.quantize)
+    trained, blocks = weight_sizes.trained_values * _FP32, weight_sizes.frozen_block_bytes(frozen_format(recipe))
     return {
         "frozen weights": weight_sizes.frozen_bytes_outside_blocks + sum(blocks),
         "trained weights": trained,
@@ -81,7 +95,7 @@ class Estimator:
         swapped = self._swapped_bytes(memory_plan)
         parts["frozen weights"] -= sum(sorted(swapped)[:-2])
         parts["weight average"] *= not recipe.ema.on_host
-        if recipe.model.quantize:
+        if frozen_format(recipe):
             parts["dequantised layer"] = weight_sizes.largest_layer * sum({_FP32, weight_sizes.value_bytes})
         if recipe.parallel.sharded:
             blocks = sorted(block.values * weight_sizes.value_bytes for block in weight_sizes.blocks)
@@ -98,6 +112,10 @@ class Estimator:
 
     def training(self, memory_plan: MemoryPlan) -> Parts:
         """At the moment of a step's peak."""
+        return self.state(memory_plan) | self.in_a_pass(memory_plan)
+
+    def in_a_pass(self, memory_plan: MemoryPlan) -> Parts:
+        """What joins the state at that moment. Swapping does not change it."""
         parallel, clips = self.recipe.parallel, self._clips(memory_plan)
         all_gradients = self.weight_sizes.trained_values * _FP32
         # With several passes or replicas, the gradients are there all the time. Otherwise they come as blocks finish.
@@ -108,21 +126,25 @@ class Estimator:
             for activations, gradients in self._moments(memory_plan)
         ]
         activations, gradients = max(moments, key=sum)
-        return self.state(memory_plan) | {"gradients": gradients, "activations": activations}
+        if self.recipe.train.matmul != "auto":  # a layer's sums and their scaled copy, which the trace did not see
+            tokens = memory_plan.slice_tokens or self.trace.flops.tokens * clips / parallel.sequence
+            activations += 2 * _FP32 * tokens * self.weight_sizes.largest_layer / self.weight_sizes.width
+        return {"gradients": gradients, "activations": activations}
 
-    def forward_bytes(self) -> float:
+    def forward_bytes(self, memory_plan: MemoryPlan) -> float:
         """For a pass with no gradients, in which a block holds under half of what it would keep for them."""
-        return (self.trace.phases[1].peak - self.trace.blocks[0].kept / 2) / self.recipe.parallel.sequence
+        first, sliced = self.trace.blocks[0], self._sliced(memory_plan)
+        if sliced and memory_plan.recompute_blocks == len(self.weight_sizes.blocks):
+            return self.trace.phases[0].peak + first.output + sliced.forward
+        return (self.trace.phases[1].peak - first.kept / 2) / self.recipe.parallel.sequence
 
     def host(self, memory_plan: MemoryPlan) -> Parts:
         """What waits there throughout training."""
         recipe, state = self.recipe, whole_state(self.recipe, self.weight_sizes)
-        offloaded = self._recomputed(memory_plan) if memory_plan.recompute == "offload" else []
-        inputs = sum(block.output for block in offloaded) * self._clips(memory_plan) / recipe.parallel.sequence
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
         return {
             "swapped blocks": sum(self._swapped_bytes(memory_plan)),
-            "offloaded inputs": inputs,
+            "offloaded inputs": self._offloaded_bytes(memory_plan) * self._clips(memory_plan),
             "weight average": state["weight average"] * recipe.ema.on_host,
             "offloaded state": everything * recipe.parallel.offload_optimizer,
         }
@@ -135,9 +157,27 @@ class Estimator:
 
     def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
         """For one sample of the traced shape."""
-        spared = memory_plan.recompute == "keep_attention"
-        blocks = self._recomputed(memory_plan)
-        return sum(block.linear_flops + block.attention_flops - spared * block.self_attention_flops for block in blocks)
+        # In slices, the queries, keys and values are made once more for each time that attention needs them.
+        projections = 6 * self.weight_sizes.width**2 * self.trace.flops.tokens * bool(memory_plan.slice_tokens)
+
+        def again(block: BlockTrace) -> float:
+            keeps = memory_plan.way_of(block.number) in KEEPING_ATTENTION
+            whole = block.linear_flops + block.attention_flops + projections
+            return whole - block.self_attention_flops if keeps else whole + projections
+
+        return sum(map(again, self._recomputed(memory_plan)))
+
+    def copied_bytes(self, memory_plan: MemoryPlan) -> float:
+        """Between host and device, for one sample of the traced shape."""
+        return 2 * (self._offloaded_bytes(memory_plan) + sum(self._swapped_bytes(memory_plan)))
+
+    def _offloaded_bytes(self, memory_plan: MemoryPlan) -> float:
+        blocks = self._recomputed(memory_plan) if memory_plan.recompute in OFFLOADING else []
+        return sum(_left(block, memory_plan) for block in blocks) / self.recipe.parallel.sequence
+
+    def _sliced(self, memory_plan: MemoryPlan) -> SlicedTrace | None:
+        tokens, in_slices = memory_plan.slice_tokens, self.trace.in_slices
+        return in_slices(tokens) if tokens and in_slices else None
 
     def _recomputed(self, memory_plan: MemoryPlan) -> list[BlockTrace]:
         return [block for block in self.trace.blocks if block.number < memory_plan.recompute_blocks]
@@ -146,18 +186,34 @@ class Estimator:
         return min(max(memory_plan.micro_batch_tokens / self.trace.flops.tokens, 1), self.samples_per_rank)
 
     def _swapped_bytes(self, memory_plan: MemoryPlan) -> list[float]:
-        sizes = self.weight_sizes.frozen_block_bytes(self.recipe.model.quantize)
+        sizes = self.weight_sizes.frozen_block_bytes(frozen_format(self.recipe))
         return [sizes[number] for number in spread(memory_plan.swap_blocks, len(sizes))]
 
     def _moments(self, memory_plan: MemoryPlan) -> list[tuple[float, float]]:
         """The peak activations and the gradients of each phase, had the trace been made under this strategy."""
 
-        def saving(block: BlockTrace) -> int:
-            if block.number >= memory_plan.recompute_blocks:
-                return 0
-            attention = block.self_attention if memory_plan.recompute == "keep_attention" else 0
-            return block.kept - attention - (0 if memory_plan.recompute == "offload" else block.output)
+        blocks, sliced, offloads = self.trace.blocks, self._sliced(memory_plan), memory_plan.recompute in OFFLOADING
 
-        savings = list(accumulate(map(saving, self.trace.blocks), initial=0))
-        own_input = self.trace.blocks[0].output if memory_plan.recompute_blocks else 0
-        return [(phase.peak - savings[phase.blocks_before] + own_input, phase.gradients) for phase in self.trace.phases]
+        def on_device(block: BlockTrace) -> int:
+            if block.number >= memory_plan.recompute_blocks:
+                return block.kept
+            return 0 if offloads else _left(block, memory_plan)
+
+        held = list(accumulate(map(on_device, blocks), initial=0))
+        traced = list(accumulate((block.kept for block in blocks), initial=0))
+        own_input = blocks[0].output if memory_plan.recompute_blocks else 0
+        moments: list[tuple[float, float]] = []
+        for earlier, phase in zip([self.trace.phases[0], *self.trace.phases], self.trace.phases, strict=False):
+            before = phase.blocks_before
+            if not sliced or phase.block is None or phase.block >= memory_plan.recompute_blocks:
+                moments.append((phase.peak - traced[before] + held[before] + own_input, phase.gradients))
+            elif phase.outside is not None:  # the backward pass takes more than the forward pass
+                own, coming = blocks[before], _left(blocks[before - 1], memory_plan) * (offloads and before > 0)
+                working = own.output + own.self_attention + max(sliced.backward, sliced.late_backward + coming)
+                moments.append((phase.outside + held[before] + working, earlier.gradients))  # its own are in `working`
+        return moments
+
+
+def _left(block: BlockTrace, memory_plan: MemoryPlan) -> int:
+    """What a recomputed block leaves for the backward pass."""
+    return block.output + block.self_attention * (memory_plan.way_of(block.number) in KEEPING_ATTENTION)

@@ -17,7 +17,16 @@ from reeltrain.encoders.placing import bytes_on_device
 from reeltrain.families.family import Family
 from reeltrain.losses.step import TrainStep
 from reeltrain.model.precision import DTYPES
-from reeltrain.planning.choice import GIB, Room, choose, choose_if_roomy, has_own_memory, require_possible, usable
+from reeltrain.planning.choice import (
+    GIB,
+    Room,
+    choose,
+    choose_if_roomy,
+    has_own_memory,
+    leanest,
+    require_possible,
+    usable,
+)
 from reeltrain.planning.encoders import EncoderSize, resident_bytes, room_between_steps
 from reeltrain.planning.gpus import Target
 from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
@@ -28,11 +37,12 @@ from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, clips_per_step, read_stages, stage_recipes
 from reeltrain.recipe.trees import merge
-from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
+from reeltrain.recipe.wiring import build_losses, frozen_format, sample_builder, training_geometry
 
 _SQUARE = (4096, 4096)
 _WIDESCREEN = (2160, 3840)
 _PROCESS_BYTES, _DRIVER_BYTES = GIB // 2, 3 * GIB // 2
+SPARE_SHARE = 0.75  # of the RAM. More is pinned only to fit, and never for speed alone.
 
 
 def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
@@ -126,10 +136,10 @@ class Plan:
         others = ({f"{role} encoder": size} for role, size in self.encoders_on_device().items())
         stages = {"caching": _largest(vae, *others), "training": self.estimator.training(self.memory_plan)}
         state = self.estimator.state(self.memory_plan)
-        stages |= {stage: state | parts for stage, parts in self._between_steps().items()}
+        stages |= {stage: state | parts for stage, parts in self._between_steps(self.memory_plan).items()}
         return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
 
-    def _between_steps(self) -> dict[str, Parts]:
+    def _between_steps(self, memory_plan: MemoryPlan) -> dict[str, Parts]:
         """What joins the run's state on the device."""
         recipe, sizes, vae = self.recipe, self.estimator.weight_sizes, self.encoder_sizes["latents"].loaded
         stages: dict[str, Parts] = {}
@@ -138,9 +148,9 @@ class Plan:
         if self.validates:
             decoder = self.family.autoencoder.with_tiling(recipe.model.vae_tiling is not False)
             decoding: Parts = {"VAE": vae, "VAE at work": vae_memory(decoder, [self.largest], decoding=True).size}
-            visiting = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(recipe.model.quantize))
+            visiting = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(frozen_format(recipe)))
             denoising = {
-                "activations": self.estimator.forward_bytes(),
+                "activations": self.estimator.forward_bytes(memory_plan),
                 "other expert": visiting * self.family.is_expert,
             }
             stages["validation"] = _largest(decoding, denoising)
@@ -153,7 +163,7 @@ class Plan:
     def _host_besides_settings(self) -> Parts:
         recipe, parts = self.recipe, self._process()
         if self.family.is_expert and self.validates:
-            parts["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(recipe.model.quantize))
+            parts["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(frozen_format(recipe)))
         if not recipe.cache.latents:
             parts["decoded clips"] = self._clips_ahead() * self.estimator.samples_per_rank
         return parts
@@ -207,11 +217,18 @@ class Plan:
 
     @property
     def room(self) -> Room:
-        # Only swapping makes room between steps.
-        visitors = self._between_steps().values() if has_own_memory(self.target.kind) else ()
-        device, host = usable(self.memory), usable(self.host_memory) / self.target.ranks_on_host
+        kind, ranks, device = self.target.kind, self.target.ranks_on_host, usable(self.memory)
+        # Only swapping makes room between steps. Whole blocks that fit in training also fit without gradients.
+        visitors = self._between_steps(leanest(self.estimator, kind)).values() if has_own_memory(kind) else ()
         between = device - max((sum(parts.values()) for parts in visitors), default=0)
-        return Room(device, between, host - sum(self._host_besides_settings().values()))
+        host, besides = usable(self.host_memory) / ranks, sum(self._host_besides_settings().values())
+        # An unknown machine has at least what filling the cache takes.
+        spare = SPARE_SHARE * self.host_memory / ranks if host < math.inf else sum(self._host_in_caching().values())
+        return Room(device, between, host - besides, spare - besides, lambda: self.speed)
+
+    @property
+    def speed(self) -> float:
+        return UTILISATION * self.target.flops(self.dtype)
 
     @property
     def runs(self) -> int:
@@ -243,8 +260,7 @@ class Plan:
     def seconds_per_step(self) -> float:
         batch, sequence = round(sum(self._per_step.values())), self.recipe.parallel.sequence
         of_busiest = math.ceil(batch * sequence / self.estimator.ranks) / batch / sequence
-        speed = UTILISATION * self.target.flops(self.dtype)
-        return self.flops_per_step * of_busiest * (1 + self.recomputed_share) / speed
+        return self.flops_per_step * of_busiest * (1 + self.recomputed_share) / self.speed
 
     def cache_bytes(self) -> float:
         """An upper bound, since every caption counts as the longest."""
@@ -295,7 +311,7 @@ def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
 def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: TrainStep) -> Plan:
     """`step` is an `outline`, and is of no other use afterwards."""
     weight_sizes, sizes = WeightSizes.of(step.denoiser, step), _encoder_sizes(family)
-    require_possible(recipe, weight_sizes)
+    require_possible(recipe, weight_sizes, target.kind)
     traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens), target.kind)
     estimator = Estimator(recipe, weight_sizes, traced, target.count, resident_bytes(recipe, family, sizes))
     unchosen = Plan(family, target, data, step.denoiser.dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes)

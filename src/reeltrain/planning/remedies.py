@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from reeltrain.planning.choice import has_own_memory
 from reeltrain.planning.plan import Plan
+from reeltrain.recipe.wiring import frozen_format
 
 _SHOWN = 4
 _MOST_DEVICES = 1024
@@ -58,7 +59,7 @@ def _combinations(plan: Plan) -> Iterator[dict[str, int]]:
 
 def _for_any_layout(plan: Plan) -> list[Axis]:
     recipe, train, lora = plan.recipe, plan.recipe.train, plan.recipe.lora
-    keys = ("recompute", "recompute_blocks", "swap_blocks", "micro_batch_tokens")
+    keys = ("recompute", "recompute_blocks", "slice_tokens", "swap_blocks", "micro_batch_tokens")
     automatic = {f"train.{key}=auto": 1 for key in keys if getattr(train, key) != "auto"}
     stays = not (recipe.cache.latents or recipe.model.offload_encoders)
     axes: list[Axis] = [
@@ -87,11 +88,11 @@ def _for_whole_weights(plan: Plan) -> list[Axis]:
     if recipe.parallel.sharded:
         return []
     has_bitsandbytes = plan.target.kind != "mps"
-    formats: Axis = [{"model.quantize=int8": 5}] * (not recipe.model.quantize)
+    formats: Axis = [{"model.quantize=int8": 5}] * (not frozen_format(recipe))
     formats += [{"model.quantize=nf4": 8}] * (recipe.model.quantize != "nf4" and has_bitsandbytes)
     on_host = "false" if recipe.ema.on_host else "true"
     return [
-        formats * (recipe.lora.rank > 0),
+        formats * (recipe.lora.rank > 0 and recipe.train.matmul == "auto"),
         [{"optimizer.name=adamw_8bit": 4}] * (recipe.optimizer.name == "adamw" and has_bitsandbytes),
         [{f"ema.on_host={on_host}": 2}] * bool(recipe.ema.decay and has_own_memory(plan.target.kind)),
     ]
@@ -111,7 +112,7 @@ def _for_shards(plan: Plan) -> list[Axis]:
 def _can_shard(plan: Plan) -> bool:
     """FSDP relies on NCCL, which Windows lacks."""
     recipe = plan.recipe
-    places_weights = recipe.model.quantize or recipe.ema.on_host or recipe.train.swap_blocks not in ("auto", 0)
+    places_weights = frozen_format(recipe) or recipe.ema.on_host or recipe.train.swap_blocks not in ("auto", 0)
     is_supported = sys.platform != "win32" and plan.target.kind != "mps"
     return is_supported and recipe.optimizer.name == "adamw" and not places_weights
 

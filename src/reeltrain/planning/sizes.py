@@ -11,6 +11,7 @@ from reeltrain.families.denoiser import Denoiser
 from reeltrain.model.blocks import block_width
 from reeltrain.model.names import is_adapter
 from reeltrain.model.quantised import BYTES_PER_VALUE, frozen_linear_layers
+from reeltrain.model.slicing import can_slice
 from reeltrain.model.swapping import frozen_weights
 
 # A block keeps about one value per input and output of its linear layers. This covers its fp32 norms too.
@@ -51,6 +52,7 @@ class WeightSizes:
     largest_layer: int
     rough_bytes_per_token: float
     """With nothing recomputed."""
+    can_slice: bool = False
 
     @classmethod
     def of(cls, denoiser: Denoiser, root: nn.Module | None = None) -> "WeightSizes":
@@ -76,6 +78,7 @@ class WeightSizes:
             min((layer.out_features for layer in layers), default=width),
             max((layer.weight.numel() for layer in layers), default=0),
             _ACTIVATION_FACTOR * size * sides * (len(blocks) + 0.5),
+            all(map(can_slice, denoiser.blocks)),
         )
 
     def frozen_block_bytes(self, quantize: str | None) -> list[float]:

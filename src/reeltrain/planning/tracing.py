@@ -2,10 +2,10 @@
 
 import logging
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,11 @@ from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
 from reeltrain.losses.step import TrainStep
 from reeltrain.model.attention import is_self_attention, without_masks
-from reeltrain.model.compat import attention_kernels, fake_tensors, tensors_in, watching_operators
+from reeltrain.model.blocks import eager_stage
+from reeltrain.model.compat import attention_kernels, fake_tensors, map_tensors, tensors_in, watching_operators
 from reeltrain.model.names import TRANSFORMER
+from reeltrain.model.precision import autocast
+from reeltrain.model.slicing import Slicing, can_slice
 from reeltrain.planning.sizes import Flops, WeightSizes
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
@@ -44,6 +47,7 @@ class BlockTrace:
     attention_flops: float = 0.0
     self_attention_flops: float = 0.0
     """All of the forward pass. The last is a part of the one before."""
+    head_size: int = 0
 
 
 @dataclass
@@ -54,6 +58,21 @@ class Phase:
     """Of all bytes but those of weights and their gradients."""
     gradients: int = 0
     """The bytes of gradients that exist by its end."""
+    block: int | None = None
+    """The number of the block that runs in it."""
+    outside: int | None = None
+    """In a block's backward pass: the bytes at its start that no block has kept, with the gradient that it gets."""
+
+
+class SlicedTrace(NamedTuple):
+    """The peak bytes of one block that runs in slices."""
+
+    forward: int
+    """With no gradients, beside its input."""
+    backward: int
+    """Beside its input, its attention's output, and the gradient that it gets."""
+    late_backward: int
+    """The same, from the time when the next block's tensors may be on their way back from the host."""
 
 
 class Trace(NamedTuple):
@@ -65,6 +84,8 @@ class Trace(NamedTuple):
     flops: Flops
     note: str | None = None
     """Why it is only a rough estimate, if it is."""
+    in_slices: Callable[[int], SlicedTrace] | None = None
+    """Given the tokens of a slice. It takes a trace of its own, which most runs never need."""
 
 
 def outline(recipe: Recipe, family: Family, dtype: torch.dtype, stored: Iterable[str] | None = None) -> TrainStep:
@@ -96,7 +117,7 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_
     try:
         # torch logs the traceback of an operator that cannot be faked
         with quiet(), without_masks(device_type != "cpu"):
-            return _traced(recipe, family, step, shape, tokens)
+            return _traced(recipe, family, step, shape, tokens, device_type)
     except ReeltrainError:
         raise
     except Exception as error:  # noqa: BLE001  (a forward pass that reads values can fail in any way)
@@ -107,24 +128,62 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_
         return _rough(sizes, tokens, 1 + len(step.losses), note)
 
 
-def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int) -> Trace:
+def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int, device_type: str) -> Trace:
     builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
     example = stand_in_example(recipe, shape, builder.paired_roles)
     batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
     draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), _Recorder()
     # On the meta device attention would take its unfused form, so the tensors pose as the CPU's.
-    with fake_tensors():
+    with (faking := fake_tensors()):
         _make_fake(step, recorder)
         for number, block in enumerate(blocks := step.denoiser.blocks):
             block.register_forward_pre_hook(partial(recorder.begin_block, number))
             block.register_forward_hook(partial(recorder.end_block, number == len(blocks) - 1))
+        last_call: list[Any] = []
+
+        def note_call(block: nn.Module, arguments: tuple[Any, ...]) -> None:
+            if can_slice(block) and torch.is_grad_enabled():
+                last_call[:] = map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), arguments)
+
+        blocks[-1].register_forward_pre_hook(note_call)
         with watching_operators(recorder.note_operator):
             batch, draw = batch.map(_fake), draw.map(_fake)
             loss = torch.stack(list(step(batch, draw).values()))
             recorder.end_forward()
             loss.sum().backward()
     attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.unkept.attention_flops
-    return Trace(recorder.blocks, recorder.phases, Flops(tokens, recorder.linear_flops, attention))
+    flops, setting = Flops(tokens, recorder.linear_flops, attention), (faking, step.denoiser.dtype, device_type)
+    in_slices = cache(partial(_traced_in_slices, blocks[-1], last_call, *setting)) if last_call else None
+    return Trace(recorder.blocks, recorder.phases, flops, None, in_slices)
+
+
+def _traced_in_slices(
+    block: Any,
+    arguments: Sequence[Any],
+    faking: AbstractContextManager[object],
+    dtype: torch.dtype,
+    device_type: str,
+    tokens: int,
+) -> SlicedTrace:
+    recorder = _Recorder()
+    slicing = Slicing(tokens, eager_stage, after_attention_gradients=recorder.begin_phase)
+    with faking, without_masks(device_type != "cpu"):
+        x, context = map_tensors(_fake, arguments)
+        inputs = [tensor.requires_grad_() for tensor in tensors_in(x)]
+        for tensor in [*block.parameters(), *tensors_in([x, context])]:
+            recorder.ignore(tensor)
+        with watching_operators(recorder.note_operator):
+            with autocast(inputs[0].device, dtype):
+                with torch.no_grad():
+                    slicing.run(block, x, context)
+                forward = recorder.phases[0].peak
+                # As in a network, nothing holds the output or its gradient for longer than the backward pass does.
+                loss = torch.stack([(output * 2).sum() for output in tensors_in(slicing.run(block, x, context))]).sum()
+            given = recorder.held + sum(tensor.nbytes for tensor in inputs)
+            recorder.begin_phase()
+            torch.autograd.grad(loss, [*inputs, *(weight for weight in block.parameters() if weight.requires_grad)])
+    peaks = [phase.peak - given for phase in recorder.phases[1:]]
+    return SlicedTrace(forward, max(peaks), peaks[-1])
 
 
 def _rough(sizes: WeightSizes, tokens: int, passes: int, note: str) -> Trace:
@@ -166,18 +225,20 @@ class _Recorder:
     unkept: BlockTrace = field(default_factory=lambda: BlockTrace(-1))
     """All calls of blocks that have no backward pass."""
     linear_flops: float = 0.0
-    _bytes: int = 0
+    held: int = 0
     _storages: dict[int, tuple[int, BlockTrace | None]] = field(default_factory=dict)
     _block: BlockTrace | None = None
+    _first_inputs: list[weakref.ref[Any]] = field(default_factory=list)
 
     def note_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         made = sum(map(self._note, tensors_in(result)))
-        self.phases[-1].peak = max(self.phases[-1].peak, self._bytes)
+        self.phases[-1].peak = max(self.phases[-1].peak, self.held)
         if operator in attention_kernels() and self._block:
             flops = 4 * arguments[0].numel() * arguments[1].shape[2]
             self._block.attention_flops += flops
             if is_self_attention(operator, arguments):
                 self._block.self_attention += made
+                self._block.head_size = arguments[0].shape[3]
                 self._block.self_attention_flops += flops
         elif (count := flop_registry.get(operator.overloadpacket)) or operator is torch.ops.aten.addmm_.default:
             flops = (count or flop_registry[torch.ops.aten.addmm])(*arguments, **options, out_val=result)
@@ -185,13 +246,18 @@ class _Recorder:
             if self._block:
                 self._block.linear_flops += flops
 
+    def ignore(self, tensor: Tensor) -> None:
+        self._storages[id(tensor.untyped_storage())] = (0, None)
+
     def watch(self, weight: nn.Parameter) -> None:
-        self._storages[id(weight.untyped_storage())] = (0, None)
+        self.ignore(weight)
         if weight.requires_grad:
             weight.register_post_accumulate_grad_hook(self._set_gradient_aside)
 
-    def begin_block(self, number: int, *_: Any) -> None:
-        self._begin_phase(len(self.blocks))
+    def begin_block(self, number: int, block: nn.Module, inputs: Any) -> None:
+        self.begin_phase(len(self.blocks), number)
+        if not self.blocks:
+            self._first_inputs = [weakref.ref(tensor.untyped_storage()) for tensor in tensors_in(inputs[:1])]
         self._block = BlockTrace(number) if torch.is_grad_enabled() else self.unkept
         if self._block is not self.unkept:
             self.blocks.append(self._block)
@@ -201,30 +267,37 @@ class _Recorder:
             tensors, before = tensors_in(outputs), len(self.blocks) - 1
             self.blocks[-1].output = sum(tensor.nbytes for tensor in tensors)
             if tensors[0].requires_grad:
-                tensors[0].register_hook(lambda _: self._begin_phase(before))
+                tensors[0].register_hook(lambda _: self._begin_backward(before))
         if is_last:
             self._block = None
-            self._begin_phase(len(self.blocks))
+            self.begin_phase(len(self.blocks))
 
     def end_forward(self) -> None:
         for size, block in self._storages.values():
             if block:
                 block.kept += size
 
-    def _begin_phase(self, blocks_before: int) -> None:
-        self.phases.append(Phase(blocks_before, gradients=self.phases[-1].gradients))
+    def begin_phase(self, blocks_before: int = 0, block: int | None = None) -> None:
+        self.phases.append(Phase(blocks_before, gradients=self.phases[-1].gradients, block=block))
+
+    def _begin_backward(self, call: int) -> None:
+        self.begin_phase(call, self.blocks[call].number)
+        first = {id(storage()) for storage in self._first_inputs}
+        self.phases[-1].outside = sum(
+            size for key, (size, block) in self._storages.items() if block is None and key not in first
+        )
 
     def _note(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
-        if id(storage) in self._storages:
+        if id(storage) in self._storages or tensor.device.type == "meta":
             return 0
         self._storages[id(storage)] = (storage.nbytes(), self._block)
-        self._bytes += storage.nbytes()
+        self.held += storage.nbytes()
         weakref.finalize(storage, self._forget, id(storage))
         return storage.nbytes()
 
     def _forget(self, key: int) -> None:
-        self._bytes -= self._storages.pop(key)[0]
+        self.held -= self._storages.pop(key)[0]
 
     def _set_gradient_aside(self, weight: Tensor) -> None:
         self.phases[-1].gradients += weight.nbytes

@@ -80,6 +80,19 @@ def check_alone(recipe: Recipe) -> None:
             "train.recompute_blocks has no effect with train.recompute=none. Remove one of them.",
         ),
         (
+            train.recompute == "none" and train.slice_tokens not in ("auto", 0),
+            "train.slice_tokens has no effect with train.recompute=none. Remove one of them.",
+        ),
+        (
+            train.recompute == "offload_attention" and train.slice_tokens == 0,
+            "train.recompute=offload_attention works in slices. Remove train.slice_tokens=0.",
+        ),
+        (
+            train.matmul != "auto" and recipe.model.quantize not in (None, train.matmul),
+            f"train.matmul={train.matmul} stores the frozen weights in that format, and "
+            f"model.quantize={recipe.model.quantize} in another. Remove one of them.",
+        ),
+        (
             recipe.model.offload_encoders and recipe.cache.latents,
             "model.offload_encoders is for cache.latents=false. With the cache, no encoder stays loaded. Remove it.",
         ),
@@ -95,6 +108,7 @@ def check_alone(recipe: Recipe) -> None:
             )
             for key, used in (
                 ("model.quantize", recipe.model.quantize),
+                ("train.matmul", train.matmul != "auto"),
                 ("train.swap_blocks", swaps),
                 ("ema.on_host", recipe.ema.on_host),
             )

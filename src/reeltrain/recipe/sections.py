@@ -99,20 +99,27 @@ class TrainConfig(Section):
     """The format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
     compile: MayChange[Switch] = "auto"
     """Compile the blocks. `auto` does when the run is long enough to repay it."""
-    attention: MayChange[Literal["auto", "flash", "efficient", "cudnn", "math"]] = "auto"
-    """The attention kernel to try first. `auto` leaves the choice to torch."""
+    matmul: Literal["auto", "int8", "fp8"] = "auto"
+    """The arithmetic of the blocks' frozen linear layers. `auto` is `precision`. The others are faster on a GPU, store
+    those weights in 8 bits too, and change the gradients slightly."""
+    attention: MayChange[Literal["auto", "flash", "flash3", "efficient", "cudnn", "math"]] = "auto"
+    """The attention kernel to try first. `auto` times them on a GPU if clips are long, and else leaves it to torch."""
     tf32: MayChange[bool] = True
     """On CUDA, run fp32 matrix products in TF32."""
     memory_gib: MayChange[Positive | None] = None
     """What the `auto` settings below may use of each device. The default is all that is free."""
     host_memory_gib: MayChange[Positive | None] = None
     """The RAM of each machine, for all of its ranks. The default is what it has, or its container's or job's limit."""
-    recompute: MayChange[Literal["auto", "none", "keep_attention", "all", "offload"]] = "auto"
-    """What the backward pass computes again: nothing; all but attention; all; or all, from inputs kept on the host."""
+    recompute: MayChange[Literal["auto", "none", "keep_attention", "all", "offload_attention", "offload"]] = "auto"
+    """Gradient checkpointing, by what the backward pass computes again: nothing; all but attention; all; or either of
+    those two, from what is kept in host memory."""
     recompute_blocks: MayChange[Literal["auto"] | Count] = "auto"
-    """How many blocks do so. `auto` is the fewest that fit if `recompute` is `auto`, and else all but the last."""
+    """How many blocks do so. `auto` is the fewest that fit if `recompute` is `auto`, and else all that gain by it."""
+    slice_tokens: MayChange[Literal["auto"] | Natural] = "auto"
+    """Those blocks work on this many tokens at a time, which takes a third of the memory; 0 is all at once. `auto`
+    slices long clips where that makes room for faster settings."""
     swap_blocks: MayChange[Literal["auto"] | Natural] = "auto"
-    """How many blocks keep their frozen weights in host memory. `auto` swaps only when nothing else fits."""
+    """How many blocks keep their frozen weights in host memory. `auto` swaps only what does not fit."""
     micro_batch_tokens: MayChange[Literal["auto"] | Count] = "auto"
     """The most tokens in one pass. A clip that has more goes alone."""
     max_minutes: MayChange[Positive | None] = None

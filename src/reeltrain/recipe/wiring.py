@@ -94,3 +94,8 @@ def kind_of_run(recipe: Recipe, family: Family) -> str:
     if recipe.lora.rank:
         return f"a {_ADAPTERS[recipe.lora.kind]} of rank {recipe.lora.rank}"
     return "fine-tuning" if family.has_weights else "from scratch"
+
+
+def frozen_format(recipe: Recipe) -> str | None:
+    """In which the blocks' frozen linear layers are stored during training, if not in `train.precision`."""
+    return recipe.model.quantize if recipe.train.matmul == "auto" else recipe.train.matmul

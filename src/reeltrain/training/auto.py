@@ -19,7 +19,8 @@ from reeltrain.cache.config import default_folder
 from reeltrain.data.loader import Loader
 from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.losses.step import TrainStep
-from reeltrain.model.blocks import set_recomputation
+from reeltrain.model import kernels
+from reeltrain.model.matmul import require_kernel
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.devices import best_precision, device_memory, device_name, free_host_memory
 from reeltrain.parallel.world import World
@@ -52,6 +53,7 @@ _MEMORY_KEYS = {"memory_gib", "recompute", "recompute_blocks", "swap_blocks", "m
 class AutoChoices:
     precision: str
     compile: bool
+    attention: str
     memory_plan: MemoryPlan
     weight_sizes: WeightSizes
     flops: Flops
@@ -70,8 +72,10 @@ class AutoChoices:
             "precision": recipe.train.precision,
             "vae_tiling": recipe.model.vae_tiling,
             "compile": recipe.train.compile,
+            "attention": recipe.train.attention,
         }
         taken = {"precision": self.precision, "vae_tiling": data.family.autoencoder.tiling, "compile": self.compile}
+        taken["attention"] = self.attention
         chosen = {name: taken[name] for name, value in asked.items() if value == "auto"}
         memory = {"for": _memory_question(data, self.dtype), "strategy": self.memory_plan._asdict()}
         return {"hardware": _hardware(recipe, world), "chosen": chosen | {"memory": memory}}
@@ -82,16 +86,20 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
     recipe, family, device = data.recipe, data.family, world.device
     if recipe.train.attention in ("efficient", "cudnn") and device.type != "cuda":
         raise ReeltrainError(f"train.attention={recipe.train.attention} needs a CUDA device. Use auto or math.")
+    with kernels.attention_backend(recipe.train.attention, device):  # it may need a package
+        pass
+    if recipe.train.matmul != "auto":
+        require_kernel(recipe.train.matmul, device)
     earlier = _earlier(resumed.index["run"]["settings"] if resumed else {}, recipe, world)
     precision = _agreed(recipe.train.precision, earlier.get("precision", best_precision(device)), world)
     dtype, memory = DTYPES[precision], memory_budget(recipe, world)
     step = outline(recipe, family, dtype, resumed.group("weights") if resumed else None)
     sizes = WeightSizes.of(step.denoiser, step)
-    require_possible(recipe, sizes)
+    require_possible(recipe, sizes, device.type)
 
     stored = earlier.get("memory", {})
     kept = MemoryPlan(**stored["strategy"]) if stored.get("for") == _memory_question(data, dtype) else None
-    flops, leaner = sizes.rough_flops(), []
+    flops, leaner, head_size = sizes.rough_flops(), [], 0
     roomy = choose_if_roomy(recipe, sizes, data.geometry.tokens(data.largest), memory, device.type)
     if roomy:
         memory_plan = kept or roomy
@@ -104,6 +112,7 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
         _require_host_memory(plan, data, world)
         _warn_of_doubts(plan)
         memory_plan, flops = plan.memory_plan, plan.estimator.trace.flops
+        head_size = plan.estimator.trace.blocks[0].head_size
         leaner = fallbacks(plan.estimator, memory_plan, plan.room, device.type)
 
     done, last = resumed.step if resumed else 0, data.last_step
@@ -111,7 +120,24 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
     repays = work / peak_flops(device, dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
     compiles = _agreed(recipe.train.compile, earlier.get("compile", repays), world) and _can_compile(device)
     memory_plan, *leaner = (MemoryPlan(*fields) for fields in world.from_main([memory_plan, *leaner]))
-    return AutoChoices(precision, compiles, memory_plan, sizes, flops, not roomy, tuple(leaner))
+    kernel = earlier.get("attention", "auto")  # a run that began with torch's choice keeps it
+    if recipe.train.attention == "auto" and world.is_main and (not earlier or kernel != "auto"):
+        kernel = _fastest_kernel(kernel, device, dtype, flops.tokens, head_size)
+    kernel = _agreed(recipe.train.attention, kernel, world)
+    return AutoChoices(precision, compiles, kernel, memory_plan, sizes, flops, not roomy, tuple(leaner))
+
+
+def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int) -> str:
+    """One that is `stored` stays, for as long as it runs."""
+    if not (head_size and tokens >= kernels.FEWEST_TIMED_TOKENS and device.type == "cuda"):
+        return "auto"
+    if stored != "auto" and kernels.time_kernels(device, dtype, tokens, head_size, [stored]):
+        return stored
+    seconds = kernels.time_kernels(device, dtype, tokens, head_size)
+    times = ", ".join(f"{name} {1000 * each:.1f} ms" for name, each in seconds.items())
+    logger.info("Attention kernels: %s. This run takes %s.", times or "none was timed", kernels.fastest(seconds))
+    torch.cuda.empty_cache()
+    return kernels.fastest(seconds)
 
 
 def choose_tiling(data: "TrainingData", world: World, stored: dict[str, Any]) -> bool:
@@ -171,7 +197,9 @@ def memory_budget(recipe: Recipe, world: World) -> float:
 
 
 def _memory_question(data: "TrainingData", dtype: torch.dtype) -> dict[str, Any]:
-    asked = data.recipe.train.model_dump(include=_MEMORY_KEYS)
+    train = data.recipe.train
+    # The first release stored it without that key.
+    asked = train.model_dump(include=_MEMORY_KEYS) | train.model_dump(include={"slice_tokens"}, exclude_defaults=True)
     return asked | {"largest": list(data.largest), "bytes_per_value": dtype.itemsize}
 
 
@@ -241,7 +269,7 @@ def fit_by_trial(choices: AutoChoices, step: TrainStep, data: "TrainingData", wo
     if data.recipe.parallel.sharded or world.sequence > 1:
         del options[1:]
     for option in options:
-        set_recomputation(step.denoiser.blocks, option.recompute, option.recompute_blocks)
+        option.apply(step.denoiser.blocks)
         step.denoiser.swap_blocks(option.swap_blocks, world.device)
         try:
             _rehearse(option, step, choices.weight_sizes, data, world)

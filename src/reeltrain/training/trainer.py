@@ -17,8 +17,9 @@ from reeltrain.export.folder import write_final
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.losses.step import TrainStep
 from reeltrain.media.source import MediaError
-from reeltrain.model.attention import attention_backend, without_masks
-from reeltrain.model.blocks import set_recomputation, wrap_blocks
+from reeltrain.model.attention import without_masks
+from reeltrain.model.blocks import wrap_blocks
+from reeltrain.model.kernels import attention_backend
 from reeltrain.model.names import trained_weights
 from reeltrain.model.precision import tf32
 from reeltrain.optim.optimization import Optimization
@@ -106,7 +107,7 @@ class Trainer:
             self._load_data()
             if self.world.is_main:
                 describe_run(self.folder, self.data, self.resumed, self.identity)
-            with attention_backend(self.recipe.train.attention, self.world.device), tf32(self.recipe.train.tf32):
+            with attention_backend(self.choices.attention, self.world.device), tf32(self.recipe.train.tf32):
                 self._load_model()
                 self._connect()
                 with self.stop.deferring():
@@ -182,11 +183,16 @@ class Trainer:
         if self.choices.compile:  # masks and their absence would each need graphs of their own
             self._held.enter_context(without_masks())
         wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=self.choices.compile)
-        set_recomputation(denoiser.blocks, memory_plan.recompute, memory_plan.recompute_blocks)
+        memory_plan.apply(denoiser.blocks)
         if recipe.parallel.sharded:
             shard(model, denoiser.blocks, recipe.parallel, world, denoiser.dtype, denoiser.fp32_weights())
         denoiser.materialise(
-            self.weights, world.device, swapped=memory_plan.swap_blocks, weights_on_host=on_host, root=model
+            self.weights,
+            world.device,
+            swapped=memory_plan.swap_blocks,
+            weights_on_host=on_host,
+            root=model,
+            matmul=recipe.train.matmul,
         )
         del self.weights  # the adapters' first values, and any pickled checkpoint, are in memory
         trained = trained_weights(model)

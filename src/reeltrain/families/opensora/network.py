@@ -16,7 +16,8 @@ from reeltrain.families.opensora.loading import Architecture, Downsampler
 from reeltrain.model.attention import attention, key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast
-from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
+from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
 
 
@@ -121,7 +122,7 @@ class Context(NamedTuple):
     split: TokenSplit | None
 
 
-class OpenSoraBlock(OverStockLayers):
+class OpenSoraBlock(OverStockLayers, SlicedBlock):
     def __init__(self, architecture: Architecture) -> None:
         from diffusers.models.transformers.transformer_allegro import AllegroTransformerBlock
 
@@ -142,16 +143,30 @@ class OpenSoraBlock(OverStockLayers):
         if self.downsampling:
             self.attn1.downsampler = LocalMixer(architecture.width, self.downsampling)
             self.ff = ConvFeedForward(architecture.width)
+            self.mixes_elsewhere = True
 
-    def forward(self, streams: tuple[Tensor, ...], contexts: tuple[Context, ...]) -> tuple[Tensor, ...]:
-        """The clips and any stills pass in one call, so that a sharded block is gathered once."""
-        return tuple(self._advance(x, context) for x, context in zip(streams, contexts, strict=True))
+    def before_attention(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        shift, scale = (self.scale_shift_table + context.modulation).unbind(2)[:2]
+        x = modulated(self.norm1, x, shift, scale)
+        if self.downsampling:
+            x = to_subgrids(self.attn1.downsampler(x, context.grid), context.grid, self.downsampling.strides)
+        query, key, value = self._heads(self.attn1, x, x)
+        if context.rotary is not None:
+            query, key = as_adjacent_pairs(query), as_adjacent_pairs(key)
+            if context.split is None:
+                query, key = rotate(query, context.rotary), rotate(key, context.rotary)
+        return query, key, value
 
-    def _advance(self, x: Tensor, context: Context) -> Tensor:
-        shift, scale, gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + context.modulation).unbind(2)
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        rotary = None if context.split is None else context.rotary  # the tables are those of all ranks' tokens
+        return attention(query, key, value, rotary=rotary, bias=context.video_bias, split=context.split)
 
-        mixed = self._attend_to_video(modulated(self.norm1, x, shift, scale), context)
-        x = add_gated(x, mixed, gate)
+    def after_attention(self, tokens: tuple[Tensor, ...], context: Context) -> Tensor:
+        gate, ff_shift, ff_scale, ff_gate = (self.scale_shift_table + context.modulation).unbind(2)[2:]
+        mixed = joined_heads(tokens[1:])
+        if self.downsampling:
+            mixed = from_subgrids(mixed, context.grid, self.downsampling.strides)
+        x = add_gated(tokens[0], self.attn1.to_out[0](mixed), gate)
 
         x = x + self.attn2.to_out[0](attention(*self._heads(self.attn2, x, context.text), bias=context.text_bias))
 
@@ -159,16 +174,9 @@ class OpenSoraBlock(OverStockLayers):
         mixed = self.ff(normed, context.grid) if self.downsampling else self.ff(normed)
         return add_gated(x, mixed, ff_gate)
 
-    def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
-        if self.downsampling:
-            x = to_subgrids(self.attn1.downsampler(x, context.grid), context.grid, self.downsampling.strides)
-        query, key, value = self._heads(self.attn1, x, x)
-        if context.rotary is not None:
-            query, key = as_adjacent_pairs(query), as_adjacent_pairs(key)
-        mixed = attention(query, key, value, rotary=context.rotary, bias=context.video_bias, split=context.split)
-        if self.downsampling:
-            mixed = from_subgrids(mixed, context.grid, self.downsampling.strides)
-        return self.attn1.to_out[0](mixed)
+    def cut(self, context: Context, tokens: int, count: int) -> list[tuple[int, Context]]:
+        spans, rotary = even_spans(tokens, count), context.rotary
+        return [(span.stop - span.start, context._replace(rotary=rotary and rotary.of(span))) for span in spans]
 
     def _heads(self, layer: Any, x: Tensor, source: Tensor) -> list[Tensor]:
         parts = layer.to_q(x), layer.to_k(source), layer.to_v(source)

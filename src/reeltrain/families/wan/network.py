@@ -14,7 +14,8 @@ from reeltrain.api.batch import Batch
 from reeltrain.model.attention import Groups, attention, avoids_masks, key_bias, token_mask
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
-from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
+from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
 
 _ALIGNMENT = 16
@@ -49,21 +50,40 @@ class Context(NamedTuple):
     split: TokenSplit | None
 
 
-class WanBlock(OverStockLayers):
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + context.modulation).unbind(2)
-        x = _gated(x, self._attend_to_video(modulated_by_run(self.norm1, x, shift, scale), context), gate)
+class WanBlock(OverStockLayers, SlicedBlock):
+    def before_attention(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+        layer, (shift, scale) = self.attn1, (self.scale_shift_table + context.modulation).unbind(2)[:2]
+        x = modulated_by_run(self.norm1, x, shift, scale)
+        query, key = _heads(layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(x)))
+        if context.split is None:
+            query, key = rotate(query, context.rotary), rotate(key, context.rotary)
+        # The value comes last, so that recomputation can stop before its product.
+        return query, key, _heads(layer, layer.to_v(x))[0]
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
+        rotary = None if context.split is None else context.rotary  # the tables are those of all ranks' tokens
+        return attention(query, key, value, rotary=rotary, bias=context.video_bias, split=context.split)
+
+    def after_attention(self, tokens: tuple[Tensor, ...], context: Context) -> Tensor:
+        gate, ffn_shift, ffn_scale, ffn_gate = (self.scale_shift_table + context.modulation).unbind(2)[2:]
+        x = _gated(tokens[0], self.attn1.to_out[0](joined_heads(tokens[1:])), gate)
         x = x + self._attend_to_conditions(self.norm2(x), context)
         return _gated(x, self.ffn(modulated_by_run(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate)
 
-    def _attend_to_video(self, x: Tensor, context: Context) -> Tensor:
-        layer = self.attn1
-        query, key, value = _heads(
-            layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(x)), layer.to_v(x)
-        )
-        return layer.to_out[0](
-            attention(query, key, value, rotary=context.rotary, bias=context.video_bias, split=context.split)
-        )
+    def cut(self, context: Context, tokens: int, count: int) -> list[tuple[int, Context]]:
+        """Where tokens differ in time, between the runs that share one."""
+        runs, bias, shots = context.modulation.shape[1], context.text_bias, context.shots
+        run, slices = tokens // runs if runs > 1 else 1, []
+        for span in even_spans(tokens // run, count):
+            own = slice(span.start * run, span.stop * run)
+            part = context._replace(
+                modulation=context.modulation[:, span] if runs > 1 else context.modulation,
+                text_bias=bias[:, :, own] if bias is not None and bias.shape[2] > 1 else bias,
+                shots=shots and shots._replace(queries=shots.queries[:, own]),
+                rotary=context.rotary.of(own),
+            )
+            slices.append((own.stop - own.start, part))
+        return slices
 
     def _attend_to_conditions(self, x: Tensor, context: Context) -> Tensor:
         layer, text, image = self.attn2, context.text, context.image

@@ -1,0 +1,152 @@
+"""Running a block on a slice of its tokens at a time, and its self-attention on a group of heads at a time.
+
+Gradient checkpointing still holds all the activations of one block, some 30 times its input. In slices it holds about
+9 times. The room that this frees can keep each block's attention output, which is most of the work on a long clip.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from reeltrain.model.precision import autocast, compute_dtype
+from reeltrain.model.stashing import Offloader, Stash, stashes, stashing
+
+_FEWEST_HEADS = 4  # a kernel needs several to fill the device
+_MOST_GROUPS = 5
+
+Stage = Callable[[Callable[..., Any], Any, Any], Any]
+"""Calls a method of the block with its tokens and their context, under gradient checkpointing if gradients are on."""
+
+
+class SlicedBlock(nn.Module):
+    """A block in which only one self-attention mixes tokens. `context` is what it gets besides them."""
+
+    mixes_elsewhere = False
+    """Whether another layer mixes tokens after all, so that the block must run whole."""
+
+    def forward(self, x: Any, context: Any) -> Any:
+        """Tuples of both are independent sequences. They come in one call, so that a sharded block is gathered once."""
+        if isinstance(x, tuple):
+            return tuple(self.forward(*pair) for pair in zip(x, context, strict=True))
+        return self.after_attention((x, self.attend(*self.before_attention(x, context), context)), context)
+
+    @abstractmethod
+    def before_attention(self, x: Tensor, context: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """The query, key and value, each [B, N, heads, head size], with their positions."""
+
+    @abstractmethod
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Any) -> Tensor:
+        """For any of the heads: [B, N, heads x head size]."""
+
+    @abstractmethod
+    def after_attention(self, tokens: tuple[Tensor, ...], context: Any) -> Tensor:
+        """`tokens` are the block's input, and then attention's output for each group of heads."""
+
+    @abstractmethod
+    def cut(self, context: Any, tokens: int, count: int) -> list[tuple[int, Any]]:
+        """The lengths and contexts of about `count` slices."""
+
+
+def can_slice(block: nn.Module) -> bool:
+    return isinstance(block, SlicedBlock) and type(block).forward is SlicedBlock.forward and not block.mixes_elsewhere
+
+
+def even_spans(total: int, count: int) -> list[slice]:
+    count = min(count, total)
+    return [slice(start, stop) for start, stop in pairwise(total * n // count for n in range(count + 1))]
+
+
+def joined_heads(groups: Sequence[Tensor]) -> Tensor:
+    return groups[0] if len(groups) == 1 else torch.cat(groups, dim=2)
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """It leaves only a block's input and attention output for the backward pass: on the host, with an `offloader`.
+
+    Autograd builds the whole graph, so any attention kernel, adapter and way of sharding works. Of what it saves for
+    attention, the queries, keys and values are swapped for stashes that compute them again.
+    """
+
+    tokens: int
+    stage: Stage
+    keeps_attention: bool = True
+    offloader: Offloader | None = None
+    after_attention_gradients: Callable[[], None] = lambda: None
+
+    def run(self, block: SlicedBlock, x: Any, context: Any) -> Any:
+        if isinstance(x, tuple):
+            return tuple(self.run(block, *pair) for pair in zip(x, context, strict=True))
+        return _run(self, block, x, context)
+
+
+def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tensor:
+    stage, offloader = slicing.stage, slicing.offloader
+    x, dtype = x.contiguous(), compute_dtype(x)
+    lengths, contexts = zip(*block.cut(context, x.shape[1], -(-len(x) * x.shape[1] // slicing.tokens)), strict=True)
+    rows, device = x.split(lengths, dim=1), x.device
+    own_input = offloader.park(x) if offloader else Stash(x.detach().contiguous)
+
+    @contextmanager
+    def again() -> Iterator[None]:
+        with torch.no_grad(), autocast(device, dtype):
+            yield
+
+    def project(rows: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+        for row, own in zip(rows, contexts, strict=True):
+            yield _by_group(stage(block.before_attention, row, own))
+
+    def project_again() -> list[Tensor]:
+        with again():
+            return _assembled(project(own_input.tensor.split(lengths, dim=1)), lengths)
+
+    def attend_again() -> list[Tensor]:
+        parts = project_again()
+        with again():
+            return [block.attend(*parts[n : n + 3], context).contiguous() for n in range(0, len(parts), 3)]
+
+    with stashing() as replace:
+        pieces, mixed = list(zip(*project(rows), strict=True)), []
+        inputs = stashes(len(pieces), project_again)
+        while pieces:
+            parts = [torch.cat(pieces.pop(0), dim=1).contiguous() for _ in range(3)]
+            if not mixed and parts[2].requires_grad:  # the backward pass comes to the first group last
+                parts[2].register_hook(lambda _: slicing.after_attention_gradients())
+            mixed.append(block.attend(*parts, context).contiguous())
+            while parts:
+                replace(parts.pop(0), inputs.pop(0))
+
+        if not slicing.keeps_attention:
+            outputs = stashes(len(mixed), attend_again)
+        else:
+            outputs = [offloader.park(group) for group in mixed] if offloader else []
+        slices = zip(rows, *(group.split(lengths, dim=1) for group in mixed), strict=True)
+        output = torch.cat([stage(block.after_attention, *pair) for pair in zip(slices, contexts, strict=True)], dim=1)
+        for tensor, stash in zip([x, *mixed], [own_input, *outputs], strict=False):
+            replace(tensor, stash)
+    if offloader:
+        offloader.end_block()
+    return output
+
+
+def _by_group(parts: Sequence[Tensor]) -> list[Tensor]:
+    """The query, key and value of the first group of heads, then those of the second, and so on."""
+    heads = parts[0].shape[2]
+    count = max(n for n in range(1, _MOST_GROUPS + 1) if n == 1 or (heads % n == 0 and heads // n >= _FEWEST_HEADS))
+    return [part for group in zip(*(part.chunk(count, dim=2) for part in parts), strict=True) for part in group]
+
+
+def _assembled(slices: Iterable[Sequence[Tensor]], lengths: Sequence[int]) -> list[Tensor]:
+    """Like `torch.cat` for each place in the slices, but only one slice exists at a time."""
+    wholes: list[Tensor] = []
+    for parts, stop in zip(slices, accumulate(lengths), strict=True):
+        wholes = wholes or [part.new_empty(len(part), sum(lengths), *part.shape[2:]) for part in parts]
+        for whole, part in zip(wholes, parts, strict=True):
+            whole[:, stop - part.shape[1] : stop] = part
+    return wholes
