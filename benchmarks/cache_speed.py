@@ -19,7 +19,7 @@ from torch import nn
 from transformers import UMT5Config, UMT5EncoderModel
 
 import reeltrain
-from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, Worker, peer, spread, write_work
+from benchmarks.work import DEVICE, DIFFSYNTH_HELP, HARDWARE, PRECISION, PROMPT, Work, Worker, peer, spread, write_work
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
@@ -27,7 +27,7 @@ from reeltrain.training.data import read_data
 from tests.support.configs import UMT5_XXL
 from tests.support.models import word_tokenizer
 
-SIZE, LAYERS = (256, 256), 30
+WORK = Work(30, 17, 256, 256)
 TEXT_PRECISION = "fp32" if PRECISION == "fp32" else "bf16"
 
 
@@ -42,7 +42,7 @@ def stock_encoding(folder: Path) -> Callable[[], float]:
     for name, part in (("text", text_encoder), ("text", word_tokenizer()), ("vae", vae)):
         part.save_pretrained(folder / name)
     pipeline = WanPipeline(word_tokenizer(), deepened(text_encoder).to(DTYPES[TEXT_PRECISION]), vae, None).to(DEVICE)
-    pixels = torch.rand(1, 3, 17, *SIZE)
+    pixels = torch.rand(1, 3, WORK.frames, WORK.height, WORK.width)
 
     @torch.no_grad()
     def encode() -> float:
@@ -80,12 +80,12 @@ def main() -> None:
     fill_ratios, sample_ratios = [], []
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        keys, encode = write_work(folder, LAYERS, SIZE), stock_encoding(folder)
+        keys, encode = write_work(folder, WORK), stock_encoding(folder)
         run = [*keys, f"out={folder / 'run'}", "train.compile=false"]
         for _ in range(arguments.rounds):
             stock, filling = encode(), fill_seconds(keys, folder)
             # One after the other, since two such models need more memory than a small machine has.
-            theirs = peer(kind, LAYERS, SIZE, python).one_step()
+            theirs = peer(kind, WORK, python).one_step()
             ours = Worker(sys.executable, "stepper", run).one_step()
             print(f"| {stock:.1f} s | {filling:.1f} s | {theirs:.1f} s | {ours:.1f} s |", flush=True)
             fill_ratios.append(stock / filling)

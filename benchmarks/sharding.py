@@ -15,7 +15,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reeltrain
-from benchmarks.work import HARDWARE, spread, write_work
+from benchmarks.work import HARDWARE, Work, spread, write_work
 from reeltrain.parallel.launch import place_in_job
 from reeltrain.parallel.wrapping import local
 from reeltrain.training.checkpointing import Saver
@@ -51,7 +51,7 @@ def stalls(keys: list[str]) -> list[float]:
 def main() -> None:
     print(HARDWARE, flush=True)
     with tempfile.TemporaryDirectory() as scratch:
-        keys = write_work(Path(scratch), 4, (32, 32)) + KEYS
+        keys = write_work(Path(scratch), Work(4, 17, 32, 32)) + KEYS
         for ranks in (1, 2, 4):
             job = torchrun(
                 ranks, "-m", "benchmarks.sharding", *keys, f"out={scratch}/{ranks}", f"parallel.shard={ranks}"
