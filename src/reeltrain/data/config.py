@@ -77,6 +77,8 @@ class DataConfig(DatasetConfig):
     """Decides the limit, the split and each clip's variants. It is apart from `train.seed`, so runs share a cache."""
     clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
+    placeholder: AltersData[str] = "[trigger]"
+    """Stands for the trigger word in captions and prompts. `""` leaves them as they were typed."""
     frames: AltersData[Frames] = 81
     """The longest clip, rounded down to a length that the model takes."""
     min_frames: AltersData[Count] = 1
@@ -123,3 +125,8 @@ class DataConfig(DatasetConfig):
     @property
     def datasets(self) -> list[DatasetConfig]:
         return [self, *self.more]
+
+    @property
+    def trigger_word(self) -> str:
+        """What the placeholder means in a prompt, and in a dataset that has no trigger of its own."""
+        return next((part.trigger for part in self.datasets if part.trigger), "")

@@ -17,7 +17,7 @@ from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
 from reeltrain.data.history import History, Places, recognise_moved
-from reeltrain.data.items import ItemMaker
+from reeltrain.data.items import ItemMaker, unfilled_placeholders
 from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
@@ -132,6 +132,7 @@ def load_dataset(
         dataset.layouts.append(listing.layout)
         dataset.skipped += listing.skipped
         dataset.notes += listing.notes + _unread_columns(listing, conditioning)
+        dataset.notes += unfilled_placeholders(listing.records, config)
         if part.trust_manifest and not any(record.declared for record in listing.records):
             dataset.notes.append(
                 f"data.trust_manifest has no effect on {part.path}: no manifest row gives size, length and rate."

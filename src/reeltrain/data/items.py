@@ -12,7 +12,7 @@ import ftfy
 from reeltrain import rng
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.clips import ClipSampler, Item
-from reeltrain.data.config import DatasetConfig, FurtherDataset
+from reeltrain.data.config import DataConfig, DatasetConfig, FurtherDataset
 from reeltrain.data.paired import PairedFiles, matched
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.references import reference_files, references_of
@@ -33,6 +33,7 @@ _FILE_NAME = re.compile(r"(?<![a-z0-9_-])[a-z0-9_-]+\.(?:jpe?g|png|webp|gif|bmp|
 _STRAY = re.compile(r"\\n|#\d+|[#*_~|\\^{}\[\]<>@\u2022]+|\.{2,}")
 _DASH = re.compile("[\u2010-\u2015\u2212]")
 _SPACE_BEFORE_MARK = re.compile(r" (?=[,.;:!?](?: |$))")
+_STAND_IN = "qzxtriggerwordxzq"  # cleaning would strip the placeholder's brackets, and lower the trigger word's case
 
 
 def clean_caption(text: str) -> str:
@@ -93,7 +94,7 @@ class ItemMaker:
         dataset, finding = self.dataset, findings[record.source]
         if isinstance(finding, str):
             raise Unusable(finding)
-        captions = _captions(record, dataset.trigger, self.clip_sampler.config.clean_captions)
+        captions, trigger = _captions(record, dataset, self.clip_sampler.config)
         if self.conditioning.text and not captions:
             raise Unusable(
                 "it has no caption. Fill its manifest row, or with no manifest add a .txt file of the same name; "
@@ -110,7 +111,7 @@ class ItemMaker:
             finding.digest,
             captions,
             repeats,
-            trigger=dataset.trigger,
+            trigger=trigger,
             is_prior=dataset.prior,
             stamp=finding.stamp,
             frames=dataset.frames if isinstance(dataset, FurtherDataset) else None,
@@ -144,14 +145,32 @@ def _with_paired(item: Item, source: Source, files: Mapping[str, Source], findin
     return replace(item, shots=shots, paired=paired)
 
 
-def _captions(record: Record, trigger: str, clean: bool) -> tuple[str, ...]:
-    captions = record.captions or ((record.label,) if record.label else ())
-    if clean:
+def _captions(record: Record, dataset: DatasetConfig, config: DataConfig) -> tuple[tuple[str, ...], str]:
+    """With the trigger word that they hold."""
+    captions, trigger = record.captions or ((record.label,) if record.label else ()), dataset.trigger
+    word = (trigger or config.trigger_word) if _holds_placeholder(record, config) else ""
+    if word:
+        captions = tuple(text.replace(config.placeholder, _STAND_IN) for text in captions)
+    if config.clean_captions:
         captions = tuple(map(clean_caption, captions))
-    if not trigger:
-        return captions
-    has_trigger = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)").search
-    return tuple(text if has_trigger(text) else f"{trigger}, {text}".removesuffix(", ") for text in captions or ("",))
+    if trigger:
+        has_it = re.compile(rf"{_STAND_IN}|(?<!\w){re.escape(trigger)}(?!\w)").search
+        captions = tuple(text if has_it(text) else f"{trigger}, {text}".removesuffix(", ") for text in captions or [""])
+    return (tuple(text.replace(_STAND_IN, word) for text in captions), word) if word else (captions, trigger)
+
+
+def _holds_placeholder(record: Record, config: DataConfig) -> bool:
+    return bool(config.placeholder) and any(config.placeholder in text for text in record.captions)
+
+
+def unfilled_placeholders(records: list[Record], config: DataConfig) -> list[str]:
+    """A note, if there are any."""
+    holders = [] if config.trigger_word else [record for record in records if _holds_placeholder(record, config)]
+    return [
+        f"{config.placeholder} stays as typed in the captions of {len(holders):,} clips, such as {first.source}, since "
+        "there is no trigger word. Set data.trigger."
+        for first in holders[:1]
+    ]
 
 
 def _require_length(item: Item, clip_sampler: ClipSampler) -> None:

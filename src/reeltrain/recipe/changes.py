@@ -15,7 +15,7 @@ from reeltrain.recipe.wiring import plugin_sections
 from reeltrain.section import OnResume, Section
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
-_AS_BEFORE = {"data": {"mask_outside": 1.0}}
+_AS_BEFORE = {"data": {"mask_outside": 1.0, "placeholder": ""}}
 
 
 class Change(NamedTuple):

@@ -62,6 +62,7 @@ class Jobs:
             raise ReeltrainError("--frames has no effect when every shot has its own length. Leave it out.")
         requests.logger.addFilter(self._is_new)
         try:
+            wanted = requests.with_trigger(wanted, recipe.data)
             example = requested_example(recipe, family, wanted)
         finally:
             requests.logger.removeFilter(self._is_new)

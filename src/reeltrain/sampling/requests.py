@@ -7,6 +7,7 @@ from typing import NamedTuple
 from reeltrain.api.example import Example, Known
 from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.data.buckets import frame_size
+from reeltrain.data.config import DataConfig
 from reeltrain.data.shots import share_out
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
@@ -61,6 +62,21 @@ def sampling_shape(recipe: Recipe, geometry: Geometry, own_size: tuple[int, int]
 
 def sampling_fps(recipe: Recipe) -> float:
     return recipe.sampling.fps or recipe.data.fps or _DEFAULT_FPS
+
+
+def with_trigger(prompt: Prompt, data: DataConfig) -> Prompt:
+    """The trigger word in place of its placeholder."""
+    if not (data.placeholder and data.placeholder in prompt.title):
+        return prompt
+    if not data.trigger_word:
+        logger.warning("%s stays as typed in a prompt, since the recipe has no data.trigger.", data.placeholder)
+        return prompt
+
+    def filled(text: str | None) -> dict[str, str | None]:
+        return {"prompt": text and text.replace(data.placeholder, data.trigger_word)}
+
+    shots = [shot.model_copy(update=filled(shot.prompt)) for shot in prompt.shots]
+    return prompt.model_copy(update={**filled(prompt.prompt), "shots": shots})
 
 
 def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example:

@@ -38,7 +38,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.stages import Stage, read_stages, require_paths, stage_recipes
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
-from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided
+from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided, with_trigger
 from reeltrain.training.auto import choose_tiling, memory_budget
 
 logger = logging.getLogger(__name__)
@@ -270,7 +270,8 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
             f"validation.held_out is {config.held_out}, but {len(dataset.held_out)} items are held out. "
             "Lower it, or raise data.held_out."
         )
-    prompts = config.prompts or []
+    recipe = stage_recipes(recipe)[-1]
+    prompts = [with_trigger(prompt, recipe.data) for prompt in config.prompts or []]
     items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
     if config.prompts is None and not items:
         first = dataset.items[0]
@@ -279,7 +280,6 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
         else:
             text = first.captions[0] if conditioning.text else None
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
-    recipe = stage_recipes(recipe)[-1]
     titled = [(prompt.title, _of_prompt(recipe, family, prompt)) for prompt in prompts]
     titled += [_of_item(dataset, item) for item in items]
     if items:
