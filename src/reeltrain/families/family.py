@@ -167,6 +167,10 @@ class Family(ABC):
     def other_expert(self) -> "Family | None":
         return None
 
+    def expert_keys(self, expert: str) -> dict[str, str]:
+        """The keys of `model` that make one expert's run out of a run of both."""
+        return {"expert": expert}
+
     def scheduler_config(self) -> dict[str, Any]:
         """The model's own diffusers scheduler; empty if it has none."""
         return self.source.root.child("scheduler").config("scheduler_config.json") if self.source.root else {}

@@ -106,10 +106,10 @@ def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:
             "With model.expert=both, lora.text_encoder cannot be used, and train.start_from must name a run of both "
             "experts. Remove the key, or train each expert by itself."
         )
-    resolve(recipe)  # as a whole, so that no LoRA goes on both experts for want of being told
+    family = resolve(recipe).family  # as a whole, so that no LoRA goes on both experts for want of being told
     recipes = []
     for expert in EXPERTS:
-        own: Tree = {"out": str(out / expert), "model": {"expert": expert}}
+        own: Tree = {"out": str(out / expert), "model": family.expert_keys(expert)}
         if start and pair:
             own["train"] = {"start_from": str(pair / expert / start.relative_to(pair))}
         recipes.append(Recipe.from_dict(merge(recipe.given(), own)))

@@ -55,6 +55,16 @@ def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: 
     return Transformer(expert, found, found)
 
 
+def files_of(source: ModelSource, expert: str) -> dict[str, str]:
+    """The model's keys that name the other expert's file, with the file beside it that has this one's name."""
+    keys = {}
+    for key, location in (("name", source.root), ("transformer", source.transformer())):
+        if (name := getattr(source.config, key)) and location and _named_expert(location) == _OTHER[expert]:
+            folder, own, _ = name.rpartition(location.path.name)
+            keys[key] = folder + _NAMED.sub(_swapped, own)
+    return keys
+
+
 def boundary(source: ModelSource, *, image_to_video: bool) -> float:
     """The time at which one expert hands over to the other. The original release has it only in its code."""
     return source.index.get("boundary_ratio") or (0.9 if image_to_video else 0.875)

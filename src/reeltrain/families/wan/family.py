@@ -295,6 +295,9 @@ class Wan(QuickStartFamily):
         other = experts.other_transformer(self.source, self._transformer, image_to_video=self._image_to_video)
         return Wan(self.source, other)
 
+    def expert_keys(self, expert: str) -> dict[str, str]:
+        return super().expert_keys(expert) | experts.files_of(self.source, expert)
+
     def scheduler_config(self) -> dict[str, Any]:
         return super().scheduler_config() or ({} if self.source.size else dict(_UNIPC))
 
