@@ -10,16 +10,18 @@ import torch
 from safetensors.torch import load_file
 
 from reeltrain.families.easyanimate.loading import to_original
+from reeltrain.files import read_json
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte import models as latte
+from tests.families.ltx.models import save_ltx
 from tests.families.older_easyanimate import models as older
 from tests.families.opensora import small as opensora
-from tests.families.wan.originals import save_release
+from tests.families.wan.originals import original_transformer, original_umt5, original_vae, save, save_release
 from tests.migrate.setups import SAMPLES
 from tests.support.clips import write_clip
-from tests.support.models import save_wan_i2v
+from tests.support.models import save_wan, save_wan_i2v
 from tests.support.runs import metrics, stored
 
 SMALL_LATTE = ["model.config.depth=2", "model.config.hidden_size=24"]
@@ -171,3 +173,62 @@ def test_latte_with_stills_from_frame_folders(train):
     keys |= {"model": "LatteIMG-S/2", "image_size": 32, "frame_interval": 1, "use_image_num": 2, "max_train_steps": 1}
     Path("sky.yaml").write_text("\n".join(f"{key}: {value}" for key, value in keys.items()))
     assert metrics(train("sky.yaml", *SMALL_LATTE), "step") == [1]
+
+
+@pytest.fixture
+def captioned(train):
+    for seed in range(2):
+        Path(f"clips/{seed}.txt").write_text("a red [trigger]")
+    write_clip(Path("stills/0.png"), "a kite")
+
+
+def rows_of(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def test_musubi_trains_both_experts_from_a_pair_of_comfyui_files(train, captioned, command):
+    source = save_wan(Path("source"), two_experts=True)
+    for expert, folder in (("high", "transformer"), ("low", "transformer_2")):
+        save(Path(f"models/t2v_{expert}_noise.safetensors"), original_transformer(source / folder))
+    save(Path("models/wan_vae.safetensors"), original_vae(source / "vae"))
+    save(Path("models/umt5.pth"), original_umt5(source / "text_encoder"))
+    shutil.copytree(source / "tokenizer", "models/tokenizer")
+    Path("recipe.yaml").write_text(command("import", "musubi.sh")[1], encoding="utf-8")
+    code, _, messages = command("train", "recipe.yaml", SMALL_HEADS, "validation.prompts=[]")
+    assert code == 0, messages
+    out = Path("loras/kite")
+    for expert in ("high", "low"):
+        assert Recipe.load(out / expert / "recipe.yaml").model.name.endswith(f"t2v_{expert}_noise.safetensors")
+        assert metrics(out / expert, "grad_norm")[0] > 0
+        assert (out / f"final/{expert}_noise.safetensors").exists()
+    shapes = {(row["frames"], row["height"], row["width"]): row["clips"] for row in rows_of(out / "high/buckets.jsonl")}
+    assert shapes == {(9, 32, 48): 2, (5, 32, 48): 2, (1, 32, 32): 1}
+    assert command("train", out)[0] == 0
+
+
+def test_diffusion_pipe_with_a_release_that_lacks_its_transformers(train, captioned):
+    source = save_wan(Path("source"), two_experts=True)
+    for file in list(save_release(Path("models/Wan2.2-T2V-A14B"), source).glob("*_noise_model/diffusion*")):
+        file.unlink()
+    save(Path("models/wan_LOW.safetensors"), original_transformer(source / "transformer_2"))
+    out = train("pipe.toml")
+    assert metrics(out, "step") == [1, 2]  # two clips at two sizes, two to an update
+    assert Recipe.load(out / "recipe.yaml").objective.time_range == (0.2, 0.875)
+    assert {row["captions"][0] for row in rows_of(out / "items.jsonl")} == {"a red kite"}
+
+
+def test_diffusion_pipe_with_ltx_video_in_full(train, captioned):
+    save_ltx(Path("models/LTX-Video"))
+    Path("ltx.toml").write_text(
+        "output_dir = 'out'\ndataset = 'pipe-data.toml'\nmax_steps = 1\n"
+        "[model]\ntype = 'ltx-video'\ndiffusers_path = 'models/LTX-Video'\n[optimizer]\nlr = 1e-5"
+    )
+    assert not any("lora" in name for name in stored(train("ltx.toml", "data.min_frames=1")))
+
+
+def test_ai_toolkit_with_a_first_frame_and_a_full_rank_lokr(train, captioned):
+    save_wan_i2v(Path("models/Wan2.2-TI2V-5B"), "ti2v")
+    out = train("toolkit.yaml", changes={"type: lora": "type: lokr"})
+    assert {name.rpartition(".")[2] for name in stored(out)} == {"lokr_w1", "lokr_w2"}
+    assert read_json(out / "samples/prompts.json")["titles"] == ["k1te in the wind"]
+    assert Recipe.load(out / "recipe.yaml").conditioning.first_frame

@@ -10,9 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.migrate import trainers
 from reeltrain.migrate.flags import FlagStatus, Switch
 from reeltrain.migrate.manual import with_tables
-from reeltrain.migrate.trainers import TRAINERS, multiview
+from reeltrain.migrate.trainers import multiview
 from reeltrain.mistakes import fields_of
 from reeltrain.optim.optimizers import require_usable
 from reeltrain.recipe.resolve import resolve_without_model
@@ -22,7 +23,7 @@ from reeltrain.report.trackers import require_trackers
 from tests.migrate.setups import SAMPLES, imported
 from tests.support.runs import shared
 
-OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN = TRAINERS
+TRAINERS = OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN = trainers.TRAINERS[:5]
 FLAGS = [
     pytest.param(trainer, flag, id=f"{trainer.title} {flag.name}")
     for trainer in TRAINERS
@@ -141,13 +142,13 @@ def require_trainable(keys):
 
 
 def test_every_row_of_the_reference_has_its_flag():
-    trainers = dict(zip(("open-sora-plan", "easyanimate", "latte", "diffsynth-multiview"), TRAINERS[:4], strict=True))
+    tables = dict(zip(("open-sora-plan", "easyanimate", "latte", "diffsynth-multiview"), TRAINERS[:4], strict=True))
     kinds = {"str": str, "int": int, "float": float, "bool": bool, "str+": list, "switch": Switch}
     with shared("reference/flags.tsv").open(encoding="utf-8") as file:
         rows = list(csv.DictReader(file, delimiter="\t", quoting=csv.QUOTE_NONE))
     assert len(rows) > 250
     for row in rows:
-        flag = trainers[row["script"]].by_word[row["flag"].lstrip("-")]
+        flag = tables[row["script"]].by_word[row["flag"].lstrip("-")]
         assert flag.name == row["flag"]
         is_forks = row["script"] == "diffsynth-multiview"
         if flag.status is FlagStatus.MAPPED and not (is_forks and flag.word == "resume_from_checkpoint"):

@@ -11,7 +11,7 @@ logger = logging.getLogger(__name__)
 
 
 def import_(
-    file: Annotated[Path, Argument(help="A launch script, or a YAML file of Latte or the multi-view trainer.")],
+    file: Annotated[Path, Argument(help="A launch script, or a config in TOML or YAML.")],
     ranks: Annotated[
         int | None, Option(min=1, help="How many processes the original ran on. The default is the script's count.")
     ] = None,
@@ -23,7 +23,10 @@ def import_(
     ] = None,
     command: Annotated[int | None, Option(min=1, help="Which of a script's training commands, from 1.")] = None,
 ) -> None:
-    """Print the recipe for a setup of Open-Sora-Plan, EasyAnimate, VideoX-Fun, DiffSynth or Latte. It runs nothing."""
+    """Print the recipe for another trainer's setup. It runs nothing.
+
+    It reads musubi-tuner, diffusion-pipe, ai-toolkit, DiffSynth, VideoX-Fun, EasyAnimate, Open-Sora-Plan and Latte.
+    """
     from reeltrain.migrate.importing import import_file
 
     variables = {}

@@ -7,14 +7,16 @@ from typing import NamedTuple
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import ForeignScript
 from reeltrain.migrate.launchers import DEEPSPEED_FLAGS, script_position
+from reeltrain.migrate.refusals import other_training
 from reeltrain.migrate.settings import options_in
 from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command
-from reeltrain.migrate.trainers import DIFFSYNTH, EASYANIMATE, LATTE, OPEN_SORA_PLAN, VIDEOX_FUN
-from reeltrain.migrate.trainers.refusals import other_training
+from reeltrain.migrate.trainers import DIFFSYNTH, DIFFUSION_PIPE, EASYANIMATE, LATTE, MUSUBI, OPEN_SORA_PLAN, VIDEOX_FUN
+from reeltrain.migrate.trainers.musubi import is_musubi, require_wan_script
 
 _NOT_TRAINING = ("sample", "infer", "predict", "test", "eval", "valid")
 _ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")
+_CACHING = re.compile(r"cache_(latents|text_encoder)")
 _MODES = ("--task", "--train_mode")
 _WAN = re.compile(r"(?<![a-z])wan(?![a-z])", re.IGNORECASE)
 _VIDEOX_FOLDER = re.compile(r"(?:^|/)scripts/([^/]+)/[^/]+$")
@@ -43,8 +45,8 @@ class Launch(NamedTuple):
 
     @property
     def only_encodes(self) -> bool:
-        """Whether it is the first of DiffSynth's two stages."""
-        return self.options.get("--task", "").endswith("data_process")
+        """Whether it only fills a cache, as the first of DiffSynth's two stages does."""
+        return self.options.get("--task", "").endswith("data_process") or bool(_CACHING.search(self.name))
 
 
 def launches_in(commands: list[Command]) -> list[Launch]:
@@ -67,12 +69,17 @@ def launches_in(commands: list[Command]) -> list[Launch]:
 def trainings_among(launches: list[Launch]) -> list[tuple[Launch, ForeignScript]]:
     known = [(launch, trainer) for launch in launches if not launch.only_encodes and (trainer := trainer_of(launch))]
     # A script may sample or prepare data too, with some of the same flags.
+    known = [(launch, trainer) for launch, trainer in known if "--cache_only" not in launch.options] or known
     return [(launch, trainer) for launch, trainer in known if "train" in launch.name] or known
 
 
 def trainer_of(launch: Launch) -> ForeignScript | None:
     """The one that knows most of the flags. People rename their scripts."""
     names = launch.options.keys()
+    if is_musubi(launch.name, launch.options):
+        return MUSUBI
+    if "train" in launch.name and launch.options.get("--config", "").lower().endswith(".toml"):
+        return DIFFUSION_PIPE
 
     def known(trainer: ForeignScript) -> int:
         return len(names) - len(trainer.unknown(names))
@@ -108,6 +115,8 @@ def require_convertible(launch: Launch, trainer: ForeignScript | None) -> None:
             f"{launch.name} is DiffSynth's earlier Wan trainer, with --dataset_path and --dit_path, whose flags are "
             "not converted. Start from recipes/wan-diffsynth-lora.yaml, and set model.name and data.path."
         )
+    if trainer is MUSUBI:
+        require_wan_script(launch.name)
     unknown = trainer.unknown(options) if trainer else options
     modes = {flag: value for flag, value in options.items() if flag in _MODES}
     if reason := other_training(launch.name, unknown, modes):

@@ -39,6 +39,10 @@ class Switch:
     """The kind of a flag that takes no value."""
 
 
+class Nested:
+    """The kind of a key that may hold sections, or lists of lists. Its rule takes it apart."""
+
+
 @dataclass(frozen=True)
 class Flag:
     name: str
@@ -47,6 +51,7 @@ class Flag:
     text: str
     kind: type = str
     default: Any = None
+    """Of a key that is not mapped, the value at which it does nothing, where that is not 0 or false."""
     keys: tuple[str, ...] = ()
     """The recipe keys that it decides."""
     is_copied: bool = False
@@ -78,13 +83,18 @@ def automatic(name: str, text: str, kind: type = str) -> Flag:
     return Flag(name, FlagStatus.AUTOMATIC, text, kind)
 
 
-def lacking(name: str, text: str, kind: type = str) -> Flag:
-    return Flag(name, FlagStatus.LACKING, text, kind)
+def lacking(name: str, text: str, kind: type = str, default: Any = None) -> Flag:
+    return Flag(name, FlagStatus.LACKING, text, kind, default)
 
 
-def refused(name: str, text: str, kind: type = str) -> Flag:
+def refused(name: str, text: str, kind: type = str, default: Any = None) -> Flag:
     """Leaving it out would give another kind of training."""
-    return Flag(name, FlagStatus.REFUSED, text, kind)
+    return Flag(name, FlagStatus.REFUSED, text, kind, default)
+
+
+def each(make: Callable[..., Flag], prefix: str, words: str, *arguments: Any) -> list[Flag]:
+    """Flags that share their fate."""
+    return [make(prefix + word, *arguments) for word in words.split()]
 
 
 @dataclass(frozen=True)
@@ -95,16 +105,20 @@ class ForeignScript:
     flags: Sequence[Flag]
     rules: Sequence[Callable[["Draft"], object]]
     """They run in order, after the flags that are simply copied."""
-    signs: frozenset[str]
+    signs: frozenset[str] = frozenset()
     """Flags and file names that few other trainers have."""
     recognise: Callable[["Draft"], object] = lambda draft: None
     """Runs first of all, to tell the trainer's versions and stages apart."""
     parent: "ForeignScript | None" = None
     """The trainer whose flags it inherits."""
     config_flag: str | None = None
-    """The flag that names its YAML file."""
+    """The flag that names its config file."""
     telling_keys: frozenset[str] = frozenset()
     """Keys by which that file is recognised."""
+    unwrap: Callable[[Tree, list[str]], Tree] | None = None
+    """From a file with sections to the one that holds the settings. It may add notes."""
+    parts: Sequence["ForeignScript"] = ()
+    """The tables for its datasets and sample prompts."""
 
     @cached_property
     def by_word(self) -> dict[str, Flag]:
@@ -149,6 +163,7 @@ class Draft:
         self.found: dict[str, Any] = {}
         """What `recognise` learned, for the rules."""
         self.settings = dict(settings)
+        self.notes = notes
         self.note = notes.append
         self._read = {trainer.config_flag}
 

@@ -1,8 +1,10 @@
-"""From a launch script or a YAML file to a recipe and notes."""
+"""From a launch script or a config file to a recipe and notes."""
 
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,21 +12,28 @@ import yaml
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.commands import Launch, launches_in, require_convertible, trainer_of, trainings_among
-from reeltrain.migrate.flags import Draft, ForeignScript, Origin
+from reeltrain.migrate.configs import from_tree, is_toml, read_tree
+from reeltrain.migrate.flags import Draft, FlagStatus, ForeignScript, Origin
 from reeltrain.migrate.launchers import NamedFiles, is_launch_config, read_job
 from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from_keys, read_small_text
 from reeltrain.migrate.shell.script import read_commands
-from reeltrain.migrate.trainers import TRAINERS
+from reeltrain.migrate.shell.windows import read_windows_commands, windows_dialect
+from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFSYNTH, DIFFUSION_PIPE, LATTE, MUSUBI
+from reeltrain.migrate.trainers.diffusion_pipe_data import DIFFUSION_PIPE_DATASETS
+from reeltrain.migrate.trainers.musubi_data import MUSUBI_DATASETS
 from reeltrain.mistakes import fields_of
-from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, nest
 
 _STARTS_AS_YAML = re.compile(r"(\s*#.*\n)*\s*(---|[\w\"']+:\s)")
+_WINDOWS_PATH = re.compile(r"'([A-Za-z]:[/\\][^']*)'")
+_YAML_ENDINGS = (".yaml", ".yml", ".json")
 _WHAT_IS_READ = (
-    "Give a launch script of Open-Sora-Plan, EasyAnimate, VideoX-Fun, DiffSynth or Latte, or a YAML file of Latte or "
-    "the multi-view trainer."
+    "Give a launch script of musubi-tuner, diffusion-pipe, DiffSynth, VideoX-Fun, EasyAnimate, Open-Sora-Plan or "
+    "Latte, a TOML file of the first two, or a YAML file of ai-toolkit, Latte or the multi-view trainer."
 )
+_OF_TOML = (MUSUBI, MUSUBI_DATASETS, DIFFUSION_PIPE_DATASETS, DIFFUSION_PIPE)
+_OF_YAML = (AI_TOOLKIT, LATTE, DIFFSYNTH, MUSUBI_DATASETS)
 _NEEDED = {"model.name": "--model", "data.path": "--data", "out": "--out"}
 
 
@@ -52,16 +61,19 @@ def import_file(
     text = read_small_text(file)
     notes: list[str] = []
     launch = None
-    if file.suffix.lower() in (".py", ".bat", ".cmd", ".ps1", ".ipynb"):
+    if file.suffix.lower() in (".py", ".ipynb"):
         raise ReeltrainError(f"{file} is not a shell script. Put the command that starts the training in a .sh file.")
-    if file.suffix.lower() in (".yaml", ".yml", ".json") or _STARTS_AS_YAML.match(text):
+    dialect = windows_dialect(file, text)
+    is_script = file.suffix.lower() in (".bat", ".cmd", ".ps1")
+    if not is_script and (is_toml(file, text) or file.suffix.lower() in _YAML_ENDINGS or _STARTS_AS_YAML.match(text)):
         if variables or command:
-            raise ReeltrainError(f"--variable and --command are for scripts, and {file} is YAML. Remove them.")
-        trainer, settings = _read_config(file, TRAINERS, notes)
+            raise ReeltrainError(f"--variable and --command are for scripts, and {file} is a config. Remove them.")
+        trainer, settings = _read_config(file, _OF_TOML if is_toml(file, text) else _OF_YAML, notes)
         where, files = str(file), NamedFiles(file, "", notes)
         job, origin = read_job([], {}, launch_config, files, notes), Origin(files.find)
     else:
-        launches = launches_in(read_commands(text, str(file), variables))
+        read = partial(read_windows_commands, dialect) if dialect else read_commands
+        launches = launches_in(read(text, str(file), variables))
         launch, trainer = _chosen(launches, command, file, notes)
         where, files = _line_of(launch, file), NamedFiles(file, launch.command.folder, notes)
         with _blaming(where, " Its other commands are chosen with --command." * (len(trainings_among(launches)) > 1)):
@@ -69,7 +81,8 @@ def import_file(
         settings = _read_launch(launch, trainer, file, files, notes)
         job = read_job(launch.launcher, launch.command.variables, launch_config, files, notes)
         earlier = [other for other in launches[: launches.index(launch)] if other.only_encodes]
-        encodings = [from_arguments(other.arguments, trainer, _line_of(other, file), notes) for other in earlier]
+        heard = [] if trainer is MUSUBI else notes  # its caching scripts have flags of their own
+        encodings = [from_arguments(other.arguments, trainer, _line_of(other, file), heard) for other in earlier]
         origin = Origin(files.find, launch.script, encodings)
     if ranks and job.ranks not in (None, ranks):
         notes.append(f"--ranks {ranks} replaces the launcher's process count of {job.ranks}.")
@@ -77,11 +90,13 @@ def import_file(
     draft = Draft(trainer, settings, job, origin, notes)
     with _blaming(where):
         draft.complete()
-        if launch and not draft.keys["lora.rank"]:
+        if launch and draft.keys.get("lora.rank") == 0:
             _require_no_lora(launch, trainer)
     for key, option in _NEEDED.items():
         if key not in draft.keys:
             notes.append(f"Nothing gives {key}. Add it to the recipe, or train with {option}.")
+    if os.name != "nt" and (drive := _WINDOWS_PATH.search(str(list(draft.keys.values())))):
+        notes.append(f"Paths such as {drive[1]} are of Windows. Correct them in the recipe to train on this system.")
     return Imported(_checked(draft, file), list(dict.fromkeys(notes)))
 
 
@@ -116,6 +131,12 @@ def _explain(launch: Launch) -> None:
     """Raises the reason why a command was passed over, where one is known."""
     if "train" in launch.name:
         require_convertible(launch, trainer_of(launch))
+    if launch.name == AI_TOOLKIT.script and launch.arguments and launch.arguments[0].text.endswith(_YAML_ENDINGS):
+        raise ReeltrainError(f"ai-toolkit has every setting in {launch.arguments[0].text}. Import that file.")
+    if launch.only_encodes and "--task" not in launch.options:
+        raise ReeltrainError(
+            f"{launch.name} only fills a cache, which reeltrain does by itself. Put the command that trains after it."
+        )
     if launch.only_encodes:
         raise ReeltrainError(
             f"--task {launch.options['--task']} only encodes the data, which reeltrain does by itself. Put the command "
@@ -144,12 +165,17 @@ def _read_launch(launch: Launch, trainer: ForeignScript, file: Path, files: Name
         notes.append(f"The script changes to {command.folder}. Relative paths stay as typed, so train from there.")
     settings = from_arguments(launch.arguments, trainer, _line_of(launch, file), notes)
     named = settings.get(trainer.config_flag or "")
+    if named and trainer is MUSUBI and not named.endswith(".toml"):
+        named += ".toml"
     if found := named and files.find(named):
         stored = _read_config(found, [trainer], notes)[1]
+        if trainer is MUSUBI:
+            return stored | settings
         if replaced := [f"--{word}" for word in settings if stored.get(word, settings[word]) != settings[word]]:
             notes.append(f"{named} outranks {', '.join(replaced)}, as in the original.")
         return settings | stored
-    if len(trainer.options) == 1:
+    takes_only_it = sum(flag.status is FlagStatus.MAPPED for flag in trainer.options.values()) == 1
+    if takes_only_it or (named and trainer is MUSUBI and "dit" not in settings):
         raise ReeltrainError(
             f"{file}: {named or 'the config'} is not found, and it has every setting. Import that file."
         )
@@ -159,13 +185,22 @@ def _read_launch(launch: Launch, trainer: ForeignScript, file: Path, files: Name
 
 
 def _read_config(file: Path, trainers: Iterable[ForeignScript], notes: list[str]) -> tuple[ForeignScript, Settings]:
-    tree = parse_yaml(read_small_text(file), str(file))
+    tree = read_tree(file)
     tree = tree if isinstance(tree, dict) else {}
-    trainer = next((trainer for trainer in trainers if trainer.telling_keys & tree.keys()), None)
+    keys = {*tree, *(f"{name}.{key}" for name, section in tree.items() if isinstance(section, dict) for key in section)}
+    keys |= {key.partition(".")[2] for key in keys} & MUSUBI.telling_keys  # its sections may have any names
+    trainer = next((trainer for trainer in trainers if trainer.telling_keys & keys), None)
+    if trainers == [MUSUBI]:  # its file may hold any few of the flags
+        trainer = MUSUBI
     if trainer is None and is_launch_config(tree):
         raise ReeltrainError(f"{file} is a launcher's config. Import the script, and give this as --launch-config.")
     if trainer is None:
         raise ReeltrainError(f"{file} has none of the keys of a known trainer. {_WHAT_IS_READ}")
+    if trainer.unwrap:
+        notes.append(f"{file} is read as a config of {trainer.title}.")
+        with _blaming(str(file)):
+            tree = trainer.unwrap(tree, notes)
+        return trainer, from_tree(tree, trainer, str(file), notes)
     # The multi-view trainer sorts its keys into sections, whose names add nothing.
     values = {key: value for key, value in tree.items() if not key.endswith("_args")}
     for name, section in tree.items():

@@ -18,10 +18,14 @@ from reeltrain.recipe.trees import flatten
 class NamedFiles:
     def __init__(self, script: Path, folder: str, notes: list[str]) -> None:
         """`folder` is where the script's `cd` leads."""
-        self._script, self._folder, self._notes = script.absolute(), os.path.expanduser(folder), notes
+        self._script, self._folder, self._notes = (
+            script.absolute(),
+            os.path.expanduser(folder.replace("\\", "/")),
+            notes,
+        )
 
     def find(self, name: str, *beside: Path) -> Path | None:
-        path = Path(os.path.expanduser(name))
+        path = Path(os.path.expanduser(name.replace("\\", "/")))
         starts = [Path(), *self._script.parents, *(file.parent for file in beside)]
         places = [start / folder / path for folder in (self._folder, "") for start in starts]
         # A project that was moved keeps its inner layout.

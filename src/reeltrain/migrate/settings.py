@@ -1,4 +1,4 @@
-"""A trainer's settings, from its command line or its YAML file, as values of the right kinds."""
+"""A trainer's settings, from its command line or its config file, as values of the right kinds."""
 
 import math
 import re
@@ -51,10 +51,12 @@ def from_arguments(words: list[Word], trainer: ForeignScript, where: str, notes:
             spare = [word for word in values[1:] if not word.known] if name else values
         elif flag.status is not FlagStatus.MAPPED:
             # Its value is neither kept nor shown, since it may be a token.
-            settings[flag.word], spare = None, values[flag.kind is not Switch :]
+            settings[flag.word], spare = None, [] if flag.kind is list else values[flag.kind is not Switch :]
         elif flag.kind is Switch:
             worded = bool(values) and values[0].text.lower() in TRUTHS
             settings[flag.word], spare = TRUTHS[values[0].text.lower()] if worded else True, values[worded:]
+        elif not values and flag.kind is list and trainer.unwrap:
+            continue  # it takes any number of words
         elif not values:
             raise ReeltrainError(f"{where}: {flag.name} has no value. Give it one, or remove it.")
         else:
@@ -105,7 +107,7 @@ def _unknown(name: str, trainer: ForeignScript, known: Mapping[str, Flag]) -> st
 
 
 def _store(settings: Settings, flag: Flag, words: list[Word], where: str, notes: list[str]) -> None:
-    is_text = flag.kind in (str, list) and not flag.choices
+    is_text = flag.kind in (str, list, Path) and not flag.choices
     if unknown := next((word.text for word in words if not word.known), None):
         outcome = "It stays as typed: correct it in the recipe" if is_text else "The flag is left out"
         notes.append(f"{flag.name} is {unknown}, which cannot be worked out. {outcome}.")
@@ -123,11 +125,20 @@ def _converted(flag: Flag, text: str, where: str) -> Any:
         raise ReeltrainError(f"{where}: {flag.name} cannot be {text!r}. Give one of: {', '.join(flag.choices)}.")
     if flag.kind is str:
         return text
+    if flag.kind is Path:
+        return as_path(text, f"{where}: {flag.name}")
     kind = bool if flag.kind is Switch else flag.kind
     value = TRUTHS.get(text.lower() or "0") if kind is bool else number(text, whole=kind is int)
     if value is None:
         raise ReeltrainError(f"{where}: {flag.name} cannot be {text!r}. Give {_WANTED[kind]}.")
     return value
+
+
+def as_path(text: str, name: str) -> str:
+    """With forward slashes, which every system takes."""
+    if re.search(r"[\x00-\x1f]", text):
+        raise ReeltrainError(f"{name} is {text!r:.80}, in which a backslash was read as an escape. Write it with /.")
+    return re.sub(r"(?<=.)\\+|^\\", "/", text)
 
 
 def number(text: str, *, whole: bool) -> float | None:

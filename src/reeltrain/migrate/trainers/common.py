@@ -2,12 +2,19 @@
 
 import os
 import re
+from pathlib import Path
 
 from reeltrain.diffusion.config import PREDICTIONS
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, Flag, Switch, automatic, copied, ruled
 
 BATCH = "Times the process count and the accumulation."
+SWAPPING = "Frozen blocks wait in host memory when nothing else fits; `train.swap_blocks` sets how many."
+ENCODERS = "The encoders run once, and leave memory before the transformer loads."
+CACHE = "Latents and text embeddings are made when needed, and kept in `cache.dir`."
+PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"} | {
+    name: name for name in ("bf16", "fp16", "fp32")
+}
 RECOMPUTE = "`all` when on. Otherwise `auto`, which recomputes only what would not fit."
 
 
@@ -17,14 +24,20 @@ def accumulation_flag(dashes: str = "--", text: str = "A factor of the batch siz
 
 def put_batch(draft: Draft, word: str, sequence: int = 1) -> None:
     """`word` is the flag for the samples in one pass of `sequence` ranks."""
-    job, each, accumulation = draft.job, draft[word], draft["gradient_accumulation_steps"]
+    put_update(draft, word, draft[word], draft["gradient_accumulation_steps"], sequence, "--sp_size")
+
+
+def put_update(draft: Draft, word: str, each: int, accumulation: int, sequence: int = 1, group_word: str = "") -> None:
+    job = draft.job
     if min(each, accumulation) < 1:
         raise ReeltrainError(f"{word} is {each} and gradient_accumulation_steps is {accumulation}. Give 1 or more.")
     if job.ranks is None:
         draft.note(f"The process count is not known, and is taken as {sequence}. If it was higher, give --ranks.")
     job.ranks = ranks = job.ranks or sequence
     if ranks % sequence:
-        raise ReeltrainError(f"--sp_size {sequence} does not divide the {ranks} processes. Give the count as --ranks.")
+        raise ReeltrainError(
+            f"{group_word} {sequence} does not divide the {ranks} processes. Give the count as --ranks."
+        )
     if job.accumulation not in (None, accumulation):
         draft.note(f"The launcher's accumulation of {job.accumulation} outranks the script's, as in the original.")
     accumulation = job.accumulation or accumulation
@@ -69,6 +82,30 @@ def put_random_windows(draft: Draft) -> None:
     draft.note("cache.latents is false, so that each epoch draws new windows as the original did. True is faster.")
 
 
+def put_quantize(draft: Draft, kind: str | None) -> None:
+    """After `lora.rank`."""
+    if kind and draft.keys.get("lora.rank") == 0:
+        draft.note("The transformer is not quantised, since all of it is trained and model.quantize is for a LoRA.")
+    else:
+        draft.put("model.quantize", kind)
+
+
+def put_saving(draft: Draft, steps: int | None, epochs: int | None) -> None:
+    if steps or epochs:
+        draft.keys["checkpoint.every"] = steps or None
+        draft.put("checkpoint.every_epochs", epochs or None)
+
+
+def found_file(draft: Draft, word: str) -> Path | None:
+    """The config that a setting names."""
+    file = draft[word] and draft.origin.find(draft[word])
+    if draft[word] and not file:
+        draft.note(
+            f"{draft[word]} is not found, so its settings are missing. Put it beside this file and import again."
+        )
+    return file or None
+
+
 def inside(folder: str, name: str) -> str:
     """Joined as text, so that the folder stays as it was typed."""
     return name if name.startswith("/") or not folder else f"{folder.rstrip('/')}/{name}"
@@ -86,7 +123,7 @@ def hub_id(draft: Draft, name: str) -> str:
     return on_hub
 
 
-_SCHEDULES = {
+SCHEDULES = {
     "constant": "constant",
     "constant_with_warmup": "constant",
     "linear": "linear",
@@ -108,7 +145,7 @@ def shared_flags(*, flow: str) -> list[Flag]:
         copied("--seed", int, None, "train.seed", "Without it the seed is 0, not random."),
         copied("--learning_rate", float, 1e-4, "optimizer.lr"),
         ruled("--scale_lr", Switch, False, "optimizer.scale_lr", "`linear`: the rate times `train.batch_size`."),
-        ruled("--lr_scheduler", str, "constant", "optimizer.schedule", choices=tuple(_SCHEDULES)),
+        ruled("--lr_scheduler", str, "constant", "optimizer.schedule", choices=tuple(SCHEDULES)),
         ruled(
             "--lr_warmup_steps",
             int,
@@ -174,7 +211,7 @@ def put_adam(draft: Draft, name: str) -> None:
 
 def put_schedule(draft: Draft) -> None:
     scheduler, rate = draft["lr_scheduler"], draft["learning_rate"]
-    draft.put("optimizer.schedule", _SCHEDULES[scheduler])
+    draft.put("optimizer.schedule", SCHEDULES[scheduler])
     draft.put("optimizer.warmup_steps", 0 if scheduler == "constant" else draft["lr_warmup_steps"])
     if scheduler == "polynomial" and rate > _POLYNOMIAL_END:
         draft.put("optimizer.final_lr_ratio", float(f"{_POLYNOMIAL_END / rate:.6g}"))

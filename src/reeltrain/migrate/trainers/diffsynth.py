@@ -4,10 +4,18 @@ import posixpath
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, lacking, refused, ruled
+from reeltrain.migrate.refusals import CONTROL, refusal
 from reeltrain.migrate.trainers import multiview
-from reeltrain.migrate.trainers.common import accumulation_flag, add_tracker, names_in, put_batch, put_job
+from reeltrain.migrate.trainers.common import (
+    ENCODERS,
+    SWAPPING,
+    accumulation_flag,
+    add_tracker,
+    names_in,
+    put_batch,
+    put_job,
+)
 from reeltrain.migrate.trainers.diffsynth_models import put_model
-from reeltrain.migrate.trainers.refusals import CONTROL, refusal
 
 _SHIFT = 5.0
 _EXPERT_BOUNDARIES = (0.875, 0.9)
@@ -17,7 +25,6 @@ _TIMES = "A share of the table of times, which starts at pure noise."
 _TEMPLATES = "It is for a template model, a network beside the transformer, which reeltrain does not train."
 _SWANLAB = "`report.html` has the curves. `tracking.trackers` takes tensorboard, wandb and comet."
 _FRAMES = ("input_image", "end_image")
-_SWAPPING = "Frozen blocks wait in host memory when nothing else fits; `train.swap_blocks` sets how many."
 _OPTIMIZERS = {
     "adamw": "adamw",
     "adam": "adamw",
@@ -60,10 +67,10 @@ _FLAGS = [
     ruled(
         "--quant_options", str, None, "model.quantize", "The nearest of `fp8`, `int8` and `nf4`, for the transformer."
     ),
-    automatic("--offload_models", "The encoders run once, and leave memory before the transformer loads."),
+    automatic("--offload_models", ENCODERS),
     automatic("--initialize_model_on_cpu", "Weights are read one tensor at a time, into their place.", Switch),
-    automatic("--enable_model_cpu_offload", _SWAPPING, Switch),
-    automatic("--cpu_offload_split_threshold", _SWAPPING),
+    automatic("--enable_model_cpu_offload", SWAPPING, Switch),
+    automatic("--cpu_offload_split_threshold", SWAPPING),
     ruled("--enable_optimizer_cpu_offload", Switch, False, "parallel.offload_optimizer"),
     ruled(
         "--resume_from_checkpoint",

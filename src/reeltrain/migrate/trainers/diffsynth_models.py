@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
+from reeltrain.migrate.refusals import require_plain_model
 from reeltrain.migrate.settings import TRUTHS
 from reeltrain.migrate.trainers.common import hub_id, inside, names_in
 from reeltrain.migrate.trainers.multiview import is_multiview
-from reeltrain.migrate.trainers.refusals import require_plain_model
 
 _ROLES = {"image_encoder": "clip", "text_encoder": "t5", "vae": "vae"}
 _RELEASED_ENCODERS = ("models_t5_umt5-xxl-enc-bf16.pth", "Wan2.1_VAE.pth", "Wan2.2_VAE.pth")

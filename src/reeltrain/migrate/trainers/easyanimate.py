@@ -12,6 +12,7 @@ from reeltrain.migrate.flags import (
     idle,
     ruled,
 )
+from reeltrain.migrate.refusals import require_plain_model
 from reeltrain.migrate.trainers import older_easyanimate as older
 from reeltrain.migrate.trainers.common import (
     BATCH,
@@ -30,7 +31,6 @@ from reeltrain.migrate.trainers.common import (
     put_trackers,
     shared_flags,
 )
-from reeltrain.migrate.trainers.refusals import require_plain_model
 
 _BUCKETS = "With `--enable_bucket`."
 _SIDE_STEP = 128

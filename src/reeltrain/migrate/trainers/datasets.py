@@ -1,0 +1,93 @@
+"""From another trainer's list of datasets to `data` and `data.more`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from reeltrain.data.config import DatasetConfig
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.flags import Draft
+
+_MAX_ENTRIES = 1000
+_OWN_KEYS = frozenset(f"data.{key}" for key in DatasetConfig.model_fields)
+# Where datasets disagree, these lose no clip and multiply none.
+_COMPROMISES = {"data.window": "first", "data.short_clips": "shorten"}
+_CAPTION_ENDINGS = ("txt", "caption", "json")
+
+
+class Cut(NamedTuple):
+    """One of the shapes in which an epoch holds each clip of a dataset."""
+
+    frames: int
+    size: tuple[int, int]
+    """Height and width."""
+    is_exact: bool = False
+    """Whether clips are cropped to that size. Otherwise they keep their aspect, at its area."""
+    enlarges: bool = True
+
+    @property
+    def area(self) -> int:
+        return self.size[0] * self.size[1]
+
+    @property
+    def resolution(self) -> int | list[int]:
+        return list(self.size) if self.is_exact else math.isqrt(self.area - 1) + 1
+
+
+def put_datasets(draft: Draft, datasets: Sequence[Draft]) -> None:
+    """Each has its recipe keys, and its `Cut`s as `found["cuts"]`. Every cut becomes an entry."""
+    entries = [(dataset, cut) for dataset in datasets for cut in dataset.found["cuts"]]
+    if len(entries) > _MAX_ENTRIES:
+        raise ReeltrainError(f"the datasets have over {_MAX_ENTRIES:,} lengths and sizes in all. Name fewer.")
+    # The first entry's length bounds data.min_frames, and only its size can be a cap.
+    entries.sort(key=lambda entry: (bool(entry[0].keys.get("data.prior")), -entry[1].frames, -entry[1].area))
+    (first, main), *others = entries
+    _put_shared(draft, datasets)
+    is_capped = not (main.enlarges or main.is_exact)
+    draft.keys |= _own(first, "data.") | {"data.frames": main.frames}
+    draft.keys |= {"data.max_pixels": main.area} if is_capped else {"data.resolution": main.resolution}
+    more = []
+    for dataset, cut in others:
+        more.append(_own(dataset, "") | {"frames": cut.frames})
+        if not (is_capped and cut._replace(frames=main.frames) == main):
+            more[-1]["resolution"] = cut.resolution
+            if not (cut.enlarges or cut.is_exact):
+                draft.note("An entry of data.more that has a resolution enlarges small clips; the original did not.")
+    draft.put("data.more", more or None)
+    draft.found |= {"area": main.area, "has_videos": main.frames > 1}
+    if len(entries) > len(datasets):
+        draft.note("A dataset is listed once for each of its lengths and sizes, so that an epoch holds them all.")
+    if any(dataset.found.get("is_folder") for dataset in datasets):
+        draft.note(
+            "A folder is read with its subfolders, for both videos and stills, and a clip needs a caption or a trigger "
+            "word. `reeltrain check RECIPE` lists what is taken."
+        )
+
+
+def _own(dataset: Draft, prefix: str) -> dict[str, Any]:
+    return {prefix + key.removeprefix("data."): value for key, value in dataset.keys.items() if key in _OWN_KEYS}
+
+
+def _put_shared(draft: Draft, datasets: Sequence[Draft]) -> None:
+    if least := [dataset.keys.pop("data.min_frames") for dataset in datasets if "data.min_frames" in dataset.keys]:
+        draft.put("data.min_frames", min(least))
+    for key in dict.fromkeys(key for dataset in datasets for key in dataset.keys if key not in _OWN_KEYS):
+        values = list(dict.fromkeys(dataset.keys[key] for dataset in datasets if key in dataset.keys))
+        draft.keys[key] = values[0] if len(values) == 1 else _COMPROMISES.get(key, values[0])
+        if len(values) > 1:
+            listed = " and ".join(map(str, values)).lower()
+            draft.note(f"{key} is one for all datasets, which ask for {listed}. It is {str(draft.keys[key]).lower()}.")
+    if "data.fps" in draft.keys and draft.keys.pop("data.stride", None):
+        draft.note(
+            f"data.fps is one for all datasets, so those that kept every frame get {draft.keys['data.fps']} too."
+        )
+    if draft.keys.get("data.window") != "random":
+        draft.keys.pop("cache.variants", None)
+
+
+def put_folder(dataset: Draft, folder: str, caption_word: str) -> None:
+    """Of clips with caption files. Left to detection, numbered stills without captions would become one video."""
+    dataset.keys |= {"data.path": folder, "data.layout": "files"}
+    dataset.found["is_folder"] = True
+    if (ending := (dataset[caption_word] or "txt").rpartition(".")[2].lower()) not in _CAPTION_ENDINGS:
+        dataset.note(f"Captions that end in .{ending} are not read. Rename those in {folder} to end in .txt.")

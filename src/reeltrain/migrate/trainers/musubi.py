@@ -1,0 +1,250 @@
+"""musubi-tuner's trainer for Wan."""
+
+import re
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.configs import read_tree
+from reeltrain.migrate.flags import Draft, ForeignScript
+from reeltrain.migrate.refusals import CONTROL, refusal, require_plain_model
+from reeltrain.migrate.settings import TRUTHS, as_path, number
+from reeltrain.migrate.trainers import wan
+from reeltrain.migrate.trainers.common import (
+    SCHEDULES,
+    add_tracker,
+    found_file,
+    inside,
+    put_flow_times,
+    put_job,
+    put_recompute,
+    put_saving,
+    put_update,
+)
+from reeltrain.migrate.trainers.musubi_data import DATASET, PROMPT, put_dataset_config, put_prompt_file
+from reeltrain.migrate.trainers.musubi_flags import FLAGS
+from reeltrain.migrate.trainers.optimizers import put_optimizer
+from reeltrain.migrate.trainers.previews import put_intervals
+from reeltrain.recipe.trees import Tree
+
+_TASKS = ("t2v-1.3B", "t2v-14B", "t2i-14B", "i2v-14B", "flf2v-14B", "t2v-A14B", "i2v-A14B")
+_KINDS = {"lora_wan": "lora", "lokr": "lokr"}
+_SCHEDULES = SCHEDULES | {"cosine_with_min_lr": "cosine"}
+
+
+def is_musubi(script: str, flags: Mapping[str, str]) -> bool:
+    """It has a script for each model, as has sd-scripts, from which it descends."""
+    has_its_flags = "--dataset_config" in flags and not {"--dit", "--network_module"}.isdisjoint(flags)
+    return "train_network" in script or ("train" in script and has_its_flags)
+
+
+def require_wan_script(script: str) -> None:
+    """One whose name tells no model is told by its settings."""
+    prefix = script.removeprefix("musubi_tuner.").partition("_train")[0]
+    if wan.model_named(prefix) and "wan" not in prefix:
+        raise wan.other_model(script, prefix)
+
+
+def _recognise(draft: Draft) -> None:
+    script, task = PurePosixPath(draft.origin.script).name, draft["task"]
+    module = (draft["network_module"] or "").rpartition(".")[2]
+    if task.endswith("-FC"):
+        raise ReeltrainError(refusal(f"--task {task}", CONTROL))
+    names = module, PurePosixPath(draft["dit"] or "").name.lower(), script
+    if not (any("wan" in name for name in names) or (draft.has("task") and task in _TASKS)):
+        sign = draft["network_module"] if module.startswith("lora_") else draft["dit"] or draft["network_module"]
+        raise wan.other_model(sign or script or "the lack of a Wan task", f"{module.removeprefix('lora_')} {names[1]}")
+    if task not in _TASKS:
+        remedy = "Give its value with --variable" if re.search("[$%]", task) else f"Give one of: {', '.join(_TASKS)}"
+        raise ReeltrainError(f"--task {task} is not converted. {remedy}.")
+    if not module and "train_network" not in script:
+        raise ReeltrainError(
+            "--network_module is not given, so this may be a fork's full fine-tune. Give networks.lora_wan, and for a "
+            "full fine-tune then replace the recipe's lora keys with lora.rank=0."
+        )
+    if module and module not in _KINDS:
+        raise ReeltrainError(
+            f"--network_module {draft['network_module']} is not converted. reeltrain trains LoRA, DoRA and LoKr: give "
+            "networks.lora_wan or networks.lokr."
+        )
+    draft.found |= {"kind": _KINDS.get(module, "lora"), "is_i2v": task.startswith(("i2v", "flf2v"))}
+
+
+def _put_data(draft: Draft) -> None:
+    file = found_file(draft, "dataset_config")
+    each = put_dataset_config(draft, read_tree(file), str(file)) if file else 1
+    put_update(draft, "batch_size", each, draft["gradient_accumulation_steps"])
+    draft.put("conditioning.text.dropout", 0.0)
+    if draft.found["is_i2v"]:
+        wan.put_first_frame(draft, last=draft["task"].startswith("flf2v"))
+
+
+def _put_objective(draft: Draft) -> None:
+    method, scheme = draft["timestep_sampling"], draft["weighting_scheme"]
+    low, high = draft["min_timestep"] / 1000, draft["max_timestep"] / 1000
+    if method == "sigma":
+        put_flow_times(draft)
+        draft.put("objective.shift", shift := draft["discrete_flow_shift"])
+        if 0 <= low < high <= 1 and shift > 0:  # they index a table of shifted times that starts at pure noise
+            low, high = (shift * (1 - share) / (1 + (shift - 1) * (1 - share)) for share in (high, low))
+    elif method == "uniform":
+        wan.put_density(draft, None)
+    elif method in ("sigmoid", "shift", "flux_shift"):
+        shift = draft["discrete_flow_shift"] if method == "shift" else 1.0
+        wan.put_density(draft, draft["sigmoid_scale"], wan.flux_shift(draft) if method == "flux_shift" else shift)
+    elif method == "logsnr":  # time is the sigmoid of minus half the log-SNR
+        wan.put_density(draft, draft["logit_std"] / 2)
+        draft.put("objective.logit_mean", 0.0 - draft["logit_mean"] / 2)
+    else:
+        raise ReeltrainError(f"--timestep_sampling {method} has no counterpart. Give shift, sigmoid or uniform.")
+    draft.put("objective.weighting", scheme if scheme in ("sigma_sqrt", "cosmap") else "none")
+    draft.found["times"] = low, high
+    is_cut = draft["preserve_distribution_shape"] or (low, high) == (0, 1)
+    if not is_cut and draft.keys["objective.time_density"] != "uniform":
+        draft.note("The range of times cuts their density, as --preserve_distribution_shape does. It is not squeezed.")
+
+
+def _put_model(draft: Draft) -> None:
+    is_i2v, times = draft.found["is_i2v"], draft.found["times"]
+    file, high = (name and wan.model_of(name) for name in (draft["dit"], draft["dit_high_noise"]))
+    for name in filter(None, (file, high)):
+        require_plain_model(name)
+    if file and high:
+        wan.put_expert_files(draft, file, high, is_i2v)
+        draft.note("Each expert trains for the whole length of the run. The original shared its steps between them.")
+    elif high:
+        raise ReeltrainError("--dit_high_noise is given without --dit. To train one expert, give it as --dit.")
+    elif file and (draft["task"].endswith("A14B") or wan.named_expert(file)):
+        expert = wan.named_expert(file, loosely=True) or wan.expert_by_times(times, is_i2v)
+        wan.put_expert_file(draft, file, expert, is_i2v)
+    else:
+        draft.put("model.name", file)
+    counted = ", which --timestep_sampling sigma counts from pure noise," * (draft["timestep_sampling"] == "sigma")
+    wan.put_times(draft, times, f"--min_timestep and --max_timestep{counted}", is_i2v)
+    if (edge := draft["timestep_boundary"]) and edge / (1000 if edge > 1 else 1) != wan.boundary(is_i2v):
+        draft.note(f"--timestep_boundary {edge:g} is left out. The experts meet at {wan.boundary(is_i2v)}.")
+    files = {"vae": "vae", "text_encoder": "t5"} | (
+        {"image_encoder": "clip"} if draft["task"][-4:] == "-14B" and is_i2v else {}
+    )
+    for key, word in files.items():
+        earlier = (settings[word] for settings in reversed(draft.origin.encodings) if word in settings)
+        draft.put(f"model.{key}", draft[word] or next(earlier, None))
+    draft.put("model.quantize", "fp8" if draft["fp8_base"] else None)
+
+
+def _pairs(draft: Draft, word: str) -> dict[str, str]:
+    """A config file may hold them all in one text."""
+    entries = [entry for text in draft[word] for entry in re.split(r"\s+(?=\w+=)", text.strip()) if entry]
+    if wrong := next((entry for entry in entries if "=" not in entry), None):
+        raise ReeltrainError(f"--{word} has {wrong!r:.60}. Write each as name=value, with no space in the value.")
+    return dict(entry.split("=", 1) for entry in entries)
+
+
+def _put_lora(draft: Draft) -> None:
+    kind, arguments, start = draft.found["kind"], _pairs(draft, "network_args"), draft["network_weights"]
+    is_pair = draft.keys.get("model.expert") == "both"
+    # Forks have these two.
+    is_dora, is_stabilised = (TRUTHS.get(arguments.pop(word, "").lower()) for word in ("use_dora", "use_rslora"))
+    if is_dora and kind == "lokr":
+        raise ReeltrainError("--network_args use_dora with networks.lokr has no counterpart. Remove one of them.")
+    draft.put("lora.kind", "dora" if is_dora else None if kind == "lora" else kind)
+    if kind == "lokr" and (factor := arguments.pop("factor", "-1")) != "-1":
+        draft.put("lora.factor", number(factor, whole=True) or factor)
+    if arguments:
+        draft.note(f"--network_args {', '.join(arguments)}: no counterpart, and left out. lora.targets chooses layers.")
+    if start and is_pair:
+        draft.note(f"{start} is left out: two experts go on from a folder with a LoRA for each, in lora.init_from.")
+    draft.put("lora.init_from", None if is_pair else start)
+    if not ("lora.init_from" in draft.keys and draft["dim_from_weights"]):
+        if (rank := draft["network_dim"]) < 1:
+            raise ReeltrainError(f"--network_dim is {rank}. Give 1 or more.")
+        draft.put("lora.rank", rank)
+        draft.put("lora.alpha", (draft["network_alpha"] or rank) * (rank**0.5 if is_stabilised else 1))
+    strengths = [*draft["base_weights_multiplier"], *["1"] * len(draft["base_weights"])]
+    frozen = [
+        {"file": as_path(file, "--base_weights"), "strength": number(text, whole=False) or text}
+        | ({"expert": "both"} if is_pair else {})
+        for file, text in zip(draft["base_weights"], strengths, strict=False)
+    ]
+    draft.put("model.loras", frozen or None)
+
+
+def _put_optimizer(draft: Draft) -> None:
+    named = draft["optimizer_type"]
+    is_prodigy = named.lower().endswith("prodigy")
+    rate = draft.harmless("learning_rate", 1.0, "would stall Prodigy") if is_prodigy else draft["learning_rate"]
+    put_optimizer(draft, named, rate, _pairs(draft, "optimizer_args"))
+    draft.keys["optimizer.clip_norm"] = draft["max_grad_norm"] or None
+    scheduler = draft["lr_scheduler"]
+    if scheduler not in _SCHEDULES:
+        draft.note(f"--lr_scheduler {scheduler} has no counterpart, so the rate is constant after the warm-up.")
+    draft.put("optimizer.schedule", _SCHEDULES.get(scheduler, "constant"))
+    draft.put("optimizer.warmup_steps", 0 if scheduler == "constant" else _warmup(draft))
+    if scheduler == "cosine_with_restarts":
+        draft.copy("optimizer", cycles="lr_scheduler_num_cycles")
+    elif scheduler == "polynomial":
+        draft.copy("optimizer", power="lr_scheduler_power")
+    elif scheduler == "cosine_with_min_lr":
+        draft.copy("optimizer", final_lr_ratio="lr_scheduler_min_lr_ratio")
+
+
+def _warmup(draft: Draft) -> int | None:
+    text = draft["lr_warmup_steps"]
+    amount = number(text.removesuffix("%"), whole=False)
+    if amount is None:
+        raise ReeltrainError(f"--lr_warmup_steps cannot be {text!r}. Give a count of steps, or a share such as 0.05.")
+    if not (text.endswith("%") or 0 < amount < 1):
+        return int(amount)
+    if "train.steps" in draft.keys:
+        return int(amount / (100 if text.endswith("%") else 1) * draft.keys["train.steps"])
+    draft.note(f"--lr_warmup_steps {text} is a share of a length that depends on the data. Set optimizer.warmup_steps.")
+    return None
+
+
+def _put_run(draft: Draft) -> None:
+    epochs = draft["max_train_epochs"]
+    draft.keys |= {"train.epochs": epochs} if epochs else {"train.steps": draft["max_train_steps"]}
+    precision = draft["mixed_precision"] or draft.job.precision
+    draft.put("train.precision", "fp32" if precision == "no" else precision)
+    put_recompute(draft)
+    if draft["gradient_checkpointing"] and draft["gradient_checkpointing_cpu_offload"]:
+        draft.put("train.recompute", "offload")
+    draft.job.compiles |= draft["compile"]
+    draft.put("parallel.timeout_minutes", draft["ddp_timeout"] or None)
+
+
+def _put_outputs(draft: Draft) -> None:
+    folder, name = draft["output_dir"], draft["output_name"]
+    draft.put("out", inside(folder or "", name) if name else folder)
+    put_saving(draft, draft["save_every_n_steps"], draft["save_every_n_epochs"])
+    draft.put("validation.prompts", [])
+    if file := found_file(draft, "sample_prompts"):
+        put_prompt_file(draft, file)
+        put_intervals(draft, draft["sample_every_n_steps"], draft["sample_every_n_epochs"])
+    named = draft["log_with"] or (draft["logging_dir"] and "tensorboard")
+    for tracker in ("tensorboard", "wandb"):
+        if named in (tracker, "all"):
+            add_tracker(draft, tracker)
+    draft.put("tracking.dir", draft["logging_dir"])
+    draft.put("tracking.project", draft["log_tracker_name"] if named in ("wandb", "all") else None)
+    if repo := draft["huggingface_repo_id"]:
+        draft.keys |= {"hub.repo": repo, "hub.private": draft["huggingface_repo_visibility"] != "public"}
+
+
+def _without_sections(tree: Tree, notes: list[str]) -> Tree:
+    """Their names mean nothing."""
+    sections = [value if isinstance(value, dict) else {key: value} for key, value in tree.items()]
+    return {key: value for section in sections for key, value in section.items()}
+
+
+MUSUBI = ForeignScript(
+    "musubi-tuner",
+    "wan_train_network.py",
+    FLAGS,
+    [_put_data, _put_objective, _put_model, _put_lora, _put_run, _put_optimizer, _put_outputs, put_job],
+    recognise=_recognise,
+    config_flag="config_file",
+    telling_keys=frozenset({"dit", "dataset_config", "network_module"}),
+    unwrap=_without_sections,
+    parts=(DATASET, PROMPT),
+)

@@ -1,0 +1,133 @@
+"""Wan in the creators' trainers: its files, which of two experts is trained, and on which times."""
+
+import math
+import re
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.migrate.flags import Draft
+
+_MODELS = {
+    r"hunyuan.?video.?1.?5|hv.?1.?5": "HunyuanVideo 1.5",
+    r"hunyuan.?video|^hv": "HunyuanVideo",
+    r"fpack|framepack": "FramePack",
+    r"ltx.?2": "LTX-2",
+    r"minimax|^h3": "MiniMax-H3",
+    r"kandinsky": "Kandinsky",
+    r"longcat": "LongCat-Video",
+    r"cosmos": "Cosmos",
+    r"flux|flex|chroma|qwen|z.?image|^sd|lumina|hidream|omnigen|auraflow|pixart|hunyuan.?image": "an image model",
+}
+_EXPERT = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
+_EXPERT_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])", re.IGNORECASE)
+_SHARD = re.compile(r"/diffusion_pytorch_model[^/]*$")
+_IN_A_RELEASE = re.compile(r"/(high|low)_noise_model/?$")
+_OF_IMAGES = re.compile(r"(?<!t)i2v|flf2v|(?<![a-z])inp(?![a-z])", re.IGNORECASE)
+
+
+def other_model(sign: str, name: str, converted: str = "Wan") -> ReeltrainError:
+    model = model_named(name)
+    what = f"{model}, which reeltrain does not load" if model else "another model"
+    return ReeltrainError(f"this trains {what}, going by {sign}. Only setups for {converted} are converted.")
+
+
+def model_named(name: str) -> str | None:
+    return next((model for mark, model in _MODELS.items() if re.search(mark, name.lower())), None)
+
+
+def has_two_experts(*names: str | None) -> bool:
+    lasts = " ".join(name.rstrip("/").rpartition("/")[2].lower() for name in names if name)
+    return bool(re.search(r"a14b|wan.?2.?2(?!\d)", lasts)) and not re.search(r"(?<![\d.])5b|ti2v", lasts)
+
+
+def takes_images(*names: str | None) -> bool:
+    """Going by the last two parts of each path."""
+    return any(_OF_IMAGES.search("/".join(name.rstrip("/").split("/")[-2:])) for name in names if name)
+
+
+def boundary(is_i2v: bool) -> float:
+    return 0.9 if is_i2v else 0.875
+
+
+def model_of(file: str) -> str:
+    """The first shard stands for its folder."""
+    return _SHARD.sub("", file)
+
+
+def named_expert(path: str, *, loosely: bool = False) -> str | None:
+    """Training knows an expert by `high_noise` in its name. People also write a bare `HIGH`."""
+    last = path.rstrip("/").rpartition("/")[2]
+    found = _EXPERT.search(last) or (_EXPERT_WORD.search(last) if loosely else None)
+    return found[1].lower() if found else None
+
+
+def expert_by_times(times: tuple[float, float], is_i2v: bool) -> str:
+    return "high" if sum(times) / 2 > boundary(is_i2v) else "low"
+
+
+def _released(is_i2v: bool) -> str:
+    return f"Wan-AI/Wan2.2-{'I2V' if is_i2v else 'T2V'}-A14B-Diffusers"
+
+
+def put_expert_file(draft: Draft, file: str, expert: str, is_i2v: bool) -> None:
+    draft.put("model.expert", expert)
+    if named_expert(file):
+        draft.put("model.name", _IN_A_RELEASE.sub("", file))
+    else:
+        draft.keys |= {"model.name": _released(is_i2v), "model.transformer": file}
+        draft.note(f"{file} is taken as the {expert}-noise expert. Samples take the other from {_released(is_i2v)}.")
+
+
+def put_expert_files(draft: Draft, low: str, high: str, is_i2v: bool) -> None:
+    if named_expert(low, loosely=True) == "high" or named_expert(high, loosely=True) == "low":
+        raise ReeltrainError(
+            f"{low} is given for low noise and {high} for high noise, against their names. Correct them."
+        )
+    (folder, _, own), (other_folder, _, other) = (path.rstrip("/").rpartition("/") for path in (low, high))
+    is_pair = folder == other_folder and named_expert(low) and _EXPERT.sub("", own) == _EXPERT.sub("", other)
+    draft.keys |= {"model.name": _IN_A_RELEASE.sub("", high) if is_pair else _released(is_i2v), "model.expert": "both"}
+    if not is_pair:
+        draft.note(
+            f"{low} and {high} are left out, and {_released(is_i2v)} is trained. To train them, put them in one folder "
+            "under names that differ only in low_noise and high_noise, and give either as model.name."
+        )
+
+
+def put_times(draft: Draft, times: tuple[float, float], words: str, is_i2v: bool) -> None:
+    """After `model.expert`. `words` are the settings that gave the times."""
+    expert, edge, (low, high) = draft.keys.get("model.expert"), boundary(is_i2v), times
+    if not 0 <= low < high <= 1:
+        raise ReeltrainError(f"{words} leave no times to train on. Give a minimum below the maximum, both in range.")
+    if expert == "both":
+        if times != (0, 1):
+            draft.note(f"{words} are left out. With model.expert=both, each trains on the times that it serves.")
+        return
+    served = (edge, 1.0) if expert == "high" else (0.0, edge) if expert else (0.0, 1.0)
+    kept = max(low, served[0]), min(high, served[1])
+    asked = f"times {low:.4g} to {high:.4g}, and the {expert}-noise expert serves {served[0]:g} to {served[1]:g}"
+    if kept[0] >= kept[1]:
+        raise ReeltrainError(f"{words} give the {asked}. Correct them, or name the other expert's weights.")
+    if kept != times:
+        draft.note(f"The original trained on the {asked}. It is trained on {kept[0]:.4g} to {kept[1]:.4g}.")
+    draft.put("objective.time_range", None if kept == served else [round(time, 6) for time in kept])
+
+
+def put_density(draft: Draft, logit_std: float | None, shift: float = 1.0) -> None:
+    """Uniform where there is no deviation."""
+    draft.put("objective.time_density", "uniform" if logit_std is None else "logit_normal")
+    draft.put("objective.logit_std", logit_std)
+    draft.put("objective.shift", shift)
+
+
+def flux_shift(draft: Draft) -> float:
+    """After the datasets. FLUX's rule: its logarithm is 0.5 at 256 tokens of a frame, and 1.15 at 4,096."""
+    tokens = draft.found.get("area", 480 * 832) / 16**2
+    shift = round(math.exp(0.5 + 0.65 * min(tokens - 256, 1 << 16) / (4096 - 256)), 3)
+    draft.note(f"flux_shift followed each clip's size. objective.shift is {shift}, its value for the first dataset.")
+    return shift
+
+
+def put_first_frame(draft: Draft, last: bool = False) -> None:
+    """After the datasets. Said outright, so that a text-to-video file is refused and not trained as it is."""
+    draft.put("conditioning.first_frame.last", float(last))
+    if not draft.found.get("has_videos", True):
+        draft.note("The datasets hold only stills, and a still is trained without a first frame.")
