@@ -167,8 +167,8 @@ def unfilled_placeholders(records: list[Record], config: DataConfig) -> list[str
     """A note, if there are any."""
     holders = [] if config.trigger_word else [record for record in records if _holds_placeholder(record, config)]
     return [
-        f"{config.placeholder} stays as typed in the captions of {len(holders):,} clips, such as {first.source}, since "
-        "there is no trigger word. Set data.trigger."
+        f"{config.placeholder} stays as typed in {len(holders):,} of {len(records):,} captions, such as that of "
+        f"{first.source}, since there is no trigger word. Set data.trigger."
         for first in holders[:1]
     ]
 

@@ -1,5 +1,6 @@
 """Configs with sections and lists, in TOML, YAML or JSON, as a trainer's settings."""
 
+import json
 import re
 import tomllib
 from collections.abc import Iterator, Mapping
@@ -10,7 +11,7 @@ from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.migrate.flags import Draft, Flag, FlagStatus, ForeignScript, Nested
 from reeltrain.migrate.refusals import other_training
 from reeltrain.migrate.settings import TRUTHS, Settings, from_keys, number, read_small_text
-from reeltrain.recipe.parsing import parse_yaml
+from reeltrain.recipe.parsing import parse_yaml_file
 from reeltrain.recipe.trees import Tree
 
 _MAX_DEPTH = 16
@@ -25,14 +26,14 @@ def is_toml(file: Path, text: str) -> bool:
 def read_tree(file: Path) -> Any:
     """Every scalar is text, whatever the format."""
     text = read_small_text(file)
-    if not is_toml(file, text):
-        return parse_yaml(text.replace("\t", " ") if file.suffix.lower() == ".json" else text, str(file))
+    kind = "JSON" if file.suffix.lower() == ".json" else "TOML" if is_toml(file, text) else None
+    if kind is None:
+        return parse_yaml_file(file)
     try:
-        return _as_text(tomllib.loads(text), 0)
+        return _as_text(json.loads(text) if kind == "JSON" else tomllib.loads(text), 0)
     except (ValueError, RecursionError) as error:
         raise ReeltrainError(
-            f"{file} is not valid TOML: {first_line(error)}. Correct it, and put a path with backslashes in single "
-            "quotes."
+            f"{file} is not valid {kind}: {first_line(error)}. Correct it, and write paths with /."
         ) from None
 
 
@@ -43,7 +44,7 @@ def _as_text(value: Any, depth: int) -> Any:
         return {key: _as_text(entry, depth + 1) for key, entry in value.items()}
     if isinstance(value, list):
         return [_as_text(entry, depth + 1) for entry in value]
-    return str(value).lower() if isinstance(value, bool) else str(value)
+    return value if value is None or isinstance(value, str) else str(value).lower()
 
 
 def from_tree(tree: Tree, trainer: ForeignScript, where: str, notes: list[str]) -> Settings:

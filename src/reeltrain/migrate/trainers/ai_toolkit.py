@@ -175,7 +175,7 @@ def _put_run(draft: Draft) -> None:
 
 
 def _put_outputs(draft: Draft) -> None:
-    draft.put("out", inside(draft["training_folder"] or "", draft["name"] or "") or None)
+    draft.put("out", draft["name"] and inside(draft["training_folder"] or "", draft["name"]))
     draft.put("checkpoint.every", per_expert(draft, draft["save.save_every"]) or None)
     draft.put("checkpoint.keep", draft["save.max_step_saves_to_keep"] or None)
     if draft["save.push_to_hub"]:

@@ -9,7 +9,7 @@ from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 
 _MAX_ENTRIES = 1000
-_OWN_KEYS = frozenset(f"data.{key}" for key in DatasetConfig.model_fields)
+_OWN_KEYS = [f"data.{key}" for key in DatasetConfig.model_fields]
 # Where datasets disagree, these lose no clip and multiply none.
 _COMPROMISES = {"data.window": "first", "data.short_clips": "shorten"}
 _CAPTION_ENDINGS = ("txt", "caption", "json")
@@ -65,7 +65,7 @@ def put_datasets(draft: Draft, datasets: Sequence[Draft]) -> None:
 
 
 def _own(dataset: Draft, prefix: str) -> dict[str, Any]:
-    return {prefix + key.removeprefix("data."): value for key, value in dataset.keys.items() if key in _OWN_KEYS}
+    return {prefix + key.removeprefix("data."): dataset.keys[key] for key in _OWN_KEYS if key in dataset.keys}
 
 
 def _put_shared(draft: Draft, datasets: Sequence[Draft]) -> None:

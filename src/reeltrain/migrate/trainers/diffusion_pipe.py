@@ -124,6 +124,8 @@ _FLAGS = [
 def _recognise(draft: Draft) -> None:
     if not (kind := draft["model.type"]):
         raise ReeltrainError("[model] has no type. Give wan or ltx-video.")
+    if kind != "wan" and "wan" in kind.lower():
+        raise ReeltrainError(f"the model's type of {kind} is a fork's, or mistyped. For plain Wan, give wan.")
     if kind not in ("wan", "ltx-video"):
         raise wan.other_model(f"the model's type of {kind}", kind, "Wan and LTX-Video 0.9")
 

@@ -68,7 +68,7 @@ def _put_dataset(dataset: Draft) -> None:
     dataset.put("data.repeats", whole := max(round(repeats), 1))
     if whole != repeats:
         dataset.note(f"num_repeats {repeats:g} becomes {whole}. To weigh datasets finely, raise the repeats of all.")
-    dataset.put("data.trigger", (dataset["caption_prefix"] or "").strip(", ") or None)
+    dataset.put("data.trigger", (dataset["caption_prefix"] or "").strip(", \xa0") or None)
 
 
 DIRECTORY = ForeignScript(

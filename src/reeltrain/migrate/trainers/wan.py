@@ -122,7 +122,7 @@ def flux_shift(draft: Draft) -> float:
     """After the datasets. FLUX's rule: its logarithm is 0.5 at 256 tokens of a frame, and 1.15 at 4,096."""
     tokens = draft.found.get("area", 480 * 832) / 16**2
     shift = round(math.exp(0.5 + 0.65 * min(tokens - 256, 1 << 16) / (4096 - 256)), 3)
-    draft.note(f"flux_shift followed each clip's size. objective.shift is {shift}, its value for the first dataset.")
+    draft.note(f"flux_shift followed each clip's size. objective.shift is {shift}, its value at the size of `data`.")
     return shift
 
 
