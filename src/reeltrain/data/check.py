@@ -36,15 +36,16 @@ def _describe(clip_sampler: ClipSampler, item: Item, split: str) -> dict[str, An
     info, clip = item.info, clip_sampler.clip(item, 0)
     return {
         "path": str(item.record.source),
-        "width": info.width,
-        "height": info.height,
-        "frames": info.frames,
+        "width": item.size[1],
+        "height": item.size[0],
+        "frames": sum(shot.length for shot in item.shots or (item,)),
         "fps": info.fps,
         "caption": item.captions[0] if item.captions else "",
         "captions": list(item.captions),
         "label": item.record.label,
         "start_frame": item.record.start_frame,
         "end_frame": item.end,
+        "crop": item.record.crop and item.record.crop._asdict(),
         "shots": [
             {
                 "path": str(shot.record.source),
@@ -102,7 +103,7 @@ def _treatment(clip_sampler: ClipSampler, item: Item, clip: Clip) -> list[str]:
         notes.append(f"uses {which[clip_sampler.config.window].format(clip.shape.frames)} of {available} frames")
     elif clip.shape.frames > available:
         notes.append(f"stretched to {clip.shape.frames} frames")
-    if (enlarged := clip.scaled[0] / info.height) > 1.05:
+    if (enlarged := clip.scaled[0] / item.size[0]) > 1.05:
         notes.append(f"enlarged {enlarged:.1f} times")
     if (lost := 1 - clip.shape.height * clip.shape.width / (clip.scaled[0] * clip.scaled[1])) > 0.1:
         notes.append(f"{lost:.0%} is cropped away")

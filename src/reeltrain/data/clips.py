@@ -138,6 +138,12 @@ class Item:
     def length(self) -> int:
         return self.end - self.record.start_frame
 
+    @property
+    def size(self) -> Size:
+        """The height and width that its crop leaves."""
+        whole = self.record.crop or self.info
+        return whole.height, whole.width
+
 
 class Clip(NamedTuple):
     shape: Shape
@@ -149,14 +155,16 @@ class Clip(NamedTuple):
 
     def read(self, item: Item, paired: Picture | None = None) -> np.ndarray:
         """[T, H, W, 3] in uint8: of the item, or the same moments and region of a file that is paired with it."""
-        source, info, (top, left) = item.record.source, item.info, self.corner
+        source, info, crop, (top, left) = item.record.source, item.info, item.record.crop, self.corner
         with reading(item.record, info, item.digest, item.stamp):
             indices = self.window.indices(source, info)
             if paired is None:
-                frames = read.read_frames(source, info, indices, self.scaled)
+                frames = read.read_frames(source, info, indices, self.scaled, crop)
         if paired is not None:
             with reading(Record(paired.source), paired.info, paired.digest, paired.stamp):
-                frames = read.read_frames(paired.source, paired.info, _same_moments(indices, item, paired), self.scaled)
+                moments = _same_moments(indices, item, paired)
+                crop = crop and crop.scaled(paired.info.width / info.width, paired.info.height / info.height)
+                frames = read.read_frames(paired.source, paired.info, moments, self.scaled, crop)
         frames = frames[:, top : top + self.shape.height, left : left + self.shape.width]
         return np.ascontiguousarray(frames[:, :, ::-1] if self.flipped else frames)
 
@@ -223,11 +231,11 @@ class ClipSampler:
         return [self.clip(shot, variant, size, frames) for shot, frames in zip(item.shots, lengths, strict=True)]
 
     def clip(self, item: Item, variant: int, size: Size | None = None, frames: int | None = None) -> Clip:
-        config, info = self.config, item.info
+        config, own = self.config, item.size
         height, width = size = size or self._size(item, variant)
         window = self._window(item, variant, frames or self.most_frames(size, self.wanted(item)))
-        scale = max(height / info.height, width / info.width)
-        scaled = max(round(info.height * scale), height), max(round(info.width * scale), width)
+        scale = max(height / own[0], width / own[1])
+        scaled = max(round(own[0] * scale), height), max(round(own[1] * scale), width)
         top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
         corner = int(top * (scaled[0] - height + 1)), int(left * (scaled[1] - width + 1))
         flipped = config.flip and self.draw(item, variant, "flip") < 0.5
@@ -266,4 +274,4 @@ class ClipSampler:
             resolution = sides[bisect_right(bounds, self.draw(item, variant, "resolution") * bounds[-1])]
         if config.random_aspect and self.draw(item, variant, "has aspect") < config.random_aspect:
             aspect = _WIDEST_RANDOM_ASPECT ** round(2 * self.draw(item, variant, "aspect") - 1, 1)
-        return frame_size(self.geometry, (item.info.height, item.info.width), aspect, resolution, max_pixels)
+        return frame_size(self.geometry, item.size, aspect, resolution, max_pixels)

@@ -83,6 +83,7 @@ def clip_pixels(item: Item, clip: Clip) -> Pixels:
     # A still is the same at any rate, and a clip of constant rate is the same whether it is cut by time or by count.
     timing = (window.step, window.by_time and not item.info.constant_rate) if item.length > 1 else ()
     cut = (*clip.shape, window.first, window.end, window.offset, *timing, *clip.scaled, *clip.corner, clip.flipped)
+    cut += item.record.crop or ()
     return Pixels(f"{item.digest} {_KEY_FORMAT} {cut}", partial(_load, item, clip))
 
 

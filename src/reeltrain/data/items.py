@@ -120,6 +120,12 @@ class ItemMaker:
             raise Unusable(
                 f"its range starts at frame {record.start_frame}, but ends at {item.end}. Correct the manifest."
             )
+        crop, info = record.crop, item.info
+        if crop and (crop.left + crop.width > info.width or crop.top + crop.height > info.height):
+            raise Unusable(
+                f"its crop reaches to x={crop.left + crop.width} and y={crop.top + crop.height}, but the frame is "
+                f"{info.width} wide and {info.height} high. Correct the manifest."
+            )
         return item
 
     def _with_shots(self, records: list[Record], findings: Mapping[Source, Finding]) -> Item:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from reeltrain.media.source import MediaInfo, Source
+from reeltrain.media.source import Box, MediaInfo, Source
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +23,7 @@ class Record:
     """The manifest's own size, length and rate, where it gives all of them."""
     extras: Mapping[str, Any] | None = None
     """Columns that conditionings read, such as reference images."""
+    crop: Box | None = None
 
 
 @dataclass(frozen=True, slots=True)

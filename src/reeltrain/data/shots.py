@@ -1,6 +1,7 @@
 """A record's shots, each as a record of its own, and the sharing of a clip's length between them."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
@@ -26,10 +27,11 @@ def shot_records(record: Record) -> list[Record]:
         if end is not None and end <= (start or 0):
             raise Unusable(f"its shot {number} ends at frame {end}, before it starts. Correct the manifest.")
         source = Source(shot["path"]) if shot.get("path") else record.source
-        shots.append(Record(source, captions or record.captions, record.label, start or 0, end))
+        crop = record.crop if source == record.source else None
+        shots.append(Record(source, captions or record.captions, record.label, start or 0, end, crop=crop))
     for number, (shot, following) in enumerate(pairwise(shots)):
         if shot.end_frame is None and following.source == shot.source and following.start_frame > shot.start_frame:
-            shots[number] = Record(shot.source, shot.captions, shot.label, shot.start_frame, following.start_frame)
+            shots[number] = replace(shot, end_frame=following.start_frame)
     return shots
 
 

@@ -160,6 +160,10 @@ class Renderer:
             pixels = _mapped(self._convert(frame, "gbrp16le", height, width) / np.float32(65535), frame)
         else:
             pixels = self._convert(frame, "rgb24", height, width)
+        return self.upright(pixels)
+
+    def upright(self, pixels: np.ndarray) -> np.ndarray:
+        """A view of stored rows and columns [H, W, ...], turned as a player turns them."""
         return np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self._flips)
 
     def _over_black(self, frame: av.VideoFrame, height: int, width: int) -> np.ndarray:

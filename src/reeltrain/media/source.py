@@ -1,5 +1,6 @@
 """Where a piece of media lies, what it holds, and the largest that is decoded."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -97,6 +98,24 @@ class Crop(NamedTuple):
         """Left, top, right and bottom of what remains; None if that is everything, or nothing."""
         is_usable = any(self) and self.left + self.right < width and self.top + self.bottom < height
         return (self.left, self.top, width - self.right, height - self.bottom) if is_usable else None
+
+
+class Box(NamedTuple):
+    """A part of the frame as a player shows it, in pixels."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+
+    def scaled(self, across: float, down: float) -> "Box":
+        """The whole pixels that it covers in a frame of another size."""
+        left, top = math.ceil(self.left * across - 1e-6), math.ceil(self.top * down - 1e-6)
+        right, bottom = int((self.left + self.width) * across + 1e-6), int((self.top + self.height) * down + 1e-6)
+        return Box(min(left, max(right - 1, 0)), min(top, max(bottom - 1, 0)), max(right - left, 1), max(bottom - top, 1))
+
+    def of(self, pixels: np.ndarray) -> np.ndarray:
+        return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
 
 
 class MediaError(ReeltrainError):

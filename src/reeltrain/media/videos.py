@@ -4,7 +4,7 @@ A seek lands on a timestamp, and callers ask for numbers. So every frame after a
 which it is expected. On any surprise a slower and surer way takes over; the last of them counts from the first frame.
 """
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import IO
@@ -179,14 +179,20 @@ def _after_seek(
         return False  # if the fault is the file's and not the seek's, counting will meet it too and report it
 
 
-def probe_video(source: Source, content: IO[bytes]) -> MediaInfo:
-    with open_decoder(source, content, draft=True) as decoder:
+Watcher = Callable[[Decoder, int | None, av.VideoFrame], None]
+"""Takes each frame with its timestamp."""
+
+
+def probe_video(source: Source, content: IO[bytes], watch: Watcher | None = None) -> MediaInfo:
+    with open_decoder(source, content, draft=watch is None) as decoder:
         stamps: list[int | None] = []
         sizes = set()
         for stamp, frame in decoder.frames():
             if not stamps:
                 width, height = _shown_size(decoder, frame)
                 notes = frame_notes(frame)
+            if watch:
+                watch(decoder, stamp, frame)
             stamps.append(stamp)
             sizes.add((frame.width, frame.height))
         if not stamps:

@@ -102,7 +102,7 @@ class Footage:
 
     @property
     def usual_side(self) -> int:
-        return median_low(min(item.info.height, item.info.width) for item in self.items)
+        return median_low(min(item.size) for item in self.items)
 
     def cuts(
         self, size: int, seed: int, *, count: int | None = None, offset: str = "first", choice: str = "random"

@@ -31,6 +31,8 @@ def _facts(item: Item) -> tuple[Any, ...]:
     if paired := [(role, file.digest) for part in item.shots or (item,) for role, file in part.paired]:
         conditions.append(digest_of(paired))
     conditions += ["prior"] * item.is_prior
+    if item.record.crop:
+        conditions.append(f"cropped to {tuple(item.record.crop)}")
     if item.frames or item.resolution:
         conditions.append(f"{item.frames} frames at {item.resolution}")
     return item.digest, *cut, *conditions, item.record.label, item.captions
@@ -149,7 +151,7 @@ def _changes(folder: RunFolder, earlier: DataConfig, dataset: Dataset) -> list[s
     kinds = {
         "added": [path for path in new if path not in old],
         "removed or skipped": [path for path in old if path not in new],
-        "edited, in content, caption or range": [path for path in new if path in old and old[path] != new[path]],
+        "edited, in content, caption, range or crop": [path for path in new if path in old and old[path] != new[path]],
     }
     return [
         f"{len(paths)} {kind}: {', '.join(paths[:5])}{', ...' * (len(paths) > 5)}"

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positive, as_structure, suffix_of
+from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positive, as_structure, as_text, suffix_of
 from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MediaInfo, Source
+from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, Box, MediaInfo, Source
 
 BARE_KEY = "image_key"
 """The column made of the keys of kohya's metadata, where those have no ending."""
 WITH_TAGS = "(caption and tags)"
 """The column made of those two fields of kohya's metadata. It is the caption unless `data.columns` names another."""
+CROP_ROLES = ("crop_left", "crop_top", "crop_width", "crop_height")
 # In order of preference: DiffSynth's `image` is the media only in a row that has no `video`.
 _NAMES = {
     "path": "path file_path filepath disk_path video_path video_mount_path media_path file_name filename "
@@ -23,6 +24,7 @@ _NAMES = {
     "label": "label class class_name class_label",
     "start_frame": "start_frame frame_start",
     "end_frame": "end_frame frame_end",
+    **{role: role for role in (*CROP_ROLES, "left_out")},
     "width": "width resolution_width",
     "height": "height resolution_height",
     "resolution": "resolution",
@@ -137,6 +139,25 @@ def _count(value: Any) -> int | None:
         return None
     number = as_positive(value)
     return int(number) if number is not None and number % 1 == 0 else None
+
+
+def read_crop(cells: Mapping[str, Any]) -> Box | None:
+    try:
+        numbers = [as_frame(cells.get(role), role) for role in CROP_ROLES]
+    except RowError as error:
+        raise RowError(f"the crop is not in whole pixels. Write {', '.join(CROP_ROLES)} as plain digits") from error
+    if numbers == [None] * 4:
+        return None
+    left, top, width, height = numbers
+    if not (width and height):
+        raise RowError("the crop has no size. Give crop_width and crop_height, or empty all four crop cells")
+    return Box(left or 0, top or 0, width, height)
+
+
+def why_left_out(value: Any) -> str:
+    """Empty for a row that is kept."""
+    text = as_text(value, "left_out")
+    return "" if text.lower() in ("no", "false", "0", "0.0", "-", "nan") else text
 
 
 PAIRED_ROLES = ("mask", "control")

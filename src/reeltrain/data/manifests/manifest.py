@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from reeltrain.data.manifests.columns import (
+    CROP_ROLES,
     EXTRA_ROLES,
     PAIRED_ROLES,
     Columns,
@@ -14,7 +15,9 @@ from reeltrain.data.manifests.columns import (
     locates_media,
     match_columns,
     missing_column,
+    read_crop,
     read_extras,
+    why_left_out,
 )
 from reeltrain.data.manifests.delimited import delimited_rows
 from reeltrain.data.manifests.json_rows import json_rows
@@ -190,13 +193,17 @@ def _record(source: Source, cells: dict[str, Any], captions: tuple[str, ...], lo
     end = as_frame(cells["end_frame"], "end_frame") if "end_frame" in cells else None
     if end is not None and end <= start:
         raise RowError(f"end_frame {end} is not after start_frame {start}. Give the frame after the last one to use")
+    if "left_out" in cells and (reason := why_left_out(cells["left_out"])):
+        subject = f"frames {start} to {end} are" if end and end > 1 else "it is"
+        raise RowError(f"{subject} left out: {reason.rstrip('.')}. To train on it, empty its left_out cell")
     declared = declared_info(cells, source) if "width" in cells or "resolution" in cells else None
     # Such a count is the window's length and not the file's.
     if declared and (end or start + 1) > declared.frames:
         declared = None
     label = (as_text(cells["label"], "label") or None) if "label" in cells else None
     extras = None if cells.keys().isdisjoint(EXTRA_ROLES) else read_extras(cells, locator)
-    return Record(source, captions, label, start, end, declared, extras)
+    crop = None if cells.keys().isdisjoint(CROP_ROLES) else read_crop(cells)
+    return Record(source, captions, label, start, end, declared, extras, crop)
 
 
 def _review_columns(seen: list[Columns], file: str, line: int, options: Options) -> list[str]:
