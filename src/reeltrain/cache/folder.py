@@ -5,22 +5,25 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-import safetensors.torch
-import torch
 import xxhash
 from safetensors import SafetensorError
 
-from reeltrain.api.encoder import Tensors
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import CACHE_MARK, atomic_file, digest_of, is_partial, read_json, write_text
 from reeltrain.progress import progress
 
+if TYPE_CHECKING:  # `prepare` uses the layout, and does not wait for torch
+    from reeltrain.api.encoder import Tensors
+
 _CHECKSUM = "checksum"
 
 
-def write_entry(path: Path, tensors: Tensors) -> None:
+def write_entry(path: Path, tensors: "Tensors") -> None:
+    import safetensors.torch
+    import torch
+
     tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     checksum = torch.tensor(list(_checksum(path, tensors)), dtype=torch.uint8)
     # Not synced to disk: an entry that a power cut tears fails its checksum, and is made again.
@@ -28,8 +31,10 @@ def write_entry(path: Path, tensors: Tensors) -> None:
         partial.write_bytes(safetensors.torch.save({**tensors, _CHECKSUM: checksum}))
 
 
-def read_entry(path: Path) -> Tensors | None:
+def read_entry(path: Path) -> "Tensors | None":
     """None if the entry is missing or damaged."""
+    import safetensors.torch
+
     try:
         tensors = safetensors.torch.load(path.read_bytes())
     except (FileNotFoundError, SafetensorError, KeyError):
@@ -38,7 +43,9 @@ def read_entry(path: Path) -> Tensors | None:
     return tensors if stored is not None and stored.tolist() == list(_checksum(path, tensors)) else None
 
 
-def _checksum(path: Path, tensors: Tensors) -> bytes:
+def _checksum(path: Path, tensors: "Tensors") -> bytes:
+    import torch
+
     digest = xxhash.xxh3_128(path.stem.encode())  # with the key in it, an entry under another's name fails too
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())

@@ -14,6 +14,7 @@ from reeltrain.cli.compare import compare
 from reeltrain.cli.data import cache, check
 from reeltrain.cli.doctor import doctor
 from reeltrain.cli.output import end_with, show_messages
+from reeltrain.cli.prepare import prepare
 from reeltrain.cli.sample import export
 from reeltrain.cli.score import score
 from reeltrain.cli.train import demo, evaluate
@@ -21,7 +22,7 @@ from reeltrain.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 
 _PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
 _PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts", "runs"}
-_PATHS |= {"generated", "real", "training"}
+_PATHS |= {"generated", "real", "training", "raw", "clips"}
 
 
 class _Command(TyperCommand):
@@ -47,6 +48,7 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train.train,
     "sample": sample.sample,
+    "prepare": prepare,
     "check": check,
     "plan": plan.plan,
     "cache": cache,

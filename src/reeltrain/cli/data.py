@@ -26,13 +26,15 @@ def check(
     data: DataOption = None,
     as_json: Annotated[bool, Option("--json", help="Print everything as JSON.")] = False,
     preview: Annotated[
-        Path | None, Option(help="Write each item's first frame, as the model would see it, here.")
+        Path | None, Option(help="Write each item's first frame and whole window here, as the model sees them.")
     ] = None,
 ) -> None:
     """Show what is used, what is skipped and why. It loads no weights, and needs no model."""
     asked = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
 
-    from reeltrain.data.check import check_report, write_previews
+    from reeltrain.cache.folder import CacheFolder
+    from reeltrain.data.check import check_report, listed_items, write_previews
+    from reeltrain.prepare.warnings import add_warnings
     from reeltrain.recipe.checks import notes_on
     from reeltrain.recipe.resolve import resolve, resolve_without_model
     from reeltrain.recipe.stages import read_stages, require_paths
@@ -46,6 +48,8 @@ def check(
         if preview is not None:
             write_previews(stage.dataset, preview if stage is stages[-1] else preview / f"stage-{number}")
         reports.append(check_report(stage.dataset, stage.variants or stage.dataset.useful_variants))
+        items = [item for item, _ in listed_items(stage.dataset)]
+        add_warnings(reports[-1], items, stage.dataset, CacheFolder(recipe.cache.dir))
         if not as_json:
             print(f"Stage {number} of {len(stages)}, from step {stage.after + 1:,}\n\n" * (len(stages) > 1), end="")
             root = stage.recipe.data.require_path()

@@ -5,21 +5,32 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL import Image
+
 from reeltrain.data.clips import Clip, ClipSampler, Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.records import Skip
 from reeltrain.errors import ReeltrainError
-from reeltrain.files import PREVIEW_MARK, write_text
+from reeltrain.files import PREVIEW_MARK, atomic_file, write_text
 from reeltrain.media.source import MediaError
-from reeltrain.media.write import write_video
+from reeltrain.media.write import contact_sheet, write_video
 from reeltrain.progress import progress
 
-_LONGEST_NAME_BYTES = 240
+_LONGEST_NAME_BYTES = 230
+_PREVIEW_SIDE = 512
+_SHEET_FRAMES = 16
+_USUAL_FPS = 16
+
+
+def listed_items(dataset: Dataset) -> list[tuple[Item, str]]:
+    """Each with its split."""
+    items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
+    return items + [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
 
 
 def check_report(dataset: Dataset, variants: int) -> dict[str, Any]:
-    items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
-    items += [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
+    items = listed_items(dataset)
     buckets = sorted(dataset.buckets(variants).items(), key=lambda pair: (-pair[1], pair[0]))
     return {
         "items": [_describe(dataset.clip_sampler, item, split) for item, split in items],
@@ -28,7 +39,7 @@ def check_report(dataset: Dataset, variants: int) -> dict[str, Any]:
         "variants": variants,
         "epoch_size": dataset.epoch_size,
         "layouts": dataset.layouts,
-        "notes": dataset.notes,
+        "notes": list(dataset.notes),
     }
 
 
@@ -114,8 +125,38 @@ def _treatment(clip_sampler: ClipSampler, item: Item, clip: Clip) -> list[str]:
     return notes
 
 
+def _whole_window(clip_sampler: ClipSampler, item: Item) -> np.ndarray:
+    """At a size that keeps 4K footage quick to look through."""
+    clips = clip_sampler.shots(item, 0) if item.shots else [clip_sampler.clip(item, 0)]
+    shape, parts = clips[0].shape, []
+    scale = min(_PREVIEW_SIDE / max(shape.height, shape.width), 1)
+
+    def shrunk(*sides: int) -> Any:
+        return tuple(max(int(side * scale), 1) for side in sides)
+
+    for shot, clip in zip(item.shots or (item,), clips, strict=True):
+        (height, width), scaled = shrunk(shape.height, shape.width), shrunk(*clip.scaled)
+        corner = (
+            min(int(clip.corner[0] * scale), scaled[0] - height),
+            min(int(clip.corner[1] * scale), scaled[1] - width),
+        )
+        parts.append(
+            clip._replace(shape=clip.shape._replace(height=height, width=width), scaled=scaled, corner=corner).read(
+                shot
+            )
+        )
+    return np.concatenate(parts)
+
+
+def _write_sheet(file: Path, window: np.ndarray) -> None:
+    """Evenly spaced frames, from the first to the last."""
+    frames = window[np.linspace(0, len(window) - 1, min(len(window), _SHEET_FRAMES)).round().astype(int)]
+    with atomic_file(file, durable=False) as partial:
+        Image.fromarray(contact_sheet(frames)).save(partial, "JPEG", quality=90)
+
+
 def write_previews(dataset: Dataset, folder: Path) -> None:
-    """Write each item's first frame as the model would see it. An item that does not decode becomes a skip."""
+    """Write each item's first frame and its window as the model would see them. One that does not decode is a skip."""
     places = [part.require_path().resolve() for part in dataset.clip_sampler.config.datasets]
     if any(folder.resolve().is_relative_to(place) for place in places) and not (folder / PREVIEW_MARK).exists():
         if any(folder.glob("*")):
@@ -123,7 +164,7 @@ def write_previews(dataset: Dataset, folder: Path) -> None:
         write_text(folder / PREVIEW_MARK, "The pictures here are no training data.\n")
     taken: Counter[str] = Counter()
     broken = set()
-    items = dataset.items + dataset.held_out + list({id(item): item for item in dataset.pool}.values())
+    items = [item for item, _ in listed_items(dataset)]
     with progress("Previewing", len(items)) as advance:
         for item in items:
             clip, source = dataset.clip_sampler.clip(item, 0), item.record.source
@@ -134,11 +175,16 @@ def write_previews(dataset: Dataset, folder: Path) -> None:
             tag = f"~{taken[name.casefold()]}" if taken[name.casefold()] > 1 else ""
             try:
                 frame = clip._replace(window=clip.window._replace(frames=1)).read(item)
+                window = _whole_window(dataset.clip_sampler, item) if item.length > 1 or item.shots else None
             except MediaError as error:
                 broken.add(id(item))
                 dataset.skipped.append(Skip(str(source), error.reason))
             else:
                 write_video(folder / f"{name}{tag}.png", frame, 1)
+                if window is not None:
+                    rate = item.info.fps / clip.window.step if item.info.fps else _USUAL_FPS
+                    write_video(folder / f"{name}{tag}.window.mp4", window, rate)
+                    _write_sheet(folder / f"{name}{tag}.window.jpg", window)
             advance()
     dataset.items = [item for item in dataset.items if id(item) not in broken]
     dataset.held_out = [item for item in dataset.held_out if id(item) not in broken]

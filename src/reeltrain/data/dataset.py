@@ -22,9 +22,8 @@ from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import recall_failures, scan
+from reeltrain.data.scanned import dataset_memo
 from reeltrain.errors import ReeltrainError
-from reeltrain.files import digest_of
-from reeltrain.media.read import DECODER_VERSION
 from reeltrain.parallel.world import ALONE, World
 
 _LONGEST_EPOCH = 100_000_000  # its shuffled order is held in memory
@@ -103,7 +102,7 @@ def frames_wanted(*configs: DataConfig) -> str:
 
 
 def scan_memo(cache: CacheFolder, dataset: DatasetConfig) -> Memo:
-    return Memo(cache.memos / digest_of(str(dataset.require_path()), DECODER_VERSION))
+    return dataset_memo(cache, dataset.require_path())
 
 
 @collector_paused()

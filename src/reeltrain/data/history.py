@@ -10,7 +10,8 @@ import xxhash
 
 from reeltrain.cache.memo import Memo
 from reeltrain.data.config import DataConfig
-from reeltrain.data.scan import Finding, Media, trusted_digest
+from reeltrain.data.scan import Finding, trusted_digest
+from reeltrain.data.scanned import Media
 from reeltrain.media import read
 from reeltrain.media.content import is_folder, open_content
 from reeltrain.media.source import Source

@@ -10,7 +10,8 @@ import numpy as np
 from reeltrain.conditioning.config import ReferencesConfig
 from reeltrain.data.clips import Picture
 from reeltrain.data.records import Record, Unusable
-from reeltrain.data.scan import Finding, Media
+from reeltrain.data.scan import Finding
+from reeltrain.data.scanned import Media
 from reeltrain.media.source import IMAGE_SUFFIXES, Source
 
 References = tuple[tuple[Picture, ...], ...]

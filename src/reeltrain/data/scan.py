@@ -7,10 +7,10 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
-from typing import Any, NamedTuple
 
 from reeltrain.cache.memo import Memo
 from reeltrain.data.records import Record
+from reeltrain.data.scanned import Media, recall, remember
 from reeltrain.files import digest_of
 from reeltrain.media import read
 from reeltrain.media.source import MediaError, MediaInfo, Source
@@ -24,13 +24,6 @@ _MOST_WORKERS = 16
 # These are a drive's or a network's, not the file's, so they are remembered only briefly.
 _IO_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENOMEM)
 _IO_ERROR_SECONDS = 600
-
-
-class Media(NamedTuple):
-    info: MediaInfo
-    digest: str
-    stamp: int
-    """Of the file's size and times, when it was scanned."""
 
 
 Finding = Media | str
@@ -52,8 +45,8 @@ def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: 
             continue
         if trust_manifest and record.declared is not None:
             findings[source] = Media(record.declared, trusted_digest(str(source), signature), hash(signature))
-        elif (known := memo.get(str(source), signature)) is not None:
-            findings[source] = _finding(known, signature)
+        elif (known := recall(memo, source, signature)) is not None:
+            findings[source] = known
         else:
             unknown[source] = signature
     if world.size > 1:
@@ -61,8 +54,8 @@ def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: 
         world.wait()
         memo.reload()
         for source, signature in unknown.items():
-            if (known := memo.get(str(source), signature)) is not None:
-                findings[source] = _finding(known, signature)
+            if (known := recall(memo, source, signature)) is not None:
+                findings[source] = known
     return findings | _probe_all({source: unknown[source] for source in unknown if source not in findings}, memo)
 
 
@@ -126,7 +119,7 @@ def _probe_all(signatures: dict[Source, tuple[int, ...]], memo: Memo) -> dict[So
         for source, finding in zip(signatures, prefetch(_probe, signatures.items(), workers), strict=True):
             # Failures are not remembered, since a busy or unmounted drive does not change a file's signature.
             if isinstance(finding, Media):
-                memo.put(str(source), signatures[source], [finding.digest, *astuple(finding.info)])
+                remember(memo, source, signatures[source], finding.digest, finding.info)
             findings[source] = finding
             advance()
     return findings
@@ -138,8 +131,3 @@ def _probe(signed: tuple[Source, tuple[int, ...]]) -> Finding:
         return Media(read.probe(source), read.content_digest(source), hash(signature))
     except MediaError as error:
         return error.reason
-
-
-def _finding(known: Any, signature: tuple[int, ...]) -> Media:
-    digest, width, height, frames, fps, constant_rate, notes = known
-    return Media(MediaInfo(width, height, frames, fps, constant_rate, tuple(notes)), digest, hash(signature))

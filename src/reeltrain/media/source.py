@@ -112,7 +112,9 @@ class Box(NamedTuple):
         """The whole pixels that it covers in a frame of another size."""
         left, top = math.ceil(self.left * across - 1e-6), math.ceil(self.top * down - 1e-6)
         right, bottom = int((self.left + self.width) * across + 1e-6), int((self.top + self.height) * down + 1e-6)
-        return Box(min(left, max(right - 1, 0)), min(top, max(bottom - 1, 0)), max(right - left, 1), max(bottom - top, 1))
+        return Box(
+            min(left, max(right - 1, 0)), min(top, max(bottom - 1, 0)), max(right - left, 1), max(bottom - top, 1)
+        )
 
     def of(self, pixels: np.ndarray) -> np.ndarray:
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]

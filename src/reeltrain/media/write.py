@@ -1,8 +1,10 @@
 """Saving frames as a video, an animation or a contact sheet."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from fractions import Fraction
+from itertools import chain
 from pathlib import Path
 
 import av
@@ -31,14 +33,26 @@ def write_video(path: Path, frames: np.ndarray, fps: float) -> None:
         raise ValueError(f"Frames must be uint8 [T, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
     if not 0 < fps < math.inf:
         raise ValueError(f"The frame rate must be positive, not {fps}.")
+    with _writing(path) as partial:
+        _WRITERS[path.suffix.lower()](partial, frames, fps)
+
+
+def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """`write_video` for frames that would not fit in memory together."""
+    with _writing(path) as partial:
+        _write_mp4(partial, frames, fps)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
     try:
         with atomic_file(path) as partial:
-            _WRITERS[path.suffix.lower()](partial, frames, fps)
+            yield partial
     except (OSError, av.FFmpegError) as error:
         raise ReeltrainError(f"Cannot write {path}: {first_line(error)}. Check the path and the free space.") from error
 
 
-def _contact_sheet(frames: np.ndarray) -> np.ndarray:
+def contact_sheet(frames: np.ndarray) -> np.ndarray:
     """Frames [T, H, W, 3] side by side, row by row, in a square grid. Spare cells are black."""
     count, height, width, channels = frames.shape
     columns = math.ceil(math.sqrt(count))
@@ -48,9 +62,10 @@ def _contact_sheet(frames: np.ndarray) -> np.ndarray:
     return grid.reshape(rows * height, columns * width, channels)
 
 
-def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
+def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    first = next(rest := iter(frames))
     # Browsers play only 4:2:0, which needs even sides: an odd one repeats its last row or column.
-    height, width = frames.shape[1:3]
+    height, width = first.shape[:2]
     padding = ((0, height % 2), (0, width % 2), (0, 0))
     rate = Fraction(fps).limit_denominator(1001)
     reformatter = VideoReformatter()
@@ -63,7 +78,7 @@ def _write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
         codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         codec.thread_count = 1  # x264's output depends on the number of threads
-        for number, pixels in enumerate(frames):
+        for number, pixels in enumerate(chain([first], rest)):
             frame = reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.pad(pixels, padding, mode="edge"), format="rgb24"),
                 format="yuv420p",
@@ -91,7 +106,7 @@ def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
 
 
 def _write_png(path: Path, frames: np.ndarray, fps: float) -> None:
-    Image.fromarray(_contact_sheet(frames)).save(path, format="PNG")
+    Image.fromarray(contact_sheet(frames)).save(path, format="PNG")
 
 
 _WRITERS: dict[str, Callable[[Path, np.ndarray, float], None]] = {

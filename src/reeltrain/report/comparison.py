@@ -12,9 +12,9 @@ from reeltrain.progress import count_of
 from reeltrain.report.charts import METRICS, Chart, Line, figure, short_number, smoothed
 from reeltrain.report.compared import HELD_OUT, ComparedRun, Prompt, open_runs
 from reeltrain.report.curves import Points
+from reeltrain.report.document import section, write_page
 from reeltrain.report.gallery import Previews
 from reeltrain.report.markup import Content, Markup, json_block, table, tag
-from reeltrain.report.page import section, write_page
 from reeltrain.report.panels import clipped, duration, time_unit
 
 _MOST_PROMPTS, _MOST_VIDEOS = 8, 64

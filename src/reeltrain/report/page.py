@@ -1,22 +1,18 @@
 """`report.html` and `loss.png`, made from the files of a run folder and kept fresh at no risk to the run."""
 
-import base64
-import hashlib
 import logging
 import time
 from collections.abc import Callable
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
 from reeltrain.errors import first_line
-from reeltrain.files import atomic_file
 from reeltrain.report.charts import METRICS, figure, run_charts, score_charts, write_plot
 from reeltrain.report.curves import LogCurves
+from reeltrain.report.document import section, write_page
 from reeltrain.report.gallery import Gallery
-from reeltrain.report.markup import Content, Markup, tag
 from reeltrain.report.panels import (
     buckets,
     first_batch,
@@ -114,32 +110,6 @@ class Report:
 
 def _read_recipe(path: Path) -> dict[str, Any]:
     return yaml.safe_load(path.read_bytes())
-
-
-def section(title: str, parts: list[Markup | None], layout: str | None = None) -> Markup | None:
-    return tag("section", tag("h2", title), tag("div", parts, class_=layout)) if any(parts) else None
-
-
-def write_page(file: Path, title: str, *content: Content) -> None:
-    style, script = ((files(__package__) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
-    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # The browser itself then refuses any other script, and any other host.
-    policy = (
-        f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
-        "img-src 'self' file: data:; media-src 'self' file: data:"
-    )
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=policy),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{title} \u00b7 reeltrain"),
-        tag("style", Markup(style)),
-    )
-    body = tag("body", tag("main", content), tag("footer", "Trained with reeltrain"), tag("script", Markup(script)))
-    page = "<!doctype html>\n" + tag("html", head, body, lang="en")
-    with atomic_file(file, durable=False) as partial:
-        partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
 
 
 _SHARE_OF_RUN = 0.005

@@ -104,7 +104,9 @@ def _fold(stem: str) -> str:
     return unicodedata.normalize("NFC", stem).casefold()
 
 
-_PAPERWORK = re.compile(r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|reeltrain-samples)\.json", re.IGNORECASE)
+_PAPERWORK = re.compile(
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|reeltrain-samples)\.json|shots(-\d+)?\.html", re.IGNORECASE
+)
 _ARCHIVE_SUFFIXES = frozenset({".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz", ".zip", ".zst"})
 
 

@@ -1,0 +1,1 @@
+"""From raw footage to a dataset: shots, crops, scores and captions."""

@@ -1,0 +1,170 @@
+"""What one file holds: its shots, their bars, and measures of each frame. No setting changes it, so it is kept."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import astuple, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from reeltrain.files import atomic_file
+from reeltrain.media import read
+from reeltrain.media.source import Box, MediaInfo, Source
+from reeltrain.prepare.bars import find_crop, own_edges
+from reeltrain.prepare.scores import MEASURES, measure
+from reeltrain.prepare.transitions import CONTEXT_SECONDS, Transition, find_transitions, merged
+from reeltrain.prepare.watching import USUAL_FPS, CannotStore, Thumbnails, Watcher
+
+VERSION = 1
+"""Raise it with any change to what is found or stored, and files are analysed again."""
+_FACTS, _FRAMES = "shots.json", "frames.bin"
+_BLOCK = 1000
+_FASTEST_FPS = 120
+_SHORTEST_BLANK_SECONDS = 0.3
+_MOTION_SECONDS = 0.4
+
+
+class Shot(NamedTuple):
+    start: int
+    end: int
+    crop: Box | None = None
+    is_blank: bool = False
+
+
+@dataclass(frozen=True)
+class Analysis:
+    folder: Path
+    info: MediaInfo
+    shots: list[Shot]
+    """In order. Frames between two belong to a fade or a dissolve."""
+    blur: list[tuple[int, float]]
+    """By frame, where it was measured."""
+    pictures: list[int]
+    """The frames that have a JPEG in the folder."""
+
+    @property
+    def fps(self) -> float:
+        return self.info.fps or USUAL_FPS
+
+    def frames(self, start: int = 0, end: int | None = None) -> np.ndarray:
+        """The `MEASURES` of these frames."""
+        count = min(end or self.info.frames, self.info.frames) - start
+        return np.fromfile(self.folder / _FRAMES, MEASURES, max(count, 0), offset=start * MEASURES.itemsize)
+
+    def times(self) -> np.ndarray:
+        """The second at which each frame appears, and at which the last one ends."""
+        if self.info.constant_rate:
+            return np.arange(self.info.frames + 1) / self.fps
+        starts = range(0, self.info.frames, _BLOCK)
+        times = np.concatenate([self.frames(start, start + _BLOCK)["time"].copy() for start in starts])
+        return np.append(times, max(self.info.frames / self.fps, times[-1]))
+
+
+class Analyses:
+    """A folder of them, by the digest of each file's content, so that a file may be moved or renamed."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root / f"footage-v{VERSION}-{read.DECODER_VERSION}"
+
+    def get(self, digest: str) -> Analysis | None:
+        """None if it is missing or damaged."""
+        folder = self._root / digest
+        try:
+            facts = json.loads((folder / _FACTS).read_bytes())
+            *numbers, notes = facts["info"]
+            info = MediaInfo(*numbers, tuple(notes))  # type: ignore[call-arg]
+            shots = [Shot(start, end, crop and Box(*crop), is_blank) for start, end, crop, is_blank in facts["shots"]]
+            is_whole = (folder / _FRAMES).stat().st_size == info.frames * MEASURES.itemsize
+            return (
+                Analysis(folder, info, shots, list(map(tuple, facts["blur"])), facts["pictures"]) if is_whole else None
+            )
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
+
+    def make(
+        self, source: Source, digest: str, *, pictures: bool = True, tick: Callable[[float], None] = lambda share: None
+    ) -> Analysis:
+        """Decode `source`, once. `tick` is told now and then what share is done."""
+        folder = self._root / digest
+        try:
+            try:
+                folder.mkdir(parents=True, exist_ok=True)
+                with tempfile.TemporaryFile(dir=folder) as spool:
+                    analysis = _analyse(source, folder, Watcher(spool, folder if pictures else None, tick))
+                facts = {"info": astuple(analysis.info), "shots": analysis.shots, "blur": analysis.blur}
+                with atomic_file(folder / _FACTS, durable=False) as partial:  # last, since it stands for all
+                    partial.write_text(json.dumps(facts | {"pictures": analysis.pictures}))
+            except OSError as error:
+                raise CannotStore(error) from error
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+        return analysis
+
+
+def _analyse(source: Source, folder: Path, watcher: Watcher) -> Analysis:
+    info, thumbnails = watcher.watch(source)
+    fps = info.fps or USUAL_FPS
+    times = read.frame_times(source, info) if info.fps else np.arange(info.frames) / fps
+    shots = _with_crops(list(_shots(thumbnails, times, fps)), watcher, info)
+    with atomic_file(folder / _FRAMES, durable=False) as partial, open(partial, "wb") as file:
+        for measures in _measures(thumbnails, shots, info, times):
+            file.write(measures.tobytes())
+    pictured = np.array(watcher.pictured)
+    for shot in shots:
+        if not np.any((pictured >= shot.start) & (pictured < shot.end)):
+            watcher.save_picture(middle := (shot.start + shot.end) // 2, thumbnails.frame(middle))
+    blur = [(sample.frame, round(sample.blur, 2)) for sample in watcher.samples if sample.blur is not None]
+    return Analysis(folder, info, shots, blur, sorted(watcher.pictured))
+
+
+def _shots(thumbnails: Thumbnails, times: np.ndarray, fps: float) -> Iterator[Shot]:
+    count, context = thumbnails.count, int(CONTEXT_SECONDS * min(max(fps, 25), _FASTEST_FPS))
+    found, is_blank = [], np.zeros(count, bool)
+    for start in range(0, count, _BLOCK):
+        first, end = max(start - context, 0), min(start + _BLOCK, count)
+        last = min(end + context, count)
+        transitions, blanks = find_transitions(thumbnails.read(first, last)[0], times[first:last])
+        is_blank[start:end] = blanks[start - first : end - first]
+        moved = (Transition(each.start + first, each.end + first, each.kind) for each in transitions)
+        found += [each for each in moved if each.start < end and each.end >= start]
+    for before, after in pairwise([Transition(0, 0, ""), *merged(found), Transition(count, count, "")]):
+        blank = before.start + np.flatnonzero(is_blank[before.start : before.end])
+        if len(blank) and (len(blank) >= _SHORTEST_BLANK_SECONDS * fps or before.end - before.start == count):
+            yield Shot(int(blank[0]), int(blank[-1]) + 1, is_blank=True)
+        if before.end < after.start:
+            yield Shot(before.end, after.start)
+
+
+def _with_crops(shots: list[Shot], watcher: Watcher, info: MediaInfo) -> list[Shot]:
+    places = np.searchsorted([sample.frame for sample in watcher.samples], [shot[:2] for shot in shots]).tolist()
+    margins = [[sample.margins for sample in watcher.samples[first:end]] for first, end in places]
+    of_file = [sorted({edge for own in margins if len(own) > 1 for edge in own_edges(own, side)}) for side in range(4)]
+    height, width = watcher.size
+    crops = (
+        None if shot.is_blank else find_crop(own, of_file, width, height)
+        for shot, own in zip(shots, margins, strict=True)
+    )
+    return [
+        shot._replace(crop=crop and crop.scaled(info.width / width, info.height / height))
+        for shot, crop in zip(shots, crops, strict=True)
+    ]
+
+
+def _measures(thumbnails: Thumbnails, shots: list[Shot], info: MediaInfo, times: np.ndarray) -> Iterator[np.ndarray]:
+    """Of all frames, each inside its shot's bars and against another frame of its shot."""
+    crops = {shot.start: shot.crop for shot in shots}
+    bounds = sorted({0, info.frames, *(frame for shot in shots for frame in shot[:2])})
+    lag = max(round(_MOTION_SECONDS * min(info.fps or USUAL_FPS, _FASTEST_FPS)), 1)
+    for start, end in pairwise(bounds):
+        left, top, width, height = crops.get(start) or (0, 0, info.width, info.height)
+        part = left / info.width, top / info.height, (left + width) / info.width, (top + height) / info.height
+        for first in range(start, end, _BLOCK // 4):
+            last, earlier = min(first + _BLOCK // 4, end), max(first - lag, start)
+            measures = measure(*thumbnails.read(earlier, last), part, lag)[first - earlier :]
+            measures["time"] = times[first:last]
+            yield measures

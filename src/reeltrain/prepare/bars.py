@@ -1,0 +1,93 @@
+"""Black bars: flat, dark margins that end in a straight edge. A dark scene has no such edge, and is left alone."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reeltrain.media.source import Box
+
+_LINES = 64
+_GREYEST = 20  # levels above black: bars are grey in video whose range is tagged wrongly, and in analogue captures
+_NOISE = 5
+_SOFTNESS = 4  # pixels over which scaling and compression smear an edge
+_SMALLEST_SHARE = 0.15
+_AGREEMENT = 0.85
+
+
+class Margin(NamedTuple):
+    """One side of one frame, in pixels from that side."""
+
+    dark: int
+    """Up to the first line with anything on it."""
+    edge: int
+    """Up to the picture's straight edge, past any subtitle or logo; 0 if there is none."""
+
+
+Margins = tuple[Margin, Margin, Margin, Margin]
+"""Left, right, top and bottom."""
+
+
+def find_margins(luma: np.ndarray, black: int) -> Margins:
+    """`luma` is [H, W] in uint8, and `black` its level for black."""
+    across, down = (np.ascontiguousarray(lines[:: max(len(lines) // _LINES, 1)]) for lines in (luma, luma.T))
+    return _margin(across, black), _margin(across[:, ::-1], black), _margin(down, black), _margin(down[:, ::-1], black)
+
+
+def _margin(lines: np.ndarray, black: int) -> Margin:
+    """Of the side at which the `lines` begin."""
+    level = int(np.sort(lines[:, 0])[len(lines) * 3 // 4])
+    length = lines.shape[1]
+    if level > black + _GREYEST or length < 4 * _SOFTNESS:
+        return Margin(0, 0)
+    lit = np.count_nonzero(lines > max(level, black) + _NOISE, axis=0)
+    if not lit.any():
+        return Margin(length, 0)
+    lit = lit / max(lit.max(), len(lines) / 4)  # the other sides' bars shorten every line
+    dark = int(np.argmax(lit > 0.05))
+    depths = np.arange(1, length // 2)
+    before = np.maximum(depths - _SOFTNESS, 0)
+    is_edge = (lit[before] < 0.15) & (lit[depths] - lit[before] > 0.45) & (lit[depths + _SOFTNESS] > 0.45)
+    # Subtitles may lie in the bar, but leave most of it black.
+    is_edge &= (np.cumsum(lit)[before] < 0.12 * depths) & (np.maximum.accumulate(lit)[before] < 0.7)
+    if not is_edge.any():
+        return Margin(dark, 0)
+    start = int(before[is_edge][-1])
+    rise = lines[:, start : start + 2 * _SOFTNESS].mean(axis=0) - level
+    # Where the steepest rise ends, so that no half-dark line remains.
+    steps = np.diff(rise, prepend=0)
+    steepest = int(steps.argmax())
+    return Margin(dark, start + steepest + int(np.argmin(np.append(steps[steepest + 1 :], 0) > 0.25 * steps[steepest])))
+
+
+def find_crop(own: Sequence[Margins], of_file: Sequence[Sequence[int]], width: int, height: int) -> Box | None:
+    """What remains of a shot with these frames. Where it is too dark to show an edge, the file's other shots do."""
+    depths = []
+    for side in range(4):
+        margins = [frame[side] for frame in own]
+        for edges in (own_edges(own, side), own_edges(own, side ^ 1), of_file[side]):
+            if depth := max((edge for edge in edges if margins and _fits(edge, margins)), default=0):
+                break
+        depths.append(depth)
+    left, right, top, bottom = depths
+    if width - left - right < _SMALLEST_SHARE * width or height - top - bottom < _SMALLEST_SHARE * height:
+        return None
+    return Box(left, top, width - left - right, height - top - bottom) if any(depths) else None
+
+
+def own_edges(frames: Sequence[Margins], side: int) -> list[int]:
+    """The edge that stays in place, and the nearest to the side, since dark things may lie next to a bar."""
+    edges = sorted(frame[side].edge for frame in frames if frame[side].edge)
+    if not edges:
+        return []
+    usual = edges[len(edges) // 2]
+    return [edges[0], usual] if usual - edges[0] <= _SOFTNESS else [edges[0]]
+
+
+def _fits(edge: int, margins: Sequence[Margin]) -> bool:
+    # Compression rings on the black side of an edge, for up to a block.
+    fitting = sum(
+        margin.edge >= edge - 2 if margin.edge else margin.dark >= max(edge - 2 * _SOFTNESS, edge / 2)
+        for margin in margins
+    )
+    return fitting >= _AGREEMENT * len(margins)

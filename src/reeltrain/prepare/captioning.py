@@ -1,0 +1,134 @@
+"""Giving a caption to each kept row that has none. Each is stored as it comes, so a kill costs one clip."""
+
+import json
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import atomic_file, digest_of
+from reeltrain.media import read
+from reeltrain.media.source import Box, MediaError, Source
+from reeltrain.prepare.analysis import Analysis
+from reeltrain.prepare.captioners import Captioner, CaptionerDown, CaptionFailed
+from reeltrain.prepare.choosing import Settings
+from reeltrain.prepare.instructions import prompt_for, with_trigger
+from reeltrain.prepare.manifest import MODEL_LABELLED, STATE, Row
+from reeltrain.prepare.watching import CannotStore
+from reeltrain.threads import prefetch
+
+_AREA = 448 * 448
+_PATIENCE = 5
+"""After so many clips in a row for which the captioner is down, the rest are not tried."""
+
+
+class Captions:
+    """All that models have written for a dataset. A caption that is not among them is the user's."""
+
+    def __init__(self, dataset: Path) -> None:
+        self._folder = dataset / STATE / "captions"
+        self._by_key: dict[str, str] = {}
+        self.authors: dict[str, str] = {}
+        """By caption, the model."""
+        self.reload()
+
+    def reload(self) -> None:
+        for file in self._folder.glob("[!.]*.json"):
+            if file.stem not in self._by_key:
+                with suppress(ValueError, KeyError, TypeError):  # a damaged one is made again
+                    stored = json.loads(file.read_bytes())
+                    self._by_key[file.stem], self.authors[stored["caption"]] = stored["caption"], stored["model"]
+
+    def get(self, key: str) -> str | None:
+        return self._by_key.get(key)
+
+    def put(self, key: str, caption: str, model: str) -> None:
+        with atomic_file(self._folder / f"{key}.json") as partial:
+            partial.write_text(json.dumps({"caption": caption, "model": model}))
+        self._by_key[key], self.authors[caption] = caption, model
+
+    def credit(self, row: Row, proposed: str | None) -> None:
+        """Keep `caption_by` true after the user's edits."""
+        if row.caption in self.authors and row.caption != proposed:
+            row.caption_by = f"{MODEL_LABELLED} ({self.authors[row.caption]})"
+        elif not row.caption:
+            row.caption_by = ""
+        elif row.caption != proposed and (self.authors or not row.caption_by.startswith(MODEL_LABELLED)):
+            row.caption_by = "user"
+
+
+class Request(NamedTuple):
+    source: Source
+    analysis: Analysis
+    start: int
+    end: int
+    crop: Box | None
+    prompt: str
+    key: str
+
+    @property
+    def title(self) -> str:
+        return str(self.source) + f", frames {self.start} to {self.end}" * (self.analysis.info.frames > 1)
+
+    @classmethod
+    def of(cls, row: Row, source: Source, analysis: Analysis, settings: Settings, model: str) -> "Request":
+        start, end = row.start_frame, min(row.end_frame or analysis.info.frames, analysis.info.frames)
+        prompt = prompt_for(settings.instruction, settings.trigger, is_still=end - start == 1)
+        key = digest_of(analysis.folder.name, start, end, row.crop, prompt, settings.trigger, model)
+        return cls(source, analysis, start, end, row.crop, prompt, key)
+
+    def frames(self, count: int) -> tuple[list[Image.Image], list[float]]:
+        """Spread over the clip, with their seconds."""
+        info, crop = self.analysis.info, self.crop
+        if self.start >= self.end or (
+            crop and (crop.left + crop.width > info.width or crop.top + crop.height > info.height)
+        ):
+            raise MediaError(self.source, "Its range or its crop lies outside the file. Correct the manifest.")
+        numbers = np.unique((self.start + (np.arange(count) + 0.5) / count * (self.end - self.start)).astype(int))
+        whole = crop or info
+        scale = min((_AREA * (4 if len(numbers) == 1 else 1) / (whole.width * whole.height)) ** 0.5, 1)
+        size = max(round(whole.height * scale), 1), max(round(whole.width * scale), 1)
+        frames = read.read_frames(self.source, info, numbers.tolist(), size, crop)
+        return list(map(Image.fromarray, frames)), ((numbers - self.start) / self.analysis.fps).tolist()
+
+
+def caption_all(
+    requests: list[Request], captioner: Captioner, captions: Captions, trigger: str
+) -> Iterator[tuple[Request, ReeltrainError | None]]:
+    """Each request once it is done, with its error if it failed. Raises if the captioner stays down."""
+
+    def prepared(request: Request) -> tuple[list[Image.Image], list[float]] | MediaError:
+        try:
+            return request.frames(captioner.frames)
+        except MediaError as error:
+            return error
+
+    def described(job: tuple[Request, tuple[list[Image.Image], list[float]] | MediaError]) -> ReeltrainError | None:
+        request, frames = job
+        if isinstance(frames, MediaError):
+            return CaptionFailed(frames.reason.rstrip("."))
+        try:
+            if not (caption := captioner.describe(*frames, request.prompt).encode(errors="replace").decode()):
+                return CaptionFailed(f"{captioner.name} gave an empty answer")
+            captions.put(request.key, with_trigger(caption.replace("\0", ""), trigger), captioner.name)
+        except CaptionFailed as error:
+            return error
+        except OSError as error:
+            return CannotStore(error)
+        return None
+
+    down = 0
+    with closing(prefetch(prepared, requests, 2)) as frames:
+        results = prefetch(described, zip(requests, frames, strict=True), captioner.workers)
+        with closing(results):
+            for request, error in zip(requests, results, strict=True):
+                yield request, error
+                down = down + 1 if isinstance(error, CaptionerDown) else 0
+                if down == _PATIENCE:
+                    raise ReeltrainError(
+                        f"The captioner failed {down} times in a row, so the other clips were not tried."
+                    )

@@ -1,0 +1,105 @@
+"""Near-duplicates: copies that were scaled, compressed, trimmed, graded or put between bars.
+
+Two clips must also move alike, so that two takes before the same background are both kept.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from reeltrain.prepare.analysis import Analysis
+from reeltrain.prepare.scores import pooling
+
+_CANDIDATES = 6
+_ROWS_AT_ONCE = 256
+_PROBES = 12
+_ALIKE = 0.8
+_SAME_PICTURE = 0.975
+_SAME_MOTION = 0.85
+_SAME_COLOUR = 7.0
+_NO_MOTION = 0.012
+_LARGEST_CHANGE = 0.9
+_TRIMS = (0.0, 0.02, 0.04)
+
+
+class Stretch(NamedTuple):
+    analysis: Analysis
+    start: int
+    end: int
+    name: str
+    """Of its file. Copies of a file share an analysis."""
+
+
+def find_duplicates(stretches: Sequence[Stretch]) -> dict[int, int]:
+    """For each that repeats an earlier one, by their places. The first of several copies is never a duplicate."""
+    found: dict[int, int] = {}
+    for stills in (True, False):
+        places = [place for place, each in enumerate(stretches) if (each.end - each.start == 1) == stills]
+        looks = np.zeros((len(places), 256), np.float32)
+        for row, place in enumerate(places):
+            analysis, start, end, _ = stretches[place]
+            looks[row] = _unit(analysis.frames(start, end)["luma"].mean(axis=0, keepdims=True))[0]
+        is_original = np.ones(len(places), bool)
+        for row, alike in enumerate(_likeness_to_earlier(looks)):
+            near = np.flatnonzero((alike > _ALIKE) & is_original[:row])
+            for other in near[np.argsort(-alike[near], kind="stable")[:_CANDIDATES]]:
+                if (_same_still if stills else _same_clip)(stretches[places[row]], stretches[places[other]]):
+                    found[places[row]], is_original[row] = places[other], False
+                    break
+    return found
+
+
+def _likeness_to_earlier(looks: np.ndarray) -> Iterator[np.ndarray]:
+    for first in range(0, len(looks), _ROWS_AT_ONCE):
+        block = looks[first : first + _ROWS_AT_ONCE] @ looks[: first + _ROWS_AT_ONCE].T
+        yield from (alike[: first + row] for row, alike in enumerate(block))
+
+
+def _unit(pictures: np.ndarray) -> np.ndarray:
+    """[N, 16, 16] as rows whose products are correlations, which brightness and contrast do not change."""
+    rows = pictures.reshape(len(pictures), -1).astype(np.float32)
+    rows -= rows.mean(axis=1, keepdims=True)
+    return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-3)
+
+
+def _same_colours(first: np.ndarray, second: np.ndarray) -> bool:
+    return bool(np.abs(first["chroma"].astype(int) - second["chroma"]).mean() < _SAME_COLOUR)
+
+
+def _same_still(own: Stretch, other: Stretch) -> bool:
+    frames = [each.analysis.frames(each.start, each.end) for each in (own, other)]
+    poolings = np.stack([pooling(trim, 1 - trim, 16, 12) for trim in _TRIMS])
+    first, second = (_unit(poolings @ each["luma"] @ poolings.swapaxes(1, 2)) for each in frames)
+    errors = first[:, None] - second
+    # One part that differs much is another pose or another subject, however alike the rest is.
+    is_same = ((errors**2).sum(axis=2) < 1 - _SAME_PICTURE) & (12 * np.abs(errors).max(axis=2) < _LARGEST_CHANGE)
+    return bool(is_same.any()) and _same_colours(*frames)
+
+
+def _same_clip(own: Stretch, other: Stretch) -> bool:
+    """Whether all of `own` is found in order in the other's file, and half of it or more in `other` itself."""
+    probes = own.analysis.frames(own.start, own.end)
+    probes = probes[np.linspace(0, len(probes) - 1, _PROBES + 2)[1:-1].round().astype(int)]
+    moments = probes["time"] - probes["time"][0]
+    reach = int(moments[-1] * other.analysis.fps * 0.55)
+    first = max(other.start - reach, 0)
+    frames = other.analysis.frames(first, other.end + reach)
+    times, period = frames["time"], 1 / other.analysis.fps
+    # For each frame at which it could begin, the frames that the probes would then be.
+    starts = times[times + moments[-1] <= times[-1] + period]
+    matches = np.searchsorted(times, starts[:, None] + moments - period / 2).clip(max=len(times) - 1)
+    if own.name == other.name and own[1:3] != other[1:3]:
+        matches = matches[(first + matches[:, -1] < own.start) | (first + matches[:, 0] >= own.end)]
+    if not len(matches):
+        return False
+    mine, theirs = _unit(probes["luma"]), _unit(frames["luma"])
+    alike = (mine @ theirs.T)[np.arange(_PROBES), matches].mean(axis=1)
+    best = matches[alike.argmax()]
+    if alike.max() < _SAME_PICTURE or not _same_colours(probes, frames[best]):
+        return False
+    motions = [pictures - pictures.mean(axis=0) for pictures in (mine, theirs[best])]
+    sizes = [float(np.sqrt(np.mean(np.sum(motion**2, axis=1)))) for motion in motions]
+    if max(sizes) < _NO_MOTION:
+        return bool(np.array_equal(probes["luma"], frames["luma"][best]))
+    return bool(np.sum(motions[0] * motions[1]) / _PROBES > _SAME_MOTION * max(sizes) ** 2)

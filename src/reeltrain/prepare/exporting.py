@@ -1,0 +1,98 @@
+"""The kept rows as real files with caption files, for tools that read no ranges or crops."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from reeltrain.data.manifests.rows import as_captions
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import digest_of, read_json, recover, require_version, write_json, write_text
+from reeltrain.media import read
+from reeltrain.media.source import Box, MediaError, Source
+from reeltrain.media.write import stream_mp4, write_video
+from reeltrain.prepare.analysis import Analysis
+from reeltrain.prepare.manifest import Row
+from reeltrain.prepare.watching import CannotStore
+from reeltrain.progress import progress
+from reeltrain.textfile import read_text
+
+VERSION = 1
+_LIST = ".reeltrain-clips.json"
+"""By name, the caption that was written for each clip. Nothing else in the folder is ever changed."""
+
+
+def export_clips(
+    folder: Path,
+    rows: list[tuple[Row, Source, Analysis | None]],
+    rank: int,
+    ranks: int,
+    gather: Callable[[Any], list[Any]],
+    failed: Callable[[object, ReeltrainError], None],
+) -> None:
+    kept = {
+        _name(row, source, found): (row, source, found) for row, source, found in rows if found and not row.left_out
+    }
+    if rank == 0:
+        folder.mkdir(parents=True, exist_ok=True)
+        recover(folder)
+    missing = gather([name for name in kept if not (folder / name).exists()])[0][rank::ranks]
+    with progress("Writing clips", len(missing)) as advance:
+        for name in filter(kept.__contains__, missing):
+            try:
+                _write_clip(folder / name, *kept[name])
+            except ReeltrainError as error:
+                cause = error.__cause__
+                failed(
+                    folder / name,
+                    CannotStore(cause) if isinstance(cause, OSError) and not isinstance(error, MediaError) else error,
+                )
+            advance()
+    gather(None)
+    if rank == 0:
+        _write_captions(folder, {name: "".join(as_captions(row.caption)[:1]) for name, (row, *_) in kept.items()})
+
+
+def _name(row: Row, source: Source, analysis: Analysis) -> str:
+    """With a tag of its pixels, so that a clip is written again when they change, and equal names stay apart."""
+    stem = re.sub(r"[^\w-]+", "_", Path(str(source)).stem)[:60]
+    tag = digest_of(analysis.folder.name, row.start_frame, row.end_frame, row.crop)[:6]
+    return f"{stem}-{tag}.png" if analysis.info.frames == 1 else f"{stem}-{row.start_frame:06d}-{tag}.mp4"
+
+
+def _write_clip(file: Path, row: Row, source: Source, analysis: Analysis) -> None:
+    info = analysis.info
+    crop, end = row.crop or Box(0, 0, info.width, info.height), min(row.end_frame or info.frames, info.frames)
+    if row.start_frame >= end:
+        raise MediaError(source, "Its range lies outside the file. Correct the manifest.")
+    if info.frames == 1:
+        write_video(file, read.read_frames(source, info, [0], (crop.height, crop.width), crop), 1)
+        return
+    crop = crop._replace(width=max(crop.width // 2 * 2, 1), height=max(crop.height // 2 * 2, 1))  # as H.264 needs
+    times = analysis.times()
+    moments = np.arange(times[row.start_frame], times[end] - 0.5 / analysis.fps, 1 / analysis.fps)
+    numbers = (times.searchsorted(moments + 1e-3, side="right") - 1).clip(max=end - 1).tolist() or [row.start_frame]
+    stream_mp4(file, read.each_frame(source, info, numbers, (crop.height, crop.width), crop), analysis.fps)
+
+
+def _write_captions(folder: Path, captions: dict[str, str]) -> None:
+    """And remove the clips that are no longer kept. A caption file that the user has edited stays, with its clip."""
+    stored = read_json(folder / _LIST) if (folder / _LIST).exists() else {"version": VERSION, "captions": {}}
+    require_version(folder / _LIST, stored.get("version"), VERSION)
+    written = {Path(name).name: caption for name, caption in stored["captions"].items()}
+    for name in written | captions:
+        clip, file = folder / name, (folder / name).with_suffix(".txt")
+        text = read_text(file).strip() if file.exists() else None
+        if text not in (None, written.get(name), captions.get(name)):
+            continue
+        if name not in captions:
+            clip.unlink(missing_ok=True)
+            file.unlink(missing_ok=True)
+            del written[name]
+        elif clip.exists():
+            written[name] = captions[name]
+            if captions[name] != (text or ""):
+                write_text(file, captions[name])
+    write_json(folder / _LIST, {"version": VERSION, "captions": written})

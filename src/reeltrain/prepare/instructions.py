@@ -1,0 +1,60 @@
+"""What a captioner is asked. A LoRA learns what its captions leave unsaid, so each kind leaves out its own subject."""
+
+import re
+
+from reeltrain.errors import ReeltrainError, suggest
+
+INSTRUCTIONS = {
+    "general": "Describe the subject, what it does, the setting, the lighting and the camera.",
+    "character": "Describe what the main character does and wears, their expression, the setting, the lighting and the "
+    "camera. Do not describe their face, hair, age or build.",
+    "style": "Describe only the content: the subjects, what they do, the setting and the camera. Do not mention the "
+    "style, the medium, the colour palette or the quality of the picture.",
+    "motion": "Describe how the subject and the setting look, and then briefly what moves and how the camera moves, in "
+    "the order in which it happens.",
+}
+_WITH_TRIGGER = {"character": 'Call the main character "{}".', "motion": 'Call the main movement "{}".'}
+
+
+def require_instruction(instruction: str) -> None:
+    if instruction not in INSTRUCTIONS and instruction.isascii() and len(instruction.split()) < 2:
+        raise ReeltrainError(
+            f"--instruction: there is no {instruction!r}.{suggest(instruction, INSTRUCTIONS)} Give one of "
+            f"{', '.join(INSTRUCTIONS)}, or a sentence of your own in quotes."
+        )
+
+
+def prompt_for(instruction: str, trigger: str, *, is_still: bool) -> str:
+    subject = "This is a picture." if is_still else "These are frames of one video, in order."
+    if instruction not in INSTRUCTIONS:
+        return f"{subject} {instruction}"
+    naming = _WITH_TRIGGER.get(instruction, "").format(trigger) if trigger else ""
+    form = "Write one caption of two to four plain sentences, with no preamble, and only what can be seen."
+    return " ".join(filter(None, (subject, INSTRUCTIONS[instruction], naming, form)))
+
+
+def with_trigger(caption: str, trigger: str) -> str:
+    if not trigger:
+        return caption
+    caption = caption.replace("[trigger]", trigger)
+    return (
+        caption
+        if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption)
+        else f"{trigger}, {caption}".removesuffix(", ")
+    )
+
+
+_THINKING = re.compile(r"^.*</think>", re.DOTALL)
+_PREAMBLE = re.compile(
+    r"^(?:caption:\s*|(?:the|this) (?:video|image|picture|clip)(?: clip)? (?:shows|depicts|features|captures) "
+    r"|in (?:the|this) (?:video|image|picture|clip),? (?:(?:we|i) can see )?)",
+    re.IGNORECASE,
+)
+
+
+def tidied(answer: str, *, cut_off: bool) -> str:
+    """One line, as a prompt would be written. An answer that was `cut_off` ends at its last whole sentence."""
+    text = _PREAMBLE.sub("", " ".join(_THINKING.sub("", answer).replace("**", "").split()))
+    if cut_off and ". " in text and not text.endswith("."):
+        text = text.rpartition(". ")[0] + "."
+    return text[:1].upper() + text[1:] if text != answer.strip() and text.split(" ")[0] in ("a", "an", "the") else text

@@ -1,0 +1,73 @@
+"""From the analysed files to the rows that `prepare` would write if the user had edited none."""
+
+import json
+from collections.abc import Mapping, Sequence
+
+from reeltrain.data.manifests.columns import PAIRED_ROLES
+from reeltrain.data.records import Record
+from reeltrain.media.source import Source
+from reeltrain.prepare.analysis import Analysis
+from reeltrain.prepare.choosing import Clip, choose_clips
+from reeltrain.prepare.duplicates import Stretch, find_duplicates
+from reeltrain.prepare.instructions import with_trigger
+from reeltrain.prepare.manifest import Row, read_rows
+from reeltrain.prepare.state import Proposal, State
+
+
+def proposals_for(
+    records: Sequence[Record], findings: Mapping[Source, Analysis | str], state: State, *, labels: bool
+) -> dict[str, Proposal]:
+    """By path. `findings` has each file's analysis, or why it cannot be read."""
+    proposals: dict[str, Proposal] = {}
+    clips: list[tuple[str, Clip]] = []
+    for record in records:
+        found, path = findings.get(record.source), state.path_of(record.source)
+        if path and isinstance(found, str):
+            proposals[path] = Proposal("", [Row(path, left_out=f"unreadable: {found}")])
+        elif path and isinstance(found, Analysis):
+            proposals[path] = Proposal(found.folder.name)
+            clips += [(path, clip) for clip in choose_clips(record, found, state.settings)]
+    _mark_duplicates([pair for pair in clips if not pair[1].left_out], _kept_elsewhere(state, proposals))
+    for path, clip in clips:
+        proposals[path].rows.append(_row(path, clip, state, labels=labels))
+    return proposals
+
+
+def _kept_elsewhere(state: State, now: Mapping[str, Proposal]) -> list[Stretch]:
+    """The rows from other raw folders, which this run leaves as they are."""
+    paths = [path for path in state.proposals if path not in now and state.exists(path)]
+    others = {path: state.analyses.get(state.proposals[path].digest) for path in paths}
+    found = ((row, others.get(state.key_of(row))) for row in read_rows(state.dataset) if not row.left_out)
+    return [
+        Stretch(analysis, row.start_frame, row.end_frame or analysis.info.frames, row.path)
+        for row, analysis in found
+        if analysis and row.start_frame < min(row.end_frame or 1 << 62, analysis.info.frames)
+    ]
+
+
+def _mark_duplicates(kept: list[tuple[str, Clip]], elsewhere: list[Stretch]) -> None:
+    def merit(pair: tuple[str, Clip]) -> tuple[float, ...]:
+        """Of copies the longest is kept, and then the one with a caption, the largest and the sharpest."""
+        path, clip = pair
+        size = clip.crop or clip.analysis.info
+        length, blur = round(2 * clip.scores.get("seconds", 0)), round(clip.scores.get("blur", 0))
+        return -length, not clip.record.captions, -size.width * size.height, blur, len(path)
+
+    kept = sorted(kept, key=merit)
+    stretches = elsewhere + [Stretch(clip.analysis, clip.start, clip.end, path) for path, clip in kept]
+    for place, original in find_duplicates(stretches).items():
+        if place >= len(elsewhere):
+            other = stretches[original]
+            where = f" from frame {other.start}" * (other.analysis.info.frames > 1)
+            kept[place - len(elsewhere)][1].left_out = f"duplicate of {other.name.rpartition('/')[2]}{where}"
+
+
+def _row(path: str, clip: Clip, state: State, *, labels: bool) -> Row:
+    record, trigger = clip.record, state.settings.trigger
+    captions = [with_trigger(caption, trigger) for caption in record.captions] or [trigger]
+    caption = captions[0] if len(captions) == 1 else json.dumps(captions, ensure_ascii=False)
+    author = "file" if record.captions else "trigger" * bool(trigger)
+    others = {name: f"{score:.10g}" for name, score in clip.scores.items()}
+    others |= {role: state.path_of(file) or file for role in PAIRED_ROLES if (file := (record.extras or {}).get(role))}
+    others |= {"label": record.label} if record.label and labels else {}
+    return Row(path, clip.start, clip.end, clip.left_out, caption, author, clip.crop, others)

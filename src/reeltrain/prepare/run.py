@@ -1,0 +1,261 @@
+"""`prepare`, step by step. Ranks share the analysing and the captioning, and the main one writes the manifest."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reeltrain.cache.config import default_folder
+from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.manifests.columns import PAIRED_ROLES
+from reeltrain.data.records import Listing
+from reeltrain.data.scanned import dataset_memo, recall, remember
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import PREVIEW_MARK, write_text
+from reeltrain.media import read
+from reeltrain.media.source import MediaError, Source
+from reeltrain.prepare.analysis import Analysis
+from reeltrain.prepare.captioners import Captioner
+from reeltrain.prepare.captioning import Request, caption_all
+from reeltrain.prepare.exporting import export_clips
+from reeltrain.prepare.footage import analyse_all, digests_of, in_own_words, list_footage, share_out, worker_count
+from reeltrain.prepare.manifest import MANIFEST, Row, editing, read_rows
+from reeltrain.prepare.page import write_pages
+from reeltrain.prepare.proposing import proposals_for
+from reeltrain.prepare.state import State
+from reeltrain.prepare.watching import CannotStore
+from reeltrain.progress import count_of, progress
+
+if TYPE_CHECKING:
+    from reeltrain.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+_SECONDS_BETWEEN_WRITES = 10.0
+
+
+@dataclass
+class Preparation:
+    raw: Path
+    dataset: Path
+    changes: Mapping[str, Any] = field(default_factory=dict)
+    """To the `Settings` that the dataset remembers."""
+    captioner: Callable[[], Captioner] | None = None
+    recaption: bool = False
+    clips: Path | None = None
+    layout: str = "auto"
+    world: "World | None" = None
+    """None for one process, which then starts without torch."""
+
+    def __post_init__(self) -> None:
+        self.state = State(self.dataset)
+        self.unfinished: list[str] = []
+        """Why the same command should be run again."""
+        self._rank, self._ranks = (self.world.rank, self.world.size) if self.world else (0, 1)
+        self._workers = worker_count(self.world.ranks_on_host if self.world else 1)
+        self._problems: list[str] = []
+        self._analyses: dict[str, Analysis | None] = {}
+        self._signatures: dict[Source, tuple[int, ...]] = {}
+
+    def run(self) -> list[Row]:
+        state, is_main = self.state, self._rank == 0
+        state.settings = replace(state.settings, **self.changes)
+        read_rows(self.dataset)  # a mistake in it is found before the work
+        for folder in filter(None, (self.dataset, self.clips)):
+            if folder.is_relative_to(self.raw) or (folder is self.clips and folder.is_relative_to(self.dataset)):
+                write_text(folder / PREVIEW_MARK, "This folder was made from the footage around it.\n")
+        listing = list_footage(self.raw, self.layout)
+        with state.locked() if is_main else nullcontext():
+            self._gather(None)  # the others wait for the lock too
+            self._report_listing(listing)
+            findings = self._analyse(self._identify([record.source for record in listing.records]))
+            if is_main:
+                proposals = proposals_for(listing.records, findings, state, labels=listing.layout != "classes")
+                for path in state.propose(proposals, self.raw):
+                    logger.warning(
+                        "%s has changed or is gone, and the rows that you edited are kept. Check them.", path
+                    )
+                self._share_scans(findings)
+            self._gather(None)
+            state.proposals = state.proposals if is_main else State(self.dataset).proposals
+            try:
+                if self.captioner:
+                    self._caption(self.captioner)
+                if self.clips:
+                    export_clips(
+                        self.clips,
+                        self._located(read_rows(self.dataset)),
+                        self._rank,
+                        self._ranks,
+                        self._gather,
+                        self._failed,
+                    )
+            finally:
+                if is_main:
+                    write_pages(self.dataset, self._located(read_rows(self.dataset)))
+            for problems, unfinished in self._gather([self._problems, self.unfinished])[1:] * is_main:
+                self.unfinished += unfinished
+                for problem in problems:
+                    logger.warning("%s", problem)
+        return read_rows(self.dataset)
+
+    def _gather(self, value: Any) -> list[Any]:
+        return self.world.gather(value) if self.world else [value]
+
+    def _failed(self, title: object, error: ReeltrainError) -> None:
+        self._problems.append(f"{title}: {error.reason if isinstance(error, MediaError) else error}")
+        logger.warning("%s", self._problems[-1])
+        if isinstance(error, CannotStore):
+            self.unfinished.append("Some results could not be stored. Make room, and run the same command again.")
+
+    def _report_listing(self, listing: Listing) -> None:
+        for line in [f"Skipping {skip.path}: {skip.reason}" for skip in listing.skipped] + listing.notes:
+            logger.warning("%s", in_own_words(line))
+        if lost := {role for record in listing.records for role in record.extras or () if role not in PAIRED_ROLES}:
+            logger.warning("These columns of the footage's manifest are not carried over: %s.", ", ".join(sorted(lost)))
+
+    def _identify(self, sources: list[Source]) -> dict[Source, str | MediaError]:
+        """The digest of each file's content. One that has not changed since the last run is not opened."""
+        state, found, unknown = self.state, dict[Source, str | MediaError](), []
+        for source in dict.fromkeys(sources):
+            try:
+                if (path := state.path_of(source)) is None:
+                    raise MediaError(
+                        source, "A manifest cannot hold its name. Rename it, with no backslash or odd byte."
+                    )
+                self._signatures[source] = read.signature(source)
+            except MediaError as error:
+                found[source] = error
+                continue
+            *signature, digest = state.digests.get(path, [None])
+            if tuple(signature) == self._signatures[source]:
+                found[source] = str(digest)
+            else:
+                unknown.append(source)
+        own = [source for source in unknown if not self.world or self.world.owns(str(source))]
+        results = {
+            str(source): [getattr(result, "reason", None), str(result)]
+            for source, result in zip(own, digests_of(own, self._workers), strict=True)
+        }
+        results = {name: result for part in self._gather(results) for name, result in part.items()}
+        for source in (source for source in unknown if str(source) in results):
+            reason, digest = results[str(source)]
+            found[source] = MediaError(source, reason) if reason else str(digest)
+            if not reason:
+                state.digests[str(state.path_of(source))] = [*self._signatures[source], digest]
+        return found
+
+    def _analyse(self, digests: dict[Source, str | MediaError]) -> dict[Source, Analysis | str]:
+        """Each file's analysis, or why it cannot be read. A file whose results cannot be stored has neither."""
+        by_digest = {digest: source for source, digest in reversed(digests.items()) if isinstance(digest, str)}
+        missing = {digest: self._signatures[by_digest[digest]][0] for digest in by_digest if not self._analysis(digest)}
+        own = share_out(self._gather(missing)[0], self._ranks)[self._rank]
+        reasons: dict[str, str] = {}
+
+        def failed(digest: str, error: ReeltrainError) -> None:
+            self._failed(by_digest[digest], error)
+            reasons.update({digest: error.reason} if isinstance(error, MediaError) else {})
+
+        files = {digest: (by_digest[digest], missing.get(digest, 0)) for digest in own if digest in by_digest}
+        analyse_all(files, self.state.analyses, self._workers, failed)
+        reasons = {digest: reason for part in self._gather(reasons) for digest, reason in part.items()}
+        findings: dict[Source, Analysis | str] = {}
+        for source, digest in digests.items():
+            if isinstance(digest, MediaError):
+                findings[source] = digest.reason
+                if self._rank == 0:
+                    self._failed(source, digest)
+            elif found := reasons.get(digest) or self._analysis(digest):
+                findings[source] = found
+        return findings
+
+    def _analysis(self, digest: str) -> Analysis | None:
+        self._analyses[digest] = self._analyses.get(digest) or self.state.analyses.get(digest)
+        return self._analyses[digest]
+
+    def _located(self, rows: list[Row]) -> list[tuple[Row, Source, Analysis | None]]:
+        proposals = (self.state.proposals.get(self.state.key_of(row)) for row in rows)
+        return [
+            (row, self.state.source_of(row.path), self._analysis(proposal.digest) if proposal else None)
+            for row, proposal in zip(rows, proposals, strict=True)
+        ]
+
+    def _share_scans(self, findings: Mapping[Source, Analysis | str]) -> None:
+        """So that `check` and `train` need not decode the files again to learn their size and length."""
+        try:
+            memo = dataset_memo(CacheFolder(default_folder()), self.dataset)
+            for source, found in findings.items():
+                if isinstance(found, Analysis) and not recall(memo, source, self._signatures[source]):
+                    remember(memo, source, self._signatures[source], found.folder.name, found.info)
+        except ReeltrainError as error:
+            logger.warning("Training will scan the files again. %s", error)
+
+    def _requests(self, rows: list[Row], model: str, *, redo: bool) -> list[tuple[Row, Request]]:
+        authors, settings = self.state.captions.authors, self.state.settings
+        self.state.credit(rows)
+        return [
+            (row, Request.of(row, source, analysis, settings, model))
+            for row, source, analysis in self._located(rows)
+            if analysis and not row.left_out
+            if not row.caption
+            or row.caption_by == "trigger"
+            or (redo and row.caption in authors and row.caption_by != "file")
+        ]
+
+    def _publish(self, model: str) -> None:
+        """Into the manifest as it is now, since the user may be editing it."""
+        self.state.captions.reload()
+        with editing(self.dataset) as rows:
+            for row, request in self._requests(rows, model, redo=self.recaption):
+                row.caption = self.state.captions.get(request.key) or row.caption
+            self.state.credit(rows)
+
+    def _caption(self, make: Callable[[], Captioner]) -> None:
+        rows, captions, captioner = read_rows(self.dataset), self.state.captions, None
+        if not self._gather(bool(self._requests(rows, "", redo=True)))[0]:
+            return
+        wanted: dict[str, Request] = {}
+        try:
+            captioner = make()
+            wanted = {each.key: each for _, each in self._requests(rows, captioner.name, redo=self.recaption)}
+            made = self._requests(rows, captioner.name, redo=True)
+            if older := sum(each.key not in wanted and not captions.get(each.key) for _, each in made):
+                logger.info(
+                    "Keeping %s of another model, instruction or range. --recaption replaces those.",
+                    count_of(older, "caption"),
+                )
+        except ReeltrainError as error:
+            self.unfinished.append(str(error))
+        keys = self._gather([key for key in wanted if not captions.get(key)])[0]
+        own = [wanted[key] for key in keys[self._rank :: self._ranks] if key in wanted]
+        try:
+            if captioner and own:
+                self._describe(own, captioner)
+        except ReeltrainError as error:
+            self.unfinished.append(str(error))
+        self._gather(None)
+        if captioner and self._rank == 0:
+            self._publish(captioner.name)
+        self._gather(None)
+
+    def _describe(self, requests: list[Request], captioner: Captioner) -> None:
+        logger.info("Captioning %s with %s.", count_of(len(requests), "clip"), captioner.name)
+        captioner.load()
+        due, failures = time.monotonic() + _SECONDS_BETWEEN_WRITES, 0
+        with progress("Captioning", len(requests)) as advance:
+            for request, error in caption_all(requests, captioner, self.state.captions, self.state.settings.trigger):
+                if error:
+                    failures += 1
+                    self._failed(f"No caption for {request.title}", error)
+                advance()
+                if self._rank == 0 and (started := time.monotonic()) > due:
+                    try:
+                        self._publish(captioner.name)
+                    except (OSError, ReeltrainError) as refusal:  # as while a spreadsheet holds it open
+                        logger.warning("Cannot update %s now, and will try again: %s", MANIFEST, refusal)
+                    due = time.monotonic() + max(_SECONDS_BETWEEN_WRITES, 20 * (time.monotonic() - started))
+        if failures == len(requests):
+            raise ReeltrainError(f"{captioner.name} captioned nothing. The same command tries again.")

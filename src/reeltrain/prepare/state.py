@@ -1,0 +1,138 @@
+"""What a dataset remembers between runs of `prepare`: its settings, its files, and the rows that it proposed."""
+
+import json
+import os
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, astuple, dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from reeltrain.data.manifests.rows import Locator, RowError
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import read_json, recover, require_version, write_text
+from reeltrain.media.source import Box, Source
+from reeltrain.prepare.analysis import Analyses
+from reeltrain.prepare.captioning import Captions
+from reeltrain.prepare.choosing import Settings
+from reeltrain.prepare.manifest import MANIFEST, STATE, Row, editing
+from reeltrain.prepare.merging import merge
+
+VERSION = 1
+
+
+@dataclass
+class Proposal:
+    """The rows for one file, whose content had this digest. A file that cannot be read has none."""
+
+    digest: str
+    rows: list[Row] = field(default_factory=list)
+
+
+class State:
+    def __init__(self, dataset: Path) -> None:
+        self.dataset = dataset
+        self.analyses, self.captions = Analyses(dataset / STATE), Captions(dataset)
+        self._file, self._locator = dataset / STATE / "state.json", Locator(str(dataset))
+        stored = read_json(self._file) if self._file.exists() else {"version": VERSION}
+        require_version(self._file, stored.get("version"), VERSION)
+        self.settings = Settings(**stored.get("settings", {}))
+        self.digests: dict[str, list[object]] = stored.get("digests", {})
+        """By path, a file's size and times, and the digest of its content then."""
+        self.proposals = {
+            path: Proposal(digest, [Row(*row[:6], row[6] and Box(*row[6]), row[7]) for row in rows])  # type: ignore[call-arg]
+            for path, (digest, rows) in stored.get("proposals", {}).items()
+            if (dataset / MANIFEST).exists()  # deleting it starts afresh
+        }
+
+    def save(self) -> None:
+        proposals = {path: [each.digest, list(map(astuple, each.rows))] for path, each in self.proposals.items()}
+        stored = {"version": VERSION, "settings": asdict(self.settings), "digests": self.digests}
+        write_text(self._file, json.dumps(stored | {"proposals": proposals}))
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock if the process dies."""
+        (self.dataset / STATE).mkdir(parents=True, exist_ok=True)
+        try:
+            held = FileLock(self.dataset / STATE / "prepare.lock").acquire(timeout=0)
+        except Timeout:
+            raise ReeltrainError(f"Another process is preparing {self.dataset}. Wait for it, or stop it.") from None
+        with held:
+            for folder in (self.dataset, self.dataset / STATE, self.dataset / STATE / "captions"):
+                recover(folder)
+            yield
+
+    def source_of(self, path: str) -> Source:
+        try:
+            return self._locator.source(path)
+        except RowError as error:
+            raise ReeltrainError(f"{self.dataset / MANIFEST}: {error}.") from error
+
+    def path_of(self, source: Source | str) -> str | None:
+        """As the manifest writes it; None for a name that no manifest can hold."""
+        whole = str(source)
+        # From the dataset's folder, so that the two can move together. Past a link, `..` would lead elsewhere.
+        is_near = Path(whole).anchor == self.dataset.anchor and not self.dataset.is_symlink()
+        path = Path(os.path.relpath(whole, self.dataset) if is_near else whole).as_posix()
+        try:
+            return path if path.encode() and str(self._locator.source(path)) == whole else None
+        except (UnicodeEncodeError, RowError):
+            return None
+
+    def exists(self, path: str) -> bool:
+        return os.path.exists(self.source_of(path).path)
+
+    def key_of(self, row: Row) -> str:
+        """Its file's entry in `proposals`, however the user spells the path."""
+        return row.path if row.path in self.proposals else self.path_of(self.source_of(row.path)) or row.path
+
+    def propose(self, new: Mapping[str, Proposal], raw: Path) -> list[str]:
+        """Merge these into the manifest. Returns the files whose content changed under rows that the user edited."""
+        stale = []
+        with editing(self.dataset) as rows:
+            current: dict[str, list[Row]] = defaultdict(list)
+            for row in rows:
+                current[self.key_of(row)].append(row)
+            places = {(self.key_of(row), row.start_frame, row.end_frame): place for place, row in enumerate(rows)}
+            gone = [path for path in self.proposals if path not in new and not self.exists(path)]
+            self._follow_moves(gone, new, current)
+            # Files of another folder may be on a drive that is not mounted now.
+            removed = {path: Proposal("") for path in gone if Path(self.source_of(path).path).is_relative_to(raw)}
+            for path, proposal in (removed | dict(new)).items():
+                old = self.proposals.get(path, Proposal(proposal.digest))
+                if path in new and not proposal.digest and old.digest:
+                    continue  # it was readable, and may be again
+                is_same = old.digest == proposal.digest
+                earlier = old.rows if old.digest else [row for row in old.rows if row in current[path]]
+                current[path], remembered = merge(
+                    current[path], earlier, proposal.rows, self.captions.authors, same_content=is_same
+                )
+                self.proposals[path] = Proposal(proposal.digest, remembered)
+                stale += [path] * (not is_same and any(row not in proposal.rows for row in current[path]))
+                if path in removed and not current[path]:
+                    del self.proposals[path]
+            rows[:] = [row for own in current.values() for row in sorted(own, key=lambda row: row.start_frame)]
+            keys = [(self.key_of(row), row.start_frame, row.end_frame) for row in rows]
+            if places.keys() >= set(keys):  # the order is part of a run's data, and the user may have sorted them
+                rows.sort(key=lambda row: places[self.key_of(row), row.start_frame, row.end_frame])
+            self.credit(rows)
+        self.save()
+        return stale
+
+    def _follow_moves(self, gone: list[str], new: Mapping[str, Proposal], current: dict[str, list[Row]]) -> None:
+        """A file that was renamed or moved keeps its rows."""
+        arrived = {each.digest: path for path, each in new.items() if each.digest and path not in self.proposals}
+        for old in gone:
+            if (path := arrived.pop(self.proposals[old].digest, None)) and not current.get(path):
+                self.proposals[path], current[path] = self.proposals.pop(old), current.pop(old, [])
+                for row in self.proposals[path].rows + current[path]:
+                    row.path = path
+
+    def credit(self, rows: list[Row]) -> None:
+        proposed = {(path, row.start_frame): row for path, each in self.proposals.items() for row in each.rows}
+        for row in rows:
+            own = proposed.get((self.key_of(row), row.start_frame))
+            self.captions.credit(row, own.caption if own else None)

@@ -1,0 +1,165 @@
+"""Where one shot ends and the next begins: cuts, fades and dissolves, but not flashes or fast motion."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from reeltrain.prepare.dissolves import find_dissolves
+from reeltrain.prepare.likeness import Difference, difference, halved
+
+CONTEXT_SECONDS = 4.0
+"""How far from a transition the frames lie that decide it."""
+
+_LONGEST_FLASH = 0.5
+_NEARBY_SECONDS = 0.3
+_LONGEST_FADE = 3.0
+_BLACK, _WHITE = 14, 240
+
+
+class Transition(NamedTuple):
+    """Frames `start` to `end` belong to neither shot. A cut has none."""
+
+    start: int
+    end: int
+    kind: str
+
+
+def find_transitions(luma: np.ndarray, times: np.ndarray) -> tuple[list[Transition], np.ndarray]:
+    """Of thumbnails [T, 64, 64] that appear at these seconds. Also says which are all black or all white."""
+    frames = halved(luma)
+    means = frames.mean(axis=(1, 2))
+    # Flashes are taken out, so that what comes before one is compared with what comes after it.
+    steady = np.flatnonzero(~_flashes(frames, means, times))
+    is_blank = np.zeros(len(frames), bool)
+    is_blank[steady] = _blank(luma)[steady]
+    frames, means, times = frames[steady], means[steady], times[steady]
+    found = list(_fades(means, is_blank[steady], times))
+    in_fade = np.zeros(len(frames) + 1, bool)
+    for fade in found:
+        in_fade[fade.start : fade.end + 1] = True
+    found += [Transition(cut, cut, "cut") for cut in _cuts(frames, times, in_fade)]
+    stride = max(round(1 / (30 * _usual_period(times))), 1)
+    bounds = [Transition(0, 0, ""), *merged(found), Transition(len(frames), len(frames), "")]
+    for start, end in ((before.end, after.start) for before, after in pairwise(bounds)):
+        for first, last in find_dissolves(frames[start:end:stride]) if end - start > 3 * stride else ():
+            found.append(Transition(start + first * stride, min(start + last * stride, end), "dissolve"))
+    numbers = [*steady.tolist(), len(luma)]
+    return [Transition(numbers[s - 1] + 1 if s else 0, numbers[e], kind) for s, e, kind in merged(found)], is_blank
+
+
+def merged(transitions: list[Transition]) -> list[Transition]:
+    """In order, and joined where they touch."""
+    result: list[Transition] = []
+    for new in sorted(transitions):
+        if result and new.start <= result[-1].end:
+            old = result.pop()
+            new = Transition(old.start, max(old.end, new.end), max(old, new, key=lambda t: t.end - t.start).kind)
+        result.append(new)
+    return result
+
+
+def _usual_period(times: np.ndarray) -> float:
+    return float(np.median(np.diff(times))) if len(times) > 1 else 1.0
+
+
+def _blank(luma: np.ndarray) -> np.ndarray:
+    lit = np.count_nonzero(luma > _BLACK, axis=(1, 2))
+    white = np.count_nonzero(luma > _WHITE, axis=(1, 2))
+    is_blank = lit < 0.003 * luma[0].size
+    for number in np.flatnonzero((white > 0.85 * lit) & ~is_blank):  # between bars, perhaps, and their grey edges
+        rows, columns = (np.flatnonzero((luma[number] > _WHITE).any(axis=axis)) for axis in (1, 0))
+        picture = luma[number, rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+        is_blank[number] = picture.size > 0.2 * luma[0].size and np.mean(picture > _WHITE) > 0.997
+    return is_blank
+
+
+def _flashes(frames: np.ndarray, means: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """A flash brightens the same picture at once, darkens none of it, and is soon over."""
+    is_flash = np.zeros(len(frames), bool)
+    for start in (np.flatnonzero(np.diff(means) > 2 + 0.06 * means[:-1]) + 1).tolist():
+        if is_flash[start]:
+            continue
+        rise = means[start : np.searchsorted(times, times[start] + _LONGEST_FLASH) + 1] - means[start - 1]
+        is_over = rise < 0.3 * np.maximum.accumulate(rise)
+        if not is_over.any() or rise[0] < 0.3 * rise.max():
+            continue
+        length = int(is_over.argmax())
+        before, peak = frames[start - 1], frames[start + int(rise[:length].argmax())]
+        change = peak - before
+        if np.maximum(-change, 0).sum() > 0.1 * np.maximum(change, 0).sum():
+            continue
+        # Else a few frames of another, brighter shot would pass. The part that a flash lights keeps its edges.
+        if np.median(peak[change > 2]) > 190 or _edges_agree(before, peak):
+            while length + 1 < len(rise) and rise[length] - rise[length + 1] > max(0.06 * rise.max(), 1):
+                length += 1
+            is_flash[start : start + length] = True
+    return is_flash
+
+
+def _edges_agree(first: np.ndarray, second: np.ndarray) -> bool:
+    top, bottom = slice(None, len(first) // 2), slice(len(first) // 2, None)
+    # A rolling shutter catches a flash in only a part of the frame.
+    return min(difference(first[rows], second[rows]).overall for rows in (top, bottom)) < 0.5
+
+
+def _fades(means: np.ndarray, is_blank: np.ndarray, times: np.ndarray) -> Iterator[Transition]:
+    """Each run of blank frames, with the ramps that lead to and from it. A quick fade may have no blank frame."""
+    is_low = is_blank.copy()
+    around = np.pad(means, 4, constant_values=255)
+    is_dip = (means <= around[3:-5]) & (means <= around[5:-3]) & (means < 0.35 * np.minimum(around[:-8], around[8:]))
+    is_low |= is_dip & (len(means) > 8) & (1.2 * means < np.minimum(around[2:-6], around[6:-2]))
+    edges = np.flatnonzero(np.diff(is_low, prepend=False, append=False)).tolist()
+    reach = int(_LONGEST_FADE / _usual_period(times)) + 3
+    for start, end in zip(edges[::2], edges[1::2], strict=True):
+        before = _ramp(np.abs(means[start::-1][:reach] - means[start]))
+        after = _ramp(np.abs(means[end - 1 :][:reach] - means[end - 1]))
+        yield Transition(start - before, end + after, "fade")
+
+
+def _ramp(levels: np.ndarray) -> int:
+    """How many frames after the first, which is blank, are still on their way to full brightness."""
+    for frame in range(1, len(levels) - 2):
+        if levels[frame + 2] - levels[frame] <= 0.6 * levels[frame] / frame:
+            return frame - 1 + int(levels[frame + 1] - levels[frame] > 0.3 * levels[frame] / frame)
+    return max(len(levels) - 2, 0) if len(levels) > 3 else 0
+
+
+def _cuts(frames: np.ndarray, times: np.ndarray, in_fade: np.ndarray) -> Iterator[int]:
+    """The first frames of new shots: those that differ from the last far more than their neighbours do."""
+    steps = np.concatenate([[0], np.abs(np.diff(frames, axis=0)).mean(axis=(1, 2))])
+    steps[in_fade[:-1]] = 0
+    period = _usual_period(times)
+    reach = max(round(_NEARBY_SECONDS / period), 3)  # past repeated frames, as in animation
+    nearby = np.lib.stride_tricks.sliding_window_view(np.pad(steps, reach), 2 * reach + 1).copy()
+    nearby[:, reach] = 0
+    # Two other cuts may be that near.
+    for frame in np.flatnonzero((steps > 0.4) & (steps > 1.5 * np.sort(nearby, axis=1)[:, -3])).tolist():
+        # After a flash or dropped frames, the picture has had longer to move.
+        span = min(max(round((times[frame] - times[frame - 1]) / period), 1), 2 * reach)
+        if _is_cut(frames, steps, frame, reach, span):
+            yield frame
+
+
+def _is_cut(frames: np.ndarray, steps: np.ndarray, frame: int, reach: int, span: int) -> bool:
+    sides = range(max(frame - reach, 1), frame), range(frame + 1, min(frame + reach + 1, len(frames)))
+    largest = [max(side, key=steps.__getitem__) for side in sides if side]
+    pairs = [(other - 1, other) for other in largest if steps[other]]
+    if span > 1:
+        pairs += [(max(frame - 1 - span, 0), frame - 1), (frame, min(frame + span, len(frames) - 1))]
+    usual_step = max((float(np.abs(frames[b] - frames[a]).mean()) for a, b in pairs), default=0)
+    if steps[frame] < 8 and steps[frame] < 1.8 * usual_step:
+        return False
+    own = difference(frames[frame - 1], frames[frame])
+    if own.local < 0.3:
+        return False
+    others = [difference(frames[a], frames[b]) for a, b in pairs] or [Difference(0, 0)]
+    usual = Difference(*np.max(others, axis=0))
+    if own.overall > 0.55:  # unrelated pictures, unless all around it moves as wildly
+        calmest = min(other.overall for other in others[-2:])
+        return own.overall > 1.25 * usual.overall or (span == 1 and own.overall > 1.7 * calmest) or calmest < 0.25
+    if own.overall > 0.3 and own.overall > 1.8 * usual.overall and steps[frame] > 1.8 * usual_step:
+        return True
+    # A jump cut, or a cut to a like shot: the background stays, and something on it jumps.
+    return bool(steps[frame] > 2 * usual_step and own.local > 1.6 * usual.local and own.overall > 1.6 * usual.overall)

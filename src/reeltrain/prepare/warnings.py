@@ -1,0 +1,127 @@
+"""What `check` warns of that `prepare` would mend: cuts inside a window, bars, duplicates and unused footage."""
+
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from reeltrain import rng
+from reeltrain.cache.folder import CacheFolder
+from reeltrain.data.clips import ClipSampler, Item
+from reeltrain.data.dataset import Dataset
+from reeltrain.errors import ReeltrainError
+from reeltrain.media import read
+from reeltrain.prepare.analysis import Analyses, Analysis
+from reeltrain.prepare.duplicates import Stretch, find_duplicates
+from reeltrain.prepare.footage import analyse_all, worker_count
+from reeltrain.prepare.manifest import STATE
+from reeltrain.progress import count_of
+
+MOST_FILES = 200
+"""Of a larger dataset, a sample is looked at."""
+_THINNEST_BAR = 0.015
+_WORTH_USING_SECONDS = 2.0
+_TITLES = {
+    "cuts": "a cut, fade or dissolve inside the training window",
+    "bars": "black bars",
+    "duplicate": "the same footage as another item",
+    "unused": "footage that is never trained on",
+}
+
+
+def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, cache: CacheFolder) -> None:
+    """To the report of `check`, whose entries are those of `items`."""
+    sampler, whole = dataset.clip_sampler, [item for item in items if not item.shots]
+    analyses = _analyses(whole, dataset, cache, report["notes"])
+    found: dict[int, dict[str, str]] = defaultdict(dict)
+    stretches: dict[int, Stretch] = {}
+    originals: dict[object, Item] = {}
+    for item in whole:
+        first, end = _frames_used(sampler, item)
+        if unused := _unused(sampler, item, end - first):
+            found[id(item)]["unused"] = unused
+        if (original := originals.setdefault((item.digest, first, end, item.record.crop), item)) is not item:
+            found[id(item)]["duplicate"] = f"the same as {Path(str(original.record.source)).name}"
+        if analysis := analyses.get(item.digest):
+            found[id(item)] |= _cuts(analysis, first, end) | _bars(analysis, item, first, end)
+            if original is item and (not item.record.crop or _is_barred(analysis, item)):
+                stretches[id(item)] = Stretch(analysis, first, end, str(item.record.source))
+    keys, listed = list(stretches), list(stretches.values())
+    for place, other in find_duplicates(listed).items():
+        found[keys[place]]["duplicate"] = f"a near-duplicate of {Path(listed[other].name).name}"
+    for item, entry in zip(items, report["items"], strict=True):
+        entry["warnings"] = found.get(id(item), {})
+        entry["notes"] += entry["warnings"].values()
+    for kind, title in _TITLES.items():
+        if names := [Path(entry["path"]).name for entry in report["items"] if kind in entry["warnings"]]:
+            remedy = ", or set data.window=tiled" if kind == "unused" else ""
+            report["notes"].append(
+                f"Warning: {title}, in {count_of(len(names), 'item')} such as {names[0]}. "
+                f"`reeltrain prepare DATA --out dataset/` mends this{remedy}."
+            )
+
+
+def _analyses(items: list[Item], dataset: Dataset, cache: CacheFolder, notes: list[str]) -> dict[str, Analysis]:
+    """Those that `prepare` has left, and the cache's own. A trusted manifest's files are not opened."""
+    parts = dataset.clip_sampler.config.datasets
+    own = Analyses(cache.memos)
+    folders = (path if (path := part.require_path()).is_dir() else path.parent for part in parts)
+    stores = [*(Analyses(folder / STATE) for folder in folders if (folder / STATE).is_dir()), own]
+    trusts = any(part.trust_manifest for part in parts)
+    sources = {item.digest: item.record.source for item in items if not (trusts and item.record.declared)}
+    chosen = sorted(sources, key=lambda digest: rng.uniform(0, digest, "inspected"))[:MOST_FILES]
+
+    def stored() -> dict[str, Analysis]:
+        return {digest: found for digest in chosen for store in stores if (found := store.get(digest))}
+
+    def failed(digest: str, error: ReeltrainError) -> None:
+        notes.append(f"{sources[digest]} was not searched for cuts and bars. {getattr(error, 'reason', error)}")
+
+    known = stored()
+    missing = {
+        digest: (sources[digest], read.signature(sources[digest])[0]) for digest in chosen if digest not in known
+    }
+    analyse_all(missing, own, worker_count(), failed, pictures=False)
+    if len(chosen) < len(sources):
+        notes.append(f"Cuts, bars and near-duplicates were looked for in {len(chosen)} of the {len(sources):,} files.")
+    return stored()
+
+
+def _frames_used(sampler: ClipSampler, item: Item) -> tuple[int, int]:
+    """The first frame that a window of it can show, and the end."""
+    if sampler.config.window == "random":
+        return item.record.start_frame, item.end
+    indices = sampler.clip(item, 0).window.indices(item.record.source, item.info)
+    return indices[0], indices[-1] + 1
+
+
+def _unused(sampler: ClipSampler, item: Item, used: int) -> str:
+    rest = (item.length - used) / (item.info.fps or 16)
+    is_much = sampler.config.window == "first" and rest >= _WORTH_USING_SECONDS and used < 0.75 * item.length
+    return f"{1 - used / item.length:.0%} of it goes unused" if is_much else ""
+
+
+def _cuts(analysis: Analysis, first: int, end: int) -> dict[str, str]:
+    shots = [shot for shot in analysis.shots if shot.start < end and shot.end > first]
+    places = [shot.start for shot in shots if shot.start > first + 1 or shot is not shots[0]]
+    if shots and shots[-1].end < end - 1:
+        places.append(shots[-1].end)
+    if not places:
+        return {}
+    listed = ", ".join(map(str, places[:5])) + ", ..." * (len(places) > 5)
+    return {"cuts": f"{'cuts or fades at frames' if places[1:] else 'a cut or fade at frame'} {listed}"}
+
+
+def _bars(analysis: Analysis, item: Item, first: int, end: int) -> dict[str, str]:
+    left, top, width, height = item.record.crop or (0, 0, item.info.width, item.info.height)
+    for shot in analysis.shots:
+        if (inner := shot.crop) and shot.start < end and shot.end > first:
+            across = min(inner.left + inner.width, left + width) - max(inner.left, left)
+            down = min(inner.top + inner.height, top + height) - max(inner.top, top)
+            if (share := 1 - max(across, 0) * max(down, 0) / (width * height)) > _THINNEST_BAR:
+                return {"bars": f"black bars fill {share:.0%} of the frame"}
+    return {}
+
+
+def _is_barred(analysis: Analysis, item: Item) -> bool:
+    """Whether its crop takes off only the bars, so that the analysis describes what remains."""
+    return any(shot.crop == item.record.crop for shot in analysis.shots)
