@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from fractions import Fraction
+from itertools import pairwise
 
 import av
 import numpy as np
@@ -81,7 +82,7 @@ class Reel:
 
 
 def splice(takes, seed, count, bars=((0, 0),)):
-    """`count` shots from `takes`, some fast, dark, flashed or on twos, joined by cuts, jump cuts, dissolves and fades."""
+    """Shots from `takes`, some fast, dark, flashed or on twos, joined by cuts, jump cuts, dissolves and fades."""
     draw, reel, last = np.random.default_rng(seed), Reel(), None
     while len(reel.shots) < count:
         kind = draw.choice(["cut", "jump", "dissolve", "fade"], p=[0.55, 0.15, 0.15, 0.15]) if last else "cut"
@@ -128,7 +129,7 @@ def judge(reel, shots):
 
     A cut must be found within a frame. A shot may keep a quarter of a dissolve or fade, which is faint there.
     """
-    gaps = [(before[1], after[0]) for before, after in zip(shots, shots[1:], strict=False)]
+    gaps = [(before[1], after[0]) for before, after in pairwise(shots)]
 
     def is_found(kind, first, clean):
         if first == clean:
@@ -141,3 +142,11 @@ def judge(reel, shots):
         gap for gap in gaps if not any(gap[0] <= clean + 1 and gap[1] >= first - 1 for _, first, clean in reel.joins)
     ]
     return missed, false
+
+
+def bars_left(reel, row):
+    """The pixels of bar that a row keeps on each side; negative where it loses some of the picture."""
+    middle, (height, width) = (row.start_frame + row.end_frame) // 2, reel.frames[0].shape[:2]
+    across, down = min(reel.shots, key=lambda shot: max(shot[0] - middle, middle - shot[1] + 1))[3]
+    left, top, wide, high = row.crop or (0, 0, width, height)
+    return across - left, across - (width - left - wide), down - top, down - (height - top - high)

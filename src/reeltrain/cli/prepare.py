@@ -36,7 +36,7 @@ def prepare(
     ] = None,
     seconds: Annotated[float | None, Option(help="Split long shots to this length instead.")] = None,
     min_seconds: Annotated[float | None, Option(help="Leave out shorter shots. Default: 1.")] = None,
-    max_blur: Annotated[float | None, Option(help="Leave out shots with a higher blur score. Default: 5.5.")] = None,
+    max_blur: Annotated[float | None, Option(help="Leave out shots with a higher blur score. Default: 5.")] = None,
     clips: Annotated[
         Path | None, Option(help="Also write real clips with .txt captions here, for other tools.")
     ] = None,

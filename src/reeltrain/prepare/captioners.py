@@ -95,7 +95,7 @@ class LocalCaptioner(Captioner):
             self._model.to(self._device).eval()
         except torch.OutOfMemoryError as error:
             raise ReeltrainError(
-                f"--captioner: {self.name} does not fit in VRAM. Name a smaller model, such as Qwen/Qwen3-VL-2B-Instruct."
+                f"--captioner: {self.name} does not fit in VRAM. Try Qwen/Qwen3-VL-2B-Instruct."
             ) from error
 
     def describe(self, frames: Sequence[Image.Image], seconds: Sequence[float], prompt: str) -> str:
@@ -193,7 +193,9 @@ class RemoteCaptioner(Captioner):
         )
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {key}")
-        for pause in (*_PAUSES, None):
+        pauses = iter(_PAUSES)
+        while True:
+            pause = next(pauses, None)
             try:
                 with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
                     return json.loads(response.read(_LARGEST_ANSWER))

@@ -25,7 +25,7 @@ class Settings:
     frames: int | None = None
     """In place of `seconds`, for a model that counts the source's frames."""
     min_seconds: float = 1.0
-    max_blur: float = 5.5
+    max_blur: float = 5.0
     trigger: str = ""
     instruction: str = "general"
 

@@ -27,7 +27,7 @@ def halved(pixels: np.ndarray) -> np.ndarray:
 def lit_part(brightest: np.ndarray) -> tuple[slice, slice]:
     """The rows and columns inside any black bars, which would make any two pictures look alike."""
     lit, spans = brightest > _UNLIT, []
-    for lines in (lit.any(axis=1), lit.any(axis=0)):
+    for lines in (lit.max(axis=1), lit.max(axis=0)):
         first, end = int(lines.argmax()), len(lines) - int(lines[::-1].argmax())
         # A bar's edge falls inside a pixel.
         spans.append(slice(first + (first > 0), end - (end < len(lines))) if end - first >= _BLOCK + 2 else slice(None))

@@ -1,4 +1,4 @@
-"""Bringing new proposals into a manifest that the user may have edited. The last proposals tell which rows are theirs."""
+"""Bringing new proposals into a manifest that the user may have edited. The last ones tell which rows are theirs."""
 
 import math
 from collections.abc import Container

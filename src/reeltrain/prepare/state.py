@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, astuple, dataclass, field
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -36,7 +37,7 @@ class State:
         self.dataset = dataset
         self.analyses, self.captions = Analyses(dataset / STATE), Captions(dataset)
         self._file, self._locator = dataset / STATE / "state.json", Locator(str(dataset))
-        stored = read_json(self._file) if self._file.exists() else {"version": VERSION}
+        stored: dict[str, Any] = read_json(self._file) if self._file.exists() else {"version": VERSION}
         require_version(self._file, stored.get("version"), VERSION)
         self.settings = Settings(**stored.get("settings", {}))
         self.digests: dict[str, list[object]] = stored.get("digests", {})

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reeltrain.prepare.dissolves import find_dissolves
-from reeltrain.prepare.likeness import Difference, difference, halved
+from reeltrain.prepare.likeness import difference, halved
 
 CONTEXT_SECONDS = 4.0
 """How far from a transition the frames lie that decide it."""
@@ -143,23 +143,26 @@ def _cuts(frames: np.ndarray, times: np.ndarray, in_fade: np.ndarray) -> Iterato
 
 
 def _is_cut(frames: np.ndarray, steps: np.ndarray, frame: int, reach: int, span: int) -> bool:
+    """Against the largest change on each side, or after a gap of `span` frames, the change over as long a time."""
     sides = range(max(frame - reach, 1), frame), range(frame + 1, min(frame + reach + 1, len(frames)))
-    largest = [max(side, key=steps.__getitem__) for side in sides if side]
-    pairs = [(other - 1, other) for other in largest if steps[other]]
-    if span > 1:
-        pairs += [(max(frame - 1 - span, 0), frame - 1), (frame, min(frame + span, len(frames) - 1))]
-    usual_step = max((float(np.abs(frames[b] - frames[a]).mean()) for a, b in pairs), default=0)
-    if steps[frame] < 8 and steps[frame] < 1.8 * usual_step:
+    spans = (max(frame - 1 - span, 0), frame - 1), (frame, min(frame + span, len(frames) - 1))
+    pairs = []
+    for side, spanned in zip(sides, spans, strict=True):
+        largest = max(side, key=steps.__getitem__, default=0)
+        options = [(largest - 1, largest)] * bool(steps[largest]) + [spanned] * (span > 1) or [(frame, frame)]
+        pairs.append(max((float(np.abs(frames[b] - frames[a]).mean()), a, b) for a, b in options))
+    step, (calm, lively) = steps[frame], sorted(size for size, *_ in pairs)
+    if step < 8 and step < 1.5 * lively:
         return False
     own = difference(frames[frame - 1], frames[frame])
     if own.local < 0.3:
         return False
-    others = [difference(frames[a], frames[b]) for a, b in pairs] or [Difference(0, 0)]
-    usual = Difference(*np.max(others, axis=0))
+    least, most = sorted(difference(frames[a], frames[b]).overall for _, a, b in pairs)
     if own.overall > 0.55:  # unrelated pictures, unless all around it moves as wildly
-        calmest = min(other.overall for other in others[-2:])
-        return own.overall > 1.25 * usual.overall or (span == 1 and own.overall > 1.7 * calmest) or calmest < 0.25
-    if own.overall > 0.3 and own.overall > 1.8 * usual.overall and steps[frame] > 1.8 * usual_step:
+        return own.overall > 1.25 * most or least < 0.25 or (span == 1 and own.overall > 1.7 * least)
+    if own.overall > 0.3 and own.overall > 1.8 * most and step > 1.8 * lively:
         return True
-    # A jump cut, or a cut to a like shot: the background stays, and something on it jumps.
-    return bool(steps[frame] > 2 * usual_step and own.local > 1.6 * usual.local and own.overall > 1.6 * usual.overall)
+    # A jump cut, or a cut to a like shot: the background stays, and something on it jumps. Motion has no such peak.
+    is_peak = step > 1.5 * lively and own.overall > 1.3 * most
+    usual_step, usual = (max(low, high / 6) * high for low, high in ((calm, lively), (least, most)))
+    return bool(is_peak and step > 2.6 * usual_step**0.5 and own.overall > 2.2 * usual**0.5)

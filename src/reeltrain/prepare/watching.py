@@ -135,7 +135,7 @@ class Watcher:
                 frame, *self._stored_size, "yuv420p", dst_color_range=ColorRange.MPEG, threads=1
             )
         plane = frame.planes[0]
-        luma = np.frombuffer(plane, np.uint8).reshape(plane.height, -1)[:, : plane.width]
+        luma = np.frombuffer(memoryview(plane), np.uint8).reshape(plane.height, -1)[:, : plane.width]
         left, top, right, bottom = self._crop.box(plane.width, plane.height) or (0, 0, plane.width, plane.height)
         luma = self._renderer.upright(luma[top:bottom, left:right])
         self.size = luma.shape
