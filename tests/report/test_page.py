@@ -3,13 +3,17 @@
 import os
 import shutil
 from pathlib import Path
+from urllib.parse import urlsplit
+from urllib.request import url2pathname
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from reeltrain.report.compared import ComparedRun
 from reeltrain.report.page import Report
 from reeltrain.runs.folder import RunFolder
+from tests.prepare.reels import barred, scene, write
 from tests.report.logs import append
 from tests.support.clips import write_clip, write_mixed_clips
 from tests.support.runs import metrics, train
@@ -222,3 +226,21 @@ def test_the_time_of_a_long_run_adds_up(tmp_path):
     append(tmp_path / "metrics.jsonl", ({"step": step, "step_seconds": step / 1000} for step in range(1, 5001)))
     times = ComparedRun("long", "blue", RunFolder(tmp_path)).seconds_at([1000, 2345, 5000])
     assert times == pytest.approx([step * (step + 1) / 2000 for step in (1000, 2345, 5000)], rel=1e-4)
+
+
+def test_the_page_of_shots_shows_what_is_kept_and_what_is_not(visit, command, tmp_path):
+    write(tmp_path / f"raw/{NAME} #1.mp4", barred(np.concatenate([scene(1, 30), scene(2, 5)]), down=12))
+    (tmp_path / f"raw/{NAME} #1.txt").write_text(CAPTION, encoding="utf-8")
+    assert command("prepare", tmp_path / "raw", "--out", tmp_path / "dataset")[0] == 0
+    page = visit(tmp_path / "dataset", "shots.html", viewport={"width": 375, "height": 1200})
+    expect(page.locator(".shot.kept blockquote")).to_contain_text(CAPTION)
+    assert page.locator("#bold").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") == 375
+    for picture in page.locator("img").all():
+        expect(picture).to_have_js_property("naturalWidth", 256)
+    page.get_by_label("Left out").check()
+    expect(page.locator(".shot:visible")).to_have_count(1)
+    expect(page.locator(".shot:visible")).to_contain_text("too short")
+    link = urlsplit(page.locator(".shot:visible a").evaluate("link => link.href"))
+    assert Path(url2pathname(link.path)).is_file()
+    assert link.fragment == "t=1.200,1.360"

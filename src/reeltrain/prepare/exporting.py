@@ -79,7 +79,9 @@ def _write_clip(file: Path, row: Row, source: Source, analysis: Analysis) -> Non
 
 def _write_captions(folder: Path, captions: dict[str, str]) -> None:
     """And remove the clips that are no longer kept. A caption file that the user has edited stays, with its clip."""
-    stored: dict[str, Any] = read_json(folder / _LIST) if (folder / _LIST).exists() else {"version": VERSION, "captions": {}}
+    stored: dict[str, Any] = (
+        read_json(folder / _LIST) if (folder / _LIST).exists() else {"version": VERSION, "captions": {}}
+    )
     require_version(folder / _LIST, stored.get("version"), VERSION)
     written = {Path(name).name: caption for name, caption in stored["captions"].items()}
     for name in written | captions:
