@@ -16,7 +16,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 import reeltrain
-from benchmarks.learning import V2, V4, write_older_architectures
+from benchmarks.learning import FLOW, FUN, V2, V4, VACE, write_control_architectures, write_older_architectures
 from reeltrain import rng
 from reeltrain.demo import COLOURS, SCENES, Scene, draw, observe
 from reeltrain.media.write import write_video
@@ -134,6 +134,22 @@ def write_clip_encoder(folder: Path) -> None:
     CLIPImageProcessorPil(size={"shortest_edge": 4}, crop_size=4, **pixels).save_pretrained(folder)
 
 
+def outline(frames: np.ndarray) -> np.ndarray:
+    """White where the shape is. Like a depth map, it shows the place and the motion, and not the colour."""
+    return (frames.max(-1, keepdims=True) > 100).repeat(3, axis=-1).astype(np.uint8) * 255
+
+
+def control_row(folder: Path, scene: Scene, take: int) -> Row:
+    control = saved(folder / f"{'-'.join(scene)}-{take}-control.mp4", outline(clip(scene, take)))
+    return plain_row(folder, scene, take) | {"caption": f"a {scene.colour} {scene.shape}", "control": control.name}
+
+
+def control_trial(folder: Path, scene: Scene) -> Trial:
+    target, prompt = clip(scene, "held out"), f"a {scene.colour} {scene.shape}"
+    request = {"prompt": prompt, "control": saved(folder / "control.mp4", outline(target))}
+    return Trial(request, prompt, outline(target), lambda frames: follows(frames, target))
+
+
 def shots_row(folder: Path, scene: Scene, take: int) -> Row:
     second, cut = other_scene(scene, take), 2 + take % 3
     frames = np.concatenate([clip(scene, take)[:cut], clip(second, take, "second")[: 6 - cut]])
@@ -162,17 +178,25 @@ class Case(NamedTuple):
     condition: str
     row: Callable[[Path, Scene, int], Row]
     trial: Callable[[Path, Scene], Trial]
+    without: str = ""
+    """The keys of the other model, where the condition is on by default."""
 
 
 RECTANGLES = " ".join(f"conditioning.inpaint.masks.{kind}" for kind in ("rectangle=1", "everything=0.05"))
 # Inpainting is off, so that the picture reaches the network through CLIP alone.
 OLDER = "model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false train.steps=600"
 CLIP = "model.image_encoder=FOLDER/clip conditioning.clip_image.sampling_below=1"
+CONTROL = f"""model.vae=pixels model.config.patch_size=[1,4,4] {FLOW} objective.prediction=clean objective.shift=2
+    optimizer.betas=[0.9,0.99] ema.decay=0.98 sampling.shift=2 sampling.guidance=2 conditioning.first_frame=false
+    train.steps=600"""
+NO_CONTROL = "conditioning.control_video.dropout=1"
 CASES = {
     "first-frame": Case(WAN, "conditioning.first_frame=true", plain_row, first_frame_trial),
     "inpaint": Case(EASYANIMATE, f"{RECTANGLES} cache.latents=false", plain_row, inpaint_trial),
     "clip-v3": Case(f"{V2} {OLDER}", CLIP, plain_row, clip_image_trial),
     "clip-v4": Case(f"{V4} {OLDER}", CLIP, plain_row, clip_image_trial),
+    "vace": Case(f"{VACE} {CONTROL}", "", control_row, control_trial, NO_CONTROL),
+    "fun-control": Case(f"{FUN} {CONTROL}", "", control_row, control_trial, NO_CONTROL),
     "references": Case(WAN, "conditioning.references.views=1", reference_row, reference_trial),
     "shots": Case(f"{WAN} data.frames=6 train.steps=4000", "conditioning.shots=true", shots_row, shots_trial),
 }
@@ -199,6 +223,7 @@ def run_case(name: str, folder: Path, overrides: list[str], pictures: Path | Non
     folder.mkdir()
     rows = [case.row(folder, scene, take) for scene in SCENES for take in range(TAKES)]
     (folder / "clips.json").write_text(json.dumps(rows))
+    write_control_architectures(folder)
     if case.condition == CLIP:
         write_older_architectures(folder)
         write_clip_encoder(folder / "clip")
@@ -210,7 +235,7 @@ def run_case(name: str, folder: Path, overrides: list[str], pictures: Path | Non
         reeltrain.load(
             reeltrain.train(reeltrain.Recipe.load(None, [*common, f"out={folder / out}", *keys, *overrides]))
         )
-        for out, keys in (("with", condition), ("without", []))
+        for out, keys in (("with", condition), ("without", case.without.split()))
     )
     right, shown = np.zeros(2, int), []
     for seed, scene in enumerate(SCENES):

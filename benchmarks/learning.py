@@ -33,6 +33,8 @@ V2 = f"model.name=FOLDER/v2 {OLDER} model.config.num_layers=2 model.config.sampl
 V4 = f"model.name=FOLDER/v4 {OLDER} model.config.num_layers=3 model.config.text_len=8 model.config.text_len_t5=8"
 UDIT = f"""model.name=udit-s {WORDS} model.config.num_attention_heads=2 model.config.depth=[1,1,1,1,1]
     model.config.patch_size=2 model.config.use_rope=false model.config.sample_size=[8,8] model.config.sample_size_t=4"""
+CONTROLLED = f"model.from_scratch=true {WORDS} model.config.patch_size=[1,2,2] train.steps=800"
+VACE, FUN = (f"model.name=FOLDER/{name} {CONTROLLED}" for name in ("vace", "fun"))
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
 DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
 # Predicting noise gives almost no weight to the times at which a clip's layout is decided, unless they are drawn more.
@@ -51,6 +53,8 @@ CASES = {
     "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean train.steps=600",
     "easyanimate-v4": f"{V4} {DDPM} objective.prediction=clean",
     "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=500",
+    "wan-vace": f"{VACE} {FLOW} objective.prediction=clean objective.shift=2 sampling.shift=2",
+    "wan-fun-control": f"{FUN} {FLOW} objective.prediction=clean objective.shift=2 conditioning.first_frame=false",
 }
 
 
@@ -59,6 +63,14 @@ def write_older_architectures(folder: Path) -> None:
     pixart = {"_class_name": "Transformer3DModel", "norm_type": "ada_norm_single", "basic_block_type": "motionmodule"}
     write_json(folder / "v2/config.json", pixart | {"motion_module_kwargs": {"num_attention_heads": 2}})
     write_json(folder / "v4/config.json", {"_class_name": "HunyuanTransformer3DModel", "pooled_projection_dim": 32})
+
+
+def write_control_architectures(folder: Path) -> None:
+    """Configs with no weights, of the size of `tiny`."""
+    sizes = {"num_layers": 2, "num_attention_heads": 4, "attention_head_dim": 32, "ffn_dim": 512, "freq_dim": 32}
+    write_json(folder / "vace/config.json", {"_class_name": "WanVACETransformer3DModel", "vace_layers": [0], **sizes})
+    channels = {"in_channels": 52, "out_channels": 16}
+    write_json(folder / "fun/config.json", {"_class_name": "WanTransformer3DModel", **channels, **sizes})
 
 
 def write_inputs(folder: Path) -> None:
@@ -75,6 +87,7 @@ def write_inputs(folder: Path) -> None:
     (folder / "latte-1").mkdir(exist_ok=True)
     (folder / "latte-1/config.json").write_text(json.dumps(config))
     write_older_architectures(folder)
+    write_control_architectures(folder)
 
 
 def run_case(name: str, folder: Path, overrides: list[str]) -> str:

@@ -19,8 +19,6 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
-from reeltrain.metrics.detectors import Detector, load_detector
-from reeltrain.metrics.distances import kernel_distance, standard_error
 
 import reeltrain
 from benchmarks import i3d
@@ -28,6 +26,8 @@ from reeltrain.cache.config import default_folder
 from reeltrain.files import digest_of
 from reeltrain.media import read
 from reeltrain.media.source import Source
+from reeltrain.metrics.detectors import Detector, load_detector
+from reeltrain.metrics.distances import kernel_distance, standard_error
 from reeltrain.runs.folder import RunFolder
 from reeltrain.sampling.model import Model
 from reeltrain.training.stopping import Stopped

@@ -9,11 +9,12 @@ import reeltrain
 from tests.docs.pages import ROOT, blocks, commands
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte.models import save_vae
+from tests.families.wan_control.models import save_vace
 from tests.support.clips import write_clip
 from tests.support.models import save_wan_i2v
 
 PAGES = "README first-lora data training resuming sampling image-to-video inpainting references shots joint-images"
-PAGES += " small-cards"
+PAGES += " small-cards control"
 SMALL = ["train.steps=2", "train.precision=fp32", "validation.steps=1", "sampling.steps=1", "data.frames=9"]
 SMALL += ["data.resolution=32", "train.batch_size=2"]
 ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}
@@ -28,6 +29,7 @@ def stand_ins(wan, tmp_path_factory):
         "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": save_wan_i2v(folder / "i2v", "clip"),
         "Wan-AI/Wan2.2-TI2V-5B-Diffusers": save_wan_i2v(folder / "ti2v", "ti2v"),
         "alibaba-pai/EasyAnimateV5.1-7b-zh-InP-diffusers": save_v51(folder / "inpaint", in_channels=9),
+        "Wan-AI/Wan2.1-VACE-1.3B-diffusers": save_vace(folder / "vace", 1, [0]),
         "google/flan-t5-small": wan,
         "latte-xl/2": ["latte-xl/2", *latte, "model.config.input_size=8", f"model.vae={save_vae(folder / 'vae')}"],
     }
@@ -39,7 +41,7 @@ def users_folder(wan, clips, tmp_path, monkeypatch):
     shutil.copytree(clips, "clips")
     shutil.copytree(ROOT / "recipes", "recipes")
     names = "first.png last.png mask.png scene.mp4 classes/a/0.mp4 classes/b/0.mp4 stills/a/0.png stills/b/0.png"
-    for seed, name in enumerate(names.split()):
+    for seed, name in enumerate([*names.split(), "depth/0.mp4"]):
         write_clip(tmp_path / name, None, seed=seed)
     shots = [{"end_frame": 4, "caption": "a cat"}, {"start_frame": 4, "caption": "a dog"}]
     row = {"path": "scene.mp4", "caption": "a cat", "references": ["first.png"], "shots": shots}

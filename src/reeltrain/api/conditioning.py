@@ -18,7 +18,7 @@ class Conditioning(ABC):
     """Its key under `conditioning` in a recipe, and the purpose that keys its randomness."""
     Config: ClassVar[type[Section]] = Section
     """A plug-in's own keys, under `conditioning.NAME`."""
-    reads_paired: ClassVar[Collection[str]] = ()
+    reads_paired: Collection[str] = ()
     """The entries of `Example.paired` that it needs, such as "control". Others are not read from the data."""
 
     def __init__(self, config: Any = None, family: Any = None) -> None:
@@ -48,6 +48,22 @@ class FrameInput(NamedTuple):
     image_encoder: Encoder | None = None
     encodes_last: bool = False
     """Whether the image encoder must see the last frame as well as the first."""
+    alone: bool = False
+    """Whether those channels hold the first frame's latent and then zeros, so that there is no place for a last one."""
+
+    @property
+    def takes_last(self) -> bool:
+        return self.in_channels and not self.alone
+
+
+class ControlInput(NamedTuple):
+    """How a network takes a control video, and with it given frames and references."""
+
+    side_branch: bool
+    """Through blocks of their own, as in VACE. Otherwise as extra channels."""
+    takes_mask: bool
+    clean_start: bool = False
+    """Whether a given first frame also takes the place of the noisy one, at time zero."""
 
 
 class MaskInput(NamedTuple):

@@ -97,6 +97,15 @@ class ClipImageConfig(Section):
     """Sampling shows them at times below this: by default, in the last 40 % of the steps."""
 
 
+class ControlVideoConfig(Section):
+    """A video that the result follows, such as depth or pose, and a mask of what is generated."""
+
+    dropout: MayChange[Share] = 0.0
+    """How often a clip's control video is left out."""
+    strength: MayChange[NonNegative] = 1.0
+    """The factor on what VACE's side branch adds to the model: `conditioning_scale` in diffusers."""
+
+
 class ReferencesConfig(Section):
     """Pictures of who or what is in the clip."""
 
@@ -172,6 +181,9 @@ class ConditioningConfig(NamedParts):
     """On by default where the model has mask channels."""
     clip_image: ClipImageConfig | None = None
     """On by default where an inpainting model has a CLIP image encoder."""
+    control_video: ControlVideoConfig | None = None
+    """On for Wan VACE and Fun control. Read from the manifest's `control` and `mask` columns, else from
+    `data.control_folder` and `data.mask_folder`."""
     shots: ShotsConfig | None = None
     """Read from the manifest's `shots` column."""
     references: ReferencesConfig | None = None

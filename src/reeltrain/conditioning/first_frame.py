@@ -48,7 +48,7 @@ class FirstFrame(Conditioning):
     ) -> Batch:
         given = _is_given(example) and not (rng is not None and rng.random() < self._config.dropout)
         if not self._form.in_channels:
-            return _with_clean_start(batch, encoded["first"]["mean"]) if given else batch
+            return with_clean_start(batch, encoded["first"]["mean"]) if given else batch
         if self._form.image_encoder:
             tokens = torch.cat([encoded[name]["tokens"] for name in ("first tokens", "last tokens") if name in encoded])
             batch = batch.with_inputs(image_tokens=tokens[None] * given)
@@ -95,7 +95,7 @@ def _is_given(example: Example) -> bool:
     return example.shape.frames > 1 if example.known is None else example.known.first
 
 
-def _with_clean_start(batch: Batch, first: Tensor) -> Batch:
+def with_clean_start(batch: Batch, first: Tensor) -> Batch:
     given = torch.zeros_like(batch.latents[:, :1], dtype=torch.bool)
     given[:, :, 0] = True
     return replace(batch, latents=torch.cat([first[None], batch.latents[:, :, 1:]], dim=2), given=given)
@@ -124,5 +124,8 @@ def _one_frame(clip: Pixels, index: int) -> Tensor:
 
 
 def _frame(encoder: Encoder, example: Example, end: int) -> EncodeRequest:
-    clip = _clip_at(example, end)
+    return frame_request(encoder, _clip_at(example, end), end)
+
+
+def frame_request(encoder: Encoder, clip: Pixels, end: int) -> EncodeRequest:
     return EncodeRequest(encoder, f"{clip.key} frame {end}", partial(_one_frame, clip, end))

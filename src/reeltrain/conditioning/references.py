@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 
@@ -47,16 +47,20 @@ class References(Conditioning):
         config = self._config
         _, channels, frames, *size = batch.latents.shape
         latents = torch.zeros(channels, config.slots, *size)
-        if rng is None or rng.random() >= config.dropout:
-            for identity, views in enumerate(example.references):
-                for place, view in enumerate(self._kept(views, rng), start=identity * config.views):
-                    latents[:, place : place + 1] = self._autoencoder.latents(encoded[view.key], rng)
+        for identity, views in enumerate(self.drawn(example, rng)):
+            for place, view in enumerate(views, start=identity * config.views):
+                latents[:, place : place + 1] = self._autoencoder.latents(encoded[view.key], rng)
         given = torch.zeros(1, 1, frames, *size, dtype=torch.bool) if batch.given is None else batch.given
         return replace(
             self.placed(batch),
             latents=torch.cat([batch.latents, latents[None]], dim=2),
             given=torch.cat([given, given.new_ones(1, 1, config.slots, *size)], dim=2),
         )
+
+    def drawn(self, example: Example, rng: np.random.Generator | None) -> Iterator[list[Pixels]]:
+        """The views of each identity that a pass shows. Stored runs depend on each being drawn only when it is due."""
+        if rng is None or rng.random() >= self._config.dropout:
+            yield from (self._kept(views, rng) for views in example.references)
 
     def pictures(self, example: Example) -> list[Tensor]:
         return [view.load() for views in example.references for view in views]

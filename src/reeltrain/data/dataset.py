@@ -49,6 +49,8 @@ class Dataset:
 
     @property
     def useful_variants(self) -> int:
+        if self.conditioning.control_video and not any(item.references for item in self.items):
+            return self.clip_sampler.useful_variants
         return max(self.clip_sampler.useful_variants, self.conditioning.useful_variants)
 
     def example(self, item: Item, variant: int, turn: int = 0) -> Example:
@@ -161,7 +163,7 @@ def load_dataset(
         )
     if conditioning.stills and conditioning.stills.source == "pool" and dataset.items:
         _pool_stills(dataset, config.seed)
-    for name in ("shots", "references"):
+    for name in () if conditioning.control_video else ("shots", "references"):  # there, references are on by default
         if name in conditioning.active and dataset.items and not any(getattr(item, name) for item in dataset.items):
             dataset.notes.append(f"conditioning.{name} is on, but no item has {name}. Give some, or remove the key.")
     if config.held_out and dataset.items and left_out is None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, FrameInput, MaskInput
+from reeltrain.api.conditioning import Conditioning, ControlInput, FrameInput, MaskInput
 from reeltrain.api.encoder import Autoencoder, Encoder, TextEncoder
 from reeltrain.api.geometry import Geometry
 from reeltrain.errors import ReeltrainError
@@ -58,6 +58,8 @@ class Family(ABC):
     """Set it along with "first_frame" in `conditions`."""
     mask_input: MaskInput | None = None
     """Set it along with "inpaint" in `conditions`."""
+    control_input: ControlInput | None = None
+    """Set it along with "control_video" in `conditions`, and with `frame_input`."""
     classes = 0
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False

@@ -17,6 +17,7 @@ from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.opensora.udit import UDiT
 from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.source import ModelSource
+from reeltrain.families.wan.control import WanFunControl, WanVace
 from reeltrain.families.wan.family import Wan
 from reeltrain.model.compat import import_bitsandbytes_quietly
 from reeltrain.plugins import load_plugin, plugin_names
@@ -27,7 +28,7 @@ logger = logging.getLogger(__name__)
 
 _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
 _FIRST: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
-_NEWER: tuple[type[Family], ...] = (LtxVideo, EasyAnimatePixArt, EasyAnimateHunyuan, UDiT)
+_NEWER: tuple[type[Family], ...] = (LtxVideo, EasyAnimatePixArt, EasyAnimateHunyuan, UDiT, WanVace, WanFunControl)
 
 
 def families() -> list[type[Family]]:

@@ -106,6 +106,7 @@ def _sample(recipe: Recipe, number: int, request: Request) -> Sample:
         "seed": request.seed,
     }
     given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
+    given += example.paired.values() if recipe.conditioning.control_video else ()
     identity = digest_of(row, [pixels and pixels.key for pixels in given], recipe.conditioning.model_dump(mode="json"))
     return Sample(
         Job(recipe, request, 1.0), {"file_name": f"{number:05d}-seed{request.seed}.mp4", **row, "id": identity}

@@ -26,7 +26,7 @@ from reeltrain.planning.tracing import outline, stand_in_example, trace
 from reeltrain.planning.vae import VaeMemory, needs_tiling, vae_memory
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.stages import Stage, clips_per_step, read_stages, stage_recipes
+from reeltrain.recipe.stages import Stage, clips_per_step, read_stages, sized_for, stage_recipes
 from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 
@@ -251,7 +251,7 @@ class Plan:
         builder, shape = sample_builder(self.recipe, self.family, build_losses(self.recipe, self.family)), self.largest
         wanted = {
             (e.encoder, e.key): e
-            for e in builder.encodings(stand_in_example(self.recipe, shape, self.data.paired_roles))
+            for e in builder.encodings(stand_in_example(self.recipe, self.family, shape, self.data.paired_roles))
         }
         sizes: Counter[bool] = Counter()
         for encoding in wanted.values():
@@ -289,7 +289,8 @@ class Plan:
 
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
-    return plan_step(recipe, family, target, _data(recipe, family), outline(recipe, family, _dtype(recipe, target)))
+    family, data = _with_data(recipe, family)
+    return plan_step(recipe, family, target, data, outline(recipe, family, _dtype(recipe, target)))
 
 
 def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: TrainStep) -> Plan:
@@ -310,14 +311,14 @@ def _encoder_sizes(family: Family) -> dict[str, EncoderSize]:
     return {encoder.role: EncoderSize.of(encoder) for encoder in family.encoders}
 
 
-def _data(recipe: Recipe, family: Family) -> Data:
+def _with_data(recipe: Recipe, family: Family) -> tuple[Family, Data]:
     recipes = stage_recipes(recipe)
     if any(own.data.path is None for own in recipes):
-        return Data(Counter(largest_allowed(own.data, family.geometry) for own in recipes), None)
+        return family, Data(Counter(largest_allowed(own.data, family.geometry) for own in recipes), None)
     stages = read_stages(recipe, family)
     for stage in stages:
         stage.dataset.require_items()
-    return Data.of(recipe, stages)
+    return sized_for(family, stages), Data.of(recipe, stages)
 
 
 def _largest(*options: Parts) -> Parts:

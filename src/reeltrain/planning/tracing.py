@@ -81,13 +81,15 @@ def _with_frozen_text(recipe: Recipe) -> Recipe:
     return recipe.model_copy(update={"lora": recipe.lora.model_copy(update={"text_encoder": False, "init_from": None})})
 
 
-def stand_in_example(recipe: Recipe, shape: Shape, paired_roles: Iterable[str]) -> Example:
+def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles: Iterable[str]) -> Example:
     def blank(shape: Shape) -> Example:
         return Example(shape, ("",), clip=Pixels(str(shape), partial(torch.zeros(()).expand, 3, *shape)))
 
     example, count = blank(shape), recipe.conditioning.stills.count if recipe.conditioning.stills else 0
     paired = {role: example.clip for role in paired_roles if example.clip}
-    return replace(example, paired=paired, stills=(blank(shape._replace(frames=1)),) * count)
+    still = blank(shape._replace(frames=1))
+    views = (still.clip,) * family.geometry.extra_frames if still.clip else ()
+    return replace(example, paired=paired, stills=(still,) * count, references=(views,) if views else ())
 
 
 def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_type: str = "cpu") -> Trace:
@@ -109,7 +111,7 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_
 
 def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int) -> Trace:
     builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
-    example = stand_in_example(recipe, shape, builder.paired_roles)
+    example = stand_in_example(recipe, family, shape, builder.paired_roles)
     batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
     draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), _Recorder()
     # On the meta device attention would take its unfused form, so the tensors pose as the CPU's.

@@ -156,7 +156,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
     (low, high), preservation = family.time_range, recipe.losses.preservation
     sizes = {recipe.data.resolution, *(part.resolution for part in recipe.data.more)}
     if family.autoencoder.pads and (
-        not geometry.pads or {"first_frame", "references", "shots"} & {*recipe.conditioning.active}
+        not geometry.pads or {"first_frame", "references", "shots", "control_video"} & {*recipe.conditioning.active}
     ):
         raise ReeltrainError(
             "model.vae=dct is for Wan's network, without conditions on frames. Set model.vae=pixels, or name a VAE."
@@ -227,7 +227,7 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
             for key in sorted(needed - set(config.active))
         ),
         (
-            config.first_frame and config.first_frame.last and frame_input and not frame_input.in_channels,
+            config.first_frame and config.first_frame.last and frame_input and not frame_input.takes_last,
             f"conditioning.first_frame.last: {name} takes a first frame only. Remove the key, or name an I2V model.",
         ),
         (
@@ -243,6 +243,26 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
             "sampling.reference_guidance has no effect without conditioning.references. Remove it.",
         ),
     )
+    if control := family.control_input:
+        references = config.references
+        refuse(
+            (
+                recipe.sampling.reference_guidance is not None,
+                f"sampling.reference_guidance: {name} sees its references in both passes of guidance. Remove it.",
+            ),
+            (
+                references and _changed(references, "positions"),
+                f"conditioning.references.positions: {name} has its own place for references. Remove the key.",
+            ),
+            (
+                references and references.slots > 1 and not control.side_branch,
+                f"conditioning.references: {name} takes one picture. Set its identities and views to 1.",
+            ),
+            (
+                config.control_video and config.control_video.strength != 1 and not control.side_branch,
+                f"conditioning.control_video.strength is for VACE's side branch, and {name} has none. Remove it.",
+            ),
+        )
 
 
 def idle_ranks(recipe: Recipe, ranks: int) -> str | None:

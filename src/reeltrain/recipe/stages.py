@@ -3,7 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -111,6 +112,18 @@ class Stage:
 
     def mean_tokens(self, geometry: Geometry) -> float:
         return sum(geometry.tokens(shape) * count for shape, count in self.buckets.items()) / self.buckets.total()
+
+
+def sized_for(family: Family, stages: Sequence[Stage]) -> Family:
+    """VACE adds a frame for each reference that a clip has, so the data says how many there can be."""
+    config = stages[-1].recipe.conditioning.references
+    if not (config and family.control_input and family.control_input.side_branch):
+        return family
+    items = (item for stage in stages for item in stage.dataset.items)
+    most = max((sum(min(len(views), config.views) for views in item.references) for item in items), default=0)
+    sized = copy(family)
+    sized.geometry = replace(family.geometry, extra_frames=most)
+    return sized
 
 
 def read_stages(

@@ -11,6 +11,7 @@ from reeltrain.api.loss import Loss
 from reeltrain.api.objective import Objective
 from reeltrain.conditioning.captions import Label, Text
 from reeltrain.conditioning.clip_image import ClipImage, EncodedMaskInpaint
+from reeltrain.conditioning.control import FunControl, Vace
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
 from reeltrain.conditioning.loss_mask import LossMask
@@ -31,6 +32,8 @@ _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 def training_geometry(recipe: Recipe, family: Family) -> Geometry:
     """The family's, with what the conditionings append to each clip."""
     geometry, conditioning = family.geometry, recipe.conditioning
+    if family.control_input:  # it knows of its references
+        return geometry
     masks_padding = geometry.masks_padding and not conditioning.stills  # stills are found by counting from the end
     return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
 
@@ -65,7 +68,10 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
     if config.label:
         captioners.append(Label(config.label, family.classes))
     conditionings = [*captioners, *family.conditionings()]
-    if config.first_frame and family.frame_input:
+    if (control := family.control_input) and family.frame_input:
+        parts = config, autoencoder, family.geometry
+        conditionings.append(Vace(*parts) if control.side_branch else FunControl(*parts, control, family.frame_input))
+    elif config.first_frame and family.frame_input:
         conditionings.append(FirstFrame(config.first_frame, autoencoder, family.frame_input))
     if config.inpaint and family.mask_input:
         kind = EncodedMaskInpaint if family.mask_input.encoded else Inpaint
@@ -79,7 +85,7 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
         conditionings.append(plugin(plugin.Config.model_validate(keys), family))
         conditionings[-1].name = name
     # Those that append frames come last.
-    if config.references:
+    if config.references and not control:
         conditionings.append(References(config.references, autoencoder, family.geometry))
     if config.stills:
         conditionings.append(Stills(config.stills, autoencoder, captioners))

@@ -22,6 +22,7 @@ from reeltrain.sampling.folder import Row, SampleFolder, describe_model
 from reeltrain.sampling.jobs import CONDITIONS, Job, Jobs
 from reeltrain.sampling.pipeline import Pipeline
 from reeltrain.sampling.prompts import MOST_VIDEOS, Entry, read_prompts
+from reeltrain.sampling.requests import takes_mask
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +49,7 @@ def gather_entries(
     conditioning = trained.recipe.conditioning
     if file:
         lines_are = "label" if conditioning.label and not conditioning.text else "prompt"
-        entries = read_prompts(file, lines_are=lines_are, inpaints=bool(conditioning.inpaint))
+        entries = read_prompts(file, lines_are=lines_are, inpaints=takes_mask(trained.recipe, trained.family))
     else:
         entries = [Entry("", {"prompt": prompt}) for prompt in prompts] or [Entry("", {})]
     entries = [

@@ -76,7 +76,11 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example
         inputs.fitted(path, shape._replace(frames=1), recipe.data) if path else None
         for path in (prompt.image, prompt.last_image)
     )
-    video, mask = (inputs.fitted(path, shape, recipe.data) if path else None for path in (prompt.video, prompt.mask))
+    video, mask, control = (
+        inputs.fitted(path, shape, recipe.data) if path else None
+        for path in (prompt.video, prompt.mask, prompt.control)
+    )
+    video = video or (mask and control)  # what a mask keeps then comes from the control video
     for number, part in enumerate(parts):
         ends = first if number == 0 else None, last if number == len(parts) - 1 else None
         parts[number] = replace(part, clip=inputs.composed(part.shape, video, *ends))
@@ -85,14 +89,15 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example
         parts[0] if len(parts) == 1 else Example(shape, shots=tuple(parts)),
         fps=sampling_fps(recipe),
         known=Known(first is not None, last is not None, mask),
-        paired={"control": inputs.fitted(prompt.control, shape, recipe.data)} if prompt.control else {},
+        paired={"control": control} if control else {},
         references=inputs.references(prompt.references, config, shape) if config else (),
     )
 
 
 def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
     """The first branch is the request itself. Text and references each pull away from the prediction without them."""
-    sampling, bare = recipe.sampling, replace(wanted, references=())
+    sampling = recipe.sampling
+    bare = wanted if recipe.conditioning.control_video else replace(wanted, references=())
     captions = (sampling.negative_prompt if recipe.conditioning.text else "",)
     negatives = tuple(replace(part, captions=captions, label=None) for part in bare.parts)
     unwanted = replace(bare, shots=negatives) if bare.shots else negatives[0]
@@ -152,9 +157,14 @@ def _shots(shots: list[ShotPrompt], whole: Shape, geometry: Geometry) -> list[Ex
     return [Example(whole._replace(frames=count), (shot.prompt,)) for shot, count in zip(shots, frames, strict=True)]
 
 
+def takes_mask(recipe: Recipe, family: Family) -> bool:
+    return bool(recipe.conditioning.inpaint or (family.control_input and family.control_input.takes_mask))
+
+
 def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
-    config, frame_input = recipe.conditioning, family.frame_input
+    config, frame_input, control = recipe.conditioning, family.frame_input, family.control_input
     has_text = prompt.prompt or prompt.shots or _has_own_negative_prompt(recipe, family)
+    masks_control = prompt.mask and prompt.control and control and control.side_branch
     require_guided(recipe, family)
 
     def lacks(is_lacking: object, what: str, *conditions: str) -> tuple[object, str]:
@@ -184,14 +194,16 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
         lacks(prompt.references and not config.references, "references", "references"),
         lacks(
             (prompt.last_image or (prompt.image and not config.clip_image))
-            and not (config.first_frame or config.inpaint),
+            and not (config.first_frame or config.inpaint or control),
             "an image",
             "first_frame",
             "inpaint",
         ),
-        lacks((prompt.video or prompt.mask) and not config.inpaint, "a video and a mask", "inpaint"),
+        lacks(
+            (prompt.video or prompt.mask) and not takes_mask(recipe, family), "a video and a mask", "inpaint", "mask"
+        ),
         (
-            config.inpaint and bool(prompt.video) != bool(prompt.mask),
+            takes_mask(recipe, family) and bool(prompt.video or masks_control) != bool(prompt.mask),
             "A video and a mask go together. Give both (--video, --mask); white in the mask is generated anew.",
         ),
     )
@@ -199,19 +211,19 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
         refuse(
             (
                 "control" not in sample_builder(recipe, family).paired_roles,
-                "This model takes no control video: none of its conditionings reads one. Leave it out (--control).",
+                "This model takes no control video. Leave it out (--control), or name Wan VACE or Fun control.",
             ),
             (len(prompt.shots) > 1, "A control video cannot span several shots. Give one or the other."),
         )
-    if config.first_frame and frame_input:
+    if (config.first_frame or control) and frame_input:
+        is_optional = control or not frame_input.in_channels or (config.first_frame and config.first_frame.dropout)
         refuse(
             (
-                not prompt.image
-                and (prompt.last_image or (frame_input.in_channels and not config.first_frame.dropout)),
+                not prompt.image and ((prompt.last_image and not control) or not is_optional),
                 "This model starts from an image. Give one (--image).",
             ),
             (
-                prompt.last_image and not frame_input.in_channels,
+                prompt.last_image and not frame_input.takes_last,
                 "This model takes a first image only. Leave out the last one.",
             ),
             (

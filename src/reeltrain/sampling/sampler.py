@@ -15,6 +15,7 @@ from torch import Tensor
 
 from reeltrain.api.batch import Batch, collate
 from reeltrain.api.encoder import Autoencoder, to_bytes
+from reeltrain.api.example import Example
 from reeltrain.api.geometry import Shape
 from reeltrain.api.objective import Objective
 from reeltrain.data.samples import Fetch, SampleBuilder
@@ -76,7 +77,8 @@ class Sampler:
             weights = [(branch.weight, branch.low_noise_weight) for branch in request.branches]
             example = request.example
             # In a batch, an input that only some samples have is zeros for the others, which is not the same as none.
-            given = set(example.paired), bool(example.references), [part.clip is None for part in example.parts]
+            references = _leading_frames(self.family, example) or bool(example.references)
+            given = set(example.paired), references, [part.clip is None for part in example.parts]
             return request.steps, [part.shape for part in example.parts], weights, given
 
         for _, alike in groupby(requests, passes):
@@ -102,7 +104,8 @@ class Sampler:
         start, end = self.family.time_range
         boundary = (start or end) if self.family.is_expert else 0.0
         low_noise = boundary, [branch.low_noise_weight for branch in batch[0].branches]
-        latents = denoise(self.predict, objective, schedulers, conditions, seeds, self.after_step, low_noise)
+        leading = _leading_frames(self.family, batch[0].example)
+        latents = denoise(self.predict, objective, schedulers, conditions, seeds, self.after_step, low_noise, leading)
         return list(latents.split(1))
 
     def decode(self, request: Request, latents: Tensor) -> Video:
@@ -130,10 +133,12 @@ def denoise(
     seeds: Sequence[int],
     after_step: Callable[[], object] = lambda: None,
     low_noise: tuple[float, Sequence[float]] = (0.0, ()),
+    leading: int = 0,
 ) -> Tensor:
     """From noise to latents. `branches` are guidance weights with their conditions, the wanted one first.
 
     Each sample has a seed, and a scheduler whose timesteps are set. `low_noise` is a time, and the weights below it.
+    The last `leading` frames lie before the others in time, and so get the first of the noise.
     """
     wanted, leader = branches[0][1], schedulers[0]
     shape, device = wanted.latents.shape[1:], wanted.latents.device
@@ -142,7 +147,7 @@ def denoise(
     # Once DDIM has clipped its estimate of the clean clip, the noise must be worked out anew from it.
     clips = {"use_clipped_model_output": leader.config.get("clip_sample", False)}
     extras = [_accepted(leader.step, clips | {"generator": generator}) for generator in generators]
-    noise = [torch.randn(1, *shape, generator=generator) for generator in generators]
+    noise = [torch.randn(1, *shape, generator=generator).roll(-leading, 2) for generator in generators]
     latents = [one.to(device) * getattr(leader, "init_noise_sigma", 1) for one in noise]
     for scheduler in schedulers:
         if hasattr(scheduler, "set_begin_index"):
@@ -164,6 +169,11 @@ def denoise(
         ]
         after_step()
     return wanted.restore_given(torch.cat(latents))
+
+
+def _leading_frames(family: Family, example: Example) -> int:
+    """VACE makes its references along with the video."""
+    return sum(map(len, example.references)) if family.control_input and family.control_input.side_branch else 0
 
 
 def _accepted(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:

@@ -290,5 +290,6 @@ def _extremes(stage: Stage, tokens: Callable[[Shape], int], world: World) -> lis
 
 def _example(loader: Loader, shape: Shape) -> Example:
     dataset = loader.dataset
-    cuts = ((item, n) for item in dataset.items for n in range(loader.variants or dataset.clip_sampler.useful_variants))
+    items = sorted(dataset.items, key=lambda item: -sum(map(len, item.references)))  # each may be a frame more
+    cuts = ((item, n) for item in items for n in range(loader.variants or dataset.clip_sampler.useful_variants))
     return dataset.example(*next(cut for cut in cuts if dataset.clip_sampler.shape(*cut) == shape))

@@ -36,7 +36,7 @@ from reeltrain.recipe.checks import notes_on
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
-from reeltrain.recipe.stages import Stage, read_stages, require_paths, stage_recipes
+from reeltrain.recipe.stages import Stage, read_stages, require_paths, sized_for, stage_recipes
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided
 from reeltrain.training.auto import choose_tiling, memory_budget
@@ -193,7 +193,7 @@ def read_data(
     for stage in stages:
         stage.dataset.require_items()
     _settle_from_data(recipe, stages)
-    family = family.with_tiling(recipe.model.vae_tiling is True)
+    family = sized_for(family, stages).with_tiling(recipe.model.vae_tiling is True)
     losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir), memory_budget(recipe, world))
     data = TrainingData(
         recipe,
@@ -274,8 +274,10 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
     items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
     if config.prompts is None and not items:
         first = dataset.items[0]
-        if conditioning.first_frame or conditioning.inpaint or conditioning.references or conditioning.shots:
-            items = [next((item for item in dataset.items if item.length > 1), first)]
+        given = conditioning.first_frame or conditioning.inpaint or conditioning.references or conditioning.shots
+        if given or conditioning.control_video:
+            videos = [item for item in dataset.items if item.length > 1] or [first]
+            items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
         else:
             text = first.captions[0] if conditioning.text else None
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]

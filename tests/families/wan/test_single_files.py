@@ -233,9 +233,9 @@ def test_unsafe_and_gguf_files_are_refused(role, wan, tmp_path):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        ({"vace_blocks.0.before_proj.weight": torch.ones(2, 2)}, "VACE"),
+        ({"control_adapter.conv.weight": torch.ones(2, 2)}, "camera"),
         ({"casual_audio_encoder.weights": torch.ones(2)}, "S2V"),
-        ({"patch_embedding.weight": torch.ones(24, 48, 1, 2, 2)}, "in_channels is 48"),
+        ({"patch_embedding.weight": torch.ones(24, 32, 1, 2, 2)}, "in_channels is 32"),
         ({"blocks.0.ffn.0.weight_scale": torch.ones(40, 3)}, "quantised"),
         ({"blocks.0.ffn.0.weight": torch.ones(40, 24, dtype=torch.int8)}, "quantised"),
     ],

@@ -41,7 +41,17 @@ def chosen_transformer(source: ModelSource) -> Transformer:
 
 
 def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: bool) -> Transformer:
-    """From the same model, else the file beside this expert's, else the released one."""
+    """The `local_other`, or else the released one."""
+    if other := local_other(source, own):
+        return other
+    expert = _OTHER[own.expert or "high"]
+    released = f"Wan-AI/Wan2.2-{'I2V' if image_to_video else 'T2V'}-A14B-Diffusers/{FOLDERS[expert]}"
+    found = locate(released, f"The {expert}-noise expert")
+    return Transformer(expert, found, found)
+
+
+def local_other(source: ModelSource, own: Transformer) -> Transformer | None:
+    """From the same model, else the file beside this expert's."""
     expert = _OTHER[own.expert or "high"]
     if source.root and _holds_experts(source) and (found := _inside(source.root, expert)) != source.root:
         return Transformer(expert, found, found)
@@ -50,9 +60,7 @@ def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: 
             sibling = location.parent.child(_NAMED.sub(_swapped, location.path.name))
             if sibling.repo or sibling.path.exists():
                 return Transformer(expert, sibling, sibling)
-    released = f"Wan-AI/Wan2.2-{'I2V' if image_to_video else 'T2V'}-A14B-Diffusers/{FOLDERS[expert]}"
-    found = locate(released, f"The {expert}-noise expert")
-    return Transformer(expert, found, found)
+    return None
 
 
 def boundary(source: ModelSource, *, image_to_video: bool) -> float:
@@ -62,7 +70,9 @@ def boundary(source: ModelSource, *, image_to_video: bool) -> float:
 
 def _holds_experts(source: ModelSource) -> bool:
     in_release = source.root is not None and any(source.root.has(f"{expert}_noise_model") for expert in _OTHER)
-    return in_release or bool(source.index.get("boundary_ratio"))
+    # A model that no pipeline runs is exported without an index.
+    exported = source.root is not None and bool(source.notes) and not source.index and source.root.has(FOLDERS["low"])
+    return in_release or exported or bool(source.index.get("boundary_ratio"))
 
 
 def _inside(location: Location, expert: str | None) -> Location:

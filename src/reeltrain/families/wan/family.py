@@ -20,8 +20,10 @@ from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
 from reeltrain.families.wan.loading import (
     CLASS_NAME,
+    REFERENCE_KEY,
     RELEASED,
     TI2V_CHANNELS,
+    Config,
     find_autoencoder,
     find_image_encoder,
     find_text_encoder,
@@ -32,6 +34,7 @@ from reeltrain.families.wan.loading import (
     read_transformer,
     to_original,
     unsupported_variant,
+    variant_of,
 )
 from reeltrain.families.wan.network import WanNetwork
 from reeltrain.files import write_json
@@ -71,7 +74,7 @@ _UNIPC = {
 }
 
 
-class _Settings(NamedTuple):
+class Settings(NamedTuple):
     steps: int
     guidance: float | list[float]
     shift: float | None
@@ -82,17 +85,17 @@ class _Settings(NamedTuple):
 
 # The Wan team's, from the configs, generate.py and READMEs of Wan-Video/Wan2.1 and Wan2.2.
 _RELEASES = {
-    "T2V-1.3B": _Settings(50, 6.0, 8.0),
-    "T2V-14B": _Settings(50, 5.0, 5.0),
-    "I2V-14B-480P": _Settings(40, 5.0, 3.0),
-    "I2V-14B-720P": _Settings(40, 5.0, 5.0, 720 * 1280),
-    "FLF2V-14B-720P": _Settings(50, 5.0, 16.0, 720 * 1280),
-    "T2V-A14B": _Settings(40, [4.0, 3.0], 12.0),
-    "I2V-A14B": _Settings(40, 3.5, 5.0),
-    "TI2V-5B": _Settings(50, 5.0, 5.0, 704 * 1280, 121, 24),
+    "T2V-1.3B": Settings(50, 6.0, 8.0),
+    "T2V-14B": Settings(50, 5.0, 5.0),
+    "I2V-14B-480P": Settings(40, 5.0, 3.0),
+    "I2V-14B-720P": Settings(40, 5.0, 5.0, 720 * 1280),
+    "FLF2V-14B-720P": Settings(50, 5.0, 16.0, 720 * 1280),
+    "T2V-A14B": Settings(40, [4.0, 3.0], 12.0),
+    "I2V-A14B": Settings(40, 3.5, 5.0),
+    "TI2V-5B": Settings(50, 5.0, 5.0, 704 * 1280, 121, 24),
     # These keep their scheduler's shift.
-    "another T2V": _Settings(50, 5.0, None),
-    "another I2V": _Settings(40, 5.0, None),
+    "another T2V": Settings(50, 5.0, None),
+    "another I2V": Settings(40, 5.0, None),
 }
 # Theirs too: sample_neg_prompt in wan/configs/shared_config.py (Apache 2.0).
 _NEGATIVE_PROMPT = (
@@ -115,7 +118,9 @@ class Wan(QuickStartFamily):
         "projections": ["blocks.*.attn1", "blocks.*.attn2", "blocks.*.ffn"],
         "attention": ["attn1", "attn2"],
     }
-    pipeline_class = "WanPipeline"
+    variant: ClassVar[str | None] = None
+    network_class: ClassVar[str] = CLASS_NAME
+    pipeline_class: str | None = "WanPipeline"
     splits_tokens = True
     modulation_layer = "condition_embedder.time_proj"
     patch_layer = "patch_embedding"
@@ -123,7 +128,7 @@ class Wan(QuickStartFamily):
     text_encoder: TextEncoder
 
     def __init__(self, source: ModelSource, transformer: experts.Transformer | None = None) -> None:
-        from diffusers import WanTransformer3DModel
+        import diffusers
 
         super().__init__(source)
         self._transformer = transformer or experts.chosen_transformer(source)
@@ -132,7 +137,7 @@ class Wan(QuickStartFamily):
         refuse_gguf(str(self.location))
 
         size = _size(source)
-        base = size_config(size) if size else self._stored_architecture()
+        base = size_config(size) if size else _stored_architecture(source, self._transformer)
         inputs = base.get("in_channels", _CHANNELS)
         outputs = base.get("out_channels") or inputs
         self.autoencoder = (
@@ -145,18 +150,14 @@ class Wan(QuickStartFamily):
         )
 
         if size or source.config.from_scratch:
-            channels = self.autoencoder.channels
-            base |= {
-                "in_channels": self._channels_with_image if inputs > outputs else channels,
-                "out_channels": channels,
-                "text_dim": self.text_encoder.width,
-            }
+            base |= self._inputs_from_scratch(base | {"in_channels": inputs, "out_channels": outputs})
+            base |= {"out_channels": self.autoencoder.channels, "text_dim": self.text_encoder.width}
         if size and self.autoencoder.stride == UNIT:
             base["patch_size"] = [1 if any(map(source.learns, _BY_FRAME)) else 2, 8, 8]
         elif size and self.autoencoder.pads:
             base["patch_size"] = list(UNIT)
-        config = source.network_config(base, WanTransformer3DModel.__init__)
-        self.network_config = {"_class_name": CLASS_NAME, **config}
+        config = source.network_config(base, getattr(diffusers, self.network_class).__init__)
+        self.network_config = {"_class_name": self.network_class, **config}
         self.output_channels = config["out_channels"] or config["in_channels"]
         self._image_to_video = config["in_channels"] == self._channels_with_image
         self._check_inputs()
@@ -170,7 +171,7 @@ class Wan(QuickStartFamily):
             pads=self.autoencoder.pads,
         )
 
-        self._find_conditions()
+        self._find_conditions(base)
         self._boundary = experts.boundary(source, image_to_video=self._image_to_video)
         if expert := self._transformer.expert:
             self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
@@ -184,13 +185,11 @@ class Wan(QuickStartFamily):
         """The noisy latents, a mask channel for each frame of a latent frame, and the latents of the given frames."""
         return 2 * self.autoencoder.channels + self.autoencoder.stride[0]
 
-    def _stored_architecture(self) -> dict[str, Any]:
-        _, weights, stock = self._transformer
-        # Weights that fit only in part do not decide the architecture.
-        location = stock if self.source.config.partial else weights
-        return read_architecture(location, stock, self.source.config.config) if location else {}
+    def _inputs_from_scratch(self, stored: Config) -> Config:
+        takes_image = stored["in_channels"] > stored["out_channels"]
+        return {"in_channels": self._channels_with_image if takes_image else self.autoencoder.channels}
 
-    def _find_conditions(self) -> None:
+    def _find_conditions(self, stored: Config) -> None:
         source, config = self.source, self.network_config
         by_frame = self.geometry.patch.frames == 1 and not self.autoencoder.pads
         if self._image_to_video:
@@ -220,22 +219,25 @@ class Wan(QuickStartFamily):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        refuse_gguf(source.config.name)
-        if source.root and source.root.is_file:
-            return is_wan(network_names(source.root.weights()).values())
-        folders = ("transformer", "transformer_2", "high_noise_model", "low_noise_model")
-        return any(is_wan_config(source.transformer_config(folder)) for folder in folders)
+        if not _holds_wan(source):
+            return False
+        if source.notes.get("family") == Wan.name:  # with another VAE, its channels can look like a variant's
+            return cls.variant is None
+        return variant_of(_stored_architecture(source, experts.chosen_transformer(source))) == cls.variant
 
     def defaults(self) -> dict[str, Any]:
         if size := _size(self.source):
             return scratch_defaults(self, size.lr)
-        made = _RELEASES[self._release()]
+        made = self._settings()
         sampling = {"steps": made.steps, "guidance": made.guidance, "shift": made.shift}
         return {
             "data": {"frames": made.frames, "fps": made.fps, "max_pixels": made.pixels},
             "objective": {"shift": 5.0, "time_range": list(self.time_range)},
             "sampling": sampling | {"negative_prompt": _NEGATIVE_PROMPT},
         } | ({"conditioning": {"first_frame": {"last": 1.0}}} if self.network_config["pos_embed_seq_len"] else {})
+
+    def _settings(self) -> Settings:
+        return _RELEASES[self._release()]
 
     def _release(self) -> str:
         """Which released model this is, or descends from."""
@@ -262,13 +264,13 @@ class Wan(QuickStartFamily):
         return ""
 
     def build(self) -> nn.Module:
-        from diffusers import WanTransformer3DModel
+        return WanNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline)
 
-        return WanNetwork(
-            WanTransformer3DModel.from_config(self.network_config),
-            self.text_encoder.length,
-            in_pixels=self._has_no_pipeline,
-        )
+    def _stock(self) -> nn.Module:
+        import diffusers
+
+        config = {key: value for key, value in self.network_config.items() if key != REFERENCE_KEY}
+        return getattr(diffusers, self.network_class).from_config(config)
 
     def blocks(self, network: Any) -> list[nn.Module]:
         return list(network.blocks)
@@ -305,14 +307,31 @@ class Wan(QuickStartFamily):
 
     def save_unchanged(self, pipeline: Path, dtype: torch.dtype) -> dict[str, Any]:
         assert self.location is not None, "an expert has weights"
-        if self.location.config().get("_class_name") != CLASS_NAME:
+        config = self.location.config()
+        if config.get("_class_name") != self.network_class or "in_dim" in config:  # Fun's own class has the same name
             return self.save_network(pipeline, read_transformer(self.location), dtype)
         copy_files(component_files(self.location), pipeline / self._folder, self.location.variant)
         return self._index_entries()
 
     def _index_entries(self) -> dict[str, Any]:
-        entries: dict[str, Any] = {self._folder: ["diffusers", CLASS_NAME]}
+        entries: dict[str, Any] = {self._folder: ["diffusers", self.network_class]}
         entries |= {"boundary_ratio": self._boundary} if self._transformer.expert else {"transformer_2": [None, None]}
         if self.frame_input and not self.frame_input.in_channels:
             entries["expand_timesteps"] = True
         return entries
+
+
+def _holds_wan(source: ModelSource) -> bool:
+    refuse_gguf(source.config.name)
+    if source.root and source.root.is_file:
+        return is_wan(network_names(source.root.weights()).values())
+    folders = ("transformer", "transformer_2", "high_noise_model", "low_noise_model")
+    return any(is_wan_config(source.transformer_config(folder)) for folder in folders)
+
+
+def _stored_architecture(source: ModelSource, transformer: experts.Transformer) -> Config:
+    _, weights, stock = transformer
+    refuse_gguf(str(weights))
+    # Weights that fit only in part do not decide the architecture.
+    location = stock if source.config.partial else weights
+    return read_architecture(location, stock, source.config.config) if location else {}

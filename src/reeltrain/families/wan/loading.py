@@ -42,7 +42,7 @@ _ATTENTION = (
     ("add_v_proj", "v_img"),
     ("norm_added_k", "norm_k_img"),
 )
-# ...and for what follows "blocks.N.".
+# ...and for what follows "blocks.N." or "vace_blocks.N.".
 _INNER = (
     *((f"attn1.{ours}", f"self_attn.{theirs}") for ours, theirs in _ATTENTION),
     *((f"attn2.{ours}", f"cross_attn.{theirs}") for ours, theirs in _ATTENTION),
@@ -50,8 +50,10 @@ _INNER = (
     ("ffn.net.2", "ffn.2"),
     ("norm2", "norm3"),
     ("scale_shift_table", "modulation"),
+    ("proj_in", "before_proj"),
+    ("proj_out", "after_proj"),
 )
-_BLOCK = re.compile(r"blocks\.\d+\.")
+_BLOCK = re.compile(r"(vace_)?blocks\.\d+\.")
 
 
 def to_original(name: str) -> str:
@@ -75,12 +77,10 @@ def _translate(name: str, source: int, target: int) -> str:
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "pipe.dit.")
 # The start of a weight's name, and the variant that has it.
 _VARIANTS = {
-    "vace_": "VACE",
     "casual_audio_encoder.": "S2V",
     "audio_injector.": "S2V",
     "face_adapter.": "Animate",
     "control_adapter.": "Fun camera control",
-    "ref_conv.": "Fun control",
 }
 
 
@@ -115,11 +115,15 @@ def refuse_variants(weight_names: Iterable[str], location: Location) -> None:
 
 def unsupported_variant(model: Location | str, variant: str) -> ReeltrainError:
     return ReeltrainError(
-        f"{model} is a variant of Wan that is not supported ({variant}). Name a T2V, I2V, FLF2V or TI2V model."
+        f"{model} is a variant of Wan that is not supported ({variant}). Name a T2V, I2V, FLF2V, TI2V, VACE or "
+        "Fun control model."
     )
 
 
-CLASS_NAME = "WanTransformer3DModel"
+CLASS_NAME, VACE_CLASS_NAME = "WanTransformer3DModel", "WanVACETransformer3DModel"
+VACE, FUN = "vace", "fun control"
+REFERENCE_KEY = "add_ref_conv"
+"""In the config of a Fun model that takes a reference. diffusers has no such setting."""
 
 _HEADS, _HEAD_SIZE = "num_attention_heads", "attention_head_dim"
 _RELEASED_HEAD_SIZE = 128
@@ -127,11 +131,13 @@ _CLIP_WIDTH = 1280
 _IMAGE_NORM = "condition_embedder.image_embedder.norm1.weight"
 _IMAGE_POSITIONS = "condition_embedder.image_embedder.pos_embed"
 _CLIP_TOKENS = 257
-_KINDS = ("t2v", "i2v", "flf2v", "ti2v")
+_KINDS = ("t2v", "i2v", "flf2v", "ti2v", "vace")
 _ORIGINAL_KEYS = {
     "in_dim": "in_channels",
     "out_dim": "out_channels",
     "num_heads": _HEADS,
+    "vace_in_dim": "vace_in_channels",
+    **{key: key for key in ("vace_layers", REFERENCE_KEY)},
     **{key: key for key in ("ffn_dim", "freq_dim", "text_dim", "num_layers", "patch_size", "eps", "text_len")},
 }
 # A setting, and the weight whose second axis has that size.
@@ -139,6 +145,7 @@ _INPUT_SIZES = {
     "in_channels": "patch_embedding.weight",
     "freq_dim": "condition_embedder.time_embedder.linear_1.weight",
     "text_dim": "condition_embedder.text_embedder.linear_1.weight",
+    "vace_in_channels": "vace_patch_embedding.weight",
     "ffn_dim": "blocks.0.ffn.net.2.weight",
 }
 
@@ -146,7 +153,15 @@ Config = dict[str, Any]
 
 
 def is_wan_config(config: Mapping[str, Any]) -> bool:
-    return config.get("_class_name") == CLASS_NAME or _is_original(config)
+    return config.get("_class_name") in (CLASS_NAME, VACE_CLASS_NAME) or _is_original(config)
+
+
+def variant_of(architecture: Config) -> str | None:
+    if architecture.get("_class_name") == VACE_CLASS_NAME or architecture.get("vace_layers"):
+        return VACE
+    # Beside the noisy latents are those of a control video and of given frames, which may have up to four masks.
+    inputs, outputs = architecture.get("in_channels"), architecture.get("out_channels")
+    return FUN if inputs and outputs and 0 <= inputs - 3 * outputs <= 4 else None
 
 
 def read_architecture(location: Location, pipeline: Location | None, overrides: Mapping[str, Any]) -> Config:
@@ -162,7 +177,10 @@ def read_architecture(location: Location, pipeline: Location | None, overrides: 
     width = shapes["patch_embedding.weight"][0]
     fitting = next((config for config in stated if config.get(_HEADS, 0) * config.get(_HEAD_SIZE, 0) == width), {})
     heads = _heads(width, overrides, fitting.get(_HEAD_SIZE, _RELEASED_HEAD_SIZE), location)
-    return fitting | _from_shapes(shapes) | heads
+    found = _from_shapes(shapes)
+    if len(fitting.get("vace_layers") or ()) == len(found.get("vace_layers", ())):
+        found.pop("vace_layers", None)
+    return fitting | found | heads
 
 
 def _is_original(config: Mapping[str, Any]) -> bool:
@@ -170,7 +188,7 @@ def _is_original(config: Mapping[str, Any]) -> bool:
 
 
 def _translated(original: Mapping[str, Any]) -> Config:
-    config = {ours: original[theirs] for theirs, ours in _ORIGINAL_KEYS.items() if theirs in original}
+    config = {ours: original[theirs] for theirs, ours in _ORIGINAL_KEYS.items() if original.get(theirs) is not None}
     return config | {_HEAD_SIZE: original["dim"] // original["num_heads"]}
 
 
@@ -198,9 +216,14 @@ def _from_shapes(shapes: Mapping[str, tuple[int, ...]]) -> Config:
     if "proj_out.weight" in shapes:
         config["out_channels"] = shapes["proj_out.weight"][0] // math.prod(patch)
     blocks = [int(name.split(".")[1]) for name in shapes if name.startswith("blocks.")]
+    layers = max(blocks, default=0) + 1
+    if side := len({name.split(".")[1] for name in shapes if name.startswith("vace_blocks.")}):
+        config["vace_layers"] = [number * (layers // side) for number in range(side)]  # as in every release
+    if "ref_conv.weight" in shapes:
+        config[REFERENCE_KEY] = True
     return config | {
         "patch_size": patch,
-        "num_layers": max(blocks, default=0) + 1,
+        "num_layers": layers,
         "cross_attn_norm": "blocks.0.norm2.weight" in shapes,
         "image_dim": shapes[_IMAGE_NORM][0] if _IMAGE_NORM in shapes else None,
         "added_kv_proj_dim": width if _IMAGE_NORM in shapes else None,

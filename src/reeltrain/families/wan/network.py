@@ -111,8 +111,9 @@ class WanNetwork(OverStockLayers):
         grid = tuple(size // patch for size, patch in zip(noisy.shape[2:], self.patch, strict=True))
         tokens = patchify(noisy, self.patch)  # [B, N, C x patch]
         split = TokenSplit(batch.sequence_group, tokens.shape[1])
-        x = functional.linear(split.scatter(tokens), self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
-        frame_of_token = split.scatter(torch.arange(tokens.shape[1], device=x.device)[None])[0] // (grid[1] * grid[2])
+        numbers = torch.arange(tokens.shape[1], device=tokens.device)
+        frame_of_token = split.scatter(numbers[None])[0] // (grid[1] * grid[2])
+        x = self.embed(split.scatter(tokens), frame_of_token)
 
         offsets = batch.inputs.get("frame_offsets")
         if offsets is None:
@@ -148,12 +149,19 @@ class WanNetwork(OverStockLayers):
             None if batch.real is None else key_bias(token_mask(batch.real, self.patch)),
             None if split.group is None else split,
         )
-        for block in self.blocks:
-            x = block(x, context)
+        x = self.run_blocks(x, context, batch, split)
 
         shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
         patches = split.gather(self.proj_out(modulated_by_run(self.norm_out, x, shift, scale)))
         return unpatchify(patches, grid, self.patch)[:, :, :frames]
+
+    def embed(self, patches: Tensor, frame_of_token: Tensor) -> Tensor:
+        return functional.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
+
+    def run_blocks(self, x: Tensor, context: Context, batch: Batch, split: TokenSplit) -> Tensor:
+        for block in self.blocks:
+            x = block(x, context)
+        return x
 
     def _text_by_key(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor, Groups | None]:
         """The tokens, a bias for each, and whose they are. One more token for each shot stands for all its padding."""

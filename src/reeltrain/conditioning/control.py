@@ -1,0 +1,243 @@
+"""Control videos, with the masks, frames and references that go with them, as Wan VACE and Fun control take them."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning, ControlInput, FrameInput
+from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.api.example import Example, Known, Pixels
+from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.conditioning.config import ConditioningConfig, ControlVideoConfig
+from reeltrain.conditioning.first_frame import frame_request, with_clean_start
+from reeltrain.conditioning.references import References
+
+
+class Shown(NamedTuple):
+    """What one pass shows of an example."""
+
+    shape: Shape
+    clip: Pixels | None
+    control: Pixels | None
+    known: Known
+    references: tuple[Pixels, ...] = ()
+
+    @property
+    def mask_key(self) -> str:
+        first, last, mask = self.known
+        return f"{self.shape} {first} {last} {mask and mask.key}"
+
+    @property
+    def keeps_nothing(self) -> bool:
+        return not any(self.known)
+
+    def mask(self) -> Tensor:
+        """[T, H, W]: 1 where the video is generated, and 0 where it is kept. A mask's grey lies between."""
+        first, last, file = self.known
+        mask = (file.load().mean(0) + 1) / 2 if file else torch.ones(self.shape)
+        mask[[0] * first + [-1] * last] = 0
+        return mask
+
+    def kept(self, autoencoder: Autoencoder) -> EncodeRequest:
+        """The clip, grey where it is generated."""
+        return self._part(autoencoder, None if self.keeps_nothing else self.clip, generated=False)
+
+    def guide(self, autoencoder: Autoencoder) -> EncodeRequest:
+        """The control video, grey where the clip is kept."""
+        if self.control and self.keeps_nothing:
+            return EncodeRequest(autoencoder, self.control.key, self.control.load)
+        return self._part(autoencoder, self.control, generated=True)
+
+    def _part(self, autoencoder: Autoencoder, video: Pixels | None, *, generated: bool) -> EncodeRequest:
+        if video is None:
+            return EncodeRequest(autoencoder, f"grey {self.shape}", partial(torch.zeros, 3, *self.shape))
+        key = f"{video.key} {'inside' if generated else 'outside'} {self.mask_key}"
+        return EncodeRequest(autoencoder, key, lambda: video.load() * ((self.mask() > 0.5) == generated))
+
+
+class Control(Conditioning):
+    """It also does the work of `conditioning.first_frame` and `references`, which these networks take their own way."""
+
+    name = "control_video"
+    reads_paired: Collection[str] = ("control", "mask")
+
+    def __init__(self, config: ConditioningConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
+        self._own, self._frames = config.control_video or ControlVideoConfig(), config.first_frame
+        self._autoencoder = autoencoder
+        self._references = References(config.references, autoencoder, geometry) if config.references else None
+
+    @abstractmethod
+    def requests(self, shown: Shown) -> dict[str, EncodeRequest]: ...
+
+    @abstractmethod
+    def with_condition(self, batch: Batch, parts: Mapping[str, Tensors], references: list[Tensor]) -> Batch:
+        """`parts` answer the `requests`, and `references` are latents [C, 1, H, W]."""
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        frames, options = self._frames, [self._shown(example, None)]
+        if example.known is None:
+            options += [
+                self._showing(example, control, first, last)
+                for control in _outcomes(1 - self._own.dropout)
+                for first in _outcomes(1 - frames.dropout if frames else 0)
+                for last in _outcomes(frames.last if frames and first else 0)
+            ]
+            options += [self._showing(example, True, False, False, (view,)) for view in options[0].references]
+        own = {_name(request): request for shown in options for request in self.requests(shown).values()}
+        return own | (self._references.encode(example) if self._references else {})
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        shown = self._shown(example, rng)
+        parts = {part: encoded[_name(request)] for part, request in self.requests(shown).items()}
+        return self.with_condition(batch, parts, [encoded[view.key]["mean"] for view in shown.references])
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        shown = self._shown(example, None)
+        pictures = [shown.control.load()] if shown.control else []
+        pictures += [] if shown.keeps_nothing else [shown.kept(self._autoencoder).load()]
+        return pictures + (self._references.pictures(example) if self._references else [])
+
+    def _shown(self, example: Example, rng: np.random.Generator | None) -> Shown:
+        frames, drawn = self._frames, self._references.drawn(example, rng) if self._references else ()
+        views = tuple(view for views in drawn for view in views)
+        if rng is None:
+            return self._showing(example, True, frames is not None, frames is not None and frames.last > 0, views)
+        control, first, last = rng.random(3).tolist()
+        has_first = frames is not None and first >= frames.dropout
+        has_last = frames is not None and has_first and last < frames.last
+        return self._showing(example, control >= self._own.dropout, has_first, has_last, views)
+
+    def _showing(
+        self, example: Example, with_control: bool, first: bool, last: bool, views: tuple[Pixels, ...] = ()
+    ) -> Shown:
+        moves = example.shape.frames > 1  # the first frame of a still would leave nothing to learn
+        mask = example.paired.get("mask") if "mask" in self.reads_paired else None
+        known = Known(first and moves, last and moves, mask) if example.known is None else example.known
+        return Shown(example.shape, example.clip, example.paired.get("control") if with_control else None, known, views)
+
+
+class Vace(Control):
+    """Gives the network "control_latents" [B, 2 C + cell, T, H, W], and "control_strength" [B].
+
+    Those are the latents of what is kept, those of the control video where it is not, and the mask's pixels. Each
+    reference is one more frame of them, and of the clip, where it is noised and scored like any other. The network
+    takes references before the clip, the last one first: here they follow it, and "frame_offsets" moves them there.
+    """
+
+    def __init__(self, config: ConditioningConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
+        super().__init__(config, autoencoder, geometry)
+        self._channels = MaskChannels(autoencoder.stride, folds_time=False)
+
+    def requests(self, shown: Shown) -> dict[str, EncodeRequest]:
+        mask = EncodeRequest(self._channels, shown.mask_key, shown.mask)
+        return {"kept": shown.kept(self._autoencoder), "guide": shown.guide(self._autoencoder), "mask": mask}
+
+    def with_condition(self, batch: Batch, parts: Mapping[str, Tensors], references: list[Tensor]) -> Batch:
+        control = torch.cat([parts["kept"]["mean"], parts["guide"]["mean"], parts["mask"]["generated"] / 255])
+        if references:
+            pictures, frames, count = torch.cat(references[::-1], dim=1), control.shape[1], len(references)
+            as_control = functional.pad(pictures, (0, 0, 0, 0, 0, 0, 0, len(control) - len(pictures)))
+            control = torch.cat([control, as_control], dim=1)
+            offsets = torch.tensor([[(count, 0, 0)] * frames + [(-frames, 0, 0)] * count])
+            batch = replace(batch, latents=torch.cat([batch.latents, pictures[None]], dim=2))
+            batch = batch.with_inputs(frame_offsets=offsets)
+        return batch.with_inputs(control_latents=control[None], control_strength=torch.tensor([self._own.strength]))
+
+
+class FunControl(Control):
+    """Gives the network "condition_latents": those of the control video, and then what is known of the clip.
+
+    For Wan 2.1 that is the first frame's latent, alone. For 2.2 it is a mask channel for each frame of a latent frame,
+    and the latents of the masked clip. Whatever is not given is zeros, as are "reference_latents" [B, C, 1, H, W] and
+    "image_tokens" [B, L, D], which are CLIP's of the reference, or else of the first frame.
+    """
+
+    def __init__(
+        self,
+        config: ConditioningConfig,
+        autoencoder: Autoencoder,
+        geometry: Geometry,
+        form: ControlInput,
+        frames: FrameInput,
+    ) -> None:
+        super().__init__(config, autoencoder, geometry)
+        self._form, self._image_encoder = form, frames.image_encoder
+        self._channels = MaskChannels(autoencoder.stride, folds_time=True)
+        self.reads_paired = ("control", "mask") if form.takes_mask else ("control",)
+
+    def requests(self, shown: Shown) -> dict[str, EncodeRequest]:
+        autoencoder, control, requests = self._autoencoder, shown.control, {}
+        if control:
+            requests["control"] = EncodeRequest(autoencoder, control.key, control.load)
+        if self._form.takes_mask and not shown.keeps_nothing:
+            requests |= {
+                "kept": shown.kept(autoencoder),
+                "mask": EncodeRequest(self._channels, shown.mask_key, shown.mask),
+            }
+        elif shown.clip and shown.known.first:
+            requests["first"] = frame_request(autoencoder, shown.clip, 0)
+        seen = shown.references[0] if shown.references else shown.clip if shown.known.first else None
+        if self._image_encoder and seen:
+            requests["image"] = frame_request(self._image_encoder, seen, 0)
+        return requests
+
+    def with_condition(self, batch: Batch, parts: Mapping[str, Tensors], references: list[Tensor]) -> Batch:
+        zeros = torch.zeros_like(batch.latents[0])
+        control = parts["control"]["mean"] if "control" in parts else zeros
+        rest = zeros.new_zeros(len(zeros) + self._form.takes_mask * self._autoencoder.stride.frames, *zeros.shape[1:])
+        if "first" in parts:
+            rest[:, :1] = parts["first"]["mean"]
+        elif "mask" in parts and (known := 1 - parts["mask"]["generated"] / 255).any():
+            rest = torch.cat([known, parts["kept"]["mean"]])
+            if self._form.clean_start and known[:, 0].min() == 1 and known.shape[1] > 1:
+                batch = with_clean_start(batch, parts["kept"]["mean"][:, :1])
+        inputs = {"condition_latents": torch.cat([control, rest])}
+        inputs |= {"reference_latents": references[0]} if references else {}
+        if encoder := self._image_encoder:
+            tokens = parts["image"]["tokens"] if "image" in parts else encoder.placeholder(zeros)["tokens"]
+            inputs["image_tokens"] = tokens
+        return batch.with_inputs(**{name: value[None] for name, value in inputs.items()})
+
+
+class MaskChannels(Encoder):
+    """From a mask [T, H, W] to channels of the latent's size, "generated", in 255ths. As an encoder, it is cached."""
+
+    role = "control-masks"
+
+    def __init__(self, stride: Shape, *, folds_time: bool) -> None:
+        """A cell's channels are its frames if it `folds_time`, and else the pixels of one of its frames."""
+        self._stride, self._folds_time = stride, folds_time
+
+    def settings(self) -> dict[str, Any]:
+        return {"stride": self._stride, "folds": "time" if self._folds_time else "space"}
+
+    def encode(self, value: Tensor) -> Tensors:
+        stride, cells = self._stride, Geometry(stride=self._stride).latent_shape(Shape(*value.shape))
+        if self._folds_time:
+            small = functional.interpolate((value > 0.5).float()[None], cells[1:], mode="bilinear")[0]
+            # The first frame has a latent frame to itself, and so fills all of that one's channels.
+            frames = torch.cat([small[:1].expand(stride.frames - 1, -1, -1), small])
+            by_frame = 255 * frames.unflatten(0, (-1, stride.frames))
+        else:
+            nearest = functional.interpolate(value[None, None], (cells.frames, *value.shape[1:]), mode="nearest-exact")
+            pixels = (255 * nearest[0]).round().to(torch.uint8)  # in fp32, they would be four times the clip's latents
+            by_frame = functional.pixel_unshuffle(pixels.transpose(0, 1), stride.height)
+        return {"generated": by_frame.transpose(0, 1).contiguous()}
+
+
+def _outcomes(chance: float) -> list[bool]:
+    return [False] * (chance < 1) + [True] * (chance > 0)
+
+
+def _name(request: EncodeRequest) -> str:
+    return f"{request.encoder.role} {request.key}"

@@ -1,0 +1,154 @@
+"""Wan VACE and Fun control: Wan's files, encoders, experts and objective, with a control video."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from reeltrain.api.conditioning import ControlInput, FrameInput
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.source import ModelSource
+from reeltrain.families.wan import experts
+from reeltrain.families.wan.control_networks import ReferenceNetwork, VaceNetwork
+from reeltrain.families.wan.family import Settings, Wan
+from reeltrain.families.wan.loading import (
+    FUN,
+    REFERENCE_KEY,
+    TI2V_CHANNELS,
+    VACE,
+    VACE_CLASS_NAME,
+    Config,
+    find_image_encoder,
+    unsupported_variant,
+)
+
+_LAYERS = ("attn1", "attn2", "ffn")
+_TAKEN = ("control_video", "first_frame")
+
+
+class _Controlled(Wan):
+    sizes = ()
+    required_conditions = frozenset({"text", "control_video"})
+    conditions = frozenset({"text", *_TAKEN})
+
+    def __init__(self, source: ModelSource, transformer: experts.Transformer | None = None) -> None:
+        super().__init__(source, transformer)
+        if self.geometry.patch.frames > 1:
+            raise ReeltrainError(f"model.config.patch_size: {self.name} takes patches of one frame. Start it with 1.")
+
+    def other_expert(self) -> Wan | None:
+        if self._transformer.expert is None:
+            return None
+        if (other := experts.local_other(self.source, self._transformer)) is None:
+            raise ReeltrainError(
+                f"{self.location} is one of two experts, and the other is not there. Put its file beside this one, "
+                "with high_noise or low_noise as the only difference in their names."
+            )
+        return type(self)(self.source, other)
+
+
+class WanVace(_Controlled):
+    name = "wan-vace"
+    variant = VACE
+    takes: ClassVar[Mapping[str, str]] = dict.fromkeys((*_TAKEN, "references", "mask"), "Wan VACE")
+    presets: Mapping[str, Sequence[str]] = {
+        "projections": [f"vace_blocks.*.{layer}" for layer in _LAYERS],
+        "main_blocks": [f"blocks.*.{layer}" for layer in _LAYERS],
+        "side_branch": ["vace_*"],
+        "attention": ["attn1", "attn2"],
+    }
+    network_class = VACE_CLASS_NAME
+    pipeline_class = "WanVACEPipeline"
+    conditions = _Controlled.conditions | {"references"}
+    frame_input = FrameInput(in_channels=True)
+    control_input = ControlInput(side_branch=True, takes_mask=True)
+
+    @property
+    def _control_channels(self) -> int:
+        return 2 * self.autoencoder.channels + self.autoencoder.stride.height * self.autoencoder.stride.width
+
+    def _inputs_from_scratch(self, stored: Config) -> Config:
+        return {"in_channels": self.autoencoder.channels, "vace_in_channels": self._control_channels}
+
+    def _find_conditions(self, stored: Config) -> None:
+        found, layers = self.network_config["vace_in_channels"], self.network_config["vace_layers"]
+        if found != self._control_channels:
+            raise unsupported_variant(self.source.config.name, f"vace_in_channels is {found}")
+        if len(set(layers)) != len(layers):
+            raise ReeltrainError(f"model.config.vace_layers: {layers} names a layer twice. Name each once.")
+
+    def _settings(self) -> Settings:
+        return Settings(50, 5.0, 16.0)  # from generate.py of Wan-Video/Wan2.1
+
+    def defaults(self) -> dict[str, Any]:
+        defaults = super().defaults()
+        defaults["data"]["mask_outside"] = 1.0  # a mask is an input here, and what it keeps is scored too
+        return defaults | {"conditioning": {"references": {"required": False, "dropout": 0.0}}}
+
+    def build(self) -> nn.Module:
+        return VaceNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline)
+
+    def blocks(self, network: Any) -> list[nn.Module]:
+        return network.running_order()
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        """A fresh side branch adds nothing, so that a text-to-video model begins as it was."""
+        if name.startswith("vace_blocks.") and ".proj_out." in name:
+            return torch.zeros(shape)
+        return super().initial_weight(name, shape, rng)
+
+
+class WanFunControl(_Controlled):
+    name = "wan-fun-control"
+    variant = FUN
+    takes: ClassVar[Mapping[str, str]] = dict.fromkeys(_TAKEN, "Wan Fun control") | {"mask": "Wan 2.2 Fun control"}
+    pipeline_class = None
+    control_input: ControlInput
+
+    def _inputs_from_scratch(self, stored: Config) -> Config:
+        has_mask = stored["in_channels"] > 3 * stored["out_channels"]
+        return {"in_channels": 3 * self.autoencoder.channels + has_mask * self.autoencoder.stride.frames}
+
+    def _check_inputs(self) -> None:
+        self.require_match("vae", self.autoencoder.channels, self.output_channels)
+        found = self.network_config["in_channels"]
+        if found - 3 * self.output_channels not in (0, self.autoencoder.stride.frames):
+            raise unsupported_variant(self.source.config.name, f"in_channels is {found}")
+
+    def _find_conditions(self, stored: Config) -> None:
+        config, channels = self.network_config, self.output_channels
+        takes_mask = config["in_channels"] > 3 * channels
+        image_encoder = find_image_encoder(self.source, config["image_dim"]) if config["image_dim"] else None
+        self._image_to_video = True
+        self.frame_input = FrameInput(True, image_encoder, alone=not takes_mask)
+        self.control_input = ControlInput(False, takes_mask, clean_start=takes_mask and channels == TI2V_CHANNELS)
+        if stored.get(REFERENCE_KEY):
+            config[REFERENCE_KEY] = True
+            self.conditions |= {"references"}
+            self.geometry = replace(self.geometry, extra_frames=1)
+
+    def _settings(self) -> Settings:
+        """From the examples of aigc-apps/VideoX-Fun."""
+        size = super()._settings()[3:] if self.output_channels == TI2V_CHANNELS else ()
+        return Settings(50, 6.0, 5.0, *size)
+
+    def defaults(self) -> dict[str, Any]:
+        defaults, dropped = super().defaults(), {"dropout": 0.1}
+        conditioning: dict[str, Any] = {"control_video": dropped, "first_frame": dropped}
+        if "references" in self.conditions:
+            conditioning["references"] = {"views": 1, "required": False}
+        if self.control_input.takes_mask:
+            defaults["data"]["mask_outside"] = 1.0
+        return defaults | {"conditioning": conditioning}
+
+    def build(self) -> nn.Module:
+        if "references" not in self.conditions:
+            return super().build()
+        return ReferenceNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline)
+
+    def scheduler_config(self) -> dict[str, Any]:
+        own = self.source.root and self.source.root.has("scheduler")
+        return super().scheduler_config() if own else {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 5.0}
