@@ -35,6 +35,7 @@ UDIT = f"""model.name=udit-s {WORDS} model.config.num_attention_heads=2 model.co
     model.config.patch_size=2 model.config.use_rope=false model.config.sample_size=[8,8] model.config.sample_size_t=4"""
 CONTROLLED = f"model.from_scratch=true {WORDS} model.config.patch_size=[1,2,2] train.steps=800"
 VACE, FUN = (f"model.name=FOLDER/{name} {CONTROLLED}" for name in ("vace", "fun"))
+HUNYUAN = f"model.name=FOLDER/hunyuan model.from_scratch=true {WORDS} {SMALL % 32} train.steps=1000"
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
 DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
 # Predicting noise gives almost no weight to the times at which a clip's layout is decided, unless they are drawn more.
@@ -55,6 +56,7 @@ CASES = {
     "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=500",
     "wan-vace": f"{VACE} {FLOW} objective.prediction=clean objective.shift=2 sampling.shift=2",
     "wan-fun-control": f"{FUN} {FLOW} objective.prediction=clean objective.shift=2 conditioning.first_frame=false",
+    "hunyuan-video-1.5": f"{HUNYUAN} {FLOW} objective.prediction=clean objective.shift=1 sampling.shift=1",
 }
 
 
@@ -86,6 +88,8 @@ def write_inputs(folder: Path) -> None:
     config |= {"sample_size": 8, "video_length": 4, "norm_elementwise_affine": False, "activation_fn": "gelu"}
     (folder / "latte-1").mkdir(exist_ok=True)
     (folder / "latte-1/config.json").write_text(json.dumps(config))
+    hunyuan = {"_class_name": "HunyuanVideo15Transformer3DModel", "task_type": "t2v", "num_refiner_layers": 1}
+    write_json(folder / "hunyuan/config.json", hunyuan | {"rope_axes_dim": [8, 12, 12], "rope_theta": 16.0})
     write_older_architectures(folder)
     write_control_architectures(folder)
 

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from reeltrain.api.batch import Batch
 from reeltrain.api.conditioning import Conditioning, FrameInput
@@ -17,7 +18,8 @@ class FirstFrame(Conditioning):
     """Gives the network a clean first latent frame, or "condition_latents" [B, stride + C, T, H, W].
 
     Those are a mask channel for each frame of a latent frame, then the latents of a clip that is grey but for the
-    given frames. A network with an image encoder also gets "image_tokens" [B, L, D].
+    given frames; or, where the first frame goes `alone`, one mask channel and its latent, with zeros in later frames.
+    A network with an image encoder also gets "image_tokens" [B, L, D].
     """
 
     name = "first_frame"
@@ -35,8 +37,8 @@ class FirstFrame(Conditioning):
                 encodings["last tokens"] = _frame(encoder, example, -1)
         if not _is_given(example):
             return encodings
-        if not self._form.in_channels:
-            return {"first": _frame(self._autoencoder, example, 0)}
+        if not self._form.takes_last:
+            return encodings | {"first": _frame(self._autoencoder, example, 0)}
         for with_last in self._endings(example):
             for number, (part, kept) in enumerate(_kept_frames(example, with_last)):
                 key = f"{part.clip.key} only {kept}" if kept and part.clip else f"grey {part.shape}"
@@ -49,6 +51,8 @@ class FirstFrame(Conditioning):
         given = _is_given(example) and not (rng is not None and rng.random() < self._config.dropout)
         if not self._form.in_channels:
             return with_clean_start(batch, encoded["first"]["mean"]) if given else batch
+        if self._form.alone:
+            return self._with_first_alone(batch, encoded) if given else batch
         if self._form.image_encoder:
             tokens = torch.cat([encoded[name]["tokens"] for name in ("first tokens", "last tokens") if name in encoded])
             batch = batch.with_inputs(image_tokens=tokens[None] * given)
@@ -77,6 +81,14 @@ class FirstFrame(Conditioning):
         if example.known is not None:
             return [example.known.last]
         return [False] * (self._config.last < 1) + [True] * (self._config.last > 0)
+
+    def _with_first_alone(self, batch: Batch, encoded: Mapping[str, Tensors]) -> Batch:
+        first = encoded["first"]["mean"]
+        marked = torch.cat([torch.ones_like(first[:1]), first])
+        inputs = {"condition_latents": functional.pad(marked, (0, 0, 0, 0, 0, batch.latents.shape[2] - 1))[None]}
+        if self._form.image_encoder:
+            inputs["image_tokens"] = encoded["first tokens"]["tokens"][None]
+        return batch.with_inputs(**inputs)
 
     def _with_mask(self, latents: Tensor, frames: int, kept: list[int]) -> Tensor:
         mask = torch.zeros(frames)

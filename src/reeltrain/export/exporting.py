@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from reeltrain.adapters.formats import FORMATS
+from reeltrain.adapters.fusing import fused_weights
 from reeltrain.errors import ReeltrainError
 from reeltrain.export.folder import transformer_weights, write_pipeline
 from reeltrain.export.lora import file_metadata, write_lora
@@ -74,6 +75,7 @@ def _write_file(
                 "%s holds only the LoRAs, and not what the run has learned. Use --format model for all.", out
             )
         return
-    weights = transformer_weights(model, lora_strength).renamed(model.family.original_name)
+    weights, place = transformer_weights(model, lora_strength), model.family.placement
+    weights = fused_weights(weights, place) if place else weights.renamed(model.family.original_name)
     with atomic_file(out) as partial:
         write_tensors(partial, {name: weights[name].to(dtype, copy=True) for name in weights}, file_metadata(model))

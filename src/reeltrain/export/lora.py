@@ -10,9 +10,11 @@ from torch import Tensor
 
 from reeltrain.adapters import header
 from reeltrain.adapters.formats import to_tensors, usual_format
+from reeltrain.adapters.fusing import can_be_fused, fused_updates
 from reeltrain.adapters.reading import LoraFile
 from reeltrain.adapters.updates import Difference, combined
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.denoiser import placement_in_denoiser
 from reeltrain.families.loras import expert_of, frozen_loras, start_file
 from reeltrain.files import atomic_file
 from reeltrain.runs.trained import TrainedModel
@@ -30,7 +32,7 @@ def write_lora(
     dtype: torch.dtype = torch.float32,
     strength: float = 1.0,
 ) -> None:
-    """The default format is diffusers' if that can hold it, and ComfyUI's otherwise."""
+    """The default format is diffusers' if that can hold it, else ComfyUI's, and else kohya's."""
     if not model.has_lora:
         raise ReeltrainError(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
@@ -44,7 +46,13 @@ def write_lora(
     changes = model.changes(lambda: bare()[0], strength)
     updates = {name: combined(partial(base, name), parts) for name, parts in changes.items()}
     whole = [name for name, u in updates.items() if isinstance(u, Difference) and u.values.ndim == 2]
-    tensors, said = to_tensors(updates, format_name or usual_format(updates), model.family.original_name, base)
+    chosen, rename, own = format_name or usual_format(updates), model.family.original_name, model.family.placement
+    if chosen == "comfyui" and own and (place := placement_in_denoiser(model.family)):
+        if format_name or can_be_fused(updates, place):
+            updates, rename = fused_updates(updates, place), lambda name: own(name).in_comfyui
+        else:
+            chosen = "kohya"
+    tensors, said = to_tensors(updates, chosen, rename, base)
     if whole:
         logger.warning(
             "%d layers have no low-rank form, and are written as differences of their full size.", len(whole)

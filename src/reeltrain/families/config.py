@@ -43,7 +43,7 @@ class ModelConfig(Section):
     tokenizer_2: MayChange[str | None] = None
     """Replaces the second text encoder's tokenizer."""
     image_encoder: MayChange[str | None] = None
-    """Replaces the CLIP image encoder of Wan 2.1 image to video (a folder or a file), or of EasyAnimate V3 or V4."""
+    """Replaces the image encoder of Wan 2.1 (a folder or a file), HunyuanVideo 1.5, or EasyAnimate V3 or V4."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
     files may move, but not change."""

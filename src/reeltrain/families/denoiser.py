@@ -9,6 +9,7 @@ from accelerate import init_empty_weights
 from torch import Tensor, nn
 
 from reeltrain.adapters.config import AppliedLora, LoraConfig
+from reeltrain.adapters.fusing import Place, Placement, fused_shapes, split_updates
 from reeltrain.adapters.kinds import (
     Site,
     adapted_layers,
@@ -114,8 +115,11 @@ class Denoiser(nn.Module):
         )
 
     def _updates(self, file: Path) -> dict[str, Callable[[], Update]]:
-        names = WeightNames(self._shapes, self.family.original_name, self.family.source.config.name)
-        return LoraFile(file).updates(names, expert_of(self.family))
+        family, own, place = self.family, self._shapes, placement_in_denoiser(self.family)
+        shapes = own | fused_shapes(own, place) if place else own
+        names = WeightNames(shapes, family.original_name, family.source.config.name)
+        updates = LoraFile(file).updates(names, expert_of(family))
+        return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:
         """Each of `weights` is changed as it is read. The text encoder is loaded already, so it is changed now."""
@@ -205,6 +209,20 @@ class Denoiser(nn.Module):
 
     def _select(self, names: list[str], patterns: Sequence[str], key: str) -> list[str]:
         return select(names, patterns, {**self.family.presets, "all": ["*"]}, self.family.original_name, key)
+
+
+def placement_in_denoiser(family: Family) -> Place | None:
+    """The family's `placement`, for names that start with their component's."""
+    if (own := family.placement) is None:
+        return None
+
+    def place(name: str) -> Placement:
+        if not name.startswith(TRANSFORMER):
+            return Placement(name, name)
+        at = own(name.removeprefix(TRANSFORMER))
+        return at._replace(in_file=TRANSFORMER + at.in_file, in_comfyui=TRANSFORMER + at.in_comfyui)
+
+    return place
 
 
 def build_denoiser(

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reeltrain.adapters.fusing import Place
 from reeltrain.api.batch import Batch
 from reeltrain.api.conditioning import Conditioning, ControlInput, FrameInput, MaskInput
 from reeltrain.api.encoder import Autoencoder, Encoder, TextEncoder
@@ -60,6 +61,8 @@ class Family(ABC):
     """Set it along with "inpaint" in `conditions`."""
     control_input: ControlInput | None = None
     """Set it along with "control_video" in `conditions`, and with `frame_input`."""
+    placement: Place | None = None
+    """By a weight's name, where ComfyUI and single files hold several weights as one, such as q, k and v."""
     classes = 0
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False

@@ -9,6 +9,7 @@ from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.easyanimate.family import EasyAnimate
 from reeltrain.families.family import Family
+from reeltrain.families.hunyuan.family import HunyuanVideo15
 from reeltrain.families.latte.family import Latte
 from reeltrain.families.latte.text_family import LatteText
 from reeltrain.families.ltx.family import LtxVideo
@@ -28,7 +29,15 @@ logger = logging.getLogger(__name__)
 
 _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
 _FIRST: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
-_NEWER: tuple[type[Family], ...] = (LtxVideo, EasyAnimatePixArt, EasyAnimateHunyuan, UDiT, WanVace, WanFunControl)
+_NEWER: tuple[type[Family], ...] = (
+    LtxVideo,
+    EasyAnimatePixArt,
+    EasyAnimateHunyuan,
+    UDiT,
+    WanVace,
+    WanFunControl,
+    HunyuanVideo15,
+)
 
 
 def families() -> list[type[Family]]:

@@ -4,6 +4,7 @@ Each is looked up when it is called, so a library that drops one breaks that fea
 """
 
 import importlib.util
+import inspect
 import logging
 import sys
 from collections.abc import Callable, Sequence
@@ -138,6 +139,16 @@ def switch_adapter(layer: Any, *, on: bool) -> None:
 def fp32_layers(network_class: Any) -> Sequence[str]:
     """The parts of names that a diffusers model keeps in fp32."""
     return getattr(network_class, "_keep_in_fp32_modules", None) or ()
+
+
+def hunyuan_prompts(text: str) -> tuple[list[dict[str, str]], str | None]:
+    """The chat that HunyuanVideo 1.5's Qwen reads, with the exact system message, and what its ByT5 reads."""
+    from diffusers.pipelines.hunyuan_video1_5 import pipeline_hunyuan_video1_5 as stock
+
+    parameters = inspect.signature(stock.HunyuanVideo15Pipeline._get_mllm_prompt_embeds).parameters
+    quoted: Any = stock.extract_glyph_texts(text)
+    chats: Any = stock.format_text_input([text], parameters["system_message"].default)
+    return chats[0], quoted
 
 
 def clear_frame_cache(magvit_vae: Any) -> None:

@@ -36,12 +36,12 @@ def grid_positions(axes: Sequence[Tensor]) -> Tensor:
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)[None]
 
 
-def rotary_tables(positions: Tensor, channels: Sequence[int]) -> Rotary:
+def rotary_tables(positions: Tensor, channels: Sequence[int], base: float = _BASE) -> Rotary:
     """`positions` is [B or 1, N, axes]; `channels` says how many of a head's channels each axis turns."""
     exact = torch.float32 if positions.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
     angles = [
         positions[..., axis, None].to(exact)
-        * _BASE ** -(torch.arange(0, count, 2, dtype=exact, device=positions.device) / count)
+        * base ** -(torch.arange(0, count, 2, dtype=exact, device=positions.device) / count)
         for axis, count in enumerate(channels)
     ]
     joined = torch.cat(angles, dim=-1)[:, :, None]

@@ -148,7 +148,9 @@ class Saver:
             folder.mark(saved=True)
             if self._recipe.lora.rank and (step != self._first_step or not file.exists()):
                 trained = Checkpoint.open(folder.checkpoint_path(step)).trained()
-                write_lora(TrainedModel(stage_recipes(self._recipe)[-1], self._family, trained, step), file, "comfyui")
+                model = TrainedModel(stage_recipes(self._recipe)[-1], self._family, trained, step)
+                cannot_be_fused = self._family.placement and self._recipe.lora.kind != "lora"
+                write_lora(model, file, "kohya" if cannot_be_fused else "comfyui")
             folder.prune(self._recipe.checkpoint.keep)
         except OSError as error:
             logger.error("Step %d is saved, but %s could not be written: %s.", step, error.filename, error.strerror)

@@ -1,0 +1,149 @@
+"""A short forward pass over the layers of diffusers' HunyuanVideo 1.5 transformer, which it equals.
+
+The stock one builds a mask of all pairs of tokens in every block, which rules out FlashAttention, and decides from the
+values of the whole batch whether there is an image.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reeltrain.api.batch import Batch
+from reeltrain.model.attention import attention, key_bias
+from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
+from reeltrain.model.precision import autocast, rms_norm
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
+from reeltrain.parallel.sequence import TokenSplit
+
+
+class Context(NamedTuple):
+    """What every block gets besides the tokens. "Text" is also the glyphs and the image."""
+
+    time: Tensor  # [B, D], after its activation
+    rotary: Rotary
+    bias: Tensor | None  # for the video's keys, and then the text's
+    video_split: TokenSplit
+    text_split: TokenSplit
+
+
+class HunyuanBlock(OverStockLayers):
+    def __init__(self, stock: Any, *, is_last: bool) -> None:
+        super().__init__(stock)
+        self.is_last = is_last
+        for name in ("norm_q", "norm_k", "norm_added_q", "norm_added_k"):  # torch's has a fused kernel
+            own = self.attn.get_submodule(name)
+            self.attn.set_submodule(name, nn.RMSNorm(own.dim, own.eps))
+
+    def idle_weights(self) -> list[nn.Parameter]:
+        """Those that only update the text, which nothing reads after the last block."""
+        layers = (self.attn.add_q_proj, self.attn.norm_added_q, self.attn.to_add_out, self.ff_context)
+        return [weight for layer in layers for weight in layer.parameters()] if self.is_last else []
+
+    def forward(self, streams: tuple[Tensor, Tensor], context: Context) -> tuple[Tensor, Tensor]:
+        (video, text), layer, (time, rotary, bias, video_split, text_split) = streams, self.attn, context
+        of_video, of_text = (
+            norm.linear(time).float()[:, None].chunk(6, 2) for norm in (self.norm1, self.norm1_context)
+        )
+
+        def heads(x: Tensor, split: TokenSplit, projection: nn.Module, norm: Any = None) -> Tensor:
+            projected = projection(x).unflatten(2, (layer.heads, -1))
+            return split.to_heads(projected if norm is None else rms_norm(norm, projected))
+
+        seen = modulated(self.norm1.norm, video, *of_video[:2]), video_split
+        read = modulated(self.norm1_context.norm, text, *of_text[:2]), text_split
+        query, key = (
+            rotate(heads(*seen, *part), rotary) for part in ((layer.to_q, layer.norm_q), (layer.to_k, layer.norm_k))
+        )
+        key = torch.cat([key, heads(*read, layer.add_k_proj, layer.norm_added_k)], dim=1)
+        value = torch.cat([heads(*seen, layer.to_v), heads(*read, layer.add_v_proj)], dim=1)
+        # Even the last block has as many queries as keys, by which self-attention is known.
+        asked = key[:, video_split.tokens :] if self.is_last else heads(*read, layer.add_q_proj, layer.norm_added_q)
+        mixed = attention(torch.cat([query, asked], dim=1), key, value, bias=bias).unflatten(2, query.shape[2:])
+
+        update = layer.to_out[0](video_split.to_tokens(mixed[:, : video_split.tokens], layer.heads).flatten(2))
+        video = _finished(video, update, self.norm2, self.ff, of_video)
+        if not self.is_last:
+            update = layer.to_add_out(text_split.to_tokens(mixed[:, video_split.tokens :], layer.heads).flatten(2))
+            return video, _finished(text, update, self.norm2_context, self.ff_context, of_text)
+        # Other trainers' LoRAs adapt idle layers too, and ranks wait for a gradient of every trained weight.
+        idle = [weight.sum() for weight in self.idle_weights() if weight.requires_grad]
+        return (video + 0 * torch.stack(idle).sum().type_as(video) if idle else video), text
+
+
+def _finished(x: Tensor, attended: Tensor, norm: nn.LayerNorm, ff: nn.Module, modulation: Any) -> Tensor:
+    _, _, gate, shift, scale, ff_gate = modulation
+    x = add_gated(x, attended, gate)
+    return add_gated(x, ff(modulated(norm, x, shift, scale)), ff_gate)
+
+
+class HunyuanNetwork(OverStockLayers):
+    def __init__(self, stock: Any, *, takes_glyphs: bool) -> None:
+        super().__init__(stock)
+        del self.rope
+        config, last = stock.config, stock.transformer_blocks[-1]
+        blocks = [HunyuanBlock(block, is_last=block is last) for block in stock.transformer_blocks]
+        for weight in blocks[-1].idle_weights():
+            weight.requires_grad_(False)
+        self.transformer_blocks = nn.ModuleList(blocks)
+        self.takes_glyphs, self.takes_image = takes_glyphs, config.task_type == "i2v"
+        self.context_embedder_2.requires_grad_(takes_glyphs)
+        self.image_embedder.requires_grad_(self.takes_image)
+        self.patch = (config.patch_size_t, config.patch_size, config.patch_size)
+        self.rotary_channels, self.rotary_base = tuple(config.rope_axes_dim), config.rope_theta
+        self.rotary_cache = RotaryCache()
+
+    def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
+        device, grid = noisy.device, [size // patch for size, patch in zip(noisy.shape[2:], self.patch, strict=True)]
+        if (condition := batch.inputs.get("condition_latents")) is None:
+            inputs = functional.pad(noisy, (0, 0, 0, 0, 0, 0, 0, noisy.shape[1] + 1))
+        else:  # its mask comes last here
+            inputs = torch.cat([noisy, condition[:, 1:], condition[:, :1]], dim=1)
+        patches, entry = patchify(inputs, self.patch), self.x_embedder.proj
+        video_split = TokenSplit(batch.sequence_group, patches.shape[1])
+        video = functional.linear(video_split.scatter(patches), entry.weight.flatten(1), entry.bias)
+        with autocast(device, torch.float32):
+            time = functional.silu(self.time_embed(timestep))
+        text, visible = self._conditions(batch, timestep)
+        text_split = TokenSplit(batch.sequence_group, text.shape[1])
+        # A sample that is alone has no padding, except that a caption of one token may have been made two.
+        is_padded = len(noisy) > 1 or batch.inputs["text"].shape[1] == 2
+        bias = key_bias(functional.pad(visible, (patches.shape[1], 0), value=True)) if is_padded else None
+
+        def tables() -> Rotary:
+            positions = grid_positions([torch.arange(size, device=device) for size in grid])
+            return rotary_tables(positions, self.rotary_channels, self.rotary_base)
+
+        context = Context(time, self.rotary_cache.get(grid, device, tables), bias, video_split, text_split)
+        text = text_split.scatter(text.type_as(video))
+        for block in self.transformer_blocks:
+            video, text = block((video, text), context)
+
+        scale, shift = self.norm_out.linear(time).float()[:, None].chunk(2, dim=2)
+        patches = video_split.gather(self.proj_out(modulated(self.norm_out.norm, video, shift, scale)))
+        return unpatchify(patches.unflatten(2, (noisy.shape[1], -1)).mT.flatten(2), grid, self.patch)
+
+    def _conditions(self, batch: Batch, timestep: Tensor) -> tuple[Tensor, Tensor]:
+        """Their tokens, and which are not padding. They have no positions, so their order does not matter."""
+        inputs, kinds = batch.inputs, self.cond_type_embed.weight
+        parts = [(self._refined(inputs["text"].float(), inputs["text_mask"], timestep) + kinds[0], inputs["text_mask"])]
+        if self.takes_glyphs:
+            glyphs = inputs["glyphs"].type_as(self.context_embedder_2.norm.weight)
+            parts.append((self.context_embedder_2(glyphs) + kinds[1], inputs["glyphs_mask"]))
+        if self.takes_image:  # with no image it runs on no tokens, so that its weights take part
+            nothing = timestep.new_zeros(len(timestep), 0, self.image_embedder.linear_1.in_features)
+            image = inputs.get("image_tokens", nothing)
+            parts.append((self.image_embedder(image) + kinds[2], image.any(2)))
+        return torch.cat([tokens.float() for tokens, _ in parts], dim=1), torch.cat([mask for _, mask in parts], dim=1)
+
+    def _refined(self, text: Tensor, mask: Tensor, timestep: Tensor) -> Tensor:
+        refiner, bias = self.context_embedder, key_bias(mask)
+        time = refiner.time_text_embed(timestep, (text * mask[..., None]).sum(1) / mask.sum(1, keepdim=True))
+        x = refiner.proj_in(text).float()
+        for block in refiner.token_refiner.refiner_blocks:
+            layer, normed, (gate, ff_gate) = block.attn, block.norm1(x), block.norm_out(time)
+            parts = (part(normed).unflatten(2, (layer.heads, -1)) for part in (layer.to_q, layer.to_k, layer.to_v))
+            x = x + gate * layer.to_out[0](attention(*parts, bias=bias))
+            x = x + ff_gate * block.ff(block.norm2(x))
+        return x
