@@ -18,7 +18,7 @@ from reeltrain.api.batch import collate
 from reeltrain.api.objective import collate_draws
 from reeltrain.data.loader import MicroBatch
 from reeltrain.export.exporting import export_model
-from reeltrain.media.write import write_video
+from reeltrain.media.write import Sound, write_video
 from reeltrain.model.names import trained_weights
 from reeltrain.parallel.world import World
 from reeltrain.planning.gpus import find_target
@@ -85,7 +85,9 @@ class Contract:
         self.settings.append(f"cache.dir={folder / 'cache'}")
         self.recipe, self.family = resolve(Recipe.load(None, self.settings))
         self._runs: dict[str, Path] = {}
-        _write_clips(folder / "data", captioned=self.recipe.conditioning.label is None)
+        _write_clips(
+            folder / "data", captioned=self.recipe.conditioning.label is None, heard=bool(self.family.audio_encoder)
+        )
 
     def run(self, name: str = "unbroken", *changes: str) -> Path:
         if name not in self._runs or changes:
@@ -149,7 +151,8 @@ class Contract:
             example = data.dataset.example(data.dataset.items[visit.item], 0)
             one = data.builder.build(example, data.source.cache.get, visit.slot)
             draw = step.objective.draw(one.latents.shape, visit.slot)
-            batch, draw, _ = MicroBatch(collate([one, one]), collate_draws([draw, draw])).placed(meta)
+            copies = 1 if data.geometry.alone else 2
+            batch, draw, _ = MicroBatch(collate([one] * copies), collate_draws([draw] * copies)).placed(meta)
             step.zero_grad()
             torch.stack(list(step(batch, draw).values())).sum().backward()
             unused = [name for name, weight in trained_weights(step).items() if weight.grad is None]
@@ -204,17 +207,18 @@ def stored_state(run: Path) -> dict[str, torch.Tensor]:
     return {f"{group}/{name}": tensor.clone() for group in groups for name, tensor in checkpoint.group(group).items()}
 
 
-def write_waves(file: Path, shape: tuple[int, int, int], seed: int) -> None:
+def write_waves(file: Path, shape: tuple[int, int, int], seed: int, *, tones: bool = False) -> None:
     """A clip of smooth moving colours."""
     frames, height, width = map(np.arange, shape)
     grid = np.stack(np.meshgrid(frames / 4, height / 9, width / 9, indexing="ij"), -1)
     waves = np.sin(grid[..., None, :] + np.random.default_rng(seed).uniform(0, 6, (3, 3))).sum(-1)
-    write_video(file, (waves * 40 + 128).astype(np.uint8), 16)
+    tone = np.sin(np.arange(shape[0] * 1000) / (3 + seed)).astype(np.float32) / 2
+    write_video(file, (waves * 40 + 128).astype(np.uint8), 16, Sound(np.stack([tone, tone]), 16_000) if tones else None)
 
 
-def _write_clips(folder: Path, *, captioned: bool) -> None:
-    """In three lengths and two classes."""
+def _write_clips(folder: Path, *, captioned: bool, heard: bool) -> None:
+    """In three lengths and two classes. One video is always silent."""
     for number, (name, frames) in enumerate([("cat/0.mp4", 9), ("dog/1.mp4", 9), ("dog/2.mp4", 5), ("cat/3.png", 1)]):
-        write_waves(folder / name, (frames, 32, 32), number)
+        write_waves(folder / name, (frames, 32, 32), number, tones=heard and number in (0, 2))
         if captioned:
             (folder / name).with_suffix(".txt").write_text(f"a {name[:3]}" + " moving" * number)

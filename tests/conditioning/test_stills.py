@@ -23,7 +23,9 @@ def data(tmp_path_factory):
 
 
 @pytest.fixture(
-    scope="module", params=[case for case in LATTE + OPEN_SORA if "uncond" not in case.name], ids=lambda case: case.name
+    scope="module",
+    params=[case for case in LATTE + OPEN_SORA if not any(word in case.name for word in ("uncond", "udit"))],
+    ids=lambda case: case.name,
 )
 def model(request, tmp_path_factory):
     return request.param.save(tmp_path_factory.mktemp("model"))

@@ -14,7 +14,7 @@ from reeltrain.api.objective import Draw
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.rng import Slot
-from reeltrain.sampling.sampler import denoise
+from reeltrain.sampling.denoising import Branch, Denoising
 from reeltrain.sampling.schedulers import build_scheduler
 from tests.support.runs import shared
 
@@ -81,7 +81,7 @@ def test_sampling_with_the_exact_denoiser_of_a_gaussian_gives_that_gaussian(kind
     batch = Batch(torch.zeros(1, 4, 4, 32, 32))
     built = build_scheduler(recipe, NoSchedulerOfItsOwn())
     built.set_timesteps(200)
-    samples = denoise(predict, ours, [built], [(1.0, batch)], seeds=[0])
+    samples = Denoising(predict, ours, [built], [Branch(batch)]).run(seeds=[0]).video
     assert samples.mean().item() == pytest.approx(mean, abs=0.03)
     assert samples.std().item() == pytest.approx(deviation, abs=0.03)
 
@@ -229,3 +229,22 @@ def test_at_low_noise_the_error_becomes_that_of_the_clean_clip():
     of_clean = ddpm.clean_estimate(predicted, noisy, time) - ddpm.clean_estimate(noise, noisy, time)
     expected = torch.stack([of_clean[0], (predicted - noise)[1]]).square()
     torch.testing.assert_close(ddpm.weight(time) * (predicted - noise).square(), expected)
+
+
+@pytest.mark.parametrize("tokens", [64, 4096, 30_000])
+def test_the_density_by_tokens_is_lightricks_mixture(tokens):
+    """Against their recipe for drawing, in float64."""
+    generator, mean = torch.Generator().manual_seed(0), 0.95 + 1.1 * (tokens - 1024) / 3072
+    normal, uniform, choice = (
+        draw(200_000, generator=generator, dtype=torch.float64) for draw in (torch.randn, torch.rand, torch.rand)
+    )
+    low, high = torch.tensor([mean - 2.5758, mean + 3.0902], dtype=torch.float64).sigmoid()
+    stretched = (((normal + mean).sigmoid() - low) / (high - low)).abs().clamp(max=1)
+    expected, density = (
+        torch.where(choice < 0.1, uniform, stretched),
+        TimeDensity(ObjectiveConfig(time_density="by_tokens"), tokens),
+    )
+    for share in (0.05, 0.3, 0.5, 0.9):
+        assert (expected < density.at(share)).double().mean() == pytest.approx(share, abs=0.007)
+    ours, slot = objective(time_density="by_tokens"), Slot(0, 1, 0, 1)
+    assert ours.draw((1, 1, 1, 1, tokens), slot).time.item() == pytest.approx(density.draw(slot))

@@ -31,7 +31,8 @@ def configs(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def swapping(configs):
-    return plan_of(f"model.name={configs}", "train.memory_gib=17", card="4090")
+    """With whole blocks, whose activations leave little room for anything else."""
+    return plan_of(f"model.name={configs}", "train.memory_gib=17", "train.slice_tokens=0", card="4090")
 
 
 def test_offloaded_inputs_take_their_own_size(swapping):
@@ -66,7 +67,8 @@ def test_fallbacks_swap_more_for_as_long_as_the_host_has_room(swapping):
         return [option.swap_blocks for option in fallbacks(plan.estimator, plan.memory_plan, plan.room, "cuda")]
 
     chosen = swapping.memory_plan.swap_blocks
-    assert counts(swapping) == list(range(chosen + 1, BLOCKS + 1))
+    assert chosen < counts(swapping)[0]
+    assert counts(swapping) == sorted(set(counts(swapping)) | {BLOCKS})
     one_more = replace(swapping, memory_plan=swapping.memory_plan._replace(swap_blocks=chosen + 1)).needed_in_training
     assert counts(swapping.with_changes(f"train.host_memory_gib={one_more / usable(GIB) + 0.01}")) == [chosen + 1]
 

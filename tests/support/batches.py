@@ -3,6 +3,7 @@
 import torch
 
 from reeltrain.diffusion.objectives import build_objective
+from reeltrain.losses.step import TrainStep
 from reeltrain.rng import Slot
 
 
@@ -26,3 +27,31 @@ def assert_target_recovers_the_clip(data, scheduler):
         target = (below - above) / (2 * (below + above - 2 * at))  # the vertex of a parabola
         latents = scheduler.step(target, timestep, latents).prev_sample
     torch.testing.assert_close(latents, batch.latents, atol=1e-3, rtol=0)
+
+
+def assert_sound_is_recovered(data, scheduler, audio_scheduler, sign=1):
+    """Both streams, as the step noises and scores them, under stock schedulers. `sign` is that of their velocity."""
+    batch, seen = training_batch(data), []
+    objective = build_objective(data.recipe.objective, data.family)
+    draw = objective.draw(batch.latents.shape, Slot(0, 1, 0, 1))
+
+    class Guessing(torch.nn.Module):
+        blocks, family = (), data.family
+
+        def forward(self, noisy, time, batch):
+            seen.append(batch.audio.inputs)
+            return guesses
+
+    guesses = tuple(torch.zeros_like(own.latents, requires_grad=True) for own in (batch, batch.audio))
+    step, latents = TrainStep(Guessing(), objective, {}), [draw.noise, batch.audio.targets["noise"]]
+    for each in (scheduler, audio_scheduler):
+        each.set_timesteps(4)
+    for index, time in enumerate(scheduler.sigmas[:-1]):
+        slopes = torch.autograd.grad(sum(step(batch, draw._replace(time=time[None])).values()).sum(), guesses)
+        torch.testing.assert_close(seen[-1]["time"], audio_scheduler.sigmas[[index]])
+        torch.testing.assert_close(seen[-1]["noisy"], latents[1], atol=1e-4, rtol=0)
+        latents = [  # the slope of a mean squared error at 0 gives its target
+            each.step(-sign * slope * slope.numel() / 2, each.timesteps[index], own).prev_sample
+            for each, slope, own in zip((scheduler, audio_scheduler), slopes, latents, strict=True)
+        ]
+    torch.testing.assert_close(latents, [batch.latents, batch.audio.latents], atol=1e-3, rtol=0)

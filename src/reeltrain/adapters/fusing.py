@@ -21,19 +21,19 @@ class Placement(NamedTuple):
     """The name in a single file of the whole model."""
     in_comfyui: str
     chunks: tuple[int, ...] = (0,)
-    count: int = 1
-    """That tensor's rows are `count` equal runs, of which the weight is these `chunks`, in this order."""
+    runs: int = 1
+    """That tensor's rows are this many equal runs, of which the weight is these `chunks`, in this order."""
 
     def shape(self, own: Sequence[int]) -> tuple[int, ...]:
-        return (own[0] // len(self.chunks) * self.count, *own[1:])
+        return (own[0] // len(self.chunks) * self.runs, *own[1:])
 
     def taken(self, fused: Tensor) -> Tensor:
-        return torch.cat([fused.chunk(self.count)[chunk] for chunk in self.chunks])
+        return torch.cat([fused.chunk(self.runs)[chunk] for chunk in self.chunks])
 
     def placed(self, own: Tensor) -> Tensor:
         """With zeros in the rows of other weights."""
         runs = dict(zip(self.chunks, own.chunk(len(self.chunks)), strict=True))
-        return torch.cat([runs.get(chunk, torch.zeros_like(runs[self.chunks[0]])) for chunk in range(self.count)])
+        return torch.cat([runs.get(chunk, torch.zeros_like(runs[self.chunks[0]])) for chunk in range(self.runs)])
 
 
 Place = Callable[[str], Placement]
@@ -64,7 +64,7 @@ def split_weights(stored: Weights, own: Shapes, place: Place) -> Weights:
 
 
 def can_be_fused(updates: Mapping[str, Update], place: Place) -> bool:
-    return all(isinstance(update, LowRank | Difference) or place(name).count == 1 for name, update in updates.items())
+    return all(isinstance(update, LowRank | Difference) or place(name).runs == 1 for name, update in updates.items())
 
 
 def fused_updates(updates: Mapping[str, Update], place: Place) -> dict[str, Update]:
@@ -77,7 +77,7 @@ def fused_updates(updates: Mapping[str, Update], place: Place) -> dict[str, Upda
     fused: dict[str, Update] = {}
     groups = defaultdict(list)
     for name, update in updates.items():
-        if (at := place(name)).count == 1:
+        if (at := place(name)).runs == 1:
             fused[name] = update
         else:
             groups[at.in_comfyui].append((at, update))
@@ -112,7 +112,7 @@ def split_updates(
 
 def _rows(read: Callable[[], Update], at: Placement, shape: tuple[int, ...]) -> Update:
     update = read()
-    if at.count == 1:
+    if at.runs == 1:
         return update
     match update:
         case LowRank(down, up):

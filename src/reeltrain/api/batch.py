@@ -11,6 +11,13 @@ from torch.distributed import ProcessGroup
 _CLIP_AXES = (1, 2, 3, 4)
 _LEAST_WEIGHT = 1e-6
 
+Prediction = Tensor | tuple[Tensor, Tensor]
+"""A network's output. That of a model with sound is a pair: the picture's, and the sound's."""
+
+
+def streams(prediction: Prediction) -> tuple[Tensor, ...]:
+    return prediction if isinstance(prediction, tuple) else (prediction,)
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -32,6 +39,8 @@ class Batch:
     """How much each position counts in the loss, [B, 1, T, H, W]. None for equally."""
     targets: Mapping[str, Tensor] = field(default_factory=dict)
     """What losses need, by name, with the batch first. The network never reads them."""
+    audio: "Batch | None" = None
+    """The second stream of a model with sound. Its inputs are "heard" [B], and in a pass "noisy" and its "time"."""
 
     @property
     def scored(self) -> Tensor | None:
@@ -56,6 +65,9 @@ class Batch:
     def with_targets(self, **targets: Tensor) -> Self:
         return replace(self, targets={**self.targets, **targets})
 
+    def with_noisy_audio(self, noisy: Tensor, time: Tensor) -> Self:
+        return replace(self, audio=self.audio and self.audio.with_inputs(noisy=noisy, time=time))
+
     def mean(self, values: Tensor) -> Tensor:
         """Each sample's mean of [B, C, T, H, W] over its scored positions, by their weights. With none, it is 0."""
         scored = self.scored
@@ -79,6 +91,7 @@ class Batch:
             given=None if self.given is None else convert(self.given),
             weight=None if self.weight is None else convert(self.weight),
             targets={name: convert(value) for name, value in self.targets.items()},
+            audio=self.audio and self.audio.map(convert),
         )
 
 
@@ -122,4 +135,5 @@ def collate(batches: Sequence[Batch]) -> Batch:
         stills=batches[0].stills,
         weight=joined_map(weight, True, torch.float32) if any(own is not None for own in weight) else None,
         targets=joined_by_name([batch.targets for batch in batches]),
+        audio=batches[0].audio and collate([batch.audio for batch in batches if batch.audio]),
     )

@@ -50,10 +50,12 @@ class FrameInput(NamedTuple):
     """Whether the image encoder must see the last frame as well as the first."""
     alone: bool = False
     """Whether those channels hold the first frame's latent and then zeros, so that there is no place for a last one."""
+    as_tokens: bool = False
+    """Whether they are tokens beside the clip's, which the text encoder sees too. Either may then come alone."""
 
     @property
     def takes_last(self) -> bool:
-        return self.in_channels and not self.alone
+        return self.as_tokens or (self.in_channels and not self.alone)
 
 
 class ControlInput(NamedTuple):

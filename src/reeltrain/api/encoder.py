@@ -144,6 +144,29 @@ def to_bytes(pixels: Tensor) -> Tensor:
     return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(1, 2, 3, 0).contiguous()
 
 
+class AudioEncoder(Encoder):
+    """From stereo sound [2, samples] at `rate` to latents of `latent_shape`, scaled as the network wants them."""
+
+    role = "audio"
+    rate: int
+    output_rate: int
+    """That of `decode`."""
+    hop: int
+    """Samples for each latent frame."""
+    frame_shape: tuple[int, int]
+    """The sizes before and after a latent's axis of time."""
+
+    def latent_shape(self, seconds: float) -> tuple[int, int, int, int]:
+        """Four axes, with time second, so that objectives treat it as they treat a clip."""
+        return self.frame_shape[0], max(round(seconds * self.rate / self.hop), 1), self.frame_shape[1], 1
+
+    def placeholder(self, value: Tensor) -> Tensors:
+        return {"mean": torch.zeros(self.latent_shape(value.shape[1] / self.rate))}
+
+    @abstractmethod
+    def decode(self, latents: Tensor) -> Tensor: ...
+
+
 class TextEncoder(Encoder):
     """Encodes a string to named sequences [L, ...], of which "text" is the main one."""
 

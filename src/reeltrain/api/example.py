@@ -20,6 +20,14 @@ class Pixels:
     load: Callable[[], Tensor]
 
 
+@dataclass(frozen=True)
+class Soundtrack:
+    """The sound of exactly a clip's frames, decoded on demand at a sample rate, as stereo [2, samples]."""
+
+    key: str
+    load: Callable[[int], Tensor]
+
+
 class Known(NamedTuple):
     """Which parts of an example's clip a user has supplied."""
 
@@ -56,6 +64,8 @@ class Example:
     """Whether it is there to hold a LoRA to the base model, and not to be learned."""
     without: frozenset[str] = frozenset()
     """The conditionings that this branch of guidance leaves out, though it has what they read."""
+    sound: Soundtrack | None = None
+    """Only for a model with sound, whose `fps` is then the rate at which the clip plays."""
 
     @property
     def parts(self) -> tuple[Example, ...]:

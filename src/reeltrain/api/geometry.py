@@ -42,6 +42,10 @@ class Geometry:
     """Latent frames that conditionings append to every clip."""
     pads: bool = False
     """Whether the autoencoder fills up its last cells, so that every length is legal, and sides of half a cell."""
+    alone: bool = False
+    """Whether each clip needs a pass of its own."""
+    cycle: tuple[int, ...] = ()
+    """The frames in each latent frame of a chunk, where the VAE works in chunks."""
 
     @property
     def side_multiples(self) -> tuple[int, int]:

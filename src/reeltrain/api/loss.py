@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
+from reeltrain.api.batch import Batch, Prediction, streams
 from reeltrain.api.conditioning import Conditioning
 from reeltrain.api.objective import Draw, Objective
 from reeltrain.section import Section
@@ -23,14 +23,24 @@ class Pass:
     prediction: Tensor
     hidden: Mapping[int, Any]
     """The output of each block that a loss `taps`, as the block returned it."""
-    _denoiser: Callable[..., Tensor]
+    _denoiser: Callable[..., Prediction]
+    audio: "Pass | None" = None
+    """The same pass for the second stream of a model with sound."""
+
+    @property
+    def streams(self) -> tuple["Pass", ...]:
+        return (self, self.audio) if self.audio else (self,)
 
     def predict(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Tensor:
         """Another forward pass. Without adapters it is the frozen base model's, and has no gradient.
 
         Sharded ranks gather weights together, so call it equally often for every micro-batch.
         """
-        return self._denoiser(noisy, time, batch, adapters=adapters)
+        return streams(self._denoiser(noisy, time, batch, adapters=adapters))[0]
+
+    def predict_streams(self, batch: Batch, *, adapters: bool = True) -> tuple[Tensor, ...]:
+        """`predict` at this pass's noise, for each of its `streams`."""
+        return streams(self._denoiser(self.noisy, self.draw.time, batch, adapters=adapters))
 
 
 class Loss(nn.Module):
@@ -57,3 +67,7 @@ class Loss(nn.Module):
     def forward(self, step: Pass) -> Tensor:
         """One value for each sample, [B], which must not depend on the others. Every trained weight must take part."""
         raise NotImplementedError
+
+    def revise(self, step: Pass) -> Sequence[Tensor] | None:
+        """In place of `forward`: what the diffusion loss scores instead of each stream's prediction."""
+        return None

@@ -36,7 +36,7 @@ class FirstFrameConfig(Section):
     """Image to video."""
 
     last: Share = 0.0
-    """How often the last frame is given as well. It needs a model with image channels."""
+    """How often the last frame is given as well. It needs a model with image channels, or MiniMax-H3."""
     dropout: MayChange[Share] = 0.0
     """How often no frame is given, which keeps text to video working."""
 
@@ -182,7 +182,7 @@ class ConditioningConfig(NamedParts):
     clip_image: ClipImageConfig | None = None
     """On by default where an inpainting model has a CLIP image encoder."""
     control_video: ControlVideoConfig | None = None
-    """On for Wan VACE and Fun control. Read from the manifest's `control` and `mask` columns, else from
+    """On for Wan VACE and Fun control; LTX-2 takes one in context. Read from the manifest's `control` and `mask` columns, else from
     `data.control_folder` and `data.mask_folder`."""
     shots: ShotsConfig | None = None
     """Read from the manifest's `shots` column."""

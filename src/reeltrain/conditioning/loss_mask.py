@@ -1,7 +1,9 @@
 """Masked loss: a clip's mask, as the weight of each latent cell."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import accumulate, takewhile
 from typing import Any
 
 import numpy as np
@@ -25,7 +27,7 @@ class LossMask(Conditioning):
     def __init__(self, outside: float, geometry: Geometry) -> None:
         self._outside = outside
         self._geometry = geometry
-        self._pool = MaskPool(geometry.stride, pads=geometry.pads)
+        self._pool = MaskPool(geometry.stride, pads=geometry.pads, cycle=geometry.cycle)
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
         masks = (part.paired["mask"] for part in (*example.parts, *example.stills) if "mask" in part.paired)
@@ -53,17 +55,20 @@ class MaskPool(Encoder):
 
     role = "loss-masks"
 
-    def __init__(self, stride: Shape, *, pads: bool = False) -> None:
-        self._stride, self._pads = stride, pads
+    def __init__(self, stride: Shape, *, pads: bool = False, cycle: tuple[int, ...] = ()) -> None:
+        self._stride, self._pads, self._cycle = stride, pads, cycle
 
     def settings(self) -> dict[str, Any]:
-        return {"stride": self._stride, "pool": "mean of blocks" if self._pads else "mean"}
+        return {"stride": self._stride, "pool": self._cycle or ("mean of blocks" if self._pads else "mean")}
 
     def encode(self, value: Tensor) -> Tensors:
         if self._pads:
             inside = filled_up((value.mean(0, keepdim=True) + 1) / 2, self._stride)
             return {"inside": functional.avg_pool3d(inside, self._stride)[0]}
         frames = functional.avg_pool2d((value.mean(0) + 1) / 2, self._stride[1:])
+        if self._cycle:
+            ends = takewhile(lambda end: end < len(frames), accumulate(itertools.cycle(self._cycle)))
+            return {"inside": torch.stack([part.mean(0) for part in frames.tensor_split(list(ends))])}
         groups, alone = divmod(len(frames), self._stride.frames)  # a causal VAE's first frame is alone
         later = frames[alone:].unflatten(0, (groups, self._stride.frames))
         return {"inside": torch.cat([frames[:alone], later.mean(1)])}

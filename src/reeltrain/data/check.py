@@ -33,7 +33,11 @@ def check_report(dataset: Dataset, variants: int) -> dict[str, Any]:
     items = listed_items(dataset)
     buckets = sorted(dataset.buckets(variants).items(), key=lambda pair: (-pair[1], pair[0]))
     return {
-        "items": [_describe(dataset.clip_sampler, item, split) for item, split in items],
+        "items": [
+            _describe(dataset.clip_sampler, item, split)
+            | ({"sound": dataset.is_heard(item)} if dataset.takes_sound else {})
+            for item, split in items
+        ],
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped],
         "buckets": [{**shape._asdict(), "clips": round(count / variants, 2)} for shape, count in buckets],
         "variants": variants,

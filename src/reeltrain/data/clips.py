@@ -128,6 +128,8 @@ class Item:
     frames: int | None = None
     resolution: int | Size | None = None
     """With `frames`, those of its dataset, where that has its own."""
+    has_sound: bool = False
+    """Known only where the model has sound."""
 
     @property
     def end(self) -> int:

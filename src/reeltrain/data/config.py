@@ -115,6 +115,8 @@ class DataConfig(DatasetConfig):
     """How often a clip is cut to a random shorter length."""
     mask_outside: AltersData[Share] = 0.0
     """The weight of the loss where a clip's mask is black. 1 ignores all masks."""
+    audio: AltersData[bool] = True
+    """False trains the picture alone, in a model that has sound."""
     workers: MayChange[Annotated[int, Field(ge=0, le=256)]] = 2
     """Threads that decode and load ahead. Results do not depend on it."""
     allow_changes: MayChange[bool] = False

@@ -23,6 +23,7 @@ from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import recall_failures, scan
 from reeltrain.data.scanned import dataset_memo
+from reeltrain.data.sound import SOUND, is_heard, listen, sound_notes, with_sound
 from reeltrain.errors import ReeltrainError
 from reeltrain.parallel.world import ALONE, World
 
@@ -41,6 +42,10 @@ class Dataset:
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     layouts: list[str] = field(default_factory=list)
+    takes_sound: bool = False
+
+    def is_heard(self, item: Item) -> bool:
+        return item.has_sound and is_heard(self.clip_sampler, item, self.clip_sampler.clip(item, 0))
 
     @property
     def epoch_size(self) -> int:
@@ -55,6 +60,8 @@ class Dataset:
     def example(self, item: Item, variant: int, turn: int = 0) -> Example:
         """`turn` counts the run's samples, each of which takes the next stills of the pool."""
         example = example_of(self.clip_sampler, item, variant)
+        if self.takes_sound:
+            example = with_sound(example, self.clip_sampler, item, variant)
         size, references, stills = example.shape[1:], self.conditioning.references, self.conditioning.stills
         if references:
             example = replace(example, references=reference_views(item, variant, references.views, size))
@@ -124,7 +131,10 @@ def load_dataset(
     Of a run in stages, `cuts` is `frames_wanted` by all, and an earlier stage has the last one's held-out videos
     `left_out`, by their digests.
     """
-    dataset, places = Dataset(ClipSampler(config, geometry), conditioning), Places(config)
+    dataset, places = (
+        Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles),
+        Places(config),
+    )
     history = history or History()
     listings = [_read(part, conditioning) for part in config.datasets]
     if config.limit is not None:
@@ -153,7 +163,12 @@ def load_dataset(
                 dataset.items += items
             except Unusable as reason:
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
+        if dataset.takes_sound and config.audio:
+            dataset.items[first:], deaf = listen(dataset.items[first:], memo)
+            dataset.skipped += deaf
         dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
+    if dataset.takes_sound and config.audio:
+        dataset.notes += sound_notes(dataset.clip_sampler, dataset.items)
     if left_out:
         dataset.items = [item for item in dataset.items if item.digest not in left_out]
     if dataset.epoch_size > _LONGEST_EPOCH:

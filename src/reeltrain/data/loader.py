@@ -57,7 +57,7 @@ class Packer:
         for index in sorted(indices, key=lambda index: (-self.geometry.tokens(shapes[index]), shapes[index], index)):
             shape, tokens = shapes[index], self.geometry.tokens(shapes[index])
             for number, group in enumerate(groups):
-                if shape != bounds[number] and not self.geometry.masks_padding:
+                if self.geometry.alone or (shape != bounds[number] and not self.geometry.masks_padding):
                     continue
                 bound = Shape(*map(max, bounds[number], shape))
                 padded = self.geometry.tokens(bound) * (len(group) + 1)

@@ -1,19 +1,24 @@
 """From an example to a batch of one: its latents and its conditions, from the cache or encoded on the spot."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 from reeltrain.api.batch import Batch
 from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors, TextEncoder
+from reeltrain.api.encoder import AudioEncoder, Autoencoder, EncodeRequest, Tensors, TextEncoder
 from reeltrain.api.example import Example
 from reeltrain.api.geometry import Geometry
 from reeltrain.cache.cache import Cache, encode_finite
+from reeltrain.data.sound import SOUND
+from reeltrain.diffusion.path import normal
 from reeltrain.rng import Slot
 
 Fetch = Callable[[EncodeRequest], Tensors]
+_STILL_FPS = 24.0
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,7 @@ class SampleBuilder:
     """Those that only training needs: masks, and what the losses read."""
     drops: bool = True
     """Whether conditionings draw at random, as in training."""
+    audio_encoder: AudioEncoder | None = None
 
     def clip_encodings(self, example: Example) -> list[EncodeRequest]:
         """One for each shot, so that the VAE blends none into the next."""
@@ -32,13 +38,16 @@ class SampleBuilder:
 
     @property
     def paired_roles(self) -> set[str]:
-        return {role for each in (*self.conditionings, *self.for_losses) for role in each.reads_paired}
+        roles = {role for each in (*self.conditionings, *self.for_losses) for role in each.reads_paired}
+        return roles | {SOUND} if self.audio_encoder else roles
 
     def encodings(self, example: Example, *, training: bool = True) -> Iterator[EncodeRequest]:
         for conditioning in (*self.conditionings, *(self.for_losses if training else ())):
             yield from conditioning.encode(example).values()
         if training:
             yield from self.clip_encodings(example)
+            if self.audio_encoder:
+                yield _sound_request(self.audio_encoder, example)
 
     def build(self, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
         """With no slot, as in sampling, nothing is drawn or dropped and the latents start as zeros."""
@@ -49,12 +58,37 @@ class SampleBuilder:
             rng = slot.generator("posterior") if "std" in parts[0] else None
             latents = torch.cat([self.autoencoder.latents(part, rng) for part in parts], dim=1)
         batch = Batch(latents[None], ids=(slot.index if slot else 0,))
+        if self.audio_encoder:
+            batch = replace(batch, audio=_audio(self.audio_encoder, example, fetch, slot))
         for conditioning in (*self.conditionings, *(self.for_losses if slot else ())):
             results = _OnDemand(conditioning.encode(example), fetch)
             batch = conditioning.apply(
                 batch, example, results, slot.generator(conditioning.name) if slot and self.drops else None
             )
         return batch
+
+
+def _audio(encoder: AudioEncoder, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
+    """A clip with no sound gets silence, which is not scored."""
+    if slot is None:
+        return Batch(torch.zeros(1, *_audio_shape(encoder, example)), {"heard": torch.tensor([True])})
+    latents, is_heard = fetch(_sound_request(encoder, example))["mean"][None], example.sound is not None
+    weight, noise = torch.full_like(latents[:, :1], is_heard), normal(latents.shape, slot, "audio noise")
+    return Batch(latents, {"heard": torch.tensor([is_heard])}, weight=weight, targets={"noise": noise})
+
+
+def _audio_shape(encoder: AudioEncoder, example: Example) -> tuple[int, ...]:
+    return encoder.latent_shape(example.shape.frames / (example.fps or _STILL_FPS))
+
+
+def _sound_request(encoder: AudioEncoder, example: Example) -> EncodeRequest:
+    sound, samples = example.sound, _audio_shape(encoder, example)[1] * encoder.hop
+
+    def load() -> Tensor:
+        wave = sound.load(encoder.rate) if sound else torch.zeros(2, samples)
+        return functional.pad(wave, (0, samples - wave.shape[1]))  # to whole latent frames
+
+    return EncodeRequest(encoder, f"{sound.key if sound else 'silence'} {samples}", load)
 
 
 class _OnDemand(Mapping[str, Tensors]):

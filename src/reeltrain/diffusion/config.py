@@ -29,8 +29,8 @@ class ObjectiveConfig(Section):
     """The network's output. Under DDPM these are also known as v, sample and epsilon."""
     shift: Positive = 1.0
     """Moves drawn times towards noise: t becomes shift t / (1 + (shift - 1) t)."""
-    time_density: Literal["uniform", "logit_normal", "mode"] = "uniform"
-    """How times are drawn, before the shift."""
+    time_density: Literal["uniform", "logit_normal", "mode", "by_tokens"] = "uniform"
+    """How times are drawn, before the shift. `by_tokens` is LTX-2's: the more tokens a clip has, the more noise."""
     logit_mean: float = 0.0
     """Mean of the logit of time. Positive means more noise."""
     logit_std: Positive = 1.0
@@ -56,6 +56,8 @@ class ObjectiveConfig(Section):
     """Share of the loss that compares differences between neighbouring frames."""
     outlier_cut: Positive | None = None
     """Errors larger than this add nothing to the loss."""
+    audio_weight: Positive = 1.0
+    """Multiplies the loss of the sound, in a model that has any."""
     timesteps: Annotated[int, Field(ge=2, le=100_000)] = 1000
     """Length of the DDPM schedule."""
     beta_schedule: Literal["linear", "scaled_linear", "cosine"] = "linear"

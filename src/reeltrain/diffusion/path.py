@@ -85,7 +85,9 @@ class GaussianPath(Objective):
         return capped / self._determinant(time).square().clamp(min=1e-20)
 
     def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
-        time = torch.tensor([self.usable_time(self.density.draw(slot))], dtype=torch.float32)
+        follows_size = self.config.time_density == "by_tokens"
+        density = TimeDensity(self.config, math.prod(shape[2:])) if follows_size else self.density
+        time = torch.tensor([self.usable_time(density.draw(slot))], dtype=torch.float32)
         strength = self.config.input_perturbation
         perturbation = strength * normal(shape, slot, "perturbation") if strength else None
         return Draw(time, draw_noise(shape, slot, self.config), perturbation)

@@ -1,6 +1,8 @@
 """Densities over time and loss weights by time (Esser et al. 2024, "Scaling Rectified Flow Transformers")."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from statistics import NormalDist
 
 import torch
@@ -11,13 +13,15 @@ from reeltrain.rng import Slot
 
 _EDGE = 1e-12  # keeps the normal quantile finite
 _SMALLEST_WEIGHTED_TIME = 1e-3  # keeps the sigma^-2 weight finite, as the 1,000-entry tables of other trainers do
+_STRETCHED = (0.005, 0.999)  # the quantiles that become 0 and 1
+_MOST_TOKENS = 200_000  # the density has long stopped changing
 
 
 class TimeDensity:
     """Draws by the inverse CDF, so that a range and stratification are both just slices of [0, 1]."""
 
-    def __init__(self, config: ObjectiveConfig) -> None:
-        self._config = config
+    def __init__(self, config: ObjectiveConfig, tokens: int = 0) -> None:
+        self._config, self._tokens = config, tokens
         self._low, self._high = (self._probability_below(time) for time in config.time_range)
 
     def draw(self, slot: Slot) -> float:
@@ -37,16 +41,30 @@ class TimeDensity:
             share = 0.5 * (1 + math.tanh(logit / 2))
         elif config.time_density == "mode":
             share += config.mode_scale * (math.cos(math.pi * share / 2) ** 2 - 1 + share)
+        elif config.time_density == "by_tokens":
+            share = _inverse(partial(_share_below, self._tokens), share)
         return config.shift * share / (1 + (config.shift - 1) * share)
 
     def _probability_below(self, time: float) -> float:
-        if time in (0.0, 1.0):
-            return time
-        low, high = 0.0, 1.0
-        for _ in range(60):
-            middle = (low + high) / 2
-            low, high = (middle, high) if self._quantile(middle) < time else (low, middle)
-        return high
+        return time if time in (0.0, 1.0) else _inverse(self._quantile, time)
+
+
+def _inverse(rising: Callable[[float], float], value: float) -> float:
+    low, high = 0.0, 1.0
+    for _ in range(60):
+        middle = (low + high) / 2
+        low, high = (middle, high) if rising(middle) < value else (low, middle)
+    return high
+
+
+def _share_below(tokens: int, time: float) -> float:
+    """Lightricks': a logit-normal whose mean follows the tokens, stretched to fill [0, 1], and a tenth uniform."""
+    mean = 0.95 + (2.05 - 0.95) * (min(tokens, _MOST_TOKENS) - 1024) / (4096 - 1024)
+    # As distances from 1, which keep their precision on a long clip.
+    low, high = (1 / (1 + math.exp(mean + NormalDist().inv_cdf(share))) for share in _STRETCHED)
+    distance = (1 - time) * low + time * high
+    share = NormalDist(mean).cdf(math.log((1 - distance) / distance))
+    return 0.9 * (share - _STRETCHED[0]) / (_STRETCHED[1] - _STRETCHED[0]) + 0.1 * time
 
 
 def sigma_sqrt_weight(time: Tensor) -> Tensor:

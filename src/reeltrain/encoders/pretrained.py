@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,13 @@ from torch import Tensor, nn
 
 from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.weights.location import Location
+
+
+def library_class(library: str, name: str) -> Any:
+    """The newest models need newer versions than reeltrain itself does."""
+    if (found := getattr(import_module(library), name, None)) is None:
+        raise ReeltrainError(f"The installed {library} has no {name}. Run: pip install --upgrade {library}")
+    return found
 
 
 def significant(config: Mapping[str, Any]) -> dict[str, Any]:

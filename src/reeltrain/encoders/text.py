@@ -3,6 +3,7 @@
 import html
 import logging
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.api.encoder import Tensors, TextEncoder
-from reeltrain.encoders.pretrained import component_files, loading, read_pretrained, significant
+from reeltrain.encoders.pretrained import component_files, library_class, loading, read_pretrained, significant
 from reeltrain.errors import ReeltrainError
 from reeltrain.model.quantised import frozen_linear_layers, quantise_loaded
 from reeltrain.weights.location import Location
@@ -61,6 +62,7 @@ class PretrainedText(TextEncoder):
     """The last hidden state, unpadded. That is exact for an encoder whose attention masks its padding."""
 
     module: Any
+    can_be_trained = True
 
     def __init__(self, location: Location, tokenizer: Location, config: dict[str, Any], options: TextOptions) -> None:
         self.location = location
@@ -108,9 +110,7 @@ class PretrainedText(TextEncoder):
         return [*self.location.weight_files(), *self.tokenizer_files()]
 
     def read_module(self) -> nn.Module:
-        import transformers
-
-        module: Any = read_pretrained(getattr(transformers, self.class_name), self.location, self.dtype)
+        module: Any = read_pretrained(library_class("transformers", self.class_name), self.location, self.dtype)
         if getattr(module, "pooler", None) is not None:
             module.pooler = None
         return module
@@ -120,13 +120,15 @@ class PretrainedText(TextEncoder):
             self.module = quantise_loaded(self.read_module().requires_grad_(False).eval(), "int8")
         return super().load(device)
 
+    def build(self) -> nn.Module:
+        """What `read_module` gives, from the config alone."""
+        model_class = library_class("transformers", self.class_name)
+        return model_class(model_class.config_class.from_dict(deepcopy(self.config)))
+
     def weight_bytes(self, *, as_read: bool = False) -> int:
         """`as_read` is before it is quantised."""
-        import transformers
-
-        model_class = getattr(transformers, self.class_name)
         with torch.device("meta"):
-            module = model_class(model_class.config_class.from_dict(dict(self.config))).requires_grad_(False)
+            module = self.build().requires_grad_(False)
         values = sum(weight.numel() for weight in module.parameters())
         linear = sum(layer.weight.numel() for layer in frozen_linear_layers(module).values())
         narrow = linear if self.options.int8 and not as_read else 0

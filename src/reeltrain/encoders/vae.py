@@ -2,14 +2,16 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Autoencoder, Tensors
-from reeltrain.encoders.pretrained import build_with, component_files, count_values, significant
+from reeltrain.api.encoder import AudioEncoder, Autoencoder, Tensors
+from reeltrain.encoders.pretrained import build_with, component_files, count_values, library_class, significant
+from reeltrain.errors import ReeltrainError
 from reeltrain.files import write_json
 from reeltrain.weights.location import Location
 from reeltrain.weights.reading import Weights, read_weights
@@ -45,9 +47,7 @@ class DiffusersVae(Autoencoder):
         """`decode` with a batch axis, on the device. The latents arrive in fp32, to be unscaled before rounding."""
 
     def build(self) -> nn.Module:
-        import diffusers
-
-        return getattr(diffusers, self.class_name).from_config(self.config)
+        return library_class("diffusers", self.class_name).from_config(self.config)
 
     def weights(self) -> Weights:
         """Under the names that `build` uses."""
@@ -86,3 +86,58 @@ class DiffusersVae(Autoencoder):
         else:
             copy_files(component_files(self.location), pipeline / "vae", self.location.variant)
         return {"vae": ["diffusers", self.class_name]}
+
+
+class DiffusersAudioVae(AudioEncoder):
+    """It runs in fp32, since it is small, and rounding is audible."""
+
+    class_name: str
+    module: Any
+
+    def __init__(self, location: Location | None) -> None:
+        config = location.config() if location else {}
+        if location is None or config.get("_class_name") != self.class_name:
+            raise ReeltrainError(
+                f"model.audio_vae: {location} holds no {self.class_name}. Name the audio_vae folder of the model, in "
+                "diffusers' layout."
+            )
+        self.location, self.config = location, config
+        self.parts = {"audio_vae": location}
+        """By their folders in a pipeline."""
+
+    def settings(self) -> dict[str, Any]:
+        return {"config": significant(self.config)}
+
+    def files(self) -> list[Path]:
+        return self.location.weight_files()
+
+    def read_module(self) -> nn.Module:
+        return nn.ModuleDict({name: read_diffusers(part, torch.float32) for name, part in self.parts.items()})
+
+    def weight_bytes(self) -> int:
+        return torch.float32.itemsize * sum(count_values(partial(build_diffusers, p)) for p in self.parts.values())
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        return {name: copy_diffusers(part, pipeline / name) for name, part in self.parts.items()}
+
+
+def build_diffusers(location: Location) -> nn.Module:
+    if not (config := location.config()):
+        raise ReeltrainError(f"{location} has no config.json. Download the whole model, in diffusers' layout.")
+    return _home(config["_class_name"]).from_config(config)
+
+
+def read_diffusers(location: Location, dtype: torch.dtype) -> nn.Module:
+    return build_with(partial(build_diffusers, location), read_weights(location.weight_files()), dtype, location)
+
+
+def copy_diffusers(location: Location, folder: Path) -> list[str]:
+    """Its entry of `model_index.json`."""
+    copy_files(component_files(location), folder, location.variant)
+    name = location.config()["_class_name"]
+    return ["ltx2" if name.startswith("LTX2") else "diffusers", name]
+
+
+def _home(name: str) -> Any:
+    """LTX-2's vocoder and connectors are not among diffusers' top-level names."""
+    return library_class("diffusers.pipelines.ltx2" if name.startswith("LTX2") else "diffusers", name)

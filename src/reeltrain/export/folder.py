@@ -66,9 +66,9 @@ def write_pipeline(
             index |= entries
             if not entries:
                 index["_class_name"] = None  # no stock pipeline can load this encoder
-        scheduler.save_pretrained(partial / "scheduler")
+        index |= family.save_scheduler(partial, scheduler)
         if index["_class_name"]:
-            write_json(partial / "model_index.json", index | {"scheduler": ["diffusers", type(scheduler).__name__]})
+            write_json(partial / "model_index.json", index)
         write_json(partial / NOTES_FILE, _notes(model))
 
 

@@ -17,6 +17,7 @@ COMPONENTS = (
     "text_encoder_2",
     "tokenizer_2",
     "image_encoder",
+    "audio_vae",
 )
 """The keys that may name a path."""
 
@@ -44,6 +45,8 @@ class ModelConfig(Section):
     """Replaces the second text encoder's tokenizer."""
     image_encoder: MayChange[str | None] = None
     """Replaces the image encoder of Wan 2.1 (a folder or a file), HunyuanVideo 1.5, or EasyAnimate V3 or V4."""
+    audio_vae: MayChange[str | None] = None
+    """Replaces the audio VAE of a model with sound. LTX-2's vocoder is the one beside it."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
     files may move, but not change."""

@@ -23,7 +23,7 @@ from reeltrain.adapters.kinds import (
 from reeltrain.adapters.names import WeightNames
 from reeltrain.adapters.reading import LoraFile
 from reeltrain.adapters.updates import Change, Changes, Update, changed, joined
-from reeltrain.api.batch import Batch
+from reeltrain.api.batch import Batch, Prediction
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
@@ -62,7 +62,7 @@ class Denoiser(nn.Module):
         self._adapters: Sequence[nn.Module] = ()
         self._swap: BlockSwap | None = None
 
-    def forward(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Tensor:
+    def forward(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Prediction:
         if not adapters:
             if not self._adapters:
                 raise ReeltrainError(
@@ -74,7 +74,8 @@ class Denoiser(nn.Module):
         with autocast(noisy.device, self.dtype):
             if self.text_encoder is not None and self.family.text_encoder is not None:
                 batch = batch.with_inputs(**self.family.text_encoder.embed(self.text_encoder, batch.inputs))
-            return self.family.predict(self.transformer, noisy, time, batch).float()
+            output = self.family.predict(self.transformer, noisy, time, batch)
+        return (output[0].float(), output[1].float()) if isinstance(output, tuple) else output.float()
 
     @property
     def blocks(self) -> list[nn.Module]:
@@ -95,8 +96,12 @@ class Denoiser(nn.Module):
             for name in linear_layers(self.transformer)
             if self.transformer.get_parameter(f"{name}.weight").requires_grad
         ]
-        chosen = [TRANSFORMER + name for name in self._select(usable, config.targets, "lora.targets")]
-        return chosen + [name for name in self.layers if not name.startswith(TRANSFORMER)]
+        chosen = self._select(usable, config.targets, "lora.targets")
+        if not (self.family.trains_audio or (chosen := [n for n in chosen if not self.family.is_audio_layer(n)])):
+            raise ReeltrainError("lora.targets has only audio layers, and the data has no sound. Name others.")
+        return [TRANSFORMER + name for name in chosen] + [
+            name for name in self.layers if not name.startswith(TRANSFORMER)
+        ]
 
     def read_lora(self, file: Path) -> dict[str, Update]:
         """By layer, for adapters to start from."""
@@ -119,7 +124,7 @@ class Denoiser(nn.Module):
         family, own, place = self.family, self._shapes, placement_in_denoiser(self.family)
         shapes = own | fused_shapes(own, place) if place else own
         names = WeightNames(shapes, family.original_name, family.source.config.name)
-        updates = LoraFile(file).updates(names, expert_of(family))
+        updates = family.in_own_order(LoraFile(file).updates(names, expert_of(family)), file)
         return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:

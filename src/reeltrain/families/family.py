@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,12 @@ import torch
 from torch import Tensor, nn
 
 from reeltrain.adapters.fusing import Place
-from reeltrain.api.batch import Batch
+from reeltrain.adapters.updates import Update
+from reeltrain.api.batch import Batch, Prediction
 from reeltrain.api.conditioning import Conditioning, ControlInput, FrameInput, MaskInput
-from reeltrain.api.encoder import Autoencoder, Encoder, TextEncoder
+from reeltrain.api.encoder import AudioEncoder, Autoencoder, Encoder, TextEncoder
 from reeltrain.api.geometry import Geometry
+from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.files import write_json
@@ -45,6 +47,14 @@ class Family(ABC):
     geometry: Geometry
     autoencoder: Autoencoder
     text_encoder: TextEncoder | None = None
+    audio_encoder: AudioEncoder | None = None
+    """Set it for a model with sound, whose `predict` reads `Batch.audio` and returns a pair."""
+    trains_audio = True
+    """False in a run whose data has no sound."""
+    fixed_fps: float | None = None
+    """The only rate at which its sound keeps in step."""
+    perturbs: frozenset[str] = frozenset()
+    """What a branch of guidance can leave out: "cross_modal" attention, and a block's "self_attention"."""
     network_config: dict[str, Any]
     """The network's `config.json`, with its `_class_name`."""
     pipeline_class: str | None = None
@@ -98,8 +108,16 @@ class Family(ABC):
         """
 
     @abstractmethod
-    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
         """The output for `noisy` [B, C, T, H, W] at `time` [B], both fp32, time in [0, 1]. It runs under autocast."""
+
+    def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:
+        """The sound's, where the picture is at `time` [B]. `heard` [B] is false for a clip that has none."""
+        return time
+
+    def is_audio_layer(self, name: str) -> bool:
+        """Whether a LoRA that is trained without sound must leave it alone."""
+        return "audio" in name
 
     @property
     def has_options(self) -> bool:
@@ -130,11 +148,15 @@ class Family(ABC):
     @property
     def encoders(self) -> list[Encoder]:
         image_encoder = self.frame_input and self.frame_input.image_encoder
-        return [encoder for encoder in (self.text_encoder, self.autoencoder, image_encoder) if encoder is not None]
+        return list(filter(None, (self.text_encoder, self.autoencoder, image_encoder, self.audio_encoder)))
 
     def conditionings(self) -> Sequence[Conditioning]:
         """Those that this model always needs, and that no recipe names."""
         return ()
+
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        """By key, those of a recipe that this model takes in a way of its own. None if another of them covers it."""
+        return {}
 
     def with_tiling(self, tiling: bool) -> Self:
         """The same model, with a VAE that does or does not work in tiles."""
@@ -169,6 +191,10 @@ class Family(ABC):
         """The name of a layer or weight in the family's original code."""
         return name
 
+    def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
+        """The updates of a LoRA file, where one tool orders the rows of a fused weight unlike the others."""
+        return updates
+
     def other_expert(self) -> "Family | None":
         return None
 
@@ -193,6 +219,10 @@ class Family(ABC):
         write_json(pipeline / "transformer" / "config.json", self.network_config)
         write_weights(pipeline / "transformer", weights, dtype)
         return {"transformer": ["diffusers", self.network_config["_class_name"]]}
+
+    def save_scheduler(self, pipeline: Path, scheduler: Any) -> dict[str, Any]:
+        scheduler.save_pretrained(pipeline / "scheduler")
+        return {"scheduler": ["diffusers", type(scheduler).__name__]}
 
     def save_unchanged(self, pipeline: Path, dtype: torch.dtype) -> dict[str, Any]:
         """`save_network` for an expert that was not trained."""

@@ -13,6 +13,8 @@ from reeltrain.families.hunyuan.family import HunyuanVideo15
 from reeltrain.families.latte.family import Latte
 from reeltrain.families.latte.text_family import LatteText
 from reeltrain.families.ltx.family import LtxVideo
+from reeltrain.families.ltx2.family import Ltx2
+from reeltrain.families.minimax.family import MiniMaxH3
 from reeltrain.families.older_easyanimate.family import EasyAnimateHunyuan, EasyAnimatePixArt
 from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.opensora.udit import UDiT
@@ -37,6 +39,8 @@ _NEWER: tuple[type[Family], ...] = (
     WanVace,
     WanFunControl,
     HunyuanVideo15,
+    Ltx2,
+    MiniMaxH3,
 )
 
 

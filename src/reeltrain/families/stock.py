@@ -14,6 +14,7 @@ from reeltrain.api.encoder import Tensors, TextEncoder
 from reeltrain.api.example import Example
 from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES
+from reeltrain.encoders.pretrained import library_class
 from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
@@ -65,7 +66,7 @@ class DiffusersFamily(Family):
             source.autoencoder(self.released, self.vae_class),
             self.open_text_encoder(),
         )
-        channels, stored = self.autoencoder.channels, source.transformer_config()
+        channels, stored = self.autoencoder.channels, self.stored_config()
         if source.config.from_scratch:
             stored |= {"in_channels": channels, "out_channels": channels}
             stored |= {self.text_width_key: self.text_encoder.width} if self.text_width_key else {}
@@ -86,9 +87,11 @@ class DiffusersFamily(Family):
 
     @property
     def _class(self) -> Any:
-        import diffusers
+        return library_class("diffusers", self.network_class)
 
-        return getattr(diffusers, self.network_class)
+    def stored_config(self) -> dict[str, Any]:
+        """The network's, before `model.config`."""
+        return self.source.transformer_config()
 
     def open_text_encoder(self) -> TextEncoder:
         """The default gives the last hidden state of a T5 or a BERT, unpadded, with its mask."""

@@ -1,3 +1,7 @@
+from typing import Annotated
+
+from pydantic import Field
+
 from reeltrain.section import MayChange, NamedParts, Positive, Section
 
 
@@ -10,6 +14,13 @@ class PreservationConfig(Section):
     """Multiplies the term."""
 
 
+class GuidanceConfig(Section):
+    """For a guidance-distilled model: the diffusion loss scores its output with the guidance taken out again."""
+
+    scale: Annotated[float, Field(gt=1, le=100)] = 3.5
+    """The guidance that the model is to keep. It costs one more forward pass, with an empty caption."""
+
+
 class LossesConfig(NamedParts):
     """Terms beside the diffusion loss. `true` turns one on with its defaults. Plug-ins add others."""
 
@@ -17,3 +28,5 @@ class LossesConfig(NamedParts):
 
     preservation: PreservationConfig | None = None
     """On by default where a dataset is marked `prior`."""
+    guidance: GuidanceConfig | None = None
+    """On by default for MiniMax-H3."""

@@ -13,8 +13,6 @@ from reeltrain.api.conditioning import Conditioning
 from reeltrain.api.encoder import EncodeRequest, Tensors
 from reeltrain.api.example import Example
 from reeltrain.api.loss import Loss, Pass
-from reeltrain.conditioning.captions import Text
-from reeltrain.conditioning.config import TextConfig
 from reeltrain.families.family import Family
 from reeltrain.losses.config import PreservationConfig
 
@@ -27,23 +25,25 @@ class Preservation(Loss):
 
     Config = PreservationConfig
 
-    def __init__(self, config: PreservationConfig, family: Family, *, trains_text_encoder: bool) -> None:
+    def __init__(self, config: PreservationConfig, family: Family, text: Conditioning | None) -> None:
+        """`text` never drops a caption."""
         super().__init__(config, family)
-        text = None
-        if config.class_word and family.text_encoder:
-            text = Text(TextConfig(dropout=0), family.text_encoder, encoder_is_trained=trains_text_encoder)
-        self._targets = _Targets(config.class_word or "", text)
+        self._targets = _Targets(config.class_word or "", text if config.class_word else None)
 
     def conditionings(self) -> Sequence[Conditioning]:
         return [self._targets]
 
     def forward(self, step: Pass) -> Tensor:
-        targets, time = step.batch.targets, step.draw.time
+        targets = step.batch.targets
         captions = {name.removeprefix(_CLASS): value for name, value in targets.items() if name.startswith(_CLASS)}
-        batch = replace(step.batch, weight=None).with_inputs(**captions)
-        base = step.predict(step.noisy, time, batch, adapters=False)
-        adapted = step.predict(step.noisy, time, batch) if captions else step.prediction
-        return self.config.weight * targets[_HELD] * batch.mean((adapted - base).square())
+        batch = step.batch.with_inputs(**captions)
+        bases = step.predict_streams(batch, adapters=False)
+        adapted = step.predict_streams(batch) if captions else [own.prediction for own in step.streams]
+        errors = (
+            replace(own.batch, weight=None).mean((now - base).square())
+            for own, now, base in zip(step.streams, adapted, bases, strict=True)
+        )
+        return self.config.weight * targets[_HELD] * sum(errors)
 
 
 class _Targets(Conditioning):
@@ -51,7 +51,7 @@ class _Targets(Conditioning):
 
     name = "preservation"
 
-    def __init__(self, class_word: str, text: Text | None) -> None:
+    def __init__(self, class_word: str, text: Conditioning | None) -> None:
         self._class_word = class_word
         self._text = text
 
@@ -67,7 +67,7 @@ class _Targets(Conditioning):
             inputs = self._text.apply(Batch(batch.latents), self._of_class(example), encoded, rng).inputs
             targets |= {_CLASS + name: value for name, value in inputs.items()}
         batch = batch.with_targets(**targets)
-        return replace(batch, weight=torch.zeros_like(batch.latents[:, :1])) if example.is_prior else batch
+        return _unscored(batch) if example.is_prior else batch
 
     def _of_class(self, example: Example) -> Example:
         if not example.trigger:
@@ -80,3 +80,7 @@ class _Targets(Conditioning):
             )
 
         return replace(swapped(example), shots=tuple(map(swapped, example.shots)))
+
+
+def _unscored(batch: Batch) -> Batch:
+    return replace(batch, weight=torch.zeros_like(batch.latents[:, :1]), audio=batch.audio and _unscored(batch.audio))

@@ -2,26 +2,30 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
+from reeltrain.api.batch import Batch, Prediction, streams
 from reeltrain.api.loss import Loss, Pass
 from reeltrain.api.objective import Draw, Objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.model.precision import autocast
 
-DIFFUSION = "diffusion"
+DIFFUSION, AUDIO = "diffusion", "audio"
 
 
 class TrainStep(nn.Module):
     """Everything that has a gradient: what DDP and FSDP wrap, and what `plan` traces."""
 
-    def __init__(self, denoiser: Denoiser, objective: Objective, losses: Mapping[str, Loss]) -> None:
+    def __init__(
+        self, denoiser: Denoiser, objective: Objective, losses: Mapping[str, Loss], audio_weight: float = 1.0
+    ) -> None:
         super().__init__()
+        self.audio_weight = audio_weight
         self.denoiser = denoiser
         self.objective = objective
         self.losses = nn.ModuleDict(losses).eval()
@@ -33,14 +37,19 @@ class TrainStep(nn.Module):
         self._taps = {tap for loss in losses.values() for tap in loss.taps}
 
     def forward(self, batch: Batch, draw: Draw, *, diffusion_only: bool = False) -> dict[str, Tensor]:
-        """Each term of each sample's loss, [B]."""
-        objective = self.objective
-        noisy = batch.restore_given(objective.corrupt(batch.latents, draw))  # [B, C, T, H, W]
-        with self._tapping() as hidden:
-            prediction = self.denoiser(noisy, draw.time, batch)
-        terms = {DIFFUSION: batch.mean(objective.loss(prediction, batch, noisy, draw))}
-        step = Pass(batch, draw, noisy, objective, prediction, hidden, self.denoiser)
-        for name, loss in () if diffusion_only else self.losses.items():
+        """Each term of each sample's loss, [B]. The diffusion loss has one for each stream."""
+        step, terms = self._pass(batch, draw), {}
+        noisy, scored, adding = step.noisy, [own.prediction for own in step.streams], {}
+        for name, loss in self.losses.items():
+            if (revised := self.named_losses[name].revise(step)) is None:
+                adding[name] = loss
+            else:
+                scored = list(revised)
+        for name, own, prediction in zip((DIFFUSION, AUDIO), step.streams, scored, strict=False):
+            terms[name] = own.batch.mean(self.objective.loss(prediction, own.batch, own.noisy, own.draw))
+        if step.audio:
+            terms[AUDIO] = self.audio_weight * terms[AUDIO]
+        for name, loss in () if diffusion_only else adding.items():
             with autocast(noisy.device, self.denoiser.dtype):
                 terms[name] = loss(step).float().clone()  # FSDP warns of a view
             if terms[name].shape != (len(noisy),):
@@ -49,7 +58,21 @@ class TrainStep(nn.Module):
                 )
         return terms
 
-    def predict(self, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
+    def _pass(self, batch: Batch, draw: Draw) -> Pass:
+        objective, denoiser = self.objective, self.denoiser
+        noisy = batch.restore_given(objective.corrupt(batch.latents, draw))  # [B, C, T, H, W]
+        if audio := batch.audio:
+            of_audio = Draw(denoiser.family.audio_time(draw.time, audio.inputs["heard"]), audio.targets["noise"])
+            batch = batch.with_noisy_audio(objective.corrupt(audio.latents, of_audio), of_audio.time)
+        with self._tapping() as hidden:
+            predictions = streams(denoiser(noisy, draw.time, batch))
+        step = Pass(batch, draw, noisy, objective, predictions[0], hidden, denoiser)
+        if audio := batch.audio:
+            own = replace(step, batch=audio, draw=of_audio, noisy=audio.inputs["noisy"], prediction=predictions[1])
+            return replace(step, audio=own)
+        return step
+
+    def predict(self, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
         """For sampling during a run. It goes through this module so that sharded weights are gathered."""
         return self.denoiser(noisy, time, batch)
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from fractions import Fraction
 from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
@@ -16,8 +17,15 @@ from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.files import atomic_file
 
 _MATRIX_BT709 = 1
+_AAC_RATE = 48_000
 _GIF_TICKS_PER_SECOND = 100
 _GIF_SHORTEST_TICKS = 2  # browsers stretch anything shorter to a tenth of a second
+
+
+class Sound(NamedTuple):
+    samples: np.ndarray
+    """Stereo, [2, samples], float32 in [-1, 1]."""
+    rate: int
 
 
 def check_video_path(path: Path) -> None:
@@ -26,15 +34,18 @@ def check_video_path(path: Path) -> None:
         raise ReeltrainError(f"Cannot write {path}: unknown format. End the name in {', '.join(OUTPUT_SUFFIXES)}.")
 
 
-def write_video(path: Path, frames: np.ndarray, fps: float) -> None:
-    """Write uint8 RGB frames [T, H, W, 3] in the format that the suffix names."""
+def write_video(path: Path, frames: np.ndarray, fps: float, sound: Sound | None = None) -> None:
+    """Write uint8 RGB frames [T, H, W, 3] in the format that the suffix names. Only an .mp4 holds the sound."""
     check_video_path(path)
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or frames.size == 0:
         raise ValueError(f"Frames must be uint8 [T, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
     if not 0 < fps < math.inf:
         raise ValueError(f"The frame rate must be positive, not {fps}.")
     with _writing(path) as partial:
-        _WRITERS[path.suffix.lower()](partial, frames, fps)
+        if sound and path.suffix.lower() == ".mp4":
+            _write_mp4(partial, frames, fps, sound)
+        else:
+            _WRITERS[path.suffix.lower()](partial, frames, fps)
 
 
 def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
@@ -62,7 +73,7 @@ def contact_sheet(frames: np.ndarray) -> np.ndarray:
     return grid.reshape(rows * height, columns * width, channels)
 
 
-def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None) -> None:
     first = next(rest := iter(frames))
     # Browsers play only 4:2:0, which needs even sides: an odd one repeats its last row or column.
     height, width = first.shape[:2]
@@ -78,6 +89,11 @@ def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
         codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         codec.thread_count = 1  # x264's output depends on the number of threads
+        if sound:
+            track = container.add_stream("aac", rate=_AAC_RATE, layout="stereo", bit_rate=192_000)
+            whole = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.samples), format="fltp", layout="stereo")
+            whole.sample_rate, whole.pts, whole.time_base = sound.rate, 0, Fraction(1, sound.rate)
+            container.mux([*track.encode(whole), *track.encode(None)])
         for number, pixels in enumerate(chain([first], rest)):
             frame = reformatter.reformat(
                 av.VideoFrame.from_ndarray(np.pad(pixels, padding, mode="edge"), format="rgb24"),

@@ -30,7 +30,8 @@ def is_model(path: Path) -> bool:
         path = path.parent
     is_checkpoint = (path / INDEX).is_file() and any(path.glob("weights-*.safetensors"))
     return is_checkpoint or any(
-        (path / name).is_file() for name in (RUN_MARK, EXPERTS_MARK, NOTES_FILE, "model_index.json")
+        (path / name).is_file()
+        for name in (RUN_MARK, EXPERTS_MARK, NOTES_FILE, "model_index.json", "modular_model_index.json")
     )
 
 

@@ -63,7 +63,7 @@ def even_spans(total: int, count: int) -> list[slice]:
 
 
 def joined_heads(groups: Sequence[Tensor]) -> Tensor:
-    return groups[0] if len(groups) == 1 else torch.cat(groups, dim=2)
+    return groups[0] if len(groups) == 1 else torch.cat(list(groups), dim=2)
 
 
 @dataclass(frozen=True)
@@ -106,19 +106,23 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
         with again():
             return _assembled(project(own_input.tensor.split(lengths, dim=1)), lengths)
 
+    def attend(parts: Sequence[Tensor]) -> Tensor:
+        return block.attend(parts[0], parts[1], parts[2], context).contiguous()
+
     def attend_again() -> list[Tensor]:
         parts = project_again()
         with again():
-            return [block.attend(*parts[n : n + 3], context).contiguous() for n in range(0, len(parts), 3)]
+            return [attend(parts[n : n + 3]) for n in range(0, len(parts), 3)]
 
     with stashing() as replace:
-        pieces, mixed = list(zip(*project(rows), strict=True)), []
+        pieces = list(zip(*project(rows), strict=True))
+        mixed: list[Tensor] = []
         inputs = stashes(len(pieces), project_again)
         while pieces:
             parts = [torch.cat(pieces.pop(0), dim=1).contiguous() for _ in range(3)]
             if not mixed and parts[2].requires_grad:  # the backward pass comes to the first group last
                 parts[2].register_hook(lambda _: slicing.after_attention_gradients())
-            mixed.append(block.attend(*parts, context).contiguous())
+            mixed.append(attend(parts))
             while parts:
                 replace(parts.pop(0), inputs.pop(0))
 

@@ -90,7 +90,7 @@ class _Parked:
             self._back = self._copy.empty()
             with self._beside():
                 self._copy.write_to(self._back)
-            self._arrival = self._stream and self._stream.record_event()
+            self._arrival = None if self._stream is None else self._stream.record_event()
         return self._back
 
     def restored(self) -> Tensor:

@@ -142,7 +142,7 @@ def choose(estimator: Estimator, room: Room, kind: str) -> MemoryPlan:
     chosen, tokens = _best(estimator, room, kind), estimator.trace.flops.tokens
     if chosen is None:
         return leanest(estimator, kind)
-    if estimator.recipe.train.micro_batch_tokens == "auto":
+    if estimator.recipe.train.micro_batch_tokens == "auto" and not estimator.trace.alone:
         host = max(room.spare_host, _host_bytes(estimator, chosen))
         for clips in range(min(saturating_tokens(kind) // tokens, estimator.samples_per_rank), 1, -1):
             larger = chosen._replace(micro_batch_tokens=clips * tokens)

@@ -86,6 +86,8 @@ class Trace(NamedTuple):
     """Why it is only a rough estimate, if it is."""
     in_slices: Callable[[int], SlicedTrace] | None = None
     """Given the tokens of a slice. It takes a trace of its own, which most runs never need."""
+    alone: bool = False
+    """Whether each clip needs a pass of its own."""
 
 
 def outline(recipe: Recipe, family: Family, dtype: torch.dtype, stored: Iterable[str] | None = None) -> TrainStep:
@@ -110,7 +112,8 @@ def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles:
     paired = {role: example.clip for role in paired_roles if example.clip}
     still = blank(shape._replace(frames=1))
     views = (still.clip,) * family.geometry.extra_frames if still.clip else ()
-    return replace(example, paired=paired, stills=(still,) * count, references=(views,) if views else ())
+    example = replace(example, paired=paired, fps=recipe.data.fps)
+    return replace(example, stills=(still,) * count, references=(views,) if views else ())
 
 
 def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_type: str = "cpu") -> Trace:
@@ -119,7 +122,8 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_
     try:
         # torch logs the traceback of an operator that cannot be faked
         with quiet(), without_masks(device_type != "cpu"):
-            return _traced(recipe, family, step, shape, tokens, device_type)
+            traced = _traced(recipe, family, step, shape, tokens, device_type)
+        return traced._replace(alone=training_geometry(recipe, family).alone)
     except ReeltrainError:
         raise
     except Exception as error:  # noqa: BLE001  (a forward pass that reads values can fail in any way)

@@ -176,6 +176,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             "model.vae=dct is for Wan's network, without conditions on frames. Set model.vae=pixels, or name a VAE."
         )
     _check_conditions(recipe, family)
+    _check_sound(recipe, family)
     refuse(
         (
             recipe.lora.rank and not family.has_weights,
@@ -191,7 +192,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             f"losses.preservation.class_word: {name} takes no text. Use a dataset with prior: true instead.",
         ),
         (
-            recipe.lora.text_encoder and not isinstance(family.text_encoder, PretrainedText),
+            recipe.lora.text_encoder and not getattr(family.text_encoder, "can_be_trained", False),
             f"lora.text_encoder: {name} has no text encoder that can be trained. Remove the key.",
         ),
         (
@@ -219,11 +220,51 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             objective.prediction == "clean" and recipe.sampling.scheduler == "euler_ancestral",
             "sampling.scheduler=euler_ancestral cannot follow objective.prediction=clean. Use auto.",
         ),
+        (
+            objective.kind != "flow" and recipe.sampling.guidance_rescale,
+            "sampling.guidance_rescale is for flow objectives. Remove it.",
+        ),
+        (
+            recipe.losses.guidance and not recipe.conditioning.text,
+            f"losses.guidance: {name} takes no text, and so has no guidance to keep. Remove the key.",
+        ),
         (objective.kind == "ddpm" and recipe.sampling.shift, "sampling.shift is for flow objectives. Remove it."),
         (
             geometry.fixed_size and sizes - {None, geometry.fixed_size, geometry.fixed_size[0]},
             f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key, or "
             "from scratch set the size in model.config.",
+        ),
+    )
+
+
+def _check_sound(recipe: Recipe, family: Family) -> None:
+    name, sampling, fps = recipe.model.name, recipe.sampling, family.fixed_fps
+    needs = dict.fromkeys(
+        ("model.audio_vae", "data.audio", "objective.audio_weight", "sampling.audio_guidance"),
+        bool(family.audio_encoder),
+    )
+    needs["sampling.modality_guidance"] = "cross_modal" in family.perturbs
+    needs |= dict.fromkeys(("sampling.stg", "sampling.stg_blocks"), "self_attention" in family.perturbs)
+    layers = family.network_config.get("num_layers", 0)
+    refuse(
+        *(
+            (
+                not can and _changed(getattr(recipe, key.split(".")[0]), key.split(".")[1]),
+                f"{key} has no effect on {name}. Remove it.",
+            )
+            for key, can in needs.items()
+        ),
+        (
+            sampling.stg and family.perturbs and max(sampling.stg_blocks) >= layers,
+            f"sampling.stg_blocks: {name} has the blocks 0 to {layers - 1}. Name some of those.",
+        ),
+        (
+            family.audio_encoder and recipe.objective.kind != "flow",
+            f"objective.kind: {name} has sound, which needs the flow objective. Remove the key.",
+        ),
+        (
+            fps and (recipe.data.fps != fps or sampling.fps not in (None, fps)),
+            f"{name} keeps sound and picture in step only at {fps} fps. Remove data.fps, data.stride and sampling.fps.",
         ),
     )
 
@@ -247,6 +288,14 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
         (
             config.first_frame and config.first_frame.last < 1 and frame_input and frame_input.encodes_last,
             f"conditioning.first_frame.last: {name} always sees the last frame. Remove the key.",
+        ),
+        (
+            config.first_frame and frame_input and frame_input.as_tokens and not recipe.cache.latents,
+            f"cache.latents=false: the text encoder of {name} sees the given frames, so they must be cached. Remove it.",
+        ),
+        (
+            config.control_video and config.control_video.strength != 1 and not family.control_input,
+            f"conditioning.control_video.strength is for VACE's side branch, and {name} has none. Remove it.",
         ),
         (
             recipe.lora.text_encoder and (config.shots or config.stills),

@@ -188,6 +188,16 @@ class SamplingConfig(Section):
     the high-noise one first."""
     reference_guidance: MayChange[NonNegative | None] = None
     """Guidance towards the references. The default is `guidance`; another value costs a third pass."""
+    audio_guidance: MayChange[NonNegative | None] = None
+    """Guidance of the sound. The default is `guidance`, or the model's own."""
+    modality_guidance: MayChange[NonNegative] = 1.0
+    """In LTX-2, guidance away from a pass in which picture and sound do not see each other; 1 turns it off."""
+    stg: MayChange[NonNegative] = 0.0
+    """In LTX-2.3 and later, spatio-temporal guidance: away from a pass in which `stg_blocks` skip self-attention."""
+    stg_blocks: MayChange[list[Natural]] = Field(default=[28], min_length=1)
+    """Counted from 0."""
+    guidance_rescale: MayChange[Share] = 0.0
+    """How far a guided flow is scaled back to the unguided one's contrast."""
     negative_prompt: MayChange[str] = ""
     """What guidance steers away from. A released model has its makers' by default, and `""` is none."""
     scheduler: MayChange[Literal["auto", "euler", "euler_ancestral", "unipc", "dpm", "ddim", "ddpm"]] = "auto"
@@ -201,7 +211,7 @@ class SamplingConfig(Section):
     width: MayChange[Side | None] = None
     """Width in pixels."""
     fps: MayChange[Positive | None] = None
-    """The rate written into the file."""
+    """The rate written into the file. The LTX models also make their motion for it."""
 
 
 def _as_prompts(value: Any) -> Any:

@@ -115,7 +115,10 @@ class Stage:
 
 
 def sized_for(family: Family, stages: Sequence[Stage]) -> Family:
-    """VACE adds a frame for each reference that a clip has, so the data says how many there can be."""
+    """The data says whether there is sound to learn, and how many frames VACE adds for references."""
+    if family.audio_encoder:
+        family = copy(family)
+        family.trains_audio = any(any(map(stage.dataset.is_heard, stage.dataset.items)) for stage in stages)
     config = stages[-1].recipe.conditioning.references
     if not (config and family.control_input and family.control_input.side_branch):
         return family
@@ -156,7 +159,8 @@ def read_stages(
         for own, dataset, after, until in zip(recipes, datasets, starts, [*starts[1:], None], strict=True)
     ]
     for stage, config in zip(stages[:-1], recipe.stages, strict=False):
-        if stage.objective.kind == "flow" and "shift" not in config.objective and stage.buckets and last.items:
+        is_by_hand = stage.objective.kind == "flow" and stage.objective.time_density != "by_tokens"
+        if is_by_hand and "shift" not in config.objective and stage.buckets and last.items:
             # Esser et al. 2024: n times the tokens need sqrt(n) times the noise to hide as much.
             ratio = stage.mean_tokens(geometry) / stages[-1].mean_tokens(geometry)
             stage.objective = stage.objective.model_copy(

@@ -11,6 +11,7 @@ from reeltrain.api.loss import Loss
 from reeltrain.api.objective import Objective
 from reeltrain.conditioning.captions import Label, Text
 from reeltrain.conditioning.clip_image import ClipImage, EncodedMaskInpaint
+from reeltrain.conditioning.config import TextConfig
 from reeltrain.conditioning.control import FunControl, Vace
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.conditioning.inpaint import Inpaint
@@ -20,6 +21,7 @@ from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
+from reeltrain.losses.guidance import Guidance
 from reeltrain.losses.preservation import Preservation
 from reeltrain.plugins import load_plugin
 from reeltrain.recipe.schema import Recipe
@@ -34,6 +36,9 @@ def training_geometry(recipe: Recipe, family: Family) -> Geometry:
     geometry, conditioning = family.geometry, recipe.conditioning
     if family.control_input:  # it knows of its references
         return geometry
+    if family.audio_encoder:  # clips of one shape may differ in the length of their sound, or in having a control video
+        has_one_rate = recipe.data.fps and not any("fps" in stage.data for stage in recipe.stages)
+        return replace(geometry, alone=geometry.alone or bool(conditioning.control_video) or not has_one_rate)
     masks_padding = geometry.masks_padding and not conditioning.stills  # stills are found by counting from the end
     return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
 
@@ -51,7 +56,9 @@ def plugin_sections(recipe: Recipe, family: Family) -> dict[str, type[Section]]:
 def build_losses(recipe: Recipe, family: Family) -> dict[str, Loss]:
     losses: dict[str, Loss] = {}
     if config := recipe.losses.preservation:
-        losses["preservation"] = Preservation(config, family, trains_text_encoder=recipe.lora.text_encoder)
+        losses["preservation"] = Preservation(config, family, _captions(recipe, family, TextConfig(dropout=0)))
+    if recipe.losses.guidance and (text := _captions(recipe, family, recipe.conditioning.text)):
+        losses["guidance"] = Guidance(recipe.losses.guidance, family, text)
     for name, keys in sorted(recipe.losses.plugins.items()):
         plugin = load_plugin("losses", name, Loss)
         with torch.random.fork_rng(devices=[]):
@@ -60,18 +67,28 @@ def build_losses(recipe: Recipe, family: Family) -> dict[str, Loss]:
     return losses
 
 
+def _captions(recipe: Recipe, family: Family, config: TextConfig | None) -> Conditioning | None:
+    if not (config and family.text_encoder):
+        return None
+    own = family.own_conditionings(recipe.conditioning.model_copy(update={"text": config}))
+    return own.get("text") or Text(config, family.text_encoder, encoder_is_trained=recipe.lora.text_encoder)
+
+
 def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | None = None) -> SampleBuilder:
     config, autoencoder = recipe.conditioning, family.autoencoder
-    captioners: list[Conditioning] = []
-    if config.text and family.text_encoder:
-        captioners.append(Text(config.text, family.text_encoder, encoder_is_trained=recipe.lora.text_encoder))
+    captioners = list(filter(None, [_captions(recipe, family, config.text)]))
+    own = family.own_conditionings(config)
     if config.label:
         captioners.append(Label(config.label, family.classes))
-    conditionings = [*captioners, *family.conditionings()]
+    conditionings = [
+        *captioners,
+        *family.conditionings(),
+        *(each for key, each in own.items() if each and key != "text"),
+    ]
     if (control := family.control_input) and family.frame_input:
         parts = config, autoencoder, family.geometry
         conditionings.append(Vace(*parts) if control.side_branch else FunControl(*parts, control, family.frame_input))
-    elif config.first_frame and family.frame_input:
+    elif config.first_frame and family.frame_input and "first_frame" not in own:
         conditionings.append(FirstFrame(config.first_frame, autoencoder, family.frame_input))
     if config.inpaint and family.mask_input:
         kind = EncodedMaskInpaint if family.mask_input.encoded else Inpaint
@@ -93,7 +110,7 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
     if recipe.data.mask_outside < 1:
         for_losses.append(LossMask(recipe.data.mask_outside, family.geometry))
     for_losses += [each for loss in (losses or {}).values() for each in loss.conditionings()]
-    return SampleBuilder(family.geometry, autoencoder, conditionings, for_losses)
+    return SampleBuilder(family.geometry, autoencoder, conditionings, for_losses, audio_encoder=family.audio_encoder)
 
 
 def kind_of_run(recipe: Recipe, family: Family) -> str:

@@ -6,6 +6,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
+from functools import lru_cache
 from pathlib import Path
 
 import av
@@ -152,6 +153,7 @@ class Gallery:
             "rows": ROWS,
             "prompts": prompts,
             "start": titles.start,
+            "sound": any(_has_sound(self._folder.samples / row[max(row)]) for row in list(found.values())[:ROWS]),
         }
         return tag(
             "div", tag("div", class_="controls"), tag("div", rows, class_="rows"), json_block(index), id="gallery"
@@ -188,3 +190,12 @@ def _overview(steps: list[int], best_step: int | None) -> list[int]:
         chosen.remove(min(chosen[1:-1], key=lambda step: abs(step - best_step)))
         chosen.append(best_step)
     return sorted(chosen)
+
+
+@lru_cache(maxsize=64)
+def _has_sound(file: Path) -> bool:
+    try:
+        with av.open(f"file:{file}") as reader:
+            return bool(reader.streams.audio)
+    except av.FFmpegError:  # the page says which samples it cannot open
+        return False

@@ -35,7 +35,7 @@ function showValuesUnderPointer(chart) {
 
 function browseSamples(gallery) {
   // A comparison has only `views`, each a set of rows that are in the page already.
-  const { steps = [], overview = [], best, rows: pageSize, prompts = [], start, views = [] } = dataOf(gallery);
+  const { steps = [], overview = [], best, rows: pageSize, prompts = [], start, sound, views = [] } = dataOf(gallery);
   const rows = gallery.querySelector(".rows");
   // These hold the copies that travel with the page, so they are used again and never rebuilt.
   const carried = new Map([...rows.querySelectorAll("figure")].map((cell) => [cell.dataset.name, cell]));
@@ -125,6 +125,10 @@ function browseSamples(gallery) {
       button.textContent = view.playing ? "Pause" : "Play";
       keepTime();
     };
+  }
+  if (sound) {
+    controls.append(make("span", {}, "Click a video to hear it."));
+    rows.onclick = ({ target }) => rows.querySelectorAll("video").forEach((one) => (one.muted = one !== target || !one.muted));
   }
   if (views.length > 1) {
     const select = controls.appendChild(make("select", { ariaLabel: "Samples" }));

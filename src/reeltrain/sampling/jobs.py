@@ -51,7 +51,10 @@ class Jobs:
         settings = {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
         if wrong := next((key for key, value in settings.items() if not _is_plain(value)), None):
             raise ReeltrainError(f"{wrong} cannot be {given[wrong]!r:.80}. Give one value.")
-        recipe = self._recipe(bool(wanted.image and family.frame_input), **settings)
+        # Some models take an image or a control video whether or not the recipe trains with one.
+        frames = family.frame_input and (wanted.image or (wanted.last_image and family.frame_input.as_tokens))
+        control = wanted.control and "control_video" in family.conditions
+        recipe = self._recipe(bool(frames), bool(control), **settings)
         seed, strength = given.get("seed", 0), given.get("lora_strength", 1.0)
         trained.require_strength(strength)
         if "reference_guidance" in given and not wanted.references:
@@ -71,10 +74,10 @@ class Jobs:
         request = Request(guidance_branches(recipe, example), int(seed), recipe.sampling.steps, wanted.title)
         return Job(recipe, request, strength)
 
-    def _recipe_with(self, first_frame: bool, **sampling: Any) -> Recipe:
-        changes: Tree = {"sampling": sampling, "validation": {"prompts": []}}
-        if first_frame:  # TI2V takes an image whether or not the recipe trains with one
-            changes["conditioning"] = {"first_frame": {}}
+    def _recipe_with(self, first_frame: bool, control_video: bool, **sampling: Any) -> Recipe:
+        asked = {"first_frame": first_frame, "control_video": control_video}
+        conditioning: Tree = {name: {} for name, is_on in asked.items() if is_on}
+        changes: Tree = {"sampling": sampling, "validation": {"prompts": []}, "conditioning": conditioning}
         recipe = Recipe.from_dict(merge(self._trained.recipe.to_dict(), changes))
         check_against_family(recipe, self._trained.family)
         build_scheduler(recipe, self._trained.family)  # a wrong one is refused before any weights load

@@ -10,7 +10,6 @@ from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
 
 from reeltrain.adapters.kinds import set_strength
 from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
@@ -29,6 +28,7 @@ from reeltrain.planning.vae import needs_tiling
 from reeltrain.progress import count_of, progress
 from reeltrain.recipe.wiring import sample_builder, training_geometry
 from reeltrain.runs.trained import TrainedModel
+from reeltrain.sampling.denoising import Latents
 from reeltrain.sampling.jobs import Job
 from reeltrain.sampling.requests import Request
 from reeltrain.sampling.sampler import Network, Sampler, Video, by_expert, stock_expert
@@ -135,7 +135,7 @@ class Pipeline:
 
     def _denoised(
         self, sampler: Sampler, batch: list[Request], advance: Callable[[], object] | None
-    ) -> list[Tensor] | None:
+    ) -> list[Latents] | None:
         """None if a smaller batch may fit where this one did not."""
         with nullcontext(advance) if advance else progress("Sampling", len(batch) * batch[0].steps) as each:
             try:

@@ -32,6 +32,7 @@ class GuidanceBranch(NamedTuple):
     example: Example
     low_noise_weight: float = 0.0
     """Takes the place of `weight` at the times that a low-noise expert serves."""
+    audio_weight: float = 0.0
 
 
 class Request(NamedTuple):
@@ -120,19 +121,29 @@ def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
     if recipe.conditioning.clip_image:
         unwanted = replace(unwanted, without=frozenset({"clip_image"}))
 
+    skipped = frozenset(f"self_attention {block}" for block in sampling.stg_blocks)
+    perturbed = [
+        (replace(wanted, without=skipped), sampling.stg),
+        (replace(wanted, without=frozenset({"cross_modal"})), sampling.modality_guidance - 1),
+    ]
+
     def weights(guidance: float) -> dict[Example, float]:
         of_references = guidance if sampling.reference_guidance is None else sampling.reference_guidance
-        found = {wanted: of_references}
-        for example, weight in ((bare, guidance - of_references), (unwanted, 1 - guidance)):
+        found = {wanted: of_references + sum(scale for _, scale in perturbed)}
+        others = (bare, guidance - of_references), (unwanted, 1 - guidance), *((one, -s) for one, s in perturbed)
+        for example, weight in others:
             found[example] = found.get(example, 0.0) + weight
         return found
 
     high, low = map(weights, _guidance_by_expert(recipe))
-    return [GuidanceBranch(high[one], one, low[one]) for one in high if high[one] or low[one] or one is wanted]
+    audio = high if sampling.audio_guidance is None else weights(sampling.audio_guidance)
+    branches = (GuidanceBranch(high[one], one, low[one], audio[one]) for one in high)
+    return [branch for branch in branches if branch.weight or any(branch[2:]) or branch.example is wanted]
 
 
 def require_guided(recipe: Recipe, family: Family) -> None:
-    if _guidance_by_expert(recipe) == (1, 1) and _has_own_negative_prompt(recipe, family):
+    is_unguided = _guidance_by_expert(recipe) == (1, 1) and recipe.sampling.audio_guidance in (None, 1)
+    if is_unguided and _has_own_negative_prompt(recipe, family):
         raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
 
 
@@ -227,7 +238,7 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
         refuse(
             (
                 "control" not in sample_builder(recipe, family).paired_roles,
-                "This model takes no control video. Leave it out (--control), or name Wan VACE or Fun control.",
+                "This model takes no control video. Leave it out (--control), or name Wan VACE, Fun control or LTX-2.",
             ),
             (len(prompt.shots) > 1, "A control video cannot span several shots. Give one or the other."),
         )
@@ -235,7 +246,8 @@ def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
         is_optional = control or not frame_input.in_channels or (config.first_frame and config.first_frame.dropout)
         refuse(
             (
-                not prompt.image and ((prompt.last_image and not control) or not is_optional),
+                not prompt.image
+                and ((prompt.last_image and not (control or frame_input.as_tokens)) or not is_optional),
                 "This model starts from an image. Give one (--image).",
             ),
             (

@@ -10,7 +10,7 @@ from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.errors import ReeltrainError
 from reeltrain.losses.config import LossesConfig
-from reeltrain.losses.step import DIFFUSION, TrainStep
+from reeltrain.losses.step import TrainStep
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import best_precision
@@ -36,7 +36,7 @@ class Score(NamedTuple):
 
 @torch.no_grad()
 def score_held_out(step: TrainStep, config: ObjectiveConfig, loader: Loader) -> Score:
-    """The diffusion loss alone, whatever other terms the run has."""
+    """The diffusion loss alone, of picture and sound, whatever other terms the run has."""
     objective = build_objective(config.model_copy(update={"stratify": True}), step.denoiser.family)
     loader, world = replace(loader, objective=objective, builder=replace(loader.builder, drops=False)), loader.world
     items, totals = loader.dataset.held_out, torch.zeros(LEVELS, device=world.device)
@@ -47,7 +47,7 @@ def score_held_out(step: TrainStep, config: ObjectiveConfig, loader: Loader) -> 
             examples = [loader.dataset.example(items[slot.step], 0) for slot in slots]
             for micro in loader.begin(examples, slots)():
                 batch, draw, is_filler = micro.placed(world)
-                losses = step(batch, draw, diffusion_only=True)[DIFFUSION]
+                losses = torch.stack(list(step(batch, draw, diffusion_only=True).values())).sum(0)
                 if not is_filler:
                     totals.index_add_(0, torch.tensor(batch.ids, device=world.device), losses)
         release_gathered(step)
@@ -72,12 +72,11 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
         dataset = data.dataset
         data.stages[-1].dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
 
-    recipe.losses = LossesConfig()
+    recipe.losses = LossesConfig(guidance=recipe.losses.guidance)
     with join(ParallelConfig(), recipe.train.device) as world:
         data = load_data(recipe, model.family, world, before_encoding=keep_only_scored)
         precision = world.from_main(best_precision(world.device))
         denoiser = model.load(world.device, DTYPES.get(recipe.train.precision, DTYPES[precision]))
         loader = data.loader(data.geometry.tokens(data.largest), world)
-        return score_held_out(TrainStep(denoiser, loader.objective, {}), recipe.objective, loader), len(
-            data.dataset.held_out
-        )
+        step = TrainStep(denoiser, loader.objective, data.losses, recipe.objective.audio_weight)
+        return score_held_out(step, recipe.objective, loader), len(data.dataset.held_out)

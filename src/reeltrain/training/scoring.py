@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
 from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.metrics.detectors import load_detector
 from reeltrain.metrics.features import FeatureCache
 from reeltrain.metrics.requests import ScoredSet
 from reeltrain.metrics.scoring import distances, with_error
+from reeltrain.sampling.denoising import Latents
 from reeltrain.sampling.requests import Request
 from reeltrain.training.validation import Abandoned, Validator
 
@@ -100,15 +100,15 @@ class RunScorer:
                 rows |= {first + number: part for parts in self._from_all(own) for number, part in parts}
         return np.concatenate([rows[number] for number in range(len(batches))])
 
-    def _features_of(self, batches: list[list[Request]], latents: dict[int, list[Tensor]]) -> list[tuple[int, Any]]:
+    def _features_of(self, batches: list[list[Request]], latents: dict[int, list[Latents]]) -> list[tuple[int, Any]]:
         """The VAE is loaded once for all, and is gone before the detector comes."""
         if not latents:
             return []
         sampler, frames = self._validator.sampler(), self._scored.frames
         with sampler.decoder(batches[0][0].example.shape) as decoder:
-            decode = replace(sampler, decoder=lambda _: nullcontext(decoder)).decode
+            decode = replace(sampler, decoder=lambda _: nullcontext(decoder)).decode_frames
             clips = {
-                number: [decode(*pair).frames[:frames].copy() for pair in zip(batches[number], own, strict=True)]
+                number: [decode(*pair)[:frames].copy() for pair in zip(batches[number], own, strict=True)]
                 for number, own in latents.items()
             }
         return [(number, self._detector.features(own).tolist()) for number, own in clips.items()]

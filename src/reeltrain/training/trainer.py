@@ -165,7 +165,9 @@ class Trainer:
             resuming.require_same_run(resumed, data, self.identity, self.folder)
         stored = resumed.trained(ema=False) if resumed else None
         denoiser = build_denoiser(family, self.choices.dtype, recipe.lora, trains=recipe.train.weights, stored=stored)
-        self.model = TrainStep(denoiser, build_objective(recipe.objective, family), data.losses)
+        self.model = TrainStep(
+            denoiser, build_objective(recipe.objective, family), data.losses, recipe.objective.audio_weight
+        )
         if recipe.parallel.sequence > 1 and (tapping := [name for name, loss in data.losses.items() if loss.taps]):
             raise ReeltrainError(
                 f"losses.{tapping[0]} reads blocks' tokens, which parallel.sequence splits. Use parallel.shard instead."

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from reeltrain.api.encoder import Autoencoder, to_bytes
 from reeltrain.api.example import Example
@@ -22,6 +21,7 @@ from reeltrain.progress import Advance, progress
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import sample_name
 from reeltrain.runs.trained import TrainedModel
+from reeltrain.sampling.denoising import Latents
 from reeltrain.sampling.requests import GuidanceBranch, Request
 from reeltrain.sampling.sampler import Network, Sampler, by_expert, side_by_side, stock_expert
 from reeltrain.training.data import TrainingData
@@ -71,7 +71,7 @@ class Validator:
                     continue
                 video = sampler.decode(data.validation[number], result)
                 frames = self._with_its_sources(data.validation[number].example, video.frames)
-                write_video(self.files(step)[number], frames, video.fps)
+                write_video(self.files(step)[number], frames, video.fps, video.sound)
         except Exception:
             if must_succeed:
                 raise
@@ -95,7 +95,7 @@ class Validator:
     def progress(self, title: str, batches: list[list[Request]]) -> AbstractContextManager[Advance]:
         return progress(title, sum(batch[0].steps for batch in batches[:: self.world.data_ranks]))
 
-    def denoise_own_share(self, batches: list[list[Request]], advance: Advance) -> dict[int, list[Tensor]]:
+    def denoise_own_share(self, batches: list[list[Request]], advance: Advance) -> dict[int, list[Latents]]:
         """By the number of the batch. Ranks must make the same number of steps to agree on a stop."""
         world, family, latents = self.world, self.data.family, {}
 

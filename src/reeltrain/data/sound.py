@@ -1,0 +1,99 @@
+"""Which items have sound, and the stretch of it that goes with a clip."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from reeltrain.api.example import Example, Soundtrack
+from reeltrain.cache.memo import Memo
+from reeltrain.data.clips import Clip, ClipSampler, Item
+from reeltrain.data.records import Skip
+from reeltrain.data.scan import reading
+from reeltrain.media import read
+from reeltrain.media.sound import has_sound, read_sound
+from reeltrain.media.source import MediaError
+from reeltrain.progress import progress
+from reeltrain.threads import prefetch
+
+SOUND = "sound"
+"""Among the roles that a run reads, beside those of paired files."""
+_MOST_STRETCH = 2.0
+_WORKERS = 8
+
+
+def listen(items: Sequence[Item], memo: Memo) -> tuple[list[Item], list[Skip]]:
+    """With `has_sound` set. A file is opened once, and again only if it changes."""
+    videos = {item.record.source: item for item in items if item.length > 1}
+    found = {source: memo.get(f"sound {source}", [item.stamp or 0]) for source, item in videos.items()}
+    unknown, skipped = [videos[source] for source, known in found.items() if known is None], {}
+    with progress("Looking for sound", len(unknown)) as advance:
+        for item, finding in zip(unknown, prefetch(_probe, unknown, _WORKERS), strict=True):
+            source = item.record.source
+            if isinstance(finding, str):
+                skipped[source] = Skip(str(source), finding)
+            else:
+                found[source] = [finding]
+                memo.put(f"sound {source}", [item.stamp or 0], [finding])
+            advance()
+    usable = (item for item in items if item.record.source not in skipped)
+    heard = [replace(item, has_sound=item.length > 1 and found[item.record.source] == [True]) for item in usable]
+    return heard, list(skipped.values())
+
+
+def _probe(item: Item) -> bool | str:
+    try:
+        return has_sound(item.record.source, item.info)
+    except MediaError as error:
+        return error.reason
+
+
+def with_sound(example: Example, clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
+    """Its `fps` becomes the rate at which it plays, so that a clip that is sped up has its sound sped up alike."""
+    example = replace(example, fps=clip_sampler.config.fps or example.fps)
+    clip = clip_sampler.clip(item, variant)
+    if not is_heard(clip_sampler, item, clip):
+        return example
+    key = f"{item.digest} {tuple(clip.window)} {item.info.fps} {example.fps}"
+    return replace(example, sound=Soundtrack(key, partial(_load, item, clip, example.fps or 0)))
+
+
+def is_heard(clip_sampler: ClipSampler, item: Item, clip: Clip) -> bool:
+    if not (item.has_sound and item.info.fps and clip.shape.frames > 1):
+        return False
+    fps = clip_sampler.config.fps
+    return fps is None or 1 / _MOST_STRETCH <= clip.window.step * fps / item.info.fps <= _MOST_STRETCH
+
+
+def _load(item: Item, clip: Clip, fps: float, rate: int) -> Tensor:
+    source, info, window = item.record.source, item.info, clip.window
+    step = window.step / (info.fps or 1)  # in seconds
+    with reading(item.record, info, item.digest, item.stamp):
+        times = read.frame_times(source, info)
+        start, seconds = times[window.first] + window.offset * step, window.frames * step
+        if not (window.by_time or info.constant_rate):
+            first, *_, last = times[window.indices(source, info)]
+            start, seconds = first, last - first + step
+        speed = min(max(seconds * fps / window.frames, 1 / _MOST_STRETCH), _MOST_STRETCH)
+        return torch.from_numpy(read_sound(source, float(start), float(seconds), rate, float(speed)))
+
+
+def sound_notes(clip_sampler: ClipSampler, items: Sequence[Item]) -> list[str]:
+    mute = [item for item in items if not is_heard(clip_sampler, item, clip_sampler.clip(item, 0))]
+    if not mute:
+        return []
+    stills, stretched = sum(item.length == 1 for item in mute), sum(item.has_sound for item in mute)
+    kinds = {
+        "stills": stills,
+        "silent videos": len(mute) - stills - stretched,
+        "at over twice or half the speed": stretched,
+    }
+    note = (
+        f"{len(mute):,} of {len(items):,} items have no sound, and train the picture alone "
+        f"({'; '.join(f'{kind}: {count:,}' for kind, count in kinds.items() if count)}), such as "
+        f"{Path(str(mute[0].record.source)).name}."
+    )
+    return [note + " A LoRA leaves the audio layers alone." * (len(mute) == len(items))]

@@ -1,0 +1,1 @@
+"""LTX-2, 2.3 and 2.5: video with sound."""

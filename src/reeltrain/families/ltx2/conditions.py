@@ -1,0 +1,69 @@
+"""What LTX-2 takes in a way of its own."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning, FrameInput
+from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors, to_bytes
+from reeltrain.api.example import Example, Pixels
+from reeltrain.conditioning.config import ControlVideoConfig, FirstFrameConfig
+from reeltrain.conditioning.first_frame import FirstFrame
+from reeltrain.model.compat import ltx2_conventions
+
+
+class CompressedStart(FirstFrame):
+    """The model has seen only frames of videos, and barely moves a clean picture. So a user's goes through H.264."""
+
+    def __init__(self, config: FirstFrameConfig, autoencoder: Autoencoder, crf: int) -> None:
+        super().__init__(config, autoencoder, FrameInput(in_channels=False))
+        self._crf = crf
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        if (clip := example.clip) is None or example.known is None:
+            return super().encode(example)
+
+        def load() -> Tensor:
+            frame = ltx2_conventions().apply_image_conditioning_crf(to_bytes(clip.load()[:, :1])[0].numpy(), self._crf)
+            return torch.from_numpy(frame).permute(2, 0, 1)[:, None] / 127.5 - 1
+
+        return super().encode(replace(example, clip=Pixels(f"{clip.key} at CRF {self._crf}", load)))
+
+
+class InContext(Conditioning):
+    """Gives the network "context_latents" [B, C, T, H, W]: a control video, as clean tokens at the clip's positions."""
+
+    name = "control_video"
+    reads_paired = ("control",)
+
+    def __init__(self, config: ControlVideoConfig, autoencoder: Autoencoder) -> None:
+        self._dropout, self._autoencoder = config.dropout, autoencoder
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        control = example.paired.get("control")
+        return {"control": EncodeRequest(self._autoencoder, control.key, control.load)} if control else {}
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        if not encoded or (rng is not None and rng.random() < self._dropout):
+            return batch
+        return batch.with_inputs(context_latents=encoded["control"]["mean"][None])
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        return [example.paired["control"].load()] if "control" in example.paired else []
+
+
+class Perturbations(Conditioning):
+    """Names, among the inputs, what a branch of guidance leaves out. A name needs no value read from the device."""
+
+    name = "perturbations"
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        return batch.with_inputs(**{f"without {part}": torch.ones(1) for part in example.without})

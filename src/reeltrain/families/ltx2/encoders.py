@@ -1,0 +1,132 @@
+"""LTX-2's two VAEs, and its text encoder: a Gemma, followed by the connectors."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reeltrain.api.encoder import Tensors
+from reeltrain.encoders.pretrained import significant
+from reeltrain.encoders.text import PretrainedText, TextOptions
+from reeltrain.encoders.vae import DiffusersAudioVae, build_diffusers, copy_diffusers, read_diffusers
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.ltx.vae import LtxVae
+from reeltrain.weights.location import Location
+
+_WINDOW = 1024
+_QUIETEST_MEL = 1e-5
+_COMPRESSION = 4  # of the mel spectrogram, in time and in frequency
+
+
+class Ltx2Vae(LtxVae):
+    class_name = "AutoencoderKLLTX2Video"
+
+    def __init__(self, location: Any, config: dict[str, Any], options: Any) -> None:
+        super().__init__(location, config, options)
+        # diffusers' own rule would give 64 and 16, since it counts every level in both directions.
+        kinds = config.get("downsample_type", ("spatial", "temporal", "spatiotemporal", "spatiotemporal"))
+        scaled = [kind for kind, on in zip(kinds, config.get("spatio_temporal_scaling", kinds), strict=False) if on]
+        side = config.get("patch_size", 4) * 2 ** sum(kind != "temporal" for kind in scaled)
+        frames = config.get("patch_size_t", 1) * 2 ** sum(kind != "spatial" for kind in scaled)
+        self.stride = self.stride._replace(frames=frames, height=side, width=side)
+
+
+class MelVae(DiffusersAudioVae):
+    """Latents are [channels, time, mel bins, 1], of a log-mel spectrogram. A vocoder turns that back into sound."""
+
+    class_name = "AutoencoderKLLTX2Audio"
+
+    def __init__(self, location: Location | None) -> None:
+        super().__init__(location)
+        config, self.parts["vocoder"] = self.config, self.location.parent.child("vocoder")
+        self.rate, self.hop = config["sample_rate"], _COMPRESSION * config["mel_hop_length"]
+        self.frame_shape = config["latent_channels"], config["mel_bins"] // _COMPRESSION
+        self.output_rate = self.parts["vocoder"].config().get("output_sampling_rate", 24_000)
+
+    def spectrogram(self, wave: Tensor) -> Tensor:
+        """[2, time, bins]: Lightricks', of magnitudes, with Slaney's scale and norm."""
+        from transformers.audio_utils import mel_filter_bank
+
+        bank = mel_filter_bank(
+            _WINDOW // 2 + 1, self.config["mel_bins"], 0, self.rate / 2, self.rate, "slaney", "slaney"
+        )
+        window = torch.hann_window(_WINDOW, device=wave.device)
+        magnitudes = torch.stft(wave, _WINDOW, self.hop // _COMPRESSION, window=window, return_complex=True).abs()
+        return (magnitudes.mT @ torch.from_numpy(bank).to(magnitudes)).clamp(min=_QUIETEST_MEL).log()
+
+    @torch.no_grad()
+    def encode(self, value: Tensor) -> Tensors:
+        latents = self.module["audio_vae"].encode(self.spectrogram(value)[None].to(self.device)).latent_dist.mean[0]
+        mean, std = self._statistics()
+        return {"mean": ((latents[:, : value.shape[1] // self.hop] - mean) / std)[..., None].cpu().contiguous()}
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        mean, std = self._statistics()
+        mel = self.module["audio_vae"].decode((latents[..., 0].to(self.device) * std + mean)[None]).sample
+        return self.module["vocoder"](mel)[0].cpu()
+
+    def _statistics(self) -> tuple[Tensor, Tensor]:
+        vae, channels = self.module["audio_vae"], self.frame_shape[0]
+        return vae.latents_mean.view(channels, 1, -1), vae.latents_std.view(channels, 1, -1)
+
+
+class ConnectedGemma(PretrainedText):
+    """Gives "text" and "audio_text", both of full length: the connectors put learned tokens where the padding was.
+
+    They are 12 to 16 MB a caption, where Gemma's states of all layers, which the connectors read, are 385 MB.
+    """
+
+    can_be_trained = False
+
+    def __init__(self, location: Location, tokenizer: Location, connectors: Location, options: TextOptions) -> None:
+        super().__init__(location, tokenizer, location.config(), options)
+        self.connectors, own = connectors, connectors.config()
+        self.width, self._audio_width = (
+            own.get(f"{part}_connector_num_attention_heads", 30) * own.get(f"{part}_connector_attention_head_dim", 128)
+            for part in ("video", "audio")
+        )
+        if self.length % (registers := own.get("video_connector_num_learnable_registers") or 1):
+            raise ReeltrainError(f"model.text_length must be a multiple of {registers} for LTX-2. Change it.")
+
+    @property
+    def class_name(self) -> str:
+        return self.config["architectures"][0]
+
+    @property
+    def token_limit(self) -> int:
+        return self.length
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"connectors": significant(self.connectors.config())}
+
+    def files(self) -> list[Path]:
+        return [*super().files(), *self.connectors.weight_files()]
+
+    def build(self) -> nn.Module:
+        return _connected(super().build(), build_diffusers(self.connectors))
+
+    def read_module(self) -> nn.Module:
+        return _connected(super().read_module(), read_diffusers(self.connectors, self.dtype))
+
+    def placeholder(self, value: str) -> Tensors:
+        return {"text": torch.zeros(self.length, self.width), "audio_text": torch.zeros(self.length, self._audio_width)}
+
+    @torch.no_grad()
+    def encode(self, value: str) -> Tensors:
+        ids = self.tokenize(value.strip())["tokens"][None].to(self.device)
+        states = self.module["gemma"](input_ids=ids, output_hidden_states=True, use_cache=False).hidden_states
+        padding = self.length - ids.shape[1]  # Gemma's positions are relative, so it need not run on the padding
+        stacked = functional.pad(torch.stack(states, dim=-1).flatten(2).to(self.dtype), (0, 0, padding, 0))
+        text, audio_text, _ = self.module["connectors"](stacked, functional.pad(torch.ones_like(ids), (padding, 0)))
+        return {"text": text[0].cpu(), "audio_text": audio_text[0].cpu()}
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        return super().save(pipeline) | {"connectors": copy_diffusers(self.connectors, pipeline / "connectors")}
+
+
+def _connected(gemma: Any, connectors: nn.Module) -> nn.Module:
+    """Without Gemma's vision tower and its head."""
+    return nn.ModuleDict({"gemma": gemma.get_decoder(), "connectors": connectors})

@@ -1,0 +1,73 @@
+"""MiniMax-H3's captions and given frames, which go through its text encoder together."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reeltrain.api.batch import Batch
+from reeltrain.api.conditioning import Conditioning
+from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors, TextEncoder
+from reeltrain.api.example import Example
+from reeltrain.conditioning.captions import pick_caption
+from reeltrain.conditioning.config import FirstFrameConfig, TextConfig
+from reeltrain.conditioning.first_frame import frame_request
+from reeltrain.families.minimax.encoders import TEXT_TAG, Captioned, ChunkedVae, QwenVl
+
+KEYFRAME_TIME = 0.001
+
+
+class CaptionAndFrames(Conditioning):
+    """Gives the network "text" and its "tags", "keyframes" [1, C, K, H, W], and which of them "ends" the clip [1, K]."""
+
+    name = "text"
+
+    def __init__(
+        self, text: TextConfig, frames: FirstFrameConfig | None, encoder: TextEncoder, autoencoder: Autoencoder
+    ) -> None:
+        self._dropout, self._frames, self._encoder, self._autoencoder = text.dropout, frames, encoder, autoencoder
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        captions, choices = [*(example.captions or ("",)), *[""] * bool(self._dropout)], self._choices(example)
+        texts = {f"{ends} {text}": self._request(example, text, ends) for text in captions for ends in choices}
+        ends = {end for chosen in choices for end in chosen} if example.clip else set()
+        return texts | {str(end): frame_request(self._autoencoder, example.clip, end) for end in ends if example.clip}
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        # The frames are drawn first, so that a pass with another caption has the same ones.
+        choices, empty = self._choices(example), batch.latents[:, :, :0]
+        ends = list(choices)[-1 if rng is None else rng.choice(len(choices), p=list(choices.values()))]
+        keyframes = torch.cat([empty, *(self._keyframe(encoded[str(end)], rng)[None] for end in ends)], dim=2)
+        dropped = rng is not None and rng.random() < self._dropout
+        text = encoded[f"{ends} {'' if dropped else pick_caption(example, rng)}"]
+        tags = text.get("tags", torch.full((len(text["text"]),), TEXT_TAG))
+        is_last = torch.tensor([[end == -1 for end in ends]], dtype=torch.bool)
+        return batch.with_inputs(text=text["text"][None], tags=tags[None], keyframes=keyframes, ends=is_last)
+
+    def pictures(self, example: Example) -> list[Tensor]:
+        return [example.clip.load()[:, [end]] for end in list(self._choices(example))[-1] if example.clip]
+
+    def _choices(self, example: Example) -> dict[tuple[int, ...], float]:
+        """The frames that may be given, by index, with how often they are. The fullest comes last."""
+        if example.known is not None:
+            return {(0,) * example.known.first + (-1,) * example.known.last: 1.0}
+        if (frames := self._frames) is None or example.shape.frames == 1:
+            return {(): 1.0}
+        given = 1 - frames.dropout
+        shares = {(): frames.dropout, (0,): given * (1 - frames.last), (0, -1): given * frames.last}
+        return {ends: share for ends, share in shares.items() if share}
+
+    def _request(self, example: Example, caption: str, ends: tuple[int, ...]) -> EncodeRequest:
+        if not (ends and (clip := example.clip) and isinstance(self._encoder, QwenVl)):
+            return EncodeRequest(self._encoder, caption, lambda: caption)
+        key = f"\0{clip.key} frames {ends} {caption}"
+        return EncodeRequest(self._encoder, key, lambda: Captioned(caption, clip.load()[:, ends].split(1, dim=1)))
+
+    def _keyframe(self, encoded: Tensors, rng: np.random.Generator | None) -> Tensor:
+        vae = self._autoencoder
+        latents = vae.keyframe(encoded) if isinstance(vae, ChunkedVae) else encoded["mean"]
+        generator = torch.Generator().manual_seed(0 if rng is None else int(rng.integers(2**32)))
+        return latents.lerp(torch.randn(latents.shape, generator=generator), KEYFRAME_TIME)

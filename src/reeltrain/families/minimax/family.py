@@ -1,0 +1,234 @@
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reeltrain.adapters.fusing import split_weights
+from reeltrain.adapters.updates import LowRank, Update
+from reeltrain.api.batch import Batch, Prediction
+from reeltrain.api.conditioning import Conditioning, FrameInput
+from reeltrain.api.encoder import AudioEncoder, TextEncoder
+from reeltrain.conditioning.config import ConditioningConfig, TextConfig
+from reeltrain.errors import ReeltrainError
+from reeltrain.families.minimax import names
+from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames
+from reeltrain.families.minimax.encoders import AUDIO_TAG, QWEN, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
+from reeltrain.families.scratch import QUIET_TIME, open_gates
+from reeltrain.families.source import ModelSource
+from reeltrain.families.stock import DiffusersFamily
+from reeltrain.files import write_json
+from reeltrain.model.precision import autocast
+from reeltrain.weights.reading import Weights, dequantised, read_weights
+
+_PREFIX = "model.diffusion_model."
+_TELLING = "token_refiner.blocks.0.attn.qkv_proj.weight"
+_SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
+_SCHEDULER = "MiniMaxH3Scheduler"
+_FPS = 24
+_SPACE = 32  # the rotary positions that a square frame spans
+
+
+class _ExactLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        with autocast(input.device, torch.float32):
+            return super().forward(input.type_as(self.weight))
+
+
+class _Modulation(nn.Module):
+    """diffusers' own casts the time to its weight's type, which may be 8 bits here."""
+
+    def __init__(self, stock: Any) -> None:
+        super().__init__()
+        self.linear, self._width = stock.linear, stock.hidden_size
+
+    def forward(self, time: Tensor) -> tuple[Tensor, ...]:
+        return self.linear(functional.silu(time)).view(-1, 6 * self._width).chunk(6, dim=-1)
+
+
+class MiniMaxH3(DiffusersFamily):
+    name = "minimax-h3"
+    takes: ClassVar[Mapping[str, str]] = dict.fromkeys(("text", "first_frame"), "MiniMax-H3")
+    presets: Mapping[str, Sequence[str]] = {
+        "projections": ["transformer_blocks.*.attn", "transformer_blocks.*.ff"],
+        "attention": ["transformer_blocks.*.attn"],
+    }
+    network_class = "MiniMaxH3Transformer3DModel"
+    pipeline_class = "MiniMaxH3ModularPipeline"
+    released = "MiniMaxAI/MiniMax-H3"
+    vae_class = ChunkedVae
+    text_length, text_width_key = 1024, "text_dim"
+    conditions = frozenset({"text", "first_frame"})
+    frame_input = FrameInput(in_channels=False, as_tokens=True)
+    fixed_fps = _FPS
+    placement = staticmethod(names.placement)
+
+    audio_encoder: AudioEncoder
+
+    def __init__(self, source: ModelSource) -> None:
+        if any(name.endswith("adaln_t_table") for name in source.single_file or ()):
+            raise ReeltrainError(
+                f"{source.transformer()} is a pruned MiniMax-H3, which diffusers cannot run. Train on the whole model: "
+                "a LoRA with the default targets fits the pruned one too."
+            )
+        self.audio_encoder = WaveVae(source.component("audio_vae", self.released))
+        super().__init__(source)
+        config, vae = self.network_config, self.autoencoder
+        if source.config.from_scratch:
+            config["audio_in_channels"] = self.audio_encoder.frame_shape[1]
+        self.require_match("vae", vae.channels, config["in_channels"])
+        self.require_match("audio_vae", self.audio_encoder.frame_shape[1], config["audio_in_channels"])
+        own = vae.geometry if isinstance(vae, ChunkedVae) else self.geometry
+        self.geometry = replace(own, patch=self.geometry.patch, alone=True)
+        stored = {name: source.root.child(name).config("scheduler_config.json") for name in _SHIFTS if source.root}
+        self._shift, of_audio = (stored.get(name, {}).get("shift", usual) for name, usual in _SHIFTS.items())
+        self._audio_ratio = of_audio / self._shift
+
+    @classmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        return super().recognises(source) or any(name.endswith(_TELLING) for name in source.single_file or ())
+
+    def open_text_encoder(self) -> TextEncoder:
+        source = self.source
+        qwen = source.component("text_encoder", self.released)
+        if not (qwen and qwen.config().get("model_type") == QWEN):
+            if source.config.from_scratch:
+                return super().open_text_encoder()
+            raise ReeltrainError(
+                f"model.text_encoder: {qwen or 'words'} is not a folder with Qwen3-VL. Name the text_encoder folder of "
+                f"a model in diffusers' layout, such as {self.released}."
+            )
+        processor = qwen.parent.child("processor") if qwen.parent.has("processor") else qwen
+        return QwenVl(qwen, source.tokenizer(qwen) or qwen, processor, source.text_options(self.text_length))
+
+    def defaults(self) -> dict[str, Any]:
+        return {
+            "data": {"frames": 124, "fps": _FPS, "max_pixels": 768 * 1344},
+            "objective": {"shift": self._shift},
+            "losses": {"guidance": {} if self.has_weights else None},
+            "sampling": {"steps": 49, "guidance": 1.0},
+        }
+
+    def scheduler_config(self) -> dict[str, Any]:
+        """Its own is this one, with time and velocity reversed."""
+        return {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": self._shift}
+
+    def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
+        return {"sigmas": np.linspace(1, 1 / steps, steps)}
+
+    def save_scheduler(self, pipeline: Path, scheduler: Any) -> dict[str, Any]:
+        shift = scheduler.config.get("shift") or scheduler.config["flow_shift"]
+        for name, own in zip(_SHIFTS, (shift, shift * self._audio_ratio), strict=True):
+            write_json(pipeline / name / "scheduler_config.json", {"_class_name": _SCHEDULER, "shift": own})
+        return {name: ["diffusers", _SCHEDULER] for name in _SHIFTS}
+
+    def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:
+        """The picture's shift is undone, and the sound's applied."""
+        return self._audio_ratio * time / (1 + (self._audio_ratio - 1) * time)
+
+    def conditionings(self) -> Sequence[Conditioning]:
+        return ()
+
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        both = CaptionAndFrames(config.text or TextConfig(), config.first_frame, self.text_encoder, self.autoencoder)
+        return {"text": both, "first_frame": None}
+
+    def build(self) -> nn.Module:
+        network: Any = super().build()
+        for name, layer in list(network.named_modules()):
+            if isinstance(layer, nn.Linear) and self.keeps_fp32(name):
+                network.set_submodule(name, _ExactLinear(layer.in_features, layer.out_features))
+        for block in network.transformer_blocks:
+            block.adaln_proj = _Modulation(block.adaln_proj)
+        return network
+
+    def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
+        """One sequence: text, keyframes, sound, picture. Its time runs from noise to data, and so does its velocity."""
+        assert batch.audio, "the family has an audio encoder"
+        inputs, sound, patch = batch.inputs, batch.audio.inputs["noisy"], self.geometry.patch
+        both = torch.cat([inputs["keyframes"], noisy], dim=2)
+        sizes = [size for pair in zip(both.shape[2:], patch, strict=True) for size in (pair[0] // pair[1], pair[1])]
+        patches = both.reshape(1, -1, *sizes).permute(0, 2, 4, 6, 1, 3, 5, 7)  # [1, T, H, W, C, patch...]
+        given = inputs["keyframes"].shape[2] * sizes[2] * sizes[4]
+        lengths = [inputs["text"].shape[1], given, sound.shape[1] * sound.shape[2], math.prod(sizes[::2]) - given]
+        text_rows, given_rows, sound_rows, own_rows = torch.arange(sum(lengths), device=time.device).split(lengths)
+
+        def by_run(*values: int) -> Tensor:
+            runs = zip(lengths[-len(values) :], values, strict=True)
+            return torch.cat([own_rows.new_full((length,), value) for length, value in runs])
+
+        video, audio = network(
+            patches.flatten(4).flatten(1, 3),
+            sound.flatten(1, 2)[..., 0],
+            inputs["text"],
+            timestep=1 - torch.cat([time, batch.audio.inputs["time"], time.clamp(max=KEYFRAME_TIME)]),
+            timestep_indices=by_run(0, 2, 1, 0),
+            token_tags=torch.cat([inputs["tags"][0], by_run(VIDEO_TAG, AUDIO_TAG, VIDEO_TAG)]),
+            position_ids=self._positions(lengths[0], inputs["ends"][0], sound.shape[2], noisy.shape[2:]),
+            video_indices=torch.cat([given_rows, own_rows]),
+            audio_indices=sound_rows,
+            text_indices=text_rows,
+            return_dict=False,
+        )
+        video = video.view(patches.shape).permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(both.shape)
+        return -video[:, :, -noisy.shape[2] :], -audio.view(sound.shape)
+
+    def _positions(self, text: int, ends: Tensor, sound: int, cells: Sequence[int]) -> Tensor:
+        """[tokens, 3]. Time is counted in the sound's latent frames, from where the text ends."""
+        count, (frames, height, width) = partial(torch.arange, device=ends.device), cells
+        rows, columns = (
+            _SPACE * (0.5 + (count(0, side, step) - side / 2) / math.sqrt(height * width))
+            for side, step in zip((height, width), self.geometry.patch[1:], strict=True)
+        )
+        cycle, numbers = self.geometry.cycle, count(frames)
+        within = numbers % len(cycle) if cycle else numbers
+        starts = (within * self.geometry.stride.frames - self.geometry.stride.frames + 1).clamp(min=0)
+        starts = starts + numbers // len(cycle) * sum(cycle) if cycle else starts
+        per_frame = self.audio_encoder.rate / self.audio_encoder.hop / _FPS
+        keyframes = torch.cartesian_prod(
+            text + ends * per_frame * (self.geometry.pixel_frames(frames) - 1), rows, columns
+        )
+        sides = torch.cartesian_prod(
+            torch.stack([columns[0], columns[-1]]), rows.new_zeros(1), text + count(sound).float()
+        )
+        video = torch.cartesian_prod(text + per_frame * starts, rows, columns)
+        return torch.cat([functional.pad(count(text)[:, None].float(), (0, 2)), keyframes, sides.flip(1), video])
+
+    def pretrained_weights(self) -> Weights:
+        """A file has MiniMax's names, with all of q, then all of k, then all of v, as ComfyUI's have."""
+        stored = dequantised(read_weights(self.weight_files()), str(self.location))
+        with torch.device("meta"):
+            own = {name: tuple(weight.shape) for name, weight in self.build().state_dict().items()}
+        plain = stored.renamed(lambda name: None if name.endswith("rope.inv_freq") else name.removeprefix(_PREFIX))
+        return split_weights(plain, own, names.placement)
+
+    def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
+        """DiffSynth's files, known by peft's adapter name, have q, k and v by turns for each head."""
+        if not any(".lora_B.default." in key for key in read_weights([file])):
+            return updates
+
+        def stacked(read: Callable[[], Update]) -> Update:
+            if not isinstance(update := read(), LowRank):
+                raise ReeltrainError(f"{file} is DiffSynth's, and no plain LoRA. Merge it with DiffSynth.")
+            by_head = update.up.unflatten(0, (self.network_config["num_attention_heads"], 3, -1))
+            return LowRank(update.down, by_head.transpose(0, 1).flatten(0, 2))
+
+        return {name: partial(stacked, read) if "qkv_proj" in name else read for name, read in updates.items()}
+
+    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        if name.endswith("adaln_proj.linear.bias"):
+            return open_gates((shape[0] // 3,)).repeat(3)  # for picture, text and sound
+        if "proj_out." in name or ".linear." in name:
+            return torch.zeros(shape)
+        return super().initial_weight(name, shape, rng) * (
+            QUIET_TIME if name.startswith("time_embedder.linear_1") else 1
+        )
+
+    def original_name(self, name: str) -> str:
+        return names.to_original(name)
