@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 
 import reeltrain
+from benchmarks.sound import write_architectures
 from reeltrain.demo import SCENES, observe, write_clips
 from reeltrain.files import write_json
 
@@ -36,6 +37,9 @@ UDIT = f"""model.name=udit-s {WORDS} model.config.num_attention_heads=2 model.co
 CONTROLLED = f"model.from_scratch=true {WORDS} model.config.patch_size=[1,2,2] train.steps=800"
 VACE, FUN = (f"model.name=FOLDER/{name} {CONTROLLED}" for name in ("vace", "fun"))
 HUNYUAN = f"model.name=FOLDER/hunyuan model.from_scratch=true {WORDS} {SMALL % 32} train.steps=1000"
+SOUNDING = f"model.from_scratch=true {WORDS} sampling.shift=1 objective.shift=1 sampling.guidance_rescale=0"
+LTX_2 = f"model.name=FOLDER/ltx-2 {SOUNDING} sampling.modality_guidance=1 train.steps=600"
+H3 = f"model.name=FOLDER/minimax-h3 {SOUNDING} data.stride=null data.fps=24 data.window=spread train.steps=800"
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
 DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
 # Predicting noise gives almost no weight to the times at which a clip's layout is decided, unless they are drawn more.
@@ -57,6 +61,8 @@ CASES = {
     "wan-vace": f"{VACE} {FLOW} objective.prediction=clean objective.shift=2 sampling.shift=2",
     "wan-fun-control": f"{FUN} {FLOW} objective.prediction=clean objective.shift=2 conditioning.first_frame=false",
     "hunyuan-video-1.5": f"{HUNYUAN} {FLOW} objective.prediction=clean objective.shift=1 sampling.shift=1",
+    "ltx-2": f"{LTX_2} {FLOW} objective.prediction=clean",
+    "minimax-h3": f"{H3} {FLOW} objective.prediction=clean",
 }
 
 
@@ -92,6 +98,7 @@ def write_inputs(folder: Path) -> None:
     write_json(folder / "hunyuan/config.json", hunyuan | {"rope_axes_dim": [8, 12, 12], "rope_theta": 16.0})
     write_older_architectures(folder)
     write_control_architectures(folder)
+    write_architectures(folder)
 
 
 def run_case(name: str, folder: Path, overrides: list[str]) -> str:

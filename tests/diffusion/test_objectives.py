@@ -13,6 +13,7 @@ from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.api.objective import Draw
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
+from reeltrain.diffusion.times import TimeDensity
 from reeltrain.rng import Slot
 from reeltrain.sampling.denoising import Branch, Denoising
 from reeltrain.sampling.schedulers import build_scheduler

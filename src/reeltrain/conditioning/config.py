@@ -182,8 +182,8 @@ class ConditioningConfig(NamedParts):
     clip_image: ClipImageConfig | None = None
     """On by default where an inpainting model has a CLIP image encoder."""
     control_video: ControlVideoConfig | None = None
-    """On for Wan VACE and Fun control; LTX-2 takes one in context. Read from the manifest's `control` and `mask` columns, else from
-    `data.control_folder` and `data.mask_folder`."""
+    """On for Wan VACE and Fun control; LTX-2 takes one in context. Read from the manifest's `control` and `mask`
+    columns, else from `data.control_folder` and `data.mask_folder`."""
     shots: ShotsConfig | None = None
     """Read from the manifest's `shots` column."""
     references: ReferencesConfig | None = None

@@ -291,7 +291,7 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
         ),
         (
             config.first_frame and frame_input and frame_input.as_tokens and not recipe.cache.latents,
-            f"cache.latents=false: the text encoder of {name} sees the given frames, so they must be cached. Remove it.",
+            f"cache.latents=false: the text encoder of {name} sees the given frames, so they are cached. Remove it.",
         ),
         (
             config.control_video and config.control_video.strength != 1 and not family.control_input,

@@ -15,6 +15,7 @@ from reeltrain.section import (
     NonNegative,
     Positive,
     Section,
+    Share,
     Switch,
     Texts,
     UserPath,

@@ -29,7 +29,7 @@ from tests.support.sounds import write_sounding_clips
 
 SHORT = f"model.text_length={TEXT_LENGTH}"
 STRONG = [SHORT, "optimizer.lr=0.05", "lora.rank=2", "train.steps=2"]
-ASKED = {"prompt": " a red cat ", "negative_prompt": "a dog", "height": 32, "width": 48}
+ASKED = {"prompt": " a red cat ", "negative_prompt": "a dog", "height": 32, "width": 64}
 
 
 @pytest.fixture(scope="module")
@@ -88,7 +88,7 @@ def test_spatio_temporal_guidance_equals_the_stock_pipelines(ltx):
 @pytest.mark.parametrize("version", ["2.0", "2.5"])
 def test_image_to_video_equals_the_stock_pipeline(ltx, version, tmp_path):
     image, stock = (
-        write_clip(tmp_path / "a.png", None, size=(32, 48)),
+        write_clip(tmp_path / "a.png", None, size=(32, 64)),
         stock_pipeline(ltx(version), "LTX2ImageToVideoPipeline"),
     )
     assert_same(ltx(version), stock, {"image": image}, {"image": Image.open(image)})
@@ -103,11 +103,11 @@ def test_an_in_context_lora_equals_the_stock_pipeline(ltx, sounding, tmp_path):
         stock_pipeline(ltx("2.3"), "LTX2InContextPipeline"),
     )
     stock.load_lora_weights(run / "loras/step-2.safetensors")
-    source = Source(str(control := write_clip(tmp_path / "control.mp4", None, size=(32, 48), fps=24)))
-    frames = [Image.fromarray(frame) for frame in read.read_frames(source, read.probe(source), range(9), (32, 48))]
+    source = Source(str(control := write_clip(tmp_path / "control.mp4", None, size=(32, 64), fps=24)))
+    frames = [Image.fromarray(frame) for frame in read.read_frames(source, read.probe(source), range(9), (32, 64))]
     # That pipeline draws its noise in another order, and counts the control video's tokens in its rescaling.
     generator, vae, sound = torch.Generator().manual_seed(2), stock.vae, stock.audio_vae
-    noise = torch.randn(1, 4, 3, 4, 6, generator=generator) * vae.latents_std.view(-1, 1, 1, 1) + vae.latents_mean.view(
+    noise = torch.randn(1, 4, 3, 4, 8, generator=generator) * vae.latents_std.view(-1, 1, 1, 1) + vae.latents_mean.view(
         -1, 1, 1, 1
     )
     hiss = torch.randn(1, 2, 9, 4, generator=generator) * sound.latents_std.view(2, 1, 4) + sound.latents_mean.view(

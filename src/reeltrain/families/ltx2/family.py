@@ -161,7 +161,7 @@ class Ltx2(DiffusersFamily):
             timestep=times,
             audio_timestep=of_sound,
             sigma=1000 * time,
-            # The first version gates what each stream hears of the other by its own time, and later ones by the other's.
+            # LTX-2.0 gates what a stream takes from the other by its own time, and later versions by the other's.
             audio_sigma=of_sound if network.prompt_modulation else None,
             encoder_attention_mask=mask,
             audio_encoder_attention_mask=mask,
