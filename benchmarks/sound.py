@@ -77,7 +77,7 @@ def standardise(folder: Path, latents: torch.Tensor) -> None:
     """Give the audio VAE the statistics of this data, as a released one has those of its own."""
     import diffusers
 
-    vae = diffusers.AutoModel.from_pretrained(folder)
+    vae = diffusers.AutoModel.from_pretrained(str(folder))
     if "latents_mean" in vae.config:
         old, axes = [torch.tensor(vae.config[f"latents_{key}"]) for key in ("mean", "std")], (0, 1, 2, 4)
     else:

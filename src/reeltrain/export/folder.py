@@ -66,9 +66,7 @@ def write_pipeline(
             index |= entries
             if not entries:
                 index["_class_name"] = None  # no stock pipeline can load this encoder
-        index |= family.save_scheduler(partial, scheduler)
-        if index["_class_name"]:
-            write_json(partial / "model_index.json", index)
+        family.save_index(partial, index, scheduler)
         write_json(partial / NOTES_FILE, _notes(model))
 
 

@@ -41,7 +41,7 @@ def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     hub_base = "/".join(base.split("/")[:2]) if "/" in base and not from_scratch else None
     metadata = {
         "pipeline_tag": "image-to-video" if conditioning.first_frame else conditioning.text and "text-to-video",
-        "library_name": "diffusers" if (RunFolder(run).final / "model_index.json").exists() else None,
+        "library_name": "diffusers" if any(RunFolder(run).final.glob("*model_index.json")) else None,
         "base_model": hub_base,
         "base_model_relation": hub_base and ("adapter" if recipe.lora.rank else "finetune"),
         "tags": ["reeltrain", model.family.name, *["lora"] * bool(recipe.lora.rank)],

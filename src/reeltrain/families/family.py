@@ -220,9 +220,11 @@ class Family(ABC):
         write_weights(pipeline / "transformer", weights, dtype)
         return {"transformer": ["diffusers", self.network_config["_class_name"]]}
 
-    def save_scheduler(self, pipeline: Path, scheduler: Any) -> dict[str, Any]:
+    def save_index(self, pipeline: Path, index: dict[str, Any], scheduler: Any) -> None:
+        """Complete a diffusers-style folder with the scheduler, and with the index if a stock pipeline can load it."""
         scheduler.save_pretrained(pipeline / "scheduler")
-        return {"scheduler": ["diffusers", type(scheduler).__name__]}
+        if index["_class_name"]:
+            write_json(pipeline / "model_index.json", index | {"scheduler": ["diffusers", type(scheduler).__name__]})
 
     def save_unchanged(self, pipeline: Path, dtype: torch.dtype) -> dict[str, Any]:
         """`save_network` for an expert that was not trained."""

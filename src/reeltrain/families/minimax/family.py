@@ -122,11 +122,17 @@ class MiniMaxH3(DiffusersFamily):
     def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
         return {"sigmas": np.linspace(1, 1 / steps, steps)}
 
-    def save_scheduler(self, pipeline: Path, scheduler: Any) -> dict[str, Any]:
+    def save_index(self, pipeline: Path, index: dict[str, Any], scheduler: Any) -> None:
         shift = scheduler.config.get("shift") or scheduler.config["flow_shift"]
         for name, own in zip(_SHIFTS, (shift, shift * self._audio_ratio), strict=True):
             write_json(pipeline / name / "scheduler_config.json", {"_class_name": _SCHEDULER, "shift": own})
-        return {name: ["diffusers", _SCHEDULER] for name in _SHIFTS}
+        modular = index | {name: ["diffusers", _SCHEDULER] for name in _SHIFTS}
+        for name, entry in modular.items():
+            if isinstance(entry, list):  # diffusers prefers the folders beside the index to the model that it names
+                place = {"pretrained_model_name_or_path": self.released, "subfolder": name}
+                modular[name] = [*entry, {"type_hint": entry, **place}]
+        if index["_class_name"]:
+            write_json(pipeline / "modular_model_index.json", modular | {"_blocks_class_name": "MiniMaxH3Blocks"})
 
     def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:
         """The picture's shift is undone, and the sound's applied."""
