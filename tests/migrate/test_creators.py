@@ -12,7 +12,7 @@ from reeltrain.diffusion.times import TimeDensity
 from reeltrain.errors import ReeltrainError
 from reeltrain.families.registry import families
 from reeltrain.migrate.flags import FlagStatus, Nested, Switch
-from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFUSION_PIPE, MUSUBI, wan
+from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFUSION_PIPE, MUSUBI, other_models
 from reeltrain.mistakes import fields_of
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
@@ -108,6 +108,8 @@ RELEASE = {"model.ckpt_path": "m/Wan2.2-I2V-A14B", "model.transformer_path": "m/
 TWO = {"model.arch": "wan22_14b:t2v", "train.steps": 3000, "save.save_every": 250}
 ADAM = {"optimizer_type": "bitsandbytes.optim.Adam8bit", "optimizer_args": "weight_decay=0.1 betas=0.8,0.9 amsgrad=1"}
 WARMING = {"lr_scheduler": "cosine", "lr_warmup_steps": "10%"}
+HUNYUAN = {"network_module": "networks.lora_hv_1_5", "dit": "720p_i2v/diffusion_pytorch_model.safetensors"}
+NO_DROPOUT = {"conditioning.control_video.dropout": 0}
 
 
 @pytest.mark.parametrize(
@@ -139,6 +141,14 @@ WARMING = {"lr_scheduler": "cosine", "lr_warmup_steps": "10%"}
             {"task": "flf2v-14B", "clip": "c.pth"},
             {"conditioning.first_frame.last": 1, "model.image_encoder": "c.pth"},
             "only stills",
+        ),
+        (musubi, {"task": "t2v-14B-FC"}, NO_DROPOUT | {"conditioning.first_frame": False}, ""),
+        (musubi, {"task": "i2v-14B-FC"}, NO_DROPOUT | {"conditioning.first_frame.dropout": 0}, ""),
+        (
+            lambda folder, keys: musubi(folder, keys, [{"source_fps": 30.0, "target_frames": [9]}]),
+            HUNYUAN | {"task": "i2v", "vae": "vae.safetensors", "byt5": "byt5.safetensors"},
+            {"model.name": HUNYUAN["dit"], "model.config.task_type": "i2v", "model.vae": "absent", "data.fps": 24},
+            "--vae is left out",
         ),
         (musubi, ADAM, {"optimizer.name": "adamw_8bit", "optimizer.betas": [0.8, 0.9]}, "amsgrad has no counterpart"),
         (musubi, {"optimizer_type": "prodigyopt.Prodigy"}, {"optimizer.lr": 1, "optimizer.bias_correction": False}, ""),
@@ -288,7 +298,11 @@ def test_scripts_of_windows(tmp_path, name, text):
 @pytest.mark.parametrize(
     ("setup", "keys", "message"),
     [
-        (musubi, {"task": "t2v-14B-FC"}, "further input"),
+        (musubi, {"dit": "Wan2.1-Fun-14B-Control.safetensors"}, "further input.*recipes/wan-fun-control.yaml"),
+        (musubi, {"task": "t2v-14B-FC", "dit": "Wan2.1-Fun-14B-Control-Camera.safetensors"}, "further input"),
+        (lambda folder, row: musubi(folder, rows=[{}, row]), {"control_directory": "depth"}, "Give an -FC task"),
+        (musubi, HUNYUAN | {"task": "t2v-14B"}, "Give one of: t2v, i2v"),
+        (musubi, {"dit": "a.pt", "network_module": "networks.lora_minimax_h3"}, "from recipes/minimax-h3.yaml"),
         (musubi, {"dit": "Wan2.1-VACE-14B.safetensors"}, "further input"),
         (musubi, {"dit": "a.pt", "network_module": "networks.lora_framepack"}, "FramePack, which reeltrain does not"),
         (musubi, {"network_module": "networks.loha"}, "LoRA, DoRA and LoKr"),
@@ -298,13 +312,13 @@ def test_scripts_of_windows(tmp_path, name, text):
         (musubi, A14B | {"dit": HIGH, "min_timestep": 875}, "counts from pure noise"),
         (musubi, A14B | {"dit": HIGH, "dit_high_noise": LOW}, "against their names"),
         (musubi, {"output_dir": "C:\new"}, "backslash was read as an escape"),
-        (pipe, {"model.type": "hunyuan_video_15"}, "HunyuanVideo 1.5, which"),
+        (pipe, {"model.type": "hunyuan-video"}, "HunyuanVideo, which reeltrain does not load"),
         (pipe, {"model.type": "novel"}, "another model, going by"),
         (pipe, {"adapter.rank": None}, "lacks a type or a rank"),
         (pipe, {"dataset": "a.toml"}, r"\[\[directory\]\] of"),
         (toolkit, {"type": "concept_slider"}, "not plain fine-tuning"),
         (toolkit, {"model.arch": None, "model.is_flux": True}, "an image model"),
-        (toolkit, {"model.arch": "ltx2"}, "LTX-2"),
+        (toolkit, {"model.arch": "ltx2.3"}, "LTX-2.*not carried over. Start from recipes/ltx-2.yaml"),
         (toolkit, {"train.diff_output_preservation": True}, "needs a network, a trigger_word"),
         (toolkit, {"datasets": [{"folder_path": "a", "resolution": "big"}]}, "dataset 1: resolution cannot be"),
     ],
@@ -335,7 +349,7 @@ def test_files_that_are_refused(tmp_path, name, text, message):
 
 
 def test_no_model_that_is_called_unloadable_has_a_family():
-    assert [family.name for family in families() if wan.model_named(family.name)] == []
+    assert [family.name for family in families() if other_models.unloadable(family.name)] == []
 
 
 # Each table, with how a key gets into it, and the settings under which its keys may matter.
@@ -351,7 +365,7 @@ TABLES = {
         ],
     ),
     MUSUBI.parts[0].title: (
-        lambda folder, keys: musubi(folder, rows=[keys]),
+        lambda folder, keys: musubi(folder, {"task": "t2v-14B-FC"}, [keys]),
         [
             {"frame_extraction": "uniform", "enable_bucket": True},
             {"frame_extraction": "full"},
@@ -360,13 +374,19 @@ TABLES = {
     ),
     MUSUBI.parts[1].title: (
         lambda folder, keys: musubi(
-            folder, {"task": "flf2v-14B"}, prompts=[{"image_path": "a", "end_image_path": "b"} | keys]
+            folder,
+            {"task": "i2v-14B-FC" if "control_video_path" in keys else "flf2v-14B"},
+            prompts=[{"image_path": "a", "end_image_path": "b"} | keys],
         ),
         [],
     ),
     DIFFUSION_PIPE.title: (
         pipe,
-        [{"model.type": "ltx-video"}, {"adapter.type": "lokr", "monitoring.enable_wandb": True}],
+        [
+            {"model.type": "ltx-video"},
+            {"model.type": "hunyuan_video_15"},
+            {"adapter.type": "lokr", "monitoring.enable_wandb": True},
+        ],
     ),
     DIFFUSION_PIPE.parts[0].title: (lambda folder, keys: pipe(folder, rows=[keys]), [{"enable_ar_bucket": True}]),
     AI_TOOLKIT.title: (
@@ -400,6 +420,7 @@ VALUES = {
     "optimizer": {"type": "came", "lr": 0.5},
     "micro_batch_size_per_gpu": 3,
     "model.transformer_dtype": "float8",
+    "model.diffusion_model_dtype": "float8",
     "resolutions": [64],
     "num_repeats": 3,
     "ar_buckets": [1.5],

@@ -14,11 +14,13 @@ from reeltrain.files import read_json
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from tests.families.easyanimate.models import save_v51
+from tests.families.hunyuan.models import NETWORK, save_hunyuan
 from tests.families.latte import models as latte
 from tests.families.ltx.models import save_ltx
 from tests.families.older_easyanimate import models as older
 from tests.families.opensora import small as opensora
 from tests.families.wan.originals import original_transformer, original_umt5, original_vae, save, save_release
+from tests.families.wan_control.models import save_fun, save_vace
 from tests.migrate.setups import SAMPLES
 from tests.support.clips import write_clip
 from tests.support.models import save_wan, save_wan_i2v
@@ -58,6 +60,10 @@ def train(tmp_path, monkeypatch, command):
 def write_rows(name, path_key, caption_key, folder="", **more):
     rows = [{path_key: f"{folder}{seed}.mp4", caption_key: "a red square", **more} for seed in range(2)]
     Path(name).write_text("\n".join(map(json.dumps, rows)) if name.endswith("l") else json.dumps(rows))
+
+
+def control_video(command):
+    return Path(json.loads(command("check", "recipe.yaml", "--json")[1])["items"][0]["paired"]["control"])
 
 
 def test_open_sora_plan(train):
@@ -145,6 +151,16 @@ def test_diffsynth(train, wan):
     torch.testing.assert_close(stored(train("diffsynth.sh", SMALL_HEADS, flags=flags)), stored(out))
 
 
+@pytest.mark.parametrize(("part", "blocks"), [("vace", "vace_blocks"), ("dit", "blocks")])
+def test_diffsynth_with_vace(train, command, part, blocks):
+    save_vace(Path("models/Wan2.1-VACE"), 1, [0])
+    Path("metadata.csv").write_text("video,prompt,vace_video\n0.mp4,a cat,1.mp4\n")
+    flags = f"--model_id_with_origin_paths Wan2.1-VACE:* --lora_base_model {part} --extra_inputs vace_video"
+    out = train("diffsynth.sh", flags=flags)
+    assert {name.split(".")[1] for name in stored(out)} == {blocks}
+    assert control_video(command).name == "1.mp4"
+
+
 def test_multiview(train):
     save_wan_i2v(Path("models/Wan2.2-TI2V-5B"), "ti2v")
     box = {"left": 2, "top": 2, "width": 20, "height": 20, "prob": 1}
@@ -215,6 +231,36 @@ def test_diffusion_pipe_with_a_release_that_lacks_its_transformers(train, captio
     assert metrics(out, "step") == [1, 2]  # two clips at two sizes, two to an update
     assert Recipe.load(out / "recipe.yaml").objective.time_range == (0.2, 0.875)
     assert {row["captions"][0] for row in rows_of(out / "items.jsonl")} == {"a red kite"}
+
+
+def test_musubi_with_fun_control(train, captioned, command):
+    model = save_fun(Path("models"), "2.1").rename("models/Wan2.1-Fun-Control")
+    shutil.copytree("clips", "depth")
+    Path("data.toml").write_text(
+        "[[datasets]]\nvideo_directory = 'clips'\ncontrol_directory = 'depth'\ntarget_frames = [5]\nresolution = 32"
+    )
+    Path("fun.sh").write_text(
+        f"python wan_train_network.py --task t2v-1.3B-FC --dit {model}/diffusion_pytorch_model.safetensors "
+        "--dataset_config data.toml --max_train_steps 1 --output_dir out"
+    )
+    out = train("fun.sh")
+    assert control_video(command).parent.name == "depth"
+    assert not Recipe.load(out / "recipe.yaml").conditioning.first_frame
+
+
+def test_diffusion_pipe_with_a_comfyui_file_of_hunyuan_video(train, captioned, command):
+    folder = save_hunyuan(Path("source"), "t2v")
+    assert command("export", folder, "--format", "original", "--precision", "fp32", "--out", "hv.safetensors")[0] == 0
+    Path("hv.toml").write_text(
+        "output_dir = 'out'\ndataset = 'pipe-data.toml'\nmax_steps = 1\n[model]\ntype = 'hunyuan_video_15'\n"
+        "diffusion_model = 'hv.safetensors'\nvae = 'vae.safetensors'\nshift = 3\n"
+        "text_encoders = [{paths = ['qwen.safetensors', 'byt5.safetensors'], type = 'hunyuan_video_15'}]\n"
+        "[adapter]\ntype = 'lora'\nrank = 2\n[optimizer]\nlr = 1e-4"
+    )
+    keys = [f"model.{role}={folder}" for role in ("vae", "text_encoder", "text_encoder_2")]
+    out = train("hv.toml", *keys, *(f"model.config.{key}={json.dumps(value)}" for key, value in NETWORK.items()))
+    assert Recipe.load(out / "recipe.yaml").objective.shift == 3
+    assert all("double_blocks" in name for name in load_file(out / "loras/step-1.safetensors"))
 
 
 def test_diffusion_pipe_with_ltx_video_in_full(train, captioned):

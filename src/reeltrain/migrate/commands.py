@@ -12,7 +12,7 @@ from reeltrain.migrate.settings import options_in
 from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command
 from reeltrain.migrate.trainers import DIFFSYNTH, DIFFUSION_PIPE, EASYANIMATE, LATTE, MUSUBI, OPEN_SORA_PLAN, VIDEOX_FUN
-from reeltrain.migrate.trainers.musubi import is_musubi, require_wan_script
+from reeltrain.migrate.trainers.musubi import is_musubi, require_known_script
 
 _NOT_TRAINING = ("sample", "infer", "predict", "test", "eval", "valid")
 _ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")
@@ -116,7 +116,7 @@ def require_convertible(launch: Launch, trainer: ForeignScript | None) -> None:
             "not converted. Start from recipes/wan-diffsynth-lora.yaml, and set model.name and data.path."
         )
     if trainer is MUSUBI:
-        require_wan_script(launch.name)
+        require_known_script(launch.name)
     unknown = trainer.unknown(options) if trainer else options
     modes = {flag: value for flag, value in options.items() if flag in _MODES}
     if reason := other_training(launch.name, unknown, modes):

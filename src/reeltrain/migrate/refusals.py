@@ -43,6 +43,7 @@ _KINDS = (
     ),
 )
 _ONLY = "Only plain fine-tuning is converted, in full or by LoRA"
+_CONTROL_RECIPES = " For Wan VACE or Fun control, start from recipes/wan-vace.yaml or recipes/wan-fun-control.yaml."
 
 
 def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str]) -> str | None:
@@ -59,7 +60,8 @@ def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str]
 
 
 def refusal(sign: str, what: str) -> str:
-    return f"this is {what}, going by {sign}. {_ONLY}. If that is what it does, rename or remove what misleads."
+    advice = f"If that is what it does, rename or remove what misleads.{_CONTROL_RECIPES * (what == CONTROL)}"
+    return f"this is {what}, going by {sign}. {_ONLY}. {advice}"
 
 
 _CONVERTED_MODEL = _words("wan|easyanimate")
@@ -69,13 +71,26 @@ _OTHER_MODEL = _words(
 )
 
 
-def require_plain_model(name: str) -> None:
-    """Goes by its name, since the model itself need not be there."""
+def _telling_part(name: str) -> str:
     *_, folder, last = ["", *re.split(r"[/\\]+", name.lower().rstrip("/\\"))]
     # A file or a subfolder, such as `dit`, is often named by its folder alone.
-    telling = last if _CONVERTED_MODEL.search(last) else f"{folder}/{last}"
+    return last if _CONVERTED_MODEL.search(last) else f"{folder}/{last}"
+
+
+def wan_control(name: str) -> str | None:
+    """`vace` or `control`, if it is named as one of the two that reeltrain trains."""
+    found = re.search(r"wan.*?[-_](vace|control)(?!.*camera)", _telling_part(name))
+    return found[1] if found else None
+
+
+def require_plain_model(name: str) -> None:
+    """Goes by its name, since the model itself need not be there."""
+    telling = _telling_part(name)
     if _CONTROL_MODEL.search(telling):
-        raise ReeltrainError(f"{name} is a model for {CONTROL}, going by its name. {_ONLY}: name a plain model.")
+        raise ReeltrainError(
+            f"{name} is a model for {CONTROL}, going by its name. {_ONLY}: name a plain model."
+            + _CONTROL_RECIPES * bool(wan_control(name))
+        )
     if _OTHER_MODEL.search(telling) and not _CONVERTED_MODEL.search(telling):
         raise ReeltrainError(
             f"{name} is another family's model, going by its name, and this trainer's scripts are converted only for "

@@ -53,11 +53,11 @@ def _margin(lines: np.ndarray, black: int) -> Margin:
     if not is_edge.any():
         return Margin(dark, 0)
     start = int(before[is_edge][-1])
-    rise = lines[:, start : start + 2 * _SOFTNESS].mean(axis=0) - level
-    # Where the steepest rise ends, so that no half-dark line remains.
-    steps = np.diff(rise, prepend=0)
-    steepest = int(steps.argmax())
-    return Margin(dark, start + steepest + int(np.argmin(np.append(steps[steepest + 1 :], 0) > 0.25 * steps[steepest])))
+    steps = np.diff(lines[:, start : start + 4 * _SOFTNESS].mean(axis=0) - level, prepend=0)
+    steepest = int(steps[: 2 * _SOFTNESS].argmax())
+    # Where the steepest rise ends, so that no half-dark line remains. The rim of a pool of light goes on rising.
+    rest = int(np.argmin(np.append(steps[steepest + 1 :], 0) > 0.25 * steps[steepest]))
+    return Margin(dark, start + steepest + rest if rest <= 1.5 * _SOFTNESS else 0)
 
 
 def find_crop(own: Sequence[Margins], of_file: Sequence[Sequence[int]], width: int, height: int) -> Box | None:
@@ -69,6 +69,9 @@ def find_crop(own: Sequence[Margins], of_file: Sequence[Sequence[int]], width: i
             if depth := max((edge for edge in edges if margins and _fits(edge, margins)), default=0):
                 break
         depths.append(depth)
+    for side in range(4):  # a dark side is no bar of the file's if its twin is missing
+        if of_file[side ^ 1] and not depths[side ^ 1] and not own_edges(own, side):
+            depths[side] = 0
     left, right, top, bottom = depths
     if width - left - right < _SMALLEST_SHARE * width or height - top - bottom < _SMALLEST_SHARE * height:
         return None

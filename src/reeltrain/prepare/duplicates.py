@@ -12,7 +12,8 @@ from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.scores import pooling
 
 _CANDIDATES = 6
-_ROWS_AT_ONCE = 256
+_MOST_LOOKS = 15
+_PRODUCTS_AT_ONCE = 1 << 24
 _PROBES = 12
 _ALIKE = 0.8
 _SAME_PICTURE = 0.975
@@ -36,10 +37,7 @@ def find_duplicates(stretches: Sequence[Stretch]) -> dict[int, int]:
     found: dict[int, int] = {}
     for stills in (True, False):
         places = [place for place, each in enumerate(stretches) if (each.end - each.start == 1) == stills]
-        looks = np.zeros((len(places), 256), np.float32)
-        for row, place in enumerate(places):
-            analysis, start, end, _ = stretches[place]
-            looks[row] = _unit(analysis.frames(start, end)["luma"].mean(axis=0, keepdims=True))[0]
+        looks = [_looks(stretches[place]) for place in places]
         is_original = np.ones(len(places), bool)
         for row, alike in enumerate(_likeness_to_earlier(looks)):
             near = np.flatnonzero((alike > _ALIKE) & is_original[:row])
@@ -50,9 +48,25 @@ def find_duplicates(stretches: Sequence[Stretch]) -> dict[int, int]:
     return found
 
 
-def _likeness_to_earlier(looks: np.ndarray) -> Iterator[np.ndarray]:
-    for first in range(0, len(looks), _ROWS_AT_ONCE):
-        block = looks[first : first + _ROWS_AT_ONCE] @ looks[: first + _ROWS_AT_ONCE].T
+def _looks(stretch: Stretch) -> np.ndarray:
+    """The mean picture of each second, at steps of half a second: the mean of a whole pan is like none of its parts."""
+    analysis, start, end, _ = stretch
+    length = min(max(round(analysis.fps), 1), end - start)
+    count = min(2 * (end - start - length) // length + 1, _MOST_LOOKS) | 1  # so that one is in the middle
+    starts = np.linspace(start, end - length, count).astype(int).tolist()
+    return _unit(np.stack([analysis.frames(first, first + length)["luma"].mean(axis=0) for first in starts]))
+
+
+def _likeness_to_earlier(looks: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Of each one's middle to the most similar part of each earlier one."""
+    if not looks:
+        return
+    parts, bounds = np.concatenate(looks), np.cumsum([0, *map(len, looks)])
+    rows = max(_PRODUCTS_AT_ONCE // len(parts), 1)
+    for first in range(0, len(looks), rows):
+        end = min(first + rows, len(looks))
+        products = np.stack([own[len(own) // 2] for own in looks[first:end]]) @ parts[: bounds[end]].T
+        block = np.maximum.reduceat(products, bounds[:end], axis=1)
         yield from (alike[: first + row] for row, alike in enumerate(block))
 
 

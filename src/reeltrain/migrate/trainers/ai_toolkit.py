@@ -11,6 +11,7 @@ from reeltrain.migrate.trainers import optimizers, wan
 from reeltrain.migrate.trainers.ai_toolkit_data import DATASET, SAMPLE, per_expert, put_data, put_samples
 from reeltrain.migrate.trainers.ai_toolkit_keys import FLAGS
 from reeltrain.migrate.trainers.common import PRECISIONS, add_tracker, inside, put_job, put_quantize, put_update
+from reeltrain.migrate.trainers.other_models import other_model
 from reeltrain.recipe.trees import Tree
 
 _PLAIN_TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
@@ -54,7 +55,7 @@ def _recognise(draft: Draft) -> None:
     arch = draft["model.arch"].partition(":")[0]
     if arch not in _SHIFTS:
         known = {"xl": "sdxl", "v2": "sd2", "v3": "sd3"}.get(arch, arch)
-        raise wan.other_model(f"the model's arch of {known}", known, f"Wan ({', '.join(_SHIFTS)})")
+        raise other_model(f"the model's arch of {known}", known, f"Wan ({', '.join(_SHIFTS)})")
     draft.found["arch"] = arch
 
 

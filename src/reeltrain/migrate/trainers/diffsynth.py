@@ -25,6 +25,11 @@ _TIMES = "A share of the table of times, which starts at pure noise."
 _TEMPLATES = "It is for a template model, a network beside the transformer, which reeltrain does not train."
 _SWANLAB = "`report.html` has the curves. `tracking.trackers` takes tensorboard, wandb and comet."
 _FRAMES = ("input_image", "end_image")
+# The control video, the references and any other input.
+_CONTROL_INPUTS = {
+    "vace": ("vace_video", "vace_reference_image", "vace_video_mask"),
+    "control": ("control_video", "reference_image"),
+}
 _OPTIMIZERS = {
     "adamw": "adamw",
     "adam": "adamw",
@@ -81,8 +86,10 @@ _FLAGS = [
     ),
     copied("--output_path", str, "./models", "out", "By default `./checkpoints` in the fork."),
     automatic("--remove_prefix_in_ckpt", "Saved names have no prefix. `export` writes each tool's names."),
-    ruled("--trainable_models", str, None, "lora.rank", "0 for `dit`, without a LoRA. Other parts cannot be trained."),
-    ruled("--lora_base_model", str, None, "lora.rank", "Only `dit` can take a LoRA."),
+    ruled(
+        "--trainable_models", str, None, "lora.rank train.weights", "Without a LoRA: `dit`, or `vace` for its branch."
+    ),
+    ruled("--lora_base_model", str, None, "lora.rank", "`dit`, or `vace` for its side branch."),
     ruled("--lora_rank", int, 32, "lora.rank lora.alpha", _LORA),
     ruled("--lora_target_modules", str, "q,k,v,o,ffn.0,ffn.2", "lora.targets", _LORA),
     ruled("--lora_checkpoint", str, None, "lora.init_from", _LORA),
@@ -92,8 +99,9 @@ _FLAGS = [
         "--extra_inputs",
         str,
         None,
-        "conditioning.first_frame conditioning.references",
-        "`input_image` and `end_image` are the first and last frames, `cropped_images` references. No other is taken.",
+        "conditioning.first_frame conditioning.references conditioning.control_video",
+        "`input_image` and `end_image` are the first and last frames, and `cropped_images` references. VACE and Fun "
+        "control models take their own inputs. No other is taken.",
     ),
     *(
         ruled(
@@ -174,14 +182,27 @@ def _put_data(draft: Draft) -> None:
         draft.copy("data", max_pixels="max_pixels")
     draft.put("conditioning.text.dropout", 0.0)
     inputs = names_in(draft["extra_inputs"]) + [name for name in _FRAMES if draft[f"input_contains_{name}"]]
-    if others := [name for name in inputs if name not in (*_FRAMES, *multiview.INPUTS)]:
+    controls = _CONTROL_INPUTS.get(draft.found["control"], ())
+    if others := [name for name in inputs if name not in (*_FRAMES, *multiview.INPUTS, *controls)]:
         raise ReeltrainError(refusal(f"{', '.join(others)} in --extra_inputs", CONTROL))
     if set(_FRAMES) & set(inputs):
         draft.put("conditioning.first_frame.last", 1.0 if "end_image" in inputs else 0.0)
+    if controls:
+        _put_controls(draft, *(name in inputs for name in controls[:2]))
     if multiview.is_multiview(draft):
         multiview.put_clips(draft)
     else:
         draft.keys |= {"data.stride": 1, "data.window": "first"}
+
+
+def _put_controls(draft: Draft, has_video: bool, has_references: bool) -> None:
+    """The original gives each input always or never."""
+    draft.put("conditioning.control_video.dropout", float(not has_video))
+    for name, is_given in (
+        ("references", has_references),
+        ("first_frame", "conditioning.first_frame.last" in draft.keys),
+    ):
+        draft.keys |= {f"conditioning.{name}.dropout": 0.0} if is_given else {f"conditioning.{name}": False}
 
 
 def _put_objective(draft: Draft) -> None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
-from reeltrain.migrate.refusals import require_plain_model
+from reeltrain.migrate.refusals import require_plain_model, wan_control
 from reeltrain.migrate.settings import TRUTHS
 from reeltrain.migrate.trainers.common import hub_id, inside, names_in
 from reeltrain.migrate.trainers.multiview import is_multiview
@@ -50,10 +50,12 @@ def put_model(draft: Draft) -> None:
     # The second of two stages needs no encoders, and may not list them.
     earlier = _listed_files(draft, draft.encoding.get("model_paths"), draft.encoding.get("model_id_with_origin_paths"))
     files += [file for file in earlier if file.role != "name"]
+    draft.found["control"] = next((wan_control(file.model) for file in files if file.role == "name"), None)
     trained = _trained_file(draft, files)
     home = trained.root if trained else ""
     if trained:
-        require_plain_model(trained.model)
+        if not draft.found["control"]:
+            require_plain_model(trained.model)
         draft.put("model.name", model := trained.model)
         if expert := _EXPERT.search(model):
             draft.put("model.expert", expert[1].lower())
@@ -70,12 +72,13 @@ def put_model(draft: Draft) -> None:
 
 
 def _trained_file(draft: Draft, files: list[_File]) -> _File | None:
-    parts = set()
+    parts, known = set(), {*_TRANSFORMERS, *["vace"] * (draft.found["control"] == "vace")}
     for word in ("lora_base_model", "trainable_models"):
         parts |= set(names_in(draft[word]))
-        if others := sorted(parts - {*_TRANSFORMERS}):
+        if others := sorted(parts - known):
             raise ReeltrainError(
-                f"--{word} names {', '.join(others)}, but only training of the transformer is converted. Give dit."
+                f"--{word} names {', '.join(others)}, but only training of the transformer is converted. Give dit, "
+                "or vace for a model with VACE in its name."
             )
     models = list({file.model: file for file in files if file.role == "name"}.values())
     if len(models) < 2:
@@ -125,9 +128,18 @@ def _put_trained(draft: Draft) -> None:
     elif weights:
         draft.put(key, weights)
         draft.note(f"--resume_from_checkpoint becomes {key}. As in the original, only the weights are loaded.")
+    targets = names_in(draft["lora_target_modules"]) if is_lora else []
+    if draft.found["control"] == "vace":  # one network here, and two there
+        parts = names_in(draft["lora_base_model"] or draft["trainable_models"]) or ["dit"]
+        blocks = dict.fromkeys("vace_blocks" if part == "vace" else "blocks" for part in parts)
+        targets = [f"{start}.*.{name}" for start in blocks for name in targets]
+        if not is_lora and parts == ["vace"]:
+            draft.put("train.weights", ["side_branch"])
+        elif not is_lora and "vace" not in parts:
+            draft.note("The side branch is trained too, which the original kept frozen. train.weights chooses weights.")
     if is_lora:
         draft.copy("lora", alpha="lora_rank")
-        draft.put("lora.targets", names_in(draft["lora_target_modules"]))
+        draft.put("lora.targets", targets)
         if key not in draft.keys:
             draft.put(key, draft["lora_checkpoint"])
 

@@ -1,4 +1,4 @@
-"""diffusion-pipe's main config, for Wan and LTX-Video."""
+"""diffusion-pipe's main config, for Wan, HunyuanVideo 1.5 and LTX-Video."""
 
 from pathlib import Path
 
@@ -18,8 +18,8 @@ from reeltrain.migrate.flags import (
     ruled,
 )
 from reeltrain.migrate.refusals import require_plain_model
-from reeltrain.migrate.settings import number
-from reeltrain.migrate.trainers import optimizers, wan
+from reeltrain.migrate.settings import as_path, number
+from reeltrain.migrate.trainers import optimizers, other_models, wan
 from reeltrain.migrate.trainers.common import (
     CACHE,
     ENCODERS,
@@ -35,6 +35,7 @@ from reeltrain.migrate.trainers.common import (
 )
 from reeltrain.migrate.trainers.diffusion_pipe_data import DIRECTORY, put_dataset_config
 
+_HUNYUAN = "hunyuan_video_15"
 _WINDOWS = {"single_beginning": "first", "single_middle": "random", "multiple_overlapping": "tiled"}
 _RECOMPUTING = {"false": "auto", "true": "all", "unsloth": "offload"}
 _QUANTISED = {"float8": "fp8", "nf4": "nf4"}
@@ -83,16 +84,20 @@ _FLAGS = [
     automatic("checkpoint_every_n_epochs", "Every save can be resumed."),
     lacking("save_dtype", "`export --precision` chooses it."),
     *each(automatic, "", "steps_per_print logging_steps x_axis_examples", "`metrics.jsonl` has every step."),
-    ruled("model.type", str, None, "", "`wan` or `ltx-video`. Others are refused."),
+    ruled("model.type", str, None, "", "`wan`, `hunyuan_video_15` or `ltx-video`. Others are refused."),
     ruled("model.ckpt_path", Path, None, "model.name", "For Wan."),
     ruled("model.transformer_path", Path, None, "model.transformer model.expert", "For Wan."),
     ruled("model.llm_path", Path, None, "model.text_encoder", "For Wan."),
     *each(idle, "model.", "vae_path clip_path", "Wan takes it from `ckpt_path`."),
+    ruled("model.diffusion_model", Path, None, "model.name", "For HunyuanVideo 1.5, as text to video."),
+    *each(automatic, "model.", "vae text_encoders", other_models.HUNYUAN_ENCODERS),
+    ruled("model.merge_adapters", list, [], "model.loras", "For HunyuanVideo 1.5."),
     ruled("model.diffusers_path", Path, None, "model.name", "For LTX-Video."),
     refused("model.single_file_path", "reeltrain loads LTX-Video 0.9 only in diffusers' layout."),
     refused("model.first_frame_conditioning_p", "reeltrain trains LTX-Video only as text to video."),
     ruled("model.dtype", str, None, "train.precision", choices=tuple(PRECISIONS)),
     ruled("model.transformer_dtype", str, "", "model.quantize", "`fp8` for either float8."),
+    ruled("model.diffusion_model_dtype", str, "", "model.quantize", "The same, for HunyuanVideo 1.5."),
     *each(automatic, "model.", "text_encoder_fp8 cache_text_embeddings", ENCODERS),
     ruled(
         "model.timestep_sample_method",
@@ -102,8 +107,8 @@ _FLAGS = [
         choices=("logit_normal", "uniform"),
     ),
     ruled("model.sigmoid_scale", float, 1.0, "objective.logit_std"),
-    ruled("model.shift", float, None, "objective.shift", "For Wan. Without it there is none."),
-    ruled("model.flux_shift", bool, False, "objective.shift", "For Wan, at one size."),
+    ruled("model.shift", float, None, "objective.shift", "Not for LTX-Video. Without it there is none."),
+    ruled("model.flux_shift", bool, False, "objective.shift", "Not for LTX-Video. At one size."),
     ruled("model.min_t", float, 0.0, "objective.time_range", "For Wan."),
     ruled("model.max_t", float, 1.0, "objective.time_range", "For Wan."),
     ruled("adapter.type", str, None, "lora.kind", "Without `[adapter]`, all weights are trained.", ("lora", "lokr")),
@@ -123,11 +128,12 @@ _FLAGS = [
 
 def _recognise(draft: Draft) -> None:
     if not (kind := draft["model.type"]):
-        raise ReeltrainError("[model] has no type. Give wan or ltx-video.")
+        raise ReeltrainError("[model] has no type. Give wan, hunyuan_video_15 or ltx-video.")
     if kind != "wan" and "wan" in kind.lower():
         raise ReeltrainError(f"the model's type of {kind} is a fork's, or mistyped. For plain Wan, give wan.")
-    if kind not in ("wan", "ltx-video"):
-        raise wan.other_model(f"the model's type of {kind}", kind, "Wan and LTX-Video 0.9")
+    if kind not in ("wan", _HUNYUAN, "ltx-video"):
+        converted = f"wan, {_HUNYUAN} and ltx-video"
+        raise other_models.other_model(f"the model's type of {kind}", kind, converted)
 
 
 def _put_data(draft: Draft) -> None:
@@ -140,13 +146,17 @@ def _put_data(draft: Draft) -> None:
 
 def _put_objective(draft: Draft) -> None:
     shift = 1.0
-    if draft["model.type"] == "wan":
-        shift = draft["model.shift"] or (wan.flux_shift(draft) if draft["model.flux_shift"] else 1.0)
+    if (kind := draft["model.type"]) != "ltx-video":
+        shift = draft["model.shift"] or (wan.flux_shift(draft, kind == _HUNYUAN) if draft["model.flux_shift"] else 1.0)
     is_uniform = draft["model.timestep_sample_method"] == "uniform"
     wan.put_density(draft, None if is_uniform else draft["model.sigmoid_scale"], shift)
 
 
 def _put_model(draft: Draft) -> None:
+    if draft["model.type"] == _HUNYUAN:
+        other_models.put_hunyuan_15(draft, draft["model.diffusion_model"], "t2v")
+        draft.put("model.loras", [as_path(file, "merge_adapters") for file in draft["model.merge_adapters"]] or None)
+        return
     if draft["model.type"] != "wan":
         draft.put("model.name", draft["model.diffusers_path"])
         return
@@ -174,7 +184,7 @@ def _put_adapter(draft: Draft) -> None:
         draft.put("lora.kind", kind)
         draft.put("lora.factor", None if draft["adapter.decompose_factor"] == -1 else draft["adapter.decompose_factor"])
     draft.put("lora.init_from", draft["adapter.init_from_existing"])
-    stored = draft["model.transformer_dtype"]
+    stored = draft["model.diffusion_model_dtype" if draft["model.type"] == _HUNYUAN else "model.transformer_dtype"]
     put_quantize(draft, next((kind for mark, kind in _QUANTISED.items() if stored.startswith(mark)), None))
 
 

@@ -1,4 +1,4 @@
-"""musubi-tuner's trainer for Wan."""
+"""musubi-tuner's trainers for Wan and HunyuanVideo 1.5."""
 
 import re
 from collections.abc import Mapping
@@ -7,9 +7,9 @@ from pathlib import PurePosixPath
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.configs import read_tree
 from reeltrain.migrate.flags import Draft, ForeignScript
-from reeltrain.migrate.refusals import CONTROL, refusal, require_plain_model
+from reeltrain.migrate.refusals import require_plain_model, wan_control
 from reeltrain.migrate.settings import TRUTHS, as_path, number
-from reeltrain.migrate.trainers import wan
+from reeltrain.migrate.trainers import other_models, wan
 from reeltrain.migrate.trainers.common import (
     SCHEDULES,
     add_tracker,
@@ -28,7 +28,10 @@ from reeltrain.migrate.trainers.previews import put_intervals
 from reeltrain.recipe.trees import Tree
 
 _TASKS = ("t2v-1.3B", "t2v-14B", "t2i-14B", "i2v-14B", "flf2v-14B", "t2v-A14B", "i2v-A14B")
-_KINDS = {"lora_wan": "lora", "lokr": "lokr"}
+_TASKS += ("t2v-1.3B-FC", "t2v-14B-FC", "i2v-14B-FC")
+_HUNYUAN_TASKS = ("t2v", "i2v")
+_CONVERTED = "Wan and HunyuanVideo 1.5"
+_KINDS = {"lora_wan": "lora", "lora_hv_1_5": "lora", "lokr": "lokr"}
 _SCHEDULES = SCHEDULES | {"cosine_with_min_lr": "cosine"}
 
 
@@ -38,36 +41,39 @@ def is_musubi(script: str, flags: Mapping[str, str]) -> bool:
     return "train_network" in script or ("train" in script and has_its_flags)
 
 
-def require_wan_script(script: str) -> None:
+def require_known_script(script: str) -> None:
     """One whose name tells no model is told by its settings."""
     prefix = script.removeprefix("musubi_tuner.").partition("_train")[0]
-    if wan.model_named(prefix) and "wan" not in prefix:
-        raise wan.other_model(script, prefix)
+    if other_models.is_known(prefix) and not ("wan" in prefix or other_models.is_hunyuan_15(prefix)):
+        raise other_models.other_model(script, prefix, _CONVERTED)
 
 
 def _recognise(draft: Draft) -> None:
-    script, task = PurePosixPath(draft.origin.script).name, draft["task"]
-    module = (draft["network_module"] or "").rpartition(".")[2]
-    if task.endswith("-FC"):
-        raise ReeltrainError(refusal(f"--task {task}", CONTROL))
+    script, module = PurePosixPath(draft.origin.script).name, (draft["network_module"] or "").rpartition(".")[2]
     names = module, PurePosixPath(draft["dit"] or "").name.lower(), script
-    if not (any("wan" in name for name in names) or (draft.has("task") and task in _TASKS)):
+    if is_hunyuan := any(map(other_models.is_hunyuan_15, names)):
+        draft.defaults["task"] = "t2v"
+    task, tasks = draft["task"], _HUNYUAN_TASKS if is_hunyuan else _TASKS
+    if not (is_hunyuan or any("wan" in name for name in names) or (draft.has("task") and task in _TASKS)):
         sign = draft["network_module"] if module.startswith("lora_") else draft["dit"] or draft["network_module"]
-        raise wan.other_model(sign or script or "the lack of a Wan task", f"{module.removeprefix('lora_')} {names[1]}")
-    if task not in _TASKS:
-        remedy = "Give its value with --variable" if re.search("[$%]", task) else f"Give one of: {', '.join(_TASKS)}"
+        name = f"{module.removeprefix('lora_')} {names[1]}"
+        raise other_models.other_model(sign or script or "the lack of a Wan task", name, _CONVERTED)
+    if task not in tasks:
+        remedy = "Give its value with --variable" if re.search("[$%]", task) else f"Give one of: {', '.join(tasks)}"
         raise ReeltrainError(f"--task {task} is not converted. {remedy}.")
+    usual = "networks.lora_hv_1_5" if is_hunyuan else "networks.lora_wan"
     if not module and "train_network" not in script:
         raise ReeltrainError(
-            "--network_module is not given, so this may be a fork's full fine-tune. Give networks.lora_wan, and for a "
+            f"--network_module is not given, so this may be a fork's full fine-tune. Give {usual}, and for a "
             "full fine-tune then replace the recipe's lora keys with lora.rank=0."
         )
     if module and module not in _KINDS:
         raise ReeltrainError(
             f"--network_module {draft['network_module']} is not converted. reeltrain trains LoRA, DoRA and LoKr: give "
-            "networks.lora_wan or networks.lokr."
+            f"{usual} or networks.lokr."
         )
     draft.found |= {"kind": _KINDS.get(module, "lora"), "is_i2v": task.startswith(("i2v", "flf2v"))}
+    draft.found |= {"is_hunyuan": is_hunyuan, "has_control": task.endswith("-FC")}
 
 
 def _put_data(draft: Draft) -> None:
@@ -77,6 +83,15 @@ def _put_data(draft: Draft) -> None:
     draft.put("conditioning.text.dropout", 0.0)
     if draft.found["is_i2v"]:
         wan.put_first_frame(draft, last=draft["task"].startswith("flf2v"))
+    if draft.found["has_control"]:  # which the original never drops, nor the first frame
+        draft.put("conditioning.control_video.dropout", 0.0)
+        draft.keys |= (
+            {"conditioning.first_frame.dropout": 0.0} if draft.found["is_i2v"] else {"conditioning.first_frame": False}
+        )
+    elif "data.control_folder" in draft.keys or any("control_folder" in row for row in draft.keys.get("data.more", ())):
+        raise ReeltrainError(
+            f"control_directory is for Fun control, and --task is {draft['task']}. Give an -FC task, or remove it."
+        )
 
 
 def _put_objective(draft: Draft) -> None:
@@ -91,7 +106,8 @@ def _put_objective(draft: Draft) -> None:
         wan.put_density(draft, None)
     elif method in ("sigmoid", "shift", "flux_shift"):
         shift = draft["discrete_flow_shift"] if method == "shift" else 1.0
-        wan.put_density(draft, draft["sigmoid_scale"], wan.flux_shift(draft) if method == "flux_shift" else shift)
+        shift = wan.flux_shift(draft, draft.found["is_hunyuan"]) if method == "flux_shift" else shift
+        wan.put_density(draft, draft["sigmoid_scale"], shift)
     elif method == "logsnr":  # time is the sigmoid of minus half the log-SNR
         wan.put_density(draft, draft["logit_std"] / 2)
         draft.put("objective.logit_mean", 0.0 - draft["logit_mean"] / 2)
@@ -106,9 +122,22 @@ def _put_objective(draft: Draft) -> None:
 
 def _put_model(draft: Draft) -> None:
     is_i2v, times = draft.found["is_i2v"], draft.found["times"]
+    if draft.found["is_hunyuan"]:
+        other_models.put_hunyuan_15(draft, draft["dit"], draft["task"])
+        if draft["vae"]:
+            draft.note(f"--vae is left out. {other_models.HUNYUAN_ENCODERS}")
+    else:
+        _put_wan(draft, is_i2v, times)
+    counted = ", which --timestep_sampling sigma counts from pure noise," * (draft["timestep_sampling"] == "sigma")
+    wan.put_times(draft, times, f"--min_timestep and --max_timestep{counted}", is_i2v)
+    draft.put("model.quantize", "fp8" if draft["fp8_base"] else None)
+
+
+def _put_wan(draft: Draft, is_i2v: bool, times: tuple[float, float]) -> None:
     file, high = (name and wan.model_of(name) for name in (draft["dit"], draft["dit_high_noise"]))
     for name in filter(None, (file, high)):
-        require_plain_model(name)
+        if not (draft.found["has_control"] and wan_control(name) == "control"):
+            require_plain_model(name)
     if file and high:
         wan.put_expert_files(draft, file, high, is_i2v)
         draft.note("Each expert trains for the whole length of the run. The original shared its steps between them.")
@@ -119,17 +148,13 @@ def _put_model(draft: Draft) -> None:
         wan.put_expert_file(draft, file, expert, is_i2v)
     else:
         draft.put("model.name", file)
-    counted = ", which --timestep_sampling sigma counts from pure noise," * (draft["timestep_sampling"] == "sigma")
-    wan.put_times(draft, times, f"--min_timestep and --max_timestep{counted}", is_i2v)
     if (edge := draft["timestep_boundary"]) and edge / (1000 if edge > 1 else 1) != wan.boundary(is_i2v):
         draft.note(f"--timestep_boundary {edge:g} is left out. The experts meet at {wan.boundary(is_i2v)}.")
-    files = {"vae": "vae", "text_encoder": "t5"} | (
-        {"image_encoder": "clip"} if draft["task"][-4:] == "-14B" and is_i2v else {}
-    )
+    has_clip = draft.found["has_control"] or (is_i2v and draft["task"].endswith("-14B"))
+    files = {"vae": "vae", "text_encoder": "t5"} | ({"image_encoder": "clip"} if has_clip else {})
     for key, word in files.items():
         earlier = (settings[word] for settings in reversed(draft.origin.encodings) if word in settings)
         draft.put(f"model.{key}", draft[word] or next(earlier, None))
-    draft.put("model.quantize", "fp8" if draft["fp8_base"] else None)
 
 
 def _pairs(draft: Draft, word: str) -> dict[str, str]:

@@ -6,14 +6,13 @@ from typing import Any
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.configs import completed, counts_in, read_tree, sections_in
 from reeltrain.migrate.flags import Draft, ForeignScript, Nested, automatic, copied, each, idle, refused, ruled
-from reeltrain.migrate.refusals import CONTROL
 from reeltrain.migrate.settings import read_small_text
 from reeltrain.migrate.trainers.common import CACHE
 from reeltrain.migrate.trainers.datasets import Cut, put_datasets, put_folder
 from reeltrain.migrate.trainers.previews import options_after, put_previews
 from reeltrain.recipe.trees import Tree
 
-_WAN_FPS = 16
+_WAN_FPS, _HUNYUAN_FPS = 16, 24
 _WINDOWS = {"head": "first", "full": "first", "chunk": "tiled", "slide": "tiled", "uniform": "random"}
 _SOURCES = ("video_directory", "video_jsonl_file", "image_directory", "image_jsonl_file")
 _ONE_FRAME = "It is for one-frame training, which edits images."
@@ -41,7 +40,7 @@ def _put_windows(dataset: Draft) -> list[int]:
         [count] = counts_in(dataset["frame_sample"], "frame_sample")
     dataset.put("data.window", "first" if method == "uniform" and count == 1 else _WINDOWS[method])
     dataset.put("data.short_clips", "shorten" if method == "full" else "skip")
-    dataset.keys |= {"data.fps": _WAN_FPS} if dataset["source_fps"] else {"data.stride": 1}
+    dataset.keys |= {"data.fps": dataset.found["fps"]} if dataset["source_fps"] else {"data.stride": 1}
     if count > 1:
         dataset.keys |= {"cache.variants": count, "data.repeats": dataset["num_repeats"] * count}
     if method == "slide":
@@ -76,9 +75,9 @@ DATASET = ForeignScript(
         ruled("frame_stride", int, 1, "", "Windows of `slide` lie side by side here."),
         ruled("frame_sample", int, 1, "cache.variants data.repeats", "With `uniform`."),
         ruled("max_frames", int, 129, "data.frames", "With `full`."),
-        ruled("source_fps", float, None, "data.fps", "16, from each file's own rate. Without it, every frame."),
+        ruled("source_fps", float, None, "data.fps", "The model's, from each file's own. Without it, every frame."),
         automatic("cache_directory", CACHE),
-        refused("control_directory", f"It is for {CONTROL}."),
+        copied("control_directory", Path, None, "data.control_folder", "With an `-FC` task."),
         *each(refused, "", "fp_1f_clean_indices fp_1f_target_index fp_1f_no_post", _ONE_FRAME),
         idle("fp_latent_window_size", "It is FramePack's."),
     ],
@@ -94,7 +93,10 @@ def put_dataset_config(draft: Draft, tree: Any, where: str) -> int:
     rows = sections_in(tree.get("datasets"), f"[[datasets]] of {where}")
     if any("subsets" in row for row in rows):
         raise ReeltrainError(f"{where} has subsets, so it is sd-scripts' and not musubi-tuner's. Give it as data.path.")
-    datasets = [completed(draft, DATASET, general | row, f"{where}, dataset {at}") for at, row in enumerate(rows, 1)]
+    rate = {"fps": _HUNYUAN_FPS if draft.found.get("is_hunyuan") else _WAN_FPS}
+    datasets = [
+        completed(draft, DATASET, general | row, f"{where}, dataset {at}", rate) for at, row in enumerate(rows, 1)
+    ]
     of_videos = {dataset["video_directory"] for dataset in datasets} - {None}
     of_stills = [dataset for dataset in datasets if not dataset["video_directory"]]
     if shared := [dataset for dataset in of_stills if dataset["image_directory"] in of_videos]:
@@ -122,7 +124,7 @@ MUSUBI_DATASETS = ForeignScript(
 
 _OPTIONS = {"w": "width", "h": "height", "f": "frame_count", "d": "seed", "s": "sample_steps", "l": "cfg_scale"}
 _OPTIONS |= {"g": "guidance_scale", "fs": "discrete_flow_shift", "n": "negative_prompt"}
-_OPTIONS |= {"i": "image_path", "ei": "end_image_path"}
+_OPTIONS |= {"i": "image_path", "ei": "end_image_path", "cn": "control_video_path"}
 
 PROMPT = ForeignScript(
     "musubi-tuner's sample prompts",
@@ -131,6 +133,7 @@ PROMPT = ForeignScript(
         copied("prompt", str, None, "validation.prompts.prompt"),
         copied("image_path", Path, None, "validation.prompts.image", "`--i`"),
         copied("end_image_path", Path, None, "validation.prompts.last_image", "`--ei`"),
+        copied("control_video_path", Path, None, "validation.prompts.control", "`--cn`"),
         copied("width", int, 256, "sampling.width", "`--w`"),
         copied("height", int, 256, "sampling.height", "`--h`"),
         copied("frame_count", int, 1, "sampling.frames", "`--f`"),
@@ -139,7 +142,7 @@ PROMPT = ForeignScript(
         copied("cfg_scale", float, None, "sampling.guidance", "`--l`"),
         copied("discrete_flow_shift", float, None, "sampling.shift", "`--fs`"),
         copied("negative_prompt", str, None, "sampling.negative_prompt", "`--n`"),
-        idle("guidance_scale", "`--g` is HunyuanVideo's. Wan's guidance is `--l`."),
+        idle("guidance_scale", "`--g` is the first HunyuanVideo's. Guidance is `--l`."),
     ],
     [],
 )

@@ -1,10 +1,11 @@
-"""The flags of musubi-tuner's wan_train_network.py, which are also the keys of its `--config_file`."""
+"""The flags of musubi-tuner's wan_ and hv_1_5_train_network.py, which are also the keys of a `--config_file`."""
 
 from pathlib import Path
 
 from reeltrain.migrate.flags import Switch, automatic, copied, each, idle, lacking, refused, ruled
 from reeltrain.migrate.trainers import optimizers
 from reeltrain.migrate.trainers.common import CACHE, ENCODERS, RECOMPUTE, SWAPPING, WEIGHTING_SCHEMES, accumulation_flag
+from reeltrain.migrate.trainers.other_models import HUNYUAN_ENCODERS
 
 _CACHED = "Else that of a caching command above."
 _TIMES = "In thousandths. With `sigma` they count from pure noise, as in the original."
@@ -17,19 +18,28 @@ _SIGMA = "With `--timestep_sampling sigma`."
 FLAGS = [
     ruled("--config_file", Path, None, "", "A TOML file of these flags. The command outranks it."),
     ruled("--dataset_config", Path, None, "data.path"),
-    ruled("--task", str, "t2v-14B", "conditioning.first_frame model.expert", "Fun-Control's `-FC` tasks are refused."),
+    ruled(
+        "--task",
+        str,
+        "t2v-14B",
+        "conditioning.first_frame conditioning.control_video model.expert",
+        "Wan's, with Fun control's `-FC`; or HunyuanVideo 1.5's `t2v` and `i2v`.",
+    ),
     ruled("--dit", Path, None, "model.name model.transformer model.expert"),
     ruled("--dit_high_noise", Path, None, "model.name model.expert", "`both`."),
     ruled("--timestep_boundary", float, None, "", "The model's own is used."),
-    ruled("--vae", Path, None, "model.vae", _CACHED),
+    ruled("--vae", Path, None, "model.vae", f"For Wan. {_CACHED}"),
     ruled("--t5", Path, None, "model.text_encoder", _CACHED),
-    ruled("--clip", Path, None, "model.image_encoder", f"For Wan 2.1 image to video. {_CACHED}"),
+    ruled("--clip", Path, None, "model.image_encoder", f"For Wan 2.1 image to video and Fun control. {_CACHED}"),
+    *each(automatic, "--", "text_encoder byt5 image_encoder", HUNYUAN_ENCODERS),
+    automatic("--dit_dtype", "`train.precision` decides it."),
+    automatic("--vae_sample_size", "`model.vae_tiling` tiles what does not fit whole."),
     automatic("--vae_dtype", "The VAE runs once, in `model.vae_precision`."),
     ruled("--fp8_base", Switch, False, "model.quantize", "`fp8`."),
     automatic("--fp8_scaled", "fp8 weights always have scales.", Switch),
-    *each(automatic, "--", "fp8_t5 vae_cache_cpu", ENCODERS, Switch),
+    *each(automatic, "--", "fp8_t5 fp8_vl vae_cache_cpu vae_enable_patch_conv", ENCODERS, Switch),
     refused("--one_frame", "It is for one-frame training, which edits images.", Switch),
-    ruled("--network_module", str, None, "lora.kind", "`networks.lora_wan` or `networks.lokr`. Others are refused."),
+    ruled("--network_module", str, None, "lora.kind", "`networks.lora_wan`, `.lora_hv_1_5` or `.lokr`."),
     ruled("--network_dim", int, 4, "lora.rank"),
     ruled("--network_alpha", float, 1.0, "lora.alpha", "Its default of 1 is kept, though reeltrain's is the rank."),
     ruled(
@@ -66,7 +76,7 @@ FLAGS = [
         "--preserve_distribution_shape", Switch, False, "", "A range always cuts the density, and never squeezes it."
     ),
     lacking("--num_timestep_buckets", "`objective.stratify` spreads the times of an update, but not of an epoch."),
-    idle("--guidance_scale", "It is HunyuanVideo's."),
+    idle("--guidance_scale", "It is the first HunyuanVideo's."),
     refused("--show_timesteps", "The command then draws a chart, and trains nothing."),
     ruled("--optimizer_type", str, "AdamW", "optimizer.name", optimizers.KINDS),
     ruled("--optimizer_args", list, [], optimizers.KEYS),

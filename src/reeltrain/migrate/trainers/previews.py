@@ -18,9 +18,12 @@ def options_after(line: str, words: Mapping[str, str]) -> dict[str, str]:
 
 def put_previews(draft: Draft, samples: Sequence[Draft]) -> None:
     """After `conditioning`. Each sample has its recipe keys, of which those of `validation.prompts` stay its own."""
-    takes = ["image"] * any(key.startswith("conditioning.first_frame") for key in draft.keys)
+    takes = ["image"] * any(
+        key.startswith("conditioning.first_frame") and value is not False for key, value in draft.keys.items()
+    )
     takes += ["last_image"] * bool(draft.keys.get("conditioning.first_frame.last"))
     needs = takes if "conditioning.first_frame.last" in draft.keys else []
+    takes = takes + ["control"] * ("conditioning.control_video.dropout" in draft.keys)
     prompts = []
     for sample in samples:
         own = {key.removeprefix(_OWN_KEYS): value for key, value in sample.keys.items() if key.startswith(_OWN_KEYS)}

@@ -6,32 +6,11 @@ import re
 from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 
-_MODELS = {
-    r"hunyuan.?video.?1.?5|hv.?1.?5": "HunyuanVideo 1.5",
-    r"hunyuan.?video|^hv": "HunyuanVideo",
-    r"fpack|framepack": "FramePack",
-    r"ltx.?2": "LTX-2",
-    r"minimax|^h3": "MiniMax-H3",
-    r"kandinsky": "Kandinsky",
-    r"longcat": "LongCat-Video",
-    r"cosmos": "Cosmos",
-    r"flux|flex|chroma|qwen|z.?image|^sd|lumina|hidream|omnigen|auraflow|pixart|hunyuan.?image": "an image model",
-}
 _EXPERT = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
 _EXPERT_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])", re.IGNORECASE)
 _SHARD = re.compile(r"/diffusion_pytorch_model[^/]*$")
 _IN_A_RELEASE = re.compile(r"/(high|low)_noise_model/?$")
 _OF_IMAGES = re.compile(r"(?<!t)i2v|flf2v|(?<![a-z])inp(?![a-z])", re.IGNORECASE)
-
-
-def other_model(sign: str, name: str, converted: str = "Wan") -> ReeltrainError:
-    model = model_named(name)
-    what = f"{model}, which reeltrain does not load" if model else "another model"
-    return ReeltrainError(f"this trains {what}, going by {sign}. Only setups for {converted} are converted.")
-
-
-def model_named(name: str) -> str | None:
-    return next((model for mark, model in _MODELS.items() if re.search(mark, name.lower())), None)
 
 
 def has_two_experts(*names: str | None) -> bool:
@@ -118,9 +97,9 @@ def put_density(draft: Draft, logit_std: float | None, shift: float = 1.0) -> No
     draft.put("objective.shift", shift)
 
 
-def flux_shift(draft: Draft) -> float:
+def flux_shift(draft: Draft, is_hunyuan: bool) -> float:
     """After the datasets. FLUX's rule: its logarithm is 0.5 at 256 tokens of a frame, and 1.15 at 4,096."""
-    tokens = draft.found.get("area", 480 * 832) / 16**2
+    tokens = draft.found.get("area", 480 * 832) / (32 if is_hunyuan else 16) ** 2
     shift = round(math.exp(0.5 + 0.65 * min(tokens - 256, 1 << 16) / (4096 - 256)), 3)
     draft.note(f"flux_shift followed each clip's size. objective.shift is {shift}, its value at the size of `data`.")
     return shift
