@@ -64,6 +64,12 @@ def test_a_failure_costs_one_caption_is_named_and_is_made_up_for(dataset, server
     assert len(server.requests) == 9
 
 
+def test_a_trigger_word_that_a_model_capitalises_is_spelled_as_given(dataset, server):
+    photos(dataset, 1)
+    server.answer = lambda number, request: "Ohwx waves at OHWXIA."
+    assert dataset.prepare(*server.flags, "--trigger", "ohwx")[0]["caption"] == "ohwx waves at OHWXIA."
+
+
 def test_a_server_that_refuses_everything_is_given_up_and_the_shots_are_kept(dataset, server):
     photos(dataset, 16)
     server.answer = lambda number, request: (401, {})

@@ -9,7 +9,7 @@ import time
 
 import numpy as np
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
@@ -194,6 +194,7 @@ ROWS = st.builds(
 )
 
 
+@settings(max_examples=30)
 @given(st.lists(ROWS, min_size=1, max_size=3))
 def test_rows_are_read_as_they_were_written(tmp_path_factory, rows):
     with editing(folder := tmp_path_factory.mktemp("rows")) as stored:

@@ -114,7 +114,7 @@ def caption_all(
         try:
             if not (caption := captioner.describe(*frames, request.prompt).encode(errors="replace").decode()):
                 return CaptionFailed(f"{captioner.name} gave an empty answer")
-            captions.put(request.key, with_trigger(caption.replace("\0", ""), trigger), captioner.name)
+            captions.put(request.key, with_trigger(caption.replace("\0", ""), trigger, respell=True), captioner.name)
         except CaptionFailed as error:
             return error
         except OSError as error:

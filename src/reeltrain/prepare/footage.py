@@ -32,6 +32,7 @@ def list_footage(raw: Path, layout: str) -> Listing:
 
 def in_own_words(message: str) -> str:
     """The readers' messages name the keys of a recipe."""
+    message = message.replace("set data.encoding", "save it as UTF-8")
     return message.replace("data.layout=", "--layout ").replace("data.path", "RAW")
 
 

@@ -33,15 +33,13 @@ def prompt_for(instruction: str, trigger: str, *, is_still: bool) -> str:
     return " ".join(filter(None, (subject, INSTRUCTIONS[instruction], naming, form)))
 
 
-def with_trigger(caption: str, trigger: str) -> str:
+def with_trigger(caption: str, trigger: str, *, respell: bool = False) -> str:
+    """Models give a name capitals, which a text encoder reads as another word. `respell` takes them back."""
     if not trigger:
         return caption
-    caption = caption.replace("[trigger]", trigger)
-    return (
-        caption
-        if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption)
-        else f"{trigger}, {caption}".removesuffix(", ")
-    )
+    word = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.IGNORECASE if respell else 0)
+    caption, count = word.subn(lambda _: trigger, caption.replace("[trigger]", trigger))
+    return caption if count else f"{trigger}, {caption}".removesuffix(", ")
 
 
 _THINKING = re.compile(r"^.*</think>", re.DOTALL)
