@@ -10,11 +10,12 @@ from tests.docs.pages import ROOT, blocks, commands
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte.models import save_vae
 from tests.families.wan_control.models import save_vace
+from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
 from tests.support.models import save_wan_i2v
 
 PAGES = "README first-lora data training resuming sampling image-to-video inpainting references shots joint-images"
-PAGES += " small-cards control"
+PAGES += " small-cards control prepare"
 SMALL = ["train.steps=2", "train.precision=fp32", "validation.steps=1", "sampling.steps=1", "data.frames=9"]
 SMALL += ["data.resolution=32", "train.batch_size=2"]
 ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}
@@ -43,6 +44,8 @@ def users_folder(wan, clips, tmp_path, monkeypatch):
     names = "first.png last.png mask.png scene.mp4 classes/a/0.mp4 classes/b/0.mp4 stills/a/0.png stills/b/0.png"
     for seed, name in enumerate([*names.split(), "depth/0.mp4"]):
         write_clip(tmp_path / name, None, seed=seed)
+    # With a caption, so that the captioner, which tests/prepare runs, is not loaded for every page.
+    write(tmp_path / "raw/scene.mp4", scene(1, 30, (64, 48))).with_suffix(".txt").write_text("a cat")
     shots = [{"end_frame": 4, "caption": "a cat"}, {"start_frame": 4, "caption": "a dog"}]
     row = {"path": "scene.mp4", "caption": "a cat", "references": ["first.png"], "shots": shots}
     (tmp_path / "clips.json").write_text(json.dumps([row]))

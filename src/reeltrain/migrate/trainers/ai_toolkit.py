@@ -38,7 +38,15 @@ def _process_of(tree: Tree, notes: list[str]) -> Tree:
     model = process.get("model")
     if isinstance(model, dict) and not model.get("arch"):
         model["arch"] = next((key[3:] for key, value in model.items() if key[:3] == "is_" and value == "true"), "sd1")
+    # Before the keys are read, since another model's may look like those of another kind of training.
+    if isinstance(model, dict) and (arch := str(model["arch"]).partition(":")[0]) not in _SHIFTS:
+        raise _other_model(arch)
     return process | {"name": name}
+
+
+def _other_model(arch: str) -> ReeltrainError:
+    known = {"xl": "sdxl", "v2": "sd2", "v3": "sd3"}.get(arch, arch)
+    return other_model(f"the model's arch of {known:.60}", known, f"Wan ({', '.join(_SHIFTS)})")
 
 
 def _named(value: Any, name: str) -> Any:
@@ -52,10 +60,8 @@ def _named(value: Any, name: str) -> Any:
 def _recognise(draft: Draft) -> None:
     if not draft["model.arch"]:
         raise ReeltrainError("the process has no model section. Give one, with name_or_path and arch.")
-    arch = draft["model.arch"].partition(":")[0]
-    if arch not in _SHIFTS:
-        known = {"xl": "sdxl", "v2": "sd2", "v3": "sd3"}.get(arch, arch)
-        raise other_model(f"the model's arch of {known}", known, f"Wan ({', '.join(_SHIFTS)})")
+    if (arch := draft["model.arch"].partition(":")[0]) not in _SHIFTS:
+        raise _other_model(arch)
     draft.found["arch"] = arch
 
 

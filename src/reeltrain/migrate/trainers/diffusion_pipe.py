@@ -34,6 +34,7 @@ from reeltrain.migrate.trainers.common import (
     put_update,
 )
 from reeltrain.migrate.trainers.diffusion_pipe_data import DIRECTORY, put_dataset_config
+from reeltrain.recipe.trees import Tree
 
 _HUNYUAN = "hunyuan_video_15"
 _WINDOWS = {"single_beginning": "first", "single_middle": "random", "multiple_overlapping": "tiled"}
@@ -126,8 +127,15 @@ _FLAGS = [
 ]
 
 
-def _recognise(draft: Draft) -> None:
-    if not (kind := draft["model.type"]):
+def _of_known_type(tree: Tree, notes: list[str]) -> Tree:
+    """Before the keys are read, since another model's may look like those of another kind of training."""
+    if isinstance(model := tree.get("model"), dict) and isinstance(kind := model.get("type"), str):
+        _require_type(kind)
+    return tree
+
+
+def _require_type(kind: str | None) -> None:
+    if not kind:
         raise ReeltrainError("[model] has no type. Give wan, hunyuan_video_15 or ltx-video.")
     if kind != "wan" and "wan" in kind.lower():
         raise ReeltrainError(f"the model's type of {kind} is a fork's, or mistyped. For plain Wan, give wan.")
@@ -233,9 +241,9 @@ DIFFUSION_PIPE = ForeignScript(
     "train.py",
     _FLAGS,
     [_put_data, _put_objective, _put_model, _put_adapter, _put_optimizer, _put_run, _put_outputs, put_job],
-    recognise=_recognise,
+    recognise=lambda draft: _require_type(draft["model.type"]),
     config_flag="config",
     telling_keys=frozenset({"model.type", "micro_batch_size_per_gpu", "pipeline_stages"}),
-    unwrap=lambda tree, notes: tree,
+    unwrap=_of_known_type,
     parts=(DIRECTORY,),
 )
