@@ -41,7 +41,7 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     takes, out = [decode(video, end=300) for video in arguments.videos], arguments.out.absolute()
-    joins, found, false, others = Counter(), Counter(), Counter(), Counter()
+    joins, found, false, others, held = (Counter() for _ in range(5))
     for seed in range(arguments.seed, arguments.seed + arguments.reels):
         reel = splice(takes, seed, 25, BARS[seed % len(BARS)])
         file = write(out / f"reel-{seed}.mp4", reel.frames)
@@ -56,11 +56,18 @@ def main() -> None:
                 print(f"{file.name}: missed {missed}, false {wrong}")
         kept = [row for row in rows if not row.left_out]
         others.update(kept=len(kept), barred=sum(max(bars_left(reel, row)) > 0 for row in kept))
+        held.update(
+            kind
+            for row in kept
+            for kind, first, clean in reel.joins
+            if row.start_frame < first and clean < row.end_frame
+        )
         others.update(overcropped=sum(min(bars_left(reel, row)) < -4 for row in kept))
     for name in ("prepare", "scdet"):
         shares = ", ".join(f"{kind} {found[name, kind]}/{count}" for kind, count in joins.items())
         print(f"{name}: {shares}; {false[name]} false")
     print(f"Of {others['kept']} kept shots, {others['barred']} keep a bar and {others['overcropped']} lose over 4 px.")
+    print(f"Whole joins inside kept shots: {dict(held) or 'none'}.")
 
 
 if __name__ == "__main__":

@@ -27,9 +27,9 @@ from reeltrain.migrate.trainers.optimizers import put_optimizer
 from reeltrain.migrate.trainers.previews import put_intervals
 from reeltrain.recipe.trees import Tree
 
-_TASKS = ("t2v-1.3B", "t2v-14B", "t2i-14B", "i2v-14B", "flf2v-14B", "t2v-A14B", "i2v-A14B")
-_TASKS += ("t2v-1.3B-FC", "t2v-14B-FC", "i2v-14B-FC")
-_HUNYUAN_TASKS = ("t2v", "i2v")
+_TASKS = ["t2v-1.3B", "t2v-14B", "t2i-14B", "i2v-14B", "flf2v-14B", "t2v-A14B", "i2v-A14B"]
+_TASKS += ["t2v-1.3B-FC", "t2v-14B-FC", "i2v-14B-FC"]
+_HUNYUAN_TASKS = ["t2v", "i2v"]
 _CONVERTED = "Wan and HunyuanVideo 1.5"
 _KINDS = {"lora_wan": "lora", "lora_hv_1_5": "lora", "lokr": "lokr"}
 _SCHEDULES = SCHEDULES | {"cosine_with_min_lr": "cosine"}
