@@ -37,7 +37,8 @@ KEYS = f"""model.from_scratch=true model.vae=pixels model.text_encoder=words mod
     objective.prediction=clean objective.time_density=uniform objective.shift=12 objective.stratify=true
     validation.prompts=[] sampling.steps=30 sampling.shift=12 sampling.guidance=1 sampling.audio_guidance=1
     sampling.guidance_rescale=0 sampling.modality_guidance=1"""
-LTX = {"_class_name": "LTX2VideoTransformer3DModel", "num_layers": 2, "num_attention_heads": 4, "rope_theta": 400.0}
+LTX = {"_class_name": "LTX2VideoTransformer3DModel", "num_layers": 2, "num_attention_heads": 4, "rope_theta": 12.0}
+LTX |= {"pos_embed_max_pos": 1, "audio_pos_embed_max_pos": 1}
 LTX |= {"attention_head_dim": 24, "cross_attention_dim": 96, "base_height": 32, "base_width": 32}
 LTX |= {"audio_num_attention_heads": 2, "audio_attention_head_dim": 16, "audio_cross_attention_dim": 32}
 H3 = {"_class_name": "MiniMaxH3Transformer3DModel", "num_layers": 2, "num_refiner_layers": 0, "hidden_size": 96}

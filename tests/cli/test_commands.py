@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -147,3 +148,10 @@ def test_sample_mistakes(command, run, tmp_path, monkeypatch, options, message):
     monkeypatch.chdir(tmp_path)
     code, _, err = command("sample", run, *options.split())
     assert (code, message in err) == (1, True), err
+
+
+def test_help_shows_no_python_types(command):
+    for name in ("train", "sample", "prepare", "check", "plan", "compare", "export", "score", "doctor"):
+        text = command(name, "--help")[1]
+        assert re.findall(r"<[a-z]|\{[a-zA-Z]|x[<>]=", text) == [], name
+    assert "--seeds N" in command("sample", "--help")[1]

@@ -9,13 +9,15 @@ import reeltrain
 from tests.docs.pages import ROOT, blocks, commands
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte.models import save_vae
+from tests.families.ltx2.models import save_ltx2
+from tests.families.minimax.models import save_minimax
 from tests.families.wan_control.models import save_vace
 from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
 from tests.support.models import save_wan_i2v
 
 PAGES = "README first-lora data training resuming sampling image-to-video inpainting references shots joint-images"
-PAGES += " small-cards control prepare"
+PAGES += " ltx-2 minimax-h3 small-cards control prepare"
 SMALL = ["train.steps=2", "train.precision=fp32", "validation.steps=1", "sampling.steps=1", "data.frames=9"]
 SMALL += ["data.resolution=32", "train.batch_size=2"]
 ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}
@@ -31,6 +33,8 @@ def stand_ins(wan, tmp_path_factory):
         "Wan-AI/Wan2.2-TI2V-5B-Diffusers": save_wan_i2v(folder / "ti2v", "ti2v"),
         "alibaba-pai/EasyAnimateV5.1-7b-zh-InP-diffusers": save_v51(folder / "inpaint", in_channels=9),
         "Wan-AI/Wan2.1-VACE-1.3B-diffusers": save_vace(folder / "vace", 1, [0]),
+        "Lightricks/LTX-2": [save_ltx2(folder / "ltx-2"), "model.text_length=16"],
+        "MiniMaxAI/MiniMax-H3": save_minimax(folder / "h3"),
         "google/flan-t5-small": wan,
         "latte-xl/2": ["latte-xl/2", *latte, "model.config.input_size=8", f"model.vae={save_vae(folder / 'vae')}"],
     }

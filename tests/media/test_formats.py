@@ -86,7 +86,7 @@ def test_a_heic_photo_is_its_main_picture_turned_once(tmp_path):
 def test_jpeg_xl(show, container):
     pytest.importorskip("pillow_jxl")
     assert np.array_equal(show(saved(card(), "JXL", lossless=True, use_container=container))[1][0], card())
-    with pytest.raises(MediaError, match="40000x3, over the limit"):
+    with pytest.raises(MediaError, match=r"3 x 40000 \(height x width\), over the limit"):
         show(saved(card(3, 40_000), "JXL", lossless=True, effort=1, use_container=container)[:100])
 
 

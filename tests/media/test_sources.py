@@ -74,7 +74,7 @@ def test_a_playlist_opens_no_other_file(tmp_path, monkeypatch, name, script):
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         (b"\0\0\0\x18ftypheic\0\0\0\0mif1heic", "HEIF image is cut short or damaged"),
         (b"\x89PNG\r\n", "PNG image is cut short or damaged"),
-        (b"YUV4MPEG2 W20000 H16 F25:1 C420\nFRAME\n", "20000x16, over the limit of 16,384"),
+        (b"YUV4MPEG2 W20000 H16 F25:1 C420\nFRAME\n", r"16 x 20000 \(height x width\), over the limit of 16,384"),
         (b"YUV4MPEG2 W16 H16 F25:1 C420\n", "No frame decodes"),
     ],
 )

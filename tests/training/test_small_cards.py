@@ -132,7 +132,7 @@ def test_a_trial_goes_on_to_swap_more_and_more_blocks(deep, clips, plain, tmp_pa
 
     with nn.modules.module.register_module_forward_pre_hook(fail_in_a_pass_unless_all_are_swapped):
         run = train(deep, clips, tmp_path, *BASE, "train.memory_gib=1")
-    assert "4 swapped" in caplog.text
+    assert "4 blocks swapped" in caplog.text
     assert RunFolder(run).newest().index["run"]["settings"]["chosen"]["memory"]["strategy"]["swap_blocks"] == 5
     assert metrics(run, "grad_norm") == pytest.approx(metrics(plain, "grad_norm"), rel=1e-4)
 

@@ -26,6 +26,7 @@ from reeltrain.threads import prefetch
 logger = logging.getLogger(__name__)
 
 _KEPT_IN_MEMORY_BYTES = 256 << 20
+_IN_WORDS = {"latents": ("clip", "VAE"), "text": ("caption", "text encoder"), "audio": ("soundtrack", "audio VAE")}
 
 
 class Cache:
@@ -101,7 +102,8 @@ class Cache:
             except MediaError as error:
                 return None, error
 
-        logger.info("Encoding %s of %s into %s.", count_of(len(paths), "new input"), encoder.role, self.folder.root)
+        thing, tool = _IN_WORDS.get(encoder.role, ("input", f"{encoder.role} encoder"))
+        logger.info("Encoding %s with the %s, into %s.", count_of(len(paths), thing), tool, self.folder.root)
         failures = []
         try:
             with (

@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
 
+import re
 import sys
 from collections import Counter
 from collections.abc import Callable
@@ -25,8 +26,36 @@ _PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prom
 _PATHS |= {"generated", "real", "training", "raw", "clips"}
 
 
+_TYPE, _RANGE = re.compile(r" <(.+)>$"), re.compile(r"(; )?[\d.]*(<=?)?x[<>]=?[\d.]+(?=\])")
+
+
+def _in_words(kind: str) -> str:
+    words = {"int": "N", "float": "NUMBER", "path": "PATH", "Path": "PATH", "str": "TEXT"}
+    return f" {kind if '|' in kind else next((word for name, word in words.items() if name in kind), kind.upper())}"
+
+
 class _Command(TyperCommand):
     """By itself, the parser keeps the last value of a repeated flag and drops the others."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        """With words for what each value is, where typer would show its Python type."""
+        sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
+        for parameter in self.get_params(ctx):
+            is_argument = parameter.param_type_name == "argument"
+            if record := parameter.get_help_record(ctx):
+                name = _TYPE.sub(lambda found, bare=is_argument: "" if bare else _in_words(found[1]), record[0])
+                meaning = _RANGE.sub("", record[1]).replace("  []", "")
+                sections["Arguments" if is_argument else "Options"].append(
+                    (name.upper() if is_argument and name.islower() else name, meaning)
+                )
+        for title, rows in sections.items():
+            if rows:
+                with formatter.section(title):
+                    formatter.write_dl(rows)
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        pieces = super().collect_usage_pieces(ctx)
+        return [re.sub(r"\{(.*)\}(\.\.\.)?", lambda found: found[1].upper(), piece) for piece in pieces]
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, _, given = self.make_parser(ctx).parse_args(list(args))
@@ -62,7 +91,9 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 }
 for name, command in _COMMANDS.items():
     # A flag that should have been a setting then reaches the recipe's reader, which knows the nearest key.
-    app.command(name, cls=_Command, context_settings={"ignore_unknown_options": name in ("train", "plan")})(command)
+    settings = {"ignore_unknown_options": name in ("train", "plan")}
+    summary = (command.__doc__ or "").partition("\n")[0]  # whole, where typer would cut it off
+    app.command(name, cls=_Command, context_settings=settings, short_help=summary)(command)
 
 
 def _print_version(asked: bool) -> None:

@@ -162,7 +162,7 @@ def _lines(figures: dict[str, Any]) -> list[str]:
     lines += [
         "",
         f"A step: {figures['tokens_per_step']:,.0f} tokens and {figures['flops_per_step'] / 1e12:.4g} TFLOP, "
-        f"and {figures['recomputed_share']:.0%} more for recomputation",
+        f"and {figures['recomputed_share']:.0%} more for gradient checkpointing",
         f"Time, at an assumed {figures['assumed_utilisation']:.0%} of peak FLOPs: {seconds:.3g} s a step{whole or ''}",
         f"Disk: a cache of up to {size_text(figures['cache_size'])}{'' if has_data else ' for each clip'}, and "
         f"{size_text(figures['checkpoint_size'])} for each checkpoint",

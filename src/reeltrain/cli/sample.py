@@ -45,7 +45,9 @@ def sample(
     last_image: Annotated[Path | None, Option(help="The last frame.")] = None,
     video: Annotated[Path | None, Option(help="A video to inpaint, with --mask.")] = None,
     mask: Annotated[Path | None, Option(help="An image or a video, white where --video is generated anew.")] = None,
-    control: Annotated[Path | None, Option(help="A control video, for a model that was trained with them.")] = None,
+    control: Annotated[
+        Path | None, Option(help="A control video, such as depth or pose, for a model that takes one.")
+    ] = None,
     reference: Annotated[
         list[Path] | None,
         Option(metavar="<path>", help="A reference picture, or a folder with one identity's. Repeat it for more."),
@@ -59,14 +61,14 @@ def sample(
     seed: Annotated[int, Option(help="The same seed gives the same video.")] = 0,
     seeds: Annotated[int | None, Option(min=1, help="Videos of each prompt, with the seeds from --seed up.")] = None,
     steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
-    guidance: Annotated[float | None, Option(help="Classifier-free guidance; 1 turns it off.")] = None,
+    guidance: Annotated[float | None, Option(help="The CFG scale; 1 turns it off.")] = None,
     reference_guidance: Annotated[float | None, Option(help="Towards the references; by default --guidance.")] = None,
     frames: Annotated[
         int | None, Option(help="The length; 1 makes a still. The default is what the run trained on.")
     ] = None,
     height: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
     width: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
-    fps: Annotated[float | None, Option(help="The rate written into the file.")] = None,
+    fps: Annotated[float | None, Option(help="The frame rate.")] = None,
     lora: LoraOption = None,
     lora_strength: Annotated[
         float | None, Option(help="Scales every LoRA: 0 is the base model, and 1, the default, is as trained.")

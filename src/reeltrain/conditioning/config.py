@@ -20,7 +20,7 @@ class TextConfig(Section):
     """Captions."""
 
     dropout: MayChange[Share] = 0.1
-    """How often a caption is replaced by the empty one, which is what guidance steers away from."""
+    """Caption dropout: how often a caption is replaced by the empty one, which guidance (CFG) steers away from."""
 
 
 class LabelConfig(Section):

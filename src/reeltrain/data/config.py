@@ -39,7 +39,7 @@ class DatasetConfig(Section):
     video_repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
     """A further factor for videos, but not stills."""
     trigger: AltersData[str] = ""
-    """Put in front of every caption that lacks it. It is the whole caption of a clip that has none."""
+    """The trigger word. It goes in front of every caption that lacks it, and is the caption of a clip with none."""
     trust_manifest: AltersData[bool] = False
     """Take size, length and rate from the manifest where it gives them, instead of reading each file."""
     mask_folder: MayChange[UserPath | None] = None

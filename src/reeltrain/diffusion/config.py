@@ -28,9 +28,9 @@ class ObjectiveConfig(Section):
     prediction: Literal["velocity", "clean", "noise"] = "velocity"
     """The network's output. Under DDPM these are also known as v, sample and epsilon."""
     shift: Positive = 1.0
-    """Moves drawn times towards noise: t becomes shift t / (1 + (shift - 1) t)."""
+    """The timestep shift, or flow shift, which trains on more noise: t becomes shift t / (1 + (shift - 1) t)."""
     time_density: Literal["uniform", "logit_normal", "mode", "by_tokens"] = "uniform"
-    """How times are drawn, before the shift. `by_tokens` is LTX-2's: the more tokens a clip has, the more noise."""
+    """Timestep sampling, before the shift. `by_tokens` is LTX-2's: the more tokens a clip has, the more noise."""
     logit_mean: float = 0.0
     """Mean of the logit of time. Positive means more noise."""
     logit_std: Positive = 1.0

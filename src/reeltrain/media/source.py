@@ -136,7 +136,7 @@ MAX_PIXELS = 150_000_000
 
 def check_size(source: Source, width: int, height: int, max_side: int) -> None:
     if max(width, height) > max_side or width * height > MAX_PIXELS:
-        raise too_large(source, max_side, f"{width}x{height}, ")
+        raise too_large(source, max_side, f"{height} x {width} (height x width), ")
 
 
 def too_large(source: Source, max_side: int, size: str = "") -> MediaError:

@@ -36,7 +36,7 @@ class OptimizerConfig(Section):
     safeguard_warmup: MayChange[bool] = True
     """Prodigy: keep the warm-up out of the step estimate."""
     schedule: MayChange[Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"]] = "constant"
-    """How the rate falls after the warm-up."""
+    """The learning rate scheduler: how the rate falls after the warm-up."""
     warmup_steps: MayChange[Natural] = 20
     """Updates over which the rate rises linearly to its peak."""
     decay_steps: MayChange[Count | None] = None

@@ -42,14 +42,15 @@ class MemoryPlan(NamedTuple):
         set_recomputation(runners, self.recompute, self.recompute_blocks, self.with_attention, self.slice_tokens)
 
     def __str__(self) -> str:
-        parts = [f"{count_of(self.recompute_blocks, 'block')} recomputed"]
-        parts += [f"in slices of {self.slice_tokens:,} tokens"] * bool(self.slice_tokens)
-        parts += ["from inputs on the host"] * (self.recompute in OFFLOADING)
-        parts += ["but for attention"] * (self.recompute in KEEPING_ATTENTION)
-        parts += [f"in {self.recompute_blocks - self.with_attention} of them"] * bool(self.with_attention)
-        recomputed = "nothing recomputed" if self.recompute == "none" else " ".join(parts)
-        swapped = f", {self.swap_blocks} swapped" if self.swap_blocks else ""
-        return f"{recomputed}{swapped}, up to {self.micro_batch_tokens:,} tokens a pass"
+        parts = ["no gradient checkpointing"]
+        if self.recompute != "none":
+            kept = self.recompute_blocks - self.with_attention if self.recompute in KEEPING_ATTENTION else 0
+            parts = [f"gradient checkpointing on {count_of(self.recompute_blocks, 'block')}"]
+            parts[0] += f" in slices of {self.slice_tokens:,} tokens" * bool(self.slice_tokens)
+            parts += ["attention's output kept" + f" in {kept}" * bool(self.with_attention)] * bool(kept)
+            parts += ["activations offloaded to RAM"] * (self.recompute in OFFLOADING)
+        parts += [f"{count_of(self.swap_blocks, 'block')} swapped"] * bool(self.swap_blocks)
+        return ", ".join([*parts, f"up to {self.micro_batch_tokens:,} tokens in a micro-batch"])
 
 
 def optimizer_bytes(recipe: Recipe, weight_sizes: WeightSizes) -> int:

@@ -85,7 +85,7 @@ class TrainConfig(Section):
     epochs: MayChange[Count | None] = None
     """The length in passes over the data. With `steps` also given, the shorter one ends the run."""
     batch_size: Annotated[Count, Field(le=65_536)] = 1
-    """Samples in an update, over all ranks. Accumulation follows from it."""
+    """Clips in one optimizer step, over all GPUs. What does not fit at once runs by gradient accumulation."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data, times, noise and dropout."""
     weights: Texts = Field(default=["all"], min_length=1)
@@ -97,7 +97,7 @@ class TrainConfig(Section):
     device: MayChange[str] = "auto"
     """`auto`, `cpu`, `cuda`, `cuda:1`, `mps`, ..."""
     precision: MayChange[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
-    """The format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
+    """Mixed precision: the format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
     compile: MayChange[Switch] = "auto"
     """Compile the blocks. `auto` does when the run is long enough to repay it."""
     matmul: Literal["auto", "int8", "fp8"] = "auto"
@@ -108,21 +108,22 @@ class TrainConfig(Section):
     tf32: MayChange[bool] = True
     """On CUDA, run fp32 matrix products in TF32."""
     memory_gib: MayChange[Positive | None] = None
-    """What the `auto` settings below may use of each device. The default is all that is free."""
+    """The VRAM of each GPU that the `auto` settings below may use, in GiB. The default is all that is free."""
     host_memory_gib: MayChange[Positive | None] = None
     """The RAM of each machine, for all of its ranks. The default is what it has, or its container's or job's limit."""
     recompute: MayChange[Literal["auto", "none", "keep_attention", "all", "offload_attention", "offload"]] = "auto"
     """Gradient checkpointing, by what the backward pass computes again: nothing; all but attention; all; or either of
     those two, from what is kept in host memory."""
     recompute_blocks: MayChange[Literal["auto"] | Count] = "auto"
-    """How many blocks do so. `auto` is the fewest that fit if `recompute` is `auto`, and else all that gain by it."""
+    """How many blocks use gradient checkpointing. `auto` is the fewest that fit if `recompute` is `auto`, and else
+    all that gain by it."""
     slice_tokens: MayChange[Literal["auto"] | Natural] = "auto"
     """Those blocks work on this many tokens at a time, which takes a third of the memory; 0 is all at once. `auto`
     slices long clips where that makes room for faster settings."""
     swap_blocks: MayChange[Literal["auto"] | Natural] = "auto"
-    """How many blocks keep their frozen weights in host memory. `auto` swaps only what does not fit."""
+    """Block swap: how many blocks keep their frozen weights in RAM. `auto` swaps only what does not fit."""
     micro_batch_tokens: MayChange[Literal["auto"] | Count] = "auto"
-    """The most tokens in one pass. A clip that has more goes alone."""
+    """The most tokens in a micro-batch, which decides the gradient accumulation. A clip that has more goes alone."""
     max_minutes: MayChange[Positive | None] = None
     """Save and stop after this much wall time. The same command then goes on."""
     profile_steps: MayChange[Count | None] = None

@@ -52,7 +52,7 @@ _FLAGS = [
     ruled("--height", int, None, "data.resolution", "With `--width`."),
     ruled("--width", int, None, "data.resolution", "With `--height`."),
     ruled(
-        "--max_pixels", int, 1024 * 1024, "data.max_pixels", "Without `--height` and `--width`. 1280 x 720 in the fork."
+        "--max_pixels", int, 1024 * 1024, "data.max_pixels", "Without `--height` and `--width`. 720 x 1280 in the fork."
     ),
     copied("--dataset_num_workers", int, None, "data.workers"),
     ruled("--model_paths", str, None, "model.name model.text_encoder model.vae", "Each file is told by its name."),

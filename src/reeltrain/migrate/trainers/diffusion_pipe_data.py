@@ -50,7 +50,7 @@ def _of_size_buckets(dataset: Draft) -> tuple[list[int], list[Cut]]:
     width, height, _ = max(buckets, key=lambda bucket: bucket[2])
     is_one_size = all(bucket[:2] == [width, height] for bucket in buckets)
     if not is_one_size:
-        dataset.note(f"Clips keep their aspect, at the area of the longest of size_buckets, {width} x {height}.")
+        dataset.note(f"Clips keep their aspect, at the area of the longest of size_buckets, {height} x {width}.")
     return [bucket[2] for bucket in buckets], [Cut(1, (height, width), is_one_size)]
 
 
