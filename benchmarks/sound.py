@@ -32,9 +32,9 @@ COLOURS = {280: (200, 30, 30), 520: (30, 200, 30), 800: (30, 30, 200), 1120: (20
 """By the pitch of their tone."""
 SCENES = list(product(COLOURS, (1, 4, 7, 10)))
 KEYS = f"""model.from_scratch=true model.vae=pixels model.text_encoder=words model.text_length=8 data.frames={FRAMES}
-    data.resolution=2 train.batch_size=8 train.steps=600 train.precision=fp32 optimizer.lr=2e-3
+    data.resolution=2 train.batch_size=8 train.steps=1500 train.precision=fp32 optimizer.lr=2e-3
     optimizer.schedule=cosine optimizer.betas=[0.9,0.99] optimizer.warmup_steps=50 ema.decay=0.98 checkpoint.every=null
-    objective.prediction=clean objective.time_density=uniform objective.shift=12 objective.stratify=true
+    objective.prediction=clean objective.time_density=uniform objective.shift=8 objective.stratify=true
     validation.prompts=[] sampling.steps=30 sampling.shift=12 sampling.guidance=1 sampling.audio_guidance=1
     sampling.guidance_rescale=0 sampling.modality_guidance=1"""
 LTX = {"_class_name": "LTX2VideoTransformer3DModel", "num_layers": 2, "num_attention_heads": 4, "rope_theta": 12.0}

@@ -1,5 +1,6 @@
 """VAEs that diffusers implements."""
 
+import warnings
 from abc import abstractmethod
 from dataclasses import dataclass
 from functools import partial
@@ -124,7 +125,11 @@ class DiffusersAudioVae(AudioEncoder):
 def build_diffusers(location: Location) -> nn.Module:
     if not (config := location.config()):
         raise ReeltrainError(f"{location} has no config.json. Download the whole model, in diffusers' layout.")
-    return _home(config["_class_name"]).from_config(config)
+    name = config["_class_name"]
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's, to diffusers
+        return library_class("diffusers.pipelines.ltx2" if _is_of_pipeline(name) else "diffusers", name).from_config(
+            config
+        )
 
 
 def read_diffusers(location: Location, dtype: torch.dtype) -> nn.Module:
@@ -135,9 +140,11 @@ def copy_diffusers(location: Location, folder: Path) -> list[str]:
     """Its entry of `model_index.json`."""
     copy_files(component_files(location), folder, location.variant)
     name = location.config()["_class_name"]
-    return ["ltx2" if name.startswith("LTX2") else "diffusers", name]
+    return ["ltx2" if _is_of_pipeline(name) else "diffusers", name]
 
 
-def _home(name: str) -> Any:
-    """LTX-2's vocoder and connectors are not among diffusers' top-level names."""
-    return library_class("diffusers.pipelines.ltx2" if name.startswith("LTX2") else "diffusers", name)
+def _is_of_pipeline(name: str) -> bool:
+    """LTX-2's vocoder is not among diffusers' top-level names, nor in older versions its connectors."""
+    import diffusers
+
+    return name.startswith("LTX2") and not hasattr(diffusers, name)

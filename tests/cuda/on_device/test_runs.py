@@ -27,6 +27,7 @@ def masked(folder):
 ON_WAN = {
     "dora-masked": lambda folder: ["lora.kind=dora", "train.recompute=keep_attention", *masked(folder)],
     "lokr-swapped": lambda folder: ["lora.kind=lokr", "train.recompute=offload", "train.swap_blocks=2"],
+    "sliced": lambda folder: ["train.recompute=offload_attention", "train.slice_tokens=8", "train.swap_blocks=2"],
     "preservation": lambda folder: ["data.trigger=blurry", "losses.preservation.class_word=red"],
     "full-first-frame": lambda folder: [
         f"model.name={save_wan_i2v(folder / 'i2v', 'clip')}",

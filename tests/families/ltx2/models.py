@@ -52,7 +52,6 @@ def gemma(version):
 
 def save_ltx2(folder, version="2.0"):
     import diffusers
-    from diffusers.pipelines.ltx2 import LTX2TextConnectors
 
     torch.manual_seed(0)
     vae = diffusers.AutoencoderKLLTX2Video(
@@ -86,7 +85,7 @@ def save_ltx2(folder, version="2.0"):
         vae=vae,
         text_encoder=gemma(version),
         tokenizer=word_tokenizer(),
-        connectors=LTX2TextConnectors(**connectors),
+        connectors=diffusers.LTX2TextConnectors(**connectors),
         transformer=diffusers.LTX2VideoTransformer3DModel(**network),
         **audio_parts(),
     ).save_pretrained(folder)
