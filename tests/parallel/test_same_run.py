@@ -28,7 +28,7 @@ LAYOUTS = {
     "sequence": (2, ["parallel.sequence=2", "train.recompute=keep_attention"]),
     "gathered": (2, ["parallel.shard=2", "parallel.keep_gathered=true", "parallel.offload_optimizer=true"]),
     "both": (2, ["parallel.shard=2", "parallel.sequence=2"]),
-    "hybrid": (4, ["parallel.shard=2"]),
+    "hybrid": (4, ["parallel.shard=2", "train.recompute=keep_attention", "train.slice_tokens=8"]),
     "2x2": (4, ["parallel.shard=4", "parallel.sequence=2", "train.recompute=all"]),
 }
 RUNS = [

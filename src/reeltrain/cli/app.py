@@ -29,7 +29,8 @@ _PATHS |= {"generated", "real", "training", "raw", "clips"}
 _TYPE, _RANGE = re.compile(r" <(.+)>$"), re.compile(r"(; )?[\d.]*(<=?)?x[<>]=?[\d.]+(?=\])")
 
 
-def _in_words(kind: str) -> str:
+def _in_words(found: re.Match[str]) -> str:
+    kind = found[1]
     words = {"int": "N", "float": "NUMBER", "path": "PATH", "Path": "PATH", "str": "TEXT"}
     return f" {kind if '|' in kind else next((word for name, word in words.items() if name in kind), kind.upper())}"
 
@@ -41,13 +42,13 @@ class _Command(TyperCommand):
         """With words for what each value is, where typer would show its Python type."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
-            is_argument = parameter.param_type_name == "argument"
             if record := parameter.get_help_record(ctx):
-                name = _TYPE.sub(lambda found, bare=is_argument: "" if bare else _in_words(found[1]), record[0])
                 meaning = _RANGE.sub("", record[1]).replace("  []", "")
-                sections["Arguments" if is_argument else "Options"].append(
-                    (name.upper() if is_argument and name.islower() else name, meaning)
-                )
+                if parameter.param_type_name == "argument":
+                    name = _TYPE.sub("", record[0])
+                    sections["Arguments"].append((name.upper() if name.islower() else name, meaning))
+                else:
+                    sections["Options"].append((_TYPE.sub(_in_words, record[0]), meaning))
         for title, rows in sections.items():
             if rows:
                 with formatter.section(title):

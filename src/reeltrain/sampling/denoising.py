@@ -30,7 +30,8 @@ class Latents(NamedTuple):
 
     def split(self) -> list["Latents"]:
         """Into batches of one."""
-        return [Latents(*(None if part is None else part[[n]] for part in self)) for n in range(len(self.video))]
+        sounds = [None] * len(self.video) if self.audio is None else self.audio.split(1)
+        return list(map(Latents, self.video.split(1), sounds))
 
 
 @dataclass(frozen=True)

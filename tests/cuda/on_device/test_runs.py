@@ -6,7 +6,9 @@ import torch
 from torch import nn
 
 from reeltrain.contract import Contract, figures
+from reeltrain.model import kernels
 from reeltrain.model.blocks import BlockRunner
+from reeltrain.runs.folder import RunFolder
 from tests.families.case import every_case
 from tests.support.clips import write_clip
 from tests.support.gpus import syncs_by_step
@@ -117,3 +119,14 @@ def test_what_counts_as_a_sync(action, waits):
         action(x)
         torch.optim.SGD([nn.Parameter(x)]).step()
     assert bool(steps[0]) == waits
+
+
+def test_the_timed_attention_kernel_is_stored_and_kept(wan, clips, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(kernels, "FEWEST_TIMED_TOKENS", 1)
+    caplog.set_level("INFO")
+    chosen = []
+    for steps in (1, 2):
+        run = train(wan, clips, tmp_path, "train.precision=auto", f"train.steps={steps}")
+        chosen.append(RunFolder(run).newest().index["run"]["settings"]["chosen"]["attention"])
+    assert chosen[0] == chosen[1] in kernels.KERNELS
+    assert caplog.text.count("Attention kernels:") == 1
