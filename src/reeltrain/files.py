@@ -22,6 +22,7 @@ PREVIEW_MARK = ".reeltrain-preview"
 MARKS = (RUN_MARK, EXPERTS_MARK, CACHE_MARK, PREVIEW_MARK)
 
 RUN_RECIPE = "recipe.yaml"
+CHECKPOINT_INDEX = "index.json"
 
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")

@@ -13,6 +13,8 @@ from typing import IO, Any, cast
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
+from reeltrain.status import phase
+
 logger = logging.getLogger(__name__)
 
 
@@ -51,6 +53,17 @@ Advance = Callable[..., None]
 @contextmanager
 def progress(title: str, total: int, done: int = 0) -> Iterator[Advance]:
     """Yield `advance(status="")`, to be called after each unit of work."""
+    with phase(title, total, done) as announced, _shown(title, total, done) as show:
+
+        def advance(status: str = "") -> None:
+            announced.done, announced.detail = announced.done + 1, status
+            show(status)
+
+        yield advance
+
+
+@contextmanager
+def _shown(title: str, total: int, done: int) -> Iterator[Advance]:
     if not (console.is_terminal and logger.isEnabledFor(logging.INFO)) or total <= done:
         yield _line_writer(title, total, done)
         return

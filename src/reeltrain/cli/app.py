@@ -18,11 +18,12 @@ from reeltrain.cli.prepare import prepare
 from reeltrain.cli.sample import export
 from reeltrain.cli.score import score
 from reeltrain.cli.train import demo, evaluate
+from reeltrain.cli.ui import ui
 from reeltrain.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 
 _PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
 _PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts", "runs"}
-_PATHS |= {"generated", "real", "training", "raw", "clips"}
+_PATHS |= {"generated", "real", "training", "raw", "clips", "folder", "read"}
 
 
 class _Command(TyperCommand):
@@ -56,6 +57,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "compare": compare,
     "export": export,
     "score": score,
+    "ui": ui,
     "import": import_.import_,
     "demo": demo,
     "doctor": doctor,

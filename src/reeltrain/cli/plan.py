@@ -82,6 +82,7 @@ def plan(
         "notes": _notes(made, {change for remedy in found for change in remedy.changes}),
         "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in found],
     }
+    figures["verdict"] = _verdict(figures)
     print(json.dumps(figures, indent=1) if as_json else printable("\n".join(_lines(figures))))
 
 
@@ -167,7 +168,7 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         f"Disk: a cache of up to {size_text(figures['cache_size'])}{'' if has_data else ' for each clip'}, and "
         f"{size_text(figures['checkpoint_size'])} for each checkpoint",
         "",
-        *_verdict(figures),
+        *figures["verdict"],
     ]
     if figures["remedies"]:
         lines.append("These fit without swapping blocks:" if figures["fits"] else "These fit, the cheapest first:")

@@ -73,6 +73,7 @@ def _describe(clip_sampler: ClipSampler, item: Item, split: str) -> dict[str, An
         "split": split,
         "resampled_frames": clip_sampler.available(item),
         "bucket": clip_sampler.shape(item, 0)._asdict(),
+        "cut": clip._asdict() | {"shape": clip.shape._asdict(), "window": clip.window._asdict()},
         "notes": [
             *info.notes,
             *_conditions(clip_sampler, item),

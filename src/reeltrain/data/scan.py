@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
+from typing import TYPE_CHECKING
 
 from reeltrain.cache.memo import Memo
 from reeltrain.data.records import Record
@@ -14,9 +15,11 @@ from reeltrain.data.scanned import Media, recall, remember
 from reeltrain.files import digest_of
 from reeltrain.media import read
 from reeltrain.media.source import MediaError, MediaInfo, Source
-from reeltrain.parallel.world import ALONE, World
 from reeltrain.progress import progress
 from reeltrain.threads import prefetch
+
+if TYPE_CHECKING:  # it imports torch, which cutting a clip does without
+    from reeltrain.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +33,7 @@ Finding = Media | str
 """What a source holds, or the reason why it cannot be used."""
 
 
-def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: World = ALONE) -> dict[Source, Finding]:
+def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: "World") -> dict[Source, Finding]:
     """A file that has not changed since it was last scanned is not opened."""
     findings: dict[Source, Finding] = {}
     unknown: dict[Source, tuple[int, ...]] = {}

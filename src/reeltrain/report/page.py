@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import yaml
 
 from reeltrain.errors import first_line
-from reeltrain.report.charts import METRICS, figure, run_charts, score_charts, write_plot
+from reeltrain.report.charts import METRICS, Chart, figure, run_charts, score_charts, write_plot
 from reeltrain.report.curves import LogCurves
 from reeltrain.report.document import section, write_page
 from reeltrain.report.gallery import Gallery
@@ -24,7 +24,7 @@ from reeltrain.report.panels import (
     skipped,
     tiles,
 )
-from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.folder import EXPERTS, Best, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ logger = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class _Logs:
+class RunLogs:
     """Of one network."""
 
     def __init__(self, folder: RunFolder) -> None:
@@ -40,6 +40,13 @@ class _Logs:
         self.metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
         self.held_out = LogCurves(folder.held_out, ("loss",), lists=("by_noise",))
         self.scores = LogCurves(folder.scores, ("kvd", "kvd_error", "fvd", "fvd_error"))
+
+    def charts(self, best: Best | None, step: int) -> dict[str, Chart]:
+        """After reading what the logs have gained."""
+        for log in (self.metrics, self.held_out, self.scores):
+            log.catch_up()
+        scored = score_charts(self.scores.curves, best, step)
+        return scored | run_charts(self.metrics.curves, self.held_out.curves, best, step)
 
 
 class Report:
@@ -51,10 +58,10 @@ class Report:
     def __init__(self, folder: RunFolder) -> None:
         """`folder` is that of the network that is being trained."""
         self._folder, self._shown = folder, folder.shown_in
-        self._logs = {"Training": _Logs(folder)}
+        self._logs = {"Training": RunLogs(folder)}
         if self._shown is not folder:
             experts = {f"{name.title()}-noise expert": RunFolder(self._shown.path / name) for name in EXPERTS}
-            self._logs = {title: _Logs(run) for title, run in experts.items()}
+            self._logs = {title: RunLogs(run) for title, run in experts.items()}
         self._gallery = Gallery(self._shown)
         self._made: dict[tuple[Callable[..., Any], Path], tuple[object, Any]] = {}
 
@@ -63,15 +70,11 @@ class Report:
         recipe = self._of_file(_read_recipe, folder.recipe) or {}
         summaries, sections, reached = [], [], []
         for number, (title, logs) in enumerate(self._logs.items()):
-            logs.metrics.catch_up()
-            logs.held_out.catch_up()
-            logs.scores.catch_up()
             metrics, is_training = logs.metrics.curves, logs.folder.path == folder.path
             own_step = step if is_training else max(logs.folder.steps(), default=0)
             # A new best step is scored first, and saved afterwards.
             best = logs.folder.best(*([step] if is_training and step and not ended else []))
-            charts = score_charts(logs.scores.curves, best, own_step)
-            charts |= run_charts(metrics, logs.held_out.curves, best, own_step)
+            charts = logs.charts(best, own_step)
             figures = [figure(f"{key}-{number}" if is_pair else key, chart) for key, chart in charts.items()]
             summary = tiles(recipe, metrics, charts, best, own_step)
             summaries.append(section(title, [summary]) if is_pair else summary)

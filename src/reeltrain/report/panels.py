@@ -127,7 +127,7 @@ def skipped(path: Path) -> Markup:
 
 
 def layer_norms(path: Path) -> Markup | None:
-    row = _last_row(path)
+    row = last_row(path)
     gradients = {name: norm for name, norm in row.get("gradients", {}).items() if norm is not None}
     if not gradients:
         return None
@@ -152,7 +152,7 @@ def _rows(path: Path) -> Iterator[dict[str, Any]]:
         yield from map(json.loads, file)
 
 
-def _last_row(path: Path) -> dict[str, Any]:
+def last_row(path: Path) -> dict[str, Any]:
     with open(path, "rb") as file:
         size, reach = file.seek(0, os.SEEK_END), 1 << 16
         while True:

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from reeltrain.errors import ReeltrainError
-from reeltrain.files import digest_of, file_digest, read_json, require_version, write_json
+from reeltrain.files import CHECKPOINT_INDEX, digest_of, file_digest, read_json, require_version, write_json
 from reeltrain.model.names import LOSSES
 from reeltrain.weights.reading import Weights, read_tensor
 from reeltrain.weights.writing import split_by_size, write_tensors
 
 VERSION = 1
-INDEX = "index.json"
+INDEX = CHECKPOINT_INDEX
 _SHARD_BYTES = 2 << 30
 _SMALL_BYTES = 1 << 16
 

@@ -3,16 +3,17 @@
 import logging
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from filelock import FileLock, Timeout
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import (
+    CHECKPOINT_INDEX,
     EXPERTS_MARK,
     RUN_MARK,
     RUN_RECIPE,
@@ -23,8 +24,11 @@ from reeltrain.files import (
     write_json,
 )
 from reeltrain.recipe.parsing import read_yaml
-from reeltrain.runs.checkpoint import INDEX, Checkpoint, DamagedCheckpoint
 from reeltrain.runs.metrics import read_rows
+from reeltrain.status import announcing
+
+if TYPE_CHECKING:  # it imports torch, which those who only look at a folder do without
+    from reeltrain.runs.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
@@ -117,7 +121,8 @@ class RunFolder:
                 recover(folder)
             if not (self.exists or holds_experts(self.path)):
                 self.mark()
-            yield
+            with announcing(self.path) if self.shown_in is self else nullcontext():
+                yield
         finally:
             lock.release()
 
@@ -165,14 +170,16 @@ class RunFolder:
 
     def steps(self) -> list[int]:
         """Of the complete checkpoints, oldest first. Anything else in the folder is left alone."""
-        return self._steps_with(INDEX)
+        return self._steps_with(CHECKPOINT_INDEX)
 
     def _steps_with(self, pattern: str) -> list[int]:
         names = (_CHECKPOINT_NAME.fullmatch(path.parent.name) for path in self.checkpoints.glob(f"*/{pattern}"))
         return sorted({int(name[1]) for name in names if name})
 
-    def newest(self, *groups: str) -> Checkpoint | None:
+    def newest(self, *groups: str) -> "Checkpoint | None":
         """The newest checkpoint that passes its checksums; None only if there is no checkpoint at all."""
+        from reeltrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
+
         problems = []
         for step in sorted({*self.steps(), *self._steps_with("weights-*.safetensors")}, reverse=True):
             try:
@@ -225,15 +232,17 @@ def _ended(log: Path, step: int) -> Path:
     return log.rename(next(name for name in names if not name.exists()))
 
 
-def find_checkpoint(path: Path, *groups: str) -> Checkpoint | None:
+def find_checkpoint(path: Path, *groups: str) -> "Checkpoint | None":
     """The checkpoint that `path` is, or the newest of the run that it is, with these groups verified."""
+    from reeltrain.runs.checkpoint import Checkpoint
+
     if path.name == "best" and not path.exists() and (run := RunFolder(path.parent)).exists:
         if (step := run.best_step()) is None:
             if run.best_by != "loss":
                 raise ReeltrainError(f"{run.path} has no checkpoint with a score yet. Wait for its next validation.")
             raise ReeltrainError(f"{run.path} has no checkpoint with a held-out loss. Train with data.held_out set.")
         path = run.checkpoint_path(step)
-    if (path / INDEX).is_file():
+    if (path / CHECKPOINT_INDEX).is_file():
         checkpoint = Checkpoint.open(path)
         checkpoint.verify(*groups)
         return checkpoint

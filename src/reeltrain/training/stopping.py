@@ -1,4 +1,4 @@
-"""Turning signals into a request to save and stop."""
+"""Turning signals, and a run's STOP file, into a request to save and stop."""
 
 import signal
 import threading
@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from types import FrameType
 
 from reeltrain.errors import ReeltrainError
+from reeltrain.status import STOP, stop_asked
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGBREAK")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
 _TIME_LIMIT = "train.max_minutes"
+_FILE = f"a {STOP} file"
 _REPEAT_AFTER_SECONDS = 1.0  # torchrun forwards the Ctrl-C that the terminal has already sent to every rank
 
 
@@ -21,7 +23,7 @@ class Stopped(ReeltrainError):
     def __init__(self, cause: str, when: str) -> None:
         super().__init__(f"Stopped by {cause} {when}, with nothing lost. The same command resumes.")
         planned = cause in (_TIME_LIMIT, "SIGUSR1")
-        self.exit_code = 0 if planned else 128 + signal.Signals[cause]
+        self.exit_code = 0 if planned else 128 + signal.Signals["SIGTERM" if cause == _FILE else cause]
 
 
 class _Interrupted(BaseException):
@@ -37,7 +39,8 @@ class StopRequest:
 
     @property
     def cause(self) -> str | None:
-        return self._signal or (_TIME_LIMIT if self._deadline and time.monotonic() >= self._deadline else None)
+        is_late = self._deadline and time.monotonic() >= self._deadline
+        return self._signal or (_FILE if stop_asked.is_set() else _TIME_LIMIT if is_late else None)
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -67,7 +70,8 @@ class StopRequest:
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         if self._signal is None:
-            self._signal, self._signalled_at = signal.Signals(number).name, time.monotonic()
+            self._signal = _FILE if stop_asked.is_set() else signal.Signals(number).name
+            self._signalled_at = time.monotonic()
             if not self._deferring:
                 raise KeyboardInterrupt if number == signal.SIGINT else _Interrupted
         elif number == signal.SIGINT and time.monotonic() - self._signalled_at > _REPEAT_AFTER_SECONDS:

@@ -38,6 +38,7 @@ from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.inventory import read_histories
 from reeltrain.runs.trained import TrainedModel
+from reeltrain.status import phase
 from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
 from reeltrain.training.checkpointing import Saver
@@ -134,6 +135,7 @@ class Trainer:
         self.world.wait()
         self._held.enter_context(logging_to(self._log_file))
 
+    @phase("Reading the data")
     def _load_data(self) -> None:
         resumed = self.resumed
         self.start = resumed or resuming.foreign_checkpoint(self.asked)
@@ -147,6 +149,7 @@ class Trainer:
         stored = resumed.index["run"]["settings"] if resumed else None
         load_data(recipe, family, self.world, stored, self._check, histories, self._choose)
 
+    @phase("Choosing memory settings")
     def _choose(self, data: TrainingData) -> None:
         """Before any weights are downloaded."""
         self._take_folder()
@@ -175,6 +178,7 @@ class Trainer:
             resuming.require_same_weights(self.start, denoiser, recipe)
             self.weights = self.weights.overlaid(resuming.stored_weights(self.start, self.model))
 
+    @phase("Loading the model")
     def _load_model(self) -> None:
         recipe, world, model, denoiser = self.recipe, self.world, self.model, self.model.denoiser
         memory_plan, on_host = self.choices.memory_plan, recipe.parallel.offload_optimizer
@@ -393,6 +397,7 @@ class Trainer:
         order = self.data.stage_at(self.step).order
         return bool(steps and self.step % steps == 0) or bool(epochs and order.ends_epochs(self.step, epochs))
 
+    @phase("Saving")
     def _save(self, *, and_go_on: bool = False) -> None:
         """If the run cannot go on, a full disk is waited out for as long as repeating the unsaved steps would take."""
         if self.world.is_main:
@@ -405,6 +410,7 @@ class Trainer:
         deadline = 2 * time.monotonic() - self.saver.saved_at
         self.saver.save(self.step, wait_for_room=lambda: self.stop.cause is None and time.monotonic() < deadline)
 
+    @phase("Measuring the held-out loss")
     def _score_held_out(self) -> None:
         if not self.data.dataset.held_out:
             return
@@ -459,6 +465,7 @@ class Trainer:
             "data.allow_changes=true."
         ) from error
 
+    @phase("Writing the result")
     def _finish(self) -> None:
         if self.world.is_main:
             last = Checkpoint.open(self.folder.checkpoint_path(self.step))

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from http import HTTPStatus
 from pathlib import Path
+from typing import Any
 
 from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.progress import size_text
+from reeltrain.status import Phase, phase
 from reeltrain.weights.reading import Shapes, header_shapes
 
 logger = logging.getLogger(__name__)
@@ -60,8 +63,8 @@ class HubFile:
         from huggingface_hub import hf_hub_download
 
         try:
-            with self._explained(), _quietly():
-                return Path(hf_hub_download(self.repo, self.name, revision=self.commit))
+            with self._explained(), _quietly(), phase(f"Downloading {self}") as announced:
+                return Path(hf_hub_download(self.repo, self.name, revision=self.commit, tqdm_class=_bar(announced)))
         except _Missing:
             return None
 
@@ -110,6 +113,25 @@ class HubFile:
                 else "Check the connection and the free space, and run the same command again: finished files are kept."
             )
             raise ReeltrainError(f"Cannot download {self}: {first_line(error)}. {remedy}") from error
+
+
+def _bar(announced: Phase) -> Any:
+    """The client's own progress bar, which also counts into `announced`, whether or not it is shown."""
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            announced.total = options.get("total") or announced.total
+            announced.first = self.counted = options.get("initial") or 0
+
+        def update(self, n: float | None = 1) -> Any:
+            self.counted += int(n or 0)
+            announced.done = max(announced.done, self.counted)  # Xet has one bar for fetching and one for writing
+            announced.detail = f"{size_text(announced.done)} of {size_text(announced.total)}"
+            return super().update(n)
+
+    return Bar
 
 
 @cache

@@ -1,0 +1,289 @@
+"""A dataset's screen: its clips, a page at a time, with their captions and the reasons why some are left out."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from flask import Blueprint, Response, abort, send_file
+from pydantic_core import from_json
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import digest_of
+from reeltrain.prepare.manifest import MANIFEST, STATE, Row, editing
+from reeltrain.progress import count_of
+from reeltrain.recipe.parsing import read_yaml
+from reeltrain.recipe.trees import merge
+from reeltrain.report.markup import Content, Markup, table, tag
+from reeltrain.report.panels import clipped
+from reeltrain.ui import manifests
+from reeltrain.ui import widgets as w
+from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here
+from reeltrain.ui.confining import confine_recipe, is_path
+from reeltrain.ui.jobs import RESULT, Job, all_jobs, newest, start
+from reeltrain.ui.models import MODELS
+from reeltrain.ui.previews import locate, preview
+from reeltrain.ui.workspace import listing, while_unchanged
+
+routes = Blueprint("clips", __name__)
+
+_PAGE = 24
+_MOST_SKIPS = 200
+
+
+class Checked(NamedTuple):
+    """What `check` has found, for one model or recipe."""
+
+    items: dict[tuple[str, int], dict[str, Any]]
+    """By file and first frame."""
+    skipped: list[dict[str, str]]
+    notes: list[str]
+
+
+@while_unchanged(2)
+def _checked(result: Path) -> Checked:
+    try:
+        report = from_json(result.read_bytes())
+    except ValueError:  # it failed before it printed
+        return Checked({}, [], [])
+    items = {(item["path"], item["start_frame"]): item for item in reversed(report["items"])}
+    return Checked(items, report["skipped"], report["notes"])
+
+
+def _dataset() -> Path:
+    dataset = here().path(given("path"))
+    if dataset.is_dir():
+        for folder in (dataset, dataset / STATE, dataset / STATE / "captions"):
+            for link in listing(folder).links if folder.is_dir() else ():
+                here().path(folder / link)
+    return dataset
+
+
+def _prepared() -> Path:
+    if not ((dataset := _dataset()) / STATE).is_dir():
+        abort(404, f"{given('path')} is not a dataset that prepare has written.")
+    return dataset
+
+
+def _view() -> tuple[Job | None, Checked | None]:
+    """The `check` that the address names."""
+    job = next((job for job in all_jobs(here()) if job.id == given("view")), None) if given("view") else None
+    return job, _checked(job.folder / RESULT) if job and job.kind == "check" and not job.status.is_live else None
+
+
+@routes.get("/dataset")
+def dataset_screen() -> Response:
+    workspace, dataset = here(), _dataset()
+    name, manifest = workspace.name(dataset), dataset / MANIFEST
+    job = newest(all_jobs(workspace), "prepare", name)
+    if not job:
+        _prepared()
+    rows = manifests.rows_of(manifest) if manifest.exists() else []
+    actions = w.row(
+        w.link_button("Train on it", address("/new", data=name), "main") if rows else None,
+        w.link_button("Add files, or prepare again", address("/footage", workspace.root / job.about["raw"]))
+        if job
+        else None,
+        w.action("Delete", "/dataset/delete", "danger", path=name) if (dataset / STATE).is_dir() else None,
+    )
+    note = f"{manifests.summary(manifest)}. Edits go straight into {name}/{MANIFEST}." if rows else None
+    return w.page(
+        "Data",
+        dataset.name,
+        w.heading(name, actions, note=note),
+        w.part("job", None, job and w.job_card(job)),
+        _clips(dataset, rows) if rows else None if job else w.empty("It has no clips. Run prepare on some footage."),
+    )
+
+
+def _clips(dataset: Path, rows: list[Row]) -> Content:
+    name, (job, checked) = here().name(dataset), _view()
+    query = {key: given(key) for key in ("show", "find", "view")}
+    places = manifests.matching(rows, query["show"], query["find"])
+    number = min(max(given_number("page", 1), 1), max(-(-len(places) // _PAGE), 1))
+    cards = [_card(dataset, rows[at], at, checked) for at in places[(number - 1) * _PAGE : number * _PAGE]]
+    pager = w.pager(len(places), _PAGE, number, "/dataset", dataset, **query)
+    choice = tag(
+        "form",
+        w.hidden(path=name, view=query["view"]),
+        w.select("show", {key: title for key, (title, _) in manifests.SHOWN.items()}, query["show"], aria_label="Show"),
+        tag(
+            "input",
+            type="search",
+            name="find",
+            value=query["find"],
+            placeholder="Caption, file or reason",
+            aria_label="Find",
+        ),
+        w.button("Find"),
+        action="/dataset",
+        class_="row search",
+        data_auto=True,
+    )
+    return [
+        w.part("tools", None, _view_form(name, job, checked), _bulk_form(name, len(places), query)),
+        w.part("choice", count_of(len(places), "clip"), choice),
+        w.part("clips", None, cards or w.empty("No clip matches."), layout="cards"),
+        w.part("pages", None, pager),
+    ]
+
+
+def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
+    contents = here().contents()
+    known = [here().name(path) for path in (*contents.recipes, *contents.models)] + [model.name for model in MODELS]
+    hint = "Clips then play at its frame rate, length and size, and any that it would skip are listed."
+    skips = [
+        (clipped(skip["path"]), clipped(skip["reason"])) for skip in (checked.skipped if checked else [])[:_MOST_SKIPS]
+    ]
+    found = checked and [
+        [tag("p", note) for note in checked.notes],
+        tag(
+            "p",
+            f"It skips {len(checked.skipped):,}." + f" The first {_MOST_SKIPS}:" * (len(checked.skipped) > _MOST_SKIPS),
+        ),
+        table(("Skipped", "Reason"), skips) if skips else None,
+    ]
+    return w.fold(
+        "See the clips as a model will",
+        w.form(
+            "/dataset/check",
+            w.hidden(path=name),
+            w.entry(
+                "Recipe or model", "as", job.about.get("seen_as", "") if job else "", hint, required=True, list="views"
+            ),
+            w.suggestions("views", known),
+            w.row(w.button("Check")),
+        ),
+        job and w.job_card(job, None, found),
+        class_="card",
+        id="view",
+        open=bool(job),
+    )
+
+
+def _bulk_form(name: str, count: int, query: dict[str, str]) -> Markup:
+    return w.fold(
+        "Edit all at once",
+        w.form(
+            "/dataset/bulk",
+            w.hidden(path=name, show=query["show"], find=query["find"]),
+            w.fields(
+                w.labelled("Change", w.select("how", manifests.CHANGES)),
+                w.entry("Old text", "old"),
+                w.entry("New text", "new"),
+            ),
+            w.row(
+                w.button("Apply"),
+                tag("small", f"To the {count_of(count, 'clip')} listed below, on all pages. It asks first."),
+            ),
+            id="bulk",
+        ),
+        class_="card",
+    )
+
+
+def _item(source: object, row: Row, checked: Checked | None) -> dict[str, Any] | None:
+    return checked.items.get((str(source), row.start_frame)) if checked else None
+
+
+def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Markup:
+    key, title, facts, media, notes = manifests.key_of(row, place), row.path.rpartition("/")[2], [], None, []
+    try:
+        source, info = locate(here(), dataset, row)
+    except ReeltrainError as error:
+        media = w.problem(str(error))
+    else:
+        item = _item(source, row, checked)
+        link = address("/clip", dataset, key=key, view=item and given("view"))
+        if info and info.frames > 1:
+            end, rate = min(row.end_frame or info.frames, info.frames), info.fps
+            facts = [f"frames {row.start_frame} to {end}", rate and f"{(end - row.start_frame) / rate:.1f} s"]
+            options = {"controls": True, "loop": True, "playsinline": True, "preload": "none"}
+            media = tag("video", src=f"{link}&moving=1", poster=link, **options)
+        elif info or not row.left_out:
+            media = tag("img", src=link, alt=title, loading="lazy")
+        facts += [f"{size.width} \u00d7 {size.height}"] if (size := row.crop or info) else []
+        if item:
+            notes = ["Trains as {frames} frames of {width} \u00d7 {height}".format(**item["bucket"]), *item["notes"]]
+        elif checked and checked.items and not row.left_out:
+            reasons = (skip["reason"] for skip in checked.skipped if skip["path"].startswith(str(source)))
+            notes = [f"Skipped: {next(reasons, 'it was left out or different at the check')}"]
+    own = {"path": here().name(dataset), "key": key}
+    caption = w.text_area(
+        "caption", row.caption, rows=3, placeholder="No caption", aria_label="Caption", data_base=digest_of(row.caption)
+    )
+    return tag(
+        "article",
+        media,
+        w.row(
+            tag("h3", title), w.action(*("Restore", "/clip/restore") if row.left_out else ("Drop", "/clip/drop"), **own)
+        ),
+        tag("p", " \u00b7 ".join(filter(None, [*facts, row.caption_by and f"caption: {row.caption_by}"]))),
+        tag("p", "; ".join(notes), class_="treated") if notes else None,
+        tag("p", f"Left out: {clipped(row.left_out)}", class_="reason") if row.left_out else None,
+        w.form("/clip/caption", w.hidden(**own), caption, data_auto=True),
+        class_="card stack shot " + ("out" if row.left_out else "kept"),
+        id=f"clip-{key}",
+    )
+
+
+@routes.get("/clip")
+def clip() -> Response:
+    dataset, moving = _prepared(), bool(given("moving"))
+    row = manifests.find(manifests.rows_of(dataset / MANIFEST), given("key"))
+    item = _item(locate(here(), dataset, row).source, row, _view()[1])
+    file = preview(here(), dataset, row, item and item["cut"], moving=moving)
+    return send_file(file, "video/mp4" if moving else "image/jpeg")
+
+
+@routes.post("/clip/caption")
+def caption() -> Reply:
+    with editing(_prepared()) as rows:
+        row = manifests.find(rows, given("key"))
+        if given("base") != digest_of(row.caption):
+            confirm(f"This caption has changed meanwhile, to:\n\n{clipped(row.caption)}\n\nReplace it with yours?")
+        manifests.set_caption(row, given("caption"))
+    return {"note": "Saved", "base": digest_of(row.caption)}
+
+
+@routes.post("/clip/<any(drop, restore):how>")
+def drop_or_restore(how: str) -> Reply:
+    with editing(_prepared()) as rows:
+        manifests.change(manifests.find(rows, given("key")), how, "", "")
+    return {}
+
+
+@routes.post("/dataset/bulk")
+def bulk() -> Reply:
+    how, old, new = given("how"), given("old"), given("new")
+    if how not in manifests.CHANGES or bool(old) != (how == "replace") or (new and how in ("drop", "restore")):
+        raise ReeltrainError("Fill in the old text only to replace it, and the new text only to change captions.")
+    with editing(_prepared()) as rows:
+        changed = []
+        for row in (rows[place] for place in manifests.matching(rows, given("show"), given("find"))):
+            before = replace(row)
+            manifests.change(row, how, old, new)
+            changed += [(before.caption, row.caption)] * (row != before)
+        if not changed:
+            raise ReeltrainError("That changes no clip.")
+        first, second = (clipped(caption) or "(no caption)" for caption in changed[0])
+        example = f" The first caption,\n\n{first}\n\nbecomes\n\n{second}" * (first != second)
+        confirm(f"{manifests.CHANGES[how]}: change {count_of(len(changed), 'clip')}?{example}")
+    return {"note": f"Changed {count_of(len(changed), 'clip')}."}
+
+
+@routes.post("/dataset/check")
+def check() -> Reply:
+    workspace, dataset, named = here(), _prepared(), given("as").strip()
+    if named.lower().endswith((".yaml", ".yml")) and is_path(workspace, named):
+        values, words = read_yaml(file := workspace.path(named)), [workspace.word(file)]
+    else:
+        values, words = {"model": {"name": named}}, ["--model", named]
+    confine_recipe(workspace, merge(values, {"data": {"path": str(dataset)}}))
+    job = start(workspace, ["check", *words, "--data", workspace.word(dataset), "--json"], dataset, seen_as=named)
+    return {"go": address("/dataset", dataset, view=job.id)}
+
+
+@routes.post("/dataset/delete")
+def delete_dataset() -> Reply:
+    delete(_prepared(), "with its captions and all else in that folder")
+    return {"go": "/data"}

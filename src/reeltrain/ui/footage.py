@@ -1,0 +1,237 @@
+"""The Data screen, and a folder of raw footage: adding files to it, and running `prepare` on it."""
+
+import os
+import re
+import shutil
+import time
+from pathlib import Path
+
+from flask import Blueprint, Response, abort, current_app, redirect, request
+from flask.typing import ResponseReturnValue
+
+from reeltrain.data.config import DatasetConfig
+from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
+from reeltrain.data.manifests.sidecars import CAPTION_SUFFIXES
+from reeltrain.errors import ReeltrainError, is_url
+from reeltrain.files import EXPERTS_MARK, RUN_MARK
+from reeltrain.media.source import MEDIA_SUFFIXES
+from reeltrain.prepare.instructions import INSTRUCTIONS
+from reeltrain.prepare.manifest import MANIFEST
+from reeltrain.progress import count_of, size_text
+from reeltrain.report.markup import Markup, table, tag
+from reeltrain.ui import widgets as w
+from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
+from reeltrain.ui.confining import confine_dataset, is_path
+from reeltrain.ui.jobs import Job, all_jobs, newest, start
+from reeltrain.ui.manifests import summary
+from reeltrain.ui.workspace import Workspace, listing, new_name
+
+routes = Blueprint("footage", __name__)
+
+CHUNK_BYTES = 8 << 20
+_SUFFIXES = MEDIA_SUFFIXES | MANIFEST_SUFFIXES | set(CAPTION_SUFFIXES)
+_FILE_NAME = re.compile(
+    r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*' if os.name == "nt" else r"[^./\\\0-\x1f][^/\\\0-\x1f]*"
+)
+_PAGE = 50
+_MOST_FOLDERS = 200
+
+
+@routes.get("/")
+def first_screen() -> Response:
+    return data_screen()
+
+
+@routes.get("/data")
+def data_screen() -> Response:
+    workspace = here()
+    contents, jobs = workspace.contents(), all_jobs(workspace)
+    datasets = [_dataset_card(path, newest(jobs, "prepare", workspace.name(path))) for path in contents.datasets]
+    footage = [
+        _folder_card(address("/footage", path), path, count_of(listing(path).media, "file"))
+        for path in contents.footage[:_MOST_FOLDERS]
+    ]
+    name = w.entry("Name", "name", required=True, placeholder="my-cat", hint="The files go into footage/NAME.")
+    other = w.entry("Folder", "path", required=True, hint="Inside the page's folder, or one that --read names.")
+    return w.page(
+        "Data",
+        "Data",
+        w.heading("Data", note="Add footage, let prepare cut it into captioned clips, and then look through them."),
+        w.part("datasets", "Datasets", datasets or w.empty("No dataset yet. Add footage below."), layout="cards"),
+        w.part("footage", "Footage", footage, layout="cards"),
+        w.part(
+            "add",
+            "Add footage",
+            w.card(None, _upload_form(name)),
+            w.fold(
+                "Or open a folder by its path",
+                tag("form", other, w.row(w.button("Open")), action="/footage", class_="stack"),
+                class_="card",
+            ),
+        ),
+    )
+
+
+def _folder_card(link: str, path: Path, note: str, state: str | None = None) -> Markup:
+    title = w.row(tag("h3", here().name(path)), state and w.pill(state))
+    return tag("a", title, tag("p", note), href=link, class_="card")
+
+
+def _dataset_card(path: Path, job: Job | None) -> Markup:
+    try:
+        note = summary(here().path(path / MANIFEST))
+    except FileNotFoundError:
+        note = "No clips yet"
+    except ReeltrainError as error:
+        note = str(error)
+    return _folder_card(address("/dataset", path), path, note, job.state if job and job.state != "Finished" else None)
+
+
+def _upload_form(*where: object) -> Markup:
+    limit = current_app.config["MAX_UPLOAD"]
+    drop = tag(
+        "label",
+        tag("b", "Choose files, or drop them here"),
+        tag("small", f"Videos, photos, and captions as .txt files of the same name. Up to {size_text(limit)} each."),
+        tag("input", type="file", multiple=True, aria_label="Files"),
+        class_="drop",
+    )
+    return w.form("/upload", where, drop, data_chunk=CHUNK_BYTES)  # type: ignore[arg-type]
+
+
+@routes.get("/footage")
+def footage_screen() -> ResponseReturnValue:
+    workspace = here()
+    folder, number = workspace.path(given("path"), reading=True), given_number("page", 1)
+    if not folder.is_dir():
+        abort(404, f"{given('path')} is not a folder.")
+    if folder in workspace.contents().datasets:
+        return redirect(address("/dataset", folder))
+    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    is_own = folder.is_relative_to(workspace.root)
+    rows = [_file_row(folder / name, is_own=is_own) for name in names[(number - 1) * _PAGE : number * _PAGE]]
+    earlier = next((job for job in all_jobs(workspace) if job.about.get("raw") == workspace.name(folder)), None)
+    return w.page(
+        "Data",
+        folder.name,
+        w.heading(workspace.name(folder), note="Raw footage. prepare only reads it."),
+        w.part("prepare", "Prepare", w.card(None, _prepare_form(folder, earlier))),
+        w.part(
+            "files",
+            count_of(len(names), "file"),
+            tag("div", table(("Name", "Size", ""), rows), class_="card listing") if rows else None,
+            w.pager(len(names), _PAGE, number, "/footage", folder),
+            w.card(None, _upload_form(w.hidden(path=workspace.name(folder))), id="more") if is_own else None,
+        ),
+    )
+
+
+def _file_row(file: Path, *, is_own: bool) -> tuple[str, str, Markup | None]:
+    if file.is_symlink() or file.is_dir():
+        return file.name, "a link" if file.is_symlink() else "a folder", None
+    can_go = is_own and file.suffix.lower() in _SUFFIXES
+    remove = w.action("Delete", "/footage/delete", "danger", path=here().name(file)) if can_go else None
+    return file.name, size_text(file.stat().st_size), remove
+
+
+def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
+    """It starts as it was last sent for this folder."""
+    last = dict(zip(earlier.words[2::2], earlier.words[3::2], strict=False)) if earlier else {}
+
+    def option(label: str, name: str, hint: str, default: str = "", **attributes: object) -> Markup:
+        return w.entry(label, name, last.get(f"--{name}", default), hint, **attributes)
+
+    out = f"datasets/{folder.name}" + "-clips" * (here().name(folder) == f"datasets/{folder.name}")
+    return w.form(
+        "/prepare",
+        w.hidden(path=here().name(folder)),
+        tag("p", "Finds the shots, crops black bars, leaves out the bad ones and captions the rest. Your edits stay."),
+        w.fields(
+            option("Dataset", "out", "Run it again to add new files.", out, required=True),
+            option("Trigger word", "trigger", "Every caption gets it."),
+            option(
+                "Captioner",
+                "captioner",
+                "none, a hub id, a folder or a server's address. The default is downloaded.",
+                placeholder="Qwen3-VL-4B; SmolVLM on a CPU",
+                list="captioners",
+            ),
+            option("What the LoRA is for", "instruction", "Or your own words to the captioner.", list="instructions"),
+        ),
+        w.fold(
+            "More options",
+            w.fields(
+                option("Longest clip, in seconds", "seconds", "Longer shots are split.", placeholder="5"),
+                option("Shortest clip, in seconds", "min-seconds", "Shorter shots are left out.", placeholder="1"),
+                option("Most blur", "max-blur", "Shots with a higher score are left out.", placeholder="5"),
+                option("Model on the server", "captioner-model", "For a captioner that is an address."),
+            ),
+            w.tick("Replace the model-labelled captions that I have not edited", "recaption"),
+        ),
+        w.suggestions("captioners", ["none"]),
+        w.suggestions("instructions", INSTRUCTIONS),
+        w.row(w.button("Prepare", "main")),
+    )
+
+
+@routes.post("/prepare")
+def prepare() -> Reply:
+    workspace, captioner = here(), given("captioner").strip()
+    raw, out = workspace.tree(given("path"), reading=True), workspace.tree(given("out").strip())
+    if out == workspace.root or any((out / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
+        raise ReeltrainError("Name a folder of its own for the dataset, such as datasets/cat.")
+    for folder in (raw, out):
+        confine_dataset(workspace, DatasetConfig(path=folder))
+    if captioner and is_path(workspace, captioner):
+        workspace.tree(captioner, reading=True)
+    options = flags("trigger", "captioner", "captioner-model", "instruction", "seconds", "min-seconds", "max-blur")
+    words = ["prepare", workspace.word(raw), "--out", workspace.word(out), *options]
+    words += ["--recaption"] * bool(given("recaption"))
+    start(workspace, words, out, uses_device=captioner != "none" and not is_url(captioner), raw=workspace.name(raw))
+    return {"go": address("/dataset", out)}
+
+
+@routes.post("/upload")
+def upload() -> Reply:
+    """One piece of a file. The file gets its name only once it is whole."""
+    workspace, name, limit = here(), given("file"), current_app.config["MAX_UPLOAD"]
+    folder = workspace.path(given("path") or f"footage/{new_name(given('name'), 'footage')}")
+    size, offset, piece = given_number("size"), given_number("offset"), request.get_data()
+    if not _FILE_NAME.fullmatch(name) or len(name.encode()) > 240:
+        raise ReeltrainError(f"{name!r:.80} cannot be a file's name here. Rename it.")
+    if Path(name).suffix.lower() not in _SUFFIXES:
+        raise ReeltrainError(f"{name} is not a video, a picture, a caption or a manifest.")
+    if max(size, offset + len(piece)) > limit:
+        raise ReeltrainError(
+            f"{name} is over the limit of {size_text(limit)}. Copy it into {workspace.name(folder)}, or start "
+            "`reeltrain ui` with a higher --max-upload."
+        )
+    if os.path.lexists(folder / name):
+        raise ReeltrainError(f"{name} is there already. Delete that one first, or rename this one.")
+    if size - offset > (free := shutil.disk_usage(workspace.root).free):
+        raise ReeltrainError(f"{name} has {size_text(size)}, and the disk has {size_text(free)} free. Make room.")
+    partial = workspace.own("uploads", str(given_number("id")))
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    with open(partial, "ab" if offset else "wb") as file:
+        if file.tell() != offset or offset + len(piece) > size:
+            raise ReeltrainError(f"A piece of {name} was lost on the way. Add it again.")
+        file.write(piece)
+    if offset + len(piece) == size:
+        folder.mkdir(parents=True, exist_ok=True)
+        shutil.move(partial, folder / name)
+    return {"go": address("/footage", folder)}
+
+
+def drop_abandoned_uploads(workspace: Workspace) -> None:
+    for partial in workspace.own("uploads").glob("*"):
+        if time.time() - partial.lstat().st_mtime > 3600:
+            partial.unlink()
+
+
+@routes.post("/footage/delete")
+def delete_file() -> Reply:
+    file = here().path(given("path"))
+    if file.suffix.lower() not in _SUFFIXES or not file.is_file():
+        abort(404, f"{given('path')} is not a file of footage.")
+    delete(file, "and with it any clips that were cut from it")
+    return {}

@@ -1,0 +1,183 @@
+"""A recipe as a form: a field for each key of the schema, which shows what the file says, and errors at their keys."""
+
+import inspect
+import json
+import re
+from collections import defaultdict
+from functools import cache
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.mistakes import fields_of, section_in
+from reeltrain.recipe.parsing import parse_override
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import Tree
+from reeltrain.report.markup import Content, Markup, tag
+from reeltrain.ui import widgets as w
+from reeltrain.ui.splicing import REMOVE, one_line
+
+_PROMPTS = "validation.prompts"
+_IN_FRONT = {
+    "model.name": "Model",
+    "data.path": "Dataset",
+    "out": "Run folder",
+    "data.trigger": "Trigger word",
+    "train.steps": "Steps",
+    "optimizer.lr": "Learning rate",
+    "lora.rank": "LoRA rank",
+    "train.batch_size": "Batch size",
+    "data.resolution": "Resolution",
+    "data.frames": "Frames",
+    _PROMPTS: "Sample prompts",
+}
+_CONTROL = {"data.control_folder": "Control videos"}
+
+
+@cache
+def keys() -> dict[str, FieldInfo]:
+    """A list of sections, such as `stages`, is one field. So is the switch of a part that can be off."""
+    found: dict[str, FieldInfo] = {}
+    lists: tuple[str, ...] = ()
+    for key, field in fields_of(Recipe):
+        if key.startswith(lists) or key == "version":
+            continue
+        kinds = (field.annotation, *get_args(field.annotation))
+        if any(list in (get_origin(kind), *map(get_origin, get_args(kind))) for kind in kinds):
+            lists += (f"{key}.",)
+        if field.annotation is not section_in(field.annotation):
+            found[key] = field
+    return found
+
+
+def value_at(values: Tree, key: str) -> Any:
+    found: Any = values
+    for part in key.split("."):
+        if not isinstance(found, dict) or part not in found:
+            return REMOVE
+        found = found[part]
+    return found
+
+
+def _is_lines(key: str, value: Any) -> bool:
+    """Whether prompts can be shown one on each line."""
+    listed = [value] if isinstance(value, str) else [] if value is REMOVE else value
+    is_plain = isinstance(listed, list) and all(isinstance(each, str) and each and "\n" not in each for each in listed)
+    return (
+        key == _PROMPTS
+        and is_plain
+        and value != []
+        and not (listed and listed[0].startswith("[") and listed[-1].endswith("]"))
+    )
+
+
+def text_of(key: str, value: Any) -> str:
+    """As it would be typed after `key=` on the command line."""
+    if value is REMOVE:
+        return ""
+    if _is_lines(key, value):
+        return value if isinstance(value, str) else "\n".join(value)
+    is_plain = isinstance(value, str) and value not in ("", "null") and not (value[0] in "[{" and value[-1] in "]}")
+    return value if is_plain else one_line(value)
+
+
+def value_of(key: str, text: str) -> Any:
+    """The inverse. An empty field takes the key out of the file."""
+    if key not in keys():
+        raise ReeltrainError(f"{key:.80} is not a recipe key.")
+    if not (text := text.strip()):
+        return REMOVE
+    if text in ("''", '""', "'null'"):
+        return text[1:-1]
+    if key == _PROMPTS and text != "null" and not (text.startswith("[") and text.endswith("]")):
+        return [line.strip() for line in text.splitlines() if line.strip()]
+    return value_at(parse_override(f"{key}={text}"), key)
+
+
+def errors_by_key(message: str) -> dict[str, str]:
+    """Each line goes to the key that it starts with, or to "" if the form has no field for that."""
+    found = defaultdict(list)
+    for line in message.splitlines():
+        named = re.match(r"[\w.]*", line)
+        key = named[0].rstrip(".") if named else ""
+        while key and key not in keys():
+            key = key.rpartition(".")[0]
+        found[key].append(line)
+    return {key: "\n".join(lines) for key, lines in found.items()}
+
+
+def _choices(annotation: Any) -> tuple[list[str], bool]:
+    """The values that a key lists, and whether it takes no others."""
+    if annotation is bool or section_in(annotation) is annotation:
+        return ["true", "false"], True
+    if annotation is type(None):
+        return ["null"], True
+    if get_origin(annotation) is Literal:
+        return [str(each) for each in get_args(annotation)], True
+    if get_origin(annotation) in (list, dict, tuple) or not get_args(annotation):
+        return [], False
+    inner = [_choices(each) for each in get_args(annotation)]
+    return [name for names, _ in inner for name in names], all(is_closed for _, is_closed in inner)
+
+
+def _hint(text: str) -> Content:
+    return [tag("code", part) if number % 2 else part for number, part in enumerate(" ".join(text.split()).split("`"))]
+
+
+def _field(action: str, key: str, values: Tree, error: str, title: str | None = None) -> Markup:
+    field, value = keys()[key], value_at(values, key)
+    section, (choices, is_closed) = section_in(field.annotation), _choices(field.annotation)
+    hint = field.description or (section and inspect.getdoc(section)) or ""
+    text = "true" if section and is_closed and isinstance(value, dict) else text_of(key, value)
+    default = (
+        "" if field.default_factory or field.default in (None, "", [], {}) else json.dumps(field.default).strip('"')
+    )
+    own: dict[str, object] = {"aria_label": key, "aria_invalid": "true" if error else None}
+    if key == _PROMPTS:
+        control = w.text_area("value", text, rows=3, **own)
+        hint = "One on each line, sampled as the run goes on. The default is the first caption, and `[]` is none."
+    elif is_closed:
+        listed = {"": "default"} | {name: name for name in (*choices, text) if name}
+        control = w.select("value", listed, text, **own)
+    else:
+        listed_as = f"for-{key}" if key in ("model.name", "data.path") else None
+        # The model's family replaces many defaults, so this is only what holds where it does not.
+        placeholder = f"the model's, else {default}" if default else None
+        control = tag("input", name="value", value=text, placeholder=placeholder, list=listed_as, **own)
+        hint += (
+            f" Such as {', '.join(f'`{name}`' for name in named)}."
+            if (named := [n for n in choices if n != "null"])
+            else ""
+        )
+    label = [title, " ", tag("code", key)] if title else tag("code", key)
+    return w.form(
+        action,
+        w.hidden(key=key),
+        w.labelled(label, control, _hint(hint)),
+        w.problem(error),
+        class_="setting" + " set" * (value is not REMOVE) + " long" * (key == _PROMPTS),
+        id=f"key-{key}",
+        data_auto=True,
+    )
+
+
+def settings(action: str, values: Tree, errors: dict[str, str]) -> Content:
+    has_control = value_at(values, "conditioning.control_video") is not REMOVE
+    front = _IN_FRONT | (_CONTROL if has_control else {})
+    sections: dict[str, list[str]] = defaultdict(list)
+    for key in (key for key in keys() if key not in front):
+        sections[key.partition(".")[0]].append(key)
+
+    def folded(name: str, own: list[str]) -> Markup:
+        count, faulty = sum(value_at(values, key) is not REMOVE for key in own), any(key in errors for key in own)
+        title = [name, tag("small", f" {count} set") if count else None]
+        inner = w.fields(_field(action, key, values, errors.get(key, "")) for key in own)
+        return w.fold(title, inner, id=f"section-{name}", open=faulty)
+
+    return [
+        w.card(
+            None, w.fields(_field(action, key, values, errors.get(key, ""), front[key]) for key in front), id="front"
+        ),
+        w.card("All other settings", (folded(name, own) for name, own in sections.items()), id="others"),
+    ]

@@ -1,0 +1,174 @@
+"""The commands that the page has started. Each is a folder and a process of its own, which outlive the server."""
+
+import json
+import os
+import re
+import secrets
+import shlex
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+from filelock import FileLock
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import read_json, require_version, write_json
+from reeltrain.status import STOP, Status, read_status
+from reeltrain.ui.workspace import Workspace, listing
+
+VERSION = 1
+SPEC, LOG, RESULT, SKIP_QUEUE = "job.json", "logs/output.log", "result.json", "START"
+WAITING = "Waiting for the device"
+_ID = re.compile(r"\d{19}-[0-9a-f]{4}")
+_START_SECONDS = 60
+_TAIL_BYTES = 1 << 16
+
+
+@dataclass(frozen=True)
+class Job:
+    folder: Path
+    words: list[str]
+    subject: str
+    """The run, dataset, recipe or result that it is about, as a path from the page's folder."""
+    uses_device: bool
+    about: dict[str, str]
+    status: Status
+
+    @property
+    def id(self) -> str:
+        return self.folder.name
+
+    @property
+    def kind(self) -> str:
+        return self.words[0]
+
+    @property
+    def paths(self) -> list[str]:
+        """What must not be deleted while it is live."""
+        return [self.subject, *(self.about[role] for role in ("raw", "recipe", "run", "data") if role in self.about)]
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.status.is_live and any(each.title == WAITING for each in self.status.phases)
+
+    @property
+    def state(self) -> str:
+        if self.status.is_live:
+            return "Stopping" if (self.folder / STOP).exists() else "Queued" if self.is_waiting else "Running"
+        return (self.status.outcome or "stopped").title()
+
+    @property
+    def error(self) -> str:
+        """The command's own last words, or the end of its traceback."""
+        if self.status.outcome != "failed":
+            return ""
+        *before, last = re.split(r"^Error: ", tail(self.folder / LOG), flags=re.MULTILINE)
+        return self.status.message or (last if before else last.strip().rpartition("\n")[2]).strip()
+
+    def result(self) -> dict[str, Any]:
+        """What a command with --json has printed; empty until it has."""
+        try:
+            return json.loads((self.folder / RESULT).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return {}
+
+    def kill(self) -> None:
+        try:
+            process = psutil.Process(self.status.pid)
+            if str(self.folder) not in process.cmdline():
+                raise psutil.NoSuchProcess(self.status.pid)
+            for each in [*process.children(recursive=True), process]:
+                each.kill()
+        except psutil.Error:
+            raise ReeltrainError("Its process has ended, or is on another machine. End it there.") from None
+
+
+def command_line(words: list[str]) -> str:
+    return (subprocess.list2cmdline if os.name == "nt" else shlex.join)(["reeltrain", *words])
+
+
+def tail(file: Path, lines: int = 200) -> str:
+    try:
+        with open(file, "rb") as stream:
+            stream.seek(max(stream.seek(0, os.SEEK_END) - _TAIL_BYTES, 0))
+            return "\n".join(stream.read().decode(errors="replace").splitlines()[-lines:])
+    except FileNotFoundError:
+        return ""
+
+
+_ended: dict[Path, Job] = {}
+
+
+def all_jobs(workspace: Workspace) -> list[Job]:
+    """The newest first."""
+    home = workspace.own("jobs")
+    names = [name for name in listing(home).folders if _ID.fullmatch(name)] if home.is_dir() else []
+    return [job for name in reversed(names) if (job := _ended.get(home / name) or _read(workspace, home / name))]
+
+
+def _read(workspace: Workspace, folder: Path) -> Job | None:
+    """None until its process has announced itself."""
+    if (status := read_status(workspace.tree(folder))) is None:
+        return None
+    spec = read_json(folder / SPEC)
+    require_version(folder / SPEC, spec.get("version"), VERSION)
+    job = Job(folder, spec["words"], spec["subject"], spec["uses_device"], spec["about"], status)
+    if not status.is_live:
+        _ended[folder] = job
+    return job
+
+
+def newest(jobs: list[Job], kind: str, subject: str) -> Job | None:
+    return next((job for job in jobs if (job.kind, job.subject) == (kind, subject)), None)
+
+
+def start(workspace: Workspace, words: list[str], subject: Path, *, uses_device: bool = False, **about: str) -> Job:
+    """Return once the process has its place in the queue."""
+    if any("\0" in word for word in words):
+        raise ReeltrainError("A command cannot take a zero byte. Type the text again.")
+    home, name = workspace.own("jobs"), workspace.name(subject)
+    home.mkdir(parents=True, exist_ok=True)
+    with FileLock(workspace.own("jobs", "start.lock")):
+        jobs = all_jobs(workspace)
+        if (earlier := newest(jobs, words[0], name)) and earlier.status.is_live:
+            raise ReeltrainError(f"`{words[0]}` is already at work on {name}. Wait for it, or stop it.")
+        place = max([time.time_ns(), *(int(job.id[:19]) + 1 for job in jobs[:1])])  # the clock may be set back
+        folder = home / f"{place:019d}-{secrets.token_hex(2)}"
+        (folder / LOG).parent.mkdir(parents=True)
+        spec = {"version": VERSION, "words": words, "subject": name, "uses_device": uses_device, "about": about}
+        write_json(folder / SPEC, spec)
+        process = _spawn(workspace, folder, keeps_result="--json" in words[-1:])
+        deadline = time.monotonic() + _START_SECONDS
+        while (job := _read(workspace, folder)) is None:
+            if (process.poll() is not None and read_status(folder) is None) or time.monotonic() > deadline:
+                process.kill()
+                raise ReeltrainError(f"{command_line(words)} did not start. {tail(folder / LOG, 3)}")
+            time.sleep(0.02)
+    return job
+
+
+def _spawn(workspace: Workspace, folder: Path, *, keeps_result: bool) -> "subprocess.Popen[bytes]":
+    # -P keeps the page's folder out of the import path. Apart from the terminal, it survives Ctrl-C and a hang-up.
+    command = [sys.executable, "-P", "-u", "-m", "reeltrain.ui.runner", str(folder), *map(str, workspace.readable)]
+    flags = sum(getattr(subprocess, name, 0) for name in ("CREATE_NO_WINDOW", "CREATE_NEW_PROCESS_GROUP"))
+    with open(folder / LOG, "ab") as log, open(folder / (RESULT if keeps_result else LOG), "ab") as out:
+        try:
+            process = subprocess.Popen(
+                command,
+                cwd=workspace.root,
+                env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+                stdin=subprocess.DEVNULL,
+                stdout=out,
+                stderr=log,
+                start_new_session=True,
+                creationflags=flags,
+            )
+        except OSError as error:
+            raise ReeltrainError(f"Cannot start {sys.executable}: {error.strerror}.") from error
+    threading.Thread(target=process.wait, daemon=True).start()
+    return process

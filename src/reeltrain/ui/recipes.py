@@ -1,0 +1,308 @@
+"""The New run screen, and a recipe's: its form, its YAML and its plan. The file is all that there is to it."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from flask import Blueprint, Response, abort
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, write_text
+from reeltrain.prepare.manifest import STATE
+from reeltrain.prepare.state import State
+from reeltrain.progress import size_text
+from reeltrain.recipe.parsing import read_yaml
+from reeltrain.recipe.trees import Tree
+from reeltrain.report.markup import Content, Markup, tag
+from reeltrain.report.panels import duration
+from reeltrain.textfile import read_text
+from reeltrain.ui import form
+from reeltrain.ui import widgets as w
+from reeltrain.ui.asking import Reply, address, confirm, delete, flags, given, here
+from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.jobs import Job, all_jobs, newest, start
+from reeltrain.ui.models import MODELS, TASKS, keys_for
+from reeltrain.ui.runs import start_training
+from reeltrain.ui.splicing import with_key
+from reeltrain.ui.workspace import new_name
+
+routes = Blueprint("recipes", __name__)
+
+_LARGEST = 1 << 20
+_writing = threading.Lock()
+
+
+def _data_names() -> list[str]:
+    contents = here().contents()
+    return [here().name(path) for path in (*contents.datasets, *contents.footage)]
+
+
+@routes.get("/new")
+def new_screen() -> Response:
+    contents, data = here().contents(), _data_names()
+    tasks = [
+        tag(
+            "label",
+            tag("input", type="radio", name="task", value=key, checked=key == "text"),
+            tag("b", title),
+            tag("small", note),
+        )
+        for key, (title, note) in TASKS.items()
+    ]
+    local = {here().word(path): here().name(path) for path in contents.models}
+    models = [
+        tag(
+            "div",
+            w.labelled("Model", w.select(f"model-{task}", {m.name: m.title for m in MODELS if m.task == task} | local)),
+            class_=f"for-{task}",
+        )
+        for task in TASKS
+    ]
+    start_form = w.form(
+        "/recipe/new",
+        tag("div", tasks, class_="tasks", role="radiogroup", aria_label="Task"),
+        w.fields(
+            models,
+            w.entry("Or another model", "other", placeholder="A hub id, a folder or a checkpoint file"),
+            w.labelled("Dataset", w.select("data", {name: name for name in data}, given("data"), required=True)),
+            w.entry("Name", "name", Path(given("data")).name, "Of the recipe and of the run.", required=True),
+        ),
+        w.row(w.button("Create the recipe", "main")),
+    )
+    lacking = w.empty("There is nothing to train on yet. ", tag("a", "Add footage", href="/data"), " first.")
+    listed = [
+        tag(
+            "a",
+            tag("h3", here().name(file)),
+            tag("p", f"changed {w.ago(file.stat().st_mtime)}"),
+            href=address("/recipe", file),
+            class_="card",
+        )
+        for file in contents.recipes
+    ]
+    return w.page(
+        "New run",
+        "New run",
+        w.heading("New run", note="A run's settings are one YAML file, its recipe. The next screen has all of them."),
+        w.part("start", None, w.card(None, start_form) if data else lacking),
+        w.part("recipes", "Recipes", listed, layout="cards"),
+    )
+
+
+def _create(name: str, text: str) -> Reply:
+    file, out = here().path(f"recipes/{name}.yaml"), f"runs/{name}"
+    with _writing:
+        if taken := next((path for path in (file, here().path(out)) if path.exists()), None):
+            raise ReeltrainError(f"{here().name(taken)} exists already. Choose another name.")
+        write_text(file, with_key(text, "out", out))
+    return {"go": address("/recipe", file)}
+
+
+@routes.post("/recipe/new")
+def create() -> Reply:
+    name, task, data = new_name(given("name"), "run"), given("task"), here().path(given("data"), reading=True)
+    if task not in TASKS:
+        raise ReeltrainError("Choose a task.")
+    keys = keys_for(task, given("other").strip() or given(f"model-{task}")) | {"data.path": here().word(data)}
+    if here().path(data / STATE / "state.json", reading=True).exists() and (word := State(data).settings.trigger):
+        keys["data.trigger"] = word
+    text = f"# {TASKS[task][0]}. What is not set here takes the model's default.\n"
+    for key, value in keys.items():
+        text = with_key(text, key, value)
+    return _create(name, text)
+
+
+def _file() -> Path:
+    file = here().path(given("path"))
+    if file.suffix.lower() not in (".yaml", ".yml") or not file.is_file():
+        abort(404, f"{given('path')} is not a recipe.")
+    if any((file.parent / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
+        raise ReeltrainError(f"{given('path')} is a run's record of its settings. Change them where it is resumed.")
+    if file.stat().st_size > _LARGEST:
+        raise ReeltrainError(f"{given('path')} is over {size_text(_LARGEST)}, the most for a recipe.")
+    return file
+
+
+@routes.get("/recipe")
+def recipe_screen() -> Response:
+    workspace, file = here(), _file()
+    name, text, mistake = workspace.name(file), read_text(file), ""
+    values: Tree | None = None
+    try:
+        values = read_yaml(file)
+        confine_recipe(workspace, values, deeply=False)
+    except ReeltrainError as error:
+        mistake = str(error).replace(str(file), name)
+    job = newest(all_jobs(workspace), "plan", name)
+    is_current = job is not None and job.about["digest"] == file_digest(file)
+    errors = form.errors_by_key(mistake or (job.error if job and is_current else ""))
+    editor = w.form(
+        "/recipe/text",
+        w.hidden(path=name),
+        w.text_area(
+            "text",
+            text,
+            rows=min(max(text.count("\n") + 2, 12), 28),
+            spellcheck="false",
+            aria_label="YAML",
+            data_base=digest_of(text),
+        ),
+        w.row(w.button("Save"), tag("small", "Leaving the box saves too. Comments are kept.")),
+        data_auto=True,
+        id="yaml",
+    )
+    models = [model.name for model in MODELS] + [workspace.word(path) for path in workspace.contents().models]
+    shown = (
+        w.empty("The form comes back once the YAML can be read.")
+        if values is None
+        else form.settings(address("/recipe/key", file), values, errors)
+    )
+    copy = w.form(
+        "/recipe/copy",
+        w.hidden(path=name),
+        w.entry("Name of the copy", "name", required=True),
+        w.row(w.button("Copy the recipe")),
+    )
+    side = [
+        w.card(name, editor, w.problem(mistake), id="file"),
+        w.card("Plan and start", _plan(file, job if is_current else None, is_sound=not mistake), id="plan"),
+        w.fold(
+            "Copy or delete", copy, w.action("Delete the recipe", "/recipe/delete", "danger", path=name), class_="card"
+        ),
+    ]
+    return w.page(
+        "New run",
+        file.stem,
+        w.heading(file.stem, note="The form and the YAML are two views of one file. An empty field takes the default."),
+        tag("div", tag("div", shown, class_="stack"), tag("div", side, class_="stack"), class_="halves"),
+        w.suggestions("for-model.name", dict.fromkeys(models)),
+        w.suggestions("for-data.path", _data_names()),
+    )
+
+
+def _plan(file: Path, job: Job | None, *, is_sound: bool) -> Content:
+    name, figures = here().name(file), job.result() if job and job.state == "Finished" else {}
+    ask = w.form(
+        "/recipe/plan",
+        w.hidden(path=name),
+        w.row(
+            w.button("Plan", None if figures else "main", disabled=not is_sound or bool(job and job.status.is_live)),
+            tag("input", name="device", placeholder="For this machine, or a card: 4090, 16GB", aria_label="Device"),
+        ),
+        id="ask-plan",
+    )
+    if not job:
+        note = "The plan says whether it fits, before any weights are downloaded. Start comes with it."
+        return [tag("p", note if is_sound else "Correct the recipe first."), ask]
+    if not figures:
+        return [ask, w.job_card(job)]
+    train = w.action(
+        "Start" if figures["fits"] else "Start anyway",
+        "/recipe/start",
+        "main" if figures["fits"] else "danger",
+        path=name,
+        digest=job.about["digest"],
+    )
+    return [ask, _verdict(name, figures), w.command(job.words), train, w.command(["train", here().word(file)])]
+
+
+def _verdict(name: str, figures: dict[str, Any]) -> Markup:
+    largest, (verdict, *more) = figures["largest"], figures["verdict"]
+    whole = f", and {duration(figures['total_seconds'])} for {figures['steps']:,} steps" if figures["steps"] else ""
+    facts = [
+        *more,
+        f"{figures['kind']} on {figures['device']}, in {figures['precision']}: {figures['strategy']}.",
+        "The largest clip has {frames} frames of {width} \u00d7 {height}.".format(**largest),
+        f"An estimated {figures['seconds_per_step']:.3g} s a step{whole}. Neither time nor memory is calibrated on a GPU.",
+        *figures["notes"],
+    ]
+    remedies = []
+    for remedy in figures["remedies"]:
+        cost = f"{size_text(remedy['peak_memory'])}, {remedy['seconds_per_step']:.3g} s a step"
+        apply: Content = w.action("Apply", "/recipe/apply", path=name, changes="\n".join(remedy["changes"]))
+        if remedy["count"] != figures["count"]:
+            cost, apply = f"{cost}, on {remedy['count']} devices, from a shell", None
+        remedies.append(w.row(tag("div", tag("code", " ".join(remedy["changes"])), tag("p", cost)), apply))
+    if not (remedies or figures["fits"]):
+        facts.append("No memory setting makes it fit. Lower data.frames or data.resolution.")
+    return tag(
+        "div",
+        tag("p", verdict, class_="verdict " + ("fits" if figures["fits"] else "error")),
+        tag("ul", (tag("li", fact) for fact in facts)),
+        remedies and [tag("h3", "These fit without swapping blocks" if figures["fits"] else "These fit"), remedies],
+        class_="stack remedies",
+    )
+
+
+@contextmanager
+def _editing() -> Iterator[Path]:
+    file = _file()
+    for job in all_jobs(here()):
+        if job.kind == "train" and job.is_waiting and job.about.get("recipe") == here().name(file):
+            raise ReeltrainError("A run of this recipe is queued, and reads it at its turn. Copy it, or cancel that.")
+    with _writing:
+        yield file
+
+
+def _set(changes: list[tuple[str, str]]) -> Reply:
+    with _editing() as file:
+        before = text = read_text(file)
+        for key, typed in changes:
+            text = with_key(text, key, form.value_of(key, typed))
+        if text != before:
+            write_text(file, text)
+    return {}
+
+
+@routes.post("/recipe/key")
+def set_key() -> Reply:
+    return _set([(given("key"), given("value"))])
+
+
+@routes.post("/recipe/apply")
+def apply_remedy() -> Reply:
+    return _set([change.partition("=")[::2] for change in given("changes").splitlines()])
+
+
+@routes.post("/recipe/text")
+def set_text() -> Reply:
+    """Even with mistakes, which the screen then shows."""
+    if len((text := given("text")).encode()) > _LARGEST or "\0" in text:
+        raise ReeltrainError(f"A recipe is text of at most {size_text(_LARGEST)}.")
+    with _editing() as file:
+        if (now := read_text(file)) != text:
+            if given("base") != digest_of(now):
+                confirm(f"{here().name(file)} has changed since you began to type. Replace it with your text?")
+            write_text(file, text)
+    return {"note": "Saved", "base": digest_of(text)}
+
+
+@routes.post("/recipe/copy")
+def copy_recipe() -> Reply:
+    return _create(new_name(given("name"), "copy"), read_text(_file()))
+
+
+@routes.post("/recipe/delete")
+def delete_recipe() -> Reply:
+    delete(_file(), "but none of its runs")
+    return {"go": "/new"}
+
+
+@routes.post("/recipe/plan")
+def plan() -> Reply:
+    workspace, file = here(), _file()
+    digest = file_digest(file)
+    confine_recipe(workspace, read_yaml(file))
+    words = ["plan", workspace.word(file), *flags("device"), "--json"]
+    start(workspace, words, file, recipe=workspace.name(file), digest=digest)
+    return {}
+
+
+@routes.post("/recipe/start")
+def start_run() -> Reply:
+    workspace, file = here(), _file()
+    if given("digest") != file_digest(file):
+        raise ReeltrainError("The recipe has changed since its plan. Plan it again.")
+    return start_training([workspace.word(file)], read_yaml(file), file)

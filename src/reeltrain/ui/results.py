@@ -1,0 +1,250 @@
+"""The Results screen: `sample`, `compare` and `export`, each into a folder of its own under results/."""
+
+import time
+from itertools import count
+from pathlib import Path
+
+from flask import Blueprint, Response, abort, request
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import remove_folder
+from reeltrain.progress import size_text
+from reeltrain.recipe.parsing import read_yaml
+from reeltrain.report.markup import Content, Markup, table, tag
+from reeltrain.ui import widgets as w
+from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
+from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.jobs import Job, all_jobs, start
+from reeltrain.ui.runs import given_run
+from reeltrain.ui.states import Run, lora_files
+from reeltrain.ui.workspace import RESULTS, listing
+
+routes = Blueprint("results", __name__)
+
+_PAGE = 5
+_MOST_PLAYERS = 24
+_INPUTS = {
+    "first_frame": ("image",),
+    "control_video": ("control",),
+    "inpaint": ("video", "mask"),
+    "references": ("reference",),
+}
+_INPUT_TITLES = {
+    "image": "First frame",
+    "control": "Control video",
+    "video": "Video",
+    "mask": "Mask",
+    "reference": "References",
+}
+
+
+@routes.get("/results")
+def results_screen() -> Response:
+    workspace = here()
+    jobs, paths = all_jobs(workspace), workspace.contents().runs
+    names = {workspace.name(path): workspace.name(path) for path in paths}
+    chosen = given("path") or (workspace.name(max(paths, key=lambda path: path.stat().st_mtime)) if paths else "")
+    choice = tag(
+        "form", w.select("path", names, chosen, aria_label="Run"), action="/results", class_="row", data_auto=True
+    )
+    nothing = w.empty("There is no run yet. ", tag("a", "Start one", href="/new"), ".")
+    return w.page(
+        "Results",
+        "Results",
+        w.heading(
+            "Results", choice if paths else None, note="Try a run's checkpoints, and take the best one to ComfyUI."
+        ),
+        w.part("use", None, _use(chosen) if chosen else nothing, layout="halves"),
+        w.part("made", "Made here", _made(jobs)),
+        w.part("compare", "Compare runs", _compare_form(list(names)) if len(names) > 1 else None),
+    )
+
+
+def _use(name: str) -> Content:
+    try:
+        run = given_run(name)
+        if not (run.saves and run.recipe):
+            return w.empty(f"{name} has not saved yet.")
+        return [
+            w.card("Sample", _sample_form(run), id=f"sample-{name}"),
+            w.card("Download", _downloads(run), id="download"),
+        ]
+    except ReeltrainError as error:
+        return w.problem(str(error))
+
+
+def _sample_form(run: Run) -> Markup:
+    conditions = [name for name, keys in run.recipe.get("conditioning", {}).items() if keys is not None]
+    inputs = [name for condition in conditions for name in _INPUTS.get(condition, ())]
+    trigger = run.recipe.get("data", {}).get("trigger") or ""
+    ticks = (
+        tag("span", w.tick(f"{step:,}", "step", step, checked=step == run.saves[-1]), id=f"step-{step}")
+        for step in run.saves
+    )
+    return w.form(
+        "/sample",
+        w.hidden(path=here().name(run.folder.path)),
+        w.labelled("Prompt", w.text_area("prompt", trigger, rows=3)) if "text" in conditions else None,
+        tag("fieldset", tag("legend", "Checkpoints, by step. Several are shown side by side."), w.row(ticks)),
+        w.fields(
+            w.entry("LoRA strengths", "strengths", "1", "0,0.5,1 compares three. 0 is the base model.")
+            if run.recipe["lora"].get("rank")
+            else None,
+            w.entry("Seed", "seed", "0"),
+            w.entry("Class", "label") if "label" in conditions else None,
+            (w.entry(_INPUT_TITLES[name], name, hint="A path in the page's folder.") for name in inputs),
+        ),
+        w.fold(
+            "More options",
+            w.fields(
+                (w.entry(name.title(), name, placeholder="as trained") for name in ("frames", "width", "height")),
+                w.entry("Denoising steps", "steps"),
+                w.entry("Guidance", "guidance"),
+                w.entry("Negative prompt", "negative-prompt"),
+            ),
+        ),
+        w.row(w.button("Sample", "main")),
+        data_keep=True,
+    )
+
+
+def _downloads(run: Run) -> Content:
+    name, rows = run.folder.path.name, []
+    files = {expert: lora_files(own) for expert, own in run.networks.items()}
+    for step in reversed(run.saves):
+        links = [
+            _download(own[step], "-".join(filter(None, [name, expert and f"{expert}_noise", own[step].name])))
+            for expert, own in files.items()
+            if step in own
+        ]
+        rows += [(f"{step:,}", links)] * bool(links)
+    formats = ("comfyui", "diffusers", "kohya", "diffsynth") if run.recipe["lora"].get("rank") else ("original",)
+    export = w.form(
+        "/export",
+        w.hidden(path=here().name(run.folder.path)),
+        w.fields(
+            w.labelled("Format", w.select("format", {each: each for each in formats})),
+            w.labelled("Precision", w.select("precision", {each: each for each in ("bf16", "fp16", "fp32")})),
+        ),
+        w.row(w.button("Export")),
+    )
+    return [
+        rows
+        and [tag("p", "Each save leaves a file for ComfyUI's models/loras folder."), table(("Step", "LoRA"), rows)],
+        w.fold("Export the last checkpoint" + ", smaller or for another tool" * bool(rows), export, open=not rows),
+    ]
+
+
+def _download(file: Path, name: str) -> Markup:
+    size = size_text(file.stat().st_size)
+    return tag("div", tag("a", name, href=address("/file", file, name=name), download=True), " ", tag("small", size))
+
+
+def _compare_form(names: list[str]) -> Markup:
+    ticks = (tag("span", w.tick(name, "run", name), id=f"tick-{name}") for name in names)
+    note = tag("p", "One page with their curves, their samples and the settings that differ.")
+    return w.card(None, w.form("/compare", note, w.row(ticks), w.row(w.button("Compare"))))
+
+
+def _made(jobs: list[Job]) -> Content:
+    home, number = here().path(RESULTS), given_number("page", 1)
+    folders = [home / name for name in reversed(listing(home).folders) if name[0] != "."] if home.is_dir() else []
+    by_subject = {job.subject: job for job in jobs}
+    shown = folders[(number - 1) * _PAGE : number * _PAGE]
+    cards = [_result(folder, by_subject.get(here().name(folder))) for folder in shown]
+    return [
+        cards,
+        w.pager(len(folders), _PAGE, number, "/results", here().path(given("path")) if given("path") else None),
+    ]
+
+
+def _result(folder: Path, job: Job | None) -> Markup:
+    """A grid's cells are shown one by one, since the video that tiles them has no sound."""
+    name = here().name(folder)
+
+    def own(pattern: str) -> list[Path]:
+        found = (file for file in folder.glob(pattern) if file.suffix in (".mp4", ".png", ".html", ".safetensors"))
+        return sorted((file for file in found if not (file.is_symlink() or file.parent.is_symlink())), key=_in_order)
+
+    cells, others = own("[!.]*/[!.]*"), own("[!.]*")
+    captions = (file.parent.name.replace("step-", "step ").replace("_strength-", ", strength ") for file in cells)
+    content = [
+        tag("div", map(w.player, cells[:_MOST_PLAYERS], captions), class_="strip") if cells else None,
+        w.row(
+            [_link(file) for file in others],
+            None if job and job.status.is_live else w.action("Delete", "/result/delete", "danger", path=name),
+        ),
+    ]
+    return w.job_card(job, job.about.get("title") or name, content) if job else w.card(name, content, id=name)
+
+
+def _in_order(file: Path) -> list[tuple[int, str]]:
+    """Step 1000 comes after step 250."""
+    return [(len(part) if part.isdecimal() else 0, part) for part in str(file).replace("_", "-").split("-")]
+
+
+def _link(file: Path) -> Markup:
+    if file.suffix == ".safetensors":
+        return _download(file, file.name)
+    title = "Open the comparison" if file.suffix == ".html" else "All in one video"
+    return tag("a", title, href=address("/file", file), class_="button", target="_blank")
+
+
+def _start(
+    words: list[str], label: str, title: str, file: str = "", *, uses_device: bool = False, **about: str
+) -> Reply:
+    workspace, stem = here(), f"{RESULTS}/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    folder = next(path for n in count(1) if not (path := workspace.path(stem + f"-{n}" * (n > 1))).exists())
+    folder.mkdir(parents=True)
+    try:
+        words = [*words, "--out", workspace.word(folder / file)]
+        start(workspace, words, folder, uses_device=uses_device, title=title, **about)
+    except ReeltrainError:
+        remove_folder(folder)
+        raise
+    return {"show": "made"}
+
+
+def _trained() -> Run:
+    run = given_run()
+    stored = read_yaml(run.folder.recipe)
+    confine_recipe(here(), {key: stored[key] for key in ("model", "lora", "cache") if key in stored})
+    return run
+
+
+@routes.post("/sample")
+def sample() -> Reply:
+    run, workspace, steps = _trained(), here(), request.form.getlist("step")
+    if not steps:
+        raise ReeltrainError("Tick at least one checkpoint.")
+    words = ["sample", workspace.word(run.folder.path), *flags("prompt"), "--checkpoints", ",".join(steps)]
+    words += flags("strengths", "seed", "label", "frames", "width", "height", "steps", "guidance", "negative-prompt")
+    for name in (name for name in _INPUT_TITLES if given(name).strip()):
+        words += [f"--{name}", workspace.word(workspace.tree(given(name).strip(), reading=True))]
+    name = workspace.name(run.folder.path)
+    title = f"{name}: {given('prompt').strip() or given('label')}"[:300]
+    return _start(words, f"{run.folder.path.name}-sample", title, uses_device=True, run=name)
+
+
+@routes.post("/export")
+def export() -> Reply:
+    path = _trained().folder.path
+    words, name = ["export", here().word(path), *flags("format", "precision")], here().name(path)
+    return _start(words, f"{path.name}-export", f"{name}: export", f"{path.name}.safetensors", run=name)
+
+
+@routes.post("/compare")
+def compare() -> Reply:
+    paths = [given_run(name).folder.path for name in request.form.getlist("run")]
+    if len(paths) < 2:
+        raise ReeltrainError("Tick two runs or more.")
+    title = " against ".join(map(here().name, paths))
+    return _start(["compare", *map(here().word, paths)], "compare", title, "compare.html")
+
+
+@routes.post("/result/delete")
+def delete_result() -> Reply:
+    if (folder := here().path(given("path"))).parent != here().path(RESULTS) or not folder.is_dir():
+        abort(404, f"{given('path')} is not a result.")
+    delete(folder, "with all that is in it")
+    return {}

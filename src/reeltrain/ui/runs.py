@@ -1,0 +1,211 @@
+"""The Runs screen, and a run's own: what it is doing, and stopping, resuming and extending it."""
+
+import shlex
+from pathlib import Path
+
+from flask import Blueprint, Response, abort
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import file_digest, remove_folder
+from reeltrain.recipe.parsing import parse_override, read_yaml
+from reeltrain.recipe.trees import Tree, merge
+from reeltrain.report import panels
+from reeltrain.report.markup import Content, Markup, tag
+from reeltrain.runs.folder import holds_experts
+from reeltrain.status import STOP
+from reeltrain.ui import watching
+from reeltrain.ui import widgets as w
+from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here
+from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.jobs import LOG, Job, all_jobs, start, tail
+from reeltrain.ui.states import Run, run_paths
+
+routes = Blueprint("runs", __name__)
+
+_PAGE = 30
+
+
+@routes.get("/runs")
+def runs_screen() -> Response:
+    workspace, number = here(), given_number("page", 1)
+    jobs = all_jobs(workspace)
+    ranked = sorted((_listed(path, jobs) for path in run_paths(workspace, jobs)), key=lambda pair: pair[0])
+    cards = [card for _, card in ranked[(number - 1) * _PAGE : number * _PAGE]]
+    return w.page(
+        "Runs",
+        "Runs",
+        w.heading("Runs", w.row(w.link_button("New run", "/new", "main")), note="Those started from a shell too."),
+        w.part("runs", None, cards or w.empty("No run yet."), w.pager(len(ranked), _PAGE, number, "/runs")),
+    )
+
+
+def _listed(path: Path, jobs: list[Job]) -> tuple[tuple[int, float], Markup]:
+    """With its place: what runs, then the queue in its order, then the newest."""
+    name = here().name(path)
+    try:
+        run = Run.at(here(), path, jobs)
+        place = (1 if run.state == "Queued" else 0, run.changed) if run.live else (2, -run.changed)
+        content = [w.row(tag("h3", name), w.pill(run.state), tag("small", w.ago(run.changed))), tag("p", _facts(run))]
+        details = [run.live and w.phases(run.live), w.problem(panels.clipped(run.error))]
+    except (ReeltrainError, OSError) as error:
+        place, content, details = (3, 0), [w.row(tag("h3", name), w.pill("Unreadable"))], [w.problem(str(error))]
+    return place, tag("a", content, details, href=address("/run", path), class_="card stack", id=f"run-{name}")
+
+
+def _facts(run: Run) -> str:
+    if not run.recipe:
+        return ""
+    model, rank, steps = (
+        str(run.recipe["model"].get("name")),
+        run.recipe["lora"].get("rank"),
+        run.recipe["train"].get("steps"),
+    )
+    facts = [
+        Path(model).name if Path(model).is_absolute() else model,
+        f"LoRA of rank {rank}" if rank else "full training",
+        f"step {run.step:,}" + (f" of {steps:,}" if steps else ""),
+    ]
+    return " \u00b7 ".join(facts)
+
+
+def given_run(name: str | None = None) -> Run:
+    path = here().path(name or given("path"))
+    run = Run.at(here(), path, all_jobs(here()))
+    if not (run.job or _is_run(run)):
+        abort(404, f"{here().name(path)} is not a run.")
+    return run
+
+
+def _is_run(run: Run) -> bool:
+    return run.folder.path.is_dir() and (run.folder.exists or holds_experts(run.folder.path))
+
+
+@routes.get("/run")
+def run_screen() -> Response:
+    run = given_run()
+    folder, name = run.folder, here().name(run.folder.path)
+    first = next(iter(run.networks.values()))
+    logs = [file for own in run.networks.values() if (file := own.logs / "rank-0.log").exists()]
+    # The job's output also has what came before the folder did, and a crash's last words.
+    log = run.job.folder / LOG if run.job else max(logs, key=lambda file: file.stat().st_mtime, default=None)
+    data = ((panels.first_batch, first.first_batch), (panels.buckets, first.buckets), (panels.skipped, first.skipped))
+    text = tail(log) if log else ""
+    return w.page(
+        "Runs",
+        folder.path.name,
+        w.heading(name, w.pill(run.state), w.row(_controls(run)), note=_facts(run)),
+        w.part(
+            "now",
+            None,
+            run.live and w.card(None, w.phases(run.live), id="phase"),
+            w.problem(run.error),
+            None if run.live or not run.recipe else _resume_form(run),
+        ),
+        watching.progress(run),
+        w.part(
+            "log",
+            "Log",
+            w.card(None, run.job and w.command(run.job.words), w.log(text) if text else tag("p", "Nothing yet.")),
+        ),
+        w.part("data", "Data", (watching.panel(make)(file) for make, file in data if file.exists()), layout="grid"),
+        w.part("recipe", "Recipe", watching.panel(panels.recipe_panel)(folder.recipe) if run.recipe else None),
+    )
+
+
+def _controls(run: Run) -> Content:
+    name, job = here().name(run.folder.path), run.job
+    results = w.link_button("Results", address("/results", run.folder.path)) if run.saves else None
+    if run.status and run.status.is_live:
+        if run.state == "Running":
+            return [results, w.action("Save and stop", "/run/stop", path=name)]
+        return [results, job and w.action("End at once", "/job/kill", "danger", id=job.id)]
+    if job and job.status.is_live:
+        return [results, w.job_controls(job)]
+    recipe = job and job.about.get("recipe")
+    return [
+        results,
+        w.link_button("Open the recipe", address("/recipe", here().root / recipe)) if recipe else None,
+        w.action("Delete", "/run/delete", "danger", path=name),
+    ]
+
+
+def _resume_form(run: Run) -> Markup:
+    is_done, steps = run.folder.final.exists(), run.recipe["train"].get("steps")
+    hint = "As on the command line: optimizer.lr=5e-5, or data.allow_changes=true after editing captions."
+    return w.card(
+        None,
+        w.form(
+            "/run/resume",
+            w.hidden(path=here().name(run.folder.path)),
+            w.fields(
+                w.entry(
+                    "Up to step",
+                    "steps",
+                    "",
+                    f"It is at {run.step:,}.",
+                    placeholder=None if is_done else steps,
+                    required=is_done,
+                    inputmode="numeric",
+                ),
+                w.entry("Other settings", "settings", "", hint),
+            ),
+            w.row(w.button("Train longer" if is_done else "Resume", "main")),
+        ),
+        id="resume",
+    )
+
+
+def start_training(words: list[str], values: Tree, recipe: Path | None = None) -> Reply:
+    workspace = here()
+    asked = confine_recipe(workspace, values)
+    if (out := asked.out) is None or workspace.path(out) == workspace.root:
+        raise ReeltrainError("out is not set. Name a folder for the run, such as runs/first.")
+    run = Run.at(workspace, workspace.path(out), all_jobs(workspace))
+    if run.live:
+        raise ReeltrainError(f"{out} is {run.state.lower()} already. Stop it, or name another run folder.")
+    if recipe and run.saves:
+        confirm(f"{out} has been trained to step {max(run.saves):,}. Go on from there with this recipe?")
+    about = {"recipe": workspace.name(recipe), "digest": file_digest(recipe)} if recipe else {}
+    about |= {"data": str(asked.data.path)} if asked.data.path else {}
+    start(workspace, ["train", *words], run.folder.path, uses_device=True, **about)
+    return {"go": address("/run", run.folder.path)}
+
+
+@routes.post("/run/resume")
+def resume() -> Reply:
+    run, steps = given_run(), given_number("steps")
+    try:
+        settings = shlex.split(given("settings").replace("\\", "\\\\"))  # a Windows path keeps its backslashes
+    except ValueError as error:
+        raise ReeltrainError(f"Other settings: {error}. Write each as key=value.") from None
+    if given("steps").strip():
+        if steps <= max(run.saves, default=0):
+            raise ReeltrainError(f"The run has saved step {max(run.saves, default=0):,}. Give a later one.")
+        settings += [f"train.steps={steps}", *["train.epochs=null"] * bool(run.recipe["train"].get("epochs"))]
+    if stray := next((word for word in settings if word.startswith(("-", "out="))), None):
+        raise ReeltrainError(f"Other settings cannot hold {stray}. Write each as key=value, and leave out as it is.")
+    stored = read_yaml(run.folder.recipe) | {"out": here().word(run.folder.path)}
+    return start_training([stored["out"], *settings], merge(stored, *map(parse_override, settings)))
+
+
+@routes.post("/run/stop")
+def stop() -> Reply:
+    if not ((run := given_run()).status and run.status.is_live):
+        raise ReeltrainError("It has stopped already.")
+    (run.folder.path / STOP).touch()
+    return {}
+
+
+@routes.post("/run/delete")
+def delete_run() -> Reply:
+    run, workspace = given_run(), here()
+    if run.live:
+        raise ReeltrainError("It is running. Stop it first.")
+    if _is_run(run):
+        delete(run.folder.path, "with its checkpoints, LoRAs, samples and all else in that folder")
+    else:
+        confirm("Delete the output of this failed start?")
+    for job in all_jobs(workspace):
+        if (job.kind, job.subject) == ("train", workspace.name(run.folder.path)):
+            remove_folder(job.folder)
+    return {"go": "/runs"}

@@ -1,0 +1,156 @@
+"""The server: who may ask, what the browser may do with an answer, and how errors reach the page."""
+
+import ipaddress
+import logging
+import secrets
+import socket
+from collections.abc import Collection
+from importlib.resources import files
+from urllib.parse import urlsplit
+
+from flask import Flask, Response, abort, jsonify, request, send_file
+from flask.typing import ResponseReturnValue
+from waitress.server import create_server
+from werkzeug.exceptions import HTTPException
+
+from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.report.markup import tag
+from reeltrain.ui import activity, clips, footage, recipes, results, runs
+from reeltrain.ui.asking import Question, given, here
+from reeltrain.ui.widgets import page
+from reeltrain.ui.workspace import Outside, Workspace
+
+logger = logging.getLogger(__name__)
+
+_LARGEST_REQUEST = footage.CHUNK_BYTES + (1 << 16)
+_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; media-src 'self'; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+# A page in the folder may be anybody's, so it gets an origin of its own, from which the token is out of reach.
+_SANDBOX = (
+    "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "img-src data:; media-src data:; frame-ancestors 'none'"
+)
+_SERVED = {".mp4": "video/mp4", ".png": "image/png", ".gif": "image/gif", ".html": "text/html"}
+_SERVED |= {".safetensors": "application/octet-stream"}
+
+
+def create_app(workspace: Workspace, token: str, host: str, names: Collection[str], max_upload: int) -> Flask:
+    app = Flask(__name__, static_folder=None)
+    app.config.update(WORKSPACE=workspace, MAX_UPLOAD=max_upload, MAX_CONTENT_LENGTH=_LARGEST_REQUEST)
+    app.before_request(lambda: _admit(token, host, names))
+    app.after_request(lambda response: _secure(response, token))
+    app.register_error_handler(Exception, _explain)
+    app.add_url_rule("/ui.<any(css, js):kind>", view_func=_asset)
+    app.add_url_rule("/file", view_func=_file)
+    for module in (footage, clips, recipes, runs, results, activity):
+        app.register_blueprint(module.routes)
+    return app
+
+
+def _cookie() -> str:
+    """A browser sends a host's cookies to all of its ports, and each server has a token of its own."""
+    return f"reeltrain-{request.environ['SERVER_PORT']}"
+
+
+def _is_address(name: str, *, loopback: bool) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback or not loopback
+    except ValueError:
+        return name == "localhost"
+
+
+def _admit(token: str, host: str, names: Collection[str]) -> Response | None:
+    def refusal(message: str) -> Response:
+        return Response(message + "\n", 403, mimetype="text/plain")
+
+    # Another site can point a name of its own at this machine, but a number is no site's name.
+    asked = request.headers.get("Host", "").lower()
+    name = asked[1:].partition("]")[0] if asked.startswith("[") else asked.partition(":")[0]
+    if name not in names and not _is_address(name, loopback=_is_address(host, loopback=True)):
+        return refusal("This host name is not allowed. Start `reeltrain ui` with --allow-host and the name.")
+    offered = request.args.get("token") if request.method == "GET" else None
+    origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site", "none")
+    is_own = origin is None or origin.lower().partition("://")[2] in (asked, *names)
+    if not is_own or (site not in ("none", "same-origin") and not offered):
+        return refusal("Requests from other pages are refused. Open the address that `reeltrain ui` printed.")
+    if not secrets.compare_digest((offered or request.cookies.get(_cookie(), "")).encode(), token.encode()):
+        return refusal("The token is missing or out of date. Open the address that `reeltrain ui` printed.")
+    return None
+
+
+def _secure(response: Response, token: str) -> Response:
+    if secrets.compare_digest(request.args.get("token", "").encode(), token.encode()):
+        response.set_cookie(_cookie(), token, httponly=True, samesite="Strict")
+    response.headers.setdefault("Content-Security-Policy", _POLICY)
+    response.headers.setdefault("Cache-Control", "private, no-cache")
+    response.headers["X-Content-Type-Options"] = "nosniff"
+    response.headers["Referrer-Policy"] = response.headers["Cross-Origin-Resource-Policy"] = "same-origin"
+    return response
+
+
+def _explain(error: Exception) -> ResponseReturnValue:
+    if isinstance(error, Question):
+        return jsonify(ask=str(error))
+    if isinstance(error, ReeltrainError):
+        message, code = str(error), 403 if isinstance(error, Outside) else 400
+    elif isinstance(error, HTTPException):
+        message, code = error.description or error.name, error.code or 500
+    elif isinstance(error, OSError):
+        where = f"{error.filename}: " if error.filename else ""
+        message = f"{where}{error.strerror or first_line(error)}. Check the path, its permissions and the free space."
+        code = 404 if isinstance(error, FileNotFoundError) else 400
+    else:
+        logger.error("%s %s failed.", request.method, request.path, exc_info=error)
+        message, code = f"{type(error).__name__}: {first_line(error)}. The server's terminal has the details.", 500
+    if request.method != "GET":
+        return jsonify(error=message), code
+    shown = page("", "This cannot be shown", tag("h1", "This cannot be shown"), tag("p", message, class_="error"))
+    shown.status_code = code
+    return shown
+
+
+def _asset(kind: str) -> Response:
+    """The report's style and script, and then the page's."""
+    parts = (files("reeltrain.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
+    text = "\n".join(part.read_text(encoding="utf-8") for part in parts)
+    return Response(text, mimetype="text/css" if kind == "css" else "text/javascript")
+
+
+def _file() -> Response:
+    file = here().path(given("path"))
+    if file.suffix not in _SERVED or not file.is_file():
+        abort(404, f"{given('path')} is not a sample, a page or a LoRA.")
+    name = "".join(filter(str.isprintable, given("name") or file.name))
+    response = send_file(file, _SERVED[file.suffix], as_attachment=file.suffix == ".safetensors", download_name=name)
+    if file.suffix == ".html":
+        response.headers["Content-Security-Policy"] = _SANDBOX
+    return response
+
+
+def serve(workspace: Workspace, host: str, port: int, names: list[str], max_upload: int) -> None:
+    token, is_local = secrets.token_urlsafe(24), _is_address(host, loopback=True)
+    names = [urlsplit(name if "//" in name else f"//{name}").hostname or "" for name in names]
+    names += [] if is_local else [host.lower(), socket.gethostname().lower()]
+    app = create_app(workspace, token, host, names, max_upload)
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a page of thumbnails always makes one
+    try:
+        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        listening = socket.create_server(address, family=family)
+    except OSError as error:
+        raise ReeltrainError(
+            f"Cannot listen on {host}, port {port}: {error.strerror}. Give another --port or --host."
+        ) from error
+    # Requests stay in memory, so that none is written outside the folder.
+    limits = {"max_request_body_size": _LARGEST_REQUEST, "inbuf_overflow": 2 * _LARGEST_REQUEST}
+    server = create_server(app, sockets=[listening], threads=16, **limits)
+    footage.drop_abandoned_uploads(workspace)
+    shown = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(
+        host, f"[{host}]" if ":" in host else host
+    )
+    if not is_local:
+        logger.warning("Other machines can connect, without encryption. An SSH tunnel to 127.0.0.1 is safer.")
+    logger.info("The page for %s is at this address. Ctrl-C ends it, and its runs go on.", workspace.root)
+    print(f"http://{shown}:{listening.getsockname()[1]}/?token={token}", flush=True)
+    server.run()

@@ -1,0 +1,159 @@
+"""The page's folder: what lies in it, and the rule that no path leads out of it."""
+
+import os
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import lru_cache, wraps
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from reeltrain.errors import ReeltrainError
+from reeltrain.files import CACHE_MARK, EXPERTS_MARK, PREVIEW_MARK, RUN_MARK
+from reeltrain.media.source import MEDIA_SUFFIXES
+from reeltrain.prepare.manifest import MANIFEST, STATE
+
+OWN = ".reeltrain-ui"
+RESULTS = "results"
+_DEEPEST = 4
+_MOST_SUBFOLDERS = 500
+_NAME = re.compile(r"\w([\w .-]{0,62}[\w-])?")
+_SETTLED_SECONDS = 2  # the coarsest clock of a file system, within which a second change would not show
+
+T = TypeVar("T")
+
+
+class Outside(ReeltrainError):
+    pass
+
+
+@dataclass
+class Contents:
+    runs: list[Path] = field(default_factory=list)
+    datasets: list[Path] = field(default_factory=list)
+    """Those that `prepare` has written."""
+    footage: list[Path] = field(default_factory=list)
+    recipes: list[Path] = field(default_factory=list)
+    models: list[Path] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+    readable: tuple[Path, ...] = ()
+    """Further folders, for reading only."""
+
+    def path(self, name: str | Path, *, reading: bool = False) -> Path:
+        """With all links followed. `name` is from the root, or absolute."""
+        if "\0" in str(name):
+            raise ReeltrainError(f"{str(name)!r:.80} is not a path.")
+        real = Path(os.path.realpath(self.root / os.path.expanduser(name)))
+        if not any(map(real.is_relative_to, (self.root, *self.readable * reading))):
+            shown = os.path.relpath(name, self.root) if Path(name).is_relative_to(self.root) else name
+            remedy = ", or start `reeltrain ui` with --read and its folder" * reading
+            raise Outside(f"{shown} leads out of {self.root}. Copy it there{remedy}.")
+        return real
+
+    def tree(self, name: str | Path, *, reading: bool = False) -> Path:
+        """`path`, for a folder in which no link may lead out either."""
+        waiting, seen = [top := self.path(name, reading=reading)], set[Path]()
+        while waiting:
+            if (folder := waiting.pop()) not in seen and folder.is_dir():
+                seen.add(folder)
+                found = listing(folder)
+                waiting += [folder / each for each in found.folders]
+                waiting += [self.path(folder / each, reading=reading) for each in found.links]
+        return top
+
+    def name(self, path: Path) -> str:
+        return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
+
+    def word(self, path: Path) -> str:
+        """For a command that runs in the root, and must not take it for a flag, a setting or a home folder."""
+        name = self.name(path)
+        return f"./{name}" if re.match(r"[-~]|[\w.-]+=", name) else name
+
+    def own(self, *parts: str) -> Path:
+        return self.path(Path(OWN, *parts))
+
+    def contents(self) -> Contents:
+        found = Contents()
+        self._look(self.root, found, 0)
+        return found
+
+    def _look(self, folder: Path, found: Contents, depth: int) -> None:
+        try:
+            own = listing(folder)
+        except (PermissionError, FileNotFoundError):  # such as lost+found, or what is being deleted
+            return
+        if own.marks & {RUN_MARK, EXPERTS_MARK}:
+            found.runs.append(folder)
+        elif STATE in own.marks:
+            found.datasets.append(folder)
+        elif "model_index.json" in own.marks:
+            found.models.append(folder)
+        elif not own.marks & {CACHE_MARK, PREVIEW_MARK, "pyvenv.cfg"} and folder != self.root / RESULTS:
+            found.recipes += [folder / name for name in own.recipes]
+            # A dataset may have a folder for each clip.
+            is_data = len(own.folders) > _MOST_SUBFOLDERS and not (folder / own.folders[0] / RUN_MARK).exists()
+            if depth and (own.media or is_data or MANIFEST in own.marks):
+                found.footage.append(folder)
+            for name in own.folders if depth < _DEEPEST and not is_data else ():
+                if not name.startswith("."):
+                    self._look(folder / name, found, depth + 1)
+
+
+def new_name(text: str, what: str) -> str:
+    if not _NAME.fullmatch(text := text.strip()):
+        raise ReeltrainError(f"Give the {what} a name of up to 64 letters, digits, spaces, dots and dashes.")
+    return text
+
+
+def while_unchanged(size: int) -> Callable[[Callable[[Path], T]], Callable[[Path], T]]:
+    """Remember what a function makes of a file or folder, for as long as that stays as it is."""
+
+    def decorate(make: Callable[[Path], T]) -> Callable[[Path], T]:
+        @lru_cache(size)
+        def remembered(path: Path, stamp: object) -> T:
+            return make(path)
+
+        @wraps(make)
+        def current(path: Path) -> T:
+            stat = path.stat()
+            if path.is_dir() and abs(time.time() - stat.st_mtime) < _SETTLED_SECONDS:
+                return make(path)
+            return remembered(path, (stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+
+        return current
+
+    return decorate
+
+
+class Listing(NamedTuple):
+    folders: list[str]
+    links: list[str]
+    recipes: list[str]
+    marks: frozenset[str]
+    media: int
+
+
+_MARKS = {RUN_MARK, EXPERTS_MARK, CACHE_MARK, PREVIEW_MARK, STATE, MANIFEST, "model_index.json", "pyvenv.cfg"}
+
+
+@while_unchanged(20_000)
+def listing(folder: Path) -> Listing:
+    folders, links, recipes, marks, media = [], [], [], set(), 0
+    for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):
+        suffix = os.path.splitext(entry.name)[1].lower()
+        marks |= {entry.name} & _MARKS
+        # Windows' junctions are links too, though only their targets tell.
+        if entry.is_symlink() or (os.name == "nt" and entry.is_dir() and os.path.realpath(entry) != entry.path):
+            links.append(entry.name)
+        elif entry.is_dir():
+            folders.append(entry.name)
+        elif suffix in (".yaml", ".yml") and not entry.name.startswith("."):
+            recipes.append(entry.name)
+        else:
+            media += suffix in MEDIA_SUFFIXES
+    return Listing(folders, links, recipes, frozenset(marks), media)
