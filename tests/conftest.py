@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+import shutil
 import sys
 
 import pytest
@@ -49,6 +50,18 @@ def wan(tmp_path_factory):
 def clips(tmp_path_factory):
     """Five captioned items in four shapes. Tests must not change them."""
     return write_mixed_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = os.environ.get("REELTRAIN_TEST_BROWSER") or shutil.which("chromium")
+    if program is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Install chromium, or set REELTRAIN_TEST_BROWSER.")
+    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
 @pytest.fixture

@@ -115,8 +115,9 @@ def announcing(folder: Path) -> Iterator[None]:
                 last = now
 
     def watch() -> None:
+        is_heeded = False
         while not ended.wait(_SECONDS_BETWEEN_LOOKS):
-            if not stop_asked.is_set() and os.path.exists(folder / STOP):
+            if not is_heeded and (is_heeded := os.path.exists(folder / STOP)):
                 stop_asked.set()
                 if in_main_thread:
                     _thread.interrupt_main(signal.SIGTERM)

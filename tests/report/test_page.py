@@ -8,7 +8,7 @@ from urllib.request import url2pathname
 
 import numpy as np
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from reeltrain.report.compared import ComparedRun
 from reeltrain.report.page import Report
@@ -21,16 +21,6 @@ from tests.support.runs import metrics, train
 CAPTION = '</script><b id="bold">a cat</b> & "猫" <!--'
 NAME = "Tom &amp; Jerry" if os.name == "nt" else "<b id=bold>Tom &amp; Jerry"
 ALL_PLAY = "videos => videos.length > 0 && videos.every(v => v.videoWidth && !v.paused && v.played.length)"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = os.environ.get("REELTRAIN_TEST_BROWSER") or shutil.which("chromium")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Install chromium, or set REELTRAIN_TEST_BROWSER.")
-    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=flags)
 
 
 @pytest.fixture

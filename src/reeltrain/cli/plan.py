@@ -79,6 +79,7 @@ def plan(
         "assumed_utilisation": UTILISATION,
         "cache_size": made.cache_bytes(),
         "checkpoint_size": made.estimator.checkpoint_bytes,
+        "recipe": recipe.to_dict(),
         "notes": _notes(made, {change for remedy in found for change in remedy.changes}),
         "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in found],
     }

@@ -78,11 +78,10 @@ def dataset_screen() -> Response:
     if not job:
         _prepared()
     rows = manifests.rows_of(manifest) if manifest.exists() else []
+    raw = workspace.root / job.about["raw"] if job else (dataset / rows[0].path).parent if rows else None
     actions = w.row(
         w.link_button("Train on it", address("/new", data=name), "main") if rows else None,
-        w.link_button("Add files, or prepare again", address("/footage", workspace.root / job.about["raw"]))
-        if job
-        else None,
+        raw and w.link_button("Add files, or prepare again", address("/footage", raw, out=name)),
         w.action("Delete", "/dataset/delete", "danger", path=name) if (dataset / STATE).is_dir() else None,
     )
     note = f"{manifests.summary(manifest)}. Edits go straight into {name}/{MANIFEST}." if rows else None
@@ -148,7 +147,12 @@ def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
             "/dataset/check",
             w.hidden(path=name),
             w.entry(
-                "Recipe or model", "as", job.about.get("seen_as", "") if job else "", hint, required=True, list="views"
+                "Recipe or model",
+                "seen_as",
+                job.about.get("seen_as", "") if job else "",
+                hint,
+                required=True,
+                list="views",
             ),
             w.suggestions("views", known),
             w.row(w.button("Check")),
@@ -197,11 +201,11 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
         if info and info.frames > 1:
             end, rate = min(row.end_frame or info.frames, info.frames), info.fps
             facts = [f"frames {row.start_frame} to {end}", rate and f"{(end - row.start_frame) / rate:.1f} s"]
-            options = {"controls": True, "loop": True, "playsinline": True, "preload": "none"}
-            media = tag("video", src=f"{link}&moving=1", poster=link, **options)
+            video = tag("video", src=f"{link}&moving=1", poster=link, loop=True, playsinline=True, preload="none")
+            media = tag("button", video, class_="play", aria_label=f"Play {title}")
         elif info or not row.left_out:
             media = tag("img", src=link, alt=title, loading="lazy")
-        facts += [f"{size.width} \u00d7 {size.height}"] if (size := row.crop or info) else []
+        facts += [f"{size.width}\xa0\u00d7\xa0{size.height}"] if (size := row.crop or info) else []
         if item:
             notes = ["Trains as {frames} frames of {width} \u00d7 {height}".format(**item["bucket"]), *item["notes"]]
         elif checked and checked.items and not row.left_out:
@@ -217,7 +221,7 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
         w.row(
             tag("h3", title), w.action(*("Restore", "/clip/restore") if row.left_out else ("Drop", "/clip/drop"), **own)
         ),
-        tag("p", " \u00b7 ".join(filter(None, [*facts, row.caption_by and f"caption: {row.caption_by}"]))),
+        tag("p", " \u00b7 ".join(filter(None, [*facts, row.caption_by and f"caption:\xa0{row.caption_by}"]))),
         tag("p", "; ".join(notes), class_="treated") if notes else None,
         tag("p", f"Left out: {clipped(row.left_out)}", class_="reason") if row.left_out else None,
         w.form("/clip/caption", w.hidden(**own), caption, data_auto=True),
@@ -273,7 +277,7 @@ def bulk() -> Reply:
 
 @routes.post("/dataset/check")
 def check() -> Reply:
-    workspace, dataset, named = here(), _prepared(), given("as").strip()
+    workspace, dataset, named = here(), _prepared(), given("seen_as").strip()
     if named.lower().endswith((".yaml", ".yml")) and is_path(workspace, named):
         values, words = read_yaml(file := workspace.path(named)), [workspace.word(file)]
     else:

@@ -1,4 +1,4 @@
-"""Holding the commands that the page starts to its folder: the paths of a recipe, and the files that a dataset names."""
+"""Holding the commands that the page starts to its folder: a recipe's paths, and the files that a dataset names."""
 
 import os
 from collections.abc import Iterator

@@ -18,7 +18,7 @@ from reeltrain.media.source import MEDIA_SUFFIXES
 from reeltrain.prepare.instructions import INSTRUCTIONS
 from reeltrain.prepare.manifest import MANIFEST
 from reeltrain.progress import count_of, size_text
-from reeltrain.report.markup import Markup, table, tag
+from reeltrain.report.markup import Content, Markup, table, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_dataset, is_path
@@ -87,7 +87,7 @@ def _dataset_card(path: Path, job: Job | None) -> Markup:
     return _folder_card(address("/dataset", path), path, note, job.state if job and job.state != "Finished" else None)
 
 
-def _upload_form(*where: object) -> Markup:
+def _upload_form(where: Content) -> Markup:
     limit = current_app.config["MAX_UPLOAD"]
     drop = tag(
         "label",
@@ -96,7 +96,7 @@ def _upload_form(*where: object) -> Markup:
         tag("input", type="file", multiple=True, aria_label="Files"),
         class_="drop",
     )
-    return w.form("/upload", where, drop, data_chunk=CHUNK_BYTES)  # type: ignore[arg-type]
+    return w.form("/upload", where, drop, data_chunk=CHUNK_BYTES)
 
 
 @routes.get("/footage")
@@ -137,6 +137,7 @@ def _file_row(file: Path, *, is_own: bool) -> tuple[str, str, Markup | None]:
 def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
     """It starts as it was last sent for this folder."""
     last = dict(zip(earlier.words[2::2], earlier.words[3::2], strict=False)) if earlier else {}
+    last |= {"--out": given("out")} if given("out") else {}
 
     def option(label: str, name: str, hint: str, default: str = "", **attributes: object) -> Markup:
         return w.entry(label, name, last.get(f"--{name}", default), hint, **attributes)
@@ -156,7 +157,13 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
                 placeholder="Qwen3-VL-4B; SmolVLM on a CPU",
                 list="captioners",
             ),
-            option("What the LoRA is for", "instruction", "Or your own words to the captioner.", list="instructions"),
+            option(
+                "What the LoRA is for",
+                "instruction",
+                "Or your own words to the captioner.",
+                placeholder="general, character, style, motion",
+                list="instructions",
+            ),
         ),
         w.fold(
             "More options",
@@ -233,5 +240,5 @@ def delete_file() -> Reply:
     file = here().path(given("path"))
     if file.suffix.lower() not in _SUFFIXES or not file.is_file():
         abort(404, f"{given('path')} is not a file of footage.")
-    delete(file, "and with it any clips that were cut from it")
+    delete(file, "which any clips that were cut from it still need")
     return {}

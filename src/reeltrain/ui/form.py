@@ -1,7 +1,6 @@
 """A recipe as a form: a field for each key of the schema, which shows what the file says, and errors at their keys."""
 
 import inspect
-import json
 import re
 from collections import defaultdict
 from functools import cache
@@ -11,7 +10,7 @@ from pydantic.fields import FieldInfo
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.mistakes import fields_of, section_in
-from reeltrain.recipe.parsing import parse_override
+from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree
 from reeltrain.report.markup import Content, Markup, tag
@@ -19,6 +18,7 @@ from reeltrain.ui import widgets as w
 from reeltrain.ui.splicing import REMOVE, one_line
 
 _PROMPTS = "validation.prompts"
+_YAML = re.compile(r"""null|\[.*\]|\{.*\}|'.*'|".*\"""", re.DOTALL)
 _IN_FRONT = {
     "model.name": "Model",
     "data.path": "Dataset",
@@ -73,13 +73,15 @@ def _is_lines(key: str, value: Any) -> bool:
 
 
 def text_of(key: str, value: Any) -> str:
-    """As it would be typed after `key=` on the command line."""
+    """Text is as it is, and all else is YAML on one line."""
     if value is REMOVE:
         return ""
     if _is_lines(key, value):
         return value if isinstance(value, str) else "\n".join(value)
-    is_plain = isinstance(value, str) and value not in ("", "null") and not (value[0] in "[{" and value[-1] in "]}")
-    return value if is_plain else one_line(value)
+    is_plain = isinstance(value, str) and value and value == value.strip() and value.isprintable()
+    if is_plain and not _YAML.fullmatch(value):
+        return value
+    return "'{}'".format(value.replace("'", "''")) if is_plain else one_line(value)
 
 
 def value_of(key: str, text: str) -> Any:
@@ -88,11 +90,9 @@ def value_of(key: str, text: str) -> Any:
         raise ReeltrainError(f"{key:.80} is not a recipe key.")
     if not (text := text.strip()):
         return REMOVE
-    if text in ("''", '""', "'null'"):
-        return text[1:-1]
     if key == _PROMPTS and text != "null" and not (text.startswith("[") and text.endswith("]")):
         return [line.strip() for line in text.splitlines() if line.strip()]
-    return value_at(parse_override(f"{key}={text}"), key)
+    return parse_yaml(text, key) if _YAML.fullmatch(text) else text
 
 
 def errors_by_key(message: str) -> dict[str, str]:
@@ -125,26 +125,24 @@ def _hint(text: str) -> Content:
     return [tag("code", part) if number % 2 else part for number, part in enumerate(" ".join(text.split()).split("`"))]
 
 
-def _field(action: str, key: str, values: Tree, error: str, title: str | None = None) -> Markup:
+def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title: str | None = None) -> Markup:
     field, value = keys()[key], value_at(values, key)
     section, (choices, is_closed) = section_in(field.annotation), _choices(field.annotation)
     hint = field.description or (section and inspect.getdoc(section)) or ""
     text = "true" if section and is_closed and isinstance(value, dict) else text_of(key, value)
-    default = (
-        "" if field.default_factory or field.default in (None, "", [], {}) else json.dumps(field.default).strip('"')
-    )
+    default = "default"
+    if (chosen := value_at(planned, key)) not in (REMOVE, None, "", []) and not isinstance(chosen, dict):
+        default += f" ({one_line(chosen)[:40]} at the last plan)"
     own: dict[str, object] = {"aria_label": key, "aria_invalid": "true" if error else None}
     if key == _PROMPTS:
         control = w.text_area("value", text, rows=3, **own)
         hint = "One on each line, sampled as the run goes on. The default is the first caption, and `[]` is none."
     elif is_closed:
-        listed = {"": "default"} | {name: name for name in (*choices, text) if name}
+        listed = {"": default} | {name: name for name in (*choices, text) if name}
         control = w.select("value", listed, text, **own)
     else:
         listed_as = f"for-{key}" if key in ("model.name", "data.path") else None
-        # The model's family replaces many defaults, so this is only what holds where it does not.
-        placeholder = f"the model's, else {default}" if default else None
-        control = tag("input", name="value", value=text, placeholder=placeholder, list=listed_as, **own)
+        control = tag("input", name="value", value=text, placeholder=default, list=listed_as, **own)
         hint += (
             f" Such as {', '.join(f'`{name}`' for name in named)}."
             if (named := [n for n in choices if n != "null"])
@@ -162,7 +160,8 @@ def _field(action: str, key: str, values: Tree, error: str, title: str | None = 
     )
 
 
-def settings(action: str, values: Tree, errors: dict[str, str]) -> Content:
+def settings(action: str, values: Tree, planned: Tree, errors: dict[str, str]) -> Content:
+    """`planned` has the defaults, which depend on the model and so are known only from a plan."""
     has_control = value_at(values, "conditioning.control_video") is not REMOVE
     front = _IN_FRONT | (_CONTROL if has_control else {})
     sections: dict[str, list[str]] = defaultdict(list)
@@ -172,12 +171,14 @@ def settings(action: str, values: Tree, errors: dict[str, str]) -> Content:
     def folded(name: str, own: list[str]) -> Markup:
         count, faulty = sum(value_at(values, key) is not REMOVE for key in own), any(key in errors for key in own)
         title = [name, tag("small", f" {count} set") if count else None]
-        inner = w.fields(_field(action, key, values, errors.get(key, "")) for key in own)
+        inner = w.fields(_field(action, key, values, planned, errors.get(key, "")) for key in own)
         return w.fold(title, inner, id=f"section-{name}", open=faulty)
 
     return [
         w.card(
-            None, w.fields(_field(action, key, values, errors.get(key, ""), front[key]) for key in front), id="front"
+            None,
+            w.fields(_field(action, key, values, planned, errors.get(key, ""), front[key]) for key in front),
+            id="front",
         ),
         w.card("All other settings", (folded(name, own) for name, own in sections.items()), id="others"),
     ]

@@ -27,7 +27,7 @@ MODELS = (
     Model("text", "LTX-Video", "Lightricks/LTX-Video"),
     Model("text", "EasyAnimate V5.1", "alibaba-pai/EasyAnimateV5.1-7b-zh-diffusers"),
     Model("text", "Latte-1", "maxin-cn/Latte-1"),
-    Model("text", "A tiny model from nothing, to try things on a CPU", "tiny"),
+    Model("text", "Tiny, to try on a CPU", "tiny"),
     Model("image", "Wan 2.1 14B", "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"),
     Model("image", "Wan 2.2 5B", "Wan-AI/Wan2.2-TI2V-5B-Diffusers"),
     Model("image", "Wan 2.2 A14B, both experts", "Wan-AI/Wan2.2-I2V-A14B-Diffusers", _BOTH),

@@ -14,7 +14,8 @@ from reeltrain.prepare.manifest import STATE
 from reeltrain.prepare.state import State
 from reeltrain.progress import size_text
 from reeltrain.recipe.parsing import read_yaml
-from reeltrain.recipe.trees import Tree
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import Tree, flatten, nest
 from reeltrain.report.markup import Content, Markup, tag
 from reeltrain.report.panels import duration
 from reeltrain.textfile import read_text
@@ -108,7 +109,7 @@ def create() -> Reply:
     keys = keys_for(task, given("other").strip() or given(f"model-{task}")) | {"data.path": here().word(data)}
     if here().path(data / STATE / "state.json", reading=True).exists() and (word := State(data).settings.trigger):
         keys["data.trigger"] = word
-    text = f"# {TASKS[task][0]}. What is not set here takes the model's default.\n"
+    text = f"# {TASKS[task][0]}\n"
     for key, value in keys.items():
         text = with_key(text, key, value)
     return _create(name, text)
@@ -130,9 +131,10 @@ def recipe_screen() -> Response:
     workspace, file = here(), _file()
     name, text, mistake = workspace.name(file), read_text(file), ""
     values: Tree | None = None
+    links: Content = None
     try:
         values = read_yaml(file)
-        confine_recipe(workspace, values, deeply=False)
+        links = _links(file, confine_recipe(workspace, values, deeply=False))
     except ReeltrainError as error:
         mistake = str(error).replace(str(file), name)
     job = newest(all_jobs(workspace), "plan", name)
@@ -157,7 +159,7 @@ def recipe_screen() -> Response:
     shown = (
         w.empty("The form comes back once the YAML can be read.")
         if values is None
-        else form.settings(address("/recipe/key", file), values, errors)
+        else form.settings(address("/recipe/key", file), values, _planned(job, values), errors)
     )
     copy = w.form(
         "/recipe/copy",
@@ -175,11 +177,31 @@ def recipe_screen() -> Response:
     return w.page(
         "New run",
         file.stem,
-        w.heading(file.stem, note="The form and the YAML are two views of one file. An empty field takes the default."),
-        tag("div", tag("div", shown, class_="stack"), tag("div", side, class_="stack"), class_="halves"),
+        w.heading(
+            file.stem, links, note="The form and the YAML are two views of one file. An empty field takes the default."
+        ),
+        tag("div", tag("div", shown, class_="stack"), tag("aside", side, class_="stack"), class_="halves"),
         w.suggestions("for-model.name", dict.fromkeys(models)),
         w.suggestions("for-data.path", _data_names()),
     )
+
+
+def _planned(job: Job | None, values: Tree) -> Tree:
+    """What the last plan took for the keys that were not set, if it was for this model."""
+    if not job or job.about["model"] != form.value_at(values, "model.name"):
+        return {}
+    set_then = job.about["keys"].split()
+    return nest({key: value for key, value in flatten(job.result().get("recipe", {})).items() if key not in set_then})
+
+
+def _links(file: Path, recipe: Recipe) -> Content:
+    workspace, data, out = here(), recipe.data.path, recipe.out
+    links = []
+    if data and (workspace.root / data / STATE).is_dir():
+        links.append(w.action("See the clips as it will", "/dataset/check", path=data, seen_as=workspace.name(file)))
+    if out and any((workspace.root / out / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
+        links.append(w.link_button("Open its run", address("/run", workspace.root / out)))
+    return w.row(links)
 
 
 def _plan(file: Path, job: Job | None, *, is_sound: bool) -> Content:
@@ -188,7 +210,7 @@ def _plan(file: Path, job: Job | None, *, is_sound: bool) -> Content:
         "/recipe/plan",
         w.hidden(path=name),
         w.row(
-            w.button("Plan", None if figures else "main", disabled=not is_sound or bool(job and job.status.is_live)),
+            w.button("Plan", None if figures else "main", disabled=bool(job and job.status.is_live)),
             tag("input", name="device", placeholder="For this machine, or a card: 4090, 16GB", aria_label="Device"),
         ),
         id="ask-plan",
@@ -213,9 +235,9 @@ def _verdict(name: str, figures: dict[str, Any]) -> Markup:
     whole = f", and {duration(figures['total_seconds'])} for {figures['steps']:,} steps" if figures["steps"] else ""
     facts = [
         *more,
-        f"{figures['kind']} on {figures['device']}, in {figures['precision']}: {figures['strategy']}.",
+        f"On {figures['device']}, {figures['kind']}, in {figures['precision']}: {figures['strategy']}.",
         "The largest clip has {frames} frames of {width} \u00d7 {height}.".format(**largest),
-        f"An estimated {figures['seconds_per_step']:.3g} s a step{whole}. Neither time nor memory is calibrated on a GPU.",
+        f"An estimated {figures['seconds_per_step']:.3g} s a step{whole}. Nothing is calibrated on a GPU.",
         *figures["notes"],
     ]
     remedies = []
@@ -294,9 +316,10 @@ def delete_recipe() -> Reply:
 def plan() -> Reply:
     workspace, file = here(), _file()
     digest = file_digest(file)
-    confine_recipe(workspace, read_yaml(file))
+    recipe = confine_recipe(workspace, values := read_yaml(file))
     words = ["plan", workspace.word(file), *flags("device"), "--json"]
-    start(workspace, words, file, recipe=workspace.name(file), digest=digest)
+    about = {"recipe": workspace.name(file), "model": recipe.model.name, "keys": " ".join(flatten(values))}
+    start(workspace, words, file, uses_device=False, digest=digest, **about)
     return {}
 
 

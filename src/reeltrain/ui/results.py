@@ -4,7 +4,8 @@ import time
 from itertools import count
 from pathlib import Path
 
-from flask import Blueprint, Response, abort, request
+from flask import Blueprint, abort, redirect, request
+from flask.typing import ResponseReturnValue
 
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import remove_folder
@@ -39,11 +40,13 @@ _INPUT_TITLES = {
 
 
 @routes.get("/results")
-def results_screen() -> Response:
+def results_screen() -> ResponseReturnValue:
     workspace = here()
     jobs, paths = all_jobs(workspace), workspace.contents().runs
     names = {workspace.name(path): workspace.name(path) for path in paths}
-    chosen = given("path") or (workspace.name(max(paths, key=lambda path: path.stat().st_mtime)) if paths else "")
+    if paths and not given("path"):  # in the address, it stays chosen when another run becomes the newest
+        return redirect(address("/results", max(paths, key=lambda path: path.stat().st_mtime)))
+    chosen = given("path")
     choice = tag(
         "form", w.select("path", names, chosen, aria_label="Run"), action="/results", class_="row", data_auto=True
     )

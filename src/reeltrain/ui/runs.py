@@ -34,7 +34,11 @@ def runs_screen() -> Response:
     return w.page(
         "Runs",
         "Runs",
-        w.heading("Runs", w.row(w.link_button("New run", "/new", "main")), note="Those started from a shell too."),
+        w.heading(
+            "Runs",
+            w.row(w.link_button("New run", "/new", "main")),
+            note="Every run in this folder, whether the page or a shell started it.",
+        ),
         w.part("runs", None, cards or w.empty("No run yet."), w.pager(len(ranked), _PAGE, number, "/runs")),
     )
 

@@ -20,15 +20,16 @@ class _Dumper(yaml.SafeDumper):
         for first, pairs in yaml.SafeDumper.yaml_implicit_resolvers.items()
     }
 
-    def represent_str(self, data: str) -> yaml.ScalarNode:
-        return self.represent_scalar("tag:yaml.org,2002:str", data, style='"' if "\n" in data else None)
+    def represent_word(self, data: object) -> yaml.ScalarNode:
+        text = str(data).lower() if isinstance(data, bool) else str(data)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, style='"' if "\n" in text else None)
 
 
-_Dumper.add_representer(str, _Dumper.represent_str)
+for _kind in (str, bool, int, float):
+    _Dumper.add_representer(_kind, _Dumper.represent_word)
 
 
 def one_line(value: Any) -> str:
-    """`value` holds text, None, lists and mappings, as a recipe's reader gives them."""
     return yaml.dump(
         [value], Dumper=_Dumper, default_flow_style=True, allow_unicode=True, width=10**9, sort_keys=False
     )[1:-2]

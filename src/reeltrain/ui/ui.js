@@ -8,6 +8,7 @@ let turn = Promise.resolve(); // forms are sent in order, so that Plan comes aft
 let sending = 0;
 let generation = 0;
 let drawn = null;
+let pressed = false; // a button must not move between the press and the release
 
 function enliven(root) {
   const all = (selector) => [root, ...root.querySelectorAll(selector)].filter((each) => each.matches(selector));
@@ -42,7 +43,7 @@ function morph(old, fresh) {
   if (isFold) sources.set(old, fresh.open);
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (value === old.getAttribute(name) || (isFold && name === "open")) continue;
+    if (value === old.getAttribute(name) || (isFold && name === "open") || name === "data-playing") continue;
     value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
   const kind = (node) => `${node.nodeName} ${node.getAttribute?.("id")} ${node.classList?.[0]} ${node.getAttribute?.("action")}`;
@@ -65,7 +66,7 @@ async function refresh() {
   try {
     const response = await fetch(location.href);
     const text = await response.text();
-    if (own !== generation || sending) return;
+    if (own !== generation || sending || pressed) return;
     // An error takes the screen's place only if nothing typed would go with it.
     const fresh = new DOMParser().parseFromString(text, "text/html").querySelector("main");
     const keeps = !response.ok && [...document.querySelectorAll("input, textarea")].some((each) => typed.has(each));
@@ -74,7 +75,7 @@ async function refresh() {
     else if (text !== drawn) morph(document.querySelector("main"), fresh);
     drawn = lost.hidden ? text : null;
   } catch (error) {
-    if (!(error instanceof TypeError && /fetch|load/i.test(error.message))) throw error;
+    if (!(error instanceof TypeError && /fetch|load|network/i.test(error.message))) throw error;
     lost.textContent = "The server does not answer, so this screen is out of date. Runs go on without it.";
     lost.hidden = false;
   }
@@ -177,6 +178,21 @@ document.addEventListener("click", async ({ target }) => {
   getSelection().selectAllChildren(target.previousSibling);
   await navigator.clipboard?.writeText(target.previousSibling.textContent); // it needs loopback or HTTPS
 });
+
+for (const name of ["pointerdown", "pointerup", "pointercancel", "pointermove"]) {
+  document.addEventListener(name, ({ buttons }) => (pressed = buttons > 0));
+}
+
+document.addEventListener("click", ({ target }) => {
+  const video = target.closest(".play")?.firstChild;
+  if (!video) return;
+  if (!video.paused) return video.pause();
+  for (const other of document.querySelectorAll(".play video")) other.pause();
+  video.play().catch(() => {}); // its error event says why
+});
+for (const name of ["play", "pause"]) {
+  document.addEventListener(name, ({ target }) => target.parentNode?.toggleAttribute("data-playing", name === "play"), true);
+}
 
 // A link waits for the caption or setting that leaving its field has just sent.
 document.addEventListener("click", (event) => {

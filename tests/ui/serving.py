@@ -1,0 +1,74 @@
+"""`reeltrain ui` as a process of its own, on a free port of the loopback address."""
+
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+
+import httpx
+import psutil
+from playwright.sync_api import Expect
+
+from reeltrain.ui.jobs import all_jobs
+from reeltrain.ui.workspace import Workspace
+from tests.support.runs import COMMAND
+
+expect = Expect()
+expect.set_options(timeout=240_000)  # commands start beside other tests' processes
+
+
+class Server:
+    def __init__(self, root, *options):
+        self.root, self.options = root, options
+        self.start()
+
+    def start(self):
+        words = [*COMMAND, "ui", self.root, "--port", "0", *self.options]
+        self.process = subprocess.Popen(list(map(str, words)), stdout=subprocess.PIPE, text=True)
+        self.address = self.process.stdout.readline().strip()
+        self.origin, _, self.token = self.address.partition("/?token=")
+        self.client = httpx.Client(base_url=self.origin, trust_env=False, timeout=120)
+        assert self.client.get(self.address).status_code == 200
+
+    def kill(self):
+        self.client.close()
+        self.process.kill()
+        self.process.communicate()
+
+    def get(self, route, **query):
+        return self.client.get(route, params=query)
+
+    def post(self, route, **fields):
+        return self.client.post(route, data=fields).json()
+
+    @property
+    def jobs(self):
+        return all_jobs(Workspace(self.root))
+
+
+@contextmanager
+def serving(root, *options):
+    server = Server(root, *options)
+    try:
+        yield server
+    finally:
+        server.kill()
+        for job in (job for job in server.jobs if job.status.is_live):
+            with suppress(psutil.Error):
+                psutil.Process(job.status.pid).kill()
+
+
+def until(condition):
+    deadline = time.monotonic() + 240
+    while not (found := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return found
+
+
+def click(scope, name):
+    scope.get_by_role("button", name=name, exact=True).click()
+
+
+def type_in(field, text):
+    field.fill(text)
+    field.blur()
