@@ -112,7 +112,7 @@ def write_recipe(page, server, wan):
 
 
 def play_as_the_model_will(page, server):
-    click(page, "See the clips as it will")
+    click(page, "Preview the clips")
     expect(page.locator("#view .state")).to_have_text("Finished")
     card = page.locator(".shot.kept").first
     expect(card.locator(".treated")).to_contain_text("Trains as 5 frames")

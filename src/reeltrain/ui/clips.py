@@ -131,7 +131,8 @@ def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
     known = [here().name(path) for path in (*contents.recipes, *contents.models)] + [model.name for model in MODELS]
     hint = "Clips then play at its frame rate, length and size, and any that it would skip are listed."
     skips = [
-        (clipped(skip["path"]), clipped(skip["reason"])) for skip in (checked.skipped if checked else [])[:_MOST_SKIPS]
+        (clipped(here().name(Path(skip["path"]))), clipped(skip["reason"]))
+        for skip in (checked.skipped if checked else [])[:_MOST_SKIPS]
     ]
     found = checked and [
         [tag("p", note) for note in checked.notes],
@@ -209,8 +210,9 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
         if item:
             notes = ["Trains as {frames} frames of {width} \u00d7 {height}".format(**item["bucket"]), *item["notes"]]
         elif checked and checked.items and not row.left_out:
-            reasons = (skip["reason"] for skip in checked.skipped if skip["path"].startswith(str(source)))
-            notes = [f"Skipped: {next(reasons, 'it was left out or different at the check')}"]
+            own_skips = (skip["reason"] for skip in checked.skipped if skip["path"] == str(source))
+            reasons = [reason for reason in dict.fromkeys(own_skips) if "left out" not in reason][:3]
+            notes = [f"Skipped: {' '.join(reasons) or 'it was left out or different at the check'}"]
     own = {"path": here().name(dataset), "key": key}
     caption = w.text_area(
         "caption", row.caption, rows=3, placeholder="No caption", aria_label="Caption", data_base=digest_of(row.caption)

@@ -168,19 +168,18 @@ def recipe_screen() -> Response:
         w.row(w.button("Copy the recipe")),
     )
     side = [
-        w.card(name, editor, w.problem(mistake), id="file"),
         w.card("Plan and start", _plan(file, job if is_current else None, is_sound=not mistake), id="plan"),
-        w.fold(
-            "Copy or delete", copy, w.action("Delete the recipe", "/recipe/delete", "danger", path=name), class_="card"
-        ),
+        w.card(name, editor, w.problem(mistake), id="file"),
     ]
+    remove = w.action("Delete the recipe", "/recipe/delete", "danger", path=name)
+    main = [shown, w.fold("Copy or delete", copy, remove, class_="card", id="manage")]
     return w.page(
         "New run",
         file.stem,
         w.heading(
             file.stem, links, note="The form and the YAML are two views of one file. An empty field takes the default."
         ),
-        tag("div", tag("div", shown, class_="stack"), tag("aside", side, class_="stack"), class_="halves"),
+        tag("div", tag("div", main, class_="stack"), tag("aside", side, class_="stack"), class_="halves"),
         w.suggestions("for-model.name", dict.fromkeys(models)),
         w.suggestions("for-data.path", _data_names()),
     )
@@ -198,7 +197,7 @@ def _links(file: Path, recipe: Recipe) -> Content:
     workspace, data, out = here(), recipe.data.path, recipe.out
     links = []
     if data and (workspace.root / data / STATE).is_dir():
-        links.append(w.action("See the clips as it will", "/dataset/check", path=data, seen_as=workspace.name(file)))
+        links.append(w.action("Preview the clips", "/dataset/check", path=data, seen_as=workspace.name(file)))
     if out and any((workspace.root / out / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
         links.append(w.link_button("Open its run", address("/run", workspace.root / out)))
     return w.row(links)

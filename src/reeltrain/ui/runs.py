@@ -146,7 +146,7 @@ def _resume_form(run: Run) -> Markup:
                     "Up to step",
                     "steps",
                     "",
-                    f"It is at {run.step:,}.",
+                    f"It goes on from step {max(run.saves, default=0):,}.",
                     placeholder=None if is_done else steps,
                     required=is_done,
                     inputmode="numeric",

@@ -10,7 +10,7 @@ from reeltrain.report.markup import Content, Markup, join, tag
 from reeltrain.report.panels import duration, time_unit
 from reeltrain.status import Status
 from reeltrain.ui.asking import address, here
-from reeltrain.ui.jobs import LOG, Job, command_line, tail
+from reeltrain.ui.jobs import LOG, WAITING, Job, command_line, tail
 
 _TABS = {"Data": "/data", "New run": "/new", "Runs": "/runs", "Results": "/results", "Jobs": "/jobs"}
 
@@ -161,7 +161,8 @@ def phases(status: Status) -> Markup | None:
         if each.first < each.done < each.total:
             left = (status.written - each.began) / (each.done - each.first) * (each.total - each.done)
             facts.append(f"{duration(left)} left")
-        bar = tag("progress", value=f"{each.done / each.total:.4f}" if each.total else None)
+        share = f"{each.done / each.total:.4f}" if each.total else None
+        bar = None if each.title == WAITING else tag("progress", value=share)
         lines.append(tag("div", tag("b", each.title), " ", tag("small", " \u00b7 ".join(filter(None, facts))), bar))
     return tag("div", lines or tag("div", tag("b", "Working"), tag("progress")), class_="phases")
 
