@@ -10,7 +10,9 @@ import pytest
 from reeltrain import status
 from reeltrain.errors import ReeltrainError
 from reeltrain.files import file_digest
+from reeltrain.progress import progress
 from reeltrain.runs.folder import RunFolder
+from reeltrain.training.stopping import StopRequest
 from reeltrain.weights.hub import HubFile
 from tests.support import hub
 from tests.support.runs import logged_steps, train
@@ -53,11 +55,23 @@ def test_a_stop_file_that_was_left_does_not_stop_the_next_start_and_a_failure_is
     run = shutil.copytree(server.root / "done", server.root / "again")
     (run / "STOP").touch()
     with RunFolder(run).locked():
-        assert state(server, "again") == "Running"
+        assert (state(server, "again"), (run / "STOP").exists()) == ("Running", False)
     with pytest.raises(ReeltrainError, match=r"train\.seed"):
         train("tiny", server.root / "clips", run, *SMALL, "train.seed=5")
     assert state(server, "again") == "Failed"
     assert "train.seed" in server.get("/runs").text
+
+
+def test_a_stop_file_ends_at_once_what_has_nothing_to_save(tmp_path):
+    def fill_a_cache():
+        with StopRequest(None).listening(), RunFolder(tmp_path).locked(), progress("Caching", 5, 2):
+            until(lambda: [(each.title, each.done) for each in status.read_status(tmp_path).phases] == [("Caching", 2)])
+            (tmp_path / "STOP").touch()
+            until(lambda: False)
+
+    with pytest.raises(ReeltrainError, match="Stopped by a STOP file before the next step"):
+        fill_a_cache()
+    assert (status.read_status(tmp_path).outcome, (tmp_path / "STOP").exists()) == ("stopped", False)
 
 
 def test_curves_follow_a_log_that_a_resume_has_cut_back(server):

@@ -152,7 +152,7 @@ def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title
     return w.form(
         action,
         w.hidden(key=key),
-        w.labelled(label, control, _hint(hint)),
+        w.labelled(label, control, None if hint in error else _hint(hint)),
         w.problem(error),
         class_="setting" + " set" * (value is not REMOVE) + " long" * (key == _PROMPTS),
         id=f"key-{key}",

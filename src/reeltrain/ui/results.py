@@ -12,6 +12,7 @@ from reeltrain.files import remove_folder
 from reeltrain.progress import size_text
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.report.markup import Content, Markup, table, tag
+from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_recipe
@@ -79,15 +80,15 @@ def _use(name: str) -> Content:
 def _sample_form(run: Run) -> Markup:
     conditions = [name for name, keys in run.recipe.get("conditioning", {}).items() if keys is not None]
     inputs = [name for condition in conditions for name in _INPUTS.get(condition, ())]
-    trigger = run.recipe.get("data", {}).get("trigger") or ""
+    prompt = next(iter(Titles.read(run.folder).titles), "") if not inputs else run.recipe["data"].get("trigger") or ""
     ticks = (
         tag("span", w.tick(f"{step:,}", "step", step, checked=step == run.saves[-1]), id=f"step-{step}")
-        for step in run.saves
+        for step in reversed(run.saves)
     )
     return w.form(
         "/sample",
         w.hidden(path=here().name(run.folder.path)),
-        w.labelled("Prompt", w.text_area("prompt", trigger, rows=3)) if "text" in conditions else None,
+        w.labelled("Prompt", w.text_area("prompt", prompt, rows=3, required=True)) if "text" in conditions else None,
         tag("fieldset", tag("legend", "Checkpoints, by step. Several are shown side by side."), w.row(ticks)),
         w.fields(
             w.entry("LoRA strengths", "strengths", "1", "0,0.5,1 compares three. 0 is the base model.")
@@ -217,7 +218,7 @@ def _trained() -> Run:
 
 @routes.post("/sample")
 def sample() -> Reply:
-    run, workspace, steps = _trained(), here(), request.form.getlist("step")
+    run, workspace, steps = _trained(), here(), request.form.getlist("step")[::-1]
     if not steps:
         raise ReeltrainError("Tick at least one checkpoint.")
     words = ["sample", workspace.word(run.folder.path), *flags("prompt"), "--checkpoints", ",".join(steps)]

@@ -14,10 +14,9 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.report.markup import tag
 from reeltrain.ui import activity, clips, footage, recipes, results, runs
 from reeltrain.ui.asking import Question, given, here
-from reeltrain.ui.widgets import page
+from reeltrain.ui.widgets import heading, page, problem
 from reeltrain.ui.workspace import Outside, Workspace
 
 logger = logging.getLogger(__name__)
@@ -106,7 +105,7 @@ def _explain(error: Exception) -> ResponseReturnValue:
         message, code = f"{type(error).__name__}: {first_line(error)}. The server's terminal has the details.", 500
     if request.method != "GET":
         return jsonify(error=message), code
-    shown = page("", "This cannot be shown", tag("h1", "This cannot be shown"), tag("p", message, class_="error"))
+    shown = page("", "This cannot be shown", heading("This cannot be shown"), problem(message))
     shown.status_code = code
     return shown
 

@@ -14,6 +14,8 @@ from reeltrain.status import STOP, Status, read_status
 from reeltrain.ui.jobs import Job, newest
 from reeltrain.ui.workspace import Workspace, while_unchanged
 
+_SECTIONS = ("model", "data", "lora", "train")
+
 
 @while_unchanged(1000)
 def _read_recipe(file: Path) -> dict[str, Any]:
@@ -21,7 +23,7 @@ def _read_recipe(file: Path) -> dict[str, Any]:
         values = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     except yaml.YAMLError as error:
         raise ReeltrainError(f"{file} is not valid YAML: {first_line(error)}. Restore it from a copy.") from error
-    if not (isinstance(values, dict) and all(isinstance(values.get(key), dict) for key in ("model", "train", "lora"))):
+    if not (isinstance(values, dict) and all(isinstance(values.get(key), dict) for key in _SECTIONS)):
         raise ReeltrainError(f"{file} is not the recipe that a run writes. Restore it from a copy.")
     return values
 
