@@ -81,7 +81,7 @@ def dataset_screen() -> Response:
     raw = workspace.root / job.about["raw"] if job else (dataset / rows[0].path).parent if rows else None
     actions = w.row(
         w.link_button("Train on it", address("/new", data=name), "main") if rows else None,
-        raw and w.link_button("Add files, or prepare again", address("/footage", raw, out=name)),
+        w.link_button("Add files, or prepare again", address("/footage", raw, out=name)) if raw else None,
         w.action("Delete", "/dataset/delete", "danger", path=name) if (dataset / STATE).is_dir() else None,
     )
     note = f"{manifests.summary(manifest)}. Edits go straight into {name}/{MANIFEST}." if rows else None
@@ -89,7 +89,7 @@ def dataset_screen() -> Response:
         "Data",
         dataset.name,
         w.heading(name, actions, note=note),
-        w.part("job", None, job and w.job_card(job)),
+        w.part("job", None, w.job_card(job) if job else None),
         _clips(dataset, rows) if rows else None if job else w.empty("It has no clips. Run prepare on some footage."),
     )
 
@@ -158,7 +158,7 @@ def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
             w.suggestions("views", known),
             w.row(w.button("Check")),
         ),
-        job and w.job_card(job, None, found),
+        w.job_card(job, None, found) if job else None,
         class_="card",
         id="view",
         open=bool(job),
@@ -201,7 +201,7 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
         link = address("/clip", dataset, key=key, view=item and given("view"))
         if info and info.frames > 1:
             end, rate = min(row.end_frame or info.frames, info.frames), info.fps
-            facts = [f"frames {row.start_frame} to {end}", rate and f"{(end - row.start_frame) / rate:.1f} s"]
+            facts = [f"frames {row.start_frame} to {end}", f"{(end - row.start_frame) / rate:.1f} s" if rate else ""]
             video = tag("video", src=f"{link}&moving=1", poster=link, loop=True, playsinline=True, preload="none")
             media = tag("button", video, class_="play", aria_label=f"Play {title}")
         elif info or not row.left_out:

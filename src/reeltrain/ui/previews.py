@@ -44,7 +44,7 @@ def locate(workspace: Workspace, dataset: Path, row: Row) -> Footage:
     workspace.tree(source.path, reading=True)
     proposal = state.proposals.get(state.key_of(row))
     analysis = state.analyses.get(proposal.digest) if proposal and proposal.digest.isalnum() else None
-    return Footage(source, analysis and analysis.info)
+    return Footage(source, analysis.info if analysis else None)
 
 
 def preview(workspace: Workspace, dataset: Path, row: Row, cut: Cut | None, *, moving: bool) -> Path:

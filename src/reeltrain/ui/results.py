@@ -133,8 +133,8 @@ def _downloads(run: Run) -> Content:
         w.row(w.button("Export")),
     )
     return [
-        rows
-        and [tag("p", "Each save leaves a file for ComfyUI's models/loras folder."), table(("Step", "LoRA"), rows)],
+        tag("p", "Each save leaves a file for ComfyUI's models/loras folder.") if rows else None,
+        table(("Step", "LoRA"), rows) if rows else None,
         w.fold("Export the last checkpoint" + ", smaller or for another tool" * bool(rows), export, open=not rows),
     ]
 

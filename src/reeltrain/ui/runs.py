@@ -50,7 +50,7 @@ def _listed(path: Path, jobs: list[Job]) -> tuple[tuple[int, float], Markup]:
         run = Run.at(here(), path, jobs)
         place = (1 if run.state == "Queued" else 0, run.changed) if run.live else (2, -run.changed)
         content = [w.row(tag("h3", name), w.pill(run.state), tag("small", w.ago(run.changed))), tag("p", _facts(run))]
-        details = [run.live and w.phases(run.live), w.problem(panels.clipped(run.error))]
+        details = [w.phases(run.live) if run.live else None, w.problem(panels.clipped(run.error))]
     except (ReeltrainError, OSError) as error:
         place, content, details = (3, 0), [w.row(tag("h3", name), w.pill("Unreadable"))], [w.problem(str(error))]
     return place, tag("a", content, details, href=address("/run", path), class_="card stack", id=f"run-{name}")
@@ -101,7 +101,7 @@ def run_screen() -> Response:
         w.part(
             "now",
             None,
-            run.live and w.card(None, w.phases(run.live), id="phase"),
+            w.card(None, w.phases(run.live), id="phase") if run.live else None,
             w.problem(run.error),
             None if run.live or not run.recipe else _resume_form(run),
         ),
@@ -109,7 +109,9 @@ def run_screen() -> Response:
         w.part(
             "log",
             "Log",
-            w.card(None, run.job and w.command(run.job.words), w.log(text) if text else tag("p", "Nothing yet.")),
+            w.card(
+                None, w.command(run.job.words) if run.job else None, w.log(text) if text else tag("p", "Nothing yet.")
+            ),
         ),
         w.part("data", "Data", (watching.panel(make)(file) for make, file in data if file.exists()), layout="grid"),
         w.part("recipe", "Recipe", watching.panel(panels.recipe_panel)(folder.recipe) if run.recipe else None),
@@ -122,7 +124,7 @@ def _controls(run: Run) -> Content:
     if run.status and run.status.is_live:
         if run.state == "Running":
             return [results, w.action("Save and stop", "/run/stop", path=name)]
-        return [results, job and w.action("End at once", "/job/kill", "danger", id=job.id)]
+        return [results, w.action("End at once", "/job/kill", "danger", id=job.id) if job else None]
     if job and job.status.is_live:
         return [results, w.job_controls(job)]
     recipe = job and job.about.get("recipe")

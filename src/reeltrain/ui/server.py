@@ -142,8 +142,13 @@ def serve(workspace: Workspace, host: str, port: int, names: list[str], max_uplo
             f"Cannot listen on {host}, port {port}: {error.strerror}. Give another --port or --host."
         ) from error
     # Requests stay in memory, so that none is written outside the folder.
-    limits = {"max_request_body_size": _LARGEST_REQUEST, "inbuf_overflow": 2 * _LARGEST_REQUEST}
-    server = create_server(app, sockets=[listening], threads=16, **limits)
+    server = create_server(
+        app,
+        sockets=[listening],
+        threads=16,
+        max_request_body_size=_LARGEST_REQUEST,
+        inbuf_overflow=2 * _LARGEST_REQUEST,
+    )
     footage.drop_abandoned_uploads(workspace)
     shown = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(
         host, f"[{host}]" if ":" in host else host
