@@ -8,7 +8,7 @@ import reeltrain
 
 SOURCE = Path(reeltrain.__file__).parent
 COMPAT = SOURCE / "model/compat.py"
-PUBLIC = {"_replace", "_asdict", "_fields", "_exit"}  # of named tuples and `os`
+PUBLIC = {"_replace", "_asdict", "_fields", "_exit", "_thread"}  # of named tuples, `os`, and a documented module
 
 
 def private_names(tree):
