@@ -80,6 +80,7 @@ def save_ltx2(folder, version="2.0"):
     connectors |= {"per_modality_projections": is_later, "video_hidden_dim": 24, "audio_hidden_dim": 8}
     network = SIZES | (LATER | {"use_prompt_embeddings": False} if is_later else {})
     network |= {"use_keyframes_abs_pos_embedding": True, "use_prompt_adaln_single": False} if version == "2.5" else {}
+    network |= {"rope_type": "interleaved"} if version == "2.0" else {}  # so that both kinds are tested
     diffusers.LTX2Pipeline(
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**SCHEDULE),
         vae=vae,

@@ -10,6 +10,7 @@ from reeltrain.api.conditioning import Conditioning, FrameInput
 from reeltrain.api.encoder import AudioEncoder, TextEncoder
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.errors import ReeltrainError
+from reeltrain.families.ltx2.attention import Ltx2Processor
 from reeltrain.families.ltx2.conditions import CompressedStart, InContext, Perturbations
 from reeltrain.families.ltx2.encoders import ConnectedGemma, Ltx2Vae, MelVae
 from reeltrain.families.scratch import QUIET_TIME, open_gates
@@ -138,7 +139,8 @@ class Ltx2(DiffusersFamily):
         return time if heard is None else torch.where(heard, time, 1.0)
 
     def build(self) -> nn.Module:
-        network = super().build()
+        network: Any = super().build()
+        network.set_attn_processor(Ltx2Processor())
         if self.network_config.get("use_keyframes_abs_pos_embedding"):
             network.get_parameter("keyframes_abs_pos_embedding").requires_grad_(False)  # no keyframes are given
         return network
