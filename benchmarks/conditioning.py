@@ -16,7 +16,7 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 
 import reeltrain
-from benchmarks.learning import FLOW, FUN, V2, V4, VACE, write_control_architectures, write_older_architectures
+from benchmarks.learning import DDPM, FLOW, FUN, V2, V4, VACE, write_control_architectures, write_older_architectures
 from reeltrain import rng
 from reeltrain.demo import COLOURS, SCENES, Scene, draw, observe
 from reeltrain.media.write import write_video
@@ -184,11 +184,12 @@ class Case(NamedTuple):
 
 RECTANGLES = " ".join(f"conditioning.inpaint.masks.{kind}" for kind in ("rectangle=1", "everything=0.05"))
 # Inpainting is off, so that the picture reaches the network through CLIP alone.
-OLDER = "model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false train.steps=600"
+OLDER = f"""model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false {DDPM} objective.prediction=clean
+    optimizer.betas=[0.9,0.99] ema.decay=0.98 sampling.guidance=2 data.fps=8 train.steps=1000"""
 CLIP = "model.image_encoder=FOLDER/clip conditioning.clip_image.sampling_below=1"
 CONTROL = f"""model.vae=pixels model.config.patch_size=[1,4,4] {FLOW} objective.prediction=clean objective.shift=2
     optimizer.betas=[0.9,0.99] ema.decay=0.98 sampling.shift=2 sampling.guidance=2 conditioning.first_frame=false
-    train.steps=600"""
+    data.fps=8 train.steps=600"""
 NO_CONTROL = "conditioning.control_video.dropout=1"
 CASES = {
     "first-frame": Case(WAN, "conditioning.first_frame=true", plain_row, first_frame_trial),

@@ -38,8 +38,8 @@ CONTROLLED = f"model.from_scratch=true {WORDS} model.config.patch_size=[1,2,2] t
 VACE, FUN = (f"model.name=FOLDER/{name} {CONTROLLED}" for name in ("vace", "fun"))
 HUNYUAN = f"model.name=FOLDER/hunyuan model.from_scratch=true {WORDS} {SMALL % 32} train.steps=1000"
 SOUNDING = f"model.from_scratch=true {WORDS} sampling.shift=1 objective.shift=1 sampling.guidance_rescale=0"
-LTX_2 = f"model.name=FOLDER/ltx-2 {SOUNDING} sampling.modality_guidance=1 train.steps=600"
-H3 = f"model.name=FOLDER/minimax-h3 {SOUNDING} data.stride=null data.fps=24 data.window=spread train.steps=800"
+LTX_2 = f"model.name=FOLDER/ltx-2 {SOUNDING} sampling.modality_guidance=1 train.steps=2000"
+H3 = f"model.name=FOLDER/minimax-h3 {SOUNDING} data.stride=null data.fps=24 data.window=spread train.steps=2000"
 FLOW = "objective.kind=flow objective.time_density=logit_normal objective.logit_mean=1.2 objective.logit_std=1.5"
 DDPM = "objective.kind=ddpm objective.time_density=logit_normal objective.logit_mean=0.3 objective.logit_std=1"
 # Predicting noise gives almost no weight to the times at which a clip's layout is decided, unless they are drawn more.
@@ -55,11 +55,12 @@ CASES = {
     "latte-1": f"{LATTE_1} {DDPM} objective.prediction=clean",
     "open-sora-plan": f"{OPEN_SORA} {DDPM} objective.prediction=clean",
     "easyanimate": f"{EASYANIMATE} {FLOW} objective.prediction=clean",
-    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean train.steps=600",
+    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean train.steps=2000",
     "easyanimate-v4": f"{V4} {DDPM} objective.prediction=clean",
-    "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=500",
+    "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=2000",
     "wan-vace": f"{VACE} {FLOW} objective.prediction=clean objective.shift=2 sampling.shift=2",
-    "wan-fun-control": f"{FUN} {FLOW} objective.prediction=clean objective.shift=2 conditioning.first_frame=false",
+    "wan-fun-control": f"{FUN} {FLOW} objective.prediction=clean objective.shift=2 conditioning.first_frame=false "
+    "train.steps=1500",
     "hunyuan-video-1.5": f"{HUNYUAN} {FLOW} objective.prediction=clean objective.shift=1 sampling.shift=1",
     "ltx-2": f"{LTX_2} {FLOW} objective.prediction=clean",
     "minimax-h3": f"{H3} {FLOW} objective.prediction=clean",
