@@ -35,7 +35,7 @@ def check(
     from reeltrain.cache.folder import CacheFolder
     from reeltrain.data.check import check_report, listed_items, write_previews
     from reeltrain.prepare.warnings import add_warnings
-    from reeltrain.recipe.checks import notes_on
+    from reeltrain.recipe.notes import notes_on
     from reeltrain.recipe.resolve import resolve, resolve_without_model
     from reeltrain.recipe.stages import read_stages, require_paths
 

@@ -32,7 +32,7 @@ from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.progress import count_of
-from reeltrain.recipe.checks import notes_on
+from reeltrain.recipe.notes import notes_on
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt

@@ -29,7 +29,7 @@ from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import replicate, shard
 from reeltrain.progress import progress
-from reeltrain.recipe.checks import idle_ranks
+from reeltrain.recipe.notes import idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage

@@ -113,6 +113,8 @@ class Ltx2(DiffusersFamily):
 
     def defaults(self) -> dict[str, Any]:
         """Sampling as in diffusers' pipeline, with Lightricks' negative prompt."""
+        if not self.has_weights:  # it has not learned the passes that these kinds of guidance make
+            return super().defaults()
         has_stg = "self_attention" in self.perturbs and self.network_config["num_layers"] > _STG_BLOCK
         guidance = {"guidance": 3.0, "audio_guidance": 7.0, "modality_guidance": 3.0, "stg": float(has_stg)}
         others = {"steps": 30, "guidance_rescale": 0.7, "negative_prompt": ltx2_conventions().DEFAULT_NEGATIVE_PROMPT}
