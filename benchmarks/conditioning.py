@@ -184,8 +184,9 @@ class Case(NamedTuple):
 
 RECTANGLES = " ".join(f"conditioning.inpaint.masks.{kind}" for kind in ("rectangle=1", "everything=0.05"))
 # Inpainting is off, so that the picture reaches the network through CLIP alone.
-OLDER = f"""model.vae=pixels model.config.patch_size=4 conditioning.inpaint=false {DDPM} objective.prediction=clean
-    optimizer.betas=[0.9,0.99] ema.decay=0.98 sampling.guidance=2 data.fps=8 train.steps=1000"""
+OLDER = f"""model.vae=pixels data.resolution=8 data.fps=8 conditioning.inpaint=false {DDPM} objective.logit_mean=1
+    model.config.patch_size=2 objective.prediction=clean optimizer.betas=[0.9,0.99] ema.decay=0.98 sampling.guidance=3
+    train.steps=1000"""
 CLIP = "model.image_encoder=FOLDER/clip conditioning.clip_image.sampling_below=1"
 CONTROL = f"""model.vae=pixels model.config.patch_size=[1,4,4] {FLOW} objective.prediction=clean objective.shift=2
     optimizer.betas=[0.9,0.99] ema.decay=0.98 sampling.shift=2 sampling.guidance=2 conditioning.first_frame=false
@@ -246,7 +247,7 @@ def run_case(name: str, folder: Path, overrides: list[str], pictures: Path | Non
             plain.sample(trial.prompt, seed=seed).frames,
         ]
         right += [trial.is_right(video) for video in videos]
-        shown.append([trial.shown, *videos])
+        shown.append([trial.shown, *(v.repeat(16 // v.shape[1], 1).repeat(16 // v.shape[2], 2) for v in videos)])
     if pictures:
         draw_picture(pictures / f"{name}.png", shown[::9], ["Given", "With the condition", "Trained without it"])
     return f"| {name} | {right[0]} of 32 | {right[1]} of 32 |"

@@ -55,7 +55,7 @@ CASES = {
     "latte-1": f"{LATTE_1} {DDPM} objective.prediction=clean",
     "open-sora-plan": f"{OPEN_SORA} {DDPM} objective.prediction=clean",
     "easyanimate": f"{EASYANIMATE} {FLOW} objective.prediction=clean",
-    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean train.steps=2000",
+    "easyanimate-v1-v3": f"{V2} {DDPM} objective.prediction=clean objective.logit_mean=0.8 train.steps=4000",
     "easyanimate-v4": f"{V4} {DDPM} objective.prediction=clean",
     "udit": f"{UDIT} {DDPM} objective.prediction=clean train.steps=2000",
     "wan-vace": f"{VACE} {FLOW} objective.prediction=clean objective.shift=2 sampling.shift=2",
