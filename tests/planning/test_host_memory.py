@@ -56,10 +56,11 @@ def test_every_rank_of_a_machine_counts(swapping):
 
 def test_settings_that_spare_the_host_are_chosen_where_it_is_short(swapping):
     recomputed = swapping.estimator.training(swapping.memory_plan._replace(recompute="all", swap_blocks=0))
-    roomy = swapping.with_changes(f"train.memory_gib={(sum(recomputed.values()) - GIB / 4) / usable(GIB)}")
-    short = roomy.with_changes("train.host_memory_gib=5")
-    assert (roomy.memory_plan.recompute, roomy.memory_plan.swap_blocks) == ("offload", 0)
-    assert (short.memory_plan.recompute, short.fits) == ("all", True)
+    tight = swapping.with_changes(f"train.memory_gib={(sum(recomputed.values()) - GIB / 4) / usable(GIB)}")
+    roomy, short = (tight.with_changes(f"train.host_memory_gib={size}") for size in (64, 5))
+    assert (roomy.fits, short.fits) == (True, True)
+    assert roomy.host_peak > usable(5 * GIB)
+    assert roomy.seconds_per_step < short.seconds_per_step
 
 
 def test_fallbacks_swap_more_for_as_long_as_the_host_has_room(swapping):

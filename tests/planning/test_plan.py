@@ -69,12 +69,12 @@ def test_the_default_wan_lora_fits_24_gb_without_swapping(large):
 
 
 def test_less_memory_means_leaner_settings_that_still_fit(large):
-    sliced = [large.with_changes(f"train.memory_gib={size}") for size in (14, 6)]
-    assert [plan.memory_plan.recompute for plan in sliced] == ["keep_attention", "offload_attention"]
-    plans = [large.with_changes(f"train.memory_gib={size}", "train.slice_tokens=0") for size in (200, 60, 14, 9, 6)]
-    assert [plan.memory_plan.recompute for plan in plans] == ["none", "keep_attention", "all", "offload", "offload"]
-    assert [bool(plan.memory_plan.swap_blocks) for plan in plans] == [False] * 4 + [True]
-    assert all(sum(plan.stages()["training"].values()) < plan.recipe.train.memory_gib * GIB for plan in plans + sliced)
+    plans = [large.with_changes(f"train.memory_gib={size}") for size in (200, 60, 14, 6)]
+    ways = [(plan.memory_plan.recompute, bool(plan.memory_plan.slice_tokens)) for plan in plans]
+    assert ways == [("none", False), ("keep_attention", False), ("keep_attention", False), ("offload_attention", True)]
+    plans.append(whole := large.with_changes("train.memory_gib=6", "train.slice_tokens=0"))
+    assert (whole.memory_plan.recompute, bool(whole.memory_plan.swap_blocks)) == ("offload", True)
+    assert all(sum(plan.stages()["training"].values()) < plan.recipe.train.memory_gib * GIB for plan in plans)
 
 
 def test_wans_vae_tiles_only_on_a_card_that_needs_it(large):

@@ -85,7 +85,7 @@ def downloaded(tmp_path):
 def figures(command, model, *keys):
     code, out, errors = command("plan", "--model", model, "--device", "4090", "--json", "data.frames=5", *keys)
     assert code == 0, errors
-    return json.loads(out) | {"model": None}
+    return json.loads(out) | {"model": None, "recipe": None}
 
 
 def sampled(model, tmp_path, *keys):

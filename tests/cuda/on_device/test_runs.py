@@ -126,7 +126,7 @@ def test_the_timed_attention_kernel_is_stored_and_kept(wan, clips, tmp_path, mon
     caplog.set_level("INFO")
     chosen = []
     for steps in (1, 2):
-        run = train(wan, clips, tmp_path, "train.precision=auto", f"train.steps={steps}")
+        run = train(wan, clips, tmp_path, "train.precision=auto", "train.memory_gib=1", f"train.steps={steps}")
         chosen.append(RunFolder(run).newest().index["run"]["settings"]["chosen"]["attention"])
     assert chosen[0] == chosen[1] in kernels.KERNELS
     assert caplog.text.count("Attention kernels:") == 1
