@@ -17,7 +17,7 @@ from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
 from reeltrain.api.example import Example, Known, Pixels
 from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.config import ConditioningConfig, ControlVideoConfig
-from reeltrain.conditioning.first_frame import frame_request, with_clean_start
+from reeltrain.conditioning.first_frame import frame_request, outcomes, with_clean_start
 from reeltrain.conditioning.references import References
 
 
@@ -86,9 +86,9 @@ class Control(Conditioning):
         if example.known is None:
             options += [
                 self._showing(example, control, first, last)
-                for control in _outcomes(1 - self._own.dropout)
-                for first in _outcomes(1 - frames.dropout if frames else 0)
-                for last in _outcomes(frames.last if frames and first else 0)
+                for control in outcomes(1 - self._own.dropout)
+                for first in outcomes(1 - frames.dropout if frames else 0)
+                for last in outcomes(frames.last if frames and first else 0)
             ]
             options += [self._showing(example, True, False, False, (view,)) for view in options[0].references]
         own = {_name(request): request for shown in options for request in self.requests(shown).values()}
@@ -233,10 +233,6 @@ class MaskChannels(Encoder):
             pixels = (255 * nearest[0]).round().to(torch.uint8)  # in fp32, they would be four times the clip's latents
             by_frame = functional.pixel_unshuffle(pixels.transpose(0, 1), stride.height)
         return {"generated": by_frame.transpose(0, 1).contiguous()}
-
-
-def _outcomes(chance: float) -> list[bool]:
-    return [False] * (chance < 1) + [True] * (chance > 0)
 
 
 def _name(request: EncodeRequest) -> str:

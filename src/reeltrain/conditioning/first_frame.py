@@ -80,7 +80,7 @@ class FirstFrame(Conditioning):
         """The possible answers to whether the last frame is given."""
         if example.known is not None:
             return [example.known.last]
-        return [False] * (self._config.last < 1) + [True] * (self._config.last > 0)
+        return outcomes(self._config.last)
 
     def _with_first_alone(self, batch: Batch, encoded: Mapping[str, Tensors]) -> Batch:
         first = encoded["first"]["mean"]
@@ -137,6 +137,11 @@ def _one_frame(clip: Pixels, index: int) -> Tensor:
 
 def _frame(encoder: Encoder, example: Example, end: int) -> EncodeRequest:
     return frame_request(encoder, _clip_at(example, end), end)
+
+
+def outcomes(chance: float) -> list[bool]:
+    """What a draw with this chance can give."""
+    return [False] * (chance < 1) + [True] * (chance > 0)
 
 
 def frame_request(encoder: Encoder, clip: Pixels, end: int) -> EncodeRequest:

@@ -23,6 +23,8 @@ from reeltrain.model.compat import fp32_layers
 from reeltrain.weights.reading import Weights
 
 _USUAL_FPS = 24.0
+FILE_PREFIX = "model.diffusion_model."
+"""Before the network's names, in a single file."""
 
 
 class FrameRate(Conditioning):
@@ -119,13 +121,22 @@ class DiffusersFamily(Family):
 
     def pretrained_weights(self) -> Weights:
         """A file may have the original's names, as `export --format original` writes them."""
-        stored = super().pretrained_weights()
-        with torch.device("meta"):
-            own = {self.original_name(name): name for name in self.build().state_dict()}
+        return self._with_own_names(super().pretrained_weights())
+
+    def _with_own_names(self, stored: Weights) -> Weights:
+        own = {self.original_name(name): name for name in self._shapes()}
         return stored.renamed(lambda name: own.get(name, name))
+
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        with torch.device("meta"):
+            return {name: tuple(weight.shape) for name, weight in self.build().state_dict().items()}
 
     def keeps_fp32(self, name: str) -> bool:
         return any(part in name.split(".") for part in fp32_layers(self._class))
+
+
+def names_in_file(source: ModelSource) -> set[str]:
+    return {name.removeprefix(FILE_PREFIX) for name in source.single_file or ()}
 
 
 def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: bool) -> dict[str, Any]:

@@ -262,6 +262,7 @@ def _check_sound(recipe: Recipe, family: Family) -> None:
 
 
 def _check_conditions(recipe: Recipe, family: Family) -> None:
+    control = family.control_input
     name, config, frame_input = recipe.model.name, recipe.conditioning, family.frame_input
     for condition in config.active:
         if condition not in family.conditions and condition not in config.plugins:
@@ -286,7 +287,7 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
             f"cache.latents=false: the text encoder of {name} sees the given frames, so they are cached. Remove it.",
         ),
         (
-            config.control_video and config.control_video.strength != 1 and not family.control_input,
+            config.control_video and config.control_video.strength != 1 and not (control and control.side_branch),
             f"conditioning.control_video.strength is for VACE's side branch, and {name} has none. Remove it.",
         ),
         (
@@ -298,7 +299,7 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
             "sampling.reference_guidance has no effect without conditioning.references. Remove it.",
         ),
     )
-    if control := family.control_input:
+    if control:
         references = config.references
         refuse(
             (
@@ -312,9 +313,5 @@ def _check_conditions(recipe: Recipe, family: Family) -> None:
             (
                 references and references.slots > 1 and not control.side_branch,
                 f"conditioning.references: {name} takes one picture. Set its identities and views to 1.",
-            ),
-            (
-                config.control_video and config.control_video.strength != 1 and not control.side_branch,
-                f"conditioning.control_video.strength is for VACE's side branch, and {name} has none. Remove it.",
             ),
         )

@@ -20,12 +20,11 @@ from reeltrain.families.hunyuan.vae import HunyuanVae
 from reeltrain.families.older_easyanimate.encoders import FixedText
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily
+from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
 from reeltrain.files import write_json
 from reeltrain.weights.reading import Weights, dequantised, read_weights
 
 _RELEASED = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_"
-_PREFIX = "model.diffusion_model."
 _TELLING = ("byt5_in.fc1.weight", "vision_in.proj.1.weight")
 _GLYPH_LENGTH = 256
 _GUIDER_FILE = "guider_config.json"
@@ -79,7 +78,7 @@ class HunyuanVideo15(DiffusersFamily):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        in_file = {name.removeprefix(_PREFIX) for name in source.single_file or ()}
+        in_file = names_in_file(source)
         return super().recognises(source) or in_file.issuperset(_TELLING)
 
     def open_text_encoder(self) -> TextEncoder:
@@ -130,10 +129,9 @@ class HunyuanVideo15(DiffusersFamily):
     def pretrained_weights(self) -> Weights:
         """A file may have Tencent's names, with q, k and v apart or fused."""
         stored = dequantised(read_weights(self.weight_files()), str(self.location))
-        with torch.device("meta"):
-            own = {name: tuple(weight.shape) for name, weight in self.build().state_dict().items()}
+        own = self._shapes()
         ours = {names.to_original(name): name for name in own}
-        split = split_weights(stored.renamed(lambda name: name.removeprefix(_PREFIX)), own, names.placement)
+        split = split_weights(stored.renamed(lambda name: name.removeprefix(FILE_PREFIX)), own, names.placement)
         return split.renamed(lambda name: ours.get(name, name))
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:

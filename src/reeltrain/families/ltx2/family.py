@@ -15,7 +15,7 @@ from reeltrain.families.ltx2.conditions import CompressedStart, InContext, Pertu
 from reeltrain.families.ltx2.encoders import ConnectedGemma, Ltx2Vae, MelVae
 from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily
+from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
 from reeltrain.model.compat import ltx2_conventions
 from reeltrain.weights.location import locate
 from reeltrain.weights.reading import Weights, dequantised, read_weights
@@ -37,7 +37,6 @@ _NAMES = {
     "norm_q": "q_norm",
     "norm_k": "k_norm",
 }
-_PREFIX = "model.diffusion_model."
 _TELLING = "av_ca_a2v_gate_adaln_single.linear.weight"
 _OF_LATER_VERSIONS = "transformer_blocks.0.prompt_scale_shift_table"
 _OTHER_PARTS = ("vae.", "audio_vae.", "vocoder.", "text_embedding_projection.", "duration_head.")
@@ -84,12 +83,12 @@ class Ltx2(DiffusersFamily):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return super().recognises(source) or _TELLING in _names_in_file(source)
+        return super().recognises(source) or _TELLING in names_in_file(source)
 
     def stored_config(self) -> dict[str, Any]:
         if config := super().stored_config():
             return config
-        if _OF_LATER_VERSIONS in _names_in_file(self.source):
+        if _OF_LATER_VERSIONS in names_in_file(self.source):
             raise ReeltrainError(
                 f"{self.location} is LTX-2.3 or later, whose encoders differ by version. Name that version in "
                 "diffusers' layout as model.name, and this file as model.transformer."
@@ -189,15 +188,12 @@ class Ltx2(DiffusersFamily):
 
     def pretrained_weights(self) -> Weights:
         """Lightricks' single files also hold the VAEs, the vocoder and the connectors."""
-        with torch.device("meta"):
-            own = {self.original_name(name): name for name in self.build().state_dict()}
 
         def ours(name: str) -> str | None:
             is_other = name.startswith(_OTHER_PARTS) or "_embeddings_connector." in name
-            return None if is_other else name.removeprefix(_PREFIX)
+            return None if is_other else name.removeprefix(FILE_PREFIX)
 
-        stored = dequantised(read_weights(self.weight_files()).renamed(ours), str(self.location))
-        return stored.renamed(lambda name: own.get(name, name))
+        return self._with_own_names(dequantised(read_weights(self.weight_files()).renamed(ours), str(self.location)))
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.endswith("time_embed.linear.bias") and not self.network_config["cross_attn_mod"]:
@@ -213,7 +209,3 @@ class Ltx2(DiffusersFamily):
 
     def original_name(self, name: str) -> str:
         return ".".join(_NAMES.get(part, part) for part in name.split("."))
-
-
-def _names_in_file(source: ModelSource) -> set[str]:
-    return {name.removeprefix(_PREFIX) for name in source.single_file or ()}

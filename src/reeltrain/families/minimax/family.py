@@ -22,12 +22,11 @@ from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames
 from reeltrain.families.minimax.encoders import AUDIO_TAG, QWEN, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
 from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily
+from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily
 from reeltrain.files import write_json
 from reeltrain.model.precision import autocast
 from reeltrain.weights.reading import Weights, dequantised, read_weights
 
-_PREFIX = "model.diffusion_model."
 _TELLING = "token_refiner.blocks.0.attn.qkv_proj.weight"
 _SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
 _SCHEDULER = "MiniMaxH3Scheduler"
@@ -209,10 +208,8 @@ class MiniMaxH3(DiffusersFamily):
     def pretrained_weights(self) -> Weights:
         """A file has MiniMax's names, with all of q, then all of k, then all of v, as ComfyUI's have."""
         stored = dequantised(read_weights(self.weight_files()), str(self.location))
-        with torch.device("meta"):
-            own = {name: tuple(weight.shape) for name, weight in self.build().state_dict().items()}
-        plain = stored.renamed(lambda name: None if name.endswith("rope.inv_freq") else name.removeprefix(_PREFIX))
-        return split_weights(plain, own, names.placement)
+        plain = stored.renamed(lambda name: None if name.endswith("rope.inv_freq") else name.removeprefix(FILE_PREFIX))
+        return split_weights(plain, self._shapes(), names.placement)
 
     def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
         """DiffSynth's files, known by peft's adapter name, have q, k and v by turns for each head."""
