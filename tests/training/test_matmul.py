@@ -8,7 +8,7 @@ from torch import nn
 
 import reeltrain
 from reeltrain.errors import ReeltrainError
-from reeltrain.model.compat import convert_tensors
+from reeltrain.model.compat import convert_tensors, int8_product
 from reeltrain.model.kernels import fastest, time_kernels
 from reeltrain.model.matmul import EightBitLinear
 from reeltrain.model.quantised import placing
@@ -40,7 +40,7 @@ def error(found, expected):
 def test_both_passes_are_close_and_each_token_stands_alone(format_name, tokens, sides):
     exact, layer = layers(*sides, format_name)
     x, gradient = (torch.randn(2, tokens, side) * torch.logspace(-3, 3, 2)[:, None, None] for side in sides)
-    limit, found = {"int8": 0.02, "fp8": 0.07}[format_name], both_passes(layer, x, gradient)
+    limit, found = {"int8": 0.03, "fp8": 0.07}[format_name], both_passes(layer, x, gradient)
     for ours, expected, alone in zip(
         found, both_passes(exact, x, gradient), both_passes(layer, x[:1], gradient[:1]), strict=True
     ):
@@ -48,6 +48,16 @@ def test_both_passes_are_close_and_each_token_stands_alone(format_name, tokens, 
         assert error(ours[0], expected[0]) < limit
         assert error(ours[:1], alone) < limit / 4
     assert error(layer.dequantised(torch.float32), exact.weight) < limit
+
+
+@pytest.mark.parametrize("vnni", [False, True])
+def test_the_largest_int8_sums_are_exact(vnni, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
+    exact, layer = layers(256, 64, "int8")
+    rows, columns = (torch.randint(-1, 2, (32, 256)) * int(largest) for largest in (layer.largest_input, 127))
+    assert torch.equal(int8_product(rows.char(), columns.char().T).long(), rows @ columns.T)
+    x = torch.randn(32, 256)
+    assert error(layer(x), exact(x)) < (0.012 if vnni else 0.018)
 
 
 def test_an_outlier_does_not_drown_the_other_channels():

@@ -99,8 +99,19 @@ def configure_allocator(settings: str) -> None:
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
+def lacks_vnni(device: torch.device) -> bool:
+    """Such a CPU adds pairs of int8 products in 16 bits, so that one factor may use only 7."""
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and not torch.cpu._is_vnni_supported()
+
+
 def int8_product(rows: Tensor, columns: Tensor) -> Tensor:
-    return torch._int_mm(rows, columns)
+    if not lacks_vnni(rows.device):
+        return torch._int_mm(rows, columns)
+    # There torch's kernel is a plain loop, 25 times slower than fp32. oneDNN's takes rows without a sign.
+    weight, ones = torch.ops.onednn.qlinear_prepack(columns.T, None), torch.ones(columns.shape[1])
+    factors = ((rows + 64).view(torch.uint8), 1.0, 64, weight, ones, torch.zeros_like(ones, dtype=torch.long))
+    return torch.ops.onednn.qlinear_pointwise(*factors, None, 1.0, 0, torch.float32, "none", [], "").int()
 
 
 def fp8_product(rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.model.compat import fp8_product, int8_product
+from reeltrain.model.compat import fp8_product, int8_product, lacks_vnni
 from reeltrain.model.precision import autocast, compute_dtype
 from reeltrain.model.quantised import ROW_FORMATS, QuantisedLinear
 
@@ -30,6 +30,7 @@ class EightBitLinear(QuantisedLinear):
     def __init__(self, layer: nn.Linear, format_name: str) -> None:
         super().__init__(layer, format_name)
         self.rotates = format_name == "int8"
+        self.largest_input = ROW_FORMATS[format_name][1]
 
     @staticmethod
     def takes(layer: nn.Linear) -> bool:
@@ -37,6 +38,8 @@ class EightBitLinear(QuantisedLinear):
 
     def fill(self, weight: Tensor) -> None:
         super().fill(self._on_both_sides(weight.float()))
+        if self.format_name == "int8" and lacks_vnni(weight.device):
+            self.largest_input = 63.0
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
         return self._on_both_sides(super().dequantised(torch.float32)).to(dtype)
@@ -65,8 +68,7 @@ def _hadamard(size: int, like: Tensor) -> Tensor:
     return matrix
 
 
-def _quantised(rows: Tensor, format_name: str) -> tuple[Tensor, Tensor]:
-    dtype, largest = ROW_FORMATS[format_name]
+def _quantised(rows: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor, Tensor]:
     scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / largest
     codes = (rows / scales).clamp_(-largest, largest)
     return (codes if dtype.is_floating_point else codes.round_()).to(dtype), scales
@@ -90,7 +92,9 @@ _product.register_fake(
 def _multiplied(rows: Tensor, layer: EightBitLinear, *, backwards: bool) -> Tensor:
     """The weight's scales belong to its outputs, so they follow the forward product and precede the backward one."""
     rotated = layer.rotated(rows)
-    codes, scales = _quantised(rotated * layer.scales if backwards else rotated, layer.format_name)
+    codes, scales = _quantised(
+        rotated * layer.scales if backwards else rotated, layer.weight.dtype, layer.largest_input
+    )
     del rotated
     sums = torch.int32 if layer.format_name == "int8" else torch.promote_types(rows.dtype, torch.bfloat16)
     product = _product(codes, layer.weight, backwards, sums) * scales
