@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import reeltrain
 from reeltrain import ReeltrainError
+from reeltrain.api.batch import Batch
 from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.loss_mask import MaskPool
 from reeltrain.data.examples import to_pixels
@@ -19,6 +20,7 @@ from reeltrain.files import digest_of
 from reeltrain.media import read
 from reeltrain.media.source import Source
 from reeltrain.recipe.resolve import resolve
+from reeltrain.runs.trained import TrainedModel
 from tests.support.clips import pattern
 from tests.support.runs import assert_same_run, shared, train
 
@@ -87,6 +89,15 @@ def test_a_sample_has_the_size_that_is_asked_for(clips, tmp_path):
     own, final = (reeltrain.load(source).sample("a cat", **size).frames for source in (run, run / "final"))
     assert own.shape == (6, 24, 40, 3)
     np.testing.assert_array_equal(own, final)
+
+
+def test_an_exported_model_predicts_patches_of_more_dimensions_than_it_is_wide(clips, tmp_path):
+    keys = ["model.vae=dct", "model.config.num_attention_heads=1", "train.steps=2", "train.batch_size=2"]
+    model = TrainedModel.open(train("tiny", clips, tmp_path / "run", *keys) / "final")
+    noisy = torch.randn(1, 512, 2, 8, 8, generator=torch.Generator().manual_seed(0))
+    batch = Batch(noisy, {"text": torch.ones(1, 2, 64), "text_mask": torch.ones(1, 2, dtype=torch.bool)})
+    patches = model.load(torch.device("cpu"), torch.float32)(noisy, torch.tensor([0.5]), batch)[0].flatten(1)
+    assert torch.linalg.matrix_rank(patches, rtol=1e-6) > 2 * 32  # a linear layer and its bias give 33
 
 
 def test_weights_that_were_trained_on_pixels_stay_on_them(clips, tmp_path):

@@ -264,7 +264,8 @@ class Wan(QuickStartFamily):
         return ""
 
     def build(self) -> nn.Module:
-        return WanNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline)
+        detail = self.autoencoder.channels if self.autoencoder.pads else 0
+        return WanNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline, detail=detail)
 
     def _stock(self) -> nn.Module:
         import diffusers
@@ -279,6 +280,8 @@ class Wan(QuickStartFamily):
         return network(noisy, time * 1000, batch)
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
+        if name.startswith("detail.2."):
+            return torch.zeros(shape)
         louder = self.autoencoder.pads and name == f"{self.patch_layer}.weight"  # its latents are no louder than noise
         return super().initial_weight(name, shape, rng) * (10 if louder else 1)
 

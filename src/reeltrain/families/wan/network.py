@@ -111,10 +111,16 @@ def _heads(layer: Any, *parts: Tensor) -> list[Tensor]:
 
 
 class WanNetwork(OverStockLayers):
-    def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False) -> None:
-        """No stock pipeline runs a model `in_pixels`, so it is free to add absolute positions and mask its text."""
+    def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False, detail: int = 0) -> None:
+        """No stock pipeline runs a model `in_pixels`, so it is free to add absolute positions and mask its text.
+
+        `detail` is the width of a second output layer. A linear one alone confines every patch to as many dimensions as
+        the network is wide, which blurs whatever moves.
+        """
         super().__init__(stock)
         del self.rope
+        width, values = stock.proj_out.in_features, stock.proj_out.out_features
+        self.detail = nn.Sequential(nn.Linear(width, detail), nn.GELU(), nn.Linear(detail, values)) if detail else None
         self.blocks = nn.ModuleList(WanBlock(block) for block in stock.blocks)
         self.patch = tuple(stock.config.patch_size)
         self.text_length = text_length
@@ -172,7 +178,8 @@ class WanNetwork(OverStockLayers):
         x = self.run_blocks(x, context, batch, split)
 
         shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
-        patches = split.gather(self.proj_out(modulated_by_run(self.norm_out, x, shift, scale)))
+        x = modulated_by_run(self.norm_out, x, shift, scale)
+        patches = split.gather(self.proj_out(x) if self.detail is None else self.proj_out(x) + self.detail(x))
         return unpatchify(patches, grid, self.patch)[:, :, :frames]
 
     def embed(self, patches: Tensor, frame_of_token: Tensor) -> Tensor:
