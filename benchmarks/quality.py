@@ -15,7 +15,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -39,9 +39,10 @@ HELD_OUT = {"person7", "person8", "person9"}
 COMMON = f"""model.name=tiny data.frames={FRAMES} data.stride={STRIDE} data.resolution={SIDE} data.window=random
     cache.variants=32 train.precision=fp32 train.compile=false train.steps=1000000 checkpoint.every=null
     checkpoint.keep=1 validation.prompts=[] validation.every=1000000"""
-# The originals' objectives send noise through the network, so a patch may hold no more values than it is wide.
-_ORIGINALS = """model.vae=pixels model.config.num_attention_heads=6 model.config.ffn_dim=768
-    model.config.patch_size=[4,4,4] optimizer.name=adamw train.batch_size=4 objective.stratify=false ema.decay=0.995"""
+# The originals' objectives send noise through the network, so it must be wider than a patch has values.
+_ORIGINALS = """model.vae=pixels model.config.num_attention_heads=8 model.config.ffn_dim=512
+    model.config.patch_size=[1,8,8] optimizer.name=adamw optimizer.lr=3e-3 train.batch_size=2 objective.stratify=false
+    ema.decay=0.995"""
 CASES = {
     "default": "",
     "pixels": "model.vae=pixels",
@@ -96,7 +97,7 @@ def ridge(features: np.ndarray, labels: np.ndarray, penalty: float = 10.0) -> Ca
     return lambda others: names[((others - mean) @ weights).argmax(1)]
 
 
-def write_manifest(file: Path, chosen: list[dict[str, str]]) -> list[str]:
+def write_manifest(file: Path, chosen: list[dict[str, Any]]) -> list[str]:
     file.parent.mkdir(parents=True, exist_ok=True)
     file.write_text(json.dumps([{"path": row["path"], "caption": row["caption"]} for row in chosen]), encoding="utf-8")
     return [f"data.path={file}", f"data.root={ACTIONS}"]
@@ -129,7 +130,7 @@ def score(features: np.ndarray, actions: np.ndarray) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("arguments", nargs="*", metavar="CASE|KEY=VALUE", help=f"Cases: {', '.join(CASES)}")
-    parser.add_argument("--minutes", type=float, nargs="+", default=[3.3, 10, 30])
+    parser.add_argument("--minutes", type=float, nargs="+", default=[3, 9, 30])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--out", type=Path, default=Path("runs/quality"), help="For the runs, and sheets of samples")
     options = parser.parse_args()

@@ -5,6 +5,7 @@ It runs on a GPU if there is one. The machine should be idle.
 """
 
 import argparse
+import math
 import sys
 import tempfile
 from pathlib import Path
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("--diffsynth", help=DIFFSYNTH_HELP)
     parser.add_argument("--rounds", type=int, default=5, help="in each, every trainer makes one step")
     parser.add_argument("--compiled", action="store_true", help="the blocks of every trainer")
+    parser.add_argument("--no-memory", action="store_true", help="skip the steps that measure it, which also warm up")
     parser.add_argument("--also", action="append", default=[], metavar="KEYS", help="another row, with these keys")
     parser.add_argument("overrides", nargs="*", help="recipe keys for reeltrain, such as train.attention=cudnn")
     arguments = parser.parse_args()
@@ -33,8 +35,13 @@ def main() -> None:
     peers = {"diffusers + peft": peer("plain", work, compiled=arguments.compiled)}
     if arguments.diffsynth:
         peers["DiffSynth"] = peer("diffsynth", work, arguments.diffsynth, compiled=arguments.compiled)
-    peaks = {name: worker.ask("memory") for name, worker in peers.items()}
-    variants = {"in that memory": [f"train.memory_gib={min(peaks.values()) / usable(GIB)}"]}
+
+    def peaks_of(workers: dict[str, Worker]) -> dict[str, float]:
+        return {name: math.nan if arguments.no_memory else worker.ask("memory") for name, worker in workers.items()}
+
+    peaks = peaks_of(peers)
+    limit = f"train.memory_gib={min(peaks.values()) / usable(GIB)}"
+    variants = {"as given": []} if arguments.no_memory else {"in that memory": [limit]}
     variants |= {keys: keys.split() for keys in arguments.also}
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -43,7 +50,7 @@ def main() -> None:
             f"reeltrain, {name}": Worker(sys.executable, "stepper", [*common, *keys, f"out={scratch}/{number}"])
             for number, (name, keys) in enumerate(variants.items())
         }
-        peaks |= {name: worker.ask("memory") for name, worker in ours.items()}
+        peaks |= peaks_of(ours)
         workers = peers | ours
         rounds = [{name: worker.ask("step") for name, worker in workers.items()} for _ in range(arguments.rounds)]
         for worker in workers.values():

@@ -7,6 +7,7 @@ from typing import Any
 
 import reeltrain
 from reeltrain.parallel.devices import find_device
+from reeltrain.training import auto
 from reeltrain.training.monitor import Monitor
 from tests.support.memory import tensor_memory
 
@@ -18,6 +19,8 @@ def main() -> None:
             reeltrain.train(reeltrain.Recipe.load(None, [*keys, "train.steps=2"]))
         print(memory.peak, flush=True)
         sys.stdin.readline()
+    else:  # the peers get no step to warm up with either
+        auto._rehearse = lambda *_: None
 
     def take_turns(monitor: Monitor, row: Mapping[str, Any]) -> None:
         # The loop's clock stands still while it logs.
