@@ -36,11 +36,19 @@ def error(found, expected):
     return (found - expected).norm() / expected.norm()
 
 
-@given(st.sampled_from(["int8", "fp8"]), st.integers(1, 40), st.sampled_from([(16, 48), (64, 32), (80, 128)]))
-def test_both_passes_are_close_and_each_token_stands_alone(format_name, tokens, sides):
-    exact, layer = layers(*sides, format_name)
+@pytest.mark.parametrize(
+    ("format_name", "vnni", "limit"), [("int8", True, 0.02), ("int8", False, 0.03), ("fp8", True, 0.07)]
+)
+@given(st.integers(1, 40), st.sampled_from([(16, 48), (64, 32), (80, 128)]))
+def test_both_passes_are_close_and_each_token_stands_alone(format_name, vnni, limit, tokens, sides):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)  # without it, inputs have 7 bits
+        check_both_passes(*layers(*sides, format_name), limit, tokens, sides)
+
+
+def check_both_passes(exact, layer, limit, tokens, sides):
     x, gradient = (torch.randn(2, tokens, side) * torch.logspace(-3, 3, 2)[:, None, None] for side in sides)
-    limit, found = {"int8": 0.03, "fp8": 0.07}[format_name], both_passes(layer, x, gradient)
+    found = both_passes(layer, x, gradient)
     for ours, expected, alone in zip(
         found, both_passes(exact, x, gradient), both_passes(layer, x[:1], gradient[:1]), strict=True
     ):
