@@ -17,9 +17,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 import reeltrain
 from benchmarks.learning import DDPM, FLOW, FUN, V2, V4, VACE, write_control_architectures, write_older_architectures
-from reeltrain import rng
-from reeltrain.demo import COLOURS, SCENES, Scene, draw, observe
-from reeltrain.media.write import write_video
+from reeltrain.cli.demo import COLOURS, SCENES, Scene, draw, observe
+from reeltrain.core import rng
+from reeltrain.data.media.write import write_video
 
 COMMON = """data.frames=4 data.resolution=16 data.window=first train.batch_size=8 train.steps=2000 train.precision=fp32
     optimizer.lr=1.5e-3 optimizer.schedule=cosine checkpoint.every=null validation.prompts=[] sampling.steps=12"""

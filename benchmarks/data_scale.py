@@ -70,9 +70,9 @@ def first_step(data: Path, work: Path) -> dict[str, float]:
 
 def plan(manifest: Path, work: Path) -> dict[str, float]:
     """Read the rows, give each its bucket, shuffle an epoch, and pack an update for 64 ranks."""
-    from reeltrain.api.geometry import Geometry, Shape
-    from reeltrain.cache.folder import CacheFolder
     from reeltrain.conditioning.config import ConditioningConfig
+    from reeltrain.core.geometry import Geometry, Shape
+    from reeltrain.data.cache.folder import CacheFolder
     from reeltrain.data.config import DataConfig
     from reeltrain.data.dataset import load_dataset
     from reeltrain.data.loader import Packer

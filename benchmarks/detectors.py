@@ -13,9 +13,9 @@ import av
 import numpy as np
 from PIL import Image, ImageFilter
 
-from reeltrain.metrics.detectors import load_detector
-from reeltrain.metrics.distances import nearest
-from reeltrain.metrics.scoring import COPY_RATIO, distances, with_error
+from reeltrain.sampling.metrics.detectors import load_detector
+from reeltrain.sampling.metrics.distances import nearest
+from reeltrain.sampling.metrics.scoring import COPY_RATIO, distances, with_error
 
 ACTIONS = ("bend", "jack", "wave1", "wave2")
 FRAMES = 16

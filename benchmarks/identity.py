@@ -16,7 +16,7 @@ import numpy as np
 
 import reeltrain
 from benchmarks import quality
-from reeltrain.export.exporting import export_model
+from reeltrain.runs.export.exporting import export_model
 from reeltrain.runs.trained import TrainedModel
 
 PERSON, TRIGGER = "person9", "ohwx"

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import reeltrain
 from benchmarks.sound import write_architectures
-from reeltrain.demo import SCENES, observe, write_clips
-from reeltrain.files import write_json
+from reeltrain.cli.demo import SCENES, observe, write_clips
+from reeltrain.core.files import write_json
 
 COMMON = """model.vae=pixels data.frames=4 data.stride=2 data.window=first data.resolution=8 data.held_out=0.1
     train.batch_size=8 train.steps=1500 train.precision=fp32 optimizer.lr=1.5e-3 optimizer.schedule=cosine

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel
 
-from reeltrain.media import read
-from reeltrain.media.source import Source
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from reeltrain.model.compat import convert_tensors
 from reeltrain.model.matmul import EightBitLinear
 from reeltrain.model.quantised import QuantisedLinear, placing

@@ -14,7 +14,7 @@ import torch
 from diffusers.pipelines import ltx2
 
 import reeltrain
-from reeltrain.files import write_json
+from reeltrain.core.files import write_json
 from reeltrain.planning.choice import GIB
 from reeltrain.planning.gpus import find_target
 from reeltrain.planning.plan import make_plan

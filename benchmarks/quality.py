@@ -22,13 +22,13 @@ from PIL import Image
 
 import reeltrain
 from benchmarks import i3d
-from reeltrain.cache.config import default_folder
-from reeltrain.files import digest_of
-from reeltrain.media import read
-from reeltrain.media.source import Source
-from reeltrain.metrics.detectors import Detector, load_detector
-from reeltrain.metrics.distances import kernel_distance, standard_error
+from reeltrain.core.files import digest_of
+from reeltrain.data.cache.config import default_folder
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from reeltrain.runs.folder import RunFolder
+from reeltrain.sampling.metrics.detectors import Detector, load_detector
+from reeltrain.sampling.metrics.distances import kernel_distance, standard_error
 from reeltrain.sampling.model import Model
 from reeltrain.training.stopping import Stopped
 

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 import reeltrain
-from reeltrain.files import write_json
-from reeltrain.media.write import Sound, write_video
+from reeltrain.core.files import write_json
+from reeltrain.data.media.write import Sound, write_video
 from reeltrain.parallel.world import ALONE
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from reeltrain.files import digest_of
+from reeltrain.core.files import digest_of
 from reeltrain.prepare.manifest import editing
 from reeltrain.prepare.state import Proposal, State
 from reeltrain.ui.manifests import key_of

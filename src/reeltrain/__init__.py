@@ -4,21 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from reeltrain.api.batch import Batch
-    from reeltrain.api.conditioning import Conditioning
-    from reeltrain.api.encoder import Encoder, EncodeRequest
-    from reeltrain.api.example import Example
-    from reeltrain.api.geometry import Geometry, Shape
-    from reeltrain.api.loss import Loss, Pass
-    from reeltrain.api.objective import Draw, Objective
-    from reeltrain.contract import check_contract
+    from reeltrain.core.batch import Batch
+    from reeltrain.core.conditioning import Conditioning
+    from reeltrain.core.encoder import Encoder, EncodeRequest
+    from reeltrain.core.errors import ReeltrainError
+    from reeltrain.core.example import Example
+    from reeltrain.core.geometry import Geometry, Shape
+    from reeltrain.core.loss import Loss, Pass
+    from reeltrain.core.objective import Draw, Objective
+    from reeltrain.core.section import MayChange, Section
     from reeltrain.encoders.vae import DiffusersVae
-    from reeltrain.errors import ReeltrainError
     from reeltrain.families.family import Family
     from reeltrain.families.stock import DiffusersFamily
     from reeltrain.recipe.schema import Recipe
     from reeltrain.sampling.model import load
-    from reeltrain.section import MayChange, Section
+    from reeltrain.training.contract import check_contract
     from reeltrain.training.run import train
 
 __all__ = [
@@ -47,25 +47,25 @@ __all__ = [
 
 # Imported on first use, so that the command line answers without waiting for torch.
 _HOMES = {
-    "Batch": "api.batch",
-    "Conditioning": "api.conditioning",
+    "Batch": "core.batch",
+    "Conditioning": "core.conditioning",
     "DiffusersFamily": "families.stock",
     "DiffusersVae": "encoders.vae",
-    "Draw": "api.objective",
-    "EncodeRequest": "api.encoder",
-    "Encoder": "api.encoder",
-    "Example": "api.example",
+    "Draw": "core.objective",
+    "EncodeRequest": "core.encoder",
+    "Encoder": "core.encoder",
+    "Example": "core.example",
     "Family": "families.family",
-    "Geometry": "api.geometry",
-    "Loss": "api.loss",
-    "MayChange": "section",
-    "Objective": "api.objective",
-    "Pass": "api.loss",
+    "Geometry": "core.geometry",
+    "Loss": "core.loss",
+    "MayChange": "core.section",
+    "Objective": "core.objective",
+    "Pass": "core.loss",
     "Recipe": "recipe.schema",
-    "ReeltrainError": "errors",
-    "Section": "section",
-    "Shape": "api.geometry",
-    "check_contract": "contract",
+    "ReeltrainError": "core.errors",
+    "Section": "core.section",
+    "Shape": "core.geometry",
+    "check_contract": "training.contract",
     "load": "sampling.model",
     "train": "training.run",
 }

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 import reeltrain
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.adapters.header import expert_in_names
+from reeltrain.model.adapters.header import expert_in_names
 from tests.support.loras import Q, header_of, plain_lora, plus, weights_of, write
 from tests.support.models import save_wan
 from tests.support.runs import train

@@ -9,9 +9,9 @@ import torch
 from PIL import Image
 
 from reeltrain import ReeltrainError
-from reeltrain.cache.folder import read_entry
-from reeltrain.cache.memo import Memo
-from reeltrain.media.write import write_video
+from reeltrain.data.cache.folder import read_entry
+from reeltrain.data.cache.memo import Memo
+from reeltrain.data.media.write import write_video
 from tests.support.clips import pattern, write_clip
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, metrics, settings, start, train
@@ -219,5 +219,5 @@ def test_memos_of_many_processes_merge_and_forget_changed_files(tmp_path):
 
 def test_a_new_decoder_encodes_pixels_again_but_no_text(space, monkeypatch):
     latents, _ = space.encoded_by()
-    monkeypatch.setattr("reeltrain.cache.cache.DECODER_VERSION", 0)
+    monkeypatch.setattr("reeltrain.data.cache.cache.DECODER_VERSION", 0)
     assert space.encoded_by() == [latents, 0]

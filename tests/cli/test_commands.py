@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reeltrain.media.read import probe
-from reeltrain.media.source import Source
+from reeltrain.data.media.read import probe
+from reeltrain.data.media.source import Source
 from tests.support.clips import write_clip
 from tests.support.hub import COMMIT, serving
 from tests.support.runs import QUICK, cli, metrics, train

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from reeltrain.demo import FRAMES, SCENES, SIDE, draw, observe, write_clips
-from reeltrain.media.read import probe, read_frames
-from reeltrain.media.source import Source
+from reeltrain.cli.demo import FRAMES, SCENES, SIDE, draw, observe, write_clips
+from reeltrain.data.media.read import probe, read_frames
+from reeltrain.data.media.source import Source
 from tests.support.runs import metrics
 
 ROOT = Path(__file__).resolve().parents[2]

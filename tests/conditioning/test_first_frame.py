@@ -7,9 +7,9 @@ from diffusers import WanImageToVideoPipeline
 from PIL import Image
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
-from reeltrain.media import read
-from reeltrain.media.source import Source
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from reeltrain.recipe.sections import Prompt
 from reeltrain.sampling.requests import requested_example
 from tests.support.batches import training_batch

@@ -12,9 +12,9 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.api.geometry import Shape
 from reeltrain.conditioning.config import MaskWeights
 from reeltrain.conditioning.inpaint import draw_mask, resize_mask
+from reeltrain.core.geometry import Shape
 from reeltrain.recipe.sections import Prompt
 from reeltrain.sampling.requests import requested_example
 from tests.families.easyanimate.models import save_v51

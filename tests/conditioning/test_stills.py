@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from tests.families.latte.cases import CASES as LATTE
 from tests.families.opensora.cases import CASES as OPEN_SORA

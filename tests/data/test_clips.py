@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.cache.folder import CacheFolder
 from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
 from tests.support.clips import write_clip

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reeltrain.media import read
-from reeltrain.media.source import Box, Source
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Box, Source
 from tests.support.clips import pattern, write_clip
 from tests.support.runs import QUICK, metrics, train
 

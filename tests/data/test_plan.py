@@ -5,7 +5,7 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.buckets import frame_size
 from reeltrain.data.loader import Packer
 from reeltrain.data.order import ItemOrder

@@ -4,12 +4,12 @@ import pytest
 import yaml
 
 import reeltrain
-from reeltrain.api.geometry import Geometry
-from reeltrain.cache.folder import CacheFolder
 from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.core.files import digest_of, read_json, write_json
+from reeltrain.core.geometry import Geometry
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
-from reeltrain.files import digest_of, read_json, write_json
 from reeltrain.runs.checkpoint import INDEX
 from reeltrain.runs.folder import RunFolder
 from tests.support.clips import write_clip

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from reeltrain import Recipe
-from reeltrain.api.batch import Batch
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.api.objective import Draw
+from reeltrain.core.batch import Batch
+from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.objective import Draw
+from reeltrain.core.rng import Slot
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.diffusion.times import TimeDensity
-from reeltrain.rng import Slot
+from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.sampling.denoising import Branch, Denoising
-from reeltrain.sampling.schedulers import build_scheduler
 from tests.support.runs import shared
 
 SHAPE = (1, 2, 3, 4, 4)

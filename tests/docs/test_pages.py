@@ -9,8 +9,8 @@ import yaml
 
 import reeltrain
 from reeltrain.cli.app import app
+from reeltrain.core.mistakes import fields_of
 from reeltrain.migrate.manual import MARK
-from reeltrain.mistakes import fields_of
 from reeltrain.recipe.reference import generated_files, json_schema
 from tests.docs.pages import PAGES, ROOT, blocks, commands
 

@@ -11,17 +11,17 @@ from pathlib import Path
 import pytest
 import torch
 
-from reeltrain.doctor import examination
-from reeltrain.doctor.checks import CHECKS
-from reeltrain.doctor.examination import without_paths
-from reeltrain.doctor.testbed import Testbed
+from reeltrain.cli.doctor import examination
+from reeltrain.cli.doctor.checks import CHECKS
+from reeltrain.cli.doctor.examination import without_paths
+from reeltrain.cli.doctor.testbed import Testbed
 
 # A program that breaks the machine in three ways, and then is the command.
 FAULTY = """
 import faulthandler
 from pathlib import Path
 from reeltrain.cli.app import main
-from reeltrain.doctor.checks import CHECKS
+from reeltrain.cli.doctor.checks import CHECKS
 from reeltrain.model import quantised, swapping
 
 def refuse(guest):

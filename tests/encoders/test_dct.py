@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 
 import reeltrain
 from reeltrain import ReeltrainError
-from reeltrain.api.batch import Batch
-from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.loss_mask import MaskPool
+from reeltrain.core.batch import Batch
+from reeltrain.core.files import digest_of
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.examples import to_pixels
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from reeltrain.encoders.dct import CosineBlocks
-from reeltrain.files import digest_of
-from reeltrain.media import read
-from reeltrain.media.source import Source
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
 from tests.support.clips import pattern

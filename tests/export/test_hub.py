@@ -10,8 +10,8 @@ import pytest
 import yaml
 
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.export.hub import model_card
 from reeltrain.recipe.trees import merge
+from reeltrain.runs.export.hub import model_card
 from reeltrain.runs.trained import TrainedModel
 from tests.export.hub_stand_in import TOKEN, Hub, Repo
 from tests.support.models import save_wan

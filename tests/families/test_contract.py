@@ -5,7 +5,7 @@ from functools import cache, partial
 
 import pytest
 
-from reeltrain.contract import CHECKS, Contract
+from reeltrain.training.contract import CHECKS, Contract
 from tests.families.case import every_case
 from tests.support.jobs import finish
 

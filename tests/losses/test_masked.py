@@ -10,11 +10,11 @@ from diffusers import WanTransformer3DModel
 from PIL import Image
 
 import reeltrain
-from reeltrain.contract import Contract
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.data.media.write import write_video
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError
-from reeltrain.media.write import write_video
 from reeltrain.recipe.resolve import resolve
+from reeltrain.training.contract import Contract
 from reeltrain.training.data import load_data
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip

@@ -8,10 +8,10 @@ import torch
 from diffusers import WanPipeline
 
 import reeltrain
-from reeltrain.contract import Contract
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
+from reeltrain.training.contract import Contract
 from reeltrain.training.data import load_data
 from tests.support.clips import write_clip
 from tests.support.jobs import finish

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.manifests.rows import MAX_CAPTION_FILE_BYTES
-from reeltrain.errors import ReeltrainError
 
 SAMPLES = Path(__file__).parents[3] / "shared" / "media"
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.manifests.rows import MAX_ROW_CHARACTERS
-from reeltrain.errors import ReeltrainError
 
 ROWS = [{"video": "a.mp4", "prompt": "one"}, {"video": "b.mp4", "prompt": "two"}]
 

@@ -1,9 +1,9 @@
 import pytest
 
 from reeltrain.data.config import DatasetConfig
+from reeltrain.data.media.content import frame_files
+from reeltrain.data.media.source import Source
 from reeltrain.data.paired import PairedFiles
-from reeltrain.media.content import frame_files
-from reeltrain.media.source import Source
 
 
 def paired(tree, listing, role="mask"):

@@ -1,7 +1,7 @@
 import pytest
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.manifests.rows import MAX_CAPTION_CHARACTERS, MAX_ROW_CHARACTERS
-from reeltrain.errors import ReeltrainError
 
 TWO_CLIPS = [("v/a.mp4", "A kite, red."), ("b.png", "A café.")]
 

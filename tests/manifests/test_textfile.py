@@ -2,8 +2,8 @@ import re
 
 import pytest
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.textfile import open_text, read_text
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.textfile import open_text, read_text
 
 UNICODE_FORMS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be"]
 WESTERN = [
@@ -65,7 +65,7 @@ def test_windows_code_pages_are_recognised(saved, encoding, text):
 
 
 def test_a_guess_is_announced_once_and_a_named_encoding_overrules_it(saved, caplog, monkeypatch):
-    monkeypatch.setattr("reeltrain.textfile._announced", set())
+    monkeypatch.setattr("reeltrain.core.textfile._announced", set())
     path = saved("kočka běží".encode("cp1250"))
     assert read_text(path, "cp1250") == "kočka běží"
     assert not caplog.messages

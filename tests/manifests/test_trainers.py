@@ -6,8 +6,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.media.source import MediaInfo, Source
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.data.media.source import MediaInfo, Source
 
 
 def test_open_sora_plan_data_txt(tree, tmp_path, monkeypatch):

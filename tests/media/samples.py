@@ -5,8 +5,8 @@ from fractions import Fraction
 import av
 import numpy as np
 
-from reeltrain.media.read import probe, read_frames
-from reeltrain.media.source import Source
+from reeltrain.data.media.read import probe, read_frames
+from reeltrain.data.media.source import Source
 
 COLOURS = np.array([[200, 30, 30], [30, 200, 30], [30, 30, 200], [128, 128, 128]], np.uint8)
 BITS = 12

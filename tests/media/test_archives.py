@@ -3,8 +3,8 @@ import tarfile
 
 import pytest
 
-from reeltrain.media.content import list_members, read_member
-from reeltrain.media.source import MediaError, Source
+from reeltrain.data.media.content import list_members, read_member
+from reeltrain.data.media.source import MediaError, Source
 
 
 def make_tar(path, members, mode="w"):

@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from reeltrain.media.content import frame_files, is_litter
-from reeltrain.media.source import MediaError
+from reeltrain.data.media.content import frame_files, is_litter
+from reeltrain.data.media.source import MediaError
 
 
 @pytest.mark.parametrize(

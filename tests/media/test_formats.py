@@ -11,8 +11,8 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from reeltrain.data.manifests.detect import read_dataset
-from reeltrain.media.read import probe
-from reeltrain.media.source import MediaError, MediaInfo, Source
+from reeltrain.data.media.read import probe
+from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from tests.media.samples import COLOURS, card, count_to, numbers_in, quadrants, shown
 from tests.support.runs import shared
 

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from reeltrain.media.read import frame_times, probe, read_frames
-from reeltrain.media.source import MediaError, MediaInfo, Source
+from reeltrain.data.media.read import frame_times, probe, read_frames
+from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from tests.media.samples import COLOURS, card, numbered, numbers_in, quadrants, shown
 
 # The stored quadrants in the order in which they are shown, from the EXIF standard's table.

@@ -13,8 +13,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reeltrain.media.read import frame_times, probe, read_frames
-from reeltrain.media.source import MediaError, MediaInfo, Source
+from reeltrain.data.media.read import frame_times, probe, read_frames
+from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from tests.media.samples import count_to, encode, numbered, numbers_in
 
 COUNT, SIZE = 150, (32, 48)
@@ -171,8 +171,8 @@ def test_windows_of_a_long_file_read_a_small_part_of_it(tmp_path, suffix):
 def test_a_window_of_large_frames_is_scaled_as_it_is_decoded(tmp_path):
     _, source, info = looped(tmp_path / "long.mp4", loops=200, size=(1080, 1920), length=10)
     script = f"""
-from reeltrain.media.read import read_frames
-from reeltrain.media.source import MediaInfo, Source
+from reeltrain.data.media.read import read_frames
+from reeltrain.data.media.source import MediaInfo, Source
 def peak(): return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0])
 before = peak()
 read_frames({source!r}, {info!r}, range(1505, 1565), (36, 64))

@@ -7,17 +7,17 @@ import av
 import numpy as np
 import pytest
 
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry
-from reeltrain.cache.memo import Memo
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry
+from reeltrain.data.cache.memo import Memo
 from reeltrain.data.clips import ClipSampler
 from reeltrain.data.config import DataConfig
 from reeltrain.data.examples import example_of
+from reeltrain.data.media import read
+from reeltrain.data.media.sound import has_sound, read_sound
+from reeltrain.data.media.source import MediaError, Source
+from reeltrain.data.media.write import Sound, write_video
 from reeltrain.data.sound import listen, with_sound
-from reeltrain.media import read
-from reeltrain.media.sound import has_sound, read_sound
-from reeltrain.media.source import MediaError, Source
-from reeltrain.media.write import Sound, write_video
 from reeltrain.sampling.inputs import open_item
 
 RATE, PITCH, FLASH, SECONDS = 16_000, 1000, 4.0, 6

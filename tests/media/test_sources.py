@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from reeltrain.files import file_digest
-from reeltrain.media.read import content_digest, probe, read_frames, signature
-from reeltrain.media.source import MediaError, MediaInfo, Source
+from reeltrain.core.files import file_digest
+from reeltrain.data.media.read import content_digest, probe, read_frames, signature
+from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from tests.media.samples import card, count_to, encode, numbered, numbers_in, quadrants, shown
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "media"

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from av.stream import Disposition
 
-from reeltrain.media.read import frame_times, probe, read_frames
-from reeltrain.media.source import MediaError, MediaInfo, Source
+from reeltrain.data.media.read import frame_times, probe, read_frames
+from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from tests.media.samples import COLOURS, add_silence, card, count_to, encode, numbered, numbers_in, quadrants, shown
 
 FASTSTART = {"movflags": "+faststart"}

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageSequence
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.media.write import write_video
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.data.media.write import write_video
 
 
 def ramp(count, height=32, width=48):

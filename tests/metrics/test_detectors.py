@@ -10,10 +10,10 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.metrics.detectors import load_detector, motion_features
-from reeltrain.metrics.i3d import I3D, unit_shapes
-from reeltrain.metrics.i3d_files import read_i3d
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.sampling.metrics.detectors import load_detector, motion_features
+from reeltrain.sampling.metrics.i3d import I3D, unit_shapes
+from reeltrain.sampling.metrics.i3d_files import read_i3d
 from tests.support.clips import pattern
 from tests.support.detectors import save_vjepa
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from reeltrain.metrics.distances import frechet_distance, kernel_distance, nearest, standard_error
+from reeltrain.sampling.metrics.distances import frechet_distance, kernel_distance, nearest, standard_error
 
 
 def with_moments(mean, covariance, count, rng):

@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFilter
 
-from reeltrain.cache.folder import CacheFolder, delete_unclaimed
-from reeltrain.media import read
-from reeltrain.media.source import Source
-from reeltrain.media.write import write_video
-from reeltrain.metrics.detectors import Detector, load_detector
-from reeltrain.metrics.distances import frechet_distance, kernel_distance
+from reeltrain.data.cache.folder import CacheFolder, delete_unclaimed
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
+from reeltrain.data.media.write import write_video
+from reeltrain.sampling.metrics.detectors import Detector, load_detector
+from reeltrain.sampling.metrics.distances import frechet_distance, kernel_distance
 from tests.support.clips import pattern, write_clip
 from tests.support.models import save_wan_i2v
 from tests.support.runs import shared, train

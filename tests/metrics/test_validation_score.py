@@ -5,10 +5,10 @@ import signal
 import pytest
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
-from reeltrain.metrics.detectors import Detector
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder, find_checkpoint
 from reeltrain.runs.metrics import read_rows
+from reeltrain.sampling.metrics.detectors import Detector
 from reeltrain.training import scoring, trainer
 from reeltrain.training.stopping import Stopped
 from reeltrain.training.validation import Validator

@@ -7,13 +7,13 @@ from random import Random
 import pytest
 import torch
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import fields_of
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.times import TimeDensity
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.registry import families
 from reeltrain.migrate.flags import FlagStatus, Nested, Switch
 from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFUSION_PIPE, MUSUBI, other_models
-from reeltrain.mistakes import fields_of
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest

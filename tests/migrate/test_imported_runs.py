@@ -9,8 +9,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from reeltrain.core.files import read_json
 from reeltrain.families.easyanimate.loading import to_original
-from reeltrain.files import read_json
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from tests.families.easyanimate.models import save_v51

@@ -5,7 +5,7 @@ import sys
 import pytest
 import yaml
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.importing import import_file
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import flatten

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.trainers import DIFFSYNTH as DIFFSYNTH_TRAINER
 from tests.migrate.setups import DIFFSYNTH, OPEN_SORA, assert_has, imported
 

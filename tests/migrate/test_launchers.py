@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from tests.migrate.setups import EASYANIMATE, OPEN_SORA, assert_has, imported
 
 TRAIN = f"{OPEN_SORA} --train_batch_size 3 --gradient_accumulation_steps 2"

@@ -9,17 +9,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import fields_of
+from reeltrain.methods.optim.optimizers import require_usable
 from reeltrain.migrate import trainers
 from reeltrain.migrate.flags import FlagStatus, Switch
 from reeltrain.migrate.manual import with_tables
 from reeltrain.migrate.trainers import multiview
-from reeltrain.mistakes import fields_of
-from reeltrain.optim.optimizers import require_usable
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest
-from reeltrain.report.trackers import require_trackers
+from reeltrain.runs.report.trackers import require_trackers
 from tests.migrate.setups import SAMPLES, imported
 from tests.support.runs import shared
 

@@ -11,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.parallel.launch import agree_on_attempt
 from reeltrain.parallel.world import World
 from reeltrain.runs.folder import RunFolder

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.media import read
-from reeltrain.media.source import Source
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte.cases import CASES as LATTE
 from tests.families.opensora.cases import CASES as OPEN_SORA

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import distributed, nn
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.wan.network import WanBlock
 from reeltrain.model.blocks import wrap_blocks
 from reeltrain.model.names import named_weights

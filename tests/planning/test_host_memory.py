@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.parallel import devices
 from reeltrain.planning.choice import GIB, fallbacks, usable
 from reeltrain.planning.remedies import on_same_devices, remedies

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import reeltrain
-from reeltrain.api.encoder import EncodeRequest
-from reeltrain.cache.cache import Cache
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.core.encoder import EncodeRequest
+from reeltrain.data.cache.cache import Cache
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.encoders.placing import layer_by_layer
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.registry import open_family

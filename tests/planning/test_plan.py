@@ -6,7 +6,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.planning.choice import GIB
 from reeltrain.planning.gpus import card_named, find_target
 from reeltrain.planning.plan import make_plan

@@ -8,14 +8,14 @@ import pytest
 import torch
 
 import reeltrain
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.vae import VaeOptions
 from reeltrain.families.components import open_autoencoder
 from reeltrain.families.wan.vae import WanVae
+from reeltrain.model.weights.location import Location
 from reeltrain.planning.vae import needs_tiling, vae_memory
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training import auto
-from reeltrain.weights.location import Location
 from tests.families.easyanimate import models as easyanimate
 from tests.families.latte import models as latte
 from tests.families.ltx.models import save_ltx

@@ -13,8 +13,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.contract import CHECKS, Contract
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.training.contract import CHECKS, Contract
 from tests.docs.pages import blocks
 from tests.support.clips import write_clip
 from tests.support.jobs import finish

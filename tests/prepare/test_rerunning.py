@@ -13,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from reeltrain.media.source import Box
+from reeltrain.data.media.source import Box
 from reeltrain.prepare.manifest import Row, editing, read_rows
 from tests.prepare.reels import scene, write
 from tests.support.jobs import finish

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from tests.support.clips import write_clip
 from tests.support.models import save_wan_i2v
 from tests.support.runs import settings, train
@@ -32,7 +32,7 @@ import json, resource, sys
 resource.setrlimit(resource.RLIMIT_DATA, (300 << 20, 300 << 20))
 resource.setrlimit(resource.RLIMIT_CPU, (30, 30))
 from reeltrain.cli.arguments import read_recipe
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 for argument in sys.argv[1:]:
     try:
         read_recipe([argument])

@@ -1,7 +1,7 @@
 import pytest
 
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.mistakes import fields_of, section_in
+from reeltrain.core.mistakes import fields_of, section_in
 from reeltrain.recipe.resolve import resolve
 
 

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.media.write import write_video
-from reeltrain.report.charts import METRICS, run_charts
-from reeltrain.report.curves import BINS, Curve, LogCurves
-from reeltrain.report.gallery import SMALL_BYTES, Previews
-from reeltrain.report.page import Report, ReportWriter
+from reeltrain.data.media.write import write_video
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.report.charts import METRICS, run_charts
+from reeltrain.runs.report.curves import BINS, Curve, LogCurves
+from reeltrain.runs.report.gallery import SMALL_BYTES, Previews
+from reeltrain.runs.report.page import Report, ReportWriter
 from reeltrain.training.monitor import Monitor
 from tests.report.logs import append
 from tests.support.runs import metrics, train

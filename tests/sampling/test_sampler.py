@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import reeltrain
-from reeltrain.api.encoder import Encoder
+from reeltrain.core.encoder import Encoder
 from reeltrain.parallel.world import World
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.wiring import sample_builder

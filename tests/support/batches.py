@@ -2,9 +2,9 @@
 
 import torch
 
+from reeltrain.core.rng import Slot
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.losses.step import TrainStep
-from reeltrain.rng import Slot
+from reeltrain.methods.step import TrainStep
 
 
 def training_batch(data, item=0, step=1, variant=0):

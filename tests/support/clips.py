@@ -3,7 +3,7 @@
 import numpy as np
 from PIL import Image
 
-from reeltrain.media.write import write_video
+from reeltrain.data.media.write import write_video
 
 
 def pattern(frames, height, width, seed):

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from reeltrain.media.write import Sound, write_video
+from reeltrain.data.media.write import Sound, write_video
 from tests.support.clips import pattern
 
 

@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.stopping import Stopped
 from tests.support.clips import write_clip

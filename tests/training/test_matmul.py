@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.compat import convert_tensors, int8_product
 from reeltrain.model.kernels import fastest, time_kernels
 from reeltrain.model.matmul import EightBitLinear

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.attention import without_masks
 from reeltrain.model.stashing import Stash, stashing
 from tests.planning.test_plan import plan_of

@@ -13,13 +13,13 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import reeltrain
-from reeltrain.adapters.config import LoraConfig
-from reeltrain.adapters.kinds import add_adapters
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.model import allocating
+from reeltrain.model.adapters.config import LoraConfig
+from reeltrain.model.adapters.kinds import add_adapters
 from reeltrain.model.blocks import BlockRunner, set_recomputation, wrap_blocks
 from reeltrain.model.quantised import QuantisedLinear, quantise_loaded
 from reeltrain.model.swapping import frozen_weights

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 import reeltrain
 from reeltrain import ReeltrainError
-from reeltrain.media.read import probe, read_frames
-from reeltrain.media.source import Source
+from reeltrain.data.media.read import probe, read_frames
+from reeltrain.data.media.source import Source
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.trained import TrainedModel

@@ -10,7 +10,7 @@ import httpx
 import psutil
 import pytest
 
-from reeltrain.files import digest_of, file_digest
+from reeltrain.core.files import digest_of, file_digest
 from reeltrain.prepare.manifest import Row, editing, read_rows
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.manifests import key_of

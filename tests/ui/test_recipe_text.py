@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reeltrain import Recipe
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.trees import flatten
 from reeltrain.ui import form

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from reeltrain import status
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import file_digest
-from reeltrain.progress import progress
+from reeltrain.core import status
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import file_digest
+from reeltrain.core.progress import progress
+from reeltrain.model.weights.hub import HubFile
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.stopping import StopRequest
-from reeltrain.weights.hub import HubFile
 from tests.support import hub
 from tests.support.runs import logged_steps, train
 from tests.ui.serving import serving, until

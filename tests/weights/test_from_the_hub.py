@@ -17,10 +17,10 @@ import torch
 from huggingface_hub import constants
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.data.media.write import write_video
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.registry import open_family
-from reeltrain.media.write import write_video
 from tests.families.latte.models import save_checkpoint
 from tests.families.opensora import small
 from tests.families.wan import originals

@@ -2,8 +2,8 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.weights.reading import read_tensor
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.model.weights.reading import read_tensor
 
 
 def test_a_file_that_moves_between_its_header_and_its_tensors_is_named(tmp_path, monkeypatch):

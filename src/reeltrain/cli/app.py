@@ -13,14 +13,14 @@ from typer.core import TyperCommand
 from reeltrain.cli import import_, plan, sample, train
 from reeltrain.cli.compare import compare
 from reeltrain.cli.data import cache, check
-from reeltrain.cli.doctor import doctor
+from reeltrain.cli.doctor.command import doctor
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.cli.prepare import prepare
 from reeltrain.cli.sample import export
 from reeltrain.cli.score import score
 from reeltrain.cli.train import demo, evaluate
 from reeltrain.cli.ui import ui
-from reeltrain.errors import URL_REMEDY, ReeltrainError, first_line, is_url
+from reeltrain.core.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 
 _PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
 _PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts", "runs"}

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from reeltrain.errors import URL_REMEDY, ReeltrainError, is_url
-from reeltrain.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
+from reeltrain.core.errors import URL_REMEDY, ReeltrainError, is_url
+from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe
@@ -35,7 +35,7 @@ _OVERRIDE = re.compile(r"[\w.-]+=")
 
 def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False, **flags: str | None) -> "Recipe":
     """The file, then the flags, then the overrides."""
-    from reeltrain.mistakes import fields_of, nearest_key
+    from reeltrain.core.mistakes import fields_of, nearest_key
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.trees import merge, nest

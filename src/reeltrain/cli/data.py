@@ -11,8 +11,8 @@ from typer import Argument, Option
 
 from reeltrain.cli.arguments import DataOption, ModelOption, RecipeArguments, read_recipe
 from reeltrain.cli.output import printable
-from reeltrain.errors import ReeltrainError
-from reeltrain.progress import count_of, size_text
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import count_of, size_text
 
 _ITEMS_SHOWN = 200
 
@@ -32,7 +32,7 @@ def check(
     """Show what is used, what is skipped and why. It loads no weights, and needs no model."""
     asked = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
 
-    from reeltrain.cache.folder import CacheFolder
+    from reeltrain.data.cache.folder import CacheFolder
     from reeltrain.data.check import check_report, listed_items, write_previews
     from reeltrain.prepare.warnings import add_warnings
     from reeltrain.recipe.notes import notes_on
@@ -113,7 +113,7 @@ def cache(
     """Fill the cache for a recipe, if one is given, and show its size."""
     recipe = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
 
-    from reeltrain.cache.folder import CacheFolder, delete_damaged, delete_unclaimed, usage_by_role
+    from reeltrain.data.cache.folder import CacheFolder, delete_damaged, delete_unclaimed, usage_by_role
     from reeltrain.parallel.launch import place_in_job
 
     fills = bool(recipe.model.name or recipe.data.path)

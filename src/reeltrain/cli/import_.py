@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 logger = logging.getLogger(__name__)
 

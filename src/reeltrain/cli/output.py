@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from reeltrain.progress import console
+from reeltrain.core.progress import console
 
 _STYLES = {logging.WARNING: "yellow", logging.ERROR: "red"}
 # Captions and file names reach the terminal as text, never as escape sequences.

@@ -8,8 +8,8 @@ from typer import Option
 
 from reeltrain.cli.arguments import DataOption, ModelOption, RecipeArguments, read_recipe
 from reeltrain.cli.output import printable
-from reeltrain.errors import ReeltrainError
-from reeltrain.progress import count_of, size_text
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import count_of, size_text
 
 if TYPE_CHECKING:
     from reeltrain.planning.plan import Plan

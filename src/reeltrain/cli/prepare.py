@@ -12,8 +12,8 @@ from typer import Argument, Option
 
 from reeltrain.cli.arguments import read_recipe
 from reeltrain.cli.output import printable
-from reeltrain.errors import ReeltrainError, is_url
-from reeltrain.progress import count_of
+from reeltrain.core.errors import ReeltrainError, is_url
+from reeltrain.core.progress import count_of
 
 
 def prepare(

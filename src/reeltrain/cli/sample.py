@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from typer import Argument, Option
 
 from reeltrain.cli.arguments import EmaOption, Overrides
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 _Number = TypeVar("_Number", int, float)
 
@@ -82,7 +82,7 @@ def sample(
     ema: EmaOption = None,
 ) -> None:
     """Make a video, or a folder of them, with a run, a checkpoint or a base model."""
-    from reeltrain.media.write import OUTPUT_SUFFIXES, check_video_path
+    from reeltrain.data.media.write import OUTPUT_SUFFIXES, check_video_path
 
     texts, is_grid = prompt or [], checkpoints is not None or strengths is not None
     if len(texts) > 1 and (out is None or out.suffix.lower() in OUTPUT_SUFFIXES):
@@ -169,10 +169,10 @@ def export(
     ema: EmaOption = None,
 ) -> None:
     """Write a LoRA or a whole model for another tool."""
-    from reeltrain.export.exporting import export_model
     from reeltrain.recipe.changes import require_read
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
+    from reeltrain.runs.export.exporting import export_model
     from reeltrain.runs.trained import TrainedModel
 
     changes = require_read(merge(*map(parse_override, overrides or ())), "export")

@@ -10,8 +10,8 @@ from typer import Argument, Option
 
 from reeltrain.cli.arguments import EmaOption, Overrides
 from reeltrain.cli.output import printable
-from reeltrain.errors import ReeltrainError
-from reeltrain.progress import count_of
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import count_of
 
 logger = logging.getLogger(__name__)
 
@@ -65,13 +65,13 @@ def score(
     if training and not nearest:
         raise ReeltrainError("--training has no effect with --no-nearest. Remove one of them.")
 
+    from reeltrain.core.mistakes import validated
     from reeltrain.data.config import DatasetConfig
-    from reeltrain.metrics.clips import PRESETS, Protocol
-    from reeltrain.metrics.command import Comparison
-    from reeltrain.metrics.generating import is_model, lengthened
-    from reeltrain.mistakes import validated
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
+    from reeltrain.sampling.metrics.clips import PRESETS, Protocol
+    from reeltrain.sampling.metrics.command import Comparison
+    from reeltrain.sampling.metrics.generating import is_model, lengthened
     from reeltrain.sampling.model import open_for_sampling
 
     given: dict[str, Any] = {"count": count, "frames": frames, "size": size, "fps": fps, "real_stride": real_stride}
@@ -102,7 +102,7 @@ def score(
 
 
 def _lines(result: dict[str, Any]) -> list[str]:
-    from reeltrain.metrics.scoring import with_error
+    from reeltrain.sampling.metrics.scoring import with_error
 
     protocol, features = result["protocol"], result["features"]
     rate = f"at {protocol['fps']:g} fps" if protocol["fps"] else f"real ones at stride {protocol['real_stride']}"

@@ -9,8 +9,8 @@ import typer
 from typer import Argument, Option
 
 from reeltrain.cli.arguments import DataOption, EmaOption, ModelOption, Overrides, RecipeArguments, read_recipe
-from reeltrain.errors import ReeltrainError
-from reeltrain.progress import count_of
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import count_of
 
 
 def train(
@@ -73,7 +73,7 @@ def evaluate(
 
 def demo(overrides: Overrides = None, out: Annotated[Path, Option(help="The run folder.")] = Path("runs/demo")) -> None:
     """Train a small text-to-video model from nothing, in a few minutes, and show the result."""
-    from reeltrain.demo import run_demo
+    from reeltrain.cli.demo import run_demo
 
     result = run_demo(out, overrides or ())
     print(f"{result.right} of {result.total} fresh samples show the prompted colour and direction.")

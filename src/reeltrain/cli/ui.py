@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 _PACKAGES = ("flask", "waitress")
 

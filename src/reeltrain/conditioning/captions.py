@@ -6,12 +6,12 @@ from functools import partial
 import numpy as np
 import torch
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import EncodeRequest, Tensors, TextEncoder
-from reeltrain.api.example import Example
 from reeltrain.conditioning.config import LabelConfig, TextConfig
-from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import EncodeRequest, Tensors, TextEncoder
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.example import Example
 
 
 class Text(Conditioning):

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
-from reeltrain.api.example import Example
 from reeltrain.conditioning.config import ClipImageConfig
 from reeltrain.conditioning.inpaint import Inpaint
-from reeltrain.rng import generator
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.core.example import Example
+from reeltrain.core.rng import generator
 
 _ALWAYS = 2.0  # beyond every time
 

@@ -2,7 +2,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from reeltrain.section import (
+from reeltrain.core.section import (
     Count,
     MayChange,
     NamedParts,

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, ControlInput, FrameInput
-from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
-from reeltrain.api.example import Example, Known, Pixels
-from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.config import ConditioningConfig, ControlVideoConfig
 from reeltrain.conditioning.first_frame import frame_request, outcomes, with_clean_start
 from reeltrain.conditioning.references import References
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning, ControlInput, FrameInput
+from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.core.example import Example, Known, Pixels
+from reeltrain.core.geometry import Geometry, Shape
 
 
 class Shown(NamedTuple):

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, FrameInput
-from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
-from reeltrain.api.example import Example, Pixels
 from reeltrain.conditioning.config import FirstFrameConfig
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.core.example import Example, Pixels
 
 
 class FirstFrame(Conditioning):

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, MaskInput
-from reeltrain.api.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
-from reeltrain.api.example import Example, Known, Pixels
-from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.config import InpaintConfig
-from reeltrain.rng import generator
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning, MaskInput
+from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.core.example import Example, Known, Pixels
+from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.rng import generator
 
 _HIDDEN = -1.0
 _LOG_NOISE_MEAN, _LOG_NOISE_STD = -3.0, 0.5

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors, filled_up
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors, filled_up
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry, Shape
 
 
 class LossMask(Conditioning):

@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors
-from reeltrain.api.example import Example, Pixels
-from reeltrain.api.geometry import Geometry
 from reeltrain.conditioning.config import ReferencesConfig
-from reeltrain.rng import generator
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors
+from reeltrain.core.example import Example, Pixels
+from reeltrain.core.geometry import Geometry
+from reeltrain.core.rng import generator
 
 _DISTANCE = 10
 _BLACK = -1.0

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Tensors
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry
 from reeltrain.conditioning.config import ShotsConfig
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry
 
 
 class Shots(Conditioning):

@@ -4,12 +4,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from reeltrain.api.batch import Batch, collate
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors
-from reeltrain.api.example import Example
 from reeltrain.conditioning.captions import pick_caption
 from reeltrain.conditioning.config import StillsConfig
+from reeltrain.core.batch import Batch, collate
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors
+from reeltrain.core.example import Example
 
 
 class Stills(Conditioning):

@@ -3,7 +3,7 @@
 import math
 from functools import cache, lru_cache
 
-from reeltrain.api.geometry import Geometry
+from reeltrain.core.geometry import Geometry
 
 Size = tuple[int, int]
 

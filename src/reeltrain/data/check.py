@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import PREVIEW_MARK, atomic_file, write_text
+from reeltrain.core.progress import progress
 from reeltrain.data.clips import Clip, ClipSampler, Item
 from reeltrain.data.dataset import Dataset
+from reeltrain.data.media.source import MediaError
+from reeltrain.data.media.write import contact_sheet, write_video
 from reeltrain.data.records import Skip
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import PREVIEW_MARK, atomic_file, write_text
-from reeltrain.media.source import MediaError
-from reeltrain.media.write import contact_sheet, write_video
-from reeltrain.progress import progress
 
 _LONGEST_NAME_BYTES = 230
 _PREVIEW_SIDE = 512

@@ -9,15 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageOps
 
-from reeltrain import rng
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core import rng
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.buckets import Size, frame_size
 from reeltrain.data.config import DataConfig
+from reeltrain.data.media import read
+from reeltrain.data.media.source import MediaInfo, Source
 from reeltrain.data.records import Record
 from reeltrain.data.scan import reading
 from reeltrain.data.shots import share_out
-from reeltrain.media import read
-from reeltrain.media.source import MediaInfo, Source
 
 _SNAP = 0.005  # 23.976 fps is taken for 24, rather than repeating one frame in a thousand
 _ROUNDING = 1e-6

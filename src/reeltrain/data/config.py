@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.section import AltersData, Count, Decay, MayChange, Natural, Positive, Section, Share, UserPath
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.section import AltersData, Count, Decay, MayChange, Natural, Positive, Section, Share, UserPath
 
 MAX_SIDE = 16_384
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from reeltrain import rng
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.cache.folder import CacheFolder
-from reeltrain.cache.memo import Memo
 from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.core import rng
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.buckets import Size
+from reeltrain.data.cache.folder import CacheFolder
+from reeltrain.data.cache.memo import Memo
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
@@ -24,7 +25,6 @@ from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import recall_failures, scan
 from reeltrain.data.scanned import dataset_memo
 from reeltrain.data.sound import SOUND, is_heard, listen, sound_notes, with_sound
-from reeltrain.errors import ReeltrainError
 from reeltrain.parallel.world import ALONE, World
 
 _LONGEST_EPOCH = 100_000_000  # its shuffled order is held in memory

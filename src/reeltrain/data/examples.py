@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain import rng
-from reeltrain.api.example import Example, Pixels
+from reeltrain.core import rng
+from reeltrain.core.example import Example, Pixels
 from reeltrain.data.buckets import Size
 from reeltrain.data.clips import Clip, ClipSampler, Item, Picture
 

@@ -9,16 +9,16 @@ from dataclasses import dataclass, field, replace
 
 import ftfy
 
-from reeltrain import rng
 from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.core import rng
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DataConfig, DatasetConfig, FurtherDataset
+from reeltrain.data.media.source import Source
 from reeltrain.data.paired import PairedFiles, matched
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.references import reference_files, references_of
 from reeltrain.data.scan import Finding
 from reeltrain.data.shots import shot_records
-from reeltrain.media.source import Source
 
 _MARKUP = re.compile(r"</?[a-z][^<>]*>|<!--[^<>]*-->")
 _ADDRESS = re.compile(

@@ -8,18 +8,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch, collate
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.api.objective import Draw, Objective, collate_draws
+from reeltrain.core.batch import Batch, collate
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.objective import Draw, Objective, collate_draws
+from reeltrain.core.rng import Slot
+from reeltrain.core.threads import prefetch
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.order import ItemOrder, Visit
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.model.attention import avoids_masks
 from reeltrain.parallel.world import World
-from reeltrain.rng import Slot
-from reeltrain.threads import prefetch
 
 _LEAST_REAL_SHARE = 0.75  # of a padded micro-batch's tokens; below it, two passes are cheaper than one
 

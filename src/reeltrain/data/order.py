@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reeltrain import rng
-from reeltrain.rng import Slot
+from reeltrain.core import rng
+from reeltrain.core.rng import Slot
 
 
 class Visit(NamedTuple):

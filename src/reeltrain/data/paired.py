@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.clips import Picture
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.manifests.rows import Locator
+from reeltrain.data.media.source import MediaInfo, Source
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.scan import Finding
-from reeltrain.errors import ReeltrainError
-from reeltrain.media.source import MediaInfo, Source
 
 ROLES = ("mask", "control")
 _ASPECT_TOLERANCE = 0.05  # tools round a mask's sides to what their network or codec takes

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from reeltrain.media.source import Box, MediaInfo, Source
+from reeltrain.data.media.source import Box, MediaInfo, Source
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,10 +9,10 @@ import numpy as np
 
 from reeltrain.conditioning.config import ReferencesConfig
 from reeltrain.data.clips import Picture
+from reeltrain.data.media.source import IMAGE_SUFFIXES, Source
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.scan import Finding
 from reeltrain.data.scanned import Media
-from reeltrain.media.source import IMAGE_SUFFIXES, Source
 
 References = tuple[tuple[Picture, ...], ...]
 

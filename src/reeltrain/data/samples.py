@@ -7,15 +7,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import AudioEncoder, Autoencoder, EncodeRequest, Tensors, TextEncoder
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry
-from reeltrain.cache.cache import Cache, encode_finite
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import AudioEncoder, Autoencoder, EncodeRequest, Tensors, TextEncoder
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry
+from reeltrain.core.rng import Slot
+from reeltrain.data.cache.cache import Cache, encode_finite
 from reeltrain.data.sound import SOUND
 from reeltrain.diffusion.path import normal
-from reeltrain.rng import Slot
 
 Fetch = Callable[[EncodeRequest], Tensors]
 _STILL_FPS = 24.0

@@ -9,14 +9,14 @@ from contextlib import contextmanager
 from dataclasses import astuple
 from typing import TYPE_CHECKING
 
-from reeltrain.cache.memo import Memo
+from reeltrain.core.files import digest_of
+from reeltrain.core.progress import progress
+from reeltrain.core.threads import prefetch
+from reeltrain.data.cache.memo import Memo
+from reeltrain.data.media import read
+from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from reeltrain.data.records import Record
 from reeltrain.data.scanned import Media, recall, remember
-from reeltrain.files import digest_of
-from reeltrain.media import read
-from reeltrain.media.source import MediaError, MediaInfo, Source
-from reeltrain.progress import progress
-from reeltrain.threads import prefetch
 
 if TYPE_CHECKING:  # it imports torch, which cutting a clip does without
     from reeltrain.parallel.world import World

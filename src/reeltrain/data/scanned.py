@@ -4,11 +4,11 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import NamedTuple
 
-from reeltrain.cache.folder import CacheFolder
-from reeltrain.cache.memo import Memo
-from reeltrain.files import digest_of
-from reeltrain.media.read import DECODER_VERSION
-from reeltrain.media.source import MediaInfo, Source
+from reeltrain.core.files import digest_of
+from reeltrain.data.cache.folder import CacheFolder
+from reeltrain.data.cache.memo import Memo
+from reeltrain.data.media.read import DECODER_VERSION
+from reeltrain.data.media.source import MediaInfo, Source
 
 
 class Media(NamedTuple):

@@ -7,8 +7,8 @@ from typing import Any
 
 from reeltrain.data.manifests.columns import match_columns
 from reeltrain.data.manifests.rows import RowError, as_captions, as_frame
+from reeltrain.data.media.source import Source
 from reeltrain.data.records import Record, Unusable
-from reeltrain.media.source import Source
 
 
 def shot_records(record: Record) -> list[Record]:

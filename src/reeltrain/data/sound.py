@@ -8,16 +8,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from reeltrain.api.example import Example, Soundtrack
-from reeltrain.cache.memo import Memo
+from reeltrain.core.example import Example, Soundtrack
+from reeltrain.core.progress import progress
+from reeltrain.core.threads import prefetch
+from reeltrain.data.cache.memo import Memo
 from reeltrain.data.clips import Clip, ClipSampler, Item
+from reeltrain.data.media import read
+from reeltrain.data.media.sound import has_sound, read_sound
+from reeltrain.data.media.source import MediaError
 from reeltrain.data.records import Skip
 from reeltrain.data.scan import reading
-from reeltrain.media import read
-from reeltrain.media.sound import has_sound, read_sound
-from reeltrain.media.source import MediaError
-from reeltrain.progress import progress
-from reeltrain.threads import prefetch
 
 SOUND = "sound"
 """Among the roles that a run reads, beside those of paired files."""

@@ -3,9 +3,9 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import AfterValidator, Field, field_validator
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.plugins import plugin_names
-from reeltrain.section import Decay, NonNegative, Positive, Section, Share
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.plugins import plugin_names
+from reeltrain.core.section import Decay, NonNegative, Positive, Section, Share
 
 # From diffusers' names to ours.
 PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.objective import Draw
+from reeltrain.core.batch import Batch
+from reeltrain.core.objective import Draw
 from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES, ObjectiveConfig
 from reeltrain.diffusion.path import GaussianPath, per_sample
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from reeltrain.api.objective import Objective
+from reeltrain.core.objective import Objective
+from reeltrain.core.plugins import load_plugin
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.ddpm import Ddpm
 from reeltrain.diffusion.flow import RectifiedFlow
-from reeltrain.plugins import load_plugin
 
 
 def build_objective(config: ObjectiveConfig, family: Any = None) -> Objective:

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.objective import Draw, Objective
+from reeltrain.core.batch import Batch
+from reeltrain.core.objective import Draw, Objective
+from reeltrain.core.rng import Slot
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.times import TimeDensity
-from reeltrain.rng import Slot
 
 
 def normal(shape: Sequence[int], slot: Slot, purpose: str) -> Tensor:

@@ -8,8 +8,8 @@ from statistics import NormalDist
 import torch
 from torch import Tensor
 
+from reeltrain.core.rng import Slot
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.rng import Slot
 
 _EDGE = 1e-12  # keeps the normal quantile finite
 _SMALLEST_WEIGHTED_TIME = 1e-3  # keeps the sigma^-2 weight finite, as the 1,000-entry tables of other trainers do

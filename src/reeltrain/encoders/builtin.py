@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.encoder import Autoencoder, Tensors, TextEncoder
-from reeltrain.api.geometry import UNIT
-from reeltrain.files import write_json
+from reeltrain.core.encoder import Autoencoder, Tensors, TextEncoder
+from reeltrain.core.files import write_json
+from reeltrain.core.geometry import UNIT
 
 
 class PixelSpace(Autoencoder):

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.api.encoder import Autoencoder, Tensors, filled_up
-from reeltrain.api.geometry import Shape
-from reeltrain.files import write_json
+from reeltrain.core.encoder import Autoencoder, Tensors, filled_up
+from reeltrain.core.files import write_json
+from reeltrain.core.geometry import Shape
 
 _BLOCK = Shape(4, 16, 16)
 _KEPT = 512

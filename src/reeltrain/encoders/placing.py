@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Encoder
+from reeltrain.core.encoder import Encoder
+from reeltrain.core.progress import size_text
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.model.quantised import QuantisedLinear
 from reeltrain.parallel.devices import free_memory
-from reeltrain.progress import size_text
 
 logger = logging.getLogger(__name__)
 

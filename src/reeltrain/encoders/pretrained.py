@@ -11,8 +11,8 @@ from accelerate import init_empty_weights
 from safetensors import SafetensorError
 from torch import Tensor, nn
 
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.weights.location import Location
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.model.weights.location import Location
 
 
 def library_class(library: str, name: str) -> Any:

@@ -13,12 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.encoder import Tensors, TextEncoder
+from reeltrain.core.encoder import Tensors, TextEncoder
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.pretrained import component_files, library_class, loading, read_pretrained, significant
-from reeltrain.errors import ReeltrainError
 from reeltrain.model.quantised import frozen_linear_layers, quantise_loaded
-from reeltrain.weights.location import Location
-from reeltrain.weights.writing import copy_files
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.writing import copy_files
 
 logger = logging.getLogger(__name__)
 

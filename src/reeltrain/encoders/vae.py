@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import AudioEncoder, Autoencoder, Tensors
+from reeltrain.core.encoder import AudioEncoder, Autoencoder, Tensors
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
 from reeltrain.encoders.pretrained import build_with, component_files, count_values, library_class, significant
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import write_json
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights, read_weights
-from reeltrain.weights.writing import copy_files, write_weights
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import Weights, read_weights
+from reeltrain.model.weights.writing import copy_files, write_weights
 
 
 @dataclass(frozen=True)

@@ -7,11 +7,11 @@ from functools import partial
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain import rng
-from reeltrain.errors import ReeltrainError
+from reeltrain.core import rng
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.family import Family
 from reeltrain.model.names import is_adapter, named_state, plain_name
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 

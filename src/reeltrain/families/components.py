@@ -1,19 +1,19 @@
 """Choosing the VAE or text encoder that a folder or file holds. Any family can use another's."""
 
-from reeltrain.api.encoder import Autoencoder, TextEncoder
+from reeltrain.core.encoder import Autoencoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.builtin import PixelSpace, WordVectors
 from reeltrain.encoders.dct import CosineBlocks
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.easyanimate.vae import MagvitVae
 from reeltrain.families.latte.vae import FrameVae
 from reeltrain.families.ltx.vae import LtxVae
 from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.wan.encoders import Umt5File
 from reeltrain.families.wan.vae import WanVae, WanVaeFile
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import refuse_gguf
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import refuse_gguf
 
 PIXELS = "pixels"
 DCT = "dct"

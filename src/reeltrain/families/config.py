@@ -4,9 +4,9 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
-from reeltrain.adapters.config import AppliedLora
-from reeltrain.errors import ReeltrainError
-from reeltrain.section import Count, MayChange, Section, Switch, as_list
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.section import Count, MayChange, Section, Switch, as_list
+from reeltrain.model.adapters.config import AppliedLora
 
 COMPONENTS = (
     "name",

@@ -8,9 +8,14 @@ import torch
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 
-from reeltrain.adapters.config import AppliedLora, LoraConfig
-from reeltrain.adapters.fusing import Place, Placement, fused_shapes, split_updates
-from reeltrain.adapters.kinds import (
+from reeltrain.core.batch import Batch, Prediction
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.families.base_weights import base_weights
+from reeltrain.families.family import Family
+from reeltrain.families.loras import expert_of, frozen_loras, start_file
+from reeltrain.model.adapters.config import AppliedLora, LoraConfig
+from reeltrain.model.adapters.fusing import Place, Placement, fused_shapes, split_updates
+from reeltrain.model.adapters.kinds import (
     Site,
     adapted_layers,
     adapter_layers,
@@ -20,22 +25,17 @@ from reeltrain.adapters.kinds import (
     linear_layers,
     switched_off,
 )
-from reeltrain.adapters.names import WeightNames
-from reeltrain.adapters.reading import LoraFile
-from reeltrain.adapters.updates import Change, Changes, Update, changed, joined
-from reeltrain.api.batch import Batch, Prediction
-from reeltrain.errors import ReeltrainError
-from reeltrain.families.base_weights import base_weights
-from reeltrain.families.family import Family
-from reeltrain.families.loras import expert_of, frozen_loras, start_file
+from reeltrain.model.adapters.names import WeightNames
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.adapters.updates import Change, Changes, Update, changed, joined
 from reeltrain.model.compat import convert_tensors
 from reeltrain.model.matmul import EightBitLinear
 from reeltrain.model.names import TRANSFORMER, is_adapter, named_state, named_weights, plain_name, select
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import QuantisedLinear, frozen_linear_layers, placing
 from reeltrain.model.swapping import BlockSwap, frozen_weights, spread
+from reeltrain.model.weights.reading import Weights
 from reeltrain.parallel.wrapping import assign
-from reeltrain.weights.reading import Weights
 
 NO_LORA = LoraConfig()
 

@@ -12,22 +12,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.adapters.fusing import Place
-from reeltrain.adapters.updates import Update
-from reeltrain.api.batch import Batch, Prediction
-from reeltrain.api.conditioning import Conditioning, ControlInput, FrameInput, MaskInput
-from reeltrain.api.encoder import AudioEncoder, Autoencoder, Encoder, TextEncoder
-from reeltrain.api.geometry import Geometry
 from reeltrain.conditioning.config import ConditioningConfig
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch, Prediction
+from reeltrain.core.conditioning import Conditioning, ControlInput, FrameInput, MaskInput
+from reeltrain.core.encoder import AudioEncoder, Autoencoder, Encoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
+from reeltrain.core.geometry import Geometry
+from reeltrain.core.mistakes import validated
+from reeltrain.core.section import Section
 from reeltrain.families.source import ModelSource
-from reeltrain.files import write_json
-from reeltrain.mistakes import validated
+from reeltrain.model.adapters.fusing import Place
+from reeltrain.model.adapters.updates import Update
 from reeltrain.model.blocks import block_width
-from reeltrain.section import Section
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights, read_weights
-from reeltrain.weights.writing import write_weights
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import Weights, read_weights
+from reeltrain.model.weights.writing import write_weights
 
 
 class Family(ABC):

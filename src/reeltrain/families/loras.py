@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from reeltrain.adapters.config import AppliedLora
-from reeltrain.adapters.reading import LoraFile
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, read_json
 from reeltrain.families.family import Family
 from reeltrain.families.source import NOTES_FILE
-from reeltrain.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, read_json
+from reeltrain.model.adapters.config import AppliedLora
+from reeltrain.model.adapters.reading import LoraFile
 
 logger = logging.getLogger(__name__)
 

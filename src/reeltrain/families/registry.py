@@ -5,7 +5,8 @@ from collections.abc import Collection
 from functools import cache
 from pathlib import Path
 
-from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.plugins import load_plugin, plugin_names
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.easyanimate.family import EasyAnimate
 from reeltrain.families.family import Family
@@ -23,8 +24,7 @@ from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.control import WanFunControl, WanVace
 from reeltrain.families.wan.family import Wan
 from reeltrain.model.compat import import_bitsandbytes_quietly
-from reeltrain.plugins import load_plugin, plugin_names
-from reeltrain.weights.location import is_local
+from reeltrain.model.weights.location import is_local
 
 logger = logging.getLogger(__name__)
 

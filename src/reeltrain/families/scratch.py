@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.geometry import UNIT
+from reeltrain.core.geometry import UNIT
 from reeltrain.families.family import Family
 
 QUIET_PATCHES, QUIET_TIME = 0.05, 0.1

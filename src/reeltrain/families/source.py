@@ -6,17 +6,17 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
-from reeltrain.api.encoder import Autoencoder, TextEncoder
+from reeltrain.core.encoder import Autoencoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError, first_line, suggest
+from reeltrain.core.files import require_version
 from reeltrain.encoders.dct import CosineBlocks
 from reeltrain.encoders.text import TextOptions, as_typed
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.errors import ReeltrainError, first_line, suggest
 from reeltrain.families.components import BUILT_IN, DCT, open_autoencoder, open_text_encoder
 from reeltrain.families.config import ModelConfig
-from reeltrain.files import require_version
 from reeltrain.model.precision import DTYPES
-from reeltrain.weights.location import Location, locate
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.location import Location, locate
+from reeltrain.model.weights.reading import Weights
 
 NOTES_FILE = "reeltrain.json"
 NOTES_VERSION = 1

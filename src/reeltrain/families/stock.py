@@ -8,19 +8,19 @@ import numpy as np
 import torch
 from torch import nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Tensors, TextEncoder
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Tensors, TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES
 from reeltrain.encoders.pretrained import library_class
 from reeltrain.encoders.vae import DiffusersVae
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
 from reeltrain.families.source import ModelSource
 from reeltrain.model.compat import fp32_layers
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights
 
 _USUAL_FPS = 24.0
 FILE_PREFIX = "model.diffusion_model."

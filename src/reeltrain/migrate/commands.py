@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import ForeignScript
 from reeltrain.migrate.launchers import DEEPSPEED_FLAGS, script_position
 from reeltrain.migrate.refusals import other_training

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.migrate.flags import Draft, Flag, FlagStatus, ForeignScript, Nested
 from reeltrain.migrate.refusals import other_training
 from reeltrain.migrate.settings import TRUTHS, Settings, from_keys, number, read_small_text

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import yaml
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import fields_of
 from reeltrain.migrate.commands import Launch, launches_in, require_convertible, trainer_of, trainings_among
 from reeltrain.migrate.configs import from_tree, is_toml, read_tree
 from reeltrain.migrate.flags import Draft, FlagStatus, ForeignScript, Origin
@@ -21,7 +22,6 @@ from reeltrain.migrate.shell.windows import read_windows_commands, windows_diale
 from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFSYNTH, DIFFUSION_PIPE, LATTE, MUSUBI
 from reeltrain.migrate.trainers.diffusion_pipe_data import DIFFUSION_PIPE_DATASETS
 from reeltrain.migrate.trainers.musubi_data import MUSUBI_DATASETS
-from reeltrain.mistakes import fields_of
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, nest
 

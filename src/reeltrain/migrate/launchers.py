@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Job
 from reeltrain.migrate.settings import number, options_in, read_small_text
 from reeltrain.migrate.shell.expansion import Word

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 
 def _words(pattern: str) -> re.Pattern[str]:

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.textfile import read_text
 from reeltrain.migrate.flags import Flag, FlagStatus, ForeignScript, Switch
 from reeltrain.migrate.shell.expansion import Word
-from reeltrain.textfile import read_text
 
 Settings = dict[str, Any]
 

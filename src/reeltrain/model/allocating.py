@@ -9,7 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from reeltrain.errors import first_line
+from reeltrain.core.errors import first_line
 from reeltrain.model.compat import configure_allocator
 
 logger = logging.getLogger(__name__)

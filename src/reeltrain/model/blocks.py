@@ -13,7 +13,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
-from reeltrain.errors import first_line
+from reeltrain.core.errors import first_line
 from reeltrain.model.allocating import HostCopy
 from reeltrain.model.attention import is_self_attention
 from reeltrain.model.compat import compile_for_any_shape, compiler_error, without_views

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import attention, functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.core.errors import ReeltrainError, first_line
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.model.compat import fp8_product, int8_product, lacks_vnni
 from reeltrain.model.precision import autocast, compute_dtype
 from reeltrain.model.quantised import ROW_FORMATS, QuantisedLinear

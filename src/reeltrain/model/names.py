@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from torch import Tensor, nn
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 TRANSFORMER, LOSSES = "transformer.", "losses."
 

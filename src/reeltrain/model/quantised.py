@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.compat import convert_tensors
 from reeltrain.model.names import is_adapter
 from reeltrain.model.precision import compute_dtype

@@ -1,4 +1,4 @@
-from reeltrain.section import Count, MayChange, Positive, Section
+from reeltrain.core.section import Count, MayChange, Positive, Section
 
 
 class ParallelConfig(Section):

@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 # The folder of the hierarchy, the file of the limit, and the figures of what cannot be dropped.

@@ -16,7 +16,7 @@ from functools import cache
 import torch
 from torch import distributed
 
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import find_device
 from reeltrain.parallel.world import World

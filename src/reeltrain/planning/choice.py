@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.planning.memory import Estimator, MemoryPlan, whole_state
 from reeltrain.planning.sizes import WeightSizes
 from reeltrain.recipe.schema import Recipe

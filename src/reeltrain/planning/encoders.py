@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from reeltrain.api.encoder import Encoder
+from reeltrain.core.encoder import Encoder
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.family import Family
 from reeltrain.planning.memory import whole_state

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.parallel.devices import best_precision, device_memory, device_name, find_device, host_memory
 from reeltrain.planning.choice import GIB
 from reeltrain.recipe.schema import Recipe

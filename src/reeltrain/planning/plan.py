@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 import torch
 
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.buckets import frame_size
 from reeltrain.data.clips import ClipSampler
 from reeltrain.data.config import DataConfig
 from reeltrain.encoders.placing import bytes_on_device
 from reeltrain.families.family import Family
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.step import TrainStep
 from reeltrain.model.precision import DTYPES
 from reeltrain.planning.choice import (
     GIB,

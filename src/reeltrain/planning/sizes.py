@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.model.blocks import block_width
 from reeltrain.model.names import is_adapter

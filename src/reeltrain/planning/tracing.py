@@ -12,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.flop_counter import flop_registry
 
-from reeltrain.api.example import Example, Pixels
-from reeltrain.api.geometry import Shape
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.example import Example, Pixels
+from reeltrain.core.geometry import Shape
+from reeltrain.core.rng import Slot
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError, first_line
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.step import TrainStep
 from reeltrain.model.attention import is_self_attention, without_masks
 from reeltrain.model.blocks import eager_stage
 from reeltrain.model.compat import attention_kernels, fake_tensors, map_tensors, tensors_in, watching_operators
@@ -28,7 +29,6 @@ from reeltrain.model.slicing import Slicing, can_slice
 from reeltrain.planning.sizes import Flops, WeightSizes
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
-from reeltrain.rng import Slot
 
 _SLOT = Slot(0, 1, 0, 1)
 

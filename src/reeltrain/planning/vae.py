@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from reeltrain.api.encoder import Autoencoder
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.encoder import Autoencoder
+from reeltrain.core.errors import first_line
+from reeltrain.core.files import digest_of
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.vae import DiffusersVae
-from reeltrain.errors import first_line
-from reeltrain.files import digest_of
 from reeltrain.model.compat import fake_tensors, tensors_in, watching_operators
 from reeltrain.planning.tracing import quiet
 

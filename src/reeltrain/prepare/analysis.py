@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reeltrain.files import atomic_file
-from reeltrain.media import read
-from reeltrain.media.source import Box, MediaInfo, Source
+from reeltrain.core.files import atomic_file
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Box, MediaInfo, Source
 from reeltrain.prepare.bars import find_crop, own_edges
 from reeltrain.prepare.scores import MEASURES, measure
 from reeltrain.prepare.transitions import CONTEXT_SECONDS, Transition, find_transitions, merged

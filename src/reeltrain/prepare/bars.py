@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from reeltrain.media.source import Box
+from reeltrain.data.media.source import Box
 
 _LINES = 64
 _GREYEST = 20  # levels above black: bars are grey in video whose range is tagged wrongly, and in analogue captures

@@ -16,7 +16,7 @@ from urllib.request import Request, urlopen
 
 from PIL import Image
 
-from reeltrain.errors import ReeltrainError, first_line, is_url
+from reeltrain.core.errors import ReeltrainError, first_line, is_url
 from reeltrain.prepare.instructions import tidied
 
 if TYPE_CHECKING:
@@ -83,8 +83,8 @@ class LocalCaptioner(Captioner):
         from transformers import AutoModelForImageTextToText
 
         from reeltrain.encoders.pretrained import read_pretrained
+        from reeltrain.model.weights.location import locate
         from reeltrain.parallel.devices import best_precision
-        from reeltrain.weights.location import locate
 
         location = locate(self.name, "--captioner")
         precision = "fp32" if self._device.type == "cpu" else best_precision(self._device)

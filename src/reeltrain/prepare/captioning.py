@@ -9,17 +9,17 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import atomic_file, digest_of
-from reeltrain.media import read
-from reeltrain.media.source import Box, MediaError, Source
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import atomic_file, digest_of
+from reeltrain.core.threads import prefetch
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Box, MediaError, Source
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.captioners import Captioner, CaptionerDown, CaptionFailed
 from reeltrain.prepare.choosing import Settings
 from reeltrain.prepare.instructions import prompt_for, with_trigger
 from reeltrain.prepare.manifest import MODEL_LABELLED, STATE, Row
 from reeltrain.prepare.watching import CannotStore
-from reeltrain.threads import prefetch
 
 _AREA = 448 * 448
 _PATIENCE = 5

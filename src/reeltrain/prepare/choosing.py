@@ -7,8 +7,8 @@ from statistics import median
 
 import numpy as np
 
+from reeltrain.data.media.source import Box
 from reeltrain.data.records import Record
-from reeltrain.media.source import Box
 from reeltrain.prepare.analysis import Analysis, Shot
 
 _STILL = 0.001

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of, read_json, recover, require_version, write_json, write_text
+from reeltrain.core.progress import progress
+from reeltrain.core.textfile import read_text
 from reeltrain.data.manifests.rows import as_captions
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import digest_of, read_json, recover, require_version, write_json, write_text
-from reeltrain.media import read
-from reeltrain.media.source import Box, MediaError, Source
-from reeltrain.media.write import stream_mp4, write_video
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Box, MediaError, Source
+from reeltrain.data.media.write import stream_mp4, write_video
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.manifest import Row
 from reeltrain.prepare.watching import CannotStore
-from reeltrain.progress import progress
-from reeltrain.textfile import read_text
 
 VERSION = 1
 _LIST = ".reeltrain-clips.json"

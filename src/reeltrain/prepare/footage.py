@@ -6,14 +6,14 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import progress
+from reeltrain.core.threads import prefetch
 from reeltrain.data.manifests.detect import read_dataset
+from reeltrain.data.media import read
+from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.records import Listing
-from reeltrain.errors import ReeltrainError
-from reeltrain.media import read
-from reeltrain.media.source import MediaError, Source
 from reeltrain.prepare.analysis import Analyses
-from reeltrain.progress import progress
-from reeltrain.threads import prefetch
 
 _MOST_WORKERS = 16
 _MEGABYTE = 10**6

@@ -2,7 +2,7 @@
 
 import re
 
-from reeltrain.errors import ReeltrainError, suggest
+from reeltrain.core.errors import ReeltrainError, suggest
 
 INSTRUCTIONS = {
     "general": "Describe the subject, what it does, the setting, the lighting and the camera.",

@@ -8,12 +8,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import atomic_file
 from reeltrain.data.manifests.columns import CROP_ROLES, plain_name, read_crop, why_left_out
 from reeltrain.data.manifests.manifest import open_rows
 from reeltrain.data.manifests.rows import Options, RowError, as_frame, as_text
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import atomic_file
-from reeltrain.media.source import Box
+from reeltrain.data.media.source import Box
 
 MANIFEST = "metadata.csv"
 STATE = ".prepare"

@@ -7,12 +7,12 @@ from itertools import groupby
 from pathlib import Path
 from urllib.parse import quote
 
-from reeltrain.media.source import Source
+from reeltrain.core.progress import count_of
+from reeltrain.data.media.source import Source
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.manifest import MANIFEST, Row
-from reeltrain.progress import count_of
-from reeltrain.report.document import write_page
-from reeltrain.report.markup import Content, Markup, tag
+from reeltrain.runs.report.document import write_page
+from reeltrain.runs.report.markup import Content, Markup, tag
 
 PAGE = "shots.html"
 _ROWS_A_PAGE = 1000

@@ -4,8 +4,8 @@ import json
 from collections.abc import Mapping, Sequence
 
 from reeltrain.data.manifests.columns import PAIRED_ROLES
+from reeltrain.data.media.source import Source
 from reeltrain.data.records import Record
-from reeltrain.media.source import Source
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.choosing import Clip, choose_clips
 from reeltrain.prepare.duplicates import Stretch, find_duplicates

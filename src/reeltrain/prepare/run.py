@@ -8,15 +8,16 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reeltrain.cache.config import default_folder
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import PREVIEW_MARK, write_text
+from reeltrain.core.progress import count_of, progress
+from reeltrain.data.cache.config import default_folder
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.manifests.columns import PAIRED_ROLES
+from reeltrain.data.media import read
+from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.records import Listing
 from reeltrain.data.scanned import dataset_memo, recall, remember
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import PREVIEW_MARK, write_text
-from reeltrain.media import read
-from reeltrain.media.source import MediaError, Source
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.captioners import Captioner
 from reeltrain.prepare.captioning import Request, caption_all
@@ -27,7 +28,6 @@ from reeltrain.prepare.page import write_pages
 from reeltrain.prepare.proposing import proposals_for
 from reeltrain.prepare.state import State
 from reeltrain.prepare.watching import CannotStore
-from reeltrain.progress import count_of, progress
 
 if TYPE_CHECKING:
     from reeltrain.parallel.world import World

@@ -11,10 +11,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import read_json, recover, require_version, write_text
 from reeltrain.data.manifests.rows import Locator, RowError
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import read_json, recover, require_version, write_text
-from reeltrain.media.source import Box, Source
+from reeltrain.data.media.source import Box, Source
 from reeltrain.prepare.analysis import Analyses
 from reeltrain.prepare.captioning import Captions
 from reeltrain.prepare.choosing import Settings

@@ -4,17 +4,17 @@ from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
-from reeltrain import rng
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.core import rng
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import count_of
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.dataset import Dataset
-from reeltrain.errors import ReeltrainError
-from reeltrain.media import read
+from reeltrain.data.media import read
 from reeltrain.prepare.analysis import Analyses, Analysis
 from reeltrain.prepare.duplicates import Stretch, find_duplicates
 from reeltrain.prepare.footage import analyse_all, worker_count
 from reeltrain.prepare.manifest import STATE
-from reeltrain.progress import count_of
 
 MOST_FILES = 200
 """Of a larger dataset, a sample is looked at."""

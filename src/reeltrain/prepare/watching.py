@@ -10,11 +10,11 @@ import numpy as np
 from av.video.reformatter import ColorRange, Interpolation, VideoReformatter
 from PIL import Image
 
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.media import read
-from reeltrain.media.colour import Renderer
-from reeltrain.media.decoder import Decoder, ffmpeg_errors
-from reeltrain.media.source import Crop, MediaInfo, Source
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.data.media import read
+from reeltrain.data.media.colour import Renderer
+from reeltrain.data.media.decoder import Decoder, ffmpeg_errors
+from reeltrain.data.media.source import Crop, MediaInfo, Source
 from reeltrain.prepare.bars import Margins, find_margins
 from reeltrain.prepare.scores import edge_width
 

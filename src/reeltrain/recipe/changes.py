@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import section_in
+from reeltrain.core.section import OnResume, Section
 from reeltrain.families.components import PIXELS
 from reeltrain.families.family import Family
-from reeltrain.mistakes import section_in
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_starts
 from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_sections
-from reeltrain.section import OnResume, Section
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
 _AS_BEFORE = {"data": {"mask_outside": 1.0, "placeholder": ""}}

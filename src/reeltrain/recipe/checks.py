@@ -1,10 +1,10 @@
 """Combinations of keys that cannot work, or in which a key would do nothing."""
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.section import Section
 from reeltrain.families.family import Family
 from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.schema import Recipe
-from reeltrain.section import Section
 
 _HIGHEST_RANK = 8192
 

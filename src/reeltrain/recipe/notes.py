@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from reeltrain.api.geometry import UNIT, Geometry
+from reeltrain.core.geometry import UNIT, Geometry
 from reeltrain.data.config import DataConfig, FurtherDataset
 from reeltrain.data.dataset import Dataset
 from reeltrain.encoders.text import PretrainedText

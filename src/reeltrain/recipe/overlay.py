@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.section import Section
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
-from reeltrain.section import Section
 
 # Giving one key of a group drops the defaults of the others.
 _RIVALS = (

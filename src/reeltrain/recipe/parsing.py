@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.textfile import read_text
 from reeltrain.recipe.trees import Tree, merge, nest
-from reeltrain.textfile import read_text
 
 logger = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from typing import Any, get_args
 
 from pydantic.fields import FieldInfo
 
-from reeltrain.mistakes import fields_of, section_in
+from reeltrain.core.mistakes import fields_of, section_in
+from reeltrain.core.section import MOST, OnResume
 from reeltrain.recipe.schema import Recipe
-from reeltrain.section import MOST, OnResume
 
 _INTRODUCTION = """\
 # Recipe reference

@@ -3,22 +3,22 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from reeltrain.adapters.reading import LoraFile
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import validated
 from reeltrain.families.components import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
 from reeltrain.families.loras import expert_to_continue, place_loras, start_file
 from reeltrain.families.registry import open_family
-from reeltrain.losses.config import PreservationConfig
-from reeltrain.mistakes import validated
+from reeltrain.methods.config import PreservationConfig
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.weights.location import is_local
 from reeltrain.recipe.checks import check_against_family, check_alone
 from reeltrain.recipe.overlay import make_paths_absolute, overlay
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import settle_stages, stage_recipes
 from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_sections
-from reeltrain.weights.location import is_local
 
 _LORA_RANK = 32
 _FINE_TUNING_LR = 1e-5

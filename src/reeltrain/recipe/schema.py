@@ -5,16 +5,17 @@ from typing import Any, Self
 import yaml
 from pydantic import Field
 
-from reeltrain.adapters.config import LoraConfig
-from reeltrain.cache.config import CacheConfig
 from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import validated
+from reeltrain.core.section import MayChange, Section, UserPath
+from reeltrain.data.cache.config import CacheConfig
 from reeltrain.data.config import DataConfig
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
-from reeltrain.losses.config import LossesConfig
-from reeltrain.mistakes import validated
-from reeltrain.optim.config import EmaConfig, OptimizerConfig
+from reeltrain.methods.config import LossesConfig
+from reeltrain.methods.optim.config import EmaConfig, OptimizerConfig
+from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.sections import (
@@ -27,7 +28,6 @@ from reeltrain.recipe.sections import (
     ValidationConfig,
 )
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.section import MayChange, Section, UserPath
 
 VERSION = 1
 

@@ -5,9 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from reeltrain.data.config import Frames, Side
-from reeltrain.recipe.trees import flatten, nest
-from reeltrain.section import (
+from reeltrain.core.section import (
     AltersData,
     Count,
     MayChange,
@@ -21,6 +19,8 @@ from reeltrain.section import (
     UserPath,
     as_list,
 )
+from reeltrain.data.config import Frames, Side
+from reeltrain.recipe.trees import flatten, nest
 
 _STAGE_KEYS = (
     "steps",

@@ -9,18 +9,18 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.mistakes import validated
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import Dataset, frames_wanted, load_dataset
 from reeltrain.data.history import History
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.paired import ROLES
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.family import Family
-from reeltrain.mistakes import validated
-from reeltrain.optim.schedule import batch_lr_scale
+from reeltrain.methods.optim.schedule import batch_lr_scale
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.recipe.overlay import overlaid, overlay
 from reeltrain.recipe.schema import Recipe

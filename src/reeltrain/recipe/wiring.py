@@ -5,10 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.geometry import Geometry
-from reeltrain.api.loss import Loss
-from reeltrain.api.objective import Objective
 from reeltrain.conditioning.captions import Label, Text
 from reeltrain.conditioning.clip_image import ClipImage, EncodedMaskInpaint
 from reeltrain.conditioning.config import TextConfig
@@ -19,14 +15,18 @@ from reeltrain.conditioning.loss_mask import LossMask
 from reeltrain.conditioning.references import References
 from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.geometry import Geometry
+from reeltrain.core.loss import Loss
+from reeltrain.core.objective import Objective
+from reeltrain.core.plugins import load_plugin
+from reeltrain.core.rng import generator
+from reeltrain.core.section import Section
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.families.family import Family
-from reeltrain.losses.guidance import Guidance
-from reeltrain.losses.preservation import Preservation
-from reeltrain.plugins import load_plugin
+from reeltrain.methods.guidance import Guidance
+from reeltrain.methods.preservation import Preservation
 from reeltrain.recipe.schema import Recipe
-from reeltrain.rng import generator
-from reeltrain.section import Section
 
 _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 

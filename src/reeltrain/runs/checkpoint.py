@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import CHECKPOINT_INDEX, digest_of, file_digest, read_json, require_version, write_json
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import CHECKPOINT_INDEX, digest_of, file_digest, read_json, require_version, write_json
 from reeltrain.model.names import LOSSES
-from reeltrain.weights.reading import Weights, read_tensor
-from reeltrain.weights.writing import split_by_size, write_tensors
+from reeltrain.model.weights.reading import Weights, read_tensor
+from reeltrain.model.weights.writing import split_by_size, write_tensors
 
 VERSION = 1
 INDEX = CHECKPOINT_INDEX

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import (
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import (
     CHECKPOINT_INDEX,
     EXPERTS_MARK,
     RUN_MARK,
@@ -23,9 +23,9 @@ from reeltrain.files import (
     require_version,
     write_json,
 )
+from reeltrain.core.status import announcing
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.runs.metrics import read_rows
-from reeltrain.status import announcing
 
 if TYPE_CHECKING:  # it imports torch, which those who only look at a folder do without
     from reeltrain.runs.checkpoint import Checkpoint

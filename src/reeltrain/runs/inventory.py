@@ -10,18 +10,18 @@ from typing import Any
 
 import xxhash
 
-from reeltrain.api.geometry import Shape
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.core.files import atomic_file, digest_of
+from reeltrain.core.geometry import Shape
+from reeltrain.core.threads import prefetch
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.clips import Item
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import Dataset, scan_memo
 from reeltrain.data.history import Earlier, History, Places, sample_digest
-from reeltrain.files import atomic_file, digest_of
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_recipes, stage_trees
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
-from reeltrain.threads import prefetch
 
 
 def _facts(item: Item) -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 
-from reeltrain.files import read_json, write_json
+from reeltrain.core.files import read_json, write_json
 from reeltrain.runs.folder import RunFolder
 
 _NAME = re.compile(r"step-(\d{8,})-(\d+)\.(mp4|png)")

@@ -9,23 +9,24 @@ from pathlib import Path
 
 import torch
 
-from reeltrain.adapters.config import AppliedLora, LoraConfig
-from reeltrain.adapters.header import FROZEN_KEY
-from reeltrain.adapters.kinds import adapted_layers, learned_update
-from reeltrain.adapters.reading import LoraFile
-from reeltrain.adapters.updates import Change, Changes, joined
-from reeltrain.cache.cache import Cache
-from reeltrain.cache.config import default_folder
-from reeltrain.cache.folder import CacheFolder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import read_json, require_version
+from reeltrain.core.mistakes import validated
+from reeltrain.data.cache.cache import Cache
+from reeltrain.data.cache.config import default_folder
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.encoders.text import PretrainedText
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.loras import LORA_FILE, digest_of_loras, expert_of, frozen_loras, goes_on, place_loras
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
-from reeltrain.files import read_json, require_version
-from reeltrain.mistakes import validated
+from reeltrain.model.adapters.config import AppliedLora, LoraConfig
+from reeltrain.model.adapters.header import FROZEN_KEY
+from reeltrain.model.adapters.kinds import adapted_layers, learned_update
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.adapters.updates import Change, Changes, joined
 from reeltrain.model.names import is_adapter
+from reeltrain.model.weights.reading import Weights
 from reeltrain.recipe.changes import upgraded
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.resolve import resolve
@@ -34,7 +35,6 @@ from reeltrain.recipe.stages import stage_trees
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import EXPERTS, RunFolder, find_checkpoint, holds_experts, lora_file
-from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple
 
 from pydantic_core import to_jsonable_python
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import digest_of
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of
+from reeltrain.core.progress import count_of, progress
 from reeltrain.parallel.world import World
-from reeltrain.progress import count_of, progress
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.folder import Row, SampleFolder, describe_model
 from reeltrain.sampling.jobs import CONDITIONS, Job, Jobs

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch, Prediction, streams
-from reeltrain.api.objective import Objective
+from reeltrain.core.batch import Batch, Prediction, streams
+from reeltrain.core.objective import Objective
 
 Predict = Callable[[Tensor, float, Batch], Prediction]
 """The network's output for noisy clips, at a time in [0, 1]."""

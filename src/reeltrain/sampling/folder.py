@@ -10,13 +10,13 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from reeltrain.cache.cache import Cache
-from reeltrain.cache.config import default_folder
-from reeltrain.cache.folder import CacheFolder
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of, file_digest, read_json, recover, require_version, write_json, write_text
+from reeltrain.core.progress import count_of
+from reeltrain.data.cache.cache import Cache
+from reeltrain.data.cache.config import default_folder
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.families.loras import digest_of_loras, frozen_loras
-from reeltrain.files import digest_of, file_digest, read_json, recover, require_version, write_json, write_text
-from reeltrain.progress import count_of
 from reeltrain.runs.trained import TrainedModel
 
 logger = logging.getLogger(__name__)

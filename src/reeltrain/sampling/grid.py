@@ -10,8 +10,8 @@ import av
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.media.write import write_video
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.data.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts

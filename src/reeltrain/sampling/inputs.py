@@ -5,17 +5,17 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from reeltrain.api.example import Pixels
-from reeltrain.api.geometry import Geometry, Shape
 from reeltrain.conditioning.config import ReferencesConfig
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Pixels
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.clips import ClipSampler, Item, Picture
 from reeltrain.data.config import DataConfig
 from reeltrain.data.examples import clip_pixels, picture_pixels
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from reeltrain.data.records import Record
 from reeltrain.data.references import pictures_in
-from reeltrain.errors import ReeltrainError
-from reeltrain.media import read
-from reeltrain.media.source import Source
 
 
 def open_item(path: Path | str) -> Item:

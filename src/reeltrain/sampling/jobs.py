@@ -7,16 +7,16 @@ from numbers import Integral
 from typing import Any, NamedTuple
 
 from reeltrain.conditioning.captions import Label
-from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.mistakes import validated
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.mistakes import validated
 from reeltrain.recipe.checks import check_against_family
+from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling import requests
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example
-from reeltrain.sampling.schedulers import build_scheduler
 
 CONDITIONS = tuple(Prompt.model_fields)
 SETTINGS = ("negative_prompt", "steps", "guidance", "reference_guidance", "frames", "height", "width", "fps")

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.changes import require_read
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.trees import merge

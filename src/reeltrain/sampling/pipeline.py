@@ -11,12 +11,13 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from reeltrain.adapters.kinds import set_strength
-from reeltrain.api.encoder import Encoder, EncodeRequest, Tensors
-from reeltrain.api.geometry import Shape
+from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.core.geometry import Shape
+from reeltrain.core.progress import count_of, progress
 from reeltrain.data.samples import Fetch, SampleBuilder
 from reeltrain.encoders.placing import running_on
 from reeltrain.families.denoiser import Denoiser, build_denoiser
+from reeltrain.model.adapters.kinds import set_strength
 from reeltrain.model.allocating import use_expandable_segments
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import BYTES_PER_VALUE
@@ -25,7 +26,6 @@ from reeltrain.parallel.world import World
 from reeltrain.planning.choice import has_own_memory, saturating_tokens
 from reeltrain.planning.sizes import WeightSizes
 from reeltrain.planning.vae import needs_tiling
-from reeltrain.progress import count_of, progress
 from reeltrain.recipe.wiring import sample_builder, training_geometry
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.denoising import Latents

@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.textfile import open_text
 from reeltrain.data.manifests.columns import plain_name, read_extras
 from reeltrain.data.manifests.delimited import rows_under_header
 from reeltrain.data.manifests.json_rows import JsonCursor
@@ -18,9 +20,7 @@ from reeltrain.data.manifests.rows import (
     checked_caption,
     numbered_lines,
 )
-from reeltrain.errors import ReeltrainError
 from reeltrain.recipe.parsing import parse_yaml_file
-from reeltrain.textfile import open_text
 
 logger = logging.getLogger(__name__)
 

@@ -12,21 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch, Prediction, collate
-from reeltrain.api.encoder import Autoencoder, to_bytes
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Shape
+from reeltrain.core.batch import Batch, Prediction, collate
+from reeltrain.core.encoder import Autoencoder, to_bytes
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Shape
+from reeltrain.data.media.write import Sound, write_video
 from reeltrain.data.samples import Fetch, SampleBuilder
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.family import Family
-from reeltrain.media.write import Sound, write_video
 from reeltrain.parallel.world import World
+from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.schema import Recipe
 from reeltrain.sampling.denoising import Branch, Denoising, Latents, Predict, accepted
 from reeltrain.sampling.requests import Request, sampling_fps
-from reeltrain.sampling.schedulers import build_scheduler
 
 Network = Callable[[Tensor, Tensor, Batch], Prediction]
 

@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any
 import psutil
 import torch
 
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Shape
-from reeltrain.cache.config import default_folder
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Shape
+from reeltrain.core.progress import size_text
+from reeltrain.core.rng import Slot
+from reeltrain.data.cache.config import default_folder
 from reeltrain.data.loader import Loader
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.step import TrainStep
 from reeltrain.model import kernels
 from reeltrain.model.matmul import require_kernel
 from reeltrain.model.precision import DTYPES
@@ -33,10 +35,8 @@ from reeltrain.planning.remedies import on_same_devices
 from reeltrain.planning.sizes import Flops, WeightSizes
 from reeltrain.planning.tracing import outline
 from reeltrain.planning.vae import needs_tiling
-from reeltrain.progress import size_text
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, clips_per_step
-from reeltrain.rng import Slot
 from reeltrain.runs.checkpoint import Checkpoint
 
 if TYPE_CHECKING:

@@ -13,11 +13,10 @@ from typing import Any
 
 from torch import Tensor, distributed
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.export.lora import write_lora
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import atomic_folder
 from reeltrain.families.family import Family
-from reeltrain.files import atomic_folder
-from reeltrain.optim.optimization import Optimization
+from reeltrain.methods.optim.optimization import Optimization
 from reeltrain.parallel.devices import free_host_memory
 from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.world import World
@@ -25,6 +24,7 @@ from reeltrain.parallel.wrapping import local, own_rows
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_recipes
 from reeltrain.runs.checkpoint import Checkpoint, Piece, write_index, write_pieces
+from reeltrain.runs.export.lora import write_lora
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.trained import TrainedModel
 

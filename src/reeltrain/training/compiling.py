@@ -13,14 +13,14 @@ from typing import NamedTuple
 
 import torch
 
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Shape
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Shape
+from reeltrain.core.progress import progress
+from reeltrain.core.rng import Slot
 from reeltrain.data.clips import Item
 from reeltrain.data.loader import Loader, MicroBatch
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.step import TrainStep
 from reeltrain.parallel.world import World
-from reeltrain.progress import progress
-from reeltrain.rng import Slot
 from reeltrain.training.data import TrainingData
 
 logger = logging.getLogger(__name__)

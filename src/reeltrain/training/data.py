@@ -8,36 +8,36 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from reeltrain.api.encoder import EncodeRequest
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.api.loss import Loss
-from reeltrain.cache.cache import Cache
-from reeltrain.cache.folder import CacheFolder, claim
+from reeltrain.core.encoder import EncodeRequest
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.loss import Loss
+from reeltrain.core.progress import count_of
+from reeltrain.data.cache.cache import Cache
+from reeltrain.data.cache.folder import CacheFolder, claim
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset, frames_wanted, scan_memo
 from reeltrain.data.history import History
 from reeltrain.data.loader import Loader, Packer
+from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import Undecodable, remember_failure
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError, suggest
 from reeltrain.families.family import Family
-from reeltrain.media.source import MediaError, Source
-from reeltrain.metrics.requests import ScoredSet, scored_set
+from reeltrain.methods.optim.config import DECAYING
 from reeltrain.model.allocating import use_expandable_segments
-from reeltrain.optim.config import DECAYING
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World
-from reeltrain.progress import count_of
 from reeltrain.recipe.notes import notes_on
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.stages import Stage, read_stages, require_paths, sized_for, stage_recipes
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
+from reeltrain.sampling.metrics.requests import ScoredSet, scored_set
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided, with_trigger
 from reeltrain.training.auto import choose_tiling, memory_budget
 

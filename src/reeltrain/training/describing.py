@@ -5,9 +5,9 @@ from typing import Any
 
 import yaml
 
-from reeltrain.cache.folder import claim
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import write_text
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_text
+from reeltrain.data.cache.folder import claim
 from reeltrain.recipe.trees import of_both_experts
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder, mark_for_experts

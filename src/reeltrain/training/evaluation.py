@@ -5,18 +5,18 @@ from typing import NamedTuple
 
 import torch
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.rng import Slot
 from reeltrain.data.loader import Loader
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError
-from reeltrain.losses.config import LossesConfig
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.config import LossesConfig
+from reeltrain.methods.step import TrainStep
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import best_precision
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.wrapping import release_gathered
-from reeltrain.rng import Slot
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training.data import TrainingData, load_data
 

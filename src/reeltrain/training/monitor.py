@@ -10,16 +10,16 @@ from typing import Any
 import torch
 from torch import profiler
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.parallel.devices import peak_memory
 from reeltrain.parallel.world import World
 from reeltrain.planning.gpus import peak_flops
 from reeltrain.planning.sizes import Flops
 from reeltrain.recipe.schema import Recipe
-from reeltrain.report.page import ReportWriter
-from reeltrain.report.trackers import Trackers
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import StepLog
+from reeltrain.runs.report.page import ReportWriter
+from reeltrain.runs.report.trackers import Trackers
 
 logger = logging.getLogger(__name__)
 

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from PIL import Image, ImageDraw, ImageOps
 
-from reeltrain.api.encoder import thumbnail
+from reeltrain.core.encoder import thumbnail
+from reeltrain.core.files import atomic_file
 from reeltrain.data.loader import Loader
-from reeltrain.files import atomic_file
-from reeltrain.media.lettering import legible, wrapped
+from reeltrain.data.media.lettering import legible, wrapped
 
 _MOST_SAMPLES = 16
 _CELL = 128

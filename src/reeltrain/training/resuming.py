@@ -4,15 +4,17 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of, file_digest
+from reeltrain.core.section import OnResume
 from reeltrain.families.components import BUILT_IN
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.loras import digest_of_loras, frozen_loras
-from reeltrain.files import digest_of, file_digest
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.optim.optimization import Optimization
+from reeltrain.methods.step import TrainStep
 from reeltrain.model.names import trained_weights
-from reeltrain.optim.optimization import Optimization
+from reeltrain.model.weights.reading import Weights
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import assign
 from reeltrain.recipe.changes import Change, changes, upgraded
@@ -21,9 +23,7 @@ from reeltrain.recipe.trees import Tree, flatten, merge, nest
 from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import RunFolder, find_checkpoint
 from reeltrain.runs.inventory import describe_changes, fingerprint, held_out_fingerprint
-from reeltrain.section import OnResume
 from reeltrain.training.data import TrainingData
-from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 

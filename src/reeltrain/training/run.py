@@ -7,20 +7,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.export.folder import write_final
-from reeltrain.export.hub import require_login, upload
-from reeltrain.files import write_text
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_text
+from reeltrain.methods.optim.optimizers import require_usable
 from reeltrain.model.quantised import require_quantiser
-from reeltrain.optim.optimizers import require_usable
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import require_paths
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.report.trackers import require_trackers
+from reeltrain.runs.export.folder import write_final
+from reeltrain.runs.export.hub import require_login, upload
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts, mark_for_experts
+from reeltrain.runs.report.trackers import require_trackers
 from reeltrain.runs.trained import TrainedModel, with_saved_loras
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.trainer import Trainer, Turn

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.metrics.detectors import load_detector
-from reeltrain.metrics.features import FeatureCache
-from reeltrain.metrics.requests import ScoredSet
-from reeltrain.metrics.scoring import distances, with_error
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.sampling.denoising import Latents
+from reeltrain.sampling.metrics.detectors import load_detector
+from reeltrain.sampling.metrics.features import FeatureCache
+from reeltrain.sampling.metrics.requests import ScoredSet
+from reeltrain.sampling.metrics.scoring import distances, with_error
 from reeltrain.sampling.requests import Request
 from reeltrain.training.validation import Abandoned, Validator
 

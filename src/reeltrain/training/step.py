@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reeltrain.data.loader import GlobalBatch
-from reeltrain.optim.optimization import NormsByLayer, Optimization
+from reeltrain.methods.optim.optimization import NormsByLayer, Optimization
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import gradient_sync
 

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.status import STOP, stop_asked
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.status import STOP, stop_asked
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGBREAK")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]

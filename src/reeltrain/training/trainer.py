@@ -10,35 +10,36 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import nn
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import progress
+from reeltrain.core.status import phase
 from reeltrain.data.loader import GlobalBatch, Loader
+from reeltrain.data.media.source import MediaError
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.errors import ReeltrainError
-from reeltrain.export.folder import write_final
 from reeltrain.families.denoiser import build_denoiser
-from reeltrain.losses.step import TrainStep
-from reeltrain.media.source import MediaError
+from reeltrain.methods.optim.optimization import Optimization
+from reeltrain.methods.optim.optimizers import block_matrices
+from reeltrain.methods.step import TrainStep
 from reeltrain.model.attention import without_masks
 from reeltrain.model.blocks import wrap_blocks
 from reeltrain.model.kernels import attention_backend
 from reeltrain.model.names import trained_weights
 from reeltrain.model.precision import tf32
-from reeltrain.optim.optimization import Optimization
-from reeltrain.optim.optimizers import block_matrices
+from reeltrain.model.weights.reading import Weights
 from reeltrain.parallel.devices import device_name
 from reeltrain.parallel.watchdog import Watchdog
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import replicate, shard
-from reeltrain.progress import progress
 from reeltrain.recipe.notes import idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage
 from reeltrain.recipe.wiring import kind_of_run
 from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.export.folder import write_final
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.inventory import read_histories
 from reeltrain.runs.trained import TrainedModel
-from reeltrain.status import phase
 from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
 from reeltrain.training.checkpointing import Saver
@@ -52,7 +53,6 @@ from reeltrain.training.scoring import RunScorer
 from reeltrain.training.step import StepResult, train_step
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.validation import Validator
-from reeltrain.weights.reading import Weights
 
 logger = logging.getLogger(__name__)
 

@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from reeltrain.api.encoder import Autoencoder, to_bytes
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import Shape
-from reeltrain.losses.step import TrainStep
-from reeltrain.media.write import write_video
+from reeltrain.core.encoder import Autoencoder, to_bytes
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Shape
+from reeltrain.core.progress import Advance, progress
+from reeltrain.data.media.write import write_video
+from reeltrain.methods.step import TrainStep
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import release_gathered
-from reeltrain.progress import Advance, progress
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import sample_name
 from reeltrain.runs.trained import TrainedModel

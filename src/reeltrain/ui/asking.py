@@ -6,8 +6,8 @@ from urllib.parse import urlencode
 
 from flask import current_app, request
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import remove_folder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import remove_folder
 from reeltrain.ui.jobs import all_jobs
 from reeltrain.ui.workspace import Workspace
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 from flask import Blueprint, Response, abort, send_file
 from pydantic_core import from_json
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import digest_of
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of
+from reeltrain.core.progress import count_of
 from reeltrain.prepare.manifest import MANIFEST, STATE, Row, editing
-from reeltrain.progress import count_of
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.trees import merge
-from reeltrain.report.markup import Content, Markup, table, tag
-from reeltrain.report.panels import clipped
+from reeltrain.runs.report.markup import Content, Markup, table, tag
+from reeltrain.runs.report.panels import clipped
 from reeltrain.ui import manifests
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here

@@ -6,16 +6,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from reeltrain.cache.config import default_folder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.section import Section
+from reeltrain.data.cache.config import default_folder
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.manifests.detect import read_dataset
+from reeltrain.data.media.source import Source
 from reeltrain.data.records import Record
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import COMPONENTS
-from reeltrain.media.source import Source
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.section import Section
 from reeltrain.ui.workspace import Outside, Workspace
 
 _WRITTEN = ("out", "cache.dir", "tracking.dir")

@@ -9,16 +9,16 @@ from pathlib import Path
 from flask import Blueprint, Response, abort, current_app, redirect, request
 from flask.typing import ResponseReturnValue
 
+from reeltrain.core.errors import ReeltrainError, is_url
+from reeltrain.core.files import EXPERTS_MARK, RUN_MARK
+from reeltrain.core.progress import count_of, size_text
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
 from reeltrain.data.manifests.sidecars import CAPTION_SUFFIXES
-from reeltrain.errors import ReeltrainError, is_url
-from reeltrain.files import EXPERTS_MARK, RUN_MARK
-from reeltrain.media.source import MEDIA_SUFFIXES
+from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.prepare.instructions import INSTRUCTIONS
 from reeltrain.prepare.manifest import MANIFEST
-from reeltrain.progress import count_of, size_text
-from reeltrain.report.markup import Content, Markup, table, tag
+from reeltrain.runs.report.markup import Content, Markup, table, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_dataset, is_path

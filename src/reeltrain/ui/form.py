@@ -8,12 +8,12 @@ from typing import Any, Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.mistakes import fields_of, section_in
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.mistakes import fields_of, section_in
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree
-from reeltrain.report.markup import Content, Markup, tag
+from reeltrain.runs.report.markup import Content, Markup, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.splicing import REMOVE, one_line
 

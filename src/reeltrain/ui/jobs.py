@@ -16,9 +16,9 @@ from typing import Any
 import psutil
 from filelock import FileLock
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import read_json, require_version, write_json
-from reeltrain.status import STOP, Status, read_status
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import read_json, require_version, write_json
+from reeltrain.core.status import STOP, Status, read_status
 from reeltrain.ui.workspace import Workspace, listing
 
 VERSION = 1

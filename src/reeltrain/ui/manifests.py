@@ -4,11 +4,11 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of
+from reeltrain.core.progress import count_of
 from reeltrain.data.manifests.rows import RowError, as_captions
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import digest_of
 from reeltrain.prepare.manifest import Row, read_rows
-from reeltrain.progress import count_of
 from reeltrain.ui.workspace import while_unchanged
 
 SHOWN: dict[str, tuple[str, Callable[[Row], bool]]] = {

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import atomic_file, digest_of
 from reeltrain.data.clips import Window
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import atomic_file, digest_of
-from reeltrain.media import read
-from reeltrain.media.source import MediaInfo, Source
-from reeltrain.media.write import stream_mp4
+from reeltrain.data.media import read
+from reeltrain.data.media.source import MediaInfo, Source
+from reeltrain.data.media.write import stream_mp4
 from reeltrain.prepare.manifest import MANIFEST, STATE, Row
 from reeltrain.prepare.state import State
 from reeltrain.ui.workspace import Workspace, while_unchanged

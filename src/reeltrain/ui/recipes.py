@@ -8,17 +8,17 @@ from typing import Any
 
 from flask import Blueprint, Response, abort
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, write_text
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, write_text
+from reeltrain.core.progress import size_text
+from reeltrain.core.textfile import read_text
 from reeltrain.prepare.manifest import STATE
 from reeltrain.prepare.state import State
-from reeltrain.progress import size_text
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
-from reeltrain.report.markup import Content, Markup, tag
-from reeltrain.report.panels import duration
-from reeltrain.textfile import read_text
+from reeltrain.runs.report.markup import Content, Markup, tag
+from reeltrain.runs.report.panels import duration
 from reeltrain.ui import form
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, flags, given, here

@@ -10,9 +10,9 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import file_digest, read_json
-from reeltrain.status import announcing, phase, read_status
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import file_digest, read_json
+from reeltrain.core.status import announcing, phase, read_status
 from reeltrain.ui.jobs import SKIP_QUEUE, SPEC, WAITING, all_jobs
 from reeltrain.ui.workspace import Outside, Workspace
 

@@ -5,14 +5,14 @@ from pathlib import Path
 
 from flask import Blueprint, Response, abort
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import file_digest, remove_folder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import file_digest, remove_folder
+from reeltrain.core.status import STOP
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.report import panels
-from reeltrain.report.markup import Content, Markup, tag
 from reeltrain.runs.folder import holds_experts
-from reeltrain.status import STOP
+from reeltrain.runs.report import panels
+from reeltrain.runs.report.markup import Content, Markup, tag
 from reeltrain.ui import watching
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here

@@ -13,7 +13,7 @@ from flask.typing import ResponseReturnValue
 from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
-from reeltrain.errors import ReeltrainError, first_line
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.ui import activity, clips, footage, recipes, results, runs
 from reeltrain.ui.asking import Question, given, here
 from reeltrain.ui.widgets import heading, page, problem
@@ -112,7 +112,7 @@ def _explain(error: Exception) -> ResponseReturnValue:
 
 def _asset(kind: str) -> Response:
     """The report's style and script, and then the page's."""
-    parts = (files("reeltrain.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
+    parts = (files("reeltrain.runs.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
     text = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return Response(text, mimetype="text/css" if kind == "css" else "text/javascript")
 

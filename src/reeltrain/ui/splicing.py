@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.trees import Tree, flatten, nest
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import yaml
 
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.report.panels import last_row
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.status import STOP, Status, read_status
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
-from reeltrain.status import STOP, Status, read_status
+from reeltrain.runs.report.panels import last_row
 from reeltrain.ui.jobs import Job, newest
 from reeltrain.ui.workspace import Workspace, while_unchanged
 

@@ -9,9 +9,9 @@ from functools import lru_cache, wraps
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import CACHE_MARK, EXPERTS_MARK, PREVIEW_MARK, RUN_MARK
-from reeltrain.media.source import MEDIA_SUFFIXES
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import CACHE_MARK, EXPERTS_MARK, PREVIEW_MARK, RUN_MARK
+from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.prepare.manifest import MANIFEST, STATE
 
 OWN = ".reeltrain-ui"

@@ -6,9 +6,9 @@ import subprocess
 import pytest
 import torch
 
-from reeltrain.doctor import real_size
-from reeltrain.doctor.checks import CHECKS
-from reeltrain.doctor.testbed import Testbed, hardware
+from reeltrain.cli.doctor import real_size
+from reeltrain.cli.doctor.checks import CHECKS
+from reeltrain.cli.doctor.testbed import Testbed, hardware
 from reeltrain.model import swapping
 from tests.support.pretend_cuda import PRETEND
 from tests.support.runs import COMMAND

@@ -5,10 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from reeltrain.contract import Contract, figures
 from reeltrain.model import kernels
 from reeltrain.model.blocks import BlockRunner
 from reeltrain.runs.folder import RunFolder
+from reeltrain.training.contract import Contract, figures
 from tests.families.case import every_case
 from tests.support.clips import write_clip
 from tests.support.gpus import syncs_by_step

@@ -3,8 +3,8 @@
 import numpy as np
 import torch
 
-from reeltrain.metrics.detectors import load_detector
 from reeltrain.runs.metrics import read_rows
+from reeltrain.sampling.metrics.detectors import load_detector
 from tests.support.clips import pattern
 from tests.support.detectors import save_dino, save_vjepa
 from tests.support.runs import train

@@ -1,6 +1,6 @@
 import pytest
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.easyanimate.family import objective_defaults
 
 

@@ -12,12 +12,12 @@ from safetensors.torch import save_file
 from torch import distributed
 
 import reeltrain
-from reeltrain.adapters.config import LoraConfig
-from reeltrain.api.batch import Batch
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.registry import open_family
+from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.model.names import trained_weights
 from reeltrain.recipe.resolve import resolve
 from tests.families.easyanimate.models import save_v5, save_v51

@@ -4,14 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reeltrain.adapters.config import LoraConfig
-from reeltrain.api.batch import Batch
-from reeltrain.api.geometry import Shape
 from reeltrain.conditioning.inpaint import resize_mask
+from reeltrain.core.batch import Batch
+from reeltrain.core.geometry import Shape
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.easyanimate.network import video_rotary
 from reeltrain.families.registry import open_family
+from reeltrain.model.adapters.config import LoraConfig
 from tests.support.models import t5_encoder, word_tokenizer
 from tests.support.runs import shared
 

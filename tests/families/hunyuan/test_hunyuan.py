@@ -12,8 +12,8 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import reeltrain
-from reeltrain.api.batch import collate
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import collate
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel

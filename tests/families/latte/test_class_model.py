@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import reeltrain
-from reeltrain.api.batch import Batch
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
 from tests.families.latte.models import denoiser_of, family_of, save_checkpoint
 from tests.support.runs import train
 

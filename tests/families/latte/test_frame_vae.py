@@ -5,7 +5,7 @@ from safetensors.torch import load_file, save_file
 
 from reeltrain.encoders.vae import VaeOptions
 from reeltrain.families.components import open_autoencoder
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 from tests.families.latte.models import save_vae
 
 

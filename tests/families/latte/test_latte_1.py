@@ -6,8 +6,8 @@ import torch
 from diffusers import DDIMScheduler, DDPMScheduler, LattePipeline, LatteTransformer3DModel
 
 import reeltrain
-from reeltrain.api.batch import Batch
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
 from tests.families.latte.models import denoiser_of, family_of, save_latte_1
 from tests.support.runs import train
 

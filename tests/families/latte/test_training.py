@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import reeltrain
-from reeltrain.adapters.config import LoraConfig
+from reeltrain.model.adapters.config import LoraConfig
 from tests.families.latte.models import denoiser_of, save_checkpoint
 from tests.support.runs import metrics, stored, train
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from tests.families.latte.models import denoiser_of
 from tests.support.runs import shared
 

@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from transformers import audio_utils
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
-from reeltrain.media import read
-from reeltrain.media.source import Source
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.data.media import read
+from reeltrain.data.media.source import Source
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training.data import load_data

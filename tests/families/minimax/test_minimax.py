@@ -14,11 +14,11 @@ from safetensors.torch import load_file, save_file
 
 import reeltrain
 from reeltrain.conditioning.loss_mask import MaskPool
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import load_denoiser
-from reeltrain.losses.step import TrainStep
+from reeltrain.methods.step import TrainStep
 from reeltrain.recipe.resolve import resolve
-from reeltrain.rng import Slot
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.training.data import load_data
 from tests.families.minimax.models import NETWORK, save_minimax

@@ -3,11 +3,11 @@
 import torch
 from safetensors.torch import save_file
 
+from reeltrain.core.files import write_json
 from reeltrain.families.older_easyanimate.config import YAML_OPTIONS, HunyuanConfig, PixArtConfig
 from reeltrain.families.older_easyanimate.hunyuan import VideoHunyuan
 from reeltrain.families.older_easyanimate.pixart import MotionPixArt
 from reeltrain.families.older_easyanimate.vae import Layout, SlicedVaeNetwork
-from reeltrain.files import write_json
 from tests.families.latte.models import frame_vae
 from tests.support.models import t5_encoder, word_tokenizer
 

@@ -10,17 +10,17 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.api.batch import Batch
-from reeltrain.api.encoder import to_bytes
-from reeltrain.api.example import Example, Known, Pixels
-from reeltrain.api.geometry import Shape
 from reeltrain.conditioning.loss_mask import MaskPool
-from reeltrain.errors import ReeltrainError
-from reeltrain.export.exporting import export_model
+from reeltrain.core.batch import Batch
+from reeltrain.core.encoder import to_bytes
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example, Known, Pixels
+from reeltrain.core.geometry import Shape
+from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.wiring import sample_builder
-from reeltrain.rng import Slot
+from reeltrain.runs.export.exporting import export_model
 from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.requests import guidance_branches
 from tests.families.older_easyanimate.models import WEIGHTS, save_pixart, save_v1, save_v4

@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import build_denoiser, load_denoiser
 from reeltrain.families.older_easyanimate.hunyuan import frame_rotary

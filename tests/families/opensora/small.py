@@ -3,6 +3,7 @@
 import torch
 from safetensors.torch import save_file
 
+from reeltrain.core.files import write_json
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.opensora.loading import Architecture
@@ -10,7 +11,6 @@ from reeltrain.families.opensora.network import OpenSoraNetwork
 from reeltrain.families.opensora.udit import UDiTArchitecture, UDiTNetwork
 from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
 from reeltrain.families.registry import open_family
-from reeltrain.files import write_json
 from tests.support.models import t5_encoder, word_tokenizer
 
 CPU = torch.device("cpu")

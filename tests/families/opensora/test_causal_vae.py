@@ -5,12 +5,12 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.components import open_autoencoder
 from reeltrain.families.opensora.vae import in_pieces
-from reeltrain.files import write_json
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 from tests.families.opensora.small import CPU, VAE, WEIGHTS, save_vae
 
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
 from tests.families.opensora.cases import save_checkpoint
 from tests.families.opensora.small import TRANSFORMER, WEIGHTS, family_of, save_transformer

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 from torch import distributed
 
-from reeltrain.api.batch import Batch, collate
-from reeltrain.api.geometry import Shape
+from reeltrain.core.batch import Batch, collate
+from reeltrain.core.geometry import Shape
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.model.blocks import set_recomputation, wrap_blocks
 from tests.families.opensora.small import (

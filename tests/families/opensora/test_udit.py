@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from reeltrain.api.batch import Batch
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from tests.families.opensora.small import family_of, load, random_text, save_udit

@@ -7,7 +7,7 @@ from diffusers import WanPipeline, WanTransformer3DModel
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.api.batch import Batch, collate
+from reeltrain.core.batch import Batch, collate
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser

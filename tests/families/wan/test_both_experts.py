@@ -14,7 +14,7 @@ from PIL import Image
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.metrics import read_rows
 from reeltrain.training.stopping import Stopped

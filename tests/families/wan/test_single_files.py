@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import reeltrain
-from reeltrain.api.batch import Batch
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family

@@ -4,11 +4,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from reeltrain.adapters.config import LoraConfig
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
+from reeltrain.model.adapters.config import LoraConfig
 from tests.support.models import t5_encoder
 from tests.support.runs import shared
 

@@ -12,7 +12,7 @@ from PIL import Image
 from torch.nn import functional
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
 from reeltrain.training.data import load_data
 from tests.families.wan_control.models import save_fun

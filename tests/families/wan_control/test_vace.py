@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import reeltrain
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
 from reeltrain.training.data import load_data

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positive, as_structure, as_text, suffix_of
-from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, Box, MediaInfo, Source
+from reeltrain.data.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, Box, MediaInfo, Source
 
 BARE_KEY = "image_key"
 """The column made of the keys of kohya's metadata, where those have no ending."""

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple, TextIO
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.manifests.columns import count_known, locates_media, match_columns, missing_column
 from reeltrain.data.manifests.rows import (
     MAX_CELL_LINES,
@@ -19,7 +20,6 @@ from reeltrain.data.manifests.rows import (
     numbered_lines,
     row_too_long,
 )
-from reeltrain.errors import ReeltrainError
 
 _SEPARATORS = ",\t;|"
 _HEADER_SEARCH_LINES = 100

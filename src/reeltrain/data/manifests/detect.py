@@ -8,6 +8,8 @@ from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.textfile import open_text, unreadable
 from reeltrain.data.manifests.columns import BARE_KEY, locates_media, match_columns, missing_column, paths_in
 from reeltrain.data.manifests.kohya import read_dataset_toml
 from reeltrain.data.manifests.line_lists import LIST_NAMES, find_line_lists, read_line_lists
@@ -24,10 +26,8 @@ from reeltrain.data.manifests.rows import (
     suffix_of,
 )
 from reeltrain.data.manifests.sidecars import is_paperwork, leftover_reason, read_sidecar, stem_of
+from reeltrain.data.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
 from reeltrain.data.records import Listing, Skip, collector_paused
-from reeltrain.errors import ReeltrainError, suggest
-from reeltrain.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
-from reeltrain.textfile import open_text, unreadable
 
 _ENTRY = re.compile(r'([^,;\t]*)[,;\t]([^,;\t]+\.(?:jsonl?|csv|parquet)"?)[,;\s]*', re.IGNORECASE)
 

@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import islice
 from typing import Any, TextIO
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.manifests.columns import BARE_KEY, WITH_TAGS, Columns, count_known, locates_media, match_columns
 from reeltrain.data.manifests.rows import (
     MAX_JSON_OBJECT_CHARACTERS,
@@ -20,7 +21,6 @@ from reeltrain.data.manifests.rows import (
     numbered_lines,
     row_too_long,
 )
-from reeltrain.errors import ReeltrainError
 
 _CHUNK_CHARACTERS = 1 << 20
 _SPACE = re.compile(r"[\s\ufeff]*")

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.textfile import read_text
 from reeltrain.data.manifests.loose_files import Folder, add_clip, clip_sidecars
 from reeltrain.data.manifests.manifest import read_manifest
 from reeltrain.data.manifests.rows import Locator, Options, RowError, find_path, suffix_of
 from reeltrain.data.manifests.sidecars import stem_of
+from reeltrain.data.media.content import is_litter
+from reeltrain.data.media.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from reeltrain.data.records import Listing, Skip
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.media.content import is_litter
-from reeltrain.media.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from reeltrain.textfile import read_text
 
 MAX_TOML_BYTES = 1_000_000
 

@@ -2,6 +2,8 @@
 
 import os
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.textfile import open_text
 from reeltrain.data.manifests.rows import (
     MAX_PATH_CHARACTERS,
     Locator,
@@ -12,8 +14,6 @@ from reeltrain.data.manifests.rows import (
     numbered_lines,
 )
 from reeltrain.data.records import Listing, Record, Skip
-from reeltrain.errors import ReeltrainError
-from reeltrain.textfile import open_text
 
 # Best first: beside videos.txt, CogVideoX's images.txt lists first frames.
 _PATH_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")

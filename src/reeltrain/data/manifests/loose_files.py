@@ -7,6 +7,8 @@ from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import MARKS
 from reeltrain.data.manifests.manifest import folder_label, look_like_classes, ucf_label
 from reeltrain.data.manifests.rows import Options, suffix_of
 from reeltrain.data.manifests.sidecars import (
@@ -18,11 +20,9 @@ from reeltrain.data.manifests.sidecars import (
     read_sidecar,
     stem_of,
 )
+from reeltrain.data.media.content import frame_files, is_litter, list_members, read_member
+from reeltrain.data.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, Source
 from reeltrain.data.records import Listing, Record, Skip
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import MARKS
-from reeltrain.media.content import frame_files, is_litter, list_members, read_member
-from reeltrain.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, Source
 
 
 @dataclass(slots=True)

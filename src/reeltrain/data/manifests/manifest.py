@@ -6,6 +6,8 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.textfile import open_text, unreadable
 from reeltrain.data.manifests.columns import (
     CROP_ROLES,
     EXTRA_ROLES,
@@ -22,10 +24,8 @@ from reeltrain.data.manifests.columns import (
 from reeltrain.data.manifests.delimited import delimited_rows
 from reeltrain.data.manifests.json_rows import json_rows
 from reeltrain.data.manifests.rows import Locator, Options, Row, RowError, as_captions, as_frame, as_text, suffix_of
+from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.data.records import Listing, Record, Skip
-from reeltrain.errors import ReeltrainError, first_line
-from reeltrain.media.source import MEDIA_SUFFIXES, Source
-from reeltrain.textfile import open_text, unreadable
 
 
 def parquet_rows(file: str, chosen: Mapping[str, str]) -> Generator[Row, None, None]:

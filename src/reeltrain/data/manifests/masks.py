@@ -8,8 +8,8 @@ from dataclasses import replace
 
 from reeltrain.data.manifests.rows import suffix_of
 from reeltrain.data.manifests.sidecars import stem_of
+from reeltrain.data.media.source import IMAGE_SUFFIXES, MASK_MARK, MEDIA_SUFFIXES, is_mask_name
 from reeltrain.data.records import Listing, Skip
-from reeltrain.media.source import IMAGE_SUFFIXES, MASK_MARK, MEDIA_SUFFIXES, is_mask_name
 
 _NO_CLIP = (
     f"A name that ends in {MASK_MARK} marks a mask, but no video or still beside it has the rest of its name. "

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO, TypeAlias
 
-from reeltrain.errors import ReeltrainError
-from reeltrain.media.source import MEDIA_SUFFIXES, Source
-from reeltrain.textfile import require_encoding
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.textfile import require_encoding
+from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 
 Row: TypeAlias = tuple[int, tuple[str, ...], Sequence[Any], str | None]
 """The line, the column names, their values, and a fault (cause and remedy) if the row cannot be trusted.

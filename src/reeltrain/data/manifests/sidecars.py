@@ -5,6 +5,8 @@ import re
 import unicodedata
 from collections.abc import Iterable
 
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.textfile import decode_text, unreadable
 from reeltrain.data.manifests.columns import match_columns
 from reeltrain.data.manifests.json_rows import decode_value, syntax_fault
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
@@ -16,8 +18,6 @@ from reeltrain.data.manifests.rows import (
     checked_caption,
     suffix_of,
 )
-from reeltrain.errors import ReeltrainError
-from reeltrain.textfile import decode_text, unreadable
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 _SIDECAR_SUFFIXES = (*CAPTION_SUFFIXES, ".json")

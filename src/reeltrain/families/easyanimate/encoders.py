@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Tensors
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.text import PretrainedText, TextOptions
-from reeltrain.errors import ReeltrainError
-from reeltrain.weights.location import Location
-from reeltrain.weights.writing import copy_files
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.writing import copy_files
 
 
 class PaddedText(PretrainedText):

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import MaskInput
-from reeltrain.api.encoder import TextEncoder
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import MaskInput
+from reeltrain.core.encoder import TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.families.easyanimate.encoders import PaddedText, PairedText, QwenText
 from reeltrain.families.easyanimate.loading import (
     CLASS_NAME,
@@ -29,7 +29,7 @@ from reeltrain.families.family import Family
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, Size, open_gates, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.families.stock import scheduler_objective
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights
 
 RELEASED = "alibaba-pai/EasyAnimateV5.1-7b-zh-diffusers"
 SIZES = {

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from typing import Any
 
-from reeltrain.api.encoder import Autoencoder, TextEncoder
-from reeltrain.api.geometry import UNIT
+from reeltrain.core.encoder import Autoencoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import UNIT
 from reeltrain.encoders.text import MODEL_CLASSES
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.components import WORDS
 from reeltrain.families.easyanimate.encoders import MODEL_TYPE, PaddedText, PairedText, QwenText
 from reeltrain.families.easyanimate.vae import MagvitVae
 from reeltrain.families.source import ModelSource
 from reeltrain.model.precision import DTYPES
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 
 # (diffusers, original)
 _TEXT_ATTENTION = (

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.model.attention import attention
 from reeltrain.model.layers import OverStockLayers, add_gated, fp32_norm, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast

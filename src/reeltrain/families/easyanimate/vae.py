@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltrain.api.encoder import Tensors
-from reeltrain.api.geometry import Shape
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
+from reeltrain.core.geometry import Shape
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import write_json
 from reeltrain.model.compat import clear_frame_cache
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 
 _TEMPORAL_BLOCK = "SpatialTemporalDownBlock3D"
 _RELEASED_BLOCKS = ("SpatialDownBlock3D", _TEMPORAL_BLOCK, _TEMPORAL_BLOCK, _TEMPORAL_BLOCK)

@@ -10,13 +10,13 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.encoder import Encoder, Tensors, to_bytes
+from reeltrain.core.encoder import Encoder, Tensors, to_bytes
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.pretrained import component_files, count_values, read_pretrained, significant
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.easyanimate.encoders import PairedText
 from reeltrain.model.compat import hunyuan_prompts
-from reeltrain.weights.location import Location
-from reeltrain.weights.writing import copy_files
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.writing import copy_files
 
 QWEN = "qwen2_5_vl"
 _TEMPLATE_TOKENS = 108

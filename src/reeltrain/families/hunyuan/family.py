@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.adapters.fusing import split_weights
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, FrameInput
-from reeltrain.api.encoder import TextEncoder
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.encoder import TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
 from reeltrain.families.easyanimate.loading import pair_member, second_tokenizer
 from reeltrain.families.hunyuan import names
 from reeltrain.families.hunyuan.encoders import QWEN, QwenAndGlyphs, Siglip
@@ -21,8 +21,8 @@ from reeltrain.families.older_easyanimate.encoders import FixedText
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
 from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
-from reeltrain.files import write_json
-from reeltrain.weights.reading import Weights, dequantised, read_weights
+from reeltrain.model.adapters.fusing import split_weights
+from reeltrain.model.weights.reading import Weights, dequantised, read_weights
 
 _RELEASED = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_"
 _TELLING = ("byt5_in.fc1.weight", "vision_in.proj.1.weight")

@@ -2,7 +2,7 @@
 
 import re
 
-from reeltrain.adapters.fusing import Placement
+from reeltrain.model.adapters.fusing import Placement
 
 # (diffusers, Tencent), for the start of a name...
 _OUTER = (

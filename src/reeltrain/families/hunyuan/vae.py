@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.geometry import Shape
+from reeltrain.core.geometry import Shape
 from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.model.layers import OverStockLayers
 

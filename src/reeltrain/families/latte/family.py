@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.families.family import Family
 from reeltrain.families.latte.loading import CLASS_NAME, SIZES, is_latte, read_architecture
 from reeltrain.families.latte.network import LatteNetwork, timestep_of
 from reeltrain.families.source import ModelSource
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights
 
 _VAE = "stabilityai/sd-vae-ft-mse"
 _TEXT_KEYS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "text_length", "text_encoder_precision")

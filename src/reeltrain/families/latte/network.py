@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.latte.loading import Architecture
 from reeltrain.model.attention import attention
 from reeltrain.model.layers import add_gated, modulated, patchify, unpatchify

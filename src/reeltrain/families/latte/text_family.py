@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.encoder import TextEncoder
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.encoder import TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.families.latte.network import across_frames, attend_in_groups, timestep_of
 from reeltrain.families.scratch import PixArtFamily
 from reeltrain.families.source import ModelSource
@@ -17,7 +17,7 @@ from reeltrain.families.stock import scheduler_objective
 from reeltrain.model.attention import key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, unpatchify
 from reeltrain.model.precision import autocast
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights
 
 
 class Captions(NamedTuple):

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from reeltrain.api.encoder import Tensors
-from reeltrain.api.geometry import Shape
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.geometry import Shape
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import Weights
 
 # Files from before diffusers 0.17, sd-vae-ft-mse among them, name the attention layers differently.
 _OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 import numpy as np
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.ltx.vae import LtxVae
 from reeltrain.families.stock import DiffusersFamily
 from reeltrain.model.attention import attention

@@ -2,7 +2,7 @@ from typing import Any
 
 from torch import Tensor
 
-from reeltrain.api.geometry import Shape
+from reeltrain.core.geometry import Shape
 from reeltrain.encoders.vae import DiffusersVae
 
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, FrameInput
-from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors, to_bytes
-from reeltrain.api.example import Example, Pixels
 from reeltrain.conditioning.config import ControlVideoConfig, FirstFrameConfig
 from reeltrain.conditioning.first_frame import FirstFrame
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors, to_bytes
+from reeltrain.core.example import Example, Pixels
 from reeltrain.model.compat import ltx2_conventions
 
 

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.encoder import Tensors
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.pretrained import significant
 from reeltrain.encoders.text import PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersAudioVae, build_diffusers, copy_diffusers, read_diffusers
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.ltx.vae import LtxVae
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 
 _WINDOW = 1024
 _QUIETEST_MEL = 1e-5

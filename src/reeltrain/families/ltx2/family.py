@@ -5,11 +5,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch, Prediction
-from reeltrain.api.conditioning import Conditioning, FrameInput
-from reeltrain.api.encoder import AudioEncoder, TextEncoder
 from reeltrain.conditioning.config import ConditioningConfig
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch, Prediction
+from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.encoder import AudioEncoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.ltx2.attention import Ltx2Processor
 from reeltrain.families.ltx2.conditions import CompressedStart, InContext, Perturbations
 from reeltrain.families.ltx2.encoders import ConnectedGemma, Ltx2Vae, MelVae
@@ -17,8 +17,8 @@ from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
 from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
 from reeltrain.model.compat import ltx2_conventions
-from reeltrain.weights.location import locate
-from reeltrain.weights.reading import Weights, dequantised, read_weights
+from reeltrain.model.weights.location import locate
+from reeltrain.model.weights.reading import Weights, dequantised, read_weights
 
 # From diffusers' names to the original's, which ComfyUI reads.
 _NAMES = {

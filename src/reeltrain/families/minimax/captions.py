@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning
-from reeltrain.api.encoder import Autoencoder, EncodeRequest, Tensors, TextEncoder
-from reeltrain.api.example import Example
 from reeltrain.conditioning.captions import pick_caption
 from reeltrain.conditioning.config import FirstFrameConfig, TextConfig
 from reeltrain.conditioning.first_frame import frame_request
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors, TextEncoder
+from reeltrain.core.example import Example
 from reeltrain.families.minimax.encoders import TEXT_TAG, Captioned, ChunkedVae, QwenVl
 
 KEYFRAME_TIME = 0.001

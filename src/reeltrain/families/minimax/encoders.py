@@ -12,13 +12,13 @@ from PIL import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.encoder import Tensors, to_bytes
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.encoder import Tensors, to_bytes
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.text import PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersAudioVae, DiffusersVae
-from reeltrain.errors import ReeltrainError
-from reeltrain.weights.location import Location
-from reeltrain.weights.writing import copy_files
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.writing import copy_files
 
 QWEN = "qwen3_vl"
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.adapters.fusing import split_weights
-from reeltrain.adapters.updates import LowRank, Update
-from reeltrain.api.batch import Batch, Prediction
-from reeltrain.api.conditioning import Conditioning, FrameInput
-from reeltrain.api.encoder import AudioEncoder, TextEncoder
 from reeltrain.conditioning.config import ConditioningConfig, TextConfig
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch, Prediction
+from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.encoder import AudioEncoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
 from reeltrain.families.minimax import names
 from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames
 from reeltrain.families.minimax.encoders import AUDIO_TAG, QWEN, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
 from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
 from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily
-from reeltrain.files import write_json
+from reeltrain.model.adapters.fusing import split_weights
+from reeltrain.model.adapters.updates import LowRank, Update
 from reeltrain.model.precision import autocast
-from reeltrain.weights.reading import Weights, dequantised, read_weights
+from reeltrain.model.weights.reading import Weights, dequantised, read_weights
 
 _TELLING = "token_refiner.blocks.0.attn.qkv_proj.weight"
 _SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}

@@ -2,7 +2,7 @@
 
 import re
 
-from reeltrain.adapters.fusing import Placement
+from reeltrain.model.adapters.fusing import Placement
 
 # (diffusers, MiniMax), as patterns for whole dotted parts.
 _NAMES = (

@@ -7,13 +7,13 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Tensors, to_bytes
+from reeltrain.core.encoder import Tensors, to_bytes
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.pretrained import read_pretrained
 from reeltrain.encoders.text import PretrainedText
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.easyanimate.encoders import PaddedText, PairedText
 from reeltrain.families.wan.encoders import ClipImage
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 
 
 class FixedText(PaddedText):

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import Conditioning, MaskInput
-from reeltrain.api.encoder import Autoencoder, Encoder, Tensors, TextEncoder
-from reeltrain.api.example import Example
-from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning, MaskInput
+from reeltrain.core.encoder import Autoencoder, Encoder, Tensors, TextEncoder
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import UNIT, Geometry, Shape
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.components import WORDS
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.easyanimate.family import NEGATIVE_PROMPT, objective_defaults
@@ -33,7 +33,7 @@ from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, PixArtFamily, 
 from reeltrain.families.source import ModelSource
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.rotary import rotary_tables
-from reeltrain.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights
 
 RELEASED = {
     1: "PixArt-alpha/PixArt-XL-2-512x512",

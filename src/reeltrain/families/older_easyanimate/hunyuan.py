@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.older_easyanimate.config import HunyuanConfig
 from reeltrain.families.older_easyanimate.pixart import clip_image, embed_patches, frame_table
 from reeltrain.model.attention import attention

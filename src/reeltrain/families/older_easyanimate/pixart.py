@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.latte.network import attend_in_groups
 from reeltrain.families.older_easyanimate.config import MOTION_GROUPS, Motion, PixArtConfig
 from reeltrain.model.attention import key_bias

@@ -10,13 +10,13 @@ from pydantic import Field, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.encoder import Tensors
-from reeltrain.api.geometry import Geometry, Shape
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.config import NetworkConfig
 from reeltrain.model.attention import attention
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 
 _SIDE = 8
 _SLICES = {2: (9, 3), 3: (8, 2), 4: (8, 2)}  # frames, and their latent frames

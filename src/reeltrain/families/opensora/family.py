@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.encoder import TextEncoder
-from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.core.batch import Batch
+from reeltrain.core.encoder import TextEncoder
+from reeltrain.core.geometry import UNIT, Geometry, Shape
 from reeltrain.families.opensora.loading import SIZES, Architecture, stored_config, weights_location
 from reeltrain.families.opensora.network import OpenSoraNetwork, SubgridGeometry
 from reeltrain.families.scratch import PixArtFamily, scratch_defaults

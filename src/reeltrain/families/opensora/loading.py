@@ -5,10 +5,10 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
 
-from reeltrain.api.geometry import UNIT, Shape
+from reeltrain.core.geometry import UNIT, Shape
 from reeltrain.families.config import NetworkConfig
 from reeltrain.families.source import ModelSource
-from reeltrain.weights.location import Location
+from reeltrain.model.weights.location import Location
 
 _DOWNSAMPLER = re.compile(r"k([13579]{2})_s([1-9]{2})|k([13579]{3})_s([1-9]{3})")
 

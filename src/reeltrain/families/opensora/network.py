@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.core.batch import Batch
+from reeltrain.core.geometry import UNIT, Geometry, Shape
 from reeltrain.families.opensora.loading import Architecture, Downsampler
 from reeltrain.model.attention import attention, key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify

@@ -10,9 +10,9 @@ from pydantic import PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.geometry import Geometry, Shape
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.batch import Batch
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.opensora.loading import UNSCALED, Architecture
 from reeltrain.families.opensora.network import Context, OpenSoraBlock, absolute_positions, rotary_positions

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Tensors
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.files import write_json
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
-from reeltrain.files import write_json
-from reeltrain.weights.location import WEIGHT_SUFFIXES, Location
-from reeltrain.weights.reading import Weights
-from reeltrain.weights.writing import write_weights
+from reeltrain.model.weights.location import WEIGHT_SUFFIXES, Location
+from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.writing import write_weights
 
 Convert = Callable[[Tensor], Tensor]
 

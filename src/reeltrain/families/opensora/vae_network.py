@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.geometry import Shape
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Shape
 
 NORM_GROUPS = 32
 

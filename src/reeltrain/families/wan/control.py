@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.conditioning import ControlInput, FrameInput
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.conditioning import ControlInput, FrameInput
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
 from reeltrain.families.wan.control_networks import ReferenceNetwork, VaceNetwork

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.api.batch import Batch
+from reeltrain.core.batch import Batch
 from reeltrain.families.wan.network import Context, WanBlock, WanNetwork
 from reeltrain.model.layers import patchify
 from reeltrain.parallel.sequence import TokenSplit

@@ -11,14 +11,14 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Encoder, Tensors, to_bytes
+from reeltrain.core.encoder import Encoder, Tensors, to_bytes
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
 from reeltrain.encoders.pretrained import build_with, component_files, count_values, read_pretrained, significant
 from reeltrain.encoders.text import PretrainedText, TextOptions
-from reeltrain.errors import ReeltrainError
-from reeltrain.files import write_json
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Shapes, Weights, dequantised, refuse_gguf
-from reeltrain.weights.writing import copy_files, write_weights
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import Shapes, Weights, dequantised, refuse_gguf
+from reeltrain.model.weights.writing import copy_files, write_weights
 
 _EMBEDDING, _TIED_EMBEDDING = "shared.weight", "encoder.embed_tokens.weight"
 _POSITIONS = "layer.0.SelfAttention.relative_attention_bias"

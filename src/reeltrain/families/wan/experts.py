@@ -3,9 +3,9 @@
 import re
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
-from reeltrain.weights.location import Location, locate
+from reeltrain.model.weights.location import Location, locate
 
 FOLDERS = {None: "transformer", "high": "transformer", "low": "transformer_2"}
 

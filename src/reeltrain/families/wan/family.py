@@ -9,10 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.batch import Batch
-from reeltrain.api.conditioning import FrameInput
-from reeltrain.api.encoder import TextEncoder
-from reeltrain.api.geometry import UNIT, Geometry, Shape
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import FrameInput
+from reeltrain.core.encoder import TextEncoder
+from reeltrain.core.files import write_json
+from reeltrain.core.geometry import UNIT, Geometry, Shape
 from reeltrain.encoders.pretrained import component_files
 from reeltrain.families.components import DCT
 from reeltrain.families.scratch import QuickStartFamily, Size, scratch_defaults
@@ -37,9 +38,8 @@ from reeltrain.families.wan.loading import (
     variant_of,
 )
 from reeltrain.families.wan.network import WanNetwork
-from reeltrain.files import write_json
-from reeltrain.weights.reading import Weights, refuse_gguf
-from reeltrain.weights.writing import copy_files, write_weights
+from reeltrain.model.weights.reading import Weights, refuse_gguf
+from reeltrain.model.weights.writing import copy_files, write_weights
 
 SIZES = {
     "tiny": Size(2, 4, 32, 1.5e-3, vae="pixels", text_encoder="words", text_length=64),

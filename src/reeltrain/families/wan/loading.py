@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from reeltrain.api.encoder import Autoencoder, TextEncoder
+from reeltrain.core.encoder import Autoencoder, TextEncoder
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.text import repair_text
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.errors import ReeltrainError
 from reeltrain.families.components import open_autoencoder, open_text_encoder
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.encoders import ClipImage
 from reeltrain.model.precision import DTYPES
-from reeltrain.weights.location import Location, is_local
-from reeltrain.weights.reading import Weights, dequantised
+from reeltrain.model.weights.location import Location, is_local
+from reeltrain.model.weights.reading import Weights, dequantised
 
 # (diffusers, original), for the start of a name outside the blocks...
 _OUTER = (

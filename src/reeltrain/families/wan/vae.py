@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from reeltrain.api.encoder import Tensors
-from reeltrain.api.geometry import Shape
+from reeltrain.core.encoder import Tensors
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.geometry import Shape
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.errors import ReeltrainError
-from reeltrain.weights.location import Location
-from reeltrain.weights.reading import Weights, dequantised
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import Weights, dequantised
 
 # fmt: off
 STATISTICS: dict[int, dict[str, list[float]]] = {

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.shell.syntax import Part, Parts, Scanner
 
 _REFERENCE = re.compile(r"(#?)(\w+|[@*])(?:\[(\d+|[@*])\])?(?:(:?[-=+?]|##?|%%?|//?)(.*))?", re.DOTALL)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import chain
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.shell.expansion import Expander, Variables, Word, joined
 from reeltrain.migrate.shell.syntax import Scanner, Statement, Token
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 
 _BLANKS = re.compile(r"(?:[ \t\xa0]|\\[ \t]*\n|\\\Z|#.*)*")
 _CONTINUATION = re.compile(r"\\[ \t]*\n|\\\Z")

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.configs import sections_in
 from reeltrain.migrate.flags import Draft, ForeignScript
 from reeltrain.migrate.refusals import require_plain_model

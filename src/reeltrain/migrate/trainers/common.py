@@ -4,8 +4,8 @@ import os
 import re
 from pathlib import Path
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.diffusion.config import PREDICTIONS
-from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, Flag, Switch, automatic, copied, ruled
 
 BATCH = "Times the process count and the accumulation."

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.config import DatasetConfig
-from reeltrain.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 
 _MAX_ENTRIES = 1000

@@ -2,7 +2,7 @@
 
 import posixpath
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, lacking, refused, ruled
 from reeltrain.migrate.refusals import CONTROL, refusal
 from reeltrain.migrate.trainers import multiview

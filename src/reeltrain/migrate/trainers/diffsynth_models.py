@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 from reeltrain.migrate.refusals import require_plain_model, wan_control
 from reeltrain.migrate.settings import TRUTHS

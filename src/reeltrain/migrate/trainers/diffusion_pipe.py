@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.configs import counts_in, read_tree
 from reeltrain.migrate.flags import (
     Draft,

@@ -4,7 +4,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.configs import completed, counts_in, sections_in
 from reeltrain.migrate.flags import Draft, ForeignScript, Nested, automatic, copied, each, lacking, refused, ruled
 from reeltrain.migrate.refusals import CONTROL

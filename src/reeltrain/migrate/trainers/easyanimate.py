@@ -2,7 +2,7 @@
 
 from pathlib import PurePosixPath
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import (
     Draft,
     ForeignScript,

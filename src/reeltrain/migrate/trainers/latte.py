@@ -3,7 +3,7 @@
 import os
 import re
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, automatic, copied, idle, ruled
 from reeltrain.migrate.trainers.common import (
     BATCH,

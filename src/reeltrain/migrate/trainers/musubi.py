@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.configs import read_tree
 from reeltrain.migrate.flags import Draft, ForeignScript
 from reeltrain.migrate.refusals import require_plain_model, wan_control

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.configs import completed, counts_in, read_tree, sections_in
 from reeltrain.migrate.flags import Draft, ForeignScript, Nested, automatic, copied, each, idle, refused, ruled
 from reeltrain.migrate.settings import read_small_text

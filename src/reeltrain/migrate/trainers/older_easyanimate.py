@@ -4,7 +4,7 @@ import re
 from pathlib import PurePosixPath
 from typing import Any
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.migrate.flags import Draft, ruled
 from reeltrain.migrate.settings import read_small_text

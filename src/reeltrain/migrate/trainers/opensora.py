@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePosixPath
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, refused, ruled
 from reeltrain.migrate.trainers.common import (
     BATCH,

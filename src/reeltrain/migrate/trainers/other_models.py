@@ -2,7 +2,7 @@
 
 import re
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 
 _HUNYUAN_15 = r"(hunyuan.?video|(?<![a-z])hv).?1.?5"

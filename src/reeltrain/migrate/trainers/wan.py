@@ -3,7 +3,7 @@
 import math
 import re
 
-from reeltrain.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 
 _EXPERT = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)

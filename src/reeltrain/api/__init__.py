@@ -1,1 +1,0 @@
-"""The types that the layers share, and that plug-ins implement."""

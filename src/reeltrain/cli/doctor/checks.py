@@ -1,0 +1,222 @@
+"""The checks, in running order. Each returns what it measured, and raises `AssertionError` or `Unavailable`."""
+
+import importlib.util
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, distributed
+from torch.nn import functional
+
+from reeltrain.cli.doctor import real_size
+from reeltrain.cli.doctor.examination import Unavailable
+from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, error_of, require_close
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.model.attention import attention
+from reeltrain.model.compat import attention_kernels, watching_operators
+from reeltrain.model.kernels import KERNELS, attention_backend
+from reeltrain.model.matmul import require_kernel
+from reeltrain.model.precision import DTYPES
+from reeltrain.training.contract import figures, require, stored_state
+
+_EXACT = ROUNDING["fp32"]
+_QUANTISED = {"int8": 0.04, "fp8": 0.12, "nf4": 0.35}
+
+
+def training(testbed: Testbed) -> str:
+    """All weights train, from video files to `final/`, and the loss on the same noise falls."""
+    runs, device = testbed.scratch, f"train.device={testbed.device.type}"
+    first = figures(testbed.base.parent)[0][0]
+    further = [*BRIEF, f"train.start_from={testbed.base.parent}"]
+    run = runs.run("further", *further, device)
+    later = figures(run)[0][0]
+    detail = f"Six steps took the loss from {first:.3f} to {later:.3f}."
+    require(later < 0.9 * first, detail)
+    if testbed.device.type == "cpu":
+        return detail
+    return f"{detail} {require_close(run, runs.run('further-cpu', *further), _EXACT)}"
+
+
+def precision(name: str, testbed: Testbed) -> str:
+    if name == "bf16" and testbed.device.type == "cuda" and testbed.precision != "bf16":
+        raise Unavailable("This GPU has no bf16 arithmetic.")
+    return testbed.compare(ROUNDING[name], f"train.precision={name}", rounds=name != "fp32")
+
+
+def tf32(testbed: Testbed) -> str:
+    testbed.need_cuda()
+    return testbed.compare(ROUNDING["fp16"], "train.tf32=true")  # it has as many digits as fp16
+
+
+def kernel(name: str, testbed: Testbed) -> str:
+    """A run falls back to another kernel without a word, so this one is also called alone, and watched."""
+    if name != "math" and (name, testbed.device.type) != ("flash", "cpu"):
+        testbed.need_cuda()
+    format_name = "fp32" if testbed.device.type == "cpu" else testbed.precision
+    # The head size of the released models, and a length that fills no kernel's tiles.
+    drawn = torch.randn(4, 2, 333, 3, 128, generator=torch.Generator().manual_seed(0)).to(DTYPES[format_name])
+    placed = [part.to(testbed.device) for part in drawn]
+    try:
+        with attention_backend(name, placed[0].device, alone=True):
+            _with_gradients(_torch_attention, *placed)
+    except ReeltrainError as error:
+        raise Unavailable(str(error)) from error
+    except RuntimeError as error:
+        if not any(words in str(error) for words in ("No available kernel", "No viable backend")):
+            raise
+        raise Unavailable(f"torch has no {name} kernel for this device in {format_name}.") from error
+    operators: set[object] = set()
+    with attention_backend(name, placed[0].device), watching_operators(lambda operator, *_: operators.add(operator)):
+        found = _with_gradients(attention, *placed)
+    fused = [str(operator) for operator in attention_kernels() if operator in operators]
+    ran = not fused if name == "math" else any(name.rstrip("3") in operator for operator in fused)
+    require(ran, f"train.attention={name} ran {', '.join(fused) or 'the math kernel'}.")
+    worst = max(
+        map(error_of, found, _with_gradients(_formula, *drawn.double())),
+        key=lambda error: np.nan_to_num(error, nan=np.inf),
+    )
+    detail = f"Relative error {worst:.1e} against the formula, in {format_name}."
+    require(worst <= ROUNDING[format_name] / 4, detail)
+    changes = [f"train.attention={name}", f"train.precision={format_name}"]
+    if name != "math":  # each kernel saves other tensors for its backward pass
+        changes += ["train.recompute=offload_attention", "train.slice_tokens=16"]
+    return f"{detail} {testbed.compare(ROUNDING[format_name], *changes)}"
+
+
+def _with_gradients(attend: Callable[..., Tensor], *parts: Tensor) -> list[Tensor]:
+    """`parts` are the query, key, value and the output's gradient, each [B, N, heads, head size]."""
+    inputs = [part.detach().requires_grad_() for part in parts[:3]]
+    output = attend(*inputs)
+    return [output.detach(), *torch.autograd.grad(output, inputs, parts[3].flatten(2))]
+
+
+def _torch_attention(*parts: Tensor) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in parts)
+    return functional.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+
+
+def _formula(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    logits = torch.einsum("bqhd,bkhd->bhqk", query, key) / query.shape[3] ** 0.5
+    return torch.einsum("bhqk,bkhd->bqhd", logits.softmax(3), value).flatten(2)
+
+
+def same_result(*changes: str) -> Callable[[Testbed], str]:
+    return lambda testbed: testbed.compare(_EXACT, *changes)
+
+
+def quantisation(name: str, testbed: Testbed) -> str:
+    if name == "nf4":
+        _need_bitsandbytes()
+    if name == "fp8" and testbed.device.type == "mps":
+        raise Unavailable("Apple's GPUs have no fp8 format.")
+    return testbed.compare(_QUANTISED[name], f"model.quantize={name}", rounds=True)
+
+
+def matmul(name: str, testbed: Testbed) -> str:
+    try:
+        require_kernel(name, testbed.device)
+    except ReeltrainError as error:
+        raise Unavailable(str(error)) from error
+    return testbed.compare(2 * _QUANTISED[name], f"train.matmul={name}", rounds=True)
+
+
+def optimizer_8bit(testbed: Testbed) -> str:
+    """Only matrices of 4,096 values or more have 8-bit state, so it trains the model itself."""
+    _need_bitsandbytes()
+    further = ["train.steps=3", "optimizer.lr=1e-4", f"train.start_from={testbed.base.parent}"]
+    rounded = testbed.scratch.run("8bit", *further, "optimizer.name=adamw_8bit", f"train.device={testbed.device.type}")
+    start, found, expected = (
+        torch.cat(
+            [tensor.flatten() for name, tensor in sorted(stored_state(run).items()) if name.startswith("weights/")]
+        )
+        for run in (testbed.base.parent, rounded, testbed.scratch.run("32bit", *further))
+    )
+    error = error_of(found - start, expected - start)
+    detail = f"Relative error {error:.1e} in three updates, against AdamW; limit 0.1."
+    require(0 < error <= 0.1, detail)
+    return detail
+
+
+def _need_bitsandbytes() -> None:
+    if importlib.util.find_spec("bitsandbytes") is None:
+        raise Unavailable("It needs a package: pip install bitsandbytes")
+
+
+def resume(testbed: Testbed) -> str:
+    # A GPU's fused attention kernels add up their gradients in an order that varies.
+    testbed.lora_runs("resume", "train.attention=math", "ema.decay=0.5").check_resume()
+    return "Losses, weights, their average and the optimizer's state equal an unbroken run's, bit for bit."
+
+
+def sampling(testbed: Testbed) -> str:
+    """With swapped blocks and in the device's own precision, as a large model is sampled."""
+    expected = testbed.lora.video(testbed.plain, "train.device=cpu")
+    found = testbed.lora.video(testbed.plain, "train.precision=auto", "train.swap_blocks=4")
+    difference = np.abs(found - expected).mean()
+    detail = f"Pixels differ by {difference:.2f} of 255 on average, in {testbed.precision}; limit 2."
+    require(expected.std() > 0 and difference <= 2, detail)
+    return detail
+
+
+def compiling(testbed: Testbed) -> str:
+    """A run with no working compiler goes on eagerly, so the generated code is looked for."""
+    try:
+        torch.compile(lambda x: x.cos() * 2)(torch.ones(8, device=testbed.device))
+    except RuntimeError as error:
+        cause = first_line(getattr(error, "inner_exception", error))
+        raise Unavailable(f"torch.compile has no working compiler here, so runs are eager: {cause}") from error
+    # Each graph takes half a minute on a CPU. One clip makes two: the first block's, and that of the others.
+    alike = ["data.limit=1", "train.batch_size=1", "conditioning.text.dropout=0"]
+    if testbed.device.type == "cpu":
+        alike += ["model.config.num_layers=1", "model.partial=true"]
+    runs = testbed.lora_runs("compile", *alike, *BRIEF)
+    format_name = "fp32" if testbed.device.type == "cpu" else testbed.precision
+    run = runs.run("compiled", "train.compile=true", f"train.precision={format_name}")
+    generated = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).glob("*/*.py")
+    require(any("_backward" in file.read_text("utf-8") for file in generated), "No block was compiled.")
+    return require_close(run, runs.run("eager", "train.device=cpu"), ROUNDING[format_name])
+
+
+def two_ranks(name: str, layout: str, testbed: Testbed) -> str:
+    """On a machine with no GPU, two processes share the CPU."""
+    kind = testbed.device.type
+    if kind != "cpu" and torch.accelerator.device_count() < 2:
+        raise Unavailable("It needs two GPUs.")
+    if (
+        sys.platform == "win32"
+        or not distributed.is_available()
+        or (kind == "cuda" and not distributed.is_nccl_available())
+    ):
+        raise Unavailable("This build of torch cannot run several ranks.")
+    testbed.lora.compare_two_ranks(name, layout)
+    return f"Two {name} on {'the CPU' if kind == 'cpu' else 'two GPUs'} give the losses and gradient norms of one."
+
+
+CHECKS: dict[str, Callable[[Testbed], str]] = {
+    "training": training,
+    **{f"precision/{name}": partial(precision, name) for name in DTYPES},
+    "precision/tf32": tf32,
+    **{f"attention/{name}": partial(kernel, name) for name in KERNELS},
+    **{f"recompute/{name}": same_result(f"train.recompute={name}") for name in ("keep_attention", "all")},
+    "recompute/slices": same_result("train.recompute=all", "train.slice_tokens=16"),
+    "offload/activations": same_result("train.recompute=offload"),
+    "offload/attention": same_result("train.recompute=offload_attention", "train.slice_tokens=16"),
+    "offload/optimizer": same_result("parallel.offload_optimizer=true"),
+    "swap/blocks": same_result("train.swap_blocks=4"),
+    "swap/recomputed": same_result("train.swap_blocks=3", "train.recompute=offload"),
+    **{f"quantize/{name}": partial(quantisation, name) for name in _QUANTISED},
+    **{f"matmul/{name}": partial(matmul, name) for name in ("int8", "fp8")},
+    "optimizer/adamw_8bit": optimizer_8bit,
+    "resume": resume,
+    "sampling": sampling,
+    "compile": compiling,
+    "ranks/ddp": partial(two_ranks, "replicas", "parallel.shard=1"),
+    "ranks/fsdp": partial(two_ranks, "shards", "parallel.shard=2"),
+    "wan-1.3b/swap": real_size.swapping,
+    "wan-1.3b/memory": real_size.memory,
+    "wan-1.3b/speed": real_size.speed,
+}

@@ -1,0 +1,1 @@
+"""What every other package builds on: the types that plug-ins implement, errors, keyed randomness and files."""

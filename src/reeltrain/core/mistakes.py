@@ -1,0 +1,112 @@
+"""Turning pydantic's findings into messages that name the key and the remedy."""
+
+import difflib
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any, TypeVar, get_args
+
+import yaml
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
+
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.section import Section
+
+_MOST_SHOWN = 10
+_Section = TypeVar("_Section", bound=Section)
+
+# What other trainers call our keys, where spelling alone would not find them.
+_ELSEWHERE = {
+    "learning_rate": "optimizer.lr",
+    "num_frames": "data.frames",
+    "output_dir": "out",
+    "max_train_steps": "train.steps",
+    "max_grad_norm": "optimizer.clip_norm",
+    "gradient_checkpointing": "train.recompute",
+    "gradient_accumulation_steps": "train.batch_size",
+    "mixed_precision": "train.precision",
+}
+
+
+def fields_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every key below `section`, dotted."""
+    for name, field in section.model_fields.items():
+        yield prefix + name, field
+        if nested := section_in(field.annotation):
+            yield from fields_of(nested, f"{prefix}{name}.")
+
+
+def section_in(annotation: Any) -> type[Section] | None:
+    if isinstance(annotation, type) and issubclass(annotation, Section):
+        return annotation
+    return next((found for argument in get_args(annotation) if (found := section_in(argument))), None)
+
+
+def validated(section: type[_Section], values: Any, prefix: str = "") -> _Section:
+    """`prefix` is where the section stands in a recipe, with its last dot."""
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise ReeltrainError(explain(error, section, prefix)) from None
+
+
+def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
+    fields = dict(fields_of(root, prefix))
+    lines = []
+    wrong_values: dict[str, list[ErrorDetails]] = defaultdict(list)
+    for detail in error.errors(include_url=False)[:_MOST_SHOWN]:
+        parts = [*prefix.split(".")[:-1], *(part for part in detail["loc"] if isinstance(part, str))]
+        if detail["type"] == "extra_forbidden":
+            value = detail["input"]
+            parts += [next(iter(value))] if isinstance(value, dict) and value else []
+            remedy = f"Did you mean {nearest_key(parts, list(fields))}?" if fields else "Remove it."
+            if not prefix and parts[0] in ("losses", "conditioning") and ".".join(parts[:2]) not in fields:
+                remedy += " If a plug-in adds it, install that."
+            if parts[:2] == ["validation", "prompts"]:
+                remedy += " Put a prompt that holds a colon in quotes."
+            lines.append(f"{'.'.join(parts):.200} is not a recipe key. {remedy}")
+            continue
+        if detail["type"] == "missing" and ".".join(parts) in fields and isinstance(detail["input"], dict):
+            lines.append(f"{'.'.join(parts)} is not set, and has no default. Set it.")
+            continue
+        # The rest of a location names the branch of a union that was tried.
+        while parts and ".".join(parts) not in fields:
+            parts.pop()
+        wrong_values[".".join(parts) or prefix[:-1]].append(detail)
+    lines += [_wrong_value(key, details, fields.get(key)) for key, details in wrong_values.items()]
+    return "\n".join(lines + ["There are more mistakes."] * (error.error_count() > _MOST_SHOWN))
+
+
+def nearest_key(parts: list[str], keys: list[str]) -> str:
+    typed = ".".join(parts).lower()[-80:]
+    last = typed.rpartition(".")[2]
+    if last in _ELSEWHERE:
+        return _ELSEWHERE[last]
+
+    def likeness(key: str) -> float:
+        of_last = difflib.SequenceMatcher(None, last, key.rpartition(".")[2]).ratio()
+        whole = difflib.SequenceMatcher(None, typed.replace("_", "."), key.replace("_", ".")).ratio()
+        return max(of_last, whole) + 0.5 * whole
+
+    return max(keys, key=likeness)
+
+
+def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None) -> str:
+    value = details[0]["input"]
+    if details[0]["type"] == "model_type" and field and (section := section_in(field.annotation)):
+        return (
+            f"{key} is a section, not a value. Set one of its keys, such as {key}.{next(iter(section.model_fields))}."
+        )
+    if isinstance(value, list | dict) and all(detail["type"] == "string_type" for detail in details):
+        typed = yaml.safe_dump(value, default_flow_style=True, width=1000).strip().replace(": null", "")[:80]
+        return (
+            f"{key} takes text, and brackets made {typed} a {'list' if isinstance(value, list) else 'mapping'}. Put it "
+            f"in quotes: '{typed}' in a recipe, or \"{key}='{typed}'\" on the command line."
+        )
+    demands = dict.fromkeys(
+        detail["msg"].removeprefix("Value error, ").replace("Input should", "it should").split(", unable to")[0]
+        for detail in details
+    )
+    meaning = f" ({field.description})" if field and field.description else ""
+    return f"{key} cannot be {value!r:.80}: {', or '.join(demands)}.{meaning}"

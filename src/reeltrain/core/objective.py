@@ -1,0 +1,64 @@
+"""What a network is trained to predict. Time runs from 0 (data) to 1 (noise)."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from torch import Tensor
+
+from reeltrain.core.batch import Batch, concatenate_padded
+from reeltrain.core.rng import Slot
+from reeltrain.core.section import Section
+
+
+class Draw(NamedTuple):
+    time: Tensor
+    """[B], in fp32."""
+    noise: Tensor
+    """[B, C, T, H, W]: the noise that the target is made of."""
+    perturbation: Tensor | None = None
+    """Extra noise that only the network's input gets."""
+
+    def map(self, convert: Callable[[Tensor], Tensor]) -> "Draw":
+        perturbation = None if self.perturbation is None else convert(self.perturbation)
+        return Draw(convert(self.time), convert(self.noise), perturbation)
+
+
+def collate_draws(draws: Sequence[Draw]) -> Draw:
+    perturbations = [draw.perturbation for draw in draws if draw.perturbation is not None]
+    return Draw(
+        concatenate_padded([draw.time for draw in draws]),
+        concatenate_padded([draw.noise for draw in draws]),
+        concatenate_padded(perturbations) if perturbations else None,
+    )
+
+
+class Objective(ABC):
+    Config: ClassVar[type[Section]] = Section
+    """A plug-in's own keys, under `objective.options`."""
+
+    def __init__(self, config: Any = None, family: Any = None) -> None:
+        """How a plug-in is made: from an instance of its `Config`, and the model's `Family`."""
+        self.config, self.family = config, family
+
+    @abstractmethod
+    def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
+        """Time and noise for one sample whose latents are `shape`, [1, C, T, H, W]."""
+
+    @abstractmethod
+    def corrupt(self, clean: Tensor, draw: Draw) -> Tensor: ...
+
+    @abstractmethod
+    def loss(self, prediction: Tensor, batch: Batch, noisy: Tensor, draw: Draw) -> Tensor:
+        """The weighted, unreduced loss, [B, C, T, H, W]."""
+
+    @abstractmethod
+    def clean_estimate(self, prediction: Tensor, noisy: Tensor, time: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def scheduler_config(self) -> dict[str, Any]:
+        """The settings that make a diffusers scheduler follow this process."""
+
+    @abstractmethod
+    def scheduler_input(self, prediction: Tensor, noisy: Tensor, scheduler: Any, index: int) -> Tensor:
+        """The prediction as such a scheduler wants it at its `index`-th step."""

@@ -1,0 +1,157 @@
+"""Running each frozen encoder once for each input."""
+
+import logging
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import digest_of
+from reeltrain.core.progress import count_of, progress
+from reeltrain.core.threads import prefetch
+from reeltrain.data.cache.folder import CacheFolder, read_entry, write_entry
+from reeltrain.data.cache.memo import Memo
+from reeltrain.data.media.read import DECODER_VERSION
+from reeltrain.data.media.source import MediaError
+from reeltrain.encoders.placing import running_on
+from reeltrain.parallel.world import World
+
+logger = logging.getLogger(__name__)
+
+_KEPT_IN_MEMORY_BYTES = 256 << 20
+_IN_WORDS = {"latents": ("clip", "VAE"), "text": ("caption", "text encoder"), "audio": ("soundtrack", "audio VAE")}
+
+
+class Cache:
+    def __init__(self, folder: CacheFolder, memory_limit: float = math.inf) -> None:
+        self.folder = folder
+        self._memory_limit = memory_limit
+        self.needed: set[str] = set()
+        """The keys of everything that `fill` was asked for."""
+        self._digests = Memo(folder.memos / "models")
+        self._identities: dict[Encoder, str] = {}
+        self._in_memory: dict[str, Tensors] = {}
+        self._room = _KEPT_IN_MEMORY_BYTES
+        self._rebuilding = threading.Lock()
+
+    def digest_of_files(self, files: Iterable[Path]) -> str:
+        return digest_of([self._digests.digest(file) for file in files])
+
+    def reload_digests(self) -> None:
+        """Take up the hashes that another rank has worked out."""
+        self._digests.reload()
+
+    def key(self, encoding: EncodeRequest) -> str:
+        encoder = encoding.encoder
+        if encoder not in self._identities:
+            decoder = [] if encoder.role == "text" else [DECODER_VERSION]
+            self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()), *decoder)
+        return xxhash.xxh3_128_hexdigest((self._identities[encoder] + encoding.key).encode(errors="surrogatepass"))
+
+    def fill(self, encodings: Iterable[EncodeRequest], workers: int, world: World) -> list[MediaError]:
+        """Encode what is missing, with one encoder in memory at a time. Returns the media that did not decode."""
+        device = world.device
+        stored: dict[str, set[str]] = {}
+        missing: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
+        for encoding in encodings:
+            role, key = encoding.encoder.role, self.key(encoding)
+            if role not in stored:
+                stored[role] = set(self.folder.stored(role))
+            self.needed.add(key)
+            if key not in stored[role]:
+                missing[encoding.encoder][key] = encoding
+        if world.size > 1:
+            for encoder, wanted in missing.items():
+                self._encode_all(encoder, {key: wanted[key] for key in wanted if world.owns(key)}, device, workers)
+            # What is still missing after this did not decode, or belongs to a machine with a cache of its own.
+            world.wait()
+        return [
+            error for encoder, wanted in missing.items() for error in self._encode_all(encoder, wanted, device, workers)
+        ]
+
+    def get(self, encoding: EncodeRequest) -> Tensors:
+        """The stored result, which callers must not change. A damaged or lost one is made again."""
+        key = self.key(encoding)
+        if key in self._in_memory:
+            return self._in_memory[key]
+        path = self.folder.entry(encoding.encoder.role, key)
+        tensors = read_entry(path) or self._rebuild(encoding, path)
+        if (size := sum(tensor.nbytes for tensor in tensors.values())) <= self._room:
+            self._room -= size
+            self._in_memory[key] = tensors
+        return tensors
+
+    def _encode_all(
+        self, encoder: Encoder, wanted: dict[str, EncodeRequest], device: torch.device, workers: int
+    ) -> list[MediaError]:
+        paths = {key: path for key in wanted if not (path := self.folder.entry(encoder.role, key)).exists()}
+        if not paths:
+            return []
+
+        def load(key: str) -> tuple[Any, MediaError | None]:
+            try:
+                # Another run may be filling the same cache.
+                return None if paths[key].exists() else wanted[key].load(), None
+            except MediaError as error:
+                return None, error
+
+        thing, tool = _IN_WORDS.get(encoder.role, ("input", f"{encoder.role} encoder"))
+        logger.info("Encoding %s with the %s, into %s.", count_of(len(paths), thing), tool, self.folder.root)
+        failures = []
+        try:
+            with (
+                running_on(encoder, device, self._memory_limit),
+                progress(f"Caching {encoder.role}", len(paths)) as advance,
+            ):
+                for path, (value, error) in zip(paths.values(), prefetch(load, paths, workers), strict=True):
+                    if error is not None:
+                        failures.append(error)
+                    elif value is not None:
+                        self._store(path, encode_finite(encoder, value))
+                    advance()
+        finally:
+            encoder.unload()
+        return failures
+
+    def _rebuild(self, encoding: EncodeRequest, path: Path) -> Tensors:
+        encoder = encoding.encoder
+        with self._rebuilding:
+            if tensors := read_entry(path):
+                return tensors
+            logger.warning("The cache entry %s is damaged or gone. Encoding it again.", path)
+            with encoder.in_use:
+                # The device may be full with the run, and a slow repair is better than a lost run.
+                encoder.unload()
+                encoder.load(torch.device("cpu"))
+                try:
+                    tensors = encode_finite(encoder, encoding.load())
+                finally:
+                    encoder.unload()
+            try:
+                self._store(path, tensors)
+            except ReeltrainError as error:
+                logger.warning("%s Training goes on.", error)
+            return tensors
+
+    def _store(self, path: Path, tensors: Tensors) -> None:
+        try:
+            write_entry(path, tensors)
+        except OSError as error:
+            raise self.folder.unwritable(error) from error
+
+
+def encode_finite(encoder: Encoder, value: Any) -> Tensors:
+    tensors = encoder.encode(value)
+    if not all(tensor.isfinite().all() for tensor in tensors.values()):
+        raise ReeltrainError(
+            f"The encoder of {encoder.role} gave NaN or infinity. "
+            "Set model.vae_precision and model.text_encoder_precision to fp32, and check the model's files."
+        )
+    return tensors

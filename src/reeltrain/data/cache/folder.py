@@ -1,0 +1,150 @@
+"""A cache folder: its layout, its checksummed entries, and measuring, verifying and pruning it."""
+
+import json
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+import xxhash
+from safetensors import SafetensorError
+
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import CACHE_MARK, atomic_file, digest_of, is_partial, read_json, write_text
+from reeltrain.core.progress import progress
+
+if TYPE_CHECKING:  # `prepare` uses the layout, and does not wait for torch
+    from reeltrain.core.encoder import Tensors
+
+_CHECKSUM = "checksum"
+
+
+def write_entry(path: Path, tensors: "Tensors") -> None:
+    import safetensors.torch
+    import torch
+
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    checksum = torch.tensor(list(_checksum(path, tensors)), dtype=torch.uint8)
+    # Not synced to disk: an entry that a power cut tears fails its checksum, and is made again.
+    with atomic_file(path, durable=False) as partial:
+        partial.write_bytes(safetensors.torch.save({**tensors, _CHECKSUM: checksum}))
+
+
+def read_entry(path: Path) -> "Tensors | None":
+    """None if the entry is missing or damaged."""
+    import safetensors.torch
+
+    try:
+        tensors = safetensors.torch.load(path.read_bytes())
+    except (FileNotFoundError, SafetensorError, KeyError):
+        return None
+    stored = tensors.pop(_CHECKSUM, None)
+    return tensors if stored is not None and stored.tolist() == list(_checksum(path, tensors)) else None
+
+
+def _checksum(path: Path, tensors: "Tensors") -> bytes:
+    import torch
+
+    digest = xxhash.xxh3_128(path.stem.encode())  # with the key in it, an entry under another's name fails too
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+VERSION = 1
+_SUFFIX = ".safetensors"
+# The standard mark (bford.info/cachedir) that makes backup tools, and our own scan, pass over a folder.
+_TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A reeltrain cache. All of it can be made again.\n"
+
+
+class CacheFolder:
+    """Every name in it is a hash, so no caption or file name ever becomes a path."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.base = root / f"reeltrain-v{VERSION}"
+        try:
+            if not (self.base / CACHE_MARK).exists():
+                write_text(self.base / CACHE_MARK, _TAG)
+        except OSError as error:
+            raise self.unwritable(error) from error
+        self.memos = self.base / "memos"
+        self.claims = self.base / "claims"
+        self.entries = self.base / "entries"
+
+    def unwritable(self, error: OSError) -> ReeltrainError:
+        return ReeltrainError(
+            f"cache.dir: cannot write to {self.root} ({error.strerror}). Make room there, as `reeltrain cache --prune` "
+            "may, or set cache.dir to another folder. What is cached already is kept."
+        )
+
+    def entry(self, role: str, key: str) -> Path:
+        return self.entries / role / key[:2] / f"{key}{_SUFFIX}"
+
+    def roles(self) -> list[str]:
+        return sorted(folder.name for folder in self.entries.glob("*") if folder.is_dir())
+
+    def has(self, role: str) -> bool:
+        return any(self.stored(role))
+
+    def stored(self, role: str) -> Iterator[str]:
+        """The keys of a role's entries. Listing folders is far quicker than asking for each entry."""
+        for folder in (self.entries / role).glob("??"):
+            for name in os.listdir(folder):
+                if name.endswith(_SUFFIX) and not is_partial(name):
+                    yield name.removesuffix(_SUFFIX)
+
+
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+class Usage(NamedTuple):
+    entries: int
+    size: int
+
+
+def claim(folder: CacheFolder, owner: Path, purpose: str, keys: Iterable[str]) -> None:
+    """Keep these entries from being pruned for as long as `owner` exists. It replaces that owner's earlier claim."""
+    content = {"owner": str(owner), "keys": sorted(keys)}
+    write_text(folder.claims / f"{digest_of(str(owner), purpose)}.json", json.dumps(content))
+
+
+def usage_by_role(folder: CacheFolder) -> dict[str, Usage]:
+    return {role: _usage_of([folder.entry(role, key) for key in folder.stored(role)]) for role in folder.roles()}
+
+
+def delete_damaged(folder: CacheFolder) -> list[Path]:
+    """Delete the entries that fail their checksum, so that they are made again, and return them."""
+    paths = [folder.entry(role, key) for role in folder.roles() for key in folder.stored(role)]
+    damaged = []
+    with progress("Verifying", len(paths)) as advance:
+        for path in paths:
+            if read_entry(path) is None:
+                path.unlink(missing_ok=True)
+                damaged.append(path)
+            advance()
+    return damaged
+
+
+def delete_unclaimed(folder: CacheFolder) -> Usage:
+    """Delete the entries that nothing claims, and what killed writers left."""
+    claimed: set[str] = set()
+    for path in folder.claims.glob("[!.]*.json"):
+        content = read_json(path)
+        if Path(content["owner"]).exists():
+            claimed.update(content["keys"])
+        else:
+            path.unlink()
+    unused = [folder.entry(role, key) for role in folder.roles() for key in folder.stored(role) if key not in claimed]
+    long_ago = time.time() - _ABANDONED_AFTER_SECONDS
+    unused += [path for path in folder.base.rglob(".*") if is_partial(path.name) and path.stat().st_mtime < long_ago]
+    freed = _usage_of(unused)
+    for path in unused:
+        path.unlink(missing_ok=True)
+    return freed
+
+
+def _usage_of(paths: list[Path]) -> Usage:
+    return Usage(len(paths), sum(path.stat().st_size for path in paths))

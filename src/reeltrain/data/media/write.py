@@ -1,0 +1,133 @@
+"""Saving frames as a video, an animation or a contact sheet."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from itertools import chain
+from pathlib import Path
+from typing import NamedTuple
+
+import av
+import numpy as np
+from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
+from PIL import Image
+
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.files import atomic_file
+
+_MATRIX_BT709 = 1
+_AAC_RATE = 48_000
+_GIF_TICKS_PER_SECOND = 100
+_GIF_SHORTEST_TICKS = 2  # browsers stretch anything shorter to a tenth of a second
+
+
+class Sound(NamedTuple):
+    samples: np.ndarray
+    """Stereo, [2, samples], float32 in [-1, 1]."""
+    rate: int
+
+
+def check_video_path(path: Path) -> None:
+    """Refuse a name that `write_video` cannot write, before any time is spent on its frames."""
+    if path.suffix.lower() not in OUTPUT_SUFFIXES:
+        raise ReeltrainError(f"Cannot write {path}: unknown format. End the name in {', '.join(OUTPUT_SUFFIXES)}.")
+
+
+def write_video(path: Path, frames: np.ndarray, fps: float, sound: Sound | None = None) -> None:
+    """Write uint8 RGB frames [T, H, W, 3] in the format that the suffix names. Only an .mp4 holds the sound."""
+    check_video_path(path)
+    if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or frames.size == 0:
+        raise ValueError(f"Frames must be uint8 [T, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
+    if not 0 < fps < math.inf:
+        raise ValueError(f"The frame rate must be positive, not {fps}.")
+    with _writing(path) as partial:
+        if sound and path.suffix.lower() == ".mp4":
+            _write_mp4(partial, frames, fps, sound)
+        else:
+            _WRITERS[path.suffix.lower()](partial, frames, fps)
+
+
+def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    """`write_video` for frames that would not fit in memory together."""
+    with _writing(path) as partial:
+        _write_mp4(partial, frames, fps)
+
+
+@contextmanager
+def _writing(path: Path) -> Iterator[Path]:
+    try:
+        with atomic_file(path) as partial:
+            yield partial
+    except (OSError, av.FFmpegError) as error:
+        raise ReeltrainError(f"Cannot write {path}: {first_line(error)}. Check the path and the free space.") from error
+
+
+def contact_sheet(frames: np.ndarray) -> np.ndarray:
+    """Frames [T, H, W, 3] side by side, row by row, in a square grid. Spare cells are black."""
+    count, height, width, channels = frames.shape
+    columns = math.ceil(math.sqrt(count))
+    rows = math.ceil(count / columns)
+    cells = np.pad(frames, ((0, rows * columns - count), (0, 0), (0, 0), (0, 0)))
+    grid = cells.reshape(rows, columns, height, width, channels).swapaxes(1, 2)
+    return grid.reshape(rows * height, columns * width, channels)
+
+
+def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None) -> None:
+    first = next(rest := iter(frames))
+    # Browsers play only 4:2:0, which needs even sides: an odd one repeats its last row or column.
+    height, width = first.shape[:2]
+    padding = ((0, height % 2), (0, width % 2), (0, 0))
+    rate = Fraction(fps).limit_denominator(1001)
+    reformatter = VideoReformatter()
+    # Without the prefix, FFmpeg reads a colon in the path as the end of a protocol's name.
+    with av.open(f"file:{path}", "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
+        # Without the parameter, x264 can give other pixels each time that it encodes the same frames.
+        stream = container.add_stream("libx264", rate=rate, options={"crf": "15", "x264-params": "cpu-independent=1"})
+        stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
+        codec = stream.codec_context
+        codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
+        codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
+        codec.thread_count = 1  # x264's output depends on the number of threads
+        if sound:
+            track = container.add_stream("aac", rate=_AAC_RATE, layout="stereo", bit_rate=192_000)
+            whole = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.samples), format="fltp", layout="stereo")
+            whole.sample_rate, whole.pts, whole.time_base = sound.rate, 0, Fraction(1, sound.rate)
+            container.mux([*track.encode(whole), *track.encode(None)])
+        for number, pixels in enumerate(chain([first], rest)):
+            frame = reformatter.reformat(
+                av.VideoFrame.from_ndarray(np.pad(pixels, padding, mode="edge"), format="rgb24"),
+                format="yuv420p",
+                dst_colorspace=Colorspace.ITU709,
+                dst_color_range=ColorRange.MPEG,
+                interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP,
+                threads=1,
+            )
+            frame.pts, frame.time_base = number, 1 / rate
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode(None))
+
+
+def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
+    # Rounding the start times, not the durations, keeps the total right. Above 50 fps, frames must be left out.
+    end = max(round(len(frames) * _GIF_TICKS_PER_SECOND / fps), _GIF_SHORTEST_TICKS)
+    starts, images = [0], [Image.fromarray(frames[0])]
+    for number in range(1, len(frames)):
+        start = round(number * _GIF_TICKS_PER_SECOND / fps)
+        if starts[-1] + _GIF_SHORTEST_TICKS <= start <= end - _GIF_SHORTEST_TICKS:
+            starts.append(start)
+            images.append(Image.fromarray(frames[number]))
+    milliseconds = (np.diff([*starts, end]) * 1000 // _GIF_TICKS_PER_SECOND).tolist()
+    images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=milliseconds, loop=0)
+
+
+def _write_png(path: Path, frames: np.ndarray, fps: float) -> None:
+    Image.fromarray(contact_sheet(frames)).save(path, format="PNG")
+
+
+_WRITERS: dict[str, Callable[[Path, np.ndarray, float], None]] = {
+    ".mp4": _write_mp4,
+    ".gif": _write_gif,
+    ".png": _write_png,
+}
+OUTPUT_SUFFIXES = tuple(_WRITERS)

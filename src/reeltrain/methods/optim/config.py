@@ -1,0 +1,87 @@
+from collections.abc import Mapping
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field
+
+from reeltrain.core.section import Count, Decay, MayChange, Natural, NonNegative, OnResume, Positive, Section, Share
+
+DECAYING = ("linear", "cosine", "cosine_restarts", "polynomial")
+
+
+class OptimizerConfig(Section):
+    """The update rule, its learning rate over time, and gradient clipping."""
+
+    name: Literal["adamw", "adamw_8bit", "prodigy", "came", "muon"] = "adamw"
+    """Muon updates the matrices inside the blocks and leaves the rest to AdamW, at the same rate."""
+    lr: MayChange[Positive] = 1e-4
+    """The peak learning rate. The default is 1e-5 for a full fine-tune, and 1 for Prodigy."""
+    text_encoder_lr: MayChange[Positive | None] = None
+    """The peak rate of the text encoder's LoRA. The default is half of `lr`."""
+    scale_lr: MayChange[Literal["none", "linear", "sqrt"]] = "none"
+    """Multiply the rates by the batch size, or by its square root."""
+    betas: MayChange[tuple[Decay, Decay]] = (0.9, 0.999)
+    """Decay of the first and second moments."""
+    beta3: MayChange[Decay | None] = None
+    """CAME's decay of instability (0.9999 if unset), or Prodigy's of its step estimate."""
+    eps: MayChange[Positive] = 1e-8
+    """Added to the denominator of the update."""
+    weight_decay: MayChange[NonNegative] = 0.01
+    """Decoupled weight decay."""
+    text_encoder_weight_decay: MayChange[NonNegative | None] = None
+    """Weight decay of the text encoder's LoRA. The default is `weight_decay`."""
+    decouple: MayChange[bool] = True
+    """Prodigy: decay weights as AdamW does."""
+    bias_correction: MayChange[bool] = True
+    """Prodigy: correct the moments' bias as Adam does."""
+    safeguard_warmup: MayChange[bool] = True
+    """Prodigy: keep the warm-up out of the step estimate."""
+    schedule: MayChange[Literal["constant", "linear", "cosine", "cosine_restarts", "polynomial"]] = "constant"
+    """The learning rate scheduler: how the rate falls after the warm-up."""
+    warmup_steps: MayChange[Natural] = 20
+    """Updates over which the rate rises linearly to its peak."""
+    decay_steps: MayChange[Count | None] = None
+    """The step at which the decay ends. The default is the run's length at its first start, and then stays."""
+    further_decays: MayChange[list[tuple[Count, Count]]] = Field(default=[])
+    """After which step each later decay starts, and where it ends. A run that is extended past a rate of 0 adds one."""
+    final_lr_ratio: MayChange[Share] = 0.0
+    """The rate at the end of the decay, as a share of the peak."""
+    cycles: MayChange[Count] = 1
+    """How many times the cosine falls."""
+    power: MayChange[Positive] = 1.0
+    """Exponent of the polynomial decay."""
+    clip_norm: MayChange[Positive | None] = 1.0
+    """The largest gradient norm; null turns clipping off."""
+    clip_start_step: MayChange[Natural] = 0
+    """Clip only after this many updates."""
+    clip_initial_ratio: MayChange[Annotated[float, Field(ge=1)]] = 1.0
+    """The limit starts at this multiple of `clip_norm` and falls to it over `clip_decay_steps`."""
+    clip_decay_steps: MayChange[Count] = 1000
+    """Updates over which the limit falls, and after which spikes are damped."""
+    clip_damp_spikes: MayChange[bool] = False
+    """Shrink a gradient that is q > 5 times the limit to the limit / min(q, 10)."""
+
+    only_with: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {
+        "beta3": ("name", ("came", "prodigy")),
+        "eps": ("name", ("adamw", "adamw_8bit", "prodigy", "muon")),
+        "decouple": ("name", ("prodigy",)),
+        "bias_correction": ("name", ("prodigy",)),
+        "safeguard_warmup": ("name", ("prodigy",)),
+        "decay_steps": ("schedule", DECAYING),
+        "further_decays": ("schedule", DECAYING),
+        "final_lr_ratio": ("schedule", DECAYING),
+        "cycles": ("schedule", ("cosine_restarts",)),
+        "power": ("schedule", ("polynomial",)),
+    }
+
+
+class EmaConfig(Section):
+    """An exponential moving average of the trained weights, which samples and `final/` then use."""
+
+    decay: Annotated[Decay, OnResume.WHILE_ON] = 0.0
+    """The share of the average that each update keeps; 0 turns the average off."""
+    start_step: MayChange[Natural] = 0
+    """The average equals the weights up to this step."""
+    warmup: MayChange[bool] = True
+    """Cap the decay at (1 + n) / (10 + n) after n updates, so that early weights fade quickly."""
+    on_host: MayChange[bool] = False
+    """Keep the average in host memory, at the cost of copying the weights there at each update."""

@@ -1,0 +1,86 @@
+"""Prior preservation, with the base model's own prediction as the target, so that it needs no class videos."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from reeltrain.core.batch import Batch
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import EncodeRequest, Tensors
+from reeltrain.core.example import Example
+from reeltrain.core.loss import Loss, Pass
+from reeltrain.families.family import Family
+from reeltrain.methods.config import PreservationConfig
+
+_CLASS = "class "
+_HELD = "held to base"
+
+
+class Preservation(Loss):
+    """The squared difference from the base model, over the whole frame whatever the mask."""
+
+    Config = PreservationConfig
+
+    def __init__(self, config: PreservationConfig, family: Family, text: Conditioning | None) -> None:
+        """`text` never drops a caption."""
+        super().__init__(config, family)
+        self._targets = _Targets(config.class_word or "", text if config.class_word else None)
+
+    def conditionings(self) -> Sequence[Conditioning]:
+        return [self._targets]
+
+    def forward(self, step: Pass) -> Tensor:
+        targets = step.batch.targets
+        captions = {name.removeprefix(_CLASS): value for name, value in targets.items() if name.startswith(_CLASS)}
+        batch = step.batch.with_inputs(**captions)
+        bases = step.predict_streams(batch, adapters=False)
+        adapted = step.predict_streams(batch) if captions else [own.prediction for own in step.streams]
+        errors = (
+            replace(own.batch, weight=None).mean((now - base).square())
+            for own, now, base in zip(step.streams, adapted, bases, strict=True)
+        )
+        return self.config.weight * targets[_HELD] * sum(errors)
+
+
+class _Targets(Conditioning):
+    """Says which samples are held, gives their captions with the class word, and keeps a prior one unlearned."""
+
+    name = "preservation"
+
+    def __init__(self, class_word: str, text: Conditioning | None) -> None:
+        self._class_word = class_word
+        self._text = text
+
+    def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
+        return self._text.encode(self._of_class(example)) if self._text else {}
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        is_held = example.is_prior or bool(self._text and example.trigger)
+        targets = {_HELD: torch.tensor([float(is_held)])}
+        if self._text:
+            inputs = self._text.apply(Batch(batch.latents), self._of_class(example), encoded, rng).inputs
+            targets |= {_CLASS + name: value for name, value in inputs.items()}
+        batch = batch.with_targets(**targets)
+        return _unscored(batch) if example.is_prior else batch
+
+    def _of_class(self, example: Example) -> Example:
+        if not example.trigger:
+            return example
+        trigger = re.compile(rf"(?<!\w){re.escape(example.trigger)}(?!\w)")
+
+        def swapped(part: Example) -> Example:
+            return replace(
+                part, captions=tuple(trigger.sub(lambda _: self._class_word, text) for text in part.captions)
+            )
+
+        return replace(swapped(example), shots=tuple(map(swapped, example.shots)))
+
+
+def _unscored(batch: Batch) -> Batch:
+    return replace(batch, weight=torch.zeros_like(batch.latents[:, :1]), audio=batch.audio and _unscored(batch.audio))

@@ -1,0 +1,122 @@
+"""What a LoRA file says of itself outside its tensors: alpha, the expert and the trigger word."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.files import read_json
+
+VERSION_KEY, BASE_MODEL_KEY, EXPERT_KEY = "reeltrain.version", "reeltrain.base_model", "reeltrain.expert"
+FROZEN_KEY = "reeltrain.trained_on_loras"
+DORA_KEY, OVER_BASE_NORM = "reeltrain.dora_scale", "over the base weight's norm"
+TRIGGER_KEYS = ("reeltrain.trigger", "modelspec.trigger_phrase")
+
+PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
+_PEFT_HEADERS = ("lora_adapter_metadata", "lora_config")  # diffusers' and finetrainers'
+# With these, the tensors alone do not say what the layer computes.
+_PEFT_VARIANTS = ("alora_invocation_tokens", "use_qalora", "use_bdlora", "layer_replication", "arrow_config")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_COMPONENT = re.compile(r"(?:base_model\.model\.)?(?:(transformer(?:_2)?|text_encoder|diffusion_model|unet)\.)?(.*)")
+
+
+class PeftConfig(NamedTuple):
+    """peft stores no alpha among the tensors, and nor do the tools that are built on it."""
+
+    values: Mapping[str, Any]
+    """A pipeline's header has each key once for each component, as in `transformer.lora_alpha`."""
+    origin: str
+    is_beside: bool = False
+
+    @classmethod
+    def of(cls, file: Path, header: Mapping[str, str], *, has_peft_keys: bool) -> "PeftConfig | None":
+        config, origin = None, f"The header of {file}"
+        if key := next((key for key in _PEFT_HEADERS if key in header), None):
+            try:
+                config = cls(dict(json.loads(header[key])), origin)
+            except (ValueError, TypeError, RecursionError) as error:
+                raise ReeltrainError(f"{origin} has a {key} that is no JSON object. Save the LoRA again.") from error
+        elif "lora_alpha" in header:
+            config = cls({"lora_alpha": header["lora_alpha"]}, origin)
+        elif VERSION_KEY not in header and (beside := file.with_name(PEFT_CONFIG)).is_file():
+            # In a folder of downloads, the config is not every file's.
+            others = set(file.parent.glob("*.safetensors")) - {file}
+            if has_peft_keys or file.stem == "adapter_model" or not others:
+                config = cls(read_json(beside), str(beside), is_beside=True)
+        if config:
+            config._refuse_variants()
+        return config
+
+    def _refuse_variants(self) -> None:
+        for key, value in self.values.items():
+            name = key.rpartition(".")[2]
+            if name in _PEFT_VARIANTS and value:
+                raise ReeltrainError(f"{self.origin} sets {name}, a variant of LoRA that reeltrain does not read.")
+            if name == "init_lora_weights" and str(value).lower().startswith(_CHANGES_THE_BASE):
+                raise ReeltrainError(
+                    f"{self.origin} has init_lora_weights={value}, so the LoRA is for base weights that peft changed. "
+                    "Merge it in peft, or save it with path_initial_model_for_weight_conversion."
+                )
+
+    def scale(self, stem: str, rank: int | None) -> float:
+        """`rank` is None where the tensors do not show it."""
+        component, path = _COMPONENT.match(stem).groups()  # type: ignore[union-attr]
+        values = {**self.values, **{k.removeprefix(f"{component}."): v for k, v in self.values.items()}}
+
+        def setting(patterns: str, default: Any) -> Any:
+            found = (v for key, v in (values.get(patterns) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", path))
+            return next(found, default)
+
+        try:
+            stated = setting("rank_pattern", values.get("r", rank))
+            if self.is_beside and rank not in (None, stated):
+                raise ReeltrainError(
+                    f"{self.origin} gives {path} rank {stated}, and the file beside it has rank {rank}. "
+                    "Put the LoRA in a folder with its own config."
+                )
+            alpha, rank = setting("alpha_pattern", values.get("lora_alpha", values.get("alpha"))), rank or stated
+            if alpha is None or rank is None:
+                return 1.0
+            scale = float(alpha) / (math.sqrt(rank) if values.get("use_rslora") else rank)
+            if not math.isfinite(scale):
+                raise ValueError(f"alpha is {alpha}")
+        except (ValueError, TypeError, AttributeError, ZeroDivisionError, re.error) as error:
+            raise ReeltrainError(
+                f"{self.origin} gives no usable alpha for {path} ({first_line(error)}). Correct it."
+            ) from error
+        return scale
+
+
+_NAMES_IN_HEADER = ("ss_output_name", "modelspec.title", "name")
+_WITH_NOISE = re.compile(r"(high|low)[ _.-]?noise", re.IGNORECASE)
+# A bare word counts only where no subject follows it: cat_high_v2 is an expert's, and high_heels is not.
+_BARE = re.compile(
+    r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[HL])))(high|low)"
+    r"(?=[\W_]*$|[\W_]*\d|[\W_]+(?:lora|model|wan|[it]2v|rank|epoch|step|[bf][fp]\d|[ver]\d))",
+    re.IGNORECASE,
+)
+_BOUNDARIES = (850, 925)  # around those of the released models, 875 and 900
+
+
+def expert_in_header(header: Mapping[str, str]) -> str | None:
+    if header.get(EXPERT_KEY) in ("high", "low"):
+        return header[EXPERT_KEY]
+    if times := re.fullmatch(r"(\d{1,4}), ?(\d{1,4})", header.get("modelspec.timestep_range", "")):
+        return "high" if int(times[1]) >= _BOUNDARIES[0] else "low" if int(times[2]) <= _BOUNDARIES[1] else None
+    return None
+
+
+def expert_in_names(file: Path, header: Mapping[str, str]) -> str | None:
+    """The file's name, the one that it was trained under, or a folder close above it, as in `low/final/`."""
+    folders = [folder.name for folder in file.absolute().parents[:2]]
+    folders = [name for name in folders if name in ("high", "low") or _WITH_NOISE.search(name)]
+    for name in (file.stem, *(header.get(key, "")[:256] for key in _NAMES_IN_HEADER), *folders):
+        if found := {word.lower() for word in _WITH_NOISE.findall(name) or _BARE.findall(name)}:
+            says_both = len(found) > 1 or re.search(
+                r"high[\W_]*(and[\W_]*)?low|low[\W_]*(and[\W_]*)?high", name.lower()
+            )
+            return None if says_both else found.pop()
+    return None

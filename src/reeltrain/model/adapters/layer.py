@@ -1,0 +1,80 @@
+"""peft's layers, with forward passes that hold less, take a quantised base and have a strength."""
+
+from typing import Any, ClassVar
+
+import peft
+import torch
+from peft.tuners import lokr, lora
+from torch import Tensor, nn
+from torch.nn import functional
+
+from reeltrain.model.adapters.updates import row_norms
+from reeltrain.model.precision import autocast, compute_dtype
+
+
+class LoraLinear(lora.Linear):
+    """The scale goes on the narrow middle, and the base's product is added in place, so no wide tensor is made twice.
+
+    The base comes last so that recomputation can stop before it, where its output is not needed.
+    """
+
+    strength = 1.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        base, scale = self.base_layer, self.strength * self.scaling["default"]
+        if self.disable_adapters:
+            return base(x)
+        is_plain = isinstance(base, nn.Linear)
+        dtype = compute_dtype(base.weight if is_plain else x)
+        down, up = (part["default"].weight.to(dtype) for part in (self.lora_A, self.lora_B))
+        rows = x.to(dtype).flatten(0, -2)
+        middle = functional.linear(rows, down)
+        middle = middle if scale == 1 else middle * scale
+        if is_plain:
+            output = functional.linear(middle, up, None if base.bias is None else base.bias.to(dtype))
+            weight = base.weight.to(dtype).T
+            output = torch.addmm(output, rows, weight) if torch.compiler.is_compiling() else output.addmm_(rows, weight)
+        else:
+            output = functional.linear(middle, up) + base(rows)
+        return output.unflatten(0, x.shape[:-1])
+
+
+class DoraLinear(lora.Linear):
+    """As in the paper and in peft, no gradient passes through the rows' norms."""
+
+    strength = 1.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        base, scale = self.base_layer, self.scaling["default"]
+        plain = base(x)
+        if self.disable_adapters:
+            return plain
+        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        with torch.no_grad(), autocast(x.device, torch.float32):
+            weight = base.weight.float() if isinstance(base, nn.Linear) else base.dequantised(torch.float32)
+            norms = row_norms(torch.addmm(weight, up.float(), down.float(), alpha=scale))
+        gains = self.lora_magnitude_vector["default"].weight.float() / norms
+        # A gain is near 1, where 16 bits would round away most of what was learned, so only its excess is applied.
+        excess, up = (self.strength * (gains - 1)).type_as(plain), up * (self.strength * scale * gains)[:, None]
+        turned = functional.linear(functional.linear(x.type_as(plain), down.type_as(plain)), up.type_as(plain))
+        return plain + torch.addcmul(turned, plain if base.bias is None else plain - base.bias.type_as(plain), excess)
+
+
+class LokrLinear(lokr.Linear):
+    """Applies the two factors in turn. peft's layer builds their product, which is as large as the base weight."""
+
+    strength = 1.0
+
+    def forward(self, x: Tensor) -> Tensor:
+        plain = self.base_layer(x)
+        if self.disable_adapters:
+            return plain
+        small = self.lokr_w1["default"] * (self.strength * self.scaling["default"])
+        groups = x.type_as(plain).unflatten(-1, (small.shape[1], -1))
+        for factor in [self.lokr_w2] if "default" in self.lokr_w2 else [self.lokr_w2_b, self.lokr_w2_a]:
+            groups = functional.linear(groups, factor["default"].type_as(plain))
+        return plain + functional.linear(groups.mT, small.type_as(plain)).mT.flatten(-2)
+
+
+class LokrTuner(peft.LoKrModel):
+    layers_mapping: ClassVar[dict[type, Any]] = {nn.Linear: LokrLinear}

@@ -1,0 +1,148 @@
+"""A model, or one of its components, on disk or on the Hugging Face Hub."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.files import read_json
+from reeltrain.model.weights.hub import HubFile, fetch_configs, remote_shapes
+from reeltrain.model.weights.reading import Weights, read_weights
+
+_HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
+_DIFFUSERS_STEMS = (("diffusion_pytorch_model", "safetensors"), ("diffusion_pytorch_model", "bin"))
+_TRANSFORMERS_STEMS = (("model", "safetensors"), ("pytorch_model", "bin"))
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder or a single file of weights. A hub model has only its configs on disk until its weights are needed."""
+
+    root: Path
+    inside: str = ""
+    repo: str | None = None
+    variant: str | None = None
+
+    def __str__(self) -> str:
+        return str(self.path) if self.repo is None else f"{self.repo}/{self.inside}".rstrip("/")
+
+    @property
+    def path(self) -> Path:
+        return self.root / self.inside
+
+    @property
+    def is_file(self) -> bool:
+        return self.path.suffix in WEIGHT_SUFFIXES and not self.path.is_dir()
+
+    @property
+    def parent(self) -> "Location":
+        """The folder that holds this file or folder. The top of a hub model is its own parent."""
+        if not self.inside:
+            return self if self.repo else replace(self, root=self.root.parent)
+        return replace(self, inside="/".join(PurePosixPath(self.inside).parts[:-1]))
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self.has("tokenizer_config.json") or self.has("tokenizer.json")
+
+    def child(self, name: str) -> "Location":
+        return replace(self, inside=f"{self.inside}/{name}".lstrip("/"))
+
+    def has(self, name: str) -> bool:
+        return (self.path / name).exists()
+
+    def config(self, name: str = "config.json") -> dict[str, Any]:
+        """The JSON file's content; empty if there is no such file."""
+        return read_json(self.path / name) if self.has(name) else {}
+
+    def weights(self) -> Weights:
+        """Of a file on the hub only the header is read, until a tensor is asked for."""
+        weights = Weights({}, {})
+        for file in self._weight_parts(Location.exists):
+            weights = weights.overlaid(file._own_weights())
+        return weights
+
+    def weight_files(self) -> list[Path]:
+        """The files that hold the weights, downloaded if need be."""
+        return [file._require() for file in self._weight_parts(Location.fetch)]
+
+    def exists(self) -> bool:
+        """Whether this file is on disk or on the hub."""
+        return self.path.is_file() or (self.repo is not None and self._on_hub.exists())
+
+    def fetch(self) -> Path | None:
+        """This file, downloaded if need be; None if there is none."""
+        if self.path.is_file():
+            return self.path
+        return self._on_hub.download() if self.repo else None
+
+    @property
+    def _on_hub(self) -> HubFile:
+        return HubFile(self.repo or "", self.root.name, self.inside)
+
+    def _weight_parts(self, is_there: Callable[["Location"], object]) -> list["Location"]:
+        if self.is_file:
+            return [self]
+        tag = f".{self.variant}" if self.variant else ""
+        stems = (
+            _TRANSFORMERS_STEMS + _DIFFUSERS_STEMS
+            if "transformers_version" in self.config()
+            else _DIFFUSERS_STEMS + _TRANSFORMERS_STEMS
+        )
+        # What is on disk goes first, so that a cached model needs no connection.
+        for stem, suffix in sorted(
+            stems,
+            key=lambda pair: (
+                not self.has(f"{pair[0]}{tag}.{pair[1]}") and not self.has(f"{pair[0]}.{pair[1]}.index{tag}.json")
+            ),
+        ):
+            if index := self.config(f"{stem}.{suffix}.index{tag}.json"):
+                shards = sorted({Path(name).name for name in index.get("weight_map", {}).values()})
+                return [self.child(shard) for shard in shards]
+            if is_there(file := self.child(f"{stem}{tag}.{suffix}")):
+                return [file]
+        of_variant = f" of model.variant={self.variant}" if self.variant else ""
+        raise ReeltrainError(f"{self} holds no weights{of_variant}. Download the model again, or name another.")
+
+    def _own_weights(self) -> Weights:
+        whole = cache(lambda: read_weights([self._require()]))
+        shapes = remote_shapes(self._on_hub) if self.repo and not self.path.is_file() else None
+        if shapes is None:
+            return whole()
+        return Weights({name: partial(lambda name: whole()[name], name) for name in shapes}, shapes)
+
+    def _require(self) -> Path:
+        if found := self.fetch():
+            return found
+        remedy = "Check the name." if self.repo else "Download the model again."
+        raise ReeltrainError(f"{self} is missing. {remedy}")
+
+
+def is_local(name: str) -> bool:
+    return Path(name).expanduser().exists()
+
+
+def locate(name: str, key: str, *, revision: str | None = None, variant: str | None = None) -> Location:
+    """Find `name`, a path or `owner/model[/path inside]` on the hub. `key` is the recipe key that gave it."""
+    if is_local(name):
+        return Location(Path(name).expanduser().absolute(), variant=variant)
+    hub_id = _HUB_ID.fullmatch(name)
+    if hub_id is None or hub_id[1].endswith(WEIGHT_SUFFIXES):
+        raise ReeltrainError(f"{key}: {name} does not exist. Give a path, or a hub id such as owner/model.")
+    repo, inside = hub_id[1], hub_id[2].lstrip("/")
+    try:
+        location = Location(fetch_configs(repo, revision, key), inside, repo, variant)
+    except ReeltrainError as error:
+        if not Path(name).parent.is_dir():
+            raise
+        nearest = suggest(name, (path.as_posix() for path in Path(name).parent.iterdir()))
+        raise ReeltrainError(
+            f"{name} does not exist, here or on the Hugging Face Hub.{nearest} Check the name."
+        ) from error
+    if not location.is_file and not location.path.is_dir():
+        raise ReeltrainError(f"{key}: the hub model {repo} has no folder {inside}. Check the name.")
+    return location

@@ -1,0 +1,215 @@
+"""One page for several runs: their figures, differing settings, curves by step and by time, and samples."""
+
+import json
+import tempfile
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import count_of
+from reeltrain.runs.report.charts import METRICS, Chart, Line, figure, short_number, smoothed
+from reeltrain.runs.report.compared import HELD_OUT, ComparedRun, Prompt, open_runs
+from reeltrain.runs.report.curves import Points
+from reeltrain.runs.report.document import section, write_page
+from reeltrain.runs.report.gallery import Previews
+from reeltrain.runs.report.markup import Content, Markup, json_block, table, tag
+from reeltrain.runs.report.panels import clipped, duration, time_unit
+
+_MOST_PROMPTS, _MOST_VIDEOS = 8, 64
+_ONLY_BY_STEP = ("lr", "grad_norm", "step_seconds", "tokens_per_second")
+_OF_UPDATES = {*METRICS, "epoch", "skipped", "tokens", "stage"}
+_TITLES = {HELD_OUT: "Held-out loss", "loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
+_TITLES |= {"step_seconds": "Seconds per step", "tokens_per_second": "Tokens per second"}
+_CHANGE_THE_LOSS = ("objective.", "model.name", "model.vae", "model.expert", "data.", "losses.", "stages")
+
+
+def write_comparison(paths: Sequence[Path], out: Path) -> None:
+    runs = open_runs(paths)
+    if any(out.resolve() == folder.report.resolve() for run in runs for folder in (run.folder, run.folder.shown_in)):
+        raise ReeltrainError(f"--out: {out} is a run's own report. Name another file.")
+    logged = dict.fromkeys(key for run in runs for key in run.curves)
+    terms = [key for key in logged if key.startswith("loss/")]
+    scores = [key for key in logged if key not in {*_OF_UPDATES, *terms, HELD_OUT}] + [HELD_OUT] * (HELD_OUT in logged)
+    differing = _differing(runs)
+    caveat = any(key.startswith(_CHANGE_THE_LOSS) for key in differing) and (
+        "These runs differ in their model, objective or data, so their losses may not be on one scale."
+    )
+    unlike = len({run.protocol for run in runs} - {None}) > 1 and (
+        "Their samples were scored with different detectors, clips or sampling settings."
+    )
+    title = f"Comparing {count_of(len(paths), 'run')}"
+    note = f"Times leave out start-up, validation and pauses \u00b7 written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC"
+    write_page(
+        out,
+        title,
+        tag("header", tag("h1", title), (tag("p", text) for text in (note, caveat, unlike) if text)),
+        tag("div", _figures(runs, scores), class_="card runs", id="figures"),
+        section("Settings that differ", [tag("div", _settings(runs, differing), class_="card runs", id="settings")]),
+        section("Validation", [_by_step_and_time(runs, key, is_score=True) for key in scores], "rows"),
+        section("Samples", [_samples(runs)]),
+        section("Training", [_by_step_and_time(runs, key) for key in ("loss", *terms)], "rows"),
+        section("Optimizer and speed", [_chart(runs, key) for key in _ONLY_BY_STEP], "grid"),
+    )
+
+
+def _key(run: ComparedRun) -> Markup:
+    return tag("span", run.name, class_=f"key {run.colour}")
+
+
+def _title(key: str) -> str:
+    if key.startswith("loss/"):
+        return f"Loss: {key[5:]}"
+    return _TITLES.get(key) or " ".join(word.upper() if word in ("fvd", "kvd") else word for word in key.split("/"))
+
+
+def _figures(runs: Sequence[ComparedRun], scores: Sequence[str]) -> Markup:
+    def score(run: ComparedRun, key: str) -> Content:
+        if (curve := run.curves.get(key)) is None:
+            return ""
+        steps, _, low, _ = curve.points()
+        lower_is_better = any(word in key for word in ("loss", "fvd", "kvd"))
+        if not lower_is_better or low.min() == curve.last:
+            return short_number(curve.last)
+        best = f"lowest {short_number(low.min())}, step {round(steps[low.argmin()]):,}"
+        return [short_number(curve.last), tag("small", best)]
+
+    def loss(run: ComparedRun) -> str:
+        if "loss" not in run.curves:
+            return ""
+        means = run.curves["loss"].points().mean
+        return short_number(means[-len(means) // 10 :].mean())
+
+    rows = (
+        [_key(run), f"{run.last_step:,}", duration(run.seconds), *(score(run, key) for key in scores), loss(run)]
+        for run in runs
+    )
+    return table(["Run", "Steps", "Time", *map(_title, scores), "Training loss, last tenth"], rows)
+
+
+def _differing(runs: Sequence[ComparedRun]) -> list[str]:
+    keys = dict.fromkeys(key for run in runs for key in run.settings)
+    differing = [key for key in keys if any(run.settings.get(key) != runs[0].settings.get(key) for run in runs)]
+    # A section that is null in one run shows through its keys in the others.
+    return [key for key in differing if not any(other.startswith(f"{key}.") for other in differing)]
+
+
+def _settings(runs: Sequence[ComparedRun], keys: Sequence[str]) -> Markup:
+    if not keys:
+        return tag("p", "None: the recipes are the same.")
+    cells = [[clipped(_written(run.settings.get(key))) for key in keys] for run in runs]
+    if len(runs) > len(keys):  # a sweep
+        return table(["Run", *keys], ([_key(run), *row] for run, row in zip(runs, cells, strict=True)))
+    return table(["Key", *map(_key, runs)], zip(keys, *cells, strict=True))
+
+
+def _written(value: Any) -> str:
+    def filled(part: Any) -> Any:
+        if isinstance(part, dict):
+            kept = {key: filled(entry) for key, entry in part.items() if entry not in (None, [])}
+            return kept["prompt"] if list(kept) == ["prompt"] else kept
+        return list(map(filled, part)) if isinstance(part, list) else part
+
+    return value if isinstance(value, str) and value else json.dumps(filled(value), ensure_ascii=False)
+
+
+def _by_step_and_time(runs: Sequence[ComparedRun], key: str, *, is_score: bool = False) -> Markup | None:
+    charts = [_chart(runs, key, is_score=is_score, by_time=by_time) for by_time in (False, True)]
+    return tag("div", charts, class_="grid") if any(charts) else None
+
+
+def _chart(runs: Sequence[ComparedRun], key: str, *, is_score: bool = False, by_time: bool = False) -> Markup | None:
+    """Without the report's bands, which would hide each other."""
+    shown = [run for run in runs if key in run.curves and (run.seconds or not by_time)]
+    if not shown:
+        return None
+    longest = max(run.seconds for run in shown)
+    unit, size = time_unit(longest)
+    lines = []
+    for run in shown:
+        steps, mean, _, _ = run.curves[key].points()
+        mean = mean if is_score or key == "lr" else smoothed(mean)
+        places = run.seconds_at(steps) / size if by_time else steps
+        lines.append(Line(run.name, run.colour, Points(places, mean, mean, mean), dots=is_score))
+    chart = Chart(
+        _title(key) + (", by time" if by_time else "" if key in _ONLY_BY_STEP else ", by step"),
+        lines,
+        longest / size if by_time else max(run.last_step for run in shown),
+        from_zero=key in ("step_seconds", "tokens_per_second"),
+        cuts_spikes=key == "step_seconds",
+        time_unit=unit if by_time else None,
+    )
+    return figure(f"{key}-by-{'time' if by_time else 'step'}".replace(" ", "-"), chart, names_a_lone_line=True)
+
+
+_View = dict[tuple[Prompt, str], int]
+"""The step that is shown, for each prompt and run."""
+
+
+def _samples(runs: Sequence[ComparedRun]) -> Markup | None:
+    # Two experts make their samples together.
+    runs = list({run.folder.samples: run for run in runs if run.samples}.values())
+    everyones = dict.fromkeys(prompt for run in runs for prompt in run.samples)
+    prompts = sorted(everyones, key=lambda prompt: -sum(prompt in run.samples for run in runs))
+    if not prompts:
+        return None
+    del prompts[min(_MOST_PROMPTS, _MOST_VIDEOS // len(runs)) :]
+    views, cards = _views(runs, prompts), []
+    with tempfile.TemporaryDirectory() as folder:
+        previews = {run.name: Previews(Path(folder, str(number))) for number, run in enumerate(runs)}
+        for number, view in enumerate(views.values()):
+            for prompt in prompts:
+                cells = [
+                    _cell(run, prompt, step, previews[run.name])
+                    for run in runs
+                    if (step := view.get((prompt, run.name))) is not None
+                ]
+                content = tag("h3", clipped(prompt.title)), tag("div", cells, class_="strip")
+                cards.append(tag("div", content, class_="card prompt", data_view=number, hidden=number > 0))
+    rest = len(everyones) > len(prompts) and f"{len(prompts)} of {len(everyones)} prompts. Each run's report has all."
+    return tag(
+        "div",
+        tag("div", tag("p", rest) if rest else None, class_="controls"),
+        tag("div", cards, class_="rows"),
+        json_block({"views": list(views)}),
+        id="gallery",
+    )
+
+
+def _views(runs: Sequence[ComparedRun], prompts: Sequence[Prompt]) -> dict[str, _View]:
+    """The latest samples flatter the longest run, so there are also those nearest to where the shortest ends."""
+    newest = {run.name: max(step for files in run.samples.values() for step in files) for run in runs}
+    trained = [run for run in runs if newest[run.name]] or runs
+    step = min(newest[run.name] for run in trained)
+    seconds = min(float(run.seconds_at(newest[run.name])) for run in trained)
+    distances = {
+        "Latest samples": lambda run, at: -at,
+        f"Nearest to step {step:,}": lambda run, at: abs(at - step),
+        f"Nearest to {duration(seconds)} of training": lambda run, at: abs(run.seconds_at(at) - seconds),
+    }
+    views: dict[str, _View] = {}
+    for name, distance in distances.items():
+        view = {
+            (prompt, run.name): min((distance(run, at), at) for at in run.samples[prompt])[1]
+            for run in runs
+            for prompt in prompts
+            if prompt in run.samples
+        }
+        if view not in views.values():
+            views[name] = view
+    return views
+
+
+def _cell(run: ComparedRun, prompt: Prompt, step: int, previews: Previews) -> Markup:
+    file = run.samples[prompt][step]
+    if (copy := previews.embedded(file)) is None:
+        media = tag("p", f"Cannot read {file.name}.", class_="absent")
+    elif file.suffix == ".png":
+        media = tag("img", src=copy, alt=f"Sample of {run.name} at step {step}")
+    else:
+        media = tag("video", src=copy, autoplay=True, muted=True, loop=True, playsinline=True)
+    name = run.name if run.folder.shown_in is run.folder else run.name.rpartition("/")[0]
+    when = f"step {step:,}, {duration(float(run.seconds_at(step)))}"
+    caption = tag("figcaption", tag("span", name, class_=f"key {run.colour}"), tag("span", when))
+    return tag("figure", media, caption, data_name=file.name)

@@ -1,0 +1,114 @@
+"""Scoring a model: its videos are written to a folder, and then read as the real ones are."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, digest_of
+from reeltrain.data.cache.config import default_folder
+from reeltrain.data.config import DatasetConfig
+from reeltrain.data.dataset import Dataset
+from reeltrain.families.source import NOTES_FILE
+from reeltrain.recipe.schedulers import build_scheduler
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import read_stages
+from reeltrain.runs.checkpoint import INDEX
+from reeltrain.runs.trained import TrainedModel
+from reeltrain.sampling.bulk import Sample
+from reeltrain.sampling.jobs import Job
+from reeltrain.sampling.metrics.clips import Cut, Protocol, trained_cuts
+from reeltrain.sampling.metrics.requests import scored_requests
+from reeltrain.sampling.requests import Request
+
+logger = logging.getLogger(__name__)
+
+
+def is_model(path: Path) -> bool:
+    """A run, its best or another checkpoint, or a model folder; and not videos."""
+    if path.name == "best" and not path.exists():
+        path = path.parent
+    is_checkpoint = (path / INDEX).is_file() and any(path.glob("weights-*.safetensors"))
+    return is_checkpoint or any(
+        (path / name).is_file()
+        for name in (RUN_MARK, EXPERTS_MARK, NOTES_FILE, "model_index.json", "modular_model_index.json")
+    )
+
+
+def lengthened(model: TrainedModel, frames: int) -> TrainedModel:
+    """A model that is used to fewer frames than are scored is asked for more, if it can make them."""
+    geometry, recipe = model.family.geometry, model.recipe.model_copy(deep=True)
+    usual = geometry.legal_frames(recipe.sampling.frames or recipe.data.frames)
+    enough = (legal for asked in range(frames, 2 * frames + 64) if (legal := geometry.legal_frames(asked)) >= frames)
+    if usual >= frames or (longer := next(enough, None)) is None:
+        return model
+    logger.warning(
+        "The model's videos have %d frames, so it is asked for %d. To score it at its own length, give --frames %d.",
+        *(usual, longer, usual),
+    )
+    recipe.sampling.frames = longer
+    return replace(model, recipe=recipe)
+
+
+def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protocol: Protocol) -> list[Sample]:
+    """Under the conditions of the real clips, or of the run's own if the real ones lack them."""
+    recipe, family = model.recipe, model.family
+    build_scheduler(recipe, family)  # a wrong one is refused before any weights load
+    sampling = recipe.sampling  # a model that starts from a clip gets it at this length and size
+    cut: dict[str, object] = {"frames": sampling.frames or recipe.data.frames}
+    if sampling.height and sampling.width:
+        cut |= {"resolution": (sampling.height, sampling.width), "resolutions": None}
+    for other in [real, *([None] if has_own_data(model) else [])]:
+        dataset = _dataset(model, other, **cut)
+        items = dataset.items + dataset.held_out
+        arguments = count, protocol.seed, recipe.sampling.steps, protocol.frames
+        if requests := scored_requests(recipe, family, dataset, items, *arguments):
+            if other is None:
+                logger.warning("%s lacks this model's conditions, so they come from the run's own data.", real.path)
+            return [_sample(recipe, number, request) for number, request in enumerate(requests)]
+    reasons = "".join(f"\n  {skip.path}: {skip.reason}" for skip in _dataset(model, real).skipped[:5])
+    raise ReeltrainError(
+        f"No clip of {real.path} gives this model its conditions and {protocol.frames} frames. Add them, score "
+        f"fewer --frames, or make videos with `reeltrain sample --prompts` and score their folder.{reasons}"
+    )
+
+
+def has_own_data(model: TrainedModel) -> bool:
+    return all(part.path and part.path.exists() for part in model.recipe.data.datasets)
+
+
+def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cut]:
+    """The very windows that it trained on, so that a copy of one is found."""
+    changes: dict[str, object] = {"frames": max(model.recipe.data.frames, model.recipe.sampling.frames or 1)}
+    dataset = _dataset(model, None, **changes, **({"fps": protocol.fps, "stride": None} if protocol.fps else {}))
+    variants = model.recipe.cache.variants or dataset.clip_sampler.useful_variants
+    return list(trained_cuts(dataset.clip_sampler, dataset.items, variants, protocol.frames, (size, size)))
+
+
+def _dataset(model: TrainedModel, other: DatasetConfig | None, **changes: object) -> Dataset:
+    """The run's data, or `other` read in its place."""
+    recipe = model.recipe.model_copy(deep=True)
+    if other:
+        changes |= other.model_dump(exclude={"trigger"}) | {"more": [], "limit": None, "held_out": 0.0}
+    recipe.conditioning.stills = None  # sampling needs no pool
+    recipe.data = recipe.data.model_copy(update=changes)
+    recipe.cache.dir = recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()
+    return read_stages(recipe, model.family)[-1].dataset
+
+
+def _sample(recipe: Recipe, number: int, request: Request) -> Sample:
+    example = request.example
+    row = {
+        "prompt": request.title,
+        "label": example.label,
+        **example.shape._asdict(),
+        "conditions": {},
+        "settings": recipe.sampling.model_dump(mode="json"),
+        "seed": request.seed,
+    }
+    given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
+    given += example.paired.values() if recipe.conditioning.control_video else ()
+    identity = digest_of(row, [pixels and pixels.key for pixels in given], recipe.conditioning.model_dump(mode="json"))
+    return Sample(
+        Job(recipe, request, 1.0), {"file_name": f"{number:05d}-seed{request.seed}.mp4", **row, "id": identity}
+    )
