@@ -78,7 +78,7 @@ def plan(manifest: Path, work: Path) -> dict[str, float]:
     from reeltrain.data.loader import Packer
     from reeltrain.data.order import ItemOrder
 
-    started, wan = time.time(), Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2), masks_padding=True)
+    started, wan = time.time(), Geometry(16, Shape(4, 8, 8), Shape(1, 2, 2))
     config = DataConfig(path=manifest, trust_manifest=True, fps=16, resolution=632)
     dataset = load_dataset(config, wan, ConditioningConfig(text={}), CacheFolder(work / "cache"))
     buckets = dataset.buckets(1)

@@ -21,20 +21,20 @@ geometries = st.builds(
 )
 
 
-def trained_by_step(items, batch_size, ranks, budget, pads, steps):
+def trained_by_step(items, batch_size, ranks, budget, steps):
     """What all ranks together put through the model, with a fresh stream as after a restart."""
     order = ItemOrder([repeats for _, repeats in items], batch_size, seed=7)
-    packer = Packer(Geometry(16, WAN.stride, WAN.patch, masks_padding=pads), budget)
+    packer = Packer(WAN, budget)
     for step in steps:
         visits = order.visits(step)
         plan = packer.plan([items[visit.item][0] for visit in visits], ranks)
         yield [[[visits[index] for index in group] for group in groups] for groups in plan]
 
 
-@given(items, st.integers(1, 12), st.integers(1, 9), st.integers(1, 300), st.booleans())
-def test_each_epoch_trains_every_item_as_often_as_it_repeats(items, batch_size, ranks, budget, pads):
+@given(items, st.integers(1, 12), st.integers(1, 9), st.integers(1, 300))
+def test_each_epoch_trains_every_item_as_often_as_it_repeats(items, batch_size, ranks, budget):
     epoch = sum(repeats for _, repeats in items)
-    plans = trained_by_step(items, batch_size, ranks, budget, pads, range(1, 3 * epoch // batch_size + 2))
+    plans = trained_by_step(items, batch_size, ranks, budget, range(1, 3 * epoch // batch_size + 2))
     visits = [visit for plan in plans for groups in plan for group in groups for visit in group]
     visits.sort(key=lambda visit: (visit.slot.step, visit.slot.index))
     for number in range(3):
@@ -44,8 +44,8 @@ def test_each_epoch_trains_every_item_as_often_as_it_repeats(items, batch_size, 
 
 @given(items, st.integers(1, 12), st.integers(1, 9), st.integers(1, 300), st.integers(0, 20))
 def test_resuming_at_any_step_gives_the_same_batches(items, batch_size, ranks, budget, done):
-    unbroken = list(trained_by_step(items, batch_size, ranks, budget, True, range(1, 24)))
-    assert list(trained_by_step(items, batch_size, ranks, budget, True, range(done + 1, 24))) == unbroken[done:]
+    unbroken = list(trained_by_step(items, batch_size, ranks, budget, range(1, 24)))
+    assert list(trained_by_step(items, batch_size, ranks, budget, range(done + 1, 24))) == unbroken[done:]
 
 
 def test_epochs_and_seeds_have_their_own_orders():
@@ -55,21 +55,21 @@ def test_epochs_and_seeds_have_their_own_orders():
     assert len(orders) == 4
 
 
-@given(st.lists(shapes, min_size=1, max_size=30), st.integers(1, 8), st.integers(1, 300), st.booleans())
-def test_packing_keeps_to_the_budget_and_balances_ranks(shapes, ranks, budget, pads):
-    packer = Packer(Geometry(16, WAN.stride, WAN.patch, masks_padding=pads), budget)
+@given(st.lists(shapes, min_size=1, max_size=30), st.integers(1, 8), st.integers(1, 300))
+def test_packing_keeps_to_the_budget_and_balances_ranks(shapes, ranks, budget):
+    packer = Packer(WAN, budget)
     plan = packer.plan(shapes, ranks)
     for group in (group for groups in plan for group in groups):
         members = [shapes[index] for index in group]
-        assert len(group) == 1 or WAN.tokens(Shape(*map(max, *members))) * len(group) <= budget
-        assert pads or len(set(members)) == 1
+        assert len(group) == 1 or WAN.tokens(members[0]) * len(group) <= budget
+        assert len(set(members)) == 1
     work = [sum(packer.cost(shapes[index]) for group in groups for index in group) for groups in plan]
     assert max(work) - min(work) <= max(map(packer.cost, shapes)) + 1e-6
 
 
-def test_short_clips_fill_the_pass_that_a_long_one_needs_alone():
-    shapes = [Shape(33, 64, 64), *[Shape(1, 64, 64)] * 5, *[Shape(1, 64, 48)] * 4]
-    assert [len(group) for group in Packer(WAN, WAN.tokens(shapes[0])).plan(shapes, 1)[0]] == [1, 9]
+def test_short_clips_of_one_shape_fill_the_pass_that_a_long_one_needs_alone():
+    shapes = [Shape(33, 64, 64), *[Shape(1, 64, 64)] * 10, *[Shape(1, 64, 48)] * 4]
+    assert [len(group) for group in Packer(WAN, WAN.tokens(shapes[0])).plan(shapes, 1)[0]] == [1, 9, 1, 4]
 
 
 @given(geometries, st.integers(1, 200))

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from reeltrain.model.attention import Groups, attention, without_masks
+from reeltrain.model.attention import Groups, attention
 from reeltrain.model.precision import rms_norm
 from reeltrain.model.quantised import quantise_loaded
 
@@ -28,8 +28,7 @@ def test_a_bias_in_extra_channels_equals_the_formula(dtype, tolerance, size, gro
     apart = (groups.queries[:, :, None] != groups.keys[:, None])[:, None] & grouped
     exact = [part.detach().double().requires_grad_() for part in parts]
     expected = by_formula(*exact, torch.where(apart, -torch.inf, bias))
-    with without_masks():
-        found = attention(*parts, bias=bias, groups=groups if grouped else None)
+    found = attention(*parts, bias=bias, groups=groups if grouped else None)
     direction = torch.randn_like(found)
     gradients = torch.autograd.grad(found, parts, direction), torch.autograd.grad(expected, exact, direction.double())
     for ours, right in [(found, expected), *zip(*gradients, strict=True)]:

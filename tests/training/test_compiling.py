@@ -8,8 +8,6 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from reeltrain.model import attention
-from reeltrain.model.attention import without_masks
 from reeltrain.training import auto, trainer
 from tests.families.test_contract import CASES
 from tests.support.clips import write_clip
@@ -52,19 +50,18 @@ def assert_close_runs(found, expected):
     ("model", "keys"),
     [*((name, []) for name in MODELS), ("wan", SHOTS), ("pixels", SHOTS), ("latte-text", STILLS), ("opensora", STILLS)],
 )
-def test_attention_gets_no_mask_and_the_run_is_the_same(model, keys, tmp_path, monkeypatch):
+def test_attention_gets_no_mask(model, keys, tmp_path, monkeypatch):
     data = write_unequal(tmp_path / "data", keys)
     keys = [*MODELS[model](tmp_path), *UNEQUAL, *keys, "train.steps=2", "data.frames=17", "lora.rank=0"]
     keys += ["train.recompute=all", "optimizer.lr=1e-4"]
-    masked, calls, kernel = train("", data, tmp_path / "masked", *keys), [], functional.scaled_dot_product_attention
+    first, calls, kernel = train("", data, tmp_path / "first", *keys), [], functional.scaled_dot_product_attention
 
     def watched(query, key, value, attn_mask=None, **options):
         calls.append((attn_mask is None, query.shape[3] == key.shape[3] == value.shape[3]))
         return kernel(query, key, value, attn_mask, **options)
 
     monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)  # the encoders' results are cached by now
-    with without_masks():
-        assert_close_runs(train("", data, tmp_path / "unmasked", *keys), masked)
+    assert_close_runs(train("", data, tmp_path / "watched", *keys), first)
     assert set(calls) == {(True, True)}
 
 
@@ -134,8 +131,8 @@ def test_on_cuda_no_buffer_grows_with_the_square_of_the_tokens(wan, tmp_path):
 
 
 def test_that_check_sees_a_mask_being_expanded():
-    x = torch.randn(2, 256, 2, 8, dtype=torch.bfloat16, requires_grad=True)
-    masked = partial(attention.attention, bias=attention.key_bias(torch.rand(2, 256) < 0.9))
+    x = torch.randn(2, 2, 256, 8, dtype=torch.bfloat16, requires_grad=True)
+    masked = partial(functional.scaled_dot_product_attention, attn_mask=torch.randn(2, 1, 1, 256).bfloat16())
     with recording_graphs() as graphs:
         torch.compile(lambda x: checkpoint(masked, x, x, x, use_reentrant=False))(x).sum().backward()
     assert max(lower_for_cuda(*graph).largest for graph in graphs) == 2 * 2 * 256**2

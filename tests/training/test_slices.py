@@ -7,7 +7,6 @@ import torch
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.model.attention import without_masks
 from reeltrain.model.stashing import Stash, stashing
 from tests.planning.test_plan import plan_of
 from tests.support.clips import write_clip
@@ -54,20 +53,19 @@ def test_each_way_gives_the_gradients_of_whole_blocks(way, heads, data, whole, t
 
 
 @pytest.mark.parametrize(
-    ("model", "keys", "as_a_gpu"),
+    ("model", "keys"),
     [
-        ("ti2v", [*SHOTS, "lora.rank=0"], False),
-        ("ti2v", [*SHOTS, "lora.targets=ffn"], True),
-        ("clip", ["lora.kind=dora"], False),
-        ("opensora", [*STILLS, "lora.rank=0"], False),
+        ("ti2v", [*SHOTS, "lora.rank=0"]),
+        ("ti2v", [*SHOTS, "lora.targets=ffn"]),
+        ("clip", ["lora.kind=dora"]),
+        ("opensora", [*STILLS, "lora.rank=0"]),
     ],
     ids=str,
 )
-def test_what_differs_by_token_is_cut_with_the_tokens(model, keys, as_a_gpu, tmp_path):
+def test_what_differs_by_token_is_cut_with_the_tokens(model, keys, tmp_path):
     named = MODELS[model](tmp_path) if model in MODELS else [f"model.name={save_wan_i2v(tmp_path / 'model', model)}"]
     data, keys = write_unequal(tmp_path / "data", keys, size=(32, 64)), [*named, *COMMON, *keys]
-    with without_masks(as_a_gpu):
-        runs = [train("", data, tmp_path / name, *keys, *more) for name, more in (("sliced", SLICED), ("whole", []))]
+    runs = [train("", data, tmp_path / name, *keys, *more) for name, more in (("sliced", SLICED), ("whole", []))]
     assert_same_gradients(*runs)
 
 

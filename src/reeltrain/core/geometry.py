@@ -37,7 +37,7 @@ class Geometry:
     fixed_size: tuple[int, int] | None = None
     """The only (height, width) that a model with learned positions takes."""
     masks_padding: bool = False
-    """Whether the network honours `Batch.real`, so that clips of different shapes can share a micro-batch."""
+    """Whether the network honours `Batch.real`. Training does not rely on it: a micro-batch has clips of one shape."""
     extra_frames: int = 0
     """Latent frames that conditionings append to every clip."""
     pads: bool = False

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -18,10 +19,7 @@ from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.order import ItemOrder, Visit
 from reeltrain.data.samples import EncodingSource, SampleBuilder
-from reeltrain.model.attention import avoids_masks
 from reeltrain.parallel.world import World
-
-_LEAST_REAL_SHARE = 0.75  # of a padded micro-batch's tokens; below it, two passes are cheaper than one
 
 
 @dataclass(frozen=True)
@@ -50,26 +48,13 @@ class Packer:
         return shares
 
     def pack(self, shapes: Sequence[Shape], indices: Sequence[int]) -> list[list[int]]:
-        """The largest sample first, each into the first micro-batch with room. One over the budget goes alone."""
+        """Groups samples of one shape up to the token budget, largest first. A sample over the budget goes alone."""
         groups: list[list[int]] = []
-        bounds: list[Shape] = []
-        filled: list[int] = []
-        for index in sorted(indices, key=lambda index: (-self.geometry.tokens(shapes[index]), shapes[index], index)):
-            shape, tokens = shapes[index], self.geometry.tokens(shapes[index])
-            for number, group in enumerate(groups):
-                if self.geometry.alone or (shape != bounds[number] and not self.geometry.masks_padding):
-                    continue
-                bound = Shape(*map(max, bounds[number], shape))
-                padded = self.geometry.tokens(bound) * (len(group) + 1)
-                if padded <= self.token_budget and filled[number] + tokens >= _LEAST_REAL_SHARE * padded:
-                    group.append(index)
-                    bounds[number] = bound
-                    filled[number] += tokens
-                    break
-            else:
-                groups.append([index])
-                bounds.append(shape)
-                filled.append(tokens)
+        ordered = sorted(indices, key=lambda index: (-self.geometry.tokens(shapes[index]), shapes[index], index))
+        for shape, members in groupby(ordered, key=shapes.__getitem__):
+            alike = list(members)
+            size = 1 if self.geometry.alone else max(self.token_budget // self.geometry.tokens(shape), 1)
+            groups += [alike[start : start + size] for start in range(0, len(alike), size)]
         return groups
 
 
@@ -120,11 +105,7 @@ class Loader:
             yield from (finish() for finish in begun)
 
     def plan(self, shapes: Sequence[Shape]) -> list[list[list[int]]]:
-        """Where attention is to get no mask, only clips of one shape share a micro-batch."""
-        packer = self.packer
-        if avoids_masks(self.world.device):
-            packer = replace(packer, geometry=replace(packer.geometry, masks_padding=False))
-        return packer.plan(shapes, self.world.data_ranks)
+        return self.packer.plan(shapes, self.world.data_ranks)
 
     def begin(self, examples: Sequence[Example], slots: Sequence[Slot]) -> Callable[[], list[MicroBatch]]:
         """Do the part of the work that any thread can. The returned function does the rest."""
@@ -143,8 +124,7 @@ class Loader:
                 self.objective.draw(one.latents.shape, slots[index]) for one, index in zip(batches, group, strict=True)
             ]
             batch = collate(batches)
-            if avoids_masks(self.world.device):
-                batch = replace(batch, inputs=_with_two_tokens(batch.inputs), targets=_with_two_tokens(batch.targets))
+            batch = replace(batch, inputs=_with_two_tokens(batch.inputs), targets=_with_two_tokens(batch.targets))
             micro = MicroBatch(batch, collate_draws(draws), is_filler)
             # Only pinned memory reaches a GPU without making the host wait.
             return micro.map(_pinned(self.source.device)) if self.source.device.type == "cuda" else micro

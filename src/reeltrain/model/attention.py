@@ -1,7 +1,10 @@
-"""The one attention function of every family."""
+"""Attention for every family, which never passes a mask to the kernel.
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+A mask rules out FlashAttention, and Inductor's backward pass expands it to every query and head. So what a mask would
+express goes into a few extra channels of the queries and keys.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,30 +20,12 @@ _HIDDEN = -(2.0**15)  # exact in bf16 and fp16. It is finite, since it is also m
 _GROUP_BITS = 11
 _HEAD_MULTIPLE = 8  # of the head sizes that fused kernels take
 
-_masks_forbidden = False
-
 
 class Groups(NamedTuple):
     """A query reads only the keys of its own group. Groups are numbered from 0 to 2,047."""
 
     queries: Tensor  # [B, queries]
     keys: Tensor  # [B, keys]
-
-
-def avoids_masks(device: torch.device) -> bool:
-    """On a GPU a mask rules out the flash kernel, and Inductor's backward pass expands it to every query and head."""
-    return _masks_forbidden or device.type != "cpu"
-
-
-@contextmanager
-def without_masks(forbidden: bool = True) -> Iterator[None]:
-    """Inside, a CPU attends and packs as a GPU does. It must enclose the backward pass too, which recomputes."""
-    global _masks_forbidden
-    earlier, _masks_forbidden = _masks_forbidden, forbidden
-    try:
-        yield
-    finally:
-        _masks_forbidden = earlier
 
 
 def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
@@ -61,9 +46,8 @@ def attention(
 ) -> Tensor:
     """Fused attention from [B, N, heads, head size] to [B, N, heads x head size].
 
-    `bias` [B, 1, 1 or queries, keys] is added to the logits. With one row, it never becomes a mask on a GPU, nor do
-    `groups`. With a `split`, the three inputs hold this rank's tokens, while the others describe all tokens.
-    Attention to text needs no split.
+    `bias` [B, 1, 1, keys] is added to the logits. With a `split`, the query, key and value hold this rank's tokens,
+    while the other arguments describe all tokens. Cross-attention needs no split.
     """
     heads, size = query.shape[2:]
     query, key = query.type_as(value), key.type_as(value)  # autocast runs norms in fp32
@@ -71,14 +55,12 @@ def attention(
         query, key, value = (split.to_heads(part) for part in (query, key, value))
     if rotary is not None:
         query, key = rotate(query, rotary), rotate(key, rotary)
-    if groups is not None or (bias is not None and bias.shape[2] == 1 and avoids_masks(query.device)):
-        query, key, value = (part.transpose(1, 2) for part in _widened(query, key, value, bias, groups))
-        mixed = functional.scaled_dot_product_attention(query, key, value, scale=size**-0.5).transpose(1, 2)[..., :size]
-    else:
-        mask = None if bias is None else bias.type_as(value)
-        mixed = functional.scaled_dot_product_attention(
-            query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), attn_mask=mask
-        ).transpose(1, 2)
+    is_widened = bias is not None or groups is not None
+    parts = _widened(query, key, value, bias, groups) if is_widened else (query, key, value)
+    query, key, value = (part.transpose(1, 2) for part in parts)
+    mixed = functional.scaled_dot_product_attention(query, key, value, scale=size**-0.5).transpose(1, 2)
+    if is_widened:
+        mixed = mixed[..., :size]
     if split is not None:
         mixed = split.to_tokens(mixed, heads)
     return mixed.flatten(2)
@@ -89,7 +71,7 @@ def _widened(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """With a few more channels in each head, whose product is the bias, and hides the keys of other groups."""
     size = query.shape[3]
-    level = key.new_zeros(key.shape[:2]) if bias is None else bias[:, 0, 0]
+    level = key.new_zeros(key.shape[:2]) if bias is None else bias[:, 0].flatten(1)
     level = (level.float() * size**0.5).clamp(min=_HIDDEN)
     # 16 bits hold a whole number and a fraction far better than their sum.
     of_key = torch.stack([level.floor(), level - level.floor()], dim=2)  # [B, keys, channels]

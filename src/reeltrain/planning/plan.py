@@ -313,7 +313,7 @@ def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: 
     """`step` is an `outline`, and is of no other use afterwards."""
     weight_sizes, sizes = WeightSizes.of(step.denoiser, step), _encoder_sizes(family)
     require_possible(recipe, weight_sizes, target.kind)
-    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens), target.kind)
+    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
     estimator = Estimator(recipe, weight_sizes, traced, target.count, resident_bytes(recipe, family, sizes))
     unchosen = Plan(family, target, data, step.denoiser.dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes)
     return unchosen.with_best_settings()

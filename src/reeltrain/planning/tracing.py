@@ -20,7 +20,7 @@ from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
 from reeltrain.methods.step import TrainStep
-from reeltrain.model.attention import is_self_attention, without_masks
+from reeltrain.model.attention import is_self_attention
 from reeltrain.model.blocks import eager_stage
 from reeltrain.model.compat import attention_kernels, fake_tensors, map_tensors, tensors_in, watching_operators
 from reeltrain.model.names import TRANSFORMER
@@ -116,13 +116,13 @@ def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles:
     return replace(example, stills=(still,) * count, references=(views,) if views else ())
 
 
-def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_type: str = "cpu") -> Trace:
+def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape) -> Trace:
     """`step` is an `outline`, and is of no other use afterwards."""
     sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
     try:
         # torch logs the traceback of an operator that cannot be faked
-        with quiet(), without_masks(device_type != "cpu"):
-            traced = _traced(recipe, family, step, shape, tokens, device_type)
+        with quiet():
+            traced = _traced(recipe, family, step, shape, tokens)
         return traced._replace(alone=training_geometry(recipe, family).alone)
     except ReeltrainError:
         raise
@@ -134,7 +134,7 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, device_
         return _rough(sizes, tokens, 1 + len(step.losses), note)
 
 
-def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int, device_type: str) -> Trace:
+def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int) -> Trace:
     builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
     example = stand_in_example(recipe, family, shape, builder.paired_roles)
     batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
@@ -158,7 +158,7 @@ def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, token
             recorder.end_forward()
             loss.sum().backward()
     attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.unkept.attention_flops
-    flops, setting = Flops(tokens, recorder.linear_flops, attention), (faking, step.denoiser.dtype, device_type)
+    flops, setting = Flops(tokens, recorder.linear_flops, attention), (faking, step.denoiser.dtype)
     in_slices = cache(partial(_traced_in_slices, blocks[-1], last_call, *setting)) if last_call else None
     return Trace(recorder.blocks, recorder.phases, flops, None, in_slices)
 
@@ -168,12 +168,11 @@ def _traced_in_slices(
     arguments: Sequence[Any],
     faking: AbstractContextManager[object],
     dtype: torch.dtype,
-    device_type: str,
     tokens: int,
 ) -> SlicedTrace:
     recorder = _Recorder()
     slicing = Slicing(tokens, eager_stage, after_attention_gradients=recorder.begin_phase)
-    with faking, without_masks(device_type != "cpu"):
+    with faking:
         x, context = map_tensors(_fake, arguments)
         inputs = [tensor.requires_grad_() for tensor in tensors_in(x)]
         for tensor in [*block.parameters(), *tensors_in([x, context])]:

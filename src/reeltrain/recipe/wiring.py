@@ -39,8 +39,7 @@ def training_geometry(recipe: Recipe, family: Family) -> Geometry:
     if family.audio_encoder:  # clips of one shape may differ in the length of their sound, or in having a control video
         has_one_rate = recipe.data.fps and not any("fps" in stage.data for stage in recipe.stages)
         return replace(geometry, alone=geometry.alone or bool(conditioning.control_video) or not has_one_rate)
-    masks_padding = geometry.masks_padding and not conditioning.stills  # stills are found by counting from the end
-    return replace(geometry, extra_frames=conditioning.extra_frames, masks_padding=masks_padding)
+    return replace(geometry, extra_frames=conditioning.extra_frames)
 
 
 def plugin_sections(recipe: Recipe, family: Family) -> dict[str, type[Section]]:

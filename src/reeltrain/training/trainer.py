@@ -20,7 +20,6 @@ from reeltrain.families.denoiser import build_denoiser
 from reeltrain.methods.optim.optimization import Optimization
 from reeltrain.methods.optim.optimizers import block_matrices
 from reeltrain.methods.step import TrainStep
-from reeltrain.model.attention import without_masks
 from reeltrain.model.blocks import wrap_blocks
 from reeltrain.model.kernels import attention_backend
 from reeltrain.model.names import trained_weights
@@ -186,8 +185,6 @@ class Trainer:
         memory_plan, on_host = self.choices.memory_plan, recipe.parallel.offload_optimizer
         if note := idle_ranks(recipe, world.size):
             logger.warning("%s", note)
-        if self.choices.compile:  # masks and their absence would each need graphs of their own
-            self._held.enter_context(without_masks())
         wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=self.choices.compile)
         memory_plan.apply(denoiser.blocks)
         if recipe.parallel.sharded:

@@ -12,7 +12,6 @@ from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.families.wan.network import collapse_padding
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.trained import TrainedModel
@@ -87,12 +86,6 @@ def test_prediction_and_gradients_of_a_padded_batch(family, pipeline):
         expected.square().sum().backward()
     for name, weight in pipeline.transformer.named_parameters():
         torch.testing.assert_close(denoiser.transformer.get_parameter(name).grad, weight.grad, atol=2e-3, rtol=1e-3)
-
-
-def test_collapsed_padding_keeps_its_weight_in_bf16():
-    mask = torch.arange(511) < torch.arange(1, 512)[:, None]
-    _, bias = collapse_padding(torch.zeros(511, 511, 1), mask[:, None], 512)
-    assert (bias.bfloat16().float().exp().sum(-1) - 512).abs().max() < 0.5
 
 
 @pytest.mark.parametrize(

@@ -105,7 +105,6 @@ class EasyAnimate(Family):
             self.mask_input = MaskInput(scale, config["add_noise_in_inpaint_model"])
         if has_own_vae and isinstance(self.text_encoder, QwenText) and self.output_channels == channels:
             self.pipeline_class = "EasyAnimateInpaintPipeline" if inpaints else "EasyAnimatePipeline"
-        # Rotary positions depend on the size of the frame, so clips of different shapes cannot share a pass.
         self.geometry = Geometry(
             channels, self.autoencoder.stride, Shape(1, config["patch_size"], config["patch_size"])
         )

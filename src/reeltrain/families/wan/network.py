@@ -11,30 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.core.batch import Batch
-from reeltrain.model.attention import Groups, attention, avoids_masks, key_bias, token_mask
+from reeltrain.model.attention import Groups, attention, key_bias, token_mask
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
-
-_ALIGNMENT = 16
-
-
-def collapse_padding(text: Tensor, visible: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """Make `text` [B, L, D] a few tokens longer, with the bias that pads it to `length`.
-
-    Wan attends to its text padded with zeros, unmasked, so the padding cannot simply be dropped. But n equal keys act
-    exactly like one key whose logit is raised by log n, which spares most of the cross-attention.
-    `visible` [B, rows, L] says which tokens each row of queries reads. The bias has the same rows.
-    """
-    added = 2 + -(text.shape[1] + 2) % _ALIGNMENT
-    padding = (length - visible.sum(2, keepdim=True)).float()  # [B, rows, 1]
-    # bf16 would round log n by up to 2 % of n. So one token gets a value that bf16 holds exactly, and another the rest.
-    coarse = (padding.log() * 16).floor() / 16
-    rest = (padding - coarse.exp()).clamp(min=0).log()
-    own = functional.pad(torch.where(visible, 0.0, -torch.inf), (0, added - 2), value=-torch.inf)
-    return functional.pad(text, (0, 0, 0, added)), torch.cat([own, coarse, rest], dim=2)
 
 
 class Context(NamedTuple):
@@ -72,13 +54,12 @@ class WanBlock(OverStockLayers, SlicedBlock):
 
     def cut(self, context: Context, tokens: int, count: int) -> list[tuple[int, Context]]:
         """Where tokens differ in time, between the runs that share one."""
-        runs, bias, shots = context.modulation.shape[1], context.text_bias, context.shots
+        runs, shots = context.modulation.shape[1], context.shots
         run, slices = tokens // runs if runs > 1 else 1, []
         for span in even_spans(tokens // run, count):
             own = slice(span.start * run, span.stop * run)
             part = context._replace(
                 modulation=context.modulation[:, span] if runs > 1 else context.modulation,
-                text_bias=bias[:, :, own] if bias is not None and bias.shape[2] > 1 else bias,
                 shots=shots and shots._replace(queries=shots.queries[:, own]),
                 rotary=context.rotary.of(own),
             )
@@ -159,12 +140,7 @@ class WanNetwork(OverStockLayers):
         with autocast(x.device, torch.float32):
             time = embedder.time_embedder(embedder.timesteps_proj(times.flatten())).unflatten(0, times.shape)
             modulation = embedder.time_proj(functional.silu(time)).unflatten(2, (6, -1))
-        text_bias: Tensor | None
-        if avoids_masks(x.device):
-            text, text_bias, shots = self._text_by_key(batch, grid[0], frame_of_token)
-        else:
-            text, text_bias = self._text_by_query(batch, grid[0], frame_of_token)
-            text_bias, shots = None if text_bias is None else text_bias.type_as(x), None
+        text, text_bias, shots = self._text(batch, grid[0], frame_of_token)
         context = Context(
             modulation,
             embedder.text_embedder(text.type_as(x)),
@@ -190,8 +166,12 @@ class WanNetwork(OverStockLayers):
             x = block(x, context)
         return x
 
-    def _text_by_key(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor, Groups | None]:
-        """The tokens, a bias for each, and whose they are. One more token for each shot stands for all its padding."""
+    def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor, Groups | None]:
+        """Returns the text tokens, the attention bias of each, and the shots that they and the queries belong to.
+
+        Wan attends to its text padded with zeros, unmasked, so the padding cannot simply be dropped. But n equal keys
+        act exactly like one key whose logit is raised by log n, so one token per shot stands for all of its padding.
+        """
         text, visible, shots = batch.inputs["text"], batch.inputs["text_mask"], None
         bias, counts = key_bias(visible), visible.sum(1, keepdim=True)
         if "frame_shot" in batch.inputs:
@@ -206,23 +186,6 @@ class WanNetwork(OverStockLayers):
             return text, bias, shots
         bias = torch.cat([bias, (self.text_length - counts).log()[:, None, None]], dim=3)
         return _filled_up(text, 1, bias.shape[3]), bias, shots
-
-    def _text_by_query(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor | None]:
-        """For a CPU, whose kernel takes a mask: the bias by which each frame reads the caption of its own shot."""
-        text, visible = batch.inputs["text"], batch.inputs["text_mask"][:, None]
-        has_shots = "frame_shot" in batch.inputs
-        if has_shots:
-            frame_shot = _filled_up(batch.inputs["frame_shot"], 1, frames)
-            text_shot = _filled_up(batch.inputs["text_shot"], 1, text.shape[1])
-            visible = visible & (frame_shot[:, :, None] == text_shot[:, None])
-        if self.in_pixels:
-            bias = torch.where(visible, 0.0, -torch.inf)
-        elif not has_shots and 2 * text.shape[1] > self.text_length:
-            # Little is left to collapse, and with no bias a faster kernel can run.
-            return _filled_up(text, 1, self.text_length), None
-        else:
-            text, bias = collapse_padding(text, visible, self.text_length)
-        return text, (bias[:, frame_of_token] if has_shots else bias)[:, None]
 
     def _image(self, tokens: Tensor) -> Tensor:
         embedder = self.condition_embedder.image_embedder
