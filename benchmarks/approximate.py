@@ -12,7 +12,7 @@ from pathlib import Path
 
 import reeltrain
 from benchmarks import identity
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.training.evaluation import evaluate
 
 EVERY, LAST, MARKS = 25, 325, (100, 200)

@@ -16,8 +16,8 @@ import numpy as np
 
 import reeltrain
 from benchmarks import quality
-from reeltrain.runs.export.exporting import export_model
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.export.exporting import export_model
+from reeltrain.results.trained import TrainedModel
 
 PERSON, TRIGGER = "person9", "ohwx"
 MINUTES = 12

@@ -13,8 +13,8 @@ import shutil
 import time
 from pathlib import Path
 
+from reeltrain.results.report.page import Report
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.page import Report
 
 
 def log(folder: RunFolder, steps: range) -> None:

@@ -20,7 +20,7 @@ from reeltrain.core.files import write_json
 from reeltrain.data.media.write import Sound, write_video
 from reeltrain.parallel.world import ALONE
 from reeltrain.recipe.resolve import resolve
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.jobs import Jobs
 from reeltrain.sampling.sampler import Sampler, by_expert
 from reeltrain.training.data import TrainingData, load_data

@@ -14,8 +14,8 @@ from torch.testing import assert_close
 
 import reeltrain
 from reeltrain import Recipe, ReeltrainError
-from reeltrain.runs.export.hub import model_card
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.export.hub import model_card
+from reeltrain.results.trained import TrainedModel
 from tests.support.loras import exported, header_of, plain_lora, plus, random, weights_of, write
 from tests.support.runs import assert_same_run, metrics, train
 

@@ -20,7 +20,7 @@ from reeltrain.data.media import read
 from reeltrain.data.media.source import Source
 from reeltrain.encoders.dct import CosineBlocks
 from reeltrain.recipe.resolve import resolve
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from tests.support.clips import pattern
 from tests.support.runs import assert_same_run, shared, train
 

@@ -11,8 +11,8 @@ import yaml
 
 from reeltrain import Recipe, ReeltrainError
 from reeltrain.recipe.trees import merge
-from reeltrain.runs.export.hub import model_card
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.export.hub import model_card
+from reeltrain.results.trained import TrainedModel
 from tests.export.hub_stand_in import TOKEN, Hub, Repo
 from tests.support.models import save_wan
 from tests.support.runs import metrics, settings, train

@@ -7,7 +7,7 @@ import pytest
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder, find_checkpoint
-from reeltrain.runs.metrics import read_rows
+from reeltrain.runs.logs import read_rows
 from reeltrain.sampling.metrics.detectors import Detector
 from reeltrain.training import scoring, trainer
 from reeltrain.training.stopping import Stopped

@@ -19,7 +19,7 @@ from reeltrain.migrate.trainers import multiview
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest
-from reeltrain.runs.report.trackers import require_trackers
+from reeltrain.results.report.trackers import require_trackers
 from tests.migrate.setups import SAMPLES, imported
 from tests.support.runs import shared
 

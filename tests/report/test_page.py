@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+from reeltrain.results.report.compared import ComparedRun
+from reeltrain.results.report.page import Report
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.compared import ComparedRun
-from reeltrain.runs.report.page import Report
 from tests.prepare.reels import barred, scene, write
 from tests.report.logs import append
 from tests.support.clips import write_clip, write_mixed_clips

@@ -13,8 +13,8 @@ import pytest
 from PIL import Image
 
 from reeltrain import Recipe, ReeltrainError
+from reeltrain.results.report.trackers import Trackers
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.trackers import Trackers
 from tests.support.clips import write_clip
 from tests.support.runs import cli, metrics, settings, train
 

@@ -12,11 +12,11 @@ from PIL import Image
 
 from reeltrain import Recipe, ReeltrainError
 from reeltrain.data.media.write import write_video
+from reeltrain.results.report.charts import METRICS, run_charts
+from reeltrain.results.report.curves import BINS, Curve, LogCurves
+from reeltrain.results.report.gallery import SMALL_BYTES, Previews
+from reeltrain.results.report.page import Report, ReportWriter
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.charts import METRICS, run_charts
-from reeltrain.runs.report.curves import BINS, Curve, LogCurves
-from reeltrain.runs.report.gallery import SMALL_BYTES, Previews
-from reeltrain.runs.report.page import Report, ReportWriter
 from reeltrain.training.monitor import Monitor
 from tests.report.logs import append
 from tests.support.runs import metrics, train

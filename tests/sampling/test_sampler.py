@@ -12,7 +12,7 @@ from reeltrain.core.encoder import Encoder
 from reeltrain.parallel.world import World
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.wiring import sample_builder
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example
 from reeltrain.sampling.sampler import Sampler, by_expert
 from tests.families.latte.models import save_latte_1

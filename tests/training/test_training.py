@@ -12,9 +12,9 @@ import reeltrain
 from reeltrain import ReeltrainError
 from reeltrain.data.media.read import probe, read_frames
 from reeltrain.data.media.source import Source
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.trained import TrainedModel
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, cli, metrics, settings, stored, train
 

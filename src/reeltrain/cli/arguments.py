@@ -65,7 +65,7 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     if not (recipe.model.loras or recipe.lora.init_from):
         return recipe
 
-    from reeltrain.runs.trained import with_saved_loras
+    from reeltrain.results.trained import with_saved_loras
 
     return with_saved_loras(recipe)
 

@@ -18,7 +18,7 @@ def compare(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise ReeltrainError(f"--out: cannot write a page to {out}. Name a file that ends in .html.")
 
-    from reeltrain.runs.report.comparison import write_comparison
+    from reeltrain.results.report.comparison import write_comparison
 
     write_comparison(runs, out)
     print(out)

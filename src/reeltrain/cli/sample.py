@@ -172,8 +172,8 @@ def export(
     from reeltrain.recipe.changes import require_read
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
-    from reeltrain.runs.export.exporting import export_model
-    from reeltrain.runs.trained import TrainedModel
+    from reeltrain.results.export.exporting import export_model
+    from reeltrain.results.trained import TrainedModel
 
     changes = require_read(merge(*map(parse_override, overrides or ())), "export")
     model = TrainedModel.open(source, ema=ema, lora=lora, overrides=changes)

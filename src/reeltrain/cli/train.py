@@ -39,7 +39,7 @@ def evaluate(
     from reeltrain.recipe.changes import require_read
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import Tree, merge
-    from reeltrain.runs.trained import TrainedModel
+    from reeltrain.results.trained import TrainedModel
     from reeltrain.training import evaluation
 
     other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}

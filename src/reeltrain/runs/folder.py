@@ -25,7 +25,7 @@ from reeltrain.core.files import (
 )
 from reeltrain.core.status import announcing
 from reeltrain.recipe.parsing import read_yaml
-from reeltrain.runs.metrics import read_rows
+from reeltrain.runs.logs import read_rows
 
 if TYPE_CHECKING:  # it imports torch, which those who only look at a folder do without
     from reeltrain.runs.checkpoint import Checkpoint

@@ -17,7 +17,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import count_of, progress
 from reeltrain.parallel.world import World
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.folder import Row, SampleFolder, describe_model
 from reeltrain.sampling.jobs import CONDITIONS, Job, Jobs
 from reeltrain.sampling.pipeline import Pipeline

@@ -17,7 +17,7 @@ from reeltrain.data.cache.cache import Cache
 from reeltrain.data.cache.config import default_folder
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.families.loras import digest_of_loras, frozen_loras
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
 

@@ -13,9 +13,9 @@ from PIL import Image, ImageDraw, ImageFont
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.data.media.write import write_video
 from reeltrain.parallel.world import World
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
-from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.bulk import Target, list_samples, require_bounded
 from reeltrain.sampling.folder import PLAN
 from reeltrain.sampling.jobs import Jobs

@@ -14,7 +14,7 @@ from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling import requests
 from reeltrain.sampling.requests import Request, guidance_branches, requested_example
 

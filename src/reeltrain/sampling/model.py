@@ -8,7 +8,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.changes import require_read
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.trees import merge
-from reeltrain.runs.trained import Loras, TrainedModel
+from reeltrain.results.trained import Loras, TrainedModel
 from reeltrain.sampling.jobs import Job, Jobs
 from reeltrain.sampling.pipeline import Pipeline
 from reeltrain.sampling.sampler import Video

@@ -27,7 +27,7 @@ from reeltrain.planning.choice import has_own_memory, saturating_tokens
 from reeltrain.planning.sizes import WeightSizes
 from reeltrain.planning.vae import needs_tiling
 from reeltrain.recipe.wiring import sample_builder, training_geometry
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.denoising import Latents
 from reeltrain.sampling.jobs import Job
 from reeltrain.sampling.requests import Request

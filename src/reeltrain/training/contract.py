@@ -25,11 +25,11 @@ from reeltrain.planning.plan import make_plan
 from reeltrain.planning.tracing import outline
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
+from reeltrain.results.export.exporting import export_model
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.export.exporting import export_model
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.metrics import read_rows
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.runs.logs import read_rows
 from reeltrain.sampling.model import load
 from reeltrain.training.data import load_data
 from reeltrain.training.run import train

@@ -11,9 +11,9 @@ from reeltrain.data.cache.folder import claim
 from reeltrain.recipe.trees import of_both_experts
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder, mark_for_experts
-from reeltrain.runs.inventory import write_inventory
 from reeltrain.runs.samples import retitle
 from reeltrain.training.data import TrainingData
+from reeltrain.training.inventory import write_inventory
 
 logger = logging.getLogger(__name__)
 

@@ -17,7 +17,7 @@ from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import best_precision
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.wrapping import release_gathered
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.training.data import TrainingData, load_data
 
 LEVELS = 4

@@ -16,10 +16,10 @@ from reeltrain.parallel.world import World
 from reeltrain.planning.gpus import peak_flops
 from reeltrain.planning.sizes import Flops
 from reeltrain.recipe.schema import Recipe
+from reeltrain.results.report.page import ReportWriter
+from reeltrain.results.report.trackers import Trackers
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.metrics import StepLog
-from reeltrain.runs.report.page import ReportWriter
-from reeltrain.runs.report.trackers import Trackers
+from reeltrain.runs.logs import StepLog
 
 logger = logging.getLogger(__name__)
 

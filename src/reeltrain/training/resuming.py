@@ -22,8 +22,8 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 from reeltrain.runs.checkpoint import INDEX, Checkpoint
 from reeltrain.runs.folder import RunFolder, find_checkpoint
-from reeltrain.runs.inventory import describe_changes, fingerprint, held_out_fingerprint
 from reeltrain.training.data import TrainingData
+from reeltrain.training.inventory import describe_changes, fingerprint, held_out_fingerprint
 
 logger = logging.getLogger(__name__)
 

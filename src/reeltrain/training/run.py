@@ -17,11 +17,11 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import require_paths
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.runs.export.folder import write_final
-from reeltrain.runs.export.hub import require_login, upload
+from reeltrain.results.export.folder import write_final
+from reeltrain.results.export.hub import require_login, upload
+from reeltrain.results.report.trackers import require_trackers
+from reeltrain.results.trained import TrainedModel, with_saved_loras
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts, mark_for_experts
-from reeltrain.runs.report.trackers import require_trackers
-from reeltrain.runs.trained import TrainedModel, with_saved_loras
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.trainer import Trainer, Turn
 

@@ -34,11 +34,10 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage
 from reeltrain.recipe.wiring import kind_of_run
+from reeltrain.results.export.folder import write_final
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.export.folder import write_final
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.inventory import read_histories
-from reeltrain.runs.trained import TrainedModel
 from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, fit_by_trial
 from reeltrain.training.checkpointing import Saver
@@ -46,6 +45,7 @@ from reeltrain.training.compiling import compile_ahead
 from reeltrain.training.data import TrainingData, load_data, report_data
 from reeltrain.training.describing import describe_run, remake_if_moved
 from reeltrain.training.evaluation import score_held_out
+from reeltrain.training.inventory import read_histories
 from reeltrain.training.monitor import Monitor, logging_to, profiling, speed_figures
 from reeltrain.training.preview import write_first_batch
 from reeltrain.training.scoring import RunScorer

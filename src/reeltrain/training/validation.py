@@ -18,9 +18,9 @@ from reeltrain.data.media.write import write_video
 from reeltrain.methods.step import TrainStep
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import release_gathered
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import sample_name
-from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.denoising import Latents
 from reeltrain.sampling.requests import GuidanceBranch, Request
 from reeltrain.sampling.sampler import Network, Sampler, by_expert, side_by_side, stock_expert

@@ -5,7 +5,7 @@ from flask import Blueprint, Response, abort
 from reeltrain.core.files import remove_folder
 from reeltrain.core.progress import count_of
 from reeltrain.core.status import STOP
-from reeltrain.runs.report.markup import Markup, tag
+from reeltrain.results.report.markup import Markup, tag
 from reeltrain.ui.asking import Reply, address, confirm, given, given_number, here
 from reeltrain.ui.jobs import SKIP_QUEUE, Job, all_jobs
 from reeltrain.ui.widgets import action, empty, heading, job_card, page, pager, part

@@ -13,8 +13,8 @@ from reeltrain.core.progress import count_of
 from reeltrain.prepare.manifest import MANIFEST, STATE, Row, editing
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.trees import merge
-from reeltrain.runs.report.markup import Content, Markup, table, tag
-from reeltrain.runs.report.panels import clipped
+from reeltrain.results.report.markup import Content, Markup, table, tag
+from reeltrain.results.report.panels import clipped
 from reeltrain.ui import manifests
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here

@@ -18,7 +18,7 @@ from reeltrain.data.manifests.sidecars import CAPTION_SUFFIXES
 from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.prepare.instructions import INSTRUCTIONS
 from reeltrain.prepare.manifest import MANIFEST
-from reeltrain.runs.report.markup import Content, Markup, table, tag
+from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_dataset, is_path

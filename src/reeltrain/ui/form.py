@@ -13,7 +13,7 @@ from reeltrain.core.mistakes import fields_of, section_in
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree
-from reeltrain.runs.report.markup import Content, Markup, tag
+from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.splicing import REMOVE, one_line
 

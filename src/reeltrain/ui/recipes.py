@@ -17,8 +17,8 @@ from reeltrain.prepare.state import State
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
-from reeltrain.runs.report.markup import Content, Markup, tag
-from reeltrain.runs.report.panels import duration
+from reeltrain.results.report.markup import Content, Markup, tag
+from reeltrain.results.report.panels import duration
 from reeltrain.ui import form
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, flags, given, here

@@ -11,7 +11,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import remove_folder
 from reeltrain.core.progress import size_text
 from reeltrain.recipe.parsing import read_yaml
-from reeltrain.runs.report.markup import Content, Markup, table, tag
+from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here

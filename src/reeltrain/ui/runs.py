@@ -10,9 +10,9 @@ from reeltrain.core.files import file_digest, remove_folder
 from reeltrain.core.status import STOP
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
+from reeltrain.results.report import panels
+from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.runs.folder import holds_experts
-from reeltrain.runs.report import panels
-from reeltrain.runs.report.markup import Content, Markup, tag
 from reeltrain.ui import watching
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here

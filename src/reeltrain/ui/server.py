@@ -112,7 +112,7 @@ def _explain(error: Exception) -> ResponseReturnValue:
 
 def _asset(kind: str) -> Response:
     """The report's style and script, and then the page's."""
-    parts = (files("reeltrain.runs.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
+    parts = (files("reeltrain.results.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
     text = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return Response(text, mimetype="text/css" if kind == "css" else "text/javascript")
 

@@ -9,8 +9,8 @@ import yaml
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.status import STOP, Status, read_status
+from reeltrain.results.report.panels import last_row
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
-from reeltrain.runs.report.panels import last_row
 from reeltrain.ui.jobs import Job, newest
 from reeltrain.ui.workspace import Workspace, while_unchanged
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import cache, lru_cache
 from pathlib import Path
 
+from reeltrain.results.report.charts import figure
+from reeltrain.results.report.markup import Content, Markup, tag
+from reeltrain.results.report.page import RunLogs
+from reeltrain.results.report.panels import tiles
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.charts import figure
-from reeltrain.runs.report.markup import Content, Markup, tag
-from reeltrain.runs.report.page import RunLogs
-from reeltrain.runs.report.panels import tiles
 from reeltrain.runs.samples import Titles, samples_in
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import given, given_number, here

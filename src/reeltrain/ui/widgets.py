@@ -7,8 +7,8 @@ from pathlib import Path
 from flask import Response, request
 
 from reeltrain.core.status import Status
-from reeltrain.runs.report.markup import Content, Markup, join, tag
-from reeltrain.runs.report.panels import duration, time_unit
+from reeltrain.results.report.markup import Content, Markup, join, tag
+from reeltrain.results.report.panels import duration, time_unit
 from reeltrain.ui.asking import address, here
 from reeltrain.ui.jobs import LOG, WAITING, Job, command_line, tail
 

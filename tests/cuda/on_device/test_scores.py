@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from reeltrain.runs.metrics import read_rows
+from reeltrain.runs.logs import read_rows
 from reeltrain.sampling.metrics.detectors import load_detector
 from tests.support.clips import pattern
 from tests.support.detectors import save_dino, save_vjepa

@@ -16,7 +16,7 @@ from reeltrain.core.batch import collate
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.training.data import load_data
 from tests.families.hunyuan.models import NETWORK, save_hunyuan
 from tests.support.batches import assert_target_recovers_the_clip, training_batch

@@ -19,7 +19,7 @@ from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.methods.step import TrainStep
 from reeltrain.recipe.resolve import resolve
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.training.data import load_data
 from tests.families.minimax.models import NETWORK, save_minimax
 from tests.support.batches import assert_sound_is_recovered, training_batch

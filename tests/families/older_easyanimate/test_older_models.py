@@ -20,8 +20,8 @@ from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.wiring import sample_builder
-from reeltrain.runs.export.exporting import export_model
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.export.exporting import export_model
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.requests import guidance_branches
 from tests.families.older_easyanimate.models import WEIGHTS, save_pixart, save_v1, save_v4
 from tests.support.runs import train

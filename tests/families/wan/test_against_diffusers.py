@@ -14,7 +14,7 @@ from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.training.data import load_data
 from tests.support.models import TI2V_VAE, WAN_NEGATIVE, save_wan, with_shift
 from tests.support.runs import metrics, stored, train

@@ -16,7 +16,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.metrics import read_rows
+from reeltrain.runs.logs import read_rows
 from reeltrain.training.stopping import Stopped
 from tests.formats.test_released_families import EXPECTED, STORED, places
 from tests.support.models import WAN_NEGATIVE, save_wan, with_shift

@@ -20,7 +20,7 @@ from reeltrain.planning.plan import Plan, make_plan
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.metrics import read_rows
+from reeltrain.runs.logs import read_rows
 from reeltrain.training.contract import Contract, require, write_waves
 
 

@@ -20,7 +20,7 @@ from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import find_device
 from reeltrain.parallel.launch import join, place_in_job
 from reeltrain.recipe.sections import DEFAULT_FEATURES
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.bulk import Target, sample_into
 from reeltrain.sampling.metrics import generating
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, Cut, Footage, Protocol

@@ -13,8 +13,8 @@ from reeltrain.families.source import NOTES_FILE
 from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import read_stages
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import INDEX
-from reeltrain.runs.trained import TrainedModel
 from reeltrain.sampling.bulk import Sample
 from reeltrain.sampling.jobs import Job
 from reeltrain.sampling.metrics.clips import Cut, Protocol, trained_cuts

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.core.progress import count_of
+from reeltrain.results.report.charts import Chart, short_number
+from reeltrain.results.report.curves import Curve, parse_row
+from reeltrain.results.report.markup import Content, Markup, data_url, table, tag
 from reeltrain.runs.folder import Best, RunFolder, holds_experts
-from reeltrain.runs.report.charts import Chart, short_number
-from reeltrain.runs.report.curves import Curve, parse_row
-from reeltrain.runs.report.markup import Content, Markup, data_url, table, tag
 
 
 def run_name(folder: RunFolder) -> str:

@@ -18,7 +18,7 @@ from reeltrain.model.adapters.fusing import can_be_fused, fused_updates
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Difference, combined
 from reeltrain.model.weights.writing import write_tensors
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.results.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
 

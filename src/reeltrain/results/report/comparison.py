@@ -9,13 +9,13 @@ from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.progress import count_of
-from reeltrain.runs.report.charts import METRICS, Chart, Line, figure, short_number, smoothed
-from reeltrain.runs.report.compared import HELD_OUT, ComparedRun, Prompt, open_runs
-from reeltrain.runs.report.curves import Points
-from reeltrain.runs.report.document import section, write_page
-from reeltrain.runs.report.gallery import Previews
-from reeltrain.runs.report.markup import Content, Markup, json_block, table, tag
-from reeltrain.runs.report.panels import clipped, duration, time_unit
+from reeltrain.results.report.charts import METRICS, Chart, Line, figure, short_number, smoothed
+from reeltrain.results.report.compared import HELD_OUT, ComparedRun, Prompt, open_runs
+from reeltrain.results.report.curves import Points
+from reeltrain.results.report.document import section, write_page
+from reeltrain.results.report.gallery import Previews
+from reeltrain.results.report.markup import Content, Markup, json_block, table, tag
+from reeltrain.results.report.panels import clipped, duration, time_unit
 
 _MOST_PROMPTS, _MOST_VIDEOS = 8, 64
 _ONLY_BY_STEP = ("lr", "grad_norm", "step_seconds", "tokens_per_second")

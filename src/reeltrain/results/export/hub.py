@@ -17,10 +17,10 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_text
 from reeltrain.families.source import NOTES_FILE
 from reeltrain.recipe.sections import HubConfig
-from reeltrain.runs.export.lora import base_name
+from reeltrain.results.export.lora import base_name
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import EXPERTS, RunFolder
-from reeltrain.runs.metrics import read_rows
-from reeltrain.runs.trained import TrainedModel
+from reeltrain.runs.logs import read_rows
 
 logger = logging.getLogger(__name__)
 

@@ -14,9 +14,9 @@ from reeltrain.model.names import TRANSFORMER
 from reeltrain.model.weights.reading import Weights
 from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.trees import Tree
-from reeltrain.runs.export.lora import base_name, write_lora
+from reeltrain.results.export.lora import base_name, write_lora
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import EXPERTS, lora_file
-from reeltrain.runs.trained import TrainedModel
 
 
 def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weights:

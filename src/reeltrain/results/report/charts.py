@@ -11,9 +11,9 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from reeltrain.core.files import atomic_file
+from reeltrain.results.report.curves import Curve, Points
+from reeltrain.results.report.markup import Markup, json_block, tag
 from reeltrain.runs.folder import Best
-from reeltrain.runs.report.curves import Curve, Points
-from reeltrain.runs.report.markup import Markup, json_block, tag
 
 METRICS = ("loss", "lr", "grad_norm", "step_seconds", "data_seconds", "tokens_per_second", "mfu", "peak_memory")
 _LOG_SCALE_RATIO = 8

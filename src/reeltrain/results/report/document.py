@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 
 from reeltrain.core.files import atomic_file
-from reeltrain.runs.report.markup import Content, Markup, tag
+from reeltrain.results.report.markup import Content, Markup, tag
 
 
 def section(title: str, parts: list[Markup | None], layout: str | None = None) -> Markup | None:

@@ -16,9 +16,9 @@ from reeltrain.recipe.changes import upgraded
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten
+from reeltrain.results.report.curves import Curve, LogCurves
 from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
-from reeltrain.runs.metrics import read_rows
-from reeltrain.runs.report.curves import Curve, LogCurves
+from reeltrain.runs.logs import read_rows
 from reeltrain.runs.samples import Titles, samples_in
 
 logger = logging.getLogger(__name__)

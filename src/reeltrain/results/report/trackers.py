@@ -22,9 +22,9 @@ from reeltrain.model.compat import add_summary
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import TrackingConfig
 from reeltrain.recipe.trees import flatten
+from reeltrain.results.report.gallery import as_gif
+from reeltrain.results.report.panels import run_name
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.gallery import as_gif
-from reeltrain.runs.report.panels import run_name
 from reeltrain.runs.samples import Titles
 
 logger = logging.getLogger(__name__)

@@ -15,8 +15,8 @@ from PIL import Image
 
 from reeltrain.core.errors import first_line
 from reeltrain.core.files import atomic_file
+from reeltrain.results.report.markup import Markup, data_url, json_block, tag
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.report.markup import Markup, data_url, json_block, tag
 from reeltrain.runs.samples import Titles, samples_in
 
 logger = logging.getLogger(__name__)

@@ -12,10 +12,10 @@ from reeltrain.model.adapters.formats import FORMATS
 from reeltrain.model.adapters.fusing import fused_weights
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.weights.writing import write_tensors
-from reeltrain.runs.export.folder import transformer_weights, write_pipeline
-from reeltrain.runs.export.lora import file_metadata, write_lora
+from reeltrain.results.export.folder import transformer_weights, write_pipeline
+from reeltrain.results.export.lora import file_metadata, write_lora
+from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import RunFolder, lora_file
-from reeltrain.runs.trained import TrainedModel
 
 logger = logging.getLogger(__name__)
 

@@ -9,12 +9,11 @@ from typing import Any, TypeVar
 import yaml
 
 from reeltrain.core.errors import first_line
-from reeltrain.runs.folder import EXPERTS, Best, RunFolder
-from reeltrain.runs.report.charts import METRICS, Chart, figure, run_charts, score_charts, write_plot
-from reeltrain.runs.report.curves import LogCurves
-from reeltrain.runs.report.document import section, write_page
-from reeltrain.runs.report.gallery import Gallery
-from reeltrain.runs.report.panels import (
+from reeltrain.results.report.charts import METRICS, Chart, figure, run_charts, score_charts, write_plot
+from reeltrain.results.report.curves import LogCurves
+from reeltrain.results.report.document import section, write_page
+from reeltrain.results.report.gallery import Gallery
+from reeltrain.results.report.panels import (
     buckets,
     first_batch,
     header,
@@ -25,6 +24,7 @@ from reeltrain.runs.report.panels import (
     skipped,
     tiles,
 )
+from reeltrain.runs.folder import EXPERTS, Best, RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""What a run gives: the trained model, its exports and its report."""
