@@ -10,8 +10,7 @@ from reeltrain.core.geometry import Geometry
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
-from reeltrain.runs.checkpoint import INDEX
-from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.folder import INDEX, RunFolder
 from tests.support.clips import write_clip
 from tests.support.runs import assert_same_run, train
 

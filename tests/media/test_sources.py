@@ -8,7 +8,8 @@ import pytest
 from PIL import Image
 
 from reeltrain.core.files import file_digest
-from reeltrain.data.media.read import content_digest, probe, read_frames, signature
+from reeltrain.data.media.content import content_digest, signature
+from reeltrain.data.media.read import probe, read_frames
 from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from tests.media.samples import card, count_to, encode, numbered, numbers_in, quadrants, shown
 

@@ -6,8 +6,9 @@ import pytest
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.runs.folder import RunFolder, find_checkpoint
+from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows
+from reeltrain.runs.ref import RunRef
 from reeltrain.sampling.metrics.detectors import Detector
 from reeltrain.training import scoring, trainer
 from reeltrain.training.stopping import Stopped
@@ -52,7 +53,7 @@ def test_best_follows_the_score_and_is_kept(scored, tmp_path, monkeypatch):
     monkeypatch.setattr(scoring, "distances", lambda *sets: distances(*sets) | {"kvd": next(penalties)})
     run = scored(tmp_path)
     assert min(read_rows(run / "held_out.jsonl"), key=lambda row: row["loss"])["step"] != 2
-    assert (find_checkpoint(run / "best").step, RunFolder(run).steps()) == (2, [2, 6])
+    assert (RunRef(run / "best").checkpoint().step, RunFolder(run).steps()) == (2, [2, 6])
 
 
 def test_stops_between_and_during_scores_change_nothing(scored, unbroken, tmp_path, monkeypatch):

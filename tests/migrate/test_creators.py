@@ -13,7 +13,10 @@ from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.times import TimeDensity
 from reeltrain.families.registry import families
 from reeltrain.migrate.flags import FlagStatus, Nested, Switch
-from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFUSION_PIPE, MUSUBI, other_models
+from reeltrain.migrate.trainers import other_models
+from reeltrain.migrate.trainers.ai_toolkit import AI_TOOLKIT
+from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
+from reeltrain.migrate.trainers.musubi import MUSUBI
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import nest

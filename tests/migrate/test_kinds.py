@@ -5,7 +5,7 @@ import json
 import pytest
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.trainers import DIFFSYNTH as DIFFSYNTH_TRAINER
+from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH as DIFFSYNTH_TRAINER
 from tests.migrate.setups import DIFFSYNTH, OPEN_SORA, assert_has, imported
 
 ROWS = "--train_data_meta rows.json --video_sample_size 256 --pretrained_model_name_or_path"

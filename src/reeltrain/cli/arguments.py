@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reeltrain.core.errors import URL_REMEDY, ReeltrainError, is_url
-from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, RUN_RECIPE
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe
@@ -39,6 +38,7 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.trees import merge, nest
+    from reeltrain.runs.folder import RunFolder
 
     overrides = [text for text in arguments or () if _OVERRIDE.match(text) and not os.path.exists(text)]
     files = [text for text in arguments or () if text not in overrides]
@@ -59,29 +59,19 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     flagged = nest({keys[flag]: value for flag, value in flags.items() if value is not None})
     names_model = flags.get("model") or any("model.name=" in text for text in overrides)
     stored = _stored(Path(files[0])) if files else {}
-    if not (files or names_model) and (out := flags.get("out")) and _is_run(Path(out)):
+    if not (files or names_model) and (out := flags.get("out")) and RunFolder(Path(out)).is_run:
         stored = _stored(Path(out))
-    recipe = Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
-    if not (recipe.model.loras or recipe.lora.init_from):
-        return recipe
-
-    from reeltrain.results.trained import with_saved_loras
-
-    return with_saved_loras(recipe)
-
-
-def _is_run(path: Path) -> bool:
-    return (path / RUN_MARK).exists() or (path / EXPERTS_MARK).exists()
+    return Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
 
 
 def _stored(path: Path) -> dict[str, Any]:
-    """A run's folder stands for its recipe, and that recipe for the folder in which it now lies."""
+    """Reads a recipe file. A run folder stands for its recipe, and that recipe for the folder in which it now lies."""
     from reeltrain.recipe.parsing import read_yaml
-    from reeltrain.recipe.trees import of_both_experts
+    from reeltrain.runs.folder import RECIPE, RunFolder
 
-    file = path / RUN_RECIPE if _is_run(path) else path
-    if file.name != RUN_RECIPE or not _is_run(file.parent):
-        return read_yaml(file)
-    if (file.parent / EXPERTS_MARK).exists() and not file.exists():  # the first release kept only each expert's
-        return of_both_experts(read_yaml(file.parent / "high" / RUN_RECIPE), file.parent)
-    return read_yaml(file) | {"out": str(file.parent)}
+    run = RunFolder(path.parent if path.name == RECIPE else path)
+    if not run.is_run:
+        return read_yaml(path)
+    if run.is_pair and not run.recipe.exists():  # the first release wrote only each network's
+        return run.pair_recipe(read_yaml(run.networks["high"].recipe))
+    return read_yaml(run.recipe) | {"out": str(run.path)}

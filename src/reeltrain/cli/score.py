@@ -57,8 +57,10 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Measure FVD and KVD against real clips, and find copies of training clips."""
+    from reeltrain.runs.ref import RunRef
+
     for name, path in {"GENERATED": generated, "REAL": real, "--training": training}.items():
-        if path and not (path.exists() or (path is generated and path.name == "best" and path.parent.is_dir())):
+        if path and not (RunRef(path).exists if path is generated else path.exists()):
             raise ReeltrainError(f"{name}: {path} does not exist. Check the path.")
     if fps and (real_stride or preset):
         raise ReeltrainError(f"--fps and {'--real-stride' if real_stride else '--preset'} both set the rate. Keep one.")

@@ -16,13 +16,11 @@ from reeltrain.core.errors import ReeltrainError, first_line
 
 # The files by which reeltrain knows its own folders. A scan for clips passes over a folder that has one.
 RUN_MARK = "reeltrain-run.json"
-EXPERTS_MARK = "reeltrain-experts.json"
+PAIR_MARK = "reeltrain-experts.json"
+RUN_MARKS = (RUN_MARK, PAIR_MARK)
 CACHE_MARK = "CACHEDIR.TAG"
 PREVIEW_MARK = ".reeltrain-preview"
-MARKS = (RUN_MARK, EXPERTS_MARK, CACHE_MARK, PREVIEW_MARK)
-
-RUN_RECIPE = "recipe.yaml"
-CHECKPOINT_INDEX = "index.json"
+MARKS = (*RUN_MARKS, CACHE_MARK, PREVIEW_MARK)
 
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")

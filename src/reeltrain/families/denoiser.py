@@ -12,7 +12,7 @@ from reeltrain.core.batch import Batch, Prediction
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
-from reeltrain.families.loras import expert_of, frozen_loras, start_file
+from reeltrain.families.loras import frozen_loras, start_file
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
 from reeltrain.model.adapters.fusing import Place, Placement, fused_shapes, split_updates
 from reeltrain.model.adapters.kinds import (
@@ -124,7 +124,7 @@ class Denoiser(nn.Module):
         family, own, place = self.family, self._shapes, placement_in_denoiser(self.family)
         shapes = own | fused_shapes(own, place) if place else own
         names = WeightNames(shapes, family.original_name, family.source.config.name)
-        updates = family.in_own_order(LoraFile(file).updates(names, expert_of(family)), file)
+        updates = family.in_own_order(LoraFile(file).updates(names, family.expert), file)
         return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:

@@ -141,9 +141,9 @@ class Family(ABC):
         return self.location is not None and not self.source.config.from_scratch
 
     @property
-    def is_expert(self) -> bool:
-        """Whether another network serves some of the times."""
-        return self.time_range != (0.0, 1.0)
+    def expert(self) -> str | None:
+        """ "high" or "low" if this network serves only some noise levels, and another network the rest."""
+        return None if self.time_range == (0.0, 1.0) else "high" if self.time_range[1] == 1 else "low"
 
     @property
     def encoders(self) -> list[Encoder]:

@@ -6,34 +6,31 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, read_json
+from reeltrain.core.files import digest_of, file_digest, read_json
 from reeltrain.families.family import Family
 from reeltrain.families.source import NOTES_FILE
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.runs.folder import EXPERTS
+from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
 
 LORA_FILE = "pytorch_lora_weights.safetensors"
-_EXPERTS = ("high", "low")
 _USUAL_NAMES = (LORA_FILE, "adapter_model.safetensors", "pytorch_lora_weights.bin", "adapter_model.bin")
 
 
-def expert_of(family: Family) -> str | None:
-    return ("high" if family.time_range[1] == 1 else "low") if family.is_expert else None
-
-
 def goes_on(lora: AppliedLora, family: Family) -> bool:
-    return lora.expert in (None, "both", expert_of(family))
+    return lora.expert in (None, "both", family.expert)
 
 
 def frozen_loras(family: Family) -> list[AppliedLora]:
-    """Those of `model.loras` that are part of this network."""
+    """Returns the entries of `model.loras` that go on this network."""
     return [lora for lora in family.source.config.loras if goes_on(lora, family)]
 
 
 def digest_of_loras(loras: Sequence[AppliedLora]) -> str | None:
-    """Of what they do, wherever their files lie."""
+    """Hash of the LoRAs' contents and strengths, but not of their paths."""
     scales = [LoraFile(lora.file).peft_config for lora in loras]
     parts = [[file_digest(lora.file), lora.strength, scale] for lora, scale in zip(loras, scales, strict=True)]
     return digest_of(sorted(map(digest_of, parts))) if loras else None
@@ -41,23 +38,17 @@ def digest_of_loras(loras: Sequence[AppliedLora]) -> str | None:
 
 def find_loras(path: Path) -> list[tuple[Path, str | None]]:
     """The file that `path` is or holds, or the two of a pair, each with its expert where that can be told."""
-    if (path / EXPERTS_MARK).is_file() and (saved := [name for name in _EXPERTS if _newest_save(path / name)]):
-        if len(saved) == 1:
-            logger.warning("Only the %s-noise expert of %s has saved a LoRA so far.", saved[0], path)
-        return [(file, expert) for expert in saved for file, _ in find_loras(path / expert)]
-    if (path / RUN_MARK).is_file() or (path / EXPERTS_MARK).is_file():
-        if not (newest := _newest_save(path)) and not any(path.glob("final/*.safetensors")):
-            raise ReeltrainError(f"The run {path} has saved no LoRA. Wait for its first save, or name a LoRA's run.")
-        return find_loras(newest or path / "final")
-    if (path / "index.json").is_file() or (path.name == "best" and not path.exists()):
-        raise ReeltrainError(f"{path} stands for a checkpoint. Name the file of its step in the run's loras/ folder.")
+    if (ref := RunRef(path)).run:
+        return [(file, expert or told) for saved, expert in ref.saved_loras() for file, told in find_loras(saved)]
+    if ref.is_step:
+        raise ReeltrainError(f"{path} is a checkpoint without its run. Export its LoRA with `reeltrain export`.")
     if not path.exists():
         raise ReeltrainError(f"The LoRA file {path} does not exist. Give the path of a .safetensors file or a run.")
     if path.is_file():
         return [(path, LoraFile(path).expert or _expert_in_notes(path))]
     files = [path / name for name in _USUAL_NAMES if (path / name).is_file()][:1] or sorted(path.glob("*.safetensors"))
-    found = [entry for file in files for entry in find_loras(file)] if len(files) <= len(_EXPERTS) else []
-    if len(found) != 1 and {expert for _, expert in found} != set(_EXPERTS):
+    found = [entry for file in files for entry in find_loras(file)] if len(files) <= len(EXPERTS) else []
+    if len(found) != 1 and {expert for _, expert in found} != set(EXPERTS):
         raise ReeltrainError(
             f"{path} holds {len(files)} .safetensors files, which are neither one LoRA nor a high-noise and a "
             "low-noise one. Name a LoRA's file."
@@ -65,27 +56,22 @@ def find_loras(path: Path) -> list[tuple[Path, str | None]]:
     return found
 
 
-def _newest_save(run: Path) -> Path | None:
-    saves = (file for file in run.glob("loras/step-*.safetensors") if file.stem.removeprefix("step-").isdecimal())
-    return max(saves, key=lambda file: int(file.stem.removeprefix("step-")), default=None)
-
-
 def _expert_in_notes(file: Path) -> str | None:
-    """For a `final/` folder whose file is too old to record it."""
+    """Returns the expert from `final/`'s notes, for a file whose header is too old to record it."""
     notes = file.with_name(NOTES_FILE)
     return read_json(notes).get("base", {}).get("expert") if file.name == LORA_FILE and notes.is_file() else None
 
 
 def place_loras(loras: Iterable[AppliedLora], family: Family, chosen: str | None, key: str) -> list[AppliedLora]:
-    """One entry for each file, with its expert settled. A file that tells none goes on the `chosen` one."""
+    """Returns one entry for each file, with its expert. A file that names no expert goes on the `chosen` one."""
     placed = []
     for lora in loras:
-        if not os.path.exists(lora.file) and lora.file.name != "best":
+        if not (os.path.exists(lora.file) or RunRef(lora.file).is_best):
             raise ReeltrainError(
                 f"The LoRA file {lora.file} does not exist. Give {key} the path that it has now, as FILE[:STRENGTH]."
             )
         found = find_loras(lora.file)
-        if not family.is_expert:
+        if not family.expert:
             if lora.expert or len(found) > 1 or found[0][1] == "both":
                 raise ReeltrainError(
                     f"{lora} is for a model with two experts, and {family.source.config.name} has one. "
@@ -94,7 +80,7 @@ def place_loras(loras: Iterable[AppliedLora], family: Family, chosen: str | None
             found = [(found[0][0], None)]
         elif lora.expert and len(found) == 1:
             found = [(found[0][0], lora.expert)]
-        elif lora.expert in _EXPERTS:
+        elif lora.expert in EXPERTS:
             found = [(file, expert) for file, expert in found if expert == lora.expert]
         elif found[0][1] is None:
             how = f"Write it as {lora}:high or {lora}:low, or {lora}:both for the two"
@@ -104,10 +90,10 @@ def place_loras(loras: Iterable[AppliedLora], family: Family, chosen: str | None
 
 
 def _chosen_expert(file: Path, family: Family, chosen: str | None, how: str) -> str | None:
-    if chosen in _EXPERTS:
+    if chosen in EXPERTS:
         return chosen
     if chosen != "both" and (family.source.config.transformer or family.location == family.source.root):
-        return expert_of(family)  # the user named one expert's weights
+        return family.expert  # the user named one expert's weights
     raise ReeltrainError(
         f"{family.source.config.name} has two experts, and neither the header nor the name of {file} tells which it "
         f"is for. {how}."
@@ -117,18 +103,18 @@ def _chosen_expert(file: Path, family: Family, chosen: str | None, how: str) -> 
 def start_file(path: Path, family: Family) -> Path:
     """The file of `lora.init_from` that this network continues."""
     found = find_loras(path)
-    if len(found) > 1 and not family.is_expert:
+    if len(found) > 1 and not family.expert:
         raise ReeltrainError(
             f"lora.init_from: {path} holds a pair, and {family.source.config.name} has one expert. Name one file."
         )
-    return next(file for file, expert in found if len(found) == 1 or expert == expert_of(family))
+    return next(file for file, expert in found if len(found) == 1 or expert == family.expert)
 
 
 def expert_to_continue(path: Path, family: Family) -> str | None:
     """The `model.expert` of a new run with `lora.init_from`."""
     asked, found = family.source.config.expert, find_loras(path)
     told = found[0][1]
-    if not family.is_expert or len(found) > 1 or told == "both":
+    if not family.expert or len(found) > 1 or told == "both":
         return asked
     if asked == "both":
         raise ReeltrainError(
@@ -138,3 +124,8 @@ def expert_to_continue(path: Path, family: Family) -> str | None:
     if asked and told not in (None, asked):
         logger.warning("%s is for the %s-noise expert, and the %s-noise one starts from it.", path, told, asked)
     return asked or told or _chosen_expert(path, family, None, "Set model.expert to high or low")
+
+
+def expert_file(expert: str) -> str:
+    """Returns the name of one expert's LoRA file in a pair's export."""
+    return f"{expert}_noise.safetensors"

@@ -100,7 +100,7 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         raise ReeltrainError(
             f"model.options is for a plug-in's keys, and the {family.name} family has none. Remove it."
         )
-    if config.expert and not family.is_expert:
+    if config.expert and not family.expert:
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     if config.image_encoder and not any(encoder.role == "image" for encoder in family.encoders):
         raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")

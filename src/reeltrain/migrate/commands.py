@@ -11,8 +11,13 @@ from reeltrain.migrate.refusals import other_training
 from reeltrain.migrate.settings import options_in
 from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command
-from reeltrain.migrate.trainers import DIFFSYNTH, DIFFUSION_PIPE, EASYANIMATE, LATTE, MUSUBI, OPEN_SORA_PLAN, VIDEOX_FUN
-from reeltrain.migrate.trainers.musubi import is_musubi, require_known_script
+from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
+from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
+from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
+from reeltrain.migrate.trainers.latte import LATTE
+from reeltrain.migrate.trainers.musubi import MUSUBI, is_musubi, require_known_script
+from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
+from reeltrain.migrate.trainers.videox import VIDEOX_FUN
 
 _NOT_TRAINING = ("sample", "infer", "predict", "test", "eval", "valid")
 _ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")

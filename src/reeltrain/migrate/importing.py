@@ -19,8 +19,12 @@ from reeltrain.migrate.launchers import NamedFiles, is_launch_config, read_job
 from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from_keys, read_small_text
 from reeltrain.migrate.shell.script import read_commands
 from reeltrain.migrate.shell.windows import read_windows_commands, windows_dialect
-from reeltrain.migrate.trainers import AI_TOOLKIT, DIFFSYNTH, DIFFUSION_PIPE, LATTE, MUSUBI
+from reeltrain.migrate.trainers.ai_toolkit import AI_TOOLKIT
+from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
+from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
 from reeltrain.migrate.trainers.diffusion_pipe_data import DIFFUSION_PIPE_DATASETS
+from reeltrain.migrate.trainers.latte import LATTE
+from reeltrain.migrate.trainers.musubi import MUSUBI
 from reeltrain.migrate.trainers.musubi_data import MUSUBI_DATASETS
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, nest

@@ -151,7 +151,7 @@ class Plan:
             visiting = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(frozen_format(recipe)))
             denoising = {
                 "activations": self.estimator.forward_bytes(memory_plan),
-                "other expert": visiting * self.family.is_expert,
+                "other expert": visiting * bool(self.family.expert),
             }
             stages["validation"] = _largest(decoding, denoising)
         return stages
@@ -162,7 +162,7 @@ class Plan:
 
     def _host_besides_settings(self) -> Parts:
         recipe, parts = self.recipe, self._process()
-        if self.family.is_expert and self.validates:
+        if self.family.expert and self.validates:
             parts["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(frozen_format(recipe)))
         if not recipe.cache.latents:
             parts["decoded clips"] = self._clips_ahead() * self.estimator.samples_per_rank

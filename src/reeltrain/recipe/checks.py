@@ -205,7 +205,7 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             f"sampling.scheduler={recipe.sampling.scheduler} cannot follow a flow. Use auto, euler, unipc or dpm.",
         ),
         (
-            isinstance(recipe.sampling.guidance, tuple) and not family.is_expert,
+            isinstance(recipe.sampling.guidance, tuple) and not family.expert,
             f"sampling.guidance has a value for each of two experts, and {name} has one. Give one number.",
         ),
         (

@@ -19,6 +19,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import settle_stages, stage_recipes
 from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_sections
+from reeltrain.runs.ref import RunRef
 
 _LORA_RANK = 32
 _FINE_TUNING_LR = 1e-5
@@ -43,7 +44,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     if start:  # its file may have chosen the expert
         model.expert = model.expert or settled.get("model", {}).get("expert")
     family = open_family(model, conditions)
-    if is_new and start and start.exists() and (expert := expert_to_continue(start, family)) != model.expert:
+    if is_new and start and RunRef(start).exists and (expert := expert_to_continue(start, family)) != model.expert:
         model.expert = expert  # type: ignore[assignment]
         family = open_family(model, conditions)
     model.loras = place_loras(model.loras, family, model.expert, "model.loras")
@@ -58,6 +59,13 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         defaults = merge(defaults, {"optimizer": {"lr": 1.0}})
     resolved = _combine(merge(defaults, {key: value for key, value in settled.items() if key != "model"}), given)
     resolved.model = _pinned(model, family)
+    if start and RunRef(start).is_step:  # `RUN/best` may be another step tomorrow
+        if model.expert == "both":
+            raise ReeltrainError(
+                f"lora.init_from: {start} is a step of each of two experts. Set model.expert to high or low, "
+                "or start both with train.start_from."
+            )
+        resolved.lora.init_from = start_file(start, family).absolute()
     if resolved.lora.rank and resolved.lora.alpha is None:
         resolved.lora.alpha = resolved.lora.rank
     _settle_plugin_keys(resolved, family)
@@ -83,7 +91,7 @@ def _combine(defaults: Tree, given: Tree) -> Recipe:
 
 def _general_defaults(recipe: Recipe, family: Family) -> Tree:
     lora: Tree = {"rank": _LORA_RANK if family.has_weights and "weights" not in recipe.train.model_fields_set else 0}
-    if (start := recipe.lora.init_from) and start.exists():
+    if (start := recipe.lora.init_from) and RunRef(start).exists:
         lora |= LoraFile(start_file(start, family)).implied_settings()
     if "rank" in recipe.lora.model_fields_set:
         lora["rank"] = recipe.lora.rank

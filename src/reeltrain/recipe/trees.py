@@ -1,6 +1,5 @@
 """Recipes as nested dictionaries."""
 
-from pathlib import Path
 from typing import Any
 
 Tree = dict[str, Any]
@@ -45,14 +44,3 @@ def nest(flat: Tree) -> Tree:
             value = {key: value}
         branches.append(value)
     return merge(*branches)
-
-
-def of_both_experts(high: Tree, out: Path) -> Tree:
-    """The recipe of a pair, from the resolved one of its high-noise expert."""
-    flat = flatten(high) | {"out": str(out), "model.expert": "both"}
-    flat.pop("objective.time_range", None)
-    if start := flat.get("train.start_from"):
-        flat["train.start_from"] = str(
-            Path(start).parents[1] / "best" if Path(start).name == "best" else Path(start).parent
-        )
-    return nest(flat)

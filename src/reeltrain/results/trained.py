@@ -18,7 +18,7 @@ from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
-from reeltrain.families.loras import LORA_FILE, digest_of_loras, expert_of, frozen_loras, goes_on, place_loras
+from reeltrain.families.loras import LORA_FILE, digest_of_loras, expert_file, frozen_loras, goes_on, place_loras
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
 from reeltrain.model.adapters.header import FROZEN_KEY
@@ -28,13 +28,13 @@ from reeltrain.model.adapters.updates import Change, Changes, joined
 from reeltrain.model.names import is_adapter
 from reeltrain.model.weights.reading import Weights
 from reeltrain.recipe.changes import upgraded
-from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_trees
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.runs.checkpoint import INDEX, Checkpoint
-from reeltrain.runs.folder import EXPERTS, RunFolder, find_checkpoint, holds_experts, lora_file
+from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +81,9 @@ class TrainedModel:
         """As far as it has been trained, which before its first turn is not at all."""
         if checkpoint := run.newest("weights", "ema"):
             return cls.of_checkpoint(checkpoint, overrides=overrides)
-        stored: Tree = stage_trees(read_yaml(run.recipe))[-1] | {"losses": {}}
+        stored: Tree = stage_trees(run.read_recipe())[-1] | {"losses": {}}
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides or {})))
-        if recipe.train.start_from and (start := find_checkpoint(recipe.train.start_from, "weights", "ema")):
+        if recipe.train.start_from and (start := RunRef(recipe.train.start_from).checkpoint("weights", "ema")):
             return cls(recipe, family, start.trained(), 0)
         if not recipe.lora.rank:
             return cls(recipe, family, None, 0)
@@ -94,23 +94,21 @@ class TrainedModel:
     def open(
         cls, name: str | Path, *, ema: bool | None = None, lora: Loras = None, overrides: Tree | None = None
     ) -> "TrainedModel":
-        path, overrides = Path(name).expanduser(), overrides or {}
+        ref, overrides = RunRef(Path(name).expanduser()), overrides or {}
         if lora:
             chosen = overrides.get("model", {}).get("expert")
             return cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
-        if holds_experts(path.parent) and path.name == "best":  # the experts serve other times, so each has its own
-            high, low = (cls.open(path.parent / name / "best", ema=ema, overrides=overrides) for name in EXPERTS)
-            return replace(high, other=low)
-        if holds_experts(path):
-            if not RunFolder(path / "high").has_saved:
+        path, run = ref.path, RunFolder(ref.path)
+        if len(ref.networks) > 1:
+            high, low = (part.path for part in ref.networks.values())
+            if not (ref.is_best or RunFolder(high).has_saved):
                 raise ReeltrainError(f"{path} has no checkpoint yet. Wait for its first save, or name its base model.")
-            high = cls.open(path / "high", ema=ema, overrides=overrides)
-            if RunFolder(path / "low").has_saved:
-                return replace(high, other=cls.open(path / "low", ema=ema, overrides=overrides))
+            first = cls.open(high, ema=ema, overrides=overrides)
+            if ref.is_best or RunFolder(low).has_saved:
+                return replace(first, other=cls.open(low, ema=ema, overrides=overrides))
             logger.warning("The low-noise expert of %s has not had its first turn, so it is as it started.", path)
-            return replace(high, other=cls.of_expert(RunFolder(path / "low"), overrides))
-        run = RunFolder(path)
-        if checkpoint := find_checkpoint(path, "weights", "ema"):
+            return replace(first, other=cls.of_expert(RunFolder(low), overrides))
+        if checkpoint := ref.checkpoint("weights", "ema"):
             return cls.of_checkpoint(checkpoint, ema, overrides)
         if run.exists and not run.final.exists():
             raise ReeltrainError(f"{path} has no checkpoint yet. Wait for its first save, or name its base model.")
@@ -135,7 +133,7 @@ class TrainedModel:
         entries = [loras] if isinstance(loras, str | Path) else loras
         if chosen_expert and self.other:
             raise ReeltrainError("model.expert cannot be set for a pair. Write the LoRA as FILE:high or FILE:low.")
-        asked = [saved for entry in entries for saved in _as_files(validated(AppliedLora, entry, "--lora."))]
+        asked = [validated(AppliedLora, entry, "--lora.") for entry in entries]
         placed = place_loras(asked, self.family, chosen_expert, "--lora")
         files = [LoraFile(lora.file) for lora in placed]
         present = {lora.file.name for lora in (*placed, *self.recipe.model.loras)}
@@ -148,7 +146,7 @@ class TrainedModel:
             recipe.lora.text_encoder |= with_text
             return replace(part, recipe=recipe, added=tuple(lora for lora in placed if goes_on(lora, part.family)))
 
-        needs_other = with_text or any(lora.expert != expert_of(self.family) for lora in placed)
+        needs_other = with_text or any(lora.expert != self.family.expert for lora in placed)
         other = self.other or (self.stock_expert() if needs_other else None)
         return replace(adapted(self), other=other and adapted(other))
 
@@ -205,37 +203,6 @@ class TrainedModel:
         return denoiser
 
 
-def with_saved_loras(recipe: Recipe) -> Recipe:
-    """With files in place of each `RUN/best` and checkpoint in `model.loras` and `lora.init_from`."""
-    recipe = recipe.model_copy(deep=True)
-    if recipe.model.loras:
-        recipe.model.loras = [file for lora in recipe.model.loras for file in _as_files(lora)]
-    if start := recipe.lora.init_from:
-        expert = recipe.model.expert if recipe.model.expert in EXPERTS else None
-        saved, *others = _as_files(AppliedLora(file=start, expert=expert))
-        if others:
-            raise ReeltrainError(
-                f"lora.init_from: {start} is a step of each of two experts. Set model.expert to high or low, "
-                "or start both with train.start_from."
-            )
-        recipe.lora.init_from = saved.file
-    return recipe
-
-
-def _as_files(lora: AppliedLora) -> list[AppliedLora]:
-    """`RUN/best` and a checkpoint stand for the files that were saved with them."""
-    path = lora.file
-    if path.name == "best" and holds_experts(path.parent):
-        experts = [lora.expert] if lora.expert in EXPERTS else EXPERTS
-        parts = (lora.model_copy(update={"file": path.parent / str(name) / "best", "expert": name}) for name in experts)
-        return [file for part in parts for file in _as_files(part)]
-    is_step = (path.name == "best" and not path.exists()) or (path / INDEX).is_file()
-    if is_step and (checkpoint := find_checkpoint(path, "weights")):
-        file = RunFolder(checkpoint.path.parent.parent).loras / f"step-{checkpoint.step}.safetensors"
-        return [lora.model_copy(update={"file": file})]
-    return [lora]
-
-
 def _introduce(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
     if lora.expert:
         where = "both experts" if lora.expert == "both" else f"the {lora.expert}-noise expert"
@@ -250,7 +217,7 @@ def _introduce(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
 
 def _loras_in(folder: Path) -> list[Tree]:
     """A recipe for the LoRA of a `final/` folder, or for each of its two experts' LoRAs."""
-    files = {expert: folder / lora_file(expert) for expert in EXPERTS}
+    files = {expert: folder / expert_file(expert) for expert in EXPERTS}
     found = {"": folder / LORA_FILE} if (folder / LORA_FILE).is_file() else files
     if not all(file.is_file() for file in (*found.values(), folder / NOTES_FILE)):
         return []

@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import CHECKPOINT_INDEX, digest_of, file_digest, read_json, require_version, write_json
+from reeltrain.core.files import digest_of, file_digest, read_json, require_version, write_json
 from reeltrain.model.names import LOSSES
 from reeltrain.model.weights.reading import Weights, read_tensor
 from reeltrain.model.weights.writing import split_by_size, write_tensors
+from reeltrain.runs.folder import INDEX
 
 VERSION = 1
-INDEX = CHECKPOINT_INDEX
 _SHARD_BYTES = 2 << 30
 _SMALL_BYTES = 1 << 16
 

@@ -1,39 +1,41 @@
-"""The layout of a run folder, its lock and its checkpoints; and the folder of a run of two experts."""
+"""The layout of a run folder, its lock and its checkpoints. A pair is a folder with a run for each of two experts."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from copy import deepcopy
 from functools import cached_property
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
+import yaml
 from filelock import FileLock, Timeout
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import (
-    CHECKPOINT_INDEX,
-    EXPERTS_MARK,
+    PAIR_MARK,
     RUN_MARK,
-    RUN_RECIPE,
     read_json,
     recover,
     remove_folder,
     require_version,
     write_json,
+    write_text,
 )
 from reeltrain.core.status import announcing
-from reeltrain.recipe.parsing import read_yaml
 from reeltrain.runs.logs import read_rows
 
-if TYPE_CHECKING:  # it imports torch, which those who only look at a folder do without
+if TYPE_CHECKING:  # it imports torch, which the web page does without
     from reeltrain.runs.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 
 
 VERSION = 1
+RECIPE, INDEX = "recipe.yaml", "index.json"
+EXPERTS = ("high", "low")
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 
 
@@ -41,15 +43,15 @@ class Best(NamedTuple):
     step: int
     value: float
     key: str
-    """`loss`, `kvd` or `fvd`."""
+    """The metric: `loss`, `kvd` or `fvd`."""
 
 
 class RunFolder:
     def __init__(self, path: Path, pair: "RunFolder | None" = None) -> None:
         self.path = path
         self.shown_in = pair or self
-        """Where its samples and its report go: one of two experts shares those of the `pair`."""
-        self.recipe = path / RUN_RECIPE
+        """The folder that holds this run's samples and report. The two runs of a pair share the pair's."""
+        self.recipe = path / RECIPE
         self.metrics = path / "metrics.jsonl"
         self.held_out = path / "held_out.jsonl"
         self.scores = path / "scores.jsonl"
@@ -76,8 +78,57 @@ class RunFolder:
             require_version(marker, read_json(marker).get("version"), VERSION)
         return marker.exists()
 
+    @property
+    def is_pair(self) -> bool:
+        marker = self.path / PAIR_MARK
+        if marker.is_file():
+            require_version(marker, read_json(marker).get("version"), VERSION)
+        return marker.is_file()
+
+    @property
+    def is_run(self) -> bool:
+        """Whether the folder holds a single run or a pair."""
+        return self.exists or self.is_pair
+
+    @property
+    def networks(self) -> dict[str, "RunFolder"]:
+        """The runs of a pair by expert, or else this run under the key ""."""
+        return {name: RunFolder(self.path / name, self) for name in EXPERTS} if self.is_pair else {"": self}
+
+    @property
+    def title(self) -> str:
+        """The heading of this run within its pair. Empty for a single run."""
+        return "" if self.shown_in is self else f"{self.path.name.title()}-noise expert"
+
+    def read_recipe(self) -> dict[str, Any]:
+        """Returns the recipe that the run wrote, or nothing before it has started."""
+        try:
+            values = yaml.safe_load(self.recipe.read_bytes()) if self.recipe.exists() else {}
+        except yaml.YAMLError as error:
+            raise ReeltrainError(
+                f"{self.recipe} is not valid YAML: {first_line(error)}. Restore it from a copy."
+            ) from None
+        if not isinstance(values, dict):
+            raise ReeltrainError(f"{self.recipe} is not the recipe that a run writes. Restore it from a copy.")
+        return values
+
+    def write_recipe(self, recipe: dict[str, Any]) -> None:
+        """Write `recipe.yaml`. The high-noise run of a pair also writes the pair's."""
+        write_text(self.recipe, yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True, width=120))
+        if self.shown_in is not self and self.path.name == EXPERTS[0]:
+            self.shown_in.write_recipe(self.shown_in.pair_recipe(recipe))
+
+    def pair_recipe(self, high: dict[str, Any]) -> dict[str, Any]:
+        """Returns this pair's recipe, derived from the resolved recipe of its high-noise run."""
+        recipe: dict[str, Any] = deepcopy(high) | {"out": str(self.path)}
+        recipe["model"]["expert"] = "both"
+        recipe["objective"].pop("time_range", None)
+        if start := recipe["train"].get("start_from") and Path(recipe["train"]["start_from"]):
+            recipe["train"]["start_from"] = str(start.parents[1] / "best" if start.name == "best" else start.parent)
+        return recipe
+
     def of_stages(self, count: int) -> list["RunFolder"]:
-        """Where each stage's items are listed. The last stage's stand in the run's own folder."""
+        """Returns the folder that lists each stage's items. The last stage uses the run folder itself."""
         return [*(RunFolder(self.path / "stages" / str(number)) for number in range(1, count)), self]
 
     def require_usable(self) -> None:
@@ -105,7 +156,7 @@ class RunFolder:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's only writer. The system releases the lock if the process dies."""
+        """Lock the folder against other writers. The system releases the lock if the process dies."""
         lock = FileLock(self.path / ".lock", thread_local=False)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -119,7 +170,7 @@ class RunFolder:
         try:
             for folder in (self.path, self.checkpoints, self.loras, self.samples):
                 recover(folder)
-            if not (self.exists or holds_experts(self.path)):
+            if not self.is_run:
                 self.mark()
             with announcing(self.path) if self.shown_in is self else nullcontext():
                 yield
@@ -129,32 +180,36 @@ class RunFolder:
     def mark(self, *, saved: bool = False) -> None:
         write_json(self.path / RUN_MARK, {"format": "reeltrain-run", "version": VERSION, "saved": saved})
 
+    def mark_as_pair(self) -> None:
+        if self.exists:
+            raise ReeltrainError(
+                f"out: {self.path} is the run of a single network. Name another folder for both experts."
+            )
+        if not self.is_pair:
+            self.require_usable()
+            write_json(self.path / PAIR_MARK, {"format": "reeltrain-experts", "version": VERSION})
+
     @property
     def has_saved(self) -> bool:
-        """Whether it ever had a checkpoint, so that starting again would overwrite work."""
-        results = (
-            bool(self.steps())
-            or self.final.exists()
-            or self.earlier_final.exists()
-            or any(self.loras.glob("step-*.safetensors"))
-        )
+        """Whether the run ever had a checkpoint, so that starting again would overwrite work."""
+        results = bool(self.steps()) or self.final.exists() or self.earlier_final.exists() or bool(self.lora_files())
         return results or (self.exists and read_json(self.path / RUN_MARK).get("saved", False))
 
     def withdraw_final(self) -> None:
-        """`final/` means that the run is finished. While a finished one is trained further, it has another name."""
+        """Rename `final/` while a finished run is trained further, since its presence means that the run is done."""
         if self.final.exists():
             self.drop_earlier_final()
             self.final.rename(self.earlier_final)
             logger.info("Until the run is finished again, its former result is in %s.", self.earlier_final)
 
     def restart_held_out(self, step: int) -> None:
-        """Losses on other items cannot be compared, so none of them may count as the best."""
+        """Start a new held-out curve, since losses on other items cannot be compared or count as the best."""
         if self.held_out.exists():
             aside = _ended(self.held_out, step)
             logger.warning("The held-out items have changed, so their curve starts again. The old one is in %s.", aside)
 
-    def keep_scores_of(self, protocol: str, step: int) -> None:
-        """The same for scores by another detector, or of other clips or sampling settings."""
+    def restart_scores_unless(self, protocol: str, step: int) -> None:
+        """Start a new score curve if the detector, the clips or the sampling settings have changed."""
         if step and any(row.get("protocol") != protocol for row in read_rows(self.scores)):
             aside = _ended(self.scores, step)
             logger.warning(
@@ -169,8 +224,21 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """Of the complete checkpoints, oldest first. Anything else in the folder is left alone."""
-        return self._steps_with(CHECKPOINT_INDEX)
+        """Returns the steps of the complete checkpoints, oldest first."""
+        return self._steps_with(INDEX)
+
+    def lora_file(self, step: int) -> Path:
+        return self.loras / f"step-{step}.safetensors"
+
+    def lora_files(self) -> dict[int, Path]:
+        """Returns the saved LoRA files by step. Unlike checkpoints, they are never pruned."""
+        names = ((file.stem.removeprefix("step-"), file) for file in self.loras.glob("step-*.safetensors"))
+        return {int(step): file for step, file in names if step.isdecimal()}
+
+    def saves(self, *, with_loras: bool = True) -> list[int]:
+        """Returns the steps at which every network has a checkpoint or a LoRA file."""
+        each = ({*run.steps(), *(run.lora_files() if with_loras else ())} for run in self.networks.values())
+        return sorted(set.intersection(*each))
 
     def _steps_with(self, pattern: str) -> list[int]:
         names = (_CHECKPOINT_NAME.fullmatch(path.parent.name) for path in self.checkpoints.glob(f"*/{pattern}"))
@@ -205,9 +273,7 @@ class RunFolder:
     @cached_property
     def best_by(self) -> str:
         """The run's `validation.best`. It is read once, so that editing the file does not disturb a running job."""
-        if not self.recipe.exists():
-            return "loss"
-        return str(read_yaml(self.recipe).get("validation", {}).get("best", "loss"))
+        return str(self.read_recipe().get("validation", {}).get("best", "loss"))
 
     def best(self, *also: int) -> Best | None:
         """The step with the lowest figure, among those that have a checkpoint and `also`."""
@@ -230,46 +296,3 @@ class RunFolder:
 def _ended(log: Path, step: int) -> Path:
     names = (log.with_stem(f"{log.stem}-until-{step}{f'-{n}' * bool(n)}") for n in count())
     return log.rename(next(name for name in names if not name.exists()))
-
-
-def find_checkpoint(path: Path, *groups: str) -> "Checkpoint | None":
-    """The checkpoint that `path` is, or the newest of the run that it is, with these groups verified."""
-    from reeltrain.runs.checkpoint import Checkpoint
-
-    if path.name == "best" and not path.exists() and (run := RunFolder(path.parent)).exists:
-        if (step := run.best_step()) is None:
-            if run.best_by != "loss":
-                raise ReeltrainError(f"{run.path} has no checkpoint with a score yet. Wait for its next validation.")
-            raise ReeltrainError(f"{run.path} has no checkpoint with a held-out loss. Train with data.held_out set.")
-        path = run.checkpoint_path(step)
-    if (path / CHECKPOINT_INDEX).is_file():
-        checkpoint = Checkpoint.open(path)
-        checkpoint.verify(*groups)
-        return checkpoint
-    if path.parent.name == "checkpoints":
-        steps = ", ".join(f"step-{step:08d}" for step in RunFolder(path.parent.parent).steps()) or "none"
-        raise ReeltrainError(f"{path} is not a complete checkpoint. That run has: {steps}.")
-    return RunFolder(path).newest(*groups)
-
-
-_EXPERTS_VERSION = 1
-EXPERTS = ("high", "low")
-
-
-def lora_file(expert: str) -> str:
-    return f"{expert}_noise.safetensors"
-
-
-def holds_experts(path: Path) -> bool:
-    if exists := (path / EXPERTS_MARK).is_file():
-        require_version(path / EXPERTS_MARK, read_json(path / EXPERTS_MARK).get("version"), _EXPERTS_VERSION)
-    return exists
-
-
-def mark_for_experts(path: Path) -> None:
-    if holds_experts(path):
-        return
-    if RunFolder(path).exists:
-        raise ReeltrainError(f"out: {path} is the run of a single network. Name another folder for both experts.")
-    RunFolder(path).require_usable()
-    write_json(path / EXPERTS_MARK, {"format": "reeltrain-experts", "version": _EXPERTS_VERSION})

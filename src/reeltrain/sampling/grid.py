@@ -15,7 +15,7 @@ from reeltrain.data.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
+from reeltrain.runs.folder import RunFolder
 from reeltrain.sampling.bulk import Target, list_samples, require_bounded
 from reeltrain.sampling.folder import PLAN
 from reeltrain.sampling.jobs import Jobs
@@ -70,17 +70,17 @@ def plan_grid(
 
 def at_steps(trained: TrainedModel, run: Path, asked: Sequence[int] | None, ema: bool | None) -> list[TrainedModel]:
     """The model that was opened from `run`, at these steps or at all. They share its encoders."""
-    folders = [RunFolder(run / name) for name in EXPERTS] if holds_experts(run) else [RunFolder(run)]
-    if not folders[0].exists:
+    if not RunFolder(run).is_run:
         raise ReeltrainError(f"--checkpoints needs a run's folder, and {run} is not one. Name the run itself.")
-    saved = sorted(set.intersection(*({*folder.steps(), *_lora_files(folder, ema)} for folder in folders)))
+    # LoRA files hold the default weights, so a choice of EMA or raw ones needs a checkpoint.
+    folders, saved = RunFolder(run).networks.values(), RunFolder(run).saves(with_loras=ema is None)
     if not saved or (asked and not set(asked) <= set(saved)):
         raise ReeltrainError(f"--checkpoints: {run} has only these steps: {', '.join(map(str, saved)) or 'none'}.")
     if len(asked or saved) > MOST_CELLS:
         raise ReeltrainError(f"--checkpoints: a grid has at most {MOST_CELLS} cells. Name steps, such as 250,500.")
 
     def at(part: TrainedModel, folder: RunFolder, step: int) -> TrainedModel:
-        if file := _lora_files(folder, ema).get(step):  # unlike a checkpoint, it is never pruned
+        if ema is None and (file := folder.lora_file(step)).exists():
             recipe = part.recipe.model_copy(update={"lora": part.recipe.lora.model_copy(update={"init_from": file})})
             return replace(part, recipe=recipe, weights=None, step=step, trained_digest=None)
         checkpoint = Checkpoint.open(folder.checkpoint_path(step))
@@ -92,12 +92,6 @@ def at_steps(trained: TrainedModel, run: Path, asked: Sequence[int] | None, ema:
         own, *other = (at(part, folder, step) for part, folder in zip(trained.experts, folders, strict=False))
         models.append(replace(own, other=other[0]) if other else own)
     return models
-
-
-def _lora_files(run: RunFolder, ema: bool | None) -> dict[int, Path]:
-    """They hold the default weights, so a choice of averaged or raw ones needs a checkpoint."""
-    names = ((file.stem.removeprefix("step-"), file) for file in run.loras.glob("step-*.safetensors"))
-    return {int(step): file for step, file in names if step.isdecimal() and ema is None}
 
 
 def write_grids(grid: Grid, files: Sequence[Sequence[Path]], out: Path, world: World) -> None:

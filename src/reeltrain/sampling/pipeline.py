@@ -219,5 +219,5 @@ class Pipeline:
         if not has_own_memory(self._device.type):
             return True
         # Blocks that are loaded are missing from the free memory already.
-        swapped = 0 if self._loaded else self._block_bytes(torch.bfloat16) * (1 + self._family.is_expert)
+        swapped = 0 if self._loaded else self._block_bytes(torch.bfloat16) * (2 if self._family.expert else 1)
         return encoder.weight_bytes() + swapped < _ROOM_FOR_WEIGHTS * free_host_memory()

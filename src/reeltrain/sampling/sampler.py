@@ -105,7 +105,7 @@ class Sampler:
             scheduler.set_timesteps(steps, device=world.device, **accepted(scheduler.set_timesteps, options))
         objective, seeds = build_objective(self.recipe.objective, self.family), [request.seed for request in batch]
         start, end = self.family.time_range
-        boundary = (start or end) if self.family.is_expert else 0.0
+        boundary = (start or end) if self.family.expert else 0.0
         denoising = Denoising(
             self.predict,
             objective,

@@ -143,7 +143,7 @@ class Saver:
 
     def follow_up(self, step: int) -> None:
         """What comes after a checkpoint, and may fail without harm to it. A resumed run makes up for it."""
-        folder, file = self._folder, self._folder.loras / f"step-{step}.safetensors"
+        folder, file = self._folder, self._folder.lora_file(step)
         try:
             folder.mark(saved=True)
             if self._recipe.lora.rank and (step != self._first_step or not file.exists()):

@@ -3,14 +3,10 @@
 import logging
 from typing import Any
 
-import yaml
-
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import write_text
 from reeltrain.data.cache.folder import claim
-from reeltrain.recipe.trees import of_both_experts
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.folder import RunFolder, mark_for_experts
+from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import retitle
 from reeltrain.training.data import TrainingData
 from reeltrain.training.inventory import write_inventory
@@ -32,7 +28,7 @@ def describe_run(folder: RunFolder, data: TrainingData, resumed: Checkpoint | No
     if resumed and earlier[scored] != identity[scored]:
         folder.restart_held_out(step)
     if data.scored:
-        folder.keep_scores_of(data.scored.protocol, step)
+        folder.restart_scores_unless(data.scored.protocol, step)
     _write_recipe_and_items(folder, data, items_changed=earlier.get("data") != identity["data"])
     titles = [request.title for request in data.validation]
     retitle(folder, titles, step, is_trained_at_start=bool(recipe.train.start_from or recipe.lora.init_from))
@@ -48,7 +44,7 @@ def remake_if_moved(folder: RunFolder, data: TrainingData) -> None:
     logger.warning("%s has been moved or deleted. The run goes on in a new folder of that name.", folder.path)
     try:
         if folder.shown_in is not folder:
-            mark_for_experts(folder.shown_in.path)
+            folder.shown_in.mark_as_pair()
         folder.mark()
         _write_recipe_and_items(folder, data, items_changed=True)
     except (OSError, ReeltrainError) as error:
@@ -56,9 +52,6 @@ def remake_if_moved(folder: RunFolder, data: TrainingData) -> None:
 
 
 def _write_recipe_and_items(folder: RunFolder, data: TrainingData, *, items_changed: bool) -> None:
-    write_text(folder.recipe, data.recipe.to_yaml())
-    if folder.shown_in is not folder and data.recipe.model.expert == "high":
-        both = of_both_experts(data.recipe.to_dict(), folder.shown_in.path)
-        write_text(folder.shown_in.recipe, yaml.safe_dump(both, sort_keys=False, allow_unicode=True, width=120))
+    folder.write_recipe(data.recipe.to_dict())
     for own, stage in zip(folder.of_stages(len(data.stages)), data.stages, strict=True):
         write_inventory(own, stage.dataset, stage.buckets, data.source.cache.folder, items_changed=items_changed)

@@ -20,8 +20,9 @@ from reeltrain.parallel.wrapping import assign
 from reeltrain.recipe.changes import Change, changes, upgraded
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
-from reeltrain.runs.checkpoint import INDEX, Checkpoint
-from reeltrain.runs.folder import RunFolder, find_checkpoint
+from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.folder import INDEX, RunFolder
+from reeltrain.runs.ref import RunRef
 from reeltrain.training.data import TrainingData
 from reeltrain.training.inventory import describe_changes, fingerprint, held_out_fingerprint
 
@@ -50,7 +51,7 @@ def foreign_checkpoint(recipe: Recipe) -> Checkpoint | None:
     path = recipe.train.start_from
     if path is None:
         return None
-    checkpoint = find_checkpoint(path)
+    checkpoint = RunRef(path).checkpoint()
     if checkpoint is None:
         raise ReeltrainError(
             f"train.start_from: {path} is neither a checkpoint nor a run that has one. Name one that is."
@@ -97,7 +98,7 @@ def _digests_at(start: Path) -> set[str]:
     """Of a LoRA file, of a checkpoint, or of each checkpoint of a run, which may have gone on since."""
     if start.is_file():
         return {file_digest(start)}
-    run = RunFolder(start.parent if start.name == "best" else start)
+    run = RunFolder(start.parent if RunRef(start).is_best else start)
     files = [start / INDEX, *(run.checkpoint_path(step) / INDEX for step in run.steps()), *start.glob("*.safetensors")]
     return {file_digest(file) for file in files if file.is_file()}
 

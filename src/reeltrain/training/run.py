@@ -20,8 +20,9 @@ from reeltrain.recipe.trees import Tree, merge
 from reeltrain.results.export.folder import write_final
 from reeltrain.results.export.hub import require_login, upload
 from reeltrain.results.report.trackers import require_trackers
-from reeltrain.results.trained import TrainedModel, with_saved_loras
-from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts, mark_for_experts
+from reeltrain.results.trained import TrainedModel
+from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.ref import RunRef
 from reeltrain.training.stopping import Stopped, StopRequest
 from reeltrain.training.trainer import Trainer, Turn
 
@@ -32,7 +33,6 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     """Train, or resume, and return the run folder. `recipe` may also be a dictionary or the path of a YAML file."""
     if not isinstance(recipe, Recipe):
         recipe = Recipe.from_dict(dict(recipe)) if isinstance(recipe, Mapping) else Recipe.load(recipe)
-    recipe = with_saved_loras(recipe)
     if recipe.out is None:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
     for path in require_paths(recipe):
@@ -42,7 +42,7 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
     require_quantiser(recipe.model.quantize)
     out, stop = recipe.out.absolute(), StopRequest(recipe.train.max_minutes)
     both = recipe.model.expert == "both"
-    if holds_experts(out) and not both:
+    if RunFolder(out).is_pair and not both:
         raise ReeltrainError(f"out: {out} is a run of both experts. Set model.expert=both, or name another folder.")
     with stop.listening():
         experts = _expert_recipes(recipe, out) if both else []
@@ -66,7 +66,7 @@ def _train_in_turns(recipes: dict[str, Recipe], pair: RunFolder, world: World, s
     folders = {expert: RunFolder(pair.path / expert, pair) for expert in EXPERTS}
     with ExitStack() as held:
         if world.is_main:
-            mark_for_experts(pair.path)
+            pair.mark_as_pair()
             held.enter_context(pair.locked())
             _describe_untrained(recipes["low"], folders["low"])
         waiting, begun = list(EXPERTS), set[str]()
@@ -99,9 +99,8 @@ def _describe_untrained(recipe: Recipe, folder: RunFolder) -> None:
 
 def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:
     """One for each run. All are checked now, so that the second cannot fail on its keys a day later."""
-    start = recipe.train.start_from
-    pair = start.parent if start and start.name == "best" and not start.exists() else start
-    if recipe.lora.text_encoder or (pair and pair.exists() and not holds_experts(pair)):
+    start = recipe.train.start_from and RunRef(recipe.train.start_from)
+    if recipe.lora.text_encoder or (start and start.exists and len(start.networks) == 1):
         raise ReeltrainError(
             "With model.expert=both, lora.text_encoder cannot be used, and train.start_from must name a run of both "
             "experts. Remove the key, or train each expert by itself."
@@ -110,8 +109,9 @@ def _expert_recipes(recipe: Recipe, out: Path) -> list[Recipe]:
     recipes = []
     for expert in EXPERTS:
         own: Tree = {"out": str(out / expert), "model": family.expert_keys(expert)}
-        if start and pair:
-            own["train"] = {"start_from": str(pair / expert / start.relative_to(pair))}
+        if start:  # it may be gone by the time that the run resumes
+            path = start.path
+            own["train"] = {"start_from": str(path.parent / expert / "best" if path.name == "best" else path / expert)}
         recipes.append(Recipe.from_dict(merge(recipe.given(), own)))
         resolve(recipes[-1])
     return recipes

@@ -142,7 +142,7 @@ class Trainer:
         recipe, family = resolve(asked, resuming.settled_defaults(resumed) if resumed else None)
         if resumed:
             resuming.require_same_recipe(resumed, recipe, family, self.folder)
-        if family.is_expert and recipe.model.expert is None:
+        if family.expert and recipe.model.expert is None:
             logger.warning("This trains one of the model's two experts. model.expert=both trains each in turn.")
         histories = read_histories(self.folder, resumed, recipe) if resumed else []
         stored = resumed.index["run"]["settings"] if resumed else None

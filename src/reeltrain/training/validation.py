@@ -116,7 +116,7 @@ class Validator:
                         latents[number] = result
             finally:
                 release_gathered(self.step)
-        if family.is_expert:  # the other one must be gone before decoding, and its hooks keep it in a cycle
+        if family.expert:  # the other one must be gone before decoding, and its hooks keep it in a cycle
             del sampler, predict
             gc.collect()
         return latents

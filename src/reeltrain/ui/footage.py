@@ -10,7 +10,6 @@ from flask import Blueprint, Response, abort, current_app, redirect, request
 from flask.typing import ResponseReturnValue
 
 from reeltrain.core.errors import ReeltrainError, is_url
-from reeltrain.core.files import EXPERTS_MARK, RUN_MARK
 from reeltrain.core.progress import count_of, size_text
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
@@ -19,6 +18,7 @@ from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.prepare.instructions import INSTRUCTIONS
 from reeltrain.prepare.manifest import MANIFEST
 from reeltrain.results.report.markup import Content, Markup, table, tag
+from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_dataset, is_path
@@ -185,7 +185,7 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
 def prepare() -> Reply:
     workspace, captioner = here(), given("captioner").strip()
     raw, out = workspace.tree(given("path"), reading=True), workspace.tree(given("out").strip())
-    if out == workspace.root or any((out / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
+    if out == workspace.root or RunFolder(out).is_run:
         raise ReeltrainError("Name a folder of its own for the dataset, such as datasets/cat.")
     for folder in (raw, out):
         confine_dataset(workspace, DatasetConfig(path=folder))

@@ -9,7 +9,7 @@ from typing import Any
 from flask import Blueprint, Response, abort
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, digest_of, file_digest, write_text
+from reeltrain.core.files import digest_of, file_digest, write_text
 from reeltrain.core.progress import size_text
 from reeltrain.core.textfile import read_text
 from reeltrain.prepare.manifest import STATE
@@ -19,6 +19,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
 from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.results.report.panels import duration
+from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import form
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, flags, given, here
@@ -119,7 +120,7 @@ def _file() -> Path:
     file = here().path(given("path"))
     if file.suffix.lower() not in (".yaml", ".yml") or not file.is_file():
         abort(404, f"{given('path')} is not a recipe.")
-    if any((file.parent / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
+    if RunFolder(file.parent).is_run:
         raise ReeltrainError(f"{given('path')} is a run's record of its settings. Change them where it is resumed.")
     if file.stat().st_size > _LARGEST:
         raise ReeltrainError(f"{given('path')} is over {size_text(_LARGEST)}, the most for a recipe.")
@@ -198,7 +199,7 @@ def _links(file: Path, recipe: Recipe) -> Content:
     links = []
     if data and (workspace.root / data / STATE).is_dir():
         links.append(w.action("Preview the clips", "/dataset/check", path=data, seen_as=workspace.name(file)))
-    if out and any((workspace.root / out / mark).exists() for mark in (RUN_MARK, EXPERTS_MARK)):
+    if out and RunFolder(workspace.root / out).is_run:
         links.append(w.link_button("Open its run", address("/run", workspace.root / out)))
     return w.row(links)
 

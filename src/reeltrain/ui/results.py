@@ -18,7 +18,7 @@ from reeltrain.ui.asking import Reply, address, delete, flags, given, given_numb
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.jobs import Job, all_jobs, start
 from reeltrain.ui.runs import given_run
-from reeltrain.ui.states import Run, lora_files
+from reeltrain.ui.states import Run
 from reeltrain.ui.workspace import RESULTS, listing
 
 routes = Blueprint("results", __name__)
@@ -114,11 +114,11 @@ def _sample_form(run: Run) -> Markup:
 
 def _downloads(run: Run) -> Content:
     name, rows = run.folder.path.name, []
-    files = {expert: lora_files(own) for expert, own in run.networks.items()}
+    files = {part: own.lora_files() for part, own in run.networks.items()}
     for step in reversed(run.saves):
         links = [
-            _download(own[step], "-".join(filter(None, [name, expert and f"{expert}_noise", own[step].name])))
-            for expert, own in files.items()
+            _download(own[step], "-".join(filter(None, [name, part and f"{part}_noise", own[step].name])))
+            for part, own in files.items()
             if step in own
         ]
         rows += [(f"{step:,}", links)] * bool(links)

@@ -12,7 +12,6 @@ from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.results.report import panels
 from reeltrain.results.report.markup import Content, Markup, tag
-from reeltrain.runs.folder import holds_experts
 from reeltrain.ui import watching
 from reeltrain.ui import widgets as w
 from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here
@@ -81,7 +80,7 @@ def given_run(name: str | None = None) -> Run:
 
 
 def _is_run(run: Run) -> bool:
-    return run.folder.path.is_dir() and (run.folder.exists or holds_experts(run.folder.path))
+    return run.folder.path.is_dir() and run.folder.is_run
 
 
 @routes.get("/run")

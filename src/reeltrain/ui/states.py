@@ -10,7 +10,7 @@ import yaml
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.status import STOP, Status, read_status
 from reeltrain.results.report.panels import last_row
-from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
+from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.jobs import Job, newest
 from reeltrain.ui.workspace import Workspace, while_unchanged
 
@@ -44,13 +44,7 @@ class Run:
 
     @cached_property
     def networks(self) -> dict[str, RunFolder]:
-        """By expert, or the run itself under ""."""
-        path = self.folder.path
-        return (
-            {name: RunFolder(path / name, self.folder) for name in EXPERTS}
-            if holds_experts(path)
-            else {"": self.folder}
-        )
+        return self.folder.networks
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
@@ -89,8 +83,7 @@ class Run:
 
     @cached_property
     def saves(self) -> list[int]:
-        """The steps that can be sampled: each network has a checkpoint or a LoRA file of them."""
-        return sorted(set.intersection(*({*own.steps(), *lora_files(own)} for own in self.networks.values())))
+        return self.folder.saves()
 
     def step_of(self, network: RunFolder) -> int:
         return int(last_row(network.metrics).get("step", 0)) if network.metrics.exists() else 0
@@ -103,11 +96,6 @@ class Run:
     def changed(self) -> float:
         moments = [each.began for each in (self.status, self.job and self.job.status) if each]
         return max(moments) if moments else self.folder.path.stat().st_mtime
-
-
-def lora_files(network: RunFolder) -> dict[int, Path]:
-    names = ((file.stem.removeprefix("step-"), file) for file in network.loras.glob("step-*.safetensors"))
-    return {int(step): file for step, file in names if step.isdecimal()}
 
 
 def run_paths(workspace: Workspace, jobs: list[Job]) -> list[Path]:

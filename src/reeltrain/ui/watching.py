@@ -35,7 +35,7 @@ class _Curves:
         self._logs, self._ends = RunLogs(self._folder), dict[Path, tuple[int, bytes]]()
         self._drawn: tuple[object, Markup, list[Markup]] | None = None
 
-    def drawn(self, run: Run, expert: str) -> tuple[Markup, list[Markup]]:
+    def drawn(self, run: Run, network: str) -> tuple[Markup, list[Markup]]:
         folder = RunFolder(self._folder.path)
         with self._lock:
             if any(_end(file, size) != (size, tail) for file, (size, tail) in self._ends.items()):
@@ -46,7 +46,7 @@ class _Curves:
                 step, best = run.step_of(folder), folder.best()
                 charts = self._logs.charts(best, step)
                 figures = [
-                    figure(f"{key}-{int(expert == 'low')}" if expert else key, chart) for key, chart in charts.items()
+                    figure(f"{key}-{int(network == 'low')}" if network else key, chart) for key, chart in charts.items()
                 ]
                 self._drawn = stamp, tiles(run.recipe, self._logs.metrics.curves, charts, best, step), figures
             return self._drawn[1:]
@@ -69,14 +69,14 @@ _curves_of = lru_cache(8)(_Curves)
 def progress(run: Run) -> Content:
     if not run.recipe:
         return None
-    drawn = {expert: _curves_of(own.path).drawn(run, expert) for expert, own in run.networks.items()}
-    titles = {expert: f"{expert.title()}-noise expert" if expert else None for expert in drawn}
+    drawn = {network: _curves_of(own.path).drawn(run, network) for network, own in run.networks.items()}
+    titles = {network: own.title or None for network, own in run.networks.items()}
     return [
-        [w.part(f"tiles{expert}", titles[expert], summary) for expert, (summary, _) in drawn.items()],
+        [w.part(f"tiles{network}", titles[network], summary) for network, (summary, _) in drawn.items()],
         w.part("samples", "Samples", _samples(run)),
         [
-            w.part(f"curves{expert}", titles[expert] or "Training", figures, layout="grid")
-            for expert, (_, figures) in drawn.items()
+            w.part(f"curves{network}", titles[network] or "Training", figures, layout="grid")
+            for network, (_, figures) in drawn.items()
         ],
     ]
 

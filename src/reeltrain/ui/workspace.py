@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import CACHE_MARK, EXPERTS_MARK, PREVIEW_MARK, RUN_MARK
+from reeltrain.core.files import CACHE_MARK, PREVIEW_MARK, RUN_MARK, RUN_MARKS
 from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.prepare.manifest import MANIFEST, STATE
 
@@ -87,7 +87,7 @@ class Workspace:
             own = listing(folder)
         except (PermissionError, FileNotFoundError):  # such as lost+found, or what is being deleted
             return
-        if own.marks & {RUN_MARK, EXPERTS_MARK}:
+        if own.marks.intersection(RUN_MARKS):
             found.runs.append(folder)
         elif STATE in own.marks:
             found.datasets.append(folder)
@@ -138,7 +138,7 @@ class Listing(NamedTuple):
     media: int
 
 
-_MARKS = {RUN_MARK, EXPERTS_MARK, CACHE_MARK, PREVIEW_MARK, STATE, MANIFEST, "model_index.json", "pyvenv.cfg"}
+_MARKS = {*RUN_MARKS, CACHE_MARK, PREVIEW_MARK, STATE, MANIFEST, "model_index.json", "pyvenv.cfg"}
 
 
 @while_unchanged(20_000)

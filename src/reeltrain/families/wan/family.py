@@ -242,7 +242,7 @@ class Wan(QuickStartFamily):
     def _release(self) -> str:
         """Which released model this is, or descends from."""
         config = self.network_config
-        if self.is_expert:
+        if self.expert:
             return "I2V-A14B" if self._image_to_video else "T2V-A14B"
         if self.autoencoder.channels == TI2V_CHANNELS:
             return "TI2V-5B"

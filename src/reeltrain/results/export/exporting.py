@@ -7,7 +7,7 @@ import torch
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file
-from reeltrain.families.loras import expert_of, frozen_loras
+from reeltrain.families.loras import expert_file, frozen_loras
 from reeltrain.model.adapters.formats import FORMATS
 from reeltrain.model.adapters.fusing import fused_weights
 from reeltrain.model.precision import DTYPES
@@ -15,7 +15,7 @@ from reeltrain.model.weights.writing import write_tensors
 from reeltrain.results.export.folder import transformer_weights, write_pipeline
 from reeltrain.results.export.lora import file_metadata, write_lora
 from reeltrain.results.trained import TrainedModel
-from reeltrain.runs.folder import RunFolder, lora_file
+from reeltrain.runs.folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ def export_model(
             "use --format model."
         )
     parts = [part for part in model.experts if part.has_lora or (part.weights and format_name == "original")] or [model]
-    files = {out.with_name(f"{out.stem}_{lora_file(str(expert_of(part.family)))}"): part for part in parts}
+    files = {out.with_name(f"{out.stem}_{expert_file(str(part.family.expert))}"): part for part in parts}
     files = files if len(files) > 1 else {out: parts[0]}
     sources = {lora.file.resolve() for part in parts for lora in (*part.added, *part.recipe.model.loras)}
     if taken := next((file for file in files if file.resolve() in sources), None):

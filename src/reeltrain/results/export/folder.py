@@ -8,7 +8,7 @@ import torch
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_folder, write_json
-from reeltrain.families.loras import LORA_FILE, frozen_loras
+from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.names import TRANSFORMER
 from reeltrain.model.weights.reading import Weights
@@ -16,7 +16,7 @@ from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.trees import Tree
 from reeltrain.results.export.lora import base_name, write_lora
 from reeltrain.results.trained import TrainedModel
-from reeltrain.runs.folder import EXPERTS, lora_file
+from reeltrain.runs.folder import EXPERTS
 
 
 def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weights:
@@ -38,7 +38,7 @@ def write_final(model: TrainedModel, folder: Path) -> None:
     with atomic_folder(folder) as partial:
         if model.other:  # diffusers and ComfyUI both read this format, and the pair is mostly used in ComfyUI
             for expert, part in zip(EXPERTS, (model, model.other), strict=True):
-                write_lora(part, partial / lora_file(expert), "comfyui")
+                write_lora(part, partial / expert_file(expert), "comfyui")
         else:
             write_lora(model, partial / LORA_FILE)
         base = {"base": model.recipe.model.model_dump(mode="json")}
@@ -74,7 +74,7 @@ def _notes(model: TrainedModel) -> Tree:
     """What diffusers' files have no place for, and a later run or sample needs."""
     recipe, text_encoder = model.recipe.to_dict(), model.family.text_encoder
     defaults = {section: recipe[section] for section in ("objective", "conditioning", "sampling")}
-    if model.family.is_expert:  # each expert has its own
+    if model.family.expert:  # each expert has its own
         del defaults["objective"]["time_range"]
     if references := defaults["conditioning"]["references"]:  # it belongs to the data
         references["folder"] = None

@@ -19,7 +19,7 @@ from reeltrain.families.source import NOTES_FILE
 from reeltrain.recipe.sections import HubConfig
 from reeltrain.results.export.lora import base_name
 from reeltrain.results.trained import TrainedModel
-from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ def _needs_local_base(model: TrainedModel) -> bool:
 
 def _settings(model: TrainedModel, run: Path) -> dict[str, object]:
     recipe, sampling = model.recipe, model.recipe.sampling
-    runs = {f", {expert}-noise expert": run / expert for expert in EXPERTS} if model.other else {"": run}
+    runs = {f", {own.title.lower()}" * bool(own.title): own for own in RunFolder(run).networks.values()}
     return {
         "Steps": model.step,
         "Batch size": recipe.train.batch_size,
@@ -94,7 +94,7 @@ def _settings(model: TrainedModel, run: Path) -> dict[str, object]:
         "LoRA alpha": recipe.lora.rank and f"{recipe.lora.scale * recipe.lora.rank:g}",
         "EMA decay": recipe.ema.decay,
         "Frames x height x width": f"{sampling.frames} x {sampling.height} x {sampling.width}",
-        **{f"Held-out loss{part}": _held_out(RunFolder(path), model.step) for part, path in runs.items()},
+        **{f"Held-out loss{part}": _held_out(own, model.step) for part, own in runs.items()},
     }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file
 from reeltrain.families.denoiser import placement_in_denoiser
-from reeltrain.families.loras import expert_of, frozen_loras, start_file
+from reeltrain.families.loras import frozen_loras, start_file
 from reeltrain.model.adapters import header
 from reeltrain.model.adapters.formats import to_tensors, usual_format
 from reeltrain.model.adapters.fusing import can_be_fused, fused_updates
@@ -70,7 +70,7 @@ def file_metadata(model: TrainedModel) -> dict[str, str]:
         "reeltrain.family": model.family.name,
         header.BASE_MODEL_KEY: base_name(model),
         "reeltrain.step": None if model.step is None else str(model.step),
-        header.EXPERT_KEY: expert_of(model.family),
+        header.EXPERT_KEY: model.family.expert,
         **dict.fromkeys(header.TRIGGER_KEYS, _triggers(model)),
     }
     return {key: value for key, value in metadata.items() if value}

@@ -17,7 +17,7 @@ from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten
 from reeltrain.results.report.curves import Curve, LogCurves
-from reeltrain.runs.folder import EXPERTS, RunFolder, holds_experts
+from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows
 from reeltrain.runs.samples import Titles, samples_in
 
@@ -36,7 +36,7 @@ class Prompt(NamedTuple):
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """One network: a run of two experts counts as two."""
+    """One network: a pair counts as two."""
 
     name: str
     colour: str
@@ -108,16 +108,13 @@ def open_runs(paths: Sequence[Path]) -> list[ComparedRun]:
         raise ReeltrainError(f"{twice} is named twice. Name each run once.")
     folders: list[tuple[str, RunFolder]] = []
     for path, place, name in zip(paths, places, _names(places), strict=True):
-        if holds_experts(place):
-            # The first release kept each expert's samples in its own folder.
-            pair = RunFolder(place) if RunFolder(place).samples.is_dir() else None
-            folders += [(f"{name}/{e}", RunFolder(place / e, pair)) for e in EXPERTS if RunFolder(place / e).exists]
-        elif RunFolder(place).exists:
-            pair = RunFolder(place.parent)
-            shares = holds_experts(pair.path) and pair.samples.is_dir()
-            folders.append((name, RunFolder(place, pair if shares else None)))
-        else:
+        if not RunFolder(place).is_run:
             raise ReeltrainError(f"{path} is not a run folder. Name the folders that `train` was given as --out.")
+        for part, run in RunFolder(place).networks.items():
+            pair = RunFolder(run.path.parent)
+            shares = pair.is_pair and pair.samples.is_dir()  # the first release kept each run's samples apart
+            if run.exists:
+                folders.append((f"{name}/{part}" if part else name, RunFolder(run.path, pair if shares else None)))
     for name, folder in folders:
         if not folder.recipe.is_file():
             raise ReeltrainError(f"{name} has no {folder.recipe.name}, so it has not started yet. Leave it out.")
@@ -130,6 +127,6 @@ def _names(places: Sequence[Path]) -> list[str]:
     """As few of each path's last parts as tell them all apart."""
     for depth in range(1, max(len(place.parts) for place in places) + 1):
         names = ["/".join(place.parts[-depth:]) for place in places]
-        if len(set(names)) == len(names) and set(names).isdisjoint(EXPERTS):
+        if len(set(names)) == len(names) and set(names).isdisjoint(("high", "low")):
             break
     return names

@@ -148,7 +148,7 @@ _View = dict[tuple[Prompt, str], int]
 
 
 def _samples(runs: Sequence[ComparedRun]) -> Markup | None:
-    # Two experts make their samples together.
+    # The runs of a pair make their samples together.
     runs = list({run.folder.samples: run for run in runs if run.samples}.values())
     everyones = dict.fromkeys(prompt for run in runs for prompt in run.samples)
     prompts = sorted(everyones, key=lambda prompt: -sum(prompt in run.samples for run in runs))

@@ -24,7 +24,7 @@ from reeltrain.results.report.panels import (
     skipped,
     tiles,
 )
-from reeltrain.runs.folder import EXPERTS, Best, RunFolder
+from reeltrain.runs.folder import Best, RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -52,16 +52,13 @@ class RunLogs:
 class Report:
     """Keep one for the length of a run: each `write` reads only what has changed. Logs may only grow meanwhile.
 
-    Two experts have one page, with their joint samples and the curves of each.
+    The runs of a pair share one page, with their joint samples and the curves of each.
     """
 
     def __init__(self, folder: RunFolder) -> None:
         """`folder` is that of the network that is being trained."""
         self._folder, self._shown = folder, folder.shown_in
-        self._logs = {"Training": RunLogs(folder)}
-        if self._shown is not folder:
-            experts = {f"{name.title()}-noise expert": RunFolder(self._shown.path / name) for name in EXPERTS}
-            self._logs = {title: RunLogs(run) for title, run in experts.items()}
+        self._logs = {run.title or "Training": RunLogs(run) for run in self._shown.networks.values()}
         self._gallery = Gallery(self._shown)
         self._made: dict[tuple[Callable[..., Any], Path], tuple[object, Any]] = {}
 

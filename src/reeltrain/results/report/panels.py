@@ -14,13 +14,13 @@ from reeltrain.core.progress import count_of
 from reeltrain.results.report.charts import Chart, short_number
 from reeltrain.results.report.curves import Curve, parse_row
 from reeltrain.results.report.markup import Content, Markup, data_url, table, tag
-from reeltrain.runs.folder import Best, RunFolder, holds_experts
+from reeltrain.runs.folder import Best, RunFolder
 
 
 def run_name(folder: RunFolder) -> str:
-    """The run of one of two experts is only called `high` or `low`, so it takes the pair's name too."""
+    """Returns the run's name. A run inside a pair is only called `high` or `low`, so it takes the pair's name too."""
     path = folder.path.resolve()
-    return f"{path.parent.name}-{path.name}" if holds_experts(path.parent) else path.name
+    return f"{path.parent.name}-{path.name}" if RunFolder(path.parent).is_pair else path.name
 
 
 def header(name: str, recipe: Mapping[str, Any], metrics: Mapping[str, Curve], step: int, *, ended: bool) -> Markup:

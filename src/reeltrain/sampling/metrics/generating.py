@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import EXPERTS_MARK, RUN_MARK, digest_of
+from reeltrain.core.files import digest_of
 from reeltrain.data.cache.config import default_folder
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.dataset import Dataset
@@ -14,7 +14,7 @@ from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import read_stages
 from reeltrain.results.trained import TrainedModel
-from reeltrain.runs.checkpoint import INDEX
+from reeltrain.runs.ref import RunRef
 from reeltrain.sampling.bulk import Sample
 from reeltrain.sampling.jobs import Job
 from reeltrain.sampling.metrics.clips import Cut, Protocol, trained_cuts
@@ -25,14 +25,9 @@ logger = logging.getLogger(__name__)
 
 
 def is_model(path: Path) -> bool:
-    """A run, its best or another checkpoint, or a model folder; and not videos."""
-    if path.name == "best" and not path.exists():
-        path = path.parent
-    is_checkpoint = (path / INDEX).is_file() and any(path.glob("weights-*.safetensors"))
-    return is_checkpoint or any(
-        (path / name).is_file()
-        for name in (RUN_MARK, EXPERTS_MARK, NOTES_FILE, "model_index.json", "modular_model_index.json")
-    )
+    """Whether `path` is a run, one of its steps or a model folder, and not a set of videos."""
+    marks = (NOTES_FILE, "model_index.json", "modular_model_index.json")
+    return bool(RunRef(path).run) or RunRef(path).is_step or any((path / name).is_file() for name in marks)
 
 
 def lengthened(model: TrainedModel, frames: int) -> TrainedModel:
