@@ -18,7 +18,7 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.examples import to_pixels
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Source
-from reeltrain.encoders.dct import CosineBlocks
+from reeltrain.encoders.builtin import CosineBlocks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
 from tests.support.clips import pattern

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from reeltrain.core.files import read_json
-from reeltrain.families.easyanimate.loading import to_original
+from reeltrain.families.easyanimate.family import to_original
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from tests.families.easyanimate.models import save_v51

@@ -9,9 +9,9 @@ import torch
 
 import reeltrain
 from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.encoders.registry import open_autoencoder
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.families.components import open_autoencoder
-from reeltrain.families.wan.vae import WanVae
+from reeltrain.encoders.wan import WanVae
 from reeltrain.model.weights.location import Location
 from reeltrain.planning.vae import needs_tiling, vae_memory
 from reeltrain.runs.folder import RunFolder

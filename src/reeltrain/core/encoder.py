@@ -87,6 +87,8 @@ class Autoencoder(Encoder):
     stride: Shape
     pads = False
     """Whether it takes any shape, and fills up the last cell of each axis. The first frame then has no cell alone."""
+    extra_keys: tuple[str, ...] = ()
+    """The `model.vae_*` recipe keys that it reads besides precision and tiling."""
     tiling = False
     """Whether it works in overlapping tiles. It never changes; `with_tiling` gives the other kind."""
 

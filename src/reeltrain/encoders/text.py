@@ -1,4 +1,4 @@
-"""Text encoders that transformers implements."""
+"""Text encoders from transformers: encoder models such as T5 and BERT, and chat language models."""
 
 import html
 import logging
@@ -63,13 +63,16 @@ class PretrainedText(TextEncoder):
 
     module: Any
     can_be_trained = True
+    special_tokens = True
+    """Whether the tokenizer adds its start and end tokens."""
 
     def __init__(self, location: Location, tokenizer: Location, config: dict[str, Any], options: TextOptions) -> None:
         self.location = location
         self.tokenizer_location = tokenizer
         self.config = config
         self.options = options
-        self.width = config.get("d_model") or config.get("hidden_size") or config.get("dim", 0)
+        sizes = config | (config.get("text_config") or {})  # a multimodal model nests its language model's config
+        self.width = sizes.get("d_model") or sizes.get("hidden_size") or sizes.get("dim", 0)
         self.length = options.length
         self._warned_of_length = False
         if not self.tokenizer_files():
@@ -104,7 +107,11 @@ class PretrainedText(TextEncoder):
             "length": self.length,
             "prepare": self.options.prepare.__name__,
             "int8": self.options.int8,
-        } | ({"sees_padding": True} if self.options.sees_padding else {})
+            **self.padding_settings(),
+        }
+
+    def padding_settings(self) -> dict[str, Any]:
+        return {"sees_padding": True} if self.options.sees_padding else {}
 
     def files(self) -> list[Path]:
         return [*self.location.weight_files(), *self.tokenizer_files()]
@@ -140,7 +147,8 @@ class PretrainedText(TextEncoder):
         return min(self.length, self.tokenizer.model_max_length)
 
     def token_ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, max_length=self.token_limit, truncation=True).input_ids
+        limit = self.token_limit
+        return self.tokenizer(text, add_special_tokens=self.special_tokens, max_length=limit, truncation=True).input_ids
 
     def caption_ids(self, text: str) -> list[int]:
         ids, limit = self.token_ids(self.options.prepare(text)), self.token_limit
@@ -180,3 +188,54 @@ class PretrainedText(TextEncoder):
             "text_encoder": ["transformers", self.class_name],
             "tokenizer": ["transformers", type(self.tokenizer).__name__],
         }
+
+
+class ChatText(PretrainedText):
+    """A decoder-only language model's hidden state for a caption inside a chat. A subclass sets `class_name`."""
+
+    skipped_layers = 0
+    """The state is taken this many layers before the last. 0 takes the model's output, after its final norm."""
+    template_tokens = 0
+    """Leading tokens of the chat that are dropped from the output, and do not count towards `length`."""
+
+    def messages(self, caption: str) -> list[dict[str, Any]]:
+        return [{"role": "user", "content": [{"type": "text", "text": caption}]}]
+
+    def chat(self, caption: str) -> str:
+        """Returns the text that the model reads. Override it for a template other than the tokenizer's."""
+        if not self.tokenizer.chat_template:
+            raise self._no_template()
+        return self.tokenizer.apply_chat_template(self.messages(caption), tokenize=False, add_generation_prompt=True)
+
+    @property
+    def token_limit(self) -> int:
+        return self.template_tokens + super().token_limit
+
+    def token_ids(self, text: str) -> list[int]:
+        if len(ids := super().token_ids(self.chat(text))) <= self.template_tokens:
+            raise self._no_template()
+        return ids
+
+    def read_module(self) -> nn.Module:
+        """Drops the vision tower, the head and unused layers, so that a LoRA gets no layer that cannot learn."""
+        whole = super().read_module()
+        decoder: Any = getattr(getattr(whole, "model", whole), "language_model", whole)
+        decoder.config.use_cache = False
+        if self.skipped_layers:
+            keep_layers(decoder, len(decoder.layers) - self.skipped_layers)
+        return decoder
+
+    def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
+        return {name: tensor[:, self.template_tokens :] for name, tensor in super().embed(module, tokens).items()}
+
+    def _no_template(self) -> ReeltrainError:
+        return ReeltrainError(
+            f"{self.tokenizer_location} has no chat template, or not that of {self.config['model_type']}. "
+            "Name the text encoder's own tokenizer as model.tokenizer."
+        )
+
+
+def keep_layers(decoder: Any, count: int) -> None:
+    """Cuts a language model so that its output is the hidden state after `count` layers, with no final norm."""
+    del decoder.layers[count:]
+    decoder.norm = nn.Identity()

@@ -1,9 +1,8 @@
-"""VAEs that diffusers implements."""
+"""Base classes for video and audio VAEs that are stored in diffusers' layout."""
 
 import warnings
 from abc import abstractmethod
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +20,11 @@ from reeltrain.model.weights.writing import copy_files, write_weights
 
 @dataclass(frozen=True)
 class VaeOptions:
+    """The recipe's `model.vae_*` keys."""
+
     dtype: torch.dtype = torch.float32
     frames_per_pass: int = 16
-    """For VAEs that encode each frame alone."""
     tile_overlap: float | None = None
-    """For the causal VAE of Open-Sora-Plan."""
 
 
 class DiffusersVae(Autoencoder):
@@ -89,8 +88,45 @@ class DiffusersVae(Autoencoder):
         return {"vae": ["diffusers", self.class_name]}
 
 
+def scaled_posterior(moments: Tensor, scale: float) -> Tensors:
+    """Returns the "mean" and "std" of latents, from an encoder's mean and log-variance along the channel axis."""
+    mean, log_variance = moments.float().chunk(2, dim=1)
+    return {"mean": mean * scale, "std": (log_variance.clamp(-30, 20) / 2).exp() * scale}
+
+
+@dataclass(frozen=True)
+class DiffusersPart:
+    """A pipeline's component, built by the class that its config names."""
+
+    location: Location
+    pipeline: str = ""
+    """The package in `diffusers.pipelines` that has the class, if diffusers does not export it."""
+
+    def build(self) -> nn.Module:
+        library, name = self._index_entry()
+        package = library if library == "diffusers" else f"diffusers.pipelines.{library}"
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # diffusers uses deprecated torch APIs
+            return library_class(package, name).from_config(self.location.config())
+
+    def read(self, dtype: torch.dtype) -> nn.Module:
+        return build_with(self.build, read_weights(self.location.weight_files()), dtype, self.location)
+
+    def copy_to(self, folder: Path) -> list[str]:
+        """Copies its files, and returns its entry of `model_index.json`."""
+        copy_files(component_files(self.location), folder, self.location.variant)
+        return self._index_entry()
+
+    def _index_entry(self) -> list[str]:
+        import diffusers
+
+        if not (config := self.location.config()):
+            raise ReeltrainError(f"{self.location} has no config.json. Download the whole model, in diffusers' layout.")
+        name = config["_class_name"]
+        return [self.pipeline if self.pipeline and not hasattr(diffusers, name) else "diffusers", name]
+
+
 class DiffusersAudioVae(AudioEncoder):
-    """It runs in fp32, since it is small, and rounding is audible."""
+    """Audio VAEs always run in fp32: they are small, and rounding is audible."""
 
     class_name: str
     module: Any
@@ -103,8 +139,8 @@ class DiffusersAudioVae(AudioEncoder):
                 "diffusers' layout."
             )
         self.location, self.config = location, config
-        self.parts = {"audio_vae": location}
-        """By their folders in a pipeline."""
+        self.parts = {"audio_vae": DiffusersPart(location)}
+        """The networks to load, by their folder in a pipeline."""
 
     def settings(self) -> dict[str, Any]:
         return {"config": significant(self.config)}
@@ -113,38 +149,10 @@ class DiffusersAudioVae(AudioEncoder):
         return self.location.weight_files()
 
     def read_module(self) -> nn.Module:
-        return nn.ModuleDict({name: read_diffusers(part, torch.float32) for name, part in self.parts.items()})
+        return nn.ModuleDict({name: part.read(torch.float32) for name, part in self.parts.items()})
 
     def weight_bytes(self) -> int:
-        return torch.float32.itemsize * sum(count_values(partial(build_diffusers, p)) for p in self.parts.values())
+        return torch.float32.itemsize * sum(count_values(part.build) for part in self.parts.values())
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        return {name: copy_diffusers(part, pipeline / name) for name, part in self.parts.items()}
-
-
-def build_diffusers(location: Location) -> nn.Module:
-    if not (config := location.config()):
-        raise ReeltrainError(f"{location} has no config.json. Download the whole model, in diffusers' layout.")
-    name = config["_class_name"]
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of torch's, to diffusers
-        return library_class("diffusers.pipelines.ltx2" if _is_of_pipeline(name) else "diffusers", name).from_config(
-            config
-        )
-
-
-def read_diffusers(location: Location, dtype: torch.dtype) -> nn.Module:
-    return build_with(partial(build_diffusers, location), read_weights(location.weight_files()), dtype, location)
-
-
-def copy_diffusers(location: Location, folder: Path) -> list[str]:
-    """Its entry of `model_index.json`."""
-    copy_files(component_files(location), folder, location.variant)
-    name = location.config()["_class_name"]
-    return ["ltx2" if _is_of_pipeline(name) else "diffusers", name]
-
-
-def _is_of_pipeline(name: str) -> bool:
-    """LTX-2's vocoder is not among diffusers' top-level names, nor in older versions its connectors."""
-    import diffusers
-
-    return name.startswith("LTX2") and not hasattr(diffusers, name)
+        return {name: part.copy_to(pipeline / name) for name, part in self.parts.items()}

@@ -14,6 +14,7 @@ from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
 from reeltrain.families.loras import frozen_loras, start_file
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
+from reeltrain.model.adapters.formats import WeightNames
 from reeltrain.model.adapters.fusing import Place, Placement, fused_shapes, split_updates
 from reeltrain.model.adapters.kinds import (
     Site,
@@ -25,7 +26,6 @@ from reeltrain.model.adapters.kinds import (
     linear_layers,
     switched_off,
 )
-from reeltrain.model.adapters.names import WeightNames
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, Update, changed, joined
 from reeltrain.model.compat import convert_tensors
@@ -124,7 +124,8 @@ class Denoiser(nn.Module):
         family, own, place = self.family, self._shapes, placement_in_denoiser(self.family)
         shapes = own | fused_shapes(own, place) if place else own
         names = WeightNames(shapes, family.original_name, family.source.config.name)
-        updates = family.in_own_order(LoraFile(file).updates(names, family.expert), file)
+        lora = LoraFile(file)
+        updates = family.in_own_order(lora.updates(names, lora.stems_for(family.expert)), file)
         return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:

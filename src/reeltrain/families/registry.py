@@ -9,17 +9,16 @@ from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.core.plugins import load_plugin, plugin_names
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.easyanimate.family import EasyAnimate
+from reeltrain.families.easyanimate.older import EasyAnimateHunyuan, EasyAnimatePixArt
 from reeltrain.families.family import Family
 from reeltrain.families.hunyuan.family import HunyuanVideo15
 from reeltrain.families.latte.family import Latte
 from reeltrain.families.latte.text_family import LatteText
-from reeltrain.families.ltx.family import LtxVideo
+from reeltrain.families.ltx import LtxVideo
 from reeltrain.families.ltx2.family import Ltx2
 from reeltrain.families.minimax.family import MiniMaxH3
-from reeltrain.families.older_easyanimate.family import EasyAnimateHunyuan, EasyAnimatePixArt
 from reeltrain.families.opensora.family import OpenSora
 from reeltrain.families.opensora.udit import UDiT
-from reeltrain.families.opensora.vae import CausalVae
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan.control import WanFunControl, WanVace
 from reeltrain.families.wan.family import Wan
@@ -104,7 +103,7 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     if config.image_encoder and not any(encoder.role == "image" for encoder in family.encoders):
         raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")
-    if config.vae_tile_overlap is not None and not isinstance(family.autoencoder, CausalVae):
+    if config.vae_tile_overlap is not None and "vae_tile_overlap" not in family.autoencoder.extra_keys:
         raise ReeltrainError("model.vae_tile_overlap is for Open-Sora-Plan's VAE, and this is another. Remove the key.")
     return family
 

@@ -4,15 +4,15 @@ import inspect
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError, first_line, suggest
 from reeltrain.core.files import require_version
-from reeltrain.encoders.dct import CosineBlocks
-from reeltrain.encoders.text import TextOptions, as_typed
+from reeltrain.encoders.builtin import CosineBlocks
+from reeltrain.encoders.registry import BUILT_IN, DCT, WORDS, open_autoencoder, open_text_encoder
+from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions, as_typed
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.families.components import BUILT_IN, DCT, open_autoencoder, open_text_encoder
 from reeltrain.families.config import ModelConfig
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.weights.location import Location, locate
@@ -20,6 +20,7 @@ from reeltrain.model.weights.reading import Weights
 
 NOTES_FILE = "reeltrain.json"
 NOTES_VERSION = 1
+_Text = TypeVar("_Text", bound=PretrainedText)
 
 
 class ModelSource:
@@ -116,10 +117,12 @@ class ModelSource:
         """`own` is a plug-in's kind of VAE, which is known beside the built-in ones."""
         if (self.config.vae or default) == DCT:
             return CosineBlocks()
-        options = VaeOptions(
-            DTYPES[self.config.vae_precision], self.config.vae_frames_per_pass, self.config.vae_tile_overlap
-        )
-        return open_autoencoder(self.component("vae", default), options, own)
+        return open_autoencoder(self.component("vae", default), self.vae_options, own)
+
+    @property
+    def vae_options(self) -> VaeOptions:
+        model = self.config
+        return VaeOptions(DTYPES[model.vae_precision], model.vae_frames_per_pass, model.vae_tile_overlap)
 
     def text_options(self, length: int, prepare: Callable[[str], str] = as_typed) -> TextOptions:
         length = self.config.text_length or self.notes.get("text_length") or length
@@ -129,6 +132,29 @@ class ModelSource:
     def text_encoder(self, default: str, options: TextOptions, default_tokenizer: str | None = None) -> TextEncoder:
         location = self.component("text_encoder", default)
         return open_text_encoder(location, self.tokenizer(location, default_tokenizer), options)
+
+    def open_text(self, kind: type[_Text], location: Location, options: TextOptions, *more: Any) -> _Text:
+        """Makes a text encoder of this class, with its tokenizer. `more` goes to the constructor."""
+        return kind(location, self.tokenizer(location) or location, location.config(), options, *more)
+
+    def open_second_text(self, kind: type[_Text], location: Location, options: TextOptions) -> _Text:
+        """Makes `text_encoder_2`. Its tokenizer is the recipe's, else the one beside it, else the pipeline's."""
+        beside = Location(location.path.with_name(location.path.name.replace("text_encoder", "tokenizer")))
+        own = [place for place in (location, beside) if place.has_tokenizer]
+        tokenizer = own[0] if own and not self.config.tokenizer_2 else self.component("tokenizer_2", WORDS)
+        if tokenizer is None:
+            raise ReeltrainError(f"{location} comes with no tokenizer. Name one with model.tokenizer_2.")
+        return kind(location, tokenizer, location.config(), options)
+
+    def pair_member(self, role: str, default: str = WORDS, model_types: Collection[str] = MODEL_CLASSES) -> Location:
+        """Returns the folder of one of a model's two text encoders, which must hold one of `model_types`."""
+        location = self.component(role, default)
+        if location is None or location.config().get("model_type") not in model_types:
+            raise ReeltrainError(
+                f"model.{role}: {self.config.name} takes two text encoders, and this one is missing or of "
+                f"another kind. Name a model of one of these types: {', '.join(model_types)}."
+            )
+        return location
 
 
 def _descend(location: Location, folder: str) -> Location:

@@ -1,5 +1,6 @@
 """A family on the stock forward pass of a diffusers network, and the objective that its scheduler implies."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
@@ -19,8 +20,11 @@ from reeltrain.encoders.pretrained import library_class
 from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.families.family import Family
 from reeltrain.families.source import ModelSource
+from reeltrain.model.adapters.fusing import split_weights
 from reeltrain.model.compat import fp32_layers
-from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.names import Renames
+from reeltrain.model.weights.reading import Weights, dequantised, read_weights
 
 _USUAL_FPS = 24.0
 FILE_PREFIX = "model.diffusion_model."
@@ -59,6 +63,10 @@ class DiffusersFamily(Family):
     """The key of the network's config that must equal the text encoder's width."""
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}
     """The makers' settings, as nested recipe keys."""
+    linear_sigmas: ClassVar[bool] = False
+    """Whether the pipeline gives its scheduler evenly spaced noise levels, from 1 down to 1 / steps."""
+    original_names: ClassVar[Renames] = Renames()
+    """From diffusers' weight names to those of the original code, which ComfyUI reads."""
 
     text_encoder: TextEncoder
 
@@ -100,6 +108,21 @@ class DiffusersFamily(Family):
         options = replace(self.source.text_options(self.text_length), sees_padding=self.text_sees_padding)
         return self.source.text_encoder(self.released, options)
 
+    def language_model(self, model_type: str, title: str, *, required: bool = False) -> Location | None:
+        """Returns the text encoder's folder, whose `model_type` must match that regular expression.
+
+        A network that is trained from scratch can read any text encoder, so another kind then gives None.
+        """
+        location = self.source.component("text_encoder", self.released)
+        if location and re.fullmatch(model_type, location.config().get("model_type", "")):
+            return location
+        if self.source.config.from_scratch and not required:
+            return None
+        raise ReeltrainError(
+            f"model.text_encoder: {location or 'words'} is not a folder with {title}. Name the text_encoder folder of "
+            f"a model in diffusers' layout, such as {self.released}."
+        )
+
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
         return source.transformer_config().get("_class_name") == cls.network_class
@@ -122,6 +145,25 @@ class DiffusersFamily(Family):
     def pretrained_weights(self) -> Weights:
         """A file may have the original's names, as `export --format original` writes them."""
         return self._with_own_names(super().pretrained_weights())
+
+    def single_file_weights(self, unused: str | None = None) -> Weights:
+        """`pretrained_weights` that also reads ComfyUI's files: prefixed, in fp8, or with fused layers.
+
+        Tensors whose names contain the regular expression `unused` are left out.
+        """
+
+        def plain(name: str) -> str | None:
+            return None if unused and re.search(unused, name) else name.removeprefix(FILE_PREFIX)
+
+        stored = dequantised(read_weights(self.weight_files()).renamed(plain), str(self.location))
+        return self._with_own_names(split_weights(stored, self._shapes(), self.placement) if self.placement else stored)
+
+    def original_name(self, name: str) -> str:
+        return self.original_names(name)
+
+    def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
+        sigmas = {"sigmas": np.linspace(1, 1 / steps, steps)} if self.linear_sigmas else {}
+        return super().schedule_options(scheduler_config, steps, tokens) | sigmas
 
     def _with_own_names(self, stored: Weights) -> Weights:
         own = {self.original_name(name): name for name in self._shapes()}

@@ -183,10 +183,3 @@ def clear_frame_cache(magvit_vae: Any) -> None:
 def add_summary(writer: Any, summary: Any, step: int) -> None:
     """For torch's TensorBoard `SummaryWriter`, which has no public way to add a ready one."""
     writer._get_file_writer().add_summary(summary, step)
-
-
-def ltx2_conventions() -> Any:
-    """Lightricks' negative prompt, and how they recompress a start image."""
-    from diffusers.pipelines.ltx2 import utils
-
-    return utils

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
+from reeltrain.model.attention import attention
+
 
 class OverStockLayers(nn.Module):
     """Takes over the layers and weights of `stock` under the same names, so that the two share one file format."""
@@ -57,3 +59,15 @@ def unpatchify(tokens: Tensor, grid: Sequence[int], patch: Sequence[int]) -> Ten
     """[B, N, patch x C], with the channel varying fastest as output layers have it, to [B, C, T, H, W]."""
     cells = tokens.reshape(len(tokens), *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
     return cells.flatten(6, 7).flatten(4, 5).flatten(2, 3)
+
+
+def timestep_of(time: Tensor) -> Tensor:
+    """Time on the networks' scale. A whole step stays exactly whole, which fp32's k / 1000 x 1000 does not."""
+    timestep = time * 1000
+    return torch.where((timestep - timestep.round()).abs() < 1e-4, timestep.round(), timestep)
+
+
+def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
+    """Attention within each group of [B, groups, tokens, D]. `bias` is [B x groups, 1, 1, keys]."""
+    parts = (part.flatten(0, 1).unflatten(2, (heads, -1)) for part in (query, key, value))
+    return attention(*parts, bias=bias).unflatten(0, query.shape[:2])

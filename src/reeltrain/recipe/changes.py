@@ -7,7 +7,7 @@ from typing import NamedTuple
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import section_in
 from reeltrain.core.section import OnResume, Section
-from reeltrain.families.components import PIXELS
+from reeltrain.encoders.registry import PIXELS
 from reeltrain.families.family import Family
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_starts

@@ -7,7 +7,6 @@ from reeltrain.data.config import DataConfig, FurtherDataset
 from reeltrain.data.dataset import Dataset
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.family import Family
-from reeltrain.families.latte.vae import FrameVae
 from reeltrain.recipe.checks import is_changed
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage
@@ -79,8 +78,9 @@ def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[s
     if family:
         has_vae = family.autoencoder.stride != UNIT and not family.autoencoder.pads
         has_text = isinstance(family.text_encoder, PretrainedText)
+        by_frame = "vae_frames_per_pass" in family.autoencoder.extra_keys
         rules += [
-            ("model.vae_frames_per_pass", not isinstance(family.autoencoder, FrameVae), "this VAE takes whole clips"),
+            ("model.vae_frames_per_pass", not by_frame, "this VAE takes whole clips"),
             *((f"model.{key}", not has_vae, "the model has no VAE") for key in ("vae_precision", "vae_tiling")),
             ("model.vae_tile_overlap", model.vae_tiling is False, "model.vae_tiling is false"),
             ("model.text_encoder_precision", not has_text, "the model has no pretrained text encoder"),

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import validated
-from reeltrain.families.components import BUILT_IN
+from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
 from reeltrain.families.loras import expert_to_continue, place_loras, start_file

@@ -7,7 +7,7 @@ from typing import Any
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of, file_digest
 from reeltrain.core.section import OnResume
-from reeltrain.families.components import BUILT_IN
+from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.loras import digest_of_loras, frozen_loras

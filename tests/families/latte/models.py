@@ -4,8 +4,7 @@ import torch
 
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
-from reeltrain.families.latte.loading import Architecture
-from reeltrain.families.latte.network import LatteNetwork
+from reeltrain.families.latte.network import Architecture, LatteNetwork
 from reeltrain.families.registry import open_family
 from tests.support.models import t5_encoder, word_tokenizer
 

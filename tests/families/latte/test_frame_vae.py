@@ -3,8 +3,8 @@ import torch
 from diffusers import AutoencoderKL
 from safetensors.torch import load_file, save_file
 
+from reeltrain.encoders.registry import open_autoencoder
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.families.components import open_autoencoder
 from reeltrain.model.weights.location import Location
 from tests.families.latte.models import save_vae
 

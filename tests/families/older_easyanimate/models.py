@@ -4,10 +4,9 @@ import torch
 from safetensors.torch import save_file
 
 from reeltrain.core.files import write_json
-from reeltrain.families.older_easyanimate.config import YAML_OPTIONS, HunyuanConfig, PixArtConfig
-from reeltrain.families.older_easyanimate.hunyuan import VideoHunyuan
-from reeltrain.families.older_easyanimate.pixart import MotionPixArt
-from reeltrain.families.older_easyanimate.vae import Layout, SlicedVaeNetwork
+from reeltrain.families.easyanimate.hunyuan_dit import HunyuanConfig, VideoHunyuan
+from reeltrain.families.easyanimate.pixart import YAML_OPTIONS, MotionPixArt, PixArtConfig
+from reeltrain.families.easyanimate.sliced_vae import Layout, SlicedVaeNetwork
 from tests.families.latte.models import frame_vae
 from tests.support.models import t5_encoder, word_tokenizer
 

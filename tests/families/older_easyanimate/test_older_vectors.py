@@ -8,7 +8,7 @@ import torch
 from reeltrain.core.batch import Batch
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import build_denoiser, load_denoiser
-from reeltrain.families.older_easyanimate.hunyuan import frame_rotary
+from reeltrain.families.easyanimate.hunyuan_dit import frame_rotary
 from reeltrain.families.registry import open_family
 from tests.families.older_easyanimate.models import save_bert, save_clip, save_text
 from tests.families.opensora.test_opensora_vectors import assert_matches, tensors

@@ -4,12 +4,12 @@ import torch
 from safetensors.torch import save_file
 
 from reeltrain.core.files import write_json
+from reeltrain.encoders.causal_vae import CausalVaeNetwork, Layout
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.opensora.loading import Architecture
 from reeltrain.families.opensora.network import OpenSoraNetwork
 from reeltrain.families.opensora.udit import UDiTArchitecture, UDiTNetwork
-from reeltrain.families.opensora.vae_network import CausalVaeNetwork, Layout
 from reeltrain.families.registry import open_family
 from tests.support.models import t5_encoder, word_tokenizer
 

@@ -7,9 +7,9 @@ from torch.nn import functional
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
+from reeltrain.encoders.causal_vae import in_pieces
+from reeltrain.encoders.registry import open_autoencoder
 from reeltrain.encoders.vae import VaeOptions
-from reeltrain.families.components import open_autoencoder
-from reeltrain.families.opensora.vae import in_pieces
 from reeltrain.model.weights.location import Location
 from tests.families.opensora.small import CPU, VAE, WEIGHTS, save_vae
 

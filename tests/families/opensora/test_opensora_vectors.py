@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 
 from reeltrain.core.batch import Batch
-from reeltrain.families.opensora.vae import LATENT_SCALE
+from reeltrain.encoders.causal_vae import LATENT_SCALE
 from tests.families.opensora.small import CPU, family_of, load, save_text_encoder
 from tests.support.runs import shared
 

@@ -12,10 +12,10 @@ import torch
 import reeltrain
 from reeltrain.core.batch import Batch
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.encoders.wan import STATISTICS
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.families.wan.vae import STATISTICS
 from tests.families.wan import originals
 from tests.families.wan.originals import original_transformer, original_umt5, original_vae, save, stored, to_fp8
 from tests.support.models import save_wan, t5_encoder, wan_transformer, wan_vae

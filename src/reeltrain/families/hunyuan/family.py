@@ -1,3 +1,6 @@
+"""HunyuanVideo 1.5: its weight names, its text encoders, and the family."""
+
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -6,23 +9,24 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from reeltrain.core.batch import Batch
 from reeltrain.core.conditioning import Conditioning, FrameInput
-from reeltrain.core.encoder import TextEncoder
+from reeltrain.core.encoder import Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
-from reeltrain.families.easyanimate.loading import pair_member, second_tokenizer
-from reeltrain.families.hunyuan import names
-from reeltrain.families.hunyuan.encoders import QWEN, QwenAndGlyphs, Siglip
+from reeltrain.encoders.image import Siglip
+from reeltrain.encoders.paired import FixedText, PairedText
+from reeltrain.encoders.text import ChatText
 from reeltrain.families.hunyuan.network import HunyuanNetwork
-from reeltrain.families.hunyuan.vae import HunyuanVae
-from reeltrain.families.older_easyanimate.encoders import FixedText
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
-from reeltrain.model.adapters.fusing import split_weights
-from reeltrain.model.weights.reading import Weights, dequantised, read_weights
+from reeltrain.families.stock import DiffusersFamily, names_in_file
+from reeltrain.model.adapters.fusing import Placement
+from reeltrain.model.compat import hunyuan_prompts
+from reeltrain.model.weights.names import Renames, under
+from reeltrain.model.weights.reading import Weights
 
 _RELEASED = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_"
 _TELLING = ("byt5_in.fc1.weight", "vision_in.proj.1.weight")
@@ -30,6 +34,103 @@ _GLYPH_LENGTH = 256
 _GUIDER_FILE = "guider_config.json"
 _SHIFTS = {(960, "t2v"): 9.0, (960, "i2v"): 7.0}  # and 5 at 480p
 _QUIET_START = {"x_embedder.proj.weight": QUIET_PATCHES, "time_embed.timestep_embedder.linear_1.weight": QUIET_TIME}
+
+_IN_BLOCK = (
+    *((f"attn.to_{part}", f"img_attn_{part}") for part in "qkv"),
+    *((f"attn.add_{part}_proj", f"txt_attn_{part}") for part in "qkv"),
+    *((f"attn.norm_{part}", f"img_attn_{part}_norm") for part in "qk"),
+    *((f"attn.norm_added_{part}", f"txt_attn_{part}_norm") for part in "qk"),
+    ("attn.to_out.0", "img_attn_proj"),
+    ("attn.to_add_out", "txt_attn_proj"),
+    ("norm1", "img_mod"),
+    ("norm1_context", "txt_mod"),
+    ("ff.net.0.proj", "img_mlp.fc1"),
+    ("ff.net.2", "img_mlp.fc2"),
+    ("ff_context.net.0.proj", "txt_mlp.fc1"),
+    ("ff_context.net.2", "txt_mlp.fc2"),
+)
+_IN_REFINER = (
+    *((f"attn.to_{part}", f"self_attn_{part}") for part in "qkv"),
+    ("attn.to_out.0", "self_attn_proj"),
+    ("ff.net.0.proj", "mlp.fc1"),
+    ("ff.net.2", "mlp.fc2"),
+    ("norm_out.linear", "adaLN_modulation.1"),
+)
+_REFINER = "txt_in.individual_token_refiner.blocks"
+# (diffusers, Tencent). The last modulation layer is left to `_placement`: Tencent's swaps its shift and scale.
+_ORIGINAL_NAMES = Renames(
+    ("^transformer_blocks", "double_blocks"),
+    ("^context_embedder.token_refiner.refiner_blocks", _REFINER),
+    ("^context_embedder.time_text_embed.timestep_embedder.linear_1", "txt_in.t_embedder.mlp.0"),
+    ("^context_embedder.time_text_embed.timestep_embedder.linear_2", "txt_in.t_embedder.mlp.2"),
+    ("^context_embedder.time_text_embed.text_embedder", "txt_in.c_embedder"),
+    ("^context_embedder.proj_in", "txt_in.input_embedder"),
+    ("^context_embedder_2.norm", "byt5_in.layernorm"),
+    *((f"^context_embedder_2.linear_{number}", f"byt5_in.fc{number}") for number in (1, 2, 3)),
+    ("^image_embedder.norm_in", "vision_in.proj.0"),
+    ("^image_embedder.linear_1", "vision_in.proj.1"),
+    ("^image_embedder.linear_2", "vision_in.proj.3"),
+    ("^image_embedder.norm_out", "vision_in.proj.4"),
+    ("^time_embed.timestep_embedder.linear_1", "time_in.mlp.0"),
+    ("^time_embed.timestep_embedder.linear_2", "time_in.mlp.2"),
+    ("^x_embedder", "img_in"),
+    ("^cond_type_embed", "cond_type_embedding"),
+    ("^proj_out", "final_layer.linear"),
+    *under("^double_blocks.*", "double_blocks.*", _IN_BLOCK),
+    *under(f"^{_REFINER}.*", f"{_REFINER}.*", _IN_REFINER),
+)
+_COMFYUI_NAMES = Renames(  # (Tencent, ComfyUI)
+    *((f"{embedder}.mlp.0", f"{embedder}.in_layer") for embedder in ("time_in", "t_embedder")),
+    *((f"{embedder}.mlp.2", f"{embedder}.out_layer") for embedder in ("time_in", "t_embedder")),
+    ("c_embedder.linear_1", "c_embedder.in_layer"),
+    ("c_embedder.linear_2", "c_embedder.out_layer"),
+    ("*_attn_qkv", "*_attn.qkv"),
+    ("*_attn_proj", "*_attn.proj"),
+    ("*_mod.linear", "*_mod.lin"),
+    ("*mlp.fc1", "*mlp.0"),
+    ("*mlp.fc2", "*mlp.2"),
+)
+_PROJECTION = re.compile(r"(?<=_attn_)[qkv](?=\.)")
+_LAST_MODULATION = "norm_out.linear"
+
+
+def _placement(name: str) -> Placement:
+    original = _ORIGINAL_NAMES(name)
+    if part := _PROJECTION.search(original):
+        fused = _PROJECTION.sub("qkv", original)
+        return Placement(fused, _COMFYUI_NAMES(fused), ("qkv".index(part[0]),), 3)
+    if name.startswith(_LAST_MODULATION):
+        swapped = name.replace(_LAST_MODULATION, "final_layer.adaLN_modulation.1")
+        return Placement(swapped, swapped, (1, 0), 2)
+    return Placement(original, _COMFYUI_NAMES(original))
+
+
+class QwenAndGlyphs(PairedText, ChatText):
+    """Unpadded "text" from Qwen2.5-VL, and "glyphs" from ByT5, which reads only the quoted parts of the caption."""
+
+    class_name = "Qwen2_5_VLTextModel"
+    skipped_layers, template_tokens = 2, 108
+    special_tokens = False
+
+    def padding_settings(self) -> dict[str, Any]:
+        return {"padded": True, "masked": True}  # stored cache keys include these
+
+    def placeholder(self, value: str) -> Tensors:
+        return {"text": torch.zeros(self.length, self.width), "glyphs": self.second.placeholder(value)["text"]}
+
+    def messages(self, caption: str) -> list[dict[str, Any]]:
+        return hunyuan_prompts(caption)[0]
+
+    def tokenize_second(self, text: str) -> Tensors:
+        quoted = hunyuan_prompts(text)[1]
+        return {"glyph_ids": torch.tensor(self.second.caption_ids(quoted) if quoted else [], dtype=torch.long)}
+
+    def embed_second(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
+        mask = tokens["glyph_ids_mask"]
+        # T5 needs a token to attend to, even where there are no glyphs.
+        ids, attended = (functional.pad(part.long(), (0, 1)) for part in (tokens["glyph_ids"], mask))
+        attended[:, 0] = 1
+        return {"glyphs": module(input_ids=ids, attention_mask=attended).last_hidden_state[:, :-1], "glyphs_mask": mask}
 
 
 class HunyuanVideo15(DiffusersFamily):
@@ -41,10 +142,11 @@ class HunyuanVideo15(DiffusersFamily):
     }
     network_class = "HunyuanVideo15Transformer3DModel"
     released = f"{_RELEASED}t2v"
-    vae_class = HunyuanVae
     text_length, text_width_key = 1000, "text_embed_dim"
     splits_tokens = True
-    placement = staticmethod(names.placement)
+    placement = staticmethod(_placement)
+    original_names = _ORIGINAL_NAMES
+    linear_sigmas = True
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
@@ -83,18 +185,11 @@ class HunyuanVideo15(DiffusersFamily):
 
     def open_text_encoder(self) -> TextEncoder:
         source = self.source
-        qwen = source.component("text_encoder", self.released)
-        if not (qwen and qwen.config().get("model_type", "").startswith(QWEN)):
-            if source.config.from_scratch and not source.config.text_encoder_2:
-                return super().open_text_encoder()
-            raise ReeltrainError(
-                f"model.text_encoder: {qwen or 'words'} is not a folder with Qwen2.5-VL. Name the text_encoder folder "
-                f"of a model in diffusers' layout, such as {self.released}."
-            )
-        options, byt5 = source.text_options(self.text_length), pair_member(source, "text_encoder_2", self.released)
-        glyph_options = replace(options, length=_GLYPH_LENGTH)
-        glyphs = FixedText(byt5, second_tokenizer(source, byt5), byt5.config(), glyph_options, masked=True)
-        return QwenAndGlyphs(qwen, source.tokenizer(qwen) or qwen, qwen.config(), options, glyphs)
+        if not (qwen := self.language_model("qwen2_5_vl.*", "Qwen2.5-VL", required=bool(source.config.text_encoder_2))):
+            return super().open_text_encoder()
+        options, byt5 = source.text_options(self.text_length), source.pair_member("text_encoder_2", self.released)
+        glyphs = source.open_second_text(FixedText, byt5, replace(options, length=_GLYPH_LENGTH))
+        return source.open_text(QwenAndGlyphs, qwen, options, glyphs)
 
     def defaults(self) -> dict[str, Any]:
         """Tencent's, from the train.py and the pipeline of HunyuanVideo-1.5."""
@@ -114,9 +209,6 @@ class HunyuanVideo15(DiffusersFamily):
         shift = _SHIFTS.get((self.network_config["target_size"], self.network_config["task_type"]), 5.0)
         return super().scheduler_config() or {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": shift}
 
-    def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
-        return super().schedule_options(scheduler_config, steps, tokens) | {"sigmas": np.linspace(1, 1 / steps, steps)}
-
     def conditionings(self) -> Sequence[Conditioning]:
         return ()
 
@@ -127,12 +219,7 @@ class HunyuanVideo15(DiffusersFamily):
         return network(noisy, time * 1000, batch)
 
     def pretrained_weights(self) -> Weights:
-        """A file may have Tencent's names, with q, k and v apart or fused."""
-        stored = dequantised(read_weights(self.weight_files()), str(self.location))
-        own = self._shapes()
-        ours = {names.to_original(name): name for name in own}
-        split = split_weights(stored.renamed(lambda name: name.removeprefix(FILE_PREFIX)), own, names.placement)
-        return split.renamed(lambda name: ours.get(name, name))
+        return self.single_file_weights()
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.endswith(("norm1.linear.bias", "norm1_context.linear.bias")):
@@ -145,9 +232,6 @@ class HunyuanVideo15(DiffusersFamily):
         """The time's layers, and the norms outside the blocks."""
         is_norm = "norm" in name and ".linear." not in name and not name.startswith("transformer_blocks.")
         return is_norm or name.startswith("time_embed.")
-
-    def original_name(self, name: str) -> str:
-        return names.to_original(name)
 
     def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
         guider = "ClassifierFreeGuidance"

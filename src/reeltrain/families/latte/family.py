@@ -1,6 +1,7 @@
 """Class-conditional and unconditional Latte."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar
@@ -13,10 +14,30 @@ from reeltrain.core.batch import Batch
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.families.family import Family
-from reeltrain.families.latte.loading import CLASS_NAME, SIZES, is_latte, read_architecture
-from reeltrain.families.latte.network import LatteNetwork, timestep_of
+from reeltrain.families.latte.network import Architecture, LatteNetwork
 from reeltrain.families.source import ModelSource
-from reeltrain.model.weights.reading import Weights
+from reeltrain.model.layers import timestep_of
+from reeltrain.model.weights.reading import Shapes, Weights
+
+# Blocks, width and heads.
+_SCALES = {"s": (12, 384, 6), "b": (12, 768, 12), "l": (24, 1024, 16), "xl": (28, 1152, 16)}
+
+SIZES = {
+    f"latte-{scale}/{patch}": {"depth": depth, "hidden_size": width, "num_heads": heads, "patch_size": patch}
+    for scale, (depth, width, heads) in _SCALES.items()
+    for patch in (2, 4, 8)
+}
+HEADS_BY_WIDTH = {width: heads for _, width, heads in _SCALES.values()}
+
+
+CLASS_NAME = "Latte"
+
+
+_TELLING_WEIGHTS = {"x_embedder.proj.weight", "temp_embed", "pos_embed"}
+_TELLING_ARGUMENTS = {"input_size", "hidden_size", "depth", "num_frames"}
+_UNCONDITIONAL, _CLASS_CONDITIONAL = 1, 2  # the original's `extras`
+_BLOCK = re.compile(r"blocks\.(\d+)\.")
+
 
 _VAE = "stabilityai/sd-vae-ft-mse"
 _TEXT_KEYS = ("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2", "text_length", "text_encoder_precision")
@@ -55,7 +76,8 @@ class Latte(Family):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return is_latte(source)
+        config = source.transformer_config()
+        return _is_latte_config(config) if config else _file_shapes(source).keys() >= _TELLING_WEIGHTS
 
     def defaults(self) -> dict[str, Any]:
         # The original also mirrors clips, which is left to the recipe: it would spoil a class such as "moving left".
@@ -98,3 +120,70 @@ class Latte(Family):
 
     def keeps_fp32(self, name: str) -> bool:
         return name.startswith(_CONDITION_LAYERS)
+
+
+def read_architecture(source: ModelSource, latent_channels: int) -> Architecture:
+    """Each outranks the one before: a built-in size, a config, a single file's shapes, `model.config`."""
+    known: dict[str, Any] = {**SIZES[source.size], "in_channels": latent_channels} if source.size else {}
+    if _is_latte_config(config := source.transformer_config()):
+        known |= _from_config(config, source)
+    if (shapes := _file_shapes(source)).keys() >= _TELLING_WEIGHTS:
+        found = _from_shapes(shapes, source)
+        if found["hidden_size"] != known.get("hidden_size"):
+            found["num_heads"] = _heads(found["hidden_size"], source)
+        known |= found
+    if source.config.from_scratch:
+        known["in_channels"] = latent_channels
+    return Architecture(**source.network_config(known, Architecture))
+
+
+def _is_latte_config(config: Mapping[str, Any]) -> bool:
+    """The original has no config file, so its constructor's arguments stand in for one."""
+    return config["_class_name"] == CLASS_NAME if "_class_name" in config else config.keys() >= _TELLING_ARGUMENTS
+
+
+def _file_shapes(source: ModelSource) -> Shapes:
+    if source.config.partial:  # the architecture is that of model.name, whatever goes on to fill it
+        return source.root.weights().shapes if source.root and source.root.is_file else {}
+    return source.single_file.shapes if source.single_file else {}
+
+
+def _from_config(config: dict[str, Any], source: ModelSource) -> dict[str, Any]:
+    extras = config.get("extras", _CLASS_CONDITIONAL if "_class_name" in config else _UNCONDITIONAL)
+    if extras not in (_UNCONDITIONAL, _CLASS_CONDITIONAL):
+        raise ReeltrainError(
+            f"{source.transformer()}: config.json has extras = {extras}, but only 1 (unconditional) and 2 (classes) "
+            "can be trained. For text, name maxin-cn/Latte-1."
+        )
+    return config | {"num_classes": 0} if extras == _UNCONDITIONAL else config
+
+
+def _from_shapes(shapes: Shapes, source: ModelSource) -> dict[str, Any]:
+    try:
+        width, channels, patch, _ = shapes["x_embedder.proj.weight"]
+        return {
+            "input_size": math.isqrt(shapes["pos_embed"][1]) * patch,
+            "patch_size": patch,
+            "in_channels": channels,
+            "hidden_size": width,
+            "depth": len({block[1] for name in shapes if (block := _BLOCK.match(name))}),
+            "mlp_ratio": shapes["blocks.0.mlp.fc1.weight"][0] / width,
+            "num_frames": shapes["temp_embed"][1],
+            "num_classes": shapes.get("y_embedder.embedding_table.weight", (1,))[0] - 1,
+            "learn_sigma": shapes["final_layer.linear.weight"][0] > channels * patch**2,
+        }
+    except (KeyError, IndexError, ValueError) as error:
+        raise ReeltrainError(
+            f"{source.transformer()} is not a whole Latte checkpoint ({error}). Name another, or give it as "
+            "model.transformer of a built-in size with model.partial=true."
+        ) from error
+
+
+def _heads(width: int, source: ModelSource) -> int:
+    heads = source.config.config.get("num_heads", HEADS_BY_WIDTH.get(width))
+    if heads is None:
+        raise ReeltrainError(
+            f"{source.transformer()} is {width} wide, which no built-in size is, and weights do not show how many "
+            "attention heads they have. Set model.config.num_heads."
+        )
+    return heads

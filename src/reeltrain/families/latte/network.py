@@ -1,6 +1,7 @@
 """The class-conditional and unconditional network. Its weights have the names of the original's."""
 
 import math
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -8,24 +9,60 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.core.batch import Batch
-from reeltrain.families.latte.loading import Architecture
-from reeltrain.model.attention import attention
-from reeltrain.model.layers import add_gated, modulated, patchify, unpatchify
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.model.layers import add_gated, attend_in_groups, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast
 
-TIMESTEPS = 1000
 
+@dataclass(frozen=True)
+class Architecture:
+    """The keys of `model.config`, named as in the original."""
 
-def timestep_of(time: Tensor) -> Tensor:
-    """Time on the networks' scale. A whole step stays exactly whole, which fp32's k / 1000 x 1000 does not."""
-    timestep = time * TIMESTEPS
-    return torch.where((timestep - timestep.round()).abs() < 1e-4, timestep.round(), timestep)
+    input_size: int = 32
+    """The side of a latent frame."""
+    patch_size: int = 2
+    in_channels: int = 4
+    hidden_size: int = 1152
+    depth: int = 28
+    """Spatial and temporal blocks together."""
+    num_heads: int = 16
+    mlp_ratio: float = 4.0
+    num_frames: int = 16
+    num_classes: int = 1000
+    """0 makes the network unconditional."""
+    learn_sigma: bool = True
+    """Whether it also predicts a variance."""
 
+    def __post_init__(self) -> None:
+        for key, value in asdict(self).items():
+            if key == "learn_sigma":
+                self._require(key, isinstance(value, bool), "true or false")
+            elif key == "mlp_ratio":
+                self._require(key, type(value) in (int, float) and 0 < value < 1000, "a positive number")
+            else:
+                least = 0 if key == "num_classes" else 1
+                self._require(key, type(value) is int and value >= least, f"a whole number from {least}")
+        self._require("depth", self.depth % 2 == 0, "an even number, since spatial and temporal blocks come in pairs")
+        self._require("hidden_size", self.hidden_size % 4 == 0, "a multiple of 4")
+        self._require("num_heads", self.hidden_size % self.num_heads == 0, f"a divisor of {self.hidden_size}")
+        self._require("input_size", self.input_size % self.patch_size == 0, f"a multiple of {self.patch_size}")
 
-def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, heads: int, bias: Tensor | None = None) -> Tensor:
-    """Attention within each group of [B, groups, tokens, D]. `bias` is [B x groups, 1, 1, keys]."""
-    parts = (part.flatten(0, 1).unflatten(2, (heads, -1)) for part in (query, key, value))
-    return attention(*parts, bias=bias).unflatten(0, query.shape[:2])
+    @property
+    def out_channels(self) -> int:
+        return self.in_channels * (2 if self.learn_sigma else 1)
+
+    @property
+    def mlp_size(self) -> int:
+        # Rounded down as in the original; the margin is for a ratio that was worked out from a file's shapes.
+        return max(int(self.hidden_size * self.mlp_ratio + 1e-6), 1)
+
+    @property
+    def grid_side(self) -> int:
+        return self.input_size // self.patch_size
+
+    def _require(self, key: str, holds: bool, wanted: str) -> None:
+        if not holds:
+            raise ReeltrainError(f"model.config.{key} cannot be {getattr(self, key)!r}. Set it to {wanted}.")
 
 
 def across_frames(block: nn.Module, x: Tensor, frames: int, table: Tensor | None, *condition: Any) -> Tensor:

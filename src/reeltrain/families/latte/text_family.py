@@ -10,12 +10,12 @@ from reeltrain.core.batch import Batch
 from reeltrain.core.encoder import TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.families.latte.network import across_frames, attend_in_groups, timestep_of
+from reeltrain.families.latte.network import across_frames
 from reeltrain.families.scratch import PixArtFamily
 from reeltrain.families.source import ModelSource
 from reeltrain.families.stock import scheduler_objective
 from reeltrain.model.attention import key_bias
-from reeltrain.model.layers import OverStockLayers, add_gated, modulated, unpatchify
+from reeltrain.model.layers import OverStockLayers, add_gated, attend_in_groups, modulated, timestep_of, unpatchify
 from reeltrain.model.precision import autocast
 from reeltrain.model.weights.reading import Weights
 

@@ -13,7 +13,7 @@ from reeltrain.core.batch import Batch
 from reeltrain.core.conditioning import Conditioning, FrameInput
 from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors, to_bytes
 from reeltrain.core.example import Example, Pixels
-from reeltrain.model.compat import ltx2_conventions
+from reeltrain.families.ltx2.encoders import ltx2_conventions
 
 
 class CompressedStart(FirstFrame):

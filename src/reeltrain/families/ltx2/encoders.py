@@ -9,15 +9,23 @@ from torch.nn import functional
 
 from reeltrain.core.encoder import Tensors
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.encoders.diffusers_vaes import LtxVae
 from reeltrain.encoders.pretrained import significant
 from reeltrain.encoders.text import PretrainedText, TextOptions
-from reeltrain.encoders.vae import DiffusersAudioVae, build_diffusers, copy_diffusers, read_diffusers
-from reeltrain.families.ltx.vae import LtxVae
+from reeltrain.encoders.vae import DiffusersAudioVae, DiffusersPart
 from reeltrain.model.weights.location import Location
 
+_PIPELINE = "ltx2"
 _WINDOW = 1024
 _QUIETEST_MEL = 1e-5
 _COMPRESSION = 4  # of the mel spectrogram, in time and in frequency
+
+
+def ltx2_conventions() -> Any:
+    """Returns diffusers' module with Lightricks' negative prompt and start-image compression."""
+    from diffusers.pipelines.ltx2 import utils
+
+    return utils
 
 
 class Ltx2Vae(LtxVae):
@@ -40,10 +48,11 @@ class MelVae(DiffusersAudioVae):
 
     def __init__(self, location: Location | None) -> None:
         super().__init__(location)
-        config, self.parts["vocoder"] = self.config, self.location.parent.child("vocoder")
+        config, vocoder = self.config, self.location.parent.child("vocoder")
+        self.parts["vocoder"] = DiffusersPart(vocoder, _PIPELINE)
         self.rate, self.hop = config["sample_rate"], _COMPRESSION * config["mel_hop_length"]
         self.frame_shape = config["latent_channels"], config["mel_bins"] // _COMPRESSION
-        self.output_rate = self.parts["vocoder"].config().get("output_sampling_rate", 24_000)
+        self.output_rate = vocoder.config().get("output_sampling_rate", 24_000)
 
     def spectrogram(self, wave: Tensor) -> Tensor:
         """[2, time, bins]: Lightricks', of magnitudes, with Slaney's scale and norm."""
@@ -81,9 +90,16 @@ class ConnectedGemma(PretrainedText):
 
     can_be_trained = False
 
-    def __init__(self, location: Location, tokenizer: Location, connectors: Location, options: TextOptions) -> None:
-        super().__init__(location, tokenizer, location.config(), options)
-        self.connectors, own = connectors, connectors.config()
+    def __init__(
+        self,
+        location: Location,
+        tokenizer: Location,
+        config: dict[str, Any],
+        options: TextOptions,
+        connectors: Location,
+    ) -> None:
+        super().__init__(location, tokenizer, config, options)
+        self.connectors, own = DiffusersPart(connectors, _PIPELINE), connectors.config()
         self.width, self._audio_width = (
             own.get(f"{part}_connector_num_attention_heads", 30) * own.get(f"{part}_connector_attention_head_dim", 128)
             for part in ("video", "audio")
@@ -100,16 +116,16 @@ class ConnectedGemma(PretrainedText):
         return self.length
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"connectors": significant(self.connectors.config())}
+        return super().settings() | {"connectors": significant(self.connectors.location.config())}
 
     def files(self) -> list[Path]:
-        return [*super().files(), *self.connectors.weight_files()]
+        return [*super().files(), *self.connectors.location.weight_files()]
 
     def build(self) -> nn.Module:
-        return _connected(super().build(), build_diffusers(self.connectors))
+        return _connected(super().build(), self.connectors.build())
 
     def read_module(self) -> nn.Module:
-        return _connected(super().read_module(), read_diffusers(self.connectors, self.dtype))
+        return _connected(super().read_module(), self.connectors.read(self.dtype))
 
     def placeholder(self, value: str) -> Tensors:
         return {"text": torch.zeros(self.length, self.width), "audio_text": torch.zeros(self.length, self._audio_width)}
@@ -124,7 +140,7 @@ class ConnectedGemma(PretrainedText):
         return {"text": text[0].cpu(), "audio_text": audio_text[0].cpu()}
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        return super().save(pipeline) | {"connectors": copy_diffusers(self.connectors, pipeline / "connectors")}
+        return super().save(pipeline) | {"connectors": self.connectors.copy_to(pipeline / "connectors")}
 
 
 def _connected(gemma: Any, connectors: nn.Module) -> nn.Module:

@@ -1,3 +1,5 @@
+"""LTX-2, 2.3 and 2.5, on diffusers' forward pass."""
+
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -10,39 +12,87 @@ from reeltrain.core.batch import Batch, Prediction
 from reeltrain.core.conditioning import Conditioning, FrameInput
 from reeltrain.core.encoder import AudioEncoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.families.ltx2.attention import Ltx2Processor
 from reeltrain.families.ltx2.conditions import CompressedStart, InContext, Perturbations
-from reeltrain.families.ltx2.encoders import ConnectedGemma, Ltx2Vae, MelVae
+from reeltrain.families.ltx2.encoders import ConnectedGemma, Ltx2Vae, MelVae, ltx2_conventions
 from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
-from reeltrain.model.compat import ltx2_conventions
+from reeltrain.families.stock import DiffusersFamily, names_in_file
+from reeltrain.model.attention import attention
+from reeltrain.model.precision import rms_norm
 from reeltrain.model.weights.location import locate
-from reeltrain.model.weights.reading import Weights, dequantised, read_weights
+from reeltrain.model.weights.names import Renames
+from reeltrain.model.weights.reading import Weights
 
-# From diffusers' names to the original's, which ComfyUI reads.
-_NAMES = {
-    "proj_in": "patchify_proj",
-    "audio_proj_in": "audio_patchify_proj",
-    "time_embed": "adaln_single",
-    "audio_time_embed": "audio_adaln_single",
-    "prompt_adaln": "prompt_adaln_single",
-    "audio_prompt_adaln": "audio_prompt_adaln_single",
-    "av_cross_attn_video_scale_shift": "av_ca_video_scale_shift_adaln_single",
-    "av_cross_attn_audio_scale_shift": "av_ca_audio_scale_shift_adaln_single",
-    "av_cross_attn_video_a2v_gate": "av_ca_a2v_gate_adaln_single",
-    "av_cross_attn_audio_v2a_gate": "av_ca_v2a_gate_adaln_single",
-    "video_a2v_cross_attn_scale_shift_table": "scale_shift_table_a2v_ca_video",
-    "audio_a2v_cross_attn_scale_shift_table": "scale_shift_table_a2v_ca_audio",
-    "norm_q": "q_norm",
-    "norm_k": "k_norm",
-}
+_ORIGINAL_NAMES = Renames(
+    ("proj_in", "patchify_proj"),
+    ("audio_proj_in", "audio_patchify_proj"),
+    ("time_embed", "adaln_single"),
+    ("audio_time_embed", "audio_adaln_single"),
+    ("prompt_adaln", "prompt_adaln_single"),
+    ("audio_prompt_adaln", "audio_prompt_adaln_single"),
+    ("av_cross_attn_video_scale_shift", "av_ca_video_scale_shift_adaln_single"),
+    ("av_cross_attn_audio_scale_shift", "av_ca_audio_scale_shift_adaln_single"),
+    ("av_cross_attn_video_a2v_gate", "av_ca_a2v_gate_adaln_single"),
+    ("av_cross_attn_audio_v2a_gate", "av_ca_v2a_gate_adaln_single"),
+    ("video_a2v_cross_attn_scale_shift_table", "scale_shift_table_a2v_ca_video"),
+    ("audio_a2v_cross_attn_scale_shift_table", "scale_shift_table_a2v_ca_audio"),
+    ("norm_q", "q_norm"),
+    ("norm_k", "k_norm"),
+)
 _TELLING = "av_ca_a2v_gate_adaln_single.linear.weight"
 _OF_LATER_VERSIONS = "transformer_blocks.0.prompt_scale_shift_table"
-_OTHER_PARTS = ("vae.", "audio_vae.", "vocoder.", "text_embedding_projection.", "duration_head.")
+# Lightricks' single files also hold these components.
+_OTHER_PARTS = r"^(vae|audio_vae|vocoder|text_embedding_projection|duration_head)\.|_embeddings_connector\."
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out")
 _STG_BLOCK = 28
 _SKIPPED = "without self_attention "
+
+
+Rotary = tuple[Tensor, Tensor]
+
+
+class Ltx2Processor:
+    """The stock one takes the heads' sizes from the rotary tables, which makes compiling for any size very slow."""
+
+    def __call__(
+        self,
+        attn: Any,
+        hidden_states: Tensor,
+        encoder_hidden_states: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        query_rotary_emb: Rotary | None = None,
+        key_rotary_emb: Rotary | None = None,
+        perturbation_mask: Tensor | None = None,
+        all_perturbed: Any = False,
+    ) -> Tensor:
+        """A perturbed layer passes its values through."""
+        source, heads = (
+            hidden_states if encoder_hidden_states is None else encoder_hidden_states,
+            (attn.heads, attn.head_dim),
+        )
+        mixed = value = attn.to_v(source).unflatten(2, heads)
+        if perturbation_mask is None:
+            query = rms_norm(attn.norm_q, attn.to_q(hidden_states)).unflatten(2, heads)
+            key = rms_norm(attn.norm_k, attn.to_k(source)).unflatten(2, heads)
+            if query_rotary_emb is not None:
+                query = _rotated(query, query_rotary_emb, attn)
+                key = _rotated(key, key_rotary_emb or query_rotary_emb, attn)
+            bias = None if attention_mask is None else attention_mask[:, None]
+            mixed = attention(query, key, value, bias=bias).unflatten(2, heads)
+        if attn.to_gate_logits is not None:
+            mixed = mixed * (2 * attn.to_gate_logits(hidden_states).sigmoid())[..., None]
+        return attn.to_out[0](mixed.flatten(2))
+
+
+def _rotated(x: Tensor, tables: Rotary, attn: Any) -> Tensor:
+    """`x` is [B, N, heads, head size]. A pair of channels is two neighbours, or one from each half of a head."""
+    half = attn.head_dim // 2
+    if attn.rope_type == "split":
+        (cos, sin), (real, imaginary) = (table.transpose(1, 2) for table in tables), x.float().split(half, dim=3)
+        return torch.cat([real * cos - imaginary * sin, imaginary * cos + real * sin], dim=3).type_as(x)
+    cos, sin = (table.unflatten(2, (attn.heads, half, 2))[..., 0] for table in tables)
+    real, imaginary = x.float().unflatten(3, (half, 2)).unbind(4)
+    return torch.stack([real * cos - imaginary * sin, imaginary * cos + real * sin], dim=4).flatten(3).type_as(x)
 
 
 class Ltx2(DiffusersFamily):
@@ -58,6 +108,8 @@ class Ltx2(DiffusersFamily):
     released = "Lightricks/LTX-2"
     vae_class = Ltx2Vae
     text_length = 1024
+    linear_sigmas = True
+    original_names = _ORIGINAL_NAMES
     conditions = frozenset({"text", "first_frame", "control_video"})
     frame_input = FrameInput(in_channels=False)
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
@@ -96,19 +148,10 @@ class Ltx2(DiffusersFamily):
         return locate(self.released, "model.name").child("transformer").config()
 
     def open_text_encoder(self) -> TextEncoder:
-        source = self.source
-        gemma = source.component("text_encoder", self.released)
-        if not (gemma and gemma.config().get("model_type", "").startswith("gemma")):
-            if source.config.from_scratch:
-                return super().open_text_encoder()
-            raise ReeltrainError(
-                f"model.text_encoder: {gemma or 'words'} is not a folder with Gemma. Name the text_encoder folder of "
-                f"a model in diffusers' layout, such as {self.released}."
-            )
-        connectors = source.component("connectors", self.released) or gemma
-        return ConnectedGemma(
-            gemma, source.tokenizer(gemma) or gemma, connectors, source.text_options(self.text_length)
-        )
+        if not (gemma := self.language_model("gemma.*", "Gemma")):
+            return super().open_text_encoder()
+        connectors = self.source.component("connectors", self.released) or gemma
+        return self.source.open_text(ConnectedGemma, gemma, self.source.text_options(self.text_length), connectors)
 
     def defaults(self) -> dict[str, Any]:
         """Sampling as in diffusers' pipeline, with Lightricks' negative prompt."""
@@ -118,9 +161,6 @@ class Ltx2(DiffusersFamily):
         guidance = {"guidance": 3.0, "audio_guidance": 7.0, "modality_guidance": 3.0, "stg": float(has_stg)}
         others = {"steps": 30, "guidance_rescale": 0.7, "negative_prompt": ltx2_conventions().DEFAULT_NEGATIVE_PROMPT}
         return super().defaults() | {"sampling": guidance | others}
-
-    def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
-        return super().schedule_options(scheduler_config, steps, tokens) | {"sigmas": np.linspace(1, 1 / steps, steps)}
 
     def conditionings(self) -> Sequence[Conditioning]:
         return [*super().conditionings(), Perturbations()]
@@ -187,13 +227,7 @@ class Ltx2(DiffusersFamily):
         return torch.stack(torch.broadcast_tensors(seconds, rows, columns), dim=1)
 
     def pretrained_weights(self) -> Weights:
-        """Lightricks' single files also hold the VAEs, the vocoder and the connectors."""
-
-        def ours(name: str) -> str | None:
-            is_other = name.startswith(_OTHER_PARTS) or "_embeddings_connector." in name
-            return None if is_other else name.removeprefix(FILE_PREFIX)
-
-        return self._with_own_names(dequantised(read_weights(self.weight_files()).renamed(ours), str(self.location)))
+        return self.single_file_weights(_OTHER_PARTS)
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.endswith("time_embed.linear.bias") and not self.network_config["cross_attn_mod"]:
@@ -206,6 +240,3 @@ class Ltx2(DiffusersFamily):
 
     def is_audio_layer(self, name: str) -> bool:
         return "audio" in name or name.startswith("av_cross_attn")
-
-    def original_name(self, name: str) -> str:
-        return ".".join(_NAMES.get(part, part) for part in name.split("."))

@@ -1,7 +1,6 @@
 """MiniMax-H3's two VAEs, and its text encoder, which also sees the given frames."""
 
 import math
-from copy import deepcopy
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,12 +14,11 @@ from torch.nn import functional
 from reeltrain.core.encoder import Tensors, to_bytes
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.encoders.text import PretrainedText, TextOptions
+from reeltrain.encoders.text import PretrainedText, TextOptions, keep_layers
 from reeltrain.encoders.vae import DiffusersAudioVae, DiffusersVae
 from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.writing import copy_files
 
-QWEN = "qwen3_vl"
 VIDEO_TAG, TEXT_TAG, AUDIO_TAG = 0, 1, 2
 _LAYERS = 50
 _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -126,18 +124,14 @@ class Captioned(NamedTuple):
 class QwenVl(PretrainedText):
     """Gives "text", the state after Qwen3-VL's 50th layer, and "tags", which say whether each token is a picture's."""
 
+    class_name = "Qwen3VLForConditionalGeneration"
     can_be_trained = False
 
-    def __init__(self, location: Location, tokenizer: Location, processor: Location, options: TextOptions) -> None:
-        config = deepcopy(location.config())
+    def __init__(self, location: Location, tokenizer: Location, config: dict[str, Any], options: TextOptions) -> None:
         super().__init__(location, tokenizer, config, options)
-        self._processor_location, self.width = processor, config["text_config"]["hidden_size"]
+        self._processor_location = location.parent.child("processor") if location.parent.has("processor") else location
         if config["text_config"]["num_hidden_layers"] < _LAYERS:
             raise ReeltrainError(f"model.text_encoder: {location} has under {_LAYERS} layers. Name Qwen3-VL-32B.")
-
-    @property
-    def class_name(self) -> str:
-        return "Qwen3VLForConditionalGeneration"
 
     @cached_property
     def _processor(self) -> Any:
@@ -188,6 +182,5 @@ class QwenVl(PretrainedText):
 
 def _shortened(qwen: Any) -> nn.Module:
     """Only what the wanted state depends on."""
-    del qwen.model.language_model.layers[_LAYERS:]
-    qwen.model.language_model.norm = nn.Identity()
+    keep_layers(qwen.model.language_model, _LAYERS)
     return qwen.model

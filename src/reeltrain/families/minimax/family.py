@@ -1,4 +1,7 @@
+"""MiniMax-H3, on diffusers' forward pass."""
+
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -16,22 +19,52 @@ from reeltrain.core.conditioning import Conditioning, FrameInput
 from reeltrain.core.encoder import AudioEncoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
-from reeltrain.families.minimax import names
 from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames
-from reeltrain.families.minimax.encoders import AUDIO_TAG, QWEN, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
+from reeltrain.families.minimax.encoders import AUDIO_TAG, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
 from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily
-from reeltrain.model.adapters.fusing import split_weights
+from reeltrain.families.stock import DiffusersFamily
+from reeltrain.model.adapters.fusing import Placement
 from reeltrain.model.adapters.updates import LowRank, Update
 from reeltrain.model.precision import autocast
-from reeltrain.model.weights.reading import Weights, dequantised, read_weights
+from reeltrain.model.weights.names import Renames
+from reeltrain.model.weights.reading import Weights, read_weights
 
 _TELLING = "token_refiner.blocks.0.attn.qkv_proj.weight"
 _SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
 _SCHEDULER = "MiniMaxH3Scheduler"
 _FPS = 24
 _SPACE = 32  # the rotary positions that a square frame spans
+# (diffusers, MiniMax). Layers that MiniMax fuses or reorders are left to `placement`.
+_ORIGINAL_NAMES = Renames(
+    ("^transformer_blocks", "blocks"),
+    ("refiner_blocks", "blocks"),
+    ("^time_embedder.linear_1", "time_embedder.proj_in"),
+    ("^time_embedder.linear_2", "time_embedder.proj_out"),
+    ("^proj_in", "video_patch_proj"),
+    ("^audio_proj_in", "audio_patch_proj"),
+    ("^context_embedder", "condition_proj"),
+    ("^norm_out.norm", "final_layer.norm"),
+    ("^norm_out.linear", "final_layer.adaln_proj.linear"),
+    ("^proj_out", "final_layer.video_out"),
+    ("^audio_proj_out", "final_layer.audio_out"),
+    ("norm_q", "q_norm"),
+    ("norm_k", "k_norm"),
+    ("to_out.0", "out_proj"),
+    ("ff.net.2", "mlp.fc2"),
+)
+_GATED = "ff.net.0.proj"
+
+
+def _placement(name: str) -> Placement:
+    original = _ORIGINAL_NAMES(name)
+    if part := re.search(r"to_([qkv])(?=\.|$)", original):
+        fused = original.replace(part[0], "qkv_proj")
+        return Placement(fused, fused, ("qkv".index(part[1]),), 3)
+    if _GATED in original:  # the gate comes first there
+        swapped = original.replace(_GATED, "mlp.fc1")
+        return Placement(swapped, swapped, (1, 0), 2)
+    return Placement(original, original)
 
 
 class _ExactLinear(nn.Linear):
@@ -66,7 +99,9 @@ class MiniMaxH3(DiffusersFamily):
     conditions = frozenset({"text", "first_frame"})
     frame_input = FrameInput(in_channels=False, as_tokens=True)
     fixed_fps = _FPS
-    placement = staticmethod(names.placement)
+    placement = staticmethod(_placement)
+    original_names = _ORIGINAL_NAMES
+    linear_sigmas = True
 
     audio_encoder: AudioEncoder
 
@@ -94,17 +129,9 @@ class MiniMaxH3(DiffusersFamily):
         return super().recognises(source) or any(name.endswith(_TELLING) for name in source.single_file or ())
 
     def open_text_encoder(self) -> TextEncoder:
-        source = self.source
-        qwen = source.component("text_encoder", self.released)
-        if not (qwen and qwen.config().get("model_type") == QWEN):
-            if source.config.from_scratch:
-                return super().open_text_encoder()
-            raise ReeltrainError(
-                f"model.text_encoder: {qwen or 'words'} is not a folder with Qwen3-VL. Name the text_encoder folder of "
-                f"a model in diffusers' layout, such as {self.released}."
-            )
-        processor = qwen.parent.child("processor") if qwen.parent.has("processor") else qwen
-        return QwenVl(qwen, source.tokenizer(qwen) or qwen, processor, source.text_options(self.text_length))
+        if not (qwen := self.language_model("qwen3_vl", "Qwen3-VL")):
+            return super().open_text_encoder()
+        return self.source.open_text(QwenVl, qwen, self.source.text_options(self.text_length))
 
     def defaults(self) -> dict[str, Any]:
         return {
@@ -117,9 +144,6 @@ class MiniMaxH3(DiffusersFamily):
     def scheduler_config(self) -> dict[str, Any]:
         """Its own is this one, with time and velocity reversed."""
         return {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": self._shift}
-
-    def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
-        return {"sigmas": np.linspace(1, 1 / steps, steps)}
 
     def save_index(self, pipeline: Path, index: dict[str, Any], scheduler: Any) -> None:
         shift = scheduler.config.get("shift") or scheduler.config["flow_shift"]
@@ -207,9 +231,7 @@ class MiniMaxH3(DiffusersFamily):
 
     def pretrained_weights(self) -> Weights:
         """A file has MiniMax's names, with all of q, then all of k, then all of v, as ComfyUI's have."""
-        stored = dequantised(read_weights(self.weight_files()), str(self.location))
-        plain = stored.renamed(lambda name: None if name.endswith("rope.inv_freq") else name.removeprefix(FILE_PREFIX))
-        return split_weights(plain, self._shapes(), names.placement)
+        return self.single_file_weights(unused=r"rope\.inv_freq$")
 
     def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
         """DiffSynth's files, known by peft's adapter name, have q, k and v by turns for each head."""
@@ -232,6 +254,3 @@ class MiniMaxH3(DiffusersFamily):
         return super().initial_weight(name, shape, rng) * (
             QUIET_TIME if name.startswith("time_embedder.linear_1") else 1
         )
-
-    def original_name(self, name: str) -> str:
-        return names.to_original(name)

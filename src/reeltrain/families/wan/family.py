@@ -15,7 +15,7 @@ from reeltrain.core.encoder import TextEncoder
 from reeltrain.core.files import write_json
 from reeltrain.core.geometry import UNIT, Geometry, Shape
 from reeltrain.encoders.pretrained import component_files
-from reeltrain.families.components import DCT
+from reeltrain.encoders.registry import DCT
 from reeltrain.families.scratch import QuickStartFamily, Size, scratch_defaults
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts

@@ -1,37 +1,20 @@
 """A Wan model's config, weights and encoders, whichever tool stored them."""
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
 from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.encoders.image import ClipImage
+from reeltrain.encoders.registry import open_autoencoder, open_text_encoder
 from reeltrain.encoders.text import repair_text
-from reeltrain.encoders.vae import VaeOptions
-from reeltrain.families.components import open_autoencoder, open_text_encoder
 from reeltrain.families.source import ModelSource
-from reeltrain.families.wan.encoders import ClipImage
-from reeltrain.model.precision import DTYPES
 from reeltrain.model.weights.location import Location, is_local
+from reeltrain.model.weights.names import Renames, under
 from reeltrain.model.weights.reading import Weights, dequantised
 
-# (diffusers, original), for the start of a name outside the blocks...
-_OUTER = (
-    ("condition_embedder.time_embedder.linear_1", "time_embedding.0"),
-    ("condition_embedder.time_embedder.linear_2", "time_embedding.2"),
-    ("condition_embedder.text_embedder.linear_1", "text_embedding.0"),
-    ("condition_embedder.text_embedder.linear_2", "text_embedding.2"),
-    ("condition_embedder.time_proj", "time_projection.1"),
-    ("condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
-    ("condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
-    ("condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
-    ("condition_embedder.image_embedder.norm2", "img_emb.proj.4"),
-    ("condition_embedder.image_embedder.pos_embed", "img_emb.emb_pos"),
-    ("proj_out", "head.head"),
-    ("scale_shift_table", "head.modulation"),
-)
-_ATTENTION = (
+_IN_ATTENTION = (
     ("to_q", "q"),
     ("to_k", "k"),
     ("to_v", "v"),
@@ -42,10 +25,9 @@ _ATTENTION = (
     ("add_v_proj", "v_img"),
     ("norm_added_k", "norm_k_img"),
 )
-# ...and for what follows "blocks.N." or "vace_blocks.N.".
-_INNER = (
-    *((f"attn1.{ours}", f"self_attn.{theirs}") for ours, theirs in _ATTENTION),
-    *((f"attn2.{ours}", f"cross_attn.{theirs}") for ours, theirs in _ATTENTION),
+_IN_BLOCK = (
+    *under("attn1", "self_attn", _IN_ATTENTION),
+    *under("attn2", "cross_attn", _IN_ATTENTION),
     ("ffn.net.0.proj", "ffn.0"),
     ("ffn.net.2", "ffn.2"),
     ("norm2", "norm3"),
@@ -53,26 +35,22 @@ _INNER = (
     ("proj_in", "before_proj"),
     ("proj_out", "after_proj"),
 )
-_BLOCK = re.compile(r"(vace_)?blocks\.\d+\.")
-
-
-def to_original(name: str) -> str:
-    return _translate(name, 0, 1)
-
-
-def from_original(name: str) -> str:
-    return _translate(name, 1, 0)
-
-
-def _translate(name: str, source: int, target: int) -> str:
-    block = _BLOCK.match(name)
-    prefix, table = (block[0], _INNER) if block else ("", _OUTER)
-    rest = name.removeprefix(prefix)
-    for pair in table:
-        if f"{rest}.".startswith(f"{pair[source]}."):
-            return prefix + pair[target] + rest.removeprefix(pair[source])
-    return name
-
+to_original = Renames(  # (diffusers, original)
+    ("^condition_embedder.time_embedder.linear_1", "time_embedding.0"),
+    ("^condition_embedder.time_embedder.linear_2", "time_embedding.2"),
+    ("^condition_embedder.text_embedder.linear_1", "text_embedding.0"),
+    ("^condition_embedder.text_embedder.linear_2", "text_embedding.2"),
+    ("^condition_embedder.time_proj", "time_projection.1"),
+    ("^condition_embedder.image_embedder.norm1", "img_emb.proj.0"),
+    ("^condition_embedder.image_embedder.ff.net.0.proj", "img_emb.proj.1"),
+    ("^condition_embedder.image_embedder.ff.net.2", "img_emb.proj.3"),
+    ("^condition_embedder.image_embedder.norm2", "img_emb.proj.4"),
+    ("^condition_embedder.image_embedder.pos_embed", "img_emb.emb_pos"),
+    ("^proj_out", "head.head"),
+    ("^scale_shift_table", "head.modulation"),
+    *under("^*blocks.*", "*blocks.*", _IN_BLOCK),  # VACE's blocks too
+)
+from_original = to_original.inverse
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "pipe.dit.")
 # The start of a weight's name, and the variant that has it.
@@ -258,7 +236,7 @@ _CLIP_FILE = "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"
 def find_autoencoder(source: ModelSource, channels: int) -> Autoencoder:
     is_ti2v = channels == TI2V_CHANNELS
     if file := _in_release(source, "vae", "Wan2.2_VAE.pth" if is_ti2v else "Wan2.1_VAE.pth"):
-        return open_autoencoder(file, VaeOptions(DTYPES[source.config.vae_precision]))
+        return open_autoencoder(file, source.vae_options)
     return source.autoencoder(_RELEASED_TI2V if is_ti2v else RELEASED)
 
 

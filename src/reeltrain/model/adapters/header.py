@@ -3,16 +3,17 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import read_json
+from reeltrain.model.adapters.formats import is_text_encoder_key
+from reeltrain.model.weights.reading import read_metadata
 
 VERSION_KEY, BASE_MODEL_KEY, EXPERT_KEY = "reeltrain.version", "reeltrain.base_model", "reeltrain.expert"
 FROZEN_KEY = "reeltrain.trained_on_loras"
-DORA_KEY, OVER_BASE_NORM = "reeltrain.dora_scale", "over the base weight's norm"
 TRIGGER_KEYS = ("reeltrain.trigger", "modelspec.trigger_phrase")
 
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
@@ -98,10 +99,39 @@ _BARE = re.compile(
     r"(?=[\W_]*$|[\W_]*\d|[\W_]+(?:lora|model|wan|[it]2v|rank|epoch|step|[bf][fp]\d|[ver]\d))",
     re.IGNORECASE,
 )
+_SECOND_EXPERT = re.compile(r"(?:^|[._])(?:transformer_2|dit2)[._]")
 _BOUNDARIES = (850, 925)  # around those of the released models, 875 and 900
 
 
-def expert_in_header(header: Mapping[str, str]) -> str | None:
+class LoraHeader:
+    """What a LoRA file's metadata, name and layer names (`stems`) say about how to use it."""
+
+    def __init__(self, path: Path, stems: Sequence[str]) -> None:
+        self.path, self.header, self._stems = path, read_metadata(path), stems
+
+    @property
+    def trigger(self) -> str:
+        return next((self.header[key] for key in TRIGGER_KEYS if key in self.header), "")
+
+    @property
+    def expert(self) -> str | None:
+        """`high`, `low`, `both` if the file holds a LoRA for each, or None if nothing tells."""
+        in_second = {bool(_SECOND_EXPERT.search(stem)) for stem in self._stems if not is_text_encoder_key(stem)}
+        if True in in_second:
+            return "both" if False in in_second else "low"
+        return _expert_in_header(self.header) or expert_in_names(self.path, self.header)
+
+    def stems_for(self, expert: str | None) -> Sequence[str]:
+        """Returns the layers that apply to this expert, which are all of them unless the file is for both."""
+        if self.expert != "both":
+            return self._stems
+        is_low = expert == "low"
+        return [
+            stem for stem in self._stems if is_text_encoder_key(stem) or bool(_SECOND_EXPERT.search(stem)) == is_low
+        ]
+
+
+def _expert_in_header(header: Mapping[str, str]) -> str | None:
     if header.get(EXPERT_KEY) in ("high", "low"):
         return header[EXPERT_KEY]
     if times := re.fullmatch(r"(\d{1,4}), ?(\d{1,4})", header.get("modelspec.timestep_range", "")):

@@ -13,10 +13,17 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.model.adapters import header as headers
-from reeltrain.model.adapters.names import WHOLE, WeightNames, is_of_second_expert, is_of_text_encoder, split_key
+from reeltrain.model.adapters.formats import (
+    DORA_KEY,
+    OVER_BASE_NORM,
+    WHOLE,
+    WeightNames,
+    is_text_encoder_key,
+    split_key,
+)
+from reeltrain.model.adapters.header import BASE_MODEL_KEY, PEFT_CONFIG, PEFT_PREFIX, LoraHeader, PeftConfig
 from reeltrain.model.adapters.updates import Decomposed, Difference, Hadamard, Kronecker, LowRank, Replacement, Update
-from reeltrain.model.weights.reading import read_metadata, read_weights
+from reeltrain.model.weights.reading import read_weights
 
 logger = logging.getLogger(__name__)
 
@@ -41,13 +48,13 @@ _FACTORS = {
 _KINDS = ({"lora"}, {"lokr_w1", "lokr_w2"}, {"hada_w1", "hada_w2"})
 
 
-class LoraFile:
+class LoraFile(LoraHeader):
     """Opening one reads its header and no tensor."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
             raise ReeltrainError(f"The LoRA file {path} does not exist. Give the path of a .safetensors file.")
-        self.path, self.header, self._tensors = path, read_metadata(path), read_weights([path])
+        self._tensors = read_weights([path])
         self._layers: dict[str, dict[str, str]] = defaultdict(dict)
         for key in self._tensors:
             stem, part = split_key(key)
@@ -58,24 +65,13 @@ class LoraFile:
                 f"{path} holds no LoRA, DoRA, LoKr, LoHa or difference, but keys such as {_some(self._tensors)}. "
                 "If these are a model's own weights, give the file as model.transformer."
             )
-        has_peft_keys = any(stem.startswith(headers.PEFT_PREFIX) for stem in self._layers)
-        self._peft = headers.PeftConfig.of(path, self.header, has_peft_keys=has_peft_keys)
-
-    @property
-    def expert(self) -> str | None:
-        """`high`, `low`, `both` where it holds a LoRA for each, or None if nothing tells."""
-        of_second = {is_of_second_expert(stem) for stem in self._layers if not is_of_text_encoder(stem)}
-        if True in of_second:
-            return "both" if False in of_second else "low"
-        return headers.expert_in_header(self.header) or headers.expert_in_names(self.path, self.header)
-
-    @property
-    def trigger(self) -> str:
-        return next((self.header[key] for key in headers.TRIGGER_KEYS if key in self.header), "")
+        super().__init__(path, list(self._layers))
+        has_peft_keys = any(stem.startswith(PEFT_PREFIX) for stem in self._layers)
+        self._peft = PeftConfig.of(path, self.header, has_peft_keys=has_peft_keys)
 
     @property
     def adapts_text_encoder(self) -> bool:
-        return any(map(is_of_text_encoder, self._layers))
+        return any(map(is_text_encoder_key, self._layers))
 
     @property
     def peft_config(self) -> Mapping[str, Any] | None:
@@ -102,11 +98,8 @@ class LoraFile:
         fitting = (f for f in factors if all(factorization(a * b, f or -1) == (a, b) for a, b in sides))
         return settings | {"kind": "lokr", "factor": next(fitting, None)}
 
-    def updates(self, names: WeightNames, expert: str | None = None) -> dict[str, Callable[[], Update]]:
-        """By the name of the weight. All is checked now, and each update is read when it is called."""
-        stems = list(self._layers)
-        if self.expert == "both":
-            stems = [s for s in stems if is_of_text_encoder(s) or is_of_second_expert(s) == (expert == "low")]
+    def updates(self, names: WeightNames, stems: Collection[str]) -> dict[str, Callable[[], Update]]:
+        """Checks the layers in `stems`, and returns a reader of each one's update, by the weight's name."""
         prefix = names.unknown_prefix(stem for stem in stems if WHOLE not in self._layers[stem])
         find = partial(names.find, own_names=names.uses_own_names([stem.removeprefix(prefix) for stem in stems]))
         updates: dict[str, Callable[[], Update]] = {}
@@ -171,7 +164,7 @@ class LoraFile:
         return True
 
     def _misfit(self, names: WeightNames, detail: str) -> ReeltrainError:
-        base = self.header.get(headers.BASE_MODEL_KEY, "a model that it does not name")
+        base = self.header.get(BASE_MODEL_KEY, "a model that it does not name")
         return ReeltrainError(
             f"{self.path} was made for {base}, and does not fit {names.model}: {detail}. Use its own base model."
         )
@@ -180,8 +173,8 @@ class LoraFile:
         if self._peft or any("alpha" in parts for parts in self._layers.values()):
             return
         stated = self.header.get("ss_network_alpha"), self.header.get("ss_network_dim")
-        if any(stem.startswith(headers.PEFT_PREFIX) for stem in self._layers):
-            why = f"peft keeps it in {headers.PEFT_CONFIG}, which is not beside the file"
+        if any(stem.startswith(PEFT_PREFIX) for stem in self._layers):
+            why = f"peft keeps it in {PEFT_CONFIG}, which is not beside the file"
         elif all(stated) and len({str(value).removesuffix(".0") for value in stated}) > 1:
             why = f"its header tells of alpha {stated[0]} at rank {stated[1]}, which a converter may have folded in"
         else:
@@ -264,7 +257,7 @@ class LoraFile:
             )
         for part in _MAGNITUDES & parts.keys():
             axis = _axis(part, self._shape(parts, part))
-            over_base_norm = axis == 0 and self.header.get(headers.DORA_KEY) == headers.OVER_BASE_NORM
+            over_base_norm = axis == 0 and self.header.get(DORA_KEY) == OVER_BASE_NORM
             return Decomposed(update, self._read(parts[part]).flatten(), over_base_norm, axis)
         return update
 

@@ -50,6 +50,10 @@ class Weights(Mapping[str, Tensor]):
             {new: self.shapes[old] for new, old in names.items()},
         )
 
+    def inside(self, prefix: str) -> "Weights":
+        """Returns one component of an all-in-one checkpoint, without its prefix; everything if no name has it."""
+        return self.renamed(lambda name: name.removeprefix(prefix) if name.startswith(prefix) else None) or self
+
     def overlaid(self, other: "Weights") -> "Weights":
         return Weights({**self._readers, **other._readers}, {**self.shapes, **other.shapes})
 

@@ -13,7 +13,7 @@ from torch.nn import functional
 from reeltrain.core.encoder import Tensors
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.encoders.vae import DiffusersVae, VaeOptions
+from reeltrain.encoders.vae import DiffusersVae, VaeOptions, scaled_posterior
 from reeltrain.families.config import NetworkConfig
 from reeltrain.model.attention import attention
 from reeltrain.model.weights.location import Location
@@ -242,9 +242,7 @@ class SlicedVae(DiffusersVae):
         """The module has no tiles of its own."""
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
-        mean, log_variance = self._moments(pixels).float().chunk(2, dim=1)
-        scale = self.layout.scaling_factor
-        return {"mean": mean * scale, "std": (log_variance.clamp(-30, 20) / 2).exp() * scale}
+        return scaled_posterior(self._moments(pixels), self.layout.scaling_factor)
 
     def decode_batch(self, latents: Tensor) -> Tensor:
         pixels = self.unsmoothed((latents / self.layout.scaling_factor).to(self.options.dtype)).clamp(-1, 1)

@@ -2,16 +2,12 @@
 
 from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.encoders.builtin import PixelSpace, WordVectors
-from reeltrain.encoders.dct import CosineBlocks
+from reeltrain.encoders.builtin import CosineBlocks, PixelSpace, WordVectors
+from reeltrain.encoders.causal_vae import CausalVae
+from reeltrain.encoders.diffusers_vaes import FrameVae, Hunyuan15Vae, HunyuanVae, LtxVae, MagvitVae
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.families.easyanimate.vae import MagvitVae
-from reeltrain.families.latte.vae import FrameVae
-from reeltrain.families.ltx.vae import LtxVae
-from reeltrain.families.opensora.vae import CausalVae
-from reeltrain.families.wan.encoders import Umt5File
-from reeltrain.families.wan.vae import WanVae, WanVaeFile
+from reeltrain.encoders.wan import Umt5File, WanVae, WanVaeFile
 from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.reading import refuse_gguf
 
@@ -20,7 +16,9 @@ DCT = "dct"
 WORDS = "words"
 BUILT_IN = (PIXELS, DCT, WORDS)
 
-_VAES: dict[str, type[DiffusersVae]] = {vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae, LtxVae)}
+_VAES: dict[str, type[DiffusersVae]] = {
+    vae.class_name: vae for vae in (WanVae, FrameVae, CausalVae, MagvitVae, LtxVae, HunyuanVae, Hunyuan15Vae)
+}
 
 
 def open_autoencoder(

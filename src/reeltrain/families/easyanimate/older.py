@@ -17,22 +17,21 @@ from reeltrain.core.encoder import Autoencoder, Encoder, Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import UNIT, Geometry, Shape
-from reeltrain.encoders.vae import VaeOptions
-from reeltrain.families.components import WORDS
+from reeltrain.encoders.image import ClipImage
+from reeltrain.encoders.paired import FixedText, PairedText
+from reeltrain.encoders.pretrained import read_pretrained
+from reeltrain.encoders.registry import WORDS
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.easyanimate.family import NEGATIVE_PROMPT, objective_defaults
-from reeltrain.families.easyanimate.loading import pair_member, second_tokenizer
+from reeltrain.families.easyanimate.family import NEGATIVE_PROMPT, objective_defaults, vae_and_config
+from reeltrain.families.easyanimate.hunyuan_dit import TABLE_FRAMES, HunyuanConfig, VideoHunyuan
+from reeltrain.families.easyanimate.pixart import YAML_OPTIONS, Backbone, MotionPixArt, PixArtConfig
+from reeltrain.families.easyanimate.sliced_vae import SlicedGeometry, SlicedVae, slicing_version
 from reeltrain.families.family import Family
-from reeltrain.families.latte.network import timestep_of
-from reeltrain.families.older_easyanimate.config import YAML_OPTIONS, Backbone, HunyuanConfig, PixArtConfig
-from reeltrain.families.older_easyanimate.encoders import BertAndT5, ClipFeatures, FixedText
-from reeltrain.families.older_easyanimate.hunyuan import TABLE_FRAMES, VideoHunyuan
-from reeltrain.families.older_easyanimate.pixart import MotionPixArt
-from reeltrain.families.older_easyanimate.vae import SlicedGeometry, SlicedVae, slicing_version
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, PixArtFamily, scratch_defaults
 from reeltrain.families.source import ModelSource
-from reeltrain.model.precision import DTYPES
+from reeltrain.model.layers import timestep_of
 from reeltrain.model.rotary import rotary_tables
+from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.reading import Weights
 
 RELEASED = {
@@ -45,6 +44,50 @@ _SCRATCH_LR = 1e-3
 _Config = TypeVar("_Config", bound=Backbone)
 
 
+class BertAndT5(PairedText, FixedText):
+    """Also gives "text_kept" and "text_2_kept", which are false at the padding."""
+
+    def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
+        return super().embed(module, tokens) | {"text_kept": tokens["attended"], "text_2_kept": tokens["attended_2"]}
+
+
+class ClipFeatures(ClipImage):
+    """The "tokens" are the projected image embedding if `pooled` (V3), and else the last states of the patches (V4)."""
+
+    def __init__(self, location: Location | None, *, pooled: bool) -> None:
+        config = location.config() if location else {}
+        vision = config.get("vision_config", config)
+        if location is None or not config.get("model_type", "").startswith("clip") or "patch_size" not in vision:
+            raise ReeltrainError(
+                f"model.image_encoder: {location} is not a folder with a CLIP vision model. Name the image_encoder "
+                "folder of EasyAnimate V3 or V4."
+            )
+        width = vision.get("projection_dim", 512) if pooled else vision.get("hidden_size", 768)
+        super().__init__(lambda: location, width)
+        self.config, self.pooled = config, pooled
+
+    def settings(self) -> dict[str, object]:
+        return super().settings() | {"output": "image_embeds" if self.pooled else "patches"}
+
+    def read_module(self) -> nn.Module:
+        from transformers import CLIPVisionModelWithProjection
+
+        return read_pretrained(CLIPVisionModelWithProjection, self.location, torch.float32)
+
+    @property
+    def token_count(self) -> int:
+        return 1 if self.pooled else super().token_count - 1
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        output = self.module(pixels)
+        return output.image_embeds if self.pooled else output.last_hidden_state[0, 1:]
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        entries = super().save(pipeline)
+        self.processor.save_pretrained(pipeline / "image_encoder")  # where the original looks for it
+        return entries
+
+
 class OlderEasyAnimate(Family):
     """What the two networks share: the VAE, inpainting, and the tables of frame positions."""
 
@@ -53,13 +96,10 @@ class OlderEasyAnimate(Family):
     version: int
 
     def _open_vae(self, default: str) -> Autoencoder:
-        source, model = self.source, self.source.config
-        location = source.component("vae", default)
-        # A file of weights replaces those of the model's own VAE.
-        described = source.root.child("vae") if location and location.is_file and source.root else location
-        if location and described and (version := slicing_version(config := described.config())):
-            options = VaeOptions(DTYPES[model.vae_precision])
-            return SlicedVae(location, config, options, version, may_tile=model.vae_tiling is not False)
+        source, (location, config) = self.source, vae_and_config(self.source, default)
+        if location and (version := slicing_version(config)):
+            may_tile = source.config.vae_tiling is not False
+            return SlicedVae(location, config, source.vae_options, version, may_tile=may_tile)
         return source.autoencoder(default)
 
     def _configure(self, kind: type[_Config], stored: dict[str, Any]) -> _Config:
@@ -243,10 +283,9 @@ class EasyAnimateHunyuan(OlderEasyAnimate):
         named = source.component("text_encoder", RELEASED[4])
         if (named is None or named.config().get("model_type") == WORDS) and not source.config.text_encoder_2:
             return source.text_encoder(WORDS, replace(options, length=min(config.text_len, config.text_len_t5)))
-        bert, t5 = (pair_member(source, role, RELEASED[4]) for role in ("text_encoder", "text_encoder_2"))
-        of_bert, of_t5 = (replace(options, length=length) for length in (config.text_len, config.text_len_t5))
-        second = FixedText(t5, second_tokenizer(source, t5), t5.config(), of_t5, masked=True)
-        return BertAndT5(bert, source.tokenizer(bert) or bert, bert.config(), of_bert, second)
+        bert, t5 = (source.pair_member(role, RELEASED[4]) for role in ("text_encoder", "text_encoder_2"))
+        second = source.open_second_text(FixedText, t5, replace(options, length=config.text_len_t5))
+        return source.open_text(BertAndT5, bert, replace(options, length=config.text_len), second)
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:

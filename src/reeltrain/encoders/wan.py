@@ -1,9 +1,11 @@
-"""The causal VAEs of Wan 2.1 (16 channels) and 2.2 TI2V (48), from a folder or a single file."""
+"""Wan's causal VAEs (2.1 with 16 channels, 2.2 TI2V with 48), and the single files of its VAE and umT5."""
 
 import math
 import re
 from collections.abc import Mapping
 from functools import partial
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,10 +13,15 @@ from torch import Tensor, nn
 
 from reeltrain.core.encoder import Tensors
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
 from reeltrain.core.geometry import Shape
+from reeltrain.encoders.pretrained import build_with
+from reeltrain.encoders.text import PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.names import Renames, under
 from reeltrain.model.weights.reading import Weights, dequantised
+from reeltrain.model.weights.writing import write_weights
 
 # fmt: off
 STATISTICS: dict[int, dict[str, list[float]]] = {
@@ -74,26 +81,26 @@ class WanVae(DiffusersVae):
         return torch.tensor([config.latents_mean, config.latents_std], device=self.device).view(2, 1, -1, 1, 1, 1)
 
 
-_CHECKPOINT_PREFIX = "vae."
-# (original, diffusers), applied in this order.
-_RENAMES = (
-    (r"^conv1\.", "quant_conv."),
-    (r"^conv2\.", "post_quant_conv."),
-    (r"^(encoder|decoder)\.conv1\.", r"\1.conv_in."),
-    (r"\.head\.0\.", ".norm_out."),
-    (r"\.head\.2\.", ".conv_out."),
-    (r"\.middle\.0\.", ".mid_block.resnets.0."),
-    (r"\.middle\.1\.", ".mid_block.attentions.0."),
-    (r"\.middle\.2\.", ".mid_block.resnets.1."),
-    # Wan 2.2 groups its layers by level, and Wan 2.1 has one list.
-    (r"\.(down|up)samples\.(\d+)\.\1samples\.\d+\.(?=resample|time_conv)", r".\1_blocks.\2.\1sampler."),
-    (r"\.(down|up)samples\.(\d+)\.\1samples\.", r".\1_blocks.\2.resnets."),
-    (r"\.downsamples\.", ".down_blocks."),
-    (r"\.residual\.0\.", ".norm1."),
-    (r"\.residual\.2\.", ".conv1."),
-    (r"\.residual\.3\.", ".norm2."),
-    (r"\.residual\.6\.", ".conv2."),
-    (r"\.shortcut\.", ".conv_shortcut."),
+_VAE_PREFIX = "vae."
+_VAE_NAMES = Renames(  # (original, diffusers)
+    ("^conv1", "quant_conv"),
+    ("^conv2", "post_quant_conv"),
+    ("^*coder.conv1", "*coder.conv_in"),
+    ("head.0", "norm_out"),
+    ("head.2", "conv_out"),
+    *under("middle", "mid_block", [("0", "resnets.0"), ("1", "attentions.0"), ("2", "resnets.1")]),
+    # Wan 2.2 groups its layers by level, and Wan 2.1 has one flat list.
+    *(
+        (f"{way}samples.*.{way}samples.*.{layer}", f"{way}_blocks.*.{way}sampler.{layer}")
+        for way, layer in product(("down", "up"), ("resample", "time_conv"))
+    ),
+    *((f"{way}samples.*.{way}samples", f"{way}_blocks.*.resnets") for way in ("down", "up")),
+    ("downsamples", "down_blocks"),
+    ("residual.0", "norm1"),
+    ("residual.2", "conv1"),
+    ("residual.3", "norm2"),
+    ("residual.6", "conv2"),
+    ("shortcut", "conv_shortcut"),
 )
 _LISTED_IN_DECODER = re.compile(r"decoder\.upsamples\.(\d+)\.(.+)")
 _DOWNSAMPLER = re.compile(r"(encoder\.down_blocks\.(\d+)\.(?:downsampler\.)?)resample\.1\.weight")
@@ -107,22 +114,10 @@ class WanVaeFile(WanVae):
 
     def weights(self) -> Weights:
         stored = dequantised(self.location.weights(), str(self.location))
-        if any(name.startswith(_CHECKPOINT_PREFIX) for name in stored):
-            stored = stored.renamed(_inside_checkpoint)
-        renamed = stored.renamed(_library_name)
+        renamed = stored.inside(_VAE_PREFIX).renamed(_VAE_NAMES)
         listed = filter(None, map(_LISTED_IN_DECODER.fullmatch, renamed))
         upsamplers = [int(match[1]) for match in listed if match[2].startswith("resample")]
         return renamed.renamed(partial(_by_level, min(upsamplers) + 1)) if upsamplers else renamed
-
-
-def _inside_checkpoint(name: str) -> str | None:
-    return name.removeprefix(_CHECKPOINT_PREFIX) if name.startswith(_CHECKPOINT_PREFIX) else None
-
-
-def _library_name(name: str) -> str:
-    for pattern, replacement in _RENAMES:
-        name = re.sub(pattern, replacement, name)
-    return name
 
 
 def _by_level(level_length: int, name: str) -> str:
@@ -161,3 +156,86 @@ def _inferred_config(shapes: Mapping[str, tuple[int, ...]], location: Location) 
         "scale_factor_spatial": patch * 2 ** len(downsamplers),
         **STATISTICS[channels],
     }
+
+
+_EMBEDDING, _TIED_EMBEDDING = "shared.weight", "encoder.embed_tokens.weight"
+_POSITIONS, _QUERY = "layer.0.SelfAttention.relative_attention_bias", "layer.0.SelfAttention.q"
+_FEED_FORWARD = "layer.1.DenseReluDense"
+_UMT5_BLOCK = (
+    ("norm1", "layer.0.layer_norm"),
+    *under("attn", "layer.0.SelfAttention", [(part, part) for part in "qkvo"]),
+    ("pos_embedding.embedding", _POSITIONS),
+    ("norm2", "layer.1.layer_norm"),
+    *under("ffn", _FEED_FORWARD, [("gate.0", "wi_0"), ("fc1", "wi_1"), ("fc2", "wo")]),
+)
+_UMT5_NAMES = Renames(  # (original, transformers)
+    ("^token_embedding.weight", _EMBEDDING),
+    (f"^{_TIED_EMBEDDING}", _EMBEDDING),
+    ("^norm.weight", "encoder.final_layer_norm.weight"),
+    *under("^blocks.*", "encoder.block.*", _UMT5_BLOCK),
+)
+_UMT5_PREFIX = "text_encoders.umt5xxl.transformer."
+
+
+class Umt5File(PretrainedText):
+    def __init__(self, location: Location, tokenizer: Location, options: TextOptions) -> None:
+        self.location = location
+        super().__init__(location, tokenizer, self._inferred_config(), options)
+
+    def weights(self) -> Weights:
+        """Under the names of transformers, with the embedding once."""
+        return dequantised(self.location.weights(), str(self.location)).renamed(_umt5_name)
+
+    def read_module(self) -> nn.Module:
+        if len(self.tokenizer) > self.config["vocab_size"]:
+            raise ReeltrainError(
+                f"The tokenizer in {self.tokenizer_location} has more tokens than {self.location} knows. "
+                "Name the encoder's own with model.tokenizer."
+            )
+        weights = self.weights()
+        tied = weights.renamed({_EMBEDDING: _TIED_EMBEDDING}.get)
+        module: Any = build_with(self._build, weights.overlaid(tied), self.dtype, self.location)
+        module.shared = module.encoder.embed_tokens
+        return module
+
+    def save_weights(self, folder: Path) -> None:
+        write_json(folder / "config.json", self.config)
+        write_weights(folder, self.weights(), self.dtype, stem="model")
+
+    def _build(self) -> nn.Module:
+        from transformers import UMT5Config, UMT5EncoderModel
+
+        module = UMT5EncoderModel(UMT5Config.from_dict(dict(self.config)))
+        del module.shared  # or the largest tensor would be read twice
+        return module
+
+    def _inferred_config(self) -> dict[str, Any]:
+        shapes = self.weights().shapes
+        layers = sum(name.endswith("SelfAttention.q.weight") for name in shapes)
+        # The last block is asked, since T5 and mT5 have positions only in their first.
+        parts = (_POSITIONS, _QUERY, f"{_FEED_FORWARD}.wi_1")
+        needed = [_EMBEDDING, *(f"encoder.block.{layers - 1}.{part}.weight" for part in parts)]
+        if not all(name in shapes for name in needed):
+            raise ReeltrainError(
+                f"model.text_encoder: {self.location} is not a umT5 encoder, the only kind that loads from a single "
+                "file. Name such a file, or a transformers folder."
+            )
+        (vocabulary, width), (buckets, heads), (attention_width, _), (ffn_width, _) = (shapes[name] for name in needed)
+        return {
+            "model_type": "umt5",
+            "architectures": ["UMT5EncoderModel"],
+            "vocab_size": vocabulary,
+            "d_model": width,
+            "d_kv": attention_width // heads,
+            "d_ff": ffn_width,
+            "num_heads": heads,
+            "num_layers": layers,
+            "relative_attention_num_buckets": buckets,
+            "feed_forward_proj": "gated-gelu",
+        }
+
+
+def _umt5_name(name: str) -> str | None:
+    """Returns None for tensors outside the encoder, such as the tokenizer that ComfyUI packs into the file."""
+    name = _UMT5_NAMES(name.removeprefix(_UMT5_PREFIX))
+    return name if name == _EMBEDDING or name.startswith("encoder.") else None

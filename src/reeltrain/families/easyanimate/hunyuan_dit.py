@@ -2,15 +2,15 @@
 
 import inspect
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
+from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.core.batch import Batch
-from reeltrain.families.older_easyanimate.config import HunyuanConfig
-from reeltrain.families.older_easyanimate.pixart import clip_image, embed_patches, frame_table
+from reeltrain.families.easyanimate.pixart import Backbone, clip_image, embed_patches, frame_table
 from reeltrain.model.attention import attention
 from reeltrain.model.layers import OverStockLayers, fp32_norm, modulated, unpatchify
 from reeltrain.model.precision import autocast
@@ -18,6 +18,25 @@ from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_t
 
 TABLE_FRAMES = 512
 _BOX = 32
+
+
+class HunyuanConfig(Backbone, frozen=True):
+    num_layers: PositiveInt = 40
+    attention_head_dim: PositiveInt = Field(default=88, multiple_of=4)
+    mlp_ratio: PositiveFloat = 4.3637
+    cross_attention_dim: PositiveInt = 1024
+    cross_attention_dim_t5: PositiveInt = Field(default=2048, multiple_of=8)
+    pooled_projection_dim: PositiveInt = 1024
+    projection_dim: PositiveInt = 1024
+    text_len: PositiveInt = 77
+    text_len_t5: PositiveInt = 256
+    n_query: Literal[1, 4, 16, 64, 256] = 16
+    rotate_first_block: bool = True
+    """Not a key of the original. Its release code rotates there, and its later trainer does not."""
+    transformer_type: Literal["HunyuanTransformer3DModel"] = Field(default="HunyuanTransformer3DModel", exclude=True)
+    basic_block_type: Literal["basic"] = "basic"
+    time_position_encoding: Literal[True] = True
+    time_position_encoding_type: Literal["2d_rope"] = "2d_rope"
 
 
 def frame_rotary(frames: int, rows: int, columns: int, head_size: int, device: torch.device) -> Rotary:

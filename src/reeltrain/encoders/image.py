@@ -1,0 +1,246 @@
+"""CLIP and SigLIP image encoders, which give image-to-video models tokens of the first frame."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+
+from reeltrain.core.encoder import Encoder, Tensors, to_bytes
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import write_json
+from reeltrain.encoders.pretrained import (
+    build_with,
+    component_files,
+    count_values,
+    library_class,
+    read_pretrained,
+    significant,
+)
+from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.names import Renames
+from reeltrain.model.weights.reading import Shapes, Weights, dequantised, refuse_gguf
+from reeltrain.model.weights.writing import copy_files, write_weights
+
+
+class VisionEncoder(Encoder):
+    """A vision transformer from transformers, run in fp32. It encodes a one-frame clip to "tokens" [L, width]."""
+
+    role = "image"
+    class_name: ClassVar[str]
+    processor_name: ClassVar[str]
+    processor_folder: ClassVar[str]
+    module: Any
+    location: Location
+    config: dict[str, Any]
+    width: int
+
+    @abstractmethod
+    def tokens(self, pixels: Tensor) -> Tensor:
+        """Runs the module on the processor's output [1, 3, H, W]."""
+
+    @abstractmethod
+    def read_processor(self, processor_class: Any) -> Any: ...
+
+    @cached_property
+    def processor(self) -> Any:
+        return self.read_processor(library_class("transformers", f"{self.processor_name}Pil"))
+
+    @property
+    def vision_config(self) -> Any:
+        config_class = library_class("transformers", self.class_name).config_class
+        return config_class.from_dict(dict(self.config.get("vision_config", self.config)))
+
+    @property
+    def input_size(self) -> dict[str, int]:
+        return dict.fromkeys(("height", "width"), self.vision_config.image_size)
+
+    @property
+    def token_count(self) -> int:
+        return (self.vision_config.image_size // self.vision_config.patch_size) ** 2
+
+    def settings(self) -> dict[str, Any]:
+        return {"config": significant(self.config), "processor": self.processor.to_json_string()}
+
+    def files(self) -> list[Path]:
+        return self.location.weight_files()
+
+    def build(self) -> nn.Module:
+        return library_class("transformers", self.class_name)(self.vision_config)
+
+    def read_module(self) -> nn.Module:
+        return read_pretrained(library_class("transformers", self.class_name), self.location, torch.float32)
+
+    def placeholder(self, value: Tensor) -> Tensors:
+        return {"tokens": torch.zeros(self.token_count, self.width)}
+
+    def weight_bytes(self) -> int:
+        return count_values(self.build) * torch.float32.itemsize
+
+    @torch.no_grad()
+    def encode(self, value: Tensor) -> Tensors:
+        pixels = self.processor(images=Image.fromarray(to_bytes(value)[0].numpy()), return_tensors="pt").pixel_values
+        return {"tokens": self.tokens(pixels.to(self.device)).cpu()}
+
+    def save_weights(self, folder: Path) -> None:
+        copy_files(component_files(self.location), folder, self.location.variant)
+
+    def save(self, pipeline: Path) -> dict[str, list[str]]:
+        self.save_weights(pipeline / "image_encoder")
+        self.processor.save_pretrained(pipeline / self.processor_folder)
+        return {
+            "image_encoder": ["transformers", self.class_name],
+            self.processor_folder: ["transformers", self.processor_name],
+        }
+
+
+class Siglip(VisionEncoder):
+    """SigLIP's last hidden state."""
+
+    class_name, processor_name, processor_folder = "SiglipVisionModel", "SiglipImageProcessor", "feature_extractor"
+
+    def __init__(self, location: Location | None) -> None:
+        config = location.config() if location else {}
+        if location is None or config.get("model_type") != "siglip_vision_model":
+            raise ReeltrainError(
+                f"model.image_encoder: {location} is not a folder with a SigLIP vision model. Name the image_encoder "
+                "folder of a HunyuanVideo 1.5 image-to-video model in diffusers' layout."
+            )
+        self.location, self.config, self.width = location, config, config.get("hidden_size", 768)
+
+    def read_processor(self, processor_class: Any) -> Any:
+        folder = self.location.path.parent / self.processor_folder
+        return processor_class.from_pretrained(folder) if folder.is_dir() else processor_class(size=self.input_size)
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        return self.module(pixels).last_hidden_state[0]
+
+
+class ClipImage(VisionEncoder):
+    """CLIP's second-to-last hidden state. `find` is called on first use, since it may have to ask the hub."""
+
+    class_name, processor_name, processor_folder = "CLIPVisionModel", "CLIPImageProcessor", "image_processor"
+
+    def __init__(self, find: Callable[[], Location], width: int) -> None:
+        self._find, self.width = find, width
+
+    @cached_property
+    def location(self) -> Location:  # type: ignore[override]
+        location = self._find()
+        refuse_gguf(str(location))
+        return location
+
+    @cached_property
+    def config(self) -> dict[str, Any]:  # type: ignore[override]
+        location = self.location
+        config = _clip_config(_clip_weights(location).shapes) if location.is_file else location.config()
+        if config.get("vision_config", config).get("hidden_size") != self.width:
+            raise ReeltrainError(
+                f"model.image_encoder: {location} is not a CLIP vision model of width {self.width}. Name the "
+                "image_encoder folder of a diffusers Wan I2V model, the original's models_clip_*.pth, or ComfyUI's "
+                "clip_vision_h.safetensors."
+            )
+        return config
+
+    @property
+    def token_count(self) -> int:
+        return super().token_count + 1  # the class token
+
+    def read_processor(self, processor_class: Any) -> Any:
+        for folder in (self.location.path, self.location.path.parent / self.processor_folder):
+            if (folder / "preprocessor_config.json").is_file():
+                return processor_class.from_pretrained(folder)
+        return processor_class(size=self.input_size, do_center_crop=False)  # as Wan's own code does
+
+    def read_module(self) -> nn.Module:
+        if not self.location.is_file:
+            return super().read_module()
+        # Older versions of transformers keep the tower in a submodule, and newer ones do not.
+        weights = _clip_weights(self.location)
+        return build_with(self.build, weights.overlaid(weights.renamed(_VISION.__add__)), torch.float32, self.location)
+
+    def tokens(self, pixels: Tensor) -> Tensor:
+        return self.module(pixels, output_hidden_states=True).hidden_states[-2][0]
+
+    def save_weights(self, folder: Path) -> None:
+        if self.location.is_file:
+            write_json(folder / "config.json", self.config)
+            write_weights(folder, _clip_weights(self.location).renamed(_VISION.__add__), torch.float32, stem="model")
+        else:
+            super().save_weights(folder)
+
+
+_CLIP_HEADS = 16  # no shape shows it
+_CLIP_POSITIONS = "embeddings.position_embedding.weight"
+_CLIP_CLASS = "embeddings.class_embedding"
+_CLIP_PATCHES = "embeddings.patch_embedding.weight"
+_CLIP_NAMES = Renames(  # (original, transformers), for what follows "visual."
+    ("^cls_embedding", _CLIP_CLASS),
+    ("^pos_embedding", _CLIP_POSITIONS),
+    ("^patch_embedding", "embeddings.patch_embedding"),
+    ("^pre_norm", "pre_layrnorm"),
+    ("^post_norm", "post_layernorm"),
+    ("^transformer", "encoder.layers"),
+    ("norm*", "layer_norm*"),
+    ("attn.proj", "self_attn.out_proj"),
+    ("mlp.0", "mlp.fc1"),
+    ("mlp.2", "mlp.fc2"),
+)
+_FUSED = ".attn.to_qkv."
+_VISION = "vision_model."
+
+
+def _clip_weights(location: Location) -> Weights:
+    """The vision tower of a single file, the original's or ComfyUI's, under the names of transformers' vision tower."""
+    stored = dequantised(location.weights(), str(location)).renamed(_clip_name)
+    readers: dict[str, Callable[[], Tensor]] = {}
+    shapes: dict[str, tuple[int, ...]] = {}
+
+    def third(name: str, index: int) -> Tensor:
+        return stored[name].chunk(3)[index]
+
+    def reshaped(name: str) -> Tensor:
+        return stored[name].reshape(shapes[name])
+
+    for name, shape in stored.shapes.items():
+        if _FUSED in name:
+            for index, part in enumerate("qkv"):
+                own = name.replace(_FUSED, f".self_attn.{part}_proj.")
+                readers[own], shapes[own] = partial(third, name, index), (shape[0] // 3, *shape[1:])
+        else:  # the original's embeddings have a batch axis
+            axes = {_CLIP_CLASS: 1, _CLIP_POSITIONS: 2}.get(name, len(shape))
+            readers[name], shapes[name] = partial(reshaped, name), shape[-axes:]
+    return Weights(readers, shapes)
+
+
+def _clip_name(name: str) -> str | None:
+    """None for the text tower and the projection."""
+    if name.startswith(_VISION):
+        return None if name.endswith("position_ids") else name.removeprefix(_VISION)
+    if not name.startswith("visual.") or name.startswith("visual.head"):
+        return None
+    return _CLIP_NAMES(name.removeprefix("visual."))
+
+
+def _clip_config(shapes: Shapes) -> dict[str, Any]:
+    """Empty unless these are the shapes of a CLIP."""
+    needed = (_CLIP_PATCHES, _CLIP_POSITIONS, "encoder.layers.0.mlp.fc1.weight")
+    if not all(name in shapes for name in needed):
+        return {}
+    (width, _, patch, _), (tokens, _), (ffn_width, _) = (shapes[name] for name in needed)
+    return {
+        "model_type": "clip_vision_model",
+        "architectures": ["CLIPVisionModel"],
+        "hidden_size": width,
+        "intermediate_size": ffn_width,
+        "num_hidden_layers": sum(name.endswith("fc1.weight") for name in shapes),
+        "num_attention_heads": math.gcd(width, _CLIP_HEADS),
+        "patch_size": patch,
+        "image_size": math.isqrt(tokens - 1) * patch,
+        "hidden_act": "gelu",
+    }

@@ -1,1 +1,0 @@
-"""EasyAnimate V1 to V4."""
