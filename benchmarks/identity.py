@@ -16,7 +16,7 @@ import numpy as np
 
 import reeltrain
 from benchmarks import quality
-from reeltrain.results.export.exporting import export_model
+from reeltrain.results.export.model import export_model
 from reeltrain.results.trained import TrainedModel
 
 PERSON, TRIGGER = "person9", "ohwx"

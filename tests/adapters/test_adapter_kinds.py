@@ -16,7 +16,7 @@ from reeltrain.families.wan.loading import to_original
 from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.model.adapters.kinds import adapter_layers, add_adapters, learned_update, set_strength, switched_off
 from reeltrain.model.names import named_weights
-from reeltrain.results.export.folder import transformer_weights
+from reeltrain.results.export.model import transformer_weights
 from reeltrain.results.trained import TrainedModel
 from reeltrain.training.contract import CHECKS, Contract
 from tests.support.jobs import finish

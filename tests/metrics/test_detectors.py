@@ -12,8 +12,7 @@ from torch.nn import functional
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.sampling.metrics.detectors import load_detector, motion_features
-from reeltrain.sampling.metrics.i3d import I3D, unit_shapes
-from reeltrain.sampling.metrics.i3d_files import read_i3d
+from reeltrain.sampling.metrics.i3d import I3D, read_i3d, unit_shapes
 from tests.support.clips import pattern
 from tests.support.detectors import save_vjepa
 

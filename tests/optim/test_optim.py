@@ -2,8 +2,7 @@ import pytest
 import torch
 from diffusers.optimization import get_scheduler
 
-from reeltrain.methods.optim.config import OptimizerConfig
-from reeltrain.methods.optim.schedule import clip_factor, lr_factor
+from reeltrain.methods.optim.config import OptimizerConfig, clip_factor, lr_factor
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, metrics, stored, train
 

@@ -13,7 +13,7 @@ from reeltrain.encoders.registry import open_autoencoder
 from reeltrain.encoders.vae import VaeOptions
 from reeltrain.encoders.wan import WanVae
 from reeltrain.model.weights.location import Location
-from reeltrain.planning.vae import needs_tiling, vae_memory
+from reeltrain.planning.encoders import needs_tiling, vae_memory
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training import auto
 from tests.families.easyanimate import models as easyanimate

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from reeltrain.results.report.compared import ComparedRun
+from reeltrain.results.report.comparison import ComparedRun
 from reeltrain.results.report.page import Report
 from reeltrain.runs.folder import RunFolder
 from tests.prepare.reels import barred, scene, write

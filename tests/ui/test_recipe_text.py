@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 
 from reeltrain import Recipe
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.families.catalogue import MODELS, keys_for
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.trees import flatten
 from reeltrain.ui import form
-from reeltrain.ui.models import MODELS, keys_for
 from reeltrain.ui.splicing import REMOVE, with_key
 from tests.docs.pages import ROOT
 

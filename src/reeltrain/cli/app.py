@@ -10,16 +10,14 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from reeltrain.cli import import_, plan, sample, train
-from reeltrain.cli.compare import compare
-from reeltrain.cli.data import cache, check
+from reeltrain.cli import plan, sample, train
+from reeltrain.cli.data import cache, check, prepare
 from reeltrain.cli.doctor.command import doctor
 from reeltrain.cli.output import end_with, show_messages
-from reeltrain.cli.prepare import prepare
+from reeltrain.cli.pages import compare, ui
 from reeltrain.cli.sample import export
 from reeltrain.cli.score import score
 from reeltrain.cli.train import demo, evaluate
-from reeltrain.cli.ui import ui
 from reeltrain.core.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 
 _PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
@@ -88,7 +86,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "export": export,
     "score": score,
     "ui": ui,
-    "import": import_.import_,
+    "import": plan.import_,
     "demo": demo,
     "doctor": doctor,
 }

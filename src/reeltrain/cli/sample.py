@@ -172,7 +172,7 @@ def export(
     from reeltrain.recipe.changes import require_read
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
-    from reeltrain.results.export.exporting import export_model
+    from reeltrain.results.export.model import export_model
     from reeltrain.results.trained import TrainedModel
 
     changes = require_read(merge(*map(parse_override, overrides or ())), "export")

@@ -51,7 +51,7 @@ def evaluate(
             "To score other clips, name them with --data."
         )
     scores: list[evaluation.Score] = []
-    for part in model.experts:
+    for part in model.networks:
         if scores:
             gc.collect()  # the second expert needs the first one's memory
         score, items = evaluation.evaluate(part, all_items=data is not None)

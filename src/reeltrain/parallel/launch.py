@@ -1,17 +1,20 @@
-"""Joining the job that torchrun, `accelerate launch` or SLURM's srun has started."""
+"""Joining the job that torchrun, `accelerate launch` or SLURM's srun has started, and ending one that hangs."""
 
+import faulthandler
 import logging
 import os
 import re
 import secrets
 import subprocess
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 
 import torch
 from torch import distributed
@@ -22,6 +25,7 @@ from reeltrain.parallel.devices import find_device
 from reeltrain.parallel.world import World
 
 logger = logging.getLogger(__name__)
+
 
 PATIENCE = timedelta(days=30)
 """For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
@@ -156,3 +160,38 @@ def _job_store(place: World) -> distributed.Store:
     if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
         raise ReeltrainError("WORLD_SIZE is set, but MASTER_ADDR or MASTER_PORT is not. Start the job with torchrun.")
     return next(distributed.rendezvous("env://", place.rank, place.size))[0]
+
+
+_GRACE_SECONDS = 5.0  # lets the other ranks write their stacks before the launcher ends them
+
+
+class Watchdog:
+    """With no log file, it does nothing: one process alone has nobody to wait for."""
+
+    def __init__(self, minutes: float, log: Path | None) -> None:
+        self._seconds = 60 * minutes
+        self._deadline: float | None = None
+        if log is not None:
+            threading.Thread(target=self._watch, args=(log,), name="reeltrain-watchdog", daemon=True).start()
+
+    @contextmanager
+    def expecting_progress(self) -> Iterator[None]:
+        self._deadline = time.monotonic() + self._seconds
+        try:
+            yield
+        finally:
+            self._deadline = None
+
+    def _watch(self, log: Path) -> None:
+        while (deadline := self._deadline) is None or time.monotonic() < deadline:
+            time.sleep(min(self._seconds / 10, 1.0))
+        logger.error(
+            "No progress for %g minutes, so the job has hung. Each rank's stack is in %s. If steps really take this "
+            "long, raise parallel.timeout_minutes.",
+            self._seconds / 60,
+            log.parent,
+        )
+        with open(log, "a", encoding="utf-8") as file:
+            faulthandler.dump_traceback(file)
+        time.sleep(_GRACE_SECONDS)
+        os._exit(1)  # the main thread is stuck where no exception can reach it

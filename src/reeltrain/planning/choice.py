@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.planning.memory import Estimator, MemoryPlan, whole_state
-from reeltrain.planning.sizes import WeightSizes
+from reeltrain.planning.tracing import WeightSizes
 from reeltrain.recipe.schema import Recipe
 
 GIB = 1 << 30

@@ -11,8 +11,7 @@ from torch import nn
 from reeltrain.core.progress import count_of
 from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, set_recomputation, way_of_block
 from reeltrain.model.swapping import spread
-from reeltrain.planning.sizes import WeightSizes
-from reeltrain.planning.tracing import BlockTrace, SlicedTrace, Trace
+from reeltrain.planning.tracing import BlockTrace, SlicedTrace, Trace, WeightSizes
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import largest_batch
 from reeltrain.recipe.wiring import frozen_format

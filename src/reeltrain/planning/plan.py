@@ -27,12 +27,17 @@ from reeltrain.planning.choice import (
     require_possible,
     usable,
 )
-from reeltrain.planning.encoders import EncoderSize, resident_bytes, room_between_steps
+from reeltrain.planning.encoders import (
+    EncoderSize,
+    VaeMemory,
+    needs_tiling,
+    resident_bytes,
+    room_between_steps,
+    vae_memory,
+)
 from reeltrain.planning.gpus import Target
 from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
-from reeltrain.planning.sizes import WeightSizes
-from reeltrain.planning.tracing import outline, stand_in_example, trace
-from reeltrain.planning.vae import VaeMemory, needs_tiling, vae_memory
+from reeltrain.planning.tracing import WeightSizes, outline, stand_in_example, trace
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, clips_per_step, read_stages, sized_for, stage_recipes

@@ -11,8 +11,7 @@ from reeltrain.core.progress import count_of
 from reeltrain.data.media.source import Source
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.manifest import MANIFEST, Row
-from reeltrain.results.report.document import write_page
-from reeltrain.results.report.markup import Content, Markup, tag
+from reeltrain.results.report.markup import Content, Markup, tag, write_page
 
 PAGE = "shots.html"
 _ROWS_A_PAGE = 1000

@@ -20,7 +20,7 @@ from reeltrain.data.order import ItemOrder
 from reeltrain.data.paired import ROLES
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.families.family import Family
-from reeltrain.methods.optim.schedule import batch_lr_scale
+from reeltrain.methods.optim.config import batch_lr_scale
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.recipe.overlay import overlaid, overlay
 from reeltrain.recipe.schema import Recipe

@@ -161,13 +161,13 @@ class TrainedModel:
         return bool(self.recipe.lora.rank or self.added)
 
     @property
-    def experts(self) -> list["TrainedModel"]:
+    def networks(self) -> list["TrainedModel"]:
         return [self, self.other] if self.other else [self]
 
     def require_strength(self, strength: float) -> None:
         if not math.isfinite(strength):
             raise ReeltrainError(f"--lora-strength cannot be {strength}. Give a number, such as 0.8.")
-        if strength != 1 and not any(part.has_lora for part in self.experts):
+        if strength != 1 and not any(part.has_lora for part in self.networks):
             raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
 
     def without_adapters(self, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:

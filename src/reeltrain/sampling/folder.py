@@ -112,7 +112,7 @@ def _difference(old: Row, new: Row) -> str:
 def describe_model(trained: TrainedModel, source: str, ema: bool | None) -> Row:
     """Its `id` follows the weights' content, wherever they lie."""
     parts = []
-    for part in trained.experts:
+    for part in trained.networks:
         recipe, start = part.recipe, part.recipe.lora.init_from
         cache = Cache(CacheFolder(recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()))
         where = {"name", "transformer", "revision", "loras", "vae_tiling", "offload_encoders"}
@@ -124,5 +124,5 @@ def describe_model(trained: TrainedModel, source: str, ema: bool | None) -> Row:
                 recipe.model.model_dump(mode="json", exclude=where, exclude_defaults=True),
             ]
         )
-    loras = list(dict.fromkeys(str(lora) for part in trained.experts for lora in part.added))
+    loras = list(dict.fromkeys(str(lora) for part in trained.networks for lora in part.added))
     return {"source": source, "step": trained.step, "ema": ema, "loras": loras, "id": digest_of(parts)}

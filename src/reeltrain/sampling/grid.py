@@ -48,7 +48,7 @@ def plan_grid(
     require_bounded(count * len(entries) * seeds)
     if (out / PLAN).exists():
         raise ReeltrainError(f"--out: {out} holds the samples of one model. Name another folder for a grid.")
-    if strengths and not any(part.has_lora for part in trained.experts):
+    if strengths and not any(part.has_lora for part in trained.networks):
         raise ReeltrainError("--strengths is given, but this model has no LoRA. Leave it out, or give a LoRA.")
     if strengths and (
         own := next((entry for entry in entries if entry.keywords.get("lora_strength") is not None), None)
@@ -89,7 +89,7 @@ def at_steps(trained: TrainedModel, run: Path, asked: Sequence[int] | None, ema:
 
     models = []
     for step in asked or saved:
-        own, *other = (at(part, folder, step) for part, folder in zip(trained.experts, folders, strict=False))
+        own, *other = (at(part, folder, step) for part, folder in zip(trained.networks, folders, strict=False))
         models.append(replace(own, other=other[0]) if other else own)
     return models
 

@@ -24,8 +24,8 @@ from reeltrain.model.quantised import BYTES_PER_VALUE
 from reeltrain.parallel.devices import best_precision, find_device, free_host_memory, free_memory
 from reeltrain.parallel.world import World
 from reeltrain.planning.choice import has_own_memory, saturating_tokens
-from reeltrain.planning.sizes import WeightSizes
-from reeltrain.planning.vae import needs_tiling
+from reeltrain.planning.encoders import needs_tiling
+from reeltrain.planning.tracing import WeightSizes
 from reeltrain.recipe.wiring import sample_builder, training_geometry
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.denoising import Latents
@@ -170,7 +170,7 @@ class Pipeline:
 
     def _denoisers(self, lora_strength: float) -> tuple[Denoiser, Denoiser | None]:
         """Added LoRAs are merged into the weights, so with them another strength loads the weights again."""
-        merged_at = lora_strength if any(part.added for part in self._trained.experts) else 1.0
+        merged_at = lora_strength if any(part.added for part in self._trained.networks) else 1.0
         if merged_at not in self._loaded:
             if self._loaded:
                 self._loaded.clear()

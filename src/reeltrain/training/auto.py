@@ -27,14 +27,12 @@ from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.devices import best_precision, device_memory, device_name, free_host_memory
 from reeltrain.parallel.world import World
 from reeltrain.planning.choice import GIB, choose_if_roomy, fallbacks, require_possible, usable
-from reeltrain.planning.encoders import LEAST_BETWEEN_STEPS, room_between_steps
+from reeltrain.planning.encoders import LEAST_BETWEEN_STEPS, needs_tiling, room_between_steps
 from reeltrain.planning.gpus import Target, own_host_memory, peak_flops
 from reeltrain.planning.memory import MemoryPlan, optimizer_bytes
 from reeltrain.planning.plan import Data, Plan, plan_step
 from reeltrain.planning.remedies import on_same_devices
-from reeltrain.planning.sizes import Flops, WeightSizes
-from reeltrain.planning.tracing import outline
-from reeltrain.planning.vae import needs_tiling
+from reeltrain.planning.tracing import Flops, WeightSizes, outline
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, clips_per_step
 from reeltrain.runs.checkpoint import Checkpoint

@@ -25,7 +25,7 @@ from reeltrain.planning.plan import make_plan
 from reeltrain.planning.tracing import outline
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
-from reeltrain.results.export.exporting import export_model
+from reeltrain.results.export.model import export_model
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder

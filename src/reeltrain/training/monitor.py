@@ -14,7 +14,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.parallel.devices import peak_memory
 from reeltrain.parallel.world import World
 from reeltrain.planning.gpus import peak_flops
-from reeltrain.planning.sizes import Flops
+from reeltrain.planning.tracing import Flops
 from reeltrain.recipe.schema import Recipe
 from reeltrain.results.report.page import ReportWriter
 from reeltrain.results.report.trackers import Trackers

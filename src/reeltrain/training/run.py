@@ -17,8 +17,8 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import require_paths
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.results.export.folder import write_final
 from reeltrain.results.export.hub import require_login, upload
+from reeltrain.results.export.model import write_final
 from reeltrain.results.report.trackers import require_trackers
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import EXPERTS, RunFolder

@@ -12,8 +12,7 @@ import numpy as np
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.sampling.denoising import Latents
-from reeltrain.sampling.metrics.detectors import load_detector
-from reeltrain.sampling.metrics.features import FeatureCache
+from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector
 from reeltrain.sampling.metrics.requests import ScoredSet
 from reeltrain.sampling.metrics.scoring import distances, with_error
 from reeltrain.sampling.requests import Request

@@ -26,7 +26,7 @@ from reeltrain.model.names import trained_weights
 from reeltrain.model.precision import tf32
 from reeltrain.model.weights.reading import Weights
 from reeltrain.parallel.devices import device_name
-from reeltrain.parallel.watchdog import Watchdog
+from reeltrain.parallel.launch import Watchdog
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import replicate, shard
 from reeltrain.recipe.notes import idle_ranks
@@ -34,7 +34,7 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage
 from reeltrain.recipe.wiring import kind_of_run
-from reeltrain.results.export.folder import write_final
+from reeltrain.results.export.model import write_final
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder

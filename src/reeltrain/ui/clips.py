@@ -10,18 +10,18 @@ from pydantic_core import from_json
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import count_of
+from reeltrain.families.catalogue import MODELS
 from reeltrain.prepare.manifest import MANIFEST, STATE, Row, editing
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.trees import merge
 from reeltrain.results.report.markup import Content, Markup, table, tag
-from reeltrain.results.report.panels import clipped
+from reeltrain.results.report.page import clipped
 from reeltrain.ui import manifests
 from reeltrain.ui import widgets as w
-from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here
 from reeltrain.ui.confining import confine_recipe, is_path
 from reeltrain.ui.jobs import RESULT, Job, all_jobs, newest, start
-from reeltrain.ui.models import MODELS
-from reeltrain.ui.previews import locate, preview
+from reeltrain.ui.manifests import locate, preview
+from reeltrain.ui.request import Reply, address, confirm, delete, given, given_number, here
 from reeltrain.ui.workspace import listing, while_unchanged
 
 routes = Blueprint("clips", __name__)

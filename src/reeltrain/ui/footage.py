@@ -20,10 +20,10 @@ from reeltrain.prepare.manifest import MANIFEST
 from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import widgets as w
-from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_dataset, is_path
 from reeltrain.ui.jobs import Job, all_jobs, newest, start
 from reeltrain.ui.manifests import summary
+from reeltrain.ui.request import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.workspace import Workspace, listing, new_name
 
 routes = Blueprint("footage", __name__)

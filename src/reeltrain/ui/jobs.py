@@ -1,14 +1,21 @@
-"""The commands that the page has started. Each is a folder and a process of its own, which outlive the server."""
+"""The commands that the page starts. Each job has a folder and a process, and both outlive the server.
+
+The process is `python -m reeltrain.ui.jobs JOB [READABLE...]`. It waits for the device, then runs the ordinary command.
+The queue is the set of live jobs, ordered by name.
+"""
 
 import json
 import os
 import re
+import runpy
 import secrets
 import shlex
+import signal
 import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,9 +24,9 @@ import psutil
 from filelock import FileLock
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import read_json, require_version, write_json
-from reeltrain.core.status import STOP, Status, read_status
-from reeltrain.ui.workspace import Workspace, listing
+from reeltrain.core.files import file_digest, read_json, require_version, write_json
+from reeltrain.core.status import STOP, Status, announcing, phase, read_status
+from reeltrain.ui.workspace import Outside, Workspace, listing
 
 VERSION = 1
 SPEC, LOG, RESULT, SKIP_QUEUE = "job.json", "logs/output.log", "result.json", "START"
@@ -154,7 +161,7 @@ def start(workspace: Workspace, words: list[str], subject: Path, *, uses_device:
 
 def _spawn(workspace: Workspace, folder: Path, *, keeps_result: bool) -> "subprocess.Popen[bytes]":
     # -P keeps the page's folder out of the import path. Apart from the terminal, it survives Ctrl-C and a hang-up.
-    command = [sys.executable, "-P", "-u", "-m", "reeltrain.ui.runner", str(folder), *map(str, workspace.readable)]
+    command = [sys.executable, "-P", "-u", "-m", "reeltrain.ui.jobs", str(folder), *map(str, workspace.readable)]
     flags = sum(getattr(subprocess, name, 0) for name in ("CREATE_NO_WINDOW", "CREATE_NEW_PROCESS_GROUP"))
     with open(folder / LOG, "ab") as log, open(folder / (RESULT if keeps_result else LOG), "ab") as out:
         try:
@@ -172,3 +179,44 @@ def _spawn(workspace: Workspace, folder: Path, *, keeps_result: bool) -> "subpro
             raise ReeltrainError(f"Cannot start {sys.executable}: {error.strerror}.") from error
     threading.Thread(target=process.wait, daemon=True).start()
     return process
+
+
+_SECONDS_BETWEEN_LOOKS = 1.0
+
+
+def _ahead(workspace: Workspace, own: Path) -> str | None:
+    """What has the device, or gets it first. Runs from a shell count too."""
+    for job in reversed(all_jobs(workspace)):
+        has_jumped = job.id != own.name and (job.folder / SKIP_QUEUE).exists()
+        if job.uses_device and job.status.is_live and (job.id < own.name or has_jumped):
+            return f"{job.kind} {job.subject}"
+    for run in workspace.contents().runs:
+        with suppress(Outside):  # the page does not show it either
+            if (status := read_status(workspace.tree(run))) and status.is_live:
+                return f"train {workspace.name(run)}"
+    return None
+
+
+def _wait_for_turn(workspace: Workspace, own: Path) -> None:
+    while not (own / SKIP_QUEUE).exists() and (ahead := _ahead(workspace, own)):
+        with phase(WAITING) as waiting:
+            waiting.detail = f"after {ahead}"
+            while not (own / SKIP_QUEUE).exists() and _ahead(workspace, own) == ahead:
+                time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
+def main(folder: Path, readable: list[str]) -> None:
+    spec, workspace = read_json(folder / SPEC), Workspace(Path.cwd(), tuple(map(Path, readable)))
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how its STOP file arrives
+    with announcing(folder):
+        if spec["uses_device"]:
+            _wait_for_turn(workspace, folder)
+        if (recipe := spec["about"].get("recipe")) and file_digest(recipe) != spec["about"]["digest"]:
+            raise ReeltrainError(f"{recipe} has changed since this was started. Start it again.")
+        sys.argv = ["reeltrain", *spec["words"]]
+        runpy.run_module("reeltrain", run_name="__main__")
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt, ReeltrainError):  # the status has it
+        main(Path(sys.argv[1]), sys.argv[2:])

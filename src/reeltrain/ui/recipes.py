@@ -12,20 +12,20 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of, file_digest, write_text
 from reeltrain.core.progress import size_text
 from reeltrain.core.textfile import read_text
+from reeltrain.families.catalogue import MODELS, TASKS, keys_for
 from reeltrain.prepare.manifest import STATE
 from reeltrain.prepare.state import State
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
 from reeltrain.results.report.markup import Content, Markup, tag
-from reeltrain.results.report.panels import duration
+from reeltrain.results.report.page import duration
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import form
 from reeltrain.ui import widgets as w
-from reeltrain.ui.asking import Reply, address, confirm, delete, flags, given, here
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.jobs import Job, all_jobs, newest, start
-from reeltrain.ui.models import MODELS, TASKS, keys_for
+from reeltrain.ui.request import Reply, address, confirm, delete, flags, given, here
 from reeltrain.ui.runs import start_training
 from reeltrain.ui.splicing import with_key
 from reeltrain.ui.workspace import new_name

@@ -14,11 +14,11 @@ from reeltrain.recipe.parsing import read_yaml
 from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
-from reeltrain.ui.asking import Reply, address, delete, flags, given, given_number, here
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.jobs import Job, all_jobs, start
+from reeltrain.ui.request import Reply, address, delete, flags, given, given_number, here
+from reeltrain.ui.run_state import Run
 from reeltrain.ui.runs import given_run
-from reeltrain.ui.states import Run
 from reeltrain.ui.workspace import RESULTS, listing
 
 routes = Blueprint("results", __name__)

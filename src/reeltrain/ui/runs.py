@@ -1,4 +1,4 @@
-"""The Runs screen, and a run's own: what it is doing, and stopping, resuming and extending it."""
+"""The Runs and Jobs screens: watching, stopping and resuming runs, and the queue of all commands."""
 
 import shlex
 from pathlib import Path
@@ -7,21 +7,21 @@ from flask import Blueprint, Response, abort
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import file_digest, remove_folder
+from reeltrain.core.progress import count_of
 from reeltrain.core.status import STOP
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.results.report import panels
+from reeltrain.results.report import page as panels
 from reeltrain.results.report.markup import Content, Markup, tag
-from reeltrain.ui import watching
 from reeltrain.ui import widgets as w
-from reeltrain.ui.asking import Reply, address, confirm, delete, given, given_number, here
 from reeltrain.ui.confining import confine_recipe
-from reeltrain.ui.jobs import LOG, Job, all_jobs, start, tail
-from reeltrain.ui.states import Run, run_paths
+from reeltrain.ui.jobs import LOG, SKIP_QUEUE, Job, all_jobs, start, tail
+from reeltrain.ui.request import Reply, address, confirm, delete, given, given_number, here
+from reeltrain.ui.run_state import Run, panel, progress, run_paths
 
 routes = Blueprint("runs", __name__)
 
-_PAGE = 30
+_PAGE, _JOBS_PAGE = 30, 20
 
 
 @routes.get("/runs")
@@ -104,7 +104,7 @@ def run_screen() -> Response:
             w.problem(run.error),
             None if run.live or not run.recipe else _resume_form(run),
         ),
-        watching.progress(run),
+        progress(run),
         w.part(
             "log",
             "Log",
@@ -112,8 +112,8 @@ def run_screen() -> Response:
                 None, w.command(run.job.words) if run.job else None, w.log(text) if text else tag("p", "Nothing yet.")
             ),
         ),
-        w.part("data", "Data", (watching.panel(make)(file) for make, file in data if file.exists()), layout="grid"),
-        w.part("recipe", "Recipe", watching.panel(panels.recipe_panel)(folder.recipe) if run.recipe else None),
+        w.part("data", "Data", (panel(make)(file) for make, file in data if file.exists()), layout="grid"),
+        w.part("recipe", "Recipe", panel(panels.recipe_panel)(folder.recipe) if run.recipe else None),
     )
 
 
@@ -214,3 +214,67 @@ def delete_run() -> Reply:
         if (job.kind, job.subject) == ("train", workspace.name(run.folder.path)):
             remove_folder(job.folder)
     return {"go": "/runs"}
+
+
+_SCREENS = {"train": "/run", "prepare": "/dataset", "check": "/dataset", "plan": "/recipe"}
+
+
+@routes.get("/jobs")
+def jobs_screen() -> Response:
+    jobs, number = all_jobs(here()), given_number("page", 1)
+    live, ended = [job for job in jobs if job.status.is_live][::-1], [job for job in jobs if not job.status.is_live]
+    note = "Each is an ordinary command, run in the page's folder. Those that need the device take turns."
+    return w.page(
+        "Jobs",
+        "Jobs",
+        w.heading("Jobs", note=note),
+        w.part("live", "Running and queued", map(_job_card, live) if live else w.empty("Nothing is running.")),
+        w.part(
+            "ended",
+            "Ended",
+            map(_job_card, ended[(number - 1) * _JOBS_PAGE : number * _JOBS_PAGE]),
+            w.pager(len(ended), _JOBS_PAGE, number, "/jobs"),
+            w.action("Clear this list", "/jobs/clear", "danger") if ended else None,
+        ),
+    )
+
+
+def _job_card(job: Job) -> Markup:
+    link = address(_SCREENS[job.kind], here().root / job.subject) if job.kind in _SCREENS else "/results"
+    return w.job_card(job, tag("a", f"{job.kind} {job.subject}", href=link))
+
+
+def _live_job() -> Job:
+    found = (job for job in all_jobs(here()) if job.id == given("id") and job.status.is_live)
+    return next(found, None) or abort(404, "That job has ended.")
+
+
+@routes.post("/job/stop")
+def stop_job() -> Reply:
+    (_live_job().folder / STOP).touch()
+    return {}
+
+
+@routes.post("/job/start")
+def start_now() -> Reply:
+    job = _live_job()
+    confirm("Start it beside what is running? They then share the device, and either may run out of memory.")
+    (job.folder / SKIP_QUEUE).touch()
+    return {}
+
+
+@routes.post("/job/kill")
+def kill() -> Reply:
+    job = _live_job()
+    confirm("End it at once? What it has not saved is lost.")
+    job.kill()
+    return {}
+
+
+@routes.post("/jobs/clear")
+def clear() -> Reply:
+    ended = [job for job in all_jobs(here()) if not job.status.is_live]
+    confirm(f"Delete the output of {count_of(len(ended), 'job')}? Datasets, runs and results stay.")
+    for job in ended:
+        remove_folder(job.folder)
+    return {}

@@ -14,8 +14,8 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from reeltrain.core.errors import ReeltrainError, first_line
-from reeltrain.ui import activity, clips, footage, recipes, results, runs
-from reeltrain.ui.asking import Question, given, here
+from reeltrain.ui import clips, footage, recipes, results, runs
+from reeltrain.ui.request import Question, given, here
 from reeltrain.ui.widgets import heading, page, problem
 from reeltrain.ui.workspace import Outside, Workspace
 
@@ -43,7 +43,7 @@ def create_app(workspace: Workspace, token: str, host: str, names: Collection[st
     app.register_error_handler(Exception, _explain)
     app.add_url_rule("/ui.<any(css, js):kind>", view_func=_asset)
     app.add_url_rule("/file", view_func=_file)
-    for module in (footage, clips, recipes, runs, results, activity):
+    for module in (footage, clips, recipes, runs, results):
         app.register_blueprint(module.routes)
     return app
 

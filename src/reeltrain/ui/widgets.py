@@ -8,9 +8,9 @@ from flask import Response, request
 
 from reeltrain.core.status import Status
 from reeltrain.results.report.markup import Content, Markup, join, tag
-from reeltrain.results.report.panels import duration, time_unit
-from reeltrain.ui.asking import address, here
+from reeltrain.results.report.page import duration, time_unit
 from reeltrain.ui.jobs import LOG, WAITING, Job, command_line, tail
+from reeltrain.ui.request import address, here
 
 _TABS = {"Data": "/data", "New run": "/new", "Runs": "/runs", "Results": "/results", "Jobs": "/jobs"}
 

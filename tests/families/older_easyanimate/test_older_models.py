@@ -20,7 +20,7 @@ from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.wiring import sample_builder
-from reeltrain.results.export.exporting import export_model
+from reeltrain.results.export.model import export_model
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.requests import guidance_branches
 from tests.families.older_easyanimate.models import WEIGHTS, save_pixart, save_v1, save_v4

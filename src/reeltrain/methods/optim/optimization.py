@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from reeltrain.methods.optim.config import EmaConfig, OptimizerConfig
+from reeltrain.methods.optim.config import EmaConfig, OptimizerConfig, clip_factor, ema_decay, lr_factor
 from reeltrain.methods.optim.optimizers import OptimizerState, build_optimizers, load_optimizer_state, optimizer_state
-from reeltrain.methods.optim.schedule import clip_factor, ema_decay, lr_factor
 from reeltrain.model.compat import lerp_all, multiply_all, zero_all
 
 _INITIAL = 2.0**12

@@ -1,32 +1,196 @@
-"""`report.html` and `loss.png`, made from the files of a run folder and kept fresh at no risk to the run."""
+"""A run's `report.html` and `loss.png`: the panels, the page, and a writer whose failures never end a run."""
 
+import json
 import logging
+import os
+import re
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from datetime import UTC, datetime
+from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
 
 from reeltrain.core.errors import first_line
-from reeltrain.results.report.charts import METRICS, Chart, figure, run_charts, score_charts, write_plot
-from reeltrain.results.report.curves import LogCurves
-from reeltrain.results.report.document import section, write_page
+from reeltrain.core.progress import count_of
+from reeltrain.results.report.charts import METRICS, Chart, figure, run_charts, score_charts, short_number, write_plot
+from reeltrain.results.report.curves import Curve, LogCurves, parse_row
 from reeltrain.results.report.gallery import Gallery
-from reeltrain.results.report.panels import (
-    buckets,
-    first_batch,
-    header,
-    items,
-    layer_norms,
-    recipe_panel,
-    run_name,
-    skipped,
-    tiles,
-)
+from reeltrain.results.report.markup import Content, Markup, data_url, section, table, tag, write_page
 from reeltrain.runs.folder import Best, RunFolder
 
 logger = logging.getLogger(__name__)
+
+
+def run_name(folder: RunFolder) -> str:
+    """Returns the run's name. A run inside a pair is only called `high` or `low`, so it takes the pair's name too."""
+    path = folder.path.resolve()
+    return f"{path.parent.name}-{path.name}" if RunFolder(path.parent).is_pair else path.name
+
+
+def header(name: str, recipe: Mapping[str, Any], metrics: Mapping[str, Curve], step: int, *, ended: bool) -> Markup:
+    train, model = recipe.get("train", {}), recipe.get("model", {}).get("name", "")
+    epoch = metrics["epoch"].last if "epoch" in metrics else 0
+    done = max(step / (train.get("steps") or float("inf")), epoch / (train.get("epochs") or float("inf")))
+    state = "Training" if not ended else "Finished" if done >= 1 else "Stopped"
+    rank = recipe.get("lora", {}).get("rank")
+    facts = [
+        Path(model).name if Path(model).is_absolute() else model,
+        f"LoRA of rank {rank}" if rank else "full training" if recipe else "",
+        f"batch of {train['batch_size']}" if train.get("batch_size") else "",
+        f"written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
+    ]
+    return tag(
+        "header",
+        tag("h1", name),
+        tag("span", state, class_=f"state {state.lower()}"),
+        tag("p", " \u00b7 ".join(filter(None, facts))),
+        tag("progress", value=f"{done:.4f}") if 0 < done < 1 else None,
+    )
+
+
+def tiles(
+    recipe: Mapping[str, Any], metrics: Mapping[str, Curve], charts: Mapping[str, Chart], best: Best | None, step: int
+) -> Markup:
+    def lately(key: str) -> float:
+        return float(charts[key].lines[0].points.mean[-1])
+
+    steps = recipe.get("train", {}).get("steps")
+    skips = int(metrics["skipped"].total) if "skipped" in metrics else 0
+    notes = [f"of {steps:,}" if steps else "", f"{skips:,} skipped" if skips else ""]
+    shown = [("Step", f"{step:,}", ", ".join(filter(None, notes)))]
+    if "loss" in metrics:
+        shown.append(("Training loss", short_number(lately("loss")), "recent average"))
+    if best:
+        figure = "held-out loss" if best.key == "loss" else best.key.upper()
+        shown.append((f"Best {figure}", short_number(best.value), f"at step {best.step:,}"))
+    if "step_seconds" in metrics:
+        mfu = f", {lately('mfu'):.0f}% MFU" if "mfu" in charts else ""
+        shown.append(("Speed", f"{lately('seconds'):.3g} s", f"per step{mfu}"))
+        epochs = f"{short_number(round(metrics['epoch'].last, 1))} epochs" if "epoch" in metrics else ""
+        shown.append(("Time in steps", duration(metrics["step_seconds"].total), epochs))
+    if "memory" in charts:
+        shown.append(("Peak memory", f"{charts['memory'].lines[0].points.high.max():.3g} GiB", ""))
+    cells = (
+        tag("div", tag("dt", name), tag("dd", value, tag("small", note)), class_="card") for name, value, note in shown
+    )
+    return tag("dl", cells, class_="tiles")
+
+
+def duration(seconds: float) -> str:
+    unit, size = time_unit(seconds)
+    return f"{seconds / size:.1f} {unit}" if size > 1 else f"{seconds:.0f} s"
+
+
+def time_unit(seconds: float) -> tuple[str, int]:
+    units = (("days", 86400), ("h", 3600), ("min", 60))
+    return next(((unit, size) for unit, size in units if seconds >= 2 * size), ("s", 1))
+
+
+_MOST_ROWS = 200
+_MOST_CHARACTERS = 600
+
+
+def first_batch(path: Path) -> Markup:
+    picture = tag("img", src=data_url("image/png", path.read_bytes()), alt="Frames and captions of the first batch")
+    note = "The first, middle and last frame of each sample, as the encoder got them."
+    return _card("First batch", note, tag("div", picture, class_="scroll sheet", tabindex=0))
+
+
+def buckets(path: Path) -> Markup:
+    rows = list(_rows(path))
+    total, most = sum(row["clips"] for row in rows), max((row["clips"] for row in rows), default=0)
+    cells = (
+        (f"{row['frames']}", f"{row['width']} \u00d7 {row['height']}", f"{row['clips']:,}", _bar(row["clips"], most))
+        for row in rows[:_MOST_ROWS]
+    )
+    note = f"{count_of(total, 'clip')} in {count_of(len(rows), 'shape')}.{_rest(len(rows), path)}"
+    return _card("Buckets", note, table(("Frames", "Width \u00d7 height", "Clips", ""), cells))
+
+
+def items(path: Path) -> Markup:
+    cells = [
+        (clipped(row["path"]), clipped(" | ".join(row["captions"]) or row["label"])) for row in islice(_rows(path), 20)
+    ]
+    return _card("Captions", f"The first items of {path.name}.", table(("File", "Caption or label"), cells))
+
+
+def skipped(path: Path) -> Markup:
+    reasons: Counter[str] = Counter()
+    cells: list[tuple[str, str]] = []
+    for row in _rows(path):
+        reasons[row["reason"]] += 1
+        # One common reason must not crowd the others out.
+        if len(cells) < _MOST_ROWS and reasons[row["reason"]] <= _MOST_ROWS // 4:
+            cells.append((clipped(row["path"]), clipped(row["reason"])))
+    if not cells:
+        return _card("Skipped files", "None.")
+    note = f"{count_of(reasons.total(), 'file')}.{_rest(reasons.total(), path, len(cells))}"
+    common = [(f"{count:,}", clipped(reason)) for reason, count in reasons.most_common(5) if count > 1]
+    summary = table(("Files", "Commonest reasons"), common) if common else None
+    return _card("Skipped files", note, summary, table(("File", "Reason"), cells))
+
+
+def layer_norms(path: Path) -> Markup | None:
+    row = last_row(path)
+    gradients = {name: norm for name, norm in row.get("gradients", {}).items() if norm is not None}
+    if not gradients:
+        return None
+    names = sorted(gradients, key=gradients.__getitem__, reverse=True)[:6]
+    cells = ((name, _number(gradients[name]), _number(row["weights"].get(name))) for name in names)
+    note = f"At step {row['step']:,}. All layers are in {path.name}."
+    return _card("Largest gradients", note, table(("Layer", "Gradient", "Weight"), cells))
+
+
+def recipe_panel(path: Path) -> Markup:
+    text = _without_home(path.read_text(encoding="utf-8"))
+    return tag("details", tag("summary", path.name), tag("pre", text), class_="card")
+
+
+def _card(title: str, note: str, *content: Content) -> Markup:
+    return tag("div", tag("h3", title), tag("p", note), content, class_="card", id=title.lower().replace(" ", "-"))
+
+
+def _rows(path: Path) -> Iterator[dict[str, Any]]:
+    # Unlike the faster parser, json accepts what stands for the undecodable bytes of a file name.
+    with open(path, "rb") as file:
+        yield from map(json.loads, file)
+
+
+def last_row(path: Path) -> dict[str, Any]:
+    with open(path, "rb") as file:
+        size, reach = file.seek(0, os.SEEK_END), 1 << 16
+        while True:
+            file.seek(max(size - reach, 0))
+            row = next(filter(None, map(parse_row, reversed(file.readlines()))), {})
+            if row or reach >= size:
+                return row
+            reach *= 4
+
+
+def clipped(value: object) -> str:
+    text = "" if value is None else _without_home(str(value))
+    return text if len(text) <= _MOST_CHARACTERS else text[:_MOST_CHARACTERS] + "\u2026"
+
+
+def _without_home(text: str) -> str:
+    """Pages get shared, and a home folder carries its owner's name."""
+    return re.sub(rf"(?<![\w.-]){re.escape(os.path.expanduser('~'))}(?=[/\\])", "~", text)
+
+
+def _number(value: float | None) -> str:
+    return "" if value is None else short_number(value)
+
+
+def _rest(total: int, path: Path, shown: int = _MOST_ROWS) -> str:
+    return f" {shown} are listed here, and all in {path.name}." if total > shown else ""
+
+
+def _bar(value: int, most: int) -> Markup:
+    return tag("span", class_="bar", style=f"width:{value / max(most, 1):.1%}")
 
 
 T = TypeVar("T")

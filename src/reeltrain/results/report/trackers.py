@@ -23,7 +23,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import TrackingConfig
 from reeltrain.recipe.trees import flatten
 from reeltrain.results.report.gallery import as_gif
-from reeltrain.results.report.panels import run_name
+from reeltrain.results.report.page import run_name
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import Titles
 

@@ -24,8 +24,7 @@ from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.bulk import Target, sample_into
 from reeltrain.sampling.metrics import generating
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, Cut, Footage, Protocol
-from reeltrain.sampling.metrics.detectors import load_detector
-from reeltrain.sampling.metrics.features import FeatureCache
+from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector
 from reeltrain.sampling.metrics.scoring import Scorer
 from reeltrain.sampling.requests import sampling_fps
 

@@ -12,8 +12,8 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.progress import count_of
 from reeltrain.data.records import Skip
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, PRESETS, Cut, Footage, Protocol, usual_fps
+from reeltrain.sampling.metrics.detectors import Described, FeatureCache
 from reeltrain.sampling.metrics.distances import frechet_distance, kernel_distance, nearest, standard_error
-from reeltrain.sampling.metrics.features import Described, FeatureCache
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""What a request says, and the question that comes before anything is lost."""
+"""Reading the fields of an HTTP request, and asking the user before anything is lost."""
 
 import os
 from pathlib import Path

@@ -1,0 +1,160 @@
+"""Exporting a model as a LoRA, a single checkpoint file or a diffusers folder, and writing a run's `final/`."""
+
+import logging
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.files import atomic_file, atomic_folder, write_json
+from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras
+from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
+from reeltrain.model.adapters.formats import FORMATS
+from reeltrain.model.adapters.fusing import fused_weights
+from reeltrain.model.names import TRANSFORMER
+from reeltrain.model.precision import DTYPES
+from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.writing import write_tensors
+from reeltrain.recipe.schedulers import build_scheduler
+from reeltrain.recipe.trees import Tree
+from reeltrain.results.export.lora import base_name, file_metadata, write_lora
+from reeltrain.results.trained import TrainedModel
+from reeltrain.runs.folder import EXPERTS, RunFolder
+
+logger = logging.getLogger(__name__)
+
+
+def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weights:
+    """Under the network's names, with any LoRA merged in as each tensor is read."""
+    if model.recipe.lora.text_encoder:
+        raise ReeltrainError(
+            "This LoRA also adapts the text encoder, which a merged model would lose. Export the LoRA."
+        )
+    return model.merged(lora_strength)[1].renamed(lambda name: name.removeprefix(TRANSFORMER))
+
+
+_DATA_KEYS = ("frames", "fps", "stride", "resolution", "resolutions", "max_pixels")
+
+
+def write_final(model: TrainedModel, folder: Path) -> None:
+    if not model.recipe.lora.rank:
+        write_pipeline(model, folder)
+        return
+    with atomic_folder(folder) as partial:
+        if model.other:  # diffusers and ComfyUI both read this format, and the pair is mostly used in ComfyUI
+            for expert, part in zip(EXPERTS, (model, model.other), strict=True):
+                write_lora(part, partial / expert_file(expert), "comfyui")
+        else:
+            write_lora(model, partial / LORA_FILE)
+        base = {"base": model.recipe.model.model_dump(mode="json")}
+        write_json(
+            partial / NOTES_FILE, _notes(model) | base | {"base_digests": [p.base_digest for p in model.networks]}
+        )
+
+
+def write_pipeline(
+    model: TrainedModel, folder: Path, dtype: torch.dtype = torch.float32, lora_strength: float = 1.0
+) -> None:
+    """The whole model, with any LoRA merged in."""
+    family, weights = model.family, transformer_weights(model, lora_strength)
+    scheduler = build_scheduler(model.recipe, family)
+    with atomic_folder(folder) as partial:
+        index: dict[str, Any] = {"_class_name": family.pipeline_class, "_diffusers_version": version("diffusers")}
+        index |= family.save_network(partial, weights, dtype)
+        other = model.other or model.stock_expert()
+        if other and (other.weights or other.has_lora or frozen_loras(other.family)):
+            index |= other.family.save_network(partial, transformer_weights(other, lora_strength), dtype)
+        elif other:
+            index |= other.family.save_unchanged(partial, dtype)
+        for encoder in family.encoders:
+            entries = encoder.save(partial)
+            index |= entries
+            if not entries:
+                index["_class_name"] = None  # no stock pipeline can load this encoder
+        family.save_index(partial, index, scheduler)
+        write_json(partial / NOTES_FILE, _notes(model))
+
+
+def _notes(model: TrainedModel) -> Tree:
+    """What diffusers' files have no place for, and a later run or sample needs."""
+    recipe, text_encoder = model.recipe.to_dict(), model.family.text_encoder
+    defaults = {section: recipe[section] for section in ("objective", "conditioning", "sampling")}
+    if model.family.expert:  # each expert has its own
+        del defaults["objective"]["time_range"]
+    if references := defaults["conditioning"]["references"]:  # it belongs to the data
+        references["folder"] = None
+    return {
+        "format": "reeltrain-model",
+        "version": NOTES_VERSION,
+        "family": model.family.name,
+        "base_model": base_name(model),
+        "step": model.step,
+        "text_length": text_encoder and text_encoder.length,
+        "options": recipe["model"]["options"],
+        "defaults": defaults | {"data": {key: recipe["data"][key] for key in _DATA_KEYS}},
+    }
+
+
+def export_model(
+    model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float
+) -> list[Path]:
+    """Return what was written: two files where both experts were trained, or have LoRAs."""
+    has_lora, dtype = any(part.has_lora for part in model.networks), DTYPES[precision]
+    is_full_run = any(part.weights and not part.recipe.lora.rank for part in model.networks)
+    # A LoRA file leaves out what a full run has learned, so that gets one only if it is asked for.
+    is_lora = has_lora and (not is_full_run or format_name in FORMATS)
+    if not is_lora:
+        format_name = format_name or ("original" if out.suffix == ".safetensors" else "model")
+    model.require_strength(lora_strength)
+    if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
+        raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")
+    if own := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:
+        logger.warning("This model was trained with %s, which other tools do not give it in the same way.", own[0])
+    if format_name == "model" or (format_name == "diffusers" and not is_lora):
+        if out.suffix == ".safetensors":
+            raise ReeltrainError("--out: a whole model is a folder. Name one, or use --format original for one file.")
+        if out.exists() and (out.is_file() or any(out.iterdir())):
+            raise ReeltrainError(
+                f"--out: {out} already exists, and a model folder would replace it. Name a new folder."
+            )
+        write_pipeline(model, out, dtype, lora_strength)
+        return [out]
+    if out.suffix != ".safetensors":
+        raise ReeltrainError(
+            f"--out: the {format_name or 'LoRA'} format is one file. Give {out} a name that ends in .safetensors, or "
+            "use --format model."
+        )
+    parts = [part for part in model.networks if part.has_lora or (part.weights and format_name == "original")] or [
+        model
+    ]
+    files = {out.with_name(f"{out.stem}_{expert_file(str(part.family.expert))}"): part for part in parts}
+    files = files if len(files) > 1 else {out: parts[0]}
+    sources = {lora.file.resolve() for part in parts for lora in (*part.added, *part.recipe.model.loras)}
+    if taken := next((file for file in files if file.resolve() in sources), None):
+        raise ReeltrainError(f"--out: {taken} is one of the LoRAs that are read. Name another file.")
+    for file, part in files.items():
+        _write_file(part, file, format_name, dtype, lora_strength)
+    return list(files)
+
+
+def _write_file(
+    model: TrainedModel, out: Path, format_name: str | None, dtype: torch.dtype, lora_strength: float
+) -> None:
+    if format_name != "original":
+        write_lora(model, out, format_name, dtype, lora_strength)
+        if frozen := frozen_loras(model.family):
+            logger.warning(
+                "%s goes on top of %s, and does not include that. Load them together, or use --format model.",
+                *(out, " and ".join(map(str, frozen))),
+            )
+        if model.weights and not model.recipe.lora.rank:
+            logger.warning(
+                "%s holds only the LoRAs, and not what the run has learned. Use --format model for all.", out
+            )
+        return
+    weights, place = transformer_weights(model, lora_strength), model.family.placement
+    weights = fused_weights(weights, place) if place else weights.renamed(model.family.original_name)
+    with atomic_file(out) as partial:
+        write_tensors(partial, {name: weights[name].to(dtype, copy=True) for name in weights}, file_metadata(model))
