@@ -15,8 +15,7 @@ from transformers import AutoModel
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Source
 from reeltrain.model.compat import convert_tensors
-from reeltrain.model.matmul import EightBitLinear
-from reeltrain.model.quantised import QuantisedLinear, placing
+from reeltrain.model.quantised import EightBitLinear, QuantisedLinear, placing
 from reeltrain.parallel.devices import find_device
 
 VIDEO = Path(__file__).resolve().parents[2] / "shared" / "clips" / "bikes.mp4"

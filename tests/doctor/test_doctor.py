@@ -11,9 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from reeltrain.cli.doctor import examination
 from reeltrain.cli.doctor.checks import CHECKS
-from reeltrain.cli.doctor.examination import without_paths
+from reeltrain.cli.doctor.command import examine, without_paths
 from reeltrain.cli.doctor.testbed import Testbed
 
 # A program that breaks the machine in three ways, and then is the command.
@@ -22,14 +21,14 @@ import faulthandler
 from pathlib import Path
 from reeltrain.cli.app import main
 from reeltrain.cli.doctor.checks import CHECKS
-from reeltrain.model import quantised, swapping
+from reeltrain.model import offloading, quantised
 
 def refuse(guest):
     raise OSError(f"cannot map {Path.home()}/secret/weights.bin")
 
 right = quantised._input_gradient
 quantised._input_gradient = lambda *arguments: 0.8 * right(*arguments)  # the losses stay as they were
-swapping._Guest.fetch = refuse
+offloading._SwappedBlock.fetch = refuse
 CHECKS["precision/bf16"] = lambda testbed: faulthandler._sigsegv()
 
 if __name__ == "__main__":
@@ -55,7 +54,7 @@ def test_planted_faults_fail_their_own_checks_and_no_others(tmp_path):
     )
     assert "Segmentation fault" in checks["precision/bf16"][1]
     assert "CUDA GPU" in checks["attention/cudnn"][1]
-    assert "OSError at model/swapping.py" in checks["swap/blocks"][1]
+    assert "OSError at model/offloading.py" in checks["swap/blocks"][1]
     assert "in gradients" in checks["quantize/int8"][1]
     assert f"{Path.home()}/" not in job.stdout
     assert not list(tmp_path.glob("tmp/reeltrain*"))
@@ -79,8 +78,8 @@ def test_the_table_names_the_versions_and_no_folder(command):
 @pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="only a forked worker inherits the fault")
 def test_a_check_that_hangs_fails(monkeypatch):
     monkeypatch.setitem(CHECKS, "training", lambda testbed: time.sleep(600))
-    monkeypatch.setattr(examination, "SECONDS_FOR_A_CHECK", 3)
-    checks = examination.examine(["training", "precision/tf32"]).checks
+    monkeypatch.setattr("reeltrain.cli.doctor.command.SECONDS_FOR_A_CHECK", 3)
+    checks = examine(["training", "precision/tf32"]).checks
     assert [check.result for check in checks] == ["failed", "skipped"]
     assert "had not ended" in checks[0].detail
 

@@ -10,8 +10,7 @@ import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.compat import convert_tensors, int8_product
 from reeltrain.model.kernels import fastest, time_kernels
-from reeltrain.model.matmul import EightBitLinear
-from reeltrain.model.quantised import placing
+from reeltrain.model.quantised import EightBitLinear, placing
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, metrics, stored, train
 

@@ -7,7 +7,7 @@ import torch
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.model.stashing import Stash, stashing
+from reeltrain.model.slicing import Stash, stashing
 from tests.planning.test_plan import plan_of
 from tests.support.clips import write_clip
 from tests.support.memory import tensor_memory

@@ -17,12 +17,12 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.model import allocating
+from reeltrain.model import offloading
 from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.model.adapters.kinds import add_adapters
 from reeltrain.model.blocks import BlockRunner, set_recomputation, wrap_blocks
+from reeltrain.model.offloading import frozen_weights
 from reeltrain.model.quantised import QuantisedLinear, quantise_loaded
-from reeltrain.model.swapping import frozen_weights
 from reeltrain.planning import choice
 from reeltrain.runs.folder import RunFolder
 from tests.support.clips import write_clip
@@ -146,14 +146,14 @@ def test_a_host_copy_gives_back_the_values_and_the_layout(shape, random, step):
     tensor = (
         torch.randn(*shape, 6).bfloat16()[..., ::step].permute(random.sample(range(len(shape) + 1), len(shape) + 1))
     )
-    restored = allocating.HostCopy(tensor, pinned=False).restored()
+    restored = offloading.HostCopy(tensor, pinned=False).restored()
     assert torch.equal(restored, tensor)
     assert step > 1 or restored.stride() == tensor.stride()
 
 
 def test_pinned_memory_is_asked_for_in_sizes_that_are_not_rounded_up():
     tensor = torch.empty(4095, 5120, dtype=torch.bfloat16)
-    sizes = [piece.nbytes for piece in allocating.HostCopy(tensor, pinned=False).pieces]
+    sizes = [piece.nbytes for piece in offloading.HostCopy(tensor, pinned=False).pieces]
     assert sum(1 << (size - 1).bit_length() for size in sizes) == tensor.nbytes
 
 
@@ -167,14 +167,14 @@ def test_pinned_memory_is_asked_for_in_sizes_that_are_not_rounded_up():
     ],
 )
 def test_segments_are_made_expandable_unless_the_user_says_otherwise(system, own, expected, monkeypatch):
-    given, configure = [], allocating.configure_allocator
-    monkeypatch.setattr(allocating, "configure_allocator", lambda text: (given.append(text), configure(text)))
+    given, configure = [], offloading.configure_allocator
+    monkeypatch.setattr(offloading, "configure_allocator", lambda text: (given.append(text), configure(text)))
     monkeypatch.setattr(torch, "empty", lambda *_, **__: None)  # there may be no card to try it on
     monkeypatch.setattr(sys, "platform", system)
     monkeypatch.setattr(platform, "release", lambda: "6.8")
     monkeypatch.delenv("PYTORCH_CUDA_ALLOC_CONF", raising=False)
     monkeypatch.setenv("PYTORCH_ALLOC_CONF", own)
-    allocating.use_expandable_segments(torch.device("cuda"))
+    offloading.use_expandable_segments(torch.device("cuda"))
     configure("")
     assert given == expected
 

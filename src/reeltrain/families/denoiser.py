@@ -29,11 +29,10 @@ from reeltrain.model.adapters.kinds import (
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, Update, changed, joined
 from reeltrain.model.compat import convert_tensors
-from reeltrain.model.matmul import EightBitLinear
 from reeltrain.model.names import TRANSFORMER, is_adapter, named_state, named_weights, plain_name, select
+from reeltrain.model.offloading import BlockSwap, frozen_weights, spread
 from reeltrain.model.precision import autocast
-from reeltrain.model.quantised import QuantisedLinear, frozen_linear_layers, placing
-from reeltrain.model.swapping import BlockSwap, frozen_weights, spread
+from reeltrain.model.quantised import EightBitLinear, QuantisedLinear, frozen_linear_layers, placing
 from reeltrain.model.weights.reading import Weights
 from reeltrain.parallel.wrapping import assign
 

@@ -14,12 +14,11 @@ from torch.distributed.fsdp import FSDPModule
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from reeltrain.core.errors import first_line
-from reeltrain.model.allocating import HostCopy
 from reeltrain.model.attention import is_self_attention
 from reeltrain.model.compat import compile_for_any_shape, compiler_error, without_views
 from reeltrain.model.names import is_adapter
-from reeltrain.model.slicing import Slicing
-from reeltrain.model.stashing import Offloader
+from reeltrain.model.offloading import HostCopy
+from reeltrain.model.slicing import Offloader, Slicing
 
 logger = logging.getLogger(__name__)
 
@@ -159,7 +158,7 @@ def block_width(block: nn.Module) -> int:
     return sides.most_common(1)[0][0] if sides else 1
 
 
-def way_of_block(number: int, recompute: str, count: int, with_attention: int = 0) -> str:
+def checkpoint_mode(number: int, recompute: str, count: int, with_attention: int = 0) -> str:
     """The first `count` blocks are recomputed, and the first `with_attention` of them with their attention."""
     if number >= count:
         return "none"
@@ -170,7 +169,7 @@ def set_recomputation(
     runners: Sequence[Any], recompute: str, count: int, with_attention: int = 0, slice_tokens: int = 0
 ) -> None:
     for number, runner in enumerate(runners):
-        runner.recompute = way_of_block(number, recompute, count, with_attention)
+        runner.recompute = checkpoint_mode(number, recompute, count, with_attention)
         runner.slice_tokens = 0 if runner.recompute == "none" else slice_tokens
 
 

@@ -8,14 +8,16 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 
+from reeltrain.model.offloading import Offloader
 from reeltrain.model.precision import autocast, compute_dtype
-from reeltrain.model.stashing import Offloader, Stash, stashes, stashing
 
 _FEWEST_HEADS = 4  # a kernel needs several to fill the device
 _MOST_GROUPS = 5
@@ -66,6 +68,70 @@ def joined_heads(groups: Sequence[Tensor]) -> Tensor:
     return groups[0] if len(groups) == 1 else torch.cat(list(groups), dim=2)
 
 
+class Stash:
+    """`make` gives a contiguous tensor when it is first read. It then stays for as long as anything refers to this."""
+
+    def __init__(self, make: Callable[[], Tensor]) -> None:
+        self._make = make
+
+    @cached_property
+    def tensor(self) -> Tensor:
+        make = self._make
+        del self._make  # and what it holds
+        return make()
+
+
+def stashes(count: int, make_all: Callable[[], Sequence[Tensor]]) -> list[Stash]:
+    """For tensors that are made together, and freed one by one."""
+    made: dict[int, Tensor] = {}
+
+    def take(number: int) -> Tensor:
+        if not made:
+            made.update(enumerate(make_all()))
+        return made.pop(number)
+
+    return [Stash(partial(take, number)) for number in range(count)]
+
+
+class _Saved:
+    def __init__(self, tensor: Tensor) -> None:
+        self.source: Tensor | Stash = tensor.detach()
+        self.layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+
+    def read(self) -> Tensor:
+        if isinstance(self.source, Tensor):
+            return self.source
+        (shape, strides, offset), whole = self.layout, self.source.tensor
+        return whole.as_strided(shape, strides, whole.storage_offset() + offset)
+
+
+@contextmanager
+def stashing() -> Iterator[Callable[[Tensor, Stash], None]]:
+    """Gives a function that puts a stash in the place of a contiguous tensor, in all that has been saved inside."""
+    saved: list[_Saved] = []
+
+    def pack(tensor: Tensor) -> _Saved:
+        saved.append(_Saved(tensor))
+        return saved[-1]
+
+    def replace(tensor: Tensor, stash: Stash) -> None:
+        for one in saved:
+            if isinstance(one.source, Tensor) and _is_part(one.source, tensor):
+                shape, strides, offset = one.layout
+                one.source, one.layout = stash, (shape, strides, offset - tensor.storage_offset())
+
+    try:
+        with saved_tensors_hooks(pack, _Saved.read):
+            yield replace
+    finally:
+        saved.clear()  # autograd keeps `pack`
+
+
+def _is_part(part: Tensor, whole: Tensor) -> bool:
+    is_inside = 0 <= part.storage_offset() - whole.storage_offset() < whole.numel()
+    return part.untyped_storage() is whole.untyped_storage() and part.dtype == whole.dtype and is_inside
+
+
 @dataclass(frozen=True)
 class Slicing:
     """It leaves only a block's input and attention output for the backward pass: on the host, with an `offloader`.
@@ -91,7 +157,7 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
     x, dtype = x.contiguous(), compute_dtype(x)
     lengths, contexts = zip(*block.cut(context, x.shape[1], -(-len(x) * x.shape[1] // slicing.tokens)), strict=True)
     rows, device = x.split(lengths, dim=1), x.device
-    own_input = offloader.park(x) if offloader else Stash(x.detach().contiguous)
+    own_input = Stash(offloader.park(x)) if offloader else Stash(x.detach().contiguous)
 
     @contextmanager
     def again() -> Iterator[None]:
@@ -129,7 +195,7 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
         if not slicing.keeps_attention:
             outputs = stashes(len(mixed), attend_again)
         else:
-            outputs = [offloader.park(group) for group in mixed] if offloader else []
+            outputs = [Stash(offloader.park(group)) for group in mixed] if offloader else []
         slices = zip(rows, *(group.split(lengths, dim=1) for group in mixed), strict=True)
         output = torch.cat([stage(block.after_attention, *pair) for pair in zip(slices, contexts, strict=True)], dim=1)
         for tensor, stash in zip([x, *mixed], [own_input, *outputs], strict=False):

@@ -9,8 +9,8 @@ from typing import NamedTuple
 from torch import nn
 
 from reeltrain.core.progress import count_of
-from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, set_recomputation, way_of_block
-from reeltrain.model.swapping import spread
+from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, checkpoint_mode, set_recomputation
+from reeltrain.model.offloading import spread
 from reeltrain.planning.tracing import BlockTrace, SlicedTrace, Trace, WeightSizes
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import largest_batch
@@ -34,8 +34,8 @@ class MemoryPlan(NamedTuple):
     with_attention: int = 0
     """Of blocks that would keep their attention's output, how many compute it again for want of room."""
 
-    def way_of(self, block: int) -> str:
-        return way_of_block(block, self.recompute, self.recompute_blocks, self.with_attention)
+    def checkpoint_mode(self, block: int) -> str:
+        return checkpoint_mode(block, self.recompute, self.recompute_blocks, self.with_attention)
 
     def apply(self, runners: Sequence[nn.Module]) -> None:
         set_recomputation(runners, self.recompute, self.recompute_blocks, self.with_attention, self.slice_tokens)
@@ -161,7 +161,7 @@ class Estimator:
         projections = 6 * self.weight_sizes.width**2 * self.trace.flops.tokens * bool(memory_plan.slice_tokens)
 
         def again(block: BlockTrace) -> float:
-            keeps = memory_plan.way_of(block.number) in KEEPING_ATTENTION
+            keeps = memory_plan.checkpoint_mode(block.number) in KEEPING_ATTENTION
             whole = block.linear_flops + block.attention_flops + projections
             return whole - block.self_attention_flops if keeps else whole + projections
 
@@ -216,4 +216,4 @@ class Estimator:
 
 def _left(block: BlockTrace, memory_plan: MemoryPlan) -> int:
     """What a recomputed block leaves for the backward pass."""
-    return block.output + block.self_attention * (memory_plan.way_of(block.number) in KEEPING_ATTENTION)
+    return block.output + block.self_attention * (memory_plan.checkpoint_mode(block.number) in KEEPING_ATTENTION)

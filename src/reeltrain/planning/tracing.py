@@ -24,10 +24,10 @@ from reeltrain.model.attention import is_self_attention
 from reeltrain.model.blocks import block_width, eager_stage
 from reeltrain.model.compat import attention_kernels, fake_tensors, map_tensors, tensors_in, watching_operators
 from reeltrain.model.names import TRANSFORMER, is_adapter
+from reeltrain.model.offloading import frozen_weights
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import BYTES_PER_VALUE, frozen_linear_layers
 from reeltrain.model.slicing import Slicing, can_slice
-from reeltrain.model.swapping import frozen_weights
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 

@@ -18,7 +18,7 @@ from reeltrain.data.samples import Fetch, SampleBuilder
 from reeltrain.encoders.placing import running_on
 from reeltrain.families.denoiser import Denoiser, build_denoiser
 from reeltrain.model.adapters.kinds import set_strength
-from reeltrain.model.allocating import use_expandable_segments
+from reeltrain.model.offloading import use_expandable_segments
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import BYTES_PER_VALUE
 from reeltrain.parallel.devices import best_precision, find_device, free_host_memory, free_memory

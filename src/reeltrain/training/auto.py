@@ -22,8 +22,8 @@ from reeltrain.data.cache.config import default_folder
 from reeltrain.data.loader import Loader
 from reeltrain.methods.step import TrainStep
 from reeltrain.model import kernels
-from reeltrain.model.matmul import require_kernel
 from reeltrain.model.precision import DTYPES
+from reeltrain.model.quantised import require_kernel
 from reeltrain.parallel.devices import best_precision, device_memory, device_name, free_host_memory
 from reeltrain.parallel.world import World
 from reeltrain.planning.choice import GIB, choose_if_roomy, fallbacks, require_possible, usable

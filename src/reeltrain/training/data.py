@@ -27,7 +27,7 @@ from reeltrain.data.scan import Undecodable, remember_failure
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
-from reeltrain.model.allocating import use_expandable_segments
+from reeltrain.model.offloading import use_expandable_segments
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World

@@ -9,7 +9,7 @@ import torch
 from reeltrain.cli.doctor import real_size
 from reeltrain.cli.doctor.checks import CHECKS
 from reeltrain.cli.doctor.testbed import Testbed, hardware
-from reeltrain.model import swapping
+from reeltrain.model import offloading
 from tests.support.pretend_cuda import PRETEND
 from tests.support.runs import COMMAND
 
@@ -47,6 +47,6 @@ def test_the_checks_at_real_size_work_at_a_small_one(testbed):
 
 @only_pretend
 def test_a_block_that_runs_before_its_weights_arrive_is_caught(testbed, monkeypatch):
-    monkeypatch.setattr(swapping._Guest, "wait", lambda guest: None)
+    monkeypatch.setattr(offloading._SwappedBlock, "wait", lambda guest: None)
     with pytest.raises(RuntimeError, match="did not wait for another stream"):
         CHECKS["swap/blocks"](testbed)

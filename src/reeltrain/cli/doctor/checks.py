@@ -13,14 +13,13 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from reeltrain.cli.doctor import real_size
-from reeltrain.cli.doctor.examination import Unavailable
-from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, error_of, require_close
+from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, Unavailable, error_of, require_close
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.model.attention import attention
 from reeltrain.model.compat import attention_kernels, watching_operators
 from reeltrain.model.kernels import KERNELS, attention_backend
-from reeltrain.model.matmul import require_kernel
 from reeltrain.model.precision import DTYPES
+from reeltrain.model.quantised import require_kernel
 from reeltrain.training.contract import figures, require, stored_state
 
 _EXACT = ROUNDING["fp32"]

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from reeltrain.cli.doctor.examination import Unavailable
-from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, require_close
+from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, Unavailable, require_close
 from reeltrain.core.progress import size_text
 from reeltrain.parallel.devices import device_memory
 from reeltrain.planning.choice import GIB, usable

@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from reeltrain.cli.doctor.examination import Unavailable
 from reeltrain.core.progress import count_of, size_text
 from reeltrain.parallel.devices import best_precision, device_memory, device_name, find_device, host_memory
 from reeltrain.training.contract import Contract, figures, require, stored_state
@@ -20,6 +19,10 @@ LORA = ["lora.rank=8", "train.compile=false", "train.batch_size=2"]
 BRIEF = ["train.steps=2", "optimizer.lr=1e-4"]
 ROUNDING = {"fp32": 1e-3, "fp16": 0.01, "bf16": 0.04}
 """How far a run's gradients may be from those of fp32 on the CPU, as a share of their norm."""
+
+
+class Unavailable(Exception):
+    """This machine lacks what a check needs. The message says what."""
 
 
 class Testbed:
