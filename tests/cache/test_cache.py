@@ -9,8 +9,7 @@ import torch
 from PIL import Image
 
 from reeltrain import ReeltrainError
-from reeltrain.data.cache.folder import read_entry
-from reeltrain.data.cache.memo import Memo
+from reeltrain.data.cache.folder import Memo, read_entry
 from reeltrain.data.media.write import write_video
 from tests.support.clips import pattern, write_clip
 from tests.support.models import save_wan

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import reeltrain
-from reeltrain.data.shots import share_out
+from reeltrain.data.clips import share_out
 from reeltrain.families.denoiser import load_denoiser
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.buckets import frame_size
+from reeltrain.data.clips import frame_size
 from reeltrain.data.loader import Packer
 from reeltrain.data.order import ItemOrder
 

@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import ImageFont
 
-from reeltrain.data.media.lettering import legible, wrapped
+from reeltrain.data.media.write import legible, wrapped
 
 
 def test_a_character_that_no_font_has_is_shown_as_its_code():

@@ -9,7 +9,7 @@ import pytest
 
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry
-from reeltrain.data.cache.memo import Memo
+from reeltrain.data.cache.folder import Memo
 from reeltrain.data.clips import ClipSampler
 from reeltrain.data.config import DataConfig
 from reeltrain.data.examples import example_of

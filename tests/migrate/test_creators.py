@@ -13,7 +13,7 @@ from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.times import TimeDensity
 from reeltrain.families.registry import families
 from reeltrain.migrate.flags import FlagStatus, Nested, Switch
-from reeltrain.migrate.trainers import other_models
+from reeltrain.migrate.refusals import unloadable
 from reeltrain.migrate.trainers.ai_toolkit import AI_TOOLKIT
 from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
 from reeltrain.migrate.trainers.musubi import MUSUBI
@@ -353,7 +353,7 @@ def test_files_that_are_refused(tmp_path, name, text, message):
 
 
 def test_no_model_that_is_called_unloadable_has_a_family():
-    assert [family.name for family in families() if other_models.unloadable(family.name)] == []
+    assert [family.name for family in families() if unloadable(family.name)] == []
 
 
 # Each table, with how a key gets into it, and the settings under which its keys may matter.

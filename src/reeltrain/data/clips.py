@@ -2,7 +2,9 @@
 
 import math
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,13 +13,50 @@ from PIL import Image, ImageOps
 
 from reeltrain.core import rng
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.buckets import Size, frame_size
 from reeltrain.data.config import DataConfig
 from reeltrain.data.media import read
 from reeltrain.data.media.source import MediaInfo, Source
 from reeltrain.data.records import Record
 from reeltrain.data.scan import reading
-from reeltrain.data.shots import share_out
+
+Size = tuple[int, int]
+
+_WIDEST = 8.0
+# A model with very fine legal sizes would otherwise get a bucket for almost every clip.
+_STEPS_PER_SIDE = 40
+
+
+@cache
+def ladder(area: int, multiples: Size) -> list[Size]:
+    """The legal sizes that fill `area` as far as they can, from wide to tall. It is the same turned on its side."""
+    coarseness = max(math.isqrt(area) // (_STEPS_PER_SIDE * max(multiples)), 1)
+    rows, columns = (multiple * coarseness for multiple in multiples)
+    tallest = {area // height // columns * columns: height for height in range(rows, area // columns + 1, rows)}
+    sizes = {(height, width) for width, height in tallest.items() if 1 / _WIDEST <= height / width <= _WIDEST}
+    # A square that is a little smaller suits square clips better than cropping them to the next aspect does.
+    side = math.isqrt(area) // math.lcm(*multiples) * math.lcm(*multiples)
+    return sorted(sizes | ({(side, side)} if side else set()), key=lambda size: size[0] / size[1]) or [multiples]
+
+
+@lru_cache(maxsize=1 << 16)
+def bucket_for(aspect: float, area: int, multiples: Size) -> Size:
+    """The size of about `area` that crops least from a frame whose height / width is `aspect`."""
+    return min(ladder(area, multiples), key=lambda size: abs(math.log(size[0] / size[1] / aspect)))
+
+
+def frame_size(
+    geometry: Geometry, own: Size, aspect: float | None, resolution: int | Size | None, max_pixels: int | None
+) -> Size:
+    """The bucket of a clip whose size is `own`. An `aspect` replaces the clip's."""
+    if geometry.fixed_size:
+        return geometry.fixed_size
+    if isinstance(resolution, tuple):
+        own, resolution = resolution, None
+    area = own[0] * own[1] if resolution is None else resolution**2
+    if resolution is None and aspect is None and area <= (max_pixels or area):
+        return geometry.legal_size(*own)
+    return bucket_for(aspect or own[0] / own[1], min(area, max_pixels or area), geometry.side_multiples)
+
 
 _SNAP = 0.005  # 23.976 fps is taken for 24, rather than repeating one frame in a thousand
 _ROUNDING = 1e-6
@@ -178,6 +217,15 @@ def _same_moments(indices: list[int], item: Item, paired: Picture) -> list[int]:
         moments = read.frame_times(item.record.source, own)[indices] + _TIMESTAMP_ROUNDING
         indices = (np.searchsorted(read.frame_times(paired.source, other), moments, side="right") - 1).tolist()
     return [min(index, other.frames - 1) for index in indices]
+
+
+def share_out(total: int, wanted: Sequence[int]) -> list[int]:
+    """Equal shares of `total`, except that none gets more than it wants, which leaves more for the others."""
+    shares = [0] * len(wanted)
+    for done, index in enumerate(sorted(range(len(wanted)), key=lambda index: (wanted[index], -index))):
+        shares[index] = min(wanted[index], total // (len(wanted) - done))
+        total -= shares[index]
+    return shares
 
 
 class ClipSampler:

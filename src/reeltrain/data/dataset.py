@@ -11,10 +11,8 @@ from reeltrain.core import rng
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.buckets import Size
-from reeltrain.data.cache.folder import CacheFolder
-from reeltrain.data.cache.memo import Memo
-from reeltrain.data.clips import ClipSampler, Item
+from reeltrain.data.cache.folder import CacheFolder, Memo
+from reeltrain.data.clips import ClipSampler, Item, Size
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
 from reeltrain.data.history import History, Places, recognise_moved
@@ -22,8 +20,7 @@ from reeltrain.data.items import ItemMaker, unfilled_placeholders
 from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
-from reeltrain.data.scan import recall_failures, scan
-from reeltrain.data.scanned import dataset_memo
+from reeltrain.data.scan import dataset_memo, recall_failures, scan
 from reeltrain.data.sound import SOUND, is_heard, listen, sound_notes, with_sound
 from reeltrain.parallel.world import ALONE, World
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from reeltrain.core import rng
 from reeltrain.core.example import Example, Pixels
-from reeltrain.data.buckets import Size
-from reeltrain.data.clips import Clip, ClipSampler, Item, Picture
+from reeltrain.data.clips import Clip, ClipSampler, Item, Picture, Size
 
 _KEY_FORMAT = 1
 """Never to be raised: the keys of pixels seed the masks of stored runs. The cache adds the decoder's version itself."""

@@ -8,13 +8,12 @@ from typing import NamedTuple
 
 import xxhash
 
-from reeltrain.data.cache.memo import Memo
+from reeltrain.data.cache.folder import Memo
 from reeltrain.data.config import DataConfig
 from reeltrain.data.media import read
 from reeltrain.data.media.content import is_folder, open_content
 from reeltrain.data.media.source import Source
-from reeltrain.data.scan import Finding, trusted_digest
-from reeltrain.data.scanned import Media
+from reeltrain.data.scan import Finding, Media, trusted_digest
 
 _SAMPLE_BYTES = 16 << 10
 

@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any
 
 import ftfy
 
@@ -13,12 +15,12 @@ from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core import rng
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DataConfig, DatasetConfig, FurtherDataset
+from reeltrain.data.manifests.columns import match_columns
+from reeltrain.data.manifests.rows import RowError, as_captions, as_frame
 from reeltrain.data.media.source import Source
-from reeltrain.data.paired import PairedFiles, matched
+from reeltrain.data.paired import PairedFiles, matched, reference_files, references_of
 from reeltrain.data.records import Record, Unusable
-from reeltrain.data.references import reference_files, references_of
 from reeltrain.data.scan import Finding
-from reeltrain.data.shots import shot_records
 
 _MARKUP = re.compile(r"</?[a-z][^<>]*>|<!--[^<>]*-->")
 _ADDRESS = re.compile(
@@ -142,6 +144,30 @@ class ItemMaker:
         item = replace(shots[0], shots=tuple(shots))
         _require_length(item, self.clip_sampler)
         return item
+
+
+def shot_records(record: Record) -> list[Record]:
+    """A shot with no path is a range of the record's file, up to the next shot. One with no caption shares it."""
+    shots = []
+    for number, shot in enumerate((record.extras or {}).get("shots", ()), start=1):
+        values = list(shot.values())
+        cells: dict[str, Any] = {role: values[at] for role, at in match_columns(list(map(str, shot)), {}).worst_first}
+        try:
+            start, end = (as_frame(cells.get(role), role) for role in ("start_frame", "end_frame"))
+            captions = as_captions(cells.get("caption"))
+        except RowError as error:
+            raise Unusable(f"in its shot {number}, {error}.") from error
+        if not shot.get("path") and start is None and end is None:
+            raise Unusable(f"its shot {number} says neither which file nor which frames. Give path or start_frame.")
+        if end is not None and end <= (start or 0):
+            raise Unusable(f"its shot {number} ends at frame {end}, before it starts. Correct the manifest.")
+        source = Source(shot["path"]) if shot.get("path") else record.source
+        crop = record.crop if source == record.source else None
+        shots.append(Record(source, captions or record.captions, record.label, start or 0, end, crop=crop))
+    for number, (shot, following) in enumerate(pairwise(shots)):
+        if shot.end_frame is None and following.source == shot.source and following.start_frame > shot.start_frame:
+            shots[number] = replace(shot, end_frame=following.start_frame)
+    return shots
 
 
 def _with_paired(item: Item, source: Source, files: Mapping[str, Source], findings: Mapping[Source, Finding]) -> Item:

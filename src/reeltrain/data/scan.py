@@ -1,32 +1,53 @@
 """Finding out what each file holds, once; and noticing when it later changes or does not decode."""
 
 import errno
-import logging
 import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import astuple
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import progress
 from reeltrain.core.threads import prefetch
-from reeltrain.data.cache.memo import Memo
+from reeltrain.data.cache.folder import CacheFolder, Memo
 from reeltrain.data.media import read
+from reeltrain.data.media.read import DECODER_VERSION
 from reeltrain.data.media.source import MediaError, MediaInfo, Source
 from reeltrain.data.records import Record
-from reeltrain.data.scanned import Media, recall, remember
 
-if TYPE_CHECKING:  # it imports torch, which cutting a clip does without
+if TYPE_CHECKING:  # World imports torch, which cutting a clip does not need
     from reeltrain.parallel.world import World
 
-logger = logging.getLogger(__name__)
 
 _MOST_WORKERS = 16
 # These are a drive's or a network's, not the file's, so they are remembered only briefly.
 _IO_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENOMEM)
 _IO_ERROR_SECONDS = 600
+
+
+class Media(NamedTuple):
+    info: MediaInfo
+    digest: str
+    stamp: int
+    """Of the file's size and times, when it was scanned."""
+
+
+def dataset_memo(cache: CacheFolder, dataset: Path) -> Memo:
+    return Memo(cache.memos / digest_of(str(dataset), DECODER_VERSION))
+
+
+def remember(memo: Memo, source: Source, signature: tuple[int, ...], digest: str, info: MediaInfo) -> None:
+    memo.put(str(source), signature, [digest, *astuple(info)])
+
+
+def recall(memo: Memo, source: Source, signature: tuple[int, ...]) -> Media | None:
+    if (known := memo.get(str(source), signature)) is None:
+        return None
+    digest, width, height, frames, fps, constant_rate, notes = known
+    return Media(MediaInfo(width, height, frames, fps, constant_rate, tuple(notes)), digest, hash(signature))
 
 
 Finding = Media | str

@@ -11,7 +11,7 @@ from torch import Tensor
 from reeltrain.core.example import Example, Soundtrack
 from reeltrain.core.progress import progress
 from reeltrain.core.threads import prefetch
-from reeltrain.data.cache.memo import Memo
+from reeltrain.data.cache.folder import Memo
 from reeltrain.data.clips import Clip, ClipSampler, Item
 from reeltrain.data.media import read
 from reeltrain.data.media.sound import has_sound, read_sound

@@ -1,13 +1,14 @@
 """Which of a script's commands train, with which trainer, and whether it is a kind of training that converts."""
 
 import re
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import ForeignScript
 from reeltrain.migrate.launchers import DEEPSPEED_FLAGS, script_position
-from reeltrain.migrate.refusals import other_training
+from reeltrain.migrate.refusals import is_hunyuan_15, is_known_model, other_model, other_training
 from reeltrain.migrate.settings import options_in
 from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command
@@ -15,7 +16,7 @@ from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
 from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
 from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
 from reeltrain.migrate.trainers.latte import LATTE
-from reeltrain.migrate.trainers.musubi import MUSUBI, is_musubi, require_known_script
+from reeltrain.migrate.trainers.musubi import MUSUBI, MUSUBI_MODELS
 from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
 from reeltrain.migrate.trainers.videox import VIDEOX_FUN
 
@@ -81,7 +82,7 @@ def trainings_among(launches: list[Launch]) -> list[tuple[Launch, ForeignScript]
 def trainer_of(launch: Launch) -> ForeignScript | None:
     """The one that knows most of the flags. People rename their scripts."""
     names = launch.options.keys()
-    if is_musubi(launch.name, launch.options):
+    if _is_musubi(launch.name, launch.options):
         return MUSUBI
     if "train" in launch.name and launch.options.get("--config", "").lower().endswith(".toml"):
         return DIFFUSION_PIPE
@@ -99,6 +100,19 @@ def trainer_of(launch: Launch) -> ForeignScript | None:
     if best is EASYANIMATE and _is_videox(launch):
         best = VIDEOX_FUN
     return best if best and names and 2 * known(best) >= len(names) else None
+
+
+def _is_musubi(script: str, flags: Mapping[str, str]) -> bool:
+    """It has a script for each model, as has sd-scripts, from which it descends."""
+    has_its_flags = "--dataset_config" in flags and not {"--dit", "--network_module"}.isdisjoint(flags)
+    return "train_network" in script or ("train" in script and has_its_flags)
+
+
+def _require_known_musubi_script(script: str) -> None:
+    """One whose name tells no model is told by its settings."""
+    prefix = script.removeprefix("musubi_tuner.").partition("_train")[0]
+    if is_known_model(prefix) and not ("wan" in prefix or is_hunyuan_15(prefix)):
+        raise other_model(script, prefix, MUSUBI_MODELS)
 
 
 def _is_videox(launch: Launch) -> bool:
@@ -121,7 +135,7 @@ def require_convertible(launch: Launch, trainer: ForeignScript | None) -> None:
             "not converted. Start from recipes/wan-diffsynth-lora.yaml, and set model.name and data.path."
         )
     if trainer is MUSUBI:
-        require_known_script(launch.name)
+        _require_known_musubi_script(launch.name)
     unknown = trainer.unknown(options) if trainer else options
     modes = {flag: value for flag, value in options.items() if flag in _MODES}
     if reason := other_training(launch.name, unknown, modes):

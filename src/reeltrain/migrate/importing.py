@@ -13,16 +13,22 @@ import yaml
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import fields_of
 from reeltrain.migrate.commands import Launch, launches_in, require_convertible, trainer_of, trainings_among
-from reeltrain.migrate.configs import from_tree, is_toml, read_tree
 from reeltrain.migrate.flags import Draft, FlagStatus, ForeignScript, Origin
 from reeltrain.migrate.launchers import NamedFiles, is_launch_config, read_job
-from reeltrain.migrate.settings import Settings, doubts_of, from_arguments, from_keys, read_small_text
-from reeltrain.migrate.shell.script import read_commands
-from reeltrain.migrate.shell.windows import read_windows_commands, windows_dialect
+from reeltrain.migrate.settings import (
+    Settings,
+    doubts_of,
+    from_arguments,
+    from_keys,
+    from_tree,
+    is_toml,
+    read_small_text,
+    read_tree,
+)
+from reeltrain.migrate.shell.script import read_commands, read_windows_commands, windows_dialect
 from reeltrain.migrate.trainers.ai_toolkit import AI_TOOLKIT
 from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
-from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
-from reeltrain.migrate.trainers.diffusion_pipe_data import DIFFUSION_PIPE_DATASETS
+from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE, DIFFUSION_PIPE_DATASETS
 from reeltrain.migrate.trainers.latte import LATTE
 from reeltrain.migrate.trainers.musubi import MUSUBI
 from reeltrain.migrate.trainers.musubi_data import MUSUBI_DATASETS

@@ -10,8 +10,7 @@ from typing import NamedTuple
 import torch
 
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.buckets import frame_size
-from reeltrain.data.clips import ClipSampler
+from reeltrain.data.clips import ClipSampler, frame_size
 from reeltrain.data.config import DataConfig
 from reeltrain.encoders.placing import bytes_on_device
 from reeltrain.families.family import Family

@@ -1,9 +1,12 @@
 """What one file holds: its shots, their bars, and measures of each frame. No setting changes it, so it is kept."""
 
 import json
+import os
 import shutil
 import tempfile
+import threading
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from dataclasses import astuple, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -11,11 +14,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file
+from reeltrain.core.progress import progress
+from reeltrain.core.threads import prefetch
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Box, MediaInfo, Source
-from reeltrain.prepare.bars import find_crop, own_edges
-from reeltrain.prepare.scores import MEASURES, measure
+from reeltrain.prepare.measures import MEASURES, find_crop, measure, own_edges
 from reeltrain.prepare.transitions import CONTEXT_SECONDS, Transition, find_transitions, merged
 from reeltrain.prepare.watching import USUAL_FPS, CannotStore, Thumbnails, Watcher
 
@@ -26,6 +31,10 @@ _BLOCK = 1000
 _FASTEST_FPS = 120
 _SHORTEST_BLANK_SECONDS = 0.3
 _MOTION_SECONDS = 0.4
+
+
+_MOST_WORKERS = 16
+_MEGABYTE = 10**6
 
 
 class Shot(NamedTuple):
@@ -104,6 +113,57 @@ class Analyses:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         return analysis
+
+
+class _Stopped(Exception):
+    pass
+
+
+def worker_count(ranks_on_host: int = 1) -> int:
+    return min(max((os.cpu_count() or 1) // ranks_on_host, 1), _MOST_WORKERS)
+
+
+def analyse_all(
+    files: dict[str, tuple[Source, int]],
+    analyses: Analyses,
+    workers: int,
+    failed: Callable[[str, ReeltrainError], None],
+    *,
+    pictures: bool = True,
+) -> None:
+    """`files` has, by digest, a source and its size. A file that fails costs only itself."""
+    units = {digest: size // _MEGABYTE + 1 for digest, (_, size) in files.items()}
+    stopping, counting = threading.Event(), threading.Lock()
+
+    with progress("Finding shots (MB)", sum(units.values())) as advance:
+
+        def analyse(digest: str) -> ReeltrainError | None:
+            source, done = files[digest][0], 0
+
+            def tick(share: float) -> None:
+                nonlocal done
+                if stopping.is_set():  # or Ctrl-C would wait for the end of a long file
+                    raise _Stopped
+                with counting:
+                    while done < int(min(share, 1) * units[digest]):
+                        done += 1
+                        advance(os.path.basename(str(source)))
+
+            try:
+                analyses.make(source, digest, pictures=pictures, tick=tick)
+            except ReeltrainError as error:
+                return error
+            finally:
+                tick(1)
+            return None
+
+        with closing(prefetch(analyse, files, workers)) as results:
+            try:
+                for digest, error in zip(files, results, strict=True):
+                    if error:
+                        failed(digest, error)
+            finally:
+                stopping.set()
 
 
 def _analyse(source: Source, folder: Path, watcher: Watcher) -> Analysis:

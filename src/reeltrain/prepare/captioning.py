@@ -16,7 +16,6 @@ from reeltrain.data.media import read
 from reeltrain.data.media.source import Box, MediaError, Source
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.captioners import Captioner, CaptionerDown, CaptionFailed
-from reeltrain.prepare.choosing import Settings
 from reeltrain.prepare.instructions import prompt_for, with_trigger
 from reeltrain.prepare.manifest import MODEL_LABELLED, STATE, Row
 from reeltrain.prepare.watching import CannotStore
@@ -75,10 +74,10 @@ class Request(NamedTuple):
         return str(self.source) + f", frames {self.start} to {self.end}" * (self.analysis.info.frames > 1)
 
     @classmethod
-    def of(cls, row: Row, source: Source, analysis: Analysis, settings: Settings, model: str) -> "Request":
+    def of(cls, row: Row, source: Source, analysis: Analysis, instruction: str, trigger: str, model: str) -> "Request":
         start, end = row.start_frame, min(row.end_frame or analysis.info.frames, analysis.info.frames)
-        prompt = prompt_for(settings.instruction, settings.trigger, is_still=end - start == 1)
-        key = digest_of(analysis.folder.name, start, end, row.crop, prompt, settings.trigger, model)
+        prompt = prompt_for(instruction, trigger, is_still=end - start == 1)
+        key = digest_of(analysis.folder.name, start, end, row.crop, prompt, trigger, model)
         return cls(source, analysis, start, end, row.crop, prompt, key)
 
     def frames(self, count: int) -> tuple[list[Image.Image], list[float]]:

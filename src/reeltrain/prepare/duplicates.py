@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from reeltrain.prepare.analysis import Analysis
-from reeltrain.prepare.scores import pooling
+from reeltrain.prepare.measures import pooling
 
 _CANDIDATES = 6
 _MOST_LOOKS = 15

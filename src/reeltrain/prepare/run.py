@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,28 +11,31 @@ from typing import TYPE_CHECKING, Any
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import PREVIEW_MARK, write_text
 from reeltrain.core.progress import count_of, progress
+from reeltrain.core.threads import prefetch
 from reeltrain.data.cache.config import default_folder
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.manifests.columns import PAIRED_ROLES
+from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.media import read
 from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.records import Listing
-from reeltrain.data.scanned import dataset_memo, recall, remember
-from reeltrain.prepare.analysis import Analysis
+from reeltrain.data.scan import dataset_memo, recall, remember
+from reeltrain.prepare.analysis import Analysis, analyse_all, worker_count
 from reeltrain.prepare.captioners import Captioner
 from reeltrain.prepare.captioning import Request, caption_all
 from reeltrain.prepare.exporting import export_clips
-from reeltrain.prepare.footage import analyse_all, digests_of, in_own_words, list_footage, share_out, worker_count
 from reeltrain.prepare.manifest import MANIFEST, Row, editing, read_rows
 from reeltrain.prepare.page import write_pages
 from reeltrain.prepare.proposing import proposals_for
 from reeltrain.prepare.state import State
 from reeltrain.prepare.watching import CannotStore
 
+logger = logging.getLogger(__name__)
+
+
 if TYPE_CHECKING:
     from reeltrain.parallel.world import World
 
-logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_WRITES = 10.0
 
@@ -197,7 +200,7 @@ class Preparation:
         authors, settings = self.state.captions.authors, self.state.settings
         self.state.credit(rows)
         return [
-            (row, Request.of(row, source, analysis, settings, model))
+            (row, Request.of(row, source, analysis, settings.instruction, settings.trigger, model))
             for row, source, analysis in self._located(rows)
             if analysis and not row.left_out
             if not row.caption
@@ -259,3 +262,42 @@ class Preparation:
                     due = time.monotonic() + max(_SECONDS_BETWEEN_WRITES, 20 * (time.monotonic() - started))
         if failures == len(requests):
             raise ReeltrainError(f"{captioner.name} captioned nothing. The same command tries again.")
+
+
+def list_footage(raw: Path, layout: str) -> Listing:
+    try:
+        return read_dataset(raw, layout=layout)
+    except ReeltrainError as error:
+        raise ReeltrainError(in_own_words(str(error))) from error
+
+
+def in_own_words(message: str) -> str:
+    """The readers' messages name the keys of a recipe."""
+    message = message.replace("set data.encoding", "save it as UTF-8")
+    return message.replace("data.layout=", "--layout ").replace("data.path", "RAW")
+
+
+def digests_of(sources: Sequence[Source], workers: int) -> list[str | MediaError]:
+    def digest(source: Source) -> str | MediaError:
+        try:
+            return read.content_digest(source)
+        except MediaError as error:
+            return error
+
+    found = []
+    with progress("Reading", len(sources)) as advance:
+        for result in prefetch(digest, sources, workers):
+            found.append(result)
+            advance()
+    return found
+
+
+def share_out(sizes: dict[str, int], ranks: int) -> list[list[str]]:
+    """The largest first, each to the rank that has least."""
+    shares: list[list[str]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for key in sorted(sizes, key=lambda key: (-sizes[key], key)):
+        rank = loads.index(min(loads))
+        shares[rank].append(key)
+        loads[rank] += sizes[key] + 1
+    return shares

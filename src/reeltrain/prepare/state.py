@@ -1,11 +1,12 @@
 """What a dataset remembers between runs of `prepare`: its settings, its files, and the rows that it proposed."""
 
 import json
+import math
 import os
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,23 @@ from reeltrain.data.manifests.rows import Locator, RowError
 from reeltrain.data.media.source import Box, Source
 from reeltrain.prepare.analysis import Analyses
 from reeltrain.prepare.captioning import Captions
-from reeltrain.prepare.choosing import Settings
-from reeltrain.prepare.manifest import MANIFEST, STATE, Row, editing
-from reeltrain.prepare.merging import merge
+from reeltrain.prepare.manifest import MANIFEST, SCORES, STATE, Row, editing
 
 VERSION = 1
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A dataset remembers them, so that adding footage later takes no flags."""
+
+    seconds: float = 81 / 16
+    """The longest clip. The default is Wan's."""
+    frames: int | None = None
+    """In place of `seconds`, for a model that counts the source's frames."""
+    min_seconds: float = 1.0
+    max_blur: float = 5.0
+    trigger: str = ""
+    instruction: str = "general"
 
 
 @dataclass
@@ -137,3 +150,57 @@ class State:
         for row in rows:
             own = proposed.get((self.key_of(row), row.start_frame))
             self.captions.credit(row, own.caption if own else None)
+
+
+def merge(
+    current: list[Row], earlier: list[Row], proposed: list[Row], generated: Container[str], *, same_content: bool
+) -> tuple[list[Row], list[Row]]:
+    """Of one file: the rows for the manifest, and those to remember as proposed. `generated` has models' captions.
+
+    A row that the user edited, added or deleted stays so, and nothing new is proposed over its frames.
+    """
+    old, new = ({_frames(row): row for row in rows} for rows in (earlier, proposed))
+    # A row that is there already as it would be proposed was written just before a kill.
+    old = {key: new[key] for row in current if (key := _frames(row)) in new} | old
+    for row in current:
+        if (key := _frames(row)) in new and _is_untouched(row, new[key], generated):
+            old[key] = new[key]
+    theirs = [row for row in current if not _is_untouched(row, old.get(_frames(row)), generated)]
+    untouched = {_frames(row): row for row in current if _is_untouched(row, old.get(_frames(row)), generated)}
+    edited = set(map(_frames, theirs))
+    settled = [row for key, row in old.items() if key in edited or key not in untouched]
+    claimed = theirs + settled
+    accepted = [
+        row for row in proposed if _frames(row) in untouched or not any(_overlap(row, each) for each in claimed)
+    ]
+    # Where a new row would cover the user's, the old ones beside theirs stay, so that no footage is lost.
+    refused = [row for row in proposed if row not in accepted]
+    beside = [
+        old[key]
+        for key in untouched
+        if same_content and key not in new and any(_overlap(old[key], row) for row in refused)
+    ]
+    accepted = [row for row in accepted if not any(_overlap(row, each) for each in beside)] + beside
+    rows = list(theirs)
+    for row in accepted:
+        before = untouched.get(_frames(row))
+        if before and same_content and before.caption in generated and row.caption_by != "file":
+            row = replace(row, caption=before.caption, caption_by=before.caption_by)
+        rows.append(replace(row))
+    return rows, settled + accepted
+
+
+def _frames(row: Row) -> tuple[int, int | None]:
+    return row.start_frame, row.end_frame
+
+
+def _is_untouched(row: Row, proposal: Row | None, generated: Container[str]) -> bool:
+    if proposal is None or (row.left_out, row.crop) != (proposal.left_out, proposal.crop):
+        return False
+    others = [{name: text for name, text in each.others.items() if name not in SCORES} for each in (row, proposal)]
+    is_ours = row.caption == proposal.caption or (row.caption in generated and proposal.caption_by != "file")
+    return is_ours and others[0] == others[1]
+
+
+def _overlap(first: Row, second: Row) -> bool:
+    return min(row.end_frame or math.inf for row in (first, second)) > max(first.start_frame, second.start_frame)

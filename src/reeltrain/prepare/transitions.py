@@ -5,9 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-
-from reeltrain.prepare.dissolves import find_dissolves
-from reeltrain.prepare.likeness import difference, halved
+from numpy.lib.stride_tricks import sliding_window_view
 
 CONTEXT_SECONDS = 4.0
 """How far from a transition the frames lie that decide it."""
@@ -166,3 +164,133 @@ def _is_cut(frames: np.ndarray, steps: np.ndarray, frame: int, reach: int, span:
     is_peak = step > 1.5 * lively and own.overall > 1.3 * most
     usual_step, usual = (max(low, high / 6) * high for low, high in ((calm, lively), (least, most)))
     return bool(is_peak and step > 2.6 * usual_step**0.5 and own.overall > 2.2 * usual**0.5)
+
+
+_LENGTHS = (3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 24, 28, 33, 39, 46, 54, 64, 76)
+"""In frames, at about 30 fps or less."""
+# Points outside the stretch must be like its ends, or a part of a dissolve would fit as well as all of it.
+_POINTS = np.array([-0.3, -0.15, 0.15, 0.3, 0.5, 0.7, 0.85, 1.15, 1.3])
+_MIDDLE = slice(3, 6)
+_MOST_ALIKE = 0.6
+_WORST_PARABOLA = 0.3
+_WEIGHT = 2.0
+_GOOD_FIT, _FAIR_FIT = 0.8, 1.0
+_UNRELATED = 0.5
+_GAIN = 1.3
+_SHORT = 4
+"""Motion mimics a stretch of so few frames easily, so its misfit counts double."""
+
+
+class _Fit(NamedTuple):
+    misfit: float
+    start: int
+    end: int
+    """The clean frames at its two ends."""
+
+
+def find_dissolves(frames: np.ndarray) -> list[tuple[int, int]]:
+    """In [T, 32, 32] with no cut: the first blended frame of each, and the first clean one after it."""
+    rows, columns = lit_part(frames.max(axis=0))
+    inner = frames[:, rows, columns]
+    steps = inner[:, 2:, 1:-1] - inner[:, :-2, 1:-1] + inner[:, 1:-1, 2:] - inner[:, 1:-1, :-2]
+    # Motion blur takes only the detail, and something plain that passes by mostly the tones.
+    views = [steps.reshape(len(frames), -1), inner[:, ::2, ::2].reshape(len(frames), -1)]
+    views[1] = views[1] - views[1].mean(axis=1, keepdims=True)
+    energies = [np.einsum("td,td->t", view, view) + view.shape[1] / 4 for view in views]  # with a floor for noise
+    fits = sorted(fit for length in _LENGTHS if length + 4 < len(frames) for fit in _fits(views, energies, length))
+
+    def strength(fit: _Fit) -> float:
+        return float(energies[0][fit.start] * energies[0][fit.end])
+
+    found: list[_Fit] = []
+    for fit in (fit for fit in fits if fit.misfit * (1 + _SHORT / (fit.end - fit.start)) < _GOOD_FIT):
+        is_new = all(fit.end <= other.start or fit.start >= other.end for other in found)
+        if is_new and difference(frames[fit.start], frames[fit.end]).overall > _UNRELATED:
+            # Where a picture moves, a part fits better than the whole, but its ends have less contrast.
+            for wider in sorted(fits, key=lambda fit: fit.end - fit.start):
+                covers = wider.start <= fit.start + 1 and wider.end >= fit.end - 1
+                if covers and strength(wider) > _GAIN * strength(fit):
+                    fit = wider
+            found.append(fit)
+    # Its ends are faint, and hard to place.
+    return [(max(start + 1 - (end - start + 5) // 8, 0), end + (end - start + 5) // 8) for _, start, end in found]
+
+
+def _fits(views: list[np.ndarray], energies: list[np.ndarray], length: int) -> list[_Fit]:
+    """The stretches of this length that may be dissolves."""
+    count = len(energies[0])
+    starts = np.arange(count - length)
+    offsets = (_POINTS * length).round().astype(int)
+    share = (offsets / length).clip(0, 1).astype(np.float32)
+    points = starts[:, None] + offsets
+    may_be = (points[:, 1] > 0) & (points[:, -2] < count - 1)
+    parabola = np.zeros(len(starts))
+    for view, energy in zip(views, energies, strict=True):
+        first, last, found = energy[:-length, None], energy[length:, None], energy[points.clip(0, count - 1)]
+        shared = np.einsum("td,td->t", view[:-length], view[length:])[:, None]
+        expected = (1 - share) ** 2 * first + share**2 * last + 2 * share * (1 - share) * shared
+        parabola += np.sqrt(np.mean(np.log(found / expected) ** 2, axis=1)) / len(views)
+        if view is views[0]:
+            may_be &= ((shared < _MOST_ALIKE * np.sqrt(first * last)) & (found[:, 4:5] < 0.4 * (first + last)))[:, 0]
+    starts = starts[may_be & (parabola < _WORST_PARABOLA)]
+    old, change = views[0][starts], views[0][starts + length] - views[0][starts]
+    errors = views[0][points[starts, _MIDDLE]] - old[:, None] - share[_MIDDLE, None] * change[:, None]
+    misfits = np.mean(errors**2, axis=(1, 2)) / np.mean(change**2, axis=1) + _WEIGHT * parabola[starts]
+    pairs = zip(misfits.tolist(), starts.tolist(), strict=True)
+    return [_Fit(misfit, start, start + length) for misfit, start in pairs if misfit < _FAIR_FIT]
+
+
+_REACH = 4
+_BLOCK = 8
+_UNLIT = 3
+_NOISE = 2.0
+
+
+class Difference(NamedTuple):
+    overall: float
+    """What motion leaves unexplained, as a share of the pictures' contrast: 0 for the same, over 0.3 if unrelated."""
+    local: float
+    """The same in the part that differs most."""
+
+
+def halved(pixels: np.ndarray) -> np.ndarray:
+    """[..., H, W] in uint8 to [..., H / 2, W / 2] in float32."""
+    rows = pixels[..., ::2, :].astype(np.uint16) + pixels[..., 1::2, :]
+    return (rows[..., ::2] + rows[..., 1::2]) * np.float32(0.25)
+
+
+def lit_part(brightest: np.ndarray) -> tuple[slice, slice]:
+    """The rows and columns inside any black bars, which would make any two pictures look alike."""
+    lit, spans = brightest > _UNLIT, []
+    for lines in (lit.max(axis=1), lit.max(axis=0)):
+        first, end = int(lines.argmax()), len(lines) - int(lines[::-1].argmax())
+        # A bar's edge falls inside a pixel.
+        spans.append(slice(first + (first > 0), end - (end < len(lines))) if end - first >= _BLOCK + 2 else slice(None))
+    return spans[0], spans[1]
+
+
+def difference(first: np.ndarray, second: np.ndarray) -> Difference:
+    """Of two [32, 32] in float32. Each block of one is matched with the best of its shifts in the other."""
+    inner = lit_part(np.maximum(first, second))
+    first, second = _standardised(first[inner]), _standardised(second[inner])
+    height, width = first.shape
+    rows, columns = (np.arange(side) * (side // _BLOCK) // side for side in first.shape)
+    by_row, by_column = (_averaging(blocks) for blocks in (rows, columns))
+    shifted = sliding_window_view(_padded(second), (height, width)).reshape(-1, height, width)
+    errors = (by_row @ np.abs(shifted - first) @ by_column.T).min(axis=0)
+    return Difference(float(errors.mean()), float(errors.max()))
+
+
+def _standardised(frame: np.ndarray) -> np.ndarray:
+    centred = frame - frame.mean()
+    return centred / (np.abs(centred).mean() + _NOISE)
+
+
+def _averaging(blocks: np.ndarray) -> np.ndarray:
+    members = (blocks == np.arange(blocks[-1] + 1)[:, None]).astype(np.float32)
+    return members / members.sum(axis=1, keepdims=True)
+
+
+def _padded(frame: np.ndarray) -> np.ndarray:
+    rows, columns = (np.arange(-_REACH, side + _REACH).clip(0, side - 1) for side in frame.shape)
+    return frame[rows][:, columns]

@@ -11,9 +11,8 @@ from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.media import read
-from reeltrain.prepare.analysis import Analyses, Analysis
+from reeltrain.prepare.analysis import Analyses, Analysis, analyse_all, worker_count
 from reeltrain.prepare.duplicates import Stretch, find_duplicates
-from reeltrain.prepare.footage import analyse_all, worker_count
 from reeltrain.prepare.manifest import STATE
 
 MOST_FILES = 200

@@ -15,8 +15,7 @@ from reeltrain.data.media import read
 from reeltrain.data.media.colour import Renderer
 from reeltrain.data.media.decoder import Decoder, ffmpeg_errors
 from reeltrain.data.media.source import Crop, MediaInfo, Source
-from reeltrain.prepare.bars import Margins, find_margins
-from reeltrain.prepare.scores import edge_width
+from reeltrain.prepare.measures import Margins, edge_width, find_margins
 
 SIDE = 64
 _BYTES = SIDE * SIDE * 3 // 2

@@ -14,8 +14,8 @@ from reeltrain.data.config import DataConfig
 from reeltrain.data.examples import clip_pixels, picture_pixels
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Source
+from reeltrain.data.paired import pictures_in
 from reeltrain.data.records import Record
-from reeltrain.data.references import pictures_in
 
 
 def open_item(path: Path | str) -> Item:

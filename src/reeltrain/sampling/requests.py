@@ -7,9 +7,8 @@ from typing import NamedTuple
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example, Known
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.buckets import frame_size
+from reeltrain.data.clips import frame_size, share_out
 from reeltrain.data.config import DataConfig
-from reeltrain.data.shots import share_out
 from reeltrain.families.family import Family
 from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.checks import refuse

@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageOps
 from reeltrain.core.encoder import thumbnail
 from reeltrain.core.files import atomic_file
 from reeltrain.data.loader import Loader
-from reeltrain.data.media.lettering import legible, wrapped
+from reeltrain.data.media.write import legible, wrapped
 
 _MOST_SAMPLES = 16
 _CELL = 128

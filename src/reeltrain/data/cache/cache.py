@@ -16,8 +16,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import count_of, progress
 from reeltrain.core.threads import prefetch
-from reeltrain.data.cache.folder import CacheFolder, read_entry, write_entry
-from reeltrain.data.cache.memo import Memo
+from reeltrain.data.cache.folder import CacheFolder, Memo, read_entry, write_entry
 from reeltrain.data.media.read import DECODER_VERSION
 from reeltrain.data.media.source import MediaError
 from reeltrain.encoders.placing import running_on

@@ -9,71 +9,26 @@ from itertools import islice
 from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError, suggest
-from reeltrain.core.textfile import open_text, unreadable
+from reeltrain.core.textfile import unreadable
 from reeltrain.data.manifests.columns import BARE_KEY, locates_media, match_columns, missing_column, paths_in
-from reeltrain.data.manifests.kohya import read_dataset_toml
-from reeltrain.data.manifests.line_lists import LIST_NAMES, find_line_lists, read_line_lists
 from reeltrain.data.manifests.loose_files import Folder, add_clip, add_tar, clip_sidecars, read_loose_files, walk
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES, open_rows, read_manifest
-from reeltrain.data.manifests.masks import attach_masks
+from reeltrain.data.manifests.other_trainers import (
+    LIST_NAMES,
+    annotation_entries,
+    find_line_lists,
+    is_annotation_list,
+    read_annotation_list,
+    read_dataset_toml,
+    read_line_lists,
+)
 from reeltrain.data.manifests.rows import (
-    MAX_PATH_CHARACTERS,
     Options,
-    RowError,
-    find_path,
-    names_media,
-    numbered_lines,
     suffix_of,
 )
-from reeltrain.data.manifests.sidecars import is_paperwork, leftover_reason, read_sidecar, stem_of
+from reeltrain.data.manifests.sidecars import attach_masks, is_paperwork, leftover_reason, read_sidecar, stem_of
 from reeltrain.data.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
 from reeltrain.data.records import Listing, Skip, collector_paused
-
-_ENTRY = re.compile(r'([^,;\t]*)[,;\t]([^,;\t]+\.(?:jsonl?|csv|parquet)"?)[,;\s]*', re.IGNORECASE)
-
-
-def is_annotation_list(file: str, options: Options) -> bool:
-    if suffix_of(os.path.basename(file)) not in (".txt", ".list", ""):
-        return False
-    with open(file, "rb") as raw:
-        if raw.read(4) == b"PAR1":
-            return False
-    with open_text(file, options.encoding) as stream:
-        lines = stream.read(4 * MAX_PATH_CHARACTERS).split("\n")
-    entry = _ENTRY.fullmatch(next(filter(_is_filled, lines), ""))
-    return entry is not None and not names_media(entry[1])
-
-
-def read_annotation_list(file: str, options: Options) -> Listing:
-    listing = Listing("open-sora-plan")
-    for root, annotations in annotation_entries(file, options):
-        part = read_manifest(annotations, replace(options, root=root))
-        listing.records += part.records
-        listing.skipped += part.skipped
-        listing.notes += part.notes
-    return listing
-
-
-def annotation_entries(file: str, options: Options) -> list[tuple[str, str]]:
-    """Each line's media folder and annotation file."""
-    bases = [base for base in (options.root, os.path.dirname(file), os.getcwd()) if base]
-    entries = []
-    with open_text(file, options.encoding) as stream:
-        for number, line in numbered_lines(stream, file):
-            if not _is_filled(line):
-                continue
-            try:
-                if len(line) > 2 * MAX_PATH_CHARACTERS or not (entry := _ENTRY.fullmatch(line)):
-                    raise RowError("the line is not a folder, a comma and a file. Write it as: clips,clips.json")
-                entries.append((find_path(entry[1], bases), find_path(entry[2], bases)))
-            except RowError as error:
-                raise ReeltrainError(f"{file}, line {number}: {error}.") from error
-    return entries
-
-
-def _is_filled(line: str) -> bool:
-    return bool(line.strip(" \t,;")) and not line.lstrip().startswith("#")
-
 
 _ENDINGS = tuple(MANIFEST_SUFFIXES)
 _CAPTIONED_ALREADY = "Every clip has a caption file. To use this list instead, set data.path to it."

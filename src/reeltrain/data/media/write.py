@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from fractions import Fraction
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
-from PIL import Image
+from PIL import Image, ImageFont
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import atomic_file
@@ -131,3 +132,49 @@ _WRITERS: dict[str, Callable[[Path, np.ndarray, float], None]] = {
     ".png": _write_png,
 }
 OUTPUT_SUFFIXES = tuple(_WRITERS)
+
+
+Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
+
+# Pillow finds these by name among the system's fonts: of Linux, Windows and macOS.
+_SYSTEM_FONTS = (
+    *("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "wqy-microhei.ttc"),
+    *("arial.ttf", "msyh.ttc", "malgun.ttf"),
+    *("Arial Unicode.ttf", "Hiragino Sans GB.ttc"),
+)
+_NO_CHARACTER = "\U0010ffff"
+
+
+def legible(text: str, size: int) -> tuple[str, Font]:
+    """The font that has most of the text's characters, and the text with the code of each one that it lacks."""
+    font = ImageFont.load_default(size)
+    if _lacking(font, text):
+        font = min([font, *_system_fonts(size)], key=lambda font: len(_lacking(font, text)))
+    return text.translate({ord(each): ascii(each)[1:-1] for each in _lacking(font, text)}), font
+
+
+def wrapped(text: str, font: Font, width: int) -> Iterator[str]:
+    """Lines of at most `width` pixels, broken at a space where they have one."""
+    line = ""
+    for character in " ".join(text.split()):
+        while line and font.getlength(line + character) > width:
+            head, space, tail = line.rpartition(" ")
+            yield head if space else line
+            line = tail if space else ""
+        line = (line + character).lstrip()
+    yield line
+
+
+@cache
+def _system_fonts(size: int) -> list[Font]:
+    fonts: list[Font] = []
+    for name in _SYSTEM_FONTS:
+        with suppress(OSError):  # each system has only some
+            fonts.append(ImageFont.truetype(name, size))
+    return fonts
+
+
+def _lacking(font: Font, text: str) -> set[str]:
+    box = bytes(font.getmask(_NO_CHARACTER))
+    unusual = {each for each in text if not (each.isascii() or each.isspace())}
+    return {each for each in unusual if not each.isprintable() or bytes(font.getmask(each)) == box}

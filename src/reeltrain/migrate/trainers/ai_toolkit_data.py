@@ -4,13 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.configs import completed, counts_in, sections_in
 from reeltrain.migrate.flags import Draft, ForeignScript, automatic, copied, each, lacking, refused, ruled
 from reeltrain.migrate.refusals import CONTROL
+from reeltrain.migrate.settings import completed, counts_in, sections_in
 from reeltrain.migrate.trainers import wan
 from reeltrain.migrate.trainers.common import CACHE
-from reeltrain.migrate.trainers.datasets import Cut, put_datasets, put_folder
-from reeltrain.migrate.trainers.previews import options_after, put_intervals, put_previews
+from reeltrain.migrate.trainers.sections import (
+    Cut,
+    options_after,
+    put_datasets,
+    put_folder,
+    put_intervals,
+    put_previews,
+)
 from reeltrain.recipe.trees import Tree
 
 _CAPTIONS = "Captions are trained as they are written."

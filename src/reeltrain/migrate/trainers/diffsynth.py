@@ -5,16 +5,8 @@ import posixpath
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, lacking, refused, ruled
 from reeltrain.migrate.refusals import CONTROL, refusal
-from reeltrain.migrate.trainers import multiview
-from reeltrain.migrate.trainers.common import (
-    ENCODERS,
-    SWAPPING,
-    accumulation_flag,
-    add_tracker,
-    names_in,
-    put_batch,
-    put_job,
-)
+from reeltrain.migrate.trainers import common, multiview
+from reeltrain.migrate.trainers.common import ENCODERS, SWAPPING, names_in
 from reeltrain.migrate.trainers.diffsynth_models import put_model
 
 _SHIFT = 5.0
@@ -121,7 +113,7 @@ _FLAGS = [
         "optimizer.name",
         "Adam, AdamW, their 8-bit forms, Prodigy or CAME.",
     ),
-    accumulation_flag(),
+    common.accumulation_flag(),
     ruled("--use_gradient_checkpointing_offload", Switch, False, "train.recompute", "`offload`, and otherwise `all`."),
     automatic("--use_gradient_checkpointing", "The recipe always recomputes, as the original did.", Switch),
     automatic("--find_unused_parameters", "Every trained weight takes part in every pass.", Switch),
@@ -231,7 +223,7 @@ def _put_training(draft: Draft) -> None:
         "train.precision": "bf16",
         "train.recompute": "offload" if draft["use_gradient_checkpointing_offload"] else "all",
     }
-    put_batch(draft, "batch_size")
+    common.put_batch(draft, "batch_size")
     draft.job.offloads_optimizer |= draft["enable_optimizer_cpu_offload"]
     named = draft["customized_optimizer"]
     kind = named.rpartition(".")[2].lower().removeprefix("paged")
@@ -253,7 +245,7 @@ def _put_outputs(draft: Draft) -> None:
     draft.put("checkpoint.every_epochs", draft["save_epoches"] if is_fork or steps is None else None)
     for tracker in ("tensorboard", "wandb"):
         if draft[f"enable_{tracker}_log"]:
-            add_tracker(draft, tracker)
+            common.add_tracker(draft, tracker)
     draft.put("tracking.project", draft["wandb_project"] if draft["enable_wandb_log"] else None)
 
 
@@ -261,7 +253,7 @@ DIFFSYNTH = ForeignScript(
     "DiffSynth",
     "train.py",
     _FLAGS,
-    [put_model, _put_data, _put_objective, _put_training, _put_outputs, multiview.put_validation, put_job],
+    [put_model, _put_data, _put_objective, _put_training, _put_outputs, multiview.put_validation, common.put_job],
     signs=frozenset(
         {
             "--dataset_base_path",

@@ -1,9 +1,10 @@
 """diffusion-pipe's main config, for Wan, HunyuanVideo 1.5 and LTX-Video."""
 
+import math
 from pathlib import Path
+from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.configs import counts_in, read_tree
 from reeltrain.migrate.flags import (
     Draft,
     ForeignScript,
@@ -17,24 +18,122 @@ from reeltrain.migrate.flags import (
     refused,
     ruled,
 )
-from reeltrain.migrate.refusals import require_plain_model
-from reeltrain.migrate.settings import as_path, number
-from reeltrain.migrate.trainers import optimizers, other_models, wan
-from reeltrain.migrate.trainers.common import (
-    CACHE,
-    ENCODERS,
-    PRECISIONS,
-    SWAPPING,
-    accumulation_flag,
-    add_tracker,
-    found_file,
-    put_job,
-    put_quantize,
-    put_saving,
-    put_update,
-)
-from reeltrain.migrate.trainers.diffusion_pipe_data import DIRECTORY, put_dataset_config
+from reeltrain.migrate.refusals import CONTROL, other_model, require_plain_model
+from reeltrain.migrate.settings import as_path, completed, counts_in, number, read_tree, sections_in
+from reeltrain.migrate.trainers import common, wan
+from reeltrain.migrate.trainers.common import CACHE, ENCODERS, PRECISIONS, SWAPPING
+from reeltrain.migrate.trainers.sections import Cut, put_datasets
 from reeltrain.recipe.trees import Tree
+
+_SHUFFLING = "Captions are trained as they are written."
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    if not (isinstance(value, list) and value):
+        raise ReeltrainError(f"{name} should be a list with one or more entries, such as [512]. Correct it.")
+    return value
+
+
+def _only_aspect(dataset: Draft) -> float | None:
+    """Width over height, if every clip is cropped to one."""
+    if not dataset["enable_ar_bucket"]:
+        return 1.0
+    if not dataset["ar_buckets"] or len(_listed(dataset["ar_buckets"], "ar_buckets")) > 1:
+        return None
+    [bucket] = dataset["ar_buckets"]
+    width, height = (
+        counts_in(bucket, "ar_buckets", 2) if isinstance(bucket, list) else (number(str(bucket), whole=False), 1)
+    )
+    if not width or not 0.01 <= width / height <= 100:
+        raise ReeltrainError("ar_buckets is not a list of aspects. Give width / height, or [width, height].")
+    return width / height
+
+
+def _of_resolutions(dataset: Draft) -> tuple[list[int], list[Cut]]:
+    aspect, cuts = _only_aspect(dataset), []
+    for resolution in _listed(dataset["resolutions"], "resolutions"):
+        sides = counts_in(resolution, "resolutions", 1, 2)
+        side = math.sqrt(sides[0] * sides[-1])
+        size = (round(side / aspect**0.5), round(side * aspect**0.5)) if aspect else (sides[-1], sides[0])
+        cuts.append(Cut(1, size, is_exact=bool(aspect)))
+    return counts_in(dataset["frame_buckets"], "frame_buckets"), list(dict.fromkeys(cuts))
+
+
+def _of_size_buckets(dataset: Draft) -> tuple[list[int], list[Cut]]:
+    buckets = [counts_in(bucket, "size_buckets", 3) for bucket in _listed(dataset["size_buckets"], "size_buckets")]
+    width, height, _ = max(buckets, key=lambda bucket: bucket[2])
+    is_one_size = all(bucket[:2] == [width, height] for bucket in buckets)
+    if not is_one_size:
+        dataset.note(f"Clips keep their aspect, at the area of the longest of size_buckets, {height} x {width}.")
+    return [bucket[2] for bucket in buckets], [Cut(1, (height, width), is_one_size)]
+
+
+def _put_dataset(dataset: Draft) -> None:
+    if not dataset["path"]:
+        raise ReeltrainError("it names no folder. Give it a path.")
+    lengths, cuts = (_of_size_buckets if dataset["size_buckets"] else _of_resolutions)(dataset)
+    dataset.found |= {"cuts": [cut._replace(frames=max(lengths)) for cut in cuts], "is_folder": True}
+    if of_videos := sorted({*lengths} - {1}):
+        dataset.put("data.min_frames", of_videos[0])
+    if len(of_videos) > 1:
+        dataset.note("A video between two frame buckets keeps as many frames as the model takes, not the lower count.")
+    if (repeats := dataset["num_repeats"]) <= 0:
+        raise ReeltrainError(f"num_repeats is {repeats:g}. Give 1 or more.")
+    dataset.put("data.repeats", whole := max(round(repeats), 1))
+    if whole != repeats:
+        dataset.note(f"num_repeats {repeats:g} becomes {whole}. To weigh datasets finely, raise the repeats of all.")
+    dataset.put("data.trigger", (dataset["caption_prefix"] or "").strip(", \xa0") or None)
+
+
+_DIRECTORY = ForeignScript(
+    "diffusion-pipe's datasets",
+    "",
+    [
+        copied("path", Path, None, "data.path"),
+        copied("mask_path", Path, None, "data.mask_folder"),
+        ruled("num_repeats", float, 1.0, "data.repeats", "Rounded."),
+        ruled("caption_prefix", str, None, "data.trigger", "It is followed by a comma, and never added twice."),
+        ruled("resolutions", Nested, None, "data.resolution", "An entry for each."),
+        ruled("enable_ar_bucket", bool, False, "data.resolution", "Without it, clips are cropped to squares."),
+        ruled(
+            "ar_buckets", Nested, None, "data.resolution", "One aspect is kept. Of several, each clip keeps its own."
+        ),
+        *each(automatic, "", "min_ar max_ar num_ar_buckets", "Each clip gets the bucket that crops it least."),
+        ruled("frame_buckets", list, [1], "data.frames data.min_frames", "The longest and the shortest for videos."),
+        ruled("size_buckets", Nested, None, "data.resolution data.frames data.min_frames"),
+        *each(lacking, "", "shuffle_tags cache_shuffle_num cache_shuffle_delimiter", _SHUFFLING),
+        lacking("subsample_ratio", "`data.limit` takes a count of clips.", default=1),
+        lacking("default_mask_file", "A clip without a mask is learned whole."),
+        *each(
+            automatic, "", "online_captions shuffle_metadata", "`captions.json` is read, and each epoch is shuffled."
+        ),
+        lacking("skip_empty_caption", "A clip without a caption is skipped, unless there is a trigger.", default=True),
+        refused("control_path", f"It is for {CONTROL}."),
+    ],
+    [_put_dataset],
+)
+
+
+def _put_dataset_config(draft: Draft, tree: Any, where: str) -> None:
+    rows = sections_in(tree.pop("directory", None) if isinstance(tree, dict) else None, f"[[directory]] of {where}")
+    datasets = [completed(draft, _DIRECTORY, tree | row, f"{where}, directory {at}") for at, row in enumerate(rows, 1)]
+    put_datasets(draft, datasets)
+
+
+def _put_alone(draft: Draft) -> None:
+    draft.note("This is a dataset config, so the recipe has only the data. Import the main config for the rest.")
+    _put_dataset_config(draft, draft["file"], "the file")
+
+
+DIFFUSION_PIPE_DATASETS = ForeignScript(
+    "diffusion-pipe",
+    "",
+    [ruled("file", Nested, None, "data.path")],
+    [_put_alone],
+    telling_keys=frozenset({"directory"}),
+    unwrap=lambda tree, notes: {"file": tree},
+)
+
 
 _HUNYUAN = "hunyuan_video_15"
 _WINDOWS = {"single_beginning": "first", "single_middle": "random", "multiple_overlapping": "tiled"}
@@ -63,14 +162,14 @@ _FLAGS = [
     copied("max_steps", int, None, "train.steps"),
     ruled("micro_batch_size_per_gpu", Nested, "1", "train.batch_size", "Of one for each resolution, the smallest."),
     lacking("image_micro_batch_size_per_gpu", "An update has one size, for stills and videos alike."),
-    accumulation_flag(""),
+    common.accumulation_flag(""),
     ruled("pipeline_stages", int, 1, "train.batch_size", "It divides the process count."),
     *each(lacking, "partition_", "method split", "Layers are not split between devices.", str, "parameters"),
     ruled("gradient_clipping", float, 1.0, "optimizer.clip_norm"),
     copied("warmup_steps", int, 0, "optimizer.warmup_steps"),
     ruled("lr_scheduler", str, "constant", "optimizer.schedule", choices=("constant", "linear", "cosine")),
     ruled("force_constant_lr", float, None, "optimizer.lr optimizer.schedule"),
-    ruled("optimizer", Nested, {}, f"optimizer.name optimizer.lr {optimizers.KEYS}", optimizers.KINDS),
+    ruled("optimizer", Nested, {}, f"optimizer.name optimizer.lr {common.OPTIMIZER_KEYS}", common.OPTIMIZER_KINDS),
     *each(lacking, "", "pseudo_huber_c huber_delta smooth_l1_beta", "The loss is the squared error."),
     ruled("activation_checkpointing", str, "false", "train.recompute", "`unsloth` is `offload`.", tuple(_RECOMPUTING)),
     automatic("reentrant_activation_checkpointing", "It does not change the result."),
@@ -91,7 +190,7 @@ _FLAGS = [
     ruled("model.llm_path", Path, None, "model.text_encoder", "For Wan."),
     *each(idle, "model.", "vae_path clip_path", "Wan takes it from `ckpt_path`."),
     ruled("model.diffusion_model", Path, None, "model.name", "For HunyuanVideo 1.5, as text to video."),
-    *each(automatic, "model.", "vae text_encoders", other_models.HUNYUAN_ENCODERS),
+    *each(automatic, "model.", "vae text_encoders", common.HUNYUAN_ENCODERS),
     ruled("model.merge_adapters", list, [], "model.loras", "For HunyuanVideo 1.5."),
     ruled("model.diffusers_path", Path, None, "model.name", "For LTX-Video."),
     refused("model.single_file_path", "reeltrain loads LTX-Video 0.9 only in diffusers' layout."),
@@ -141,12 +240,12 @@ def _require_type(kind: str | None) -> None:
         raise ReeltrainError(f"the model's type of {kind} is a fork's, or mistyped. For plain Wan, give wan.")
     if kind not in ("wan", _HUNYUAN, "ltx-video"):
         converted = f"wan, {_HUNYUAN} and ltx-video"
-        raise other_models.other_model(f"the model's type of {kind}", kind, converted)
+        raise other_model(f"the model's type of {kind}", kind, converted)
 
 
 def _put_data(draft: Draft) -> None:
-    if file := found_file(draft, "dataset"):
-        put_dataset_config(draft, read_tree(file), str(file))
+    if file := common.found_file(draft, "dataset"):
+        _put_dataset_config(draft, read_tree(file), str(file))
     draft.put("data.window", _WINDOWS[draft["video_clip_mode"]])
     if draft["video_clip_mode"] == "single_middle":
         draft.note("video_clip_mode single_middle becomes random windows, of which the cache keeps four.")
@@ -162,7 +261,7 @@ def _put_objective(draft: Draft) -> None:
 
 def _put_model(draft: Draft) -> None:
     if draft["model.type"] == _HUNYUAN:
-        other_models.put_hunyuan_15(draft, draft["model.diffusion_model"], "t2v")
+        common.put_hunyuan_15(draft, draft["model.diffusion_model"], "t2v")
         draft.put("model.loras", [as_path(file, "merge_adapters") for file in draft["model.merge_adapters"]] or None)
         return
     if draft["model.type"] != "wan":
@@ -193,7 +292,7 @@ def _put_adapter(draft: Draft) -> None:
         draft.put("lora.factor", None if draft["adapter.decompose_factor"] == -1 else draft["adapter.decompose_factor"])
     draft.put("lora.init_from", draft["adapter.init_from_existing"])
     stored = draft["model.diffusion_model_dtype" if draft["model.type"] == _HUNYUAN else "model.transformer_dtype"]
-    put_quantize(draft, next((kind for mark, kind in _QUANTISED.items() if stored.startswith(mark)), None))
+    common.put_quantize(draft, next((kind for mark, kind in _QUANTISED.items() if stored.startswith(mark)), None))
 
 
 def _put_optimizer(draft: Draft) -> None:
@@ -205,7 +304,7 @@ def _put_optimizer(draft: Draft) -> None:
     if text and rate is None:
         raise ReeltrainError(f"the optimizer's lr cannot be {text!r:.60}. Give a number, such as 1e-4.")
     forced = draft["force_constant_lr"]
-    optimizers.put_optimizer(draft, named, forced or rate, arguments)
+    common.put_named_optimizer(draft, named, forced or rate, arguments)
     draft.keys["optimizer.clip_norm"] = draft["gradient_clipping"] or None
     draft.keys |= {"optimizer.warmup_steps": 0} if forced else {"optimizer.schedule": draft["lr_scheduler"]}
 
@@ -216,7 +315,7 @@ def _put_run(draft: Draft) -> None:
     sizes = {counts_in(entry, word, 1, 2)[-1] for entry in listed}
     if len(sizes) > 1:
         draft.note(f"An update has one size here, so of the resolutions' batch sizes {min(sizes)} is taken.")
-    put_update(draft, word, min(sizes), draft["gradient_accumulation_steps"], stages, "pipeline_stages")
+    common.put_update(draft, word, min(sizes), draft["gradient_accumulation_steps"], stages, "pipeline_stages")
     if stages > 1:
         draft.job.ranks = (draft.job.ranks or stages) // stages
         draft.note(f"The model is not split into {stages} stages. `reeltrain plan RECIPE` says what makes it fit.")
@@ -228,11 +327,11 @@ def _put_run(draft: Draft) -> None:
 def _put_outputs(draft: Draft) -> None:
     examples = draft["save_every_n_examples"]
     steps = max(examples // draft.keys["train.batch_size"], 1) if examples else draft["save_every_n_steps"]
-    put_saving(draft, steps, draft["save_every_n_epochs"])
+    common.put_saving(draft, steps, draft["save_every_n_epochs"])
     draft.put("checkpoint.every_minutes", draft["checkpoint_every_n_minutes"] or None)
     draft.put("validation.prompts", [])
     if draft["monitoring.enable_wandb"]:
-        add_tracker(draft, "wandb")
+        common.add_tracker(draft, "wandb")
         draft.put("tracking.project", draft["monitoring.wandb_tracker_name"])
 
 
@@ -240,10 +339,10 @@ DIFFUSION_PIPE = ForeignScript(
     "diffusion-pipe",
     "train.py",
     _FLAGS,
-    [_put_data, _put_objective, _put_model, _put_adapter, _put_optimizer, _put_run, _put_outputs, put_job],
+    [_put_data, _put_objective, _put_model, _put_adapter, _put_optimizer, _put_run, _put_outputs, common.put_job],
     recognise=lambda draft: _require_type(draft["model.type"]),
     config_flag="config",
     telling_keys=frozenset({"model.type", "micro_batch_size_per_gpu", "pipeline_stages"}),
     unwrap=_of_known_type,
-    parts=(DIRECTORY,),
+    parts=(_DIRECTORY,),
 )

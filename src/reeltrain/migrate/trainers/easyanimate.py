@@ -1,36 +1,17 @@
 """EasyAnimate's trainers of a LoRA and of the weights themselves."""
 
+import re
 from pathlib import PurePosixPath
+from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.flags import (
-    Draft,
-    ForeignScript,
-    Switch,
-    automatic,
-    copied,
-    idle,
-    ruled,
-)
+from reeltrain.families.config import ModelConfig
+from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, ruled
 from reeltrain.migrate.refusals import require_plain_model
-from reeltrain.migrate.trainers import older_easyanimate as older
-from reeltrain.migrate.trainers.common import (
-    BATCH,
-    WEIGHTING_SCHEMES,
-    hub_id,
-    inside,
-    old_checkpoint,
-    put_adam,
-    put_batch,
-    put_flow_times,
-    put_job,
-    put_prediction,
-    put_random_windows,
-    put_run,
-    put_schedule,
-    put_trackers,
-    shared_flags,
-)
+from reeltrain.migrate.settings import read_small_text
+from reeltrain.migrate.trainers import common
+from reeltrain.migrate.trainers.common import BATCH, WEIGHTING_SCHEMES, inside
+from reeltrain.recipe.parsing import parse_yaml
 
 _BUCKETS = "With `--enable_bucket`."
 _SIDE_STEP = 128
@@ -44,6 +25,9 @@ _VIDEO_ATTENTION = ("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k")
 # From which side on the original also draws each divisor of it.
 _DIVISORS = {1.25: 768, 1.5: 768, 2.0: 1024, 2.5: 1536, 3.0: 1536}
 
+_VERSION = re.compile(r"(?:(?<![a-z\d])|easyanimate)v([1-5])(?!\d)")
+_RENAMED = {"sample_size": "data.resolution", "sample_stride": "data.stride", "sample_n_frames": "data.frames"}
+V1_FLAGS = [ruled(f"--{word}", int, None, key, f"V1's name for `--video_{word}`.") for word, key in _RENAMED.items()]
 _FLAGS = [
     ruled("--pretrained_model_name_or_path", str, None, "model.name", "ModelScope's `PAI/` becomes `alibaba-pai/`."),
     ruled("--config_path", str, None, "model.config", "For V1 to V4, its options of the transformer."),
@@ -60,7 +44,7 @@ _FLAGS = [
     copied("--video_sample_n_frames", int, 17, "data.frames"),
     copied("--video_sample_stride", int, 4, "data.stride"),
     ruled("--video_sample_size", int, 512, "data.resolution data.resolutions"),
-    *older.FLAGS,
+    *V1_FLAGS,
     copied("--image_sample_size", int, 512, "data.image_resolution"),
     ruled("--video_repeat", int, 0, "data.video_repeats", "At least 1, since 0 discarded every video."),
     ruled("--enable_bucket", Switch, False, "data.resolution", "Otherwise videos are cropped to a square."),
@@ -151,14 +135,42 @@ _FLAGS = [
     ),
     ruled("--hub_model_id", str, None, "hub.repo", "With `--push_to_hub`."),
     automatic("--hub_token", "The login is that of `hf auth login` or `HF_TOKEN`. No token goes into a recipe."),
-    *shared_flags(flow="a flow loss"),
+    *common.shared_flags(flow="a flow loss"),
 ]
+
+
+def _recognise(draft: Draft) -> None:
+    """Leaves the model's generation, and the YAML file's options for its transformer, in `draft.found`."""
+    if re.match(r"train_t2i(?!v)", script := PurePosixPath(draft.origin.script).name):
+        raise ReeltrainError(f"{script} trains PixArt as an image model. Only the scripts for videos are converted.")
+    for word in filter(draft.has, _RENAMED):
+        draft.settings[f"video_{word}"] = draft[word]
+    named = draft["config_path"] or ""
+    file = draft.origin.find(named) if named else None
+    tree = parse_yaml(read_small_text(file), str(file)) if file else {}
+    options = (tree.get("transformer_additional_kwargs") or {}) if isinstance(tree, dict) else None
+    if not isinstance(options, dict):
+        raise ReeltrainError(f"{file} is not one of EasyAnimate's YAML files. Correct --config_path.")
+    names = " ".join(PurePosixPath(name or "").name for name in (named, draft["pretrained_model_name_or_path"])).lower()
+    told = _VERSION.search(names)
+    version = int(told[1]) if told else 1 if "pixart" in names else 5
+    if options:  # 3 stands for all of V1 to V3, which no rule tells apart
+        version = {"": 5, "basic": 4}.get(str(options.get("basic_block_type", "")), 3)
+    draft.found |= {"version": version, "options": options}
+
+
+def _is_older(draft: Draft) -> bool:
+    return draft.found.get("version", 5) < 5
+
+
+def _has_sigma_loss(draft: Draft) -> bool:
+    return draft.found["version"] < 4
 
 
 def put_trained(draft: Draft) -> None:
     if name := draft["pretrained_model_name_or_path"]:
         require_plain_model(name)
-        draft.put("model.name", hub_id(draft, name))
+        draft.put("model.name", common.hub_id(draft, name))
     script = PurePosixPath(draft.origin.script).name
     is_ranked, has_modules = draft.has("rank", "network_alpha"), draft.has(*_MODULES)
     if is_ranked and has_modules and "lora" not in script and script != "train.py":
@@ -176,7 +188,7 @@ def put_trained(draft: Draft) -> None:
 def _put_lora(draft: Draft) -> None:
     draft.copy("lora", rank="rank", alpha="network_alpha", text_encoder="train_text_encoder")
     draft.put("lora.targets", ["all"])
-    if checkpoint := old_checkpoint(draft, "lora.init_from"):
+    if checkpoint := common.old_checkpoint(draft, "lora.init_from"):
         is_file = checkpoint.endswith(".safetensors")
         draft.put(
             "lora.init_from", checkpoint if is_file else inside(checkpoint, "lora_diffusion_pytorch_model.safetensors")
@@ -194,20 +206,47 @@ def _put_weights(draft: Draft) -> None:
     patterns = [pattern for text in fast + slow for pattern in _patterns_for(text, draft)]
     draft.put("lora.rank", 0)
     draft.put("train.weights", ["all"] if "." in fast + slow or not patterns else patterns)
-    if checkpoint := old_checkpoint(draft, "model.transformer"):
+    if checkpoint := common.old_checkpoint(draft, "model.transformer"):
         draft.put("model.transformer", inside(checkpoint, "transformer"))
 
 
 def _patterns_for(text: str, draft: Draft) -> list[str]:
     """The original looks for the text anywhere in a name."""
-    if text.rstrip(".").endswith("attn1") and not older.is_older(draft):
+    if text.rstrip(".").endswith("attn1") and not _is_older(draft):
         return [f"*{text.rstrip('.')}.{layer}" for layer in _VIDEO_ATTENTION]
     return [f"*{text}*"]
 
 
 def _put_model(draft: Draft) -> None:
     draft.put("conditioning.inpaint", draft["train_mode"] != "normal")
-    older.put_model(draft)
+    _put_older_model(draft)
+
+
+def _put_older_model(draft: Draft) -> None:
+    if not _is_older(draft):
+        return
+    options = draft.found["options"]
+    draft.keys |= {f"model.config.{key}": value for key, value in _typed(options).items()}
+    if draft["config_path"] and not options:
+        draft.note(f"{draft['config_path']} is not found or sets no network, so the model's own config.json decides.")
+    if not draft.keys["conditioning.inpaint"]:
+        draft.put("conditioning.clip_image", False)
+    if not (draft.has("tokenizer_max_length") and _has_sigma_loss(draft)):
+        del draft.keys["model.text_length"]
+        draft.note("Captions have the lengths of the release: 120 tokens, or for V4 77 and 256, with special tokens.")
+    if "pixart" in draft.keys.get("model.name", "").lower() and "model.transformer" not in draft.keys:
+        draft.put("model.partial", True)
+        draft.note("No --transformer_path names a motion file, so the motion modules start fresh, as in the original.")
+    if options.get("transformer_type") == "HunyuanTransformer3DModel":
+        draft.note(
+            "V4 runs as its release code does. To go on from weights that the later trainer made, which left out "
+            "rotary positions in the first block, set model.config.rotate_first_block=false."
+        )
+
+
+def _typed(options: dict[str, Any]) -> dict[str, Any]:
+    nested = {key: ModelConfig(config=value).config for key, value in options.items() if isinstance(value, dict)}
+    return ModelConfig(config=options).config | nested
 
 
 def put_clips(draft: Draft) -> None:
@@ -218,7 +257,7 @@ def put_clips(draft: Draft) -> None:
     if draft["video_repeat"] < 1:
         draft.note("--video_repeat is 0, which discarded every video. It is taken as 1.")
     draft.put("data.video_repeats", max(draft["video_repeat"], 1))
-    put_random_windows(draft)
+    common.put_random_windows(draft)
 
 
 def put_sizes(draft: Draft) -> None:
@@ -252,7 +291,7 @@ def _with_smaller(side: int, *more: int) -> dict[int, float]:
 
 def _put_objective(draft: Draft) -> None:
     kind = "ddpm" if not draft.has("loss_type") and draft["not_sigma_loss"] else draft["loss_type"]
-    if older.has_sigma_loss(draft) and kind != "flow":
+    if _has_sigma_loss(draft) and kind != "flow":
         draft.keys |= {"objective.kind": "ddpm", "objective.learned_variance": kind == "sigma"}
         draft.put("objective.weighting", "clean_at_low_noise" if kind == "sigma" and draft["snr_loss"] else None)
     elif kind == "sigma":
@@ -261,11 +300,11 @@ def _put_objective(draft: Draft) -> None:
         draft.put("objective.kind", kind)
     # Where the model decides, only what suits both kinds is carried over.
     if kind == "flow":
-        put_flow_times(draft)
+        common.put_flow_times(draft)
     else:
         draft.copy("objective", stratify="uniform_sampling")
     if kind == "ddpm":
-        put_prediction(draft, None)
+        common.put_prediction(draft, None)
         draft.put("objective.time_range", [0.0, draft["train_sampling_steps"] / _TIMESTEPS])
 
 
@@ -278,7 +317,7 @@ def put_optimizer(draft: Draft) -> None:
     if not draft["use_8bit_adam"] and draft["use_came"]:
         draft.keys |= {"optimizer.name": "came", "optimizer.weight_decay": 0.0}
     else:
-        put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
+        common.put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
     if not draft.job.clip_norm:
         draft.copy("optimizer", clip_initial_ratio="initial_grad_norm_ratio")
         draft.put("optimizer.clip_decay_steps", max(draft["abnormal_norm_clip_start"], 1))
@@ -287,14 +326,14 @@ def put_optimizer(draft: Draft) -> None:
     draft.put("ema.decay", (_EMA_DECAY if is_lora else _FULL_EMA_DECAY) if draft["use_ema"] else 0.0)
     if draft["use_ema"] and is_lora:
         draft.note("--use_ema now keeps an average, which samples and final/ use. The original never read its own.")
-    put_batch(draft, "train_batch_size")
+    common.put_batch(draft, "train_batch_size")
 
 
 def put_outputs(draft: Draft) -> None:
     draft.put("validation.prompts", draft["validation_prompts"] or [])
     if draft["validation_prompts"]:
         draft.copy("validation", every="validation_steps", every_epochs="validation_epochs")
-    if put_trackers(draft) in ("wandb", "comet"):
+    if common.put_trackers(draft) in ("wandb", "comet"):
         draft.copy("tracking", project="tracker_project_name")
     draft.put("tracking.layer_norms_every", 1 if draft["report_model_info"] else None)
     if draft["push_to_hub"]:
@@ -314,10 +353,10 @@ EASYANIMATE = ForeignScript(
         _put_objective,
         put_noise,
         put_optimizer,
-        put_schedule,
-        put_run,
+        common.put_schedule,
+        common.put_run,
         put_outputs,
-        put_job,
+        common.put_job,
     ],
     signs=frozenset(
         {
@@ -330,5 +369,5 @@ EASYANIMATE = ForeignScript(
             "--trainable_modules",
         }
     ),
-    recognise=older.recognise,
+    recognise=_recognise,
 )

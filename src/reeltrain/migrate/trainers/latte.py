@@ -5,16 +5,8 @@ import re
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, automatic, copied, idle, ruled
-from reeltrain.migrate.trainers.common import (
-    BATCH,
-    RECOMPUTE,
-    accumulation_flag,
-    inside,
-    put_batch,
-    put_job,
-    put_random_windows,
-    put_recompute,
-)
+from reeltrain.migrate.trainers import common
+from reeltrain.migrate.trainers.common import BATCH, RECOMPUTE, inside
 
 _MODEL = re.compile(r"Latte(?:IMG)?-(S|B|L|XL)/([248])")
 _LAYOUTS = {"ucf101": "classes", "ffs": "files", "sky": "frames", "taichi": "frames"}
@@ -50,7 +42,7 @@ _FLAGS = [
     copied("clip_max_norm", float, 0.1, "optimizer.clip_norm"),
     copied("start_clip_iter", int, 0, "optimizer.clip_start_step"),
     ruled("local_batch_size", int, 1, "train.batch_size", BATCH),
-    accumulation_flag("", "A factor of the batch size. The original never accumulated."),
+    common.accumulation_flag("", "A factor of the batch size. The original never accumulated."),
     copied("max_train_steps", int, None, "train.steps"),
     copied("global_seed", int, None, "train.seed"),
     copied("use_compile", bool, None, "train.compile"),
@@ -107,7 +99,7 @@ def _put_data(draft: Draft) -> None:
         "data.resolution": draft["image_size"],
         "data.flip": name in _LAYOUTS and name != "sky",
     }
-    put_random_windows(draft)
+    common.put_random_windows(draft)
     if not (_is_joint(draft) and draft["use_image_num"]):
         return
     if layout == "frames" and draft["data_path"]:
@@ -133,8 +125,8 @@ def _put_training(draft: Draft) -> None:
         "checkpoint.keep": None,
         "validation.prompts": [],
     }
-    put_recompute(draft)
-    put_batch(draft, "local_batch_size")
+    common.put_recompute(draft)
+    common.put_batch(draft, "local_batch_size")
     for key, fixed in _NEWLY_USED.items():
         if draft[key] != fixed:
             draft.note(f"{key} takes effect here. The original's train_with_img.py ignored it, and used {fixed}.")
@@ -144,7 +136,7 @@ LATTE = ForeignScript(
     "Latte",
     "train_with_img.py",
     _FLAGS,
-    [_put_model, _put_data, _put_training, put_job],
+    [_put_model, _put_data, _put_training, common.put_job],
     signs=frozenset({"--config"}),
     config_flag="config",
     telling_keys=frozenset({"data_path", "results_dir", "frame_interval", "local_batch_size", "extras"}),

@@ -1,63 +1,171 @@
 """musubi-tuner's trainers for Wan and HunyuanVideo 1.5."""
 
 import re
-from collections.abc import Mapping
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.configs import read_tree
-from reeltrain.migrate.flags import Draft, ForeignScript
-from reeltrain.migrate.refusals import require_plain_model, wan_control
-from reeltrain.migrate.settings import TRUTHS, as_path, number
-from reeltrain.migrate.trainers import other_models, wan
-from reeltrain.migrate.trainers.common import (
-    SCHEDULES,
-    add_tracker,
-    found_file,
-    inside,
-    put_flow_times,
-    put_job,
-    put_recompute,
-    put_saving,
-    put_update,
-)
+from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, each, idle, lacking, refused, ruled
+from reeltrain.migrate.refusals import is_hunyuan_15, other_model, require_plain_model, wan_control
+from reeltrain.migrate.settings import TRUTHS, as_path, number, read_tree
+from reeltrain.migrate.trainers import common, wan
+from reeltrain.migrate.trainers.common import CACHE, ENCODERS, HUNYUAN_ENCODERS, RECOMPUTE, SWAPPING, inside
 from reeltrain.migrate.trainers.musubi_data import DATASET, PROMPT, put_dataset_config, put_prompt_file
-from reeltrain.migrate.trainers.musubi_flags import FLAGS
-from reeltrain.migrate.trainers.optimizers import put_optimizer
-from reeltrain.migrate.trainers.previews import put_intervals
+from reeltrain.migrate.trainers.sections import put_intervals
 from reeltrain.recipe.trees import Tree
+
+_CACHED = "Else that of a caching command above."
+_TIMES = "In thousandths. With `sigma` they count from pure noise, as in the original."
+_KERNEL = "torch chooses the attention kernel; `train.attention` names one."
+_COMPILING = "`train.compile` compiles each block, with fixed settings."
+_KEEPING = "Every LoRA is kept, and the last `checkpoint.keep` checkpoints."
+_HUB = "`hub.repo` uploads `final/`, with the login of `hf auth login`."
+_SIGMA = "With `--timestep_sampling sigma`."
+
+_FLAGS = [
+    ruled("--config_file", Path, None, "", "A TOML file of these flags. The command outranks it."),
+    ruled("--dataset_config", Path, None, "data.path"),
+    ruled(
+        "--task",
+        str,
+        "t2v-14B",
+        "conditioning.first_frame conditioning.control_video model.expert",
+        "Wan's, with Fun control's `-FC`; or HunyuanVideo 1.5's `t2v` and `i2v`.",
+    ),
+    ruled("--dit", Path, None, "model.name model.transformer model.expert"),
+    ruled("--dit_high_noise", Path, None, "model.name model.expert", "`both`."),
+    ruled("--timestep_boundary", float, None, "", "The model's own is used."),
+    ruled("--vae", Path, None, "model.vae", f"For Wan. {_CACHED}"),
+    ruled("--t5", Path, None, "model.text_encoder", _CACHED),
+    ruled("--clip", Path, None, "model.image_encoder", f"For Wan 2.1 image to video and Fun control. {_CACHED}"),
+    *each(automatic, "--", "text_encoder byt5 image_encoder", HUNYUAN_ENCODERS),
+    automatic("--dit_dtype", "`train.precision` decides it."),
+    automatic("--vae_sample_size", "`model.vae_tiling` tiles what does not fit whole."),
+    automatic("--vae_dtype", "The VAE runs once, in `model.vae_precision`."),
+    ruled("--fp8_base", Switch, False, "model.quantize", "`fp8`."),
+    automatic("--fp8_scaled", "fp8 weights always have scales.", Switch),
+    *each(automatic, "--", "fp8_t5 fp8_vl vae_cache_cpu vae_enable_patch_conv", ENCODERS, Switch),
+    refused("--one_frame", "It is for one-frame training, which edits images.", Switch),
+    ruled("--network_module", str, None, "lora.kind", "`networks.lora_wan`, `.lora_hv_1_5` or `.lokr`."),
+    ruled("--network_dim", int, 4, "lora.rank"),
+    ruled("--network_alpha", float, 1.0, "lora.alpha", "Its default of 1 is kept, though reeltrain's is the rank."),
+    ruled(
+        "--network_args", list, [], "lora.factor lora.kind", "`factor`, `use_dora` and `use_rslora`. Others get a note."
+    ),
+    ruled("--network_weights", Path, None, "lora.init_from"),
+    ruled("--dim_from_weights", Switch, False, "lora.rank lora.alpha", "They are then the file's."),
+    lacking("--network_dropout", "Adapters are trained without dropout."),
+    lacking("--scale_weight_norms", "Only gradients are clipped."),
+    ruled("--base_weights", list, [], "model.loras"),
+    ruled("--base_weights_multiplier", list, [], "model.loras"),
+    ruled(
+        "--timestep_sampling",
+        str,
+        "sigma",
+        "objective.time_density objective.shift",
+        "`sigma`, `uniform`, `sigmoid`, `shift`, `logsnr`, or `flux_shift` at one size.",
+    ),
+    ruled("--discrete_flow_shift", float, 1.0, "objective.shift", "With `shift` or `sigma`. The others have none."),
+    ruled("--sigmoid_scale", float, 1.0, "objective.logit_std"),
+    ruled(
+        "--weighting_scheme",
+        str,
+        "none",
+        "objective.weighting objective.time_density",
+        choices=("none", *common.WEIGHTING_SCHEMES),
+    ),
+    ruled("--logit_mean", float, 0.0, "objective.logit_mean", f"{_SIGMA} Also with `logsnr`. The sign is turned."),
+    ruled("--logit_std", float, 1.0, "objective.logit_std", f"{_SIGMA} Also with `logsnr`."),
+    ruled("--mode_scale", float, 1.29, "objective.mode_scale", _SIGMA),
+    ruled("--min_timestep", int, 0, "objective.time_range", _TIMES),
+    ruled("--max_timestep", int, 1000, "objective.time_range", _TIMES),
+    ruled(
+        "--preserve_distribution_shape", Switch, False, "", "A range always cuts the density, and never squeezes it."
+    ),
+    lacking("--num_timestep_buckets", "`objective.stratify` spreads the times of an update, but not of an epoch."),
+    idle("--guidance_scale", "It is the first HunyuanVideo's."),
+    refused("--show_timesteps", "The command then draws a chart, and trains nothing."),
+    ruled("--optimizer_type", str, "AdamW", "optimizer.name", common.OPTIMIZER_KINDS),
+    ruled("--optimizer_args", list, [], common.OPTIMIZER_KEYS),
+    ruled("--learning_rate", float, 2e-6, "optimizer.lr"),
+    ruled("--max_grad_norm", float, 1.0, "optimizer.clip_norm"),
+    ruled(
+        "--lr_scheduler", str, "constant", "optimizer.schedule", "One that reeltrain lacks is constant, with a note."
+    ),
+    ruled("--lr_warmup_steps", str, "0", "optimizer.warmup_steps", "A share of the run needs `--max_train_steps`."),
+    ruled("--lr_scheduler_num_cycles", int, 1, "optimizer.cycles", "With `cosine_with_restarts`."),
+    ruled("--lr_scheduler_power", float, 1.0, "optimizer.power", "With `polynomial`."),
+    ruled("--lr_scheduler_min_lr_ratio", float, None, "optimizer.final_lr_ratio", "With `cosine_with_min_lr`."),
+    *each(lacking, "--lr_", "decay_steps scheduler_timescale scheduler_type", "See `optimizer.schedule`."),
+    lacking("--lr_scheduler_args", "See `optimizer.schedule`.", list),
+    ruled("--max_train_steps", int, 1600, "train.steps", "Unless `--max_train_epochs` is given."),
+    ruled("--max_train_epochs", int, None, "train.epochs"),
+    common.accumulation_flag(),
+    copied("--seed", int, None, "train.seed", "Without it the seed is 0, not random."),
+    ruled("--mixed_precision", str, None, "train.precision", "Else the launcher's.", ("no", "fp16", "bf16")),
+    ruled("--gradient_checkpointing", Switch, False, "train.recompute", RECOMPUTE),
+    ruled("--gradient_checkpointing_cpu_offload", Switch, False, "train.recompute", "`offload`."),
+    automatic("--blocks_to_swap", SWAPPING),
+    *each(automatic, "--", "use_pinned_memory_for_block_swap img_in_txt_in_offloading", SWAPPING, Switch),
+    automatic("--offload_inactive_dit", "The experts take turns, and only one is on the device.", Switch),
+    automatic("--force_v2_1_time_embedding", "Time is embedded once for a clip wherever that is exact.", Switch),
+    automatic("--disable_numpy_memmap", "Weights are read one tensor at a time, into their place.", Switch),
+    *each(automatic, "--", "sdpa flash_attn flash3 sage_attn xformers split_attn", _KERNEL, Switch),
+    ruled("--compile", Switch, False, "train.compile"),
+    *each(automatic, "--compile_", "backend mode dynamic cache_size_limit", _COMPILING),
+    *each(automatic, "--dynamo_", "backend mode", _COMPILING),
+    *each(automatic, "--", "compile_fullgraph dynamo_fullgraph dynamo_dynamic", _COMPILING, Switch),
+    automatic("--cuda_allow_tf32", "`train.tf32` is on.", Switch),
+    lacking("--cuda_cudnn_benchmark", "The transformer has one convolution.", Switch),
+    automatic("--max_data_loader_n_workers", CACHE),
+    automatic("--persistent_data_loader_workers", CACHE, Switch),
+    ruled("--ddp_timeout", int, None, "parallel.timeout_minutes"),
+    *each(lacking, "--ddp_", "gradient_as_bucket_view static_graph", "It does not change the result.", Switch),
+    ruled("--output_dir", Path, None, "out", "With `--output_name` inside it."),
+    ruled("--output_name", str, None, "out"),
+    lacking("--resume", "Its optimizer state cannot be read. To go on from its LoRA, name that in `lora.init_from`."),
+    ruled("--save_every_n_steps", int, None, "checkpoint.every"),
+    ruled("--save_every_n_epochs", int, None, "checkpoint.every_epochs"),
+    *each(lacking, "--save_last_n_", "epochs epochs_state steps steps_state", _KEEPING),
+    *each(automatic, "--", "save_state save_state_on_train_end", "Every save can be resumed.", Switch),
+    lacking("--save_precision", "`export --precision` chooses it."),
+    *each(lacking, "--metadata_", "title author description license tags reso arch", "The header is reeltrain's own."),
+    lacking("--training_comment", "The header is reeltrain's own."),
+    lacking("--no_metadata", "The header is reeltrain's own.", Switch),
+    ruled("--sample_prompts", Path, None, "validation.prompts", "A `.txt`, `.toml` or `.json` file."),
+    ruled("--sample_every_n_steps", int, None, "validation.every", "With `--sample_prompts`."),
+    ruled("--sample_every_n_epochs", int, None, "validation.every_epochs", "With `--sample_prompts`."),
+    automatic("--sample_at_first", "A run samples at its start and at its end.", Switch),
+    ruled("--log_with", str, None, "tracking.trackers", choices=("tensorboard", "wandb", "all")),
+    ruled("--logging_dir", Path, None, "tracking.dir tracking.trackers", "TensorBoard, without `--log_with`."),
+    ruled("--log_tracker_name", str, None, "tracking.project", "With wandb."),
+    *each(lacking, "--", "log_prefix log_tracker_config wandb_run_name", "A run is named after its folder."),
+    automatic("--log_config", "The run folder has `recipe.yaml`.", Switch),
+    automatic("--wandb_api_key", "wandb reads its login from the environment."),
+    ruled("--huggingface_repo_id", str, None, "hub.repo"),
+    ruled("--huggingface_repo_visibility", str, "private", "hub.private"),
+    *each(lacking, "--huggingface_", "repo_type path_in_repo token", _HUB),
+    *each(lacking, "--", "save_state_to_huggingface resume_from_huggingface async_upload", _HUB, Switch),
+]
+
 
 _TASKS = ["t2v-1.3B", "t2v-14B", "t2i-14B", "i2v-14B", "flf2v-14B", "t2v-A14B", "i2v-A14B"]
 _TASKS += ["t2v-1.3B-FC", "t2v-14B-FC", "i2v-14B-FC"]
 _HUNYUAN_TASKS = ["t2v", "i2v"]
-_CONVERTED = "Wan and HunyuanVideo 1.5"
+MUSUBI_MODELS = "Wan and HunyuanVideo 1.5"
 _KINDS = {"lora_wan": "lora", "lora_hv_1_5": "lora", "lokr": "lokr"}
-_SCHEDULES = SCHEDULES | {"cosine_with_min_lr": "cosine"}
-
-
-def is_musubi(script: str, flags: Mapping[str, str]) -> bool:
-    """It has a script for each model, as has sd-scripts, from which it descends."""
-    has_its_flags = "--dataset_config" in flags and not {"--dit", "--network_module"}.isdisjoint(flags)
-    return "train_network" in script or ("train" in script and has_its_flags)
-
-
-def require_known_script(script: str) -> None:
-    """One whose name tells no model is told by its settings."""
-    prefix = script.removeprefix("musubi_tuner.").partition("_train")[0]
-    if other_models.is_known(prefix) and not ("wan" in prefix or other_models.is_hunyuan_15(prefix)):
-        raise other_models.other_model(script, prefix, _CONVERTED)
+_SCHEDULES = common.SCHEDULES | {"cosine_with_min_lr": "cosine"}
 
 
 def _recognise(draft: Draft) -> None:
     script, module = PurePosixPath(draft.origin.script).name, (draft["network_module"] or "").rpartition(".")[2]
     names = module, PurePosixPath(draft["dit"] or "").name.lower(), script
-    if is_hunyuan := any(map(other_models.is_hunyuan_15, names)):
+    if is_hunyuan := any(map(is_hunyuan_15, names)):
         draft.defaults["task"] = "t2v"
     task, tasks = draft["task"], _HUNYUAN_TASKS if is_hunyuan else _TASKS
     if not (is_hunyuan or any("wan" in name for name in names) or (draft.has("task") and task in _TASKS)):
         sign = draft["network_module"] if module.startswith("lora_") else draft["dit"] or draft["network_module"]
         name = f"{module.removeprefix('lora_')} {names[1]}"
-        raise other_models.other_model(sign or script or "the lack of a Wan task", name, _CONVERTED)
+        raise other_model(sign or script or "the lack of a Wan task", name, MUSUBI_MODELS)
     if task not in tasks:
         remedy = "Give its value with --variable" if re.search("[$%]", task) else f"Give one of: {', '.join(tasks)}"
         raise ReeltrainError(f"--task {task} is not converted. {remedy}.")
@@ -77,9 +185,9 @@ def _recognise(draft: Draft) -> None:
 
 
 def _put_data(draft: Draft) -> None:
-    file = found_file(draft, "dataset_config")
+    file = common.found_file(draft, "dataset_config")
     each = put_dataset_config(draft, read_tree(file), str(file)) if file else 1
-    put_update(draft, "batch_size", each, draft["gradient_accumulation_steps"])
+    common.put_update(draft, "batch_size", each, draft["gradient_accumulation_steps"])
     draft.put("conditioning.text.dropout", 0.0)
     if draft.found["is_i2v"]:
         wan.put_first_frame(draft, last=draft["task"].startswith("flf2v"))
@@ -98,7 +206,7 @@ def _put_objective(draft: Draft) -> None:
     method, scheme = draft["timestep_sampling"], draft["weighting_scheme"]
     low, high = draft["min_timestep"] / 1000, draft["max_timestep"] / 1000
     if method == "sigma":
-        put_flow_times(draft)
+        common.put_flow_times(draft)
         draft.put("objective.shift", shift := draft["discrete_flow_shift"])
         if 0 <= low < high <= 1 and shift > 0:  # they index a table of shifted times that starts at pure noise
             low, high = (shift * (1 - share) / (1 + (shift - 1) * (1 - share)) for share in (high, low))
@@ -123,9 +231,9 @@ def _put_objective(draft: Draft) -> None:
 def _put_model(draft: Draft) -> None:
     is_i2v, times = draft.found["is_i2v"], draft.found["times"]
     if draft.found["is_hunyuan"]:
-        other_models.put_hunyuan_15(draft, draft["dit"], draft["task"])
+        common.put_hunyuan_15(draft, draft["dit"], draft["task"])
         if draft["vae"]:
-            draft.note(f"--vae is left out. {other_models.HUNYUAN_ENCODERS}")
+            draft.note(f"--vae is left out. {HUNYUAN_ENCODERS}")
     else:
         _put_wan(draft, is_i2v, times)
     counted = ", which --timestep_sampling sigma counts from pure noise," * (draft["timestep_sampling"] == "sigma")
@@ -198,7 +306,7 @@ def _put_optimizer(draft: Draft) -> None:
     named = draft["optimizer_type"]
     is_prodigy = named.lower().endswith("prodigy")
     rate = draft.harmless("learning_rate", 1.0, "would stall Prodigy") if is_prodigy else draft["learning_rate"]
-    put_optimizer(draft, named, rate, _pairs(draft, "optimizer_args"))
+    common.put_named_optimizer(draft, named, rate, _pairs(draft, "optimizer_args"))
     draft.keys["optimizer.clip_norm"] = draft["max_grad_norm"] or None
     scheduler = draft["lr_scheduler"]
     if scheduler not in _SCHEDULES:
@@ -231,7 +339,7 @@ def _put_run(draft: Draft) -> None:
     draft.keys |= {"train.epochs": epochs} if epochs else {"train.steps": draft["max_train_steps"]}
     precision = draft["mixed_precision"] or draft.job.precision
     draft.put("train.precision", "fp32" if precision == "no" else precision)
-    put_recompute(draft)
+    common.put_recompute(draft)
     if draft["gradient_checkpointing"] and draft["gradient_checkpointing_cpu_offload"]:
         draft.put("train.recompute", "offload")
     draft.job.compiles |= draft["compile"]
@@ -241,15 +349,15 @@ def _put_run(draft: Draft) -> None:
 def _put_outputs(draft: Draft) -> None:
     folder, name = draft["output_dir"], draft["output_name"]
     draft.put("out", inside(folder or "", name) if name else folder)
-    put_saving(draft, draft["save_every_n_steps"], draft["save_every_n_epochs"])
+    common.put_saving(draft, draft["save_every_n_steps"], draft["save_every_n_epochs"])
     draft.put("validation.prompts", [])
-    if file := found_file(draft, "sample_prompts"):
+    if file := common.found_file(draft, "sample_prompts"):
         put_prompt_file(draft, file)
         put_intervals(draft, draft["sample_every_n_steps"], draft["sample_every_n_epochs"])
     named = draft["log_with"] or (draft["logging_dir"] and "tensorboard")
     for tracker in ("tensorboard", "wandb"):
         if named in (tracker, "all"):
-            add_tracker(draft, tracker)
+            common.add_tracker(draft, tracker)
     draft.put("tracking.dir", draft["logging_dir"])
     draft.put("tracking.project", draft["log_tracker_name"] if named in ("wandb", "all") else None)
     if repo := draft["huggingface_repo_id"]:
@@ -265,8 +373,8 @@ def _without_sections(tree: Tree, notes: list[str]) -> Tree:
 MUSUBI = ForeignScript(
     "musubi-tuner",
     "wan_train_network.py",
-    FLAGS,
-    [_put_data, _put_objective, _put_model, _put_lora, _put_run, _put_optimizer, _put_outputs, put_job],
+    _FLAGS,
+    [_put_data, _put_objective, _put_model, _put_lora, _put_run, _put_optimizer, _put_outputs, common.put_job],
     recognise=_recognise,
     config_flag="config_file",
     telling_keys=frozenset({"dit", "dataset_config", "network_module"}),

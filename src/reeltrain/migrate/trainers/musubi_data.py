@@ -4,12 +4,10 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.configs import completed, counts_in, read_tree, sections_in
 from reeltrain.migrate.flags import Draft, ForeignScript, Nested, automatic, copied, each, idle, refused, ruled
-from reeltrain.migrate.settings import read_small_text
+from reeltrain.migrate.settings import completed, counts_in, read_small_text, read_tree, sections_in
 from reeltrain.migrate.trainers.common import CACHE
-from reeltrain.migrate.trainers.datasets import Cut, put_datasets, put_folder
-from reeltrain.migrate.trainers.previews import options_after, put_previews
+from reeltrain.migrate.trainers.sections import Cut, options_after, put_datasets, put_folder, put_previews
 from reeltrain.recipe.trees import Tree
 
 _WAN_FPS, _HUNYUAN_FPS = 16, 24

@@ -5,22 +5,8 @@ from pathlib import PurePosixPath
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, refused, ruled
-from reeltrain.migrate.trainers.common import (
-    BATCH,
-    WEIGHTING_SCHEMES,
-    inside,
-    old_checkpoint,
-    put_adam,
-    put_batch,
-    put_flow_times,
-    put_job,
-    put_prediction,
-    put_random_windows,
-    put_run,
-    put_schedule,
-    put_trackers,
-    shared_flags,
-)
+from reeltrain.migrate.trainers import common
+from reeltrain.migrate.trainers.common import BATCH, WEIGHTING_SCHEMES, inside
 
 _SIZES = {
     "OpenSoraT2V-S/122": "opensora-s",
@@ -133,7 +119,7 @@ _FLAGS = [
     ruled("--enable_tracker", Switch, False, "validation.every", "Samples the first caption at every checkpoint."),
     copied("--num_sampling_steps", int, 20, "sampling.steps"),
     copied("--guidance_scale", float, 4.5, "sampling.guidance"),
-    *shared_flags(flow="`--reflow`"),
+    *common.shared_flags(flow="`--reflow`"),
 ]
 
 
@@ -165,7 +151,7 @@ def _recognise(draft: Draft) -> None:
 
 def _put_trained(draft: Draft) -> None:
     is_lora = draft["enable_lora"]
-    checkpoint = old_checkpoint(draft, "lora.init_from" if is_lora else "model.transformer")
+    checkpoint = common.old_checkpoint(draft, "lora.init_from" if is_lora else "model.transformer")
     weights = inside(checkpoint, "model") if checkpoint and not is_lora else draft["model_base"] or draft["pretrained"]
     draft.put("model.transformer", weights)
     draft.put("lora.rank", draft["rank"] if is_lora else 0)
@@ -201,7 +187,7 @@ def _put_data(draft: Draft) -> None:
     }
     if 0 < dropped < 1:
         draft.put("data.skip_share", dropped)
-    put_random_windows(draft)
+    common.put_random_windows(draft)
     if count := draft["use_image_num"]:
         source = "clip" if draft["use_img_from_vid"] else "pool"
         draft.keys |= {"conditioning.stills.count": count, "conditioning.stills.source": source}
@@ -211,10 +197,10 @@ def _put_data(draft: Draft) -> None:
 def _put_objective(draft: Draft) -> None:
     if draft["reflow"]:
         draft.keys |= {"objective.kind": "flow", "objective.prediction": "velocity", "objective.shift": 1.0}
-        put_flow_times(draft)
+        common.put_flow_times(draft)
         return
     draft.put("objective.kind", "ddpm")
-    put_prediction(draft, "noise")
+    common.put_prediction(draft, "noise")
     draft.put("objective.weighting", "none" if draft["snr_gamma"] is None else "min_snr")
     draft.copy("objective", snr_gamma="snr_gamma")
 
@@ -222,7 +208,7 @@ def _put_objective(draft: Draft) -> None:
 def _put_optimizer(draft: Draft) -> None:
     name = draft["optimizer"].lower()
     if name == "prodigy":
-        put_adam(draft, name)
+        common.put_adam(draft, name)
         draft.put("optimizer.lr", draft.harmless("learning_rate", 1.0, "is far too low for Prodigy"))
         draft.copy("optimizer", beta3="prodigy_beta3", decouple="prodigy_decouple")
         draft.copy(
@@ -231,7 +217,7 @@ def _put_optimizer(draft: Draft) -> None:
     else:
         if name != "adamw":
             draft.note(f"--optimizer {name} is taken as AdamW, as in the original.")
-        put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
+        common.put_adam(draft, "adamw_8bit" if draft["use_8bit_adam"] else "adamw")
     draft.put("ema.decay", draft["ema_decay"] if draft["use_ema"] else 0.0)
     if draft.keys["ema.decay"]:
         draft.copy("ema", start_step="ema_start_step")
@@ -241,7 +227,7 @@ def _put_batch(draft: Draft) -> None:
     sequence = draft["sp_size"] if draft["num_frames"] > 1 and not draft["use_image_num"] else 1
     if sequence < 1:
         raise ReeltrainError(f"--sp_size cannot be {sequence}. Give 1 or more.")
-    put_batch(draft, "train_sp_batch_size" if sequence > 1 else "train_batch_size", sequence)
+    common.put_batch(draft, "train_sp_batch_size" if sequence > 1 else "train_batch_size", sequence)
     draft.put("parallel.sequence", sequence)
 
 
@@ -262,12 +248,12 @@ OPEN_SORA_PLAN = ForeignScript(
         _put_data,
         _put_objective,
         _put_optimizer,
-        put_schedule,
+        common.put_schedule,
         _put_batch,
-        put_run,
+        common.put_run,
         _put_validation,
-        put_trackers,
-        put_job,
+        common.put_trackers,
+        common.put_job,
     ],
     signs=frozenset(
         {

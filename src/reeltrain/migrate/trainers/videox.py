@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, refused, ruled
 from reeltrain.migrate.settings import number, read_small_text
-from reeltrain.migrate.trainers import easyanimate, older_easyanimate
+from reeltrain.migrate.trainers import easyanimate
 from reeltrain.migrate.trainers.common import names_in, put_flow_times, put_job, put_run, put_schedule
 from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
 from reeltrain.recipe.parsing import parse_yaml
@@ -14,7 +14,7 @@ from reeltrain.recipe.trees import flatten
 
 _SHIFT = 5.0
 _FRAME_DROPOUTS = {"i2v": 0.0, "ti2v": 0.5}
-_LACKED = ("--loss_type", "--not_sigma_loss", *(flag.name for flag in older_easyanimate.FLAGS))
+_LACKED = ("--loss_type", "--not_sigma_loss", *(flag.name for flag in easyanimate.V1_FLAGS))
 
 _CHANGED = [
     ruled("--config_path", str, None, "objective.shift", "The shift of its `scheduler_kwargs`, or else 5."),

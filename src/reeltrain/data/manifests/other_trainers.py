@@ -1,20 +1,31 @@
-"""The dataset TOML of kohya's sd-scripts and musubi-tuner: which files it names, and their captions."""
+"""Other trainers' dataset files: kohya's TOML, CogVideoX's line lists and Open-Sora-Plan's `data.txt`."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError, first_line
-from reeltrain.core.textfile import read_text
+from reeltrain.core.textfile import open_text, read_text
 from reeltrain.data.manifests.loose_files import Folder, add_clip, clip_sidecars
 from reeltrain.data.manifests.manifest import read_manifest
-from reeltrain.data.manifests.rows import Locator, Options, RowError, find_path, suffix_of
+from reeltrain.data.manifests.rows import (
+    MAX_PATH_CHARACTERS,
+    Locator,
+    Options,
+    RowError,
+    checked_caption,
+    find_path,
+    names_media,
+    numbered_lines,
+    suffix_of,
+)
 from reeltrain.data.manifests.sidecars import stem_of
 from reeltrain.data.media.content import is_litter
 from reeltrain.data.media.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from reeltrain.data.records import Listing, Skip
+from reeltrain.data.records import Listing, Record, Skip
 
 MAX_TOML_BYTES = 1_000_000
 
@@ -112,3 +123,106 @@ def _read_folder(path: str, kinds: frozenset[str], extension: str | None, option
         what = "videos" if kinds is VIDEO_SUFFIXES else "images"
         listing.skipped.append(Skip(path, f"No {what} lie directly in this folder. Correct the dataset config."))
     return listing
+
+
+# Best first: beside videos.txt, CogVideoX's images.txt lists first frames.
+_PATH_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
+_PROMPT_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
+LIST_NAMES = _PATH_LISTS + _PROMPT_LISTS
+
+
+def find_line_lists(folder: str, names: list[str], options: Options, given: str = "") -> tuple[str, str] | None:
+    """The list of paths and the list of prompts among a folder's files. `given` is a name that must be one of them."""
+    present = {name.lower(): name for name in names if name.lower() in LIST_NAMES}
+
+    def first(choices: tuple[str, ...]) -> str | None:
+        name = given if given.lower() in choices else next(filter(None, map(present.get, choices)), None)
+        return name and os.path.join(folder, name)
+
+    paths, prompts = first(_PATH_LISTS), first(_PROMPT_LISTS)
+    if not (paths and prompts):
+        return None
+    with open_text(paths, options.encoding) as stream:
+        start = stream.read(4 * MAX_PATH_CHARACTERS).split("\n")
+    # Otherwise these are the captions of clips that happen to have such names.
+    return (paths, prompts) if any(map(names_media, start[:10])) else None
+
+
+def read_line_lists(path_list: str, prompt_list: str, options: Options) -> Listing:
+    listing = Listing("lines")
+    locator = Locator(options.root or os.path.dirname(path_list))
+    for (number, written), (_, prompt) in _pairs(path_list, prompt_list, options):
+        where = f"{path_list}:{number}"
+        try:
+            if not written:
+                raise RowError("the line names no file. Fill it in, or remove it together with its prompt")
+            where = str(source := locator.source(written))
+            listing.records.append(Record(source, (checked_caption(prompt),) if prompt else ()))
+        except RowError as error:
+            listing.skipped.append(Skip(where, f"{os.path.basename(path_list)}, line {number}: {error}."))
+    return listing
+
+
+def _pairs(path_list: str, prompt_list: str, options: Options) -> list[tuple[tuple[int, str], tuple[int, str]]]:
+    """Blank lines are dropped if that evens the lists, and else keep their places."""
+    paths, prompts = _lines(path_list, options), _lines(prompt_list, options)
+    filled_paths, filled_prompts = ([line for line in lines if line[1]] for lines in (paths, prompts))
+    if len(filled_paths) == len(filled_prompts):
+        return list(zip(filled_paths, filled_prompts, strict=True))
+    if len(paths) != len(prompts):
+        raise ReeltrainError(
+            f"{path_list} lists {len(filled_paths):,} files, but {prompt_list} has {len(filled_prompts):,} prompts. "
+            "Give each file one prompt, on the line of the same number."
+        )
+    return [(path, prompt) for path, prompt in zip(paths, prompts, strict=True) if path[1] or prompt[1]]
+
+
+def _lines(file: str, options: Options) -> list[tuple[int, str]]:
+    with open_text(file, options.encoding) as stream:
+        return [(number, line.replace("\xa0", " ").strip()) for number, line in numbered_lines(stream, file)]
+
+
+_ENTRY = re.compile(r'([^,;\t]*)[,;\t]([^,;\t]+\.(?:jsonl?|csv|parquet)"?)[,;\s]*', re.IGNORECASE)
+
+
+def is_annotation_list(file: str, options: Options) -> bool:
+    if suffix_of(os.path.basename(file)) not in (".txt", ".list", ""):
+        return False
+    with open(file, "rb") as raw:
+        if raw.read(4) == b"PAR1":
+            return False
+    with open_text(file, options.encoding) as stream:
+        lines = stream.read(4 * MAX_PATH_CHARACTERS).split("\n")
+    entry = _ENTRY.fullmatch(next(filter(_is_filled, lines), ""))
+    return entry is not None and not names_media(entry[1])
+
+
+def read_annotation_list(file: str, options: Options) -> Listing:
+    listing = Listing("open-sora-plan")
+    for root, annotations in annotation_entries(file, options):
+        part = read_manifest(annotations, replace(options, root=root))
+        listing.records += part.records
+        listing.skipped += part.skipped
+        listing.notes += part.notes
+    return listing
+
+
+def annotation_entries(file: str, options: Options) -> list[tuple[str, str]]:
+    """Each line's media folder and annotation file."""
+    bases = [base for base in (options.root, os.path.dirname(file), os.getcwd()) if base]
+    entries = []
+    with open_text(file, options.encoding) as stream:
+        for number, line in numbered_lines(stream, file):
+            if not _is_filled(line):
+                continue
+            try:
+                if len(line) > 2 * MAX_PATH_CHARACTERS or not (entry := _ENTRY.fullmatch(line)):
+                    raise RowError("the line is not a folder, a comma and a file. Write it as: clips,clips.json")
+                entries.append((find_path(entry[1], bases), find_path(entry[2], bases)))
+            except RowError as error:
+                raise ReeltrainError(f"{file}, line {number}: {error}.") from error
+    return entries
+
+
+def _is_filled(line: str) -> bool:
+    return bool(line.strip(" \t,;")) and not line.lstrip().startswith("#")

@@ -1,7 +1,8 @@
 """From another trainer's list of datasets to `data` and `data.more`."""
 
 import math
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
@@ -9,10 +10,14 @@ from reeltrain.data.config import DatasetConfig
 from reeltrain.migrate.flags import Draft
 
 _MAX_ENTRIES = 1000
-_OWN_KEYS = [f"data.{key}" for key in DatasetConfig.model_fields]
+_DATASET_KEYS = [f"data.{key}" for key in DatasetConfig.model_fields]
 # Where datasets disagree, these lose no clip and multiply none.
 _COMPROMISES = {"data.window": "first", "data.short_clips": "shorten"}
 _CAPTION_ENDINGS = ("txt", "caption", "json")
+
+
+_PROMPT = "validation.prompts."
+_NEVER = 1_000_000  # validation.every cannot be null
 
 
 class Cut(NamedTuple):
@@ -65,13 +70,13 @@ def put_datasets(draft: Draft, datasets: Sequence[Draft]) -> None:
 
 
 def _own(dataset: Draft, prefix: str) -> dict[str, Any]:
-    return {prefix + key.removeprefix("data."): dataset.keys[key] for key in _OWN_KEYS if key in dataset.keys}
+    return {prefix + key.removeprefix("data."): dataset.keys[key] for key in _DATASET_KEYS if key in dataset.keys}
 
 
 def _put_shared(draft: Draft, datasets: Sequence[Draft]) -> None:
     if least := [dataset.keys.pop("data.min_frames") for dataset in datasets if "data.min_frames" in dataset.keys]:
         draft.put("data.min_frames", min(least))
-    for key in dict.fromkeys(key for dataset in datasets for key in dataset.keys if key not in _OWN_KEYS):
+    for key in dict.fromkeys(key for dataset in datasets for key in dataset.keys if key not in _DATASET_KEYS):
         values = list(dict.fromkeys(dataset.keys[key] for dataset in datasets if key in dataset.keys))
         draft.keys[key] = values[0] if len(values) == 1 else _COMPROMISES.get(key, values[0])
         if len(values) > 1:
@@ -91,3 +96,47 @@ def put_folder(dataset: Draft, folder: str, caption_word: str) -> None:
     dataset.found["is_folder"] = True
     if (ending := (dataset[caption_word] or "txt").rpartition(".")[2].lower()) not in _CAPTION_ENDINGS:
         dataset.note(f"Captions that end in .{ending} are not read. Rename those in {folder} to end in .txt.")
+
+
+def options_after(line: str, words: Mapping[str, str]) -> dict[str, str]:
+    """Of `a cat --w 640`. `words` gives the key for each option."""
+    prompt, *options = re.split(r"\s--(?=[A-Za-z])", line)
+    pairs = (option.partition(" ") for option in options)
+    return {"prompt": prompt.strip()} | {words.get(name.lower(), f"--{name}"): text.strip() for name, _, text in pairs}
+
+
+def put_previews(draft: Draft, samples: Sequence[Draft]) -> None:
+    """After `conditioning`. Each sample has its recipe keys, of which those of `validation.prompts` stay its own."""
+    takes = ["image"] * any(
+        key.startswith("conditioning.first_frame") and value is not False for key, value in draft.keys.items()
+    )
+    takes += ["last_image"] * bool(draft.keys.get("conditioning.first_frame.last"))
+    needs = takes if "conditioning.first_frame.last" in draft.keys else []
+    takes = takes + ["control"] * ("conditioning.control_video.dropout" in draft.keys)
+    prompts = []
+    for sample in samples:
+        own = {key.removeprefix(_PROMPT): value for key, value in sample.keys.items() if key.startswith(_PROMPT)}
+        if not own.keys() >= {*needs}:
+            draft.note("Sample prompts without the images that this model needs are left out.")
+            continue
+        if unused := own.keys() - {"prompt", *takes}:
+            draft.note("Images of sample prompts that this run does not train with are left out.")
+        kept = {"prompt": ""} | {key: value for key, value in own.items() if key not in unused}
+        prompts.append(kept if len(kept) > 1 else kept["prompt"])
+    draft.put("validation.prompts", prompts)
+    for key in dict.fromkeys(key for sample in samples for key in sample.keys if not key.startswith(_PROMPT)):
+        values = [sample.keys[key] for sample in samples if key in sample.keys]
+        draft.put(key, values[0])
+        if len(set(values)) > 1:
+            outcome = "and each next prompt gets one more" if key == "validation.seed" else "for all of them"
+            draft.note(f"The sample prompts differ in {key}. It is the first one's, {outcome}.")
+    if draft.keys.get("sampling.guidance") == 1 and draft.keys.pop("sampling.negative_prompt", None):
+        draft.note("The negative prompt is left out, since it has no effect at guidance 1.")
+    if needs and draft.keys.get("sampling.frames") == 1:
+        del draft.keys["sampling.frames"]
+        draft.note("Samples get the clips' length, since a sample of one frame would be the given image.")
+
+
+def put_intervals(draft: Draft, steps: int | None, epochs: int | None) -> None:
+    draft.put("validation.every", steps or _NEVER)
+    draft.put("validation.every_epochs", epochs or None)
