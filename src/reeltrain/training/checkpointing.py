@@ -23,7 +23,7 @@ from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import local, own_rows
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_recipes
-from reeltrain.results.export.lora import write_lora
+from reeltrain.results.export.model import write_lora
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint, Piece, write_index, write_pieces
 from reeltrain.runs.folder import RunFolder

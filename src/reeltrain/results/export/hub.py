@@ -17,7 +17,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_text
 from reeltrain.families.source import NOTES_FILE
 from reeltrain.recipe.sections import HubConfig
-from reeltrain.results.export.lora import base_name
+from reeltrain.results.export.model import base_name
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows

@@ -1,29 +1,103 @@
 """Exporting a model as a LoRA, a single checkpoint file or a diffusers folder, and writing a run's `final/`."""
 
+import json
 import logging
+from functools import cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file, atomic_folder, write_json
-from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras
+from reeltrain.families.denoiser import placement_in_denoiser
+from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras, start_file
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
-from reeltrain.model.adapters.formats import FORMATS
-from reeltrain.model.adapters.fusing import fused_weights
+from reeltrain.model.adapters import header
+from reeltrain.model.adapters.formats import FORMATS, to_tensors, usual_format
+from reeltrain.model.adapters.fusing import can_be_fused, fused_updates, fused_weights
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.adapters.updates import Difference, combined
 from reeltrain.model.names import TRANSFORMER
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.weights.reading import Weights
 from reeltrain.model.weights.writing import write_tensors
 from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.trees import Tree
-from reeltrain.results.export.lora import base_name, file_metadata, write_lora
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import EXPERTS, RunFolder
 
 logger = logging.getLogger(__name__)
+
+
+VERSION = 1
+
+
+def write_lora(
+    model: TrainedModel,
+    file: Path,
+    format_name: str | None = None,
+    dtype: torch.dtype = torch.float32,
+    strength: float = 1.0,
+) -> None:
+    """The default format is diffusers' if that can hold it, else ComfyUI's, and else kohya's."""
+    if not model.has_lora:
+        raise ReeltrainError(
+            f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
+        )
+    bare = cache(model.without_adapters)  # of a run's adapters, only DoRA needs the base model
+
+    def base(name: str) -> Tensor:
+        denoiser, weights = bare()
+        return denoiser.base_reader(name, weights)().float()
+
+    changes = model.changes(lambda: bare()[0], strength)
+    updates = {name: combined(partial(base, name), parts) for name, parts in changes.items()}
+    whole = [name for name, u in updates.items() if isinstance(u, Difference) and u.values.ndim == 2]
+    chosen, rename, own = format_name or usual_format(updates), model.family.original_name, model.family.placement
+    if chosen == "comfyui" and own and (place := placement_in_denoiser(model.family)):
+        if format_name or can_be_fused(updates, place):
+            updates, rename = fused_updates(updates, place), lambda name: own(name).in_comfyui
+        else:
+            chosen = "kohya"
+    tensors, said = to_tensors(updates, chosen, rename, base)
+    if whole:
+        logger.warning(
+            "%d layers have no low-rank form, and are written as differences of their full size.", len(whole)
+        )
+    if frozen := frozen_loras(model.family):
+        said[header.FROZEN_KEY] = json.dumps([f"{lora.file.name}:{lora.strength:g}" for lora in frozen])
+    with atomic_file(file) as unfinished:
+        stored = {key: tensor.to(dtype, copy=True) for key, tensor in tensors.items()}
+        write_tensors(unfinished, stored, file_metadata(model) | said)
+
+
+def file_metadata(model: TrainedModel) -> dict[str, str]:
+    metadata = {
+        header.VERSION_KEY: str(VERSION),
+        "reeltrain.family": model.family.name,
+        header.BASE_MODEL_KEY: base_name(model),
+        "reeltrain.step": None if model.step is None else str(model.step),
+        header.EXPERT_KEY: model.family.expert,
+        **dict.fromkeys(header.TRIGGER_KEYS, _triggers(model)),
+    }
+    return {key: value for key, value in metadata.items() if value}
+
+
+def _triggers(model: TrainedModel) -> str:
+    files = [lora.file for lora in model.added]
+    if model.weights is None and (start := model.recipe.lora.init_from):
+        files.insert(0, start_file(start, model.family))
+    words = [part.trigger for part in model.recipe.data.datasets] + [LoraFile(file).trigger for file in files]
+    return ", ".join(dict.fromkeys(filter(None, words)))
+
+
+def base_name(model: TrainedModel) -> str:
+    """Files get shared, so a local base is named without the folders above it."""
+    name = model.recipe.model.transformer or model.recipe.model.name
+    return Path(name).name if Path(name).is_absolute() else name
 
 
 def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weights:
@@ -42,15 +116,15 @@ def write_final(model: TrainedModel, folder: Path) -> None:
     if not model.recipe.lora.rank:
         write_pipeline(model, folder)
         return
-    with atomic_folder(folder) as partial:
+    with atomic_folder(folder) as unfinished:
         if model.other:  # diffusers and ComfyUI both read this format, and the pair is mostly used in ComfyUI
             for expert, part in zip(EXPERTS, (model, model.other), strict=True):
-                write_lora(part, partial / expert_file(expert), "comfyui")
+                write_lora(part, unfinished / expert_file(expert), "comfyui")
         else:
-            write_lora(model, partial / LORA_FILE)
+            write_lora(model, unfinished / LORA_FILE)
         base = {"base": model.recipe.model.model_dump(mode="json")}
         write_json(
-            partial / NOTES_FILE, _notes(model) | base | {"base_digests": [p.base_digest for p in model.networks]}
+            unfinished / NOTES_FILE, _notes(model) | base | {"base_digests": [p.base_digest for p in model.networks]}
         )
 
 
@@ -60,21 +134,21 @@ def write_pipeline(
     """The whole model, with any LoRA merged in."""
     family, weights = model.family, transformer_weights(model, lora_strength)
     scheduler = build_scheduler(model.recipe, family)
-    with atomic_folder(folder) as partial:
+    with atomic_folder(folder) as unfinished:
         index: dict[str, Any] = {"_class_name": family.pipeline_class, "_diffusers_version": version("diffusers")}
-        index |= family.save_network(partial, weights, dtype)
+        index |= family.save_network(unfinished, weights, dtype)
         other = model.other or model.stock_expert()
         if other and (other.weights or other.has_lora or frozen_loras(other.family)):
-            index |= other.family.save_network(partial, transformer_weights(other, lora_strength), dtype)
+            index |= other.family.save_network(unfinished, transformer_weights(other, lora_strength), dtype)
         elif other:
-            index |= other.family.save_unchanged(partial, dtype)
+            index |= other.family.save_unchanged(unfinished, dtype)
         for encoder in family.encoders:
-            entries = encoder.save(partial)
+            entries = encoder.save(unfinished)
             index |= entries
             if not entries:
                 index["_class_name"] = None  # no stock pipeline can load this encoder
-        family.save_index(partial, index, scheduler)
-        write_json(partial / NOTES_FILE, _notes(model))
+        family.save_index(unfinished, index, scheduler)
+        write_json(unfinished / NOTES_FILE, _notes(model))
 
 
 def _notes(model: TrainedModel) -> Tree:
@@ -156,5 +230,5 @@ def _write_file(
         return
     weights, place = transformer_weights(model, lora_strength), model.family.placement
     weights = fused_weights(weights, place) if place else weights.renamed(model.family.original_name)
-    with atomic_file(out) as partial:
-        write_tensors(partial, {name: weights[name].to(dtype, copy=True) for name in weights}, file_metadata(model))
+    with atomic_file(out) as unfinished:
+        write_tensors(unfinished, {name: weights[name].to(dtype, copy=True) for name in weights}, file_metadata(model))
