@@ -1,4 +1,4 @@
-"""The encoders with nothing to download: pixel space, and word vectors."""
+"""Encoders with nothing to download: pixel space, a cosine transform of pixel blocks, and hashed word vectors."""
 
 import hashlib
 import math
@@ -45,7 +45,7 @@ _POSITION_WEIGHT = 0.25
 
 
 class WordVectors(TextEncoder):
-    """Each word is a fixed vector made from its hash, plus a fainter one for its position."""
+    """A text encoder that gives each word a fixed vector made from its hash, plus a smaller one for its position."""
 
     width = 64
 
@@ -78,7 +78,11 @@ _WHITENING = 0.3  # 0 keeps the pixels' scales, and 1 gives every coefficient th
 
 
 class CosineBlocks(Autoencoder):
-    """Trained models depend on every constant of this module."""
+    """An autoencoder that keeps the strongest DCT coefficients of each block of pixels.
+
+    In raw pixels a patch's mean colour outweighs its detail a hundredfold, so a network learns the detail last. These
+    latents are a sixth the size and closer in scale. Trained models depend on all the constants above.
+    """
 
     channels = _KEPT
     stride = _BLOCK
@@ -104,7 +108,7 @@ class CosineBlocks(Autoencoder):
 
 @cache
 def _transform() -> tuple[Tensor, Tensor]:
-    """The orthonormal basis [kept, 3, T, H, W], and a factor for each coefficient."""
+    """Returns the orthonormal basis [kept, 3, T, H, W], and a scale for each coefficient."""
     with torch.device("cpu"):
         variances = _typical_variances()
         order = variances.flatten().argsort(descending=True, stable=True)[:_KEPT]
@@ -117,13 +121,13 @@ def _transform() -> tuple[Tensor, Tensor]:
 
 
 def _cosines(length: int) -> Tensor:
-    """The DCT-II, with a frequency in each row."""
+    """Returns the DCT-II matrix, with one frequency in each row."""
     steps = torch.arange(length, dtype=torch.float64)
     return functional.normalize(torch.cos(math.pi * steps[:, None] * (steps + 0.5) / length), dim=1)
 
 
 def _typical_variances() -> Tensor:
-    """[3, T, H, W]. Footage loses power with frequency, and has less in motion, and in colour than in brightness."""
+    """Variances [3, T, H, W] of a typical clip: they fall with frequency, and are lower for motion and colour."""
     time, rows, columns = torch.meshgrid(*(torch.arange(n, dtype=torch.float64) / n for n in _BLOCK), indexing="ij")
     power = (rows**2 + columns**2 + (0.3 * time) ** 2 + (0.3 / _BLOCK.width) ** 2) ** -1.2
     power = torch.stack([share * torch.where(time > 0, 0.15 * power, power) for share in (1.0, 0.03, 0.01)])

@@ -39,7 +39,7 @@ class FrameConv(nn.Conv2d):
 
 
 class CausalConv(nn.Module):
-    """Sees no later frame: copies of the first one stand in for the past."""
+    """A convolution that sees no later frame. The clip is padded at its start with copies of the first frame."""
 
     def __init__(self, inputs: int, outputs: int, kernel: int, *, frames: int | None = None, stride: int = 1) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class CausalConv(nn.Module):
 
 
 class ClipResidual(nn.Module):
-    """Its norms span the clip, so the VAE is not strictly causal."""
+    """A residual block. Its norms span the whole clip, so the VAE is not strictly causal."""
 
     convolution: Callable[..., nn.Module] = CausalConv
 
@@ -78,7 +78,7 @@ class FrameResidual(ClipResidual):
 
 
 class FrameAttention(nn.Module):
-    """One head within each frame, after a norm over the whole clip."""
+    """Single-head attention within each frame, after a norm over the whole clip."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -123,7 +123,7 @@ class SpaceUpsample(nn.Module):
 
 
 class SpaceTimeUpsample(nn.Module):
-    """The first frame stays one frame, and each later one becomes two."""
+    """Doubles height and width, and every frame but the first."""
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -141,8 +141,8 @@ Layer = Callable[..., nn.Module]
 _CONVOLUTIONS: dict[str, Layer] = {"Conv2d": FrameConv, "CausalConv3d": CausalConv}
 _RESIDUALS: dict[str, Layer] = {"ResnetBlock2D": FrameResidual, "ResnetBlock3D": ClipResidual}
 _ATTENTIONS: dict[str, Layer] = {"AttnBlock3DFix": FrameAttention}
-_NOTHING: dict[str, Layer] = {"": nn.Identity}
-_SINGLE = {
+_NO_LAYER: dict[str, Layer] = {"": nn.Identity}
+_LAYER_KEYS = {
     "q_conv": _CONVOLUTIONS,
     **{
         f"{half}_{part}": choices
@@ -155,33 +155,33 @@ _SINGLE = {
         ]
     },
 }
-_BY_LEVEL: dict[str, dict[str, Layer]] = {
+_LEVEL_KEYS: dict[str, dict[str, Layer]] = {
     "encoder_resnet_blocks": _RESIDUALS,
     "decoder_resnet_blocks": _RESIDUALS,
     "encoder_spatial_downsample": {
         "Downsample": SpaceDownsample,
         "Spatial2xTime2x3DDownsample": SpaceTimeDownsample,
-        **_NOTHING,
+        **_NO_LAYER,
     },
     "decoder_spatial_upsample": {
         "SpatialUpsample2x": SpaceUpsample,
         "Spatial2xTime2x3DUpsample": SpaceTimeUpsample,
-        **_NOTHING,
+        **_NO_LAYER,
     },
-    "encoder_temporal_downsample": _NOTHING,
-    "decoder_temporal_upsample": _NOTHING,
+    "encoder_temporal_downsample": _NO_LAYER,
+    "decoder_temporal_upsample": _NO_LAYER,
 }
 _SIZES = ("hidden_size", "hidden_size_mult", "num_res_blocks", "z_channels", "embed_dim")
 _REMEDY = "Name the VAE of Open-Sora-Plan v1.2, with its own config.json."
 
 
 class Layout:
-    """A config that has been checked. `origin` names it in errors."""
+    """The validated config, with its layer names resolved to classes. `origin` names it in errors."""
 
     def __init__(self, config: Mapping[str, Any], origin: str) -> None:
         self._config, self._origin = config, origin
         # The original's defaults describe an older VAE, so nothing is assumed in place of a missing key.
-        if missing := [key for key in (*_SIZES, *_SINGLE, *_BY_LEVEL) if key not in config]:
+        if missing := [key for key in (*_SIZES, *_LAYER_KEYS, *_LEVEL_KEYS) if key not in config]:
             raise self._error(f"{missing[0]} is missing")
         if config.get("attn_resolutions") or not config.get("double_z", True):
             raise self._error("only attn_resolutions=[] and double_z=true are supported")
@@ -189,15 +189,15 @@ class Layout:
         self.widths: list[int] = [self.stem_width * factor for factor in config["hidden_size_mult"]]
         if any(width % NORM_GROUPS for width in (self.stem_width, *self.widths)):
             raise self._error(f"hidden_size is not a multiple of {NORM_GROUPS}")
-        if uneven := [key for key in _BY_LEVEL if len(config[key]) != len(self.widths)]:
+        if uneven := [key for key in _LEVEL_KEYS if len(config[key]) != len(self.widths)]:
             raise self._error(f"{uneven[0]} does not have one entry for each of hidden_size_mult")
         self.blocks: int = config["num_res_blocks"]
         self.inner_channels: int = config["z_channels"]
         self.has_quant_layers: bool = config.get("use_quant_layer", True)
         self.channels: int = config["embed_dim"] if self.has_quant_layers else self.inner_channels
-        self.single = {key: self._layer(key, config[key], choices) for key, choices in _SINGLE.items()}
+        self.single = {key: self._layer(key, config[key], choices) for key, choices in _LAYER_KEYS.items()}
         self.by_level = {
-            key: [self._layer(key, name, choices) for name in config[key]] for key, choices in _BY_LEVEL.items()
+            key: [self._layer(key, name, choices) for name in config[key]] for key, choices in _LEVEL_KEYS.items()
         }
         self.stride = self._factors("encoder_spatial_downsample")
         if self.stride != self._factors("decoder_spatial_upsample"):
@@ -275,7 +275,7 @@ class CausalVaeNetwork(nn.Module):
         self.post_quant_conv = pointwise(layout.channels, layout.inner_channels, 1)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """The posterior's mean and then its log-variance, on the channel axis."""
+        """Returns the posterior's mean and then its log-variance, along the channel axis."""
         return self.quant_conv(self.encoder(pixels))
 
     def decode(self, latents: Tensor) -> Tensor:
@@ -286,7 +286,7 @@ Convert = Callable[[Tensor], Tensor]
 
 
 def in_pieces(convert: Convert, clip: Tensor, *, frames: int, side: int, overlap: int) -> Tensor:
-    """`convert` on chunks of `frames`, cut into square tiles. Sizes count cells of `clip`, [B, C, T, H, W]."""
+    """Runs `convert` on chunks of `frames`, cut into square tiles. Sizes are in the units of `clip`."""
     by_columns = partial(_in_strips, convert, axis=4, size=side, overlap=overlap)
     by_tiles = partial(_in_strips, by_columns, axis=3, size=side, overlap=overlap)
     # A chunk's first frame comes out as a still, so each later chunk starts one frame early and drops that output.
@@ -295,7 +295,7 @@ def in_pieces(convert: Convert, clip: Tensor, *, frames: int, side: int, overlap
 
 
 def _in_strips(convert: Convert, clip: Tensor, *, axis: int, size: int, overlap: int) -> Tensor:
-    """Neighbouring strips fade into each other linearly."""
+    """Runs `convert` on overlapping strips along `axis`, and blends neighbours linearly."""
     length = clip.shape[axis]
     joined: list[Tensor] = []
     for start in range(0, max(length - overlap, 1), size - overlap):
@@ -338,7 +338,7 @@ class CausalVae(DiffusersVae):
 
     @cached_property
     def _checkpoint(self) -> list[Path]:
-        """As in the original, a `.ckpt` outranks the folder's other weights."""
+        """The `.ckpt` file, if there is one. As in the original, it is preferred to the folder's other weights."""
         found = sorted(self.location.path.glob("*.ckpt"))[-1:]
         is_cached = any(file.suffix in WEIGHT_SUFFIXES for file in self.location.path.iterdir())
         if self.location.repo and not is_cached and (file := self.location.child(_HUB_CHECKPOINT).fetch()):
@@ -350,7 +350,7 @@ class CausalVae(DiffusersVae):
         return super().weights().renamed(lambda name: None if "loss" in name else name)
 
     def set_tiling(self, enabled: bool) -> None:
-        """The network knows no tiles: the two methods below cut them."""
+        """Does nothing: `encode_batch` and `decode_batch` cut the tiles."""
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
         if self.tiling:

@@ -55,7 +55,7 @@ class FrameVae(DiffusersVae):
         return clips.transpose(1, 2).flatten(0, 1).split(self.options.frames_per_pass)
 
     def _statistics(self) -> tuple[Tensor, Tensor]:
-        """What is subtracted from the latents, and what they are then multiplied by."""
+        """Returns the offset and scale that normalise latents: (latents - offset) * scale."""
         config = self.module.config
         offset, spread = (
             torch.tensor(values, device=self.device).view(-1, 1, 1, 1)
@@ -65,7 +65,7 @@ class FrameVae(DiffusersVae):
 
 
 def _as_clips(passes: list[Tensor], count: int) -> Tensor:
-    """From runs of frames [n, C, H, W] to [count, C, T, H, W] in fp32."""
+    """Joins batches of frames [n, C, H, W] into clips [count, C, T, H, W] in fp32."""
     return torch.cat(passes).float().unflatten(0, (count, -1)).transpose(1, 2)
 
 
@@ -114,7 +114,7 @@ class HunyuanVae(DiffusersVae):
 
 
 class FrameCausalAttention(OverStockLayers):
-    """Frame by frame. diffusers' builds a mask of all pairs of cells row by row: 10 GB for 121 frames at 480p."""
+    """Causal attention, a frame at a time. diffusers' layer builds a dense mask: 10 GB for 121 frames at 480p."""
 
     def forward(self, x: Tensor) -> Tensor:
         normed, cells = self.norm(x), x.shape[3] * x.shape[4]
@@ -163,7 +163,7 @@ class MagvitVae(DiffusersVae):
 
     @staticmethod
     def describes(config: dict[str, Any]) -> bool:
-        """The original code ignores a config's class name, so only the blocks are sure to tell."""
+        """Whether a config is of this VAE. The original code ignores `_class_name`, so only the block types tell."""
         return _TEMPORAL_BLOCK in config.get("down_block_types", ())
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
@@ -173,7 +173,7 @@ class MagvitVae(DiffusersVae):
         return scaled_posterior(moments, self.scaling_factor)
 
     def decode_batch(self, latents: Tensor) -> Tensor:
-        self._forget_frames()
+        self._clear_cache()
         return self.module.decode((latents / self.scaling_factor).to(self.options.dtype)).sample
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
@@ -181,16 +181,16 @@ class MagvitVae(DiffusersVae):
         write_json(pipeline / "vae" / "config.json", self.config)
         return entries
 
-    def _forget_frames(self) -> None:
-        """A pass that was cut short, as by a lack of memory, leaves its last frames in the convolutions."""
+    def _clear_cache(self) -> None:
+        """Clears the causal convolutions' cache, which an interrupted pass (such as out of memory) leaves filled."""
         clear_frame_cache(self.module)
 
     def _moments(self, pixels: Tensor) -> Tensor:
-        self._forget_frames()
+        self._clear_cache()
         return self.module.encode(pixels).latent_dist.parameters.float()
 
     def _tiled_moments(self, pixels: Tensor) -> Tensor:
-        """Overlapping tiles of the decoder's size, each weighted less towards its edges."""
+        """Encodes overlapping tiles of the decoder's tile size, each weighted less towards its edges."""
         side = self.stride.height
         tile, step = self.module.tile_sample_min_height // side, self.module.tile_sample_stride_height // side
         height, width = pixels.shape[3] // side, pixels.shape[4] // side

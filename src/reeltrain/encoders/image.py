@@ -175,7 +175,7 @@ class ClipImage(VisionEncoder):
             super().save_weights(folder)
 
 
-_CLIP_HEADS = 16  # no shape shows it
+_CLIP_HEADS = 16  # cannot be inferred from the shapes
 _CLIP_POSITIONS = "embeddings.position_embedding.weight"
 _CLIP_CLASS = "embeddings.class_embedding"
 _CLIP_PATCHES = "embeddings.patch_embedding.weight"
@@ -196,7 +196,7 @@ _VISION = "vision_model."
 
 
 def _clip_weights(location: Location) -> Weights:
-    """The vision tower of a single file, the original's or ComfyUI's, under the names of transformers' vision tower."""
+    """Reads the vision tower from a single file, the original's or ComfyUI's, under transformers' names."""
     stored = dequantised(location.weights(), str(location)).renamed(_clip_name)
     readers: dict[str, Callable[[], Tensor]] = {}
     shapes: dict[str, tuple[int, ...]] = {}
@@ -219,7 +219,7 @@ def _clip_weights(location: Location) -> Weights:
 
 
 def _clip_name(name: str) -> str | None:
-    """None for the text tower and the projection."""
+    """Returns None for the text tower and the projection."""
     if name.startswith(_VISION):
         return None if name.endswith("position_ids") else name.removeprefix(_VISION)
     if not name.startswith("visual.") or name.startswith("visual.head"):
@@ -228,7 +228,7 @@ def _clip_name(name: str) -> str | None:
 
 
 def _clip_config(shapes: Shapes) -> dict[str, Any]:
-    """Empty unless these are the shapes of a CLIP."""
+    """Infers the config from the weights' shapes; empty if they are not CLIP's."""
     needed = (_CLIP_PATCHES, _CLIP_POSITIONS, "encoder.layers.0.mlp.fc1.weight")
     if not all(name in shapes for name in needed):
         return {}

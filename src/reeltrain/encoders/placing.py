@@ -1,4 +1,4 @@
-"""Running an encoder on a device that may be too small for its weights."""
+"""Running an encoder whose weights may not fit in VRAM."""
 
 import logging
 import math
@@ -19,12 +19,12 @@ from reeltrain.parallel.devices import free_memory
 logger = logging.getLogger(__name__)
 
 _CPU = torch.device("cpu")
-_WHOLE_SHARE = 0.8  # the rest is for its activations
+_WHOLE_SHARE = 0.8  # the rest is for activations
 _RESIDENT_SHARE = 0.5
 
 
 def bytes_on_device(encoder: Encoder, size: float, room: float) -> float:
-    """How much of its weights' `size` stays on a device that has this much room."""
+    """Returns how many of the encoder's `size` bytes of weights stay on a device with `room` bytes free."""
     if size <= _WHOLE_SHARE * room:
         return size
     return _RESIDENT_SHARE * room if isinstance(encoder, PretrainedText) else 0
@@ -32,9 +32,9 @@ def bytes_on_device(encoder: Encoder, size: float, room: float) -> float:
 
 @contextmanager
 def running_on(encoder: Encoder, device: torch.device, limit: float = math.inf) -> Iterator[None]:
-    """Load it whole if it fits within `limit` and the free memory; else a layer at a time, or on the CPU.
+    """Loads the encoder whole if it fits within `limit` and free VRAM; else runs it layer by layer, or on the CPU.
 
-    Afterwards the caller unloads it, or moves it to the host.
+    The caller unloads or offloads it afterwards.
     """
     size = 0 if device == _CPU else encoder.weight_bytes()
     resident = size and bytes_on_device(encoder, size, min(free_memory(device), limit))
@@ -53,9 +53,9 @@ def running_on(encoder: Encoder, device: torch.device, limit: float = math.inf) 
 
 @contextmanager
 def layer_by_layer(module: nn.Module, device: torch.device, resident: float) -> Iterator[None]:
-    """`module` is on the host. Linear layers past the first `resident` bytes visit the device only while they run.
+    """Runs a module from host memory: linear layers past the first `resident` bytes move to the device only to run.
 
-    The arithmetic is that of the whole module on the device, so the result is the same bit for bit.
+    All arithmetic is on the device, so the result equals that of the whole module there, bit for bit.
     """
     vocabulary = max((layer.num_embeddings for layer in module.modules() if isinstance(layer, nn.Embedding)), default=0)
     with ExitStack() as hooks:
@@ -75,7 +75,7 @@ def layer_by_layer(module: nn.Module, device: torch.device, resident: float) -> 
 
 
 def _place(on_host: Mapping[str, Tensor], device: torch.device, layer: nn.Module, *_: Any) -> None:
-    """Going back to the host copies nothing."""
+    """Puts a layer's tensors on `device`. The host's copies are kept, so moving back copies nothing."""
     for name, tensor in on_host.items():
         moved = tensor.to(device)
         setattr(layer, name, nn.Parameter(moved, requires_grad=False) if isinstance(tensor, nn.Parameter) else moved)

@@ -1,4 +1,4 @@
-"""What encoders that come from a folder or a file have in common."""
+"""Helpers for loading pretrained encoders from a folder or a file."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -16,20 +16,20 @@ from reeltrain.model.weights.location import Location
 
 
 def library_class(library: str, name: str) -> Any:
-    """The newest models need newer versions than reeltrain itself does."""
+    """Returns a library's class, or asks for an upgrade: new models need newer versions than reeltrain does."""
     if (found := getattr(import_module(library), name, None)) is None:
         raise ReeltrainError(f"The installed {library} has no {name}. Run: pip install --upgrade {library}")
     return found
 
 
 def significant(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A config without the notes that saving adds, which do not change the output."""
+    """Returns a config without the bookkeeping keys that saving adds, which do not change the output."""
     notes = ("_name_or_path", "_diffusers_version", "transformers_version", "dtype", "torch_dtype")
     return {key: config[key] for key in sorted(config) if key not in notes}
 
 
 def component_files(location: Location) -> list[Path]:
-    """The config and weights that a copy of the component needs."""
+    """Returns the config, index and weight files that a copy of the component needs."""
     weights = location.weight_files()
     tag = f".{location.variant}" if location.variant else ""
     indexes = list(location.path.glob(f"*{weights[0].suffix}.index{tag}.json"))
@@ -45,7 +45,7 @@ def loading(location: Location) -> Iterator[None]:
 
 
 def read_pretrained(model_class: Any, location: Location, dtype: torch.dtype) -> nn.Module:
-    """A model of transformers, which by itself would fill missing weights with random numbers."""
+    """Calls transformers' `from_pretrained`, but refuses missing weights instead of initialising them at random."""
     location.weight_files()  # downloads them
     with loading(location):
         module, report = model_class.from_pretrained(
@@ -64,7 +64,7 @@ def count_values(build: Callable[[], nn.Module]) -> int:
 def build_with(
     build: Callable[[], nn.Module], weights: Mapping[str, Tensor], dtype: torch.dtype, location: Location
 ) -> nn.Module:
-    """Fill a module from `weights` without initialising it first. A missing or misshapen tensor is an error."""
+    """Builds a module from `weights` without initialising it first. A missing or misshapen tensor is an error."""
     with init_empty_weights(include_buffers=False):
         module = build()
     state = {}

@@ -1,4 +1,4 @@
-"""Choosing the VAE or text encoder that a folder or file holds. Any family can use another's."""
+"""Choosing the class for the VAE or text encoder that a folder or file holds. Any family can use any of them."""
 
 from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
@@ -24,7 +24,7 @@ _VAES: dict[str, type[DiffusersVae]] = {
 def open_autoencoder(
     location: Location | None, options: VaeOptions, own: type[DiffusersVae] | None = None
 ) -> Autoencoder:
-    """None is pixel space."""
+    """Returns the VAE at `location`, or pixel space for None. `own` is a family's class, which is tried first."""
     refuse_gguf(str(location))
     if location and location.is_file:
         return WanVaeFile(location, options)
@@ -45,7 +45,7 @@ def open_autoencoder(
 
 
 def open_text_encoder(location: Location | None, tokenizer: Location | None, options: TextOptions) -> TextEncoder:
-    """None is the built-in word vectors."""
+    """Returns the text encoder at `location`, or the built-in word vectors for None."""
     refuse_gguf(str(location))
     if location and location.is_file:
         return Umt5File(location, tokenizer or location, options)

@@ -41,7 +41,7 @@ def as_typed(text: str) -> str:
 
 
 def repair_text(text: str) -> str:
-    """Undo mojibake and HTML escapes and collapse white space, as Wan does with every prompt."""
+    """Undoes mojibake and HTML escapes and collapses white space, as Wan does with every prompt."""
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
@@ -51,7 +51,7 @@ def repair_text(text: str) -> str:
 class TextOptions:
     length: int
     dtype: torch.dtype | None = None
-    """None is bf16 for a large encoder and fp32 for a small one, on any device, so that caches can be shared."""
+    """None means bf16 for a large encoder and fp32 for a small one, on any device, so that caches can be shared."""
     prepare: Callable[[str], str] = as_typed
     int8: bool = False
     sees_padding: bool = False
@@ -59,7 +59,7 @@ class TextOptions:
 
 
 class PretrainedText(TextEncoder):
-    """The last hidden state, unpadded. That is exact for an encoder whose attention masks its padding."""
+    """A T5's or BERT's last hidden state, stored unpadded. That is exact if its attention masks the padding."""
 
     module: Any
     can_be_trained = True
@@ -128,12 +128,12 @@ class PretrainedText(TextEncoder):
         return super().load(device)
 
     def build(self) -> nn.Module:
-        """What `read_module` gives, from the config alone."""
+        """Builds the model from its config alone, to count its weights."""
         model_class = library_class("transformers", self.class_name)
         return model_class(model_class.config_class.from_dict(deepcopy(self.config)))
 
     def weight_bytes(self, *, as_read: bool = False) -> int:
-        """`as_read` is before it is quantised."""
+        """Estimates the weights' size from the config. `as_read` gives the size before int8 quantisation."""
         with torch.device("meta"):
             module = self.build().requires_grad_(False)
         values = sum(weight.numel() for weight in module.parameters())

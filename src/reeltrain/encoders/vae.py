@@ -28,7 +28,7 @@ class VaeOptions:
 
 
 class DiffusersVae(Autoencoder):
-    """A subclass sets `channels` and `stride` from `config`, and scales the latents."""
+    """A video VAE. A subclass sets `channels` and `stride` from `config`, and normalises the latents."""
 
     class_name: str
     module: Any
@@ -50,7 +50,7 @@ class DiffusersVae(Autoencoder):
         return library_class("diffusers", self.class_name).from_config(self.config)
 
     def weights(self) -> Weights:
-        """Under the names that `build` uses."""
+        """Returns the stored weights, under the names that `build` uses."""
         return read_weights(self.files())
 
     def settings(self) -> dict[str, Any]:

@@ -42,7 +42,7 @@ STATISTICS: dict[int, dict[str, list[float]]] = {
     },
 }
 # fmt: on
-"""Entries of the VAE's config, by the number of latent channels."""
+"""The released VAEs' latent statistics as config entries, by the number of latent channels."""
 
 
 class WanVae(DiffusersVae):
@@ -104,10 +104,12 @@ _VAE_NAMES = Renames(  # (original, diffusers)
 )
 _LISTED_IN_DECODER = re.compile(r"decoder\.upsamples\.(\d+)\.(.+)")
 _DOWNSAMPLER = re.compile(r"(encoder\.down_blocks\.(\d+)\.(?:downsampler\.)?)resample\.1\.weight")
-_TELLING = ("encoder.conv_in.weight", "encoder.norm_out.gamma", "decoder.conv_in.weight")
+_VAE_SIGNATURE = ("encoder.conv_in.weight", "encoder.norm_out.gamma", "decoder.conv_in.weight")
 
 
 class WanVaeFile(WanVae):
+    """Wan's VAE from a single file, with its config inferred from the shapes."""
+
     def __init__(self, location: Location, options: VaeOptions) -> None:
         self.location = location
         super().__init__(location, _inferred_config(self.weights().shapes, location), options)
@@ -121,7 +123,7 @@ class WanVaeFile(WanVae):
 
 
 def _by_level(level_length: int, name: str) -> str:
-    """diffusers cuts the list of Wan 2.1's decoder into levels, each of which ends with its upsampler."""
+    """Renames a layer of Wan 2.1's flat decoder list into diffusers' levels, each of which ends with its upsampler."""
     match = _LISTED_IN_DECODER.fullmatch(name)
     if match is None:
         return name
@@ -131,12 +133,12 @@ def _by_level(level_length: int, name: str) -> str:
 
 
 def _inferred_config(shapes: Mapping[str, tuple[int, ...]], location: Location) -> dict[str, Any]:
-    if not all(name in shapes for name in _TELLING) or shapes["decoder.conv_in.weight"][1] not in STATISTICS:
+    if not all(name in shapes for name in _VAE_SIGNATURE) or shapes["decoder.conv_in.weight"][1] not in STATISTICS:
         raise ReeltrainError(
             f"model.vae: {location} is not the VAE of Wan 2.1 or 2.2, the only ones that load from a single file. "
             "Name such a file, or a diffusers folder."
         )
-    (base, inputs, *_), (deepest, *_), (decoder_deepest, channels, *_) = (shapes[name] for name in _TELLING)
+    (base, inputs, *_), (deepest, *_), (decoder_deepest, channels, *_) = (shapes[name] for name in _VAE_SIGNATURE)
     downsamplers = sorted(filter(None, map(_DOWNSAMPLER.fullmatch, shapes)), key=lambda match: int(match[2]))
     multipliers = [*(shapes[match[0]][0] // base for match in downsamplers), deepest // base]
     patch = math.isqrt(inputs // 3)
@@ -178,12 +180,14 @@ _UMT5_PREFIX = "text_encoders.umt5xxl.transformer."
 
 
 class Umt5File(PretrainedText):
+    """umT5 from a single file, the original's or ComfyUI's, with its config inferred from the shapes."""
+
     def __init__(self, location: Location, tokenizer: Location, options: TextOptions) -> None:
         self.location = location
         super().__init__(location, tokenizer, self._inferred_config(), options)
 
     def weights(self) -> Weights:
-        """Under the names of transformers, with the embedding once."""
+        """Returns the weights under transformers' names, with the tied embedding only once."""
         return dequantised(self.location.weights(), str(self.location)).renamed(_umt5_name)
 
     def read_module(self) -> nn.Module:
@@ -212,7 +216,7 @@ class Umt5File(PretrainedText):
     def _inferred_config(self) -> dict[str, Any]:
         shapes = self.weights().shapes
         layers = sum(name.endswith("SelfAttention.q.weight") for name in shapes)
-        # The last block is asked, since T5 and mT5 have positions only in their first.
+        # The last block is checked, since T5 and mT5 have a position bias only in their first.
         parts = (_POSITIONS, _QUERY, f"{_FEED_FORWARD}.wi_1")
         needed = [_EMBEDDING, *(f"encoder.block.{layers - 1}.{part}.weight" for part in parts)]
         if not all(name in shapes for name in needed):

@@ -11,12 +11,12 @@ from reeltrain.model.attention import attention
 from reeltrain.model.precision import rms_norm
 from reeltrain.model.weights.names import Renames
 
-# Lightricks', as the example of diffusers' LTXPipeline gives it.
+# Lightricks' negative prompt, from the example of diffusers' LTXPipeline.
 _NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distorted"
 
 
 class LtxProcessor:
-    """diffusers' own gives the kernel a text mask, and under CUDA's autocast keeps queries and keys in fp32."""
+    """An attention processor. diffusers' passes the kernel a text mask, and under autocast keeps q and k in fp32."""
 
     def __call__(
         self,

@@ -62,7 +62,7 @@ def unpatchify(tokens: Tensor, grid: Sequence[int], patch: Sequence[int]) -> Ten
 
 
 def timestep_of(time: Tensor) -> Tensor:
-    """Time on the networks' scale. A whole step stays exactly whole, which fp32's k / 1000 x 1000 does not."""
+    """Converts time to a timestep in [0, 1000]. Whole steps stay exactly whole, which k / 1000 x 1000 does not."""
     timestep = time * 1000
     return torch.where((timestep - timestep.round()).abs() < 1e-4, timestep.round(), timestep)
 

@@ -1,1 +1,1 @@
-"""EasyAnimate V5.1 and V5, and the built-in sizes of the same network."""
+"""EasyAnimate: V5 and V5.1 in `family`, and V1 to V4 in `older`."""

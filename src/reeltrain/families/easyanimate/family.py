@@ -38,11 +38,11 @@ to_original = Renames(  # (diffusers, original)
 
 CLASS_NAME = "EasyAnimateTransformer3DModel"
 
-# diffusers writes every key, so a missing one means what it does in the original.
+# diffusers writes every key, so a config that lacks one is the original's, and gets its default.
 _ORIGINAL_DEFAULTS = {"mmdit_layers": 10_000, "add_noise_in_inpaint_model": False}
-_WITHOUT_EFFECT = ("dropout", "sample_height", "sample_width", "time_position_encoding_type")
+_UNUSED_KEYS = ("dropout", "sample_height", "sample_width", "time_position_encoding_type")
 _PIXEL_PATCH = 8
-_LARGEST_PATCH = 60  # the rotary box must hold one
+_LARGEST_PATCH = 60  # a patch must fit in the rotary positions' 60 x 90 box
 
 
 RELEASED = "alibaba-pai/EasyAnimateV5.1-7b-zh-diffusers"
@@ -58,7 +58,7 @@ _OUTLIER_CUT = 50.0
 
 _QUIET_START = {"proj.weight": QUIET_PATCHES, "time_embedding.linear_1.weight": QUIET_TIME}
 _TEXT_LENGTH = 256
-# The makers', like the guidance: the English one in the predict scripts of aigc-apps/EasyAnimate (Apache 2.0).
+# From the predict scripts of aigc-apps/EasyAnimate (Apache 2.0), as is the guidance scale.
 NEGATIVE_PROMPT = "Twisted body, limb deformities, text captions, comic, static, ugly, error, messy code."
 
 
@@ -186,7 +186,7 @@ def objective_defaults(scheduler: Mapping[str, Any], model: str, *, is_v5: bool)
 
 
 def inpainting_channels(latent_channels: int) -> int:
-    """The noisy clip, a mask, and the masked clip."""
+    """Returns the input channels of an inpainting model: the noisy clip, a mask, and the masked clip."""
     return 2 * latent_channels + 1
 
 
@@ -218,7 +218,7 @@ def network_config(
 
 def _check(source: ModelSource, stored: Mapping[str, Any], config: Mapping[str, Any], *, has_pair: bool) -> None:
     name = source.config.name
-    for key in _WITHOUT_EFFECT:
+    for key in _UNUSED_KEYS:
         if key in source.config.config:
             raise ReeltrainError(f"model.config.{key} has no effect on this network. Remove it.")
     for key in ("in_channels", "out_channels", "patch_size", "num_layers", "num_attention_heads", "attention_head_dim"):
@@ -256,7 +256,7 @@ def find_autoencoder(source: ModelSource, default: str) -> Autoencoder:
 
 
 def find_text_encoder(source: ModelSource, default: str, length: int, network: Mapping[str, Any]) -> TextEncoder:
-    """`network` is the transformer's config."""
+    """Returns the text encoder, or the pair of them, that the transformer's config `network` calls for."""
     model, options = source.config, source.text_options(length)
     takes_two = bool(network.get("text_embed_dim_t5"))
     if source.size or model.from_scratch:  # the network is then made to fit the encoders

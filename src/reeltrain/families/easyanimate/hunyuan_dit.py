@@ -32,7 +32,7 @@ class HunyuanConfig(Backbone, frozen=True):
     text_len_t5: PositiveInt = 256
     n_query: Literal[1, 4, 16, 64, 256] = 16
     rotate_first_block: bool = True
-    """Not a key of the original. Its release code rotates there, and its later trainer does not."""
+    """Whether the first block applies RoPE, as the original's release code does and its later trainer does not."""
     transformer_type: Literal["HunyuanTransformer3DModel"] = Field(default="HunyuanTransformer3DModel", exclude=True)
     basic_block_type: Literal["basic"] = "basic"
     time_position_encoding: Literal[True] = True
@@ -40,7 +40,7 @@ class HunyuanConfig(Backbone, frozen=True):
 
 
 def frame_rotary(frames: int, rows: int, columns: int, head_size: int, device: torch.device) -> Rotary:
-    """The same in every frame: columns, then rows, fitted and centred in one box at any resolution."""
+    """Returns 2D RoPE for every frame alike: columns, then rows, fitted and centred in a fixed box."""
 
     def axis(count: int) -> Tensor:
         length = round(_BOX / max(rows, columns) * count)
@@ -104,7 +104,7 @@ class HunyuanBlock(OverStockLayers):
 
 
 class Resampler(nn.Module):
-    """A square of learned queries reads CLIP's square of patches."""
+    """Pools CLIP's grid of patches by attention from a grid of learned queries."""
 
     def __init__(self, config: HunyuanConfig) -> None:
         super().__init__()
@@ -115,7 +115,7 @@ class Resampler(nn.Module):
         self.kv_proj = nn.Identity() if same_width else nn.Linear(config.projection_dim, width, bias=False)
         self.ln_q, self.ln_kv = nn.LayerNorm(width), nn.LayerNorm(width)
         self.attn = nn.MultiheadAttention(width, self.heads)
-        # As bare weights, so that it gets no adapter: the original's LoRA has none here.
+        # Bare weights get no adapter, and the original's LoRA has none here.
         self.attn.add_module("out_proj", nn.ParameterDict(dict(self.attn.out_proj.named_parameters())))
 
     def forward(self, tokens: Tensor) -> Tensor:
@@ -176,7 +176,7 @@ class VideoHunyuan(OverStockLayers):
         return unpatchify(self.proj_out(modulated(self.norm_out.norm, x, shift, scale)), grid, config.patch)
 
     def _condition(self, timestep: Tensor, t5: Tensor, sizes: Tensor) -> Tensor:
-        """The stock pooler reads its layers' weights without calling them, which would pass over their adapters."""
+        """Embeds time, pooled text and sizes. diffusers' pooler never calls its layers, which would bypass adapters."""
         layers, pooler = self.time_extra_emb, self.time_extra_emb.pooler
         tokens = torch.cat([t5.mean(1, keepdim=True), t5], dim=1) + pooler.positional_embedding
         parts = pooler.q_proj(tokens[:, :1]), pooler.k_proj(tokens), pooler.v_proj(tokens)
@@ -187,7 +187,7 @@ class VideoHunyuan(OverStockLayers):
 
 
 def _text(batch: Batch, name: str, length: int) -> tuple[Tensor, Tensor]:
-    """At the network's fixed length, and which of the tokens are the caption's. Word vectors arrive unpadded."""
+    """Returns text padded to the network's fixed length, and a mask of the caption's tokens."""
     text, kept = batch.inputs[name].float(), batch.inputs.get(f"{name}_kept", batch.inputs[f"{name}_mask"])
     missing = length - text.shape[1]
     return functional.pad(text, (0, 0, 0, missing)), functional.pad(kept, (0, missing))

@@ -1,7 +1,4 @@
-"""A short forward pass over the layers of diffusers' EasyAnimate transformer.
-
-It has the original's rotary positions and a sequence split, and otherwise equals the stock one.
-"""
+"""EasyAnimate V5's forward pass over diffusers' layers, with the original's RoPE and sequence parallelism."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -21,9 +18,9 @@ _BOX_CELLS = (60, 90)  # the latent of a 480 x 720 frame
 
 
 def video_rotary(grid: Sequence[int], patch: int, head_size: int, device: torch.device) -> Rotary:
-    """Time counts latent frames. Rows and columns are fitted, centred, into one box at any resolution.
+    """Returns the original's RoPE: rows and columns are fitted and centred in a fixed box at any resolution.
 
-    This is the original's way. diffusers' positions differ at every aspect but 2:3.
+    diffusers' positions differ at every aspect ratio but 2:3.
     """
     frames, rows, columns = grid
     box_rows, box_columns = (cells // patch for cells in _BOX_CELLS)
@@ -130,7 +127,7 @@ def _modulations(layer: Any, time: Tensor) -> tuple[Modulation, Modulation]:
 
 class EasyAnimateNetwork(OverStockLayers):
     def __init__(self, stock: Any, text_length: int | None) -> None:
-        """`text_length` is what text is padded to with zeros; None if it arrives padded."""
+        """Text is zero-padded to `text_length`, which is None if the encoder pads it."""
         super().__init__(stock)
         del self.rope_embedding
         last = stock.transformer_blocks[-1]
@@ -177,7 +174,7 @@ class EasyAnimateNetwork(OverStockLayers):
         return functional.pad(noisy, (0, 0, 0, 0, 0, 0, 0, extra))  # zeros mean text to video
 
     def _embed_text(self, batch: Batch) -> Tensor:
-        """There is no text mask, so a fixed length is what keeps a sample independent of the rest of its batch."""
+        """Pads to a fixed length. There is no text mask, so a sample would otherwise depend on its batch."""
         text = batch.inputs["text"].float()
         if self.text_length is not None:
             text = functional.pad(text, (0, 0, 0, self.text_length - text.shape[1]))

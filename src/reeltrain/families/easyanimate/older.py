@@ -45,14 +45,14 @@ _Config = TypeVar("_Config", bound=Backbone)
 
 
 class BertAndT5(PairedText, FixedText):
-    """Also gives "text_kept" and "text_2_kept", which are false at the padding."""
+    """V4's text encoders. The extra outputs "text_kept" and "text_2_kept" are false at the padding."""
 
     def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
         return super().embed(module, tokens) | {"text_kept": tokens["attended"], "text_2_kept": tokens["attended_2"]}
 
 
 class ClipFeatures(ClipImage):
-    """The "tokens" are the projected image embedding if `pooled` (V3), and else the last states of the patches (V4)."""
+    """CLIP's projected image embedding if `pooled` (V3), or else its patches' last hidden states (V4)."""
 
     def __init__(self, location: Location | None, *, pooled: bool) -> None:
         config = location.config() if location else {}
@@ -89,7 +89,7 @@ class ClipFeatures(ClipImage):
 
 
 class OlderEasyAnimate(Family):
-    """What the two networks share: the VAE, inpainting, and the tables of frame positions."""
+    """The base of V1 to V4: the VAE, inpainting, and the tables of frame positions."""
 
     text_encoder: TextEncoder
     image_encoder: ClipFeatures | None = None
@@ -103,7 +103,7 @@ class OlderEasyAnimate(Family):
         return source.autoencoder(default)
 
     def _configure(self, kind: type[_Config], stored: dict[str, Any]) -> _Config:
-        """Also sets up inpainting, which a model has if it takes three latents: noisy, mask and masked."""
+        """Returns the validated config, and enables inpainting if the model takes noisy, mask and masked latents."""
         source, channels = self.source, self.autoencoder.channels
         if source.config.from_scratch:
             was_inpainting = stored.get("in_channels", 0) > (stored.get("out_channels") or 8)
@@ -160,7 +160,7 @@ class OlderEasyAnimate(Family):
         if name.endswith(".pe"):
             waves = rotary_tables(torch.arange(shape[1])[None, :, None], [shape[2]])
             return torch.stack([waves.sin, waves.cos], dim=-1).reshape(shape)
-        # What was added to the image model starts silent, so that a warm start from one begins as that model.
+        # Layers added to the image model start at zero, so that a warm start from one begins as that model.
         if any(part in name for part in ("proj_out.", "long_connect_fc.", "norm_clip_out.")):
             return torch.zeros(shape)
         return super().initial_weight(name, shape, rng)
@@ -178,11 +178,11 @@ class EasyAnimatePixArt(OlderEasyAnimate, PixArtFamily):
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         stored = source.transformer_config()
-        told = stored | source.config.config
-        is_v3 = told.get("basic_block_type") == "global_motionmodule"
-        self.version = 3 if is_v3 else 2 if told.get("enable_uvit") else 1
+        stated = stored | source.config.config
+        is_v3 = stated.get("basic_block_type") == "global_motionmodule"
+        self.version = 3 if is_v3 else 2 if stated.get("enable_uvit") else 1
         self.autoencoder = vae = self._open_vae(RELEASED[self.version])
-        if "basic_block_type" not in told:  # PixArt's own config, to which the original adds a YAML file
+        if "basic_block_type" not in stated:  # PixArt's own config, to which the original adds a YAML file
             self.version = min(vae.version, 3) if isinstance(vae, SlicedVae) else 1
             stored |= YAML_OPTIONS[self.version]
         self.text_encoder = source.text_encoder(RELEASED[self.version], source.text_options(120))
@@ -211,7 +211,7 @@ class EasyAnimatePixArt(OlderEasyAnimate, PixArtFamily):
         return list(network.transformer_blocks)
 
     def weight_files(self) -> list[Path]:
-        """A file with only motion modules, such as V1's, goes on top of the weights of `model.name`."""
+        """Puts a file of motion modules alone, such as V1's, on top of the weights of `model.name`."""
         files, root, motion = super().weight_files(), self.source.root, self.source.single_file
         if files and root and self.source.config.transformer and motion and all("attn_temporal" in n for n in motion):
             return [*(root.child("transformer") if root.has("transformer") else root).weight_files(), *files]
@@ -273,7 +273,7 @@ class EasyAnimateHunyuan(OlderEasyAnimate):
         self.network_config |= widths | {"_class_name": config.transformer_type, "hidden_size": config.width}
 
     def _open_text(self, config: HunyuanConfig) -> TextEncoder:
-        """The built-in word vectors stand in for both encoders."""
+        """Returns BERT and mT5 as a pair, or the built-in word vectors in place of both."""
         source, options = self.source, self.source.text_options(config.text_len)
         if source.config.text_length not in (None, config.text_len_t5):
             raise ReeltrainError(

@@ -23,7 +23,7 @@ from reeltrain.model.precision import autocast
 
 
 class Backbone(NetworkConfig, frozen=True):
-    """Keys that change nothing are left out. A key with one value would mean another network with any other."""
+    """The original's config keys that affect the output. A `Literal` marks a key's only supported value."""
 
     num_layers: PositiveInt = 28
     num_attention_heads: PositiveInt = 16
@@ -107,17 +107,17 @@ class PixArtConfig(Backbone, frozen=True):
         return self.motion(block).block_size if self.motion_module_type == "VanillaGrid" else 1
 
 
-# The original's long skips are those of 28 blocks, whatever their number.
+# The original places its long skip connections for 28 blocks, whatever the depth.
 _FIRST_SKIP, _LAST_SKIP = 15, 27
 
 
 def frame_table(rows: int, width: int) -> Any:
-    """Stored, and never trained. As a weight and not a buffer, its gigabyte is in 16 bits, swapped and sharded."""
+    """Returns a frozen position table. It is a parameter, not a buffer, so that it is cast, swapped and sharded."""
     return nn.ParameterDict({"pe": nn.Parameter(torch.empty(1, rows, width), requires_grad=False)})
 
 
 def embed_patches(layer: Any, noisy: Tensor, batch: Batch) -> Tensor:
-    """[B, T, N, D]. Without "inpaint_latents", an inpainting model gets zeros, which mean text to video."""
+    """Returns tokens [B, T, N, D]. Without "inpaint_latents", an inpainting model gets zeros: text to video."""
     cells = torch.cat([noisy, batch.inputs["inpaint_latents"]], dim=1) if "inpaint_latents" in batch.inputs else noisy
     cells = functional.pad(cells, (0, 0, 0, 0, 0, 0, 0, layer.in_channels - cells.shape[1]))
     tokens = functional.linear(patchify(cells, (1, *layer.kernel_size)), layer.weight.flatten(1), layer.bias)
@@ -125,14 +125,14 @@ def embed_patches(layer: Any, noisy: Tensor, batch: Batch) -> Tensor:
 
 
 def clip_image(batch: Batch, timestep: Tensor, width: int) -> tuple[Tensor, Tensor]:
-    """CLIP's tokens [B, L, D], and who sees them, [B, 1]. With no picture they are zeros, so that all layers run."""
+    """Returns CLIP's tokens [B, L, D] and a mask [B, 1]. With no image they are zeros, so that all layers run."""
     if "clip_tokens" not in batch.inputs:
         return timestep.new_zeros(len(timestep), 1, width), torch.zeros_like(timestep, dtype=torch.bool)[:, None]
     return batch.inputs["clip_tokens"], (timestep < 1000 * batch.inputs["clip_below"])[:, None]
 
 
 def _attend(layer: Any, x: Tensor, source: Tensor, bias: Tensor | None = None) -> Tensor:
-    """Within each group of [B, groups, tokens, D]."""
+    """Attends within each group of [B, groups, tokens, D]."""
     return layer.to_out[0](attend_in_groups(layer.to_q(x), layer.to_k(source), layer.to_v(source), layer.heads, bias))
 
 
@@ -152,7 +152,7 @@ class MotionModule(nn.Module):
         self.proj_out = nn.Linear(width, width)
 
     def forward(self, x: Tensor, columns: int) -> Tensor:
-        """The update of `x` [B, T, N, D]."""
+        """Returns the residual to add to `x` [B, T, N, D]."""
         block, norm, (count, frames, tokens, width) = self.transformer_blocks[0], self.norm, x.shape
         by_frame = x.flatten(0, 1).mT.float()
         normed = torch.group_norm(by_frame, norm.num_groups, norm.weight.float(), norm.bias.float(), norm.eps)

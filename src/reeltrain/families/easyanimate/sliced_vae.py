@@ -23,7 +23,7 @@ _SLICES = {2: (9, 3), 3: (8, 2), 4: (8, 2)}  # frames, and their latent frames
 
 
 def slicing_version(config: Mapping[str, Any]) -> int | None:
-    """The first true flag decides. None for any other VAE. The class is no help: V3's is labelled `AutoencoderKL`."""
+    """Returns 2, 3 or 4 from the config's flags, or None for another VAE. V3's `_class_name` is misleading."""
     flags = {"cache_mag_vae": None, "cache_compression_vae": 4, "slice_compression_vae": 3, "slice_mag_vae": 2}
     # A config that diffusers wrote for V5 has none of the flags, but does have `spatial_group_norm`.
     implied = {"slice_mag_vae": not config.get("spatial_group_norm")}
@@ -37,9 +37,9 @@ class SlicedGeometry(Geometry):
     """A clip is one frame, or whole slices."""
 
     slice_frames: int = 0
-    """0 for a VAE of another kind."""
+    """Frames in a slice, or 0 with a VAE that does not slice."""
     lone_start: bool = False
-    """Whether one frame may go before the slices. The original never trains so, so no clip is cut down to that."""
+    """Whether one frame may precede the slices. The original never trains that way, so clips are not cut to it."""
     window: int = 1
     """Rows and columns of patches must be multiples of this."""
 
@@ -88,7 +88,7 @@ def _centred(layer: nn.Module, x: Tensor) -> Tensor:
 
 
 def _causal() -> Convolve:
-    """Each layer's input follows its last two frames of the call before, or two copies of its first frame."""
+    """Returns causal padding: a layer's last two frames from the previous call, or copies of its first frame."""
     carried: dict[nn.Module, Tensor] = {}
 
     def convolve(layer: nn.Module, x: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ class _Middle(nn.Module):
         return self.convs[1](x + mixed.mT.reshape(x.shape), convolve)
 
 
-class _Half(nn.Module):
+class _Coder(nn.Module):
     """The encoder or the decoder."""
 
     def __init__(self, layout: Layout, *, encodes: bool) -> None:
@@ -162,12 +162,12 @@ class SlicedVaeNetwork(nn.Module):
     def __init__(self, layout: Layout, version: int) -> None:
         super().__init__()
         self.version, latent = version, layout.latent_channels
-        self.encoder: Any = _Half(layout, encodes=True)
-        self.decoder: Any = _Half(layout, encodes=False)
+        self.encoder: Any = _Coder(layout, encodes=True)
+        self.decoder: Any = _Coder(layout, encodes=False)
         self.quant_conv, self.post_quant_conv = nn.Conv3d(2 * latent, 2 * latent, 1), nn.Conv3d(latent, latent, 1)
 
     def encode(self, pixels: Tensor) -> Tensor:
-        """The mean, then the log-variance."""
+        """Returns the mean and then the log-variance, along the channel axis."""
         length = _SLICES[self.version][0]
         lone = pixels.shape[2] % length
         slices = pixels.split([lone] * lone + [length] * (pixels.shape[2] // length), dim=2)
@@ -239,7 +239,7 @@ class SlicedVae(DiffusersVae):
         return super().settings() | {"tiling": self.tiling or self._always_tiles}
 
     def set_tiling(self, enabled: bool) -> None:
-        """The module has no tiles of its own."""
+        """Does nothing: this class cuts the tiles."""
 
     def encode_batch(self, pixels: Tensor) -> Tensors:
         return scaled_posterior(self._moments(pixels), self.layout.scaling_factor)
@@ -273,7 +273,7 @@ class SlicedVae(DiffusersVae):
 
 
 def _in_tiles(run: Callable[[Tensor], Tensor], clip: Tensor, side: int, result_side: int) -> Tensor:
-    """Tiles overlap by a quarter. Each fades in over the end of its upper neighbour, and then of its left one."""
+    """Runs on tiles that overlap by a quarter, each blended into its upper and then its left neighbour."""
     step, kept, fade = side * 3 // 4, result_side * 3 // 4, result_side // 4
     above: list[Tensor] = []
     strips = []

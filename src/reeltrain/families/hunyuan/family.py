@@ -29,7 +29,7 @@ from reeltrain.model.weights.names import Renames, under
 from reeltrain.model.weights.reading import Weights
 
 _RELEASED = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_"
-_TELLING = ("byt5_in.fc1.weight", "vision_in.proj.1.weight")
+_SIGNATURE = ("byt5_in.fc1.weight", "vision_in.proj.1.weight")
 _GLYPH_LENGTH = 256
 _GUIDER_FILE = "guider_config.json"
 _SHIFTS = {(960, "t2v"): 9.0, (960, "i2v"): 7.0}  # and 5 at 480p
@@ -152,7 +152,7 @@ class HunyuanVideo15(DiffusersFamily):
         super().__init__(source)
         config, model, inputs = self.network_config, source.config, 2 * self.autoencoder.channels + 1
         if source.single_file and not source.transformer_config():
-            config |= self._told_by_name() | model.config
+            config |= self._config_from_name() | model.config
         if model.from_scratch:
             config["in_channels"] = inputs
         if config.get("use_meanflow") or config["in_channels"] != inputs or config["task_type"] not in ("t2v", "i2v"):
@@ -170,8 +170,8 @@ class HunyuanVideo15(DiffusersFamily):
             self.conditions = self.required_conditions = frozenset({"text", "first_frame"})
             self.pipeline_class = "HunyuanVideo15ImageToVideoPipeline"
 
-    def _told_by_name(self) -> dict[str, Any]:
-        """Nothing in a file's weights tells the tasks or the sizes apart."""
+    def _config_from_name(self) -> dict[str, Any]:
+        """Reads the task and resolution from the file's name, since its weights do not show them."""
         name = Path(str(self.location)).name.lower()
         task = next((task for task in ("t2v", "i2v") if task in name), self.source.config.config.get("task_type"))
         if task is None:
@@ -181,7 +181,7 @@ class HunyuanVideo15(DiffusersFamily):
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
         in_file = names_in_file(source)
-        return super().recognises(source) or in_file.issuperset(_TELLING)
+        return super().recognises(source) or in_file.issuperset(_SIGNATURE)
 
     def open_text_encoder(self) -> TextEncoder:
         source = self.source
@@ -192,7 +192,7 @@ class HunyuanVideo15(DiffusersFamily):
         return source.open_text(QwenAndGlyphs, qwen, options, glyphs)
 
     def defaults(self) -> dict[str, Any]:
-        """Tencent's, from the train.py and the pipeline of HunyuanVideo-1.5."""
+        """Returns Tencent's settings, from HunyuanVideo-1.5's train.py and pipeline."""
         return {
             "data": {"frames": 121, "fps": 24, "max_pixels": self.network_config["target_size"] ** 2},
             "objective": {"time_density": "logit_normal", "shift": 3.0},
@@ -229,7 +229,7 @@ class HunyuanVideo15(DiffusersFamily):
         return super().initial_weight(name, shape, rng) * _QUIET_START.get(name, 1.0)
 
     def keeps_fp32(self, name: str) -> bool:
-        """The time's layers, and the norms outside the blocks."""
+        """The time embedding and the norms outside the blocks stay in fp32."""
         is_norm = "norm" in name and ".linear." not in name and not name.startswith("transformer_blocks.")
         return is_norm or name.startswith("time_embed.")
 

@@ -1,6 +1,6 @@
-"""A short forward pass over the layers of diffusers' HunyuanVideo 1.5 transformer, which it equals.
+"""HunyuanVideo 1.5's forward pass over diffusers' layers, with the same output.
 
-The stock one builds a mask of all pairs of tokens in every block, which rules out FlashAttention, and decides from the
+diffusers' own builds a dense attention mask in every block, which rules out FlashAttention, and decides from the
 values of the whole batch whether there is an image.
 """
 
@@ -125,7 +125,7 @@ class HunyuanNetwork(OverStockLayers):
         return unpatchify(patches.unflatten(2, (noisy.shape[1], -1)).mT.flatten(2), grid, self.patch)
 
     def _conditions(self, batch: Batch, timestep: Tensor) -> tuple[Tensor, Tensor]:
-        """Their tokens, and which are not padding. They have no positions, so their order does not matter."""
+        """Returns the text, glyph and image tokens with their mask. They have no positions, so any order works."""
         inputs, kinds = batch.inputs, self.cond_type_embed.weight
         parts = [(self._refined(inputs["text"].float(), inputs["text_mask"], timestep) + kinds[0], inputs["text_mask"])]
         if self.takes_glyphs:

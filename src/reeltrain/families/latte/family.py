@@ -33,8 +33,8 @@ HEADS_BY_WIDTH = {width: heads for _, width, heads in _SCALES.values()}
 CLASS_NAME = "Latte"
 
 
-_TELLING_WEIGHTS = {"x_embedder.proj.weight", "temp_embed", "pos_embed"}
-_TELLING_ARGUMENTS = {"input_size", "hidden_size", "depth", "num_frames"}
+_SIGNATURE_WEIGHTS = {"x_embedder.proj.weight", "temp_embed", "pos_embed"}
+_SIGNATURE_KEYS = {"input_size", "hidden_size", "depth", "num_frames"}
 _UNCONDITIONAL, _CLASS_CONDITIONAL = 1, 2  # the original's `extras`
 _BLOCK = re.compile(r"blocks\.(\d+)\.")
 
@@ -77,7 +77,7 @@ class Latte(Family):
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
         config = source.transformer_config()
-        return _is_latte_config(config) if config else _file_shapes(source).keys() >= _TELLING_WEIGHTS
+        return _is_latte_config(config) if config else _file_shapes(source).keys() >= _SIGNATURE_WEIGHTS
 
     def defaults(self) -> dict[str, Any]:
         # The original also mirrors clips, which is left to the recipe: it would spoil a class such as "moving left".
@@ -123,11 +123,11 @@ class Latte(Family):
 
 
 def read_architecture(source: ModelSource, latent_channels: int) -> Architecture:
-    """Each outranks the one before: a built-in size, a config, a single file's shapes, `model.config`."""
+    """Merges, in rising priority: a built-in size, a config file, a single file's shapes, `model.config`."""
     known: dict[str, Any] = {**SIZES[source.size], "in_channels": latent_channels} if source.size else {}
     if _is_latte_config(config := source.transformer_config()):
         known |= _from_config(config, source)
-    if (shapes := _file_shapes(source)).keys() >= _TELLING_WEIGHTS:
+    if (shapes := _file_shapes(source)).keys() >= _SIGNATURE_WEIGHTS:
         found = _from_shapes(shapes, source)
         if found["hidden_size"] != known.get("hidden_size"):
             found["num_heads"] = _heads(found["hidden_size"], source)
@@ -138,12 +138,12 @@ def read_architecture(source: ModelSource, latent_channels: int) -> Architecture
 
 
 def _is_latte_config(config: Mapping[str, Any]) -> bool:
-    """The original has no config file, so its constructor's arguments stand in for one."""
-    return config["_class_name"] == CLASS_NAME if "_class_name" in config else config.keys() >= _TELLING_ARGUMENTS
+    """Whether a config is Latte's. The original has no config file, so its constructor's arguments count as one."""
+    return config["_class_name"] == CLASS_NAME if "_class_name" in config else config.keys() >= _SIGNATURE_KEYS
 
 
 def _file_shapes(source: ModelSource) -> Shapes:
-    if source.config.partial:  # the architecture is that of model.name, whatever goes on to fill it
+    if source.config.partial:  # the architecture is model.name's, whatever weights fill it
         return source.root.weights().shapes if source.root and source.root.is_file else {}
     return source.single_file.shapes if source.single_file else {}
 

@@ -29,9 +29,9 @@ class Architecture:
     mlp_ratio: float = 4.0
     num_frames: int = 16
     num_classes: int = 1000
-    """0 makes the network unconditional."""
+    """The number of class labels; 0 makes the network unconditional."""
     learn_sigma: bool = True
-    """Whether it also predicts a variance."""
+    """Whether the network also predicts a variance."""
 
     def __post_init__(self) -> None:
         for key, value in asdict(self).items():
@@ -66,7 +66,7 @@ class Architecture:
 
 
 def across_frames(block: nn.Module, x: Tensor, frames: int, table: Tensor | None, *condition: Any) -> Tensor:
-    """Run `block` along time at each position, after adding `table` [1, F, D]. Stills, after `frames`, skip both."""
+    """Runs `block` along time at each position, after adding `table` [1, F, D]. Stills, after `frames`, skip both."""
     clip = x[:, :frames].transpose(1, 2).contiguous()
     if table is not None:
         clip = (clip + table[:, :frames]).type_as(x)
@@ -79,22 +79,22 @@ _BASE = 10_000.0
 
 
 def time_features(timestep: Tensor) -> Tensor:
-    """[B] to [B, 256]: cosines, then sines. The frequencies are rounded in fp32, as the released weights saw them."""
+    """Returns [B, 256]: cosines, then sines. The frequencies are rounded in fp32, as in the original's training."""
     half = TIME_FEATURES // 2
     angles = timestep[:, None] * torch.exp(-math.log(_BASE) * torch.arange(half, device=timestep.device) / half)
     return torch.cat([angles.cos(), angles.sin()], dim=1)
 
 
-def line_table(length: int, width: int) -> Tensor:
-    """[1, length, width]: sines, then cosines."""
+def sincos_1d(length: int, width: int) -> Tensor:
+    """Returns 1D position embeddings [1, length, width]: sines, then cosines."""
     frequencies = _BASE ** -(torch.arange(0, width, 2, dtype=torch.float64) / width)
     angles = torch.arange(length)[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1).float()[None]
 
 
-def grid_table(side: int, width: int) -> Tensor:
-    """[1, side x side, width]: the first half of the channels tells the column, and the second the row."""
-    line = line_table(side, width // 2)
+def sincos_2d(side: int, width: int) -> Tensor:
+    """Returns 2D position embeddings [1, side x side, width]: half of the channels for the column, then the row."""
+    line = sincos_1d(side, width // 2)
     return torch.cat([line.repeat(1, side, 1), line.repeat_interleave(side, dim=1)], dim=2)
 
 
@@ -162,8 +162,8 @@ class LatteNetwork(nn.Module):
         super().__init__()
         width, patch, classes = architecture.hidden_size, architecture.patch_size, architecture.num_classes
         self.patch = (1, patch, patch)
-        self.register_buffer("pos_embed", grid_table(architecture.grid_side, width))
-        self.register_buffer("temp_embed", line_table(architecture.num_frames, width))
+        self.register_buffer("pos_embed", sincos_2d(architecture.grid_side, width))
+        self.register_buffer("temp_embed", sincos_1d(architecture.num_frames, width))
         self.x_embedder = nn.ModuleDict({"proj": nn.Conv2d(architecture.in_channels, width, patch, stride=patch)})
         time_layers = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
         self.t_embedder = nn.ModuleDict({"mlp": time_layers})
@@ -188,7 +188,7 @@ class LatteNetwork(nn.Module):
         return unpatchify(self.final_layer(x, condition).flatten(1, 2), grid, self.patch)
 
     def _condition(self, timestep: Tensor, batch: Batch, frames: int) -> Tensor:
-        """One for the whole clip, or one for each frame where stills have labels of their own."""
+        """Returns the time and label embedding: one per clip, or one per frame if stills have their own labels."""
         time = self.t_embedder["mlp"](time_features(timestep))[:, None]
         if self.y_embedder is None:
             return time

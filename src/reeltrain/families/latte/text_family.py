@@ -1,4 +1,4 @@
-"""Latte-1, the text-to-video model: a short forward pass over the layers of diffusers' transformer."""
+"""Latte-1, the text-to-video model, with its own forward pass over diffusers' layers."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -21,7 +21,7 @@ from reeltrain.model.weights.reading import Weights
 
 
 class Captions(NamedTuple):
-    """The text of a run of `frames` frames: one caption for them all, or one for each."""
+    """The text for `frames` consecutive frames: one caption for them all, or one for each."""
 
     frames: int
     text: Tensor  # [B, captions, L, D]
@@ -51,9 +51,9 @@ def _attend(layer: Any, x: Tensor, context: Tensor, bias: Tensor | None = None) 
 
 
 class LatteTextNetwork(OverStockLayers):
-    """Equals the stock network, and adds text masks, clips shorter than the temporal table, and joint stills.
+    """diffusers' network, plus text masks, clips shorter than the temporal table, and joint image training.
 
-    The frames of a clip share one set of text keys, where the stock one projects the text again for each frame.
+    The frames of a clip share one set of text keys, where diffusers projects the text again for each frame.
     """
 
     def __init__(self, stock: Any) -> None:
@@ -96,7 +96,7 @@ _TEXT_LENGTH = 120
 
 
 def lower_case(text: str) -> str:
-    """What the stock pipeline does with a prompt at the least."""
+    """Cleans a prompt as diffusers' pipeline does with `clean_caption=False`."""
     return text.lower().strip()
 
 

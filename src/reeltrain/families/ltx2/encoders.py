@@ -42,7 +42,7 @@ class Ltx2Vae(LtxVae):
 
 
 class MelVae(DiffusersAudioVae):
-    """Latents are [channels, time, mel bins, 1], of a log-mel spectrogram. A vocoder turns that back into sound."""
+    """The audio VAE: latents [channels, time, mel bins, 1] of a log-mel spectrogram, which a vocoder decodes."""
 
     class_name = "AutoencoderKLLTX2Audio"
 
@@ -55,7 +55,7 @@ class MelVae(DiffusersAudioVae):
         self.output_rate = vocoder.config().get("output_sampling_rate", 24_000)
 
     def spectrogram(self, wave: Tensor) -> Tensor:
-        """[2, time, bins]: Lightricks', of magnitudes, with Slaney's scale and norm."""
+        """Returns Lightricks' log-mel magnitude spectrogram [2, time, bins], with Slaney's scale and norm."""
         from transformers.audio_utils import mel_filter_bank
 
         bank = mel_filter_bank(
@@ -83,9 +83,9 @@ class MelVae(DiffusersAudioVae):
 
 
 class ConnectedGemma(PretrainedText):
-    """Gives "text" and "audio_text", both of full length: the connectors put learned tokens where the padding was.
+    """Gemma and the connectors, which give "text" and "audio_text" with learned tokens in place of the padding.
 
-    They are 12 to 16 MB a caption, where Gemma's states of all layers, which the connectors read, are 385 MB.
+    Their output is 12 to 16 MB a caption. Their input, Gemma's states of all layers, would be 385 MB to cache.
     """
 
     can_be_trained = False
@@ -144,5 +144,5 @@ class ConnectedGemma(PretrainedText):
 
 
 def _connected(gemma: Any, connectors: nn.Module) -> nn.Module:
-    """Without Gemma's vision tower and its head."""
+    """Joins the two in one module, without Gemma's vision tower and head."""
     return nn.ModuleDict({"gemma": gemma.get_decoder(), "connectors": connectors})

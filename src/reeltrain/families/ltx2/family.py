@@ -39,8 +39,8 @@ _ORIGINAL_NAMES = Renames(
     ("norm_q", "q_norm"),
     ("norm_k", "k_norm"),
 )
-_TELLING = "av_ca_a2v_gate_adaln_single.linear.weight"
-_OF_LATER_VERSIONS = "transformer_blocks.0.prompt_scale_shift_table"
+_SIGNATURE = "av_ca_a2v_gate_adaln_single.linear.weight"
+_LTX_2_3_SIGNATURE = "transformer_blocks.0.prompt_scale_shift_table"
 # Lightricks' single files also hold these components.
 _OTHER_PARTS = r"^(vae|audio_vae|vocoder|text_embedding_projection|duration_head)\.|_embeddings_connector\."
 _PROJECTIONS = ("to_q", "to_k", "to_v", "to_out")
@@ -52,7 +52,7 @@ Rotary = tuple[Tensor, Tensor]
 
 
 class Ltx2Processor:
-    """The stock one takes the heads' sizes from the rotary tables, which makes compiling for any size very slow."""
+    """An attention processor. diffusers' reads head sizes from the rotary tables, which slows dynamic compiling."""
 
     def __call__(
         self,
@@ -65,7 +65,7 @@ class Ltx2Processor:
         perturbation_mask: Tensor | None = None,
         all_perturbed: Any = False,
     ) -> Tensor:
-        """A perturbed layer passes its values through."""
+        """A layer that is perturbed for guidance skips attention, and passes its values through."""
         source, heads = (
             hidden_states if encoder_hidden_states is None else encoder_hidden_states,
             (attn.heads, attn.head_dim),
@@ -85,7 +85,7 @@ class Ltx2Processor:
 
 
 def _rotated(x: Tensor, tables: Rotary, attn: Any) -> Tensor:
-    """`x` is [B, N, heads, head size]. A pair of channels is two neighbours, or one from each half of a head."""
+    """Applies RoPE to [B, N, heads, head size]. A channel pairs with its neighbour, or with the head's other half."""
     half = attn.head_dim // 2
     if attn.rope_type == "split":
         (cos, sin), (real, imaginary) = (table.transpose(1, 2) for table in tables), x.float().split(half, dim=3)
@@ -135,12 +135,12 @@ class Ltx2(DiffusersFamily):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return super().recognises(source) or _TELLING in names_in_file(source)
+        return super().recognises(source) or _SIGNATURE in names_in_file(source)
 
     def stored_config(self) -> dict[str, Any]:
         if config := super().stored_config():
             return config
-        if _OF_LATER_VERSIONS in names_in_file(self.source):
+        if _LTX_2_3_SIGNATURE in names_in_file(self.source):
             raise ReeltrainError(
                 f"{self.location} is LTX-2.3 or later, whose encoders differ by version. Name that version in "
                 "diffusers' layout as model.name, and this file as model.transformer."
@@ -154,8 +154,8 @@ class Ltx2(DiffusersFamily):
         return self.source.open_text(ConnectedGemma, gemma, self.source.text_options(self.text_length), connectors)
 
     def defaults(self) -> dict[str, Any]:
-        """Sampling as in diffusers' pipeline, with Lightricks' negative prompt."""
-        if not self.has_weights:  # it has not learned the passes that these kinds of guidance make
+        """Returns defaults that sample as diffusers' pipeline does, with Lightricks' negative prompt."""
+        if not self.has_weights:  # a new network is not trained for the perturbed passes of this guidance
             return super().defaults()
         has_stg = "self_attention" in self.perturbs and self.network_config["num_layers"] > _STG_BLOCK
         guidance = {"guidance": 3.0, "audio_guidance": 7.0, "modality_guidance": 3.0, "stg": float(has_stg)}
@@ -176,7 +176,7 @@ class Ltx2(DiffusersFamily):
         return own
 
     def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:
-        """Missing sound is pure noise, which tells the picture nothing. Silence would teach it to ignore the sound."""
+        """Puts missing audio at pure noise, which carries no signal. Silence would teach the video to ignore audio."""
         return time if heard is None else torch.where(heard, time, 1.0)
 
     def build(self) -> nn.Module:
@@ -188,13 +188,13 @@ class Ltx2(DiffusersFamily):
 
     def predict(self, network: Any, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
         assert batch.audio, "the family has an audio encoder"
-        inputs, sound, of_sound = batch.inputs, batch.audio.inputs["noisy"], 1000 * batch.audio.inputs["time"]
-        tokens, places, times = noisy.flatten(2).mT, self._places(noisy, inputs["fps"]), 1000 * time[:, None]
+        inputs, sound, audio_timestep = batch.inputs, batch.audio.inputs["noisy"], 1000 * batch.audio.inputs["time"]
+        tokens, coordinates, times = noisy.flatten(2).mT, self._coordinates(noisy, inputs["fps"]), 1000 * time[:, None]
         if batch.given is not None:
             times = times * ~batch.given.flatten(1)
         if (context := inputs.get("context_latents")) is not None:
             times = torch.cat([times.expand(tokens.shape[:2]), times.new_zeros(tokens.shape[:2])], dim=1)
-            tokens, places = torch.cat([tokens, context.flatten(2).mT], dim=1), places.repeat(1, 1, 2, 1)
+            tokens, coordinates = torch.cat([tokens, context.flatten(2).mT], dim=1), coordinates.repeat(1, 1, 2, 1)
         text, mask = inputs["text"].float(), None if "audio_text" in inputs else inputs["text_mask"]
         video, audio = network(
             tokens,
@@ -202,13 +202,13 @@ class Ltx2(DiffusersFamily):
             text,
             inputs.get("audio_text", text).float(),
             timestep=times,
-            audio_timestep=of_sound,
+            audio_timestep=audio_timestep,
             sigma=1000 * time,
             # LTX-2.0 gates what a stream takes from the other by its own time, and later versions by the other's.
-            audio_sigma=of_sound if network.prompt_modulation else None,
+            audio_sigma=audio_timestep if network.prompt_modulation else None,
             encoder_attention_mask=mask,
             audio_encoder_attention_mask=mask,
-            video_coords=places,
+            video_coords=coordinates,
             audio_num_frames=sound.shape[2],
             use_cross_timestep=True,
             isolate_modalities="without cross_modal" in inputs,
@@ -218,8 +218,8 @@ class Ltx2(DiffusersFamily):
         audio = audio.unflatten(2, (sound.shape[1], -1, 1)).transpose(1, 2)
         return video[:, : noisy[0, 0].numel()].mT.reshape(noisy.shape), audio
 
-    def _places(self, latents: Tensor, fps: Tensor) -> Tensor:
-        """Where each token starts and ends, in seconds and pixels: [B, 3, N, 2]."""
+    def _coordinates(self, latents: Tensor, fps: Tensor) -> Tensor:
+        """Returns where each token starts and ends, in seconds and pixels: [B, 3, N, 2]."""
         grid = torch.meshgrid(*(torch.arange(size, device=fps.device) for size in latents.shape[2:]), indexing="ij")
         ends = (torch.stack([axis.flatten(), axis.flatten() + 1], dim=1).float() for axis in grid)
         frames, rows, columns = (each * side for each, side in zip(ends, self.geometry.stride, strict=True))

@@ -58,7 +58,7 @@ class ChunkedVae(DiffusersVae):
         return self
 
     def set_tiling(self, enabled: bool) -> None:
-        """Its tiles are part of the model, and always on."""
+        """Does nothing: tiling is part of this model, and always on."""
 
     def placeholder(self, value: Tensor) -> Tensors:
         zeros = torch.zeros(self.channels, *self.geometry.latent_shape(Shape(*value.shape[1:])))
@@ -71,7 +71,7 @@ class ChunkedVae(DiffusersVae):
         return {"mean": (posterior.mean.float() - mean) / std, "std": posterior.std.float() / std}
 
     def decode_batch(self, latents: Tensor) -> Tensor:
-        """It cannot decode less than a chunk and the start of the next, so a shorter clip holds its last frame."""
+        """Repeats the last latent frame of a short clip, since the VAE needs a chunk and the start of the next."""
         length, (mean, std) = latents.shape[2], self._statistics(latents)
         missing = max(len(self.geometry.cycle) + _LAST_CHUNK - length, 0)
         pixels = self.module.decode(functional.pad(latents * std + mean, (0, 0, 0, 0, 0, missing), "replicate")).sample
@@ -79,7 +79,7 @@ class ChunkedVae(DiffusersVae):
         return 2 * (pixels[:, :, : self.geometry.pixel_frames(length)].float() * std + mean) - 1
 
     def keyframe(self, encoded: Tensors) -> Tensor:
-        """As MiniMax conditions on a frame: a draw with a fixed seed, rounded to fp16."""
+        """Returns a given frame's latents as MiniMax makes them: a posterior sample with a fixed seed, in fp16."""
         noise = torch.randn(encoded["mean"].shape, generator=torch.Generator().manual_seed(_KEYFRAME_SEED))
         mean, std = self._statistics(noise)
         return (((encoded["mean"] + encoded["std"] * noise) * std + mean).half().float() - mean) / std
@@ -93,7 +93,7 @@ def _by_channel(like: Tensor, *rows: Any) -> list[Tensor]:
 
 
 class WaveVae(DiffusersAudioVae):
-    """It takes each side alone. Latents are [2, time, channels, 1]."""
+    """The audio VAE, which encodes each stereo channel separately. Latents are [2, time, channels, 1]."""
 
     class_name = "AutoencoderKLMiniMaxH3Audio"
 
@@ -118,11 +118,11 @@ class WaveVae(DiffusersAudioVae):
 class Captioned(NamedTuple):
     caption: str
     frames: tuple[Tensor, ...] = ()
-    """Each [3, 1, H, W]."""
+    """The given frames, each [3, 1, H, W]."""
 
 
 class QwenVl(PretrainedText):
-    """Gives "text", the state after Qwen3-VL's 50th layer, and "tags", which say whether each token is a picture's."""
+    """Qwen3-VL's state after 50 layers as "text", with "tags" that mark each token as text or image."""
 
     class_name = "Qwen3VLForConditionalGeneration"
     can_be_trained = False
@@ -146,7 +146,7 @@ class QwenVl(PretrainedText):
         return _shortened(super().read_module())
 
     def token_ids(self, text: str) -> list[int]:
-        """The network needs at least one token, so an empty caption is a space."""
+        """Tokenizes an empty caption as a space, since the network needs at least one token."""
         ids = self.tokenizer(text or " ", add_special_tokens=False, max_length=self.length, truncation=True).input_ids
         return ids or [self.tokenizer.pad_token_id]
 
@@ -181,6 +181,6 @@ class QwenVl(PretrainedText):
 
 
 def _shortened(qwen: Any) -> nn.Module:
-    """Only what the wanted state depends on."""
+    """Drops the head and the unused layers."""
     keep_layers(qwen.model.language_model, _LAYERS)
     return qwen.model

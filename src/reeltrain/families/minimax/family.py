@@ -30,7 +30,7 @@ from reeltrain.model.precision import autocast
 from reeltrain.model.weights.names import Renames
 from reeltrain.model.weights.reading import Weights, read_weights
 
-_TELLING = "token_refiner.blocks.0.attn.qkv_proj.weight"
+_SIGNATURE = "token_refiner.blocks.0.attn.qkv_proj.weight"
 _SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
 _SCHEDULER = "MiniMaxH3Scheduler"
 _FPS = 24
@@ -67,14 +67,14 @@ def _placement(name: str) -> Placement:
     return Placement(original, original)
 
 
-class _ExactLinear(nn.Linear):
+class _Fp32Linear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         with autocast(input.device, torch.float32):
             return super().forward(input.type_as(self.weight))
 
 
 class _Modulation(nn.Module):
-    """diffusers' own casts the time to its weight's type, which may be 8 bits here."""
+    """diffusers' modulation layer, without its cast of the time embedding to the weight's dtype, which may be 8-bit."""
 
     def __init__(self, stock: Any) -> None:
         super().__init__()
@@ -121,12 +121,12 @@ class MiniMaxH3(DiffusersFamily):
         own = vae.geometry if isinstance(vae, ChunkedVae) else self.geometry
         self.geometry = replace(own, patch=self.geometry.patch, alone=True)
         stored = {name: source.root.child(name).config("scheduler_config.json") for name in _SHIFTS if source.root}
-        self._shift, of_audio = (stored.get(name, {}).get("shift", usual) for name, usual in _SHIFTS.items())
-        self._audio_ratio = of_audio / self._shift
+        self._shift, audio_shift = (stored.get(name, {}).get("shift", usual) for name, usual in _SHIFTS.items())
+        self._audio_ratio = audio_shift / self._shift
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return super().recognises(source) or any(name.endswith(_TELLING) for name in source.single_file or ())
+        return super().recognises(source) or any(name.endswith(_SIGNATURE) for name in source.single_file or ())
 
     def open_text_encoder(self) -> TextEncoder:
         if not (qwen := self.language_model("qwen3_vl", "Qwen3-VL")):
@@ -142,7 +142,7 @@ class MiniMaxH3(DiffusersFamily):
         }
 
     def scheduler_config(self) -> dict[str, Any]:
-        """Its own is this one, with time and velocity reversed."""
+        """Returns the flow-matching Euler scheduler, which equals MiniMax's with time and velocity reversed."""
         return {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": self._shift}
 
     def save_index(self, pipeline: Path, index: dict[str, Any], scheduler: Any) -> None:
@@ -158,7 +158,7 @@ class MiniMaxH3(DiffusersFamily):
             write_json(pipeline / "modular_model_index.json", modular | {"_blocks_class_name": "MiniMaxH3Blocks"})
 
     def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:
-        """The picture's shift is undone, and the sound's applied."""
+        """Converts the video's time to the audio's, by replacing one scheduler's shift with the other's."""
         return self._audio_ratio * time / (1 + (self._audio_ratio - 1) * time)
 
     def conditionings(self) -> Sequence[Conditioning]:
@@ -172,13 +172,13 @@ class MiniMaxH3(DiffusersFamily):
         network: Any = super().build()
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Linear) and self.keeps_fp32(name):
-                network.set_submodule(name, _ExactLinear(layer.in_features, layer.out_features))
+                network.set_submodule(name, _Fp32Linear(layer.in_features, layer.out_features))
         for block in network.transformer_blocks:
             block.adaln_proj = _Modulation(block.adaln_proj)
         return network
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
-        """One sequence: text, keyframes, sound, picture. Its time runs from noise to data, and so does its velocity."""
+        """Packs text, keyframes, audio and video into one sequence. The network's time and velocity are reversed."""
         assert batch.audio, "the family has an audio encoder"
         inputs, sound, patch = batch.inputs, batch.audio.inputs["noisy"], self.geometry.patch
         both = torch.cat([inputs["keyframes"], noisy], dim=2)
@@ -188,17 +188,17 @@ class MiniMaxH3(DiffusersFamily):
         lengths = [inputs["text"].shape[1], given, sound.shape[1] * sound.shape[2], math.prod(sizes[::2]) - given]
         text_rows, given_rows, sound_rows, own_rows = torch.arange(sum(lengths), device=time.device).split(lengths)
 
-        def by_run(*values: int) -> Tensor:
-            runs = zip(lengths[-len(values) :], values, strict=True)
-            return torch.cat([own_rows.new_full((length,), value) for length, value in runs])
+        def by_segment(*values: int) -> Tensor:
+            segments = zip(lengths[-len(values) :], values, strict=True)
+            return torch.cat([own_rows.new_full((length,), value) for length, value in segments])
 
         video, audio = network(
             patches.flatten(4).flatten(1, 3),
             sound.flatten(1, 2)[..., 0],
             inputs["text"],
             timestep=1 - torch.cat([time, batch.audio.inputs["time"], time.clamp(max=KEYFRAME_TIME)]),
-            timestep_indices=by_run(0, 2, 1, 0),
-            token_tags=torch.cat([inputs["tags"][0], by_run(VIDEO_TAG, AUDIO_TAG, VIDEO_TAG)]),
+            timestep_indices=by_segment(0, 2, 1, 0),
+            token_tags=torch.cat([inputs["tags"][0], by_segment(VIDEO_TAG, AUDIO_TAG, VIDEO_TAG)]),
             position_ids=self._positions(lengths[0], inputs["ends"][0], sound.shape[2], noisy.shape[2:]),
             video_indices=torch.cat([given_rows, own_rows]),
             audio_indices=sound_rows,
@@ -209,7 +209,7 @@ class MiniMaxH3(DiffusersFamily):
         return -video[:, :, -noisy.shape[2] :], -audio.view(sound.shape)
 
     def _positions(self, text: int, ends: Tensor, sound: int, cells: Sequence[int]) -> Tensor:
-        """[tokens, 3]. Time is counted in the sound's latent frames, from where the text ends."""
+        """Returns rotary positions [tokens, 3]. Time counts audio latent frames from the end of the text."""
         count, (frames, height, width) = partial(torch.arange, device=ends.device), cells
         rows, columns = (
             _SPACE * (0.5 + (count(0, side, step) - side / 2) / math.sqrt(height * width))
@@ -230,11 +230,11 @@ class MiniMaxH3(DiffusersFamily):
         return torch.cat([functional.pad(count(text)[:, None].float(), (0, 2)), keyframes, sides.flip(1), video])
 
     def pretrained_weights(self) -> Weights:
-        """A file has MiniMax's names, with all of q, then all of k, then all of v, as ComfyUI's have."""
+        """Also reads single files, whose fused weight holds all of q, then k, then v, as in ComfyUI."""
         return self.single_file_weights(unused=r"rope\.inv_freq$")
 
     def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
-        """DiffSynth's files, known by peft's adapter name, have q, k and v by turns for each head."""
+        """Reorders DiffSynth's LoRAs, known by peft's adapter name, which interleave q, k and v for each head."""
         if not any(".lora_B.default." in key for key in read_weights([file])):
             return updates
 
@@ -248,7 +248,7 @@ class MiniMaxH3(DiffusersFamily):
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.endswith("adaln_proj.linear.bias"):
-            return open_gates((shape[0] // 3,)).repeat(3)  # for picture, text and sound
+            return open_gates((shape[0] // 3,)).repeat(3)  # for video, text and audio
         if "proj_out." in name or ".linear." in name:
             return torch.zeros(shape)
         return super().initial_weight(name, shape, rng) * (

@@ -1,1 +1,1 @@
-"""Open-Sora-Plan v1.2, and the built-in sizes of its network."""
+"""Open-Sora-Plan v1.2, and its U-shaped variant UDiT."""

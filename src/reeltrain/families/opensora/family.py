@@ -18,7 +18,7 @@ _TEXT_ENCODER = "google/mt5-xxl"
 _TEXT_LENGTH = 512
 _PIXEL_PATCH = 8
 _SCRATCH_LR = 1e-4
-# The makers', from the README and opensora/sample/sample_t2v.py of PKU-YuanGroup/Open-Sora-Plan v1.2.
+# From the README and opensora/sample/sample_t2v.py of PKU-YuanGroup/Open-Sora-Plan v1.2.
 _SAMPLING = {
     "steps": 100,
     "guidance": 7.5,

@@ -15,7 +15,7 @@ _DOWNSAMPLER = re.compile(r"k([13579]{2})_s([1-9]{2})|k([13579]{3})_s([1-9]{3})"
 
 class Downsampler(NamedTuple):
     kernel: tuple[int, ...]
-    """Over (height, width), or over (time, height, width)."""
+    """Kernel sizes over (height, width), or over (time, height, width)."""
     strides: Shape
 
     @property
@@ -24,7 +24,7 @@ class Downsampler(NamedTuple):
 
 
 class Architecture(NetworkConfig, frozen=True):
-    """Keys of the original that change nothing, such as `attention_mode`, are left out."""
+    """The original's config, without the keys that do not affect the output, such as `attention_mode`."""
 
     class_name: ClassVar[str] = "OpenSoraT2V"
 
@@ -92,7 +92,7 @@ class Architecture(NetworkConfig, frozen=True):
 
     @property
     def scales(self) -> tuple[float, float, float]:
-        """What positions in time, rows and columns are divided by."""
+        """The divisors of the positions in time, rows and columns."""
         frames, (height, width) = self.sample_size_t, self.sample_size
         return (
             self.interpolation_scale_t or ((frames - 1) // 16 + 1 if frames % 2 else frames / 16),
@@ -109,11 +109,11 @@ class Architecture(NetworkConfig, frozen=True):
 
     @property
     def strides(self) -> Shape:
-        """Self-attention joins tokens that are a multiple of this apart."""
+        """The downsampler's strides: a token attends only to those a multiple of this away."""
         return self.downsampling.strides if self.downsampling else UNIT
 
     def to_config(self) -> dict[str, Any]:
-        """Complete enough for the original's class to load."""
+        """Returns a config that the original's class can load."""
         derived = {"cross_attention_dim": self.width, "out_channels": self.output_channels}
         return {"_class_name": self.class_name, **self.model_dump(mode="json"), **derived}
 
@@ -143,7 +143,7 @@ def weights_location(source: ModelSource) -> Location | None:
 
 
 def stored_config(source: ModelSource) -> dict[str, Any]:
-    """The config that comes with the weights, or else that of `model.name`; empty if there is none."""
+    """Returns the config beside the weights, or else that of `model.name`; empty if there is none."""
     named = source.root and _inside(source.root)
     # A warm start keeps the architecture of model.name.
     places = [named] if source.config.partial else [weights_location(source), named]
@@ -155,6 +155,6 @@ def _inside(location: Location) -> Location:
 
 
 def _folder_of(location: Location) -> Location:
-    """The original's `--pretrained` names the file inside a model's folder."""
+    """Returns a model's folder, given the weights file in it, which is what the original's `--pretrained` names."""
     is_inside = location.is_file and location.path.name.startswith("diffusion_pytorch_model")
     return location.parent if is_inside else location

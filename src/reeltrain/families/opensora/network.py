@@ -22,35 +22,35 @@ from reeltrain.parallel.sequence import TokenSplit
 
 
 def rotary_positions(architecture: Architecture, grid: Shape, device: torch.device) -> Rotary:
-    """Time, row and column each turn a third of a head."""
+    """Returns 3D RoPE, in which time, row and column each rotate a third of a head."""
     axes = [torch.arange(size, device=device) / scale for size, scale in zip(grid, architecture.scales, strict=True)]
     return rotary_tables(grid_positions(axes), [architecture.attention_head_dim // 3] * 3)
 
 
 def as_adjacent_pairs(head: Tensor) -> Tensor:
-    """The original pairs channel j of each third with j + half. Reordering query and key alike keeps their product."""
+    """Reorders a head's channels for our RoPE: the original pairs channel j of each third with j + half."""
     return head.unflatten(-1, (3, 2, -1)).transpose(-1, -2).flatten(-3)
 
 
 def absolute_positions(architecture: Architecture, grid: Shape, device: torch.device) -> Tensor:
-    """[1, N, D] in fp32. Any grid is stretched over the extent of the configured one."""
+    """Returns position embeddings [1, N, D] in fp32, with any grid stretched over the configured one."""
     time, rows, columns = (
         torch.arange(size, device=device) * (configured / size / scale)
         for size, configured, scale in zip(grid, architecture.configured_grid, architecture.scales, strict=True)
     )
     half = architecture.width // 2
-    in_frame = torch.cat(torch.broadcast_tensors(_waves(columns, half)[None], _waves(rows, half)[:, None]), dim=-1)
-    return (_waves(time, architecture.width)[:, None, None] + in_frame).flatten(0, 2)[None]
+    in_frame = torch.cat(torch.broadcast_tensors(_sincos(columns, half)[None], _sincos(rows, half)[:, None]), dim=-1)
+    return (_sincos(time, architecture.width)[:, None, None] + in_frame).flatten(0, 2)[None]
 
 
-def _waves(positions: Tensor, channels: int) -> Tensor:
+def _sincos(positions: Tensor, channels: int) -> Tensor:
     tables = rotary_tables(positions[None, :, None], [channels])
     return torch.cat([tables.sin, tables.cos], dim=-1)[0, :, 0]
 
 
 @dataclass(frozen=True)
 class SubgridGeometry(Geometry):
-    """Its `patch` is the block of cells that clips must be a multiple of. That holds one token of each sub-grid."""
+    """Geometry with a downsampler: `patch` is a block with one token of each sub-grid, which clips must divide into."""
 
     strides: Shape = UNIT
 
@@ -63,7 +63,7 @@ def subgrid(grid: Shape, strides: Shape) -> Shape:
 
 
 def to_subgrids(tokens: Tensor, grid: Shape, strides: Shape) -> Tensor:
-    """[B, N, D] to [B x sub-grids, N / sub-grids, D]."""
+    """Deals tokens [B, N, D] into strided sub-grids: [B x sub-grids, N / sub-grids, D]."""
     frames, rows, columns = subgrid(grid, strides)
     cut = tokens.unflatten(1, (frames, strides.frames, rows, strides.height, columns, strides.width))
     return cut.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4, 6).flatten(0, 3)
@@ -75,7 +75,7 @@ def from_subgrids(tokens: Tensor, grid: Shape, strides: Shape) -> Tensor:
 
 
 def _as_images(tokens: Tensor, grid: Shape) -> Tensor:
-    """[B, N, D] to [B x T, D, H, W]."""
+    """Reshapes tokens [B, N, D] to frames [B x T, D, H, W]."""
     return tokens.unflatten(1, grid).flatten(0, 1).movedim(-1, 1)
 
 
@@ -110,7 +110,7 @@ class ConvFeedForward(nn.Module):
 
 
 class Context(NamedTuple):
-    """What every block gets besides the tokens. With a downsampler, `rotary` and `video_bias` are per sub-grid."""
+    """The blocks' inputs besides the tokens. With a downsampler, `rotary` and `video_bias` are per sub-grid."""
 
     time: Tensor  # [B, 1, 1, D], fp32
     modulation: Tensor  # [B, 1, 6, D], fp32
@@ -256,7 +256,7 @@ class OpenSoraNetwork(nn.Module):
 
 
 def _bias(visible: Tensor) -> Tensor:
-    """A still or a sub-grid may be all padding. It then sees every key, as under the original's finite bias."""
+    """Returns the key bias. A still or sub-grid that is all padding sees every key, as with the original's bias."""
     return key_bias(visible | ~visible.any(1, keepdim=True))
 
 
@@ -267,7 +267,7 @@ def _clips(noisy: Tensor, timestep: Tensor, batch: Batch) -> tuple[Tensor, Batch
 
 
 def _stills(noisy: Tensor, timestep: Tensor, batch: Batch) -> tuple[Tensor, Batch]:
-    """Each is a sample of one frame, with its own text and its clip's time. Stills are too short to be split."""
+    """Makes each still a one-frame sample with its own text and its clip's time, not split across ranks."""
 
     def as_samples(cells: Tensor) -> Tensor:
         return cells[:, :, -batch.stills :].transpose(1, 2).flatten(0, 1)[:, :, None]

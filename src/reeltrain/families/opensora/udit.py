@@ -1,4 +1,4 @@
-"""`UDiTT2V`: Open-Sora-Plan's blocks in a U of three levels, each twice as wide and half as fine as the one before."""
+"""`UDiTT2V`: Open-Sora-Plan's blocks in a U-Net of three levels, each of twice the width and half the resolution."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ from reeltrain.model.precision import autocast
 from reeltrain.model.rotary import RotaryCache
 
 _STAGES = {"encoder_level_1": 1, "encoder_level_2": 2, "latent": 3, "decoder_level_2": 2, "decoder_level_1": 1}
-_WITHOUT_EFFECT = ("num_layers", "downsampler")
+_UNUSED_KEYS = ("num_layers", "downsampler")
 
 
 class UDiTArchitecture(Architecture, frozen=True):
@@ -37,12 +37,12 @@ class UDiTArchitecture(Architecture, frozen=True):
 
 
 def _by_frame(layer: Any, cells: Tensor) -> Tensor:
-    """A convolution of [B, T, H, W, D]."""
+    """Applies a 2D convolution to each frame of [B, T, H, W, D]."""
     return layer.body(cells.flatten(0, 1).movedim(3, 1)).movedim(1, 3).unflatten(0, cells.shape[:2])
 
 
-def _extended(cells: Tensor, modulus: int) -> Tensor:
-    """The original adds each side's remainder in zeros, and not what it lacks. Either makes it even."""
+def _padded(cells: Tensor, modulus: int) -> Tensor:
+    """Zero-pads height and width to even sizes. Like the original, it adds `size % modulus`, not the shortfall."""
     return functional.pad(cells, (0, 0, 0, cells.shape[3] % modulus, 0, cells.shape[2] % modulus))
 
 
@@ -94,8 +94,8 @@ class UDiTNetwork(nn.Module):
         architecture, projection, side = self.architecture, self.pos_embed.proj, self.architecture.patch_size
         frames, height, width = noisy.shape[2:]
         real = torch.ones_like(noisy[:, :1], dtype=torch.bool) if batch.real is None else batch.real
-        real = _pooled(_extended(real.movedim(1, 4), 2 * side), side)
-        masked = batch.real is not None or bool(height % (8 * side) or width % (8 * side))  # or nothing is ever added
+        real = _pooled(_padded(real.movedim(1, 4), 2 * side), side)
+        masked = batch.real is not None or bool(height % (8 * side) or width % (8 * side))  # otherwise no level pads
         grid = Shape(frames, *real.shape[2:4])
         extra = (0, grid.width * side - width, 0, grid.height * side - height, 0, 0)
         # The original fails on a side too short to be reflected.
@@ -109,17 +109,17 @@ class UDiTNetwork(nn.Module):
         for name, level in _STAGES.items():
             if level > before:
                 skips.append(x)
-                x = _by_frame(self.get_submodule(f"down{before}_{level}"), _extended(x, 4))
-                real = _pooled(_extended(real, 4), 2)
+                x = _by_frame(self.get_submodule(f"down{before}_{level}"), _padded(x, 4))
+                real = _pooled(_padded(real, 4), 2)
             elif level < before:
-                x, real = self._rise(level, x, real, skips.pop())
+                x, real = self._upsample(level, x, real, skips.pop())
             x, before = self._stage(name, x, real if masked else None, conditions[level]), level
         shift, scale = (self.scale_shift_table + conditions[1][0]).unbind(2)
         patches = self.proj_out(modulated(self.norm_out, x.flatten(1, 3), shift, scale))
         return unpatchify(patches, grid, architecture.patch)[..., :height, :width]
 
     def _conditions(self, level: int, timestep: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The first fields of a `Context`."""
+        """Returns a level's time, modulation, text and text bias: the first fields of a `Context`."""
         embed, project = (self.get_submodule(f"{name}_{level}") for name in ("adaln_single", "caption_projection"))
         with autocast(timestep.device, torch.float32):
             modulation, time = embed(timestep, batch_size=len(timestep), hidden_dtype=torch.float32)
@@ -139,8 +139,8 @@ class UDiTNetwork(nn.Module):
             streams = block(streams, (context,))
         return streams[0].unflatten(1, grid)
 
-    def _rise(self, level: int, x: Tensor, real: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
-        """As in the original, the coarse mask is enlarged, so some of the padding becomes visible."""
+    def _upsample(self, level: int, x: Tensor, real: Tensor, skip: Tensor) -> tuple[Tensor, Tensor]:
+        """Upsamples and joins the skip. As in the original, the mask is upsampled too, which exposes some padding."""
         rows, columns = skip.shape[2:4]
         x = _by_frame(self.get_submodule(f"up{level + 1}_{level}"), _doubled(x))[:, :, :rows, :columns]
         norm: Any = self.get_submodule(f"reduce_chan_level{level}_norm")
@@ -167,14 +167,14 @@ class UDiT(OpenSora):
     architecture: UDiTArchitecture
 
     def __init__(self, source: ModelSource) -> None:
-        for key in source.config.config.keys() & _WITHOUT_EFFECT:
+        for key in source.config.config.keys() & _UNUSED_KEYS:
             raise ReeltrainError(f"model.config.{key} has no effect on UDiT, whose blocks `depth` counts. Remove it.")
         super().__init__(source)
         self.splits_tokens, self.conditions = False, frozenset({"text"})
 
     def _base_config(self) -> dict[str, Any]:
         base = super()._base_config()
-        return {key: base[key] for key in base.keys() - {*_WITHOUT_EFFECT, "cross_attention_dim"}}
+        return {key: base[key] for key in base.keys() - {*_UNUSED_KEYS, "cross_attention_dim"}}
 
     def _geometry(self) -> Geometry:
         # The convolutions would carry another clip's padding into the real tokens.

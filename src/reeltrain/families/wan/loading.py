@@ -1,4 +1,4 @@
-"""A Wan model's config, weights and encoders, whichever tool stored them."""
+"""Finding a Wan model's config, weights and encoders, whichever tool stored them."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -53,7 +53,7 @@ to_original = Renames(  # (diffusers, original)
 from_original = to_original.inverse
 
 _PREFIXES = ("model.diffusion_model.", "diffusion_model.", "pipe.dit.")
-# The start of a weight's name, and the variant that has it.
+# Unsupported variants, by a prefix of the weights that only they have.
 _VARIANTS = {
     "casual_audio_encoder.": "S2V",
     "audio_injector.": "S2V",
@@ -63,13 +63,13 @@ _VARIANTS = {
 
 
 def read_transformer(location: Location) -> Weights:
-    """Under the names of diffusers, and dequantised."""
+    """Returns the transformer's weights, dequantised and under diffusers' names."""
     stored = dequantised(location.weights(), str(location))
     return stored.renamed(network_names(stored).get)
 
 
 def network_names(stored: Iterable[str]) -> dict[str, str]:
-    """From stored names to those of diffusers. An all-in-one checkpoint's other components are left out."""
+    """Maps stored names to diffusers', leaving out the other components of an all-in-one checkpoint."""
     stored = list(stored)
     prefix = next((prefix for prefix in _PREFIXES if any(name.startswith(prefix) for name in stored)), "")
     return {
@@ -101,7 +101,7 @@ def unsupported_variant(model: Location | str, variant: str) -> ReeltrainError:
 CLASS_NAME, VACE_CLASS_NAME = "WanTransformer3DModel", "WanVACETransformer3DModel"
 VACE, FUN = "vace", "fun control"
 REFERENCE_KEY = "add_ref_conv"
-"""In the config of a Fun model that takes a reference. diffusers has no such setting."""
+"""The config key of a Fun model that takes a reference image. diffusers has no such setting."""
 
 _HEADS, _HEAD_SIZE = "num_attention_heads", "attention_head_dim"
 _RELEASED_HEAD_SIZE = 128
@@ -143,7 +143,10 @@ def variant_of(architecture: Config) -> str | None:
 
 
 def read_architecture(location: Location, pipeline: Location | None, overrides: Mapping[str, Any]) -> Config:
-    """`pipeline` is the transformer that these weights replace. Its config tells what shapes cannot."""
+    """Returns the config of the weights at `location`.
+
+    `pipeline` is the transformer that they replace. Its config supplies what a single file's shapes cannot.
+    """
     if config := location.config():
         return _from_folder(location, config) if _is_original(config) else config
     candidates = [location.parent.config() if location.is_file else {}, pipeline.config() if pipeline else {}]
@@ -171,7 +174,7 @@ def _translated(original: Mapping[str, Any]) -> Config:
 
 
 def _from_folder(location: Location, original: Mapping[str, Any]) -> Config:
-    """The original config leaves out the text's width, and whether the model takes CLIP tokens."""
+    """Translates an original config, adding what it omits: the text width and the CLIP layers."""
     if (kind := original.get("model_type", _KINDS[0])) not in _KINDS:
         raise unsupported_variant(location, str(kind).upper())
     if location.repo or any(location.path.glob("*.safetensors")):
@@ -210,7 +213,7 @@ def _from_shapes(shapes: Mapping[str, tuple[int, ...]]) -> Config:
 
 
 def _heads(width: int, overrides: Mapping[str, Any], usual_size: int, location: Location) -> Config:
-    """No shape shows how the width is divided."""
+    """Returns the number and size of the attention heads, which the weights' shapes do not show."""
     if _HEADS in overrides and _HEAD_SIZE in overrides:
         return {}
     key, other = (_HEADS, _HEAD_SIZE) if _HEADS in overrides else (_HEAD_SIZE, _HEADS)
@@ -250,9 +253,9 @@ def find_text_encoder(source: ModelSource, default: str, length: int) -> TextEnc
 
 
 def find_image_encoder(source: ModelSource, width: int) -> ClipImage:
-    """The recipe records that the release's own file was taken, by its bare name.
+    """Finds CLIP, and records in the recipe by its bare file name if the original release's copy is used.
 
-    A stored run that has null there took diffusers' copy, and must go on with it.
+    A stored run with null there used diffusers' copy, and must keep using it.
     """
     config, release = source.config, _release_folder(source)
     file = release.child(_CLIP_FILE) if release else None
@@ -271,7 +274,7 @@ def find_image_encoder(source: ModelSource, width: int) -> ClipImage:
 
 
 def _release_folder(source: ModelSource) -> Location | None:
-    """`model.name` may be the original release's folder, or only the transformer inside it."""
+    """Returns the original release's folder. `model.name` may be that, or the transformer inside it."""
     root = source.root
     return root.parent if root and (root.is_file or root.path.name.endswith("_noise_model")) else root
 
@@ -280,7 +283,7 @@ def _in_release(source: ModelSource, role: str, name: str) -> Location | None:
     folder = _release_folder(source)
     if folder is None or getattr(source.config, role) or (source.root and source.root.has(role)):
         return None
-    # Of a hub model only the small files are on disk so far, the tokenizer among them.
+    # Only a hub model's small files are on disk so far, so its tokenizer shows that it is an original release.
     return folder.child(name) if folder.has(name) or (folder.repo and folder.has(_TOKENIZER_FOLDER)) else None
 
 

@@ -14,11 +14,11 @@ from reeltrain.model.adapters.kinds import LARGE, LARGE_DOWN, LARGE_UP, SMALL
 from reeltrain.model.adapters.updates import Decomposed, Difference, Hadamard, Kronecker, LowRank, Update, row_norms
 
 Rename = Callable[[str], str]
-"""From a name in the transformer to the one in the original code."""
+"""Translates a name in the transformer to the one in the original code."""
 DORA_KEY, OVER_BASE_NORM = "reeltrain.dora_scale", "over the base weight's norm"
 
-# The ending of a key, for each part of an adapter. The first that fits counts.
-_NAME = r"(?:\.\w+)??"  # of a peft adapter, such as `default`
+# The pattern that ends a key, for each part of an adapter. The first match wins.
+_NAME = r"(?:\.\w+)??"  # a peft adapter's name, such as `default`
 _ENDINGS = {
     "down": rf"(?:lora[_.]A|lora[_.]down|lora_linear_layer\.down){_NAME}(?:\.weight)?",
     "up_bias": rf"lora[_.](?:B|up){_NAME}\.bias",
@@ -38,20 +38,20 @@ _KEY = re.compile(rf"(.+?)\.(?:{'|'.join(f'(?P<{part}>{ending})' for part, endin
 _WRAPPERS = re.compile(
     r"(?<![^.])(?:_orig_mod|_\w+_wrapped_module|base_layer|modules_to_save(?:\.default)?|processor)\."
 )
-# With underscores for dots, as kohya's keys have them.
+# Known tools' prefixes, with underscores for dots as in kohya's keys.
 _PREFIX = re.compile(
     r"(?:base_model|diffusion_model|model|module|pipe|dit2?|unet|transformer(?:_[12])?|lora|lycoris|"
     r"text_encoders?|te1?|u?m?t5xxl)_+"
 )
 _TEXT = re.compile(r"(?:base_model\.model\.)?(?:lora_)?(?:text_encoders?|te\d?)[._]")
-_OWN_NAMES_FIRST = ("transformer.", "transformer_2.", "base_model.")
+_DIFFUSERS_PREFIXES = ("transformer.", "transformer_2.", "base_model.")
 WHOLE = "whole"
 
 
 class Key(NamedTuple):
     stem: str
     part: str
-    """`WHOLE` where the key has no adapter's ending, and may be the name of a weight."""
+    """A name from `_ENDINGS`, or `WHOLE` if the key has no adapter ending and may name a full weight."""
 
 
 def split_key(key: str) -> Key:
@@ -66,7 +66,7 @@ def is_text_encoder_key(stem: str) -> bool:
 
 
 class WeightNames:
-    """A model's weights, under its own names and those of the original code."""
+    """Looks up a model's weights by diffusers' names or by the original code's."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], original: Rename, model: str) -> None:
         self.shapes, self.model = shapes, model
@@ -79,13 +79,13 @@ class WeightNames:
                 self._text[_flat(path)] = name
 
     def find(self, path: str, *, own_names: bool = True) -> str | None:
-        """`path` is a weight's name as a file has it, behind the prefixes of any known tool."""
+        """Returns the model's name for a weight as a file names it, after the prefixes of any known tool."""
         if is_text_encoder_key(path):
             return _look_up(self._text, path)
         first, second = (self._own, self._original) if own_names else (self._original, self._own)
         if found := _look_up(first, path):
             return found
-        # The two number their norms differently, so only a matrix may go by the naming that the file does not use.
+        # The two namings number their norms differently, so only matrices may fall back on the other naming.
         found = _look_up(second, path)
         shape = found and self.shapes.get(found.removesuffix("bias") + "weight", self.shapes[found])
         return found if shape and len(shape) > 1 else None
@@ -93,15 +93,15 @@ class WeightNames:
     def uses_own_names(self, stems: Collection[str]) -> bool:
         """Whether a file has the names of diffusers, and not those of the original code."""
         own, original = (sum(bool(_look_up(t, f"{s}.weight")) for s in stems) for t in (self._own, self._original))
-        return own > original or (own == original and any(stem.startswith(_OWN_NAMES_FIRST) for stem in stems))
+        return own > original or (own == original and any(stem.startswith(_DIFFUSERS_PREFIXES) for stem in stems))
 
     def unknown_prefix(self, stems: Iterable[str]) -> str:
-        """What all of the transformer's keys start with, if only that keeps them from matching."""
+        """Returns the prefix that all transformer keys share, if removing it makes them match."""
         paths = [f"{stem}.weight" for stem in stems if not is_text_encoder_key(stem)]
         for end in (0, *(match.end() for match in re.finditer(r"\.", paths[0][:256]))) if paths else ():
             prefix = paths[0][:end]
             if all(path.startswith(prefix) for path in paths) and any(self.find(path[end:]) for path in paths):
-                # What follows a numbered block is a layer inside it, whatever else of that name the model has.
+                # A numbered block is never a prefix, even if a layer inside it shares its name with an outer layer.
                 return "" if re.search(r"\.\d+\.", prefix) else prefix
         return ""
 
@@ -117,17 +117,17 @@ def _flat(name: str) -> str:
     return name.replace(".", "_")
 
 
-class Tensors(NamedTuple):
+class LoraTensors(NamedTuple):
     tensors: dict[str, Tensor]
     header: dict[str, str]
-    """What the file must say of them."""
+    """Metadata that must be written with the tensors."""
 
 
 @dataclass(frozen=True)
 class LoraFormat:
     transformer: str
     text_encoder: str | None
-    """The prefixes of the two parts' keys; None where the tool reads no text-encoder LoRA."""
+    """Key prefixes of the transformer and the text encoder; None if the tool reads no text-encoder LoRA."""
     down: str = ".lora_A.weight"
     up: str = ".lora_B.weight"
     original_names: bool = True
@@ -165,30 +165,30 @@ FORMATS = {
 
 
 def usual_format(updates: Mapping[str, Update]) -> str:
-    return "comfyui" if _beyond("diffusers", updates) else "diffusers"
+    return "comfyui" if _unsupported("diffusers", updates) else "diffusers"
 
 
-def _beyond(format_name: str, updates: Mapping[str, Update]) -> str | None:
-    """What the tool could not read."""
+def _unsupported(format_name: str, updates: Mapping[str, Update]) -> str | None:
+    """Describes what in `updates` the format cannot hold; None if it can hold them all."""
     kinds = {
         "LyCORIS dora" if isinstance(u, Decomposed) and (u.axis or u.direction.kind != "lora") else u.kind
         for u in updates.values()
     }
-    if unread := sorted(kinds - set(FORMATS[format_name].kinds)):
-        return " or ".join(unread)
+    if unsupported := sorted(kinds - set(FORMATS[format_name].kinds)):
+        return " or ".join(unsupported)
     return "mix of lora and dora" if format_name == "diffusers" and len(kinds) > 1 else None
 
 
 def to_tensors(
     updates: Mapping[str, Update], format_name: str, original: Rename, base: Callable[[str], Tensor]
-) -> Tensors:
-    """`updates` and `base` go by the weight's name.
+) -> LoraTensors:
+    """Converts updates, keyed by weight name, to a format's tensors. `base` reads a base weight by name.
 
     The scale is folded into the weights, so that strength 1 is the trained strength whether or not alpha is read.
     """
-    style, written = FORMATS[format_name], Tensors({}, {})
-    if unread := _beyond(format_name, updates):
-        raise ReeltrainError(f"{format_name} reads no {unread} adapters. Use --format comfyui, kohya or model.")
+    style, written = FORMATS[format_name], LoraTensors({}, {})
+    if unsupported := _unsupported(format_name, updates):
+        raise ReeltrainError(f"{format_name} reads no {unsupported} adapters. Use --format comfyui, kohya or model.")
     # diffusers takes one alpha for the whole file, so a layer of another rank would get another strength.
     directions = (update.direction if isinstance(update, Decomposed) else update for update in updates.values())
     rank = max((len(part.down) for part in directions if isinstance(part, LowRank)), default=0)
@@ -218,7 +218,7 @@ def _magnitude(update: Decomposed, weight: Tensor, style: LoraFormat, *, over_ba
         magnitude = update.gains(weight) * row_norms(weight if over_base_norm else update.direction.merged(weight))
     if not style.original_names and weight.ndim == 2:
         return magnitude
-    axis = update.axis if style.original_names else 1  # peft lays a convolution's along its output's channels
+    axis = update.axis if style.original_names else 1  # peft puts a convolution's magnitudes on axis 1
     return magnitude.reshape([-1 if index == axis else 1 for index in range(weight.ndim)])
 
 

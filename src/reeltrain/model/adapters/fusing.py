@@ -1,4 +1,4 @@
-"""Models whose files elsewhere hold several of our weights as one, such as a fused qkv, or one in another order."""
+"""Converting to and from other tools' weights that fuse several of ours (such as qkv), or reorder one's rows."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
@@ -21,19 +21,19 @@ class Placement(NamedTuple):
     """The name in a single file of the whole model."""
     in_comfyui: str
     chunks: tuple[int, ...] = (0,)
-    runs: int = 1
-    """That tensor's rows are this many equal runs, of which the weight is these `chunks`, in this order."""
+    chunk_count: int = 1
+    """The fused tensor's rows form this many equal chunks. The weight consists of `chunks`, in that order."""
 
     def shape(self, own: Sequence[int]) -> tuple[int, ...]:
-        return (own[0] // len(self.chunks) * self.runs, *own[1:])
+        return (own[0] // len(self.chunks) * self.chunk_count, *own[1:])
 
-    def taken(self, fused: Tensor) -> Tensor:
-        return torch.cat([fused.chunk(self.runs)[chunk] for chunk in self.chunks])
+    def extract(self, fused: Tensor) -> Tensor:
+        return torch.cat([fused.chunk(self.chunk_count)[chunk] for chunk in self.chunks])
 
-    def placed(self, own: Tensor) -> Tensor:
-        """With zeros in the rows of other weights."""
-        runs = dict(zip(self.chunks, own.chunk(len(self.chunks)), strict=True))
-        return torch.cat([runs.get(chunk, torch.zeros_like(runs[self.chunks[0]])) for chunk in range(self.runs)])
+    def embed(self, own: Tensor) -> Tensor:
+        """Returns the fused tensor that holds this weight, with zeros in the rows of the others."""
+        rows = dict(zip(self.chunks, own.chunk(len(self.chunks)), strict=True))
+        return torch.cat([rows.get(chunk, torch.zeros_like(rows[self.chunks[0]])) for chunk in range(self.chunk_count)])
 
 
 Place = Callable[[str], Placement]
@@ -45,17 +45,17 @@ def fused_weights(weights: Weights, place: Place) -> Weights:
         parts[place(name).in_file].append(name)
 
     def read(names: list[str]) -> Tensor:
-        return torch.stack([place(name).placed(weights[name]) for name in names]).sum(0)
+        return torch.stack([place(name).embed(weights[name]) for name in names]).sum(0)
 
     shapes = {fused: place(first).shape(weights.shapes[first]) for fused, (first, *_) in parts.items()}
     return Weights({fused: partial(read, names) for fused, names in parts.items()}, shapes)
 
 
 def split_weights(stored: Weights, own: Shapes, place: Place) -> Weights:
-    """Under the `own` names, where a file has them fused. Whatever else it has keeps its name."""
+    """Splits a file's fused weights into the model's `own`. Other tensors keep their names."""
 
     def read(name: str) -> Tensor:
-        return place(name).taken(stored[place(name).in_file])
+        return place(name).extract(stored[place(name).in_file])
 
     found = {name: at.in_file for name in own if stored.shapes.get((at := place(name)).in_file) == at.shape(own[name])}
     used = set(found.values())
@@ -64,11 +64,13 @@ def split_weights(stored: Weights, own: Shapes, place: Place) -> Weights:
 
 
 def can_be_fused(updates: Mapping[str, Update], place: Place) -> bool:
-    return all(isinstance(update, LowRank | Difference) or place(name).runs == 1 for name, update in updates.items())
+    return all(
+        isinstance(update, LowRank | Difference) or place(name).chunk_count == 1 for name, update in updates.items()
+    )
 
 
 def fused_updates(updates: Mapping[str, Update], place: Place) -> dict[str, Update]:
-    """Under ComfyUI's names where they are fused. LoRAs on q, k and v become one of three times the rank."""
+    """Fuses updates as ComfyUI fuses their weights. LoRAs on q, k and v become one of three times the rank."""
     if not can_be_fused(updates, place):
         raise ReeltrainError(
             "ComfyUI holds this model's q, k and v as one weight, and only plain LoRAs can be joined into one for it. "
@@ -77,13 +79,13 @@ def fused_updates(updates: Mapping[str, Update], place: Place) -> dict[str, Upda
     fused: dict[str, Update] = {}
     groups = defaultdict(list)
     for name, update in updates.items():
-        if (at := place(name)).runs == 1:
+        if (at := place(name)).chunk_count == 1:
             fused[name] = update
         else:
             groups[at.in_comfyui].append((at, update))
     for name, parts in groups.items():
-        plain = [LowRank(one.down, at.placed(one.up)) for at, one in parts if isinstance(one, LowRank)]
-        whole = [at.placed(one.values) for at, one in parts if isinstance(one, Difference)]
+        plain = [LowRank(one.down, at.embed(one.up)) for at, one in parts if isinstance(one, LowRank)]
+        whole = [at.embed(one.values) for at, one in parts if isinstance(one, Difference)]
         if whole:
             fused[name] = Difference(torch.stack(whole + [one.product() for one in plain]).sum(0))
         else:
@@ -92,14 +94,14 @@ def fused_updates(updates: Mapping[str, Update], place: Place) -> dict[str, Upda
 
 
 def fused_shapes(own: Shapes, place: Place) -> dict[str, tuple[int, ...]]:
-    """The weights that another tool's LoRA may name."""
+    """Returns the names and shapes of the fused weights that another tool's LoRA may target."""
     return {other: at.shape(shape) for name, shape in own.items() for at in [place(name)] for other in at[:2]}
 
 
 def split_updates(
     updates: Mapping[str, Callable[[], Update]], own: Shapes, place: Place
 ) -> dict[str, Callable[[], Update]]:
-    """From updates of `own` weights and of `fused_shapes` to those of `own` weights alone."""
+    """Splits updates of fused weights into updates of the model's `own` weights."""
     split = {name: read for name, read in updates.items() if name in own}
     for name, shape in own.items():
         at = place(name)
@@ -112,15 +114,15 @@ def split_updates(
 
 def _rows(read: Callable[[], Update], at: Placement, shape: tuple[int, ...]) -> Update:
     update = read()
-    if at.runs == 1:
+    if at.chunk_count == 1:
         return update
     match update:
         case LowRank(down, up):
-            return LowRank(down, at.taken(up))
+            return LowRank(down, at.extract(up))
         case Replacement(values):
-            return Replacement(at.taken(values))
+            return Replacement(at.extract(values))
         case Decomposed(direction, magnitude, axis=0):
-            return replace(update, direction=_rows(lambda: direction, at, shape), magnitude=at.taken(magnitude))
+            return replace(update, direction=_rows(lambda: direction, at, shape), magnitude=at.extract(magnitude))
         case Decomposed():
             raise ReeltrainError(f"A DoRA by columns of {at.in_comfyui} cannot be split. Merge it with its own tool.")
-    return Difference(at.taken(update.delta(torch.zeros(shape))))
+    return Difference(at.extract(update.delta(torch.zeros(shape))))

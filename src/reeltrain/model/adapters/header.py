@@ -1,4 +1,4 @@
-"""What a LoRA file says of itself outside its tensors: alpha, the expert and the trigger word."""
+"""A LoRA file's metadata: its alpha, its trigger word, and which of Wan 2.2's experts it is for."""
 
 import json
 import math
@@ -18,17 +18,17 @@ TRIGGER_KEYS = ("reeltrain.trigger", "modelspec.trigger_phrase")
 
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."
 _PEFT_HEADERS = ("lora_adapter_metadata", "lora_config")  # diffusers' and finetrainers'
-# With these, the tensors alone do not say what the layer computes.
+# With these options, the tensors alone do not define the layer.
 _PEFT_VARIANTS = ("alora_invocation_tokens", "use_qalora", "use_bdlora", "layer_replication", "arrow_config")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _COMPONENT = re.compile(r"(?:base_model\.model\.)?(?:(transformer(?:_2)?|text_encoder|diffusion_model|unet)\.)?(.*)")
 
 
 class PeftConfig(NamedTuple):
-    """peft stores no alpha among the tensors, and nor do the tools that are built on it."""
+    """peft's adapter config, from the header or a file beside the LoRA. It is the only place where peft keeps alpha."""
 
     values: Mapping[str, Any]
-    """A pipeline's header has each key once for each component, as in `transformer.lora_alpha`."""
+    """The config's keys. A pipeline's header prefixes them with the component, as in `transformer.lora_alpha`."""
     origin: str
     is_beside: bool = False
 
@@ -43,7 +43,7 @@ class PeftConfig(NamedTuple):
         elif "lora_alpha" in header:
             config = cls({"lora_alpha": header["lora_alpha"]}, origin)
         elif VERSION_KEY not in header and (beside := file.with_name(PEFT_CONFIG)).is_file():
-            # In a folder of downloads, the config is not every file's.
+            # In a folder with several LoRAs, the config may belong to another.
             others = set(file.parent.glob("*.safetensors")) - {file}
             if has_peft_keys or file.stem == "adapter_model" or not others:
                 config = cls(read_json(beside), str(beside), is_beside=True)
@@ -63,7 +63,7 @@ class PeftConfig(NamedTuple):
                 )
 
     def scale(self, stem: str, rank: int | None) -> float:
-        """`rank` is None where the tensors do not show it."""
+        """Returns a layer's scale, such as alpha / rank. `rank` is None if the tensors do not show it."""
         component, path = _COMPONENT.match(stem).groups()  # type: ignore[union-attr]
         values = {**self.values, **{k.removeprefix(f"{component}."): v for k, v in self.values.items()}}
 
@@ -93,7 +93,7 @@ class PeftConfig(NamedTuple):
 
 _NAMES_IN_HEADER = ("ss_output_name", "modelspec.title", "name")
 _WITH_NOISE = re.compile(r"(high|low)[ _.-]?noise", re.IGNORECASE)
-# A bare word counts only where no subject follows it: cat_high_v2 is an expert's, and high_heels is not.
+# A bare "high" or "low" counts only if no subject follows: cat_high_v2 names an expert, and high_heels does not.
 _BARE = re.compile(
     r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[HL])))(high|low)"
     r"(?=[\W_]*$|[\W_]*\d|[\W_]+(?:lora|model|wan|[it]2v|rank|epoch|step|[bf][fp]\d|[ver]\d))",
@@ -140,7 +140,7 @@ def _expert_in_header(header: Mapping[str, str]) -> str | None:
 
 
 def expert_in_names(file: Path, header: Mapping[str, str]) -> str | None:
-    """The file's name, the one that it was trained under, or a folder close above it, as in `low/final/`."""
+    """Guesses the expert from the file's name, its training name, or a folder just above it, as in `low/final/`."""
     folders = [folder.name for folder in file.absolute().parents[:2]]
     folders = [name for name in folders if name in ("high", "low") or _WITH_NOISE.search(name)]
     for name in (file.stem, *(header.get(key, "")[:256] for key in _NAMES_IN_HEADER), *folders):

@@ -1,4 +1,4 @@
-"""The one reader of LoRA files. It understands a file wholly, or names what it does not."""
+"""Reading any tool's LoRA files. Keys that cannot be applied are always reported."""
 
 import logging
 import math
@@ -29,15 +29,15 @@ logger = logging.getLogger(__name__)
 
 Shape = tuple[int, ...]
 Parts = Mapping[str, str]
-"""The key of each part of one layer's adapter."""
+"""The file's key for each part of one layer's adapter."""
 Build = Callable[[Shape], Update]
 """Reads the update for a weight of this shape."""
 
 _MAGNITUDES = {"magnitude", "dora_scale"}
-# The parts that are an update by themselves, and what follows the stem in the name of their weight.
-_SINGLE = {"diff_b": [".bias"], "up_bias": [".bias"], "diff_m": [".modulation", ".scale_shift_table"], WHOLE: [""]}
-_SINGLE["diff"] = [".weight", ""]
-# Each matrix that may be a product: its (up, down, Tucker core).
+# Parts that are a complete update, and the endings that their weight's name may have after the stem.
+_STANDALONE = {"diff_b": [".bias"], "up_bias": [".bias"], "diff_m": [".modulation", ".scale_shift_table"], WHOLE: [""]}
+_STANDALONE["diff"] = [".weight", ""]
+# The (up, down, Tucker core) parts of each matrix that may be stored factorised.
 _FACTORS = {
     "lora": ("up", "down", "mid"),
     "lokr_w1": ("lokr_w1_a", "lokr_w1_b", ""),
@@ -49,7 +49,7 @@ _KINDS = ({"lora"}, {"lokr_w1", "lokr_w2"}, {"hada_w1", "hada_w2"})
 
 
 class LoraFile(LoraHeader):
-    """Opening one reads its header and no tensor."""
+    """A LoRA, DoRA, LoKr, LoHa or difference file. Opening it reads the header, and no tensor."""
 
     def __init__(self, path: Path) -> None:
         if not path.is_file():
@@ -62,7 +62,7 @@ class LoraFile(LoraHeader):
                 raise ReeltrainError(f"{path} holds two adapters, as in {other} and {key}. Save each in its own file.")
         if all(parts.keys() == {WHOLE} for parts in self._layers.values()):
             raise ReeltrainError(
-                f"{path} holds no LoRA, DoRA, LoKr, LoHa or difference, but keys such as {_some(self._tensors)}. "
+                f"{path} holds no LoRA, DoRA, LoKr, LoHa or difference, but keys such as {_listed(self._tensors)}. "
                 "If these are a model's own weights, give the file as model.transformer."
             )
         super().__init__(path, list(self._layers))
@@ -78,7 +78,7 @@ class LoraFile(LoraHeader):
         return self._peft.values if self._peft else None
 
     def implied_settings(self) -> dict[str, Any]:
-        """The `lora` keys with which its adapters can be continued."""
+        """Returns the `lora` recipe keys with which training can continue from this file."""
         from peft.tuners.lokr.layer import factorization
 
         layers = [parts for parts in self._layers.values() if self._matrices(parts)]
@@ -109,9 +109,9 @@ class LoraFile(LoraHeader):
             for endings, keys, size, build in self._entries(stem):
                 name = next(filter(None, (find(stem.removeprefix(prefix) + end) for end in endings)), None)
                 if name is None:
-                    # A whole weight of an absent layer can be told from an unknown kind of adapter only by its layer.
-                    is_whole = endings == _SINGLE[WHOLE]
-                    (unknown if is_whole and not _is_of_absent_layer(stem, names) else skipped).extend(keys)
+                    # A key with no adapter ending is either a full weight of a missing layer, or an unknown kind.
+                    is_whole = endings == _STANDALONE[WHOLE]
+                    (unknown if is_whole and not _is_in_missing_layer(stem, names) else skipped).extend(keys)
                 elif name in updates:
                     raise ReeltrainError(f"{self.path} changes {name} twice, once by {keys[0]}. Remove one of them.")
                 elif self._fits(name, size, keys, names):
@@ -120,25 +120,25 @@ class LoraFile(LoraHeader):
             kinds = Counter(re.sub(r".*?\.((?:[^.]+\.)?(?:weight|bias)|[^.]+)$", r"\1", key) for key in unknown)
             raise ReeltrainError(
                 f"{self.path} has {len(unknown)} keys of a kind that reeltrain does not read, ending in "
-                f"{_some(kinds)} (such as {unknown[0]}). It reads LoRA, DoRA, LoKr, LoHa, differences and whole "
+                f"{_listed(kinds)} (such as {unknown[0]}). It reads LoRA, DoRA, LoKr, LoHa, differences and whole "
                 "weights. Merge the file into its model with the tool that made it, and name that model."
             )
         if not updates:
-            raise self._misfit(names, f"none of its keys names a layer of it (it has {_some(skipped)})")
+            raise self._mismatch(names, f"none of its keys names a layer of it (it has {_listed(skipped)})")
         if skipped:
             logger.warning(
                 "%d of the %d keys of %s are skipped, since %s lacks their layers: %s.",
-                *(len(skipped), len(self._tensors), self.path, names.model, _some(_without_numbers(skipped), 8)),
+                *(len(skipped), len(self._tensors), self.path, names.model, _listed(_without_numbers(skipped), 8)),
             )
-        self._warn_of_lost_alpha()
+        self._warn_if_alpha_missing()
         return updates
 
     def _entries(self, stem: str) -> Iterator[tuple[list[str], list[str], Shape | None, Build]]:
-        """For each weight that these keys change: the endings that its name may have, the keys, and their shape."""
+        """Yields, for each weight that a stem changes: its possible name endings, the keys, their shape, a reader."""
         parts = self._layers[stem]
-        for part in parts.keys() & _SINGLE.keys():
-            yield _SINGLE[part], [parts[part]], self._shape(parts, part), partial(self._single, stem, part)
-        if keys := [key for part, key in parts.items() if part not in _SINGLE and part != "alpha"]:
+        for part in parts.keys() & _STANDALONE.keys():
+            yield _STANDALONE[part], [parts[part]], self._shape(parts, part), partial(self._single, stem, part)
+        if keys := [key for part, key in parts.items() if part not in _STANDALONE and part != "alpha"]:
             sizes = self._matrices(parts)
             size = sizes and (sizes.get("lora") or sizes.get("hada_w1") or _kronecker_size(sizes))
             keys += [parts["alpha"]] if "alpha" in parts else []
@@ -147,7 +147,7 @@ class LoraFile(LoraHeader):
     def _fits(self, name: str, size: Shape | None, keys: list[str], names: WeightNames) -> bool:
         shape = names.shapes[name]
         if size is None:
-            shapes = ", ".join(f"{key} ({_by(self._tensors.shapes[key])})" for key in keys)
+            shapes = ", ".join(f"{key} ({_shape_text(self._tensors.shapes[key])})" for key in keys)
             raise ReeltrainError(f"{self.path} has no whole adapter for {name}, but only {shapes}. Save it again.")
         rows, rest = shape[0] if shape else 1, math.prod(shape[1:])
         if [n for n in size if n != 1] not in ([n for n in shape if n != 1], [n for n in (rows, rest) if n != 1]):
@@ -155,21 +155,25 @@ class LoraFile(LoraHeader):
                 # The patch embeddings of text-to-video and image-to-video models differ in this alone.
                 logger.warning("%s of %s is skipped, since it is for other input channels.", keys[0], self.path)
                 return False
-            raise self._misfit(names, f"{name.removesuffix('.weight')} is {_by(size)} there, and {_by(shape)} here")
+            raise self._mismatch(
+                names, f"{name.removesuffix('.weight')} is {_shape_text(size)} there, and {_shape_text(shape)} here"
+            )
         for key in keys:
             part, stored = split_key(key).part, self._tensors.shapes[key]
             length = 1 if part == "alpha" else shape[_axis(part, stored)] if part in _MAGNITUDES else None
             if length not in (None, math.prod(stored)):
-                raise ReeltrainError(f"{self.path}: {key} is {_by(stored)}, and should hold {length}. Save it again.")
+                raise ReeltrainError(
+                    f"{self.path}: {key} is {_shape_text(stored)}, and should hold {length}. Save it again."
+                )
         return True
 
-    def _misfit(self, names: WeightNames, detail: str) -> ReeltrainError:
+    def _mismatch(self, names: WeightNames, detail: str) -> ReeltrainError:
         base = self.header.get(BASE_MODEL_KEY, "a model that it does not name")
         return ReeltrainError(
             f"{self.path} was made for {base}, and does not fit {names.model}: {detail}. Use its own base model."
         )
 
-    def _warn_of_lost_alpha(self) -> None:
+    def _warn_if_alpha_missing(self) -> None:
         if self._peft or any("alpha" in parts for parts in self._layers.values()):
             return
         stated = self.header.get("ss_network_alpha"), self.header.get("ss_network_dim")
@@ -185,8 +189,8 @@ class LoraFile(LoraHeader):
         return self._tensors.shapes[parts[part]]
 
     def _matrices(self, parts: Parts) -> dict[str, tuple[int, int]] | None:
-        """The size of each matrix that the parts make, or None if they make no whole adapter."""
-        sizes, used = {}, {"alpha", *_MAGNITUDES, *_SINGLE}
+        """Returns the size of each matrix that the parts form, or None if they are no complete adapter."""
+        sizes, used = {}, {"alpha", *_MAGNITUDES, *_STANDALONE}
         for matrix, (up, down, core) in _FACTORS.items():
             names = [matrix] if matrix in parts else [part for part in (up, down, core) if part in parts]
             shapes = [self._shape(parts, part) for part in names]
@@ -262,7 +266,7 @@ class LoraFile(LoraHeader):
         return update
 
 
-def _is_of_absent_layer(stem: str, names: WeightNames) -> bool:
+def _is_in_missing_layer(stem: str, names: WeightNames) -> bool:
     layer, _, leaf = stem.rpartition(".")
     return leaf in ("weight", "bias") and not names.find(f"{layer.rpartition('.')[0]}.weight")
 
@@ -276,15 +280,15 @@ def _kronecker_size(sizes: Mapping[str, tuple[int, int]]) -> Shape:
 
 
 def _without_numbers(keys: list[str]) -> Collection[str]:
-    """Each layer once, and not once for each block."""
+    """Returns one example stem for each layer, not one for each block."""
     return {
         re.sub(r"(?<=[._])\d+(?=[._])", "", stem): stem for key in reversed(keys) for stem in [split_key(key).stem]
     }.values()
 
 
-def _some(names: Collection[str], most: int = 3) -> str:
+def _listed(names: Collection[str], most: int = 3) -> str:
     return ", ".join(sorted(names)[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
-def _by(shape: Shape) -> str:
+def _shape_text(shape: Shape) -> str:
     return " x ".join(map(str, shape)) or "one number"

@@ -1,4 +1,4 @@
-"""What an adapter does to one weight, apart from any model or file. Scales such as alpha / rank are folded in."""
+"""An adapter's effect on one weight, independent of any model or file. Scales such as alpha / rank are folded in."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
@@ -17,13 +17,13 @@ class Update(ABC):
 
     @abstractmethod
     def delta(self, weight: Tensor) -> Tensor:
-        """What is added to the base weight, which is in fp32."""
+        """Returns what is added to the base weight, which is in fp32."""
 
     def merged(self, weight: Tensor) -> Tensor:
         return weight + self.delta(weight)
 
     def scaled(self, strength: float, base: ReadWeight) -> "Update":
-        """The update that moves the weight only this share of the way."""
+        """Returns the update whose delta is `strength` times this one's."""
         return Difference(self.delta(base()) * strength)
 
 
@@ -31,7 +31,7 @@ class Update(ABC):
 class LowRank(Update):
     kind = "lora"
     down: Tensor
-    """[rank, inputs], and then the kernel's axes in a convolution."""
+    """Shape [rank, inputs], followed by the kernel's axes for a convolution."""
     up: Tensor
 
     def product(self) -> Tensor:
@@ -46,15 +46,15 @@ class LowRank(Update):
 
 @dataclass(frozen=True)
 class Decomposed(Update):
-    """DoRA (Liu et al. 2024): an update turns each row, and `magnitude` is the row's new length."""
+    """DoRA (Liu et al. 2024): `direction` updates the weight, and each row is then rescaled to `magnitude`."""
 
     kind = "dora"
     direction: Update
     magnitude: Tensor
     over_base_norm: bool = False
-    """Whether `magnitude` is meant as ComfyUI reads it: divided by the base row's norm, not the turned one's."""
+    """Whether `magnitude` is divided by the base row's norm, as in ComfyUI, and not by the updated row's."""
     axis: int = 0
-    """1 where the lengths are those of the columns, as in older LyCORIS files."""
+    """The axis of `magnitude`: 0 for rows, or 1 for columns as in older LyCORIS files."""
 
     def delta(self, weight: Tensor) -> Tensor:
         return self.merged(weight) - weight
@@ -68,7 +68,7 @@ class Decomposed(Update):
         return self.magnitude / row_norms(measured.transpose(0, self.axis))
 
     def scaled(self, strength: float, base: ReadWeight) -> Update:
-        """Scaling the low-rank part alone would leave the lengths at full strength."""
+        """Also interpolates the magnitudes, which scaling the low-rank part alone would leave at full strength."""
         if self.axis or not isinstance(self.direction, LowRank):
             return super().scaled(strength, base)
         weight = base()
@@ -120,7 +120,7 @@ class Difference(Update):
 
 @dataclass(frozen=True)
 class Replacement(Update):
-    """A weight that was trained whole, beside the adapters."""
+    """A fully trained weight that is stored beside the adapters."""
 
     kind = "whole weight"
     values: Tensor
@@ -130,14 +130,14 @@ class Replacement(Update):
 
 
 class Change(NamedTuple):
-    """An update that is read when it is needed, so that no file is ever in memory whole."""
+    """A lazily read update with its strength, so that a whole file is never in memory."""
 
     read: Callable[[], Update]
     strength: float
 
 
 Changes = dict[str, list[Change]]
-"""By the name of the weight."""
+"""The changes to each weight, by its name."""
 
 
 def joined(parts: Iterable[Changes]) -> Changes:
@@ -149,13 +149,13 @@ def joined(parts: Iterable[Changes]) -> Changes:
 
 
 def changed(base: Callable[[], Tensor], changes: Sequence[Change]) -> Tensor:
-    """Each update is taken against the same weight, so their order does not matter, even for a DoRA."""
+    """Returns the weight with all changes. Each applies to the base weight, so order never matters, even for DoRA."""
     weight = base().float()
     return weight + sum(change.read().delta(weight) * change.strength for change in changes)
 
 
 def combined(base: ReadWeight, changes: Sequence[Change]) -> Update:
-    """One update that does exactly what all of them do. Plain LoRAs stay one, whose rank is the sum of theirs."""
+    """Combines changes into one exactly equal update. Plain LoRAs stay a LoRA, with the sum of their ranks."""
     updates = [read() if strength == 1 else read().scaled(strength, base) for read, strength in changes]
     if len(updates) == 1 and not isinstance(updates[0], Replacement):
         return updates[0]
@@ -167,5 +167,5 @@ def combined(base: ReadWeight, changes: Sequence[Change]) -> Update:
 
 
 def row_norms(weight: Tensor) -> Tensor:
-    """Never zero, since layers that start at zero are divided by them."""
+    """Returns the rows' norms, clamped above zero since zero-initialised layers are divided by them."""
     return torch.linalg.vector_norm(weight.flatten(1), dim=1).clamp(min=1e-12)

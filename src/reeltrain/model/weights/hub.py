@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face Hub, of whole files and of parts."""
+"""Downloading whole files and byte ranges from the Hugging Face Hub."""
 
 import io
 import logging
@@ -26,11 +26,11 @@ class _Missing(Exception):
 
 
 class _NoRanges(Exception):
-    """The server, a mirror perhaps, sends only whole files."""
+    """The server, perhaps a mirror, does not support range requests."""
 
 
 def fetch_configs(repo: str, revision: str | None, key: str) -> Path:
-    """The model's snapshot folder, with its configs and tokenizers. It is named after its commit."""
+    """Downloads a model's configs and tokenizers, and returns its snapshot folder, which is named after the commit."""
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
@@ -59,12 +59,12 @@ class HubFile:
         return f"{self.repo}/{self.name}"
 
     def download(self) -> Path | None:
-        """None if the model has no such file."""
+        """Returns the cached file, or None if the model has no such file."""
         from huggingface_hub import hf_hub_download
 
         try:
-            with self._explained(), _quietly(), phase(f"Downloading {self}") as announced:
-                return Path(hf_hub_download(self.repo, self.name, revision=self.commit, tqdm_class=_bar(announced)))
+            with self._translating_errors(), _quietly(), phase(f"Downloading {self}") as status:
+                return Path(hf_hub_download(self.repo, self.name, revision=self.commit, tqdm_class=_bar(status)))
         except _Missing:
             return None
 
@@ -76,7 +76,7 @@ class HubFile:
         return True
 
     def read(self, start: int, count: int) -> tuple[bytes, int]:
-        """Up to `count` bytes, and the size of the whole file."""
+        """Returns up to `count` bytes, and the size of the whole file."""
         from huggingface_hub import constants, get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
@@ -84,7 +84,7 @@ class HubFile:
         headers = build_hf_headers() | {"Range": f"bytes={start}-{start + count - 1}", "Accept-Encoding": "identity"}
         timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
         with (
-            self._explained(),
+            self._translating_errors(),
             get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as response,
         ):
             hf_raise_for_status(response)
@@ -96,7 +96,7 @@ class HubFile:
             return content, int(size) if size.isdecimal() else 0
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _translating_errors(self) -> Iterator[None]:
         try:
             yield
         except _NoRanges:
@@ -115,20 +115,20 @@ class HubFile:
             raise ReeltrainError(f"Cannot download {self}: {first_line(error)}. {remedy}") from error
 
 
-def _bar(announced: Phase) -> Any:
-    """The client's own progress bar, which also counts into `announced`, whether or not it is shown."""
+def _bar(status: Phase) -> Any:
+    """Returns a progress bar class for the hub client that also updates the run's status, even when it is hidden."""
     from huggingface_hub.utils.tqdm import tqdm
 
     class Bar(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
             super().__init__(*arguments, **options)
-            announced.total = options.get("total") or announced.total
-            announced.first = self.counted = options.get("initial") or 0
+            status.total = options.get("total") or status.total
+            status.first = self.counted = options.get("initial") or 0
 
         def update(self, n: float | None = 1) -> Any:
             self.counted += int(n or 0)
-            announced.done = max(announced.done, self.counted)  # Xet has one bar for fetching and one for writing
-            announced.detail = f"{size_text(announced.done)} of {size_text(announced.total)}"
+            status.done = max(status.done, self.counted)  # Xet has one bar for fetching and one for writing
+            status.detail = f"{size_text(status.done)} of {size_text(status.total)}"
             return super().update(n)
 
     return Bar
@@ -136,7 +136,7 @@ def _bar(announced: Phase) -> Any:
 
 @cache
 def remote_shapes(file: HubFile) -> Shapes | None:
-    """From the header alone. None if the file is missing, or must be downloaded to tell."""
+    """Reads the shapes from a remote file's header. None if the file is missing, or must be downloaded to tell."""
     try:
         return header_shapes(_RemoteReader(file), str(file))
     except _NoRanges:
@@ -147,7 +147,7 @@ def remote_shapes(file: HubFile) -> Shapes | None:
 
 
 class _RemoteReader(io.RawIOBase):
-    """Each read is one request."""
+    """A seekable file on the hub, in which each read is one range request."""
 
     def __init__(self, file: HubFile) -> None:
         self._file = file
@@ -177,16 +177,16 @@ class _RemoteReader(io.RawIOBase):
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """The client reports each attempt to resume, where our one line is enough, and a model that has no configs."""
+    """Hides the hub client's warnings about retries, which our error covers, and about a model with no configs."""
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_shown(record: logging.LogRecord) -> bool:
         return not str(record.msg).startswith(("Error while downloading", "No files matched"))
 
     clients = [logging.getLogger(f"huggingface_hub.{name}") for name in ("file_download", "_snapshot_download")]
     for client in clients:
-        client.addFilter(is_news)
+        client.addFilter(is_shown)
     try:
         yield
     finally:
         for client in clients:
-            client.removeFilter(is_news)
+            client.removeFilter(is_shown)

@@ -56,18 +56,18 @@ class Location:
         return (self.path / name).exists()
 
     def config(self, name: str = "config.json") -> dict[str, Any]:
-        """The JSON file's content; empty if there is no such file."""
+        """Reads a JSON file in this folder; empty if there is no such file."""
         return read_json(self.path / name) if self.has(name) else {}
 
     def weights(self) -> Weights:
-        """Of a file on the hub only the header is read, until a tensor is asked for."""
+        """Opens the weights lazily. Only the header of a hub file is fetched until a tensor is read."""
         weights = Weights({}, {})
         for file in self._weight_parts(Location.exists):
-            weights = weights.overlaid(file._own_weights())
+            weights = weights.overlaid(file._file_weights())
         return weights
 
     def weight_files(self) -> list[Path]:
-        """The files that hold the weights, downloaded if need be."""
+        """Returns the weight files, downloading them if need be."""
         return [file._require() for file in self._weight_parts(Location.fetch)]
 
     def exists(self) -> bool:
@@ -75,7 +75,7 @@ class Location:
         return self.path.is_file() or (self.repo is not None and self._on_hub.exists())
 
     def fetch(self) -> Path | None:
-        """This file, downloaded if need be; None if there is none."""
+        """Returns this file, downloading it if need be; None if it does not exist."""
         if self.path.is_file():
             return self.path
         return self._on_hub.download() if self.repo else None
@@ -105,10 +105,10 @@ class Location:
                 return [self.child(shard) for shard in shards]
             if is_there(file := self.child(f"{stem}{tag}.{suffix}")):
                 return [file]
-        of_variant = f" of model.variant={self.variant}" if self.variant else ""
-        raise ReeltrainError(f"{self} holds no weights{of_variant}. Download the model again, or name another.")
+        variant = f" of model.variant={self.variant}" if self.variant else ""
+        raise ReeltrainError(f"{self} holds no weights{variant}. Download the model again, or name another.")
 
-    def _own_weights(self) -> Weights:
+    def _file_weights(self) -> Weights:
         whole = cache(lambda: read_weights([self._require()]))
         shapes = remote_shapes(self._on_hub) if self.repo and not self.path.is_file() else None
         if shapes is None:
@@ -127,7 +127,7 @@ def is_local(name: str) -> bool:
 
 
 def locate(name: str, key: str, *, revision: str | None = None, variant: str | None = None) -> Location:
-    """Find `name`, a path or `owner/model[/path inside]` on the hub. `key` is the recipe key that gave it."""
+    """Finds `name`, a path or `owner/model[/path inside]` on the hub. `key` is the recipe key that gave it."""
     if is_local(name):
         return Location(Path(name).expanduser().absolute(), variant=variant)
     hub_id = _HUB_ID.fullmatch(name)

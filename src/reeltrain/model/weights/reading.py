@@ -43,7 +43,7 @@ class Weights(Mapping[str, Tensor]):
         return len(self._readers)
 
     def renamed(self, rename: Callable[[str], str | None]) -> "Weights":
-        """The same tensors under new names. Those that `rename` maps to None are left out."""
+        """Returns the same tensors under new names, without those that `rename` maps to None."""
         names = {new: old for old in self if (new := rename(old)) is not None}
         return Weights(
             {new: self._readers[old] for new, old in names.items()},
@@ -86,7 +86,7 @@ def read_tensor(file: Path, name: str) -> Tensor:
 def _open(file: Path) -> Any:
     try:
         return safe_open(file, framework="pt")
-    except (SafetensorError, OSError, RuntimeError) as error:  # torch opens it a second time, with errors of its own
+    except (SafetensorError, OSError, RuntimeError) as error:  # torch reopens it, and may raise too
         raise _unreadable(file, error) from error
 
 
@@ -101,7 +101,7 @@ def _safetensors(file: Path) -> Weights:
 
 
 def header_shapes(file: Any, name: str) -> Shapes | None:
-    """Reads no tensor of the open `file`. None for a pickle from before torch 1.6, which has no header."""
+    """Reads the shapes of an open file without its tensors. None for a pickle from before torch 1.6."""
     try:
         if name.endswith(".safetensors"):
             length = _within_limit(int.from_bytes(file.read(8), "little"))
@@ -110,13 +110,13 @@ def header_shapes(file: Any, name: str) -> Shapes | None:
             return {key: tuple(map(int, entry["shape"])) for key, entry in header.items() if key != "__metadata__"}
         if file.read(2) != b"PK":
             return None
-        hollow = _without_tensors(file)
+        skeleton = _without_tensors(file)
     except (ValueError, LookupError, TypeError, AttributeError, EOFError, zipfile.BadZipFile) as error:
         raise ReeltrainError(
             f"Cannot read {name}: its header is damaged ({first_line(error)}). Name another."
         ) from error
     with torch.serialization.skip_data():
-        return _unpickled(name, lambda: torch.load(hollow, map_location="meta", weights_only=True)).shapes
+        return _unpickled(name, lambda: torch.load(skeleton, map_location="meta", weights_only=True)).shapes
 
 
 def _within_limit(length: int) -> int:
@@ -126,9 +126,9 @@ def _within_limit(length: int) -> int:
 
 
 def _without_tensors(file: Any) -> io.BytesIO:
-    """A copy of one of torch's zip files, with the pickle that describes the tensors, and empty records for them."""
-    hollow = io.BytesIO()
-    with zipfile.ZipFile(file) as archive, zipfile.ZipFile(hollow, "w") as copy:
+    """Copies one of torch's zip files with the pickle that describes the tensors, but with empty tensor records."""
+    skeleton = io.BytesIO()
+    with zipfile.ZipFile(file) as archive, zipfile.ZipFile(skeleton, "w") as copy:
         for record in archive.infolist():
             inside = record.filename.partition("/")[2]
             if inside in ("data.pkl", "version", ".data/version"):
@@ -136,8 +136,8 @@ def _without_tensors(file: Any) -> io.BytesIO:
                 copy.writestr(record.filename, archive.read(record))
             elif inside.startswith("data/"):
                 copy.writestr(record.filename, b"")
-    hollow.seek(0)
-    return hollow
+    skeleton.seek(0)
+    return skeleton
 
 
 def _pickled(file: Path) -> Weights:
@@ -174,8 +174,8 @@ def _unpickled(file: Path | str, load: Callable[[], Any]) -> Weights:
 
 
 _SCALES = ("scale_weight", "weight_scale")
-# Marks of the format, and scales for activations, which only fp8 matrix products use.
-_NOTES = ("scaled_fp8", "comfy_quant", "scale_input", "input_scale")
+# Format markers, and activation scales, which only fp8 matrix products use.
+_MARKERS = ("scaled_fp8", "comfy_quant", "scale_input", "input_scale")
 _FOUR_BIT_MARKS = ("weight_scale_2", "absmax")
 _REMEDY = "Name the model's fp8, fp16, bf16 or fp32 safetensors file."
 
@@ -186,7 +186,7 @@ def refuse_gguf(name: str) -> None:
 
 
 def dequantised(stored: Weights, origin: str) -> Weights:
-    """The weights without scales or marks. Each fp8 one becomes fp32 as it is read. `origin` is for messages."""
+    """Drops scales and format markers, and converts each fp8 weight to fp32 on reading. `origin` is for errors."""
 
     def unsupported(name: str) -> ReeltrainError:
         return ReeltrainError(f"{origin} is quantised in a way that cannot be loaded (see {name}). {_REMEDY}")
@@ -210,5 +210,5 @@ def dequantised(stored: Weights, origin: str) -> Weights:
             return tensor.float() * stored[scales[name]].float().reshape(-1, *[1] * (tensor.ndim - 1))
         return tensor.to(torch.float32) if tensor.dtype.itemsize == 1 else tensor
 
-    shapes = {name: shape for name, shape in stored.shapes.items() if name.rpartition(".")[2] not in _SCALES + _NOTES}
+    shapes = {name: shape for name, shape in stored.shapes.items() if name.rpartition(".")[2] not in _SCALES + _MARKERS}
     return Weights({name: partial(read, name) for name in shapes}, shapes)

@@ -22,7 +22,7 @@ _LINK_FROM_BYTES = 1 << 30
 
 
 def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    """Like safetensors' own writer, but a full disk is an OSError, and the file gets the usual permissions."""
+    """Writes a safetensors file durably, with the usual permissions. A full disk raises OSError."""
     file.touch()
     mode = file.stat().st_mode
     try:
@@ -32,11 +32,11 @@ def write_tensors(file: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
     except SafetensorError as error:
         raise OSError(f"{file}: {error}") from error
     file.chmod(mode)
-    sync(file)  # by the writer, since on a network drive no other machine can
+    sync(file)  # on a network drive, no other machine can flush it for us
 
 
 def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, stem: str = "diffusion_pytorch_model") -> None:
-    """Write shard by shard, so that only one is ever in memory."""
+    """Writes shard by shard, so that only one is ever in memory."""
     sizes = {name: math.prod(shape) * dtype.itemsize for name, shape in weights.shapes.items()}
     shards = split_by_size(sizes, _SHARD_BYTES)
     tags = [f"-{number:05d}-of-{len(shards):05d}" for number in range(1, len(shards) + 1)] if shards[1:] else [""]
@@ -64,10 +64,10 @@ def split_by_size(sizes: Mapping[str, int], limit: int) -> list[list[str]]:
 
 
 def copy_files(files: Iterable[Path], folder: Path, variant: str | None = None) -> None:
-    """Copy a frozen component. Large files become hard links where the file system allows it."""
+    """Copies a frozen component's files. Large ones become hard links where the file system allows it."""
     folder.mkdir(parents=True, exist_ok=True)
     for file in files:
-        # The copy is the only variant there; shards keep their names, which their index lists.
+        # The variant's tag is dropped, except from shards, whose names the index lists.
         name = file.name.replace(f".{variant}.", ".") if variant else file.name
         if file.stat().st_size >= _LINK_FROM_BYTES:
             try:
