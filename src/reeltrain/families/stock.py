@@ -55,7 +55,7 @@ class DiffusersFamily(Family):
     released: ClassVar[str]
     """The hub model whose encoders go with a transformer that comes without any."""
     vae_class: ClassVar[type[DiffusersVae] | None] = None
-    """Needed only for a kind of VAE that no built-in family has."""
+    """Needed only for a kind of VAE that `encoders.registry` lacks."""
     text_length: ClassVar[int]
     text_sees_padding: ClassVar[bool] = False
     """Whether the pipeline runs its text encoder on padded text without a mask, which changes every token."""
