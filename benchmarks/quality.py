@@ -29,7 +29,7 @@ from reeltrain.data.media.source import Source
 from reeltrain.runs.folder import RunFolder
 from reeltrain.sampling.metrics.detectors import Detector, load_detector
 from reeltrain.sampling.metrics.distances import kernel_distance, standard_error
-from reeltrain.sampling.model import Model
+from reeltrain.sampling.pipeline import Model
 from reeltrain.training.stopping import Stopped
 
 ACTIONS = Path(__file__).resolve().parents[2] / "shared" / "actions"

@@ -8,7 +8,6 @@ Its audio VAE has random weights and so cannot decode: a sample's sound is that 
 import argparse
 import json
 import tempfile
-from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 
@@ -16,14 +15,17 @@ import numpy as np
 import torch
 
 import reeltrain
+from reeltrain.core.batch import Batch
+from reeltrain.core.example import Example
 from reeltrain.core.files import write_json
 from reeltrain.data.media.write import Sound, write_video
 from reeltrain.parallel.world import ALONE
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
-from reeltrain.sampling.jobs import Jobs
-from reeltrain.sampling.sampler import Sampler, by_expert
-from reeltrain.training.data import TrainingData, load_data
+from reeltrain.sampling.pipeline import Pipeline, request_maker
+from reeltrain.sampling.requests import Request
+from reeltrain.training.data import TrainingData
+from reeltrain.training.setup import load_data
 from tests.families.ltx2.models import audio_parts
 from tests.families.minimax.models import audio_vae
 
@@ -101,13 +103,15 @@ def run_case(name: str, folder: Path, overrides: list[str]) -> str:
     recipe = reeltrain.Recipe.load(None, [*KEYS.split(), *places, f"out={folder / name}-run", *overrides])
     standardise(folder / name / "audio_vae", encoded(load_data(*resolve(recipe)))[1])
     model, data = TrainedModel.open(reeltrain.train(recipe)), load_data(*resolve(recipe))
-    predict = by_expert(data.family, model.load(ALONE.device, torch.float32), lambda: None)
-    sampler = Sampler(
-        model.recipe, data.family, data.builder, data.source.cache.get, predict, lambda _: nullcontext(), ALONE
-    )
+    pipeline, network = Pipeline(model), model.load(ALONE.device, torch.float32)
+
+    def build(request: Request, example: Example) -> Batch:
+        return data.builder.build(example, data.source.cache.get, None)
+
     clips, pairs = encoded(data), []
     for seed in range(SAMPLES):
-        [sample] = sampler.denoise([Jobs(model).make({"prompt": "a clip", "seed": seed}).request])
+        request = request_maker(model).of_keywords({"prompt": "a clip", "seed": seed})
+        sample = pipeline.denoise([request], build, lambda _: network)
         pairs.append(
             [SCENES[(own - one).flatten(1).norm(dim=1).argmin()] for own, one in zip(clips, sample, strict=True)]
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 import reeltrain
 from reeltrain.parallel.devices import find_device
-from reeltrain.training import auto
+from reeltrain.training import trials
 from reeltrain.training.monitor import Monitor
 from tests.support.memory import tensor_memory
 
@@ -20,7 +20,7 @@ def main() -> None:
         print(memory.peak, flush=True)
         sys.stdin.readline()
     else:  # the peers get no step to warm up with either
-        auto._rehearse = lambda *_: None
+        trials._rehearse = lambda *_: None
 
     def take_turns(monitor: Monitor, row: Mapping[str, Any]) -> None:
         # The loop's clock stands still while it logs.
@@ -28,7 +28,7 @@ def main() -> None:
         if not sys.stdin.readline():
             sys.exit()
 
-    Monitor.updated = take_turns
+    Monitor.log_step = take_turns
     reeltrain.train(reeltrain.Recipe.load(None, [*keys, "train.steps=100"]))
 
 

@@ -16,10 +16,11 @@ if TYPE_CHECKING:
     from reeltrain.encoders.vae import DiffusersVae
     from reeltrain.families.family import Family
     from reeltrain.families.stock import DiffusersFamily
+    from reeltrain.methods.method import Method, Phase
     from reeltrain.recipe.schema import Recipe
-    from reeltrain.sampling.model import load
+    from reeltrain.sampling.pipeline import load
     from reeltrain.training.contract import check_contract
-    from reeltrain.training.run import train
+    from reeltrain.training.trainer import train
 
 __all__ = [
     "Batch",
@@ -34,8 +35,10 @@ __all__ = [
     "Geometry",
     "Loss",
     "MayChange",
+    "Method",
     "Objective",
     "Pass",
+    "Phase",
     "Recipe",
     "ReeltrainError",
     "Section",
@@ -59,15 +62,17 @@ _HOMES = {
     "Geometry": "core.geometry",
     "Loss": "core.loss",
     "MayChange": "core.section",
+    "Method": "methods.method",
     "Objective": "core.objective",
+    "Phase": "methods.method",
     "Pass": "core.loss",
     "Recipe": "recipe.schema",
     "ReeltrainError": "core.errors",
     "Section": "core.section",
     "Shape": "core.geometry",
     "check_contract": "training.contract",
-    "load": "sampling.model",
-    "train": "training.run",
+    "load": "sampling.pipeline",
+    "train": "training.trainer",
 }
 
 

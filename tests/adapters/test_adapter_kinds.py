@@ -14,7 +14,14 @@ from transformers import UMT5EncoderModel
 from reeltrain import ReeltrainError
 from reeltrain.families.wan.loading import to_original
 from reeltrain.model.adapters.config import LoraConfig
-from reeltrain.model.adapters.kinds import adapter_layers, add_adapters, learned_update, set_strength, switched_off
+from reeltrain.model.adapters.kinds import (
+    adapter_layers,
+    add_adapters,
+    duplicate_adapter,
+    learned_update,
+    set_strength,
+    switch_adapter,
+)
 from reeltrain.model.names import named_weights
 from reeltrain.results.export.model import transformer_weights
 from reeltrain.results.trained import TrainedModel
@@ -74,14 +81,21 @@ def test_a_strength_moves_the_weight_that_share_of_the_way_to_pefts_merge(layers
     torch.testing.assert_close(ours(x), x @ expected.T + base[0].bias, rtol=1e-4, atol=1e-4)
 
 
-def test_adapters_can_be_switched_off(layers):
+def test_a_layer_runs_the_adapter_that_is_named_or_none(layers):
     _, ours, _, base = layers
-    x = torch.randn(5, 24)
-    with switched_off(adapter_layers(ours)):
-        assert torch.equal(ours(x), base(x))
-    assert not torch.allclose(ours(x), base(x))
-    ours[0].enable_adapters(False)
+    x, adapted = torch.randn(5, 24), adapter_layers(ours)
+    first = ours(x)
+    assert not torch.allclose(first, base(x))
+    duplicate_adapter(adapted, "critic")
+    switch_adapter(adapted, "critic")
+    assert torch.equal(ours(x), first)
+    for name, weight in ours.named_parameters():
+        weight.data *= 2 if "critic" in name else 1
+    assert not torch.allclose(ours(x), first)
+    switch_adapter(adapted, None)
     assert torch.equal(ours(x), base(x))
+    switch_adapter(adapted, "default")
+    assert torch.equal(ours(x), first)
 
 
 @pytest.fixture(scope="module", params=["dora", "lokr"])

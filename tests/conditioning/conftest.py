@@ -4,7 +4,7 @@ import torch
 from reeltrain import Recipe
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.support.runs import settings
 
 

@@ -11,7 +11,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Source
 from reeltrain.recipe.sections import Prompt
-from reeltrain.sampling.requests import requested_example
+from reeltrain.sampling.inputs import requested_example
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
 from tests.support.models import WAN_NEGATIVE, save_wan_i2v, with_shift

@@ -16,7 +16,7 @@ from reeltrain.conditioning.config import MaskWeights
 from reeltrain.conditioning.inpaint import draw_mask, resize_mask
 from reeltrain.core.geometry import Shape
 from reeltrain.recipe.sections import Prompt
-from reeltrain.sampling.requests import requested_example
+from reeltrain.sampling.inputs import requested_example
 from tests.families.easyanimate.models import save_v51
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip

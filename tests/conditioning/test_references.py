@@ -15,7 +15,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
-from reeltrain.sampling.requests import guidance_branches
+from reeltrain.sampling.requests import RequestMaker
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
 from tests.support.models import WAN_NEGATIVE, t5_encoder, wan_vae
@@ -123,7 +123,9 @@ def test_faces_are_chosen_for_differing_pose(wan, prepared, tmp_path):
 
 def test_guidance_for_text_and_references_is_separate(wan, prepared, manifest):
     run = prepared(wan, manifest, *ON, "sampling.guidance=5", "sampling.reference_guidance=2")
-    terms = guidance_branches(run.recipe, run.dataset.example(run.dataset.items[0], 0))
+    terms = (
+        RequestMaker(run.recipe, run.family).of_example(run.dataset.example(run.dataset.items[0], 0), 0, 1, "").branches
+    )
     # nothing + 5 (text - nothing) + 2 (text and references - text)
     assert [(term.weight, term.example.captions, bool(term.example.references)) for term in terms] == [
         (2, ("a cat",), True),

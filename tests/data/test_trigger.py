@@ -5,12 +5,12 @@ import yaml
 
 import reeltrain
 from reeltrain.conditioning.config import ConditioningConfig
-from reeltrain.core.files import digest_of, read_json, write_json
+from reeltrain.core.files import INDEX, digest_of, read_json, write_json
 from reeltrain.core.geometry import Geometry
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import load_dataset
-from reeltrain.runs.folder import INDEX, RunFolder
+from reeltrain.runs.folder import RunFolder
 from tests.support.clips import write_clip
 from tests.support.runs import assert_same_run, train
 

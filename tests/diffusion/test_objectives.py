@@ -14,9 +14,10 @@ from reeltrain.core.objective import Draw
 from reeltrain.core.rng import Slot
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
+from reeltrain.diffusion.rollout import rollout
+from reeltrain.diffusion.schedulers import SchedulerSteps
 from reeltrain.diffusion.times import TimeDensity
-from reeltrain.recipe.schedulers import build_scheduler
-from reeltrain.sampling.denoising import Branch, Denoising
+from reeltrain.recipe.wiring import build_scheduler
 from tests.support.runs import shared
 
 SHAPE = (1, 2, 3, 4, 4)
@@ -73,18 +74,34 @@ def test_sampling_with_the_exact_denoiser_of_a_gaussian_gives_that_gaussian(kind
     recipe = Recipe(objective={"kind": kind, "prediction": prediction}, sampling={"scheduler": scheduler})
     ours, mean, deviation = build_objective(recipe.objective), 1.5, 0.5
 
-    def predict(noisy, time, batch):
+    def predict(streams, time):
         time = torch.tensor([time])
         signal, spread = ours.coefficients(time)
-        surprise = (noisy - signal * mean) / (signal**2 * deviation**2 + spread**2)
-        return reference(kind, prediction, mean + signal * deviation**2 * surprise, spread * surprise, time)[1]
+        surprise = (streams[0] - signal * mean) / (signal**2 * deviation**2 + spread**2)
+        return (reference(kind, prediction, mean + signal * deviation**2 * surprise, spread * surprise, time)[1],)
 
-    batch = Batch(torch.zeros(1, 4, 4, 32, 32))
-    built = build_scheduler(recipe, NoSchedulerOfItsOwn())
-    built.set_timesteps(200)
-    samples = Denoising(predict, ours, [built], [Branch(batch)]).run(seeds=[0]).video
+    generator = torch.Generator().manual_seed(0)
+    schedule = SchedulerSteps(ours, build_scheduler(recipe, NoSchedulerOfItsOwn()), 200, [generator], {})
+    [samples] = rollout(predict, (torch.randn(1, 4, 4, 32, 32, generator=generator),), schedule)
     assert samples.mean().item() == pytest.approx(mean, abs=0.03)
     assert samples.std().item() == pytest.approx(deviation, abs=0.03)
+
+
+@pytest.mark.parametrize(("gradient_from", "steps"), [(None, 0), (3, 1), (1, 3), (0, 4)])
+def test_a_rollout_keeps_the_gradient_of_its_last_steps(gradient_from, steps):
+    """Under the velocity w x, each Euler step multiplies x by 1 + w dt, which gives the slope in closed form."""
+    recipe, weight = Recipe(), torch.tensor(0.7, requires_grad=True)
+    scheduler = build_scheduler(recipe, NoSchedulerOfItsOwn())
+    schedule = SchedulerSteps(build_objective(recipe.objective), scheduler, 4, [torch.Generator()], {})
+    noise = (torch.ones(1, 1, 1, 1, 1),)
+    [end] = rollout(lambda x, _: (weight * x[0],), noise, schedule, gradient_from=gradient_from)
+    lengths = scheduler.sigmas.diff()
+    factors = 1 + 0.7 * lengths
+    assert end.item() == pytest.approx(factors.prod().item())
+    assert end.requires_grad == bool(steps)
+    if steps:
+        slope = (factors.prod() * (lengths / factors)[-steps:].sum()).item()
+        assert torch.autograd.grad(end.sum(), weight)[0].item() == pytest.approx(slope, rel=1e-5)
 
 
 def test_draws_differ_by_seed_step_and_slot_but_not_by_batch_size():

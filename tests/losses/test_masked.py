@@ -15,7 +15,7 @@ from reeltrain.data.media.write import write_video
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.recipe.resolve import resolve
 from reeltrain.training.contract import Contract
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.support.batches import training_batch
 from tests.support.clips import write_clip
 from tests.support.jobs import finish

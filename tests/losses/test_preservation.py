@@ -12,7 +12,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.recipe.resolve import resolve
 from reeltrain.training.contract import Contract
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.support.clips import write_clip
 from tests.support.jobs import finish
 from tests.support.memory import tensor_memory

@@ -10,9 +10,9 @@ from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows
 from reeltrain.runs.ref import RunRef
 from reeltrain.sampling.metrics.detectors import Detector
-from reeltrain.training import scoring, trainer
+from reeltrain.training import trainer, validation
 from reeltrain.training.stopping import Stopped
-from reeltrain.training.validation import Validator
+from reeltrain.training.validation import RunSampler
 from tests.support.runs import assert_same_run, metrics, train
 
 SMALL = ["model.config.num_layers=1", "data.resolution=16", "data.frames=8", "data.held_out=0.3", "train.steps=6"]
@@ -49,8 +49,8 @@ def test_scores_reach_the_logs_and_the_report_and_leave_training_alone(unbroken,
 
 def test_best_follows_the_score_and_is_kept(scored, tmp_path, monkeypatch):
     """The loss falls to the end, while the samples are made to look best at step 2."""
-    distances, penalties = scoring.distances, iter([9e9, 1e9, 3e9, 2e9])
-    monkeypatch.setattr(scoring, "distances", lambda *sets: distances(*sets) | {"kvd": next(penalties)})
+    distances, penalties = validation.distances, iter([9e9, 1e9, 3e9, 2e9])
+    monkeypatch.setattr(validation, "distances", lambda *sets: distances(*sets) | {"kvd": next(penalties)})
     run = scored(tmp_path)
     assert min(read_rows(run / "held_out.jsonl"), key=lambda row: row["loss"])["step"] != 2
     assert (RunRef(run / "best").checkpoint().step, RunFolder(run).steps()) == (2, [2, 6])
@@ -63,8 +63,8 @@ def test_stops_between_and_during_scores_change_nothing(scored, unbroken, tmp_pa
         with pytest.raises(Stopped, match="step 3"):
             scored(tmp_path)
     with monkeypatch.context() as patch:
-        denoise = Validator.denoise_own_share
-        patch.setattr(Validator, "denoise_own_share", lambda *arguments: stop() or denoise(*arguments))
+        denoise = RunSampler.rounds
+        patch.setattr(RunSampler, "rounds", lambda *given, **named: stop() or denoise(*given, **named))
         with pytest.raises(Stopped, match="step 4"):
             scored(tmp_path)
     assert [row["step"] for row in scores(tmp_path)] == [0, 2]

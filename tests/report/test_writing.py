@@ -158,6 +158,6 @@ def test_the_page_follows_a_run_through_a_stop_and_a_resume(wan, clips, tmp_path
 
 def test_the_page_is_there_from_the_first_step(tmp_path):
     monitor = Monitor(Recipe(), folder := RunFolder(tmp_path), 0)
-    monitor.updated({"step": 1, "loss": 0.5})
+    monitor.log_step({"step": 1, "loss": 0.5})
     assert drawn(folder) == {1: 0.5}
     assert ">Training<" in folder.report.read_text(encoding="utf-8")

@@ -13,7 +13,7 @@ from diffusers import EulerAncestralDiscreteScheduler, WanPipeline
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
-from reeltrain.recipe.schedulers import build_scheduler
+from reeltrain.recipe.wiring import build_scheduler
 from tests.families.opensora import small
 from tests.support.configs import write_wan_configs
 from tests.support.models import TI2V_VAE, WAN_NEGATIVE, save_wan, with_shift

@@ -1,6 +1,5 @@
 """Several videos in one pass."""
 
-from contextlib import nullcontext
 from itertools import count, islice
 
 import numpy as np
@@ -9,12 +8,11 @@ import torch
 
 import reeltrain
 from reeltrain.core.encoder import Encoder
-from reeltrain.parallel.world import World
+from reeltrain.core.geometry import Shape
 from reeltrain.recipe.sections import Prompt
-from reeltrain.recipe.wiring import sample_builder
 from reeltrain.results.trained import TrainedModel
-from reeltrain.sampling.requests import Request, guidance_branches, requested_example
-from reeltrain.sampling.sampler import Sampler, by_expert
+from reeltrain.sampling.pipeline import Pipeline, request_maker
+from reeltrain.sampling.sampler import Sampler
 from tests.families.latte.models import save_latte_1
 
 CPU = torch.device("cpu")
@@ -25,27 +23,14 @@ def test_a_video_does_not_depend_on_its_batch(wan, scheduler, tmp_path):
     name = wan if scheduler == "auto" else save_latte_1(tmp_path)
     sampling = {"frames": 5, "height": 32, "width": 32, "scheduler": scheduler}
     model = TrainedModel.open(name, overrides={"sampling": sampling})
-    recipe, family, sizes = model.recipe, model.family, []
-    for encoder in family.encoders:
-        encoder.load(CPU)
-    denoiser = model.load(CPU, torch.float32)
-    denoiser.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    tokens = model.family.geometry.tokens(Shape(5, 32, 32))
+    model.recipe.train.micro_batch_tokens, model.recipe.train.precision = 2 * tokens, "fp32"
+    pipeline, maker, sizes = Pipeline(model), request_maker(model), []
     asked = [("a cat", 1, 3), ("the red dog moving left", 2, 3), ("a cat", 3, 3), ("a dog", 4, 2)]
-    requests = [
-        Request(guidance_branches(recipe, requested_example(recipe, family, Prompt(prompt=text))), seed, steps)
-        for text, seed, steps in asked
-    ]
-    sampler = Sampler(
-        recipe,
-        family,
-        sample_builder(recipe, family),
-        lambda request: request.encoder.encode(request.load()),
-        by_expert(family, denoiser, lambda: None),
-        lambda shape: nullcontext(family.autoencoder),
-        World(CPU),
-        batch_tokens=2 * family.geometry.tokens(requests[0].example.shape),
-    )
-    videos = list(sampler.generate(requests))
+    requests = [maker.of_prompt(Prompt(prompt=text), seed, steps) for text, seed, steps in asked]
+    with pipeline.networks(requests[0]) as (denoiser, _):
+        denoiser.register_forward_pre_hook(lambda _, inputs: sizes.append(len(inputs[0])))
+    videos = list(pipeline.videos(requests))
     assert sizes == [2] * 6 + [1] * 10
     alone = reeltrain.load(
         name, overrides=["train.precision=fp32", *(f"sampling.{k}={v}" for k, v in sampling.items())]
@@ -61,7 +46,9 @@ SMALL = {"frames": 5, "height": 32, "width": 32, "steps": 2}
 def passes(monkeypatch):
     """The size of each batch that is denoised."""
     sizes, denoise = [], Sampler.denoise
-    monkeypatch.setattr(Sampler, "denoise", lambda self, batch: sizes.append(len(batch)) or denoise(self, batch))
+    monkeypatch.setattr(
+        Sampler, "denoise", lambda self, batch, *rest: sizes.append(len(batch)) or denoise(self, batch, *rest)
+    )
     return sizes
 
 
@@ -79,7 +66,7 @@ def test_a_list_gives_the_videos_of_single_calls_in_batches(wan, passes, caplog)
 
 
 def test_an_endless_list_is_read_in_rounds_and_loads_each_encoder_once(wan, passes, monkeypatch):
-    monkeypatch.setattr("reeltrain.sampling.pipeline._ROUND_VIDEOS", 3)
+    monkeypatch.setattr("reeltrain.sampling.pipeline._CHUNK_VIDEOS", 3)
     loads, load = [], Encoder.load
     monkeypatch.setattr(Encoder, "load", lambda self, to: (self.module or loads.append(self.role), load(self, to))[1])
     model, seeds = reeltrain.load(wan, overrides=["train.micro_batch_tokens=16"]), count()  # 8 tokens a video
@@ -91,11 +78,11 @@ def test_an_endless_list_is_read_in_rounds_and_loads_each_encoder_once(wan, pass
 def test_a_batch_that_runs_out_of_memory_is_halved(wan, monkeypatch):
     sizes, denoise = [], Sampler.denoise
 
-    def crowded(self, batch):
+    def crowded(self, batch, *rest):
         sizes.append(len(batch))
         if len(batch) > 2:
             raise torch.OutOfMemoryError
-        return denoise(self, batch)
+        return denoise(self, batch, *rest)
 
     monkeypatch.setattr(Sampler, "denoise", crowded)
     assert len(list(reeltrain.load(wan).sample_many(["a cat"] * 5, **SMALL))) == 5

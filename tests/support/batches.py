@@ -1,10 +1,12 @@
 """The batches that a prepared run would train on."""
 
+from contextlib import nullcontext
+
 import torch
 
 from reeltrain.core.rng import Slot
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.methods.step import TrainStep
+from reeltrain.methods.method import DiffusionMethod
 
 
 def training_batch(data, item=0, step=1, variant=0):
@@ -36,18 +38,20 @@ def assert_sound_is_recovered(data, scheduler, audio_scheduler, sign=1):
     draw = objective.draw(batch.latents.shape, Slot(0, 1, 0, 1))
 
     class Guessing(torch.nn.Module):
-        blocks, family = (), data.family
+        blocks, family, has_adapters, using = (), data.family, False, nullcontext
 
         def forward(self, noisy, time, batch):
             seen.append(batch.audio.inputs)
             return guesses
 
     guesses = tuple(torch.zeros_like(own.latents, requires_grad=True) for own in (batch, batch.audio))
-    step, latents = TrainStep(Guessing(), objective, {}), [draw.noise, batch.audio.targets["noise"]]
+    step, latents = DiffusionMethod(None, Guessing(), objective, {}), [draw.noise, batch.audio.targets["noise"]]
     for each in (scheduler, audio_scheduler):
         each.set_timesteps(4)
     for index, time in enumerate(scheduler.sigmas[:-1]):
-        slopes = torch.autograd.grad(sum(step(batch, draw._replace(time=time[None])).values()).sum(), guesses)
+        slopes = torch.autograd.grad(
+            sum(step.held_out_loss(batch, draw._replace(time=time[None])).values()).sum(), guesses
+        )
         torch.testing.assert_close(seen[-1]["time"], audio_scheduler.sigmas[[index]])
         torch.testing.assert_close(seen[-1]["noisy"], latents[1], atol=1e-4, rtol=0)
         latents = [  # the slope of a mean squared error at 0 gives its target

@@ -7,7 +7,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 for name in (
     "reeltrain.cli.app",
-    "reeltrain.training.run",
+    "reeltrain.training.trainer",
     "reeltrain.model.adapters.layer",
     "diffusers.models.transformers.transformer_wan",
     "diffusers.models.autoencoders.autoencoder_kl_wan",

@@ -177,7 +177,7 @@ def test_a_wrong_manifest_row_is_not_held_against_its_clip(data, tmp_path):
 @pytest.mark.parametrize("event", ["copied", "replaced"])
 def test_a_clip_that_changes_while_the_cache_fills_poisons_nothing(data, event, tmp_path):
     from reeltrain.recipe.resolve import resolve
-    from reeltrain.training.data import load_data
+    from reeltrain.training.setup import load_data
 
     keys, whole, rounds = [*SMALL, f"cache.dir={tmp_path / 'cache'}"], (data / "0.mp4").read_bytes(), []
 

@@ -202,7 +202,7 @@ def test_a_clip_file_gives_the_tokens_of_transformers(layout, pipeline, tmp_path
     tensors = original_clip(pipeline / "image_encoder") if layout == "original" else comfyui
     file = save(tmp_path / ("clip.pth" if layout == "original" else "clip.safetensors"), tensors)
     ours, stock = (
-        open_family(ModelConfig(name=str(pipeline), **keys)).frame_input.image_encoder
+        open_family(ModelConfig(name=str(pipeline), **keys)).image_encoder
         for keys in ({"image_encoder": str(file)}, {})
     )
     picture = torch.rand(3, 1, 24, 40, generator=torch.Generator().manual_seed(0)) * 2 - 1
@@ -217,7 +217,7 @@ def test_a_clip_file_gives_the_tokens_of_transformers(layout, pipeline, tmp_path
 def test_a_file_that_is_no_clip_is_refused(pipeline, release):
     family = open_family(ModelConfig(name=str(pipeline), image_encoder=str(release / "Wan2.1_VAE.pth")))
     with pytest.raises(ReeltrainError, match="is not a CLIP vision model of width 32"):
-        family.frame_input.image_encoder.settings()
+        family.image_encoder.settings()
 
 
 @pytest.mark.parametrize("clip", ["the release's", "diffusers'"])

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from reeltrain.core.errors import URL_REMEDY, ReeltrainError, is_url
+from reeltrain.core.plugins import import_named_classes
 
 if TYPE_CHECKING:
     from reeltrain.recipe.schema import Recipe
@@ -33,7 +34,7 @@ _OVERRIDE = re.compile(r"[\w.-]+=")
 
 
 def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False, **flags: str | None) -> "Recipe":
-    """The file, then the flags, then the overrides."""
+    """Returns the recipe of a command: its file, overridden by the flags, and then by the `key=value` arguments."""
     from reeltrain.core.mistakes import fields_of, nearest_key
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
@@ -61,7 +62,12 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     stored = _stored(Path(files[0])) if files else {}
     if not (files or names_model) and (out := flags.get("out")) and RunFolder(Path(out)).is_run:
         stored = _stored(Path(out))
-    return Recipe.from_dict(merge(stored, flagged, *map(parse_override, overrides)))
+    typed = merge(flagged, *map(parse_override, overrides))
+    recipe = Recipe.from_dict(merge(stored, typed))
+    # A run folder may be someone else's, so its recipe causes no import unless the file itself is named.
+    names_file = files and Path(files[0]).is_file()
+    import_named_classes(merge(stored, typed) if names_file else typed, Path(files[0]).parent if names_file else None)
+    return recipe
 
 
 def _stored(path: Path) -> dict[str, Any]:

@@ -39,9 +39,8 @@ def check(
     from reeltrain.data.cache.folder import CacheFolder
     from reeltrain.data.check import check_report, listed_items, write_previews
     from reeltrain.prepare.warnings import add_warnings
-    from reeltrain.recipe.notes import notes_on
     from reeltrain.recipe.resolve import resolve, resolve_without_model
-    from reeltrain.recipe.stages import read_stages, require_paths
+    from reeltrain.recipe.stages import notes_on, read_stages, require_paths
 
     require_paths(asked)
     recipe, family = resolve(asked) if asked.model.name else (resolve_without_model(asked), None)
@@ -133,7 +132,7 @@ def cache(
         damaged = delete_damaged(folder)
         print(*(f"Deleted the damaged entry {path}" for path in damaged), f"Damaged entries: {len(damaged)}", sep="\n")
     if fills:
-        from reeltrain.training.data import fill_cache
+        from reeltrain.training.setup import fill_cache
 
         fill_cache(recipe)
     if not is_main:

@@ -16,8 +16,8 @@ from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import merge
 from reeltrain.runs.folder import RunFolder
-from reeltrain.sampling.model import load
-from reeltrain.training.run import train
+from reeltrain.sampling.pipeline import load
+from reeltrain.training.trainer import train
 
 logger = logging.getLogger(__name__)
 

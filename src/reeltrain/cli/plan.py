@@ -111,7 +111,7 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
     from reeltrain.parallel.devices import host_memory
     from reeltrain.planning.choice import usable
     from reeltrain.planning.plan import SPARE_SHARE
-    from reeltrain.recipe.notes import idle_ranks
+    from reeltrain.recipe.idle import idle_ranks
 
     notes = [made.estimator.trace.note, made.encoding.note, idle_ranks(made.recipe, made.target.count)]
     if made.tiles:

@@ -111,15 +111,13 @@ def sample(
     from reeltrain.parallel.config import ParallelConfig
     from reeltrain.parallel.launch import join
     from reeltrain.sampling import bulk, grid
-    from reeltrain.sampling.jobs import Jobs
-    from reeltrain.sampling.model import open_for_sampling
-    from reeltrain.sampling.pipeline import Pipeline
+    from reeltrain.sampling.pipeline import Pipeline, open_for_sampling, request_maker
 
     trained = open_for_sampling(source, ema, lora, overrides or ())
     entries = bulk.gather_entries(trained, prompts, texts, keywords, all_labels=all_labels)
     if not is_bulk:
         out.parent.mkdir(parents=True, exist_ok=True)
-        [result] = Pipeline(trained).generate([Jobs(trained).make(entries[0].keywords)])
+        [result] = Pipeline(trained).videos([request_maker(trained).of_keywords(entries[0].keywords)])
         result.save(out)
         print(out)
         return
@@ -128,7 +126,7 @@ def sample(
         layout = grid.plan_grid(trained, models, asked_strengths, entries, seeds or 1, out)
         targets = layout.cells
     else:
-        targets = [bulk.Target(trained, out, bulk.list_samples(Jobs(trained), entries, seeds or 1))]
+        targets = [bulk.Target(trained, out, bulk.list_samples(request_maker(trained), entries, seeds or 1))]
     with join(ParallelConfig(), trained.recipe.train.device) as world:
         files = bulk.sample_into(targets, source, ema, world)
         if is_grid:
@@ -169,12 +167,10 @@ def export(
     ema: EmaOption = None,
 ) -> None:
     """Write a LoRA or a whole model for another tool."""
-    from reeltrain.recipe.changes import require_read
-    from reeltrain.recipe.parsing import parse_override
-    from reeltrain.recipe.trees import merge
+    from reeltrain.recipe.idle import read_overrides
     from reeltrain.results.export.model import export_model
     from reeltrain.results.trained import TrainedModel
 
-    changes = require_read(merge(*map(parse_override, overrides or ())), "export")
+    changes = read_overrides(overrides or (), "export")
     model = TrainedModel.open(source, ema=ema, lora=lora, overrides=changes)
     print(*export_model(model, out, format_name, precision, lora_strength), sep="\n")

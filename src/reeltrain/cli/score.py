@@ -74,7 +74,7 @@ def score(
     from reeltrain.sampling.metrics.clips import PRESETS, Protocol
     from reeltrain.sampling.metrics.command import Comparison
     from reeltrain.sampling.metrics.generating import is_model, lengthened
-    from reeltrain.sampling.model import open_for_sampling
+    from reeltrain.sampling.pipeline import open_for_sampling
 
     given: dict[str, Any] = {"count": count, "frames": frames, "size": size, "fps": fps, "real_stride": real_stride}
     protocol = PRESETS[preset] if preset else Protocol()

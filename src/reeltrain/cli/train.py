@@ -22,9 +22,9 @@ def train(
     """Train a model. The same command again resumes."""
     recipe = read_recipe(arguments, model=model, data=data, out=out)
 
-    from reeltrain.training import run
+    from reeltrain.training.trainer import train_recipe
 
-    run.train(recipe)
+    train_recipe(recipe)
 
 
 def evaluate(
@@ -36,14 +36,13 @@ def evaluate(
 ) -> None:
     """Measure the held-out loss, at fixed noise and times."""
     from reeltrain.parallel.launch import place_in_job
-    from reeltrain.recipe.changes import require_read
-    from reeltrain.recipe.parsing import parse_override
+    from reeltrain.recipe.idle import read_overrides
     from reeltrain.recipe.trees import Tree, merge
     from reeltrain.results.trained import TrainedModel
     from reeltrain.training import evaluation
 
     other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
-    asked = require_read(merge(*map(parse_override, overrides or ())), "eval")
+    asked = read_overrides(overrides or (), "eval")
     model = TrainedModel.open(source, ema=ema, overrides=merge({"train": {"device": "auto"}}, other_data, asked))
     if model.step is not None and not data and {"held_out", "seed", "limit"} & asked.get("data", {}).keys():
         raise ReeltrainError(

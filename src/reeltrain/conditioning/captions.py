@@ -1,7 +1,8 @@
 """Text and class labels."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ class Text(Conditioning):
     """
 
     name = "text"
+    request_inputs: Collection[str] = ("prompt",)
 
     def __init__(self, config: TextConfig, encoder: TextEncoder, *, encoder_is_trained: bool) -> None:
         self._dropout = config.dropout
@@ -57,6 +59,7 @@ class Label(Conditioning):
     """Gives the network "label" [B]: a row of its table, of which the one after the last class means none."""
 
     name = "label"
+    request_inputs = ("label",)
 
     def __init__(self, config: LabelConfig, table_size: int) -> None:
         if len(config.classes) > table_size:
@@ -68,8 +71,11 @@ class Label(Conditioning):
         self._rows = {name: row for row, name in enumerate(config.classes)}
         self._no_label = table_size
 
+    def check_request(self, given: Mapping[str, Any]) -> None:
+        self.row(given.get("label"))
+
     def row(self, label: str | None) -> int:
-        """A model that comes with no class names takes numbers."""
+        """Returns the label's row in the table. A model that comes with no class names takes numbers."""
         if label is None:
             return self._no_label
         if label in self._rows:

@@ -192,11 +192,6 @@ class ConditioningConfig(NamedParts):
     """Joint training on images and videos."""
 
     @property
-    def extra_frames(self) -> int:
-        """The latent frames that follow each clip's own."""
-        return (self.references.slots if self.references else 0) + (self.stills.count if self.stills else 0)
-
-    @property
     def useful_variants(self) -> int:
         varies = self.references or self.clip_image or (self.stills and self.stills.source == "clip")
         return 8 if self.inpaint else 4 if varies else 1

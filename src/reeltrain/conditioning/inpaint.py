@@ -12,8 +12,9 @@ from torch.nn import functional
 
 from reeltrain.conditioning.config import InpaintConfig
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import Conditioning, MaskInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example, Known, Pixels
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.rng import generator
@@ -35,13 +36,17 @@ class Inpaint(Conditioning):
     """
 
     name = "inpaint"
+    request_inputs = ("image", "last_image", "video", "mask")
 
-    def __init__(self, config: InpaintConfig, autoencoder: Autoencoder, form: MaskInput) -> None:
+    def __init__(
+        self, config: InpaintConfig, autoencoder: Autoencoder, scale: float = 1.0, noisy: bool = False
+    ) -> None:
+        """`scale` is the mask channel's value where the clip is known. A `noisy` model saw noise on known pixels."""
         self._config = config
         self._autoencoder = autoencoder
         self._resizer = MaskResizer(autoencoder.stride)
-        self._scale = form.scale
-        self._noisy = form.noisy if config.noise == "auto" else config.noise
+        self._scale = scale
+        self._noisy = noisy if config.noise == "auto" else config.noise
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
         if example.clip is None:
@@ -66,6 +71,9 @@ class Inpaint(Conditioning):
         latents = self._autoencoder.latents(encoded["clip"], rng)
         return batch.with_inputs(inpaint_latents=torch.cat([self._mask_channels(batch, encoded, rng), latents])[None])
 
+    def check_request(self, given: Mapping[str, Any]) -> None:
+        require_video_with_mask("video" in given, "mask" in given)
+
     def _mask_channels(self, batch: Batch, encoded: Mapping[str, Tensors], rng: np.random.Generator | None) -> Tensor:
         known = encoded["mask"]["known"] if "mask" in encoded else torch.zeros(batch.latents.shape[2:])
         return self._scale * known[None]
@@ -76,7 +84,7 @@ class Inpaint(Conditioning):
         return [example.clip.load().masked_fill(mask.load(), 0.0)]
 
     def _mask(self, example: Example, clip: Pixels) -> _Mask | None:
-        """None hides everything."""
+        """Returns the example's mask, or None if everything is hidden."""
         shape, known = example.shape, example.known
         if known is not None:
             key = f"{shape} {known.first} {known.last} {known.mask and known.mask.key}"
@@ -99,6 +107,14 @@ class Inpaint(Conditioning):
         if example.variant is None:
             return self._config.sampling_noise
         return math.exp(generator(mask.key, "noise level").normal(_LOG_NOISE_MEAN, _LOG_NOISE_STD))
+
+
+def require_video_with_mask(has_video: bool, has_mask: bool) -> None:
+    if has_video != has_mask:
+        raise ReeltrainError(
+            "A video and a mask go together. Give both (--video and --mask, or `video` and `mask`); white in the mask "
+            "is generated anew."
+        )
 
 
 def _asked_mask(shape: Shape, known: Known) -> Tensor:

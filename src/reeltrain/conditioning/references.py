@@ -25,6 +25,7 @@ class References(Conditioning):
     """
 
     name = "references"
+    request_inputs = ("references",)
 
     def __init__(self, config: ReferencesConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
         self._config = config
@@ -58,15 +59,21 @@ class References(Conditioning):
         )
 
     def drawn(self, example: Example, rng: np.random.Generator | None) -> Iterator[list[Pixels]]:
-        """The views of each identity that a pass shows. Stored runs depend on each being drawn only when it is due."""
+        """Yields each identity's views for one pass. Stored runs depend on the lazy order of these draws."""
         if rng is None or rng.random() >= self._config.dropout:
             yield from (self._kept(views, rng) for views in example.references)
 
     def pictures(self, example: Example) -> list[Tensor]:
         return [view.load() for views in example.references for view in views]
 
+    def negative_example(self, example: Example) -> Example:
+        return replace(example, references=())
+
+    def training_geometry(self, geometry: Geometry) -> Geometry:
+        return replace(geometry, extra_frames=geometry.extra_frames + self._config.slots)
+
     def placed(self, batch: Batch) -> Batch:
-        """With offsets for the clip's frames and for the references that are to follow them."""
+        """Adds position offsets for the clip's frames, and for the references that will follow them."""
         _, _, frames, height, width = batch.latents.shape
         own = batch.inputs.get("frame_offsets", torch.zeros(1, frames, 3, dtype=torch.long))
         end = frames + int(own[0, -1, 0])

@@ -16,6 +16,7 @@ class Shots(Conditioning):
     """Gives the network each latent frame's "frame_shot" [B, T], and "frame_offsets" [B, T, 3] for its positions."""
 
     name = "shots"
+    request_inputs = ("shots",)
 
     def __init__(self, config: ShotsConfig, geometry: Geometry) -> None:
         self._gap = config.gap

@@ -10,6 +10,7 @@ from reeltrain.core.batch import Batch, collate
 from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors
 from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry
 
 
 class Stills(Conditioning):
@@ -18,7 +19,7 @@ class Stills(Conditioning):
     name = "stills"
 
     def __init__(self, config: StillsConfig, autoencoder: Autoencoder, captioners: Sequence[Conditioning]) -> None:
-        self._dropout = config.dropout
+        self._dropout, self._count = config.dropout, config.count
         self._autoencoder = autoencoder
         self._captioners = captioners
 
@@ -41,6 +42,9 @@ class Stills(Conditioning):
         latents = torch.cat([batch.latents, stills.latents.transpose(0, 2)], dim=2)
         inputs = {f"still_{name}": value[None] for name, value in stills.inputs.items()}
         return replace(batch.with_inputs(**inputs), latents=latents, stills=len(example.stills))
+
+    def training_geometry(self, geometry: Geometry) -> Geometry:
+        return replace(geometry, extra_frames=geometry.extra_frames + self._count)
 
     def _alone(
         self, still: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None, dropped: bool

@@ -2,31 +2,37 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
 
 from reeltrain.core.batch import Batch
-from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.core.encoder import EncodeRequest, Tensors
 from reeltrain.core.example import Example
+from reeltrain.core.geometry import Geometry
 from reeltrain.core.section import Section
 
 
 class Conditioning(ABC):
     name: str
-    """Its key under `conditioning` in a recipe, and the purpose that keys its randomness."""
+    """The key under `conditioning` in a recipe. It also keys this conditioning's random draws."""
     Config: ClassVar[type[Section]] = Section
     """A plug-in's own keys, under `conditioning.NAME`."""
     reads_paired: Collection[str] = ()
     """The entries of `Example.paired` that it needs, such as "control". Others are not read from the data."""
+    request_inputs: Collection[str] = ()
+    """The inputs of a sampling request that it reads: "prompt", "label", "shots", "image", "last_image", "video",
+    "mask" or "references". "control" follows from `reads_paired`. An input that nothing reads is refused."""
+    needs_cache = False
+    """Whether pixels reach the text encoder, which rules out `cache.latents=false`."""
 
     def __init__(self, config: Any = None, family: Any = None) -> None:
-        """How a plug-in is made: from an instance of its `Config`, and the model's `Family`."""
+        """A plug-in gets an instance of its `Config`, and the model's `Family`."""
         self.config, self.family = config, family
 
     def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
-        """What must be encoded for this example. It is deterministic, so the results are cached."""
+        """Returns what must be encoded for this example. It must be deterministic, since the results are cached."""
         return {}
 
     @abstractmethod
@@ -36,46 +42,25 @@ class Conditioning(ABC):
         """Add the condition to a batch of one sample. Sampling passes no generator: nothing is then dropped."""
 
     def pictures(self, example: Example) -> list[Tensor]:
-        """What it shows the model when sampling, for people to look at: clips or stills, [3, T, H, W] in [-1, 1]."""
+        """Returns the clips or stills that the model is given, for previews: [3, T, H, W] in [-1, 1]."""
         return []
 
+    def check_request(self, given: Mapping[str, Any]) -> None:
+        """Raise `ReeltrainError` if a sampling request with these inputs cannot be served."""
+        return
 
-class FrameInput(NamedTuple):
-    """How a network takes the frames that a clip starts or ends with."""
+    def negative_example(self, example: Example) -> Example:
+        """Returns the example as the negative pass of classifier-free guidance sees it, apart from its caption."""
+        return example
 
-    in_channels: bool
-    """As extra channels. Otherwise the first latent frame is clean, and at time zero."""
-    image_encoder: Encoder | None = None
-    encodes_last: bool = False
-    """Whether the image encoder must see the last frame as well as the first."""
-    alone: bool = False
-    """Whether those channels hold the first frame's latent and then zeros, so that there is no place for a last one."""
-    as_tokens: bool = False
-    """Whether they are tokens beside the clip's, which the text encoder sees too. Either may then come alone."""
+    def training_geometry(self, geometry: Geometry) -> Geometry:
+        """Returns the geometry with whatever this conditioning adds to each sample, for packing and for `plan`."""
+        return geometry
 
-    @property
-    def takes_last(self) -> bool:
-        return self.as_tokens or (self.in_channels and not self.alone)
+    def context_tokens(self, example: Example) -> int:
+        """Returns how many tokens it adds to those by which a scheduler shifts its noise levels."""
+        return 0
 
-
-class ControlInput(NamedTuple):
-    """How a network takes a control video, and with it given frames and references."""
-
-    side_branch: bool
-    """Through blocks of their own, as in VACE. Otherwise as extra channels."""
-    takes_mask: bool
-    clean_start: bool = False
-    """Whether a given first frame also takes the place of the noisy one, at time zero."""
-
-
-class MaskInput(NamedTuple):
-    """How a network takes a masked clip."""
-
-    scale: float
-    """The value of the mask channel where the clip is known."""
-    noisy: bool
-    """Whether it was trained with noise on the known pixels."""
-    encoded: bool = False
-    """Whether the mask goes through the VAE, in place of that one channel."""
-    image_encoder: Encoder | None = None
-    """Set it along with "clip_image" in the family's `conditions`."""
+    def arrange_noise(self, noise: Tensor, example: Example) -> Tensor:
+        """Returns a sample's starting noise [1, C, T, H, W] in the order of the batch's frames."""
+        return noise

@@ -27,3 +27,9 @@ def first_line(error: BaseException) -> str:
 
 def is_url(text: str) -> bool:
     return re.match(r"[a-zA-Z][a-zA-Z0-9+.-]+://", text) is not None
+
+
+def refuse(*rules: tuple[object, str]) -> None:
+    """Raise one error with the message of every rule whose condition is true."""
+    if messages := [message for broken, message in rules if broken]:
+        raise ReeltrainError("\n".join(messages))

@@ -22,6 +22,8 @@ CACHE_MARK = "CACHEDIR.TAG"
 PREVIEW_MARK = ".reeltrain-preview"
 MARKS = (*RUN_MARKS, CACHE_MARK, PREVIEW_MARK)
 
+INDEX = "index.json"
+"""A checkpoint's index, which is written last."""
 
 _PARTIAL = re.compile(r"\.partial-[0-9a-f]{12}(\.\w+)?")
 _REPLACED = ".replaced"

@@ -2,7 +2,7 @@
 
 import difflib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 import yaml
@@ -62,7 +62,7 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
             parts += [next(iter(value))] if isinstance(value, dict) and value else []
             remedy = f"Did you mean {nearest_key(parts, list(fields))}?" if fields else "Remove it."
             if not prefix and parts[0] in ("losses", "conditioning") and ".".join(parts[:2]) not in fields:
-                remedy += " If a plug-in adds it, install that."
+                remedy += f" If a plug-in adds it, install that, or give {parts[0]}.{parts[1]}.class=module:Class."
             if parts[:2] == ["validation", "prompts"]:
                 remedy += " Put a prompt that holds a colon in quotes."
             lines.append(f"{'.'.join(parts):.200} is not a recipe key. {remedy}")
@@ -110,3 +110,8 @@ def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None)
     )
     meaning = f" ({field.description})" if field and field.description else ""
     return f"{key} cannot be {value!r:.80}: {', or '.join(demands)}.{meaning}"
+
+
+def config_of(plugin: Any, keys: Mapping[str, Any], section: str) -> Any:
+    """Returns a plug-in's `Config` from its keys, which stand under `section` in the recipe."""
+    return validated(plugin.Config, {key: value for key, value in keys.items() if key != "class"}, f"{section}.")

@@ -1,28 +1,41 @@
-"""Families, objectives, conditionings and losses that other packages add through entry points."""
+"""Finding plug-ins: a package's entry points, or a `class: module:Class` in a recipe.
 
+Importing a module runs its code, so only `import_named_classes` imports one, and it is given only what a user wrote.
+A run folder or a model may come from anyone: a class that it names is used only if its module is imported already.
+"""
+
+import re
 import sys
+from collections.abc import Mapping
 from functools import lru_cache
+from importlib import import_module, invalidate_caches
 from importlib.metadata import entry_points
+from pathlib import Path
 from typing import Any, Literal
 
 from reeltrain.core.errors import ReeltrainError, first_line, suggest
 
-Group = Literal["families", "objectives", "conditionings", "losses"]
+Group = Literal["families", "objectives", "conditionings", "losses", "methods"]
+_SECTIONS = {"families": "model", "objectives": "objective", "methods": "method"}
+_NAMED_SECTIONS = {"conditionings": "conditioning", "losses": "losses"}
+CLASS_PATTERN = re.compile(r"\w+(\.\w+)*:\w+")
 
 
 @lru_cache(maxsize=1)
 def _installed(*search_path: str) -> Any:
-    """Listing them reads a file of every installed package, which is slow on a network drive."""
+    """Returns all entry points. Listing them reads a file of every package, which is slow on a network drive."""
     return entry_points()
 
 
 def plugin_names(group: Group) -> list[str]:
-    """Listing them imports none, so that a broken one troubles only the recipes that name it."""
+    """Returns the installed plug-ins' names. None is imported, so a broken one fails only the recipes that use it."""
     return sorted(_installed(*sys.path).select(group=f"reeltrain.{group}").names)
 
 
-def load_plugin(group: Group, name: str, base: type) -> Any:
-    """The subclass of `base` that is installed under this name."""
+def load_plugin(group: Group, name: str, base: type, class_name: str | None = None) -> Any:
+    """Returns the subclass of `base` that the recipe's `class_name` gives, or else that is installed as `name`."""
+    if class_name:
+        return _named_class(f"{_SECTIONS.get(group) or f'{_NAMED_SECTIONS[group]}.{name}'}.class", class_name, base)
     entries = _installed(*sys.path).select(group=f"reeltrain.{group}", name=name)
     if not entries:
         raise ReeltrainError(
@@ -40,3 +53,43 @@ def load_plugin(group: Group, name: str, base: type) -> Any:
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ReeltrainError(f"{plugin} is not a subclass of reeltrain.{base.__name__}. Repair or uninstall it.")
     return found
+
+
+def import_named_classes(keys: Mapping[str, Any], folder: Path | None = None) -> None:
+    """Import the module of each `class` in these nested recipe keys, also from the working directory or `folder`."""
+    sections = {name: keys.get(name) for name in _SECTIONS.values()}
+    for name in _NAMED_SECTIONS.values():
+        parts = keys.get(name)
+        sections |= {f"{name}.{part}": own for part, own in parts.items()} if isinstance(parts, dict) else {}
+    for key, section in sections.items():
+        if not (isinstance(section, dict) and CLASS_PATTERN.fullmatch(named := str(section.get("class")))):
+            continue
+        places = [str(place.absolute()) for place in (Path(), folder) if place]
+        sys.path += [place for place in dict.fromkeys(places) if place not in sys.path]
+        invalidate_caches()
+        try:
+            import_module(named.partition(":")[0])
+        except (Exception, SystemExit) as error:
+            raise ReeltrainError(
+                f"{key}.class: {named} cannot be imported: {type(error).__name__}: {first_line(error)}. Repair it, or "
+                "put its file in the working directory, beside the recipe or on PYTHONPATH."
+            ) from error
+
+
+def _named_class(key: str, named: str, base: type) -> Any:
+    module, _, name = named.partition(":")
+    if not CLASS_PATTERN.fullmatch(named):
+        raise ReeltrainError(f"{key} cannot be {named!r:.80}. Write it as module:Class, such as my_file:MyClass.")
+    if module not in sys.modules:
+        raise ReeltrainError(
+            f"This run or model was trained with {key}={named}, and code is never imported on its word alone. "
+            f"If you trust that module, add {key}={named} to the command."
+        )
+    defined = vars(sys.modules[module])  # unlike getattr, this runs none of the module's code
+    if name not in defined:
+        raise ReeltrainError(
+            f"{key}: the module {module} has no {name}.{suggest(name, defined)} Name one of its classes."
+        )
+    if not (isinstance(defined[name], type) and issubclass(defined[name], base)):
+        raise ReeltrainError(f"{key}: {named} is not a subclass of reeltrain.{base.__name__}. Name one that is.")
+    return defined[name]

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from enum import Enum
 from fractions import Fraction
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal, TypeVar, get_args
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -15,6 +15,7 @@ from pydantic import (
     Field,
     ValidationError,
     ValidationInfo,
+    create_model,
     field_validator,
     model_validator,
 )
@@ -92,6 +93,14 @@ class Section(BaseModel):
         marks = cls.model_fields[key].metadata if key in cls.model_fields else []
         return next((mark for mark in marks if isinstance(mark, OnResume)), OnResume.FIXED)
 
+    def is_changed(self, *keys: str) -> bool:
+        """Whether any of these keys differs from its default. A key may be dotted."""
+        for key, _, rest in (key.partition(".") for key in keys):
+            value = getattr(self, key)
+            if (value and value.is_changed(rest)) if rest else value != type(self).model_fields[key].default:
+                return True
+        return False
+
     def given(self) -> dict[str, Any]:
         """The keys that were set explicitly, nested, as JSON values."""
         values = self.model_dump(mode="json")
@@ -103,6 +112,22 @@ class Section(BaseModel):
             elif name in self.model_fields_set:
                 given[name] = values[name]
         return given
+
+
+if TYPE_CHECKING:
+
+    class Pluggable(Section): ...
+
+else:  # a class body cannot declare a field that is called `class`
+    _ABOUT_CLASS = "A [plug-in](plug-ins.md) that is in no package, as `module:Class`."
+    Pluggable = create_model(
+        "Pluggable", __base__=Section, **{"class": (str | None, Field(None, description=_ABOUT_CLASS))}
+    )
+
+
+def class_name(section: Section) -> str | None:
+    """Returns the `class` key of a `Pluggable` section."""
+    return getattr(section, "class")
 
 
 class NamedParts(Section):
@@ -122,7 +147,10 @@ class NamedParts(Section):
         meanings: dict[str, Any] = {"true": {}, "false": None}
         values = {name: meanings.get(str(value).lower(), value) for name, value in values.items()}
         for name, value in values.items():
-            if name not in cls.model_fields and value is not None and name not in plugin_names(cls.group):
+            if name not in cls.model_fields and not isinstance(value, dict | None) and name in plugin_names(cls.group):
+                raise ValueError(f"{name} takes true, false or its own keys")
+            is_known = name in cls.model_fields or (isinstance(value, dict) and value.get("class"))
+            if not is_known and value is not None and name not in plugin_names(cls.group):
                 raise ValidationError.from_exception_data(
                     cls.__name__, [{"type": "extra_forbidden", "loc": (name,), "input": value}]
                 )

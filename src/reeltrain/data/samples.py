@@ -16,6 +16,7 @@ from reeltrain.core.rng import Slot
 from reeltrain.data.cache.cache import Cache, encode_finite
 from reeltrain.data.sound import SOUND
 from reeltrain.diffusion.path import normal
+from reeltrain.encoders.placing import on_device
 
 Fetch = Callable[[EncodeRequest], Tensors]
 _STILL_FPS = 24.0
@@ -135,11 +136,8 @@ class EncodingSource:
                 return self.cache.get(encoding)
             encoder = encoding.encoder
             if (encoder.role, encoding.key) not in results:
-                with encoder.in_use:
-                    encoder.load(self.device)
+                with on_device(encoder, self.device, None, then="host" if self.offload else "stay"):
                     results[encoder.role, encoding.key] = encode_finite(encoder, values[encoding.key])
-                    if self.offload:
-                        encoder.load(torch.device("cpu"))
             return results[encoder.role, encoding.key]
 
         return fetch

@@ -1,27 +1,21 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.plugins import plugin_names
-from reeltrain.core.section import Decay, NonNegative, Positive, Section, Share
+from reeltrain.core.section import Decay, NonNegative, Pluggable, Positive, Share
 
 # From diffusers' names to ours.
 PREDICTIONS = {"epsilon": "noise", "v_prediction": "velocity", "sample": "clean"}
 SCHEDULES = {"linear": "linear", "scaled_linear": "scaled_linear", "squaredcos_cap_v2": "cosine"}
 
 
-def _installed(name: str) -> str:
-    if name not in plugin_names("objectives"):
-        raise ValueError("it should be the objective of an installed plug-in")
-    return name
-
-
-class ObjectiveConfig(Section):
+class ObjectiveConfig(Pluggable):
     """What the network learns to predict. Time runs from 0 (data) to 1 (noise)."""
 
-    kind: Literal["flow", "ddpm"] | Annotated[str, AfterValidator(_installed)] = "flow"
+    kind: Literal["flow", "ddpm"] | str = "flow"
     """Rectified flow, DDPM's variance-preserving process, or the name of a plug-in's objective."""
     options: dict[str, Any] = Field(default={})
     """The keys of a plug-in's objective, which reads none of those below."""
@@ -82,6 +76,21 @@ class ObjectiveConfig(Section):
         "learned_variance": ("kind", ("ddpm",)),
     }
 
+    @model_validator(mode="before")
+    @classmethod
+    def _name_a_class(cls, values: Any) -> Any:
+        return {"kind": "custom"} | values if isinstance(values, dict) and values.get("class") else values
+
+    @field_validator("kind")
+    @classmethod
+    def _known(cls, kind: str, info: ValidationInfo) -> str:
+        is_built_in = kind in ("flow", "ddpm")
+        if is_built_in and info.data.get("class"):
+            raise ValueError("objective.class replaces it, so it should be left out")
+        if not (is_built_in or info.data.get("class") or kind in plugin_names("objectives")):
+            raise ValueError("it should be 'flow' or 'ddpm', or the objective of an installed plug-in")
+        return kind
+
     @field_validator("time_range", "beta_range")
     @classmethod
     def _ascending(cls, value: tuple[float, float]) -> tuple[float, float]:
@@ -94,9 +103,6 @@ class ObjectiveConfig(Section):
         return self.kind not in ("flow", "ddpm")
 
     def refuse_senseless(self) -> None:
-        changed = self.model_dump(exclude_defaults=True).keys() - {"kind"}
-        if unread := sorted(changed - {"options"} if self.is_plugin else changed & {"options"}):
-            raise ReeltrainError(f"objective.{unread[0]} has no effect with objective.kind={self.kind}. Remove it.")
         if self.prediction == "noise" and (self.kind == "flow" or self.zero_terminal_snr):
             cause = "objective.kind=flow" if self.kind == "flow" else "objective.zero_terminal_snr"
             raise ReeltrainError(

@@ -30,6 +30,10 @@ class RectifiedFlow(GaussianPath):
     def _mean_bell(self) -> float:
         return times.mean_bell(self.config.shift)
 
+    def prediction_for(self, clean: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
+        """The inverse of `clean_estimate`."""
+        return clean if self.config.prediction == "clean" else (noisy - clean) / per_sample(time)
+
     def scheduler_config(self) -> dict[str, Any]:
         return {"prediction_type": "flow_prediction", "use_flow_sigmas": True}
 

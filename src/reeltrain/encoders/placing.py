@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from reeltrain.parallel.devices import free_memory
 
 logger = logging.getLogger(__name__)
 
+_Encoder = TypeVar("_Encoder", bound=Encoder)
 _CPU = torch.device("cpu")
 _WHOLE_SHARE = 0.8  # the rest is for activations
 _RESIDENT_SHARE = 0.5
@@ -31,24 +32,35 @@ def bytes_on_device(encoder: Encoder, size: float, room: float) -> float:
 
 
 @contextmanager
-def running_on(encoder: Encoder, device: torch.device, limit: float = math.inf) -> Iterator[None]:
-    """Loads the encoder whole if it fits within `limit` and free VRAM; else runs it layer by layer, or on the CPU.
+def on_device(
+    encoder: _Encoder,
+    device: torch.device,
+    limit: float | None = math.inf,
+    *,
+    then: Literal["unload", "host", "stay"] = "unload",
+) -> Iterator[_Encoder]:
+    """Lend a loaded encoder, and `then` free its weights, move them to RAM or leave them on the device.
 
-    The caller unloads or offloads it afterwards.
+    It runs whole if it fits within `limit` and the free VRAM, and otherwise a layer at a time or on the CPU.
+    A `limit` of None skips that check.
     """
-    size = 0 if device == _CPU else encoder.weight_bytes()
-    resident = size and bytes_on_device(encoder, size, min(free_memory(device), limit))
-    with ExitStack() as stack:
-        module = encoder.load(device if resident == size else _CPU)
+    size = 0 if device == _CPU or limit is None else encoder.weight_bytes()
+    resident = size and bytes_on_device(encoder, size, min(free_memory(device), limit or math.inf))
+    with encoder.in_use, ExitStack() as stack:
+        if then != "stay":
+            stack.callback(
+                lambda: encoder.load(_CPU) if then == "host" and encoder.module is not None else encoder.unload()
+            )
+        encoder.load(device if resident == size else _CPU)
         if resident < size:
             how = "a layer at a time" if resident else "on the CPU"
             logger.info(
                 "The %s encoder (%s) does not fit the device, so it runs %s.", encoder.role, size_text(size), how
             )
         if 0 < resident < size:
-            stack.enter_context(layer_by_layer(module, device, resident))
+            stack.enter_context(layer_by_layer(encoder.load(_CPU), device, resident))
             encoder.device = device
-        yield
+        yield encoder
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.section import Count, MayChange, Section, Switch, as_list
+from reeltrain.core.section import Count, MayChange, Pluggable, Switch, as_list
 from reeltrain.model.adapters.config import AppliedLora
 
 COMPONENTS = (
@@ -22,7 +22,7 @@ COMPONENTS = (
 """The keys that may name a path."""
 
 
-class ModelConfig(Section):
+class ModelConfig(Pluggable):
     """The model and its components. A component is a path, a hub id, or `owner/model/subfolder`."""
 
     name: MayChange[str] = ""

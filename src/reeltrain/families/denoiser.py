@@ -1,6 +1,8 @@
 """A family's network with its adapters: the one module that is trained and sampled, whatever the family."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from copy import deepcopy
 from functools import partial
 from pathlib import Path
 
@@ -22,14 +24,24 @@ from reeltrain.model.adapters.kinds import (
     adapter_layers,
     add_adapters,
     can_be_trained,
+    duplicate_adapter,
     initial_weights,
     linear_layers,
-    switched_off,
+    switch_adapter,
 )
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, Update, changed, joined
 from reeltrain.model.compat import convert_tensors
-from reeltrain.model.names import TRANSFORMER, is_adapter, named_state, named_weights, plain_name, select
+from reeltrain.model.names import (
+    DEFAULT,
+    TRANSFORMER,
+    is_adapter,
+    named_state,
+    named_weights,
+    network_of,
+    plain_name,
+    select,
+)
 from reeltrain.model.offloading import BlockSwap, frozen_weights, spread
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import EightBitLinear, QuantisedLinear, frozen_linear_layers, placing
@@ -40,7 +52,7 @@ NO_LORA = LoraConfig()
 
 
 class Denoiser(nn.Module):
-    """`build_denoiser` makes one on the meta device. Wrap or shard it there, and then `materialise` it.
+    """A network with its adapters. `build_denoiser` makes it on the meta device; shard it there, then `materialise`.
 
     Weights are read one at a time into their final place, so no more than one is ever held twice.
     """
@@ -59,17 +71,10 @@ class Denoiser(nn.Module):
         self._lora = NO_LORA
         self._start: Mapping[str, Update] = {}
         self._adapters: Sequence[nn.Module] = ()
+        self._adapter: str | None = DEFAULT
         self._swap: BlockSwap | None = None
 
-    def forward(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Prediction:
-        if not adapters:
-            if not self._adapters:
-                raise ReeltrainError(
-                    "A loss asks for the base model, which a run with lora.rank=0 changes. Set a rank."
-                )
-            # With gradients, a recomputation would run later, when the adapters are on again.
-            with torch.no_grad(), switched_off(self._adapters):
-                return self.forward(noisy, time, batch)
+    def forward(self, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
         with autocast(noisy.device, self.dtype):
             if self.text_encoder is not None and self.family.text_encoder is not None:
                 batch = batch.with_inputs(**self.family.text_encoder.embed(self.text_encoder, batch.inputs))
@@ -77,11 +82,40 @@ class Denoiser(nn.Module):
         return (output[0].float(), output[1].float()) if isinstance(output, tuple) else output.float()
 
     @property
+    def has_adapters(self) -> bool:
+        return bool(self._adapters)
+
+    def add_adapter(self, name: str) -> None:
+        """Add another adapter beside the default one, on the same layers and of the same kind."""
+        duplicate_adapter(self._adapters, name)
+
+    def copy(self) -> "Denoiser":
+        """Returns another network like this one, which must still be on the meta device."""
+        return deepcopy(self, {id(self.family): self.family})
+
+    def switch_to(self, adapter: str | None) -> None:
+        if adapter != self._adapter:
+            switch_adapter(self._adapters, adapter)
+            self._adapter = adapter
+
+    @contextmanager
+    def using(self, adapter: str | None) -> Iterator[None]:
+        """Run another adapter, or with None the base model. Gradient checkpointing would see the earlier one again."""
+        if adapter is None and not self._adapters:
+            raise ReeltrainError("A loss asks for the base model, which a run with lora.rank=0 changes. Set a rank.")
+        earlier = self._adapter
+        self.switch_to(adapter)
+        try:
+            yield
+        finally:
+            self.switch_to(earlier)
+
+    @property
     def blocks(self) -> list[nn.Module]:
         return self.family.blocks(self.transformer)
 
     def fp32_weights(self) -> list[nn.Parameter]:
-        """Those that must never be rounded to 16 bits: the family's choice, and DoRA's magnitudes."""
+        """Returns the weights that must never be rounded to 16 bits: the family's choice, and DoRA's magnitudes."""
         return [
             weight
             for name, weight in named_weights(self.transformer).items()
@@ -103,7 +137,7 @@ class Denoiser(nn.Module):
         ]
 
     def read_lora(self, file: Path) -> dict[str, Update]:
-        """By layer, for adapters to start from."""
+        """Returns a LoRA file's update of each layer, for the adapters to start from."""
         updates = {name.removesuffix(".weight"): read() for name, read in self._updates(file).items()}
         for layer, update in updates.items():
             if layer not in self.layers or not can_be_trained(update):
@@ -128,7 +162,7 @@ class Denoiser(nn.Module):
         return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:
-        """Each of `weights` is changed as it is read. The text encoder is loaded already, so it is changed now."""
+        """Returns `weights` with the changes applied as each is read. A text encoder is loaded, and changes now."""
         readers = {name: partial(changed, self.base_reader(name, weights), parts) for name, parts in changes.items()}
         for name in readers.keys() - weights.keys():
             weight = named_weights(self)[name]
@@ -149,13 +183,13 @@ class Denoiser(nn.Module):
             weights[name].requires_grad_(False)
 
     def initial_weights(self, seed: int) -> Weights:
-        """Of an untrained run: the base model's with `model.loras`, or fresh ones, and the adapters'. Call it once.
+        """Returns the weights before training: the base model with `model.loras`, and fresh adapters. Call it once.
 
         No weight is read until it is used.
         """
         weights = base_weights(self.family, self.transformer, seed).renamed(lambda name: TRANSFORMER + name)
         weights = self.merge(weights, self.read_changes(frozen_loras(self.family)))
-        own = named_weights(self)
+        own = {name: weight for name, weight in named_weights(self).items() if network_of(name) == DEFAULT}
         shapes: dict[str, dict[str, tuple[int, ...]]] = {layer: {} for layer in adapted_layers(own)}
         for name in filter(is_adapter, own):
             layer = name.removesuffix(".weight").rpartition(".")[0]
@@ -164,7 +198,7 @@ class Denoiser(nn.Module):
         return weights.overlaid(initial_weights(sites, self._lora, seed, self._start))
 
     def base_reader(self, name: str, weights: Weights) -> Callable[[], Tensor]:
-        """A text encoder's weight is not among `weights`, since it is loaded already."""
+        """Returns a function that reads a base weight. A text encoder's are loaded, and not among `weights`."""
         if name.startswith(TRANSFORMER):
             return partial(weights.__getitem__, name)
         return partial(torch.as_tensor, named_weights(self)[name].detach())
@@ -179,7 +213,7 @@ class Denoiser(nn.Module):
         root: nn.Module | None = None,
         matmul: str = "auto",
     ) -> None:
-        """The frozen weights of `swapped` blocks stay in host memory, and visit the device as they are needed.
+        """Allocate and fill the weights. Those of `swapped` blocks stay in RAM, and visit the device when needed.
 
         A `root` module that holds this one is placed and filled along with it.
         """
@@ -273,8 +307,14 @@ def load_denoiser(
     seed: int = 0,
     swap: bool = False,
 ) -> Denoiser:
-    """Frozen, and ready to run."""
+    """Returns a frozen network that is ready to run."""
     denoiser = build_denoiser(family, dtype, lora, stored=trained)
     weights = denoiser.initial_weights(seed)
     denoiser.materialise(weights.overlaid(trained) if trained else weights, device, swapped=swap * len(denoiser.blocks))
     return denoiser
+
+
+def load_other_expert(family: Family, dtype: torch.dtype, device: torch.device) -> Denoiser | None:
+    """Returns the other expert as it was released. Its blocks stay in RAM, and visit the device one by one."""
+    other = family.other_expert()
+    return None if other is None else load_denoiser(other, dtype, device, swap=True)

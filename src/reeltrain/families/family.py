@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core.batch import Batch, Prediction
-from reeltrain.core.conditioning import Conditioning, ControlInput, FrameInput, MaskInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import AudioEncoder, Autoencoder, Encoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
@@ -31,13 +31,13 @@ from reeltrain.model.weights.writing import write_weights
 
 
 class Family(ABC):
-    """One model of a family. Making it reads configs only; a subclass's `__init__` sets the attributes below."""
+    """One model of a family. A subclass's `__init__` reads configs only, and sets the attributes below."""
 
     name: ClassVar[str]
     sizes: ClassVar[Collection[str]] = ()
     """Names of built-in sizes, for training from scratch."""
     takes: ClassVar[Mapping[str, str]] = {}
-    """For each conditioning that some of the family's models take, those models, in words."""
+    """Maps a conditioning to the family's models that take it, in words, for error messages."""
     Config: ClassVar[type[Section]] = Section
     """A plug-in's own keys, under `model.options`. `options` has their values."""
 
@@ -47,38 +47,33 @@ class Family(ABC):
     geometry: Geometry
     autoencoder: Autoencoder
     text_encoder: TextEncoder | None = None
+    image_encoder: Encoder | None = None
     audio_encoder: AudioEncoder | None = None
-    """Set it for a model with sound, whose `predict` reads `Batch.audio` and returns a pair."""
+    """The audio VAE of a model with sound, whose `predict` reads `Batch.audio` and returns a pair."""
     trains_audio = True
-    """False in a run whose data has no sound."""
+    """Whether a LoRA adapts the audio layers. False when the data has no sound."""
     fixed_fps: float | None = None
-    """The only rate at which its sound keeps in step."""
-    perturbs: frozenset[str] = frozenset()
-    """What a branch of guidance can leave out: "cross_modal" attention, and a block's "self_attention"."""
+    """The only frame rate at which the model's sound stays in sync."""
     network_config: dict[str, Any]
     """The network's `config.json`, with its `_class_name`."""
     pipeline_class: str | None = None
     """The diffusers pipeline that can run the model, if one can."""
     output_channels: int
-    """Twice the latent channels if the network also predicts a variance."""
+    """The network's output channels: twice the latent channels if it also predicts a variance."""
     conditions: frozenset[str] = frozenset({"text"})
     """The keys of `conditioning` that this model can take."""
     required_conditions: frozenset[str] = frozenset()
-    """Those that it cannot run without, besides its text or label."""
-    frame_input: FrameInput | None = None
-    """Set it along with "first_frame" in `conditions`."""
-    mask_input: MaskInput | None = None
-    """Set it along with "inpaint" in `conditions`."""
-    control_input: ControlInput | None = None
-    """Set it along with "control_video" in `conditions`, and with `frame_input`."""
+    """The conditions that the model cannot run without, besides its text or label."""
+    reads: Collection[str] = ()
+    """The recipe keys that only some models read, such as `sampling.stg`, and that this one does."""
     placement: Place | None = None
-    """By a weight's name, where ComfyUI and single files hold several weights as one, such as q, k and v."""
+    """Maps a weight's name to its place in ComfyUI's files, where those fuse several, such as q, k and v."""
     classes = 0
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False
     """Whether `predict` honours `Batch.sequence_group`."""
     time_range = (0.0, 1.0)
-    """The times that this network serves; `other_expert` serves the rest."""
+    """The noise levels that this network serves. `other_expert` serves the rest."""
 
     def __init__(self, source: ModelSource) -> None:
         self.source = source
@@ -112,16 +107,12 @@ class Family(ABC):
         """The output for `noisy` [B, C, T, H, W] at `time` [B], both fp32, time in [0, 1]. It runs under autocast."""
 
     def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:
-        """The sound's, where the picture is at `time` [B]. `heard` [B] is false for a clip that has none."""
+        """Returns the sound's noise level when the picture's is `time` [B]. `heard` is false for a silent clip."""
         return time
 
     def is_audio_layer(self, name: str) -> bool:
-        """Whether a LoRA that is trained without sound must leave it alone."""
+        """Whether a LoRA that is trained without sound must leave this layer alone."""
         return "audio" in name
-
-    @property
-    def has_options(self) -> bool:
-        return issubclass(self.Config, Section) and bool(self.Config.model_fields)
 
     @cached_property
     def options(self) -> Any:
@@ -147,19 +138,27 @@ class Family(ABC):
 
     @property
     def encoders(self) -> list[Encoder]:
-        image_encoder = self.frame_input and self.frame_input.image_encoder
-        return list(filter(None, (self.text_encoder, self.autoencoder, image_encoder, self.audio_encoder)))
+        return list(filter(None, (self.text_encoder, self.autoencoder, self.image_encoder, self.audio_encoder)))
 
     def conditionings(self) -> Sequence[Conditioning]:
-        """Those that this model always needs, and that no recipe names."""
+        """Returns the conditionings that this model always needs, and that no recipe key turns on."""
         return ()
 
     def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
-        """By key, those of a recipe that this model takes in a way of its own. None if another of them covers it."""
+        """Returns this model's conditioning for each recipe key that the standard one does not serve.
+
+        None leaves a key to another of them. The standard `first_frame` makes the first latent frame clean.
+        """
         return {}
 
+    def for_data(self, *, has_sound: bool, references: int) -> Self:
+        """Returns the family for a run's data. `references` is the most that any clip is shown with."""
+        other = copy(self)
+        other.trains_audio = has_sound or self.audio_encoder is None
+        return other
+
     def with_tiling(self, tiling: bool) -> Self:
-        """The same model, with a VAE that does or does not work in tiles."""
+        """Returns the same model with VAE tiling on or off."""
         if tiling == self.autoencoder.tiling:
             return self
         other = copy(self)
@@ -192,14 +191,14 @@ class Family(ABC):
         return name
 
     def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
-        """The updates of a LoRA file, where one tool orders the rows of a fused weight unlike the others."""
+        """Returns a LoRA file's updates in this network's row order, if some tool fuses weights in another."""
         return updates
 
     def other_expert(self) -> "Family | None":
         return None
 
     def expert_keys(self, expert: str) -> dict[str, str]:
-        """The keys of `model` that make one expert's run out of a run of both."""
+        """Returns the keys of `model` that select one expert in a run of both."""
         return {"expert": expert}
 
     def scheduler_config(self) -> dict[str, Any]:
@@ -227,7 +226,7 @@ class Family(ABC):
             write_json(pipeline / "model_index.json", index | {"scheduler": ["diffusers", type(scheduler).__name__]})
 
     def save_unchanged(self, pipeline: Path, dtype: torch.dtype) -> dict[str, Any]:
-        """`save_network` for an expert that was not trained."""
+        """Like `save_network`, for an expert that was not trained."""
         return self.save_network(pipeline, self.pretrained_weights(), dtype)
 
     def require_match(self, role: str, found: int, expected: int) -> None:

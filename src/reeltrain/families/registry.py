@@ -1,57 +1,48 @@
 """Finding the family of a model."""
 
+import inspect
 import logging
+import pkgutil
 from collections.abc import Collection
 from functools import cache
+from importlib import import_module
 from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.core.plugins import load_plugin, plugin_names
+from reeltrain.core.section import class_name
 from reeltrain.families.config import ModelConfig
-from reeltrain.families.easyanimate.family import EasyAnimate
-from reeltrain.families.easyanimate.older import EasyAnimateHunyuan, EasyAnimatePixArt
 from reeltrain.families.family import Family
-from reeltrain.families.hunyuan.family import HunyuanVideo15
-from reeltrain.families.latte.family import Latte
-from reeltrain.families.latte.text_family import LatteText
-from reeltrain.families.ltx import LtxVideo
-from reeltrain.families.ltx2.family import Ltx2
-from reeltrain.families.minimax.family import MiniMaxH3
-from reeltrain.families.opensora.family import OpenSora
-from reeltrain.families.opensora.udit import UDiT
 from reeltrain.families.source import ModelSource
-from reeltrain.families.wan.control import WanFunControl, WanVace
-from reeltrain.families.wan.family import Wan
 from reeltrain.model.compat import import_bitsandbytes_quietly
 from reeltrain.model.weights.location import is_local
+from reeltrain.model.weights.reading import refuse_gguf
 
 logger = logging.getLogger(__name__)
 
 
 _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
-_FIRST: tuple[type[Family], ...] = (Wan, Latte, LatteText, OpenSora, EasyAnimate)
-_NEWER: tuple[type[Family], ...] = (
-    LtxVideo,
-    EasyAnimatePixArt,
-    EasyAnimateHunyuan,
-    UDiT,
-    WanVace,
-    WanFunControl,
-    HunyuanVideo15,
-    Ltx2,
-    MiniMaxH3,
-)
+
+
+@cache
+def built_in_families() -> list[type[Family]]:
+    """Returns every family that is defined in this package. A subclass comes before its base, to be asked first."""
+    package = import_module(__package__)
+    modules = [import_module(found.name) for found in pkgutil.walk_packages(package.__path__, f"{__package__}.")]
+    classes = (each for module in modules for _, each in inspect.getmembers(module, inspect.isclass))
+    found = [c for c in dict.fromkeys(classes) if issubclass(c, Family) and not inspect.isabstract(c)]
+    return sorted((each for each in found if not each.__name__.startswith("_")), key=lambda each: -len(each.__mro__))
 
 
 def families() -> list[type[Family]]:
-    """In the order in which they are asked. A plug-in outranks the families that may be newer than it."""
+    """Returns the families in the order in which they are asked: installed plug-ins, then the built-in ones."""
     plugins = []
     for name in plugin_names("families"):
         try:
             plugins.append(load_plugin("families", name, Family))
         except ReeltrainError as error:
             _warn_once(f"{error} Other models are not affected.")
-    return [*_FIRST, *plugins, *_NEWER]
+    return [*plugins, *built_in_families()]
 
 
 @cache
@@ -63,21 +54,22 @@ def _recognises(family: type[Family], source: ModelSource) -> bool:
     try:
         return family.recognises(source)
     except Exception as error:
-        if family in _FIRST or isinstance(error, ReeltrainError):
+        if family in built_in_families() or isinstance(error, ReeltrainError):
             raise
         _warn_once(f"The plug-in {family.__qualname__} failed on {source.config.name}, and is passed over: {error!r}.")
         return False
 
 
 def models_that_take(condition: str) -> list[str]:
-    return [family.takes[condition] for family in families() if condition in family.takes]
+    return sorted({family.takes[condition] for family in families() if condition in family.takes}, reverse=True)
 
 
 def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family:
-    """A network that is trained from scratch is built to take `conditions`."""
+    """Returns the model that `config` names, from configs alone. From scratch, it is built to take `conditions`."""
     import_bitsandbytes_quietly()
-    known = families()
-    sizes = {size: family for family in known for size in family.sizes}
+    named = class_name(config)
+    known = [load_plugin("families", "", Family, named)] if named else families()
+    sizes = {size: family for family in reversed(known) for size in family.sizes}
     if config.name in sizes and any(Path(config.name, mark).exists() for mark in _MODEL_MARKS):
         raise ReeltrainError(
             f"model.name: {config.name} is both a built-in size and a model folder here. Write ./{config.name} for "
@@ -89,22 +81,19 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
             f"model.name (--model): {problem}.{suggest(config.name, sizes)} Give a path, a hub id such as "
             f"Wan-AI/Wan2.1-T2V-1.3B-Diffusers, or a built-in size: {', '.join(sizes)}."
         )
+    refuse_gguf(config.name)
     source = ModelSource(config, sizes, conditions)
-    chosen = sizes.get(config.name) or next((family for family in known if _recognises(family, source)), None)
+    chosen = (
+        known[0]
+        if named
+        else sizes.get(config.name) or next((family for family in known if _recognises(family, source)), None)
+    )
     if chosen is None:
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
     with source.blaming_config():
         family = chosen(source)
-    if config.options and not family.has_options:
-        raise ReeltrainError(
-            f"model.options is for a plug-in's keys, and the {family.name} family has none. Remove it."
-        )
     if config.expert and not family.expert:
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
-    if config.image_encoder and not any(encoder.role == "image" for encoder in family.encoders):
-        raise ReeltrainError(f"model.image_encoder: {config.name} takes no image tokens. Remove the key.")
-    if config.vae_tile_overlap is not None and "vae_tile_overlap" not in family.autoencoder.extra_keys:
-        raise ReeltrainError("model.vae_tile_overlap is for Open-Sora-Plan's VAE, and this is another. Remove the key.")
     return family
 
 
@@ -120,4 +109,4 @@ def _remedy(source: ModelSource, known: list[type[Family]]) -> str:
     is_lora_file = source.single_file and any("lora" in name for name in source.single_file)
     if is_lora_file or (source.root and source.root.has("pytorch_lora_weights.safetensors")):
         return "This is a LoRA: name its base model, and give the LoRA as --lora, or in `train` as lora.init_from."
-    return f"Name a model of one of these families: {', '.join(family.name for family in known)}."
+    return f"Name a model of one of these families: {', '.join(sorted({family.name for family in known}))}."

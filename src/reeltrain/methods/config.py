@@ -1,8 +1,24 @@
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
-from reeltrain.core.section import MayChange, NamedParts, Positive, Section
+from reeltrain.core.section import MayChange, NamedParts, NonNegative, Pluggable, Positive, Section
+
+
+class MethodConfig(Pluggable):
+    """What a step does. The keys of a plug-in's method stand beside `class`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    kind: Literal["diffusion"] = "diffusion"
+    """`diffusion` adds noise to each clip, and scores the network's prediction by `objective` and `losses`."""
+
+
+class DiffusionLossConfig(Section):
+    """The objective's own loss."""
+
+    weight: MayChange[NonNegative] = 1.0
+    """Multiplies the term. At 0 only the other losses train. The held-out loss is never weighted."""
 
 
 class PreservationConfig(Section):
@@ -22,10 +38,11 @@ class GuidanceConfig(Section):
 
 
 class LossesConfig(NamedParts):
-    """Terms beside the diffusion loss. `true` turns one on with its defaults. Plug-ins add others."""
+    """The terms of the loss. `true` turns one on with its defaults. Plug-ins add others."""
 
     group = "losses"
 
+    diffusion: DiffusionLossConfig = Field(default_factory=DiffusionLossConfig)
     preservation: PreservationConfig | None = None
     """On by default where a dataset is marked `prior`."""
     guidance: GuidanceConfig | None = None

@@ -17,8 +17,8 @@ from reeltrain.core.errors import first_line
 from reeltrain.model.attention import is_self_attention
 from reeltrain.model.compat import compile_for_any_shape, compiler_error, without_views
 from reeltrain.model.names import is_adapter
-from reeltrain.model.offloading import HostCopy
-from reeltrain.model.slicing import Offloader, Slicing
+from reeltrain.model.offloading import HostCopy, Offloader
+from reeltrain.model.slicing import Slicing
 
 logger = logging.getLogger(__name__)
 

@@ -156,11 +156,6 @@ def use_lora_layer(config: Any, layer_class: type) -> None:
     config._register_custom_module({nn.Linear: layer_class})
 
 
-def switch_adapter(layer: Any, *, on: bool) -> None:
-    """peft's switch alone. Its `enable_adapters` also freezes the weights, which DDP and FSDP must not see mid-step."""
-    layer._disable_adapters = not on
-
-
 def fp32_layers(network_class: Any) -> Sequence[str]:
     """The parts of names that a diffusers model keeps in fp32."""
     return getattr(network_class, "_keep_in_fp32_modules", None) or ()

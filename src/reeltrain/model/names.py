@@ -7,15 +7,29 @@ from torch import Tensor, nn
 
 from reeltrain.core.errors import ReeltrainError
 
-TRANSFORMER, LOSSES = "transformer.", "losses."
+TRANSFORMER, LOSSES, EXTRA = "transformer.", "losses.", "extra."
+DEFAULT = "default"
+"""The network that a run exports. The weights of a method's other networks start with `extra.NAME.`."""
 
 _WRAPPER_PARTS = re.compile(r"^denoiser\.|\.(_block|base_layer)(?=\.|$)")
-_ADAPTER_PART = re.compile(r"(\.(?:lora_[AB]|lora_magnitude_vector|lokr_w\w+))(?:\.default)?(?=\.|$)")
+_ADAPTER_PART = re.compile(r"(\.(?:lora_[AB]|lora_magnitude_vector|lokr_w\w+))(?:\.(?!weight\b)(\w+))?(?=\.|$)")
 
 
 def plain_name(name: str) -> str:
-    """The name without what the step, recomputation and adapters wrap it in. Every stored name is plain."""
-    return _ADAPTER_PART.sub(r"\1", _WRAPPER_PARTS.sub("", name))
+    """Returns the name without the parts that the method, checkpointing and adapters add. Stored names are plain."""
+    adapter = found[2] if (found := _ADAPTER_PART.search(name)) else None
+    prefix = "" if adapter in (None, DEFAULT) else f"{EXTRA}{adapter}."
+    return prefix + _ADAPTER_PART.sub(r"\1", _WRAPPER_PARTS.sub("", name))
+
+
+def network_of(name: str) -> str:
+    """Returns which of a method's networks a plain name belongs to."""
+    return name.split(".")[1] if name.startswith(EXTRA) else DEFAULT
+
+
+def default_name(name: str) -> str:
+    """Returns the plain name of the same weight in the default network."""
+    return name.split(".", 2)[2] if name.startswith(EXTRA) else name
 
 
 def is_adapter(name: str) -> bool:

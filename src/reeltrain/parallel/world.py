@@ -1,15 +1,25 @@
 """The processes of a job, and the little that they tell each other outside the model."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import xxhash
 from torch import Tensor, distributed
 from torch.distributed import ProcessGroup
 
+from reeltrain.core.errors import ReeltrainError, first_line
+
 _CPU = torch.device("cpu")
+
+
+_Result = TypeVar("_Result")
+
+
+class FailedTogether(ReeltrainError):
+    """One rank's failure, raised on every rank at the same point."""
 
 
 @dataclass(frozen=True)
@@ -24,7 +34,7 @@ class World:
     sequence: int = 1
     sequence_group: ProcessGroup | None = None
     control: ProcessGroup | None = None
-    """On the CPU and with no time limit to speak of, for waiting out scans, cache filling and exports."""
+    """A CPU group with a very long timeout, for waiting out scans, cache filling and exports."""
 
     @property
     def is_main(self) -> bool:
@@ -32,7 +42,7 @@ class World:
 
     @property
     def data_rank(self) -> int:
-        """Ranks that split one clip get the same samples."""
+        """The data-parallel rank. Ranks that split one clip share it, and get the same samples."""
         return self.rank // self.sequence
 
     @property
@@ -40,7 +50,7 @@ class World:
         return self.size // self.sequence
 
     def owns(self, key: str) -> bool:
-        """For sharing out slow work. Every key has one owner, even when ranks disagree about what is left to do."""
+        """Whether this rank does the work for `key`. Every key has one owner, even if ranks see different work left."""
         return self.size == 1 or xxhash.xxh3_64_intdigest(key.encode(errors="replace")) % self.size == self.rank
 
     def wait(self) -> None:
@@ -52,7 +62,7 @@ class World:
         return values
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's value, passed as JSON."""
+        """Returns every rank's value, passed as JSON."""
         if self.size == 1:
             return [value]
         message = torch.frombuffer(bytearray(json.dumps(value).encode()), dtype=torch.uint8)
@@ -62,6 +72,19 @@ class World:
         messages = [torch.empty_like(padded) for _ in range(self.size)]
         distributed.all_gather(messages, padded, self.control)
         return [json.loads(message.numpy().tobytes()) for message in messages]
+
+    def together(self, work: Callable[[], _Result]) -> _Result:
+        """Returns this rank's result of `work`. If it fails on any rank, all raise `FailedTogether`."""
+        try:
+            result = work()
+        except Exception as error:
+            if self.size == 1:
+                raise
+            self.gather(message := getattr(error, "strerror", None) or first_line(error))
+            raise FailedTogether(f"{message}.") from error
+        if message := next(filter(None, self.gather(None)), None):
+            raise FailedTogether(f"{message}.")
+        return result
 
     def from_main(self, value: Any) -> Any:
         return self.gather(value if self.is_main else None)[0]

@@ -1,7 +1,6 @@
 """Replicating (DDP) and sharding (FSDP) a single-device model from outside."""
 
-import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -88,14 +87,22 @@ def _mesh(config: ParallelConfig, world: World) -> DeviceMesh:
     return DeviceMesh.from_group(groups, world.device.type, ranks, mesh_dim_names=("replicate", "shard"))
 
 
-def replicate(model: nn.Module, world: World) -> nn.Module:
-    """The module to call for training. Every rank has loaded the same weights, so none are sent."""
+class _WithWeights(nn.Module):
+    """Calls a module but shows DDP only some of its weights, since DDP waits for the gradient of each that it sees."""
+
+    def __init__(self, model: nn.Module, weights: Iterable[nn.Parameter]) -> None:
+        super().__init__()
+        self.weights, self._call = nn.ParameterList(weights), model.__call__
+
+    def forward(self, *inputs: Any) -> Any:
+        return self._call(*inputs)
+
+
+def replicate(model: nn.Module, weights: Iterable[nn.Parameter], world: World) -> nn.Module:
+    """Returns the module to call to train `weights`. Every rank has loaded the same values, so none are sent."""
     if world.size == 1 or isinstance(model, FSDPModule):
         return model
-    # Newer torch has renamed this option, and warns of the old name.
-    is_renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-    buffers: dict[str, Any] = {"forward_sync_buffers" if is_renamed else "broadcast_buffers": False}
-    return DistributedDataParallel(model, init_sync=False, gradient_as_bucket_view=True, **buffers)
+    return DistributedDataParallel(_WithWeights(model, weights), init_sync=False, gradient_as_bucket_view=True)
 
 
 def gradient_sync(model: nn.Module, *, last: bool) -> AbstractContextManager[object]:
@@ -104,7 +111,7 @@ def gradient_sync(model: nn.Module, *, last: bool) -> AbstractContextManager[obj
 
 
 def release_gathered(model: nn.Module) -> None:
-    """After a forward pass with no backward one, the weights that were gathered for it are still in place."""
+    """Free the weights that FSDP gathered for a forward pass that had no backward pass."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.reshard()

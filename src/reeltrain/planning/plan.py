@@ -14,7 +14,7 @@ from reeltrain.data.clips import ClipSampler, frame_size
 from reeltrain.data.config import DataConfig
 from reeltrain.encoders.placing import bytes_on_device
 from reeltrain.families.family import Family
-from reeltrain.methods.step import TrainStep
+from reeltrain.methods.method import Method
 from reeltrain.model.precision import DTYPES
 from reeltrain.planning.choice import (
     GIB,
@@ -36,10 +36,10 @@ from reeltrain.planning.encoders import (
 )
 from reeltrain.planning.gpus import Target
 from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
-from reeltrain.planning.tracing import WeightSizes, outline, stand_in_example, trace
+from reeltrain.planning.tracing import WeightSizes, meta_method, stand_in_example, trace
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.stages import Stage, clips_per_step, read_stages, sized_for, stage_recipes
+from reeltrain.recipe.stages import Stage, clips_per_step, family_for_data, read_stages, stage_recipes
 from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import build_losses, frozen_format, sample_builder, training_geometry
 
@@ -286,11 +286,11 @@ class Plan:
         """For keys that leave the model and the data as they are. Only another precision is traced again."""
         recipe = Recipe.from_dict(merge(self.recipe.to_dict(), *map(parse_override, changes)))
         if (dtype := _dtype(recipe, self.target)) != self.dtype:
-            return plan_step(recipe, self.family, self.target, self.data, outline(recipe, self.family, dtype))
+            return plan_step(recipe, self.family, self.target, self.data, meta_method(recipe, self.family, dtype))
         resident = resident_bytes(recipe, self.family, self.encoder_sizes)
         estimator = replace(self.estimator, recipe=recipe, resident_encoders=resident)
         if recipe.lora.rank != self.recipe.lora.rank:
-            step = outline(recipe, self.family, dtype)
+            step = meta_method(recipe, self.family, dtype)
             estimator = estimator.for_weights(WeightSizes.of(step.denoiser, step))
         return replace(self, estimator=estimator).with_best_settings()
 
@@ -310,11 +310,11 @@ class Plan:
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     family, data = _with_data(recipe, family)
-    return plan_step(recipe, family, target, data, outline(recipe, family, _dtype(recipe, target)))
+    return plan_step(recipe, family, target, data, meta_method(recipe, family, _dtype(recipe, target)))
 
 
-def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: TrainStep) -> Plan:
-    """`step` is an `outline`, and is of no other use afterwards."""
+def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: Method) -> Plan:
+    """`step` is a `meta_method`, and is of no other use afterwards."""
     weight_sizes, sizes = WeightSizes.of(step.denoiser, step), _encoder_sizes(family)
     require_possible(recipe, weight_sizes, target.kind)
     traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
@@ -338,7 +338,7 @@ def _with_data(recipe: Recipe, family: Family) -> tuple[Family, Data]:
     stages = read_stages(recipe, family)
     for stage in stages:
         stage.dataset.require_items()
-    return sized_for(family, stages), Data.of(recipe, stages)
+    return family_for_data(family, stages), Data.of(recipe, stages)
 
 
 def _largest(*options: Parts) -> Parts:

@@ -16,10 +16,9 @@ from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.example import Example, Pixels
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.rng import Slot
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.denoiser import Denoiser, build_denoiser
 from reeltrain.families.family import Family
-from reeltrain.methods.step import TrainStep
+from reeltrain.methods.method import Method
 from reeltrain.model.attention import is_self_attention
 from reeltrain.model.blocks import block_width, eager_stage
 from reeltrain.model.compat import attention_kernels, fake_tensors, map_tensors, tensors_in, watching_operators
@@ -29,7 +28,7 @@ from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import BYTES_PER_VALUE, frozen_linear_layers
 from reeltrain.model.slicing import Slicing, can_slice
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
+from reeltrain.recipe.wiring import build_losses, build_method, sample_builder, training_geometry
 
 # A block keeps about one value per input and output of its linear layers. This covers its fp32 norms too.
 _ACTIVATION_FACTOR = 1.4
@@ -172,12 +171,12 @@ class Trace(NamedTuple):
     """Whether each clip needs a pass of its own."""
 
 
-def outline(recipe: Recipe, family: Family, dtype: torch.dtype, stored: Iterable[str] | None = None) -> TrainStep:
+def meta_method(recipe: Recipe, family: Family, dtype: torch.dtype, stored: Iterable[str] | None = None) -> Method:
     """The step on the meta device, without a text encoder that trains along with it, which would have to be read."""
     recipe = _with_frozen_text(recipe)
     names = None if stored is None else [name for name in stored if name.startswith(TRANSFORMER)]
     denoiser = build_denoiser(family, dtype, recipe.lora, trains=recipe.train.weights, stored=names)
-    return TrainStep(denoiser, build_objective(recipe.objective, family), build_losses(recipe, family))
+    return build_method(recipe, denoiser, build_losses(recipe, family))
 
 
 def _with_frozen_text(recipe: Recipe) -> Recipe:
@@ -198,8 +197,8 @@ def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles:
     return replace(example, stills=(still,) * count, references=(views,) if views else ())
 
 
-def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape) -> Trace:
-    """`step` is an `outline`, and is of no other use afterwards."""
+def trace(recipe: Recipe, family: Family, step: Method, shape: Shape) -> Trace:
+    """`step` is a `meta_method`, and is of no other use afterwards."""
     sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
     try:
         # torch logs the traceback of an operator that cannot be faked
@@ -216,7 +215,7 @@ def trace(recipe: Recipe, family: Family, step: TrainStep, shape: Shape) -> Trac
         return _rough(sizes, tokens, 1 + len(step.losses), note)
 
 
-def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, tokens: int) -> Trace:
+def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: int) -> Trace:
     builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
     example = stand_in_example(recipe, family, shape, builder.paired_roles)
     batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
@@ -235,10 +234,7 @@ def _traced(recipe: Recipe, family: Family, step: TrainStep, shape: Shape, token
 
         blocks[-1].register_forward_pre_hook(note_call)
         with watching_operators(recorder.note_operator):
-            batch, draw = batch.map(_fake), draw.map(_fake)
-            loss = torch.stack(list(step(batch, draw).values()))
-            recorder.end_forward()
-            loss.sum().backward()
+            step.trial(batch.map(_fake), draw.map(_fake), recorder.end_forward)
     attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.unkept.attention_flops
     flops, setting = Flops(tokens, recorder.linear_flops, attention), (faking, step.denoiser.dtype)
     in_slices = cache(partial(_traced_in_slices, blocks[-1], last_call, *setting)) if last_call else None

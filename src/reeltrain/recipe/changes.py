@@ -1,10 +1,9 @@
-"""Which keys may change when a run is resumed, and when a finished model is used."""
+"""Which keys may change when a run is resumed."""
 
 import json
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import section_in
 from reeltrain.core.section import OnResume, Section
 from reeltrain.encoders.registry import PIXELS
@@ -12,7 +11,7 @@ from reeltrain.families.family import Family
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_starts
 from reeltrain.recipe.trees import Tree, flatten, merge
-from reeltrain.recipe.wiring import plugin_sections
+from reeltrain.recipe.wiring import plugin_classes
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
 _AS_BEFORE = {"data": {"mask_outside": 1.0, "placeholder": ""}}
@@ -30,20 +29,23 @@ class Change(NamedTuple):
 
     @property
     def corrupts(self) -> bool:
-        """Whether it would leave a run that is neither the old one nor the new one."""
+        """Whether the change would leave a run that is neither the old one nor the new one."""
         return self.rule is OnResume.FIXED or (self.rule is OnResume.WHILE_ON and bool(self.old) != bool(self.new))
 
 
 def upgraded(stored: Tree) -> Tree:
-    """A stored recipe, with the keys that it is too old to have."""
+    """Returns a stored recipe with the keys that it is too old to have."""
     model = stored.get("model", {})
     was_on_pixels = model.get("name") == "tiny" and not model.get("vae")
     return merge(_AS_BEFORE, stored, {"model": {"vae": PIXELS}} if was_on_pixels else {})
 
 
 def changes(stored: Tree, recipe: Recipe, family: Family, step: int = 0) -> list[Change]:
-    """`step` is how far the run has come."""
-    earlier, plugins = Recipe.from_dict(upgraded(stored)), plugin_sections(recipe, family)
+    """Returns how `recipe` differs from the `stored` one of a run that has reached `step`."""
+    earlier, plugins = (
+        Recipe.from_dict(upgraded(stored)),
+        {key: plugin.Config for key, plugin in plugin_classes(recipe, family).items()},
+    )
     found = _between(_values(earlier), _values(recipe), plugins)
     if len(earlier.stages) != len(recipe.stages):
         return [*found, Change("the number of stages", len(earlier.stages), len(recipe.stages), OnResume.FIXED)]
@@ -90,34 +92,3 @@ def _rule(key: str, plugins: Mapping[str, type[Section]]) -> OnResume:
             return section.on_resume(name)
         section = inner
     return section.on_resume(names[-1])
-
-
-_DESCRIBING = ("model.", "objective.", "conditioning.")
-_READ = {
-    "sample": (
-        *_DESCRIBING,
-        "sampling.",
-        "train.device",
-        "train.precision",
-        "train.swap_blocks",
-        "train.micro_batch_tokens",
-        "data.fps",
-        "data.stride",
-    ),
-    "eval": (*_DESCRIBING, "data.", "cache.", "train.device", "train.precision"),
-    "export": (*_DESCRIBING, "sampling."),
-}
-_ONLY_FOR_RUNNING = ("model.quantize", "model.vae_", "model.text_encoder_precision", "model.offload_encoders")
-_INSTEAD = {"data.frames": "--frames", "data.resolution": "--height and --width", "train.seed": "--seed"}
-
-
-def require_read(overrides: Tree, command: str) -> Tree:
-    """Refuse a key that `command` would ignore, or that would make it misread the model's weights."""
-    Recipe.from_dict(overrides)  # a key that does not exist gets its own message
-    for key in flatten(overrides):
-        if key.startswith("lora."):
-            raise ReeltrainError(f"{key} is fixed once a LoRA is trained. Remove it; --lora-strength scales a LoRA.")
-        if not key.startswith(_READ[command]) or (command == "export" and key.startswith(_ONLY_FOR_RUNNING)):
-            remedy = f"Use {_INSTEAD[key]}" if command == "sample" and key in _INSTEAD else "Remove it"
-            raise ReeltrainError(f"{key} has no effect on `{command}`. {remedy}.")
-    return overrides

@@ -1,26 +1,19 @@
-"""Combinations of keys that cannot work, or in which a key would do nothing."""
+"""Combinations of keys that cannot work."""
 
-from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.section import Section
+from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.families.family import Family
 from reeltrain.families.registry import models_that_take
+from reeltrain.recipe.idle import refuse_idle_for_model, refuse_idle_keys
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.wiring import conditionings
 
 _HIGHEST_RANK = 8192
 
 
-def is_changed(section: Section, *keys: str) -> bool:
-    return any(getattr(section, key) != type(section).model_fields[key].default for key in keys)
-
-
-def refuse(*rules: tuple[object, str]) -> None:
-    if messages := [message for broken, message in rules if broken]:
-        raise ReeltrainError("\n".join(messages))
-
-
 def check_alone(recipe: Recipe) -> None:
-    data, lora, train, optimizer = recipe.data, recipe.lora, recipe.train, recipe.optimizer
+    data, lora, train = recipe.data, recipe.lora, recipe.train
     swaps = train.swap_blocks not in ("auto", 0)
+    refuse_idle_keys(recipe)
     recipe.objective.refuse_senseless()
     _check_preservation(recipe)
     _check_score(recipe)
@@ -38,43 +31,13 @@ def check_alone(recipe: Recipe) -> None:
             any(part.frames and data.min_frames > part.frames > 1 for part in data.more),
             "data.min_frames is above the frames of a dataset in data.more. Lower it.",
         ),
+        (
+            not recipe.losses.diffusion.weight and not {*recipe.losses.active} - {"diffusion", "guidance"},
+            "losses.diffusion.weight is 0, and no other loss is on, so nothing would be learned. Add one.",
+        ),
         (data.min_frames > data.frames, "data.min_frames is above data.frames. Lower it."),
         (not (train.steps or train.epochs), "The run has no length. Set train.steps or train.epochs."),
-        (
-            not lora.rank and is_changed(lora, "kind", "alpha", "targets", "text_encoder", "init_from"),
-            "lora.rank is 0, so the other lora keys have no effect. Set a rank, or remove them.",
-        ),
-        (
-            lora.rank and is_changed(train, "weights"),
-            "train.weights is for runs with lora.rank=0. To choose the layers of a LoRA, use lora.targets.",
-        ),
         (lora.init_from and train.start_from, "lora.init_from and train.start_from both set the start. Keep one."),
-        (train.start_with_optimizer and not train.start_from, "train.start_with_optimizer needs train.start_from."),
-        (
-            not lora.text_encoder and is_changed(optimizer, "text_encoder_lr", "text_encoder_weight_decay"),
-            "optimizer.text_encoder_lr and text_encoder_weight_decay need lora.text_encoder=true.",
-        ),
-        (
-            optimizer.clip_norm is None
-            and is_changed(optimizer, "clip_start_step", "clip_initial_ratio", "clip_damp_spikes"),
-            "optimizer.clip_norm is null, so the other clip keys have no effect. Set a norm, or remove them.",
-        ),
-        (
-            not recipe.ema.decay and is_changed(recipe.ema, "start_step", "warmup", "on_host"),
-            "ema.decay is 0, so the other ema keys have no effect. Set a decay, such as 0.999.",
-        ),
-        (
-            recipe.cache.variants and not recipe.cache.latents,
-            "cache.variants has no effect with cache.latents=false, which draws anew each epoch. Remove one of them.",
-        ),
-        (
-            train.recompute == "none" and is_changed(train, "recompute_blocks"),
-            "train.recompute_blocks has no effect with train.recompute=none. Remove one of them.",
-        ),
-        (
-            train.recompute == "none" and train.slice_tokens not in ("auto", 0),
-            "train.slice_tokens has no effect with train.recompute=none. Remove one of them.",
-        ),
         (
             train.recompute == "offload_attention" and train.slice_tokens == 0,
             "train.recompute=offload_attention works in slices. Remove train.slice_tokens=0.",
@@ -83,10 +46,6 @@ def check_alone(recipe: Recipe) -> None:
             train.matmul != "auto" and recipe.model.quantize not in (None, train.matmul),
             f"train.matmul={train.matmul} stores the frozen weights in that format, and "
             f"model.quantize={recipe.model.quantize} in another. Remove one of them.",
-        ),
-        (
-            recipe.model.offload_encoders and recipe.cache.latents,
-            "model.offload_encoders is for cache.latents=false. With the cache, no encoder stays loaded. Remove it.",
         ),
         (
             lora.text_encoder and recipe.model.text_encoder_precision == "int8",
@@ -104,10 +63,6 @@ def check_alone(recipe: Recipe) -> None:
                 ("train.swap_blocks", swaps),
                 ("ema.on_host", recipe.ema.on_host),
             )
-        ),
-        (
-            recipe.parallel.keep_gathered and not recipe.parallel.sharded,
-            "parallel.keep_gathered has no effect without parallel.shard. Remove it, or shard.",
         ),
     )
 
@@ -213,14 +168,9 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             "sampling.scheduler=euler_ancestral cannot follow objective.prediction=clean. Use auto.",
         ),
         (
-            objective.kind != "flow" and recipe.sampling.guidance_rescale,
-            "sampling.guidance_rescale is for flow objectives. Remove it.",
-        ),
-        (
             recipe.losses.guidance and not recipe.conditioning.text,
             f"losses.guidance: {name} takes no text, and so has no guidance to keep. Remove the key.",
         ),
-        (objective.kind == "ddpm" and recipe.sampling.shift, "sampling.shift is for flow objectives. Remove it."),
         (
             geometry.fixed_size and sizes - {None, geometry.fixed_size, geometry.fixed_size[0]},
             f"data.resolution: {name} has learned positions for {geometry.fixed_size} only. Remove the key, or "
@@ -231,23 +181,10 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
 
 def _check_sound(recipe: Recipe, family: Family) -> None:
     name, sampling, fps = recipe.model.name, recipe.sampling, family.fixed_fps
-    needs = dict.fromkeys(
-        ("model.audio_vae", "data.audio", "objective.audio_weight", "sampling.audio_guidance"),
-        bool(family.audio_encoder),
-    )
-    needs["sampling.modality_guidance"] = "cross_modal" in family.perturbs
-    needs |= dict.fromkeys(("sampling.stg", "sampling.stg_blocks"), "self_attention" in family.perturbs)
     layers = family.network_config.get("num_layers", 0)
     refuse(
-        *(
-            (
-                not can and is_changed(getattr(recipe, key.split(".")[0]), key.split(".")[1]),
-                f"{key} has no effect on {name}. Remove it.",
-            )
-            for key, can in needs.items()
-        ),
         (
-            sampling.stg and family.perturbs and max(sampling.stg_blocks) >= layers,
+            sampling.stg and max(sampling.stg_blocks) >= layers,
             f"sampling.stg_blocks: {name} has the blocks 0 to {layers - 1}. Name some of those.",
         ),
         (
@@ -262,56 +199,22 @@ def _check_sound(recipe: Recipe, family: Family) -> None:
 
 
 def _check_conditions(recipe: Recipe, family: Family) -> None:
-    control = family.control_input
-    name, config, frame_input = recipe.model.name, recipe.conditioning, family.frame_input
+    name, config = recipe.model.name, recipe.conditioning
     for condition in config.active:
         if condition not in family.conditions and condition not in config.plugins:
             able = "; ".join(models_that_take(condition))
             raise ReeltrainError(f"conditioning.{condition}: {name} cannot take it. Remove it, or use one of: {able}.")
-    needed = family.required_conditions | (family.conditions & {"text", "label"})
+    for key in sorted((family.required_conditions | (family.conditions & {"text", "label"})) - set(config.active)):
+        raise ReeltrainError(f"{name} needs conditioning.{key}. To train without it, set conditioning.{key}.dropout=1.")
+    applied = conditionings(recipe, family)  # each checks its own keys
+    refuse_idle_for_model(recipe, family, applied)
     refuse(
-        *(
-            (True, f"{name} needs conditioning.{key}. To train without it, set conditioning.{key}.dropout=1.")
-            for key in sorted(needed - set(config.active))
-        ),
         (
-            config.first_frame and config.first_frame.last and frame_input and not frame_input.takes_last,
-            f"conditioning.first_frame.last: {name} takes a first frame only. Remove the key, or name an I2V model.",
-        ),
-        (
-            config.first_frame and config.first_frame.last < 1 and frame_input and frame_input.encodes_last,
-            f"conditioning.first_frame.last: {name} always sees the last frame. Remove the key.",
-        ),
-        (
-            config.first_frame and frame_input and frame_input.as_tokens and not recipe.cache.latents,
+            not recipe.cache.latents and any(each.needs_cache for each in applied),
             f"cache.latents=false: the text encoder of {name} sees the given frames, so they are cached. Remove it.",
-        ),
-        (
-            config.control_video and config.control_video.strength != 1 and not (control and control.side_branch),
-            f"conditioning.control_video.strength is for VACE's side branch, and {name} has none. Remove it.",
         ),
         (
             recipe.lora.text_encoder and (config.shots or config.stills),
             "lora.text_encoder cannot be combined with conditioning.shots or conditioning.stills. Remove one.",
         ),
-        (
-            recipe.sampling.reference_guidance is not None and not config.references,
-            "sampling.reference_guidance has no effect without conditioning.references. Remove it.",
-        ),
     )
-    if control:
-        references = config.references
-        refuse(
-            (
-                recipe.sampling.reference_guidance is not None,
-                f"sampling.reference_guidance: {name} sees its references in both passes of guidance. Remove it.",
-            ),
-            (
-                references and is_changed(references, "positions"),
-                f"conditioning.references.positions: {name} has its own place for references. Remove the key.",
-            ),
-            (
-                references and references.slots > 1 and not control.side_branch,
-                f"conditioning.references: {name} takes one picture. Set its identities and views to 1.",
-            ),
-        )

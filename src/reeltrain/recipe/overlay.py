@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.section import Section
+from reeltrain.recipe.idle import drop_inapplicable
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 
@@ -25,26 +25,10 @@ def overlaid(defaults: Tree, given: Tree) -> Tree:
 
 
 def overlay(defaults: Tree, given: Tree) -> Recipe:
-    recipe, flat_given = Recipe.from_dict(overlaid(defaults, given)), flatten(given)
-    for name, section in recipe:
-        if isinstance(section, Section):
-            _drop_inapplicable(name, section, flat_given)
+    recipe = Recipe.from_dict(overlaid(defaults, given))
+    drop_inapplicable(recipe, flatten(given))
     make_paths_absolute(recipe)
     return recipe
-
-
-def _drop_inapplicable(name: str, section: Section, given: Tree) -> None:
-    """A default that does not apply is reset. A user's own key that does not apply is a mistake."""
-    for key, (deciding, allowed) in section.only_with.items():
-        neutral = type(section).model_fields[key].default
-        if getattr(section, deciding) in allowed or getattr(section, key) == neutral:
-            continue
-        if f"{name}.{key}" in given:
-            raise ReeltrainError(
-                f"{name}.{key} has no effect with {name}.{deciding}={getattr(section, deciding)}. "
-                f"Remove it, or set {name}.{deciding} to {' or '.join(map(str, allowed))}."
-            )
-        setattr(section, key, neutral)
 
 
 def make_paths_absolute(section: Section) -> None:

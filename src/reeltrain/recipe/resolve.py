@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.mistakes import validated
+from reeltrain.core.mistakes import config_of
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
@@ -18,7 +18,7 @@ from reeltrain.recipe.overlay import make_paths_absolute, overlay
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import settle_stages, stage_recipes
 from reeltrain.recipe.trees import Tree, flatten, merge
-from reeltrain.recipe.wiring import plugin_sections
+from reeltrain.recipe.wiring import plugin_classes
 from reeltrain.runs.ref import RunRef
 
 _LORA_RANK = 32
@@ -121,12 +121,16 @@ def _check_frozen_loras(recipe: Recipe, family: Family) -> None:
 
 def _settle_plugin_keys(recipe: Recipe, family: Family) -> None:
     """Check each plug-in's keys against its `Config`, and fill in its defaults."""
-    for key, section in plugin_sections(recipe, family).items():
-        parent, name = key.split(".")
-        values = getattr(getattr(recipe, parent), name)
-        config = family.options if parent == "model" else validated(section, values, f"{key}.")
+    for key, plugin in plugin_classes(recipe, family).items():
+        parent, _, name = key.partition(".")
+        section = getattr(recipe, parent)
+        values = getattr(section, name) if name else section.model_extra
+        config = family.options if parent == "model" else config_of(plugin, values, key)
         make_paths_absolute(config)
-        setattr(getattr(recipe, parent), name, config.model_dump(mode="json"))
+        settled = {"class": values["class"]} if "class" in values else {}
+        settled |= config.model_dump(mode="json")
+        for each, value in {name: settled}.items() if name else settled.items():
+            setattr(section, each, value)
 
 
 def _for_objective(defaults: Tree, kind: str) -> Tree:
@@ -149,8 +153,6 @@ def _pinned(model: ModelConfig, family: Family) -> ModelConfig:
         name = getattr(model, role)
         if name and name not in (family.source.size, *BUILT_IN) and is_local(name):
             setattr(pinned, role, str(Path(name).expanduser().absolute()))
-    if family.source.size == "tiny" and not model.vae:  # its default depends on the recipe, and on the release
-        pinned.vae = family.autoencoder.settings()["_class_name"]
     if root and root.repo:
         pinned.revision = root.root.name
     return pinned

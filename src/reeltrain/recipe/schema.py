@@ -13,7 +13,7 @@ from reeltrain.data.cache.config import CacheConfig
 from reeltrain.data.config import DataConfig
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.families.config import ModelConfig
-from reeltrain.methods.config import LossesConfig
+from reeltrain.methods.config import LossesConfig, MethodConfig
 from reeltrain.methods.optim.config import EmaConfig, OptimizerConfig
 from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.parallel.config import ParallelConfig
@@ -44,6 +44,7 @@ class Recipe(Section):
     cache: CacheConfig = Field(default_factory=CacheConfig)
     conditioning: ConditioningConfig = Field(default_factory=ConditioningConfig)
     lora: LoraConfig = Field(default_factory=LoraConfig)
+    method: MethodConfig = Field(default_factory=MethodConfig)
     objective: ObjectiveConfig = Field(default_factory=ObjectiveConfig)
     losses: LossesConfig = Field(default_factory=LossesConfig)
     optimizer: OptimizerConfig = Field(default_factory=OptimizerConfig)

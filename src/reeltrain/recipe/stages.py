@@ -3,8 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from copy import copy
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -22,6 +21,7 @@ from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import batch_lr_scale
 from reeltrain.parallel.world import ALONE, World
+from reeltrain.recipe.idle import adjustments, idle_keys
 from reeltrain.recipe.overlay import overlaid, overlay
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import StageConfig
@@ -114,19 +114,15 @@ class Stage:
         return sum(geometry.tokens(shape) * count for shape, count in self.buckets.items()) / self.buckets.total()
 
 
-def sized_for(family: Family, stages: Sequence[Stage]) -> Family:
-    """The data says whether there is sound to learn, and how many frames VACE adds for references."""
-    if family.audio_encoder:
-        family = copy(family)
-        family.trains_audio = any(any(map(stage.dataset.is_heard, stage.dataset.items)) for stage in stages)
-    config = stages[-1].recipe.conditioning.references
-    if not (config and family.control_input and family.control_input.side_branch):
-        return family
-    items = (item for stage in stages for item in stage.dataset.items)
-    most = max((sum(min(len(views), config.views) for views in item.references) for item in items), default=0)
-    sized = copy(family)
-    sized.geometry = replace(family.geometry, extra_frames=most)
-    return sized
+def family_for_data(family: Family, stages: Sequence[Stage]) -> Family:
+    """Tell the family whether the data has sound, and how many references a clip has at most."""
+    config, datasets = stages[-1].recipe.conditioning.references, [stage.dataset for stage in stages]
+    has_sound = bool(family.audio_encoder) and any(any(map(each.is_heard, each.items)) for each in datasets)
+    most = 0
+    if config:
+        items = (item for dataset in datasets for item in dataset.items)
+        most = max((sum(min(len(views), config.views) for views in item.references) for item in items), default=0)
+    return family.for_data(has_sound=has_sound, references=most)
 
 
 def read_stages(
@@ -177,3 +173,14 @@ def clips_per_step(stages: Sequence[Stage], done: int, last: int) -> dict[Shape,
         for shape, count in stage.buckets.items():
             clips[shape] = clips.get(shape, 0) + share * stage.recipe.train.batch_size * count / stage.buckets.total()
     return clips
+
+
+def notes_on(stages: Sequence[Stage], recipe: Recipe, family: Family | None) -> list[str]:
+    """Returns the warnings of `check` and `train`. A key is idle only if it is idle in every stage."""
+    notes = [stage.dataset.notes + adjustments(stage.recipe, stage.dataset.clip_sampler.geometry) for stage in stages]
+    idle = [idle_keys(stage.recipe, family, stage.dataset) for stage in stages]
+    found = [note for own in notes for note in own] + [note for note in idle[-1] if all(note in own for own in idle)]
+    last = recipe.train.steps or 0
+    if recipe.stages and last < max(sum(stage.steps or 0 for stage in recipe.stages), stages[-1].after + 1):
+        found.append(f"train.steps ends the run at step {last:,}, before its stages end. Raise it, or remove it.")
+    return list(dict.fromkeys(found))

@@ -2,29 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 
 from reeltrain.conditioning.captions import Label, Text
-from reeltrain.conditioning.clip_image import ClipImage, EncodedMaskInpaint
 from reeltrain.conditioning.config import TextConfig
-from reeltrain.conditioning.control import FunControl, Vace
 from reeltrain.conditioning.first_frame import FirstFrame
-from reeltrain.conditioning.inpaint import Inpaint
 from reeltrain.conditioning.loss_mask import LossMask
 from reeltrain.conditioning.references import References
 from reeltrain.conditioning.shots import Shots
 from reeltrain.conditioning.stills import Stills
 from reeltrain.core.conditioning import Conditioning
-from reeltrain.core.geometry import Geometry
+from reeltrain.core.geometry import UNIT, Geometry
 from reeltrain.core.loss import Loss
+from reeltrain.core.mistakes import config_of
 from reeltrain.core.objective import Objective
 from reeltrain.core.plugins import load_plugin
 from reeltrain.core.rng import generator
-from reeltrain.core.section import Section
+from reeltrain.core.section import class_name
 from reeltrain.data.samples import SampleBuilder
+from reeltrain.diffusion.objectives import build_objective
+from reeltrain.diffusion.schedulers import choose_scheduler
+from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
 from reeltrain.methods.guidance import Guidance
+from reeltrain.methods.method import DiffusionMethod, Method
 from reeltrain.methods.preservation import Preservation
 from reeltrain.recipe.schema import Recipe
 
@@ -32,24 +35,38 @@ _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 
 
 def training_geometry(recipe: Recipe, family: Family) -> Geometry:
-    """The family's, with what the conditionings append to each clip."""
-    geometry, conditioning = family.geometry, recipe.conditioning
-    if family.control_input:  # it knows of its references
-        return geometry
-    if family.audio_encoder:  # clips of one shape may differ in the length of their sound, or in having a control video
-        has_one_rate = recipe.data.fps and not any("fps" in stage.data for stage in recipe.stages)
-        return replace(geometry, alone=geometry.alone or bool(conditioning.control_video) or not has_one_rate)
-    return replace(geometry, extra_frames=conditioning.extra_frames)
+    """Returns the family's geometry, with what the conditionings add to each clip."""
+    geometry = family.geometry
+    for conditioning in conditionings(recipe, family):
+        geometry = conditioning.training_geometry(geometry)
+    has_one_rate = recipe.data.fps and not any("fps" in stage.data for stage in recipe.stages)
+    # At different rates, clips of one shape differ in the length of their sound.
+    return replace(geometry, alone=True) if family.audio_encoder and not has_one_rate else geometry
 
 
-def plugin_sections(recipe: Recipe, family: Family) -> dict[str, type[Section]]:
-    """The `Config` of each plug-in that the recipe uses, by the key under which its values stand."""
-    sections = {"model.options": family.Config} if family.has_options else {}
+def plugin_classes(recipe: Recipe, family: Family) -> dict[str, Any]:
+    """Returns each plug-in that the recipe uses, by the key under which its settings stand."""
+    found: dict[str, Any] = {"model.options": type(family)} if getattr(family.Config, "model_fields", None) else {}
+    found["method"] = (
+        load_plugin("methods", "", Method, named) if (named := class_name(recipe.method)) else DiffusionMethod
+    )
     if recipe.objective.is_plugin:
-        sections["objective.options"] = load_plugin("objectives", recipe.objective.kind, Objective).Config
-    for name in recipe.conditioning.plugins:
-        sections[f"conditioning.{name}"] = load_plugin("conditionings", name, Conditioning).Config
-    return sections | {f"losses.{name}": load_plugin("losses", name, Loss).Config for name in recipe.losses.plugins}
+        found["objective.options"] = load_plugin(
+            "objectives", recipe.objective.kind, Objective, class_name(recipe.objective)
+        )
+    for key, parts, base in (("conditioning", recipe.conditioning, Conditioning), ("losses", recipe.losses, Loss)):
+        for name, keys in parts.plugins.items():
+            found[f"{key}.{name}"] = load_plugin(parts.group, name, base, keys.get("class"))
+    return found
+
+
+def build_method(recipe: Recipe, denoiser: Denoiser, losses: Mapping[str, Loss]) -> Method:
+    family = denoiser.family
+    kind = plugin_classes(recipe, family)["method"]
+    config = config_of(kind, recipe.method.model_extra or {}, "method")
+    method: Method = kind(config, denoiser, build_objective(recipe.objective, family), losses)
+    method.audio_weight, method.diffusion_weight = recipe.objective.audio_weight, recipe.losses.diffusion.weight
+    return method
 
 
 def build_losses(recipe: Recipe, family: Family) -> dict[str, Loss]:
@@ -59,10 +76,10 @@ def build_losses(recipe: Recipe, family: Family) -> dict[str, Loss]:
     if recipe.losses.guidance and (text := _captions(recipe, family, recipe.conditioning.text)):
         losses["guidance"] = Guidance(recipe.losses.guidance, family, text)
     for name, keys in sorted(recipe.losses.plugins.items()):
-        plugin = load_plugin("losses", name, Loss)
+        plugin = load_plugin("losses", name, Loss, keys.get("class"))
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(int(generator(recipe.train.seed, "loss", name).integers(2**32)))
-            losses[name] = plugin(plugin.Config.model_validate(keys), family)
+            losses[name] = plugin(config_of(plugin, keys, f"losses.{name}"), family)
     return losses
 
 
@@ -73,43 +90,34 @@ def _captions(recipe: Recipe, family: Family, config: TextConfig | None) -> Cond
     return own.get("text") or Text(config, family.text_encoder, encoder_is_trained=recipe.lora.text_encoder)
 
 
-def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | None = None) -> SampleBuilder:
-    config, autoencoder = recipe.conditioning, family.autoencoder
-    captioners = list(filter(None, [_captions(recipe, family, config.text)]))
-    own = family.own_conditionings(config)
-    if config.label:
-        captioners.append(Label(config.label, family.classes))
-    conditionings = [
-        *captioners,
-        *family.conditionings(),
-        *(each for key, each in own.items() if each and key != "text"),
-    ]
-    if (control := family.control_input) and family.frame_input:
-        parts = config, autoencoder, family.geometry
-        conditionings.append(Vace(*parts) if control.side_branch else FunControl(*parts, control, family.frame_input))
-    elif config.first_frame and family.frame_input and "first_frame" not in own:
-        conditionings.append(FirstFrame(config.first_frame, autoencoder, family.frame_input))
-    if config.inpaint and family.mask_input:
-        kind = EncodedMaskInpaint if family.mask_input.encoded else Inpaint
-        conditionings.append(kind(config.inpaint, autoencoder, family.mask_input))
-    if config.clip_image and family.mask_input and family.mask_input.image_encoder:
-        conditionings.append(ClipImage(config.clip_image, family.mask_input.image_encoder))
+def conditionings(recipe: Recipe, family: Family) -> list[Conditioning]:
+    """Returns the recipe's conditionings, in the order in which they are applied."""
+    config, vae, geometry = recipe.conditioning, family.autoencoder, family.geometry
+    label = Label(config.label, family.classes) if config.label else None
+    captions = list(filter(None, (_captions(recipe, family, config.text), label)))
+    by_key = {key: each for key, each in family.own_conditionings(config).items() if key != "text"}
+    if config.first_frame and "first_frame" not in by_key:
+        by_key["first_frame"] = FirstFrame(config.first_frame, vae)
     if config.shots:
-        conditionings.append(Shots(config.shots, family.geometry))
+        by_key.setdefault("shots", Shots(config.shots, geometry))
     for name, keys in sorted(config.plugins.items()):
-        plugin = load_plugin("conditionings", name, Conditioning)
-        conditionings.append(plugin(plugin.Config.model_validate(keys), family))
-        conditionings[-1].name = name
-    # Those that append frames come last.
-    if config.references and not control:
-        conditionings.append(References(config.references, autoencoder, family.geometry))
+        plugin = load_plugin("conditionings", name, Conditioning, keys.get("class"))
+        by_key[name] = made = plugin(config_of(plugin, keys, f"conditioning.{name}"), family)
+        made.name = name
+    # These append frames, and so come last.
+    if config.references:
+        by_key.setdefault("references", References(config.references, vae, geometry))
     if config.stills:
-        conditionings.append(Stills(config.stills, autoencoder, captioners))
-    for_losses: list[Conditioning] = []
-    if recipe.data.mask_outside < 1:
-        for_losses.append(LossMask(recipe.data.mask_outside, family.geometry))
+        by_key.setdefault("stills", Stills(config.stills, vae, captions))
+    return [*captions, *family.conditionings(), *filter(None, by_key.values())]
+
+
+def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | None = None) -> SampleBuilder:
+    mask, geometry = recipe.data.mask_outside, family.geometry
+    for_losses: list[Conditioning] = [LossMask(mask, geometry)] if mask < 1 else []
     for_losses += [each for loss in (losses or {}).values() for each in loss.conditionings()]
-    return SampleBuilder(family.geometry, autoencoder, conditionings, for_losses, audio_encoder=family.audio_encoder)
+    applied = conditionings(recipe, family)
+    return SampleBuilder(geometry, family.autoencoder, applied, for_losses, audio_encoder=family.audio_encoder)
 
 
 def kind_of_run(recipe: Recipe, family: Family) -> str:
@@ -119,5 +127,12 @@ def kind_of_run(recipe: Recipe, family: Family) -> str:
 
 
 def frozen_format(recipe: Recipe) -> str | None:
-    """In which the blocks' frozen linear layers are stored during training, if not in `train.precision`."""
+    """Returns the storage format of the blocks' frozen linear layers, if it is not `train.precision`."""
     return recipe.model.quantize if recipe.train.matmul == "auto" else recipe.train.matmul
+
+
+def build_scheduler(recipe: Recipe, family: Family) -> Any:
+    process, sampling = build_objective(recipe.objective, family).scheduler_config(), recipe.sampling
+    in_pixels = family.geometry.stride == UNIT  # they have a known range, and latents do not
+    own = family.scheduler_config()
+    return choose_scheduler(recipe.objective, process, own, sampling.scheduler, sampling.shift, in_pixels)

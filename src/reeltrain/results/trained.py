@@ -63,7 +63,7 @@ class TrainedModel:
         cls, checkpoint: Checkpoint, ema: bool | None = None, overrides: Tree | None = None
     ) -> "TrainedModel":
         stored, overrides = stage_trees(upgraded(checkpoint.index["recipe"]))[-1], overrides or {}
-        stored["losses"] = {}  # only training reads them, so their plug-ins need not be installed
+        stored |= {"losses": {}, "method": {}}  # only training reads them, so their plug-ins need not be installed
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)), {})
@@ -81,7 +81,7 @@ class TrainedModel:
         """As far as it has been trained, which before its first turn is not at all."""
         if checkpoint := run.newest("weights", "ema"):
             return cls.of_checkpoint(checkpoint, overrides=overrides)
-        stored: Tree = stage_trees(run.read_recipe())[-1] | {"losses": {}}
+        stored: Tree = stage_trees(run.read_recipe())[-1] | {"losses": {}, "method": {}}
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides or {})))
         if recipe.train.start_from and (start := RunRef(recipe.train.start_from).checkpoint("weights", "ema")):
             return cls(recipe, family, start.trained(), 0)
@@ -118,14 +118,14 @@ class TrainedModel:
             )
         bases = _loras_in(run.final if run.exists else path)
         bases = bases or [{"model": {"name": str(run.final if run.exists else name)}, "lora": {"rank": 0}}]
-        own, *others = (cls(*resolve(Recipe.from_dict(merge(base, overrides)), {})) for base in bases)
+        folder = run.final if run.exists else path
+        notes = read_json(folder / NOTES_FILE) if (folder / NOTES_FILE).is_file() else {}
+        as_trained = {"train": {"precision": notes.get("precision", "auto")}}  # so that it samples as its run does
+        own, *others = (cls(*resolve(Recipe.from_dict(merge(base, as_trained, overrides)), {})) for base in bases)
         if not own.family.has_weights:
             raise ReeltrainError(f"{name} has no weights until it is trained. Train it, and name the run folder.")
         if own.recipe.lora.rank:
-            folder = run.final if run.exists else path
-            for part, digest in zip(
-                (own, *others), read_json(folder / NOTES_FILE).get("base_digests", ()), strict=False
-            ):
+            for part, digest in zip((own, *others), notes.get("base_digests", ()), strict=False):
                 _warn_of_other_base(part.recipe, part.family, digest, folder, overrides)
         return replace(own, other=others[0]) if others else own
 
@@ -163,12 +163,6 @@ class TrainedModel:
     @property
     def networks(self) -> list["TrainedModel"]:
         return [self, self.other] if self.other else [self]
-
-    def require_strength(self, strength: float) -> None:
-        if not math.isfinite(strength):
-            raise ReeltrainError(f"--lora-strength cannot be {strength}. Give a number, such as 0.8.")
-        if strength != 1 and not any(part.has_lora for part in self.networks):
-            raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")
 
     def without_adapters(self, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:
         """The denoiser on the meta device, and the weights that `changes` apply to."""
@@ -238,3 +232,10 @@ def _warn_of_other_base(recipe: Recipe, family: Family, trained_on: str | None, 
     cache = Cache(CacheFolder(recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()))
     if cache.digest_of_files(family.weight_files()) != trained_on:
         logger.warning("%s does not hold the weights that %s was trained on.", family.location, model)
+
+
+def require_strength(strength: float, *, has_lora: bool) -> None:
+    if not math.isfinite(strength):
+        raise ReeltrainError(f"--lora-strength cannot be {strength}. Give a number, such as 0.8.")
+    if strength != 1 and not has_lora:
+        raise ReeltrainError("--lora-strength is given, but this model has no LoRA. Leave it out, or give a LoRA.")

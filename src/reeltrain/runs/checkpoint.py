@@ -13,11 +13,10 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import digest_of, file_digest, read_json, require_version, write_json
-from reeltrain.model.names import LOSSES
+from reeltrain.core.files import INDEX, digest_of, file_digest, read_json, require_version, write_json
+from reeltrain.model.names import EXTRA, LOSSES
 from reeltrain.model.weights.reading import Weights, read_tensor
 from reeltrain.model.weights.writing import split_by_size, write_tensors
-from reeltrain.runs.folder import INDEX
 
 VERSION = 1
 _SHARD_BYTES = 2 << 30
@@ -32,7 +31,7 @@ class Piece(NamedTuple):
     rows: Tensor
     first_row: int
     shape: tuple[int, ...]
-    """Of the whole tensor."""
+    """The shape of the whole tensor."""
 
 
 def write_pieces(folder: Path, pieces: Mapping[str, Piece], rank: int) -> dict[str, Any]:
@@ -109,14 +108,14 @@ class Checkpoint:
         return Weights(readers, {name: tuple(entry["shape"]) for name, entry in entries.items()})
 
     def trained(self, ema: bool | None = None) -> Weights:
-        """The network's: the average if `ema` asks for it, or is None and there is one; otherwise the raw weights."""
+        """Returns the exported network's weights: the EMA if `ema` is true, or is None and there is one."""
         if ema and not self.group("ema"):
             raise ReeltrainError(f"{self.path} has no EMA weights, since its run had ema.decay=0. Use the raw weights.")
         weights = self.group("ema") if ema is not False and self.group("ema") else self.group("weights")
-        return weights.renamed(lambda name: None if name.startswith(LOSSES) else name)
+        return weights.renamed(lambda name: None if name.startswith((LOSSES, EXTRA)) else name)
 
     def digest(self, ema: bool | None = None) -> str:
-        """Of the files that `trained` reads."""
+        """Hash of the files that `trained` reads."""
         group = "ema-" if ema is not False and self.group("ema") else "weights-"
         return digest_of([entry["xxh3_128"] for name, entry in self.index["files"].items() if name.startswith(group)])
 

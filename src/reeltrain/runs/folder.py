@@ -15,6 +15,7 @@ from filelock import FileLock, Timeout
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import (
+    INDEX,
     PAIR_MARK,
     RUN_MARK,
     read_json,
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 
 VERSION = 1
-RECIPE, INDEX = "recipe.yaml", "index.json"
+RECIPE = "recipe.yaml"
 EXPERTS = ("high", "low")
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
 
@@ -226,6 +227,9 @@ class RunFolder:
     def steps(self) -> list[int]:
         """Returns the steps of the complete checkpoints, oldest first."""
         return self._steps_with(INDEX)
+
+    def log_file(self, rank: int) -> Path:
+        return self.logs / f"rank-{rank}.log"
 
     def lora_file(self, step: int) -> Path:
         return self.loras / f"step-{step}.safetensors"

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.runs.folder import EXPERTS, INDEX, RunFolder
+from reeltrain.core.files import INDEX
+from reeltrain.runs.folder import EXPERTS, RunFolder
 
 if TYPE_CHECKING:
     from reeltrain.runs.checkpoint import Checkpoint

@@ -19,18 +19,18 @@ from reeltrain.core.progress import count_of, progress
 from reeltrain.parallel.world import World
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.folder import Row, SampleFolder, describe_model
-from reeltrain.sampling.jobs import CONDITIONS, Job, Jobs
-from reeltrain.sampling.pipeline import Pipeline
+from reeltrain.sampling.pipeline import Pipeline, request_maker
 from reeltrain.sampling.prompts import MOST_VIDEOS, Entry, read_prompts
-from reeltrain.sampling.requests import takes_mask
+from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
 logger = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_MANIFESTS = 15.0
+_SIZES = {"frames", "height", "width", "fps"}
 
 
 class Sample(NamedTuple):
-    job: Job
+    request: Request
     row: Row
 
 
@@ -45,11 +45,11 @@ class Target(NamedTuple):
 def gather_entries(
     trained: TrainedModel, file: Path | None, prompts: Sequence[str], shared: Mapping[str, Any], *, all_labels: bool
 ) -> list[Entry]:
-    """`shared` keywords count where an entry has none."""
+    """Returns the keywords of each video. `shared` ones apply where an entry has none."""
     conditioning = trained.recipe.conditioning
     if file:
         lines_are = "label" if conditioning.label and not conditioning.text else "prompt"
-        entries = read_prompts(file, lines_are=lines_are, inpaints=takes_mask(trained.recipe, trained.family))
+        entries = read_prompts(file, lines_are=lines_are, inpaints="mask" in request_maker(trained).inputs)
     else:
         entries = [Entry("", {"prompt": prompt}) for prompt in prompts] or [Entry("", {})]
     entries = [
@@ -72,68 +72,83 @@ def require_bounded(videos: int) -> None:
         raise ReeltrainError(f"That is {videos:,} videos, and one call makes at most {MOST_VIDEOS:,}. Ask for fewer.")
 
 
-def list_samples(jobs: Jobs, entries: Sequence[Entry], seeds: int) -> list[Sample]:
+def list_samples(maker: RequestMaker, entries: Sequence[Entry], seeds: int) -> list[Sample]:
     """Checks every entry, so that a mistake in the last one does not wait for hours of sampling."""
     require_bounded(len(entries) * seeds)
     samples, seen = [], Counter[str]()
     for number, (where, keywords) in enumerate(entries):
         try:
-            job = jobs.make(keywords)
-            if job.request.seed + seeds > 2**63:
+            request = maker.of_keywords(keywords)
+            if request.seed + seeds > 2**63:
                 raise ReeltrainError("The last seed would be over 2^63 - 1. Start from a lower one.")
         except ReeltrainError as error:
             raise ReeltrainError(f"{where}{error}") from None
-        row, identity = _describe(job, keywords), _identity(job)
-        stem = f"{number:05d}-{_slug(job.request.title)}".rstrip("-")
-        for seed in range(job.request.seed, job.request.seed + seeds):
+        row, identity = describe(request, keywords), _identity(request)
+        stem = f"{number:05d}-{_slug(request.title)}".rstrip("-")
+        for seed in range(request.seed, request.seed + seeds):
             seen[key := f"{identity} {seed}"] += 1
             name = f"{stem}-seed{seed}.{'png' if row['frames'] == 1 else 'mp4'}"
             own = {"file_name": name, **row, "seed": seed, "id": digest_of(key, seen[key])}
-            samples.append(Sample(job._replace(request=job.request._replace(seed=seed)), own))
+            samples.append(Sample(request._replace(seed=seed), own))
     if repeats := len(samples) - len(seen):
         logger.warning("%s will repeat another, with the same prompt and seed.", count_of(repeats, "video"))
     return samples
 
 
 def _slug(title: str) -> str:
-    """Safe on every system, and well inside their limits on a name's bytes."""
+    """Returns the title as part of a file name that is legal, and short enough, on every system."""
     return "-".join(re.findall(r"[^\W_]+", title[:200].lower()))[:40].rstrip("-")
 
 
-def _describe(job: Job, keywords: Mapping[str, Any]) -> Row:
-    """Conditions and settings are nested, since a dataset's reader would take `mask` or `video` for its own columns."""
-    example, sizes = job.request.example, {"frames", "height", "width", "fps"}
+def describe(request: Request, keywords: Mapping[str, Any]) -> Row:
+    """Returns a video's row in the manifest.
+
+    Conditions and settings are nested, since a dataset's reader would take `mask` or `video` for its own columns.
+    """
+    example, settings = request.example, request.recipe.sampling.model_dump(mode="json", exclude=_SIZES)
     given = {key: keywords[key] for key in CONDITIONS if keywords.get(key) and key not in ("prompt", "label")}
     return {
-        "prompt": job.request.title if example.shots else example.captions[0] or None,
+        "prompt": request.title if example.shots else next(iter(example.captions), "") or None,
         "label": example.label,
         **example.shape._asdict(),
         "fps": example.fps,
         "conditions": to_jsonable_python(given),
-        "settings": job.recipe.sampling.model_dump(mode="json", exclude=sizes) | {"lora_strength": job.lora_strength},
+        "settings": settings | {"lora_strength": request.lora_strength},
+        "seed": request.seed,
     }
 
 
-def _identity(job: Job) -> str:
-    """Input files count by content. Defaults are left out, so that a new recipe key does not change it."""
-    example = job.request.example
+def scored_sample(number: int, request: Request) -> Sample:
+    """Returns the entry of a video that `score` asks for. Its id is stored, so the hashed values must not change."""
+    recipe, example = request.recipe, request.example
+    asked = {"prompt": request.title, "label": example.label, **example.shape._asdict(), "conditions": {}}
+    asked |= {"settings": recipe.sampling.model_dump(mode="json"), "seed": request.seed}
+    given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
+    given += example.paired.values() if recipe.conditioning.control_video else ()
+    identity = digest_of(asked, [each and each.key for each in given], recipe.conditioning.model_dump(mode="json"))
+    return Sample(
+        request, {"file_name": f"{number:05d}-seed{request.seed}.mp4", **describe(request, {}), "id": identity}
+    )
+
+
+def _identity(request: Request) -> str:
+    """Hash of a request, with its files by content. Defaults are left out, so that a new recipe key changes nothing."""
+    example = request.example
     pixels = [part.clip for part in example.parts] + [example.known and example.known.mask, *example.paired.values()]
     return digest_of(
         [[part.captions, part.label, part.shape] for part in example.parts],
         [picture and picture.key for picture in pixels],
         [[view.key for view in views] for views in example.references],
         example.fps,
-        float(job.lora_strength),
-        job.recipe.sampling.model_dump(
-            mode="json", exclude={"frames", "height", "width", "fps"}, exclude_defaults=True
-        ),
-        job.recipe.model_dump(mode="json", include={"objective", "conditioning"}, exclude_defaults=True),
+        float(request.lora_strength),
+        request.recipe.sampling.model_dump(mode="json", exclude=_SIZES, exclude_defaults=True),
+        request.recipe.model_dump(mode="json", include={"objective", "conditioning"}, exclude_defaults=True),
     )
 
 
-class _Work(NamedTuple):
+class _Missing(NamedTuple):
     model: TrainedModel
-    job: Job
+    request: Request
     file: Path
 
 
@@ -151,7 +166,7 @@ def sample_into(targets: Sequence[Target], source: str, ema: bool | None, world:
             found.append([(name, (path / name).exists()) for name in names])
         found = world.from_main(found)
         missing = [
-            _Work(target.model, sample.job, target.folder / name)
+            _Missing(target.model, sample.request, target.folder / name)
             for target, names in zip(targets, found, strict=True)
             for sample, (name, exists) in sorted(zip(target.samples, names, strict=True), key=_by_batch())
             if not exists
@@ -164,36 +179,35 @@ def sample_into(targets: Sequence[Target], source: str, ema: bool | None, world:
 
 
 def _by_batch() -> Callable[[tuple[Sample, Any]], tuple[float, int]]:
-    """Brings together what can share a pass, in an order that every rank agrees on."""
+    """Returns a sort key that brings together what can share a batch, in an order that every rank agrees on."""
     kinds: dict[str, int] = {}
 
     def key(pair: tuple[Sample, Any]) -> tuple[float, int]:
-        job, row = pair[0]
-        kind = repr((row["settings"], list(row["conditions"]), [part.shape for part in job.request.example.parts]))
-        return job.lora_strength, kinds.setdefault(kind, len(kinds))
+        request, row = pair[0]
+        kind = repr((row["settings"], list(row["conditions"]), [part.shape for part in request.example.parts]))
+        return request.lora_strength, kinds.setdefault(kind, len(kinds))
 
     return key
 
 
-def _own_share(missing: list[_Work], world: World) -> list[_Work]:
-    """Equal amounts of work, each in one stretch, so that a rank loads few checkpoints."""
+def _own_share(missing: list[_Missing], world: World) -> list[_Missing]:
+    """Returns this rank's equal share of the work. It is contiguous, so that a rank loads few checkpoints."""
     costs = [
-        work.model.family.geometry.tokens(request.example.shape) * request.steps * len(request.branches)
-        for work in missing
-        for request in [work.job.request]
+        model.family.geometry.tokens(request.example.shape) * request.steps * len(request.branches)
+        for model, request, _ in missing
     ]
     total, middles = sum(costs), (end - cost / 2 for end, cost in zip(accumulate(costs), costs, strict=True))
     return [work for work, at in zip(missing, middles, strict=True) if int(at / total * world.size) == world.rank]
 
 
-def _make(own: list[_Work], world: World, folders: Sequence[SampleFolder]) -> None:
+def _make(own: list[_Missing], world: World, folders: Sequence[SampleFolder]) -> None:
     due = time.monotonic() + _SECONDS_BETWEEN_MANIFESTS
-    with progress("Sampling", sum(work.job.request.steps for work in own)) as advance:
+    with progress("Sampling", sum(work.request.steps for work in own)) as advance:
         for number, (_, group) in enumerate(groupby(own, lambda work: id(work.model))):
             if number:
                 gc.collect()  # the device has no room for two checkpoints
             works = list(group)
-            videos = Pipeline(works[0].model, world.device).generate((work.job for work in works), advance)
+            videos = Pipeline(works[0].model, world.device).videos((work.request for work in works), advance)
             for work, video in zip(works, videos, strict=True):
                 video.save(work.file)
                 if time.monotonic() > due:  # for whoever looks meanwhile, or after a kill

@@ -18,7 +18,7 @@ from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.sampling.bulk import Target, list_samples, require_bounded
 from reeltrain.sampling.folder import PLAN
-from reeltrain.sampling.jobs import Jobs
+from reeltrain.sampling.pipeline import request_maker
 from reeltrain.sampling.prompts import Entry
 
 MOST_CELLS = 100
@@ -54,12 +54,12 @@ def plan_grid(
         own := next((entry for entry in entries if entry.keywords.get("lora_strength") is not None), None)
     ):
         raise ReeltrainError(f"{own.where}A LoRA strength is given, and so is --strengths. Keep one of the two.")
-    jobs = Jobs(trained)
+    maker = request_maker(trained)
     columns = {
         f"strength {strength:g}": [Entry(where, keywords | {"lora_strength": strength}) for where, keywords in entries]
         for strength in strengths
     }
-    samples = {name: list_samples(jobs, column, seeds) for name, column in (columns or {"": list(entries)}).items()}
+    samples = {name: list_samples(maker, column, seeds) for name, column in (columns or {"": list(entries)}).items()}
     rows = {f"step {model.step}": model for model in steps} or {"": trained}
     captions = [", ".join(filter(None, (row, column))) for row in rows for column in samples]
     folders = (out / caption.replace(", ", "_").replace(" ", "-") for caption in captions)

@@ -1,22 +1,23 @@
-"""A model's networks on one device: which is loaded when, and how many videos share a pass."""
+"""`reeltrain.load(...).sample(...)`, and the pipeline behind it and the `sample` command."""
 
 import gc
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
-from itertools import groupby
-from typing import NamedTuple, TypeVar
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 
-from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors
+from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Shape
-from reeltrain.core.progress import count_of, progress
-from reeltrain.data.samples import Fetch, SampleBuilder
-from reeltrain.encoders.placing import running_on
-from reeltrain.families.denoiser import Denoiser, build_denoiser
+from reeltrain.core.progress import Advance
+from reeltrain.data.samples import SampleBuilder
+from reeltrain.encoders.placing import on_device
+from reeltrain.families.denoiser import Denoiser, build_denoiser, load_other_expert
 from reeltrain.model.adapters.kinds import set_strength
 from reeltrain.model.offloading import use_expandable_segments
 from reeltrain.model.precision import DTYPES
@@ -26,144 +27,95 @@ from reeltrain.parallel.world import World
 from reeltrain.planning.choice import has_own_memory, saturating_tokens
 from reeltrain.planning.encoders import needs_tiling
 from reeltrain.planning.tracing import WeightSizes
-from reeltrain.recipe.wiring import sample_builder, training_geometry
-from reeltrain.results.trained import TrainedModel
-from reeltrain.sampling.denoising import Latents
-from reeltrain.sampling.jobs import Job
-from reeltrain.sampling.requests import Request
-from reeltrain.sampling.sampler import Network, Sampler, Video, by_expert, stock_expert
+from reeltrain.recipe.idle import read_overrides
+from reeltrain.recipe.trees import merge
+from reeltrain.recipe.wiring import sample_builder
+from reeltrain.results.trained import Loras, TrainedModel
+from reeltrain.sampling.requests import Request, RequestMaker
+from reeltrain.sampling.sampler import BuildInputs, Network, Sampler, Video
 
 logger = logging.getLogger(__name__)
 
 _ROOM_FOR_WEIGHTS = 0.7
 _ROOM_FOR_ACTIVATIONS = 0.5
-# Encoders visit the device once for a round of jobs, whose encodings wait in host memory.
-_ROUND_VIDEOS, _ROUND_TOKENS = 256, 2_000_000
+# Encoders visit the device once for a chunk of requests, whose encodings wait in host memory.
+_CHUNK_VIDEOS, _CHUNK_TOKENS = 256, 2_000_000
 _Encoder = TypeVar("_Encoder", bound=Encoder)
 
 
-class _Group(NamedTuple):
-    """Neighbouring jobs that have the same settings."""
+class Pipeline(Sampler):
+    """Samples a `TrainedModel` on one device. Its networks load when they are first needed, and then stay."""
 
-    jobs: list[Job]
-    builder: SampleBuilder
-
-
-class Pipeline:
     def __init__(self, trained: TrainedModel, device: torch.device | None = None) -> None:
-        self._trained = trained
-        self._family = trained.family
         train = trained.recipe.train
-        self._device = device or find_device(train.device)
+        self._trained, self._device = trained, device or find_device(train.device)
+        super().__init__(trained.family, World(self._device))
         self.dtype = DTYPES[best_precision(self._device) if train.precision == "auto" else train.precision]
         self._loaded: dict[float, tuple[Denoiser, Denoiser | None]] = {}
-        self._most_videos = _ROUND_VIDEOS
         use_expandable_segments(self._device)
 
-    def generate(self, jobs: Iterable[Job], advance: Callable[[], object] | None = None) -> Iterator[Video]:
-        """In order, holding one round at a time. `advance` follows each denoising step of each video."""
-        for some in self._rounds(jobs):
-            groups = list(self._groups(some))
-            fetch = self._encoded(groups)
-            for group in groups:
-                waiting = [job.request for job in group.jobs]
-                while waiting:
-                    videos = self._first_batch(group, waiting, fetch, advance)
-                    del waiting[: len(videos)]
-                    yield from videos
-            del fetch  # before the next round's are made
+    def videos(self, requests: Iterable[Request], advance: Advance | None = None) -> Iterator[Video]:
+        """Yield the videos in order, as they are made."""
+        for some in self._chunks(requests):
+            for videos in self.generate(some, self._encode(some), advance):
+                yield from videos.values()
 
-    def _rounds(self, jobs: Iterable[Job]) -> Iterator[list[Job]]:
+    @contextmanager
+    def networks(self, request: Request) -> Iterator[tuple[Network, Callable[[], Network | None]]]:
+        own, other = self._denoisers(request.lora_strength)
+        for denoiser in filter(None, (own, other)):  # a caller may have sampled at another strength in between
+            set_strength(denoiser, request.lora_strength)
+        yield own, lambda: other or self._released_other
+
+    def decoder(self, shapes: Sequence[Shape]) -> AbstractContextManager[Autoencoder]:
+        return self._on_device(self.family.autoencoder.with_tiling(self._tiles(shapes, decoding=True)))
+
+    def _encode(self, requests: list[Request]) -> BuildInputs:
+        """Run every encoder that the requests need, one at a time. The transformer loads only afterwards."""
+        builders: dict[tuple[int, bool], SampleBuilder] = {}
+        chosen: dict[int, SampleBuilder] = {}
+        wanted: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
+
+        def encodings(request: Request, tiling: bool) -> list[EncodeRequest]:
+            if (key := (id(request.recipe), tiling)) not in builders:
+                builders[key] = sample_builder(request.recipe, self.family.with_tiling(tiling))
+            chosen[id(request)] = builder = builders[key]
+            return [one for branch in request.branches for one in builder.encodings(branch.example, training=False)]
+
+        for request in requests:  # tiling changes a video, so each request's own size decides it
+            found = encodings(request, False)
+            if any(isinstance(one.encoder, Autoencoder) for one in found) and self._tiles([request.example.shape]):
+                found = encodings(request, True)
+            for one in found:
+                wanted[one.encoder][one.key] = one
+        results: dict[Encoder, dict[str, Tensors]] = {}
+        for encoder, own in wanted.items():
+            with self._on_device(encoder):
+                results[encoder] = {key: encoder.encode(one.load()) for key, one in own.items()}
+        return lambda request, example: chosen[id(request)].build(example, lambda e: results[e.encoder][e.key], None)
+
+    def _chunks(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
         some, tokens = [], 0
-        for job in jobs:
-            some.append(job)
-            tokens += self._family.geometry.tokens(job.request.example.shape)
-            if len(some) == _ROUND_VIDEOS or tokens >= _ROUND_TOKENS:
+        for request in requests:
+            some.append(request)
+            tokens += self.family.geometry.tokens(request.example.shape)
+            if len(some) == _CHUNK_VIDEOS or tokens >= _CHUNK_TOKENS:
                 yield some
                 some, tokens = [], 0
         if some:
             yield some
 
-    def _groups(self, jobs: list[Job]) -> Iterator[_Group]:
-        """Tiling changes a video, so each job's own size decides it."""
-        for _, same in groupby(jobs, lambda job: (id(job.recipe), job.lora_strength)):
-            alike = list(same)
-            recipe = alike[0].recipe
-            whole = sample_builder(recipe, self._family)
-            tiled = [(self._encodes_in_tiles(whole, job.request), job) for job in alike]
-            for tiles, pairs in groupby(tiled, lambda pair: pair[0]):
-                yield _Group([job for _, job in pairs], sample_builder(recipe, self._family.with_tiling(tiles)))
-
-    def _encoded(self, groups: list[_Group]) -> Fetch:
-        """With one encoder on the device at a time; in the first round, before the transformer is there."""
-        wanted: dict[Encoder, dict[str, EncodeRequest]] = {}
-        for jobs, builder in groups:
-            for branch in (branch for job in jobs for branch in job.request.branches):
-                for encoding in builder.encodings(branch.example, training=False):
-                    wanted.setdefault(encoding.encoder, {})[encoding.key] = encoding
-        results: dict[Encoder, dict[str, Tensors]] = {}
-        for encoder, encodings in wanted.items():
-            with self._visiting(encoder):
-                results[encoder] = {key: encoder.encode(encoding.load()) for key, encoding in encodings.items()}
-        return lambda encoding: results[encoding.encoder][encoding.key]
-
-    def _first_batch(
-        self, group: _Group, waiting: list[Request], fetch: Fetch, advance: Callable[[], object] | None
-    ) -> list[Video]:
-        """Strength is set for each batch, since a caller may sample something else between two of them."""
-        recipe, _, strength = group.jobs[0]
-        family, autoencoder = self._family, self._family.autoencoder
-        own, other = self._denoisers(strength)
-        for denoiser in filter(None, (own, other)):
-            set_strength(denoiser, strength)
-        predict = by_expert(family, own, lambda: other or self._stock_expert)
-        sampler = Sampler(
-            recipe, family, group.builder, fetch, predict, lambda _: nullcontext(autoencoder), World(self._device)
-        )
-        shape = waiting[0].example.shape
-        size = self._batch_size(training_geometry(recipe, family).tokens(shape))
-        batch = next(replace(sampler, batch_tokens=size * family.geometry.tokens(shape)).batches(waiting[:size]))
-        while (latents := self._denoised(sampler, batch, advance)) is None:
-            self._most_videos = len(batch) // 2
-            logger.warning(
-                "%s at once ran out of memory. Going on with %d.", count_of(len(batch), "video"), self._most_videos
-            )
-            batch = batch[: self._most_videos]
-        with self._visiting(autoencoder.with_tiling(self._tiles([shape], decoding=True))) as decoder:
-            sampler = replace(sampler, decoder=lambda _: nullcontext(decoder))
-            return list(map(sampler.decode, batch, latents))
-
-    def _denoised(
-        self, sampler: Sampler, batch: list[Request], advance: Callable[[], object] | None
-    ) -> list[Latents] | None:
-        """None if a smaller batch may fit where this one did not."""
-        with nullcontext(advance) if advance else progress("Sampling", len(batch) * batch[0].steps) as each:
-            try:
-                return replace(sampler, after_step=lambda: [each() for _ in batch]).denoise(batch)
-            except torch.OutOfMemoryError:
-                if len(batch) == 1:
-                    raise
-        return None
-
-    def _batch_size(self, tokens: int) -> int:
+    def batch_size(self, tokens: int) -> int:
         """Without gradients, a pass holds the activations of one block, for the video's tokens and the text's."""
-        budget, text = self._trained.recipe.train.micro_batch_tokens, self._family.text_encoder
+        budget, text = self._trained.recipe.train.micro_batch_tokens, self.family.text_encoder
         if budget != "auto":
-            return min(max(budget // tokens, 1), self._most_videos)
+            return budget // tokens
         each = (tokens + (text.length if text else 0)) * self._sizes.rough_bytes_per_token / len(self._sizes.blocks)
         fitting = int(_ROOM_FOR_ACTIVATIONS * free_memory(self._device) / each)
-        return max(min(fitting, saturating_tokens(self._device.type) // tokens, self._most_videos), 1)
-
-    def _encodes_in_tiles(self, builder: SampleBuilder, request: Request) -> bool:
-        autoencoder = self._family.autoencoder
-        return self._tiles(
-            example.shape
-            for example in (branch.example for branch in request.branches)
-            if any(encoding.encoder is autoencoder for encoding in builder.encodings(example, training=False))
-        )
+        return min(fitting, saturating_tokens(self._device.type) // tokens)
 
     def _tiles(self, shapes: Iterable[Shape], *, decoding: bool = False) -> bool:
-        autoencoder, tiling = self._family.autoencoder, self._trained.recipe.model.vae_tiling
+        autoencoder, tiling = self.family.autoencoder, self._trained.recipe.model.vae_tiling
         if tiling != "auto":
             return tiling
         return needs_tiling(autoencoder, shapes, free_memory(self._device), decoding=decoding)
@@ -187,7 +139,7 @@ class Pipeline:
     def _is_crowded(self, dtype: torch.dtype) -> bool:
         if not has_own_memory(self._device.type):
             return False
-        text_encoder = self._trained.recipe.lora.text_encoder and self._family.text_encoder
+        text_encoder = self._trained.recipe.lora.text_encoder and self.family.text_encoder
         beside = text_encoder.weight_bytes() if text_encoder else 0
         return self._block_bytes(dtype) + beside > _ROOM_FOR_WEIGHTS * free_memory(self._device)
 
@@ -197,27 +149,104 @@ class Pipeline:
 
     @cached_property
     def _sizes(self) -> WeightSizes:
-        return WeightSizes.of(build_denoiser(self._family, self.dtype))
+        return WeightSizes.of(build_denoiser(self.family, self.dtype))
 
     @cached_property
-    def _stock_expert(self) -> Network | None:
-        return stock_expert(self._family, self.dtype, self._device)
+    def _released_other(self) -> Network | None:
+        return load_other_expert(self.family, self.dtype, self._device)
 
-    @contextmanager
-    def _visiting(self, encoder: _Encoder) -> Iterator[_Encoder]:
-        """Encoders leave the device to the transformer, and wait in host memory unless its blocks may need that."""
-        try:
-            with running_on(encoder, self._device):
-                yield encoder
-        finally:
-            if encoder.module is not None and self._host_has_room_for(encoder):
-                encoder.load(torch.device("cpu"))
-            else:
-                encoder.unload()
+    def _on_device(self, encoder: _Encoder) -> AbstractContextManager[_Encoder]:
+        """Encoders leave the device to the transformer, and wait in RAM unless its swapped blocks may need that."""
+        return on_device(encoder, self._device, then="host" if self._host_has_room_for(encoder) else "unload")
 
     def _host_has_room_for(self, encoder: Encoder) -> bool:
         if not has_own_memory(self._device.type):
             return True
-        # Blocks that are loaded are missing from the free memory already.
-        swapped = 0 if self._loaded else self._block_bytes(torch.bfloat16) * (2 if self._family.expert else 1)
-        return encoder.weight_bytes() + swapped < _ROOM_FOR_WEIGHTS * free_host_memory()
+        # What is loaded is missing from the free memory already.
+        swapped = 0 if self._loaded else self._block_bytes(torch.bfloat16) * (2 if self.family.expert else 1)
+        return encoder.weight_bytes() * (encoder.module is None) + swapped < _ROOM_FOR_WEIGHTS * free_host_memory()
+
+
+def load(source: str | Path, *, ema: bool | None = None, lora: Loras = None, overrides: Iterable[str] = ()) -> "Model":
+    """Open a run, a checkpoint, a `final/` folder or a base model. Weights load with the first sample.
+
+    `ema` chooses averaged or raw weights; the default is the average where there is one. `lora` is a LoRA to add, or
+    a list of them, each a path or `FILE[:STRENGTH][:EXPERT]`. `overrides` are `key=value` changes to the recipe,
+    such as `train.precision=fp32`.
+    """
+    return Model(open_for_sampling(source, ema, lora, overrides))
+
+
+def open_for_sampling(source: str | Path, ema: bool | None, lora: Loras, overrides: Iterable[str]) -> TrainedModel:
+    # The device that a model was trained on says nothing about this machine.
+    here = {"train": {"device": "auto", "micro_batch_tokens": "auto"}}
+    changes = merge(here, read_overrides(overrides, "sample"))
+    return TrainedModel.open(source, ema=ema, lora=lora, overrides=changes)
+
+
+def request_maker(trained: TrainedModel) -> RequestMaker:
+    return RequestMaker(trained.recipe, trained.family, has_lora=any(part.has_lora for part in trained.networks))
+
+
+class Model:
+    def __init__(self, trained: TrainedModel) -> None:
+        self._trained = trained
+        self._pipeline = Pipeline(trained)
+
+    def sample(
+        self,
+        prompt: str | None = None,
+        *,
+        label: str | int | None = None,
+        negative_prompt: str | None = None,
+        image: str | Path | None = None,
+        last_image: str | Path | None = None,
+        video: str | Path | None = None,
+        mask: str | Path | None = None,
+        control: str | Path | None = None,
+        references: Sequence[str | Path | Sequence[str | Path]] = (),
+        shots: Sequence[str | Mapping[str, Any]] = (),
+        seed: int = 0,
+        steps: int | None = None,
+        guidance: float | None = None,
+        reference_guidance: float | None = None,
+        frames: int | None = None,
+        height: int | None = None,
+        width: int | None = None,
+        fps: float | None = None,
+        lora_strength: float = 1.0,
+    ) -> Video:
+        """Make one video. What is left out comes from the recipe's `sampling` section.
+
+        The conditions mean what they do in an entry of `validation.prompts`.
+        """
+        asked: dict[str, Any] = {"prompt": prompt, "label": label, "shots": shots, "references": references}
+        asked |= {"image": image, "last_image": last_image, "video": video, "mask": mask, "control": control}
+        asked |= {"negative_prompt": negative_prompt, "guidance": guidance, "reference_guidance": reference_guidance}
+        asked |= {"frames": frames, "height": height, "width": width, "fps": fps}
+        asked |= {"seed": seed, "steps": steps, "lora_strength": lora_strength}
+        [result] = self._pipeline.videos([request_maker(self._trained).of_keywords(asked)])
+        return result
+
+    def sample_many(self, requests: Iterable[str | Mapping[str, Any]], **shared: Any) -> Iterator[Video]:
+        """Yield a video for each request, in order, as they are made. Neighbours of one size share a batch.
+
+        A request is a prompt, or a dictionary of `sample`'s keywords, such as `{"label": "run", "seed": 3}`. `shared`
+        keywords count where a request has none. Each video is the one that `sample` makes, up to rounding.
+        A list is checked whole before any weights load; an iterator is read a little ahead of the videos.
+        """
+        if isinstance(requests, str | Mapping):
+            raise ReeltrainError("sample_many takes a list of requests. For one video, use sample.")
+        maker = request_maker(self._trained)
+
+        def checked(number: int, request: str | Mapping[str, Any]) -> Request:
+            try:
+                if not isinstance(request, str | Mapping):
+                    raise ReeltrainError(f"{request!r:.80} is neither a prompt nor a dictionary of keywords.")
+                return maker.of_keywords(shared | ({"prompt": request} if isinstance(request, str) else dict(request)))
+            except ReeltrainError as error:
+                raise ReeltrainError(f"requests[{number}]: {error}") from None
+
+        for number, request in enumerate(requests if isinstance(requests, Sequence) else ()):
+            checked(number, request)
+        return self._pipeline.videos(checked(number, request) for number, request in enumerate(requests))

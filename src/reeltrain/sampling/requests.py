@@ -1,260 +1,216 @@
-"""From what a user asks for to the examples that the conditionings take."""
+"""From what a user asks for to a checked `Request`: one video, with the passes of its guidance."""
 
 import logging
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from functools import cache, cached_property, lru_cache
+from numbers import Integral
+from typing import Any, NamedTuple
 
-from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.example import Example, Known
-from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.clips import frame_size, share_out
-from reeltrain.data.config import DataConfig
+from reeltrain.core.errors import ReeltrainError, refuse, suggest
+from reeltrain.core.example import Example
+from reeltrain.core.mistakes import validated
 from reeltrain.families.family import Family
 from reeltrain.families.registry import models_that_take
-from reeltrain.recipe.checks import refuse
+from reeltrain.recipe.checks import check_against_family
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Prompt, ShotPrompt
-from reeltrain.recipe.wiring import sample_builder
-from reeltrain.sampling import inputs
+from reeltrain.recipe.sections import Prompt
+from reeltrain.recipe.trees import merge
+from reeltrain.recipe.wiring import build_scheduler, conditionings
+from reeltrain.results.trained import require_strength
+from reeltrain.sampling.inputs import Warn, requested_example
 
 logger = logging.getLogger(__name__)
 
+CONDITIONS = tuple(Prompt.model_fields)
+SETTINGS = ("negative_prompt", "steps", "guidance", "reference_guidance", "frames", "height", "width", "fps")
+KEYWORDS = (*CONDITIONS, *SETTINGS, "seed", "lora_strength")
 
-_WIDESCREEN = (1080, 1920)
-_DEFAULT_FPS = 8.0
+# For each input that a model may lack: its name in messages, and the conditions by which some model takes it.
+_OPTIONAL_INPUTS = {
+    "shots": ("several shots", ("shots",)),
+    "references": ("references", ("references",)),
+    **dict.fromkeys(("image", "last_image"), ("an image", ("first_frame", "inpaint"))),
+    **dict.fromkeys(("video", "mask"), ("a video and a mask", ("inpaint", "mask"))),
+    "control": ("a control video", ("control_video",)),
+}
 
 
-class GuidanceBranch(NamedTuple):
-    """The guided prediction is the sum, over its branches, of weight x the prediction for the example."""
+class Branch(NamedTuple):
+    """One pass of guidance. The guided prediction is the weighted sum of the branches' predictions."""
 
-    weight: float
     example: Example
-    low_noise_weight: float = 0.0
-    """Takes the place of `weight` at the times that a low-noise expert serves."""
-    audio_weight: float = 0.0
+    weight: float
+    low_noise_weight: float
+    """Replaces `weight` at the noise levels of a low-noise expert."""
+    audio_weight: float
 
 
 class Request(NamedTuple):
-    """One video to make."""
+    """One video to make, for `sample`, validation and `score` alike."""
 
-    branches: list[GuidanceBranch]
+    recipe: Recipe
+    """Has the sampling settings. Requests with equal settings share the object."""
+    branches: list[Branch]
+    """The first is what was asked for."""
     seed: int
     steps: int
     title: str = ""
+    lora_strength: float = 1.0
 
     @property
     def example(self) -> Example:
         return self.branches[0].example
 
 
-def sampling_shape(recipe: Recipe, geometry: Geometry, own_size: tuple[int, int] = _WIDESCREEN) -> Shape:
-    """A model that no run has given a size follows `own_size`, as its training would."""
-    sampling, data = recipe.sampling, recipe.data
-    height, width = frame_size(geometry, own_size, None, data.resolution, data.max_pixels)
-    asked = Shape(
-        sampling.frames or geometry.legal_frames(data.frames), sampling.height or height, sampling.width or width
-    )
-    legal = Shape(geometry.legal_frames(asked.frames), *geometry.legal_size(asked.height, asked.width))
-    if legal != asked:
-        logger.warning("This model cannot make %s (frames x height x width), so it makes %s.", asked, legal)
-    return legal
+class RequestMaker:
+    """Checks what is asked of one model, and makes the requests. It reads no weights, and gives each warning once."""
 
+    def __init__(self, recipe: Recipe, family: Family, *, has_lora: bool = False, warn: Warn | None = None) -> None:
+        self.recipe, self.family, self._has_lora = recipe, family, has_lora
+        self._warn = warn or cache(logger.warning)
+        self._conditionings = conditionings(recipe, family)
+        self.inputs = {name for each in self._conditionings for name in each.request_inputs}
+        """The inputs that the model's conditionings read."""
+        self.inputs |= {"control" for each in self._conditionings if "control" in each.reads_paired}
+        self._with_settings = lru_cache(maxsize=64, typed=True)(self._with_settings_uncached)
 
-def sampling_fps(recipe: Recipe) -> float:
-    return recipe.sampling.fps or recipe.data.fps or _DEFAULT_FPS
+    def of_keywords(self, keywords: Mapping[str, Any]) -> Request:
+        """Returns the request for the keywords of `sample`. A keyword that is None counts as left out."""
+        if unknown := next((str(key) for key in keywords if key not in KEYWORDS), None):
+            hint = suggest(unknown, KEYWORDS) or f" The keywords are: {', '.join(KEYWORDS)}."
+            raise ReeltrainError(f"{unknown!r:.80} is not a keyword of sample.{hint}")
+        given = {key: value for key, value in keywords.items() if value is not None}
+        conditions = {key: str(given[key]) if key == "label" else given[key] for key in CONDITIONS if key in given}
+        prompt = validated(Prompt, conditions)
+        settings = {key: given[key] for key in SETTINGS if key in given}
+        settings = {key: tuple(value) if isinstance(value, list) else value for key, value in settings.items()}
+        if wrong := next((key for key, value in settings.items() if not _is_plain(value)), None):
+            raise ReeltrainError(f"{wrong} cannot be {given[wrong]!r:.80}. Give one value.")
+        # Some models take an image or a control video whether or not the recipe trains with one.
+        has_image = prompt.image or (prompt.last_image and "last_image" not in self.inputs)
+        needed = {"first_frame": has_image, "control_video": prompt.control}
+        maker = self._with_settings(
+            *(key for key in needed if needed[key] and key in self.family.conditions), **settings
+        )
+        seed, strength = given.get("seed", 0), given.get("lora_strength", 1.0)
+        require_strength(strength, has_lora=self._has_lora)
+        if "reference_guidance" in given and not prompt.references:
+            raise ReeltrainError("--reference-guidance has no effect without --reference. Give one, or leave it out.")
+        if not (isinstance(seed, Integral) and 0 <= int(seed) < 2**63):
+            raise ReeltrainError(f"The seed cannot be {seed!r}. Give a whole number from 0 to 2^63 - 1.")
+        if "frames" in given and prompt.shots and all(shot.frames for shot in prompt.shots):
+            raise ReeltrainError("--frames has no effect when every shot has its own length. Leave it out.")
+        request = maker.of_prompt(self.with_trigger(prompt), int(seed), maker.recipe.sampling.steps)
+        return request._replace(lora_strength=strength)
 
+    def of_prompt(self, prompt: Prompt, seed: int, steps: int) -> Request:
+        self._check(prompt)
+        return self.of_example(
+            requested_example(self.recipe, self.family, prompt, self._warn), seed, steps, prompt.title
+        )
 
-def with_trigger(prompt: Prompt, data: DataConfig) -> Prompt:
-    """The trigger word in place of its placeholder."""
-    if not (data.placeholder and data.placeholder in prompt.title):
-        return prompt
-    if not data.trigger_word:
-        logger.warning("%s stays as typed in a prompt, since the recipe has no data.trigger.", data.placeholder)
-        return prompt
+    def of_example(self, example: Example, seed: int, steps: int, title: str) -> Request:
+        """Returns the request for a video under the example's conditions. The example may be a dataset's."""
+        is_unguided = self._guidance == (1, 1) and self.recipe.sampling.audio_guidance in (None, 1)
+        if is_unguided and self._has_negative_prompt:
+            raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
+        return Request(self.recipe, self._branches(replace(example, variant=None, stills=())), seed, steps, title)
 
-    def filled(text: str | None) -> dict[str, str | None]:
-        return {"prompt": text and text.replace(data.placeholder, data.trigger_word)}
+    def with_trigger(self, prompt: Prompt) -> Prompt:
+        """Returns the prompt with the trigger word in place of its placeholder."""
+        data = self.recipe.data
+        if not (data.placeholder and data.placeholder in prompt.title):
+            return prompt
+        if not data.trigger_word:
+            self._warn("%s stays as typed in a prompt, since the recipe has no data.trigger.", data.placeholder)
+            return prompt
 
-    shots = [shot.model_copy(update=filled(shot.prompt)) for shot in prompt.shots]
-    return prompt.model_copy(update={**filled(prompt.prompt), "shots": shots})
+        def filled(text: str | None) -> dict[str, str | None]:
+            return {"prompt": text and text.replace(data.placeholder, data.trigger_word)}
 
+        shots = [shot.model_copy(update=filled(shot.prompt)) for shot in prompt.shots]
+        return prompt.model_copy(update={**filled(prompt.prompt), "shots": shots})
 
-def requested_example(recipe: Recipe, family: Family, prompt: Prompt) -> Example:
-    require_usable(prompt, recipe, family)
-    shape = _shape_for(prompt, recipe, family.geometry)
-    parts = [Example(shape, (prompt.prompt or "",), prompt.label)]
-    if prompt.shots:
-        parts = _shots(prompt.shots, shape, family.geometry)
-        latent_frames = sum(family.geometry.latent_shape(part.shape).frames for part in parts)
-        shape = shape._replace(frames=family.geometry.pixel_frames(latent_frames))
+    def _with_settings_uncached(self, *turned_on: str, **sampling: Any) -> "RequestMaker":
+        changes = {"sampling": sampling, "validation": {"prompts": []}, "conditioning": {key: {} for key in turned_on}}
+        recipe = Recipe.from_dict(merge(self.recipe.to_dict(), changes))
+        check_against_family(recipe, self.family)
+        build_scheduler(recipe, self.family)  # a wrong one is refused before any weights load
+        return RequestMaker(recipe, self.family, warn=self._warn)
 
-    first, last = (
-        inputs.fitted(path, shape._replace(frames=1), recipe.data) if path else None
-        for path in (prompt.image, prompt.last_image)
-    )
-    video, mask, control = (
-        inputs.fitted(path, shape, recipe.data) if path else None
-        for path in (prompt.video, prompt.mask, prompt.control)
-    )
-    video = video or (mask and control)  # what a mask keeps then comes from the control video
-    for number, part in enumerate(parts):
-        ends = first if number == 0 else None, last if number == len(parts) - 1 else None
-        parts[number] = replace(part, clip=inputs.composed(part.shape, video, *ends))
-    config = recipe.conditioning.references
-    return replace(
-        parts[0] if len(parts) == 1 else Example(shape, shots=tuple(parts)),
-        fps=sampling_fps(recipe),
-        known=Known(first is not None, last is not None, mask),
-        paired={"control": control} if control else {},
-        references=inputs.references(prompt.references, config, shape) if config else (),
-    )
+    def _check(self, prompt: Prompt) -> None:
+        """Refuse an input that no conditioning reads, and then let each conditioning check the request."""
+        given = {key: value for key, value in prompt if value not in (None, [])}
+        takes_text, takes_label = "prompt" in self.inputs, "label" in self.inputs
+        unread = [key for key in _OPTIONAL_INPUTS if key in given and key not in self.inputs]
+        unread = [key for key in unread if key != "shots" or len(prompt.shots) > 1]
+        refuse(
+            (
+                (prompt.prompt or prompt.shots or self._has_negative_prompt) and not takes_text,
+                "This model takes no text. Leave out the prompt" + (", and give a label." if takes_label else "."),
+            ),
+            (
+                "label" in given and not takes_label,
+                "This model has no classes. Leave out the label" + (", and give a prompt." if takes_text else "."),
+            ),
+            (
+                takes_text and not given.keys() & {"prompt", "shots"},
+                'This model needs a prompt. Give one (--prompt, or `prompt`), or "" for none.',
+            ),
+            ("prompt" in given and prompt.shots, "Each shot has its own prompt. Give a prompt or shots, not both."),
+            *((True, self._lacks(*lacked)) for lacked in dict.fromkeys(map(_OPTIONAL_INPUTS.__getitem__, unread))),
+            (prompt.control and prompt.shots[1:], "A control video cannot span several shots. Give one or the other."),
+        )
+        for conditioning in self._conditionings:
+            conditioning.check_request(given)
 
-
-def guidance_branches(recipe: Recipe, wanted: Example) -> list[GuidanceBranch]:
-    """The first branch is the request itself. Text and references each pull away from the prediction without them."""
-    sampling = recipe.sampling
-    bare = wanted if recipe.conditioning.control_video else replace(wanted, references=())
-    captions = (sampling.negative_prompt if recipe.conditioning.text else "",)
-    negatives = tuple(replace(part, captions=captions, label=None) for part in bare.parts)
-    unwanted = replace(bare, shots=negatives) if bare.shots else negatives[0]
-    if recipe.conditioning.clip_image:
-        unwanted = replace(unwanted, without=frozenset({"clip_image"}))
-
-    skipped = frozenset(f"self_attention {block}" for block in sampling.stg_blocks)
-    perturbed = [
-        (replace(wanted, without=skipped), sampling.stg),
-        (replace(wanted, without=frozenset({"cross_modal"})), sampling.modality_guidance - 1),
-    ]
-
-    def weights(guidance: float) -> dict[Example, float]:
-        of_references = guidance if sampling.reference_guidance is None else sampling.reference_guidance
-        found = {wanted: of_references + sum(scale for _, scale in perturbed)}
-        others = (bare, guidance - of_references), (unwanted, 1 - guidance), *((one, -s) for one, s in perturbed)
-        for example, weight in others:
-            found[example] = found.get(example, 0.0) + weight
-        return found
-
-    high, low = map(weights, _guidance_by_expert(recipe))
-    audio = high if sampling.audio_guidance is None else weights(sampling.audio_guidance)
-    branches = (GuidanceBranch(high[one], one, low[one], audio[one]) for one in high)
-    return [branch for branch in branches if branch.weight or any(branch[2:]) or branch.example is wanted]
-
-
-def require_guided(recipe: Recipe, family: Family) -> None:
-    is_unguided = _guidance_by_expert(recipe) == (1, 1) and recipe.sampling.audio_guidance in (None, 1)
-    if is_unguided and _has_own_negative_prompt(recipe, family):
-        raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
-
-
-def _guidance_by_expert(recipe: Recipe) -> tuple[float, float]:
-    guidance = recipe.sampling.guidance
-    return guidance if isinstance(guidance, tuple) else (guidance, guidance)
-
-
-def _has_own_negative_prompt(recipe: Recipe, family: Family) -> bool:
-    """The makers' is nobody's request, so it may go unused."""
-    negative = recipe.sampling.negative_prompt
-    return bool(negative) and negative != family.defaults().get("sampling", {}).get("negative_prompt")
-
-
-def _shape_for(prompt: Prompt, recipe: Recipe, geometry: Geometry) -> Shape:
-    clip = prompt.video or prompt.control
-    path = clip or prompt.image or prompt.last_image
-    if path is None:
-        return sampling_shape(recipe, geometry)
-    item = inputs.open_item(path)
-    shape = sampling_shape(recipe, geometry, (item.info.height, item.info.width))
-    if clip and item.length > 1 and (length := inputs.video_length(item, recipe.data)) < shape.frames:
-        shape = shape._replace(frames=geometry.legal_frames(length))
-        logger.warning("%s gives %d frames at the model's rate, so the sample has %d.", path, length, shape.frames)
-    return shape
-
-
-def _shots(shots: list[ShotPrompt], whole: Shape, geometry: Geometry) -> list[Example]:
-    """Those with no length of their own share what the others leave."""
-    lengths = [shot.frames and geometry.latent_shape(whole._replace(frames=shot.frames)).frames for shot in shots]
-    left, free = geometry.latent_shape(whole).frames - sum(filter(None, lengths)), lengths.count(None)
-    if free and left < free:
-        raise ReeltrainError(f"{whole.frames} frames are too few for these shots. Give more, or each shot's frames.")
-    shares = iter(share_out(left, [left] * free))
-    frames = [geometry.pixel_frames(length or next(shares)) for length in lengths]
-    if any(shot.frames not in (None, count) for shot, count in zip(shots, frames, strict=True)):
-        logger.warning("Cuts fall between latent frames, so the shots get %s frames.", ", ".join(map(str, frames)))
-    return [Example(whole._replace(frames=count), (shot.prompt,)) for shot, count in zip(shots, frames, strict=True)]
-
-
-def takes_mask(recipe: Recipe, family: Family) -> bool:
-    return bool(recipe.conditioning.inpaint or (family.control_input and family.control_input.takes_mask))
-
-
-def require_usable(prompt: Prompt, recipe: Recipe, family: Family) -> None:
-    config, frame_input, control = recipe.conditioning, family.frame_input, family.control_input
-    has_text = prompt.prompt or prompt.shots or _has_own_negative_prompt(recipe, family)
-    masks_control = prompt.mask and prompt.control and control and control.side_branch
-    require_guided(recipe, family)
-
-    def lacks(is_lacking: object, what: str, *conditions: str) -> tuple[object, str]:
-        if not is_lacking:  # listing the families takes too long to do for each of thousands of prompts
-            return False, ""
-        if own := family.conditions.intersection(conditions):
-            remedy = f"Train and sample it with conditioning.{min(own)}=true."
-            return True, f"This model is not set up for {what}. {remedy}"
+    def _lacks(self, what: str, conditions: Sequence[str]) -> str:
+        if possible := self.family.conditions.intersection(conditions):
+            return f"This model is not set up for {what}. Train and sample it with conditioning.{min(possible)}=true."
         able = "; ".join(models for condition in conditions for models in models_that_take(condition))
-        return True, f"This model cannot take {what}. These can: {able}."
+        return f"This model cannot take {what}. These can: {able}."
 
-    refuse(
-        (
-            has_text and not config.text,
-            "This model takes no text. Leave out the prompt" + (", and give a label." if config.label else "."),
-        ),
-        (
-            prompt.label is not None and not config.label,
-            "This model has no classes. Leave out the label" + (", and give a prompt." if config.text else "."),
-        ),
-        (
-            prompt.prompt is None and not prompt.shots and config.text,
-            'This model needs a prompt. Give one (--prompt), or "" for none.',
-        ),
-        (prompt.prompt is not None and prompt.shots, "Each shot has its own prompt. Give a prompt or shots, not both."),
-        lacks(len(prompt.shots) > 1 and not config.shots, "several shots", "shots"),
-        lacks(prompt.references and not config.references, "references", "references"),
-        lacks(
-            (prompt.last_image or (prompt.image and not config.clip_image))
-            and not (config.first_frame or config.inpaint or control),
-            "an image",
-            "first_frame",
-            "inpaint",
-        ),
-        lacks(
-            (prompt.video or prompt.mask) and not takes_mask(recipe, family), "a video and a mask", "inpaint", "mask"
-        ),
-        (
-            takes_mask(recipe, family) and bool(prompt.video or masks_control) != bool(prompt.mask),
-            "A video and a mask go together. Give both (--video, --mask); white in the mask is generated anew.",
-        ),
-    )
-    if prompt.control:
-        refuse(
-            (
-                "control" not in sample_builder(recipe, family).paired_roles,
-                "This model takes no control video. Leave it out (--control), or name Wan VACE, Fun control or LTX-2.",
-            ),
-            (len(prompt.shots) > 1, "A control video cannot span several shots. Give one or the other."),
-        )
-    if (config.first_frame or control) and frame_input:
-        is_optional = control or not frame_input.in_channels or (config.first_frame and config.first_frame.dropout)
-        refuse(
-            (
-                not prompt.image
-                and ((prompt.last_image and not (control or frame_input.as_tokens)) or not is_optional),
-                "This model starts from an image. Give one (--image).",
-            ),
-            (
-                prompt.last_image and not frame_input.takes_last,
-                "This model takes a first image only. Leave out the last one.",
-            ),
-            (
-                prompt.image and frame_input.encodes_last and not prompt.last_image,
-                "This model needs the last frame too. Give it (--last-image).",
-            ),
-        )
+    def _branches(self, wanted: Example) -> list[Branch]:
+        """Returns the passes of guidance. Text and references each pull away from the prediction without them."""
+        sampling, negative = self.recipe.sampling, wanted
+        for conditioning in self._conditionings:
+            negative = conditioning.negative_example(negative)
+        captions = (sampling.negative_prompt if self.recipe.conditioning.text else "",)
+        parts = tuple(replace(part, captions=captions, label=None) for part in negative.parts)
+        negative = replace(negative, shots=parts) if negative.shots else parts[0]
+        text_only = replace(wanted, references=negative.references)
+        skipped = frozenset(f"self_attention {block}" for block in sampling.stg_blocks)
+        perturbed = [
+            (replace(wanted, without=skipped), sampling.stg),
+            (replace(wanted, without=frozenset({"cross_modal"})), sampling.modality_guidance - 1),
+        ]
+
+        def weights(guidance: float) -> dict[Example, float]:
+            references = guidance if sampling.reference_guidance is None else sampling.reference_guidance
+            found = {wanted: references + sum(scale for _, scale in perturbed)}
+            others = (text_only, guidance - references), (negative, 1 - guidance), *((e, -s) for e, s in perturbed)
+            for example, weight in others:
+                found[example] = found.get(example, 0.0) + weight
+            return found
+
+        high, low = map(weights, self._guidance)
+        audio = high if sampling.audio_guidance is None else weights(sampling.audio_guidance)
+        branches = (Branch(example, high[example], low[example], audio[example]) for example in high)
+        return [branch for branch in branches if any(branch[1:]) or branch.example is wanted]
+
+    @property
+    def _guidance(self) -> tuple[float, float]:
+        """The guidance scale at high noise and at low noise."""
+        guidance = self.recipe.sampling.guidance
+        return guidance if isinstance(guidance, tuple) else (guidance, guidance)
+
+    @cached_property
+    def _has_negative_prompt(self) -> bool:
+        """Whether the user gave one. The model's default negative prompt may be ignored; a user's may not."""
+        negative = self.recipe.sampling.negative_prompt
+        return bool(negative) and negative != self.family.defaults().get("sampling", {}).get("negative_prompt")
+
+
+def _is_plain(value: object) -> bool:
+    return all(isinstance(part, Hashable) for part in (value if isinstance(value, tuple) else [value]))

@@ -1,10 +1,13 @@
-"""From requests to videos, for validation and `sample` alike."""
+"""From requests to videos: one batcher and one `generate`, for `sample`, validation and `score`."""
 
+import logging
+import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import groupby
+from functools import cache, partial
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +15,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.core.batch import Batch, Prediction, collate
+from reeltrain.core.batch import Batch, Prediction, collate, streams
 from reeltrain.core.encoder import Autoencoder, to_bytes
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
+from reeltrain.core.progress import Advance, progress
 from reeltrain.data.media.write import Sound, write_video
-from reeltrain.data.samples import Fetch, SampleBuilder
 from reeltrain.diffusion.objectives import build_objective
-from reeltrain.families.denoiser import load_denoiser
+from reeltrain.diffusion.rollout import Streams, guide, rollout
+from reeltrain.diffusion.schedulers import SchedulerSteps
+from reeltrain.encoders.placing import on_device
 from reeltrain.families.family import Family
 from reeltrain.parallel.world import World
-from reeltrain.recipe.schedulers import build_scheduler
-from reeltrain.recipe.schema import Recipe
-from reeltrain.sampling.denoising import Branch, Denoising, Latents, Predict, accepted
-from reeltrain.sampling.requests import Request, sampling_fps
+from reeltrain.recipe.wiring import build_scheduler, conditionings, training_geometry
+from reeltrain.sampling.inputs import sampling_fps
+from reeltrain.sampling.requests import Request
+
+logger = logging.getLogger(__name__)
 
 Network = Callable[[Tensor, Tensor, Batch], Prediction]
+BuildInputs = Callable[[Request, Example], Batch]
+"""Returns the network's inputs for one branch of a request, as a batch of one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +45,7 @@ class Video:
     """[frames, height, width, 3], RGB in uint8."""
     fps: float
     sound: Sound | None = None
-    """Of a model that makes any: its stereo `samples` and their `rate`."""
+    """The sound, if the model makes any: stereo `samples` and their `rate`."""
 
     def save(self, path: str | Path) -> None:
         """Write an .mp4, or without the sound, a .gif or a .png contact sheet."""
@@ -47,139 +55,187 @@ class Video:
         return np.array(self.frames, dtype=dtype, copy=copy)
 
 
-@dataclass(frozen=True)
-class Sampler:
-    """Each video has its own noise and scheduler, so it depends on the rest of its batch only by rounding."""
+class Sampler(ABC):
+    """Makes videos. A subclass supplies the networks: `Pipeline` loads them, and a run's validation has them already.
 
-    recipe: Recipe
-    family: Family
-    builder: SampleBuilder
-    fetch: Fetch
-    predict: Predict
-    decoder: Callable[[Shape], AbstractContextManager[Autoencoder]]
-    """Lends a loaded VAE that can decode a video of this shape."""
-    world: World
-    batch_tokens: int = 0
-    """The most tokens in one pass. A video that has more goes alone."""
-    after_step: Callable[[], object] = lambda: None
+    Each video has its own noise and scheduler, so it depends on the rest of its batch only by rounding.
+    """
 
-    def generate(self, requests: Iterable[Request]) -> Iterator[Video]:
-        """In the order of the requests."""
-        for batch in self.batches(requests):
-            for request, latents in zip(batch, self.denoise(batch), strict=True):
-                yield self.decode(request, latents)
+    batches_per_round = 1
+    """How many batches each rank denoises before it decodes them."""
+
+    def __init__(self, family: Family, world: World) -> None:
+        self.family, self.world = family, world
+        self._most_videos = sys.maxsize
+
+    @abstractmethod
+    def networks(self, request: Request) -> AbstractContextManager[tuple[Network, Callable[[], Network | None]]]:
+        """Lends the network, and a function that loads the other expert, if there is one."""
+
+    @abstractmethod
+    def decoder(self, shapes: Sequence[Shape]) -> AbstractContextManager[Autoencoder]:
+        """Lends a loaded VAE that can decode videos of these shapes."""
+
+    @abstractmethod
+    def batch_size(self, tokens: int) -> int:
+        """Returns how many videos of this many tokens may share a forward pass."""
+
+    def before_step(self) -> None:
+        """Called on every rank before each denoising step. It may raise to abandon the videos."""
+        return
+
+    def generate(
+        self,
+        requests: Sequence[Request],
+        build: BuildInputs,
+        advance: Advance | None = None,
+        *,
+        with_sound: bool = True,
+    ) -> Iterator[dict[int, Video]]:
+        """Yield this rank's videos of each round, by their index in `requests`. Every rank has as many rounds.
+
+        `advance` is called after each denoising step of each video. Without it, each round shows a progress bar.
+        """
+        done = 0
+        while done < len(requests):
+            batches = list(islice(self.batches(requests[done:]), self.batches_per_round * self.world.data_ranks))
+            try:
+                latents = self._denoise_share(batches, done, build, advance)
+            except torch.OutOfMemoryError:
+                if (largest := max(map(len, batches))) == 1 or self.world.size > 1:
+                    raise
+                self._most_videos = largest // 2
+                logger.warning("%d videos at once ran out of memory. Going on with %d.", largest, self._most_videos)
+                continue
+            done += sum(map(len, batches))
+            yield self.world.together(partial(self._decode, requests, latents, with_sound))
 
     def batches(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
-        """Neighbours that take the same passes share them."""
+        """Group neighbouring requests that take the same forward passes."""
 
         def passes(request: Request) -> tuple[Any, ...]:
-            weights = [(branch.weight, *branch[2:], branch.example.without) for branch in request.branches]
-            example = request.example
-            # In a batch, an input that only some samples have is zeros for the others, which is not the same as none.
-            references = _leading_frames(self.family, example) or bool(example.references)
-            given = set(example.paired), references, [part.clip is None for part in example.parts]
-            rate = example.fps if self.family.audio_encoder else None
-            return request.steps, [part.shape for part in example.parts], weights, given, rate
+            example, rate = request.example, request.example.fps if self.family.audio_encoder else None
+            weights = [(*branch[1:], branch.example.without) for branch in request.branches]
+            # An input that only some samples of a batch have is zeros for the others, which is not the same as none.
+            given = set(example.paired), sum(map(len, example.references)), [not part.clip for part in example.parts]
+            shapes = [part.shape for part in example.parts]
+            return id(request.recipe), request.lora_strength, request.steps, shapes, weights, given, rate
 
         for _, alike in groupby(requests, passes):
-            group = list(alike)
-            geometry = self.family.geometry
-            size = 1 if geometry.alone else max(self.batch_tokens // geometry.tokens(group[0].example.shape), 1)
-            yield from (group[first : first + size] for first in range(0, len(group), size))
+            for first in alike:
+                geometry = training_geometry(first.recipe, self.family)
+                size = 1 if self.family.geometry.alone else self.batch_size(geometry.tokens(first.example.shape))
+                yield [first, *islice(alike, max(min(size, self._most_videos) - 1, 0))]  # noqa: B031
 
-    def denoise(self, batch: Sequence[Request]) -> list[Latents]:
-        """Those of each video in one of the `batches`."""
-        world, steps, conditions = self.world, batch[0].steps, []
-        for branches in zip(*(request.branches for request in batch), strict=True):
-            joined = collate([self.builder.build(branch.example, self.fetch, None) for branch in branches])
-            placed = replace(joined.map(lambda tensor: tensor.to(world.device)), sequence_group=world.sequence_group)
-            conditions.append(Branch(placed, branches[0].weight, *branches[0][2:]))
-        schedulers = [build_scheduler(self.recipe, self.family) for _ in batch]
-        for scheduler in schedulers:
-            # diffusers counts the tokens of a control video that is given in context.
-            copies = 2 if "context_latents" in conditions[0].batch.inputs else 1
-            tokens = copies * self.family.geometry.tokens(batch[0].example.shape)
-            if steps == 1 and scheduler.config.get("shift_terminal"):  # stretching a single time would divide 0 by 0
-                scheduler.register_to_config(shift_terminal=None)
-            options = self.family.schedule_options(scheduler.config, steps, tokens)
-            scheduler.set_timesteps(steps, device=world.device, **accepted(scheduler.set_timesteps, options))
-        objective, seeds = build_objective(self.recipe.objective, self.family), [request.seed for request in batch]
-        start, end = self.family.time_range
-        boundary = (start or end) if self.family.expert else 0.0
-        denoising = Denoising(
-            self.predict,
-            objective,
-            schedulers,
-            conditions,
-            boundary,
-            self.recipe.sampling.guidance_rescale,
-            self.family.audio_time,
-            _leading_frames(self.family, batch[0].example),
-        )
-        return denoising.run(seeds, self.after_step).split()
+    def _denoise_share(
+        self, batches: list[list[Request]], first: int, build: BuildInputs, advance: Advance | None
+    ) -> dict[int, Streams]:
+        """Deal the batches to the ranks. Returns this rank's latents by request, counted from `first`."""
+        world, latents = self.world, dict[int, Streams]()
+        starts, total = list(accumulate(map(len, batches), initial=first)), sum(len(b) * b[0].steps for b in batches)
+        with (
+            self.networks(batches[0][0]) as (network, load_other),
+            nullcontext(advance) if advance else progress("Sampling", total) as count,
+        ):
+            by_time = _by_noise_level(self.family, network, load_other)
+            for start in range(0, len(batches), world.data_ranks):
+                # Sharded ranks must make the same passes, so a rank with no batch left repeats the last.
+                number = min(start + world.data_rank, len(batches) - 1)
+                videos = sum(map(len, batches[start : start + world.data_ranks]))
+                result = self.denoise(batches[number], build, by_time, partial(_repeat, count, videos))
+                if number == start + world.data_rank and world.rank % world.sequence == 0:
+                    each = zip(*(stream.split(1) for stream in result), strict=True)
+                    latents |= enumerate(each, starts[number])
+            del network, load_other, by_time  # so that `networks` can free the other expert before decoding
+        return latents
 
-    def decode(self, request: Request, latents: Latents) -> Video:
-        frames, fps, encoder = (
-            self.decode_frames(request, latents),
-            sampling_fps(self.recipe),
-            self.family.audio_encoder,
-        )
-        if encoder is None or latents.audio is None or len(frames) == 1:
-            return Video(frames, fps)
-        with encoder.in_use:
-            try:
-                encoder.load(self.world.device)
-                samples = encoder.decode(latents.audio[0]).clamp(-1, 1)
-            finally:
-                encoder.load(torch.device("cpu"))
-        _require_finite(samples)
-        return Video(frames, request.example.fps or fps, Sound(samples.numpy(), encoder.output_rate))
+    def denoise(
+        self,
+        batch: Sequence[Request],
+        build: BuildInputs,
+        by_time: Callable[[float], Network],
+        after_step: Callable[[], object] = lambda: None,
+    ) -> Streams:
+        """Returns the latents of one of the `batches`. `by_time` gives the network for a noise level."""
+        family, device, (recipe, branches, _, steps, *_) = self.family, self.world.device, batch[0]
+        applied, objective = conditionings(recipe, family), build_objective(recipe.objective, family)
+        inputs = [
+            replace(joined.map(lambda tensor: tensor.to(device)), sequence_group=self.world.sequence_group)
+            for number in range(len(branches))
+            for joined in [collate([build(request, request.branches[number].example) for request in batch])]
+        ]
+        # Noise is drawn on the CPU, as in diffusers with a CPU generator, so that a seed means one video anywhere.
+        generators = [torch.Generator().manual_seed(request.seed) for request in batch]
+        noise = [
+            torch.cat([torch.randn(1, *stream.latents.shape[1:], generator=each) for each in generators]).to(device)
+            for stream in filter(None, (inputs[0], inputs[0].audio))
+        ]
+        example, scheduler = batch[0].example, build_scheduler(recipe, family)
+        for conditioning in applied:
+            noise[0] = conditioning.arrange_noise(noise[0], example)
+        tokens = family.geometry.tokens(example.shape) + sum(each.context_tokens(example) for each in applied)
+        options = family.schedule_options(scheduler.config, steps, tokens) | {"device": device}
+        low_noise_below = (family.time_range[0] or family.time_range[1]) if family.expert else 0.0
 
-    def decode_frames(self, request: Request, latents: Latents) -> np.ndarray:
-        """Shot by shot, and without the references that follow them."""
-        lengths = [self.family.geometry.latent_shape(part.shape).frames for part in request.example.parts]
-        with self.decoder(request.example.shape) as autoencoder:
-            shots = latents.video[0, :, : sum(lengths)].split(lengths, dim=1)
-            pixels = torch.cat([autoencoder.decode(shot).cpu() for shot in shots], dim=1)
-        if autoencoder.pads:
-            frames, height, width = request.example.shape
-            pixels = pixels[:, :frames, :height, :width]
-        _require_finite(pixels)
-        return to_bytes(pixels).numpy()
+        def predict(noisy: Streams, time: float) -> Streams:
+            self.before_step()
+            times = [torch.full((len(batch),), time, device=device)]
+            times += [family.audio_time(times[0]) for _ in noisy[1:]]
+            passes = (each.with_noisy_audio(noisy[1], times[1]) if noisy[1:] else each for each in inputs)
+            outputs = [streams(by_time(time)(each.restore_given(noisy[0]), times[0], each)) for each in passes]
+            weights = (
+                [branch.low_noise_weight if time < low_noise_below else branch.weight for branch in branches],
+                [branch.audio_weight for branch in branches],
+            )
+            seen = inputs[0].restore_given(noisy[0]), *noisy[1:]
+            after_step()
+            by_stream = zip(zip(*outputs, strict=True), weights, seen, times, strict=False)
+            return tuple(guide(objective, *stream, recipe.sampling.guidance_rescale) for stream in by_stream)
+
+        schedule = SchedulerSteps(objective, scheduler, steps, generators, options, family.audio_time)
+        video, *audio = rollout(predict, tuple(noise), schedule)
+        return inputs[0].restore_given(video), *audio
+
+    def _decode(self, requests: Sequence[Request], latents: dict[int, Streams], with_sound: bool) -> dict[int, Video]:
+        if not latents:
+            return {}
+        with self.decoder([requests[number].example.shape for number in latents]) as vae:
+            frames = {n: self._frames(vae, requests[n].example, each[0]) for n, each in latents.items()}
+        videos = {number: Video(each, sampling_fps(requests[number].recipe)) for number, each in frames.items()}
+        heard = [number for number in latents if with_sound and len(frames[number]) > 1]
+        if heard and (audio_vae := self.family.audio_encoder):
+            with on_device(audio_vae, self.world.device, then="host"):
+                for number in heard:
+                    samples = _finite(audio_vae.decode(latents[number][1][0])).clamp(-1, 1).numpy()
+                    fps = requests[number].example.fps or videos[number].fps
+                    videos[number] = Video(frames[number], fps, Sound(samples, audio_vae.output_rate))
+        return videos
+
+    def _frames(self, vae: Autoencoder, example: Example, latents: Tensor) -> np.ndarray:
+        """Decode shot by shot, without the references that follow the shots."""
+        lengths = [self.family.geometry.latent_shape(part.shape).frames for part in example.parts]
+        shots = latents[0, :, : sum(lengths)].split(lengths, dim=1)
+        pixels, (frames, height, width) = torch.cat([vae.decode(shot).cpu() for shot in shots], dim=1), example.shape
+        return to_bytes(_finite(pixels[:, :frames, :height, :width] if vae.pads else pixels)).numpy()
 
 
-def _require_finite(values: Tensor) -> None:
-    if not values.isfinite().all():
-        raise ReeltrainError("The sample holds NaN. Try train.precision=bf16 or fp32, and model.vae_precision=fp32.")
+def _by_noise_level(
+    family: Family, own: Network, load_other: Callable[[], Network | None]
+) -> Callable[[float], Network]:
+    """Returns a function from a noise level to the network that serves it. The other expert loads when first needed.
 
-
-def _leading_frames(family: Family, example: Example) -> int:
-    """VACE makes its references along with the video."""
-    return sum(map(len, example.references)) if family.control_input and family.control_input.side_branch else 0
-
-
-def by_expert(family: Family, own: Network, load_other: Callable[[], Network | None]) -> Predict:
-    """Each time goes to the network that serves it. The other expert is loaded when it is first needed.
-
-    `own` never moves: that would need host memory for both, and would detach its weights from DDP.
+    `own` never leaves the device: that would need RAM for both, and would detach its weights from DDP.
     """
     (low, high), other = family.time_range, cache(load_other)
-
-    def predict(noisy: Tensor, time: float, batch: Batch) -> Prediction:
-        is_own = low <= time < high or time >= high == 1
-        return (own if is_own else other() or own)(noisy, torch.full((len(noisy),), time, device=noisy.device), batch)
-
-    return predict
+    return lambda time: own if low <= time < high or time >= high == 1 else other() or own
 
 
-def stock_expert(family: Family, dtype: torch.dtype, device: torch.device) -> Network | None:
-    """The other expert as it was released. Its blocks only visit the device, one by one."""
-    other = family.other_expert()
-    return None if other is None else load_denoiser(other, dtype, device, swap=True)
+def _repeat(call: Callable[[], object], times: int) -> None:
+    for _ in range(times):
+        call()
 
 
-def side_by_side(clips: list[np.ndarray]) -> np.ndarray:
-    """Clips of one size, of which a still stays in view throughout."""
-    shape = max(clip.shape for clip in clips)
-    gap = np.full((*shape[:2], 2 * max(shape[2] // 128, 1), 3), 128, np.uint8)
-    return np.concatenate([part for clip in clips for part in (gap, np.broadcast_to(clip, shape))][1:], axis=2)
+def _finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise ReeltrainError("The sample holds NaN. Try train.precision=bf16 or fp32, and model.vae_precision=fp32.")
+    return values

@@ -3,42 +3,34 @@
 Ranks must agree, so each choice is the main rank's.
 """
 
-import gc
 import logging
 import os
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import psutil
 import torch
 
 from reeltrain.core.errors import ReeltrainError, first_line
-from reeltrain.core.example import Example
-from reeltrain.core.geometry import Shape
 from reeltrain.core.progress import size_text
-from reeltrain.core.rng import Slot
+from reeltrain.core.status import phase
 from reeltrain.data.cache.config import default_folder
-from reeltrain.data.loader import Loader
-from reeltrain.methods.step import TrainStep
 from reeltrain.model import kernels
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import require_kernel
-from reeltrain.parallel.devices import best_precision, device_memory, device_name, free_host_memory
+from reeltrain.parallel.devices import best_precision, device_name, free_host_memory
 from reeltrain.parallel.world import World
-from reeltrain.planning.choice import GIB, choose_if_roomy, fallbacks, require_possible, usable
+from reeltrain.planning.choice import choose_if_roomy, fallbacks, require_possible, usable
 from reeltrain.planning.encoders import LEAST_BETWEEN_STEPS, needs_tiling, room_between_steps
 from reeltrain.planning.gpus import Target, own_host_memory, peak_flops
-from reeltrain.planning.memory import MemoryPlan, optimizer_bytes
+from reeltrain.planning.memory import MemoryPlan
 from reeltrain.planning.plan import Data, Plan, plan_step
 from reeltrain.planning.remedies import on_same_devices
-from reeltrain.planning.tracing import Flops, WeightSizes, outline
+from reeltrain.planning.tracing import Flops, WeightSizes, meta_method
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.stages import Stage, clips_per_step
+from reeltrain.recipe.stages import clips_per_step
 from reeltrain.runs.checkpoint import Checkpoint
-
-if TYPE_CHECKING:
-    from reeltrain.training.data import TrainingData
+from reeltrain.training.data import TrainingData, memory_budget
 
 logger = logging.getLogger(__name__)
 
@@ -56,15 +48,15 @@ class AutoChoices:
     weight_sizes: WeightSizes
     flops: Flops
     traced: bool
-    """Whether memory was worth working out, and so is worth trying out too."""
+    """Whether memory is tight enough to have been traced, and so to be tried before step 1."""
     fallbacks: tuple[MemoryPlan, ...] = ()
 
     @property
     def dtype(self) -> torch.dtype:
         return DTYPES[self.precision]
 
-    def record(self, data: "TrainingData", world: World) -> dict[str, Any]:
-        """As a checkpoint stores them."""
+    def record(self, data: TrainingData, world: World) -> dict[str, Any]:
+        """Returns the choices as a checkpoint stores them."""
         recipe = data.recipe
         asked = {
             "precision": recipe.train.precision,
@@ -75,12 +67,13 @@ class AutoChoices:
         taken = {"precision": self.precision, "vae_tiling": data.family.autoencoder.tiling, "compile": self.compile}
         taken["attention"] = self.attention
         chosen = {name: taken[name] for name, value in asked.items() if value == "auto"}
-        memory = {"for": _memory_question(data, self.dtype), "strategy": self.memory_plan._asdict()}
+        memory = {"for": _memory_plan_key(data, self.dtype), "strategy": self.memory_plan._asdict()}
         return {"hardware": _hardware(recipe, world), "chosen": chosen | {"memory": memory}}
 
 
-def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) -> AutoChoices:
-    """It needs no weights, and finds the mistakes that only the network's outline can show."""
+@phase("Choosing memory settings")
+def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) -> AutoChoices:
+    """Returns the settings for this run and hardware. It builds the network on the meta device only."""
     recipe, family, device = data.recipe, data.family, world.device
     if recipe.train.attention in ("efficient", "cudnn") and device.type != "cuda":
         raise ReeltrainError(f"train.attention={recipe.train.attention} needs a CUDA device. Use auto or math.")
@@ -91,12 +84,12 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
     earlier = _earlier(resumed.index["run"]["settings"] if resumed else {}, recipe, world)
     precision = _agreed(recipe.train.precision, earlier.get("precision", best_precision(device)), world)
     dtype, memory = DTYPES[precision], memory_budget(recipe, world)
-    step = outline(recipe, family, dtype, resumed.group("weights") if resumed else None)
+    step = meta_method(recipe, family, dtype, resumed.group("weights") if resumed else None)
     sizes = WeightSizes.of(step.denoiser, step)
     require_possible(recipe, sizes, device.type)
 
     stored = earlier.get("memory", {})
-    kept = MemoryPlan(**stored["strategy"]) if stored.get("for") == _memory_question(data, dtype) else None
+    kept = MemoryPlan(**stored["strategy"]) if stored.get("for") == _memory_plan_key(data, dtype) else None
     flops, leaner, head_size = sizes.rough_flops(), [], 0
     roomy = choose_if_roomy(recipe, sizes, data.geometry.tokens(data.largest), memory, device.type)
     if roomy:
@@ -126,7 +119,7 @@ def choose_auto(data: "TrainingData", world: World, resumed: Checkpoint | None) 
 
 
 def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int) -> str:
-    """One that is `stored` stays, for as long as it runs."""
+    """Returns the fastest attention kernel. A resumed run keeps its `stored` one, as long as that still runs."""
     if not (head_size and tokens >= kernels.FEWEST_TIMED_TOKENS and device.type == "cuda"):
         return "auto"
     if stored != "auto" and kernels.time_kernels(device, dtype, tokens, head_size, [stored]):
@@ -138,11 +131,11 @@ def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, token
     return kernels.fastest(seconds)
 
 
-def choose_tiling(data: "TrainingData", world: World, stored: dict[str, Any]) -> bool:
-    """A resumed run keeps its choice, unless it has moved to a device that cannot encode what is missing."""
-    recipe = data.recipe
+def with_chosen_tiling(data: TrainingData, world: World, resumed: Checkpoint | None) -> TrainingData:
+    """Settle `model.vae_tiling=auto`. A resumed run keeps its choice, unless the device is too small for it."""
+    recipe, stored = data.recipe, resumed.index["run"]["settings"] if resumed else {}
     if recipe.model.vae_tiling != "auto":
-        return recipe.model.vae_tiling
+        return data
     kept, memory = stored.get("chosen", {}).get("vae_tiling"), memory_budget(recipe, world)
     tiles = kept
     if world.is_main and kept is None:
@@ -152,10 +145,10 @@ def choose_tiling(data: "TrainingData", world: World, stored: dict[str, Any]) ->
         tiles = True
     tiles = world.from_main(tiles)
     data.source.cache.reload_digests()
-    return tiles
+    return data.with_tiling(tiles)
 
 
-def _only_tiles_are_cached(data: "TrainingData") -> bool:
+def _only_tiles_are_cached(data: TrainingData) -> bool:
     if not (data.recipe.cache.latents and data.source.cache.folder.has("latents")):
         return False
     if found := not any(data.with_tiling(True).uncached_shapes()) and any(data.with_tiling(False).uncached_shapes()):
@@ -163,7 +156,7 @@ def _only_tiles_are_cached(data: "TrainingData") -> bool:
     return found
 
 
-def _must_tile(data: "TrainingData", memory: float, device: torch.device) -> bool:
+def _must_tile(data: TrainingData, memory: float, device: torch.device) -> bool:
     recipe, autoencoder = data.recipe, data.family.autoencoder
     if recipe.cache.latents:
         # A larger card may have encoded the clips that do not fit this one.
@@ -172,7 +165,7 @@ def _must_tile(data: "TrainingData", memory: float, device: torch.device) -> boo
     if not needs_tiling(autoencoder, data.buckets, LEAST_BETWEEN_STEPS * memory):
         return False
     precision = best_precision(device) if recipe.train.precision == "auto" else recipe.train.precision
-    step = outline(recipe, data.family, DTYPES[precision])
+    step = meta_method(recipe, data.family, DTYPES[precision])
     sizes = WeightSizes.of(step.denoiser, step)
     return needs_tiling(autoencoder, data.buckets, room_between_steps(recipe, sizes, memory))
 
@@ -189,20 +182,15 @@ def _earlier(stored: dict[str, Any], recipe: Recipe, world: World) -> dict[str, 
     return stored.get("chosen", {}) if stored.get("hardware") == _hardware(recipe, world) else {}
 
 
-def memory_budget(recipe: Recipe, world: World) -> float:
-    free = min(world.gather(device_memory(world.device, world.ranks_on_host, own_host_memory(recipe))))
-    return recipe.train.memory_gib * GIB if recipe.train.memory_gib else free
-
-
-def _memory_question(data: "TrainingData", dtype: torch.dtype) -> dict[str, Any]:
+def _memory_plan_key(data: TrainingData, dtype: torch.dtype) -> dict[str, Any]:
     train = data.recipe.train
     # The first release stored it without that key.
     asked = train.model_dump(include=_MEMORY_KEYS) | train.model_dump(include={"slice_tokens"}, exclude_defaults=True)
     return asked | {"largest": list(data.largest), "bytes_per_value": dtype.itemsize}
 
 
-def _require_host_memory(plan: Plan, data: "TrainingData", world: World) -> None:
-    """Running out of it gives no error to fall back on: the system kills the process."""
+def _require_host_memory(plan: Plan, data: TrainingData, world: World) -> None:
+    """Refuse a run that needs too much RAM. Running out gives no error to fall back on: the process is killed."""
     limit = usable(plan.host_memory)
     # With a warm cache no encoder is loaded, but only their weights can tell whose the entries are.
     needed = plan.needed_in_training if data.source.cache.folder.has("text") else plan.host_peak
@@ -243,7 +231,7 @@ def _warn_of_doubts(plan: Plan) -> None:
 
 
 def _can_compile(device: torch.device) -> bool:
-    """Trying is the only reliable test: it takes a C++ compiler, or Triton, and their headers."""
+    """Whether torch.compile works here. Only trying tells: it needs a C++ compiler or Triton, and their headers."""
     # torch's own default is a temporary folder, which it puts into the variable as soon as anything asks for it.
     # Compiled code is run, so it goes to this user's folder and never to a `cache.dir` that others may write to.
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):
@@ -255,67 +243,3 @@ def _can_compile(device: torch.device) -> bool:
         logger.warning("Running eagerly, since torch.compile has no working compiler here (%s).", cause)
         return False
     return True
-
-
-def fit_by_trial(choices: AutoChoices, step: TrainStep, data: "TrainingData", world: World) -> AutoChoices:
-    """Run the largest clip and the fullest micro-batch once, so that the run cannot run out of memory hours in.
-
-    If they do not fit, leaner settings are tried. It leaves no trace in the run.
-    """
-    options = [choices.memory_plan, *choices.fallbacks]
-    # Ranks that depend on each other in a pass cannot agree to start it again.
-    if data.recipe.parallel.sharded or world.sequence > 1:
-        del options[1:]
-    for option in options:
-        option.apply(step.denoiser.blocks)
-        step.denoiser.swap_blocks(option.swap_blocks, world.device)
-        try:
-            _rehearse(option, step, choices.weight_sizes, data, world)
-            failed = False
-        except torch.OutOfMemoryError:
-            if option is options[-1]:
-                raise
-            failed = True
-        step.zero_grad()
-        if not any(world.gather(failed)):
-            break
-        logger.warning("The device ran out of memory with %s. Trying leaner settings.", option)
-        gc.collect()
-    if world.device.type == "cuda":
-        torch.cuda.empty_cache()  # NCCL and cuDNN cannot take what the allocator holds back
-    return replace(choices, memory_plan=option)
-
-
-def _rehearse(memory_plan: MemoryPlan, step: TrainStep, sizes: WeightSizes, data: "TrainingData", world: World) -> None:
-    recipe, tokens = data.recipe, data.geometry.tokens
-    # The optimizer makes its state at the first update, and DDP its buckets after this.
-    missing = optimizer_bytes(recipe, sizes) * (not recipe.parallel.offload_optimizer) // recipe.parallel.shard
-    missing += 4 * sizes.trained_values * recipe.parallel.replicates(world.size)
-    ballast = torch.empty(missing, dtype=torch.uint8, device=world.device)
-    extremes = [(stage, shape) for stage in data.stages for shape in _extremes(stage, tokens, world)]
-    for stage, shape in extremes:
-        loader = data.loader(memory_plan.micro_batch_tokens, World(world.device), stage)
-        samples = -(-stage.order.batch_size // world.data_ranks)
-        count = min(max(memory_plan.micro_batch_tokens // tokens(shape), 1), samples)
-        slots = [Slot(0, 0, index, count) for index in range(count)]
-        example = _example(loader, shape)
-        if recipe.lora.text_encoder:
-            captions = (caption for item in loader.dataset.items for caption in item.captions)
-            example = replace(example, captions=(max(captions, key=len),))
-        for micro in loader.begin([example] * count, slots)():
-            batch, draw, _ = micro.placed(world)
-            torch.stack(list(step(batch, draw).values())).sum().backward()
-    del ballast
-
-
-def _extremes(stage: Stage, tokens: Callable[[Shape], int], world: World) -> list[Shape]:
-    """Many small clips bring more text into a pass than one large one."""
-    shapes = [max(stage.buckets, key=tokens), min(stage.buckets, key=tokens)]
-    return shapes if stage.order.batch_size > world.data_ranks else shapes[:1]
-
-
-def _example(loader: Loader, shape: Shape) -> Example:
-    dataset = loader.dataset
-    items = sorted(dataset.items, key=lambda item: -sum(map(len, item.references)))  # each may be a frame more
-    cuts = ((item, n) for item in items for n in range(loader.variants or dataset.clip_sampler.useful_variants))
-    return dataset.example(*next(cut for cut in cuts if dataset.clip_sampler.shape(*cut) == shape))

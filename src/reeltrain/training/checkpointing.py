@@ -1,4 +1,4 @@
-"""Saving checkpoints: write, sync, rename, and only then prune."""
+"""Saving checkpoints (write, sync, rename, and only then prune), and restoring the optimizers from one."""
 
 import logging
 import re
@@ -15,18 +15,22 @@ from torch import Tensor, distributed
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_folder
-from reeltrain.families.family import Family
+from reeltrain.core.status import phase
+from reeltrain.methods.method import Method
 from reeltrain.methods.optim.optimization import Optimization
+from reeltrain.model.names import DEFAULT, network_of, trained_weights
 from reeltrain.parallel.devices import free_host_memory
 from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.world import World
-from reeltrain.parallel.wrapping import local, own_rows
-from reeltrain.recipe.schema import Recipe
+from reeltrain.parallel.wrapping import assign, local, own_rows
 from reeltrain.recipe.stages import stage_recipes
 from reeltrain.results.export.model import write_lora
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint, Piece, write_index, write_pieces
 from reeltrain.runs.folder import RunFolder
+from reeltrain.training.data import TrainingData
+from reeltrain.training.describing import remake_if_moved
+from reeltrain.training.monitor import Monitor
 
 logger = logging.getLogger(__name__)
 
@@ -44,28 +48,49 @@ class Saver:
     def __init__(
         self,
         folder: RunFolder,
-        recipe: Recipe,
-        family: Family,
-        optimization: Optimization,
+        data: TrainingData,
+        method: Method,
+        optimizers: Mapping[str, Optimization],
         world: World,
-        run: Mapping[str, Any],
+        record: Mapping[str, Any],
         saved_step: int,
+        monitor: Monitor | None,
     ) -> None:
         self.saved_step = self._first_step = saved_step
-        self.saved_at = time.monotonic()
-        self._folder = folder
-        self._recipe = recipe
-        self._family = family
-        self._updater = optimization
-        self._run = run
+        self._saved_at = self._tried_at = time.monotonic()
+        self._folder, self._data, self._recipe, self._monitor = folder, data, data.recipe, monitor
+        self._weights, self._optimizers, self._record = trained_weights(method), optimizers, record
         # The writing thread talks to the other ranks while the main one does too, so it needs a channel of its own.
         channel = distributed.new_group(backend="gloo", timeout=PATIENCE) if world.size > 1 else None
-        self._world = replace(world, control=channel)
+        self._main_world, self._world = world, replace(world, control=channel)
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="reeltrain-save")
         self._pending: Future[None] | None = None
 
+    def is_due(self, step: int) -> bool:
+        config, ends_stage = self._recipe.checkpoint, step == self._data.stage_at(step).until
+        return ends_stage or self._data.is_due(step, config.every, config.every_epochs)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether `checkpoint.every_minutes` have passed by this rank's clock."""
+        minutes = self._recipe.checkpoint.every_minutes
+        return minutes is not None and time.monotonic() - self._tried_at >= 60 * minutes
+
+    def keep_folder(self) -> None:
+        """Make the run folder again if it was moved or deleted, and flush the logs."""
+        if self._monitor:
+            remake_if_moved(self._folder, self._data)
+            self._monitor.sync()
+
+    def save_if_best(self, step: int) -> None:
+        world = self._main_world
+        if world.from_main(world.is_main and self._folder.best_step(step) == step) and step != self.saved_step:
+            self.save_and_go_on(step)
+
+    @phase("Saving")
     def save_and_go_on(self, step: int) -> None:
-        """A failure is reported, and training goes on: the state is still in memory, and a later save may succeed."""
+        """Save, in the background if there is RAM for a copy. A failure is only reported: a later save may succeed."""
+        self.keep_folder()
         self.finish()
         pieces, content = self._collect(step)
         needed = sum(piece.rows.nbytes for piece in pieces.values()) * self._world.ranks_on_host
@@ -75,9 +100,13 @@ class Saver:
         self._pending = self._writer.submit(self._write_or_report, step, pieces, content)
         if not in_background:
             self._pending.result()
+        self._tried_at = time.monotonic()
 
-    def save(self, step: int, *, wait_for_room: Callable[[], bool] = lambda: False) -> None:
-        """Return only once this step is on disk. After a failure it tries again while `wait_for_room` says so."""
+    @phase("Saving")
+    def save(self, step: int, *, may_wait: Callable[[], bool]) -> None:
+        """Return only once this step is on disk. While it `may_wait`, retry for as long as the unsaved steps took."""
+        self.keep_folder()
+        deadline = 2 * time.monotonic() - self._saved_at
         self.finish()
         for attempt in count():
             try:
@@ -85,7 +114,7 @@ class Saver:
                     self._write(step, *self._collect(step))
                 return
             except SaveFailed as error:
-                if not all(self._world.gather(wait_for_room())):
+                if not all(self._world.gather(may_wait() and time.monotonic() < deadline)):
                     raise
                 if not attempt:
                     logger.error("%s Trying again, for as long as it took to train what is unsaved.", error)
@@ -98,11 +127,11 @@ class Saver:
             pending.result()
 
     def _collect(self, step: int) -> tuple[dict[str, Piece], dict[str, Any]]:
-        optimization, optimizer = self._updater, self._updater.state()
+        states = {name: each.state() for name, each in self._optimizers.items()}
         groups: dict[str, Mapping[str, Tensor]] = {
-            "weights": optimization.weights,
-            "ema": optimization.average,
-            "optimizer": optimizer.tensors,
+            "weights": self._weights,
+            "ema": self._optimizers[DEFAULT].average,
+            "optimizer": {name: tensor for state in states.values() for name, tensor in state.tensors.items()},
         }
         pieces = {}
         for group, tensors in groups.items():
@@ -111,9 +140,12 @@ class Saver:
                 # Replicas hold the same values, so only the first writes them.
                 if self._world.rank < (1 if rows is None else self._recipe.parallel.shard):
                     pieces[f"{group}/{name}"] = Piece(local(tensor), rows.start if rows else 0, tuple(tensor.shape))
-        scale = optimization.loss_scale
-        values = {"optimizer": optimizer.values, "loss_scale": [scale.scale, scale.good_steps]}
-        return pieces, {"step": step, "recipe": self._recipe.to_dict(), "run": self._run, "state": values}
+        values = {
+            name: {"optimizer": states[name].values, "loss_scale": [each.loss_scale.scale, each.loss_scale.good_steps]}
+            for name, each in self._optimizers.items()
+        }
+        state = values.pop(DEFAULT) | ({"extra": values} if values else {})
+        return pieces, {"step": step, "recipe": self._recipe.to_dict(), "run": self._record, "state": state}
 
     def _write_or_report(self, step: int, pieces: Mapping[str, Piece], content: Mapping[str, Any]) -> None:
         try:
@@ -137,19 +169,19 @@ class Saver:
             partial = Path(self._together(step, begin if world.is_main else None)[0])
             parts = self._together(step, lambda: write_pieces(partial, pieces, world.rank))
             self._together(step, publish if world.is_main else None)
-        self.saved_step, self.saved_at = step, time.monotonic()
+        self.saved_step, self._saved_at = step, time.monotonic()
         if world.is_main:
             self.follow_up(step)
 
     def follow_up(self, step: int) -> None:
-        """What comes after a checkpoint, and may fail without harm to it. A resumed run makes up for it."""
+        """Write a checkpoint's LoRA file, and prune. A failure does not harm the checkpoint, and a resume retries."""
         folder, file = self._folder, self._folder.lora_file(step)
         try:
             folder.mark(saved=True)
             if self._recipe.lora.rank and (step != self._first_step or not file.exists()):
                 trained = Checkpoint.open(folder.checkpoint_path(step)).trained()
-                model = TrainedModel(stage_recipes(self._recipe)[-1], self._family, trained, step)
-                cannot_be_fused = self._family.placement and self._recipe.lora.kind != "lora"
+                model = TrainedModel(stage_recipes(self._recipe)[-1], self._data.family, trained, step)
+                cannot_be_fused = self._data.family.placement and self._recipe.lora.kind != "lora"
                 write_lora(model, file, "kohya" if cannot_be_fused else "comfyui")
             folder.prune(self._recipe.checkpoint.keep)
         except OSError as error:
@@ -158,24 +190,39 @@ class Saver:
             logger.error("Step %d is saved, but %s could not be written: %s", step, file, error)
 
     def _together(self, step: int, work: Callable[[], Any] | None) -> list[Any]:
-        """Every rank's result, or the first rank's failure."""
+        """Returns every rank's result of its `work`, or fails on all."""
         try:
-            report = {"result": work and work()}
+            return self._world.gather(self._world.together(work or (lambda: None)))
         except (OSError, ReeltrainError) as error:
-            report = {"error": (getattr(error, "strerror", None) or _without_partial(str(error))).rstrip(".")}
-        reports = self._world.gather(report)
-        if errors := [report["error"] for report in reports if "error" in report]:
-            raise SaveFailed(
-                f"Saving step {step} in {self._folder.checkpoints} failed: {errors[0]}. {self._what_is_kept()}"
+            cause = getattr(error, "strerror", None) or re.sub(r"^.*\.partial-.*?: ", "", str(error))
+            kept = (
+                f"The checkpoint of step {self.saved_step} is intact"
+                if self.saved_step
+                else "There is no checkpoint yet"
             )
-        return [report["result"] for report in reports]
+            raise SaveFailed(
+                f"Saving step {step} in {self._folder.checkpoints} failed: {cause.rstrip('.')}. {kept}. Check the "
+                "disk's free space and permissions."
+            ) from error
 
-    def _what_is_kept(self) -> str:
-        kept = (
-            f"The checkpoint of step {self.saved_step} is intact" if self.saved_step else "There is no checkpoint yet"
+
+def restore(optimizers: Mapping[str, Optimization], checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
+    """Load the EMA and the optimizers' state. The weights are loaded with the model."""
+    average, state = checkpoint.group("ema"), checkpoint.index["state"]
+    for name, tensor in optimizers[DEFAULT].average.items():
+        if average.shapes.get(name) == tensor.shape:
+            assign(tensor, average[name])
+    if not with_optimizer:
+        return
+    shapes = {name: weight.shape for each in optimizers.values() for name, weight in each.weights.items()}
+    stored = checkpoint.group("weights").shapes
+    if shapes != {name: shape for name, shape in stored.items() if network_of(name) in optimizers}:
+        raise ReeltrainError(
+            f"{checkpoint.path} was trained with other losses, so its optimizer's state does not fit. Use the same "
+            "losses, or remove train.start_with_optimizer."
         )
-        return f"{kept}. Check the disk's free space and permissions."
-
-
-def _without_partial(message: str) -> str:
-    return re.sub(r"^.*\.partial-.*?: ", "", message)
+    for network, optimization in optimizers.items():
+        own, tensors = state if network == DEFAULT else state["extra"][network], checkpoint.group("optimizer")
+        kept = {name: name for name in tensors if network_of(name) == network}
+        optimization.load_state(tensors.renamed(kept.get), own["optimizer"])
+        optimization.loss_scale.scale, optimization.loss_scale.good_steps = own["loss_scale"]

@@ -11,15 +11,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-import torch
-
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
 from reeltrain.core.progress import progress
 from reeltrain.core.rng import Slot
 from reeltrain.data.clips import Item
 from reeltrain.data.loader import Loader, MicroBatch
-from reeltrain.methods.step import TrainStep
+from reeltrain.methods.method import Method
 from reeltrain.parallel.world import World
 from reeltrain.training.data import TrainingData
 
@@ -31,7 +29,7 @@ class Rehearsal(NamedTuple):
     copies: int
 
 
-def compile_ahead(step: TrainStep, data: TrainingData, loader: Loader) -> None:
+def compile_ahead(step: Method, data: TrainingData, loader: Loader) -> None:
     """Every rank makes the same passes, as sharded ones must. It leaves no trace in the run."""
     world, rehearsals = loader.world, _rehearsals(data, loader)
     own = replace(loader, world=World(world.device), builder=replace(loader.builder, drops=False))
@@ -40,7 +38,7 @@ def compile_ahead(step: TrainStep, data: TrainingData, loader: Loader) -> None:
         for rehearsal in rehearsals:
             for micro in _micro_batches(rehearsal, data, own):
                 batch, draw, _ = micro.placed(world)
-                torch.stack(list(step(batch, draw).values())).sum().backward()
+                step.trial(batch, draw)
                 step.zero_grad()
             advance()
 

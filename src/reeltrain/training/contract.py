@@ -15,14 +15,14 @@ import torch
 
 from reeltrain.core.batch import collate
 from reeltrain.core.objective import collate_draws
+from reeltrain.core.plugins import import_named_classes
 from reeltrain.data.loader import MicroBatch
 from reeltrain.data.media.write import Sound, write_video
 from reeltrain.model.adapters.formats import FORMATS
-from reeltrain.model.names import trained_weights
 from reeltrain.parallel.world import World
 from reeltrain.planning.gpus import find_target
 from reeltrain.planning.plan import make_plan
-from reeltrain.planning.tracing import outline
+from reeltrain.planning.tracing import meta_method
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.results.export.model import export_model
@@ -30,9 +30,9 @@ from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows
-from reeltrain.sampling.model import load
-from reeltrain.training.data import load_data
-from reeltrain.training.run import train
+from reeltrain.sampling.pipeline import load
+from reeltrain.training.setup import load_data
+from reeltrain.training.trainer import train
 
 _SHORT = ["train.steps=4", "train.batch_size=3", "optimizer.lr=1e-2", "optimizer.warmup_steps=0", "data.frames=9"]
 _SHORT += ["validation.prompts=[]", "validation.steps=2", "sampling.steps=2"]
@@ -83,7 +83,9 @@ class Contract:
         self._exact = [f"train.device={device}", "train.precision=fp32"]
         self.settings = [f"data.path={folder / 'data'}", *_SHORT, *settings, *self._exact, "train.tf32=false"]
         self.settings.append(f"cache.dir={folder / 'cache'}")
-        self.recipe, self.family = resolve(Recipe.load(None, self.settings))
+        asked = Recipe.load(None, self.settings)
+        import_named_classes(asked.given())
+        self.recipe, self.family = resolve(asked)
         self._runs: dict[str, Path] = {}
         _write_clips(
             folder / "data", captioned=self.recipe.conditioning.label is None, heard=bool(self.family.audio_encoder)
@@ -146,7 +148,7 @@ class Contract:
     def check_meta_device(self) -> None:
         """Every trained weight gets a gradient. The meta device refuses tensors left on the CPU, and any host sync."""
         data, meta = load_data(self.recipe, self.family), World(torch.device("meta"))
-        step = outline(data.recipe, data.family, torch.float32).to(meta.device)
+        step = meta_method(data.recipe, data.family, torch.float32).to(meta.device)
         for visit in data.order.visits(1) + data.order.visits(2):
             example = data.dataset.example(data.dataset.items[visit.item], 0)
             one = data.builder.build(example, data.source.cache.get, visit.slot)
@@ -154,8 +156,8 @@ class Contract:
             copies = 1 if data.geometry.alone else 2
             batch, draw, _ = MicroBatch(collate([one] * copies), collate_draws([draw] * copies)).placed(meta)
             step.zero_grad()
-            torch.stack(list(step(batch, draw).values())).sum().backward()
-            unused = [name for name, weight in trained_weights(step).items() if weight.grad is None]
+            step.trial(batch, draw)
+            unused = [name for each in step.optimizers().values() for name, w in each.items() if w.grad is None]
             require(not unused, f"These trained weights take no part in a pass: {', '.join(unused[:5])}.")
 
     def check_plan(self) -> None:

@@ -1,12 +1,11 @@
-"""Everything that comes before the transformer: the data, the defaults that depend on it, and the cache."""
+"""A run's data: its stages, the defaults that depend on it, its validation requests, and its cache."""
 
 import logging
-import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from reeltrain.core.encoder import EncodeRequest
 from reeltrain.core.errors import ReeltrainError, suggest
@@ -15,7 +14,7 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.loss import Loss
 from reeltrain.core.progress import count_of
 from reeltrain.data.cache.cache import Cache
-from reeltrain.data.cache.folder import CacheFolder, claim
+from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset, frames_wanted, scan_memo
 from reeltrain.data.history import History
@@ -28,18 +27,16 @@ from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
 from reeltrain.model.offloading import use_expandable_segments
-from reeltrain.parallel.config import ParallelConfig
-from reeltrain.parallel.launch import join
+from reeltrain.parallel.devices import device_memory
 from reeltrain.parallel.world import ALONE, World
-from reeltrain.recipe.notes import notes_on
-from reeltrain.recipe.resolve import resolve
+from reeltrain.planning.choice import GIB
+from reeltrain.planning.gpus import own_host_memory
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
-from reeltrain.recipe.stages import Stage, read_stages, require_paths, sized_for, stage_recipes
+from reeltrain.recipe.stages import Stage, family_for_data, notes_on, read_stages, stage_recipes
 from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
 from reeltrain.sampling.metrics.requests import ScoredSet, scored_set
-from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided, with_trigger
-from reeltrain.training.auto import choose_tiling, memory_budget
+from reeltrain.sampling.requests import Request, RequestMaker
 
 logger = logging.getLogger(__name__)
 
@@ -50,9 +47,9 @@ _MOST_TRIES = 5
 @dataclass
 class TrainingData:
     recipe: Recipe
-    """With every default filled in."""
+    """The recipe with every default filled in."""
     family: Family
-    """Its VAE is tiled or not, as the run encodes."""
+    """The family, with VAE tiling as the run encodes."""
     losses: dict[str, Loss]
     stages: list[Stage]
     builder: SampleBuilder
@@ -62,7 +59,7 @@ class TrainingData:
 
     @property
     def dataset(self) -> Dataset:
-        """The last stage's, like `order`. It gives the held-out items and those of validation."""
+        """The last stage's dataset, which gives the held-out items and those of validation."""
         return self.stages[-1].dataset
 
     @property
@@ -85,9 +82,27 @@ class TrainingData:
     def largest(self) -> Shape:
         return max(self.buckets, key=self.family.geometry.tokens)
 
-    @property
+    @cached_property
     def geometry(self) -> Geometry:
         return training_geometry(self.recipe, self.family)
+
+    def is_due(self, step: int, steps: int | None, epochs: int | None) -> bool:
+        """Whether `step` is a multiple of `steps`, or ends a multiple of `epochs`."""
+        return bool(steps and step % steps == 0) or bool(epochs and self.stage_at(step).order.ends_epochs(step, epochs))
+
+    def fill_cache(self, world: World, failures: Counter[Source]) -> bool:
+        """Encode what is missing. Returns false if the data must be read again: a file changed or did not decode.
+
+        `failures` counts the attempts for each such file, across calls.
+        """
+        errors = self.source.cache.fill(self.encodings(), self.recipe.data.workers, world)
+        for error in errors:
+            self.remember(error)
+        is_complete = not any(world.gather(bool(errors)))
+        failures.update({error.source for error in errors})
+        if stuck := next((error for error in errors if failures[error.source] >= _MOST_TRIES), None):
+            raise stuck
+        return is_complete
 
     def loader(
         self,
@@ -139,7 +154,7 @@ class TrainingData:
         return replace(self, family=family, losses=losses, builder=sample_builder(self.recipe, family, losses))
 
     def uncached_shapes(self) -> Iterator[Shape]:
-        """Of the examples for which the VAE still has work to do."""
+        """Yields the shape of each example that the VAE has yet to encode."""
         cache, autoencoder = self.source.cache, self.family.autoencoder
         stored = set(cache.folder.stored(autoencoder.role))
         for example in self._every_example():
@@ -147,6 +162,7 @@ class TrainingData:
                 yield example.shape
 
     def remember(self, error: MediaError) -> None:
+        """Record that a file does not decode, so that later scans skip it."""
         if not isinstance(error, Undecodable):
             return
         configs = [stage.recipe.data for stage in self.stages]
@@ -154,46 +170,17 @@ class TrainingData:
             remember_failure(scan_memo(self.source.cache.folder, part), error, frames_wanted(*configs))
 
 
-def load_data(
-    recipe: Recipe,
-    family: Family,
-    world: World = ALONE,
-    stored_choices: dict[str, Any] | None = None,
-    before_encoding: Callable[[TrainingData], object] = lambda data: None,
-    histories: Sequence[History] = (),
-    before_download: Callable[[TrainingData], object] = lambda data: None,
-) -> TrainingData:
-    """Read the data and fill the cache. If files turn out not to decode, start again, with those skipped.
-
-    It also starts again if a file has changed since it was scanned.
-    """
-    use_expandable_segments(world.device)
-    tries: Counter[Source] = Counter()
-    while True:
-        data = read_data(recipe, family, world, histories)
-        before_download(data)
-        data = data.with_tiling(choose_tiling(data, world, stored_choices or {}))
-        before_encoding(data)
-        failures = data.source.cache.fill(data.encodings(), recipe.data.workers, world)
-        for error in failures:
-            data.remember(error)
-        if not any(world.gather(bool(failures))):
-            return data
-        tries.update({error.source for error in failures})
-        if stuck := next((error for error in failures if tries[error.source] >= _MOST_TRIES), None):
-            raise stuck
-
-
 def read_data(
     resolved: Recipe, family: Family, world: World = ALONE, histories: Sequence[History] = ()
 ) -> TrainingData:
-    """It loads no weights, and leaves `model.vae_tiling=auto` undecided."""
+    """Scan the data and settle the defaults that depend on it. No weights load, and VAE tiling stays undecided."""
+    use_expandable_segments(world.device)
     recipe = resolved.model_copy(deep=True)
     stages = read_stages(recipe, family, world, histories)
     for stage in stages:
         stage.dataset.require_items()
     _settle_from_data(recipe, stages)
-    family = sized_for(family, stages).with_tiling(recipe.model.vae_tiling is True)
+    family = family_for_data(family, stages).with_tiling(recipe.model.vae_tiling is True)
     losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir), memory_budget(recipe, world))
     data = TrainingData(
         recipe,
@@ -208,16 +195,6 @@ def read_data(
     if recipe.optimizer.schedule in DECAYING:
         recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or data.last_step
     return data
-
-
-def fill_cache(asked: Recipe) -> None:
-    """With no run, for instance on other hardware or ahead of a job."""
-    path = require_paths(asked)[0]
-    recipe, family = resolve(asked)
-    with join(ParallelConfig(), recipe.train.device) as world:
-        cache = load_data(recipe, family, world, before_encoding=report_data).source.cache
-        if world.is_main:
-            claim(cache.folder, path, recipe.model.name, cache.needed)
 
 
 def _settle_from_data(recipe: Recipe, stages: Sequence[Stage]) -> None:
@@ -271,45 +248,32 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
             "Lower it, or raise data.held_out."
         )
     recipe = stage_recipes(recipe)[-1]
-    prompts = [with_trigger(prompt, recipe.data) for prompt in config.prompts or []]
+    maker = RequestMaker(recipe, family)
+    prompts = [maker.with_trigger(prompt) for prompt in config.prompts or []]
     items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
     if config.prompts is None and not items:
         first = dataset.items[0]
-        given = conditioning.first_frame or conditioning.inpaint or conditioning.references or conditioning.shots
-        if given or conditioning.control_video:
+        if maker.inputs - {"prompt", "label", "control"} or conditioning.control_video:
             videos = [item for item in dataset.items if item.length > 1] or [first]
             items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
         else:
             text = first.captions[0] if conditioning.text else None
             prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
-    titled = [(prompt.title, _of_prompt(recipe, family, prompt)) for prompt in prompts]
-    titled += [_of_item(dataset, item) for item in items]
-    if items:
-        require_guided(recipe, family)
-    return [
-        Request(guidance_branches(recipe, example), config.seed + number, config.steps or recipe.sampling.steps, title)
-        for number, (title, example) in enumerate(titled)
-    ]
-
-
-def _of_prompt(recipe: Recipe, family: Family, prompt: Prompt) -> Example:
-    try:
-        return requested_example(recipe, family, prompt)
-    except ReeltrainError as error:
-        # The messages are those of `sample`, whose flags are keys of a prompt here.
-        message, flags = re.subn(r"(?<=[( ])--(prompt|image|last-image|video|mask|control)\b", _as_key, str(error))
-        remedy = " Write it as {prompt: a cat, image: first.png}, or name a clip of the data in validation.items."
-        raise ReeltrainError(f"validation.prompts, {prompt.title!r:.60}: {message}{remedy * bool(flags)}") from error
-
-
-def _as_key(flag: re.Match[str]) -> str:
-    return f"the key {flag[1].replace('-', '_')}"
-
-
-def _of_item(dataset: Dataset, item: Item) -> tuple[str, Example]:
-    example = replace(dataset.example(item, 0), variant=None, stills=())
-    captions = " / ".join(part.captions[0] for part in example.parts if part.captions)
-    return f"{Path(str(item.record.source)).name}: {captions}", example
+    steps, requests = config.steps or recipe.sampling.steps, list[Request]()
+    for prompt in prompts:
+        try:
+            requests.append(maker.of_prompt(prompt, config.seed + len(requests), steps))
+        except ReeltrainError as error:
+            raise ReeltrainError(
+                f"validation.prompts, {prompt.title!r:.60}: {error}\nA prompt with files is written as "
+                "{prompt: a cat, image: first.png}, and validation.items takes them from a clip of the data."
+            ) from error
+    for item in items:
+        example = dataset.example(item, 0)
+        captions = " / ".join(part.captions[0] for part in example.parts if part.captions)
+        title = f"{Path(str(item.record.source)).name}: {captions}"
+        requests.append(maker.of_example(example, config.seed + len(requests), steps, title))
+    return requests
 
 
 def _named(name: str, dataset: Dataset) -> Item:
@@ -319,3 +283,8 @@ def _named(name: str, dataset: Dataset) -> Item:
             return item
     nearest = suggest(name, (Path(str(item.record.source)).name for item in items[:1000]))
     raise ReeltrainError(f"validation.items: the data has no usable {name}.{nearest} `reeltrain check` lists them.")
+
+
+def memory_budget(recipe: Recipe, world: World) -> float:
+    free = min(world.gather(device_memory(world.device, world.ranks_on_host, own_host_memory(recipe))))
+    return recipe.train.memory_gib * GIB if recipe.train.memory_gib else free

@@ -11,14 +11,16 @@ from reeltrain.data.loader import Loader
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.objectives import build_objective
 from reeltrain.methods.config import LossesConfig
-from reeltrain.methods.step import TrainStep
+from reeltrain.methods.method import Method, Phase
+from reeltrain.model.names import DEFAULT
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import best_precision
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.wrapping import release_gathered
+from reeltrain.recipe.wiring import build_method
 from reeltrain.results.trained import TrainedModel
-from reeltrain.training.data import TrainingData, load_data
+from reeltrain.training.setup import load_data
 
 LEVELS = 4
 _SEED = 0
@@ -35,9 +37,9 @@ class Score(NamedTuple):
 
 
 @torch.no_grad()
-def score_held_out(step: TrainStep, config: ObjectiveConfig, loader: Loader) -> Score:
-    """The diffusion loss alone, of picture and sound, whatever other terms the run has."""
-    objective = build_objective(config.model_copy(update={"stratify": True}), step.denoiser.family)
+def score_held_out(method: Method, config: ObjectiveConfig, loader: Loader) -> Score:
+    """Returns the diffusion loss of the held-out items, of picture and sound, whatever other terms the run has."""
+    objective = build_objective(config.model_copy(update={"stratify": True}), method.denoiser.family)
     loader, world = replace(loader, objective=objective, builder=replace(loader.builder, drops=False)), loader.world
     items, totals = loader.dataset.held_out, torch.zeros(LEVELS, device=world.device)
     with torch.compiler.set_stance("force_eager"):
@@ -47,18 +49,15 @@ def score_held_out(step: TrainStep, config: ObjectiveConfig, loader: Loader) -> 
             examples = [loader.dataset.example(items[slot.step], 0) for slot in slots]
             for micro in loader.begin(examples, slots)():
                 batch, draw, is_filler = micro.placed(world)
-                losses = torch.stack(list(step(batch, draw, diffusion_only=True).values())).sum(0)
+                losses = torch.stack(list(method(batch, draw, Phase(DEFAULT, method.held_out_loss)).values())).sum(0)
                 if not is_filler:
                     totals.index_add_(0, torch.tensor(batch.ids, device=world.device), losses)
-        release_gathered(step)
+        release_gathered(method)
     return Score((world.sum(totals) / (len(items) * world.sequence)).tolist())
 
 
 def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
-    """The score, and the number of items in it: the recipe's held-out ones, or all of its data.
-
-    Of two experts, it scores `model` itself, over its own times.
-    """
+    """Returns one network's loss over its noise levels, and the number of items: the held-out ones, or all."""
     recipe = model.recipe.model_copy(deep=True)
     recipe.data.require_path()
     if not all_items and not recipe.data.held_out:
@@ -68,15 +67,12 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
     recipe.validation.prompts, recipe.validation.items, recipe.validation.held_out = [], [], 0
     recipe.validation.score = None
 
-    def keep_only_scored(data: TrainingData) -> None:
-        dataset = data.dataset
-        data.stages[-1].dataset = replace(dataset, items=[], held_out=dataset.items if all_items else dataset.held_out)
-
     recipe.losses = LossesConfig(guidance=recipe.losses.guidance)
     with join(ParallelConfig(), recipe.train.device) as world:
-        data = load_data(recipe, model.family, world, before_encoding=keep_only_scored)
+        data = load_data(recipe, model.family, world, held_out_only=True)
         precision = world.from_main(best_precision(world.device))
         denoiser = model.load(world.device, DTYPES.get(recipe.train.precision, DTYPES[precision]))
         loader = data.loader(data.geometry.tokens(data.largest), world)
-        step = TrainStep(denoiser, loader.objective, data.losses, recipe.objective.audio_weight)
-        return score_held_out(step, recipe.objective, loader), len(data.dataset.held_out)
+        return score_held_out(build_method(recipe, denoiser, data.losses), recipe.objective, loader), len(
+            data.dataset.held_out
+        )

@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 class _LogFile(logging.FileHandler):
-    """On a full disk it loses lines, which the terminal still shows."""
+    """A log file that drops lines on a full disk. The terminal still shows them."""
 
     def handleError(self, record: logging.LogRecord) -> None:
         if not isinstance(sys.exception(), OSError):
@@ -64,7 +64,7 @@ _WARM_UP_STEPS = 2
 def speed_figures(
     tokens: list[int], seconds: float, flops: Flops, dtype: torch.dtype, world: World
 ) -> dict[str, float]:
-    """Of a step with samples of these lengths. Recomputation is no work of the model's, and does not count as MFU."""
+    """Returns the throughput of a step with samples of these lengths. MFU does not count recomputation."""
     possible = seconds * world.size * peak_flops(world.device, dtype)
     return {
         "tokens": sum(tokens),
@@ -92,7 +92,7 @@ def profiling(steps: int | None, steps_left: int, file: Path) -> Iterator[Callab
 
 
 class Monitor:
-    """Only the main rank has one."""
+    """Writes the metrics, the report and the trackers. Only the main rank has one."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, first_step: int) -> None:
         self._metrics = StepLog(folder.metrics, first_step)
@@ -104,49 +104,49 @@ class Monitor:
         self._trackers = Trackers(recipe, folder, first_step)
         self._step = first_step
         self.goes_on = False
-        """Whether the other expert is about to take its turn."""
+        """Whether training goes on with the other run of a pair."""
 
-    def has_scored(self, step: int) -> bool:
+    def has_held_out_loss(self, step: int) -> bool:
         return self._held_out.last_step == step
 
-    def updated(self, row: Mapping[str, Any]) -> None:
+    def log_step(self, row: Mapping[str, Any]) -> None:
         self._metrics.append(row)
         self._trackers.updated(row)
         self._step = row["step"]
         self._report.write_if_due(self._step)
 
-    def scored(self, step: int, loss: float, by_noise: Sequence[float]) -> None:
+    def log_held_out_loss(self, step: int, loss: float, by_noise: Sequence[float]) -> None:
         self._held_out.append({"step": step, "loss": loss, "by_noise": list(by_noise)})
         self._trackers.scored(step, loss, by_noise)
         self._report.write_if_due(step)
 
-    def has_scored_samples(self, step: int) -> bool:
+    def has_score(self, step: int) -> bool:
         return self._scores.last_step == step
 
-    def scored_samples(self, step: int, row: Mapping[str, Any]) -> None:
-        """The figures also join the step's row of the metrics. Step 0 has none."""
+    def log_score(self, step: int, row: Mapping[str, Any]) -> None:
+        """Log KVD and FVD. They also join the step's row of the metrics, which step 0 lacks."""
         figures = {key: row[key] for key in ("kvd", "fvd")}
         self._metrics.amend(step, figures)
         self._scores.append({"step": step, **row})
         self._trackers.scored_samples(step, figures)
         self._report.write_if_due(step)
 
-    def measured_layers(self, step: int, gradients: Mapping[str, float], weights: Mapping[str, float]) -> None:
+    def log_layer_norms(self, step: int, gradients: Mapping[str, float], weights: Mapping[str, float]) -> None:
         self._layer_norms.append({"step": step, "gradients": gradients, "weights": weights})
         self._trackers.measured_layers(step, gradients, weights)
 
-    def sampled(self, step: int, files: Sequence[Path]) -> None:
+    def log_samples(self, step: int, files: Sequence[Path]) -> None:
         """`files` are in the order of the prompts."""
         self._trackers.sampled(step, files)
         self._report.write_if_due(step)
 
     def sync(self) -> None:
-        """Call it before a save, so that after a power cut no log is behind the checkpoint."""
+        """Flush the logs to disk before a save, so that after a power cut none is behind the checkpoint."""
         for log in self._logs:
             log.sync()
 
     def close(self) -> None:
-        """Call it however the run ends, or its turn."""
+        """Write the last report. This is called however the run, or its turn, ends."""
         self.sync()
         for log in self._logs:
             log.close()

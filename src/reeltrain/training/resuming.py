@@ -5,23 +5,21 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import digest_of, file_digest
+from reeltrain.core.files import INDEX, digest_of, file_digest
 from reeltrain.core.section import OnResume
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.loras import digest_of_loras, frozen_loras
-from reeltrain.methods.optim.optimization import Optimization
-from reeltrain.methods.step import TrainStep
-from reeltrain.model.names import trained_weights
+from reeltrain.methods.method import Method
+from reeltrain.model.names import DEFAULT, network_of, trained_weights
 from reeltrain.model.weights.reading import Weights
 from reeltrain.parallel.world import World
-from reeltrain.parallel.wrapping import assign
 from reeltrain.recipe.changes import Change, changes, upgraded
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 from reeltrain.runs.checkpoint import Checkpoint
-from reeltrain.runs.folder import INDEX, RunFolder
+from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.ref import RunRef
 from reeltrain.training.data import TrainingData
 from reeltrain.training.inventory import describe_changes, fingerprint, held_out_fingerprint
@@ -35,7 +33,7 @@ _STARTS = ("train.start_from", "lora.init_from")
 
 
 def own_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
-    """The main rank verifies it, so that all ranks take the same one and the files are read only once."""
+    """Returns the run's newest sound checkpoint. Only the main rank verifies it, so that all ranks take the same."""
     newest = folder.newest() if world.is_main else None
     if world.is_main and newest is None and folder.has_saved:
         raise ReeltrainError(
@@ -61,7 +59,7 @@ def foreign_checkpoint(recipe: Recipe) -> Checkpoint | None:
 
 
 def with_autoencoder_of(start: Checkpoint | None, asked: Recipe) -> Recipe:
-    """`tiny` goes on with the built-in autoencoder that its weights were trained on, whatever today's default is."""
+    """Returns the recipe with the built-in autoencoder that the checkpoint was trained on, whatever the default is."""
     stored = upgraded(start.index["recipe"])["model"] if start else {}
     if asked.model.vae or asked.model.name != stored.get("name") or stored.get("vae") not in BUILT_IN:
         return asked
@@ -69,7 +67,7 @@ def with_autoencoder_of(start: Checkpoint | None, asked: Recipe) -> Recipe:
 
 
 def settled_defaults(checkpoint: Checkpoint) -> Tree:
-    """The values that the run took by default. Keeping them means that new defaults never change an old run."""
+    """Returns the values that the run took by default, so that new defaults never change an old run."""
     given = set(checkpoint.index["run"]["given"])
     stored = flatten(upgraded(checkpoint.index["recipe"]))
     return nest({key: value for key, value in stored.items() if key not in given and key not in _NEVER_SETTLED})
@@ -86,7 +84,7 @@ def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, family: Family, 
 
 
 def _is_moved_start(change: Change, checkpoint: Checkpoint) -> bool:
-    """Whether what the run started from is merely in another place. It is not read again, so this guards no result."""
+    """Whether the checkpoint or LoRA that the run started from has only moved. It is never read again."""
     if change.key not in _STARTS or not (change.old and change.new):
         return False
     recorded = checkpoint.index["run"]["identity"].get("start")
@@ -95,7 +93,7 @@ def _is_moved_start(change: Change, checkpoint: Checkpoint) -> bool:
 
 
 def _digests_at(start: Path) -> set[str]:
-    """Of a LoRA file, of a checkpoint, or of each checkpoint of a run, which may have gone on since."""
+    """Returns the hash of a LoRA file or a checkpoint, or of each checkpoint of a run."""
     if start.is_file():
         return {file_digest(start)}
     run = RunFolder(start.parent if RunRef(start).is_best else start)
@@ -104,7 +102,7 @@ def _digests_at(start: Path) -> set[str]:
 
 
 def given_keys(asked: Recipe, resumed: Checkpoint | None) -> list[str]:
-    """Those that the user chose. Resuming from a run's own recipe.yaml, which lists every key, chooses none."""
+    """Returns the keys that the user chose. The run's own recipe.yaml lists every key, and so chooses none."""
     given = flatten(asked.given())
     if resumed is None:
         return list(given)
@@ -163,7 +161,7 @@ def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[
 def identity_of(
     data: TrainingData, world: World, resumed: Checkpoint | None, start: Checkpoint | None
 ) -> dict[str, Any]:
-    """Of the files that the run depends on. The main rank reads, and downloads, them first."""
+    """Returns hashes of the model and the data that the run depends on. The main rank downloads the model first."""
     family, cache = data.family, data.source.cache
 
     def of_model() -> dict[str, str]:
@@ -187,7 +185,9 @@ def identity_of(
 
 
 def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) -> None:
-    ours = {name: tuple(weight.shape) for name, weight in trained_weights(denoiser).items()}
+    ours = {
+        name: tuple(weight.shape) for name, weight in trained_weights(denoiser).items() if network_of(name) == DEFAULT
+    }
     theirs, earlier = start.trained(ema=False).shapes, start.index["recipe"]
     if ours != theirs:
         name = next(name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name))
@@ -208,25 +208,7 @@ def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) 
         )
 
 
-def stored_weights(start: Checkpoint, step: TrainStep) -> Weights:
-    """Those that this step has too. A run that starts from another may have other losses."""
-    own, stored = trained_weights(step), start.group("weights")
+def stored_weights(start: Checkpoint, method: Method) -> Weights:
+    """Returns the checkpoint's weights that the method has too. A run may start from one with other losses."""
+    own, stored = trained_weights(method), start.group("weights")
     return stored.renamed(lambda name: name if name in own and own[name].shape == stored.shapes[name] else None)
-
-
-def restore(optimization: Optimization, checkpoint: Checkpoint, *, with_optimizer: bool) -> None:
-    """All but the weights themselves."""
-    average = checkpoint.group("ema")
-    for name, tensor in optimization.average.items():
-        if average.shapes.get(name) == tensor.shape:
-            assign(tensor, average[name])
-    if not with_optimizer:
-        return
-    if checkpoint.group("weights").shapes != {name: weight.shape for name, weight in optimization.weights.items()}:
-        raise ReeltrainError(
-            f"{checkpoint.path} was trained with other losses, so its optimizer's state does not fit. Use the same "
-            "losses, or remove train.start_with_optimizer."
-        )
-    state = checkpoint.index["state"]
-    optimization.load_state(checkpoint.group("optimizer"), state["optimizer"])
-    optimization.loss_scale.scale, optimization.loss_scale.good_steps = state["loss_scale"]

@@ -1,14 +1,16 @@
-"""One optimizer update: gradient accumulation over its micro-batches, one sync with the host, and the step itself."""
+"""One training step. Each of its updates is gradient accumulation, one sync with the host, and the optimizer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from reeltrain.data.loader import GlobalBatch
+from reeltrain.methods.method import Phase
 from reeltrain.methods.optim.optimization import NormsByLayer, Optimization
+from reeltrain.model.names import DEFAULT
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import gradient_sync
 
@@ -17,8 +19,10 @@ class StepResult(NamedTuple):
     terms: dict[str, list[float]]
     """Each term of the loss, by slot."""
     grad_norm: float
+    skipped: bool
+    """Whether an update was not finite."""
     votes: list[bool]
-    """For each question that was put, whether any rank said yes."""
+    """Whether any rank said yes, for each entry of `vote`."""
     layer_norms: NormsByLayer | None = None
 
     @property
@@ -29,47 +33,49 @@ class StepResult(NamedTuple):
     def loss(self) -> float:
         return sum(self.losses) / len(self.losses)
 
-    @property
-    def skipped(self) -> bool:
-        return not math.isfinite(self.loss + self.grad_norm)
-
 
 def train_step(
-    model: nn.Module,
+    phases: Sequence[Phase],
     batch: GlobalBatch,
-    optimization: Optimization,
+    modules: Mapping[str, nn.Module],
+    optimizers: Mapping[str, Optimization],
     world: World,
     vote: Callable[[], list[bool]],
-    *,
     with_layer_norms: bool = False,
 ) -> StepResult:
-    """`model` is a `TrainStep`, as DDP or FSDP has wrapped it. An update that is not finite is skipped."""
-    names, losses = _accumulate(model, batch, optimization.loss_scale.factor, world)  # [slots, terms]
-    norm = optimization.gradient_norm().to(losses.device)
-    # Everything that the host and the other ranks must know travels together: one sync for each update.
-    votes = torch.tensor(vote(), dtype=torch.float32).to(losses.device, non_blocking=True)
-    *shared, grad_norm = torch.cat([world.sum(torch.cat([losses.flatten(), votes])), norm[None]]).tolist()
-    result = StepResult(
-        {name: shared[number : losses.numel() : len(names)] for number, name in enumerate(names)},
-        grad_norm,
-        [count > 0 for count in shared[losses.numel() :]],
-        optimization.layer_norms() if with_layer_norms else None,
-    )
-    if result.skipped:
-        optimization.skip()
-    else:
-        optimization.apply(batch.step, grad_norm)
-    return result
+    """Make each phase's update, or skip it if it is not finite. `modules` has the method as DDP wraps it for each."""
+    terms: dict[str, list[float]] = {}
+    norms, layer_norms, skipped = {}, None, False
+    for phase in phases:
+        optimization = optimizers[phase.network]
+        names, losses = _accumulate(modules[phase.network], phase, batch, optimization.loss_scale.factor, world)
+        norm, count = optimization.gradient_norm().to(losses.device), losses.numel()
+        # Everything that the host and the other ranks must know travels together: one sync for each update.
+        votes = torch.tensor(vote(), dtype=torch.float32).to(losses.device, non_blocking=True)
+        *shared, norms[phase.network] = torch.cat(
+            [world.sum(torch.cat([losses.flatten(), votes])), norm[None]]
+        ).tolist()
+        terms |= {name: shared[number : count : len(names)] for number, name in enumerate(names)}
+        if with_layer_norms and phase.network == DEFAULT:
+            layer_norms = optimization.layer_norms()
+        if math.isfinite(sum(shared[:count]) + norms[phase.network]):
+            optimization.apply(batch.step, norms[phase.network])
+        else:
+            optimization.skip()
+            skipped = True
+    return StepResult(terms, norms.get(DEFAULT, 0.0), skipped, [total > 0 for total in shared[count:]], layer_norms)
 
 
-def _accumulate(model: nn.Module, batch: GlobalBatch, loss_scale: float, world: World) -> tuple[list[str], Tensor]:
-    """Backpropagate the mean loss of the whole batch. Returns the terms' names, and this rank's values."""
+def _accumulate(
+    model: nn.Module, phase: Phase, batch: GlobalBatch, loss_scale: float, world: World
+) -> tuple[list[str], Tensor]:
+    """Backpropagate the mean loss of the whole batch. Returns the terms' names, and their values [slots, terms]."""
     weight = loss_scale * world.data_ranks / len(batch.items)  # ranks average their gradients
     by_slot: dict[int, Tensor] = {}
     for number, micro in enumerate(batch.micro_batches, start=1):
         with gradient_sync(model, last=number == len(batch.micro_batches)):
             samples, draw, is_filler = micro.placed(world)
-            terms = model(samples, draw)
+            terms = model(samples, draw, phase)
             losses = torch.stack(list(terms.values()), dim=1)  # [B, terms]
             (losses.sum() * (0.0 if is_filler else weight)).backward()
         if not is_filler:

@@ -9,6 +9,7 @@ from types import FrameType
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.status import STOP, stop_asked
+from reeltrain.parallel.world import World
 
 _NAMES = ("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR1", "SIGBREAK")
 _SIGNALS = [getattr(signal, name) for name in _NAMES if hasattr(signal, name)]
@@ -27,7 +28,7 @@ class Stopped(ReeltrainError):
 
 
 class _Interrupted(BaseException):
-    """Like KeyboardInterrupt, it passes every handler of errors."""
+    """Like KeyboardInterrupt, this passes every `except Exception`."""
 
 
 class StopRequest:
@@ -42,9 +43,13 @@ class StopRequest:
         is_late = self._deadline and time.monotonic() >= self._deadline
         return self._signal or (_FILE if stop_asked.is_set() else _TIME_LIMIT if is_late else None)
 
+    def agreed_cause(self, world: World) -> str | None:
+        """Returns why any rank must stop. It is a collective."""
+        return next(filter(None, world.gather(self.cause)), None)
+
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """A signal stops the work at once, as suits filling the cache and loading weights, except while `deferring`."""
+        """Handle signals. Outside `deferring`, as when caching or loading weights, a signal stops the work at once."""
         if threading.current_thread() is not threading.main_thread():  # only that thread may set handlers
             yield
             return

@@ -1,152 +1,232 @@
-"""Sampling the validation prompts during a run."""
+"""Validation during a run: the held-out loss, preview videos, and KVD and FVD."""
 
 import gc
 import logging
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 
+from reeltrain.core.batch import Batch
 from reeltrain.core.encoder import Autoencoder, to_bytes
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
-from reeltrain.core.progress import Advance, progress
+from reeltrain.core.status import phase
 from reeltrain.data.media.write import write_video
-from reeltrain.methods.step import TrainStep
-from reeltrain.parallel.world import World
+from reeltrain.encoders.placing import on_device
+from reeltrain.methods.method import Method
+from reeltrain.model.names import DEFAULT
+from reeltrain.parallel.world import FailedTogether, World
 from reeltrain.parallel.wrapping import release_gathered
-from reeltrain.results.trained import TrainedModel
-from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import sample_name
-from reeltrain.sampling.denoising import Latents
-from reeltrain.sampling.requests import GuidanceBranch, Request
-from reeltrain.sampling.sampler import Network, Sampler, by_expert, side_by_side, stock_expert
+from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector
+from reeltrain.sampling.metrics.scoring import distances, with_error
+from reeltrain.sampling.requests import Branch, Request
+from reeltrain.sampling.sampler import Network, Sampler, Video
+from reeltrain.training.checkpointing import Saver
 from reeltrain.training.data import TrainingData
+from reeltrain.training.evaluation import score_held_out
+from reeltrain.training.monitor import Monitor
+from reeltrain.training.setup import Run
+from reeltrain.training.stopping import StopRequest
+from reeltrain.training.turns import Turn
 
 logger = logging.getLogger(__name__)
 
+# Batches depend on no rank count and no memory setting, so neither do the videos and the score.
+_MOST_TOKENS, _MOST_VIDEOS = 4096, 8
 
-class Abandoned(Exception):
+
+class _Abandoned(Exception):
     """The run has been told to stop."""
 
 
-@dataclass(frozen=True)
-class Validator:
-    data: TrainingData
-    step: TrainStep
-    folder: Path
-    world: World
-    should_stop: Callable[[], bool]
-    """A collective, so that a stop need not wait for minutes of sampling."""
-    partner: RunFolder | None = None
-    """The run of the other expert, if that is trained too."""
+class RunSampler(Sampler):
+    """Samples the network that is being trained, on all ranks together, with inputs from the cache."""
 
-    def files(self, step: int) -> list[Path]:
-        stills = (request.example.shape.frames == 1 for request in self.data.validation)
-        return [self.folder / sample_name(step, number, is_still=is_still) for number, is_still in enumerate(stills)]
+    batches_per_round = 16
 
-    def is_done(self, step: int) -> bool:
-        return self.world.from_main(all(file.exists() for file in self.files(step)))
+    def __init__(self, data: TrainingData, method: Method, world: World, stop: StopRequest, turn: Turn) -> None:
+        super().__init__(data.family, world)
+        self._data, self._method, self._stop, self._turn = data, method, stop, turn
 
-    def run(self, step: int, *, must_succeed: bool) -> None:
-        """A failure at the start ends the run, while little is lost. A later one is loud, but keeps the run."""
-        data, sampler = self.data, self.sampler()
-        batches = [[request] for request in self.in_lockstep(data.validation)]
-        try:
-            with self.progress("Sampling", batches) as advance:
-                own = self.denoise_own_share(batches, advance)
-        except Abandoned:
-            return
-        except Exception:
-            if must_succeed or self.world.size > 1:  # the other ranks may be inside a collective
-                raise
-            logger.exception("Sampling at step %d failed. Training goes on.", step)
-            return
-        try:
-            for number, [result] in own.items():
-                if must_succeed and self.files(step)[number].exists():  # perhaps of an earlier prompt, and to be kept
-                    continue
-                video = sampler.decode(data.validation[number], result)
-                frames = self._with_its_sources(data.validation[number].example, video.frames)
-                write_video(self.files(step)[number], frames, video.fps, video.sound)
-        except Exception:
-            if must_succeed:
-                raise
-            logger.exception("Decoding the samples of step %d failed. Training goes on.", step)
-        self.world.wait()
+    def rounds(self, requests: list[Request], *, with_sound: bool = True) -> Iterator[dict[int, Video]]:
+        data = self._data
+        if data.recipe.parallel.sharded:  # every forward pass is a collective, so all requests need equally many
+            most = max(len(request.branches) for request in requests)
+            padded = (r.branches + [Branch(r.example, 0.0, 0.0, 0.0)] * (most - len(r.branches)) for r in requests)
+            requests = [request._replace(branches=each) for request, each in zip(requests, padded, strict=True)]
 
-    def sampler(self) -> Sampler:
-        """Without the other expert."""
-        data = self.data
-        alone = by_expert(data.family, self.step.predict, lambda: None)
-        return Sampler(
-            data.last_recipe, data.family, data.builder, data.source.cache.get, alone, self._decoder, self.world
-        )
+        def build(request: Request, example: Example) -> Batch:
+            return data.builder.build(example, data.source.cache.get, None)
 
-    def _other_expert(self) -> Network | None:
-        dtype, device = self.step.denoiser.dtype, self.world.device
-        if self.partner is None:
-            return stock_expert(self.data.family, dtype, device)
-        return TrainedModel.of_expert(self.partner).load(device, dtype, swap=True)
-
-    def progress(self, title: str, batches: list[list[Request]]) -> AbstractContextManager[Advance]:
-        return progress(title, sum(batch[0].steps for batch in batches[:: self.world.data_ranks]))
-
-    def denoise_own_share(self, batches: list[list[Request]], advance: Advance) -> dict[int, list[Latents]]:
-        """By the number of the batch. Ranks must make the same number of steps to agree on a stop."""
-        world, family, latents = self.world, self.data.family, {}
-
-        def after_step() -> None:
-            advance()
-            if self.should_stop():
-                raise Abandoned
-
-        predict = by_expert(family, self.step.predict, self._other_expert)
-        sampler = replace(self.sampler(), predict=predict, after_step=after_step)
-        with torch.compiler.set_stance("force_eager"):  # not worth compiling a second graph for
-            try:
-                for first in range(0, len(batches), world.data_ranks):
-                    # Sharded ranks must make the same passes, so one with no prompt left repeats the last.
-                    number = min(first + world.data_rank, len(batches) - 1)
-                    result = sampler.denoise(batches[number])
-                    if number == first + world.data_rank and world.rank % world.sequence == 0:
-                        latents[number] = result
-            finally:
-                release_gathered(self.step)
-        if family.expert:  # the other one must be gone before decoding, and its hooks keep it in a cycle
-            del sampler, predict
-            gc.collect()
-        return latents
-
-    def in_lockstep(self, requests: list[Request]) -> list[Request]:
-        if not self.data.recipe.parallel.sharded:
-            return requests
-        most = max(len(request.branches) for request in requests)
-        return [
-            one._replace(branches=one.branches + [GuidanceBranch(0.0, one.example)] * (most - len(one.branches)))
-            for one in requests
-        ]
+        return self.generate(requests, build, with_sound=with_sound)
 
     @contextmanager
-    def _decoder(self, shape: Shape) -> Iterator[Autoencoder]:
-        """Unless the recipe forbids it, decoding is tiled, since the run's state already fills part of the device."""
-        encoder = self.data.family.autoencoder
-        decoder = encoder.with_tiling(self.data.recipe.model.vae_tiling is not False)
-        with encoder.in_use:
-            encoder.unload()
-            try:
-                decoder.load(self.world.device)
-                yield decoder
-            finally:
-                decoder.unload()
+    def networks(self, request: Request) -> Iterator[tuple[Network, Callable[[], Network | None]]]:
+        other = partial(self._turn.load_other, self.family, self._method.denoiser.dtype, self.world.device)
+        try:
+            with torch.compiler.set_stance("force_eager"):  # not worth compiling a second graph for
+                yield self._method.predict, other
+        finally:
+            release_gathered(self._method)
+        if self.family.expert:  # the other one must be gone before decoding, and its hooks keep it in a cycle
+            gc.collect()
 
-    def _with_its_sources(self, example: Example, result: np.ndarray) -> np.ndarray:
-        """From the left: the pictures that the model was given, the target if there is one, and the result."""
-        builder = self.data.builder
-        clips = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
+    @contextmanager
+    def decoder(self, shapes: Sequence[Shape]) -> Iterator[Autoencoder]:
+        """Decoding is tiled unless the recipe forbids it, since the run already fills part of the device."""
+        vae = self.family.autoencoder
+        with vae.in_use:
+            vae.unload()  # it may be loaded for live encoding
+            with on_device(
+                vae.with_tiling(self._data.recipe.model.vae_tiling is not False), self.world.device, None
+            ) as tiled:
+                yield tiled
+
+    def batch_size(self, tokens: int) -> int:
+        return min(_MOST_TOKENS // tokens, _MOST_VIDEOS)
+
+    def before_step(self) -> None:
+        if self._stop.agreed_cause(self.world):  # a stop need not wait for minutes of sampling
+            raise _Abandoned
+
+
+class Validator:
+    """Every rank calls it at the same steps. All three measures use the EMA weights, if there are any."""
+
+    def __init__(self, run: Run, monitor: Monitor | None, saver: Saver, stop: StopRequest, turn: Turn) -> None:
+        self._run, self._data, self._world = run, run.data, run.world
+        self._monitor, self._saver, self._turn = monitor, saver, turn
+        self._sampler = RunSampler(run.data, run.method, run.world, stop, turn)
+        self._averaged = run.optimizers[DEFAULT].averaged
+        if scored := run.data.scored:
+            detector = load_detector(scored.config.features, run.world.device, "validation.score.features")
+            self._features = FeatureCache(detector, run.data.source.cache.folder, run.data.recipe.data.workers)
+
+    def is_due(self, step: int) -> bool:
+        config = self._data.recipe.validation
+        return self._data.is_due(step, config.every, config.every_epochs)
+
+    def validate(self, step: int, *, at_start: bool = False) -> None:
+        """Measure and sample. `at_start`, only what the step lacks is made, and the first turn's failure ends the run.
+
+        Later, more would be lost, so a failure to sample is loud but training goes on.
+        """
+        must_succeed = at_start and self._turn.is_first
+        data, monitor, world = self._data, self._monitor, self._world
+        if data.dataset.held_out and world.from_main(monitor and not monitor.has_held_out_loss(step)):
+            self._measure_held_out(step)
+        if self._turn.is_ahead(step):  # the network that reaches a step second makes its videos, with both
+            return
+        kept = world.from_main([at_start and file.exists() for file in self._files(step)])
+        if not all(kept):
+            self._saver.keep_folder()
+            with self._surviving("Sampling", step, must_succeed), self._averaged():
+                self._write_previews(step, kept)
+        if self._scores(step) and world.from_main(monitor and not monitor.has_score(step)):
+            row = None
+            with self._surviving("Scoring", step, must_succeed), self._averaged():
+                row = self._score(step)
+            self._saver.finish()
+            if monitor and row:
+                monitor.log_score(step, row)
+            self._saver.save_if_best(step)
+
+    @phase("Measuring the held-out loss")
+    def _measure_held_out(self, step: int) -> None:
+        stage = self._data.stages[-1]
+        with self._averaged():
+            score = score_held_out(self._run.method, stage.objective, self._run.loader(stage))
+        logger.info("Held-out loss at step %d: %.4f", step, score.loss)
+        self._saver.finish()  # so that the checkpoints to compare with are all there
+        if self._monitor:
+            self._monitor.log_held_out_loss(step, score.loss, score.by_noise)
+        self._saver.save_if_best(step)
+
+    @contextmanager
+    def _surviving(self, title: str, step: int, must_succeed: bool) -> Iterator[None]:
+        try:
+            yield
+        except _Abandoned:
+            pass
+        except Exception as error:
+            # After any other failure, the other ranks may be inside a collective.
+            if must_succeed or (self._world.size > 1 and not isinstance(error, FailedTogether)):
+                raise
+            logger.exception("%s at step %d failed. Training goes on.", title, step)
+
+    def _files(self, step: int) -> list[Path]:
+        stills = enumerate(request.example.shape.frames == 1 for request in self._data.validation)
+        return [self._run.folder.samples / sample_name(step, number, is_still=still) for number, still in stills]
+
+    def _write_previews(self, step: int, kept: list[bool]) -> None:
+        requests, files = self._data.validation, self._files(step)
+
+        def write(videos: dict[int, Video]) -> None:
+            for number, video in videos.items():
+                if not kept[number]:  # it may show an earlier prompt
+                    frames = self._beside_inputs(requests[number].example, video.frames)
+                    write_video(files[number], frames, video.fps, video.sound)
+
+        for videos in self._sampler.rounds(requests):
+            self._world.together(partial(write, videos))
+        if self._monitor:
+            self._monitor.log_samples(step, files)
+
+    def _beside_inputs(self, example: Example, result: np.ndarray) -> np.ndarray:
+        """Returns, from the left: the pictures that the model was given, the target if there is one, and the result."""
+        builder = self._data.builder
+        given = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
         if example.known is None:
-            clips.append(torch.cat([encoding.load() for encoding in builder.clip_encodings(example)], dim=1))
-        return side_by_side([*(to_bytes(clip).numpy() for clip in clips), result])
+            given.append(torch.cat([encoding.load() for encoding in builder.clip_encodings(example)], dim=1))
+        clips = [*(to_bytes(clip).numpy() for clip in given), result]
+        shape = max(clip.shape for clip in clips)  # a still stays in view throughout
+        gap = np.full((*shape[:2], 2 * max(shape[2] // 128, 1), 3), 128, np.uint8)
+        return np.concatenate([part for clip in clips for part in (gap, np.broadcast_to(clip, shape))][1:], axis=2)
+
+    def _scores(self, step: int) -> bool:
+        """Whether this step is scored. A resume adds no score, which could change the best checkpoint."""
+        if (scored := self._data.scored) is None:
+            return False
+        every = scored.config.every
+        return step in (0, self._data.last_step) or (step % every == 0 if every else self.is_due(step))
+
+    def _score(self, step: int) -> dict[str, Any] | None:
+        """Returns the row for `scores.jsonl`, on the main rank."""
+        scored, world, detector = self._data.scored, self._world, self._features.detector
+        assert scored, "only a run with validation.score is scored"
+
+        def of_real() -> list[tuple[int, list[float]]]:
+            if world.is_main:
+                self._features.keep(scored.real, self._run.folder.path)
+            start, end = (rank * len(scored.real) // world.size for rank in (world.rank, world.rank + 1))
+            described = self._features.describe(scored.real[start:end], "Real clips")
+            if described.skipped:  # without it, this score could not be compared with the others
+                raise ReeltrainError(f"validation.score: {described.skipped[0].path}: {described.skipped[0].reason}")
+            return list(enumerate(described.features.tolist(), start))
+
+        def of_generated(videos: dict[int, Video]) -> list[tuple[int, list[float]]]:
+            return [(n, detector.features([video.frames[: scored.frames]])[0].tolist()) for n, video in videos.items()]
+
+        def from_all_ranks(describe: Callable[[], list[tuple[int, list[float]]]]) -> list[list[float]]:
+            try:
+                return [row for _, row in sorted(chain.from_iterable(world.gather(world.together(describe))))]
+            finally:
+                detector.unload()  # the transformer may need the room
+
+        real, rounds = from_all_ranks(of_real), self._sampler.rounds(scored.requests, with_sound=False)
+        generated = [row for videos in rounds for row in from_all_ranks(partial(of_generated, videos))]
+        if not world.is_main:
+            return None
+        row = distances(np.array(generated), np.array(real))
+        kvd, fvd = (with_error(row[key], row[f"{key}_error"]) for key in ("kvd", "fvd"))
+        logger.info("At step %d: KVD %s, FVD %s%s", step, kvd, fvd, " (too few clips)" * row["too_few_for_fvd"])
+        counts = {"generated": len(generated), "real": len(real), "frames": scored.frames}
+        return row | counts | {"features": str(detector.location), "protocol": scored.protocol}

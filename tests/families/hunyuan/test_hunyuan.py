@@ -17,7 +17,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.families.hunyuan.models import NETWORK, save_hunyuan
 from tests.support.batches import assert_target_recovers_the_clip, training_batch
 from tests.support.clips import write_clip
@@ -157,7 +157,7 @@ def test_a_single_file_loads_with_its_projections_fused_or_apart(hunyuan, tmp_pa
     keys = [f"model.{role}={folder}" for role in ("vae", "text_encoder", "text_encoder_2")]
     keys += [f"model.config.{key}={json.dumps(value)}" for key, value in NETWORK.items() if key != "target_size"]
     recipe, family = resolve(reeltrain.Recipe.load(None, [f"model.name={file}", *keys]))
-    assert (recipe.data.max_pixels, family.scheduler_config()["shift"], family.frame_input) == (960**2, 9, None)
+    assert (recipe.data.max_pixels, family.scheduler_config()["shift"], family.image_encoder) == (960**2, 9, None)
     torch.testing.assert_close(dict(family.pretrained_weights()), own)
 
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 import reeltrain
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.docs.pages import blocks
 from tests.families.ltx.models import save_ltx
 from tests.support.batches import training_batch

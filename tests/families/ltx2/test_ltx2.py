@@ -20,7 +20,7 @@ from reeltrain.data.media import read
 from reeltrain.data.media.source import Source
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.families.ltx2.models import TEXT_LENGTH, save_ltx2
 from tests.support.batches import assert_sound_is_recovered, assert_target_recovers_the_clip, training_batch
 from tests.support.clips import write_clip

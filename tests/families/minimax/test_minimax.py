@@ -17,10 +17,10 @@ from reeltrain.conditioning.loss_mask import MaskPool
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import load_denoiser
-from reeltrain.methods.step import TrainStep
+from reeltrain.methods.method import DiffusionMethod
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.families.minimax.models import NETWORK, save_minimax
 from tests.support.batches import assert_sound_is_recovered, training_batch
 from tests.support.clips import write_clip
@@ -119,7 +119,9 @@ def test_the_targets_are_what_the_stock_schedulers_expect(data):
 
 def test_the_default_loss_is_zero_for_a_guided_output_and_keeps_the_frames_in_its_second_pass(data, monkeypatch):
     objective = data.loader(1, None).objective
-    step = TrainStep(load_denoiser(data.family, torch.float32, torch.device("cpu")), objective, data.losses)
+    method = DiffusionMethod(
+        None, load_denoiser(data.family, torch.float32, torch.device("cpu")), objective, data.losses
+    )
     for number in range(4):
         batch, passes = training_batch(data, step=number), []
         draw = objective.draw(batch.latents.shape, Slot(0, number, 0, 1))
@@ -131,7 +133,7 @@ def test_the_default_loss_is_zero_for_a_guided_output_and_keeps_the_frames_in_it
             return bare if passes[1:] else tuple(u + 3.5 * (v - u) for u, v in zip(bare, velocities, strict=True))
 
         monkeypatch.setattr(data.family, "predict", guided)
-        assert max(step(batch, draw).values()) < 1e-10
+        assert max(method(batch, draw, *method.phases(1)).values()) < 1e-10
         assert passes[0]["keyframes"].equal(passes[1]["keyframes"])
         assert passes[0]["text"].shape[1] == passes[1]["text"].shape[1] + 2, "three words, against one blank"
 

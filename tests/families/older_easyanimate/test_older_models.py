@@ -22,7 +22,7 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.wiring import sample_builder
 from reeltrain.results.export.model import export_model
 from reeltrain.results.trained import TrainedModel
-from reeltrain.sampling.requests import guidance_branches
+from reeltrain.sampling.requests import RequestMaker
 from tests.families.older_easyanimate.models import WEIGHTS, save_pixart, save_v1, save_v4
 from tests.support.runs import train
 
@@ -110,7 +110,10 @@ def test_what_an_image_gives_the_network(models, version):
     recipe, family = opened(models[version])
     example, pixels = example_of(8, known=Known(first=True))
     builder, vae = sample_builder(recipe, family), family.autoencoder
-    wanted, negative = (builder.build(one.example, fetch, None).inputs for one in guidance_branches(recipe, example))
+    wanted, negative = (
+        builder.build(one.example, fetch, None).inputs
+        for one in RequestMaker(recipe, family).of_example(example, 0, 1, "").branches
+    )
     hidden = (torch.arange(8) > 0)[:, None, None].expand(pixels.shape)
     parts = [vae.posterior(part)["mean"] for part in (hidden.float(), pixels.masked_fill(hidden, -1))]
     close(wanted["inpaint_latents"][0], torch.cat(parts))

@@ -15,7 +15,7 @@ from reeltrain.families.registry import open_family
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.support.models import TI2V_VAE, WAN_NEGATIVE, save_wan, with_shift
 from tests.support.runs import metrics, stored, train
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.families.wan_control.models import save_fun
 from tests.support.batches import assert_target_recovers_the_clip, training_batch
 from tests.support.runs import settings, train

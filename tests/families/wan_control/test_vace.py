@@ -14,7 +14,7 @@ import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.recipe.resolve import resolve
-from reeltrain.training.data import load_data
+from reeltrain.training.setup import load_data
 from tests.families.wan.originals import save, stored
 from tests.families.wan_control.models import save_vace
 from tests.support.batches import assert_target_recovers_the_clip, training_batch

@@ -19,7 +19,7 @@ from reeltrain.core.threads import prefetch
 from reeltrain.data.cache.folder import CacheFolder, Memo, read_entry, write_entry
 from reeltrain.data.media.read import DECODER_VERSION
 from reeltrain.data.media.source import MediaError
-from reeltrain.encoders.placing import running_on
+from reeltrain.encoders.placing import on_device
 from reeltrain.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -104,19 +104,13 @@ class Cache:
         thing, tool = _IN_WORDS.get(encoder.role, ("input", f"{encoder.role} encoder"))
         logger.info("Encoding %s with the %s, into %s.", count_of(len(paths), thing), tool, self.folder.root)
         failures = []
-        try:
-            with (
-                running_on(encoder, device, self._memory_limit),
-                progress(f"Caching {encoder.role}", len(paths)) as advance,
-            ):
-                for path, (value, error) in zip(paths.values(), prefetch(load, paths, workers), strict=True):
-                    if error is not None:
-                        failures.append(error)
-                    elif value is not None:
-                        self._store(path, encode_finite(encoder, value))
-                    advance()
-        finally:
-            encoder.unload()
+        with on_device(encoder, device, self._memory_limit), progress(f"Caching {encoder.role}", len(paths)) as advance:
+            for path, (value, error) in zip(paths.values(), prefetch(load, paths, workers), strict=True):
+                if error is not None:
+                    failures.append(error)
+                elif value is not None:
+                    self._store(path, encode_finite(encoder, value))
+                advance()
         return failures
 
     def _rebuild(self, encoding: EncodeRequest, path: Path) -> Tensors:
@@ -125,14 +119,9 @@ class Cache:
             if tensors := read_entry(path):
                 return tensors
             logger.warning("The cache entry %s is damaged or gone. Encoding it again.", path)
-            with encoder.in_use:
-                # The device may be full with the run, and a slow repair is better than a lost run.
-                encoder.unload()
-                encoder.load(torch.device("cpu"))
-                try:
-                    tensors = encode_finite(encoder, encoding.load())
-                finally:
-                    encoder.unload()
+            # The device may be full with the run, and a slow repair is better than a lost run.
+            with on_device(encoder, torch.device("cpu")):
+                tensors = encode_finite(encoder, encoding.load())
             try:
                 self._store(path, tensors)
             except ReeltrainError as error:

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.conditioning.inpaint import Inpaint
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import MaskInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import UNIT, Geometry, Shape
@@ -109,8 +111,6 @@ class EasyAnimate(Family):
         has_own_vae = isinstance(self.autoencoder, MagvitVae)
         if inpaints:
             self.conditions |= {"inpaint"}
-            scale = self.autoencoder.scaling_factor if isinstance(self.autoencoder, MagvitVae) else 1.0
-            self.mask_input = MaskInput(scale, config["add_noise_in_inpaint_model"])
         if has_own_vae and isinstance(self.text_encoder, QwenText) and self.output_channels == channels:
             self.pipeline_class = "EasyAnimateInpaintPipeline" if inpaints else "EasyAnimatePipeline"
         self.geometry = Geometry(
@@ -136,6 +136,11 @@ class EasyAnimate(Family):
         if config.get("use_dynamic_shifting"):  # the pipeline passes mu = 1 at every size, which is a fixed shift
             config |= {"use_dynamic_shifting": False, "shift": math.e}
         return config
+
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        vae, noisy = self.autoencoder, self.network_config["add_noise_in_inpaint_model"]
+        scale = vae.scaling_factor if isinstance(vae, MagvitVae) else 1.0
+        return {"inpaint": Inpaint(config.inpaint, vae, scale, noisy)} if config.inpaint else {}
 
     def build(self) -> nn.Module:
         from diffusers import EasyAnimateTransformer3DModel

@@ -11,17 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import Conditioning, MaskInput
-from reeltrain.core.encoder import Autoencoder, Encoder, Tensors, TextEncoder
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Autoencoder, Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.example import Example
 from reeltrain.core.geometry import UNIT, Geometry, Shape
 from reeltrain.encoders.image import ClipImage
 from reeltrain.encoders.paired import FixedText, PairedText
 from reeltrain.encoders.pretrained import read_pretrained
 from reeltrain.encoders.registry import WORDS
 from reeltrain.families.config import ModelConfig
+from reeltrain.families.easyanimate.conditions import ClipFrame, EncodedMaskInpaint, ImageSizes
 from reeltrain.families.easyanimate.family import NEGATIVE_PROMPT, objective_defaults, vae_and_config
 from reeltrain.families.easyanimate.hunyuan_dit import TABLE_FRAMES, HunyuanConfig, VideoHunyuan
 from reeltrain.families.easyanimate.pixart import YAML_OPTIONS, Backbone, MotionPixArt, PixArtConfig
@@ -123,7 +124,6 @@ class OlderEasyAnimate(Family):
                 location = source.component("image_encoder", RELEASED[max(self.version, 3)])
                 self.image_encoder = ClipFeatures(location, pooled=self.version < 4)
             self.conditions |= {"inpaint", "clip_image"} if self.image_encoder else {"inpaint"}
-            self.mask_input = MaskInput(1.0, noisy=False, encoded=True, image_encoder=self.image_encoder)
         else:
             self.require_match("vae", channels, config.in_channels)
         return config
@@ -149,9 +149,12 @@ class OlderEasyAnimate(Family):
             "sampling": {"steps": 50, "guidance": 6.0, "negative_prompt": NEGATIVE_PROMPT},
         }
 
-    @property
-    def encoders(self) -> list[Encoder]:
-        return [*super().encoders, *filter(None, [self.image_encoder])]
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        frame, clip = config.clip_image, self.image_encoder
+        return {
+            "inpaint": EncodedMaskInpaint(config.inpaint, self.autoencoder) if config.inpaint else None,
+            "clip_image": ClipFrame(frame, clip) if frame and clip else None,
+        }
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, timestep_of(time), batch)
@@ -228,17 +231,6 @@ class EasyAnimatePixArt(OlderEasyAnimate, PixArtFamily):
         if self.image_encoder and (shape := weights.shapes.get("clip_projection.linear_1.weight")):
             self.require_match("image_encoder", self.image_encoder.width, shape[1])
         return weights
-
-
-class ImageSizes(Conditioning):
-    """Gives the network "image_sizes" [B, 6]: an original size, the clip's, and the corner of a crop."""
-
-    name = "image sizes"
-
-    def apply(
-        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
-    ) -> Batch:
-        return batch.with_inputs(image_sizes=torch.tensor([[1024.0, 1024, *example.shape[1:], 0, 0]]))
 
 
 # From the YAML file of V4's release, for a transformer that comes without its scheduler.

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from reeltrain.conditioning.config import ConditioningConfig, FirstFrameConfig
+from reeltrain.conditioning.first_frame import FirstFrame, end_frame
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import Conditioning, FrameInput
-from reeltrain.core.encoder import Tensors, TextEncoder
+from reeltrain.core.conditioning import Conditioning
+from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example
 from reeltrain.core.files import write_json
 from reeltrain.encoders.image import Siglip
 from reeltrain.encoders.paired import FixedText, PairedText
@@ -133,6 +136,30 @@ class QwenAndGlyphs(PairedText, ChatText):
         return {"glyphs": module(input_ids=ids, attention_mask=attended).last_hidden_state[:, :-1], "glyphs_mask": mask}
 
 
+class FirstFrameChannels(FirstFrame):
+    """Gives the network SigLIP's "image_tokens", and "condition_latents": a mask and the first latent, then zeros."""
+
+    needs_image = True
+
+    def __init__(self, config: FirstFrameConfig, autoencoder: Autoencoder, image_encoder: Encoder) -> None:
+        super().__init__(config, autoencoder)
+        self._image_encoder = image_encoder
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        requests = super().encode(example)
+        return requests and {"tokens": end_frame(self._image_encoder, example, 0), **requests}
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        if not self.is_given(example, rng):
+            return batch
+        first = encoded["first"]["mean"]
+        marked = torch.cat([torch.ones_like(first[:1]), first])
+        latents = functional.pad(marked, (0, 0, 0, 0, 0, batch.latents.shape[2] - 1))
+        return batch.with_inputs(condition_latents=latents[None], image_tokens=encoded["tokens"]["tokens"][None])
+
+
 class HunyuanVideo15(DiffusersFamily):
     name = "hunyuan-video-1.5"
     takes: ClassVar[Mapping[str, str]] = {"text": "HunyuanVideo 1.5", "first_frame": "HunyuanVideo 1.5's i2v models"}
@@ -166,7 +193,7 @@ class HunyuanVideo15(DiffusersFamily):
         if config["task_type"] == "i2v":
             siglip = Siglip(source.component("image_encoder", f"{_RELEASED}i2v"))
             self.require_match("image_encoder", siglip.width, config["image_embed_dim"])
-            self.frame_input = FrameInput(True, siglip, alone=True)
+            self.image_encoder = siglip
             self.conditions = self.required_conditions = frozenset({"text", "first_frame"})
             self.pipeline_class = "HunyuanVideo15ImageToVideoPipeline"
 
@@ -211,6 +238,10 @@ class HunyuanVideo15(DiffusersFamily):
 
     def conditionings(self) -> Sequence[Conditioning]:
         return ()
+
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        frames, siglip = config.first_frame, self.image_encoder
+        return {"first_frame": FirstFrameChannels(frames, self.autoencoder, siglip)} if frames and siglip else {}
 
     def build(self) -> nn.Module:
         return HunyuanNetwork(super().build(), takes_glyphs=isinstance(self.text_encoder, QwenAndGlyphs))

@@ -1,4 +1,4 @@
-"""What LTX-2 takes in a way of its own."""
+"""LTX-2's conditionings: a compressed first frame, in-context control video, and the passes of its guidance."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,17 +10,18 @@ from torch import Tensor
 from reeltrain.conditioning.config import ControlVideoConfig, FirstFrameConfig
 from reeltrain.conditioning.first_frame import FirstFrame
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import Autoencoder, EncodeRequest, Tensors, to_bytes
 from reeltrain.core.example import Example, Pixels
+from reeltrain.core.geometry import Geometry
 from reeltrain.families.ltx2.encoders import ltx2_conventions
 
 
 class CompressedStart(FirstFrame):
-    """The model has seen only frames of videos, and barely moves a clean picture. So a user's goes through H.264."""
+    """Puts a user's image through H.264. The model has seen only frames of videos, and barely moves a clean one."""
 
     def __init__(self, config: FirstFrameConfig, autoencoder: Autoencoder, crf: int) -> None:
-        super().__init__(config, autoencoder, FrameInput(in_channels=False))
+        super().__init__(config, autoencoder)
         self._crf = crf
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
@@ -40,8 +41,8 @@ class InContext(Conditioning):
     name = "control_video"
     reads_paired = ("control",)
 
-    def __init__(self, config: ControlVideoConfig, autoencoder: Autoencoder) -> None:
-        self._dropout, self._autoencoder = config.dropout, autoencoder
+    def __init__(self, config: ControlVideoConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
+        self._dropout, self._autoencoder, self._geometry = config.dropout, autoencoder, geometry
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
         control = example.paired.get("control")
@@ -56,6 +57,12 @@ class InContext(Conditioning):
 
     def pictures(self, example: Example) -> list[Tensor]:
         return [example.paired["control"].load()] if "control" in example.paired else []
+
+    def training_geometry(self, geometry: Geometry) -> Geometry:
+        return replace(geometry, alone=True)  # of two clips of one shape, only one may have a control video
+
+    def context_tokens(self, example: Example) -> int:
+        return self._geometry.tokens(example.shape) * ("control" in example.paired)
 
 
 class Perturbations(Conditioning):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core.batch import Batch, Prediction
-from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import AudioEncoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.ltx2.conditions import CompressedStart, InContext, Perturbations
@@ -111,7 +111,6 @@ class Ltx2(DiffusersFamily):
     linear_sigmas = True
     original_names = _ORIGINAL_NAMES
     conditions = frozenset({"text", "first_frame", "control_video"})
-    frame_input = FrameInput(in_channels=False)
     recipe_defaults: ClassVar[Mapping[str, Any]] = {
         "data": {"frames": 121, "fps": 24, "max_pixels": 512 * 768},
         "objective": {"time_density": "by_tokens"},
@@ -131,7 +130,7 @@ class Ltx2(DiffusersFamily):
         self.require_match("text_encoder", self.text_encoder.width, text)
         if self.geometry.patch.volume > 1:
             raise ReeltrainError("model.config: LTX-2 has one latent cell in each token. Remove the patch size.")
-        self.perturbs = frozenset({"cross_modal", *["self_attention"] * config["perturbed_attn"]})
+        self.reads = ("sampling.modality_guidance", *("sampling.stg", "sampling.stg_blocks") * config["perturbed_attn"])
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
@@ -157,7 +156,7 @@ class Ltx2(DiffusersFamily):
         """Returns defaults that sample as diffusers' pipeline does, with Lightricks' negative prompt."""
         if not self.has_weights:  # a new network is not trained for the perturbed passes of this guidance
             return super().defaults()
-        has_stg = "self_attention" in self.perturbs and self.network_config["num_layers"] > _STG_BLOCK
+        has_stg = "sampling.stg" in self.reads and self.network_config["num_layers"] > _STG_BLOCK
         guidance = {"guidance": 3.0, "audio_guidance": 7.0, "modality_guidance": 3.0, "stg": float(has_stg)}
         others = {"steps": 30, "guidance_rescale": 0.7, "negative_prompt": ltx2_conventions().DEFAULT_NEGATIVE_PROMPT}
         return super().defaults() | {"sampling": guidance | others}
@@ -172,7 +171,7 @@ class Ltx2(DiffusersFamily):
             crf = stock.LTX2_5_IMAGE_CRF if is_new else stock.DEFAULT_IMAGE_CRF
             own["first_frame"] = CompressedStart(config.first_frame, self.autoencoder, crf)
         if config.control_video:
-            own["control_video"] = InContext(config.control_video, self.autoencoder)
+            own["control_video"] = InContext(config.control_video, self.autoencoder, self.geometry)
         return own
 
     def audio_time(self, time: Tensor, heard: Tensor | None = None) -> Tensor:

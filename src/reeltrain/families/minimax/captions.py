@@ -27,6 +27,8 @@ class CaptionAndFrames(Conditioning):
         self, text: TextConfig, frames: FirstFrameConfig | None, encoder: TextEncoder, autoencoder: Autoencoder
     ) -> None:
         self._dropout, self._frames, self._encoder, self._autoencoder = text.dropout, frames, encoder, autoencoder
+        self.request_inputs = ("prompt", "image", "last_image") if frames else ("prompt",)
+        self.needs_cache = frames is not None
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
         captions, choices = [*(example.captions or ("",)), *[""] * bool(self._dropout)], self._choices(example)
@@ -51,7 +53,7 @@ class CaptionAndFrames(Conditioning):
         return [example.clip.load()[:, [end]] for end in list(self._choices(example))[-1] if example.clip]
 
     def _choices(self, example: Example) -> dict[tuple[int, ...], float]:
-        """The frames that may be given, by index, with how often they are. The fullest comes last."""
+        """Returns the probability of each set of given frames, by their indices. The largest set comes last."""
         if example.known is not None:
             return {(0,) * example.known.first + (-1,) * example.known.last: 1.0}
         if (frames := self._frames) is None or example.shape.frames == 1:

@@ -15,7 +15,7 @@ from torch.nn import functional
 
 from reeltrain.conditioning.config import ConditioningConfig, TextConfig
 from reeltrain.core.batch import Batch, Prediction
-from reeltrain.core.conditioning import Conditioning, FrameInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import AudioEncoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
@@ -97,7 +97,6 @@ class MiniMaxH3(DiffusersFamily):
     vae_class = ChunkedVae
     text_length, text_width_key = 1024, "text_dim"
     conditions = frozenset({"text", "first_frame"})
-    frame_input = FrameInput(in_channels=False, as_tokens=True)
     fixed_fps = _FPS
     placement = staticmethod(_placement)
     original_names = _ORIGINAL_NAMES

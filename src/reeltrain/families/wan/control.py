@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from reeltrain.core.conditioning import ControlInput, FrameInput
+from reeltrain.conditioning.config import ConditioningConfig
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
+from reeltrain.families.wan.control_inputs import FunControl, Vace
 from reeltrain.families.wan.control_networks import ReferenceNetwork, VaceNetwork
 from reeltrain.families.wan.family import Settings, Wan
 from reeltrain.families.wan.loading import (
@@ -27,10 +29,10 @@ from reeltrain.families.wan.loading import (
 
 _LAYERS = ("attn1", "attn2", "ffn")
 _TAKEN = ("control_video", "first_frame")
+_COVERED: dict[str, Conditioning | None] = {"first_frame": None, "references": None}
 
 
 class _Controlled(Wan):
-    sizes = ()
     required_conditions = frozenset({"text", "control_video"})
     conditions = frozenset({"text", *_TAKEN})
 
@@ -63,8 +65,8 @@ class WanVace(_Controlled):
     network_class = VACE_CLASS_NAME
     pipeline_class = "WanVACEPipeline"
     conditions = _Controlled.conditions | {"references"}
-    frame_input = FrameInput(in_channels=True)
-    control_input = ControlInput(side_branch=True, takes_mask=True)
+    reads = ("conditioning.control_video.strength",)
+    network_type = VaceNetwork
 
     @property
     def _control_channels(self) -> int:
@@ -88,8 +90,14 @@ class WanVace(_Controlled):
         defaults["data"]["mask_outside"] = 1.0  # a mask is an input here, and what it keeps is scored too
         return defaults | {"conditioning": {"references": {"required": False, "dropout": 0.0}}}
 
-    def build(self) -> nn.Module:
-        return VaceNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline)
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        return _COVERED | {"control_video": Vace(config, self.autoencoder, self.geometry)}
+
+    def for_data(self, *, has_sound: bool, references: int) -> Self:
+        """Each reference is one more latent frame."""
+        other = super().for_data(has_sound=has_sound, references=references)
+        other.geometry = replace(self.geometry, extra_frames=references)
+        return other
 
     def blocks(self, network: Any) -> list[nn.Module]:
         return network.running_order()
@@ -106,7 +114,6 @@ class WanFunControl(_Controlled):
     variant = FUN
     takes: ClassVar[Mapping[str, str]] = dict.fromkeys(_TAKEN, "Wan Fun control") | {"mask": "Wan 2.2 Fun control"}
     pipeline_class = None
-    control_input: ControlInput
 
     def _inputs_from_scratch(self, stored: Config) -> Config:
         has_mask = stored["in_channels"] > 3 * stored["out_channels"]
@@ -119,19 +126,16 @@ class WanFunControl(_Controlled):
             raise unsupported_variant(self.source.config.name, f"in_channels is {found}")
 
     def _find_conditions(self, stored: Config) -> None:
-        config, channels = self.network_config, self.output_channels
-        takes_mask = config["in_channels"] > 3 * channels
-        image_encoder = find_image_encoder(self.source, config["image_dim"]) if config["image_dim"] else None
-        self._image_to_video = True
-        self.frame_input = FrameInput(True, image_encoder, alone=not takes_mask)
-        self.control_input = ControlInput(False, takes_mask, clean_start=takes_mask and channels == TI2V_CHANNELS)
+        config = self.network_config
+        self._takes_mask, self._image_to_video = config["in_channels"] > 3 * self.output_channels, True
+        self.image_encoder = find_image_encoder(self.source, config["image_dim"]) if config["image_dim"] else None
         if stored.get(REFERENCE_KEY):
-            config[REFERENCE_KEY] = True
+            config[REFERENCE_KEY], self.network_type = True, ReferenceNetwork
             self.conditions |= {"references"}
             self.geometry = replace(self.geometry, extra_frames=1)
 
     def _settings(self) -> Settings:
-        """From the examples of aigc-apps/VideoX-Fun."""
+        """The defaults in the examples of aigc-apps/VideoX-Fun."""
         size = super()._settings()[3:] if self.output_channels == TI2V_CHANNELS else ()
         return Settings(50, 6.0, 5.0, *size)
 
@@ -140,14 +144,14 @@ class WanFunControl(_Controlled):
         conditioning: dict[str, Any] = {"control_video": dropped, "first_frame": dropped}
         if "references" in self.conditions:
             conditioning["references"] = {"views": 1, "required": False}
-        if self.control_input.takes_mask:
+        if self._takes_mask:
             defaults["data"]["mask_outside"] = 1.0
         return defaults | {"conditioning": conditioning}
 
-    def build(self) -> nn.Module:
-        if "references" not in self.conditions:
-            return super().build()
-        return ReferenceNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline)
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        clean_start = self._takes_mask and self.output_channels == TI2V_CHANNELS
+        parts = config, self.autoencoder, self.geometry, self.image_encoder
+        return _COVERED | {"control_video": FunControl(*parts, takes_mask=self._takes_mask, clean_start=clean_start)}
 
     def scheduler_config(self) -> dict[str, Any]:
         own = self.source.root and self.source.root.has("scheduler")

@@ -1,5 +1,6 @@
 """Wan's forward pass with VACE's side branch, and with Fun control's reference frame."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -15,17 +16,17 @@ from reeltrain.parallel.sequence import TokenSplit
 
 class SideBlock(WanBlock):
     def forward(self, streams: Any, context: Context) -> Any:
-        """From the side branch's tokens to a hint and the next such tokens. The first block also takes the clip's."""
+        """Returns a hint for the main branch, and the side branch's tokens. The first block also takes the clip's."""
         tokens = self.proj_in(streams[0]) + streams[1] if isinstance(streams, tuple) else streams
         tokens = super().forward(tokens, context)
         return self.proj_out(tokens), tokens
 
 
 class VaceNetwork(WanNetwork):
-    """Each side block runs just before the block that gets its hint, so only one hint is held at a time."""
+    """Wan with VACE's side branch. Each side block runs just before its hint is needed, so only one is held."""
 
-    def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False) -> None:
-        super().__init__(stock, text_length, in_pixels=in_pixels)
+    def __init__(self, stock: Any, text_length: int | None) -> None:
+        super().__init__(stock, text_length)
         self.vace_blocks = nn.ModuleList(SideBlock(block) for block in stock.vace_blocks)
         self.side_of = {layer: number for number, layer in enumerate(sorted(stock.config.vace_layers))}
 
@@ -49,10 +50,10 @@ class VaceNetwork(WanNetwork):
 
 
 class ReferenceNetwork(WanNetwork):
-    """A frame of tokens goes before the clip, from the reference's latent or from zeros, through a layer of its own."""
+    """Wan with one more frame of tokens before the clip: the reference's latent, or zeros, through its own layer."""
 
-    def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False) -> None:
-        super().__init__(stock, text_length, in_pixels=in_pixels)
+    def __init__(self, stock: Any, text_length: int | None) -> None:
+        super().__init__(stock, text_length)
         channels, width = stock.config.out_channels, self.patch_embedding.out_channels
         self.ref_conv = nn.Conv2d(channels, width, self.patch[1:], self.patch[1:])
 
@@ -70,7 +71,7 @@ class ReferenceNetwork(WanNetwork):
         )
         return super().forward(noisy, timestep, batch)[:, :, 1:]
 
-    def embed(self, patches: Tensor, frame_of_token: Tensor) -> Tensor:
+    def embed(self, patches: Tensor, frame_of_token: Tensor, positions: Callable[[], Tensor]) -> Tensor:
         weight = self.ref_conv.weight.flatten(1)
         reference = functional.linear(patches[..., : weight.shape[1]], weight, self.ref_conv.bias)
-        return torch.where(frame_of_token[:, None] == 0, reference, super().embed(patches, frame_of_token))
+        return torch.where(frame_of_token[:, None] == 0, reference, super().embed(patches, frame_of_token, positions))

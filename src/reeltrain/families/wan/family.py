@@ -1,24 +1,24 @@
-"""Wan 2.1 and 2.2, and the built-in sizes of the same network."""
+"""Wan 2.1 and 2.2."""
 
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import FrameInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import TextEncoder
 from reeltrain.core.files import write_json
-from reeltrain.core.geometry import UNIT, Geometry, Shape
+from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.pretrained import component_files
-from reeltrain.encoders.registry import DCT
-from reeltrain.families.scratch import QuickStartFamily, Size, scratch_defaults
+from reeltrain.families.scratch import QuickStartFamily
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
+from reeltrain.families.wan.image_inputs import FramesInChannels
 from reeltrain.families.wan.loading import (
     CLASS_NAME,
     REFERENCE_KEY,
@@ -41,31 +41,8 @@ from reeltrain.families.wan.network import WanNetwork
 from reeltrain.model.weights.reading import Weights, refuse_gguf
 from reeltrain.model.weights.writing import copy_files, write_weights
 
-SIZES = {
-    "tiny": Size(2, 4, 32, 1.5e-3, vae="pixels", text_encoder="words", text_length=64),
-    "small": Size(12, 6, 64, 5e-4),
-    "base": Size(12, 12, 64, 3e-4),
-    "large": Size(24, 16, 64, 2e-4),
-}
-_TINY_ON_DCT = SIZES["tiny"]._replace(heads=6, lr=2e-3, vae=DCT)
-
-
-def _size(source: ModelSource) -> Size | None:
-    """`tiny` learns fastest on `dct`. Conditions on frames need pixels, and a network that is customised keeps them."""
-    config = source.config
-    needs_pixels = config.config or config.transformer or any(map(source.learns, _BY_FRAME))
-    if source.size == "tiny" and (config.vae == DCT or not (config.vae or needs_pixels)):
-        return _TINY_ON_DCT
-    return SIZES.get(source.size or "")
-
-
-def size_config(size: Size) -> dict[str, Any]:
-    return size.config() | {"ffn_dim": 4 * size.width, "freq_dim": min(size.width // 4, 256)}
-
-
 _TEXT_LENGTH = 512
 _CHANNELS = 16
-_BY_FRAME = ("first_frame", "references", "shots")
 _UNIPC = {
     "_class_name": "UniPCMultistepScheduler",
     "prediction_type": "flow_prediction",
@@ -83,7 +60,7 @@ class Settings(NamedTuple):
     fps: int = 16
 
 
-# The Wan team's, from the configs, generate.py and READMEs of Wan-Video/Wan2.1 and Wan2.2.
+# The Wan team's defaults, from the configs, generate.py and READMEs of Wan-Video/Wan2.1 and Wan2.2.
 _RELEASES = {
     "T2V-1.3B": Settings(50, 6.0, 8.0),
     "T2V-14B": Settings(50, 5.0, 5.0),
@@ -97,7 +74,7 @@ _RELEASES = {
     "another T2V": Settings(50, 5.0, None),
     "another I2V": Settings(40, 5.0, None),
 }
-# Theirs too: sample_neg_prompt in wan/configs/shared_config.py (Apache 2.0).
+# sample_neg_prompt in the Wan team's wan/configs/shared_config.py (Apache 2.0).
 _NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"  # noqa: RUF001
     "JPEG压缩残留，丑陋的，残缺的，多余的手指，画得不好的手部，画得不好的脸部，畸形的，毁容的，形态畸形的肢体，"  # noqa: RUF001
@@ -107,7 +84,6 @@ _NEGATIVE_PROMPT = (
 
 class Wan(QuickStartFamily):
     name = "wan"
-    sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {
         "text": "Wan",
         "first_frame": "Wan's I2V, FLF2V and TI2V models, and a built-in size trained with conditioning.first_frame",
@@ -125,7 +101,10 @@ class Wan(QuickStartFamily):
     modulation_layer = "condition_embedder.time_proj"
     patch_layer = "patch_embedding"
     time_layer = "condition_embedder.time_embedder.linear_1"
+    network_type: type[WanNetwork] = WanNetwork
     text_encoder: TextEncoder
+    _starts_clean = False
+    """Whether a first frame is given as a clean latent, as in TI2V, and not in extra channels."""
 
     def __init__(self, source: ModelSource, transformer: experts.Transformer | None = None) -> None:
         import diffusers
@@ -136,49 +115,31 @@ class Wan(QuickStartFamily):
         self.location = self._transformer.weights
         refuse_gguf(str(self.location))
 
-        size = _size(source)
-        base = size_config(size) if size else _stored_architecture(source, self._transformer)
-        inputs = base.get("in_channels", _CHANNELS)
-        outputs = base.get("out_channels") or inputs
-        self.autoencoder = (
-            source.autoencoder(size.vae or RELEASED) if size else find_autoencoder(source, min(inputs, outputs))
-        )
-        self.text_encoder = (
-            find_text_encoder(source, size.text_encoder, size.text_length)
-            if size
-            else find_text_encoder(source, RELEASED, base.get("text_len", _TEXT_LENGTH))
-        )
-
-        if size or source.config.from_scratch:
-            base |= self._inputs_from_scratch(base | {"in_channels": inputs, "out_channels": outputs})
-            base |= {"out_channels": self.autoencoder.channels, "text_dim": self.text_encoder.width}
-        if size and self.autoencoder.stride == UNIT:
-            base["patch_size"] = [1 if any(map(source.learns, _BY_FRAME)) else 2, 8, 8]
-        elif size and self.autoencoder.pads:
-            base["patch_size"] = list(UNIT)
+        base = self._open_encoders()
         config = source.network_config(base, getattr(diffusers, self.network_class).__init__)
         self.network_config = {"_class_name": self.network_class, **config}
         self.output_channels = config["out_channels"] or config["in_channels"]
         self._image_to_video = config["in_channels"] == self._channels_with_image
         self._check_inputs()
         self.require_match("text_encoder", self.text_encoder.width, config["text_dim"])
-        self.geometry = Geometry(
-            self.autoencoder.channels,
-            self.autoencoder.stride,
-            Shape(*config["patch_size"]),
-            any_length=self._has_no_pipeline,
-            masks_padding=True,
-            pads=self.autoencoder.pads,
-        )
+        patch = Shape(*config["patch_size"])
+        self.geometry = Geometry(self.autoencoder.channels, self.autoencoder.stride, patch, masks_padding=True)
 
         self._find_conditions(base)
         self._boundary = experts.boundary(source, image_to_video=self._image_to_video)
         if expert := self._transformer.expert:
             self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
 
-    @property
-    def _has_no_pipeline(self) -> bool:
-        return self.autoencoder.stride == UNIT or self.autoencoder.pads
+    def _open_encoders(self) -> Config:
+        """Set the VAE and the text encoder, and return the network's config before `model.config`."""
+        stored = _stored_architecture(self.source, self._transformer)
+        self.autoencoder = find_autoencoder(self.source, min(_channels(stored).values()))
+        self.text_encoder = find_text_encoder(self.source, RELEASED, stored.get("text_len", _TEXT_LENGTH))
+        return self._fitted_to_encoders(stored) if self.source.config.from_scratch else stored
+
+    def _fitted_to_encoders(self, stored: Config) -> Config:
+        outputs = {"out_channels": self.autoencoder.channels, "text_dim": self.text_encoder.width}
+        return stored | self._inputs_from_scratch(stored | _channels(stored)) | outputs
 
     @property
     def _channels_with_image(self) -> int:
@@ -190,21 +151,25 @@ class Wan(QuickStartFamily):
         return {"in_channels": self._channels_with_image if takes_image else self.autoencoder.channels}
 
     def _find_conditions(self, stored: Config) -> None:
-        source, config = self.source, self.network_config
-        by_frame = self.geometry.patch.frames == 1 and not self.autoencoder.pads
+        source, config, by_frame = self.source, self.network_config, self.geometry.patch.frames == 1
         if self._image_to_video:
-            image_encoder = find_image_encoder(source, config["image_dim"]) if config["image_dim"] else None
-            self.frame_input = FrameInput(True, image_encoder, bool(config["pos_embed_seq_len"]))
-            self.required_conditions = frozenset({"text", "first_frame"})
+            self.image_encoder = find_image_encoder(source, config["image_dim"]) if config["image_dim"] else None
+            self.conditions = self.required_conditions = frozenset({"text", "first_frame"})
             self.pipeline_class = "WanImageToVideoPipeline"
         elif by_frame and (
             source.index.get("expand_timesteps")
             or self.autoencoder.channels == TI2V_CHANNELS
             or source.learns("first_frame")
         ):
-            self.frame_input = FrameInput(in_channels=False)
-        self.conditions |= {"first_frame"} if self.frame_input else set()
+            self.conditions |= {"first_frame"}
+            self._starts_clean = True
         self.conditions |= {"references", "shots"} if by_frame else set()
+
+    def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
+        if not (self._image_to_video and config.first_frame):
+            return {}
+        needs_last = bool(self.network_config["pos_embed_seq_len"])
+        return {"first_frame": FramesInChannels(config.first_frame, self.autoencoder, self.image_encoder, needs_last)}
 
     def _check_inputs(self) -> None:
         config, channels, model = self.network_config, self.autoencoder.channels, self.source.config.name
@@ -226,8 +191,6 @@ class Wan(QuickStartFamily):
         return variant_of(_stored_architecture(source, experts.chosen_transformer(source))) == cls.variant
 
     def defaults(self) -> dict[str, Any]:
-        if size := _size(self.source):
-            return scratch_defaults(self, size.lr)
         made = self._settings()
         sampling = {"steps": made.steps, "guidance": made.guidance, "shift": made.shift}
         return {
@@ -255,7 +218,7 @@ class Wan(QuickStartFamily):
         return {"1.3b": "T2V-1.3B", "14b": "T2V-14B"}.get(size, "another T2V")
 
     def _named(self, pattern: str) -> str:
-        """What the name of the weights, or else of the model, holds of `pattern`."""
+        """Returns the match of `pattern` in the name of the weights, or else of the model."""
         for location in filter(None, (self.location, self.source.root)):
             parts = [part.lower() for part in Path(str(location)).parts if part != "transformer"]
             names = [part for part in parts if part.startswith("models--")] + parts[-1:]  # as in the hub's cache
@@ -264,8 +227,7 @@ class Wan(QuickStartFamily):
         return ""
 
     def build(self) -> nn.Module:
-        detail = self.autoencoder.channels if self.autoencoder.pads else 0
-        return WanNetwork(self._stock(), self.text_encoder.length, in_pixels=self._has_no_pipeline, detail=detail)
+        return self.network_type(self._stock(), self.text_encoder.length)
 
     def _stock(self) -> nn.Module:
         import diffusers
@@ -278,12 +240,6 @@ class Wan(QuickStartFamily):
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Tensor:
         return network(noisy, time * 1000, batch)
-
-    def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
-        if name.startswith("detail.2."):
-            return torch.zeros(shape)
-        louder = self.autoencoder.pads and name == f"{self.patch_layer}.weight"  # its latents are no louder than noise
-        return super().initial_weight(name, shape, rng) * (10 if louder else 1)
 
     def pretrained_weights(self) -> Weights:
         return read_transformer(self.location) if self.location and self.has_weights else Weights({}, {})
@@ -298,13 +254,13 @@ class Wan(QuickStartFamily):
         if self._transformer.expert is None:
             return None
         other = experts.other_transformer(self.source, self._transformer, image_to_video=self._image_to_video)
-        return Wan(self.source, other)
+        return type(self)(self.source, other)
 
     def expert_keys(self, expert: str) -> dict[str, str]:
         return super().expert_keys(expert) | experts.files_of(self.source, expert)
 
     def scheduler_config(self) -> dict[str, Any]:
-        return super().scheduler_config() or ({} if self.source.size else dict(_UNIPC))
+        return super().scheduler_config() or dict(_UNIPC)
 
     def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
         write_json(pipeline / self._folder / "config.json", self.network_config)
@@ -322,13 +278,17 @@ class Wan(QuickStartFamily):
     def _index_entries(self) -> dict[str, Any]:
         entries: dict[str, Any] = {self._folder: ["diffusers", self.network_class]}
         entries |= {"boundary_ratio": self._boundary} if self._transformer.expert else {"transformer_2": [None, None]}
-        if self.frame_input and not self.frame_input.in_channels:
+        if self._starts_clean:
             entries["expand_timesteps"] = True
         return entries
 
 
+def _channels(stored: Config) -> Config:
+    inputs = stored.get("in_channels", _CHANNELS)
+    return {"in_channels": inputs, "out_channels": stored.get("out_channels") or inputs}
+
+
 def _holds_wan(source: ModelSource) -> bool:
-    refuse_gguf(source.config.name)
     if source.root and source.root.is_file:
         return is_wan(network_names(source.root.weights()).values())
     folders = ("transformer", "transformer_2", "high_noise_model", "low_noise_model")

@@ -4,6 +4,8 @@ It equals the stock one, and adds padding masks, moved positions, shots, a seque
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -53,7 +55,7 @@ class WanBlock(OverStockLayers, SlicedBlock):
         return _gated(x, self.ffn(modulated_by_run(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate)
 
     def cut(self, context: Context, tokens: int, count: int) -> list[tuple[int, Context]]:
-        """Where tokens differ in time, between the runs that share one."""
+        """Returns each slice's length and context. Cuts fall between runs of tokens that share a time."""
         runs, shots = context.modulation.shape[1], context.shots
         run, slices = tokens // runs if runs > 1 else 1, []
         for span in even_spans(tokens // run, count):
@@ -92,20 +94,13 @@ def _heads(layer: Any, *parts: Tensor) -> list[Tensor]:
 
 
 class WanNetwork(OverStockLayers):
-    def __init__(self, stock: Any, text_length: int, *, in_pixels: bool = False, detail: int = 0) -> None:
-        """No stock pipeline runs a model `in_pixels`, so it is free to add absolute positions and mask its text.
-
-        `detail` is the width of a second output layer. A linear one alone confines every patch to as many dimensions as
-        the network is wide, which blurs whatever moves.
-        """
+    def __init__(self, stock: Any, text_length: int | None) -> None:
+        """The text is padded to `text_length`, as released models need. With None, the padding is masked."""
         super().__init__(stock)
         del self.rope
-        width, values = stock.proj_out.in_features, stock.proj_out.out_features
-        self.detail = nn.Sequential(nn.Linear(width, detail), nn.GELU(), nn.Linear(detail, values)) if detail else None
         self.blocks = nn.ModuleList(WanBlock(block) for block in stock.blocks)
         self.patch = tuple(stock.config.patch_size)
         self.text_length = text_length
-        self.in_pixels = in_pixels
         side = 2 * (stock.config.attention_head_dim // 6)
         self.rotary_channels = (stock.config.attention_head_dim - 2 * side, side, side)
         self.rotary_cache = RotaryCache()
@@ -120,17 +115,14 @@ class WanNetwork(OverStockLayers):
         split = TokenSplit(batch.sequence_group, tokens.shape[1])
         numbers = torch.arange(tokens.shape[1], device=tokens.device)
         frame_of_token = split.scatter(numbers[None])[0] // (grid[1] * grid[2])
-        x = self.embed(split.scatter(tokens), frame_of_token)
-
         offsets = batch.inputs.get("frame_offsets")
-        if offsets is None:
-            rotary = self.rotary_cache.get(
-                grid, x.device, lambda: rotary_tables(_positions(grid, None, x.device), self.rotary_channels)
-            )
-        else:
-            rotary = rotary_tables(_positions(grid, offsets, x.device), self.rotary_channels)
-        if self.in_pixels:
-            x = x + split.scatter(_position_waves(_positions(grid, offsets, x.device), x.shape[2])).type_as(x)
+        positions = partial(_positions, grid, offsets, noisy.device)
+        x = self.embed(split.scatter(tokens), frame_of_token, lambda: split.scatter(positions()))
+
+        def tables() -> Rotary:
+            return rotary_tables(positions(), self.rotary_channels)
+
+        rotary = self.rotary_cache.get(grid, x.device, tables) if offsets is None else tables()
 
         times = timestep[:, None]
         if batch.given is not None:  # clean frames are at time zero
@@ -155,11 +147,13 @@ class WanNetwork(OverStockLayers):
 
         shift, scale = (self.scale_shift_table + time[:, :, None]).unbind(2)
         x = modulated_by_run(self.norm_out, x, shift, scale)
-        patches = split.gather(self.proj_out(x) if self.detail is None else self.proj_out(x) + self.detail(x))
-        return unpatchify(patches, grid, self.patch)[:, :, :frames]
+        return unpatchify(split.gather(self.project(x)), grid, self.patch)[:, :, :frames]
 
-    def embed(self, patches: Tensor, frame_of_token: Tensor) -> Tensor:
+    def embed(self, patches: Tensor, frame_of_token: Tensor, positions: Callable[[], Tensor]) -> Tensor:
         return functional.linear(patches, self.patch_embedding.weight.flatten(1), self.patch_embedding.bias)
+
+    def project(self, x: Tensor) -> Tensor:
+        return self.proj_out(x)
 
     def run_blocks(self, x: Tensor, context: Context, batch: Batch, split: TokenSplit) -> Tensor:
         for block in self.blocks:
@@ -180,9 +174,9 @@ class WanNetwork(OverStockLayers):
             # There are at most as many shots as frames. To count them, the host would have to wait for the device.
             numbers = torch.arange(frames, device=text.device).expand(len(text), -1)
             counts = (visible[:, None] & (text_shot[:, None] == numbers[:, :, None])).sum(2)
-            of_keys = text_shot if self.in_pixels else torch.cat([text_shot, numbers], dim=1)
+            of_keys = text_shot if self.text_length is None else torch.cat([text_shot, numbers], dim=1)
             shots = Groups(frame_shot[:, frame_of_token], of_keys)
-        if self.in_pixels:
+        if self.text_length is None:
             return text, bias, shots
         bias = torch.cat([bias, (self.text_length - counts).log()[:, None, None]], dim=3)
         return _filled_up(text, 1, bias.shape[3]), bias, shots
@@ -203,10 +197,3 @@ def _positions(grid: tuple[int, ...], frame_offsets: Tensor | None, device: torc
     if frame_offsets is None:
         return positions
     return (positions.unflatten(1, (grid[0], -1)) + _filled_up(frame_offsets, 1, grid[0])[:, :, None]).flatten(1, 2)
-
-
-def _position_waves(positions: Tensor, width: int) -> Tensor:
-    """Rotary positions are only relative. A small network learns many times faster when it also knows where it is."""
-    count = width // 6
-    angles = (positions[..., None] * 2 * 32.0 ** -(torch.arange(count, device=positions.device) / count)).flatten(2)
-    return functional.pad(torch.cat([angles.sin(), angles.cos()], dim=2), (0, width - 6 * count))

@@ -1,10 +1,10 @@
 """The kinds of adapter that can be trained: how each is added to a model, how it starts, and what it has learned."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -14,7 +14,8 @@ from reeltrain.core import rng
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.model.adapters.updates import Decomposed, Kronecker, LowRank, Update, row_norms
-from reeltrain.model.compat import switch_adapter, use_lora_layer
+from reeltrain.model.compat import use_lora_layer
+from reeltrain.model.names import DEFAULT
 from reeltrain.model.weights.reading import Weights
 
 DOWN, UP, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector.weight"
@@ -28,7 +29,7 @@ class Site(NamedTuple):
 
     name: str
     shapes: Mapping[str, tuple[int, ...]]
-    """Of the adapter's weights, by what follows the layer's name."""
+    """The shapes of the adapter's weights, by what follows the layer's name."""
     base: Callable[[], Tensor]
     """Reads the layer's own weight."""
 
@@ -73,7 +74,7 @@ class Lora:
 
 class Dora(Lora):
     def initial(self, site: Site, config: LoraConfig, seed: int, start: Update | None) -> Readers:
-        """It can also go on from a plain LoRA."""
+        """DoRA can also start from a plain LoRA."""
 
         def magnitude() -> Tensor:
             weight = site.base().float()
@@ -98,7 +99,7 @@ class Lokr:
             decompose_factor=config.factor or -1,
             target_modules=targets,
         )
-        LokrTuner(model, settings, "default", low_cpu_mem_usage=True)
+        LokrTuner(model, settings, DEFAULT, low_cpu_mem_usage=True)
 
     def initial(self, site: Site, config: LoraConfig, seed: int, start: Update | None) -> Readers:
         if start is None:
@@ -195,12 +196,15 @@ def set_strength(model: nn.Module, strength: float) -> None:
         vars(layer)["strength"] = strength
 
 
-@contextmanager
-def switched_off(layers: Sequence[nn.Module]) -> Iterator[None]:
-    try:
-        for layer in layers:
-            switch_adapter(layer, on=False)
-        yield
-    finally:
-        for layer in layers:
-            switch_adapter(layer, on=True)
+def duplicate_adapter(layers: Sequence[Any], name: str) -> None:
+    """Give each layer another adapter, shaped like its default one."""
+    for layer in layers:
+        for weights in (getattr(layer, part) for part in layer.adapter_layer_names):
+            if DEFAULT in weights:
+                weights[name] = deepcopy(weights[DEFAULT])
+
+
+def switch_adapter(layers: Sequence[nn.Module], name: str | None) -> None:
+    """Choose the adapter that runs, or none. peft's own switch also freezes weights, which DDP must not see."""
+    for layer in layers:
+        vars(layer)["adapter"] = name

@@ -1,4 +1,4 @@
-"""peft's layers, with forward passes that hold less, take a quantised base and have a strength."""
+"""peft's layers, with forward passes that hold less, take a quantised base, and have a strength and a switch."""
 
 from typing import Any, ClassVar
 
@@ -9,24 +9,26 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.model.adapters.updates import row_norms
+from reeltrain.model.names import DEFAULT
 from reeltrain.model.precision import autocast, compute_dtype
 
 
 class LoraLinear(lora.Linear):
-    """The scale goes on the narrow middle, and the base's product is added in place, so no wide tensor is made twice.
+    """LoRA that makes no wide tensor twice: the scale goes on the narrow middle, and the base is added in place.
 
     The base comes last so that recomputation can stop before it, where its output is not needed.
     """
 
     strength = 1.0
+    adapter: str | None = DEFAULT
 
     def forward(self, x: Tensor) -> Tensor:
-        base, scale = self.base_layer, self.strength * self.scaling["default"]
-        if self.disable_adapters:
+        base, scale = self.base_layer, self.strength * self.scaling[DEFAULT]
+        if self.adapter is None:
             return base(x)
         is_plain = isinstance(base, nn.Linear)
         dtype = compute_dtype(base.weight if is_plain else x)
-        down, up = (part["default"].weight.to(dtype) for part in (self.lora_A, self.lora_B))
+        down, up = (part[self.adapter].weight.to(dtype) for part in (self.lora_A, self.lora_B))
         rows = x.to(dtype).flatten(0, -2)
         middle = functional.linear(rows, down)
         middle = middle if scale == 1 else middle * scale
@@ -40,20 +42,21 @@ class LoraLinear(lora.Linear):
 
 
 class DoraLinear(lora.Linear):
-    """As in the paper and in peft, no gradient passes through the rows' norms."""
+    """DoRA. As in the paper and in peft, no gradient passes through the rows' norms."""
 
     strength = 1.0
+    adapter: str | None = DEFAULT
 
     def forward(self, x: Tensor) -> Tensor:
-        base, scale = self.base_layer, self.scaling["default"]
+        base, scale = self.base_layer, self.scaling[DEFAULT]
         plain = base(x)
-        if self.disable_adapters:
+        if self.adapter is None:
             return plain
-        down, up = self.lora_A["default"].weight, self.lora_B["default"].weight
+        down, up = self.lora_A[self.adapter].weight, self.lora_B[self.adapter].weight
         with torch.no_grad(), autocast(x.device, torch.float32):
             weight = base.weight.float() if isinstance(base, nn.Linear) else base.dequantised(torch.float32)
             norms = row_norms(torch.addmm(weight, up.float(), down.float(), alpha=scale))
-        gains = self.lora_magnitude_vector["default"].weight.float() / norms
+        gains = self.lora_magnitude_vector[self.adapter].weight.float() / norms
         # A gain is near 1, where 16 bits would round away most of what was learned, so only its excess is applied.
         excess, up = (self.strength * (gains - 1)).type_as(plain), up * (self.strength * scale * gains)[:, None]
         turned = functional.linear(functional.linear(x.type_as(plain), down.type_as(plain)), up.type_as(plain))
@@ -61,18 +64,19 @@ class DoraLinear(lora.Linear):
 
 
 class LokrLinear(lokr.Linear):
-    """Applies the two factors in turn. peft's layer builds their product, which is as large as the base weight."""
+    """LoKr with its two factors applied in turn. peft builds their product, which is as large as the base weight."""
 
     strength = 1.0
+    adapter: str | None = DEFAULT
 
     def forward(self, x: Tensor) -> Tensor:
         plain = self.base_layer(x)
-        if self.disable_adapters:
+        if self.adapter is None:
             return plain
-        small = self.lokr_w1["default"] * (self.strength * self.scaling["default"])
+        small = self.lokr_w1[self.adapter] * (self.strength * self.scaling[DEFAULT])
         groups = x.type_as(plain).unflatten(-1, (small.shape[1], -1))
-        for factor in [self.lokr_w2] if "default" in self.lokr_w2 else [self.lokr_w2_b, self.lokr_w2_a]:
-            groups = functional.linear(groups, factor["default"].type_as(plain))
+        for factor in [self.lokr_w2] if DEFAULT in self.lokr_w2 else [self.lokr_w2_b, self.lokr_w2_a]:
+            groups = functional.linear(groups, factor[self.adapter].type_as(plain))
         return plain + functional.linear(groups.mT, small.type_as(plain)).mT.flatten(-2)
 
 

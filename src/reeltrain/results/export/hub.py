@@ -110,8 +110,6 @@ _TOKEN = re.compile(r"\bhf_[\w.-]{20,}")
 def require_login(config: HubConfig) -> None:
     """Refuse now what would otherwise fail after the whole run."""
     if config.repo is None:
-        if not config.private:
-            raise ReeltrainError("hub.private has no effect without hub.repo. Name a repository, or remove the key.")
         return
     with _client(f"Cannot check the login for hub.repo={config.repo}", f"Check the connection. {_LOG_IN}") as api:
         _writable_repo(api, config.repo, private=config.private)

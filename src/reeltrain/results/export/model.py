@@ -24,9 +24,9 @@ from reeltrain.model.names import TRANSFORMER
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.weights.reading import Weights
 from reeltrain.model.weights.writing import write_tensors
-from reeltrain.recipe.schedulers import build_scheduler
 from reeltrain.recipe.trees import Tree
-from reeltrain.results.trained import TrainedModel
+from reeltrain.recipe.wiring import build_scheduler
+from reeltrain.results.trained import TrainedModel, require_strength
 from reeltrain.runs.folder import EXPERTS, RunFolder
 
 logger = logging.getLogger(__name__)
@@ -165,6 +165,7 @@ def _notes(model: TrainedModel) -> Tree:
         "family": model.family.name,
         "base_model": base_name(model),
         "step": model.step,
+        "precision": recipe["train"]["precision"],
         "text_length": text_encoder and text_encoder.length,
         "options": recipe["model"]["options"],
         "defaults": defaults | {"data": {key: recipe["data"][key] for key in _DATA_KEYS}},
@@ -181,7 +182,7 @@ def export_model(
     is_lora = has_lora and (not is_full_run or format_name in FORMATS)
     if not is_lora:
         format_name = format_name or ("original" if out.suffix == ".safetensors" else "model")
-    model.require_strength(lora_strength)
+    require_strength(lora_strength, has_lora=has_lora)
     if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
         raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")
     if own := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:

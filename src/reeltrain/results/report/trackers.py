@@ -171,13 +171,6 @@ _SERVICES = {
 
 
 def require_trackers(config: TrackingConfig) -> None:
-    readers = {"project": ("wandb", "comet"), "dir": tuple(_SERVICES), "every": tuple(_SERVICES)}
-    for key, names in readers.items():
-        if getattr(config, key) != TrackingConfig.model_fields[key].default and set(names).isdisjoint(config.trackers):
-            raise ReeltrainError(
-                f"tracking.{key} has no effect unless tracking.trackers has {' or '.join(names)}. "
-                "Add one, or remove the key."
-            )
     if missing := [name for name in config.trackers if importlib.util.find_spec(_SERVICES[name].package) is None]:
         packages = " ".join(_SERVICES[name].package for name in missing)
         raise ReeltrainError(f"tracking.trackers has {' and '.join(missing)}, which needs: pip install {packages}")

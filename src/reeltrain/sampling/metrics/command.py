@@ -22,11 +22,11 @@ from reeltrain.parallel.launch import join, place_in_job
 from reeltrain.recipe.sections import DEFAULT_FEATURES
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.bulk import Target, sample_into
+from reeltrain.sampling.inputs import sampling_fps
 from reeltrain.sampling.metrics import generating
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, Cut, Footage, Protocol
 from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector
 from reeltrain.sampling.metrics.scoring import Scorer
-from reeltrain.sampling.requests import sampling_fps
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +64,7 @@ class Comparison:
             cache, real = self._feature_cache(world.device), self._real_footage()
             count = self.protocol.count or min(len(real.items), PAPERS_COUNT)
             samples = generating.scored_samples(model, self.real, count, self.protocol)
-            self._require_long_enough(model, min(sample.job.request.example.shape.frames for sample in samples))
+            self._require_long_enough(model, min(sample.request.example.shape.frames for sample in samples))
             if world.is_main:
                 scorer = Scorer.against(real, self.protocol, self.preset, cache)
                 training = self._training(scorer, model)

@@ -2,24 +2,21 @@
 
 import logging
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import digest_of
 from reeltrain.data.cache.config import default_folder
 from reeltrain.data.config import DatasetConfig
 from reeltrain.data.dataset import Dataset
 from reeltrain.families.source import NOTES_FILE
-from reeltrain.recipe.schedulers import build_scheduler
-from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import read_stages
+from reeltrain.recipe.wiring import build_scheduler
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.ref import RunRef
-from reeltrain.sampling.bulk import Sample
-from reeltrain.sampling.jobs import Job
+from reeltrain.sampling.bulk import Sample, scored_sample
 from reeltrain.sampling.metrics.clips import Cut, Protocol, trained_cuts
 from reeltrain.sampling.metrics.requests import scored_requests
-from reeltrain.sampling.requests import Request
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +57,7 @@ def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protoco
         if requests := scored_requests(recipe, family, dataset, items, *arguments):
             if other is None:
                 logger.warning("%s lacks this model's conditions, so they come from the run's own data.", real.path)
-            return [_sample(recipe, number, request) for number, request in enumerate(requests)]
+            return list(starmap(scored_sample, enumerate(requests)))
     reasons = "".join(f"\n  {skip.path}: {skip.reason}" for skip in _dataset(model, real).skipped[:5])
     raise ReeltrainError(
         f"No clip of {real.path} gives this model its conditions and {protocol.frames} frames. Add them, score "
@@ -89,21 +86,3 @@ def _dataset(model: TrainedModel, other: DatasetConfig | None, **changes: object
     recipe.data = recipe.data.model_copy(update=changes)
     recipe.cache.dir = recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()
     return read_stages(recipe, model.family)[-1].dataset
-
-
-def _sample(recipe: Recipe, number: int, request: Request) -> Sample:
-    example = request.example
-    row = {
-        "prompt": request.title,
-        "label": example.label,
-        **example.shape._asdict(),
-        "conditions": {},
-        "settings": recipe.sampling.model_dump(mode="json"),
-        "seed": request.seed,
-    }
-    given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
-    given += example.paired.values() if recipe.conditioning.control_video else ()
-    identity = digest_of(row, [pixels and pixels.key for pixels in given], recipe.conditioning.model_dump(mode="json"))
-    return Sample(
-        Job(recipe, request, 1.0), {"file_name": f"{number:05d}-seed{request.seed}.mp4", **row, "id": identity}
-    )

@@ -1,7 +1,7 @@
 """The videos by which a model is scored: it is asked for what the real clips show."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -15,9 +15,10 @@ from reeltrain.data.dataset import Dataset
 from reeltrain.families.family import Family
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt, ScoreConfig
+from reeltrain.sampling.inputs import sampling_shape
 from reeltrain.sampling.metrics.clips import Cut, Protocol, trained_cuts
 from reeltrain.sampling.metrics.detectors import load_detector
-from reeltrain.sampling.requests import Request, guidance_branches, requested_example, require_guided, sampling_shape
+from reeltrain.sampling.requests import Request, RequestMaker
 
 _NEED_NO_CLIP = {"text", "label", "stills"}
 _ANY_WINDOW = {"window": "random", "random_length": 0.0}
@@ -45,14 +46,14 @@ def scored_requests(
             f"The model makes {made} frames, and {frames} are scored. Score fewer (--frames, or "
             "validation.score.frames), or raise sampling.frames."
         )
-    require_guided(recipe, family)
+    maker = RequestMaker(recipe, family)
     videos = [item for item in items if item.length > 1 and not item.is_prior]
     if needs_clip:
         videos = [item for item in videos if dataset.clip_sampler.shape(item, 0).frames >= frames]
 
     @cache
     def of_words(caption: str | None, label: str | None) -> Example:
-        return requested_example(recipe, family, Prompt(prompt=caption, label=label))
+        return maker.of_prompt(Prompt(prompt=caption, label=label), seed, steps).example
 
     order, requests = generator(seed, "scored prompts").permutation(len(videos)), []
     for number in range(count if videos else 0):
@@ -60,9 +61,9 @@ def scored_requests(
         item = videos[order[place]]
         caption = item.captions[visit % len(item.captions)] if conditioning.text else None
         label = item.record.label if conditioning.label else None
-        example = replace(dataset.example(item, 0), variant=None, stills=()) if needs_clip else of_words(caption, label)
+        example = dataset.example(item, 0) if needs_clip else of_words(caption, label)
         title = (example.parts[0].captions or ("",))[0] or label or ""
-        requests.append(Request(guidance_branches(recipe, example), seed + number, steps, title))
+        requests.append(maker.of_example(example, seed + number, steps, title))
     return requests
 
 

@@ -1,6 +1,7 @@
 """What EasyAnimate V3 and V4 add to inpainting: a mask that goes through the VAE, and CLIP's view of one frame."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ _ALWAYS = 2.0  # beyond every time
 
 
 class EncodedMaskInpaint(Inpaint):
-    """Its "inpaint_latents" are [B, 2 C, T, H, W], and start with those of a clip that is 1 where hidden, else 0."""
+    """Inpainting with an encoded mask: "inpaint_latents" [B, 2 C, T, H, W] start with the latents of the mask."""
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
         requests = super().encode(example)
@@ -36,10 +37,11 @@ class EncodedMaskInpaint(Inpaint):
         return self._autoencoder.latents(encoded["mask clip"], rng)
 
 
-class ClipImage(Conditioning):
+class ClipFrame(Conditioning):
     """Gives the network "clip_tokens" [B, L, D] of one unmasked frame, to be read at times below "clip_below" [B]."""
 
     name = "clip_image"
+    request_inputs = ("image",)
 
     def __init__(self, config: ClipImageConfig, encoder: Encoder) -> None:
         self._config = config
@@ -64,6 +66,9 @@ class ClipImage(Conditioning):
     def pictures(self, example: Example) -> list[Tensor]:
         return [request.load() for request in self.encode(example).values()]
 
+    def negative_example(self, example: Example) -> Example:
+        return replace(example, without=example.without | {self.name})
+
     def _frame(self, example: Example) -> int | None:
         if example.clip is None or self.name in example.without or (example.known and not example.known.first):
             return None
@@ -71,3 +76,14 @@ class ClipImage(Conditioning):
             return 0
         rng = generator(example.clip.key, example.variant, "clip frame")
         return 0 if rng.random() < self._config.first else int(rng.integers(1, example.shape.frames))
+
+
+class ImageSizes(Conditioning):
+    """Gives the network "image_sizes" [B, 6]: an original size, the clip's, and the corner of a crop."""
+
+    name = "image sizes"
+
+    def apply(
+        self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
+    ) -> Batch:
+        return batch.with_inputs(image_sizes=torch.tensor([[1024.0, 1024, *example.shape[1:], 0, 0]]))

@@ -12,17 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from reeltrain.conditioning.config import ConditioningConfig, ControlVideoConfig
-from reeltrain.conditioning.first_frame import frame_request, outcomes, with_clean_start
+from reeltrain.conditioning.first_frame import FIRST_ONLY, frame_request, outcomes, require_first_only, with_clean_start
+from reeltrain.conditioning.inpaint import require_video_with_mask
 from reeltrain.conditioning.references import References
 from reeltrain.core.batch import Batch
-from reeltrain.core.conditioning import Conditioning, ControlInput, FrameInput
+from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
+from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.core.example import Example, Known, Pixels
 from reeltrain.core.geometry import Geometry, Shape
 
 
-class Shown(NamedTuple):
-    """What one pass shows of an example."""
+class ControlInputs(NamedTuple):
+    """The parts of an example that one pass gives the network."""
 
     shape: Shape
     clip: Pixels | None
@@ -40,7 +42,7 @@ class Shown(NamedTuple):
         return not any(self.known)
 
     def mask(self) -> Tensor:
-        """[T, H, W]: 1 where the video is generated, and 0 where it is kept. A mask's grey lies between."""
+        """Returns the mask [T, H, W]: 1 where the video is generated, 0 where it is kept, or a grey between."""
         first, last, file = self.known
         mask = (file.load().mean(0) + 1) / 2 if file else torch.ones(self.shape)
         mask[[0] * first + [-1] * last] = 0
@@ -64,66 +66,81 @@ class Shown(NamedTuple):
 
 
 class Control(Conditioning):
-    """It also does the work of `conditioning.first_frame` and `references`, which these networks take their own way."""
+    """A control video. It also covers `conditioning.first_frame` and `references`, which share its channels."""
 
     name = "control_video"
     reads_paired: Collection[str] = ("control", "mask")
+    takes_mask = True
+    """Whether the network takes a masked video, and so a last frame."""
 
     def __init__(self, config: ConditioningConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
-        self._own, self._frames = config.control_video or ControlVideoConfig(), config.first_frame
+        self._config, self._frames = config.control_video or ControlVideoConfig(), config.first_frame
+        require_first_only(config.first_frame, self.takes_mask)
+        if config.references and config.references.is_changed("positions"):
+            raise ReeltrainError(
+                "conditioning.references.positions: this model has its own place for references. Remove the key."
+            )
+        self.request_inputs = ["image", "last_image", *["video", "mask"] * self.takes_mask]
+        self.request_inputs += ["references"] * bool(config.references)
         self._autoencoder = autoencoder
         self._references = References(config.references, autoencoder, geometry) if config.references else None
 
     @abstractmethod
-    def requests(self, shown: Shown) -> dict[str, EncodeRequest]: ...
+    def requests(self, inputs: ControlInputs) -> dict[str, EncodeRequest]: ...
 
     @abstractmethod
     def with_condition(self, batch: Batch, parts: Mapping[str, Tensors], references: list[Tensor]) -> Batch:
-        """`parts` answer the `requests`, and `references` are latents [C, 1, H, W]."""
+        """Add the network's inputs. `parts` answer the `requests`, and `references` are latents [C, 1, H, W]."""
 
     def encode(self, example: Example) -> dict[str, EncodeRequest]:
-        frames, options = self._frames, [self._shown(example, None)]
+        frames, options = self._frames, [self._drawn(example, None)]
         if example.known is None:
             options += [
-                self._showing(example, control, first, last)
-                for control in outcomes(1 - self._own.dropout)
+                self._chosen(example, control, first, last)
+                for control in outcomes(1 - self._config.dropout)
                 for first in outcomes(1 - frames.dropout if frames else 0)
                 for last in outcomes(frames.last if frames and first else 0)
             ]
-            options += [self._showing(example, True, False, False, (view,)) for view in options[0].references]
-        own = {_name(request): request for shown in options for request in self.requests(shown).values()}
+            options += [self._chosen(example, True, False, False, (view,)) for view in options[0].references]
+        own = {_name(request): request for inputs in options for request in self.requests(inputs).values()}
         return own | (self._references.encode(example) if self._references else {})
 
     def apply(
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
-        shown = self._shown(example, rng)
-        parts = {part: encoded[_name(request)] for part, request in self.requests(shown).items()}
-        return self.with_condition(batch, parts, [encoded[view.key]["mean"] for view in shown.references])
+        inputs = self._drawn(example, rng)
+        parts = {part: encoded[_name(request)] for part, request in self.requests(inputs).items()}
+        return self.with_condition(batch, parts, [encoded[view.key]["mean"] for view in inputs.references])
 
     def pictures(self, example: Example) -> list[Tensor]:
-        shown = self._shown(example, None)
-        pictures = [shown.control.load()] if shown.control else []
-        pictures += [] if shown.keeps_nothing else [shown.kept(self._autoencoder).load()]
+        inputs = self._drawn(example, None)
+        pictures = [inputs.control.load()] if inputs.control else []
+        pictures += [] if inputs.keeps_nothing else [inputs.kept(self._autoencoder).load()]
         return pictures + (self._references.pictures(example) if self._references else [])
 
-    def _shown(self, example: Example, rng: np.random.Generator | None) -> Shown:
+    def check_request(self, given: Mapping[str, Any]) -> None:
+        refuse(("last_image" in given and not self.takes_mask, FIRST_ONLY))
+        require_video_with_mask("video" in given, "mask" in given)
+
+    def _drawn(self, example: Example, rng: np.random.Generator | None) -> ControlInputs:
         frames, drawn = self._frames, self._references.drawn(example, rng) if self._references else ()
         views = tuple(view for views in drawn for view in views)
         if rng is None:
-            return self._showing(example, True, frames is not None, frames is not None and frames.last > 0, views)
+            return self._chosen(example, True, frames is not None, frames is not None and frames.last > 0, views)
         control, first, last = rng.random(3).tolist()
         has_first = frames is not None and first >= frames.dropout
         has_last = frames is not None and has_first and last < frames.last
-        return self._showing(example, control >= self._own.dropout, has_first, has_last, views)
+        return self._chosen(example, control >= self._config.dropout, has_first, has_last, views)
 
-    def _showing(
+    def _chosen(
         self, example: Example, with_control: bool, first: bool, last: bool, views: tuple[Pixels, ...] = ()
-    ) -> Shown:
+    ) -> ControlInputs:
         moves = example.shape.frames > 1  # the first frame of a still would leave nothing to learn
         mask = example.paired.get("mask") if "mask" in self.reads_paired else None
         known = Known(first and moves, last and moves, mask) if example.known is None else example.known
-        return Shown(example.shape, example.clip, example.paired.get("control") if with_control else None, known, views)
+        return ControlInputs(
+            example.shape, example.clip, example.paired.get("control") if with_control else None, known, views
+        )
 
 
 class Vace(Control):
@@ -138,9 +155,9 @@ class Vace(Control):
         super().__init__(config, autoencoder, geometry)
         self._channels = MaskChannels(autoencoder.stride, folds_time=False)
 
-    def requests(self, shown: Shown) -> dict[str, EncodeRequest]:
-        mask = EncodeRequest(self._channels, shown.mask_key, shown.mask)
-        return {"kept": shown.kept(self._autoencoder), "guide": shown.guide(self._autoencoder), "mask": mask}
+    def requests(self, inputs: ControlInputs) -> dict[str, EncodeRequest]:
+        mask = EncodeRequest(self._channels, inputs.mask_key, inputs.mask)
+        return {"kept": inputs.kept(self._autoencoder), "guide": inputs.guide(self._autoencoder), "mask": mask}
 
     def with_condition(self, batch: Batch, parts: Mapping[str, Tensors], references: list[Tensor]) -> Batch:
         control = torch.cat([parts["kept"]["mean"], parts["guide"]["mean"], parts["mask"]["generated"] / 255])
@@ -151,7 +168,15 @@ class Vace(Control):
             offsets = torch.tensor([[(count, 0, 0)] * frames + [(-frames, 0, 0)] * count])
             batch = replace(batch, latents=torch.cat([batch.latents, pictures[None]], dim=2))
             batch = batch.with_inputs(frame_offsets=offsets)
-        return batch.with_inputs(control_latents=control[None], control_strength=torch.tensor([self._own.strength]))
+        return batch.with_inputs(control_latents=control[None], control_strength=torch.tensor([self._config.strength]))
+
+    def check_request(self, given: Mapping[str, Any]) -> None:
+        masks_control = "mask" in given and "control" in given
+        require_video_with_mask("video" in given or masks_control, "mask" in given)
+
+    def arrange_noise(self, noise: Tensor, example: Example) -> Tensor:
+        """The references come first in time, and so get the first of the noise, as in diffusers."""
+        return noise.roll(-sum(map(len, example.references)), 2)
 
 
 class FunControl(Control):
@@ -167,26 +192,33 @@ class FunControl(Control):
         config: ConditioningConfig,
         autoencoder: Autoencoder,
         geometry: Geometry,
-        form: ControlInput,
-        frames: FrameInput,
+        image_encoder: Encoder | None,
+        *,
+        takes_mask: bool,
+        clean_start: bool,
     ) -> None:
+        """With `clean_start`, a given first frame also replaces the noisy one, at time zero."""
+        self.takes_mask, self._clean_start, self._image_encoder = takes_mask, clean_start, image_encoder
         super().__init__(config, autoencoder, geometry)
-        self._form, self._image_encoder = form, frames.image_encoder
+        if config.references and config.references.slots > 1:
+            raise ReeltrainError(
+                "conditioning.references: this model takes one picture. Set its identities and views to 1."
+            )
         self._channels = MaskChannels(autoencoder.stride, folds_time=True)
-        self.reads_paired = ("control", "mask") if form.takes_mask else ("control",)
+        self.reads_paired = ("control", "mask") if takes_mask else ("control",)
 
-    def requests(self, shown: Shown) -> dict[str, EncodeRequest]:
-        autoencoder, control, requests = self._autoencoder, shown.control, {}
+    def requests(self, inputs: ControlInputs) -> dict[str, EncodeRequest]:
+        autoencoder, control, requests = self._autoencoder, inputs.control, {}
         if control:
             requests["control"] = EncodeRequest(autoencoder, control.key, control.load)
-        if self._form.takes_mask and not shown.keeps_nothing:
+        if self.takes_mask and not inputs.keeps_nothing:
             requests |= {
-                "kept": shown.kept(autoencoder),
-                "mask": EncodeRequest(self._channels, shown.mask_key, shown.mask),
+                "kept": inputs.kept(autoencoder),
+                "mask": EncodeRequest(self._channels, inputs.mask_key, inputs.mask),
             }
-        elif shown.clip and shown.known.first:
-            requests["first"] = frame_request(autoencoder, shown.clip, 0)
-        seen = shown.references[0] if shown.references else shown.clip if shown.known.first else None
+        elif inputs.clip and inputs.known.first:
+            requests["first"] = frame_request(autoencoder, inputs.clip, 0)
+        seen = inputs.references[0] if inputs.references else inputs.clip if inputs.known.first else None
         if self._image_encoder and seen:
             requests["image"] = frame_request(self._image_encoder, seen, 0)
         return requests
@@ -194,12 +226,12 @@ class FunControl(Control):
     def with_condition(self, batch: Batch, parts: Mapping[str, Tensors], references: list[Tensor]) -> Batch:
         zeros = torch.zeros_like(batch.latents[0])
         control = parts["control"]["mean"] if "control" in parts else zeros
-        rest = zeros.new_zeros(len(zeros) + self._form.takes_mask * self._autoencoder.stride.frames, *zeros.shape[1:])
+        rest = zeros.new_zeros(len(zeros) + self.takes_mask * self._autoencoder.stride.frames, *zeros.shape[1:])
         if "first" in parts:
             rest[:, :1] = parts["first"]["mean"]
         elif "mask" in parts and (known := 1 - parts["mask"]["generated"] / 255).any():
             rest = torch.cat([known, parts["kept"]["mean"]])
-            if self._form.clean_start and known[:, 0].min() == 1 and known.shape[1] > 1:
+            if self._clean_start and known[:, 0].min() == 1 and known.shape[1] > 1:
                 batch = with_clean_start(batch, parts["kept"]["mean"][:, :1])
         inputs = {"condition_latents": torch.cat([control, rest])}
         inputs |= {"reference_latents": references[0]} if references else {}

@@ -1,0 +1,183 @@
+"""What a training step does. The loop, checkpoints, `plan` and the ranks know only `Method`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from reeltrain.core.batch import Batch, Prediction, streams
+from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.loss import Loss, Pass
+from reeltrain.core.objective import Draw, Objective
+from reeltrain.core.section import Section
+from reeltrain.families.denoiser import Denoiser
+from reeltrain.model.names import DEFAULT, default_name, named_state, network_of, trained_weights
+from reeltrain.model.precision import autocast
+from reeltrain.model.weights.reading import Weights
+
+DIFFUSION, AUDIO = "diffusion", "audio"
+Terms = dict[str, Tensor]
+"""Each term of the loss by name, with one value for each sample: [B]."""
+
+
+class Phase(NamedTuple):
+    """One optimizer update within a step."""
+
+    network: str
+    """The network that is updated, which also names its optimizer."""
+    losses: Callable[[Batch, Draw], Terms]
+    """Returns the loss of one micro-batch. The update follows the mean over the step's samples."""
+
+
+class Method(nn.Module):
+    """Owns everything that has a gradient. FSDP shards this module, and `plan` traces it."""
+
+    Config: ClassVar[type[Section]] = Section
+    """The method's keys, under `method`."""
+    networks: ClassVar[Sequence[str]] = (DEFAULT,)
+    """The networks that it trains, which all start equal. "default" is the one that is sampled and exported. In a LoRA
+    run they are adapters on one frozen base, and otherwise copies of the model."""
+
+    audio_weight = diffusion_weight = 1.0
+    """The recipe's `objective.audio_weight` and `losses.diffusion.weight`."""
+
+    def __init__(self, config: Any, denoiser: Denoiser, objective: Objective, losses: Mapping[str, Loss]) -> None:
+        """`denoiser` is on the meta device. `losses` are the recipe's."""
+        super().__init__()
+        self.config, self.denoiser, self.objective = config, denoiser, objective
+        self.losses, self.named_losses = nn.ModuleDict(losses).eval(), losses
+        others = [name for name in self.networks if name != DEFAULT]
+        self.extra = nn.ModuleDict({} if denoiser.has_adapters else {name: denoiser.copy() for name in others})
+        for name in others if denoiser.has_adapters else ():
+            denoiser.add_adapter(name)
+        self._trained = DEFAULT
+        count = len(denoiser.blocks)
+        for name, loss in losses.items():
+            if missing := [tap for tap in loss.taps if not -count <= tap < count]:
+                raise ReeltrainError(f"losses.{name} reads block {missing[0]}, but the model's are 0 to {count - 1}.")
+        self._taps = {tap for loss in losses.values() for tap in loss.taps}
+
+    @property
+    def denoisers(self) -> list[Any]:
+        """The default network, and any full copies of it."""
+        return [self.denoiser, *self.extra.values()]
+
+    def phases(self, step: int) -> Sequence[Phase]:
+        """Returns the updates of a step, counted from 1, in order. Each runs on all of the step's micro-batches."""
+        raise NotImplementedError
+
+    def optimizers(self) -> Mapping[str, Mapping[str, nn.Parameter]]:
+        """Returns each network's trained weights by name. The weights of the losses go with the default network."""
+        weights = trained_weights(self)
+        return {own: {name: w for name, w in weights.items() if network_of(name) == own} for own in self.networks}
+
+    def forward(self, batch: Batch, draw: Draw, phase: Phase) -> Terms:
+        self._train(phase.network)
+        return phase.losses(batch, draw)
+
+    def run(self, network: str | None, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
+        """Returns a network's prediction, or with None a LoRA's base model's. Only the phase's has a gradient."""
+        with torch.set_grad_enabled(torch.is_grad_enabled() and network == self._trained):
+            if network is not None and network in self.extra:
+                return self.extra[network](noisy, time, batch)
+            with self.denoiser.using(network):
+                return self.denoiser(noisy, time, batch)
+
+    def predict(self, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
+        """Returns the default network's prediction, for sampling. FSDP gathers weights for it as for `forward`."""
+        return self.run(DEFAULT, noisy, time, batch)
+
+    def trial(self, batch: Batch, draw: Draw, before_backward: Callable[[], object] = lambda: None) -> None:
+        """Run each phase of step 1 forward and backward, to measure, compile or check it. No weight changes."""
+        for phase in dict.fromkeys(self.phases(1)):
+            loss = torch.stack(list(self(batch, draw, phase).values()))
+            before_backward()
+            loss.sum().backward()
+
+    def with_copies(self, weights: Weights) -> Weights:
+        """Returns `weights`, and the default network's as the first values of every other that has none."""
+        sources = {name: default_name(name) for name in named_state(self) if network_of(name) != DEFAULT}
+        readers = {name: partial(weights.__getitem__, source) for name, source in sources.items() if source in weights}
+        return Weights(readers, {name: weights.shapes[sources[name]] for name in readers}).overlaid(weights)
+
+    def noised_pass(self, batch: Batch, draw: Draw) -> Pass:
+        """Add noise to the clips and their sound, and run the phase's network on them."""
+        objective, network = self.objective, self._trained
+        noisy = batch.restore_given(objective.corrupt(batch.latents, draw))  # [B, C, T, H, W]
+        if audio := batch.audio:
+            time = self.denoiser.family.audio_time(draw.time, audio.inputs["heard"])
+            audio_draw = Draw(time, audio.targets["noise"])
+            batch = batch.with_noisy_audio(objective.corrupt(audio.latents, audio_draw), time)
+        with self._tapping() as hidden:
+            predictions = streams(self.run(network, noisy, draw.time, batch))
+
+        def again(*inputs: Any, adapters: bool) -> Prediction:
+            return self.run(network if adapters else None, *inputs)
+
+        step = Pass(batch, draw, noisy, objective, predictions[0], hidden, again)
+        if audio := batch.audio:
+            sound = replace(step, batch=audio, draw=audio_draw, noisy=audio.inputs["noisy"], prediction=predictions[1])
+            return replace(step, audio=sound)
+        return step
+
+    def diffusion_loss(self, step: Pass) -> tuple[Terms, list[str]]:
+        """Returns the objective's loss of each stream, and the names of the losses that revised what it scores."""
+        scored, revisers = [stream.prediction for stream in step.streams], []
+        for name, loss in self.named_losses.items():
+            if (revised := loss.revise(step)) is not None:
+                scored = list(revised)
+                revisers.append(name)
+        terms = {
+            name: stream.batch.mean(self.objective.loss(prediction, stream.batch, stream.noisy, stream.draw))
+            for name, stream, prediction in zip((DIFFUSION, AUDIO), step.streams, scored, strict=False)
+        }
+        return terms | ({AUDIO: self.audio_weight * terms[AUDIO]} if step.audio else {}), revisers
+
+    def held_out_loss(self, batch: Batch, draw: Draw) -> Terms:
+        """Returns the diffusion loss alone, whatever other terms the run has."""
+        return self.diffusion_loss(self.noised_pass(batch, draw))[0]
+
+    def _train(self, network: str) -> None:
+        """The adapter stays on until the next phase, so that checkpointed blocks see it in the backward pass too."""
+        if network != self._trained and self.denoiser.has_adapters:
+            self.denoiser.switch_to(network)
+        self._trained = network
+
+    @contextmanager
+    def _tapping(self) -> Iterator[dict[int, Any]]:
+        hidden: dict[int, Any] = {}
+
+        def keep(tap: int, block: nn.Module, inputs: Any, output: Any) -> None:
+            hidden[tap] = output
+
+        network: Any = dict(self.extra.items()).get(self._trained, self.denoiser)
+        with ExitStack() as hooks:
+            for tap in self._taps:
+                hooks.enter_context(network.blocks[tap].register_forward_hook(partial(keep, tap)))
+            yield hidden
+
+
+class DiffusionMethod(Method):
+    """The usual step: the diffusion loss, plus a term from each of the recipe's `losses`."""
+
+    def phases(self, step: int) -> Sequence[Phase]:
+        return [Phase(DEFAULT, self._terms)]
+
+    def _terms(self, batch: Batch, draw: Draw) -> Terms:
+        step = self.noised_pass(batch, draw)
+        terms, revisers = self.diffusion_loss(step)
+        terms = {name: self.diffusion_weight * term for name, term in terms.items()}
+        for name, loss in self.losses.items():
+            if name in revisers:
+                continue
+            with autocast(step.noisy.device, self.denoiser.dtype):
+                terms[name] = loss(step).float().clone()  # FSDP warns of a view
+            if terms[name].shape != (len(step.noisy),):
+                raise ReeltrainError(
+                    f"losses.{name} gave the shape {list(terms[name].shape)}. It must give one value for each sample."
+                )
+        return terms

@@ -1,0 +1,87 @@
+"""Trial passes before step 1, which leave no trace in the run: do the memory settings fit?"""
+
+import gc
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Shape
+from reeltrain.core.rng import Slot
+from reeltrain.data.loader import Loader
+from reeltrain.methods.method import Method
+from reeltrain.parallel.world import World
+from reeltrain.planning.memory import MemoryPlan, optimizer_bytes
+from reeltrain.planning.tracing import WeightSizes
+from reeltrain.recipe.stages import Stage
+from reeltrain.training.auto import AutoChoices
+from reeltrain.training.data import TrainingData
+
+logger = logging.getLogger(__name__)
+
+
+def fit_by_trial(choices: AutoChoices, method: Method, data: TrainingData, world: World) -> AutoChoices:
+    """Run the largest clip and the fullest micro-batch once, so that the run cannot run out of memory hours in.
+
+    If they do not fit, leaner settings are tried.
+    """
+    options = [choices.memory_plan, *choices.fallbacks]
+    # Ranks that depend on each other in a pass cannot agree to start it again.
+    if data.recipe.parallel.sharded or world.sequence > 1:
+        del options[1:]
+    for option in options:
+        for network in method.denoisers:
+            option.apply(network.blocks)
+        method.denoiser.swap_blocks(option.swap_blocks, world.device)
+        try:
+            _rehearse(option, method, choices.weight_sizes, data, world)
+            failed = False
+        except torch.OutOfMemoryError:
+            if option is options[-1]:
+                raise
+            failed = True
+        method.zero_grad()
+        if not any(world.gather(failed)):
+            break
+        logger.warning("The device ran out of memory with %s. Trying leaner settings.", option)
+        gc.collect()
+    if world.device.type == "cuda":
+        torch.cuda.empty_cache()  # NCCL and cuDNN cannot take what the allocator holds back
+    return replace(choices, memory_plan=option)
+
+
+def _rehearse(memory_plan: MemoryPlan, method: Method, sizes: WeightSizes, data: TrainingData, world: World) -> None:
+    recipe, tokens = data.recipe, data.geometry.tokens
+    # The optimizer makes its state at the first update, and DDP its buckets after this.
+    missing = optimizer_bytes(recipe, sizes) * (not recipe.parallel.offload_optimizer) // recipe.parallel.shard
+    missing += 4 * sizes.trained_values * recipe.parallel.replicates(world.size)
+    ballast = torch.empty(missing, dtype=torch.uint8, device=world.device)
+    extremes = [(stage, shape) for stage in data.stages for shape in _extremes(stage, tokens, world)]
+    for stage, shape in extremes:
+        loader = data.loader(memory_plan.micro_batch_tokens, World(world.device), stage)
+        samples = -(-stage.order.batch_size // world.data_ranks)
+        count = min(max(memory_plan.micro_batch_tokens // tokens(shape), 1), samples)
+        slots = [Slot(0, 0, index, count) for index in range(count)]
+        example = _example(loader, shape)
+        if recipe.lora.text_encoder:
+            captions = (caption for item in loader.dataset.items for caption in item.captions)
+            example = replace(example, captions=(max(captions, key=len),))
+        for micro in loader.begin([example] * count, slots)():
+            batch, draw, _ = micro.placed(world)
+            method.trial(batch, draw)
+    del ballast
+
+
+def _extremes(stage: Stage, tokens: Callable[[Shape], int], world: World) -> list[Shape]:
+    """Returns the largest shape, and the smallest, since many small clips bring more text into a pass."""
+    shapes = [max(stage.buckets, key=tokens), min(stage.buckets, key=tokens)]
+    return shapes if stage.order.batch_size > world.data_ranks else shapes[:1]
+
+
+def _example(loader: Loader, shape: Shape) -> Example:
+    dataset = loader.dataset
+    items = sorted(dataset.items, key=lambda item: -sum(map(len, item.references)))  # each may be a frame more
+    cuts = ((item, n) for item in items for n in range(loader.variants or dataset.clip_sampler.useful_variants))
+    return dataset.example(*next(cut for cut in cuts if dataset.clip_sampler.shape(*cut) == shape))
