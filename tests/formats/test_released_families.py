@@ -90,8 +90,9 @@ def test_the_command_that_started_a_run_resumes_it(stored, expected, tmp_path, c
         assert metrics(out / part, "loss")[step:] == pytest.approx(losses[step - 4 :], rel=1e-4)
 
 
-@pytest.mark.parametrize("run", [run for run in EXPECTED if run.startswith(SECOND) and "mid-turn" not in run])
+@pytest.mark.parametrize("run", [run for run in EXPECTED if run.startswith(SECOND) and run != f"{SECOND}/experts"])
 def test_the_same_keys_give_the_same_run(expected, tmp_path, command):
+    """The two runs of experts have the same losses, and the one with fewer turns stands for both."""
     code, _, errors = command("train", "--out", tmp_path, *expected["places"], *expected["given"], "train.steps=4")
     assert code == 0, errors
     for part, losses in expected["losses"].items():
@@ -100,8 +101,8 @@ def test_the_same_keys_give_the_same_run(expected, tmp_path, command):
 
 @pytest.mark.parametrize(("run", "inside"), [(run, inside) for run in EXPECTED for inside in EXPECTED[run]["sources"]])
 def test_it_samples_as_it_did(stored, expected, inside):
-    overrides = [*(key for key in expected["places"] if key.startswith("model.")), "train.precision=fp32"]
-    model = reeltrain.load(stored / inside, overrides=overrides)
+    moved = [key for key in expected["places"] if key.startswith("model.") and str(stored.parent) in key]
+    model = reeltrain.load(stored / inside, overrides=[*moved, "train.precision=fp32"])
     for number, sample in enumerate(expected["samples"]):
         video = model.sample(**sample["request"], steps=4)
         assert video.frames.mean((1, 2)).ravel().tolist() == pytest.approx(sample["colours"], abs=0.02)
