@@ -181,7 +181,7 @@ stages:
 - steps: 1
   data:
     frames: 1
-    resolution: 16
+    resolution: 48
   cache: {}
   objective: {}
   optimizer: {}
@@ -189,7 +189,7 @@ stages:
     batch_size: 3
 - steps: 2
   data:
-    resolution: 16
+    frames: 9
   cache: {}
   objective: {}
   optimizer:
