@@ -50,6 +50,8 @@ def in_the_later_form(name, run):
 
 EXPECTED = {f"{FIRST}/{name}": in_the_later_form(name, run) for name, run in read(FIRST).items()}
 EXPECTED |= {f"{SECOND}/{name}": run for name, run in read(SECOND).items()}
+# These do not run on the oldest diffusers that `make test-floors` installs.
+NEED_LATER_DIFFUSERS = {f"{SECOND}/{name}" for name in ("ltx-2", "ltx-2-control", "minimax-h3", "easyanimate-v3")}
 
 
 def placed(value, folder):
@@ -63,6 +65,8 @@ def placed(value, folder):
 
 @pytest.fixture
 def stored(run, releases):
+    if run in NEED_LATER_DIFFUSERS:
+        pytest.importorskip("diffusers", minversion="0.43")
     return releases / run
 
 
