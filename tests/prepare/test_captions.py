@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
-from reeltrain.prepare.captioners import FOR_A_CPU
+from reeltrain.prepare.captioners import CPU_MODEL
 from reeltrain.prepare.instructions import tidied
 from tests.prepare.reels import decode, scene, write
 from tests.support.runs import QUICK
@@ -154,7 +154,7 @@ def test_two_commands_lead_from_raw_footage_to_a_file_for_comfyui(dataset, wan, 
     assert (short["left_out"], kept["crop_top"], kept["caption_by"]) == (
         "too short",
         "16",
-        f"model-labelled ({FOR_A_CPU})",
+        f"model-labelled ({CPU_MODEL})",
     )
     assert kept["caption"].startswith("ohwx")
     assert "red" in kept["caption"].lower()

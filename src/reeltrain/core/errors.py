@@ -14,7 +14,7 @@ class ReeltrainError(Exception):
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the choice nearest to `word`, with a leading space; empty if none is near."""
+    """Returns " Did you mean X?" for the choice nearest to `word`, or ""."""
     nearest = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old version or the new one, never a part; and their names and hashes."""
+"""Atomic file writes, JSON files with format versions, and content hashes."""
 
 import json
 import os
@@ -14,7 +14,7 @@ import xxhash
 
 from reeltrain.core.errors import ReeltrainError, first_line
 
-# The files by which reeltrain knows its own folders. A scan for clips passes over a folder that has one.
+# Marker files of reeltrain's folders, which a scan for clips skips.
 RUN_MARK = "reeltrain-run.json"
 PAIR_MARK = "reeltrain-experts.json"
 RUN_MARKS = (RUN_MARK, PAIR_MARK)
@@ -30,7 +30,7 @@ _REPLACED = ".replaced"
 
 
 def partial_name(path: Path) -> Path:
-    """A hidden, unique sibling of `path`. It keeps the suffix, from which some writers choose a format."""
+    """Returns a hidden, unique sibling of `path`, with the same suffix for writers that go by it."""
     return path.with_name(f".partial-{secrets.token_hex(6)}{path.suffix}")
 
 
@@ -51,7 +51,7 @@ def atomic_file(path: Path, *, durable: bool = True) -> Iterator[Path]:
         if durable:
             sync(path.parent)
     except OSError as error:
-        raise _about(error, path, partial) from None
+        raise _renamed(error, path, partial) from None
     finally:
         with suppress(OSError):  # as when the folder cannot be written at all
             partial.unlink()
@@ -77,13 +77,13 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         if aside.exists():
             remove_folder(aside)
     except OSError as error:
-        raise _about(error, path, partial) from None
+        raise _renamed(error, path, partial) from None
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _about(error: OSError, path: Path, partial: Path) -> OSError:
-    """The error under the name that the user knows, unless it is about another file, such as one that was read."""
+def _renamed(error: OSError, path: Path, partial: Path) -> OSError:
+    """Returns the error with `path` in place of the temporary name."""
     if error.filename and partial.name not in str(error.filename):
         return error
     reason = error.strerror or re.sub(rf"^.*{re.escape(partial.name)}.*?: ", "", first_line(error))

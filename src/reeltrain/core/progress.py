@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 
 
 class _Stderr:
-    """Standard error, on which a closed terminal, a broken pipe or a full disk loses messages, and never the run."""
+    """Standard error that drops messages, instead of raising, on a closed terminal or a full disk."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "rich_proxied_file":
@@ -28,18 +28,18 @@ class _Stderr:
 
     @property
     def _stream(self) -> Any:
-        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # a progress bar puts its own in between
+        return getattr(sys.stderr, "rich_proxied_file", sys.stderr)  # bypass Rich's proxy
 
     def write(self, text: str) -> None:
         try:
             self._stream.write(text)
             self._stream.flush()
         except OSError as error:
-            if error.errno in (errno.EIO, errno.EPIPE):  # for good, so other writers are spared it too
+            if error.errno in (errno.EIO, errno.EPIPE):  # permanent, so silence other writers too
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
     def flush(self) -> None:
-        """`write` has."""
+        """Does nothing, since `write` flushes."""
 
 
 # Markup and emoji codes are off because messages quote users' captions and paths.

@@ -1,6 +1,6 @@
-"""What a live process is doing, for other processes to read; and a file that stops it, where no signal can.
+"""A process's status file, for other processes to read, and the STOP file that ends it.
 
-A process is live for as long as it holds a lock, which the system releases however it dies.
+A process is live while it holds a lock, which the system releases however it dies.
 """
 
 import _thread
@@ -22,7 +22,7 @@ from reeltrain.core.errors import ReeltrainError, first_line
 VERSION = 1
 STOP = "STOP"
 _FILE, _LOCK = "logs/status.json", "logs/status.lock"
-_SECONDS_BETWEEN_LOOKS = 0.5
+_POLL_SECONDS = 0.5
 
 Outcome = Literal["finished", "stopped", "failed"]
 
@@ -34,7 +34,7 @@ class Phase:
     done: int = 0
     detail: str = ""
     first: int = 0
-    """What was done when it began."""
+    """The value of `done` when the phase began."""
     began: float = field(default_factory=time.time)
 
 
@@ -44,7 +44,7 @@ stop_asked = threading.Event()
 
 @contextmanager
 def phase(title: str, total: int = 0, done: int = 0) -> Iterator[Phase]:
-    """Also a decorator. Phases nest, as sampling does in training."""
+    """Reports a phase in the status file. Phases nest, and this also works as a decorator."""
     _phases.append(entered := Phase(title, total, done, first=done))
     try:
         yield entered
@@ -61,12 +61,12 @@ class Status:
     phases: list[Phase]
     stopping: bool
     outcome: Outcome | None
-    """None while it is live, and after a kill."""
+    """None while the process is live, and after a kill."""
     message: str
 
 
 def read_status(folder: Path) -> Status | None:
-    """None if no process has announced itself there."""
+    """Returns the folder's status, or None if it has none."""
     if (stored := _read(folder)) is None:
         return None
     is_live = stored["outcome"] is None and _is_held(folder / _LOCK)
@@ -98,7 +98,7 @@ def _is_held(lock: Path) -> bool:
 
 @contextmanager
 def announcing(folder: Path) -> Iterator[None]:
-    """Keep the folder's status fresh. A file named STOP in it then acts on Python's handler of SIGTERM."""
+    """Keeps the folder's status file current. A file named STOP there triggers the SIGTERM handler."""
     record: dict[str, Any] = {"version": VERSION, "pid": os.getpid(), "began": time.time()}
     record |= {"outcome": None, "message": ""}
     ended, in_main_thread = threading.Event(), threading.current_thread() is threading.main_thread()
@@ -107,7 +107,7 @@ def announcing(folder: Path) -> Iterator[None]:
     def write() -> None:
         nonlocal last
         now = record | {"phases": list(map(asdict, _phases[:])), "stopping": stop_asked.is_set()}
-        # Neither a full disk nor a moved folder is worth the work, and the next look tries again.
+        # A full disk or a moved folder must not end the run. The next poll tries again.
         with suppress(OSError):
             if now != last:
                 (new := folder / f"{_FILE}.new").write_text(json.dumps(now | {"written": time.time()}))
@@ -116,7 +116,7 @@ def announcing(folder: Path) -> Iterator[None]:
 
     def watch() -> None:
         is_heeded = False
-        while not ended.wait(_SECONDS_BETWEEN_LOOKS):
+        while not ended.wait(_POLL_SECONDS):
             if not is_heeded and (is_heeded := os.path.exists(folder / STOP)):
                 stop_asked.set()
                 if in_main_thread:

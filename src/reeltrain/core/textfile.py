@@ -1,4 +1,4 @@
-"""Text files as people save them: any Unicode form, or a Windows code page."""
+"""Reads text files in any Unicode encoding or Windows code page."""
 
 import codecs
 import io
@@ -48,7 +48,7 @@ def open_text(path: str | Path, encoding: str | None = None) -> TextIO:
 
 
 def decode_text(data: bytes, name: str | Path, encoding: str | None = None) -> str:
-    """The text in `data`, which messages call `name`."""
+    """Decodes `data`. `name` is for error messages."""
     text = _decode(data, name, encoding).lstrip("\ufeff").rstrip("\0\x1a")
     if "\0" in text:
         raise ReeltrainError(f"{name} is not a text file, or is damaged: it holds zero bytes. Save it again as UTF-8.")
@@ -131,7 +131,7 @@ def _code_page(data: bytes, name: str | Path, first_fault: int) -> str:
 
 
 def _unmarked_wide_form(data: bytes, share: float) -> str | None:
-    """The form of UTF-16 or UTF-32 in which this share is one language's text. chardet misses it in a short caption."""
+    """Detects UTF-16 or UTF-32 without a BOM, which chardet misses in short captions."""
     readable = {}
     for form in () if len(data) % 2 else ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be"):
         text = data[:4096].decode(form, "replace")

@@ -1,4 +1,4 @@
-"""Working ahead in threads."""
+"""Prefetching in threads."""
 
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -11,7 +11,7 @@ Output = TypeVar("Output")
 
 
 def prefetch(work: Callable[[Input], Output], inputs: Iterable[Input], workers: int) -> Generator[Output, None, None]:
-    """`map`, in order, with a bounded number of results made ahead. No workers means no threads."""
+    """Like `map`, but computes a bounded number of results ahead. With 0 workers it uses no threads."""
     if workers == 0:
         yield from map(work, inputs)
         return

@@ -1,1 +1,1 @@
-"""From a folder or a manifest to batches."""
+"""Turns a folder or a manifest into batches."""

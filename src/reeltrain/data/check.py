@@ -1,4 +1,4 @@
-"""What `check` tells: the items, what is done to each, and what is skipped."""
+"""The report and the previews of `reeltrain check`."""
 
 import os
 from collections import Counter
@@ -13,18 +13,18 @@ from reeltrain.core.files import PREVIEW_MARK, atomic_file, write_text
 from reeltrain.core.progress import progress
 from reeltrain.data.clips import Clip, ClipSampler, Item
 from reeltrain.data.dataset import Dataset
-from reeltrain.data.media.source import MediaError
+from reeltrain.data.media.source import DEFAULT_FPS, MediaError
 from reeltrain.data.media.write import contact_sheet, write_video
 from reeltrain.data.records import Skip
 
 _LONGEST_NAME_BYTES = 230
 _PREVIEW_SIDE = 512
 _SHEET_FRAMES = 16
-_USUAL_FPS = 16
+_WINDOW_TEXTS = {"random": "a random window of {}", "spread": "{} evenly spread"}
 
 
 def listed_items(dataset: Dataset) -> list[tuple[Item, str]]:
-    """Each with its split."""
+    """Returns every item with its split."""
     items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
     return items + [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
 
@@ -80,43 +80,36 @@ def _describe(clip_sampler: ClipSampler, item: Item, split: str) -> dict[str, An
         "cut": clip._asdict() | {"shape": clip.shape._asdict(), "window": clip.window._asdict()},
         "notes": [
             *info.notes,
-            *_conditions(clip_sampler, item),
-            *([] if item.shots else _treatment(clip_sampler, item, clip)),
+            *_condition_notes(clip_sampler, item),
+            *([] if item.shots else _cut_notes(clip_sampler, item, clip)),
         ],
     }
 
 
-def _conditions(clip_sampler: ClipSampler, item: Item) -> list[str]:
+def _condition_notes(clip_sampler: ClipSampler, item: Item) -> list[str]:
     notes = []
     if item.shots:
         notes.append(f"shots of {', '.join(str(clip.shape.frames) for clip in clip_sampler.shots(item, 0))} frames")
     if item.references:
-        names = (", ".join(Path(str(view.source)).name for view in views) for views in item.references)
+        names = (", ".join(view.source.name for view in views) for views in item.references)
         notes.append(f"references: {' + '.join(names)}")
-    notes += [f"{role}: {Path(str(file.source)).name}" for role, file in item.paired]
+    notes += [f"{role}: {file.source.name}" for role, file in item.paired]
     notes += ["prior: held to the base model, not learned"] * item.is_prior
     return notes
 
 
-def _treatment(clip_sampler: ClipSampler, item: Item, clip: Clip) -> list[str]:
+def _cut_notes(clip_sampler: ClipSampler, item: Item, clip: Clip) -> list[str]:
     info, notes, available = item.info, [], clip_sampler.available(item)
     if available != item.length:
-        rates = (
-            f" at {info.fps:.5g} fps become {available} at {info.fps / clip_sampler.step(item):.5g} fps"
-            if info.fps
-            else f" become {available}"
-        )
+        rates = f" become {available}"
+        if info.fps:
+            rates = f" at {info.fps:.5g} fps{rates} at {info.fps / clip_sampler.step(item):.5g} fps"
         notes.append(f"{item.length} frames{rates}" + (", so some repeat" if available > item.length else ""))
     if clip_sampler.tiles(item) > 1:
         notes.append(f"window {item.tile + 1} of {clip_sampler.tiles(item)}")
     elif clip.shape.frames < available:
-        which = {
-            "first": "the first {}",
-            "random": "a random window of {}",
-            "spread": "{} evenly spread",
-            "tiled": "the first {}",
-        }
-        notes.append(f"uses {which[clip_sampler.config.window].format(clip.shape.frames)} of {available} frames")
+        which = _WINDOW_TEXTS.get(clip_sampler.config.window, "the first {}")
+        notes.append(f"uses {which.format(clip.shape.frames)} of {available} frames")
     elif clip.shape.frames > available:
         notes.append(f"stretched to {clip.shape.frames} frames")
     if (enlarged := clip.scaled[0] / item.size[0]) > 1.05:
@@ -130,8 +123,8 @@ def _treatment(clip_sampler: ClipSampler, item: Item, clip: Clip) -> list[str]:
     return notes
 
 
-def _whole_window(clip_sampler: ClipSampler, item: Item) -> np.ndarray:
-    """At a size that keeps 4K footage quick to look through."""
+def _preview_frames(clip_sampler: ClipSampler, item: Item) -> np.ndarray:
+    """Reads the item's clip, scaled down so that 4K footage stays quick."""
     clips = clip_sampler.shots(item, 0) if item.shots else [clip_sampler.clip(item, 0)]
     shape, parts = clips[0].shape, []
     scale = min(_PREVIEW_SIDE / max(shape.height, shape.width), 1)
@@ -141,27 +134,21 @@ def _whole_window(clip_sampler: ClipSampler, item: Item) -> np.ndarray:
 
     for shot, clip in zip(item.shots or (item,), clips, strict=True):
         (height, width), scaled = shrunk(shape.height, shape.width), shrunk(*clip.scaled)
-        corner = (
-            min(int(clip.corner[0] * scale), scaled[0] - height),
-            min(int(clip.corner[1] * scale), scaled[1] - width),
-        )
-        parts.append(
-            clip._replace(shape=clip.shape._replace(height=height, width=width), scaled=scaled, corner=corner).read(
-                shot
-            )
-        )
+        top, left = (int(offset * scale) for offset in clip.corner)
+        corner = min(top, scaled[0] - height), min(left, scaled[1] - width)
+        small = clip._replace(shape=clip.shape._replace(height=height, width=width), scaled=scaled, corner=corner)
+        parts.append(small.read(shot))
     return np.concatenate(parts)
 
 
 def _write_sheet(file: Path, window: np.ndarray) -> None:
-    """Evenly spaced frames, from the first to the last."""
     frames = window[np.linspace(0, len(window) - 1, min(len(window), _SHEET_FRAMES)).round().astype(int)]
     with atomic_file(file, durable=False) as partial:
         Image.fromarray(contact_sheet(frames)).save(partial, "JPEG", quality=90)
 
 
 def write_previews(dataset: Dataset, folder: Path) -> None:
-    """Write each item's first frame and its window as the model would see them. One that does not decode is a skip."""
+    """Writes each item's first frame and clip as the model sees them. Undecodable items are skipped."""
     places = [part.require_path().resolve() for part in dataset.clip_sampler.config.datasets]
     if any(folder.resolve().is_relative_to(place) for place in places) and not (folder / PREVIEW_MARK).exists():
         if any(folder.glob("*")):
@@ -180,14 +167,14 @@ def write_previews(dataset: Dataset, folder: Path) -> None:
             tag = f"~{taken[name.casefold()]}" if taken[name.casefold()] > 1 else ""
             try:
                 frame = clip._replace(window=clip.window._replace(frames=1)).read(item)
-                window = _whole_window(dataset.clip_sampler, item) if item.length > 1 or item.shots else None
+                window = _preview_frames(dataset.clip_sampler, item) if item.length > 1 or item.shots else None
             except MediaError as error:
                 broken.add(id(item))
                 dataset.skipped.append(Skip(str(source), error.reason))
             else:
                 write_video(folder / f"{name}{tag}.png", frame, 1)
                 if window is not None:
-                    rate = item.info.fps / clip.window.step if item.info.fps else _USUAL_FPS
+                    rate = item.info.fps / clip.window.step if item.info.fps else DEFAULT_FPS
                     write_video(folder / f"{name}{tag}.window.mp4", window, rate)
                     _write_sheet(folder / f"{name}{tag}.window.jpg", window)
             advance()

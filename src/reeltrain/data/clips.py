@@ -1,4 +1,4 @@
-"""Cutting a clip from an item: its window in time, its bucket, its crop and its flip."""
+"""Cuts a clip from an item: its window in time, its bucket, its crop and its flip."""
 
 import math
 from bisect import bisect_right
@@ -26,9 +26,15 @@ _WIDEST = 8.0
 _STEPS_PER_SIDE = 40
 
 
+_SNAP = 0.005  # 23.976 fps is taken for 24, rather than repeating one frame in a thousand
+_ROUNDING = 1e-6
+_TIMESTAMP_ROUNDING = 1e-3  # Matroska keeps whole milliseconds
+_WHITE = (255, 255, 255)
+
+
 @cache
-def ladder(area: int, multiples: Size) -> list[Size]:
-    """The legal sizes that fill `area` as far as they can, from wide to tall. It is the same turned on its side."""
+def bucket_sizes(area: int, multiples: Size) -> list[Size]:
+    """Returns the largest legal sizes within `area`, from wide to tall."""
     coarseness = max(math.isqrt(area) // (_STEPS_PER_SIDE * max(multiples)), 1)
     rows, columns = (multiple * coarseness for multiple in multiples)
     tallest = {area // height // columns * columns: height for height in range(rows, area // columns + 1, rows)}
@@ -40,31 +46,26 @@ def ladder(area: int, multiples: Size) -> list[Size]:
 
 @lru_cache(maxsize=1 << 16)
 def bucket_for(aspect: float, area: int, multiples: Size) -> Size:
-    """The size of about `area` that crops least from a frame whose height / width is `aspect`."""
-    return min(ladder(area, multiples), key=lambda size: abs(math.log(size[0] / size[1] / aspect)))
+    """Returns the size of about `area` that crops least from a frame whose height / width is `aspect`."""
+    return min(bucket_sizes(area, multiples), key=lambda size: abs(math.log(size[0] / size[1] / aspect)))
 
 
 def frame_size(
-    geometry: Geometry, own: Size, aspect: float | None, resolution: int | Size | None, max_pixels: int | None
+    geometry: Geometry, size: Size, aspect: float | None, resolution: int | Size | None, max_pixels: int | None
 ) -> Size:
-    """The bucket of a clip whose size is `own`. An `aspect` replaces the clip's."""
+    """Returns the bucket for a clip of `size`. `aspect`, if given, replaces the clip's."""
     if geometry.fixed_size:
         return geometry.fixed_size
     if isinstance(resolution, tuple):
-        own, resolution = resolution, None
-    area = own[0] * own[1] if resolution is None else resolution**2
+        size, resolution = resolution, None
+    area = size[0] * size[1] if resolution is None else resolution**2
     if resolution is None and aspect is None and area <= (max_pixels or area):
-        return geometry.legal_size(*own)
-    return bucket_for(aspect or own[0] / own[1], min(area, max_pixels or area), geometry.side_multiples)
-
-
-_SNAP = 0.005  # 23.976 fps is taken for 24, rather than repeating one frame in a thousand
-_ROUNDING = 1e-6
-_TIMESTAMP_ROUNDING = 1e-3  # Matroska keeps whole milliseconds
+        return geometry.legal_size(*size)
+    return bucket_for(aspect or size[0] / size[1], min(area, max_pixels or area), geometry.side_multiples)
 
 
 class Window(NamedTuple):
-    """`frames` frames, `step` source frames apart, from `offset` such steps after `first`, and before `end`."""
+    """`frames` frames, `step` source frames apart, from `offset` steps after `first`, and before `end`."""
 
     first: int
     end: int
@@ -72,7 +73,7 @@ class Window(NamedTuple):
     offset: int
     frames: int
     by_time: bool
-    """Whether steps are stretches of time, which matters only when the source's rate varies."""
+    """Whether to step by timestamps, which matters only for a variable frame rate."""
 
     def indices(self, source: Source, info: MediaInfo) -> list[int]:
         distances = (self.offset + np.arange(self.frames)) * self.step
@@ -86,7 +87,7 @@ class Window(NamedTuple):
 
 
 def source_step(config: DataConfig, info: MediaInfo, length: int, wanted: int) -> float:
-    """Source frames per clip frame, for a range of `length` frames of which `wanted` are asked."""
+    """Returns source frames per clip frame, for a clip of `wanted` frames from a range of `length`."""
     step = float(config.stride or 1)
     if config.fps is not None and info.fps is not None:
         step = info.fps / config.fps
@@ -97,9 +98,6 @@ def source_step(config: DataConfig, info: MediaInfo, length: int, wanted: int) -
 
 def resampled_length(length: int, step: float) -> int:
     return max(math.ceil(length / step - _ROUNDING), 1)
-
-
-_WHITE = (255, 255, 255)
 
 
 class Picture(NamedTuple):
@@ -116,7 +114,7 @@ class Picture(NamedTuple):
         return f"{self.digest} {self.frame} {self.box}"
 
     def letterboxed(self, size: Size) -> np.ndarray:
-        """[1, H, W, 3] in uint8: all of the picture, as large as fits, in the middle of a white frame."""
+        """Returns the picture fitted into a white frame, as uint8 [1, H, W, 3]."""
         with reading(Record(self.source), self.info, self.digest, self.stamp):
             frame = read.read_frames(self.source, self.info, [self.frame], (self.info.height, self.info.width))[0]
         picture = Image.fromarray(frame).crop(self.box)
@@ -128,27 +126,16 @@ class Picture(NamedTuple):
 
 
 _WIDEST_RANDOM_ASPECT = 2.4
-# From one variant to the next, each draw moves on by an irrational step of its own. A few variants then cover its
-# range evenly, which independent draws would not, and two variants hold both flips.
-_STEPS = {"flip": 0.5} | {
-    purpose: math.sqrt(prime) % 1
-    for purpose, prime in {
-        "window": 2,
-        "resolution": 3,
-        "top": 5,
-        "left": 7,
-        "has aspect": 11,
-        "aspect": 13,
-        "has length": 19,
-        "length": 23,
-        "still": 29,
-    }.items()
-}
+# A low-discrepancy sequence: each variant adds an irrational step to each draw, so that a few variants cover its range
+# evenly. Two variants hold both flips.
+_PRIMES = {"window": 2, "resolution": 3, "top": 5, "left": 7, "has aspect": 11, "aspect": 13}
+_PRIMES |= {"has length": 19, "length": 23, "still": 29}
+_STEPS = {"flip": 0.5} | {purpose: math.sqrt(prime) % 1 for purpose, prime in _PRIMES.items()}
 
 
 @dataclass(frozen=True, slots=True)
 class Item:
-    """One thing that every epoch trains on, `repeats` times."""
+    """A video, a window of one, or a still, which an epoch trains on `repeats` times."""
 
     record: Record
     info: MediaInfo
@@ -158,17 +145,17 @@ class Item:
     tile: int = 0
     references: tuple[tuple[Picture, ...], ...] = ()
     shots: tuple["Item", ...] = ()
-    """Two or more. The other fields are then those of the first."""
+    """The shots of a multi-shot item, whose other fields are the first shot's."""
     paired: tuple[tuple[str, Picture], ...] = ()
-    """Its mask and control video, by role."""
+    """The mask and the control video, by role."""
     trigger: str = ""
     is_prior: bool = False
     stamp: int | None = None
     frames: int | None = None
     resolution: int | Size | None = None
-    """With `frames`, those of its dataset, where that has its own."""
+    """`frames` and `resolution` are the overrides of an entry in `data.more`."""
     has_sound: bool = False
-    """Known only where the model has sound."""
+    """Set only for a model with sound."""
 
     @property
     def end(self) -> int:
@@ -181,7 +168,7 @@ class Item:
 
     @property
     def size(self) -> Size:
-        """The height and width that its crop leaves."""
+        """The height and width after cropping."""
         whole = self.record.crop or self.info
         return whole.height, whole.width
 
@@ -195,7 +182,7 @@ class Clip(NamedTuple):
     flipped: bool
 
     def read(self, item: Item, paired: Picture | None = None) -> np.ndarray:
-        """[T, H, W, 3] in uint8: of the item, or the same moments and region of a file that is paired with it."""
+        """Returns uint8 [T, H, W, 3] from the item, or the same frames and region from a `paired` file."""
         source, info, crop, (top, left) = item.record.source, item.info, item.record.crop, self.corner
         with reading(item.record, info, item.digest, item.stamp):
             indices = self.window.indices(source, info)
@@ -211,7 +198,7 @@ class Clip(NamedTuple):
 
 
 def _same_moments(indices: list[int], item: Item, paired: Picture) -> list[int]:
-    """Frame for frame where both are as long, since the tools that make masks often write another rate."""
+    """Maps frame numbers to the paired file. Equal lengths map one to one, since mask tools often change fps."""
     own, other = item.info, paired.info
     if other.frames not in (1, own.frames) and own.fps and other.fps:
         moments = read.frame_times(item.record.source, own)[indices] + _TIMESTAMP_ROUNDING
@@ -220,7 +207,7 @@ def _same_moments(indices: list[int], item: Item, paired: Picture) -> list[int]:
 
 
 def share_out(total: int, wanted: Sequence[int]) -> list[int]:
-    """Equal shares of `total`, except that none gets more than it wants, which leaves more for the others."""
+    """Splits `total` equally, but gives none more than it wants, which leaves more for the others."""
     shares = [0] * len(wanted)
     for done, index in enumerate(sorted(range(len(wanted)), key=lambda index: (wanted[index], -index))):
         shares[index] = min(wanted[index], total // (len(wanted) - done))
@@ -229,7 +216,7 @@ def share_out(total: int, wanted: Sequence[int]) -> list[int]:
 
 
 class ClipSampler:
-    """A pure function from an item and the number of a variant to a clip."""
+    """A pure function from an item and a variant number to a clip."""
 
     def __init__(self, config: DataConfig, geometry: Geometry) -> None:
         self.config = config
@@ -244,14 +231,14 @@ class ClipSampler:
         return 4 if varies or any(len(sides) > 1 for sides in sizes) else 2 if config.flip else 1
 
     def wanted(self, item: Item) -> int:
-        """The length of its longest clips."""
+        """Returns the frame count of the item's longest clips."""
         return self.geometry.legal_frames(item.frames) if item.frames else self.frames
 
     def step(self, item: Item) -> float:
         return source_step(self.config, item.info, item.length, self.wanted(item))
 
     def available(self, item: Item) -> int:
-        """The item's length at the model's rate."""
+        """Returns the item's length at the model's frame rate."""
         return 1 if item.length == 1 else resampled_length(item.length, self.step(item))
 
     def tiles(self, item: Item) -> int:
@@ -271,7 +258,7 @@ class ClipSampler:
         return shapes[0]._replace(frames=self.geometry.pixel_frames(latent_frames))
 
     def shots(self, item: Item, variant: int) -> list[Clip]:
-        """Each has a whole number of latent frames, and the first one's size."""
+        """Returns a clip per shot, each with whole latent frames and the first shot's size."""
         wanted = [self.geometry.latent_shape(self.shape(shot, variant)).frames for shot in item.shots]
         size = self._size(item, variant)
         total = max(
@@ -281,11 +268,11 @@ class ClipSampler:
         return [self.clip(shot, variant, size, frames) for shot, frames in zip(item.shots, lengths, strict=True)]
 
     def clip(self, item: Item, variant: int, size: Size | None = None, frames: int | None = None) -> Clip:
-        config, own = self.config, item.size
+        config, source = self.config, item.size
         height, width = size = size or self._size(item, variant)
         window = self._window(item, variant, frames or self.most_frames(size, self.wanted(item)))
-        scale = max(height / own[0], width / own[1])
-        scaled = max(round(own[0] * scale), height), max(round(own[1] * scale), width)
+        scale = max(height / source[0], width / source[1])
+        scaled = max(round(source[0] * scale), height), max(round(source[1] * scale), width)
         top, left = (self.draw(item, variant, axis) if config.crop == "random" else 0.5 for axis in ("top", "left"))
         corner = int(top * (scaled[0] - height + 1)), int(left * (scaled[1] - width + 1))
         flipped = config.flip and self.draw(item, variant, "flip") < 0.5
@@ -315,8 +302,8 @@ class ClipSampler:
 
     def _size(self, item: Item, variant: int) -> Size:
         config = self.config
-        of_all = (item.length == 1 and config.image_resolution) or config.resolutions or config.resolution
-        resolution, max_pixels = (item.resolution, None) if item.resolution else (of_all, config.max_pixels)
+        shared = (item.length == 1 and config.image_resolution) or config.resolutions or config.resolution
+        resolution, max_pixels = (item.resolution, None) if item.resolution else (shared, config.max_pixels)
         aspect = None
         if isinstance(resolution, dict):
             sides = sorted(resolution)

@@ -29,7 +29,7 @@ class DatasetConfig(Section):
     root: MayChange[UserPath | None] = None
     """The folder that a manifest's paths are relative to. The default is the manifest's own."""
     layout: MayChange[Literal["auto", "files", "classes", "frames"]] = "auto"
-    """Settles a folder that could be read in more than one way."""
+    """The layout of a folder that could be read in more than one way."""
     columns: AltersData[dict[Literal["path", "caption", "label", "start_frame", "end_frame"], str]] = Field(default={})
     """The manifest's names for these columns, where they are not recognised."""
     encoding: MayChange[str | None] = None
@@ -41,11 +41,11 @@ class DatasetConfig(Section):
     trigger: AltersData[str] = ""
     """The trigger word. It goes in front of every caption that lacks it, and is the caption of a clip with none."""
     trust_manifest: AltersData[bool] = False
-    """Take size, length and rate from the manifest where it gives them, instead of reading each file."""
+    """Take size, length and frame rate from the manifest where it gives them, instead of reading each file."""
     mask_folder: MayChange[UserPath | None] = None
-    """Masked loss: holds an image or a video for each clip, named like it, and white where it is learned."""
+    """The masks for a masked loss: an image or a video for each clip, named like it, white where it is learned."""
     control_folder: MayChange[UserPath | None] = None
-    """Holds each clip's control video, named like the clip, for a conditioning that reads one."""
+    """The folder of control videos, each named like its clip, for a conditioning that reads one."""
     prior: AltersData[bool] = False
     """Do not learn these clips: hold the LoRA to the base model on them (prior preservation)."""
 
@@ -59,9 +59,9 @@ class DatasetConfig(Section):
 
 class FurtherDataset(DatasetConfig):
     frames: AltersData[Frames | None] = None
-    """In place of `data.frames`."""
+    """Overrides `data.frames`."""
     resolution: AltersData[Resolution] = None
-    """In place of `data.resolution`, `resolutions`, `image_resolution` and `max_pixels`."""
+    """Overrides `data.resolution`, `resolutions`, `image_resolution` and `max_pixels`."""
 
 
 class DataConfig(DatasetConfig):
@@ -74,7 +74,7 @@ class DataConfig(DatasetConfig):
     held_out: AltersData[Decay] = 0.0
     """The share of videos kept out of training, for the held-out loss."""
     seed: AltersData[Natural] = 0
-    """Decides the limit, the split and each clip's variants. It is apart from `train.seed`, so runs share a cache."""
+    """The seed for the limit, the split and each clip's variants. It is not `train.seed`, so runs share a cache."""
     clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
     placeholder: AltersData[str] = "[trigger]"
@@ -84,7 +84,7 @@ class DataConfig(DatasetConfig):
     min_frames: AltersData[Count] = 1
     """Skip videos that give fewer frames than this."""
     fps: AltersData[Positive | None] = None
-    """The rate to resample to, by timestamps. Null keeps every frame."""
+    """The frame rate to resample to, by timestamps. Null keeps every frame."""
     stride: AltersData[Count | None] = None
     """Take every n-th frame, in place of `fps`."""
     speed: AltersData[Annotated[float, Field(ge=1)]] = 1.0
@@ -94,7 +94,7 @@ class DataConfig(DatasetConfig):
     short_clips: AltersData[Literal["shorten", "stretch", "skip"]] = "shorten"
     """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
     skip_share: AltersData[Share] = 1.0
-    """With `short_clips=skip`, the share of short videos that is skipped. The others go to shorter buckets."""
+    """The share of short videos that `short_clips=skip` skips. The others go to shorter buckets."""
     flip: AltersData[bool] = False
     """Mirror the pixels left to right in half of the variants."""
     crop: AltersData[Literal["center", "random"]] = "center"
@@ -130,5 +130,5 @@ class DataConfig(DatasetConfig):
 
     @property
     def trigger_word(self) -> str:
-        """What the placeholder means in a prompt, and in a dataset that has no trigger of its own."""
+        """The first trigger word, which fills the placeholder in prompts and in datasets without one."""
         return next((part.trigger for part in self.datasets if part.trigger), "")

@@ -1,10 +1,9 @@
-"""From a recipe's `data` section to the items that are trained, held out and skipped."""
+"""Loads a recipe's `data` section into the items that are trained, held out and skipped."""
 
 import os
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core import rng
@@ -35,7 +34,7 @@ class Dataset:
     items: list[Item] = field(default_factory=list)
     held_out: list[Item] = field(default_factory=list)
     pool: list[Item] = field(default_factory=list)
-    """Stills that are trained along with the items, each as often as it repeats."""
+    """The stills for joint training, each listed once per repeat."""
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     layouts: list[str] = field(default_factory=list)
@@ -55,7 +54,7 @@ class Dataset:
         return max(self.clip_sampler.useful_variants, self.conditioning.useful_variants)
 
     def example(self, item: Item, variant: int, turn: int = 0) -> Example:
-        """`turn` counts the run's samples, each of which takes the next stills of the pool."""
+        """Returns a variant of the item. `turn` counts the run's samples, and selects stills from the pool."""
         example = example_of(self.clip_sampler, item, variant)
         if self.takes_sound:
             example = with_sound(example, self.clip_sampler, item, variant)
@@ -70,7 +69,7 @@ class Dataset:
         return example
 
     def every_example(self, variants: int) -> Iterator[Example]:
-        """Between them they hold everything that a run with this many variants can meet."""
+        """Yields examples that cover every input of a run with this many variants."""
         sizes = set()
         for items, count in ((self.items, variants), (self.held_out, 1)):
             for example in (self.example(item, variant) for item in items for variant in range(count)):
@@ -81,7 +80,7 @@ class Dataset:
                 yield Example(Shape(1, *size), stills=(self._pooled(number, size),))
 
     def buckets(self, variants: int) -> Counter[Shape]:
-        """How many clips have each shape, counting every variant of every item."""
+        """Counts the clips of each shape, over all items and variants."""
         return Counter(self.clip_sampler.shape(item, variant) for item in self.items for variant in range(variants))
 
     def _pooled(self, number: int, size: Size) -> Example:
@@ -99,7 +98,7 @@ class Dataset:
 
 
 def frames_wanted(*configs: DataConfig) -> str:
-    """The keys that decide which frames of a file are read, in each stage of a run."""
+    """Serialises the keys that decide which frames are read, for every stage of a run."""
     return "".join(
         config.model_dump_json(include={"frames", "fps", "stride", "speed", "window", "short_clips"})
         + "".join(f"{part.frames} " for part in config.more if part.frames)
@@ -123,16 +122,13 @@ def load_dataset(
     cuts: str | None = None,
     left_out: Collection[str] | None = None,
 ) -> Dataset:
-    """`paired_roles` are the kinds of paired file that something reads.
+    """Lists, scans and splits the data. `paired_roles` are the kinds of paired file that the run reads.
 
-    Of a run in stages, `cuts` is `frames_wanted` by all, and an earlier stage has the last one's held-out videos
-    `left_out`, by their digests.
+    In a run with stages, `cuts` is `frames_wanted` of all stages, and `left_out` has the digests of the videos
+    that the last stage holds out.
     """
-    dataset, places = (
-        Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles),
-        Places(config),
-    )
-    history = history or History()
+    dataset = Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles)
+    places, history = Places(config), history or History()
     listings = [_read(part, conditioning) for part in config.datasets]
     if config.limit is not None:
         dataset.notes += _apply_limit(listings, config.limit, config.seed)
@@ -161,8 +157,8 @@ def load_dataset(
             except Unusable as reason:
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
         if dataset.takes_sound and config.audio:
-            dataset.items[first:], deaf = listen(dataset.items[first:], memo)
-            dataset.skipped += deaf
+            dataset.items[first:], unreadable = listen(dataset.items[first:], memo)
+            dataset.skipped += unreadable
         dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
     if dataset.takes_sound and config.audio:
         dataset.notes += sound_notes(dataset.clip_sampler, dataset.items)
@@ -212,7 +208,7 @@ def _paired_notes(part: DatasetConfig, listing: Listing, items: list[Item], role
         elif bare := [item for item in items if not any(role in dict(each.paired) for each in item.shots or (item,))]:
             notes.append(
                 f"{len(bare):,} of {len(items):,} items of {part.path} have no {role}, and train without one, such as "
-                f"{Path(str(bare[0].record.source)).name}."
+                f"{bare[0].record.source.name}."
             )
     return notes
 
@@ -248,9 +244,9 @@ def _pool_stills(dataset: Dataset, seed: int) -> None:
 
 
 def _hold_out(dataset: Dataset, config: DataConfig, earlier: frozenset[str]) -> None:
-    """Split by content, so that all windows and all copies of one video fall on one side.
+    """Splits by content, so that all windows and copies of a video fall on one side.
 
-    A resumed run keeps the `earlier` ones and trains on all that is new, so that its curve stays comparable.
+    A resumed run keeps the `earlier` split and trains on anything new, so that its curve stays comparable.
     """
     videos = sorted(
         {item.digest for item in dataset.items if not item.is_prior},

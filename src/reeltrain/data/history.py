@@ -1,4 +1,4 @@
-"""What a resumed run had of its data, so that it can go on with the same."""
+"""What a run recorded about its data, so that it resumes on the same items."""
 
 import os
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _SAMPLE_BYTES = 16 << 10
 
 
 class Earlier(NamedTuple):
-    """A file as the run knew it."""
+    """A file as the run recorded it."""
 
     path: str
     digest: str
@@ -28,14 +28,14 @@ class Earlier(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """Files are named by their `Places`, so the data may have moved."""
+    """A run's record of its data. Files are named by `Places`, so the data may move."""
 
     files: Mapping[str, Earlier] = field(default_factory=dict)
-    """Needed only under `trust_manifest`."""
+    """The files by place, needed only with `trust_manifest`."""
     left_out: frozenset[str] = frozenset()
-    """Files that it skipped, and must go on skipping to resume exactly."""
+    """Files that the run skipped, and must keep skipping to resume exactly."""
     held_out: frozenset[str] = frozenset()
-    """The digests of its held-out videos."""
+    """The digests of the held-out videos."""
 
 
 class Places:
@@ -57,7 +57,7 @@ class Places:
 
 
 def sample_digest(source: Source, memo: Memo) -> str:
-    """Of a file's size, start, middle and end. It recognises a copy of a trusted file without reading all of it."""
+    """Hashes a file's size, start, middle and end, to recognise a copy without reading all of it."""
     name, signature = f"sample {source}", read.signature(source)
     if (digest := memo.get(name, signature)) is not None:
         return digest
@@ -76,7 +76,7 @@ def sample_digest(source: Source, memo: Memo) -> str:
 
 
 def recognise_moved(findings: dict[Source, Finding], history: History, places: Places, memo: Memo) -> None:
-    """A trusted file's digest is made of its path and date, and seeds its crops. One that has moved keeps it."""
+    """Gives moved files their old digests. A trusted file's digest depends on its path, and seeds its crops."""
     for source, found in findings.items():
         earlier = history.files.get(places.of(str(source)))
         if earlier is None or not isinstance(found, Media) or found.digest == earlier.digest:

@@ -1,4 +1,4 @@
-"""From a dataset's records to its items, or to the reason why a record has none."""
+"""Turns a dataset's records into items, or says why a record is unusable."""
 
 import html
 import re
@@ -53,7 +53,7 @@ def _clean_once(text: str) -> str:
 
 
 def _is_ornament(character: str) -> bool:
-    """Emoji with their selector, trade marks, box drawing and the like. The degree sign carries meaning."""
+    """Matches emoji, trade marks, box drawing and the like, but not the degree sign."""
     return character == "\ufe0f" or (unicodedata.category(character) in ("So", "Co") and character != "\xb0")
 
 
@@ -66,7 +66,7 @@ class ItemMaker:
     _reference_files: dict[int, list[list[Source]]] = field(default_factory=dict)
 
     def files_of(self, records: list[Record]) -> Iterator[Record]:
-        """The records, their paired files, shots and references: all that must be scanned before `items_of`."""
+        """Yields all that must be scanned before `items_of`: records, paired files, shots and references."""
         for record in records:
             yield record
             with suppress(Unusable):  # `items_of` says why
@@ -124,7 +124,7 @@ class ItemMaker:
                 f"its range starts at frame {record.start_frame}, but ends at {item.end}. Correct the manifest."
             )
         crop, info = record.crop, item.info
-        if crop and (crop.left + crop.width > info.width or crop.top + crop.height > info.height):
+        if crop and not crop.fits(info):
             raise Unusable(
                 f"its crop reaches to x={crop.left + crop.width} and y={crop.top + crop.height}, but the frame is "
                 f"{info.width} wide and {info.height} high. Correct the manifest."
@@ -147,7 +147,7 @@ class ItemMaker:
 
 
 def shot_records(record: Record) -> list[Record]:
-    """A shot with no path is a range of the record's file, up to the next shot. One with no caption shares it."""
+    """Returns a record per shot. A shot without a path or a caption takes the record's."""
     shots = []
     for number, shot in enumerate((record.extras or {}).get("shots", ()), start=1):
         values = list(shot.values())
@@ -171,14 +171,14 @@ def shot_records(record: Record) -> list[Record]:
 
 
 def _with_paired(item: Item, source: Source, files: Mapping[str, Source], findings: Mapping[Source, Finding]) -> Item:
-    """They belong to the record's own file, and so to those of its shots that are ranges of it."""
+    """Attaches the paired files to the item, and to its shots that are ranges of `source`."""
     shots = tuple(_with_paired(shot, source, files, findings) for shot in item.shots)
     paired = matched(files, findings, item.info, item.end) if item.record.source == source else ()
     return replace(item, shots=shots, paired=paired)
 
 
 def _captions(record: Record, dataset: DatasetConfig, config: DataConfig) -> tuple[tuple[str, ...], str]:
-    """With the trigger word that they hold."""
+    """Returns the final captions and their trigger word."""
     captions, trigger = record.captions or ((record.label,) if record.label else ()), dataset.trigger
     word = (trigger or config.trigger_word) if _holds_placeholder(record, config) else ""
     if word:
@@ -196,7 +196,7 @@ def _holds_placeholder(record: Record, config: DataConfig) -> bool:
 
 
 def unfilled_placeholders(records: list[Record], config: DataConfig) -> list[str]:
-    """A note, if there are any."""
+    """Returns a note if captions have a placeholder but there is no trigger word."""
     holders = [] if config.trigger_word else [record for record in records if _holds_placeholder(record, config)]
     return [
         f"{config.placeholder} stays as typed in {len(holders):,} of {len(records):,} captions, such as that of "

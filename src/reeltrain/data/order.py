@@ -1,4 +1,4 @@
-"""Which items each update trains on: a function of the seed and the step, so that resuming needs only the step."""
+"""The items of each update, as a function of the seed and the step, so that resuming needs only the step."""
 
 from collections.abc import Sequence
 from functools import lru_cache
@@ -14,14 +14,14 @@ class Visit(NamedTuple):
     slot: Slot
     item: int
     number: int
-    """How many times the run has met this item before."""
+    """How often the run has visited this item before."""
 
 
 class ItemOrder:
     """Shuffled epochs, end to end. An update takes the next `batch_size` items, even across the end of an epoch."""
 
     def __init__(self, repeats: Sequence[int], batch_size: int, seed: int, after: int = 0) -> None:
-        """A stage's first epoch begins `after` this step."""
+        """`after` is the step after which this stage begins."""
         self._after = after
         self._repeats = np.asarray(repeats)
         self._ends = np.cumsum(self._repeats)
@@ -44,7 +44,7 @@ class ItemOrder:
         return (step - self._after) * self.batch_size / self.epoch_size
 
     def last_step(self, steps: int | None, epochs: int | None) -> int:
-        """Of a run that ends after this many steps or epochs, whichever comes first."""
+        """Returns the last step of a run that ends after `steps` or `epochs`, whichever comes first."""
         return min(filter(None, (steps, epochs and -(-epochs * self.epoch_size // self.batch_size))))
 
     def ends_epochs(self, step: int, every: int) -> bool:

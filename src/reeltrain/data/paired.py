@@ -1,4 +1,4 @@
-"""Finding the files that are paired with a clip, a mask or a control video, and checking that they match it."""
+"""Finds and checks the files that go with a clip: its mask, control video and reference pictures."""
 
 import os
 from collections import defaultdict
@@ -28,7 +28,7 @@ _ANGLES = ("yaw", "pitch", "roll")
 
 
 class PairedFiles:
-    """A record's own column comes first, and then its namesake in the dataset's folder for the role."""
+    """Finds a clip's mask and control video in its manifest row, or else by name in the role's folder."""
 
     def __init__(self, dataset: DatasetConfig, roles: Collection[str]) -> None:
         self._roles = [role for role in ROLES if role in roles]
@@ -44,7 +44,7 @@ class PairedFiles:
         return {role: self._locator.source(path) for role, path in found.items() if path}
 
     def _in_folder(self, role: str, record: Record) -> str | None:
-        """At the same place below the folder as the clip is below the data, or else directly in it."""
+        """Looks under the clip's relative path, and then directly in the folder."""
         clip = Path(record.source.member or record.source.path)
         clip = clip.relative_to(self._root) if clip.is_relative_to(self._root) else clip
         for name in (clip, clip.with_suffix(""), Path(clip.name), Path(clip.stem)):
@@ -76,7 +76,7 @@ def _by_name(role: str, folder: Path) -> dict[Path, list[str]]:
 def matched(
     files: Mapping[str, Source], findings: Mapping[Source, Finding], clip: MediaInfo, end: int
 ) -> tuple[tuple[str, Picture], ...]:
-    """Each must have the clip's aspect, and be a still or last until the clip's frame `end`."""
+    """Checks that each file has the clip's aspect, and is a still or lasts until frame `end`."""
     paired = []
     for role, source in files.items():
         if isinstance(finding := findings[source], str):
@@ -103,7 +103,7 @@ def _ends_early(info: MediaInfo, clip: MediaInfo, end: int) -> bool:
 
 
 def reference_files(record: Record, config: ReferencesConfig) -> list[list[Source]]:
-    """Nested as [identity][view]."""
+    """Returns the record's reference files as [identity][view]."""
     if listed := (record.extras or {}).get("references"):
         return [[Source(path) for path in views] for views in listed]
     if config.folder is None:
@@ -151,7 +151,7 @@ def _picture(source: Source, finding: Finding) -> Picture:
 def _faces_of_differing_pose(
     video: Picture, extras: Mapping[str, Any], config: ReferencesConfig
 ) -> tuple[Picture, ...]:
-    """An extreme pose first, and then each time the one that differs most from those already taken."""
+    """Picks faces by farthest-point sampling of their poses."""
     faces = _usable_faces(video, extras, config)
     if not faces:
         return ()
@@ -168,7 +168,7 @@ def _faces_of_differing_pose(
 
 
 def _usable_faces(video: Picture, extras: Mapping[str, Any], config: ReferencesConfig) -> dict[Picture, list[float]]:
-    """The first face of each listed frame, with its pose."""
+    """Maps the first face of each listed frame to its pose."""
     faces, info = {}, video.info
     try:
         for frame, found in zip(extras.get("facedetect_v1_frame_index", ()), extras["facedetect_v1"], strict=True):

@@ -1,4 +1,4 @@
-"""What a dataset says, before any media is opened."""
+"""A dataset's listing, before any media is opened."""
 
 import gc
 from collections.abc import Iterator, Mapping
@@ -11,7 +11,7 @@ from reeltrain.data.media.source import Box, MediaInfo, Source
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """A clip or still together with its captions, so that the two can never drift apart."""
+    """A clip or a still, with its captions."""
 
     source: Source
     captions: tuple[str, ...] = ()
@@ -20,7 +20,7 @@ class Record:
     end_frame: int | None = None
     """One past the last frame to use."""
     declared: MediaInfo | None = None
-    """The manifest's own size, length and rate, where it gives all of them."""
+    """The size, length and frame rate, if the manifest gives them all."""
     extras: Mapping[str, Any] | None = None
     """Columns that conditionings read, such as reference images."""
     crop: Box | None = None
@@ -40,17 +40,22 @@ class Unusable(Exception):
 
 @dataclass(slots=True)
 class Listing:
-    """Everything found at one dataset path, in an order that depends on no file system."""
+    """Everything found at one dataset path, in the same order on every file system."""
 
     layout: str
     records: list[Record] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def extend(self, other: "Listing") -> None:
+        self.records += other.records
+        self.skipped += other.skipped
+        self.notes += other.notes
+
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """Records and items hold no cycles, yet it would walk a million of them again and again."""
+    """Pauses the garbage collector, which would walk millions of acyclic records again and again."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

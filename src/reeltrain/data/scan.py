@@ -1,4 +1,4 @@
-"""Finding out what each file holds, once; and noticing when it later changes or does not decode."""
+"""Probes each file once, and detects files that later change or fail to decode."""
 
 import errno
 import os
@@ -22,8 +22,8 @@ if TYPE_CHECKING:  # World imports torch, which cutting a clip does not need
     from reeltrain.parallel.world import World
 
 
-_MOST_WORKERS = 16
-# These are a drive's or a network's, not the file's, so they are remembered only briefly.
+_MAX_WORKERS = 16
+# A drive or a network causes these, not the file, so they are remembered only briefly.
 _IO_ERRORS = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN, errno.EMFILE, errno.ENOMEM)
 _IO_ERROR_SECONDS = 600
 
@@ -32,7 +32,7 @@ class Media(NamedTuple):
     info: MediaInfo
     digest: str
     stamp: int
-    """Of the file's size and times, when it was scanned."""
+    """Hash of the file's size and times at the scan."""
 
 
 def dataset_memo(cache: CacheFolder, dataset: Path) -> Memo:
@@ -51,11 +51,11 @@ def recall(memo: Memo, source: Source, signature: tuple[int, ...]) -> Media | No
 
 
 Finding = Media | str
-"""What a source holds, or the reason why it cannot be used."""
+"""What a source holds, or why it is unusable."""
 
 
 def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: "World") -> dict[Source, Finding]:
-    """A file that has not changed since it was last scanned is not opened."""
+    """Probes the records' files, except those that are unchanged since an earlier scan."""
     findings: dict[Source, Finding] = {}
     unknown: dict[Source, tuple[int, ...]] = {}
     for record in records:
@@ -84,7 +84,7 @@ def scan(records: Iterable[Record], memo: Memo, *, trust_manifest: bool, world: 
 
 
 def trusted_digest(path: str, signature: tuple[int, ...]) -> str:
-    """What stands for the content of a file that is not read."""
+    """Hashes the path, size and mtime of a file whose content is not read."""
     return digest_of(path, signature[:2])
 
 
@@ -93,7 +93,7 @@ class SourceChanged(MediaError):
 
 
 class Undecodable(MediaError):
-    """A file that passed the scan, with what was believed of it and the range of frames that was wanted."""
+    """A read failed in a file that passed the scan."""
 
     def __init__(self, error: MediaError, record: Record, media: Media) -> None:
         super().__init__(record.source, error.reason if error.source == record.source else str(error))
@@ -103,7 +103,7 @@ class Undecodable(MediaError):
 
 @contextmanager
 def reading(record: Record, info: MediaInfo, digest: str, stamp: int | None) -> Iterator[None]:
-    """Around a read whose result is kept under `digest`, and so must be of the file that was scanned."""
+    """Guards a read that is cached under `digest`: raises if the file has changed since the scan."""
     if stamp is None:
         yield
         return
@@ -118,27 +118,27 @@ def reading(record: Record, info: MediaInfo, digest: str, stamp: int | None) -> 
 
 
 def remember_failure(memo: Memo, error: Undecodable, cut: str) -> None:
-    """Make later scans skip the file, as long as all that caused this stays: it, its manifest row and the `cut`."""
+    """Makes later scans skip the file, until it, its manifest row or the `cut` changes."""
     until = time.time() + _IO_ERROR_SECONDS if error.is_io_error else None
     facts = [error.reason, [error.record.start_frame, error.record.end_frame], until]
-    memo.put(f"failed {error.source}", _causes(error.media, cut), facts)
+    memo.put(f"failed {error.source}", _failure_signature(error.media, cut), facts)
 
 
 def recall_failures(records: Iterable[Record], findings: dict[Source, Finding], memo: Memo, cut: str) -> None:
     for record in records:
         if (name := f"failed {record.source}") in memo and isinstance(media := findings[record.source], Media):
-            reason, frames, until = memo.get(name, _causes(media, cut)) or (None, None, None)
+            reason, frames, until = memo.get(name, _failure_signature(media, cut)) or (None, None, None)
             if frames == [record.start_frame, record.end_frame] and (until is None or time.time() < until):
                 findings[record.source] = str(reason)
 
 
-def _causes(media: Media, cut: str) -> list[int]:
+def _failure_signature(media: Media, cut: str) -> list[int]:
     return [media.stamp, int(digest_of(astuple(media.info), cut)[:15], 16)]
 
 
 def _probe_all(signatures: dict[Source, tuple[int, ...]], memo: Memo) -> dict[Source, Finding]:
     findings = {}
-    workers = min(os.cpu_count() or 1, _MOST_WORKERS)
+    workers = min(os.cpu_count() or 1, _MAX_WORKERS)
     with progress("Scanning", len(signatures)) as advance:
         for source, finding in zip(signatures, prefetch(_probe, signatures.items(), workers), strict=True):
             # Failures are not remembered, since a busy or unmounted drive does not change a file's signature.

@@ -1,9 +1,8 @@
-"""Which items have sound, and the stretch of it that goes with a clip."""
+"""Finds the items that have sound, and loads the audio that goes with a clip."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -20,13 +19,13 @@ from reeltrain.data.records import Skip
 from reeltrain.data.scan import reading
 
 SOUND = "sound"
-"""Among the roles that a run reads, beside those of paired files."""
-_MOST_STRETCH = 2.0
+"""The role that asks `load_dataset` for sound."""
+_MAX_STRETCH = 2.0
 _WORKERS = 8
 
 
 def listen(items: Sequence[Item], memo: Memo) -> tuple[list[Item], list[Skip]]:
-    """With `has_sound` set. A file is opened once, and again only if it changes."""
+    """Sets `has_sound` on the items, and skips those whose sound is unreadable."""
     videos = {item.record.source: item for item in items if item.length > 1}
     found = {source: memo.get(f"sound {source}", [item.stamp or 0]) for source, item in videos.items()}
     unknown, skipped = [videos[source] for source, known in found.items() if known is None], {}
@@ -52,7 +51,7 @@ def _probe(item: Item) -> bool | str:
 
 
 def with_sound(example: Example, clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
-    """Its `fps` becomes the rate at which it plays, so that a clip that is sped up has its sound sped up alike."""
+    """Adds the soundtrack. `fps` becomes the playback rate, so a sped-up clip gets sped-up sound."""
     example = replace(example, fps=clip_sampler.config.fps or example.fps)
     clip = clip_sampler.clip(item, variant)
     if not is_heard(clip_sampler, item, clip):
@@ -65,7 +64,7 @@ def is_heard(clip_sampler: ClipSampler, item: Item, clip: Clip) -> bool:
     if not (item.has_sound and item.info.fps and clip.shape.frames > 1):
         return False
     fps = clip_sampler.config.fps
-    return fps is None or 1 / _MOST_STRETCH <= clip.window.step * fps / item.info.fps <= _MOST_STRETCH
+    return fps is None or 1 / _MAX_STRETCH <= clip.window.step * fps / item.info.fps <= _MAX_STRETCH
 
 
 def _load(item: Item, clip: Clip, fps: float, rate: int) -> Tensor:
@@ -77,7 +76,7 @@ def _load(item: Item, clip: Clip, fps: float, rate: int) -> Tensor:
         if not (window.by_time or info.constant_rate):
             first, *_, last = times[window.indices(source, info)]
             start, seconds = first, last - first + step
-        speed = min(max(seconds * fps / window.frames, 1 / _MOST_STRETCH), _MOST_STRETCH)
+        speed = min(max(seconds * fps / window.frames, 1 / _MAX_STRETCH), _MAX_STRETCH)
         return torch.from_numpy(read_sound(source, float(start), float(seconds), rate, float(speed)))
 
 
@@ -86,14 +85,11 @@ def sound_notes(clip_sampler: ClipSampler, items: Sequence[Item]) -> list[str]:
     if not mute:
         return []
     stills, stretched = sum(item.length == 1 for item in mute), sum(item.has_sound for item in mute)
-    kinds = {
-        "stills": stills,
-        "silent videos": len(mute) - stills - stretched,
-        "at over twice or half the speed": stretched,
-    }
+    silent = len(mute) - stills - stretched
+    kinds = {"stills": stills, "silent videos": silent, "at over twice or half the speed": stretched}
     note = (
         f"{len(mute):,} of {len(items):,} items have no sound, and train the picture alone "
         f"({'; '.join(f'{kind}: {count:,}' for kind, count in kinds.items() if count)}), such as "
-        f"{Path(str(mute[0].record.source)).name}."
+        f"{mute[0].record.source.name}."
     )
     return [note + " A LoRA leaves the audio layers alone." * (len(mute) == len(items))]

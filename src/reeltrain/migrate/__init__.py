@@ -1,1 +1,1 @@
-"""From the launch scripts and configs of other trainers to recipes."""
+"""Converts other trainers' launch scripts and configs to recipes."""

@@ -1,4 +1,4 @@
-"""Which of a script's commands train, with which trainer, and whether it is a kind of training that converts."""
+"""Finds the training commands in a script, and which trainer each one starts."""
 
 import re
 from collections.abc import Mapping
@@ -10,8 +10,8 @@ from reeltrain.migrate.flags import ForeignScript
 from reeltrain.migrate.launchers import DEEPSPEED_FLAGS, script_position
 from reeltrain.migrate.refusals import is_hunyuan_15, is_known_model, other_model, other_training
 from reeltrain.migrate.settings import options_in
-from reeltrain.migrate.shell.expansion import Word
 from reeltrain.migrate.shell.script import Command
+from reeltrain.migrate.shell.words import Word
 from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
 from reeltrain.migrate.trainers.diffusion_pipe import DIFFUSION_PIPE
 from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
@@ -21,7 +21,7 @@ from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
 from reeltrain.migrate.trainers.videox import VIDEOX_FUN
 
 _NOT_TRAINING = ("sample", "infer", "predict", "test", "eval", "valid")
-_ONLY_TALK = ("echo", "printf", "cp", "cat", "pkill", "grep")
+_NOT_LAUNCHERS = ("echo", "printf", "cp", "cat", "pkill", "grep")
 _CACHING = re.compile(r"cache_(latents|text_encoder)")
 _MODES = ("--task", "--train_mode")
 _WAN = re.compile(r"(?<![a-z])wan(?![a-z])", re.IGNORECASE)
@@ -33,11 +33,11 @@ _DIFFSYNTH_FOLDER = re.compile(r"(?:^|/)examples/([^/]+)/model_training/")
 class Launch(NamedTuple):
     command: Command
     script: str
-    """The path of its .py file, or its module."""
+    """The path of the .py file, or the module's name."""
     launcher: list[Word]
     arguments: list[Word]
     cut_off: Command | None
-    """Flags on the lines that follow, which a missing backslash or a comment has cut off."""
+    """Flags on the next lines, which a missing backslash or a comment has cut off."""
 
     @property
     def name(self) -> str:
@@ -45,13 +45,13 @@ class Launch(NamedTuple):
 
     @property
     def options(self) -> dict[str, str]:
-        """Each flag's first value, as text. Flags that are cut off still tell what was meant."""
+        """Maps each flag, even one that is cut off, to its first value."""
         words = self.arguments + (self.cut_off.words if self.cut_off else [])
         return {name: values[0].text if values else "" for name, values in options_in(words) if name}
 
     @property
-    def only_encodes(self) -> bool:
-        """Whether it only fills a cache, as the first of DiffSynth's two stages does."""
+    def only_caches(self) -> bool:
+        """Whether the command only fills a cache, as DiffSynth's first stage does."""
         return self.options.get("--task", "").endswith("data_process") or bool(_CACHING.search(self.name))
 
 
@@ -59,7 +59,7 @@ def launches_in(commands: list[Command]) -> list[Launch]:
     launches = []
     for command, following in zip(commands, [*commands[1:], None], strict=False):
         at = script_position(command.words)
-        if at is None or command.words[0].text in _ONLY_TALK:
+        if at is None or command.words[0].text in _NOT_LAUNCHERS:
             continue
         launcher, arguments = command.words[:at], list[Word]()
         target = arguments
@@ -73,14 +73,14 @@ def launches_in(commands: list[Command]) -> list[Launch]:
 
 
 def trainings_among(launches: list[Launch]) -> list[tuple[Launch, ForeignScript]]:
-    known = [(launch, trainer) for launch in launches if not launch.only_encodes and (trainer := trainer_of(launch))]
+    known = [(launch, trainer) for launch in launches if not launch.only_caches and (trainer := trainer_of(launch))]
     # A script may sample or prepare data too, with some of the same flags.
     known = [(launch, trainer) for launch, trainer in known if "--cache_only" not in launch.options] or known
     return [(launch, trainer) for launch, trainer in known if "train" in launch.name] or known
 
 
 def trainer_of(launch: Launch) -> ForeignScript | None:
-    """The one that knows most of the flags. People rename their scripts."""
+    """Returns the trainer that knows most of the flags, since people rename scripts."""
     names = launch.options.keys()
     if _is_musubi(launch.name, launch.options):
         return MUSUBI
@@ -90,12 +90,12 @@ def trainer_of(launch: Launch) -> ForeignScript | None:
     def known(trainer: ForeignScript) -> int:
         return len(names) - len(trainer.unknown(names))
 
-    def is_telling(trainer: ForeignScript) -> bool:
+    def is_recognised(trainer: ForeignScript) -> bool:
         # Most trainers descend from diffusers' examples, and share dozens of flags with them.
         is_signed = not trainer.signs.isdisjoint([*names, launch.name])
         return is_signed or (launch.name == trainer.script and known(trainer) == len(names))
 
-    fitting = [trainer for trainer in (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH) if is_telling(trainer)]
+    fitting = [trainer for trainer in (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH) if is_recognised(trainer)]
     best = max(fitting, key=lambda trainer: (known(trainer), len(names & trainer.options.keys())), default=None)
     if best is EASYANIMATE and _is_videox(launch):
         best = VIDEOX_FUN
@@ -103,20 +103,20 @@ def trainer_of(launch: Launch) -> ForeignScript | None:
 
 
 def _is_musubi(script: str, flags: Mapping[str, str]) -> bool:
-    """It has a script for each model, as has sd-scripts, from which it descends."""
+    """musubi-tuner, like sd-scripts, has a script for each model."""
     has_its_flags = "--dataset_config" in flags and not {"--dit", "--network_module"}.isdisjoint(flags)
     return "train_network" in script or ("train" in script and has_its_flags)
 
 
 def _require_known_musubi_script(script: str) -> None:
-    """One whose name tells no model is told by its settings."""
+    """Refuses a script that is named for another model."""
     prefix = script.removeprefix("musubi_tuner.").partition("_train")[0]
     if is_known_model(prefix) and not ("wan" in prefix or is_hunyuan_15(prefix)):
         raise other_model(script, prefix, MUSUBI_MODELS)
 
 
 def _is_videox(launch: Launch) -> bool:
-    """It grew out of EasyAnimate, and a command may have the very same flags."""
+    """VideoX-Fun grew out of EasyAnimate, so the flags alone may not tell them apart."""
     options = launch.options
     named = " ".join(
         PurePosixPath(options.get(flag, "")).name for flag in ("--pretrained_model_name_or_path", "--config_path")
@@ -127,7 +127,7 @@ def _is_videox(launch: Launch) -> bool:
 
 
 def require_convertible(launch: Launch, trainer: ForeignScript | None) -> None:
-    """Scripts for other kinds of training share nearly all their flags with the ordinary ones."""
+    """Refuses other kinds of training, whose scripts have nearly the same flags."""
     options = launch.options
     if "--dit_path" in options or launch.name == "train_wan_t2v.py":
         raise ReeltrainError(

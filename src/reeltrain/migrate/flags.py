@@ -1,4 +1,4 @@
-"""A foreign script's flags, what becomes of each, and the recipe in the making."""
+"""Tables of another trainer's flags, and the draft recipe that their rules fill in."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,12 +13,12 @@ from reeltrain.recipe.trees import Tree
 
 @dataclass
 class Job:
-    """What the launcher and its configs say. None is what they leave open."""
+    """The launcher's settings. None means unspecified."""
 
     ranks: int | None = None
     zero_stage: int = 0
     shard_group: int | None = None
-    """Ranks that share one copy of the state, where that is not all of them."""
+    """Ranks that share one copy of the sharded state, if not all."""
     offloads_optimizer: bool = False
     precision: str | None = None
     accumulation: int | None = None
@@ -40,22 +40,22 @@ class Switch:
 
 
 class Nested:
-    """The kind of a key that may hold sections, or lists of lists. Its rule takes it apart."""
+    """The kind of a key that holds sections or nested lists."""
 
 
 @dataclass(frozen=True)
 class Flag:
     name: str
-    """With its dashes. A YAML key has none."""
+    """A flag with its dashes, or a config key."""
     status: FlagStatus
     text: str
     kind: type = str
     default: Any = None
-    """Of a key that is not mapped, the value at which it does nothing, where that is not 0 or false."""
+    """The original's default. An unmapped key at this value gets no note."""
     keys: tuple[str, ...] = ()
-    """The recipe keys that it decides."""
+    """The recipe keys that the flag sets."""
     is_copied: bool = False
-    """Whether its value goes to its one key as it is, with no rule."""
+    """Whether the value is copied to its key unchanged, and needs no rule."""
     choices: tuple[str, ...] = ()
 
     @property
@@ -72,6 +72,7 @@ def copied(name: str, kind: type, default: Any, key: str, text: str = "") -> Fla
 
 
 def ruled(name: str, kind: type, default: Any, keys: str, text: str = "", choices: tuple[str, ...] = ()) -> Flag:
+    """Declares a flag that a rule reads to set `keys`."""
     return Flag(name, FlagStatus.MAPPED, text, kind, default, tuple(keys.split()), choices=choices)
 
 
@@ -88,12 +89,12 @@ def lacking(name: str, text: str, kind: type = str, default: Any = None) -> Flag
 
 
 def refused(name: str, text: str, kind: type = str, default: Any = None) -> Flag:
-    """Leaving it out would give another kind of training."""
+    """Declares a flag that cannot be dropped without changing the kind of training."""
     return Flag(name, FlagStatus.REFUSED, text, kind, default)
 
 
 def each(make: Callable[..., Flag], prefix: str, words: str, *arguments: Any) -> list[Flag]:
-    """Flags that share their fate."""
+    """Declares several flags with the same arguments."""
     return [make(prefix + word, *arguments) for word in words.split()]
 
 
@@ -101,24 +102,32 @@ def each(make: Callable[..., Flag], prefix: str, words: str, *arguments: Any) ->
 class ForeignScript:
     title: str
     script: str
-    """Its usual file name."""
+    """The script's usual file name."""
     flags: Sequence[Flag]
     rules: Sequence[Callable[["Draft"], object]]
-    """They run in order, after the flags that are simply copied."""
+    """Rules run in order, after the copied flags are set."""
     signs: frozenset[str] = frozenset()
     """Flags and file names that few other trainers have."""
     recognise: Callable[["Draft"], object] = lambda draft: None
-    """Runs first of all, to tell the trainer's versions and stages apart."""
+    """Runs first, to tell the trainer's versions and stages apart."""
     parent: "ForeignScript | None" = None
-    """The trainer whose flags it inherits."""
+    """The trainer whose flags are inherited."""
     config_flag: str | None = None
-    """The flag that names its config file."""
-    telling_keys: frozenset[str] = frozenset()
-    """Keys by which that file is recognised."""
+    """The flag that names the config file."""
+    config_gives_defaults: bool = False
+    """Whether that file may hold any subset of the flags, and the command line outranks it."""
+    config_suffix: str = ""
+    """Appended to a config file's name that lacks it."""
+    model_flag: str | None = None
+    """A flag that the command line must give if its config file is not found."""
+    has_cache_scripts: bool = False
+    """Whether separate scripts fill the cache. Their flags are not in the table, and get no notes."""
+    config_signs: frozenset[str] = frozenset()
+    """Keys that identify the config file. `*.key` matches in any section."""
     unwrap: Callable[[Tree, list[str]], Tree] | None = None
-    """From a file with sections to the one that holds the settings. It may add notes."""
+    """Extracts the settings from a config with sections."""
     parts: Sequence["ForeignScript"] = ()
-    """The tables for its datasets and sample prompts."""
+    """The tables for datasets and sample prompts."""
 
     @cached_property
     def by_word(self) -> dict[str, Flag]:
@@ -126,27 +135,26 @@ class ForeignScript:
 
     @cached_property
     def options(self) -> dict[str, Flag]:
-        """The flags of its command line."""
+        """The command-line flags, by name."""
         return {flag.name: flag for flag in self.flags if flag.name.startswith("--")}
 
     def unknown(self, names: Iterable[str]) -> list[str]:
-        """Those that are none of its flags, not even cut short."""
+        """Returns the names that are neither a flag nor a prefix of one."""
         return [name for name in names if not any(option.startswith(name) for option in self.options)]
 
 
 class Origin(NamedTuple):
-    """What is known of a command beside its settings."""
+    """The context of a training command."""
 
     find: Callable[[str], Path | None]
     """Looks for a file that the command names."""
     script: str = ""
-    """The path of its .py file."""
     encodings: Sequence[Mapping[str, Any]] = ()
-    """The settings of the earlier commands that only encode data."""
+    """The settings of earlier commands that only fill the cache."""
 
 
 class Draft:
-    """Rules read a flag as `draft["name"]`. One that was given but that no rule reads gets a note."""
+    """A recipe being built. Rules read flags as `draft["name"]`; a given flag that no rule reads gets a note."""
 
     def __init__(
         self, trainer: ForeignScript, settings: Mapping[str, Any], job: Job, origin: Origin, notes: list[str]
@@ -155,13 +163,13 @@ class Draft:
         self.job = job
         self.origin = origin
         self.keys: Tree = {}
-        """Dotted."""
+        """The recipe so far, with dotted keys."""
         self.defaults = {flag.word: flag.default for flag in trainer.flags}
-        """A rule changes these where it finds a relative of the usual script."""
+        """The flags' defaults, which a rule changes when it detects a fork."""
         self.encoding: Mapping[str, Any] = {}
-        """The settings of the command that encoded this one's data."""
+        """The settings of the command that cached the data."""
         self.found: dict[str, Any] = {}
-        """What `recognise` learned, for the rules."""
+        """Facts that `recognise` and earlier rules leave for later ones."""
         self.settings = dict(settings)
         self.notes = notes
         self.note = notes.append
@@ -172,11 +180,11 @@ class Draft:
         return self.settings.get(word, self.defaults[word])
 
     def has(self, *words: str) -> bool:
-        """Whether any of these was given."""
+        """Whether any of these flags was given."""
         return any(word in self.settings for word in words)
 
     def put(self, key: str, value: Any) -> None:
-        """None leaves the key to reeltrain's default."""
+        """Sets a recipe key, unless the value is None."""
         if value is not None:
             self.keys[key] = value
 
@@ -184,8 +192,8 @@ class Draft:
         for key, word in words.items():
             self.put(f"{section}.{key}", self[word])
 
-    def harmless(self, word: str, replacement: Any, harm: str) -> Any:
-        """The flag's value if it was given, and else `replacement` in place of the original's default."""
+    def given_or(self, word: str, replacement: Any, harm: str) -> Any:
+        """Returns the flag's value, or `replacement` with a note if the harmful default would apply."""
         if self.has(word):
             return self[word]
         flag, default = self.trainer.by_word[word], self.defaults[word]

@@ -1,9 +1,8 @@
-"""From a launch script or a config file to a recipe and notes."""
+"""Converts a launch script or a config file to a recipe and notes."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,6 +21,7 @@ from reeltrain.migrate.settings import (
     from_keys,
     from_tree,
     is_toml,
+    located,
     read_small_text,
     read_tree,
 )
@@ -38,12 +38,12 @@ from reeltrain.recipe.trees import Tree, nest
 _STARTS_AS_YAML = re.compile(r"(\s*#.*\n)*\s*(---|[\w\"']+:\s)")
 _WINDOWS_PATH = re.compile(r"'([A-Za-z]:[/\\][^']*)'")
 _YAML_ENDINGS = (".yaml", ".yml", ".json")
-_WHAT_IS_READ = (
+_SUPPORTED = (
     "Give a launch script of musubi-tuner, diffusion-pipe, DiffSynth, VideoX-Fun, EasyAnimate, Open-Sora-Plan or "
     "Latte, a TOML file of the first two, or a YAML file of ai-toolkit, Latte or the multi-view trainer."
 )
-_OF_TOML = (MUSUBI, MUSUBI_DATASETS, DIFFUSION_PIPE_DATASETS, DIFFUSION_PIPE)
-_OF_YAML = (AI_TOOLKIT, LATTE, DIFFSYNTH, MUSUBI_DATASETS)
+_TOML_TRAINERS = (MUSUBI, MUSUBI_DATASETS, DIFFUSION_PIPE_DATASETS, DIFFUSION_PIPE)
+_YAML_TRAINERS = (AI_TOOLKIT, LATTE, DIFFSYNTH, MUSUBI_DATASETS)
 _NEEDED = {"model.name": "--model", "data.path": "--data", "out": "--out"}
 
 
@@ -78,27 +78,27 @@ def import_file(
     if not is_script and (is_toml(file, text) or file.suffix.lower() in _YAML_ENDINGS or _STARTS_AS_YAML.match(text)):
         if variables or command:
             raise ReeltrainError(f"--variable and --command are for scripts, and {file} is a config. Remove them.")
-        trainer, settings = _read_config(file, _OF_TOML if is_toml(file, text) else _OF_YAML, notes)
+        trainer, settings = _read_config(file, _TOML_TRAINERS if is_toml(file, text) else _YAML_TRAINERS, notes)
         where, files = str(file), NamedFiles(file, "", notes)
         job, origin = read_job([], {}, launch_config, files, notes), Origin(files.find)
     else:
         read = partial(read_windows_commands, dialect) if dialect else read_commands
         launches = launches_in(read(text, str(file), variables))
-        launch, trainer = _chosen(launches, command, file, notes)
+        launch, trainer = _pick_launch(launches, command, file, notes)
         where, files = _line_of(launch, file), NamedFiles(file, launch.command.folder, notes)
-        with _blaming(where, " Its other commands are chosen with --command." * (len(trainings_among(launches)) > 1)):
+        with located(where, " Its other commands are chosen with --command." * (len(trainings_among(launches)) > 1)):
             require_convertible(launch, trainer)
         settings = _read_launch(launch, trainer, file, files, notes)
         job = read_job(launch.launcher, launch.command.variables, launch_config, files, notes)
-        earlier = [other for other in launches[: launches.index(launch)] if other.only_encodes]
-        heard = [] if trainer is MUSUBI else notes  # its caching scripts have flags of their own
-        encodings = [from_arguments(other.arguments, trainer, _line_of(other, file), heard) for other in earlier]
+        earlier = [other for other in launches[: launches.index(launch)] if other.only_caches]
+        kept = [] if trainer.has_cache_scripts else notes
+        encodings = [from_arguments(other.arguments, trainer, _line_of(other, file), kept) for other in earlier]
         origin = Origin(files.find, launch.script, encodings)
     if ranks and job.ranks not in (None, ranks):
         notes.append(f"--ranks {ranks} replaces the launcher's process count of {job.ranks}.")
     job.ranks = ranks or job.ranks
     draft = Draft(trainer, settings, job, origin, notes)
-    with _blaming(where):
+    with located(where):
         draft.complete()
         if launch and draft.keys.get("lora.rank") == 0:
             _require_no_lora(launch, trainer)
@@ -107,28 +107,22 @@ def import_file(
             notes.append(f"Nothing gives {key}. Add it to the recipe, or train with {option}.")
     if os.name != "nt" and (drive := _WINDOWS_PATH.search(str(list(draft.keys.values())))):
         notes.append(f"Paths such as {drive[1]} are of Windows. Correct them in the recipe to train on this system.")
-    return Imported(_checked(draft, file), list(dict.fromkeys(notes)))
+    return Imported(_validated_recipe(draft, file), list(dict.fromkeys(notes)))
 
 
 def _line_of(launch: Launch, file: Path) -> str:
     return f"{file}, line {launch.command.line}"
 
 
-@contextmanager
-def _blaming(where: str, hint: str = "") -> Iterator[None]:
-    try:
-        yield
-    except ReeltrainError as error:
-        raise ReeltrainError(f"{where}: {error}{hint}") from None
-
-
-def _chosen(launches: list[Launch], number: int | None, file: Path, notes: list[str]) -> tuple[Launch, ForeignScript]:
+def _pick_launch(
+    launches: list[Launch], number: int | None, file: Path, notes: list[str]
+) -> tuple[Launch, ForeignScript]:
     trainings = trainings_among(launches)
     if not trainings:
         for launch in launches:
-            with _blaming(_line_of(launch, file)):
-                _explain(launch)
-        raise ReeltrainError(f"{file} has no command that starts a known trainer's .py file. {_WHAT_IS_READ}")
+            with located(_line_of(launch, file)):
+                _raise_why_skipped(launch)
+        raise ReeltrainError(f"{file} has no command that starts a known trainer's .py file. {_SUPPORTED}")
     if (number or 1) > len(trainings):
         raise ReeltrainError(f"--command is {number}, but {file} has only {len(trainings)}. Lower it.")
     if len(trainings) > 1 and not number:
@@ -137,17 +131,16 @@ def _chosen(launches: list[Launch], number: int | None, file: Path, notes: list[
     return trainings[(number or 1) - 1]
 
 
-def _explain(launch: Launch) -> None:
-    """Raises the reason why a command was passed over, where one is known."""
+def _raise_why_skipped(launch: Launch) -> None:
     if "train" in launch.name:
         require_convertible(launch, trainer_of(launch))
     if launch.name == AI_TOOLKIT.script and launch.arguments and launch.arguments[0].text.endswith(_YAML_ENDINGS):
         raise ReeltrainError(f"ai-toolkit has every setting in {launch.arguments[0].text}. Import that file.")
-    if launch.only_encodes and "--task" not in launch.options:
+    if launch.only_caches and "--task" not in launch.options:
         raise ReeltrainError(
             f"{launch.name} only fills a cache, which reeltrain does by itself. Put the command that trains after it."
         )
-    if launch.only_encodes:
+    if launch.only_caches:
         raise ReeltrainError(
             f"--task {launch.options['--task']} only encodes the data, which reeltrain does by itself. Put the command "
             "that trains, with --task sft:train, after it in the same file."
@@ -175,17 +168,17 @@ def _read_launch(launch: Launch, trainer: ForeignScript, file: Path, files: Name
         notes.append(f"The script changes to {command.folder}. Relative paths stay as typed, so train from there.")
     settings = from_arguments(launch.arguments, trainer, _line_of(launch, file), notes)
     named = settings.get(trainer.config_flag or "")
-    if named and trainer is MUSUBI and not named.endswith(".toml"):
-        named += ".toml"
+    if named and not named.endswith(trainer.config_suffix):
+        named += trainer.config_suffix
     if found := named and files.find(named):
         stored = _read_config(found, [trainer], notes)[1]
-        if trainer is MUSUBI:
+        if trainer.config_gives_defaults:
             return stored | settings
         if replaced := [f"--{word}" for word in settings if stored.get(word, settings[word]) != settings[word]]:
             notes.append(f"{named} outranks {', '.join(replaced)}, as in the original.")
         return settings | stored
-    takes_only_it = sum(flag.status is FlagStatus.MAPPED for flag in trainer.options.values()) == 1
-    if takes_only_it or (named and trainer is MUSUBI and "dit" not in settings):
+    has_only_config_flag = sum(flag.status is FlagStatus.MAPPED for flag in trainer.options.values()) == 1
+    if has_only_config_flag or (named and trainer.model_flag and trainer.model_flag not in settings):
         raise ReeltrainError(
             f"{file}: {named or 'the config'} is not found, and it has every setting. Import that file."
         )
@@ -194,21 +187,21 @@ def _read_launch(launch: Launch, trainer: ForeignScript, file: Path, files: Name
     return settings
 
 
-def _read_config(file: Path, trainers: Iterable[ForeignScript], notes: list[str]) -> tuple[ForeignScript, Settings]:
+def _read_config(file: Path, trainers: Sequence[ForeignScript], notes: list[str]) -> tuple[ForeignScript, Settings]:
     tree = read_tree(file)
     tree = tree if isinstance(tree, dict) else {}
     keys = {*tree, *(f"{name}.{key}" for name, section in tree.items() if isinstance(section, dict) for key in section)}
-    keys |= {key.partition(".")[2] for key in keys} & MUSUBI.telling_keys  # its sections may have any names
-    trainer = next((trainer for trainer in trainers if trainer.telling_keys & keys), None)
-    if trainers == [MUSUBI]:  # its file may hold any few of the flags
-        trainer = MUSUBI
+    keys |= {"*." + key.partition(".")[2] for key in keys}
+    trainer = next((trainer for trainer in trainers if trainer.config_signs & keys), None)
+    if len(trainers) == 1 and trainers[0].config_gives_defaults:
+        trainer = trainers[0]
     if trainer is None and is_launch_config(tree):
         raise ReeltrainError(f"{file} is a launcher's config. Import the script, and give this as --launch-config.")
     if trainer is None:
-        raise ReeltrainError(f"{file} has none of the keys of a known trainer. {_WHAT_IS_READ}")
+        raise ReeltrainError(f"{file} has none of the keys of a known trainer. {_SUPPORTED}")
     if trainer.unwrap:
         notes.append(f"{file} is read as a config of {trainer.title}.")
-        with _blaming(str(file)):
+        with located(str(file)):
             tree = trainer.unwrap(tree, notes)
         return trainer, from_tree(tree, trainer, str(file), notes)
     # The multi-view trainer sorts its keys into sections, whose names add nothing.
@@ -221,7 +214,7 @@ def _read_config(file: Path, trainers: Iterable[ForeignScript], notes: list[str]
     return trainer, from_keys(values, trainer, str(file), notes)
 
 
-def _checked(draft: Draft, file: Path) -> Tree:
+def _validated_recipe(draft: Draft, file: Path) -> Tree:
     order = {key: at for at, (key, _) in enumerate(fields_of(Recipe))}
     tree = nest(dict(sorted(draft.keys.items(), key=lambda entry: order.get(entry[0], order["model.config"]))))
     try:

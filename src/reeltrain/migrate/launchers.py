@@ -1,4 +1,4 @@
-"""The words in front of a training script (accelerate, torchrun, deepspeed, srun), and the configs that they name."""
+"""Reads the flags and configs of launchers: accelerate, torchrun, deepspeed and srun."""
 
 import json
 import os
@@ -10,19 +10,25 @@ from typing import Any
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Job
 from reeltrain.migrate.settings import number, options_in, read_small_text
-from reeltrain.migrate.shell.expansion import Word
+from reeltrain.migrate.shell.words import Word
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.trees import flatten
+
+Options = dict[str, str]
+
+_TRUE = ("true", "yes", "on", "1")
+_PRECISIONS = {"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16"}
+_OFFLOADED = ("cpu", "nvme")
+# FSDP's strategies, by name or number, as ZeRO's stages. FSDP2 has only true and false.
+_FSDP_STAGES = {"shard_grad_op": 2, "2": 2, "false": 2, "no_shard": 0, "3": 0, "hybrid_shard_zero2": 2, "5": 2}
+_HYBRID = ("hybrid_shard", "hybrid_shard_zero2", "4", "5")
 
 
 class NamedFiles:
     def __init__(self, script: Path, folder: str, notes: list[str]) -> None:
         """`folder` is where the script's `cd` leads."""
-        self._script, self._folder, self._notes = (
-            script.absolute(),
-            os.path.expanduser(folder.replace("\\", "/")),
-            notes,
-        )
+        self._script, self._notes = script.absolute(), notes
+        self._folder = os.path.expanduser(folder.replace("\\", "/"))
 
     def find(self, name: str, *beside: Path) -> Path | None:
         path = Path(os.path.expanduser(name.replace("\\", "/")))
@@ -40,18 +46,8 @@ class NamedFiles:
         return found
 
 
-Options = dict[str, str]
-
-_TRUE = ("true", "yes", "on", "1")
-_PRECISIONS = {"no": "fp32", "false": "fp32", "fp16": "fp16", "bf16": "bf16"}
-_OFFLOADED = ("cpu", "nvme")
-# FSDP's strategies, by name or number, as ZeRO's stages. FSDP2 has only true and false.
-_FSDP_STAGES = {"shard_grad_op": 2, "2": 2, "false": 2, "no_shard": 0, "3": 0, "hybrid_shard_zero2": 2, "5": 2}
-_HYBRID = ("hybrid_shard", "hybrid_shard_zero2", "4", "5")
-
-
 def read_launch_config(file: Path) -> Options:
-    """Either kind of file, with dotted keys and values as text."""
+    """Returns an accelerate or DeepSpeed config as dotted keys and text values."""
     text = read_small_text(file)
     try:
         values = json.loads(text)
@@ -66,8 +62,8 @@ def read_launch_config(file: Path) -> Options:
 
 
 def is_launch_config(keys: Mapping[str, Any]) -> bool:
-    of_deepspeed = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "fp16")
-    return is_accelerate_config(keys) or any(key.partition(".")[0] in of_deepspeed for key in keys)
+    deepspeed_keys = ("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "bf16", "fp16")
+    return is_accelerate_config(keys) or any(key.partition(".")[0] in deepspeed_keys for key in keys)
 
 
 def is_accelerate_config(keys: Mapping[str, Any]) -> bool:
@@ -75,53 +71,53 @@ def is_accelerate_config(keys: Mapping[str, Any]) -> bool:
 
 
 def count_in(text: str | None) -> int | None:
-    """None for `auto`, and for a value that could not be worked out."""
+    """Parses a positive count. Returns None for `auto` or an unresolved value."""
     count = number(text or "", whole=True)
     return int(count) if count and count > 0 else None
 
 
-def accelerate_job(flags: Options, stored: Options, files: NamedFiles, file: Path | None, notes: list[str]) -> Job:
-    """Takes the flags that it knows out of `flags`. They outrank the config, whose keys have the same names."""
+def _accelerate_job(flags: Options, stored: Options, files: NamedFiles, file: Path | None, notes: list[str]) -> Job:
+    """Pops accelerate's flags from `flags`. They outrank the config's keys of the same names."""
     keys = {key.rpartition(".")[2]: value for key, value in stored.items()}
 
-    def exact(name: str) -> str:
+    def raw(name: str) -> str:
         return flags.pop(name, keys.get(name, ""))
 
-    def word(name: str) -> str:
-        return exact(name).lower()
+    def option(name: str) -> str:
+        return raw(name).lower()
 
-    kind, listed, ranks = word("distributed_type"), word("gpu_ids"), word("num_processes")
+    kind, listed, ranks = option("distributed_type"), option("gpu_ids"), option("num_processes")
     job = Job(
         ranks=count_in(ranks) if ranks or not listed[:1].isdecimal() else len(listed.split(",")),
-        precision=_PRECISIONS.get(precision := word("mixed_precision")),
-        accumulation=count_in(word("gradient_accumulation_steps")),
-        compiles=word("dynamo_backend") not in ("", "no"),
-        cpu_only=word("cpu") in _TRUE or word("use_cpu") in _TRUE,
+        precision=_PRECISIONS.get(precision := option("mixed_precision")),
+        accumulation=count_in(option("gradient_accumulation_steps")),
+        compiles=option("dynamo_backend") not in ("", "no"),
+        cpu_only=option("cpu") in _TRUE or option("use_cpu") in _TRUE,
     )
     if precision and not job.precision:
         notes.append(f"The launcher's mixed_precision of {precision} is left out. train.precision has fp16 and bf16.")
-    machines = count_in(word("num_machines"))
+    machines = count_in(option("num_machines"))
     flags.pop("multi_gpu", None)  # the count says it
-    if word("use_fsdp") in _TRUE or kind == "fsdp":
-        memory_plan = word("fsdp_sharding_strategy") or word("fsdp_reshard_after_forward")
-        job.zero_stage = _FSDP_STAGES.get(memory_plan, 3)
-        job.shard_group = job.ranks // machines if job.ranks and machines and memory_plan in _HYBRID else None
-        job.offloads_optimizer = word("fsdp_offload_params") in _TRUE
-    elif word("use_deepspeed") in _TRUE or kind == "deepspeed":
-        own = {
-            "zero_optimization.stage": word("zero_stage") or "2",
-            "zero_optimization.offload_optimizer.device": word("offload_optimizer_device"),
-            "zero_optimization.offload_param.device": word("offload_param_device"),
-            "gradient_clipping": word("gradient_clipping"),
+    if option("use_fsdp") in _TRUE or kind == "fsdp":
+        strategy = option("fsdp_sharding_strategy") or option("fsdp_reshard_after_forward")
+        job.zero_stage = _FSDP_STAGES.get(strategy, 3)
+        job.shard_group = job.ranks // machines if job.ranks and machines and strategy in _HYBRID else None
+        job.offloads_optimizer = option("fsdp_offload_params") in _TRUE
+    elif option("use_deepspeed") in _TRUE or kind == "deepspeed":
+        config = {
+            "zero_optimization.stage": option("zero_stage") or "2",
+            "zero_optimization.offload_optimizer.device": option("offload_optimizer_device"),
+            "zero_optimization.offload_param.device": option("offload_param_device"),
+            "gradient_clipping": option("gradient_clipping"),
         }
-        named = exact("deepspeed_config_file")
+        named = raw("deepspeed_config_file")
         if found := named and files.find(named, *filter(None, [file])):
             # accelerate fills in what DeepSpeed's file leaves on auto.
             settings = {"zero_optimization.stage": "0"} | read_launch_config(found)
-            own |= {key: value for key, value in settings.items() if value != "auto"}
+            config |= {key: value for key, value in settings.items() if value != "auto"}
         elif named:
             notes.append(f"{named} is not found, so ZeRO stage 2 is assumed. Put it beside the script.")
-        deepspeed_job(job, own, notes)
+        _apply_deepspeed(job, config, notes)
     elif kind not in ("", "no", "false") and not kind.startswith("multi_"):
         notes.append(f"distributed_type {kind} has no counterpart. The ranks are plain replicas.")
     elif "zero_stage" in keys or "deepspeed_config_file" in keys:
@@ -129,29 +125,31 @@ def accelerate_job(flags: Options, stored: Options, files: NamedFiles, file: Pat
     return job
 
 
-def deepspeed_job(job: Job, config: Options, notes: list[str]) -> None:
-    def word(key: str) -> str:
+def _apply_deepspeed(job: Job, config: Options, notes: list[str]) -> None:
+    def option(key: str) -> str:
         return config.get(key, "").lower()
 
     def offloads(part: str) -> bool:
-        return word(f"zero_optimization.offload_{part}.device") in _OFFLOADED
+        return option(f"zero_optimization.offload_{part}.device") in _OFFLOADED
 
     for key in ("zero_optimization.stage", "gradient_accumulation_steps", "gradient_clipping"):
-        if word(key) not in ("", "auto", "none") and number(word(key), whole=False) is None:
+        if option(key) not in ("", "auto", "none") and number(option(key), whole=False) is None:
             notes.append(f"DeepSpeed's {key} is {config[key]}, which is not a number, and is left out.")
-    job.zero_stage = count_in(word("zero_optimization.stage")) or 0
-    group = count_in(word("zero_optimization.zero_hpz_partition_size"))
+    job.zero_stage = count_in(option("zero_optimization.stage")) or 0
+    group = count_in(option("zero_optimization.zero_hpz_partition_size"))
     job.shard_group = group if group != 1 else None
     job.offloads_optimizer = (
-        offloads("optimizer") or offloads("param") or word("zero_optimization.cpu_offload") in _TRUE
+        offloads("optimizer") or offloads("param") or option("zero_optimization.cpu_offload") in _TRUE
     )
-    job.accumulation = count_in(word("gradient_accumulation_steps")) or job.accumulation
-    job.clip_norm = number(word("gradient_clipping"), whole=False) or None
-    job.precision = job.precision or next((name for name in ("bf16", "fp16") if word(f"{name}.enabled") in _TRUE), None)
+    job.accumulation = count_in(option("gradient_accumulation_steps")) or job.accumulation
+    job.clip_norm = number(option("gradient_clipping"), whole=False) or None
+    job.precision = job.precision or next(
+        (name for name in ("bf16", "fp16") if option(f"{name}.enabled") in _TRUE), None
+    )
     if "nvme" in config.values():
         notes.append("DeepSpeed's offloading to NVMe becomes offloading to host memory.")
-    if own := [part for part in ("optimizer", "scheduler") if f"{part}.type" in config]:
-        notes.append(f"DeepSpeed's own {' and '.join(own)} settings are left out. The script's flags decide those.")
+    if parts := [part for part in ("optimizer", "scheduler") if f"{part}.type" in config]:
+        notes.append(f"DeepSpeed's own {' and '.join(parts)} settings are left out. The script's flags decide those.")
 
 
 _LAUNCHERS = {
@@ -163,7 +161,7 @@ _LAUNCHERS = {
 _SHORT = {"-n": "--ntasks", "-np": "--ntasks", "-N": "--nodes", "-i": "--include", "-H": "--hostfile"}
 _ALIASES = {"nproc": "nproc_per_node", "config": "config_file", "deepspeed": "deepspeed_config"}
 DEEPSPEED_FLAGS = ("--deepspeed", "--deepspeed_config")
-"""They follow the script's name, but are the launcher's."""
+"""Launcher flags that follow the script's name."""
 
 
 def script_position(words: list[Word]) -> int | None:
@@ -177,7 +175,7 @@ def script_position(words: list[Word]) -> int | None:
 def read_job(
     words: list[Word], variables: Mapping[str, Word], config: Path | None, files: NamedFiles, notes: list[str]
 ) -> Job:
-    """`config` replaces the one that the words name."""
+    """Reads the words before the script's name. `config` replaces the file that they name."""
     found = {name for name in map(_launcher_of, words) if name}
     # Under srun, another launcher starts the ranks.
     launcher = next((name for name in _LAUNCHERS if name in found), "python")
@@ -193,10 +191,10 @@ def read_job(
     elif named:
         visible = None
         notes.append(f"{named} is not found, so its process count and sharding are left out. Give --launch-config.")
-    of_accelerate = is_accelerate_config(stored)
-    job = accelerate_job(options, stored if of_accelerate else {}, files, file or None, notes)
-    if stored and not of_accelerate:
-        deepspeed_job(job, stored, notes)
+    is_accelerate = is_accelerate_config(stored)
+    job = _accelerate_job(options, stored if is_accelerate else {}, files, file or None, notes)
+    if stored and not is_accelerate:
+        _apply_deepspeed(job, stored, notes)
     if launcher == "torchrun":
         job.ranks = _torchrun_ranks(options, visible)
     elif launcher == "deepspeed":

@@ -1,4 +1,4 @@
-"""The tables of docs/moving-in.md. `python -m reeltrain.migrate.manual docs/moving-in.md` writes them anew."""
+"""Generates the tables of docs/moving-in.md: `python -m reeltrain.migrate.manual docs/moving-in.md`."""
 
 import sys
 from itertools import groupby

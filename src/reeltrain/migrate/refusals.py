@@ -1,4 +1,4 @@
-"""Kinds of training and models that no recipe gives, and the words that betray them."""
+"""Recognises, by name, the kinds of training and the models that cannot be converted."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -14,9 +14,9 @@ def _words(pattern: str) -> re.Pattern[str]:
 class _Kind(NamedTuple):
     what: str
     in_script: re.Pattern[str]
-    """In the name of the .py file, or in the value of `--task` or `--train_mode`."""
+    """Matches the .py file's name, or the value of `--task` or `--train_mode`."""
     in_flags: re.Pattern[str]
-    """In a flag that the ordinary trainer lacks."""
+    """Matches a flag that the ordinary trainer lacks."""
 
 
 CONTROL = "training with a further input (control, VACE, camera, pose or audio)"
@@ -27,9 +27,7 @@ _KINDS = (
         _words("disc_start|disc_cls|perceptual_weight|kl_weight"),
     ),
     _Kind(
-        "training against a reward or preferences",
-        _words("reward|dpo|grpo|rlhf"),
-        _words("reward|dpo|grpo|backprop"),
+        "training against a reward or preferences", _words("reward|dpo|grpo|rlhf"), _words("reward|dpo|grpo|backprop")
     ),
     _Kind(
         "distillation",
@@ -47,7 +45,7 @@ _CONTROL_RECIPES = " For Wan VACE or Fun control, start from recipes/wan-vace.ya
 
 
 def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str]) -> str | None:
-    """Why the command is refused, if it is."""
+    """Returns why the command is refused, or None."""
     for kind in _KINDS:
         signs = [
             *(f"{flag} {value}" for flag, value in modes.items() if kind.in_script.search(value)),
@@ -71,21 +69,21 @@ _OTHER_MODEL = _words(
 )
 
 
-def _telling_part(name: str) -> str:
+def _model_part(name: str) -> str:
     *_, folder, last = ["", *re.split(r"[/\\]+", name.lower().rstrip("/\\"))]
     # A file or a subfolder, such as `dit`, is often named by its folder alone.
     return last if _CONVERTED_MODEL.search(last) else f"{folder}/{last}"
 
 
 def wan_control(name: str) -> str | None:
-    """`vace` or `control`, if it is named as one of the two that reeltrain trains."""
-    found = re.search(r"wan.*?[-_](vace|control)(?!.*camera)", _telling_part(name))
+    """Returns `vace` or `control` if the name is that of a supported Wan control model."""
+    found = re.search(r"wan.*?[-_](vace|control)(?!.*camera)", _model_part(name))
     return found[1] if found else None
 
 
 def require_plain_model(name: str) -> None:
-    """Goes by its name, since the model itself need not be there."""
-    telling = _telling_part(name)
+    """Refuses control models and other families by name, since the files may be absent."""
+    telling = _model_part(name)
     if _CONTROL_MODEL.search(telling):
         raise ReeltrainError(
             f"{name} is a model for {CONTROL}, going by its name. {_ONLY}: name a plain model."
@@ -107,7 +105,7 @@ _UNLOADABLE = {
     r"cosmos": "Cosmos",
     r"flux|flex|chroma|qwen|z.?image|^sd|lumina|hidream|omnigen|auraflow|pixart|hunyuan.?image": "an image model",
 }
-# These load, but no table here has their keys.
+# reeltrain trains these, but not every trainer's keys for them are converted.
 _RECIPES = {
     r"ltx.?2": ("LTX-2", "recipes/ltx-2.yaml"),
     r"minimax|^h3": ("MiniMax-H3", "recipes/minimax-h3.yaml"),

@@ -1,10 +1,11 @@
-"""A trainer's settings, from its command line or its config file, as values of the right kinds."""
+"""Parses a trainer's settings from its command line, or from a TOML, YAML or JSON config."""
 
 import json
 import math
 import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from reeltrain.core.errors import ReeltrainError, first_line, suggest
 from reeltrain.core.textfile import read_text
 from reeltrain.migrate.flags import Draft, Flag, FlagStatus, ForeignScript, Nested, Switch
 from reeltrain.migrate.refusals import other_training
-from reeltrain.migrate.shell.expansion import Word
+from reeltrain.migrate.shell.words import Word
 from reeltrain.recipe.parsing import parse_yaml_file
 from reeltrain.recipe.trees import Tree
 
@@ -24,6 +25,20 @@ _WANTED = {int: "a whole number", float: "a number, such as 0.5 or 1e-4", bool: 
 _MAX_BYTES = 1 << 20
 
 
+_MAX_DEPTH = 16
+_MAX_ROWS = 1000
+_STARTS_AS_TOML = re.compile(r"([ \t]*(#.*)?\n)*[ \t]*(\[\[?[\w.]+\]\]?[ \t]*(#|\n)|\w+[ \t]+=[ \t])")
+
+
+@contextmanager
+def located(where: str, hint: str = "") -> Iterator[None]:
+    """Prefixes errors with the file and line that they are about."""
+    try:
+        yield
+    except ReeltrainError as error:
+        raise ReeltrainError(f"{where}: {error}{hint}") from None
+
+
 def read_small_text(file: Path) -> str:
     if file.is_file() and file.stat().st_size > _MAX_BYTES:
         raise ReeltrainError(f"{file} is over {_MAX_BYTES >> 20} MiB, too large for a script or a config. Name one.")
@@ -31,7 +46,7 @@ def read_small_text(file: Path) -> str:
 
 
 def options_in(words: list[Word]) -> Iterator[tuple[str, list[Word]]]:
-    """Each `--name`, with the words up to the next one. Those before the first have an empty name."""
+    """Yields each `--name` with its values. Words before the first flag come under an empty name."""
     name, values = "", list[Word]()
     for word in words:
         if option := _OPTION.match(word.text):
@@ -47,7 +62,7 @@ def doubts_of(words: Iterable[Word]) -> list[str]:
 
 
 def from_arguments(words: list[Word], trainer: ForeignScript, where: str, notes: list[str]) -> Settings:
-    """As argparse reads them, but what it would refuse gets a note where the rest can still be used."""
+    """Parses like argparse, but notes what argparse would refuse if the rest is usable."""
     settings: Settings = {}
     notes += doubts_of(word for word in words if not word.text or _OPTION.fullmatch(word.text))
     for name, values in options_in(words):
@@ -61,7 +76,7 @@ def from_arguments(words: list[Word], trainer: ForeignScript, where: str, notes:
             worded = bool(values) and values[0].text.lower() in TRUTHS
             settings[flag.word], spare = TRUTHS[values[0].text.lower()] if worded else True, values[worded:]
         elif not values and flag.kind is list and trainer.unwrap:
-            continue  # it takes any number of words
+            continue  # an empty list
         elif not values:
             raise ReeltrainError(f"{where}: {flag.name} has no value. Give it one, or remove it.")
         else:
@@ -92,7 +107,7 @@ def from_keys(values: Mapping[str, Any], trainer: ForeignScript, where: str, not
 
 
 def _interpolated(text: str, values: Mapping[str, Any]) -> Word:
-    """Latte reads its file with OmegaConf, in which a value may hold another as ${key}."""
+    """Expands OmegaConf's ${key}, which Latte's configs use."""
     text = re.sub(r"\$\{(\w+)\}", lambda found: str(values.get(found[1]) or found[0]), text)
     return Word(text, known="${" not in text)
 
@@ -140,7 +155,7 @@ def _converted(flag: Flag, text: str, where: str) -> Any:
 
 
 def as_path(text: str, name: str) -> str:
-    """With forward slashes, which every system takes."""
+    """Returns the path with forward slashes."""
     if re.search(r"[\x00-\x1f]", text):
         raise ReeltrainError(f"{name} is {text!r:.80}, in which a backslash was read as an escape. Write it with /.")
     return re.sub(r"(?<=.)\\+|^\\", "/", text)
@@ -154,17 +169,12 @@ def number(text: str, *, whole: bool) -> float | None:
         return int(value) if value is not None and value == int(value) else None
 
 
-_MAX_DEPTH = 16
-_MAX_ROWS = 1000
-_STARTS_AS_TOML = re.compile(r"([ \t]*(#.*)?\n)*[ \t]*(\[\[?[\w.]+\]\]?[ \t]*(#|\n)|\w+[ \t]+=[ \t])")
-
-
 def is_toml(file: Path, text: str) -> bool:
     return file.suffix.lower() == ".toml" or bool(_STARTS_AS_TOML.match(text))
 
 
 def read_tree(file: Path) -> Any:
-    """Every scalar is text, whatever the format."""
+    """Reads a config, with every scalar as text."""
     text = read_small_text(file)
     kind = "JSON" if file.suffix.lower() == ".json" else "TOML" if is_toml(file, text) else None
     if kind is None:
@@ -188,7 +198,7 @@ def _as_text(value: Any, depth: int) -> Any:
 
 
 def from_tree(tree: Tree, trainer: ForeignScript, where: str, notes: list[str]) -> Settings:
-    """Keys have their sections' names in front. Web pages write out every key, so one that is off gets no note."""
+    """Parses a nested config by dotted keys. GUIs write every key, so one that is off gets no note."""
     values, nested = {}, {}
     for key, value in _dotted(tree, trainer, ""):
         flag = trainer.by_word.get(key)
@@ -226,19 +236,17 @@ def sections_in(value: Any, name: str) -> list[Tree]:
     return value
 
 
-def completed(draft: Draft, table: ForeignScript, tree: Tree, where: str, found: Mapping[str, Any] = {}) -> Draft:
-    """One of several sections that have a table of their own, such as datasets. `found` is for its rules."""
+def read_section(draft: Draft, table: ForeignScript, tree: Tree, where: str, found: Mapping[str, Any] = {}) -> Draft:
+    """Converts one dataset or sample prompt by its own table. `found` is passed to the rules."""
     part = Draft(table, from_tree(tree, table, where, draft.notes), draft.job, draft.origin, draft.notes)
     part.found |= found
-    try:
+    with located(where):
         part.complete()
-    except ReeltrainError as error:
-        raise ReeltrainError(f"{where}: {error}") from None
     return part
 
 
 def counts_in(value: Any, name: str, *lengths: int) -> list[int]:
-    """Whole numbers above 0, from one or a list. `lengths` are how many there may be, if not any."""
+    """Parses one positive integer or a list of them. `lengths` restricts how many."""
     listed = value if isinstance(value, list) else [value]
     counts = [int(number(str(text), whole=True) or 0) for text in listed]
     if min(counts, default=0) < 1 or len(counts) > _MAX_ROWS or (lengths and len(counts) not in lengths):

@@ -1,1 +1,1 @@
-"""From raw footage to a dataset: shots, crops, scores and captions."""
+"""Turns raw footage into a dataset: shots, crops, scores and captions."""

@@ -1,4 +1,4 @@
-"""What one file holds: its shots, their bars, and measures of each frame. No setting changes it, so it is kept."""
+"""A file's shots, black bars and per-frame measures. They depend on no setting, and are stored."""
 
 import json
 import os
@@ -19,13 +19,13 @@ from reeltrain.core.files import atomic_file
 from reeltrain.core.progress import progress
 from reeltrain.core.threads import prefetch
 from reeltrain.data.media import read
-from reeltrain.data.media.source import Box, MediaInfo, Source
-from reeltrain.prepare.measures import MEASURES, find_crop, measure, own_edges
+from reeltrain.data.media.source import DEFAULT_FPS, Box, MediaInfo, Source
+from reeltrain.prepare.measures import MEASURES, find_crop, measure, steady_edges
 from reeltrain.prepare.transitions import CONTEXT_SECONDS, Transition, find_transitions, merged
-from reeltrain.prepare.watching import USUAL_FPS, CannotStore, Thumbnails, Watcher
+from reeltrain.prepare.watching import CannotStore, Thumbnails, Watcher
 
 VERSION = 1
-"""Raise it with any change to what is found or stored, and files are analysed again."""
+"""Raise it when the analysis or its format changes, so that files are analysed again."""
 _FACTS, _FRAMES = "shots.json", "frames.bin"
 _BLOCK = 1000
 _FASTEST_FPS = 120
@@ -33,7 +33,7 @@ _SHORTEST_BLANK_SECONDS = 0.3
 _MOTION_SECONDS = 0.4
 
 
-_MOST_WORKERS = 16
+_MAX_WORKERS = 16
 _MEGABYTE = 10**6
 
 
@@ -49,15 +49,15 @@ class Analysis:
     folder: Path
     info: MediaInfo
     shots: list[Shot]
-    """In order. Frames between two belong to a fade or a dissolve."""
+    """The shots in order. Frames between two belong to a fade or a dissolve."""
     blur: list[tuple[int, float]]
-    """By frame, where it was measured."""
+    """(frame, blur) for the sampled frames."""
     pictures: list[int]
     """The frames that have a JPEG in the folder."""
 
     @property
     def fps(self) -> float:
-        return self.info.fps or USUAL_FPS
+        return self.info.fps or DEFAULT_FPS
 
     def frames(self, start: int = 0, end: int | None = None) -> np.ndarray:
         """The `MEASURES` of these frames."""
@@ -74,13 +74,13 @@ class Analysis:
 
 
 class Analyses:
-    """A folder of them, by the digest of each file's content, so that a file may be moved or renamed."""
+    """A folder of analyses by content hash, so that files may be moved or renamed."""
 
     def __init__(self, root: Path) -> None:
         self._root = root / f"footage-v{VERSION}-{read.DECODER_VERSION}"
 
     def get(self, digest: str) -> Analysis | None:
-        """None if it is missing or damaged."""
+        """Returns the stored analysis, or None if it is missing or damaged."""
         folder = self._root / digest
         try:
             facts = json.loads((folder / _FACTS).read_bytes())
@@ -88,16 +88,15 @@ class Analyses:
             info = MediaInfo(*numbers, tuple(notes))  # type: ignore[call-arg]
             shots = [Shot(start, end, crop and Box(*crop), is_blank) for start, end, crop, is_blank in facts["shots"]]
             is_whole = (folder / _FRAMES).stat().st_size == info.frames * MEASURES.itemsize
-            return (
-                Analysis(folder, info, shots, list(map(tuple, facts["blur"])), facts["pictures"]) if is_whole else None
-            )
+            blur = list(map(tuple, facts["blur"]))
+            return Analysis(folder, info, shots, blur, facts["pictures"]) if is_whole else None
         except (OSError, ValueError, KeyError, TypeError):
             return None
 
     def make(
         self, source: Source, digest: str, *, pictures: bool = True, tick: Callable[[float], None] = lambda share: None
     ) -> Analysis:
-        """Decode `source`, once. `tick` is told now and then what share is done."""
+        """Analyses `source` in one pass. `tick` is called with the share that is done."""
         folder = self._root / digest
         try:
             try:
@@ -105,7 +104,7 @@ class Analyses:
                 with tempfile.TemporaryFile(dir=folder) as spool:
                     analysis = _analyse(source, folder, Watcher(spool, folder if pictures else None, tick))
                 facts = {"info": astuple(analysis.info), "shots": analysis.shots, "blur": analysis.blur}
-                with atomic_file(folder / _FACTS, durable=False) as partial:  # last, since it stands for all
+                with atomic_file(folder / _FACTS, durable=False) as partial:  # written last, as the mark of completion
                     partial.write_text(json.dumps(facts | {"pictures": analysis.pictures}))
             except OSError as error:
                 raise CannotStore(error) from error
@@ -120,7 +119,7 @@ class _Stopped(Exception):
 
 
 def worker_count(ranks_on_host: int = 1) -> int:
-    return min(max((os.cpu_count() or 1) // ranks_on_host, 1), _MOST_WORKERS)
+    return min(max((os.cpu_count() or 1) // ranks_on_host, 1), _MAX_WORKERS)
 
 
 def analyse_all(
@@ -131,7 +130,7 @@ def analyse_all(
     *,
     pictures: bool = True,
 ) -> None:
-    """`files` has, by digest, a source and its size. A file that fails costs only itself."""
+    """Analyses `files`, which maps digests to (source, size). A failure affects only its file."""
     units = {digest: size // _MEGABYTE + 1 for digest, (_, size) in files.items()}
     stopping, counting = threading.Event(), threading.Lock()
 
@@ -168,7 +167,7 @@ def analyse_all(
 
 def _analyse(source: Source, folder: Path, watcher: Watcher) -> Analysis:
     info, thumbnails = watcher.watch(source)
-    fps = info.fps or USUAL_FPS
+    fps = info.fps or DEFAULT_FPS
     times = read.frame_times(source, info) if info.fps else np.arange(info.frames) / fps
     shots = _with_crops(list(_shots(thumbnails, times, fps)), watcher, info)
     with atomic_file(folder / _FRAMES, durable=False) as partial, open(partial, "wb") as file:
@@ -203,10 +202,12 @@ def _shots(thumbnails: Thumbnails, times: np.ndarray, fps: float) -> Iterator[Sh
 def _with_crops(shots: list[Shot], watcher: Watcher, info: MediaInfo) -> list[Shot]:
     places = np.searchsorted([sample.frame for sample in watcher.samples], [shot[:2] for shot in shots]).tolist()
     margins = [[sample.margins for sample in watcher.samples[first:end]] for first, end in places]
-    of_file = [sorted({edge for own in margins if len(own) > 1 for edge in own_edges(own, side)}) for side in range(4)]
+    file_edges = [
+        sorted({edge for own in margins if len(own) > 1 for edge in steady_edges(own, side)}) for side in range(4)
+    ]
     height, width = watcher.size
     crops = (
-        None if shot.is_blank else find_crop(own, of_file, width, height)
+        None if shot.is_blank else find_crop(own, file_edges, width, height)
         for shot, own in zip(shots, margins, strict=True)
     )
     return [
@@ -216,10 +217,10 @@ def _with_crops(shots: list[Shot], watcher: Watcher, info: MediaInfo) -> list[Sh
 
 
 def _measures(thumbnails: Thumbnails, shots: list[Shot], info: MediaInfo, times: np.ndarray) -> Iterator[np.ndarray]:
-    """Of all frames, each inside its shot's bars and against another frame of its shot."""
+    """Yields the measures of all frames, inside each shot's crop."""
     crops = {shot.start: shot.crop for shot in shots}
     bounds = sorted({0, info.frames, *(frame for shot in shots for frame in shot[:2])})
-    lag = max(round(_MOTION_SECONDS * min(info.fps or USUAL_FPS, _FASTEST_FPS)), 1)
+    lag = max(round(_MOTION_SECONDS * min(info.fps or DEFAULT_FPS, _FASTEST_FPS)), 1)
     for start, end in pairwise(bounds):
         left, top, width, height = crops.get(start) or (0, 0, info.width, info.height)
         part = left / info.width, top / info.height, (left + width) / info.width, (top + height) / info.height

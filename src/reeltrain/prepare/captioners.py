@@ -1,4 +1,4 @@
-"""Models that describe frames: one from the hub, run here, or one behind an OpenAI-compatible address."""
+"""Captioning models: local, or behind an OpenAI-compatible API."""
 
 import base64
 import io
@@ -22,10 +22,10 @@ from reeltrain.prepare.instructions import tidied
 if TYPE_CHECKING:
     import torch
 
-FOR_A_GPU = "Qwen/Qwen3-VL-4B-Instruct"
-FOR_A_CPU = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GPU_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
+CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 KEY_VARIABLE = "REELTRAIN_CAPTIONER_KEY"
-_MOST_TOKENS = 200
+_MAX_TOKENS = 200
 _TIMEOUT_SECONDS = 300
 _PAUSES = (0.5, 2.0)
 _LONGEST_PAUSE = 60.0
@@ -33,11 +33,11 @@ _LARGEST_ANSWER = 1 << 20
 
 
 class CaptionFailed(ReeltrainError):
-    """For this clip."""
+    """Captioning failed for one clip."""
 
 
 class CaptionerDown(CaptionFailed):
-    """For a reason that the next clip would probably meet too."""
+    """Captioning failed, and would probably fail for the next clip too."""
 
 
 class Captioner(ABC):
@@ -47,7 +47,7 @@ class Captioner(ABC):
     """Threads that may call `describe` at once."""
 
     def load(self) -> None:  # noqa: B027
-        """Called once, and only if there is work. Raises ReeltrainError."""
+        """Loads the model, only if there is work. Raises ReeltrainError."""
 
     @abstractmethod
     def describe(self, frames: Sequence[Image.Image], seconds: Sequence[float], prompt: str) -> str: ...
@@ -62,11 +62,11 @@ def open_captioner(name: str | None, served: str | None, device: str, local_rank
         found = find_device(device, local_rank)
     except ReeltrainError as error:
         raise ReeltrainError(str(error).replace("train.device", "--device")) from error
-    return LocalCaptioner(name or (FOR_A_CPU if found.type == "cpu" else FOR_A_GPU), found)
+    return LocalCaptioner(name or (CPU_MODEL if found.type == "cpu" else GPU_MODEL), found)
 
 
 def _content(pictures: Sequence[dict[str, Any]], seconds: Sequence[float], prompt: str) -> list[dict[str, Any]]:
-    """Frames as pictures, each after its time. Every such model and server takes that, and few take a video."""
+    """Builds a message of timestamped images, since few models and servers take a video."""
     parts = []
     for picture, second in zip(pictures, seconds, strict=True):
         parts += [{"type": "text", "text": f"<{second:.1f} seconds>"}] * (len(pictures) > 1) + [picture]
@@ -103,9 +103,8 @@ class LocalCaptioner(Captioner):
 
         messages = [{"role": "user", "content": _content([{"type": "image"}] * len(frames), seconds, prompt)}]
         # Tiling is for reading documents, and would multiply the work by up to 17.
-        options = (
-            {"do_image_splitting": False} if hasattr(self._processor.image_processor, "do_image_splitting") else {}
-        )
+        can_split = hasattr(self._processor.image_processor, "do_image_splitting")
+        options = {"do_image_splitting": False} if can_split else {}
         try:
             text = self._processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
             inputs = self._processor(
@@ -113,16 +112,16 @@ class LocalCaptioner(Captioner):
             ).to(self._device, self._model.dtype)
             with torch.inference_mode():
                 tokens = self._model.generate(
-                    **inputs, max_new_tokens=_MOST_TOKENS, do_sample=False, repetition_penalty=1.05
+                    **inputs, max_new_tokens=_MAX_TOKENS, do_sample=False, repetition_penalty=1.05
                 )
-        except Exception as error:  # each model's own code meets trouble with its own type of exception
+        except Exception as error:  # models raise all kinds of exceptions
             raise CaptionerDown(f"{self.name} failed: {first_line(error)}") from error
         answer = tokens[0, inputs["input_ids"].shape[1] :]
-        return tidied(self._processor.decode(answer, skip_special_tokens=True), cut_off=len(answer) >= _MOST_TOKENS)
+        return tidied(self._processor.decode(answer, skip_special_tokens=True), cut_off=len(answer) >= _MAX_TOKENS)
 
 
 def _read_processor(folder: str, name: str) -> Any:
-    """Without its part for videos, which is not used and would need torchvision."""
+    """Loads the processor without its video part, which would need torchvision."""
     from transformers import PROCESSOR_MAPPING, AutoConfig
 
     try:
@@ -142,7 +141,7 @@ def _read_processor(folder: str, name: str) -> Any:
         cause = "" if isinstance(error, KeyError) else f" ({first_line(error)})"
         raise ReeltrainError(
             f"--captioner: transformers cannot run {name} as a chat model that sees pictures{cause}. Name one such as "
-            f"{FOR_A_GPU}, or serve it and give its address."
+            f"{GPU_MODEL}, or serve it and give its address."
         ) from error
     return processor
 

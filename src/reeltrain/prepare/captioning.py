@@ -1,4 +1,4 @@
-"""Giving a caption to each kept row that has none. Each is stored as it comes, so a kill costs one clip."""
+"""Captions the kept rows that have none. Each caption is stored at once, so a crash loses one clip."""
 
 import json
 from collections.abc import Iterator
@@ -20,19 +20,21 @@ from reeltrain.prepare.instructions import prompt_for, with_trigger
 from reeltrain.prepare.manifest import MODEL_LABELLED, STATE, Row
 from reeltrain.prepare.watching import CannotStore
 
+Frames = tuple[list[Image.Image], list[float]]
+
 _AREA = 448 * 448
 _PATIENCE = 5
-"""After so many clips in a row for which the captioner is down, the rest are not tried."""
+"""Captioning stops after the captioner is down for this many clips in a row."""
 
 
 class Captions:
-    """All that models have written for a dataset. A caption that is not among them is the user's."""
+    """The captions that models wrote for a dataset. Any other caption is the user's."""
 
     def __init__(self, dataset: Path) -> None:
         self._folder = dataset / STATE / "captions"
         self._by_key: dict[str, str] = {}
         self.authors: dict[str, str] = {}
-        """By caption, the model."""
+        """Maps each caption to its model."""
         self.reload()
 
     def reload(self) -> None:
@@ -75,17 +77,15 @@ class Request(NamedTuple):
 
     @classmethod
     def of(cls, row: Row, source: Source, analysis: Analysis, instruction: str, trigger: str, model: str) -> "Request":
-        start, end = row.start_frame, min(row.end_frame or analysis.info.frames, analysis.info.frames)
+        start, end = row.start_frame, row.end(analysis.info)
         prompt = prompt_for(instruction, trigger, is_still=end - start == 1)
         key = digest_of(analysis.folder.name, start, end, row.crop, prompt, trigger, model)
         return cls(source, analysis, start, end, row.crop, prompt, key)
 
-    def frames(self, count: int) -> tuple[list[Image.Image], list[float]]:
-        """Spread over the clip, with their seconds."""
+    def frames(self, count: int) -> Frames:
+        """Returns evenly spaced frames of the clip, and their times."""
         info, crop = self.analysis.info, self.crop
-        if self.start >= self.end or (
-            crop and (crop.left + crop.width > info.width or crop.top + crop.height > info.height)
-        ):
+        if self.start >= self.end or (crop and not crop.fits(info)):
             raise MediaError(self.source, "Its range or its crop lies outside the file. Correct the manifest.")
         numbers = np.unique((self.start + (np.arange(count) + 0.5) / count * (self.end - self.start)).astype(int))
         whole = crop or info
@@ -98,15 +98,15 @@ class Request(NamedTuple):
 def caption_all(
     requests: list[Request], captioner: Captioner, captions: Captions, trigger: str
 ) -> Iterator[tuple[Request, ReeltrainError | None]]:
-    """Each request once it is done, with its error if it failed. Raises if the captioner stays down."""
+    """Yields each finished request with its error, if any. Raises if the captioner stays down."""
 
-    def prepared(request: Request) -> tuple[list[Image.Image], list[float]] | MediaError:
+    def prepared(request: Request) -> Frames | MediaError:
         try:
             return request.frames(captioner.frames)
         except MediaError as error:
             return error
 
-    def described(job: tuple[Request, tuple[list[Image.Image], list[float]] | MediaError]) -> ReeltrainError | None:
+    def described(job: tuple[Request, Frames | MediaError]) -> ReeltrainError | None:
         request, frames = job
         if isinstance(frames, MediaError):
             return CaptionFailed(frames.reason.rstrip("."))

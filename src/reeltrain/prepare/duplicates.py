@@ -12,7 +12,7 @@ from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.measures import pooling
 
 _CANDIDATES = 6
-_MOST_LOOKS = 15
+_MAX_SIGNATURES = 15
 _PRODUCTS_AT_ONCE = 1 << 24
 _PROBES = 12
 _ALIKE = 0.8
@@ -29,17 +29,17 @@ class Stretch(NamedTuple):
     start: int
     end: int
     name: str
-    """Of its file. Copies of a file share an analysis."""
+    """The file's name, since identical files share an analysis."""
 
 
 def find_duplicates(stretches: Sequence[Stretch]) -> dict[int, int]:
-    """For each that repeats an earlier one, by their places. The first of several copies is never a duplicate."""
+    """Maps the index of each duplicate to that of its earlier original."""
     found: dict[int, int] = {}
     for stills in (True, False):
         places = [place for place, each in enumerate(stretches) if (each.end - each.start == 1) == stills]
-        looks = [_looks(stretches[place]) for place in places]
+        signatures = [_signatures(stretches[place]) for place in places]
         is_original = np.ones(len(places), bool)
-        for row, alike in enumerate(_likeness_to_earlier(looks)):
+        for row, alike in enumerate(_likeness_to_earlier(signatures)):
             near = np.flatnonzero((alike > _ALIKE) & is_original[:row])
             for other in near[np.argsort(-alike[near], kind="stable")[:_CANDIDATES]]:
                 if (_same_still if stills else _same_clip)(stretches[places[row]], stretches[places[other]]):
@@ -48,30 +48,30 @@ def find_duplicates(stretches: Sequence[Stretch]) -> dict[int, int]:
     return found
 
 
-def _looks(stretch: Stretch) -> np.ndarray:
-    """The mean picture of each second, at steps of half a second: the mean of a whole pan is like none of its parts."""
+def _signatures(stretch: Stretch) -> np.ndarray:
+    """Returns the mean picture of one-second windows, since the mean of a whole pan resembles no part of it."""
     analysis, start, end, _ = stretch
     length = min(max(round(analysis.fps), 1), end - start)
-    count = min(2 * (end - start - length) // length + 1, _MOST_LOOKS) | 1  # so that one is in the middle
+    count = min(2 * (end - start - length) // length + 1, _MAX_SIGNATURES) | 1  # so that one is in the middle
     starts = np.linspace(start, end - length, count).astype(int).tolist()
     return _unit(np.stack([analysis.frames(first, first + length)["luma"].mean(axis=0) for first in starts]))
 
 
-def _likeness_to_earlier(looks: list[np.ndarray]) -> Iterator[np.ndarray]:
-    """Of each one's middle to the most similar part of each earlier one."""
-    if not looks:
+def _likeness_to_earlier(signatures: list[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yields the correlation of each clip's middle with the most similar part of each earlier clip."""
+    if not signatures:
         return
-    parts, bounds = np.concatenate(looks), np.cumsum([0, *map(len, looks)])
+    parts, bounds = np.concatenate(signatures), np.cumsum([0, *map(len, signatures)])
     rows = max(_PRODUCTS_AT_ONCE // len(parts), 1)
-    for first in range(0, len(looks), rows):
-        end = min(first + rows, len(looks))
-        products = np.stack([own[len(own) // 2] for own in looks[first:end]]) @ parts[: bounds[end]].T
+    for first in range(0, len(signatures), rows):
+        end = min(first + rows, len(signatures))
+        products = np.stack([own[len(own) // 2] for own in signatures[first:end]]) @ parts[: bounds[end]].T
         block = np.maximum.reduceat(products, bounds[:end], axis=1)
         yield from (alike[: first + row] for row, alike in enumerate(block))
 
 
 def _unit(pictures: np.ndarray) -> np.ndarray:
-    """[N, 16, 16] as rows whose products are correlations, which brightness and contrast do not change."""
+    """Flattens and normalises pictures, so that dot products are correlations."""
     rows = pictures.reshape(len(pictures), -1).astype(np.float32)
     rows -= rows.mean(axis=1, keepdims=True)
     return rows / (np.linalg.norm(rows, axis=1, keepdims=True) + 1e-3)
@@ -92,7 +92,7 @@ def _same_still(own: Stretch, other: Stretch) -> bool:
 
 
 def _same_clip(own: Stretch, other: Stretch) -> bool:
-    """Whether all of `own` is found in order in the other's file, and half of it or more in `other` itself."""
+    """Whether all of `own` occurs in order in the other file, and at least half of it inside `other`."""
     probes = own.analysis.frames(own.start, own.end)
     probes = probes[np.linspace(0, len(probes) - 1, _PROBES + 2)[1:-1].round().astype(int)]
     moments = probes["time"] - probes["time"][0]

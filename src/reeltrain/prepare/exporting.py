@@ -1,4 +1,4 @@
-"""The kept rows as real files with caption files, for tools that read no ranges or crops."""
+"""Exports the kept rows as clips with caption files, for tools that read no ranges or crops."""
 
 import re
 from collections.abc import Callable
@@ -21,7 +21,7 @@ from reeltrain.prepare.watching import CannotStore
 
 VERSION = 1
 _LIST = ".reeltrain-clips.json"
-"""By name, the caption that was written for each clip. Nothing else in the folder is ever changed."""
+"""Records the clips and captions that were written. No other file in the folder is changed."""
 
 
 def export_clips(
@@ -44,11 +44,8 @@ def export_clips(
             try:
                 _write_clip(folder / name, *kept[name])
             except ReeltrainError as error:
-                cause = error.__cause__
-                failed(
-                    folder / name,
-                    CannotStore(cause) if isinstance(cause, OSError) and not isinstance(error, MediaError) else error,
-                )
+                cause = None if isinstance(error, MediaError) else error.__cause__
+                failed(folder / name, CannotStore(cause) if isinstance(cause, OSError) else error)
             advance()
     gather(None)
     if rank == 0:
@@ -56,7 +53,7 @@ def export_clips(
 
 
 def _name(row: Row, source: Source, analysis: Analysis) -> str:
-    """With a tag of its pixels, so that a clip is written again when they change, and equal names stay apart."""
+    """Returns a file name with a hash of the source, range and crop, so that a changed clip is written again."""
     stem = re.sub(r"[^\w-]+", "_", Path(str(source)).stem)[:60]
     tag = digest_of(analysis.folder.name, row.start_frame, row.end_frame, row.crop)[:6]
     return f"{stem}-{tag}.png" if analysis.info.frames == 1 else f"{stem}-{row.start_frame:06d}-{tag}.mp4"
@@ -64,7 +61,7 @@ def _name(row: Row, source: Source, analysis: Analysis) -> str:
 
 def _write_clip(file: Path, row: Row, source: Source, analysis: Analysis) -> None:
     info = analysis.info
-    crop, end = row.crop or Box(0, 0, info.width, info.height), min(row.end_frame or info.frames, info.frames)
+    crop, end = row.crop or Box(0, 0, info.width, info.height), row.end(info)
     if row.start_frame >= end:
         raise MediaError(source, "Its range lies outside the file. Correct the manifest.")
     if info.frames == 1:
@@ -78,11 +75,10 @@ def _write_clip(file: Path, row: Row, source: Source, analysis: Analysis) -> Non
 
 
 def _write_captions(folder: Path, captions: dict[str, str]) -> None:
-    """And remove the clips that are no longer kept. A caption file that the user has edited stays, with its clip."""
-    stored: dict[str, Any] = (
-        read_json(folder / _LIST) if (folder / _LIST).exists() else {"version": VERSION, "captions": {}}
-    )
-    require_version(folder / _LIST, stored.get("version"), VERSION)
+    """Writes caption files and removes dropped clips. A caption that the user edited stays, with its clip."""
+    index = folder / _LIST
+    stored: dict[str, Any] = read_json(index) if index.exists() else {"version": VERSION, "captions": {}}
+    require_version(index, stored.get("version"), VERSION)
     written = {Path(name).name: caption for name, caption in stored["captions"].items()}
     for name in written | captions:
         clip, file = folder / name, (folder / name).with_suffix(".txt")
@@ -97,4 +93,4 @@ def _write_captions(folder: Path, captions: dict[str, str]) -> None:
             written[name] = captions[name]
             if captions[name] != (text or ""):
                 write_text(file, captions[name])
-    write_json(folder / _LIST, {"version": VERSION, "captions": written})
+    write_json(index, {"version": VERSION, "captions": written})

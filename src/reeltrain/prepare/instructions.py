@@ -1,4 +1,4 @@
-"""What a captioner is asked. A LoRA learns what its captions leave unsaid, so each kind leaves out its own subject."""
+"""Prompts for captioners. A LoRA learns what its captions omit, so each prompt omits its subject."""
 
 import re
 
@@ -34,7 +34,7 @@ def prompt_for(instruction: str, trigger: str, *, is_still: bool) -> str:
 
 
 def with_trigger(caption: str, trigger: str, *, respell: bool = False) -> str:
-    """Models give a name capitals, which a text encoder reads as another word. `respell` takes them back."""
+    """Adds the trigger word if it is missing. `respell` restores its case, which models tend to change."""
     if not trigger:
         return caption
     word = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.IGNORECASE if respell else 0)
@@ -51,7 +51,7 @@ _PREAMBLE = re.compile(
 
 
 def tidied(answer: str, *, cut_off: bool) -> str:
-    """One line, as a prompt would be written. An answer that was `cut_off` ends at its last whole sentence."""
+    """Cleans an answer into one line. An answer that was `cut_off` ends at its last whole sentence."""
     text = _PREAMBLE.sub("", " ".join(_THINKING.sub("", answer).replace("**", "").split()))
     if cut_off and ". " in text and not text.endswith("."):
         text = text.rpartition(". ")[0] + "."

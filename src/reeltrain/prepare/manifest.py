@@ -1,4 +1,4 @@
-"""A prepared dataset's manifest, as rows to read and edit. `reeltrain.data` reads the same file to train on it."""
+"""Reads and edits a prepared dataset's manifest, which `reeltrain.data` trains on."""
 
 import csv
 from collections.abc import Iterator
@@ -13,11 +13,11 @@ from reeltrain.core.files import atomic_file
 from reeltrain.data.manifests.columns import CROP_ROLES, plain_name, read_crop, why_left_out
 from reeltrain.data.manifests.manifest import open_rows
 from reeltrain.data.manifests.rows import Options, RowError, as_frame, as_text
-from reeltrain.data.media.source import Box
+from reeltrain.data.media.source import Box, MediaInfo
 
 MANIFEST = "metadata.csv"
 STATE = ".prepare"
-"""The folder beside it, with all that makes a second run quick and tells the user's edits from what was proposed."""
+"""The folder beside the manifest, with analyses, captions and earlier proposals."""
 SCORES = ("start_second", "seconds", "motion", "brightness", "blur")
 MODEL_LABELLED = "model-labelled"
 _COLUMNS = ("path", "start_frame", "end_frame", "left_out", "caption", "caption_by", *CROP_ROLES, *SCORES)
@@ -26,20 +26,23 @@ _COLUMNS = ("path", "start_frame", "end_frame", "left_out", "caption", "caption_
 @dataclass
 class Row:
     path: str
-    """As written: from the manifest's folder, or absolute."""
+    """The path as written: relative to the manifest, or absolute."""
     start_frame: int = 0
     end_frame: int | None = None
     left_out: str = ""
-    """The reason. A row without one is trained."""
+    """Why the row is not trained; empty if it is."""
     caption: str = ""
     caption_by: str = ""
     crop: Box | None = None
     others: dict[str, str] = field(default_factory=dict)
     """The scores, and any further columns."""
 
+    def end(self, info: MediaInfo) -> int:
+        return min(self.end_frame or info.frames, info.frames)
+
 
 def read_rows(dataset: Path) -> list[Row]:
-    """However an editor or a spreadsheet has saved them. A faulty row is an error, since writing back would lose it."""
+    """Reads the manifest. A faulty row is an error, since writing back would lose it."""
     file, found = dataset / MANIFEST, []
     if not file.exists():
         return []
@@ -78,7 +81,7 @@ def _cells(row: Row) -> dict[str, object]:
 
 @contextmanager
 def editing(dataset: Path) -> Iterator[list[Row]]:
-    """Yield the rows as they are now, to be changed in place. Keep it brief: other editors wait meanwhile."""
+    """Yields the rows to change in place, under a lock that other editors wait for."""
     (dataset / STATE).mkdir(parents=True, exist_ok=True)
     with FileLock(dataset / STATE / "manifest.lock"):
         rows = read_rows(dataset)

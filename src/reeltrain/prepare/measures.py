@@ -1,4 +1,7 @@
-"""How blurred, bright and lively footage is."""
+"""Measures of frames: blur, brightness, motion and black bars.
+
+A bar is a flat, dark margin that ends in a straight edge. A dark scene has no such edge, and is left alone.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,10 +11,10 @@ import numpy as np
 from reeltrain.data.media.source import Box
 
 MEASURES = np.dtype([("time", "<f8"), ("motion", "<f4"), ("luma", "u1", (16, 16)), ("chroma", "u1", (2, 4, 4))])
-"""Of a frame: its second, the share of it that is changing, and a tiny copy by which it is recognised."""
+"""A frame's time, the share of it that changes, and a tiny copy for finding duplicates."""
 
 _BLUR_SIDE = 256
-"""Blur is measured as if the frame's shorter side had at most so many pixels, so that 4K is not held against it."""
+"""Blur is measured with the shorter side scaled down to this, so that 4K is not penalised."""
 _BLUR_LINES = 24
 _REACH = 12
 _FAINTEST_EDGE = 12
@@ -45,7 +48,7 @@ def _top(values: np.ndarray, share: float) -> float:
 
 
 def measure(luma: np.ndarray, chroma: np.ndarray, part: tuple[float, ...], lag: int) -> np.ndarray:
-    """Of consecutive thumbnails of one shot, inside `part`: its left, top, right and bottom as shares of the frame."""
+    """Measures consecutive thumbnails of a shot, inside `part`: left, top, right and bottom as shares."""
     left, top, right, bottom = part
     measures = np.zeros(len(luma), MEASURES)
     for name, planes in (("luma", luma), ("chroma", chroma)):
@@ -76,12 +79,12 @@ _AGREEMENT = 0.85
 
 
 class Margin(NamedTuple):
-    """One side of one frame, in pixels from that side."""
+    """One side's margin in one frame, in pixels."""
 
     dark: int
-    """Up to the first line with anything on it."""
+    """The distance to the first line that is not dark."""
     edge: int
-    """Up to the picture's straight edge, past any subtitle or logo; 0 if there is none."""
+    """The distance to the picture's straight edge, past any subtitle or logo; 0 if there is none."""
 
 
 Margins = tuple[Margin, Margin, Margin, Margin]
@@ -89,13 +92,13 @@ Margins = tuple[Margin, Margin, Margin, Margin]
 
 
 def find_margins(luma: np.ndarray, black: int) -> Margins:
-    """`luma` is [H, W] in uint8, and `black` its level for black."""
+    """Measures the margins of uint8 `luma` [H, W], whose black level is `black`."""
     across, down = (np.ascontiguousarray(lines[:: max(len(lines) // _LINES, 1)]) for lines in (luma, luma.T))
     return _margin(across, black), _margin(across[:, ::-1], black), _margin(down, black), _margin(down[:, ::-1], black)
 
 
 def _margin(lines: np.ndarray, black: int) -> Margin:
-    """Of the side at which the `lines` begin."""
+    """Measures the margin at the start of `lines`."""
     level = int(np.sort(lines[:, 0])[len(lines) * 3 // 4])
     length = lines.shape[1]
     if level > black + _GREYEST or length < 4 * _SOFTNESS:
@@ -120,17 +123,17 @@ def _margin(lines: np.ndarray, black: int) -> Margin:
     return Margin(dark, start + steepest + rest if rest <= 1.5 * _SOFTNESS else 0)
 
 
-def find_crop(own: Sequence[Margins], of_file: Sequence[Sequence[int]], width: int, height: int) -> Box | None:
-    """What remains of a shot with these frames. Where it is too dark to show an edge, the file's other shots do."""
+def find_crop(own: Sequence[Margins], file_edges: Sequence[Sequence[int]], width: int, height: int) -> Box | None:
+    """Returns a shot's crop from its frames' margins. A dark shot borrows edges from the file's other shots."""
     depths = []
     for side in range(4):
         margins = [frame[side] for frame in own]
-        for edges in (own_edges(own, side), own_edges(own, side ^ 1), of_file[side]):
+        for edges in (steady_edges(own, side), steady_edges(own, side ^ 1), file_edges[side]):
             if depth := max((edge for edge in edges if margins and _fits(edge, margins)), default=0):
                 break
         depths.append(depth)
-    for side in range(4):  # a dark side is no bar of the file's if its twin is missing
-        if of_file[side ^ 1] and not depths[side ^ 1] and not own_edges(own, side):
+    for side in range(4):  # the file's bars come in pairs, so a lone dark side is not one
+        if file_edges[side ^ 1] and not depths[side ^ 1] and not steady_edges(own, side):
             depths[side] = 0
     left, right, top, bottom = depths
     if width - left - right < _SMALLEST_SHARE * width or height - top - bottom < _SMALLEST_SHARE * height:
@@ -138,8 +141,8 @@ def find_crop(own: Sequence[Margins], of_file: Sequence[Sequence[int]], width: i
     return Box(left, top, width - left - right, height - top - bottom) if any(depths) else None
 
 
-def own_edges(frames: Sequence[Margins], side: int) -> list[int]:
-    """The edge that stays in place, and the nearest to the side, since dark things may lie next to a bar."""
+def steady_edges(frames: Sequence[Margins], side: int) -> list[int]:
+    """Returns the outermost edge, since dark objects may touch a bar, and the median edge if it is close."""
     edges = sorted(frame[side].edge for frame in frames if frame[side].edge)
     if not edges:
         return []

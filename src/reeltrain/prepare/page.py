@@ -20,7 +20,7 @@ Located = tuple[Row, Source, Analysis | None]
 
 
 def reasons(rows: list[Row]) -> str:
-    """Why rows are left out, with how many of each."""
+    """Summarises why rows are left out, with counts."""
     kinds = (row.left_out.partition(":")[0].partition(" of ")[0][:30] for row in rows if row.left_out)
     return ", ".join(f"{count:,} {kind}" for kind, count in Counter(kinds).most_common())
 
@@ -29,7 +29,7 @@ def write_pages(dataset: Path, located: list[Located]) -> None:
     rows = [row for row, *_ in located]
     kept = [row for row in rows if not row.left_out]
     seconds = sum(
-        (min(row.end_frame or found.info.frames, found.info.frames) - row.start_frame) / found.fps
+        (row.end(found.info) - row.start_frame) / found.fps
         for row, _, found in located
         if found and not row.left_out and found.info.frames > 1
     )
@@ -69,28 +69,18 @@ def _tile(title: str, value: str, detail: str) -> Markup:
 
 
 def _file(dataset: Path, path: str, own: list[Located]) -> Content:
-    """A file with one row needs no heading, so that photos lie side by side."""
+    """Renders a file's rows. A single row gets no heading, so that photos lie side by side."""
     cards = [_card(dataset, *each) for each in own]
-    return (
-        cards
-        if len(cards) == 1
-        else tag(
-            "section",
-            tag("h2", path.rpartition("/")[2], " ", tag("small", count_of(len(cards), "shot"))),
-            cards,
-            class_="file",
-        )
-    )
+    heading = tag("h2", path.rpartition("/")[2], " ", tag("small", count_of(len(cards), "shot")))
+    return cards if len(cards) == 1 else tag("section", heading, cards, class_="file")
 
 
 def _card(dataset: Path, row: Row, source: Source, analysis: Analysis | None) -> Markup:
-    title, link = (
-        row.path.rpartition("/")[2],
-        quote(row.path) if not os.path.isabs(row.path) else Path(row.path).as_uri(),
-    )
+    title = row.path.rpartition("/")[2]
+    link = Path(row.path).as_uri() if os.path.isabs(row.path) else quote(row.path)
     facts = []
     if analysis and analysis.info.frames > 1:
-        end = min(row.end_frame or analysis.info.frames, analysis.info.frames)
+        end = row.end(analysis.info)
         start = min(row.start_frame, end - 1)
         first, last = (float(analysis.frames(frame, frame + 1)["time"][0]) for frame in (start, end - 1))
         title, link = f"{title} at {int(first // 60)}:{first % 60:04.1f}", f"{link}#t={first:.3f},{last:.3f}"
@@ -98,15 +88,11 @@ def _card(dataset: Path, row: Row, source: Source, analysis: Analysis | None) ->
     if size := row.crop or (analysis and analysis.info):
         facts.append(f"{size.width} \u00d7 {size.height}")
     facts += [f"{name} {row.others[name]}" for name in ("motion", "brightness", "blur") if name in row.others]
+    href = link if link.startswith("file:") else f"./{link}"
     return tag(
         "article",
         tag("div", _pictures(dataset, row, analysis), class_="frames") if analysis else None,
-        tag(
-            "h3",
-            tag("a", title, href=f"./{link}" if not link.startswith("file:") else link)
-            if source.member is None
-            else title,
-        ),
+        tag("h3", tag("a", title, href=href) if source.member is None else title),
         tag("p", " \u00b7 ".join(facts)),
         tag("p", f"Left out: {row.left_out}", class_="reason") if row.left_out else None,
         tag("blockquote", row.caption, " ", tag("small", row.caption_by)) if row.caption else None,
@@ -119,29 +105,16 @@ def _pictures(dataset: Path, row: Row, analysis: Analysis) -> list[Markup]:
     info, frames = analysis.info, analysis.pictures
     first, end = bisect_left(frames, row.start_frame), bisect_left(frames, row.end_frame or info.frames)
     # A short rest of a shot may have no picture of its own.
-    shown = (
-        dict.fromkeys(frames[place] for place in (first, (first + end) // 2, end - 1))
-        if first < end
-        else frames[max(first - 1, 0) : first]
-    )
+    shown = frames[max(first - 1, 0) : first]
+    if first < end:
+        shown = list(dict.fromkeys(frames[place] for place in (first, (first + end) // 2, end - 1)))
     outline = None
     if crop := row.crop:
         shares = crop.left / info.width, crop.top / info.height, crop.width / info.width, crop.height / info.height
         outline = tag("i", style="left:{:.2%};top:{:.2%};width:{:.2%};height:{:.2%}".format(*shares))
     folder = analysis.folder.relative_to(dataset).as_posix()
-    return [
-        tag(
-            "span",
-            tag(
-                "img",
-                src=f"{folder}/{frame}.jpg",
-                alt=f"Frame {frame}",
-                loading="lazy",
-                width=info.width,
-                height=info.height,
-            ),
-            outline,
-            style=f"max-width:{110 * info.width // info.height}px",
-        )
-        for frame in shown
-    ]
+    images = (
+        tag("img", src=f"{folder}/{at}.jpg", alt=f"Frame {at}", loading="lazy", width=info.width, height=info.height)
+        for at in shown
+    )
+    return [tag("span", image, outline, style=f"max-width:{110 * info.width // info.height}px") for image in images]

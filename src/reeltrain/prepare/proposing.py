@@ -1,4 +1,4 @@
-"""From the analysed files to the rows that `prepare` would write if the user had edited none."""
+"""Proposes the manifest's rows: cuts shots into clips, scores them, and marks those to leave out."""
 
 import json
 from bisect import bisect_left
@@ -18,7 +18,7 @@ from reeltrain.prepare.manifest import Row, read_rows
 from reeltrain.prepare.state import Proposal, Settings, State
 
 _STILL = 0.001
-"""The share of the picture that may change in a frame that counts as standing still."""
+"""A frame is static if less than this share of it changes."""
 _FROZEN = 0.75
 
 
@@ -44,17 +44,14 @@ def choose_clips(record: Record, analysis: Analysis, settings: Settings) -> Iter
         first = start
         while start < last:
             # The first frame that is shown at or after that time, so that the model's last frame is inside.
-            end = (
-                start + settings.frames
-                if settings.frames
-                else int(times.searchsorted(times[start] + settings.seconds - 1e-6))
-            )
+            timed_end = int(times.searchsorted(times[start] + settings.seconds - 1e-6))
+            end = start + settings.frames if settings.frames else timed_end
             end = last if shot.is_blank else min(max(end, start + 1), last)
-            yield _judged(record, analysis, shot._replace(start=start, end=end), start > first, times, settings)
+            yield _scored(record, analysis, shot._replace(start=start, end=end), start > first, times, settings)
             start = end
 
 
-def _judged(
+def _scored(
     record: Record, analysis: Analysis, part: Shot, is_rest: bool, times: np.ndarray, settings: Settings
 ) -> Clip:
     start, end = part.start, part.end
@@ -81,7 +78,7 @@ def _judged(
 def proposals_for(
     records: Sequence[Record], findings: Mapping[Source, Analysis | str], state: State, *, labels: bool
 ) -> dict[str, Proposal]:
-    """By path. `findings` has each file's analysis, or why it cannot be read."""
+    """Returns the proposals by path. `findings` has each file's analysis, or why it is unreadable."""
     proposals: dict[str, Proposal] = {}
     clips: list[tuple[str, Clip]] = []
     for record in records:
@@ -105,19 +102,19 @@ def _kept_elsewhere(state: State, now: Mapping[str, Proposal]) -> list[Stretch]:
     return [
         Stretch(analysis, row.start_frame, row.end_frame or analysis.info.frames, row.path)
         for row, analysis in found
-        if analysis and row.start_frame < min(row.end_frame or 1 << 62, analysis.info.frames)
+        if analysis and row.start_frame < row.end(analysis.info)
     ]
 
 
 def _mark_duplicates(kept: list[tuple[str, Clip]], elsewhere: list[Stretch]) -> None:
-    def merit(pair: tuple[str, Clip]) -> tuple[float, ...]:
-        """Of copies the longest is kept, and then the one with a caption, the largest and the sharpest."""
+    def priority(pair: tuple[str, Clip]) -> tuple[float, ...]:
+        """Prefers the longest copy, then one with a caption, the largest and the sharpest."""
         path, clip = pair
         size = clip.crop or clip.analysis.info
         length, blur = round(2 * clip.scores.get("seconds", 0)), round(clip.scores.get("blur", 0))
         return -length, not clip.record.captions, -size.width * size.height, blur, len(path)
 
-    kept = sorted(kept, key=merit)
+    kept = sorted(kept, key=priority)
     stretches = elsewhere + [Stretch(clip.analysis, clip.start, clip.end, path) for path, clip in kept]
     for place, original in find_duplicates(stretches).items():
         if place >= len(elsewhere):

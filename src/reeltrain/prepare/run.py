@@ -1,4 +1,4 @@
-"""`prepare`, step by step. Ranks share the analysing and the captioning, and the main one writes the manifest."""
+"""The steps of `prepare`. Ranks share the analysis and the captioning, and rank 0 writes the manifest."""
 
 import logging
 import time
@@ -45,13 +45,13 @@ class Preparation:
     raw: Path
     dataset: Path
     changes: Mapping[str, Any] = field(default_factory=dict)
-    """To the `Settings` that the dataset remembers."""
+    """Overrides for the dataset's stored `Settings`."""
     captioner: Callable[[], Captioner] | None = None
     recaption: bool = False
     clips: Path | None = None
     layout: str = "auto"
     world: "World | None" = None
-    """None for one process, which then starts without torch."""
+    """None runs one process, without importing torch."""
 
     def __post_init__(self) -> None:
         self.state = State(self.dataset)
@@ -66,13 +66,13 @@ class Preparation:
     def run(self) -> list[Row]:
         state, is_main = self.state, self._rank == 0
         state.settings = replace(state.settings, **self.changes)
-        read_rows(self.dataset)  # a mistake in it is found before the work
+        read_rows(self.dataset)  # fail early on a broken manifest
         for folder in filter(None, (self.dataset, self.clips)):
             if folder.is_relative_to(self.raw) or (folder is self.clips and folder.is_relative_to(self.dataset)):
                 write_text(folder / PREVIEW_MARK, "This folder was made from the footage around it.\n")
-        listing = list_footage(self.raw, self.layout)
+        listing = _list_footage(self.raw, self.layout)
         with state.locked() if is_main else nullcontext():
-            self._gather(None)  # the others wait for the lock too
+            self._gather(None)  # the other ranks wait until the lock is held
             self._report_listing(listing)
             findings = self._analyse(self._identify([record.source for record in listing.records]))
             if is_main:
@@ -88,14 +88,8 @@ class Preparation:
                 if self.captioner:
                     self._caption(self.captioner)
                 if self.clips:
-                    export_clips(
-                        self.clips,
-                        self._located(read_rows(self.dataset)),
-                        self._rank,
-                        self._ranks,
-                        self._gather,
-                        self._failed,
-                    )
+                    located = self._located(read_rows(self.dataset))
+                    export_clips(self.clips, located, self._rank, self._ranks, self._gather, self._failed)
             finally:
                 if is_main:
                     write_pages(self.dataset, self._located(read_rows(self.dataset)))
@@ -116,12 +110,12 @@ class Preparation:
 
     def _report_listing(self, listing: Listing) -> None:
         for line in [f"Skipping {skip.path}: {skip.reason}" for skip in listing.skipped] + listing.notes:
-            logger.warning("%s", in_own_words(line))
+            logger.warning("%s", _with_cli_names(line))
         if lost := {role for record in listing.records for role in record.extras or () if role not in PAIRED_ROLES}:
             logger.warning("These columns of the footage's manifest are not carried over: %s.", ", ".join(sorted(lost)))
 
     def _identify(self, sources: list[Source]) -> dict[Source, str | MediaError]:
-        """The digest of each file's content. One that has not changed since the last run is not opened."""
+        """Returns each file's content hash. Unchanged files are not opened."""
         state, found, unknown = self.state, dict[Source, str | MediaError](), []
         for source in dict.fromkeys(sources):
             try:
@@ -141,7 +135,7 @@ class Preparation:
         own = [source for source in unknown if not self.world or self.world.owns(str(source))]
         results = {
             str(source): [getattr(result, "reason", None), str(result)]
-            for source, result in zip(own, digests_of(own, self._workers), strict=True)
+            for source, result in zip(own, _digests(own, self._workers), strict=True)
         }
         results = {name: result for part in self._gather(results) for name, result in part.items()}
         for source in (source for source in unknown if str(source) in results):
@@ -152,10 +146,10 @@ class Preparation:
         return found
 
     def _analyse(self, digests: dict[Source, str | MediaError]) -> dict[Source, Analysis | str]:
-        """Each file's analysis, or why it cannot be read. A file whose results cannot be stored has neither."""
+        """Returns each file's analysis, or why it is unreadable. A file whose results cannot be stored is omitted."""
         by_digest = {digest: source for source, digest in reversed(digests.items()) if isinstance(digest, str)}
         missing = {digest: self._signatures[by_digest[digest]][0] for digest in by_digest if not self._analysis(digest)}
-        own = share_out(self._gather(missing)[0], self._ranks)[self._rank]
+        own = _balance(self._gather(missing)[0], self._ranks)[self._rank]
         reasons: dict[str, str] = {}
 
         def failed(digest: str, error: ReeltrainError) -> None:
@@ -187,7 +181,7 @@ class Preparation:
         ]
 
     def _share_scans(self, findings: Mapping[Source, Analysis | str]) -> None:
-        """So that `check` and `train` need not decode the files again to learn their size and length."""
+        """Stores sizes and lengths in the cache, so that `check` and `train` need not decode the files again."""
         try:
             memo = dataset_memo(CacheFolder(default_folder()), self.dataset)
             for source, found in findings.items():
@@ -209,7 +203,7 @@ class Preparation:
         ]
 
     def _publish(self, model: str) -> None:
-        """Into the manifest as it is now, since the user may be editing it."""
+        """Writes new captions into the current manifest, which the user may be editing."""
         self.state.captions.reload()
         with editing(self.dataset) as rows:
             for row, request in self._requests(rows, model, redo=self.recaption):
@@ -257,27 +251,27 @@ class Preparation:
                 if self._rank == 0 and (started := time.monotonic()) > due:
                     try:
                         self._publish(captioner.name)
-                    except (OSError, ReeltrainError) as refusal:  # as while a spreadsheet holds it open
+                    except (OSError, ReeltrainError) as refusal:  # a spreadsheet may have it open
                         logger.warning("Cannot update %s now, and will try again: %s", MANIFEST, refusal)
                     due = time.monotonic() + max(_SECONDS_BETWEEN_WRITES, 20 * (time.monotonic() - started))
         if failures == len(requests):
             raise ReeltrainError(f"{captioner.name} captioned nothing. The same command tries again.")
 
 
-def list_footage(raw: Path, layout: str) -> Listing:
+def _list_footage(raw: Path, layout: str) -> Listing:
     try:
         return read_dataset(raw, layout=layout)
     except ReeltrainError as error:
-        raise ReeltrainError(in_own_words(str(error))) from error
+        raise ReeltrainError(_with_cli_names(str(error))) from error
 
 
-def in_own_words(message: str) -> str:
-    """The readers' messages name the keys of a recipe."""
+def _with_cli_names(message: str) -> str:
+    """Replaces recipe keys in a message with `prepare`'s arguments."""
     message = message.replace("set data.encoding", "save it as UTF-8")
     return message.replace("data.layout=", "--layout ").replace("data.path", "RAW")
 
 
-def digests_of(sources: Sequence[Source], workers: int) -> list[str | MediaError]:
+def _digests(sources: Sequence[Source], workers: int) -> list[str | MediaError]:
     def digest(source: Source) -> str | MediaError:
         try:
             return read.content_digest(source)
@@ -292,8 +286,8 @@ def digests_of(sources: Sequence[Source], workers: int) -> list[str | MediaError
     return found
 
 
-def share_out(sizes: dict[str, int], ranks: int) -> list[list[str]]:
-    """The largest first, each to the rank that has least."""
+def _balance(sizes: dict[str, int], ranks: int) -> list[list[str]]:
+    """Assigns files to ranks, largest first, each to the least loaded."""
     shares: list[list[str]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for key in sorted(sizes, key=lambda key: (-sizes[key], key)):

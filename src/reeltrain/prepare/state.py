@@ -1,4 +1,4 @@
-"""What a dataset remembers between runs of `prepare`: its settings, its files, and the rows that it proposed."""
+"""What `prepare` stores between runs, and how it merges new proposals with the user's edits."""
 
 import json
 import math
@@ -25,12 +25,12 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Settings:
-    """A dataset remembers them, so that adding footage later takes no flags."""
+    """The settings that a dataset stores, so that adding footage needs no flags."""
 
     seconds: float = 81 / 16
     """The longest clip. The default is Wan's."""
     frames: int | None = None
-    """In place of `seconds`, for a model that counts the source's frames."""
+    """Overrides `seconds`, for a model that counts source frames."""
     min_seconds: float = 1.0
     max_blur: float = 5.0
     trigger: str = ""
@@ -39,7 +39,7 @@ class Settings:
 
 @dataclass
 class Proposal:
-    """The rows for one file, whose content had this digest. A file that cannot be read has none."""
+    """The rows proposed for one file. An unreadable file has an empty digest."""
 
     digest: str
     rows: list[Row] = field(default_factory=list)
@@ -54,7 +54,7 @@ class State:
         require_version(self._file, stored.get("version"), VERSION)
         self.settings = Settings(**stored.get("settings", {}))
         self.digests: dict[str, list[object]] = stored.get("digests", {})
-        """By path, a file's size and times, and the digest of its content then."""
+        """Maps each path to its size, times and content hash."""
         self.proposals = {
             path: Proposal(digest, [Row(*row[:6], row[6] and Box(*row[6]), row[7]) for row in rows])  # type: ignore[call-arg]
             for path, (digest, rows) in stored.get("proposals", {}).items()
@@ -68,7 +68,7 @@ class State:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """The system releases the lock if the process dies."""
+        """Holds the dataset's lock, which the system releases if the process dies."""
         (self.dataset / STATE).mkdir(parents=True, exist_ok=True)
         try:
             held = FileLock(self.dataset / STATE / "prepare.lock").acquire(timeout=0)
@@ -86,7 +86,7 @@ class State:
             raise ReeltrainError(f"{self.dataset / MANIFEST}: {error}.") from error
 
     def path_of(self, source: Source | str) -> str | None:
-        """As the manifest writes it; None for a name that no manifest can hold."""
+        """Returns the path as the manifest writes it, or None if no manifest can hold it."""
         whole = str(source)
         # From the dataset's folder, so that the two can move together. Past a link, `..` would lead elsewhere.
         is_near = Path(whole).anchor == self.dataset.anchor and not self.dataset.is_symlink()
@@ -100,7 +100,7 @@ class State:
         return os.path.exists(self.source_of(path).path)
 
     def key_of(self, row: Row) -> str:
-        """Its file's entry in `proposals`, however the user spells the path."""
+        """Returns the row's key in `proposals`, however the user spells the path."""
         return row.path if row.path in self.proposals else self.path_of(self.source_of(row.path)) or row.path
 
     def propose(self, new: Mapping[str, Proposal], raw: Path) -> list[str]:
@@ -137,7 +137,7 @@ class State:
         return stale
 
     def _follow_moves(self, gone: list[str], new: Mapping[str, Proposal], current: dict[str, list[Row]]) -> None:
-        """A file that was renamed or moved keeps its rows."""
+        """Keeps the rows of files that were renamed or moved."""
         arrived = {each.digest: path for path, each in new.items() if each.digest and path not in self.proposals}
         for old in gone:
             if (path := arrived.pop(self.proposals[old].digest, None)) and not current.get(path):
@@ -155,21 +155,21 @@ class State:
 def merge(
     current: list[Row], earlier: list[Row], proposed: list[Row], generated: Container[str], *, same_content: bool
 ) -> tuple[list[Row], list[Row]]:
-    """Of one file: the rows for the manifest, and those to remember as proposed. `generated` has models' captions.
+    """Returns one file's rows for the manifest, and those to store as proposed. `generated` has models' captions.
 
     A row that the user edited, added or deleted stays so, and nothing new is proposed over its frames.
     """
     old, new = ({_frames(row): row for row in rows} for rows in (earlier, proposed))
-    # A row that is there already as it would be proposed was written just before a kill.
+    # A row that already matches its new proposal was written just before a crash.
     old = {key: new[key] for row in current if (key := _frames(row)) in new} | old
     for row in current:
         if (key := _frames(row)) in new and _is_untouched(row, new[key], generated):
             old[key] = new[key]
-    theirs = [row for row in current if not _is_untouched(row, old.get(_frames(row)), generated)]
+    by_user = [row for row in current if not _is_untouched(row, old.get(_frames(row)), generated)]
     untouched = {_frames(row): row for row in current if _is_untouched(row, old.get(_frames(row)), generated)}
-    edited = set(map(_frames, theirs))
+    edited = set(map(_frames, by_user))
     settled = [row for key, row in old.items() if key in edited or key not in untouched]
-    claimed = theirs + settled
+    claimed = by_user + settled
     accepted = [
         row for row in proposed if _frames(row) in untouched or not any(_overlap(row, each) for each in claimed)
     ]
@@ -181,7 +181,7 @@ def merge(
         if same_content and key not in new and any(_overlap(old[key], row) for row in refused)
     ]
     accepted = [row for row in accepted if not any(_overlap(row, each) for each in beside)] + beside
-    rows = list(theirs)
+    rows = list(by_user)
     for row in accepted:
         before = untouched.get(_frames(row))
         if before and same_content and before.caption in generated and row.caption_by != "file":
@@ -198,8 +198,8 @@ def _is_untouched(row: Row, proposal: Row | None, generated: Container[str]) -> 
     if proposal is None or (row.left_out, row.crop) != (proposal.left_out, proposal.crop):
         return False
     others = [{name: text for name, text in each.others.items() if name not in SCORES} for each in (row, proposal)]
-    is_ours = row.caption == proposal.caption or (row.caption in generated and proposal.caption_by != "file")
-    return is_ours and others[0] == others[1]
+    is_generated = row.caption == proposal.caption or (row.caption in generated and proposal.caption_by != "file")
+    return is_generated and others[0] == others[1]
 
 
 def _overlap(first: Row, second: Row) -> bool:

@@ -1,4 +1,4 @@
-"""Where one shot ends and the next begins: cuts, fades and dissolves, but not flashes or fast motion."""
+"""Shot boundary detection: finds cuts, fades and dissolves, but not flashes or fast motion."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 CONTEXT_SECONDS = 4.0
-"""How far from a transition the frames lie that decide it."""
+"""The context needed on each side of a transition."""
 
 _LONGEST_FLASH = 0.5
 _NEARBY_SECONDS = 0.3
@@ -25,7 +25,7 @@ class Transition(NamedTuple):
 
 
 def find_transitions(luma: np.ndarray, times: np.ndarray) -> tuple[list[Transition], np.ndarray]:
-    """Of thumbnails [T, 64, 64] that appear at these seconds. Also says which are all black or all white."""
+    """Returns the transitions in thumbnails [T, 64, 64], and which frames are all black or white."""
     frames = halved(luma)
     means = frames.mean(axis=(1, 2))
     # Flashes are taken out, so that what comes before one is compared with what comes after it.
@@ -48,7 +48,7 @@ def find_transitions(luma: np.ndarray, times: np.ndarray) -> tuple[list[Transiti
 
 
 def merged(transitions: list[Transition]) -> list[Transition]:
-    """In order, and joined where they touch."""
+    """Sorts the transitions, and joins those that touch."""
     result: list[Transition] = []
     for new in sorted(transitions):
         if result and new.start <= result[-1].end:
@@ -74,7 +74,7 @@ def _blank(luma: np.ndarray) -> np.ndarray:
 
 
 def _flashes(frames: np.ndarray, means: np.ndarray, times: np.ndarray) -> np.ndarray:
-    """A flash brightens the same picture at once, darkens none of it, and is soon over."""
+    """Marks flashes, which brighten the same picture at once, darken none of it, and soon end."""
     is_flash = np.zeros(len(frames), bool)
     for start in (np.flatnonzero(np.diff(means) > 2 + 0.06 * means[:-1]) + 1).tolist():
         if is_flash[start]:
@@ -103,7 +103,7 @@ def _edges_agree(first: np.ndarray, second: np.ndarray) -> bool:
 
 
 def _fades(means: np.ndarray, is_blank: np.ndarray, times: np.ndarray) -> Iterator[Transition]:
-    """Each run of blank frames, with the ramps that lead to and from it. A quick fade may have no blank frame."""
+    """Yields each run of blank frames with its ramps. A quick fade may have no blank frame."""
     is_low = is_blank.copy()
     around = np.pad(means, 4, constant_values=255)
     is_dip = (means <= around[3:-5]) & (means <= around[5:-3]) & (means < 0.35 * np.minimum(around[:-8], around[8:]))
@@ -125,7 +125,7 @@ def _ramp(levels: np.ndarray) -> int:
 
 
 def _cuts(frames: np.ndarray, times: np.ndarray, in_fade: np.ndarray) -> Iterator[int]:
-    """The first frames of new shots: those that differ from the last far more than their neighbours do."""
+    """Yields the frames that differ from the previous one far more than their neighbours do."""
     steps = np.concatenate([[0], np.abs(np.diff(frames, axis=0)).mean(axis=(1, 2))])
     steps[in_fade[:-1]] = 0
     period = _usual_period(times)
@@ -141,7 +141,7 @@ def _cuts(frames: np.ndarray, times: np.ndarray, in_fade: np.ndarray) -> Iterato
 
 
 def _is_cut(frames: np.ndarray, steps: np.ndarray, frame: int, reach: int, span: int) -> bool:
-    """Against the largest change on each side, or after a gap of `span` frames, the change over as long a time."""
+    """Compares a change with the largest on each side, or with one over `span` frames after a gap."""
     sides = range(max(frame - reach, 1), frame), range(frame + 1, min(frame + reach + 1, len(frames)))
     spans = (max(frame - 1 - span, 0), frame - 1), (frame, min(frame + span, len(frames) - 1))
     pairs = []
@@ -167,7 +167,7 @@ def _is_cut(frames: np.ndarray, steps: np.ndarray, frame: int, reach: int, span:
 
 
 _LENGTHS = (3, 4, 5, 6, 8, 10, 12, 14, 17, 20, 24, 28, 33, 39, 46, 54, 64, 76)
-"""In frames, at about 30 fps or less."""
+"""The dissolve lengths to try, in frames at about 30 fps or less."""
 # Points outside the stretch must be like its ends, or a part of a dissolve would fit as well as all of it.
 _POINTS = np.array([-0.3, -0.15, 0.15, 0.3, 0.5, 0.7, 0.85, 1.15, 1.3])
 _MIDDLE = slice(3, 6)
@@ -178,18 +178,21 @@ _GOOD_FIT, _FAIR_FIT = 0.8, 1.0
 _UNRELATED = 0.5
 _GAIN = 1.3
 _SHORT = 4
-"""Motion mimics a stretch of so few frames easily, so its misfit counts double."""
+"""Motion easily mimics a dissolve this short, so its misfit counts double."""
 
 
 class _Fit(NamedTuple):
     misfit: float
     start: int
     end: int
-    """The clean frames at its two ends."""
+    """`start` and `end` are the unblended frames around the dissolve."""
 
 
 def find_dissolves(frames: np.ndarray) -> list[tuple[int, int]]:
-    """In [T, 32, 32] with no cut: the first blended frame of each, and the first clean one after it."""
+    """Returns the range of each dissolve in frames [T, 32, 32] without cuts.
+
+    A blend of unrelated pictures loses contrast along a parabola, to half in its middle, however they move.
+    """
     rows, columns = lit_part(frames.max(axis=0))
     inner = frames[:, rows, columns]
     steps = inner[:, 2:, 1:-1] - inner[:, :-2, 1:-1] + inner[:, 1:-1, 2:] - inner[:, 1:-1, :-2]
@@ -217,7 +220,7 @@ def find_dissolves(frames: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _fits(views: list[np.ndarray], energies: list[np.ndarray], length: int) -> list[_Fit]:
-    """The stretches of this length that may be dissolves."""
+    """Returns the candidate dissolves of this length."""
     count = len(energies[0])
     starts = np.arange(count - length)
     offsets = (_POINTS * length).round().astype(int)
@@ -248,9 +251,9 @@ _NOISE = 2.0
 
 class Difference(NamedTuple):
     overall: float
-    """What motion leaves unexplained, as a share of the pictures' contrast: 0 for the same, over 0.3 if unrelated."""
+    """The difference after motion compensation, relative to contrast: 0 if equal, over 0.3 if unrelated."""
     local: float
-    """The same in the part that differs most."""
+    """The same for the block that differs most."""
 
 
 def halved(pixels: np.ndarray) -> np.ndarray:
@@ -270,7 +273,7 @@ def lit_part(brightest: np.ndarray) -> tuple[slice, slice]:
 
 
 def difference(first: np.ndarray, second: np.ndarray) -> Difference:
-    """Of two [32, 32] in float32. Each block of one is matched with the best of its shifts in the other."""
+    """Compares two float32 frames [32, 32] by block matching, after normalising their lighting."""
     inner = lit_part(np.maximum(first, second))
     first, second = _standardised(first[inner]), _standardised(second[inner])
     height, width = first.shape

@@ -1,4 +1,4 @@
-"""What `check` warns of that `prepare` would mend: cuts inside a window, bars, duplicates and unused footage."""
+"""`check`'s warnings about what `prepare` would fix: cuts, black bars, duplicates and unused footage."""
 
 from collections import defaultdict
 from pathlib import Path
@@ -11,12 +11,13 @@ from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.media import read
+from reeltrain.data.media.source import DEFAULT_FPS
 from reeltrain.prepare.analysis import Analyses, Analysis, analyse_all, worker_count
 from reeltrain.prepare.duplicates import Stretch, find_duplicates
 from reeltrain.prepare.manifest import STATE
 
-MOST_FILES = 200
-"""Of a larger dataset, a sample is looked at."""
+MAX_FILES = 200
+"""A larger dataset is sampled."""
 _THINNEST_BAR = 0.015
 _WORTH_USING_SECONDS = 2.0
 _TITLES = {
@@ -28,7 +29,7 @@ _TITLES = {
 
 
 def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, cache: CacheFolder) -> None:
-    """To the report of `check`, whose entries are those of `items`."""
+    """Adds warnings to `check`'s report, whose entries match `items`."""
     sampler, whole = dataset.clip_sampler, [item for item in items if not item.shots]
     analyses = _analyses(whole, dataset, cache, report["notes"])
     found: dict[int, dict[str, str]] = defaultdict(dict)
@@ -39,7 +40,7 @@ def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, ca
         if unused := _unused(sampler, item, end - first):
             found[id(item)]["unused"] = unused
         if (original := originals.setdefault((item.digest, first, end, item.record.crop), item)) is not item:
-            found[id(item)]["duplicate"] = f"the same as {Path(str(original.record.source)).name}"
+            found[id(item)]["duplicate"] = f"the same as {original.record.source.name}"
         if analysis := analyses.get(item.digest):
             found[id(item)] |= _cuts(analysis, first, end) | _bars(analysis, item, first, end)
             if original is item and (not item.record.crop or _is_barred(analysis, item)):
@@ -60,14 +61,14 @@ def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, ca
 
 
 def _analyses(items: list[Item], dataset: Dataset, cache: CacheFolder, notes: list[str]) -> dict[str, Analysis]:
-    """Those that `prepare` has left, and the cache's own. A trusted manifest's files are not opened."""
+    """Returns analyses from `prepare` or the cache, making missing ones. Trusted files are not opened."""
     parts = dataset.clip_sampler.config.datasets
     own = Analyses(cache.memos)
     folders = (path if (path := part.require_path()).is_dir() else path.parent for part in parts)
     stores = [*(Analyses(folder / STATE) for folder in folders if (folder / STATE).is_dir()), own]
     trusts = any(part.trust_manifest for part in parts)
     sources = {item.digest: item.record.source for item in items if not (trusts and item.record.declared)}
-    chosen = sorted(sources, key=lambda digest: rng.uniform(0, digest, "inspected"))[:MOST_FILES]
+    chosen = sorted(sources, key=lambda digest: rng.uniform(0, digest, "inspected"))[:MAX_FILES]
 
     def stored() -> dict[str, Analysis]:
         return {digest: found for digest in chosen for store in stores if (found := store.get(digest))}
@@ -86,7 +87,7 @@ def _analyses(items: list[Item], dataset: Dataset, cache: CacheFolder, notes: li
 
 
 def _frames_used(sampler: ClipSampler, item: Item) -> tuple[int, int]:
-    """The first frame that a window of it can show, and the end."""
+    """Returns the range of frames that the item's windows can show."""
     if sampler.config.window == "random":
         return item.record.start_frame, item.end
     indices = sampler.clip(item, 0).window.indices(item.record.source, item.info)
@@ -94,7 +95,7 @@ def _frames_used(sampler: ClipSampler, item: Item) -> tuple[int, int]:
 
 
 def _unused(sampler: ClipSampler, item: Item, used: int) -> str:
-    rest = (item.length - used) / (item.info.fps or 16)
+    rest = (item.length - used) / (item.info.fps or DEFAULT_FPS)
     is_much = sampler.config.window == "first" and rest >= _WORTH_USING_SECONDS and used < 0.75 * item.length
     return f"{1 - used / item.length:.0%} of it goes unused" if is_much else ""
 
@@ -122,5 +123,5 @@ def _bars(analysis: Analysis, item: Item, first: int, end: int) -> dict[str, str
 
 
 def _is_barred(analysis: Analysis, item: Item) -> bool:
-    """Whether its crop takes off only the bars, so that the analysis describes what remains."""
+    """Whether the item's crop removes only the bars, so that the analysis still applies."""
     return any(shot.crop == item.record.crop for shot in analysis.shots)

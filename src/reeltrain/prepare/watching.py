@@ -1,4 +1,4 @@
-"""The one pass over a file's frames. It leaves a thumbnail of each on disk, so memory does not follow the length."""
+"""The single decoding pass over a file. Thumbnails go to disk, so memory does not grow with length."""
 
 import io
 from collections.abc import Callable
@@ -14,19 +14,17 @@ from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.data.media import read
 from reeltrain.data.media.colour import Renderer
 from reeltrain.data.media.decoder import Decoder, ffmpeg_errors
-from reeltrain.data.media.source import Crop, MediaInfo, Source
+from reeltrain.data.media.source import DEFAULT_FPS, Crop, MediaInfo, Source
 from reeltrain.prepare.measures import Margins, edge_width, find_margins
 
 SIDE = 64
 _BYTES = SIDE * SIDE * 3 // 2
 _COARSE = 256, 192
-"""A large frame is first sampled at so many points, which is several times quicker than averaging all of it."""
+"""A large frame is first point-sampled to this size, which is several times quicker than averaging."""
 _SAMPLE_SECONDS = 0.45
-_MOST_FRAMES_APART = 60
+_MAX_FRAMES_APART = 60
 _PICTURE_SIDE = 256
 _LARGEST_STILL = 2048
-USUAL_FPS = 16.0
-"""For folders of frames, which have no rate and are trained frame by frame."""
 
 
 class CannotStore(ReeltrainError):
@@ -36,7 +34,7 @@ class CannotStore(ReeltrainError):
 
 
 class Sample(NamedTuple):
-    """What is measured at full size, about twice a second."""
+    """Measurements at full size, taken about twice a second."""
 
     frame: int
     margins: Margins
@@ -67,7 +65,7 @@ class Thumbnails:
 
 
 class Watcher:
-    """`pictures` is the folder for a small JPEG of each second. `tick` is called at each sample, and may raise."""
+    """Measures each frame, and saves a JPEG a second in `pictures`. `tick` is called per sample, and may raise."""
 
     def __init__(self, spool: IO[bytes], pictures: Path | None, tick: Callable[[float], None]) -> None:
         self.samples: list[Sample] = []
@@ -87,8 +85,8 @@ class Watcher:
             with ffmpeg_errors(source):
                 for number, pixels in enumerate(read.each_frame(source, info, range(info.frames), size)):
                     frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(pixels), format="rgb24")
-                    self._duration = info.frames / (info.fps or USUAL_FPS)
-                    self._see(frame, number / (info.fps or USUAL_FPS))
+                    self._duration = info.frames / (info.fps or DEFAULT_FPS)
+                    self._see(frame, number / (info.fps or DEFAULT_FPS))
         return info, Thumbnails(self._spool, self._count, self._renderer)
 
     def _decoded(self, decoder: Decoder, stamp: int | None, frame: av.VideoFrame) -> None:
@@ -103,7 +101,7 @@ class Watcher:
     def _see(self, frame: av.VideoFrame, seconds: float) -> None:
         try:
             self._measure(frame, seconds)
-        except OSError as error:  # which the reader would blame on the file that it reads
+        except OSError as error:  # or the reader would blame the source file
             raise CannotStore(error) from error
 
     def _measure(self, frame: av.VideoFrame, seconds: float) -> None:
@@ -115,7 +113,7 @@ class Watcher:
             coarse, SIDE, SIDE, "yuv420p", dst_color_range=ColorRange.JPEG, interpolation=Interpolation.AREA, threads=1
         )
         self._spool.write(thumbnail.to_ndarray().data)
-        is_due = not self.samples or self._count - self.samples[-1].frame >= _MOST_FRAMES_APART
+        is_due = not self.samples or self._count - self.samples[-1].frame >= _MAX_FRAMES_APART
         if is_due or abs(seconds - self._sampled_at) >= _SAMPLE_SECONDS:
             self._tick(seconds / self._duration if self._duration else 0)
             self._sampled_at = seconds

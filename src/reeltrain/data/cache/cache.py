@@ -1,4 +1,4 @@
-"""Running each frozen encoder once for each input."""
+"""Runs each frozen encoder once for each input."""
 
 import logging
 import math
@@ -44,7 +44,7 @@ class Cache:
         return digest_of([self._digests.digest(file) for file in files])
 
     def reload_digests(self) -> None:
-        """Take up the hashes that another rank has worked out."""
+        """Loads the hashes that another rank has computed."""
         self._digests.reload()
 
     def key(self, encoding: EncodeRequest) -> str:
@@ -76,7 +76,7 @@ class Cache:
         ]
 
     def get(self, encoding: EncodeRequest) -> Tensors:
-        """The stored result, which callers must not change. A damaged or lost one is made again."""
+        """Returns the cached tensors, which callers must not change. A damaged or lost entry is encoded again."""
         key = self.key(encoding)
         if key in self._in_memory:
             return self._in_memory[key]

@@ -1,4 +1,4 @@
-"""A cache folder: its layout, its checksummed entries, and measuring, verifying and pruning it."""
+"""The cache on disk: checksummed tensor entries, journals of file facts, and pruning."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def write_entry(path: Path, tensors: "Tensors") -> None:
 
 
 def read_entry(path: Path) -> "Tensors | None":
-    """None if the entry is missing or damaged."""
+    """Returns an entry's tensors, or None if it is missing or damaged."""
     import safetensors.torch
 
     try:
@@ -62,7 +62,7 @@ _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n# A reeltrain cache. All of
 
 
 class CacheFolder:
-    """Every name in it is a hash, so no caption or file name ever becomes a path."""
+    """The cache's layout. Names are hashes, so no caption or file name becomes a path."""
 
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -92,7 +92,7 @@ class CacheFolder:
         return any(self.stored(role))
 
     def stored(self, role: str) -> Iterator[str]:
-        """The keys of a role's entries. Listing folders is far quicker than asking for each entry."""
+        """Yields the keys of a role's entries. Listing folders is far quicker than testing each entry."""
         for folder in (self.entries / role).glob("??"):
             for name in os.listdir(folder):
                 if name.endswith(_SUFFIX) and not is_partial(name):
@@ -108,7 +108,7 @@ class Usage(NamedTuple):
 
 
 def claim(folder: CacheFolder, owner: Path, purpose: str, keys: Iterable[str]) -> None:
-    """Keep these entries from being pruned for as long as `owner` exists. It replaces that owner's earlier claim."""
+    """Protects entries from pruning while `owner` exists, in place of its earlier claim."""
     content = {"owner": str(owner), "keys": sorted(keys)}
     write_text(folder.claims / f"{digest_of(str(owner), purpose)}.json", json.dumps(content))
 
@@ -156,9 +156,10 @@ _MERGE_FROM = 8
 
 
 class Memo:
-    """Journals of checksummed lines. Each process appends to its own, so no lock is needed, even on a network drive.
+    """Remembers facts about files until the files change.
 
-    A line that is torn, damaged or lost to a race only means that its file is read again.
+    Each process appends checksummed lines to a separate journal, so no lock is needed, even on a network drive.
+    A damaged or lost line only means that its file is read again.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -181,7 +182,7 @@ class Memo:
                 journal.unlink(missing_ok=True)
 
     def get(self, name: str, signature: Sequence[int]) -> Any:
-        """What was put under `name` with this signature, or None."""
+        """Returns the value stored under this name and signature, or None."""
         if name not in self._facts:
             return None
         known_signature, value = json.loads(self._facts[name].decode())
@@ -217,7 +218,7 @@ def _line(name: str, fact: bytes) -> bytes:
 
 
 def _lines(journals: Iterable[Path]) -> Iterator[bytes]:
-    """Oldest journal first, so that newer facts win."""
+    """Yields the journals' lines, oldest first, so that newer facts win."""
     dated = []
     for journal in journals:
         try:

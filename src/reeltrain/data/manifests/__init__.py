@@ -1,1 +1,1 @@
-"""The layouts that datasets come in, read into records."""
+"""Reads each dataset layout into records."""

@@ -1,4 +1,4 @@
-"""Which column of a manifest plays which role, and the columns that are more than one value."""
+"""Matches a manifest's columns to roles, and parses the structured ones."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -11,9 +11,9 @@ from reeltrain.data.manifests.rows import Locator, RowError, as_frame, as_positi
 from reeltrain.data.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, Box, MediaInfo, Source
 
 BARE_KEY = "image_key"
-"""The column made of the keys of kohya's metadata, where those have no ending."""
+"""The column for the keys of kohya's metadata, when they have no suffix."""
 WITH_TAGS = "(caption and tags)"
-"""The column made of those two fields of kohya's metadata. It is the caption unless `data.columns` names another."""
+"""The column that joins kohya's caption and tags. It is the caption unless `data.columns` names another."""
 CROP_ROLES = ("crop_left", "crop_top", "crop_width", "crop_height")
 # In order of preference: DiffSynth's `image` is the media only in a row that has no `video`.
 _NAMES = {
@@ -46,19 +46,19 @@ _WORD_BREAK = re.compile(r"[\s._-]+|(?<=[a-z])(?=[A-Z][a-z])")
 
 @dataclass(frozen=True, slots=True)
 class Columns:
-    """For each role that a row can fill, the positions of its candidate columns, best first."""
+    """The positions of the candidate columns for each role, best first."""
 
     names: tuple[str, ...]
     positions: Mapping[str, tuple[int, ...]]
     worst_first: tuple[tuple[str, int], ...]
-    """The same as pairs, in the order in which each may overwrite the one before."""
+    """(role, position) pairs, ordered so that better columns overwrite worse ones."""
 
     def named(self, role: str) -> list[str]:
         return [self.names[position] for position in self.positions.get(role, ())]
 
 
 def plain_name(name: str) -> str:
-    """One spelling for `File Name`, `file-name`, `fileName` and `file_name`."""
+    """Normalises `File Name`, `file-name` and `fileName` to `file_name`."""
     return _WORD_BREAK.sub("_", name.strip("\ufeff\u200b'# ")).strip("_").lower()
 
 
@@ -84,7 +84,7 @@ def match_columns(names: Sequence[str], chosen: Mapping[str, str]) -> Columns:
 
 
 def count_known(names: Sequence[str], chosen: Mapping[str, str]) -> int:
-    """How much a row looks like a header."""
+    """Counts recognised column names, to tell a header from a row."""
     wanted = {plain_name(name) for name in chosen.values()}
     return sum(name in _ALL_KNOWN or name in wanted for name in map(plain_name, names))
 
@@ -111,7 +111,7 @@ _CONTAINERS = frozenset({list, dict})
 
 
 def declared_info(cells: Mapping[str, Any], source: Source) -> MediaInfo | None:
-    """None unless the row's filled `cells`, by role, say everything that a scan would find."""
+    """Returns the row's size, length and frame rate, or None unless it gives them all."""
     size = cells["resolution"] if isinstance(cells.get("resolution"), dict) else cells
     claims = (size.get("width"), size.get("height"), cells.get("fps"), cells.get("frames"), cells.get("duration"))
     if not _CONTAINERS.isdisjoint(map(type, claims)):
@@ -134,7 +134,7 @@ def _parse(is_still: bool, width: Any, height: Any, fps: Any, frames: Any, durat
 
 
 def _count(value: Any) -> int | None:
-    # "1,280" and "1.000" may be thousands, so the file itself is asked instead.
+    # "1,280" and "1.000" are ambiguous, so the file is scanned instead.
     if isinstance(value, str) and value[-4:-3] in (",", "."):
         return None
     number = as_positive(value)
@@ -155,7 +155,7 @@ def read_crop(cells: Mapping[str, Any]) -> Box | None:
 
 
 def why_left_out(value: Any) -> str:
-    """Empty for a row that is kept."""
+    """Returns the reason in a `left_out` cell, or "" for a kept row."""
     text = as_text(value, "left_out")
     return "" if text.lower() in ("no", "false", "0", "0.0", "-", "nan") else text
 
@@ -165,7 +165,7 @@ EXTRA_ROLES = (*PAIRED_ROLES, "references", "facedetect_v1", "facedetect_v1_fram
 
 
 def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | None:
-    """`cells` holds a row's filled cells by role."""
+    """Parses the columns that conditionings read, from a row's filled cells by role."""
     extras: dict[str, Any] = {}
     for role in EXTRA_ROLES:
         if role not in cells:
@@ -194,7 +194,7 @@ def paths_in(extras: Mapping[str, Any]) -> list[str]:
 
 
 def _references(value: Any, locator: Locator) -> list[list[str]]:
-    """Nested as [identity][view]. A flat list is several views of one identity."""
+    """Returns paths as [identity][view]. A flat list is several views of one identity."""
     if isinstance(value, str):
         text = value.strip()
         value = as_structure(text, "references") if text.startswith("[") and text.endswith("]") else [text]

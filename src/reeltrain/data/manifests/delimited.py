@@ -37,7 +37,7 @@ class _Splitter:
         self._cell = re.compile(rf'(?: *+"({_INSIDE_QUOTES})" *|([^{mark}]*+)){mark}')
 
     def split(self, text: str) -> tuple[list[str], bool]:
-        """The cells, and whether they stop short at a quote that `text` does not close."""
+        """Returns the cells, and whether they end early at an unclosed quote."""
         separator = self.separator
         parts = text.split('"')
         if len(parts) == 1:
@@ -57,7 +57,7 @@ class _Splitter:
 
 
 class _Header(NamedTuple):
-    """One line, split at one separator, as a candidate for the header."""
+    """A candidate for the header: one line, split at one separator."""
 
     line: int
     splitter: _Splitter
@@ -73,7 +73,7 @@ def delimited_rows(stream: TextIO, file: str, chosen: Mapping[str, str], notes: 
 
 
 def rows_under_header(stream: TextIO, file: str, count_known: Callable[[list[str]], int]) -> Iterator[Row] | None:
-    """Of a table that need not list media. Its header is the first line with the most known names, if any has one."""
+    """Reads any table whose header is the first line with the most known names. Returns None if none has any."""
     lines = numbered_lines(stream, file)
     ahead = deque(islice(lines, _HEADER_SEARCH_LINES))
     splitters = [_Splitter(separator) for separator in _SEPARATORS]
@@ -125,7 +125,7 @@ def _finish_row(
     lines: Iterator[tuple[int, str]],
     file: str,
 ) -> list[str] | None:
-    """The cells of a row that runs over several lines. None, with the lines put back, if its quote is a stray one."""
+    """Reads a row of several lines. For a stray quote, it puts the lines back and returns None."""
     number, text = first
     taken: list[tuple[int, str]] = []
     while len(taken) < MAX_CELL_LINES and (entry := (ahead.popleft() if ahead else next(lines, None))):
@@ -186,7 +186,7 @@ def _take_header(
 
 
 def _cells_of(line: str, splitter: _Splitter) -> list[str]:
-    """Without the empty cells that a spreadsheet pads its rows with."""
+    """Splits a line, without the empty cells that spreadsheets pad it with."""
     cells = splitter.split(line[:_HEADER_CHARACTERS])[0]
     while cells and not cells[-1].strip():
         cells.pop()
@@ -196,7 +196,7 @@ def _cells_of(line: str, splitter: _Splitter) -> list[str]:
 def _without_header(
     head: deque[tuple[int, str]], number: int, readings: list[tuple[_Splitter, list[str]]], file: str, notes: list[str]
 ) -> tuple[_Splitter, tuple[str, ...]]:
-    """A list of paths, with or without a caption after each, explains itself."""
+    """Reads a headerless list of paths, with or without captions."""
     while head[0][0] < number:
         head.popleft()
     for splitter, cells in readings:

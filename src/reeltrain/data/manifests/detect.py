@@ -1,4 +1,4 @@
-"""The way in: any dataset path to a listing, with no flag to name its layout."""
+"""Detects a dataset's layout, and lists its clips."""
 
 import os
 import re
@@ -22,11 +22,8 @@ from reeltrain.data.manifests.other_trainers import (
     read_dataset_toml,
     read_line_lists,
 )
-from reeltrain.data.manifests.rows import (
-    Options,
-    suffix_of,
-)
-from reeltrain.data.manifests.sidecars import attach_masks, is_paperwork, leftover_reason, read_sidecar, stem_of
+from reeltrain.data.manifests.rows import Options, suffix_of
+from reeltrain.data.manifests.sidecars import attach_masks, is_docs_file, leftover_reason, read_sidecar, stem_of
 from reeltrain.data.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
 from reeltrain.data.records import Listing, Skip, collector_paused
 
@@ -38,15 +35,15 @@ _METADATA_NAMES = frozenset(f"metadata{suffix}" for suffix in MANIFEST_SUFFIXES)
 @dataclass(slots=True)
 class Discovery:
     listings: dict[str, Listing] = field(default_factory=dict)
-    """What each manifest lists, by the manifest's path."""
+    """Listings by the manifest's path."""
     parts: set[str] = field(default_factory=set)
     """The files that were read to make those listings."""
     rejected: dict[str, str] = field(default_factory=dict)
-    """Why each file that might have been a manifest is not one."""
+    """Why each candidate is not a manifest."""
 
 
 def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
-    """Hugging Face's metadata files at any depth, or else the one evident manifest in the first folder."""
+    """Finds Hugging Face's metadata files at any depth, or else the manifest in the top folder."""
     found = Discovery()
     for folder in folders:
         if files := [os.path.join(folder.path, name) for name in folder.files if name.lower() in _METADATA_NAMES]:
@@ -55,7 +52,7 @@ def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
             except ReeltrainError as error:
                 # Beside caption files, a metadata file that lists no clips is some other program's.
                 if not any(clip_sidecars(folder).values()) or any(
-                    _is_evident(file, options, found, folders) for file in files
+                    _is_manifest(file, options, found, folders) for file in files
                 ):
                     raise
                 found.rejected.update(dict.fromkeys(files, str(error)))
@@ -67,8 +64,8 @@ def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
             found.listings[file] = read_annotation_list(file, options)
             found.parts.update([file, *(annotations for _, annotations in annotation_entries(file, options))])
             return found
-    if evident := [file for file in _candidates(top) if _is_evident(file, options, found, folders)]:
-        _adopt(found, evident, options)
+    if manifests := [file for file in _candidates(top) if _is_manifest(file, options, found, folders)]:
+        _adopt(found, manifests, options)
     elif lists := find_line_lists(top.path, top.files, options):
         if _uncaptioned(folders) == set():
             found.rejected.update(dict.fromkeys(lists, _CAPTIONED_ALREADY))
@@ -85,7 +82,7 @@ def _uncaptioned(folders: list[Folder]) -> set[str] | None:
 
 
 def _adopt(found: Discovery, files: list[str], options: Options) -> None:
-    """Several manifests in a folder are fine if they are one table saved in several formats."""
+    """Adds a folder's manifest. Several are accepted if they list the same records."""
     listing = read_manifest(files[0], options)
     if any(read_manifest(file, options).records != listing.records for file in files[1:]):
         names = ", ".join(os.path.basename(file) for file in files[:10])
@@ -98,15 +95,15 @@ def _adopt(found: Discovery, files: list[str], options: Options) -> None:
 
 
 def _candidates(folder: Folder) -> Iterator[str]:
-    tables = [name for name in folder.files if name.lower().endswith(_ENDINGS) and not is_paperwork(name)]
+    tables = [name for name in folder.files if name.lower().endswith(_ENDINGS) and not is_docs_file(name)]
     # A table named after a clip or a shard describes only that one.
     others = set(folder.files).difference(tables) if tables else ()
     owners = {owner for name in others if suffix_of(name) != ".txt" for owner in (name, stem_of(name))}
     return (os.path.join(folder.path, name) for name in tables if stem_of(name) not in owners)
 
 
-def _is_evident(file: str, options: Options, found: Discovery, folders: list[Folder]) -> bool:
-    """Whether a table's first rows name media and describe it. A table of scores, say, does not."""
+def _is_manifest(file: str, options: Options, found: Discovery, folders: list[Folder]) -> bool:
+    """Whether a table's first rows name media and describe it, unlike a table of scores."""
     try:
         _, rows = open_rows(file, options, [])
         with closing(rows):
@@ -134,8 +131,8 @@ def read_folder(top: str, options: Options) -> Listing:
     found = discover_manifests(folders, options) if options.layout == "auto" else Discovery()
     for file, part in found.listings.items():
         listing.notes.append(f"The clips are those listed in {file}. Set data.layout=files to ignore it.")
-        _extend(listing, part)
-    homes = tuple(os.path.join(os.path.dirname(file), "") for file in found.listings)
+        listing.extend(part)
+    roots = tuple(os.path.join(os.path.dirname(file), "") for file in found.listings)
     listed = {record.source.path for record in listing.records} | {skip.path for skip in listing.skipped}
     listed |= {path for record in listing.records if record.extras for path in paths_in(record.extras)}
     governed: list[Folder] = []
@@ -143,14 +140,15 @@ def read_folder(top: str, options: Options) -> Listing:
     for folder in folders:
         prefix = os.path.join(folder.path, "")
         # A manifest may also reach into a folder beside its own.
-        reached = homes and (folder.path in listed or any(prefix + name in listed for name in folder.files))
-        (governed if prefix.startswith(homes) or reached else loose).append(folder)
+        reached = roots and (folder.path in listed or any(prefix + name in listed for name in folder.files))
+        (governed if prefix.startswith(roots) or reached else loose).append(folder)
     if governed:
         _account_for_unlisted(listing, governed, listed | found.parts, options)
-    _extend(listing, read_loose_files(top, loose, options))
+    listing.extend(unlisted := read_loose_files(top, loose, options))
     if found.listings:
         listing.layout = next(iter(found.listings.values())).layout
     else:
+        listing.layout = unlisted.layout
         unused = [key for key, value in (("root", options.root), ("columns", options.columns)) if value]
         listing.notes += [f"data.{key} has no effect, since {top} is not read through a manifest." for key in unused]
     listing.skipped = [
@@ -159,13 +157,6 @@ def read_folder(top: str, options: Options) -> Listing:
     ]
     attach_masks(listing, {folder.path: folder.files for folder in folders})
     return listing
-
-
-def _extend(listing: Listing, part: Listing) -> None:
-    listing.layout = part.layout
-    listing.records += part.records
-    listing.skipped += part.skipped
-    listing.notes += part.notes
 
 
 def _account_for_unlisted(listing: Listing, folders: list[Folder], listed: set[str], options: Options) -> None:
@@ -181,7 +172,7 @@ def _account_for_unlisted(listing: Listing, folders: list[Folder], listed: set[s
         for name in folder.files:
             suffix = suffix_of(name)
             is_frame = folder.path in listed and suffix in IMAGE_SUFFIXES
-            if prefix + name in listed or name in used or is_frame or is_paperwork(name):
+            if prefix + name in listed or name in used or is_frame or is_docs_file(name):
                 continue
             if suffix in MEDIA_SUFFIXES or suffix == ".tar":
                 reason = "The folder's manifest does not list this file. Add a row for it, or set data.layout=files."
@@ -217,7 +208,10 @@ def read_dataset(
         raise ReeltrainError(f"data.root is {options.root}, which is not a folder. Set it to the folder of the clips.")
     try:
         with collector_paused():
-            listing = _read(location, options)
+            if os.path.isdir(location):
+                listing = read_folder(location, options)
+            else:
+                attach_masks(listing := _read_file(location, options), {})
     except OSError as error:
         raise unreadable(error.filename or location, error) from error
     if not listing.records:
@@ -233,14 +227,6 @@ def read_dataset(
 def _absolute(path: Path) -> str:
     # Links stay as they are: in a Hugging Face snapshot they lead to blobs with no name and no neighbours.
     return os.path.abspath(os.path.expanduser(path))
-
-
-def _read(path: str, options: Options) -> Listing:
-    if os.path.isdir(path):
-        return read_folder(path, options)
-    listing = _read_file(path, options)
-    attach_masks(listing, {})
-    return listing
 
 
 def _read_file(path: str, options: Options) -> Listing:

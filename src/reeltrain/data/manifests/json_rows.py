@@ -1,4 +1,4 @@
-"""Rows of JSON in the shapes that scripts save a table in, read one at a time."""
+"""Streams the rows of JSON and JSONL manifests."""
 
 import json
 import re
@@ -31,7 +31,7 @@ _DECODER = json.JSONDecoder(
 
 
 def decode_value(text: str, start: int, file: str, line: int) -> tuple[Any, int]:
-    """The value at `start`, and where it ends. Raises ValueError if there is none."""
+    """Returns the value at `start` and where it ends, or raises ValueError."""
     try:
         value, end = _DECODER.raw_decode(text, start)
     except RecursionError:
@@ -179,18 +179,16 @@ def _roles(names: tuple[str, ...]) -> Columns:
 
 
 def _with_tags(entry: dict[str, Any]) -> dict[str, Any]:
-    """sd-scripts trains on an image's caption followed by its tags."""
+    """Joins the caption and the tags, as sd-scripts does."""
     caption, tags = entry.get("caption") or "", entry.get("tags")
-    if not (isinstance(caption, str) and isinstance(tags, str)) or _roles(tuple(entry)).named("caption") not in (
-        [],
-        ["caption"],
-    ):
+    has_other_caption = _roles(tuple(entry)).named("caption") not in ([], ["caption"])
+    if has_other_caption or not (isinstance(caption, str) and isinstance(tags, str)):
         return entry
     return entry | {WITH_TAGS: ", ".join(filter(None, (caption.strip(), tags.strip())))}
 
 
 def _unwrap(whole: dict[str, Any], chosen: Mapping[str, str]) -> list[Any]:
-    """The rows in a file that is one object."""
+    """Returns the rows of a file that is one object."""
     if any(map(names_media, whole)):
         path, caption = chosen.get("path", "path"), chosen.get("caption", "caption")
         return [

@@ -13,7 +13,7 @@ from reeltrain.data.manifests.manifest import folder_label, look_like_classes, u
 from reeltrain.data.manifests.rows import Options, suffix_of
 from reeltrain.data.manifests.sidecars import (
     CAPTION_SUFFIXES,
-    is_paperwork,
+    is_docs_file,
     leftover_reason,
     pair_sidecars,
     parse_sidecar,
@@ -33,7 +33,7 @@ class Folder:
 
 
 def walk(top: str, listing: Listing) -> list[Folder]:
-    """`top` and the folders below it, parents first. What cannot be entered is reported in `listing`."""
+    """Lists `top` and the folders below it, parents first. Unreadable ones are skipped in `listing`."""
     folders = []
     visited: dict[str, str] = {}
     pending = deque([top])
@@ -80,7 +80,7 @@ _CAPTION_STEMS = ("caption", "prompt", "text")
 
 
 def find_frame_folders(top: str, folders: list[Folder], layout: str) -> dict[str, str | None]:
-    """Each folder that holds one clip's frames, with the path of its caption file."""
+    """Maps each folder of one clip's frames to its caption file."""
     if layout == "files":
         return {}
     beside = _captions_beside(top, folders)
@@ -146,17 +146,17 @@ def _caption_inside(folder: Folder) -> str | None:
 
 
 def _only_caption(folder: Folder) -> str | None:
-    """In a folder known to hold frames, a lone caption file may have any name."""
+    """Returns a frame folder's lone caption file, whatever its name."""
     names = _caption_files(folder)
     return names[0] if len(names) == 1 else None
 
 
 def _caption_files(folder: Folder) -> list[str]:
-    return [name for name in folder.files if suffix_of(name) in CAPTION_SUFFIXES and not is_paperwork(name)]
+    return [name for name in folder.files if suffix_of(name) in CAPTION_SUFFIXES and not is_docs_file(name)]
 
 
 def add_tar(listing: Listing, archive: str, options: Options) -> None:
-    """Raises ReeltrainError if the archive cannot be listed."""
+    """Adds an archive's clips, or raises ReeltrainError if it cannot be listed."""
     names = sorted({name for name in list_members(archive) if not _is_littered(name)})
     clips = [name for name in names if suffix_of(name) in MEDIA_SUFFIXES]
     sharing = Counter(map(_sample_key, clips))
@@ -180,7 +180,7 @@ def add_tar(listing: Listing, archive: str, options: Options) -> None:
             listing.records.append(Record(source, captions, label or None))
         unused.discard(label_file)
     for name in sorted(unused):
-        if not is_paperwork(posixpath.basename(name)):
+        if not is_docs_file(posixpath.basename(name)):
             listing.skipped.append(Skip(str(Source(archive, name)), leftover_reason(name)))
 
 
@@ -209,7 +209,7 @@ def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listi
                 add_clip(listing, prefix + clip, sidecar and prefix + sidecar, options)
             used = {*pairs, *filter(None, pairs.values())}
         for name in folder.files:
-            if name not in used and prefix + name not in folder_captions and not is_paperwork(name):
+            if name not in used and prefix + name not in folder_captions and not is_docs_file(name):
                 _add_other(listing, prefix + name, options)
     if frame_folders:
         listing.layout = "frames"
@@ -223,7 +223,7 @@ def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listi
 
 
 def clip_sidecars(folder: Folder) -> dict[str, str | None]:
-    """Each media file of a folder, with its caption file if it has one."""
+    """Maps each media file of a folder to its caption file, or None."""
     stems: dict[str, tuple[str, ...]] = {
         name: (name, stem_of(name)) for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES
     }

@@ -1,4 +1,4 @@
-"""A manifest's rows as records. Each record is made from one row, so a bad row cannot shift captions."""
+"""Reads a manifest's rows into records. A bad row is skipped, and cannot shift captions."""
 
 import os
 import re
@@ -94,13 +94,13 @@ _NOT_A_CLASS = re.compile(r"train(ing)?|val(id|idation)?|test(ing)?|videos?|imag
 
 
 def ucf_label(path: str) -> str | None:
-    """The class in a UCF-101 name, such as v_Archery_g01_c01. Other names have underscores for other reasons."""
+    """Returns the class in a UCF-101 name, such as v_Archery_g01_c01."""
     match = _UCF_NAME.search(path)
     return match[1] if match else None
 
 
 def folder_label(record: Record, top: str) -> str | None:
-    """The name of the folder that a clip lies in, unless that is the dataset's own."""
+    """Returns the name of the clip's folder, unless that is `top`."""
     if record.source.member is not None:
         return os.path.basename(os.path.dirname(record.source.member)) or None
     folder = os.path.dirname(record.source.path)
@@ -150,7 +150,7 @@ def read_manifest(file: str, options: Options) -> Listing:
 
 
 def _filled_cells(columns: Columns, values: Sequence[Any]) -> dict[str, Any]:
-    """By role, the value of the best column that has one."""
+    """Maps each role to the value of its best filled column."""
     return {
         role: value
         for role, position in columns.worst_first

@@ -37,15 +37,11 @@ _READ = frozenset({*_FOLDERS, *_MANIFESTS, "caption_extension", "class_tokens", 
 
 def read_dataset_toml(file: str, options: Options) -> Listing:
     listing = Listing("kohya")
-    bases = [base for base in (options.root, os.path.dirname(file), os.getcwd()) if base]
     unused: dict[str, None] = {}
     try:
         for subset in _subsets(file, options):
             unused |= dict.fromkeys(key for key in subset if key not in _READ)
-            part = _read_subset(subset, bases, options)
-            listing.records += part.records
-            listing.skipped += part.skipped
-            listing.notes += part.notes
+            listing.extend(_read_subset(subset, options.bases(file), options))
     except RowError as error:
         raise ReeltrainError(f"{file}: {error}.") from error
     if unused:
@@ -57,7 +53,7 @@ def read_dataset_toml(file: str, options: Options) -> Listing:
 
 
 def _subsets(file: str, options: Options) -> Iterator[dict[str, Any]]:
-    """Each with the settings that it inherits."""
+    """Yields each subset with its inherited settings."""
     if os.path.getsize(file) > MAX_TOML_BYTES:
         raise RowError(f"the file is over the limit of {MAX_TOML_BYTES:,} bytes. Check that it is a dataset config")
     try:
@@ -101,7 +97,7 @@ def _read_subset(subset: dict[str, Any], bases: list[str], options: Options) -> 
 
 
 def _read_metadata(file: str, roots: list[str], options: Options) -> Listing:
-    """From the first root in which its files lie, since musubi-tuner also follows the working directory."""
+    """Reads a manifest against the first root that has its files."""
     for root in roots:
         listing = read_manifest(file, replace(options, root=root))
         if len(roots) == 1 or any(os.path.exists(record.source.path) for record in listing.records[:20]):
@@ -110,7 +106,7 @@ def _read_metadata(file: str, roots: list[str], options: Options) -> Listing:
 
 
 def _read_folder(path: str, kinds: frozenset[str], extension: str | None, options: Options) -> Listing:
-    """Without the folders below it, as kohya's tools read it."""
+    """Lists a folder without its subfolders, as kohya's tools do."""
     listing = Listing("kohya")
     folder = Folder(path, sorted(name for name in os.listdir(path) if not is_litter(name)))
     names = set(folder.files)
@@ -125,14 +121,14 @@ def _read_folder(path: str, kinds: frozenset[str], extension: str | None, option
     return listing
 
 
-# Best first: beside videos.txt, CogVideoX's images.txt lists first frames.
+# Best first. Beside videos.txt, CogVideoX's images.txt lists first frames.
 _PATH_LISTS = ("videos.txt", "video.txt", "images.txt", "image.txt")
 _PROMPT_LISTS = ("prompts.txt", "prompt.txt", "captions.txt", "caption.txt")
 LIST_NAMES = _PATH_LISTS + _PROMPT_LISTS
 
 
 def find_line_lists(folder: str, names: list[str], options: Options, given: str = "") -> tuple[str, str] | None:
-    """The list of paths and the list of prompts among a folder's files. `given` is a name that must be one of them."""
+    """Finds `videos.txt` and `prompts.txt`, or the like, in a folder. `given` must be one of the two."""
     present = {name.lower(): name for name in names if name.lower() in LIST_NAMES}
 
     def first(choices: tuple[str, ...]) -> str | None:
@@ -164,7 +160,7 @@ def read_line_lists(path_list: str, prompt_list: str, options: Options) -> Listi
 
 
 def _pairs(path_list: str, prompt_list: str, options: Options) -> list[tuple[tuple[int, str], tuple[int, str]]]:
-    """Blank lines are dropped if that evens the lists, and else keep their places."""
+    """Pairs the lines, dropping blank ones if that makes the lists equally long."""
     paths, prompts = _lines(path_list, options), _lines(prompt_list, options)
     filled_paths, filled_prompts = ([line for line in lines if line[1]] for lines in (paths, prompts))
     if len(filled_paths) == len(filled_prompts):
@@ -200,17 +196,13 @@ def is_annotation_list(file: str, options: Options) -> bool:
 def read_annotation_list(file: str, options: Options) -> Listing:
     listing = Listing("open-sora-plan")
     for root, annotations in annotation_entries(file, options):
-        part = read_manifest(annotations, replace(options, root=root))
-        listing.records += part.records
-        listing.skipped += part.skipped
-        listing.notes += part.notes
+        listing.extend(read_manifest(annotations, replace(options, root=root)))
     return listing
 
 
 def annotation_entries(file: str, options: Options) -> list[tuple[str, str]]:
-    """Each line's media folder and annotation file."""
-    bases = [base for base in (options.root, os.path.dirname(file), os.getcwd()) if base]
-    entries = []
+    """Returns the media folder and the annotation file of each line."""
+    bases, entries = options.bases(file), []
     with open_text(file, options.encoding) as stream:
         for number, line in numbered_lines(stream, file):
             if not _is_filled(line):

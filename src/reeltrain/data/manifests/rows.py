@@ -1,4 +1,4 @@
-"""What all manifest formats share: rows, their cells and paths, and bounds far above real use."""
+"""What all manifest formats share: rows, cell parsing, paths and size limits."""
 
 import ast
 import json
@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TextIO, TypeAlias
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.textfile import require_encoding
 from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 
@@ -21,7 +21,7 @@ A plain tuple, since a manifest may have millions.
 
 
 class RowError(Exception):
-    """A fault that costs one row only. The message gives the cause and the remedy."""
+    """A fault that skips one row. The message gives the cause and the remedy."""
 
 
 class NumberText(str):
@@ -40,6 +40,10 @@ class Options:
     def __post_init__(self) -> None:
         if self.encoding is not None:
             require_encoding(self.encoding)
+
+    def bases(self, file: str) -> list[str]:
+        """Returns the folders to try for a path in `file`. Other trainers use the working directory."""
+        return [base for base in (self.root, os.path.dirname(file), os.getcwd()) if base]
 
 
 MAX_ROW_CHARACTERS = 16_000_000
@@ -76,7 +80,7 @@ def is_too_deep(value: object) -> bool:
 
 
 def numbered_lines(stream: TextIO, file: str) -> Iterator[tuple[int, str]]:
-    """Each line without its end, numbered from 1."""
+    """Yields lines without their newline, numbered from 1."""
     number = 0
     while line := stream.readline(MAX_ROW_CHARACTERS + 2):
         number += 1
@@ -87,7 +91,6 @@ def numbered_lines(stream: TextIO, file: str) -> Iterator[tuple[int, str]]:
         yield number, line.removeprefix("\ufeff")
 
 
-_URL = re.compile(r"[a-zA-Z][a-zA-Z0-9+.-]+://")
 _DRIVE = re.compile(r"[a-zA-Z]:/")
 # Nearly every path in a large manifest is like this, and needs no repair.
 _PLAIN_RELATIVE = re.compile(r"(?:\w[\w.-]{0,200}+/){0,16}+\w[\w.-]{0,200}+")
@@ -123,7 +126,7 @@ class Locator:
         if "\0" in text or "\n" in text:
             raise RowError(f"the path {text[:80]!r} holds a control character. Correct the path")
         if ":" in text:
-            if _URL.match(text):
+            if is_url(text):
                 raise RowError(f"{text} is a URL. Download the file and give its path")
             if _DRIVE.match(text):
                 if os.name != "nt":
@@ -149,7 +152,7 @@ class Locator:
         return Source(path)
 
     def completed(self, source: Source) -> Source:
-        """The media file that a path without its ending stands for, as in kohya's metadata. Lists each folder once."""
+        """Adds the suffix to a path that lacks it, as in kohya's metadata."""
         folder, stem = os.path.split(source.path)
         if folder not in self._by_stem:
             self._by_stem[folder] = _media_by_stem(folder)
@@ -173,7 +176,7 @@ def _media_by_stem(folder: str) -> dict[str, list[str]]:
 
 
 def find_path(written: str, bases: list[str]) -> str:
-    """Other trainers follow the working directory, but a dataset that was moved follows its own folder."""
+    """Resolves a path against the first of `bases` under which it exists."""
     candidates = list(dict.fromkeys(Locator(base).path(written) for base in bases))
     for candidate in candidates:
         if os.path.exists(candidate):
@@ -191,7 +194,7 @@ _DECIMAL = re.compile(r"(\d{1,15}(?:\.\d*|,\d+)?(?:[eE][+-]?\d{1,2})?)(?:/([1-9]
 
 
 def as_text(value: Any, role: str) -> str:
-    """A single value as it was typed, without surrounding space. Empty for an absent one."""
+    """Returns a single value as stripped text, or "" if it is absent."""
     if isinstance(value, str):
         return value.strip()
     if value is None or value != value:
@@ -202,7 +205,7 @@ def as_text(value: Any, role: str) -> str:
 
 
 def as_list(value: Any) -> list[Any]:
-    """A list, a list of quoted texts as pandas writes one into a cell, or else the one value."""
+    """Returns a cell's values, also from a list that pandas wrote as text."""
     if isinstance(value, str) and "[" in value[:4] and _LIST_OF_TEXTS.fullmatch(value.strip()):
         return as_structure(value, "list")
     return value if isinstance(value, list) else [value]
@@ -242,7 +245,7 @@ def as_frame(value: Any, role: str) -> int | None:
 
 
 def as_positive(value: Any) -> float | None:
-    """A size, rate or length. None for anything else, since these only spare a look at the file itself."""
+    """Parses a positive number. Anything else gives None, and the file is scanned instead."""
     if isinstance(value, str):
         if len(value) < 16 and value.isdecimal():
             return int(value) or None
@@ -252,7 +255,7 @@ def as_positive(value: Any) -> float | None:
 
 
 def as_structure(value: Any, role: str) -> Any:
-    """Lists and objects with real numbers in them, also from a cell that holds them as JSON or as Python prints."""
+    """Parses nested lists and objects, also from JSON or Python text in a cell."""
     if isinstance(value, str):
         value = _parse(value.strip(), role) if value.strip() else None
     if is_too_deep(value):

@@ -1,4 +1,4 @@
-"""Caption files that lie beside their clips, and why any other file there was not used."""
+"""Files that lie beside a clip: its caption, and OneTrainer's `NAME-masklabel.png`."""
 
 import os
 import re
@@ -35,7 +35,7 @@ def stem_of(name: str) -> str:
 
 
 def pair_sidecars(stems: dict[str, tuple[str, ...]], names: Iterable[str]) -> dict[str, str]:
-    """For each clip, the one of `names` that captions it. `stems` gives what that may be called, best first."""
+    """Maps each clip to its caption file among `names`. `stems` has the possible stems, best first."""
     exact: dict[str, str] = {}
     for name in names:
         suffix = suffix_of(name)
@@ -109,14 +109,14 @@ def _fold(stem: str) -> str:
     return unicodedata.normalize("NFC", stem).casefold()
 
 
-_PAPERWORK = re.compile(
+_DOCS_FILE = re.compile(
     r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|reeltrain-samples)\.json|shots(-\d+)?\.html", re.IGNORECASE
 )
 _ARCHIVE_SUFFIXES = frozenset({".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz", ".zip", ".zst"})
 
 
-def is_paperwork(name: str) -> bool:
-    return _PAPERWORK.fullmatch(name) is not None
+def is_docs_file(name: str) -> bool:
+    return _DOCS_FILE.fullmatch(name) is not None
 
 
 def leftover_reason(name: str) -> str:
@@ -180,7 +180,7 @@ def _masks_in(folders: set[str], walked: Mapping[str, list[str]]) -> Iterator[st
 
 
 def _if_any_mask(names: list[str]) -> list[str]:
-    """One search of all names spares a dataset without masks a look at each."""
+    """Returns `names` if one may be a mask. One search is quicker than a test of each."""
     return names if f"{MASK_MARK}." in "/".join(names).lower() else []
 
 
@@ -189,7 +189,7 @@ def _owner(mask: str) -> str:
 
 
 def _names(path: str) -> tuple[str, ...]:
-    """A folder of frames has no ending to leave off."""
+    """Returns the path with and without its suffix, which a folder of frames lacks."""
     return (path, stem_of(path)) if _is_media(path) else (path,)
 
 

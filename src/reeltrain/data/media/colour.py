@@ -1,4 +1,4 @@
-"""From a decoded video frame to the RGB that a player shows. HDR follows ITU-R BT.2100, BT.2390 and BT.2408."""
+"""Converts decoded frames to the RGB that a player shows. HDR follows ITU-R BT.2100, BT.2390 and BT.2408."""
 
 import struct
 
@@ -67,9 +67,8 @@ def still_to_srgb(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarr
 
 def encode_srgb(light: np.ndarray) -> np.ndarray:
     light = light.clip(0, 1)
-    return np.rint(255 * np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)).astype(
-        np.uint8
-    )
+    signal = np.where(light <= 0.0031308, 12.92 * light, 1.055 * light ** (1 / 2.4) - 0.055)
+    return np.rint(255 * signal).astype(np.uint8)
 
 
 def colour_notes(transfer: int, primaries: int) -> list[str]:
@@ -104,7 +103,7 @@ def _hlg_to_nits(signal: np.ndarray) -> np.ndarray:
 
 
 def _roll_off(nits: np.ndarray) -> np.ndarray:
-    """BT.2390's curve: leave the mid-tones, and bend the peak down to white. One gain for a pixel keeps its hue."""
+    """BT.2390's tone curve: keeps mid-tones and bends the peak down to white, with one gain per pixel."""
     white, peak = _nits_to_pq(np.array([WHITE_NITS, PEAK_NITS])).tolist()
     knee = 1.5 * white - 0.5 * peak
     brightest = np.maximum(nits.max(axis=-1, keepdims=True), 1e-6)
@@ -185,7 +184,7 @@ class Renderer:
 
 
 def deep_signal(frame: av.VideoFrame) -> np.ndarray:
-    """A frame's stored RGB [H, W, 3] in [0, 1], with all its bits."""
+    """Returns a frame's stored RGB [H, W, 3] in [0, 1], at full bit depth."""
     return _scale(VideoReformatter(), frame, "gbrp16le", frame.height, frame.width) / np.float32(65535)
 
 
@@ -223,7 +222,7 @@ def _has_alpha(frame: av.VideoFrame) -> bool:
 
 
 def _matrix(frame: av.VideoFrame) -> Colorspace | None:
-    """The YUV matrix; for an untagged frame, the one that players assume. None leaves it to swscale."""
+    """Returns the YUV matrix, guessed as players do if untagged. None leaves it to swscale."""
     if frame.format.is_rgb or frame.format.has_palette:
         return None
     if frame.colorspace not in _UNTAGGED:

@@ -1,4 +1,4 @@
-"""The bytes of a source, in a file, a tar archive or a folder of frames, and whether they have changed."""
+"""Opens, hashes and stats a source: a file, a tar member or a folder of frames."""
 
 import io
 import lzma
@@ -50,7 +50,7 @@ def open_regular(source: Source) -> Iterator[IO[bytes]]:
 
 
 class Slice(io.RawIOBase):
-    """A range of a file, read as if it were a whole one. It has no name from which a decoder could guess anything."""
+    """A byte range of a file, read as a whole file. It has no name from which a decoder could guess a format."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self.size = size
@@ -217,7 +217,7 @@ def _is_frame(entry: os.DirEntry[str]) -> bool:
 
 
 def _in_playing_order(names: list[str]) -> list[str]:
-    """By Latte's frame number where that tells all frames apart; otherwise as a file manager sorts."""
+    """Sorts by Latte's frame number if that is unique, and else in natural order."""
     tails = [name.partition(".")[0].rpartition("_")[2] for name in names]
     numbered = {int(tail): name for tail, name in zip(tails, names, strict=True) if _DIGITS.fullmatch(tail)}
     if len(numbered) == len(names):
@@ -246,7 +246,7 @@ def open_content(source: Source) -> Iterator[IO[bytes]]:
 
 
 def signature(source: Source) -> tuple[int, ...]:
-    """Numbers that change whenever the content may have changed, found without opening any media."""
+    """Returns sizes and times that change with the content, without opening any media."""
     found = status(source)
     if not stat.S_ISDIR(found.st_mode):
         return fingerprint(found)

@@ -37,7 +37,7 @@ _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}
 _ASSUMED_FPS = 25.0
 _ARTWORK = Disposition.attached_pic | Disposition.timed_thumbnails
 _COVER_PATIENCE = 300
-"""A track that shows one picture while another shows this many is a cover."""
+"""A track with one picture, while another has this many, is cover art."""
 _CROPPING = re.compile(r"^ +Frame Cropping: (\d+)/(\d+)/(\d+)/(\d+)$", re.MULTILINE)
 _log_lock = threading.Lock()
 
@@ -53,7 +53,7 @@ class Decoder:
         self.declared_rates = [float(rate) for rate in rates if rate] or [_ASSUMED_FPS]
         self._stores_presentation_times = container.format.name not in _WITHOUT_PRESENTATION_TIMES
         self.cut_short = False
-        """Whether reading met an end in the middle of a frame."""
+        """Whether the file ended in the middle of a frame."""
         self._decoding_times: deque[int] = deque(maxlen=DEEPEST_REORDERING + 1)
         self._codec = _codec_for(self.stream)
         # With threads, whether and where damage is reported would vary. Callers read files in parallel instead.
@@ -112,7 +112,7 @@ class Decoder:
             yield stamp, frame
 
     def _slot_of(self, frame: av.VideoFrame, previous: int | None) -> int | None:
-        """Without presentation times, frames are shown at the packets' decoding times, taken in turn."""
+        """Returns a frame's time in a format without presentation times, from the packets' decoding times."""
         recent = self._decoding_times
         if frame.dts is None:  # the decoder is being drained
             return next((time for time in recent if previous is None or time > previous), None)
@@ -120,7 +120,7 @@ class Decoder:
         return recent[-1 - delay] if delay < len(recent) else None
 
     def _intact_frames(self) -> Iterator[av.VideoFrame]:
-        """Damage is normal at both ends of a recording that was cut, and is passed over. In between, it is refused."""
+        """Yields good frames. Damage is skipped at the ends of a cut recording, and refused in between."""
         count = 0
         packets = self._packets()
         following = next(packets, None)
@@ -182,7 +182,7 @@ def no_frames(source: Source) -> MediaError:
 
 
 def _video_streams(source: Source, container: InputContainer) -> list[VideoStream]:
-    """Those that could be the video, the likeliest first."""
+    """Returns the candidate video streams, the likeliest first."""
     streams = [stream for stream in container.streams.video if not stream.disposition & _ARTWORK]
     if not streams:
         raise MediaError(source, "The file has no video stream, at most sound or cover art. Remove it.")
@@ -193,7 +193,7 @@ def _video_streams(source: Source, container: InputContainer) -> list[VideoStrea
 
 
 def _first_that_moves(container: InputContainer, streams: list[VideoStream]) -> VideoStream:
-    """A cover may be stored as an ordinary track of one frame, and most containers do not count their frames."""
+    """Returns the first stream with several frames, since cover art may be an ordinary track."""
     counts: Counter[int] = Counter()
     best = streams[0].index
     with suppress(av.InvalidDataError):  # decoding meets the damage again, and reports it

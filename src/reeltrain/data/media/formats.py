@@ -1,8 +1,7 @@
-"""Which library opens an image, and what Pillow would miss or refuse in it.
+"""Opens each image format with the right library, and reads what Pillow would miss or refuse.
 
-Beside Pillow's own keys, an opened image's `info` may have `crop` (a box, before any turn), `cicp` (the primaries and
-the transfer function, as code points of ITU-T H.273), `deep` (a function that gives its RGB in [0, 1] with more than
-Pillow's eight bits, or None) and `note`.
+An opened image's `info` may also have `crop` (a box, before rotation), `cicp` (ITU-T H.273 primaries and transfer),
+`deep` (a function that returns full-depth RGB in [0, 1], or None) and `note`.
 """
 
 import io
@@ -43,7 +42,7 @@ _JPEG_STREAMS = (".mjpeg", ".mjpg")
 
 
 def image_format(source: Source, content: IO[bytes]) -> str | None:
-    """The image format that the first bytes announce. The name decides only where they cannot."""
+    """Returns the image format by the first bytes, or else by the suffix. None means a video."""
     content.seek(0)
     head = content.read(48)
     name = next((name for name, magic in _MAGIC.items() if re.match(magic, head, re.DOTALL)), None)
@@ -99,7 +98,7 @@ def _open_heif(source: Source, content: IO[bytes]) -> Image.Image:
 
 
 def _open_avif(source: Source, content: IO[bytes]) -> Image.Image:
-    """Pillow decodes it, but reports neither its crop nor its colour tags."""
+    """Opens with Pillow, and reads the crop and the colour tags with FFmpeg."""
     image = Image.open(content, formats=["AVIF"])
     check_size(source, *image.size, MAX_IMAGE_SIDE)
     image.info["deep"] = partial(_deep_by_ffmpeg, source, content, image.size)
@@ -115,7 +114,7 @@ def _open_avif(source: Source, content: IO[bytes]) -> Image.Image:
 
 
 def _crop_of_tiles(content: IO[bytes], width: int, height: int) -> Crop:
-    """FFmpeg passes over the `clap` box of a tiled image. It has four fractions: a size, and its centre's offset."""
+    """Parses the `clap` box (size and centre offset, as fractions), which FFmpeg ignores in a tiled image."""
     content.seek(0)
     box = content.read(1 << 20).partition(b"mdat")[0].partition(b"\0\0\0\x28clap")[2][:32]
     if len(box) < 32 or not all((numbers := struct.unpack(">IIIIiIiI", box))[1::2]):
@@ -211,7 +210,7 @@ _MAX_PROFILE_BYTES = 1 << 26
 
 
 def _open_png(source: Source, content: IO[bytes]) -> Image.Image:
-    """Pillow refuses a picture over a side chunk that is large or damaged, so it gets only those that it needs."""
+    """Opens a PNG without its needless ancillary chunks, since Pillow refuses large or damaged ones."""
     data = memoryview(content.read())
     kept = [data[:_PNG_SIGNATURE_BYTES]]
     side: dict[bytes, bytes] = {}
@@ -222,7 +221,7 @@ def _open_png(source: Source, content: IO[bytes]) -> Image.Image:
             kept.append(chunk)
         elif in_header and zlib.crc32(chunk[4:-4]) != int.from_bytes(chunk[-4:]):
             note = f"The PNG's {kind.decode('latin-1')!r} chunk has a wrong checksum, and is ignored."
-        elif kind in (b"tRNS", b"eXIf") or (kind in _PNG_TEXTS and _may_turn(kind, chunk[8:-4])):
+        elif kind in (b"tRNS", b"eXIf") or (kind in _PNG_TEXTS and _may_orient(kind, chunk[8:-4])):
             kept.append(chunk)
         elif in_header and kind in (b"iCCP", b"cICP", b"cHRM", b"sRGB"):
             side[kind] = bytes(chunk[8:-4])
@@ -241,7 +240,7 @@ def _open_png(source: Source, content: IO[bytes]) -> Image.Image:
 
 
 def _png_chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    """Each chunk's type, and all its bytes. What is left of one that is cut short has no type."""
+    """Yields each chunk's type and bytes. A truncated chunk has no type."""
     position, kind = _PNG_SIGNATURE_BYTES, b""
     while position < len(data) and kind != b"IEND":
         end = position + 12 + int.from_bytes(data[position : position + 4])
@@ -250,7 +249,7 @@ def _png_chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
         position = end
 
 
-def _may_turn(kind: bytes, text: memoryview) -> bool:
+def _may_orient(kind: bytes, text: memoryview) -> bool:
     """Whether a text chunk is one in which Pillow looks for the orientation, and is small enough for it."""
     if not bytes(text[:32]).startswith(_PNG_ORIENTATION) or len(text) > PngImagePlugin.MAX_TEXT_MEMORY // 2:
         return False

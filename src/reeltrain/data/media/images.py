@@ -59,7 +59,7 @@ def _cropped(pixels: Image.Image, original: Image.Image) -> Image.Image:
 
 
 def _scaled_signal(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """The stored RGB in [0, 1]. Eight bits of HDR would leave bands, so a still's are read again in full."""
+    """Returns the stored RGB in [0, 1]. Stills are read at full depth, since 8-bit HDR has banding."""
     is_deep = "deep" in image.info and not (image.format in _ANIMATED and getattr(image, "is_animated", False))
     signal = image.info["deep"]() if is_deep else None
     if signal is None:
@@ -99,7 +99,7 @@ def _alpha(image: Image.Image) -> Image.Image | None:
 
 
 def _colour_tags(image: Image.Image) -> tuple[int, int] | None:
-    """The transfer function and the primaries, if they are wide or HDR and no ICC profile can show them instead."""
+    """Returns the transfer and the primaries, if they are wide or HDR and no ICC profile covers them."""
     profile = image.info.get("icc_profile") or b""
     # ICC 4.4 repeats the tags inside an HDR profile, whose own curves would show the picture dark or clipped.
     inside = profile.partition(b"cicp\0\0\0\0")[2][:2] if isinstance(profile, bytes) else b""
@@ -174,7 +174,7 @@ def image_times(source: Source, content: IO[bytes]) -> np.ndarray:
 
 
 def image_frames(source: Source, content: IO[bytes], numbers: list[int], size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """The frames with these rising numbers, as far as they exist."""
+    """Yields the frames with these rising numbers that exist."""
     wanted = set(numbers)
     with _open(source, content) as image:
         for number in _frames(source, image):
@@ -240,7 +240,6 @@ def probe_folder(folder: Source) -> MediaInfo:
 
 
 def folder_frames(folder: Source, numbers: list[int], size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """The frames with these rising numbers, as far as they exist."""
     files = frame_files(folder.path)
     for file in (files[number] for number in numbers if number < len(files)):
         with _open_frame(folder, file) as content:

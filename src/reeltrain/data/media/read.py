@@ -1,4 +1,4 @@
-"""Reading any source as a player shows it. Every function here may be called from several threads at once."""
+"""Reads any source as a player shows it. All functions are thread-safe."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from reeltrain.data.media.videos import Watcher, load_timeline, probe_video, vid
 __all__ = ["DECODER_VERSION", "content_digest", "each_frame", "frame_times", "probe", "read_frames", "signature"]
 
 DECODER_VERSION = 2
-"""Part of cache keys, and of no seed. Raise it with any change to the pixels or the facts that a source gives."""
+"""Part of cache keys, but of no seed. Raise it when decoded pixels or `MediaInfo` change."""
 
 
 def probe(source: Source, watch: Watcher | None = None) -> MediaInfo:
@@ -38,7 +38,7 @@ def probe(source: Source, watch: Watcher | None = None) -> MediaInfo:
 
 
 def frame_times(source: Source, info: MediaInfo) -> np.ndarray:
-    """The second at which each frame appears, from 0. At a constant rate, the file is not touched."""
+    """Returns each frame's time in seconds, from 0. A constant-rate file is not opened."""
     if info.fps is None:
         raise ValueError(f"{source} has no frame rate, and so no frame times.")
     if info.constant_rate:
@@ -84,7 +84,7 @@ def each_frame(
 
 
 def _before_cropping(info: MediaInfo, crop: Box, size: tuple[int, int]) -> tuple[tuple[int, int], Box]:
-    """The size to decode at, and the crop there. Scaling comes after cropping, or black bars would bleed in."""
+    """Returns the decoding size and the crop at that size. Scaling first would bleed black bars in."""
     scale = 2 * max(size[0] / crop.height, size[1] / crop.width)
     if scale > 0.75 or min(size) < 32:
         return (info.height, info.width), crop

@@ -1,4 +1,4 @@
-"""A video file's sound, on the clock of its frames."""
+"""Reads a video's audio, aligned with its frames."""
 
 from collections.abc import Iterable, Iterator
 from fractions import Fraction
@@ -25,7 +25,7 @@ _REMEDY = "Copy the file again, re-encode it with ffmpeg, or set data.audio=fals
 
 
 def has_sound(source: Source, info: MediaInfo) -> bool:
-    """Whether it has a track that is not silent throughout, and timestamps that tie the track to the frames."""
+    """Whether the file has an audible track, and timestamps that tie it to the frames."""
     if info.fps is None or is_folder(source):
         return False
     with open_content(source) as content:
@@ -38,8 +38,8 @@ def has_sound(source: Source, info: MediaInfo) -> bool:
             frames = (
                 part for frame in _frames(source, decoder.container, track, 0, 0) for part in levels.resample(frame)
             )
-            is_heard = any(np.abs(frame.to_ndarray()).max(initial=0) > _SILENT for frame in frames)
-    return is_heard and (info.constant_rate or not load_timeline(source, info.frames).repaired)
+            is_audible = any(np.abs(frame.to_ndarray()).max(initial=0) > _SILENT for frame in frames)
+    return is_audible and (info.constant_rate or not load_timeline(source, info.frames).repaired)
 
 
 def read_sound(source: Source, start: float, seconds: float, rate: int, speed: float = 1.0) -> np.ndarray:
@@ -61,7 +61,7 @@ def read_sound(source: Source, start: float, seconds: float, rate: int, speed: f
 def _read(
     source: Source, content: IO[bytes], start: float, seconds: float, rate: int, speed: float, *, seek: bool
 ) -> list[np.ndarray] | None:
-    """None if the seek has landed too late."""
+    """Reads the audio, or returns None if the seek landed too late."""
     with open_decoder(source, content, draft=True) as decoder:
         if (first := next(decoder.frames(), None)) is None:
             raise no_frames(source)
@@ -88,8 +88,8 @@ def _track(container: InputContainer) -> AudioStream | None:
 def _frames(
     source: Source, container: InputContainer, track: AudioStream, begin: float, end: float
 ) -> Iterator[av.AudioFrame]:
-    """Damage is normal after a seek and at the ends of a recording, so it is refused only from `begin` to `end`."""
-    damaged, is_sound = None, False
+    """Yields audio frames. Damage is normal after a seek, so it is refused only from `begin` to `end`."""
+    damaged, has_decoded = None, False
     packets = container.demux(track)
     while True:
         try:
@@ -102,11 +102,11 @@ def _frames(
             frames = packet.decode()
         except av.FFmpegError:
             time = None if packet.pts is None else float(packet.pts * packet.time_base)
-            damaged = time if is_sound and time is not None and begin <= time < end else damaged
+            damaged = time if has_decoded and time is not None and begin <= time < end else damaged
             continue
         if frames and damaged is not None:
             raise MediaError(source, f"The sound is damaged at {damaged:.1f} s. {_REMEDY}")
-        is_sound = is_sound or bool(frames)
+        has_decoded = has_decoded or bool(frames)
         yield from frames
 
 
@@ -115,7 +115,7 @@ def _time(frame: av.AudioFrame) -> float:
 
 
 def _between(frames: Iterable[av.AudioFrame], begin: float, end: float) -> Iterator[av.AudioFrame]:
-    """With their times counted in samples from `begin`."""
+    """Yields the frames in this range, restamped in samples from `begin`."""
     time = 0.0
     for frame in frames:
         time = time if frame.pts is None else _time(frame)

@@ -1,8 +1,9 @@
-"""Where a piece of media lies, what it holds, and the largest that is decoded."""
+"""Media sources, their properties, and size limits."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +45,7 @@ RARE_IMAGE_FORMATS = {
     }.items()
     for ending in endings.split()
 }
-"""Formats that are told by their ending, since the first bytes of several could as well begin a video."""
+"""Formats recognised by suffix, since their first bytes could also begin a video."""
 IMAGE_SUFFIXES = frozenset(
     {".apng", ".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
     | {".avifs", ".hif", ".j2c", ".j2k", ".jif", ".jp2", ".jpc", ".jpe", ".jpf", ".jpx", ".jxl", ".mpo", ".pjpeg"}
@@ -53,6 +54,8 @@ IMAGE_SUFFIXES = frozenset(
 ANIMATION_SUFFIXES = frozenset({".apng", ".avifs", ".gif"})
 MEDIA_SUFFIXES = VIDEO_SUFFIXES | IMAGE_SUFFIXES
 MASK_MARK = "-masklabel"
+DEFAULT_FPS = 16.0
+"""The rate assumed for a folder of frames."""
 
 
 def is_mask_name(name: str) -> bool:
@@ -63,13 +66,17 @@ def is_mask_name(name: str) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A file, a folder of frames, or a member of a tar archive. A string, since a million `Path`s are slow."""
+    """A file, a folder of frames, or a tar member. Paths are strings, since a million `Path`s are slow."""
 
     path: str
     member: str | None = None
 
     def __str__(self) -> str:
         return self.path if self.member is None else f"{self.path}/{self.member}"
+
+    @property
+    def name(self) -> str:
+        return Path(str(self)).name
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,12 +116,15 @@ class Box(NamedTuple):
     height: int
 
     def scaled(self, across: float, down: float) -> "Box":
-        """The whole pixels that it covers in a frame of another size."""
+        """Returns the whole pixels that the box covers in a scaled frame."""
         left, top = math.ceil(self.left * across - 1e-6), math.ceil(self.top * down - 1e-6)
         right, bottom = int((self.left + self.width) * across + 1e-6), int((self.top + self.height) * down + 1e-6)
         return Box(
             min(left, max(right - 1, 0)), min(top, max(bottom - 1, 0)), max(right - left, 1), max(bottom - top, 1)
         )
+
+    def fits(self, info: MediaInfo) -> bool:
+        return self.left + self.width <= info.width and self.top + self.height <= info.height
 
     def of(self, pixels: np.ndarray) -> np.ndarray:
         return pixels[self.top : self.top + self.height, self.left : self.left + self.width]
@@ -145,12 +155,12 @@ def too_large(source: Source, max_side: int, size: str = "") -> MediaError:
 
 
 def time_tolerance(tick: float, fps: float) -> float:
-    """How far rounding moves a timestamp: a tick of its clock, and a millisecond if it once passed through Matroska."""
+    """Returns a timestamp's rounding error: a tick, plus a millisecond in case it came through Matroska."""
     return min(tick + 0.001, 0.3 / fps)
 
 
 def constant_rate(times: np.ndarray, tick: float, declared: Sequence[float] = ()) -> float | None:
-    """The cleanest rate that gives two or more rising `times` when rounded to `tick`; None if the rate varies."""
+    """Returns the simplest frame rate that fits `times`, rounded to `tick`; None if the rate varies."""
     numbers = np.arange(len(times))
 
     def spread(fps: float) -> float:

@@ -1,7 +1,7 @@
-"""Video files: when each frame appears, and finding one without decoding all that comes before it.
+"""Reads video frames by number, without decoding all that comes before them.
 
-A seek lands on a timestamp, and callers ask for numbers. So every frame after a seek is checked against the time at
-which it is expected. On any surprise a slower and surer way takes over; the last of them counts from the first frame.
+A seek lands on a timestamp, so each frame after it is checked against its expected time. On a mismatch a slower
+method takes over; the last one counts from the first frame.
 """
 
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -81,9 +81,9 @@ def _load(source: Source, version: tuple[int, ...], expected_frames: int) -> Tim
 
 
 _WORTH_A_SEEK = 32
-"""Fewer frames than this are decoded and dropped."""
+"""The fewest frames that are skipped by seeking, not by decoding."""
 _WORTH_ANOTHER_SEEK = 300
-"""The same between two wanted frames. It exceeds the usual distance between key frames, so that no seek goes back."""
+"""The same between two wanted frames. It exceeds the usual key frame interval, so no seek goes back."""
 
 
 def find_frames(
@@ -95,7 +95,7 @@ def find_frames(
     declared_rates: list[float],
 ) -> Iterator[av.VideoFrame]:
     """The frames with these rising numbers, as far as they exist. `origin` is the first frame's timestamp."""
-    wanted = numbers[::-1]  # a stack, so that each way carries on where the last gave up
+    wanted = numbers[::-1]  # a stack, so that each method carries on where the last gave up
     if origin is not None and info.fps and wanted[0] >= _WORTH_A_SEEK:
         # A manifest's rate may be rounded or wrong, and the error adds up along the file.
         if info.constant_rate and any(abs(fps / info.fps - 1) * wanted[0] < 0.25 for fps in declared_rates):
@@ -180,7 +180,7 @@ def _after_seek(
 
 
 Watcher = Callable[[Decoder, int | None, av.VideoFrame], None]
-"""Takes each frame with its timestamp."""
+"""A callback for each frame and its timestamp."""
 
 
 def probe_video(source: Source, content: IO[bytes], watch: Watcher | None = None) -> MediaInfo:

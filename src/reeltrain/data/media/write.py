@@ -1,4 +1,4 @@
-"""Saving frames as a video, an animation or a contact sheet."""
+"""Writes frames as a video, a GIF or a contact sheet, and lays out text for them."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -126,17 +126,13 @@ def _write_png(path: Path, frames: np.ndarray, fps: float) -> None:
     Image.fromarray(contact_sheet(frames)).save(path, format="PNG")
 
 
-_WRITERS: dict[str, Callable[[Path, np.ndarray, float], None]] = {
-    ".mp4": _write_mp4,
-    ".gif": _write_gif,
-    ".png": _write_png,
-}
+_WRITERS: dict[str, Callable[..., None]] = {".mp4": _write_mp4, ".gif": _write_gif, ".png": _write_png}
 OUTPUT_SUFFIXES = tuple(_WRITERS)
 
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
-# Pillow finds these by name among the system's fonts: of Linux, Windows and macOS.
+# Pillow's default font has Latin letters only. These are system fonts of Linux, Windows and macOS.
 _SYSTEM_FONTS = (
     *("DejaVuSans.ttf", "NotoSansCJK-Regular.ttc", "wqy-microhei.ttc"),
     *("arial.ttf", "msyh.ttc", "malgun.ttf"),
@@ -146,7 +142,7 @@ _NO_CHARACTER = "\U0010ffff"
 
 
 def legible(text: str, size: int) -> tuple[str, Font]:
-    """The font that has most of the text's characters, and the text with the code of each one that it lacks."""
+    """Returns the text with missing glyphs escaped, and the font that has most of its glyphs."""
     font = ImageFont.load_default(size)
     if _lacking(font, text):
         font = min([font, *_system_fonts(size)], key=lambda font: len(_lacking(font, text)))
@@ -154,7 +150,7 @@ def legible(text: str, size: int) -> tuple[str, Font]:
 
 
 def wrapped(text: str, font: Font, width: int) -> Iterator[str]:
-    """Lines of at most `width` pixels, broken at a space where they have one."""
+    """Wraps the text to `width` pixels, at spaces where possible."""
     line = ""
     for character in " ".join(text.split()):
         while line and font.getlength(line + character) > width:

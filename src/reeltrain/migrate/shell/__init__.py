@@ -1,1 +1,1 @@
-"""Reading the commands of a shell script without running anything."""
+"""Reads the commands of a shell script without running anything."""

@@ -1,4 +1,4 @@
-"""Walking a script from top to bottom. No condition is tested: every branch is read, and each loop once."""
+"""Lists the commands of a bash, batch or PowerShell script. Every branch is read, and each loop once."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.shell.expansion import Expander, Variables, Word, joined
-from reeltrain.migrate.shell.syntax import Scanner, Statement, Token
+from reeltrain.migrate.shell.words import MAX_CHARACTERS, Expander, Scanner, Statement, Token, Variables, Word, joined
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=")
 _DECLARATIONS = ("export", "local", "declare", "readonly", "typeset")
@@ -30,9 +29,9 @@ class Command(NamedTuple):
     line: int
     words: list[Word]
     variables: Mapping[str, Word]
-    """Those that say where it runs."""
+    """The variables that select devices and nodes."""
     folder: str
-    """Where `cd` has led; empty if nowhere."""
+    """The target of the last `cd`, or empty."""
 
 
 def read_commands(text: str, where: str, variables: Mapping[str, str]) -> list[Command]:
@@ -116,7 +115,7 @@ class _Reader:
             self.expander.variables = self.expander.variables if lasting else before
 
     def _command(self, line: int, words: list[Word]) -> bool:
-        """Whether what it did to the variables lasts."""
+        """Handles one command, and returns whether its assignments persist."""
         expander, texts = self.expander, [word.text for word in words]
         if texts[0] == "unset":
             expander.variables = {name: value for name, value in expander.variables.items() if name not in texts}
@@ -177,7 +176,7 @@ class _Reader:
 
 
 def _inner_script(texts: list[str]) -> int:
-    """The position of what follows `bash -c`; 0 if there is none."""
+    """Returns the position of the argument of `bash -c`, or 0."""
     return next((at for at in range(2, len(texts)) if _SHELL.fullmatch(f"{texts[at - 2]} {texts[at - 1]}")), 0)
 
 
@@ -186,7 +185,7 @@ def _is_positional(name: str) -> bool:
 
 
 def _body(rest: Iterator[Statement]) -> Iterator[Statement]:
-    """The statements up to the brace that closes a function."""
+    """Yields the statements up to a function's closing brace."""
     depth = 0
     for statement in rest:
         yield statement
@@ -194,9 +193,6 @@ def _body(rest: Iterator[Statement]) -> Iterator[Statement]:
         depth += (first == "{") - (first == "}")
         if first and not depth:
             return
-
-
-_MAX_CHARACTERS = 100_000
 
 
 class Dialect(NamedTuple):
@@ -225,14 +221,14 @@ POWERSHELL = Dialect(
     re.compile(r""""([^"]*)"|'([^']*)'"""),
 )
 _BY_SUFFIX = {".bat": BATCH, ".cmd": BATCH, ".ps1": POWERSHELL}
-_OF_BASH = re.compile(r"\A#!|\\[ \t]*\n")
+_BASH_MARK = re.compile(r"\A#!|\\[ \t]*\n")
 _BARE_WINDOWS_PATH = re.compile(r"""(?<!\S)--[\w-]+[ =][\w.:-]+\\\w""")
 _ENDS_THE_COMMAND = re.compile(r"[|&;]|[\d*]?>")
 
 
 def windows_dialect(file: Path, text: str) -> Dialect | None:
-    """A command that is pasted into any file counts too, since bash would drop the backslashes of its paths."""
-    if file.suffix.lower() in _BY_SUFFIX or _OF_BASH.search(text):
+    """Detects batch or PowerShell by suffix or content, since bash would drop the backslashes of paths."""
+    if file.suffix.lower() in _BY_SUFFIX or _BASH_MARK.search(text):
         return _BY_SUFFIX.get(file.suffix.lower())
     for dialect in (BATCH, POWERSHELL):
         if re.search(rf" {re.escape(dialect.continuation)}[ \t]*\n", text):
@@ -241,7 +237,7 @@ def windows_dialect(file: Path, text: str) -> Dialect | None:
 
 
 def read_windows_commands(dialect: Dialect, text: str, where: str, given: Mapping[str, str]) -> list[Command]:
-    """As for bash, no condition is tested, and a variable that a branch sets anew keeps its first value."""
+    """Lists the commands. A variable that a branch reassigns keeps its first value."""
     fixed = {name.upper(): Word(value) for name, value in given.items()}
     variables = {"~DP0": Word("./"), "PSSCRIPTROOT": Word(".")} | fixed
     commands, folder, depth = [], "", 0
@@ -253,8 +249,8 @@ def read_windows_commands(dialect: Dialect, text: str, where: str, given: Mappin
             doubt = f"The script does not set {name} to plain text. Give its value with --variable."
             value = variables.get(name.upper()) or Word(found[0], False, (doubt,))
             word, at = word.followed_by(Word(typed[at : found.start()])).followed_by(value), found.end()
-            if len(word.text) > _MAX_CHARACTERS:
-                raise ReeltrainError(f"{where} makes a value of over {_MAX_CHARACTERS:,} characters. Simplify it.")
+            if len(word.text) > MAX_CHARACTERS:
+                raise ReeltrainError(f"{where} makes a value of over {MAX_CHARACTERS:,} characters. Simplify it.")
         return word.followed_by(Word(typed[at:]))
 
     for line, statement in _statements(text, dialect):
@@ -286,7 +282,7 @@ def read_windows_commands(dialect: Dialect, text: str, where: str, given: Mappin
 
 
 def _with_slashes(word: str) -> str:
-    """Programs and scripts are known by the last part of their paths."""
+    """Normalises a program's or script's path, so that its name can be recognised."""
     return re.sub(r"\.exe$", "", word.replace("\\", "/")) if word.endswith((".py", ".exe")) else word
 
 

@@ -1,4 +1,4 @@
-"""For each original trainer, its flags and what they become."""
+"""The flag tables and conversion rules of each trainer."""
 
 from reeltrain.migrate.trainers.ai_toolkit import AI_TOOLKIT
 from reeltrain.migrate.trainers.diffsynth import DIFFSYNTH
@@ -8,17 +8,5 @@ from reeltrain.migrate.trainers.latte import LATTE
 from reeltrain.migrate.trainers.musubi import MUSUBI
 from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
 from reeltrain.migrate.trainers.videox import VIDEOX_FUN
-
-__all__ = [
-    "AI_TOOLKIT",
-    "DIFFSYNTH",
-    "DIFFUSION_PIPE",
-    "EASYANIMATE",
-    "LATTE",
-    "MUSUBI",
-    "OPEN_SORA_PLAN",
-    "TRAINERS",
-    "VIDEOX_FUN",
-]
 
 TRAINERS = (OPEN_SORA_PLAN, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN, MUSUBI, DIFFUSION_PIPE, AI_TOOLKIT)

@@ -117,7 +117,7 @@ _FLAGS = [
 
 
 _PLAIN_TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")
-# With the shift of each one's training scheduler.
+# The architectures that convert, with the shift of their training scheduler.
 _SHIFTS = {"wan21": 3.0, "wan21_i2v": 3.0, "wan22_5b": 5.0, "wan22_14b": 5.0, "wan22_14b_i2v": 5.0}
 _FULL_RANK = 100_000  # no factor of a LoKr is then split further
 
@@ -140,7 +140,7 @@ def _process_of(tree: Tree, notes: list[str]) -> Tree:
     model = process.get("model")
     if isinstance(model, dict) and not model.get("arch"):
         model["arch"] = next((key[3:] for key, value in model.items() if key[:3] == "is_" and value == "true"), "sd1")
-    # Before the keys are read, since another model's may look like those of another kind of training.
+    # Checked first, since another model's keys could be mistaken for another kind of training.
     if isinstance(model, dict) and (arch := str(model["arch"]).partition(":")[0]) not in _SHIFTS:
         raise _other_model(arch)
     return process | {"name": name}
@@ -204,10 +204,8 @@ def _put_network(draft: Draft) -> None:
     if draft["train.train_text_encoder"] and draft.keys.get("model.expert") == "both":
         draft.note("train_text_encoder is left out, since two experts cannot share one trained text encoder.")
     elif draft["train.train_text_encoder"]:
-        draft.keys |= {
-            "lora.text_encoder": True,
-            "optimizer.text_encoder_lr": draft["train.text_encoder_lr"] or draft["train.lr"],
-        }
+        draft.put("lora.text_encoder", True)
+        draft.put("optimizer.text_encoder_lr", draft["train.text_encoder_lr"] or draft["train.lr"])
 
 
 def _put_quantize(draft: Draft) -> None:
@@ -246,11 +244,8 @@ def _put_objective(draft: Draft) -> None:
 
 
 def _put_optimizer(draft: Draft) -> None:
-    named, rate, arguments = (
-        draft["train.optimizer"],
-        draft["train.unet_lr"] or draft["train.lr"],
-        draft["train.optimizer_params"],
-    )
+    named, arguments = draft["train.optimizer"], draft["train.optimizer_params"]
+    rate = draft["train.unet_lr"] or draft["train.lr"]
     if not isinstance(arguments, dict):
         raise ReeltrainError("train.optimizer_params should be a section. Indent its keys below it.")
     is_prodigy = named.lower().startswith("prodigy")
@@ -295,8 +290,7 @@ def _put_outputs(draft: Draft) -> None:
         common.add_tracker(draft, "tensorboard")
         draft.put("tracking.dir", draft["log_dir"])
     if draft["logging.use_wandb"]:
-        common.add_tracker(draft, "wandb")
-        draft.put("tracking.project", draft["logging.project_name"])
+        common.add_tracker(draft, "wandb", draft["logging.project_name"])
 
 
 AI_TOOLKIT = ForeignScript(
@@ -316,7 +310,7 @@ AI_TOOLKIT = ForeignScript(
         common.put_job,
     ],
     recognise=_recognise,
-    telling_keys=frozenset({"config.process"}),
+    config_signs=frozenset({"config.process"}),
     unwrap=_process_of,
     parts=(DATASET, SAMPLE),
 )

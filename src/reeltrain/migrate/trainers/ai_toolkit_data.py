@@ -6,7 +6,7 @@ from typing import Any
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, automatic, copied, each, lacking, refused, ruled
 from reeltrain.migrate.refusals import CONTROL
-from reeltrain.migrate.settings import completed, counts_in, sections_in
+from reeltrain.migrate.settings import counts_in, read_section, sections_in
 from reeltrain.migrate.trainers import wan
 from reeltrain.migrate.trainers.common import CACHE
 from reeltrain.migrate.trainers.sections import (
@@ -108,7 +108,8 @@ def put_data(draft: Draft) -> None:
         for folder in (row["folder_path"] if isinstance(row.get("folder_path"), list) else [row.get("folder_path")])
     ]
     datasets = [
-        completed(draft, DATASET, row, f"dataset {at}", job) for at, row in enumerate(sections_in(rows, "datasets"), 1)
+        read_section(draft, DATASET, row, f"dataset {at}", job)
+        for at, row in enumerate(sections_in(rows, "datasets"), 1)
     ]
     put_datasets(draft, datasets)
     if draft.keys["data.crop"] == "center":
@@ -178,11 +179,11 @@ def put_samples(draft: Draft) -> None:
     if draft["train.disable_sampling"] or not listed:
         return
     rows = sections_in(list(map(_with_options, listed)) if isinstance(listed, list) else None, "sample.prompts")
-    put_previews(draft, [completed(draft, SAMPLE, shared | row, f"sample {at}") for at, row in enumerate(rows, 1)])
+    put_previews(draft, [read_section(draft, SAMPLE, shared | row, f"sample {at}") for at, row in enumerate(rows, 1)])
     put_intervals(draft, per_expert(draft, *counts_in(every, "sample_every", 1)), None)
 
 
 def per_expert(draft: Draft, steps: int) -> int:
-    """Its count of steps takes in those of both experts, and every pass of its older accumulation."""
+    """Converts ai-toolkit's steps, which count both experts and each accumulation pass, to updates."""
     turns = (1 + (draft.keys.get("model.expert") == "both")) * max(draft["train.gradient_accumulation_steps"], 1)
     return -(-steps // turns)

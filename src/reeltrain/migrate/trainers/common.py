@@ -1,4 +1,4 @@
-"""Rules that the trainers share, and those that two of them inherit from diffusers' example scripts."""
+"""Conversion rules that several trainers share."""
 
 import os
 import re
@@ -18,9 +18,8 @@ HUNYUAN_ENCODERS = (
     "HunyuanVideo 1.5's VAE and encoders are read from folders in diffusers' layout, by default the released ones."
 )
 CACHE = "Latents and text embeddings are made when needed, and kept in `cache.dir`."
-PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"} | {
-    name: name for name in ("bf16", "fp16", "fp32")
-}
+PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
+NOT_QUANTISED = "The transformer is not quantised, since all of it is trained and model.quantize is for a LoRA."
 RECOMPUTE = "`all` when on. Otherwise `auto`, which recomputes only what would not fit."
 
 
@@ -29,7 +28,7 @@ def accumulation_flag(dashes: str = "--", text: str = "A factor of the batch siz
 
 
 def put_batch(draft: Draft, word: str, sequence: int = 1) -> None:
-    """`word` is the flag for the samples in one pass of `sequence` ranks."""
+    """Sets the batch size. The flag `word` counts the samples in one pass of `sequence` ranks."""
     put_update(draft, word, draft[word], draft["gradient_accumulation_steps"], sequence, "--sp_size")
 
 
@@ -55,7 +54,7 @@ def put_update(draft: Draft, word: str, each: int, accumulation: int, sequence: 
 
 
 def put_job(draft: Draft) -> None:
-    """After the batch and the optimizer."""
+    """Applies the launcher's settings. Call it after the batch size and the optimizer are set."""
     job, ranks = draft.job, draft.job.ranks or 1
     shard = (job.shard_group if job.shard_group and not ranks % job.shard_group else ranks) if job.zero_stage else 1
     optimizer = draft.keys.get("optimizer.name", "adamw")
@@ -89,15 +88,15 @@ def put_random_windows(draft: Draft) -> None:
 
 
 def put_quantize(draft: Draft, kind: str | None) -> None:
-    """After `lora.rank`."""
+    """Sets `model.quantize`. Call it after `lora.rank` is set."""
     if kind and draft.keys.get("lora.rank") == 0:
-        draft.note("The transformer is not quantised, since all of it is trained and model.quantize is for a LoRA.")
+        draft.note(NOT_QUANTISED)
     else:
         draft.put("model.quantize", kind)
 
 
 def put_hunyuan_15(draft: Draft, file: str | None, task: str) -> None:
-    """Nothing in its weights tells the task, and Tencent's own files have it only in their folder's name."""
+    """Sets the model and its task, which the weights do not reveal."""
     draft.put("model.name", file)
     draft.put("model.config.task_type", task)
 
@@ -109,7 +108,7 @@ def put_saving(draft: Draft, steps: int | None, epochs: int | None) -> None:
 
 
 def found_file(draft: Draft, word: str) -> Path | None:
-    """The config that a setting names."""
+    """Finds the config file that a flag names."""
     file = draft[word] and draft.origin.find(draft[word])
     if draft[word] and not file:
         draft.note(
@@ -119,7 +118,7 @@ def found_file(draft: Draft, word: str) -> Path | None:
 
 
 def inside(folder: str, name: str) -> str:
-    """Joined as text, so that the folder stays as it was typed."""
+    """Joins paths as text, so that the folder stays as typed."""
     return name if name.startswith("/") or not folder else f"{folder.rstrip('/')}/{name}"
 
 
@@ -128,7 +127,7 @@ def names_in(text: str | None) -> list[str]:
 
 
 def hub_id(draft: Draft, name: str) -> str:
-    """The hub's id for one of ModelScope's."""
+    """Maps a ModelScope id to the Hugging Face Hub's."""
     if not re.fullmatch(r"PAI/[\w.-]+", name) or os.path.isdir(name):
         return name
     draft.note(f"ModelScope's {name} is {(on_hub := name.replace('PAI', 'alibaba-pai', 1))} on the Hugging Face Hub.")
@@ -149,7 +148,7 @@ WEIGHTING_SCHEMES = ("sigma_sqrt", "logit_normal", "mode", "cosmap")
 
 
 def shared_flags(*, flow: str) -> list[Flag]:
-    """`flow` is how the trainer turns its flow loss on."""
+    """Returns the flags inherited from diffusers' examples. `flow` names what turns the flow loss on."""
     return [
         accumulation_flag(),
         ruled("--num_train_epochs", int, 100, "train.epochs", "Unless `--max_train_steps` is given."),
@@ -248,13 +247,19 @@ def put_flow_times(draft: Draft, *, is_uniform: bool = False) -> None:
         draft.copy("objective", mode_scale="mode_scale")
 
 
-def add_tracker(draft: Draft, tracker: str) -> None:
+def shifted_time(share: float, shift: float) -> float:
+    """Returns the time at `share` of a table of shifted flow times that starts at pure noise."""
+    return shift * (1 - share) / (1 + (shift - 1) * (1 - share))
+
+
+def add_tracker(draft: Draft, tracker: str, project: str | None = None) -> None:
+    draft.put("tracking.project", project)
     draft.keys.setdefault("tracking.trackers", []).append(tracker)
     draft.note(f'The tracker needs its package: pip install ".[{tracker}]" in the clone.')
 
 
 def put_trackers(draft: Draft) -> str | None:
-    named = draft.harmless("report_to", "none", "needs a package that may be missing")
+    named = draft.given_or("report_to", "none", "needs a package that may be missing")
     if tracker := _TRACKERS.get(named):
         add_tracker(draft, tracker)
     elif named.lower() != "none":
@@ -265,7 +270,7 @@ def put_trackers(draft: Draft) -> str | None:
 
 
 def old_checkpoint(draft: Draft, key: str) -> str | None:
-    """The folder or file that `--resume_from_checkpoint` names. The original looks for it in the output folder."""
+    """Returns the path for `--resume_from_checkpoint`. A bare name is inside the output folder."""
     named = draft["resume_from_checkpoint"]
     if named == "latest":
         draft.note(
@@ -284,7 +289,7 @@ _OPTIMIZERS = {
     r"prodigy(8bit)?": "prodigy",
     r"came": "came",
 }
-_AT_ADAMS_RATE = re.compile(r"(stable|paged)?(adam|ademamix)w?(\d+bit)?|adafactor")
+_ADAM_LIKE = re.compile(r"(stable|paged)?(adam|ademamix)w?(\d+bit)?|adafactor")
 _PRODIGY_SWITCHES = {
     "decouple": "decouple",
     "weight_decouple": "decouple",
@@ -297,17 +302,14 @@ OPTIMIZER_KEYS = "optimizer.betas optimizer.weight_decay optimizer.eps"
 
 
 def put_named_optimizer(draft: Draft, named: str, rate: float | None, arguments: Mapping[str, Any]) -> None:
-    """What `arguments` leave out has the default of the optimizer's own library."""
+    """Converts an optimizer's name and keyword arguments, keeping its library's defaults."""
     kind = named.rpartition(".")[2].lower()
     name = next((name for pattern, name in _OPTIMIZERS.items() if re.fullmatch(pattern, kind)), None)
     if name is None:
-        _put_stand_in(draft, named, rate, arguments)
+        _put_fallback_optimizer(draft, named, rate, arguments)
         return
-    keys: dict[str, Any] = {
-        "name": name,
-        "lr": rate,
-        "weight_decay": 0.01 if "adamw" in kind or kind == "offload" else 0.0,
-    }
+    is_adamw = "adamw" in kind or kind == "offload"
+    keys: dict[str, Any] = {"name": name, "lr": rate, "weight_decay": 0.01 if is_adamw else 0.0}
     keys |= {"betas": [0.9, 0.99], "eps": 1e-6} if kind == "adamw_optimi" else {}
     keys |= {"bias_correction": False, "safeguard_warmup": False} if name == "prodigy" else {}
     for word, value in arguments.items():
@@ -322,14 +324,14 @@ def put_named_optimizer(draft: Draft, named: str, rate: float | None, arguments:
             draft.note(f"The optimizer's {word} has no counterpart, and is left out.")
     for key, value in keys.items():
         draft.put(f"optimizer.{key}", value)
-    if name.startswith("adamw") and "adamw" not in kind and kind != "offload" and keys["weight_decay"]:
+    if name.startswith("adamw") and not is_adamw and keys["weight_decay"]:
         draft.note(f"{named} becomes {name}, whose weight decay is decoupled from the gradient.")
 
 
-def _put_stand_in(draft: Draft, named: str, rate: float | None, arguments: Mapping[str, Any]) -> None:
-    """The rate of an optimizer that works in another way would be far off for AdamW."""
+def _put_fallback_optimizer(draft: Draft, named: str, rate: float | None, arguments: Mapping[str, Any]) -> None:
+    """Falls back to AdamW. The learning rate carries over only from Adam-like optimizers."""
     name = "adamw_8bit" if "8bit" in named.lower() else "adamw"
-    keeps_rate = _AT_ADAMS_RATE.fullmatch(named.rpartition(".")[2].lower()) and rate and rate <= 1e-3
+    keeps_rate = _ADAM_LIKE.fullmatch(named.rpartition(".")[2].lower()) and rate and rate <= 1e-3
     draft.put("optimizer.name", name)
     draft.put("optimizer.lr", rate if keeps_rate else None)
     draft.note(

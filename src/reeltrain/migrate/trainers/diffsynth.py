@@ -17,7 +17,7 @@ _TIMES = "A share of the table of times, which starts at pure noise."
 _TEMPLATES = "It is for a template model, a network beside the transformer, which reeltrain does not train."
 _SWANLAB = "`report.html` has the curves. `tracking.trackers` takes tensorboard, wandb and comet."
 _FRAMES = ("input_image", "end_image")
-# The control video, the references and any other input.
+# Per control model: the inputs for the control video, the references, and any others.
 _CONTROL_INPUTS = {
     "vace": ("vace_video", "vace_reference_image", "vace_video_mask"),
     "control": ("control_video", "reference_image"),
@@ -143,7 +143,7 @@ def _recognise(draft: Draft) -> None:
 
 
 def _join_stages(draft: Draft) -> None:
-    """The second stage reads a folder of pickled latents. The clips are those of the stage that wrote it."""
+    """Takes the clips from the first stage's command, since the second reads only cached latents."""
     cache, stages = draft.settings.pop("dataset_base_path", ""), draft.origin.encodings
     if not stages:
         draft.note(
@@ -188,7 +188,7 @@ def _put_data(draft: Draft) -> None:
 
 
 def _put_controls(draft: Draft, has_video: bool, has_references: bool) -> None:
-    """The original gives each input always or never."""
+    """DiffSynth never drops an input at random, so each dropout is 0 or 1."""
     draft.put("conditioning.control_video.dropout", float(not has_video))
     for name, is_given in (
         ("references", has_references),
@@ -211,7 +211,7 @@ def _put_objective(draft: Draft) -> None:
 
 
 def _time_at(share: float) -> float:
-    time = _SHIFT * (1 - share) / (1 + (_SHIFT - 1) * (1 - share))
+    time = common.shifted_time(share, _SHIFT)
     return next((edge for edge in _EXPERT_BOUNDARIES if abs(edge - time) < _TABLE_ERROR), round(time, 6))
 
 
@@ -239,14 +239,13 @@ def _put_training(draft: Draft) -> None:
 def _put_outputs(draft: Draft) -> None:
     is_fork = multiview.is_fork(draft)
     steps = (
-        draft.harmless("save_steps", 250, "would spend much of the run on saving") if is_fork else draft["save_steps"]
+        draft.given_or("save_steps", 250, "would spend much of the run on saving") if is_fork else draft["save_steps"]
     )
     draft.keys |= {"checkpoint.every": steps, "checkpoint.keep": max(draft["max_checkpoints_to_keep"], 0) or None}
     draft.put("checkpoint.every_epochs", draft["save_epoches"] if is_fork or steps is None else None)
     for tracker in ("tensorboard", "wandb"):
         if draft[f"enable_{tracker}_log"]:
-            common.add_tracker(draft, tracker)
-    draft.put("tracking.project", draft["wandb_project"] if draft["enable_wandb_log"] else None)
+            common.add_tracker(draft, tracker, draft["wandb_project"] if tracker == "wandb" else None)
 
 
 DIFFSYNTH = ForeignScript(
@@ -267,5 +266,5 @@ DIFFSYNTH = ForeignScript(
     ),
     recognise=_recognise,
     config_flag="train_yaml",
-    telling_keys=frozenset({"train_args", "dataset_args", "debug_infer"}),
+    config_signs=frozenset({"train_args", "dataset_args", "debug_infer"}),
 )

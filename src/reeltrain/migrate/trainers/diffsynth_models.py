@@ -1,4 +1,4 @@
-"""DiffSynth's lists of model files: which one is trained, where it starts, and how it is stored."""
+"""DiffSynth's lists of model files: which is trained, from which weights, and how it is quantised."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft
 from reeltrain.migrate.refusals import require_plain_model, wan_control
 from reeltrain.migrate.settings import TRUTHS
-from reeltrain.migrate.trainers.common import hub_id, inside, names_in
+from reeltrain.migrate.trainers.common import NOT_QUANTISED, hub_id, inside, names_in
 from reeltrain.migrate.trainers.multiview import is_multiview
 
 _ROLES = {"image_encoder": "clip", "text_encoder": "t5", "vae": "vae"}
@@ -25,7 +25,7 @@ class _File(NamedTuple):
     """The model's id or folder; empty for a plain path."""
     name: str
     entry: str
-    """As it was listed, which is how other flags refer to it."""
+    """The entry as typed, by which other flags refer to the file."""
 
     @property
     def role(self) -> str:
@@ -34,7 +34,7 @@ class _File(NamedTuple):
 
     @property
     def model(self) -> str:
-        """Shards, and patterns for them, stand for their folder."""
+        """The model's path. Shards and glob patterns stand for their folder."""
         path = inside(self.root, self.name)
         if _IN_A_MODEL_FOLDER.search(path) or "*" in self.name:
             return re.sub(r"(^|[/\\])[^/\\]*$", "", path) or "."
@@ -129,7 +129,7 @@ def _put_trained(draft: Draft) -> None:
         draft.put(key, weights)
         draft.note(f"--resume_from_checkpoint becomes {key}. As in the original, only the weights are loaded.")
     targets = names_in(draft["lora_target_modules"]) if is_lora else []
-    if draft.found["control"] == "vace":  # one network here, and two there
+    if draft.found["control"] == "vace":  # DiffSynth's dit and vace are one network here
         parts = names_in(draft["lora_base_model"] or draft["trainable_models"]) or ["dit"]
         blocks = dict.fromkeys("vace_blocks" if part == "vace" else "blocks" for part in parts)
         targets = [f"{start}.*.{name}" for start in blocks for name in targets]
@@ -154,7 +154,7 @@ def _put_quantize(draft: Draft, entry: str) -> None:
     if method is None:
         return
     if not draft.keys["lora.rank"]:
-        draft.note("The transformer is not quantised, since all of it is trained and model.quantize is for a LoRA.")
+        draft.note(NOT_QUANTISED)
         return
     exact = re.search("nf4|int8|(?<!mx)fp8", method)
     draft.put("model.quantize", kind := exact[0] if exact else "nf4" if re.search("(fp|int)4", method) else None)
@@ -164,7 +164,7 @@ def _put_quantize(draft: Draft, entry: str) -> None:
 
 
 def _methods(text: str) -> dict[str, str]:
-    """Of `MODEL:METHOD/EXCLUDED;...`, or of a JSON object with a config for each model."""
+    """Parses `MODEL:METHOD/EXCLUDED;...`, or a JSON object with a config for each model."""
     if not text.lstrip().startswith("{"):
         return {
             entry.rpartition(":")[0]: entry.rpartition(":")[2].partition("/")[0] for entry in text.split(";") if entry

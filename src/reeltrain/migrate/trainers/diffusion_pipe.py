@@ -1,4 +1,4 @@
-"""diffusion-pipe's main config, for Wan, HunyuanVideo 1.5 and LTX-Video."""
+"""diffusion-pipe's main and dataset configs, for Wan, HunyuanVideo 1.5 and LTX-Video."""
 
 import math
 from pathlib import Path
@@ -19,7 +19,7 @@ from reeltrain.migrate.flags import (
     ruled,
 )
 from reeltrain.migrate.refusals import CONTROL, other_model, require_plain_model
-from reeltrain.migrate.settings import as_path, completed, counts_in, number, read_tree, sections_in
+from reeltrain.migrate.settings import as_path, counts_in, number, read_section, read_tree, sections_in
 from reeltrain.migrate.trainers import common, wan
 from reeltrain.migrate.trainers.common import CACHE, ENCODERS, PRECISIONS, SWAPPING
 from reeltrain.migrate.trainers.sections import Cut, put_datasets
@@ -35,7 +35,7 @@ def _listed(value: Any, name: str) -> list[Any]:
 
 
 def _only_aspect(dataset: Draft) -> float | None:
-    """Width over height, if every clip is cropped to one."""
+    """Returns width / height if all clips are cropped to one aspect."""
     if not dataset["enable_ar_bucket"]:
         return 1.0
     if not dataset["ar_buckets"] or len(_listed(dataset["ar_buckets"], "ar_buckets")) > 1:
@@ -49,7 +49,7 @@ def _only_aspect(dataset: Draft) -> float | None:
     return width / height
 
 
-def _of_resolutions(dataset: Draft) -> tuple[list[int], list[Cut]]:
+def _resolution_cuts(dataset: Draft) -> tuple[list[int], list[Cut]]:
     aspect, cuts = _only_aspect(dataset), []
     for resolution in _listed(dataset["resolutions"], "resolutions"):
         sides = counts_in(resolution, "resolutions", 1, 2)
@@ -59,7 +59,7 @@ def _of_resolutions(dataset: Draft) -> tuple[list[int], list[Cut]]:
     return counts_in(dataset["frame_buckets"], "frame_buckets"), list(dict.fromkeys(cuts))
 
 
-def _of_size_buckets(dataset: Draft) -> tuple[list[int], list[Cut]]:
+def _size_bucket_cuts(dataset: Draft) -> tuple[list[int], list[Cut]]:
     buckets = [counts_in(bucket, "size_buckets", 3) for bucket in _listed(dataset["size_buckets"], "size_buckets")]
     width, height, _ = max(buckets, key=lambda bucket: bucket[2])
     is_one_size = all(bucket[:2] == [width, height] for bucket in buckets)
@@ -71,11 +71,11 @@ def _of_size_buckets(dataset: Draft) -> tuple[list[int], list[Cut]]:
 def _put_dataset(dataset: Draft) -> None:
     if not dataset["path"]:
         raise ReeltrainError("it names no folder. Give it a path.")
-    lengths, cuts = (_of_size_buckets if dataset["size_buckets"] else _of_resolutions)(dataset)
+    lengths, cuts = (_size_bucket_cuts if dataset["size_buckets"] else _resolution_cuts)(dataset)
     dataset.found |= {"cuts": [cut._replace(frames=max(lengths)) for cut in cuts], "is_folder": True}
-    if of_videos := sorted({*lengths} - {1}):
-        dataset.put("data.min_frames", of_videos[0])
-    if len(of_videos) > 1:
+    if videos := sorted({*lengths} - {1}):
+        dataset.put("data.min_frames", videos[0])
+    if len(videos) > 1:
         dataset.note("A video between two frame buckets keeps as many frames as the model takes, not the lower count.")
     if (repeats := dataset["num_repeats"]) <= 0:
         raise ReeltrainError(f"num_repeats is {repeats:g}. Give 1 or more.")
@@ -116,11 +116,13 @@ _DIRECTORY = ForeignScript(
 
 def _put_dataset_config(draft: Draft, tree: Any, where: str) -> None:
     rows = sections_in(tree.pop("directory", None) if isinstance(tree, dict) else None, f"[[directory]] of {where}")
-    datasets = [completed(draft, _DIRECTORY, tree | row, f"{where}, directory {at}") for at, row in enumerate(rows, 1)]
+    datasets = [
+        read_section(draft, _DIRECTORY, tree | row, f"{where}, directory {at}") for at, row in enumerate(rows, 1)
+    ]
     put_datasets(draft, datasets)
 
 
-def _put_alone(draft: Draft) -> None:
+def _put_data_only(draft: Draft) -> None:
     draft.note("This is a dataset config, so the recipe has only the data. Import the main config for the rest.")
     _put_dataset_config(draft, draft["file"], "the file")
 
@@ -129,8 +131,8 @@ DIFFUSION_PIPE_DATASETS = ForeignScript(
     "diffusion-pipe",
     "",
     [ruled("file", Nested, None, "data.path")],
-    [_put_alone],
-    telling_keys=frozenset({"directory"}),
+    [_put_data_only],
+    config_signs=frozenset({"directory"}),
     unwrap=lambda tree, notes: {"file": tree},
 )
 
@@ -226,8 +228,8 @@ _FLAGS = [
 ]
 
 
-def _of_known_type(tree: Tree, notes: list[str]) -> Tree:
-    """Before the keys are read, since another model's may look like those of another kind of training."""
+def _check_model_type(tree: Tree, notes: list[str]) -> Tree:
+    """Runs first, since another model's keys could be mistaken for another kind of training."""
     if isinstance(model := tree.get("model"), dict) and isinstance(kind := model.get("type"), str):
         _require_type(kind)
     return tree
@@ -331,8 +333,7 @@ def _put_outputs(draft: Draft) -> None:
     draft.put("checkpoint.every_minutes", draft["checkpoint_every_n_minutes"] or None)
     draft.put("validation.prompts", [])
     if draft["monitoring.enable_wandb"]:
-        common.add_tracker(draft, "wandb")
-        draft.put("tracking.project", draft["monitoring.wandb_tracker_name"])
+        common.add_tracker(draft, "wandb", draft["monitoring.wandb_tracker_name"])
 
 
 DIFFUSION_PIPE = ForeignScript(
@@ -342,7 +343,7 @@ DIFFUSION_PIPE = ForeignScript(
     [_put_data, _put_objective, _put_model, _put_adapter, _put_optimizer, _put_run, _put_outputs, common.put_job],
     recognise=lambda draft: _require_type(draft["model.type"]),
     config_flag="config",
-    telling_keys=frozenset({"model.type", "micro_batch_size_per_gpu", "pipeline_stages"}),
-    unwrap=_of_known_type,
+    config_signs=frozenset({"model.type", "micro_batch_size_per_gpu", "pipeline_stages"}),
+    unwrap=_check_model_type,
     parts=(_DIRECTORY,),
 )

@@ -1,4 +1,4 @@
-"""EasyAnimate's trainers of a LoRA and of the weights themselves."""
+"""EasyAnimate's LoRA and full trainers. For V1 to V4, `--config_path` partly describes the network."""
 
 import re
 from pathlib import PurePosixPath
@@ -22,7 +22,7 @@ _LORA = "For a LoRA."
 _MODULES = ("trainable_modules", "trainable_modules_low_learning_rate")
 # In diffusers' names, attn1 also holds the text's layers, which the original calls attn2.
 _VIDEO_ATTENTION = ("to_q", "to_k", "to_v", "to_out", "norm_q", "norm_k")
-# From which side on the original also draws each divisor of it.
+# Each divisor, with the smallest side for which the original also draws side / divisor.
 _DIVISORS = {1.25: 768, 1.5: 768, 2.0: 1024, 2.5: 1536, 3.0: 1536}
 
 _VERSION = re.compile(r"(?:(?<![a-z\d])|easyanimate)v([1-5])(?!\d)")
@@ -140,7 +140,7 @@ _FLAGS = [
 
 
 def _recognise(draft: Draft) -> None:
-    """Leaves the model's generation, and the YAML file's options for its transformer, in `draft.found`."""
+    """Puts the model's version and the YAML file's transformer options in `draft.found`."""
     if re.match(r"train_t2i(?!v)", script := PurePosixPath(draft.origin.script).name):
         raise ReeltrainError(f"{script} trains PixArt as an image model. Only the scripts for videos are converted.")
     for word in filter(draft.has, _RENAMED):
@@ -154,7 +154,7 @@ def _recognise(draft: Draft) -> None:
     names = " ".join(PurePosixPath(name or "").name for name in (named, draft["pretrained_model_name_or_path"])).lower()
     told = _VERSION.search(names)
     version = int(told[1]) if told else 1 if "pixart" in names else 5
-    if options:  # 3 stands for all of V1 to V3, which no rule tells apart
+    if options:  # 3 stands for V1 to V3, which convert alike
         version = {"": 5, "basic": 4}.get(str(options.get("basic_block_type", "")), 3)
     draft.found |= {"version": version, "options": options}
 
@@ -211,7 +211,7 @@ def _put_weights(draft: Draft) -> None:
 
 
 def _patterns_for(text: str, draft: Draft) -> list[str]:
-    """The original looks for the text anywhere in a name."""
+    """Returns globs for `text`, which the original matches anywhere in a parameter's name."""
     if text.rstrip(".").endswith("attn1") and not _is_older(draft):
         return [f"*{text.rstrip('.')}.{layer}" for layer in _VIDEO_ATTENTION]
     return [f"*{text}*"]
@@ -267,21 +267,21 @@ def put_sizes(draft: Draft) -> None:
         return
     sides = {side: 1.0}
     if draft["random_hw_adapt"]:
-        sides, of_stills = _drawn_sides(draft)
-        draft.put("data.image_resolution", of_stills if len(of_stills) > 1 else min(of_stills))
+        sides, stills = _drawn_sides(draft)
+        draft.put("data.image_resolution", stills if len(stills) > 1 else min(stills))
     draft.keys |= {"data.resolutions": sides} if len(sides) > 1 else {"data.resolution": min(sides)}
     draft.put("data.random_aspect", 1.0 if draft["random_ratio_crop"] else 0.0)
     draft.put("data.random_length", 0.1 if draft["random_frame_crop"] else 0.0)
 
 
 def _drawn_sides(draft: Draft) -> tuple[dict[int, float], dict[int, float]]:
-    """Those of videos and those of stills, with their weights."""
+    """Returns the weighted resolutions of videos and of stills."""
     video, image = draft["video_sample_size"], draft["image_sample_size"]
-    of_stills = _with_smaller(image, *[video] * (image >= _STILLS_SHRINK_FROM and video < image))
+    stills = _with_smaller(image, *[video] * (image >= _STILLS_SHRINK_FROM and video < image))
     if not draft["training_with_video_token_length"]:
-        return _with_smaller(video), of_stills
+        return _with_smaller(video), stills
     draft.put("data.max_clip_pixels", draft["video_sample_n_frames"] * draft["token_sample_size"] ** 2)
-    return dict.fromkeys([*range(video, min(image, 1 << 14), _SIDE_STEP), image], 1.0), of_stills
+    return dict.fromkeys([*range(video, min(image, 1 << 14), _SIDE_STEP), image], 1.0), stills
 
 
 def _with_smaller(side: int, *more: int) -> dict[int, float]:

@@ -79,9 +79,9 @@ def _put_model(draft: Draft) -> None:
         draft.note("fixed_spatial now trains the temporal blocks. The original froze every weight.")
     if folder := draft["pretrained_model_path"]:
         # reeltrain looks for a vae folder by itself, which is where the trainer without stills has it.
-        of_joint = inside(folder, "sd-vae-ft-mse")
-        is_there = os.path.isdir(of_joint) if os.path.isdir(folder) else _is_joint(draft)
-        draft.put("model.vae", of_joint if is_there else folder)
+        joint_vae = inside(folder, "sd-vae-ft-mse")
+        is_there = os.path.isdir(joint_vae) if os.path.isdir(folder) else _is_joint(draft)
+        draft.put("model.vae", joint_vae if is_there else folder)
 
 
 def _is_joint(draft: Draft) -> bool:
@@ -139,5 +139,5 @@ LATTE = ForeignScript(
     [_put_model, _put_data, _put_training, common.put_job],
     signs=frozenset({"--config"}),
     config_flag="config",
-    telling_keys=frozenset({"data_path", "results_dir", "frame_interval", "local_batch_size", "extras"}),
+    config_signs=frozenset({"data_path", "results_dir", "frame_interval", "local_batch_size", "extras"}),
 )

@@ -6,7 +6,7 @@ from reeltrain.migrate.trainers.common import BATCH, put_random_windows
 
 INPUTS = ("cropped_images", "ref_images")
 
-# The first that is on wins.
+# The first flag that is on wins.
 _POSITIONS = {
     "--split1": "later_and_aside",
     "--split2": "later",
@@ -31,7 +31,7 @@ DEFAULTS = {
     "max_checkpoints_to_keep": 5,
     "seed": 42,
 }
-"""Where they are not DiffSynth's."""
+"""The fork's defaults that differ from DiffSynth's."""
 _REFERENCES = "conditioning.references"
 _SAMPLES = "With `debug_infer`."
 _POSES = "Positions do not follow a face's pose."
@@ -100,7 +100,7 @@ def is_multiview(draft: Draft) -> bool:
 
 
 def is_fork(draft: Draft) -> bool:
-    """It also trains with no references."""
+    """Whether the flags are the fork's, which can also train without references."""
     return is_multiview(draft) or draft.has(*_OWN_FLAGS)
 
 
@@ -121,7 +121,7 @@ def put_clips(draft: Draft) -> None:
 
 
 def _as_number(text: str, *, whole: bool = False) -> float | str:
-    """What is no number is left for the recipe's own check to name."""
+    """Parses a number. Other text is left for the recipe's validation to report."""
     value = number(text, whole=whole)
     return text if value is None else value
 
@@ -141,14 +141,14 @@ def put_validation(draft: Draft) -> None:
     if not draft["debug_infer"]:
         draft.put("validation.prompts", [])
         return
-    draft.put("validation.every", draft.harmless("debug_infer_interval", 250, "would sample after every step"))
+    draft.put("validation.every", draft.given_or("debug_infer_interval", 250, "would sample after every step"))
     draft.put("validation.steps", draft["debug_infer_steps"])
     draft.put("validation.seed", draft["debug_infer_seed" if draft.has("debug_infer_seed") else "seed"])
     indices = list(map(str, draft["debug_infer_indices"]))
     if indices != ["0"]:
         draft.put("validation.held_out", [_as_number(index, whole=True) for index in indices])
-    of_references = draft["debug_infer_cfg_scale"]
+    scale = draft["debug_infer_cfg_scale"]
     # At 1 the original skipped all guidance, the text's too.
-    draft.put("sampling.guidance", 1.0 if of_references == 1 else draft["debug_infer_cfg_scale_face"])
-    draft.put("sampling.reference_guidance", of_references if draft["ref_num"] else None)
+    draft.put("sampling.guidance", 1.0 if scale == 1 else draft["debug_infer_cfg_scale_face"])
+    draft.put("sampling.reference_guidance", scale if draft["ref_num"] else None)
     draft.put("sampling.negative_prompt", draft["debug_infer_negative_prompt"])

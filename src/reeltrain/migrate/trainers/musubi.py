@@ -186,12 +186,12 @@ def _recognise(draft: Draft) -> None:
 
 def _put_data(draft: Draft) -> None:
     file = common.found_file(draft, "dataset_config")
-    each = put_dataset_config(draft, read_tree(file), str(file)) if file else 1
-    common.put_update(draft, "batch_size", each, draft["gradient_accumulation_steps"])
+    batch = put_dataset_config(draft, read_tree(file), str(file)) if file else 1
+    common.put_update(draft, "batch_size", batch, draft["gradient_accumulation_steps"])
     draft.put("conditioning.text.dropout", 0.0)
     if draft.found["is_i2v"]:
         wan.put_first_frame(draft, last=draft["task"].startswith("flf2v"))
-    if draft.found["has_control"]:  # which the original never drops, nor the first frame
+    if draft.found["has_control"]:  # the original never drops the control video or the first frame
         draft.put("conditioning.control_video.dropout", 0.0)
         draft.keys |= (
             {"conditioning.first_frame.dropout": 0.0} if draft.found["is_i2v"] else {"conditioning.first_frame": False}
@@ -208,8 +208,8 @@ def _put_objective(draft: Draft) -> None:
     if method == "sigma":
         common.put_flow_times(draft)
         draft.put("objective.shift", shift := draft["discrete_flow_shift"])
-        if 0 <= low < high <= 1 and shift > 0:  # they index a table of shifted times that starts at pure noise
-            low, high = (shift * (1 - share) / (1 + (shift - 1) * (1 - share)) for share in (high, low))
+        if 0 <= low < high <= 1 and shift > 0:
+            low, high = common.shifted_time(high, shift), common.shifted_time(low, shift)
     elif method == "uniform":
         wan.put_density(draft, None)
     elif method in ("sigmoid", "shift", "flux_shift"):
@@ -266,7 +266,7 @@ def _put_wan(draft: Draft, is_i2v: bool, times: tuple[float, float]) -> None:
 
 
 def _pairs(draft: Draft, word: str) -> dict[str, str]:
-    """A config file may hold them all in one text."""
+    """Parses `name=value` arguments, which a config file may join in one string."""
     entries = [entry for text in draft[word] for entry in re.split(r"\s+(?=\w+=)", text.strip()) if entry]
     if wrong := next((entry for entry in entries if "=" not in entry), None):
         raise ReeltrainError(f"--{word} has {wrong!r:.60}. Write each as name=value, with no space in the value.")
@@ -305,7 +305,7 @@ def _put_lora(draft: Draft) -> None:
 def _put_optimizer(draft: Draft) -> None:
     named = draft["optimizer_type"]
     is_prodigy = named.lower().endswith("prodigy")
-    rate = draft.harmless("learning_rate", 1.0, "would stall Prodigy") if is_prodigy else draft["learning_rate"]
+    rate = draft.given_or("learning_rate", 1.0, "would stall Prodigy") if is_prodigy else draft["learning_rate"]
     common.put_named_optimizer(draft, named, rate, _pairs(draft, "optimizer_args"))
     draft.keys["optimizer.clip_norm"] = draft["max_grad_norm"] or None
     scheduler = draft["lr_scheduler"]
@@ -357,15 +357,14 @@ def _put_outputs(draft: Draft) -> None:
     named = draft["log_with"] or (draft["logging_dir"] and "tensorboard")
     for tracker in ("tensorboard", "wandb"):
         if named in (tracker, "all"):
-            common.add_tracker(draft, tracker)
+            common.add_tracker(draft, tracker, draft["log_tracker_name"] if tracker == "wandb" else None)
     draft.put("tracking.dir", draft["logging_dir"])
-    draft.put("tracking.project", draft["log_tracker_name"] if named in ("wandb", "all") else None)
     if repo := draft["huggingface_repo_id"]:
         draft.keys |= {"hub.repo": repo, "hub.private": draft["huggingface_repo_visibility"] != "public"}
 
 
 def _without_sections(tree: Tree, notes: list[str]) -> Tree:
-    """Their names mean nothing."""
+    """Flattens the config, whose section names mean nothing."""
     sections = [value if isinstance(value, dict) else {key: value} for key, value in tree.items()]
     return {key: value for section in sections for key, value in section.items()}
 
@@ -377,7 +376,11 @@ MUSUBI = ForeignScript(
     [_put_data, _put_objective, _put_model, _put_lora, _put_run, _put_optimizer, _put_outputs, common.put_job],
     recognise=_recognise,
     config_flag="config_file",
-    telling_keys=frozenset({"dit", "dataset_config", "network_module"}),
+    config_gives_defaults=True,
+    config_suffix=".toml",
+    model_flag="dit",
+    has_cache_scripts=True,
+    config_signs=frozenset(at + key for at in ("", "*.") for key in ("dit", "dataset_config", "network_module")),
     unwrap=_without_sections,
     parts=(DATASET, PROMPT),
 )

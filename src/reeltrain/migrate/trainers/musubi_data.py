@@ -5,7 +5,7 @@ from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, Nested, automatic, copied, each, idle, refused, ruled
-from reeltrain.migrate.settings import completed, counts_in, read_small_text, read_tree, sections_in
+from reeltrain.migrate.settings import counts_in, read_section, read_small_text, read_tree, sections_in
 from reeltrain.migrate.trainers.common import CACHE
 from reeltrain.migrate.trainers.sections import Cut, options_after, put_datasets, put_folder, put_previews
 from reeltrain.recipe.trees import Tree
@@ -32,7 +32,7 @@ def _put_dataset(dataset: Draft) -> None:
 
 
 def _put_windows(dataset: Draft) -> list[int]:
-    """Returns the lengths."""
+    """Sets the window keys, and returns the clip lengths."""
     method, count = dataset["frame_extraction"], 1
     if method == "uniform":
         [count] = counts_in(dataset["frame_sample"], "frame_sample")
@@ -93,11 +93,11 @@ def put_dataset_config(draft: Draft, tree: Any, where: str) -> int:
         raise ReeltrainError(f"{where} has subsets, so it is sd-scripts' and not musubi-tuner's. Give it as data.path.")
     rate = {"fps": _HUNYUAN_FPS if draft.found.get("is_hunyuan") else _WAN_FPS}
     datasets = [
-        completed(draft, DATASET, general | row, f"{where}, dataset {at}", rate) for at, row in enumerate(rows, 1)
+        read_section(draft, DATASET, general | row, f"{where}, dataset {at}", rate) for at, row in enumerate(rows, 1)
     ]
-    of_videos = {dataset["video_directory"] for dataset in datasets} - {None}
-    of_stills = [dataset for dataset in datasets if not dataset["video_directory"]]
-    if shared := [dataset for dataset in of_stills if dataset["image_directory"] in of_videos]:
+    videos = {dataset["video_directory"] for dataset in datasets} - {None}
+    stills = [dataset for dataset in datasets if not dataset["video_directory"]]
+    if shared := [dataset for dataset in stills if dataset["image_directory"] in videos]:
         draft.note(f"{shared[0]['image_directory']} is listed twice. Its stills train with its videos' settings.")
     put_datasets(draft, [dataset for dataset in datasets if dataset not in shared])
     if len(sizes := {dataset.found["batch"] for dataset in datasets}) > 1:
@@ -105,7 +105,7 @@ def put_dataset_config(draft: Draft, tree: Any, where: str) -> int:
     return min(sizes)
 
 
-def _put_alone(draft: Draft) -> None:
+def _put_data_only(draft: Draft) -> None:
     draft.note("This is a dataset config, so the recipe has only the data. Import the training command for the rest.")
     tree = {word: draft[word] for word in ("general", "datasets") if draft[word]}
     draft.put("train.batch_size", put_dataset_config(draft, tree, "the file"))
@@ -115,8 +115,8 @@ MUSUBI_DATASETS = ForeignScript(
     "musubi-tuner",
     "",
     each(ruled, "", "general datasets", Nested, None, "data.path"),
-    [_put_alone],
-    telling_keys=frozenset({"datasets"}),
+    [_put_data_only],
+    config_signs=frozenset({"datasets"}),
     unwrap=lambda tree, notes: tree,
 )
 
@@ -149,7 +149,7 @@ PROMPT = ForeignScript(
 def put_prompt_file(draft: Draft, file: Path) -> None:
     rows = [options_after(row, _OPTIONS) if isinstance(row, str) else row for row in _prompts_in(file)]
     rows = sections_in(rows, f"The prompts of {file}") if rows else []
-    put_previews(draft, [completed(draft, PROMPT, row, f"{file}, prompt {at}") for at, row in enumerate(rows, 1)])
+    put_previews(draft, [read_section(draft, PROMPT, row, f"{file}, prompt {at}") for at, row in enumerate(rows, 1)])
 
 
 def _prompts_in(file: Path) -> list[Any]:

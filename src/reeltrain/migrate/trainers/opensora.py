@@ -16,7 +16,7 @@ _SIZES = {
 _UDITS = {
     f"UDiTT2V-{size}/1{side}{side}": (f"udit-{size.lower()}", side) for size in ("S", "B", "L", "XL") for side in (1, 2)
 }
-_UNLOADED = {
+_UNSUPPORTED = {
     r"_v1_[3-9]": "is of a version after v1.2, with another transformer and VAE",
     r"Inpaint": "is the image-to-video model, with further patch embeddings for a mask and a masked clip",
     r"UDiTT2V-\w+/2": "has a temporal patch of 2, with which v1.2 crashes",
@@ -125,16 +125,16 @@ _FLAGS = [
 
 def _recognise(draft: Draft) -> None:
     script = PurePosixPath(draft.origin.script).name
-    name = draft.harmless("model", "OpenSoraT2V-ROPE-L/122", "is not a model of v1.2")
+    name = draft.given_or("model", "OpenSoraT2V-ROPE-L/122", "is not a model of v1.2")
     size, patch = _UDITS.get(name, (_SIZES.get(name), None))
     if size is None:
-        what = next((what for mark, what in _UNLOADED.items() if re.search(mark, name)), "is not a model of v1.2")
+        what = next((what for mark, what in _UNSUPPORTED.items() if re.search(mark, name)), "is not a model of v1.2")
         raise ReeltrainError(
             f"--model {name} {what}. reeltrain loads only the text-to-video models of v1.2: {', '.join(_SIZES)}, and "
             "UDiTT2V-S, B, L or XL with /111 or /122."
         )
     if "inpaint" in script:
-        raise ReeltrainError(f"The model of {script} {_UNLOADED['Inpaint']}. reeltrain does not load it.")
+        raise ReeltrainError(f"The model of {script} {_UNSUPPORTED['Inpaint']}. reeltrain does not load it.")
     draft.put("model.name", size)
     draft.put("model.config.patch_size", patch)
     if patch and (draft["use_image_num"] or draft["sp_size"] > 1):
@@ -163,12 +163,12 @@ def _put_trained(draft: Draft) -> None:
 
 
 def _put_model(draft: Draft) -> None:
-    draft.put("model.vae", draft.harmless("ae_path", "LanguageBind/Open-Sora-Plan-v1.2.0/vae", "is no VAE of v1.2"))
+    draft.put("model.vae", draft.given_or("ae_path", "LanguageBind/Open-Sora-Plan-v1.2.0/vae", "is no VAE of v1.2"))
     draft.put("model.vae_tiling", draft["enable_tiling"] or "auto")
     # Both encoders are 4096 wide, so the wrong one would train without an error.
     wrong = "is not what the released weights were trained with"
     is_trained = "model.transformer" in draft.keys or draft.keys["lora.rank"]
-    encoder = draft.harmless("text_encoder_name", "google/mt5-xxl", wrong) if is_trained else draft["text_encoder_name"]
+    encoder = draft.given_or("text_encoder_name", "google/mt5-xxl", wrong) if is_trained else draft["text_encoder_name"]
     draft.put("model.text_encoder", encoder)
     draft.put("model.text_encoder_precision", "int8" if draft["enable_8bit_t5"] else None)
     stride = re.search(r"([1-9])x8x8$", draft["ae"])
@@ -209,7 +209,7 @@ def _put_optimizer(draft: Draft) -> None:
     name = draft["optimizer"].lower()
     if name == "prodigy":
         common.put_adam(draft, name)
-        draft.put("optimizer.lr", draft.harmless("learning_rate", 1.0, "is far too low for Prodigy"))
+        draft.put("optimizer.lr", draft.given_or("learning_rate", 1.0, "is far too low for Prodigy"))
         draft.copy("optimizer", beta3="prodigy_beta3", decouple="prodigy_decouple")
         draft.copy(
             "optimizer", bias_correction="prodigy_use_bias_correction", safeguard_warmup="prodigy_safeguard_warmup"

@@ -1,4 +1,4 @@
-"""From another trainer's list of datasets to `data` and `data.more`."""
+"""Converts another trainer's lists of datasets and of sample prompts."""
 
 import math
 import re
@@ -11,8 +11,8 @@ from reeltrain.migrate.flags import Draft
 
 _MAX_ENTRIES = 1000
 _DATASET_KEYS = [f"data.{key}" for key in DatasetConfig.model_fields]
-# Where datasets disagree, these lose no clip and multiply none.
-_COMPROMISES = {"data.window": "first", "data.short_clips": "shorten"}
+# Used when datasets disagree, since they neither drop nor duplicate clips.
+_FALLBACKS = {"data.window": "first", "data.short_clips": "shorten"}
 _CAPTION_ENDINGS = ("txt", "caption", "json")
 
 
@@ -21,7 +21,7 @@ _NEVER = 1_000_000  # validation.every cannot be null
 
 
 class Cut(NamedTuple):
-    """One of the shapes in which an epoch holds each clip of a dataset."""
+    """A length and size at which a dataset's clips are trained."""
 
     frames: int
     size: tuple[int, int]
@@ -40,7 +40,7 @@ class Cut(NamedTuple):
 
 
 def put_datasets(draft: Draft, datasets: Sequence[Draft]) -> None:
-    """Each has its recipe keys, and its `Cut`s as `found["cuts"]`. Every cut becomes an entry."""
+    """Makes `data` and `data.more`, with an entry for each `Cut` in each dataset's `found["cuts"]`."""
     entries = [(dataset, cut) for dataset in datasets for cut in dataset.found["cuts"]]
     if len(entries) > _MAX_ENTRIES:
         raise ReeltrainError(f"the datasets have over {_MAX_ENTRIES:,} lengths and sizes in all. Name fewer.")
@@ -49,11 +49,11 @@ def put_datasets(draft: Draft, datasets: Sequence[Draft]) -> None:
     (first, main), *others = entries
     _put_shared(draft, datasets)
     is_capped = not (main.enlarges or main.is_exact)
-    draft.keys |= _own(first, "data.") | {"data.frames": main.frames}
+    draft.keys |= _dataset_keys(first, "data.") | {"data.frames": main.frames}
     draft.keys |= {"data.max_pixels": main.area} if is_capped else {"data.resolution": main.resolution}
     more = []
     for dataset, cut in others:
-        more.append(_own(dataset, "") | {"frames": cut.frames})
+        more.append(_dataset_keys(dataset, "") | {"frames": cut.frames})
         if not (is_capped and cut._replace(frames=main.frames) == main):
             more[-1]["resolution"] = cut.resolution
             if not (cut.enlarges or cut.is_exact):
@@ -69,7 +69,7 @@ def put_datasets(draft: Draft, datasets: Sequence[Draft]) -> None:
         )
 
 
-def _own(dataset: Draft, prefix: str) -> dict[str, Any]:
+def _dataset_keys(dataset: Draft, prefix: str) -> dict[str, Any]:
     return {prefix + key.removeprefix("data."): dataset.keys[key] for key in _DATASET_KEYS if key in dataset.keys}
 
 
@@ -78,7 +78,7 @@ def _put_shared(draft: Draft, datasets: Sequence[Draft]) -> None:
         draft.put("data.min_frames", min(least))
     for key in dict.fromkeys(key for dataset in datasets for key in dataset.keys if key not in _DATASET_KEYS):
         values = list(dict.fromkeys(dataset.keys[key] for dataset in datasets if key in dataset.keys))
-        draft.keys[key] = values[0] if len(values) == 1 else _COMPROMISES.get(key, values[0])
+        draft.keys[key] = values[0] if len(values) == 1 else _FALLBACKS.get(key, values[0])
         if len(values) > 1:
             listed = " and ".join(map(str, values)).lower()
             draft.note(f"{key} is one for all datasets, which ask for {listed}. It is {str(draft.keys[key]).lower()}.")
@@ -91,7 +91,7 @@ def _put_shared(draft: Draft, datasets: Sequence[Draft]) -> None:
 
 
 def put_folder(dataset: Draft, folder: str, caption_word: str) -> None:
-    """Of clips with caption files. Left to detection, numbered stills without captions would become one video."""
+    """Sets a folder of clips with caption files. Detection would take numbered stills for one video."""
     dataset.keys |= {"data.path": folder, "data.layout": "files"}
     dataset.found["is_folder"] = True
     if (ending := (dataset[caption_word] or "txt").rpartition(".")[2].lower()) not in _CAPTION_ENDINGS:
@@ -99,14 +99,14 @@ def put_folder(dataset: Draft, folder: str, caption_word: str) -> None:
 
 
 def options_after(line: str, words: Mapping[str, str]) -> dict[str, str]:
-    """Of `a cat --w 640`. `words` gives the key for each option."""
+    """Parses a line such as `a cat --w 640`. `words` maps each option to its key."""
     prompt, *options = re.split(r"\s--(?=[A-Za-z])", line)
     pairs = (option.partition(" ") for option in options)
     return {"prompt": prompt.strip()} | {words.get(name.lower(), f"--{name}"): text.strip() for name, _, text in pairs}
 
 
 def put_previews(draft: Draft, samples: Sequence[Draft]) -> None:
-    """After `conditioning`. Each sample has its recipe keys, of which those of `validation.prompts` stay its own."""
+    """Sets the validation prompts and their shared settings. Call it after `conditioning` is set."""
     takes = ["image"] * any(
         key.startswith("conditioning.first_frame") and value is not False for key, value in draft.keys.items()
     )

@@ -14,7 +14,7 @@ from reeltrain.recipe.trees import flatten
 
 _SHIFT = 5.0
 _FRAME_DROPOUTS = {"i2v": 0.0, "ti2v": 0.5}
-_LACKED = ("--loss_type", "--not_sigma_loss", *(flag.name for flag in easyanimate.V1_FLAGS))
+_DROPPED = ("--loss_type", "--not_sigma_loss", *(flag.name for flag in easyanimate.V1_FLAGS))
 
 _CHANGED = [
     ruled("--config_path", str, None, "objective.shift", "The shift of its `scheduler_kwargs`, or else 5."),
@@ -106,7 +106,7 @@ VIDEOX_FUN = ForeignScript(
     [
         *_CHANGED,
         *_ADDED,
-        *(flag for flag in EASYANIMATE.flags if flag.name not in (*_LACKED, *(own.name for own in _CHANGED))),
+        *(flag for flag in EASYANIMATE.flags if flag.name not in (*_DROPPED, *(own.name for own in _CHANGED))),
     ],
     [
         easyanimate.put_trained,

@@ -1,4 +1,4 @@
-"""Wan in the creators' trainers: its files, which of two experts is trained, and on which times."""
+"""Wan rules for musubi-tuner, diffusion-pipe and ai-toolkit: files, experts and time ranges."""
 
 import math
 import re
@@ -10,7 +10,7 @@ _EXPERT = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
 _EXPERT_WORD = re.compile(r"(?<![a-z])(high|low)(?![a-z])", re.IGNORECASE)
 _SHARD = re.compile(r"/diffusion_pytorch_model[^/]*$")
 _IN_A_RELEASE = re.compile(r"/(high|low)_noise_model/?$")
-_OF_IMAGES = re.compile(r"(?<!t)i2v|flf2v|(?<![a-z])inp(?![a-z])", re.IGNORECASE)
+_I2V = re.compile(r"(?<!t)i2v|flf2v|(?<![a-z])inp(?![a-z])", re.IGNORECASE)
 
 
 def has_two_experts(*names: str | None) -> bool:
@@ -19,8 +19,8 @@ def has_two_experts(*names: str | None) -> bool:
 
 
 def takes_images(*names: str | None) -> bool:
-    """Going by the last two parts of each path."""
-    return any(_OF_IMAGES.search("/".join(name.rstrip("/").split("/")[-2:])) for name in names if name)
+    """Whether the last two parts of any path name an image-to-video model."""
+    return any(_I2V.search("/".join(name.rstrip("/").split("/")[-2:])) for name in names if name)
 
 
 def boundary(is_i2v: bool) -> float:
@@ -28,12 +28,12 @@ def boundary(is_i2v: bool) -> float:
 
 
 def model_of(file: str) -> str:
-    """The first shard stands for its folder."""
+    """Returns a shard's folder, or else the file itself."""
     return _SHARD.sub("", file)
 
 
 def named_expert(path: str, *, loosely: bool = False) -> str | None:
-    """Training knows an expert by `high_noise` in its name. People also write a bare `HIGH`."""
+    """Returns `high` or `low` from a name with `high_noise`, or, `loosely`, a bare `HIGH`."""
     last = path.rstrip("/").rpartition("/")[2]
     found = _EXPERT.search(last) or (_EXPERT_WORD.search(last) if loosely else None)
     return found[1].lower() if found else None
@@ -72,7 +72,7 @@ def put_expert_files(draft: Draft, low: str, high: str, is_i2v: bool) -> None:
 
 
 def put_times(draft: Draft, times: tuple[float, float], words: str, is_i2v: bool) -> None:
-    """After `model.expert`. `words` are the settings that gave the times."""
+    """Sets the time range, given by the flags `words`. Call it after `model.expert` is set."""
     expert, edge, (low, high) = draft.keys.get("model.expert"), boundary(is_i2v), times
     if not 0 <= low < high <= 1:
         raise ReeltrainError(f"{words} leave no times to train on. Give a minimum below the maximum, both in range.")
@@ -91,14 +91,14 @@ def put_times(draft: Draft, times: tuple[float, float], words: str, is_i2v: bool
 
 
 def put_density(draft: Draft, logit_std: float | None, shift: float = 1.0) -> None:
-    """Uniform where there is no deviation."""
+    """Sets a logit-normal time density, or a uniform one if `logit_std` is None."""
     draft.put("objective.time_density", "uniform" if logit_std is None else "logit_normal")
     draft.put("objective.logit_std", logit_std)
     draft.put("objective.shift", shift)
 
 
 def flux_shift(draft: Draft, is_hunyuan: bool) -> float:
-    """After the datasets. FLUX's rule: its logarithm is 0.5 at 256 tokens of a frame, and 1.15 at 4,096."""
+    """Returns FLUX's shift at the datasets' size: its log is 0.5 at 256 tokens a frame, and 1.15 at 4,096."""
     tokens = draft.found.get("area", 480 * 832) / (32 if is_hunyuan else 16) ** 2
     shift = round(math.exp(0.5 + 0.65 * min(tokens - 256, 1 << 16) / (4096 - 256)), 3)
     draft.note(f"flux_shift followed each clip's size. objective.shift is {shift}, its value at the size of `data`.")
@@ -106,7 +106,7 @@ def flux_shift(draft: Draft, is_hunyuan: bool) -> float:
 
 
 def put_first_frame(draft: Draft, last: bool = False) -> None:
-    """After the datasets. Said outright, so that a text-to-video file is refused and not trained as it is."""
+    """Turns on image to video explicitly, so that a text-to-video model is refused. Call after the datasets."""
     draft.put("conditioning.first_frame.last", float(last))
     if not draft.found.get("has_videos", True):
         draft.note("The datasets hold only stills, and a still is trained without a first frame.")
