@@ -24,7 +24,6 @@ _WINDOW_TEXTS = {"random": "a random window of {}", "spread": "{} evenly spread"
 
 
 def listed_items(dataset: Dataset) -> list[tuple[Item, str]]:
-    """Returns every item with its split."""
     items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
     return items + [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
 

@@ -177,7 +177,7 @@ class Clip(NamedTuple):
     shape: Shape
     window: Window
     scaled: Size
-    """The size that the frames are scaled to, so that they cover the bucket."""
+    """The size before cropping, which covers the bucket."""
     corner: tuple[int, int]
     flipped: bool
 

@@ -80,7 +80,7 @@ class Dataset:
                 yield Example(Shape(1, *size), stills=(self._pooled(number, size),))
 
     def buckets(self, variants: int) -> Counter[Shape]:
-        """Counts the clips of each shape, over all items and variants."""
+        """Counts the clips of each shape, over all variants."""
         return Counter(self.clip_sampler.shape(item, variant) for item in self.items for variant in range(variants))
 
     def _pooled(self, number: int, size: Size) -> Example:

@@ -53,7 +53,7 @@ def _clean_once(text: str) -> str:
 
 
 def _is_ornament(character: str) -> bool:
-    """Matches emoji, trade marks, box drawing and the like, but not the degree sign."""
+    """Matches emoji and other symbols, but not the degree sign."""
     return character == "\ufe0f" or (unicodedata.category(character) in ("So", "Co") and character != "\xb0")
 
 
@@ -196,7 +196,6 @@ def _holds_placeholder(record: Record, config: DataConfig) -> bool:
 
 
 def unfilled_placeholders(records: list[Record], config: DataConfig) -> list[str]:
-    """Returns a note if captions have a placeholder but there is no trigger word."""
     holders = [] if config.trigger_word else [record for record in records if _holds_placeholder(record, config)]
     return [
         f"{config.placeholder} stays as typed in {len(holders):,} of {len(records):,} captions, such as that of "

@@ -168,7 +168,7 @@ def _faces_of_differing_pose(
 
 
 def _usable_faces(video: Picture, extras: Mapping[str, Any], config: ReferencesConfig) -> dict[Picture, list[float]]:
-    """Maps the first face of each listed frame to its pose."""
+    """Maps each listed frame's first face to its pose."""
     faces, info = {}, video.info
     try:
         for frame, found in zip(extras.get("facedetect_v1_frame_index", ()), extras["facedetect_v1"], strict=True):

@@ -84,15 +84,15 @@ def import_file(
     else:
         read = partial(read_windows_commands, dialect) if dialect else read_commands
         launches = launches_in(read(text, str(file), variables))
-        launch, trainer = _pick_launch(launches, command, file, notes)
+        launch, trainer = _choose(launches, command, file, notes)
         where, files = _line_of(launch, file), NamedFiles(file, launch.command.folder, notes)
         with located(where, " Its other commands are chosen with --command." * (len(trainings_among(launches)) > 1)):
             require_convertible(launch, trainer)
         settings = _read_launch(launch, trainer, file, files, notes)
         job = read_job(launch.launcher, launch.command.variables, launch_config, files, notes)
         earlier = [other for other in launches[: launches.index(launch)] if other.only_caches]
-        kept = [] if trainer.has_cache_scripts else notes
-        encodings = [from_arguments(other.arguments, trainer, _line_of(other, file), kept) for other in earlier]
+        cache_notes = [] if trainer.has_cache_scripts else notes
+        encodings = [from_arguments(each.arguments, trainer, _line_of(each, file), cache_notes) for each in earlier]
         origin = Origin(files.find, launch.script, encodings)
     if ranks and job.ranks not in (None, ranks):
         notes.append(f"--ranks {ranks} replaces the launcher's process count of {job.ranks}.")
@@ -114,9 +114,7 @@ def _line_of(launch: Launch, file: Path) -> str:
     return f"{file}, line {launch.command.line}"
 
 
-def _pick_launch(
-    launches: list[Launch], number: int | None, file: Path, notes: list[str]
-) -> tuple[Launch, ForeignScript]:
+def _choose(launches: list[Launch], number: int | None, file: Path, notes: list[str]) -> tuple[Launch, ForeignScript]:
     trainings = trainings_among(launches)
     if not trainings:
         for launch in launches:

@@ -26,7 +26,7 @@ _HYBRID = ("hybrid_shard", "hybrid_shard_zero2", "4", "5")
 
 class NamedFiles:
     def __init__(self, script: Path, folder: str, notes: list[str]) -> None:
-        """`folder` is where the script's `cd` leads."""
+        """`folder` is the target of the script's `cd`."""
         self._script, self._notes = script.absolute(), notes
         self._folder = os.path.expanduser(folder.replace("\\", "/"))
 

@@ -65,7 +65,7 @@ class Analysis:
         return np.fromfile(self.folder / _FRAMES, MEASURES, max(count, 0), offset=start * MEASURES.itemsize)
 
     def times(self) -> np.ndarray:
-        """The second at which each frame appears, and at which the last one ends."""
+        """Returns each frame's start time, and the last one's end."""
         if self.info.constant_rate:
             return np.arange(self.info.frames + 1) / self.fps
         starts = range(0, self.info.frames, _BLOCK)

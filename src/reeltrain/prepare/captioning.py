@@ -53,7 +53,7 @@ class Captions:
         self._by_key[key], self.authors[caption] = caption, model
 
     def credit(self, row: Row, proposed: str | None) -> None:
-        """Keep `caption_by` true after the user's edits."""
+        """Updates `caption_by` after the user's edits."""
         if row.caption in self.authors and row.caption != proposed:
             row.caption_by = f"{MODEL_LABELLED} ({self.authors[row.caption]})"
         elif not row.caption:

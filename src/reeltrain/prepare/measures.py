@@ -63,7 +63,7 @@ def measure(luma: np.ndarray, chroma: np.ndarray, part: tuple[float, ...], lag: 
 
 
 def pooling(start: float, end: float, size: int, cells: int) -> np.ndarray:
-    """The matrix [cells, size] that averages the stretch between these shares of `size` pixels into equal cells."""
+    """Returns the matrix [cells, size] that average-pools the range between two shares of `size` pixels."""
     edges = np.linspace(start * size, end * size, cells + 1)
     pixels = np.arange(size)
     cover = (np.minimum(edges[1:, None], pixels + 1) - np.maximum(edges[:-1, None], pixels)).clip(0)
@@ -98,7 +98,6 @@ def find_margins(luma: np.ndarray, black: int) -> Margins:
 
 
 def _margin(lines: np.ndarray, black: int) -> Margin:
-    """Measures the margin at the start of `lines`."""
     level = int(np.sort(lines[:, 0])[len(lines) * 3 // 4])
     length = lines.shape[1]
     if level > black + _GREYEST or length < 4 * _SOFTNESS:

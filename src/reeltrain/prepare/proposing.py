@@ -95,7 +95,7 @@ def proposals_for(
 
 
 def _kept_elsewhere(state: State, now: Mapping[str, Proposal]) -> list[Stretch]:
-    """The rows from other raw folders, which this run leaves as they are."""
+    """Returns the kept rows from other raw folders."""
     paths = [path for path in state.proposals if path not in now and state.exists(path)]
     others = {path: state.analyses.get(state.proposals[path].digest) for path in paths}
     found = ((row, others.get(state.key_of(row))) for row in read_rows(state.dataset) if not row.left_out)

@@ -104,7 +104,7 @@ class State:
         return row.path if row.path in self.proposals else self.path_of(self.source_of(row.path)) or row.path
 
     def propose(self, new: Mapping[str, Proposal], raw: Path) -> list[str]:
-        """Merge these into the manifest. Returns the files whose content changed under rows that the user edited."""
+        """Merges proposals into the manifest. Returns the changed files that have edited rows."""
         stale = []
         with editing(self.dataset) as rows:
             current: dict[str, list[Row]] = defaultdict(list)

@@ -117,7 +117,7 @@ def _fades(means: np.ndarray, is_blank: np.ndarray, times: np.ndarray) -> Iterat
 
 
 def _ramp(levels: np.ndarray) -> int:
-    """How many frames after the first, which is blank, are still on their way to full brightness."""
+    """Counts the frames after the first, blank one that are still fading in."""
     for frame in range(1, len(levels) - 2):
         if levels[frame + 2] - levels[frame] <= 0.6 * levels[frame] / frame:
             return frame - 1 + int(levels[frame + 1] - levels[frame] > 0.3 * levels[frame] / frame)
@@ -220,7 +220,6 @@ def find_dissolves(frames: np.ndarray) -> list[tuple[int, int]]:
 
 
 def _fits(views: list[np.ndarray], energies: list[np.ndarray], length: int) -> list[_Fit]:
-    """Returns the candidate dissolves of this length."""
     count = len(energies[0])
     starts = np.arange(count - length)
     offsets = (_POINTS * length).round().astype(int)

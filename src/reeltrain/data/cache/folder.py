@@ -203,7 +203,7 @@ class Memo:
         return name in self._facts
 
     def digest(self, file: Path) -> str:
-        """The hash of a file's content, read only when the file has changed."""
+        """Returns a file's content hash, reading it only if it has changed."""
         status = file.stat()
         name, signature = str(file.resolve()), (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
         if (digest := self.get(name, signature)) is None:
@@ -218,7 +218,7 @@ def _line(name: str, fact: bytes) -> bytes:
 
 
 def _lines(journals: Iterable[Path]) -> Iterator[bytes]:
-    """Yields the journals' lines, oldest first, so that newer facts win."""
+    """Yields the lines oldest first, so that newer facts win."""
     dated = []
     for journal in journals:
         try:

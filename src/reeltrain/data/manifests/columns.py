@@ -165,7 +165,7 @@ EXTRA_ROLES = (*PAIRED_ROLES, "references", "facedetect_v1", "facedetect_v1_fram
 
 
 def read_extras(cells: Mapping[str, Any], locator: Locator) -> dict[str, Any] | None:
-    """Parses the columns that conditionings read, from a row's filled cells by role."""
+    """Parses the columns that conditionings read."""
     extras: dict[str, Any] = {}
     for role in EXTRA_ROLES:
         if role not in cells:

@@ -1,7 +1,6 @@
-"""CSV, TSV and their relatives, as spreadsheets save them and as people type them.
+"""Reads CSV and TSV, however they were saved or typed.
 
-The `csv` module lets one stray quote swallow every later row and drops the quotes of `"Hi" she said`, so cells are
-split here instead.
+The `csv` module lets a stray quote swallow all later rows, and drops the quotes of `"Hi" she said`.
 """
 
 import re
@@ -151,7 +150,7 @@ def _finish_row(
 def _take_header(
     head: deque[tuple[int, str]], file: str, chosen: Mapping[str, str], notes: list[str]
 ) -> tuple[_Splitter, tuple[str, ...]]:
-    """Find the separator and the column names, and remove from `head` the header and all above it."""
+    """Finds the separator and the column names, and pops the lines up to the header."""
     separators = _SEPARATORS
     if head and (hint := _SEPARATOR_HINT.fullmatch(head[0][1])):
         separators = hint[1]
@@ -196,7 +195,6 @@ def _cells_of(line: str, splitter: _Splitter) -> list[str]:
 def _without_header(
     head: deque[tuple[int, str]], number: int, readings: list[tuple[_Splitter, list[str]]], file: str, notes: list[str]
 ) -> tuple[_Splitter, tuple[str, ...]]:
-    """Reads a headerless list of paths, with or without captions."""
     while head[0][0] < number:
         head.popleft()
     for splitter, cells in readings:

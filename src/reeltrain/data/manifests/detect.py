@@ -76,7 +76,7 @@ def discover_manifests(folders: list[Folder], options: Options) -> Discovery:
 
 
 def _uncaptioned(folders: list[Folder]) -> set[str] | None:
-    """The stems of the clips that have no caption file; None if there are no clips."""
+    """Returns the stems of clips without a caption file; None if there are no clips."""
     pairs = [pair for folder in folders for pair in clip_sidecars(folder).items() if not is_mask_name(pair[0])]
     return {stem_of(clip) for clip, sidecar in pairs if not sidecar} if pairs else None
 
@@ -160,7 +160,7 @@ def read_folder(top: str, options: Options) -> Listing:
 
 
 def _account_for_unlisted(listing: Listing, folders: list[Folder], listed: set[str], options: Options) -> None:
-    """Report what the manifests leave out. A listed clip that has no caption may still have a caption file."""
+    """Reports the files that no manifest lists, and reads caption files for uncaptioned rows."""
     uncaptioned = {record.source.path for record in listing.records if not record.captions}
     sidecars = {}
     for folder in folders:
@@ -198,10 +198,7 @@ def read_dataset(
     columns: Mapping[str, str] = {},
     encoding: str | None = None,
 ) -> Listing:
-    """List the clips at `path` without opening any. The arguments are the recipe's `data` keys of the same names.
-
-    The listing has at least one record; a dataset with none raises ReeltrainError.
-    """
+    """Lists the clips at `path` without opening any, or raises if there are none. Arguments are `data` keys."""
     location = _absolute(path)
     options = Options(None if root is None else _absolute(root), layout, columns, encoding)
     if options.root is not None and not os.path.isdir(options.root):

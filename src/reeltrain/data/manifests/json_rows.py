@@ -58,7 +58,7 @@ class JsonCursor:
         self._position = 0
 
     def peek(self) -> str:
-        """The next character that is not a space; empty at the end."""
+        """Returns the next non-space character, or "" at the end."""
         while True:
             space = _SPACE.match(self._text, self._position)
             assert space is not None
@@ -127,7 +127,7 @@ def json_rows(stream: TextIO, file: str, chosen: Mapping[str, str]) -> Iterator[
 
 
 def _has_row_per_line(stream: TextIO) -> bool:
-    """Whether several of the first lines each hold an object. Then a broken line costs only its own row."""
+    """Whether the file is JSONL, in which a broken line costs only its row."""
     lines = (line.strip() for line in iter(lambda: stream.readline(MAX_ROW_CHARACTERS), ""))
     filled = (line for line in lines if line)
     first = next(filled, "")

@@ -29,7 +29,7 @@ from reeltrain.data.records import Listing, Record, Skip
 class Folder:
     path: str
     files: list[str]
-    """Sorted names, without system litter."""
+    """Sorted names, without hidden and system files."""
 
 
 def walk(top: str, listing: Listing) -> list[Folder]:
@@ -117,7 +117,7 @@ def _holds_only_images(folder: Folder) -> bool:
 
 
 def _is_sequence(folder: Folder, *, has_caption: bool) -> bool:
-    """Whether a folder's images are the frames of a clip. `has_caption` says that one captions it as a whole."""
+    """Whether a folder's images are the frames of one clip."""
     images = [name for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES]
     matches = [match for name in images if (match := _NUMBERED.fullmatch(name))]
     if len(matches) < max(len(images), 2) or len({(match[1], match[3].lower()) for match in matches}) > 1:
@@ -139,7 +139,7 @@ def _is_sequence(folder: Folder, *, has_caption: bool) -> bool:
 
 
 def _caption_inside(folder: Folder) -> str | None:
-    """The caption file in a folder that is named for the folder as a whole."""
+    """Returns the file that captions the whole folder."""
     stems = (os.path.basename(folder.path), *_CAPTION_STEMS)
     media_stems = {stem_of(name) for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES}
     return pair_sidecars({"": tuple(stem for stem in stems if stem not in media_stems)}, _caption_files(folder)).get("")
@@ -156,7 +156,6 @@ def _caption_files(folder: Folder) -> list[str]:
 
 
 def add_tar(listing: Listing, archive: str, options: Options) -> None:
-    """Adds an archive's clips, or raises ReeltrainError if it cannot be listed."""
     names = sorted({name for name in list_members(archive) if not _is_littered(name)})
     clips = [name for name in names if suffix_of(name) in MEDIA_SUFFIXES]
     sharing = Counter(map(_sample_key, clips))

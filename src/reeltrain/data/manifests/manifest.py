@@ -150,7 +150,7 @@ def read_manifest(file: str, options: Options) -> Listing:
 
 
 def _filled_cells(columns: Columns, values: Sequence[Any]) -> dict[str, Any]:
-    """Maps each role to the value of its best filled column."""
+    """Maps each role to its best filled column's value."""
     return {
         role: value
         for role, position in columns.worst_first
@@ -207,7 +207,7 @@ def _record(source: Source, cells: dict[str, Any], captions: tuple[str, ...], lo
 
 
 def _review_columns(seen: list[Columns], file: str, line: int, options: Options) -> list[str]:
-    """Refuse a manifest that lacks a needed column. Returns notes on the choices that the user may not expect."""
+    """Refuses missing columns, and returns notes on surprising choices."""
     if not seen:
         return []
     names = list(dict.fromkeys(name for columns in seen for name in columns.names))

@@ -201,7 +201,7 @@ def read_annotation_list(file: str, options: Options) -> Listing:
 
 
 def annotation_entries(file: str, options: Options) -> list[tuple[str, str]]:
-    """Returns the media folder and the annotation file of each line."""
+    """Returns each line's media folder and annotation file."""
     bases, entries = options.bases(file), []
     with open_text(file, options.encoding) as stream:
         for number, line in numbered_lines(stream, file):

@@ -14,10 +14,7 @@ from reeltrain.core.textfile import require_encoding
 from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 
 Row: TypeAlias = tuple[int, tuple[str, ...], Sequence[Any], str | None]
-"""The line, the column names, their values, and a fault (cause and remedy) if the row cannot be trusted.
-
-A plain tuple, since a manifest may have millions.
-"""
+"""(line, column names, values, fault or None). A plain tuple, since a manifest may have millions."""
 
 
 class RowError(Exception):
@@ -80,7 +77,6 @@ def is_too_deep(value: object) -> bool:
 
 
 def numbered_lines(stream: TextIO, file: str) -> Iterator[tuple[int, str]]:
-    """Yields lines without their newline, numbered from 1."""
     number = 0
     while line := stream.readline(MAX_ROW_CHARACTERS + 2):
         number += 1
@@ -98,7 +94,7 @@ _INSIDE_TAR = re.compile(r"\.t(?:ar(?:\.gz|\.bz2|\.xz)?|gz)(?=[/\\])", re.IGNORE
 
 
 def suffix_of(name: str) -> str:
-    """The lower-case ending of a file name, with its dot; empty if it has none."""
+    """Returns the lower-case suffix with its dot, or ""."""
     dot = name.rfind(".")
     return name[dot:].lower() if dot >= 0 else ""
 
@@ -231,7 +227,6 @@ def checked_caption(text: str) -> str:
 
 
 def as_frame(value: Any, role: str) -> int | None:
-    """A frame number, or None for an empty cell."""
     text = as_text(value, role)
     if text.lower() in _NO_NUMBER or (role == "end_frame" and text in ("-1", "-1.0")):
         return None

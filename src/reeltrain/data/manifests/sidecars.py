@@ -60,7 +60,6 @@ def pair_sidecars(stems: dict[str, tuple[str, ...]], names: Iterable[str]) -> di
 
 
 def read_sidecar(path: str, options: Options) -> tuple[str, ...]:
-    """The captions in a file. Raises ReeltrainError."""
     try:
         # A file object would cost more than the reading itself.
         descriptor = os.open(path, _READ_FLAGS)
@@ -140,7 +139,7 @@ _NO_CLIP = (
 
 
 def attach_masks(listing: Listing, walked: Mapping[str, list[str]]) -> None:
-    """Turn masks from records and skips into their clips' `mask`. `walked` holds the folders already listed."""
+    """Moves masks out of the listing, into their clips' `mask`. `walked` has the folders already listed."""
     paths = [str(record.source) for record in listing.records]
     reported = {path for path in _if_any_mask(paths + [skip.path for skip in listing.skipped]) if is_mask_name(path)}
     masks: dict[str, list[str]] = defaultdict(list)
@@ -189,7 +188,6 @@ def _owner(mask: str) -> str:
 
 
 def _names(path: str) -> tuple[str, ...]:
-    """Returns the path with and without its suffix, which a folder of frames lacks."""
     return (path, stem_of(path)) if _is_media(path) else (path,)
 
 

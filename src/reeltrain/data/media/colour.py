@@ -13,7 +13,7 @@ HDR_TRANSFERS: dict[int, str] = {ColorTrc.SMPTE2084: "PQ", ColorTrc.ARIB_STD_B67
 WHITE_NITS = 203.0
 """HDR's reference white, which becomes the SDR display's peak."""
 PEAK_NITS = 1000.0
-"""The brightest light that keeps detail. It is fixed, so that a scene looks the same in every file and window."""
+"""The brightest light that keeps detail. It is fixed, so that all clips are mapped alike."""
 
 _DISPLAY_GAMMA = 2.4
 _D65 = (0.3127, 0.3290)
@@ -37,7 +37,7 @@ _BT2020 = WIDE_GAMUTS[ColorPrimaries.BT2020]
 
 
 def named_primaries(chromaticities: np.ndarray) -> int:
-    """The code point of the wide gamut with this white, red, green and blue; BT.709's if there is none."""
+    """Returns the H.273 code of these chromaticities, by default BT.709's."""
     near = (name for name, rgb in _WIDE_PRIMARIES.items() if np.allclose(chromaticities, (_D65, *rgb), atol=0.003))
     return next(near, ColorPrimaries.BT709)
 
@@ -58,7 +58,7 @@ def to_sdr(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
 
 
 def still_to_srgb(signal: np.ndarray, transfer: int, primaries: int) -> np.ndarray:
-    """`to_sdr` for a still, which viewers show with sRGB's curve where players use a plain gamma."""
+    """`to_sdr` for a still, with sRGB's curve in place of a plain gamma."""
     if transfer in HDR_TRANSFERS:
         return to_sdr(signal, transfer, primaries)
     light = np.where(signal <= 0.04045, signal / 12.92, ((signal + 0.055) / 1.055) ** 2.4)
@@ -134,7 +134,7 @@ _UNTAGGED = (0, 2, 3)
 
 
 class Renderer:
-    """Crops, scales, converts and turns the frames of one video. Not for sharing between threads."""
+    """Crops, scales, converts and rotates the frames of one video. Not thread-safe."""
 
     def __init__(self, first: av.VideoFrame, crop: Crop) -> None:
         # The display matrix sends (x, y) to (ax + cy, bx + dy). Other angles snap to the nearest quarter turn.
@@ -147,7 +147,7 @@ class Renderer:
         self._reformatter, self._for_cropping = VideoReformatter(), VideoReformatter()
 
     def visible_size(self, frame: av.VideoFrame) -> tuple[int, int]:
-        """The height and width that the crop leaves, before any turn."""
+        """Returns the cropped height and width, before rotation."""
         left, top, right, bottom = self._crop.box(frame.width, frame.height) or (0, 0, frame.width, frame.height)
         return bottom - top, right - left
 
@@ -162,7 +162,7 @@ class Renderer:
         return self.upright(pixels)
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
-        """A view of stored rows and columns [H, W, ...], turned as a player turns them."""
+        """Rotates stored pixels [H, W, ...] as a player does."""
         return np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self._flips)
 
     def _over_black(self, frame: av.VideoFrame, height: int, width: int) -> np.ndarray:

@@ -19,7 +19,6 @@ from reeltrain.data.media.source import IMAGE_SUFFIXES, MediaError, Source, is_m
 
 
 def unreachable(source: Source, error: OSError | ValueError) -> MediaError:
-    """The error for a path that the system would not open."""
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return MediaError(source, "The file does not exist. Correct the path, or restore the file.")
     cause = getattr(error, "strerror", None) or first_line(error)
@@ -39,7 +38,7 @@ def fingerprint(found: os.stat_result) -> tuple[int, int, int]:
 
 @contextmanager
 def open_regular(source: Source) -> Iterator[IO[bytes]]:
-    """Open `source.path`, unless it is a pipe or a device, which could block for ever."""
+    """Opens a file, but not a pipe or a device, which could block for ever."""
     if not stat.S_ISREG(status(source).st_mode):
         raise MediaError(source, "This is not a regular file. Give the path of a file.")
     try:
@@ -50,7 +49,7 @@ def open_regular(source: Source) -> Iterator[IO[bytes]]:
 
 
 class Slice(io.RawIOBase):
-    """A byte range of a file, read as a whole file. It has no name from which a decoder could guess a format."""
+    """A byte range of a file. It has no name from which a decoder could guess a format."""
 
     def __init__(self, file: IO[bytes], start: int, size: int) -> None:
         self.size = size
@@ -100,7 +99,7 @@ _locks: dict[str, threading.Lock] = {}
 
 
 def list_members(archive: str) -> list[str]:
-    """Names of the regular files, in the archive's order and without a leading `./`."""
+    """Lists the regular files, in order and without a leading `./`."""
     return list(_index(Source(archive)).spans)
 
 
@@ -109,7 +108,6 @@ def is_compressed(source: Source) -> bool:
 
 
 def read_member(source: Source, limit: int = MAX_TEXT_BYTES) -> bytes:
-    """All the bytes of a small member, such as a caption."""
     with open_member(source, limit) as member:
         return member.readall()
 
@@ -193,7 +191,7 @@ _DIGITS = re.compile(r"([0-9]+)")
 
 
 def is_litter(name: str) -> bool:
-    """Whether a file or folder of this name (not a path) is hidden, or was made by the system or an office program."""
+    """Whether the name is that of a hidden or system file."""
     return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
@@ -236,7 +234,7 @@ def is_folder(source: Source) -> bool:
 
 @contextmanager
 def open_content(source: Source) -> Iterator[IO[bytes]]:
-    """A file or a tar member, as seekable bytes without a name."""
+    """Opens a file or a tar member, as seekable bytes without a name."""
     if source.member is not None:
         with open_member(source) as member:
             yield io.BufferedReader(member)
@@ -255,7 +253,7 @@ def signature(source: Source) -> tuple[int, ...]:
 
 
 def content_digest(source: Source) -> str:
-    """XXH3-128 of the content, whatever its name and wherever it lies. For a file, this is `files.file_digest`."""
+    """XXH3-128 of the content alone. For a file it equals `file_digest`."""
     if is_folder(source):
         return digest_of(*(content_digest(Source(file)) for file in frame_files(source.path)))
     with open_content(source) as content:

@@ -1,4 +1,4 @@
-"""A video stream opened with FFmpeg: its packets, and its frames with their timestamps."""
+"""Decodes a video stream with FFmpeg, into frames with timestamps."""
 
 import re
 import threading
@@ -61,7 +61,7 @@ class Decoder:
         self._codec.options = {"max_pixels": str(MAX_PIXELS)} | ({"skip_loop_filter": "all"} if draft else {})
 
     def crop(self) -> Crop:
-        """Matroska's PixelCrop, or the clean aperture of MP4 and AVIF. The codec's own crop is applied in decoding."""
+        """Returns the container's crop: Matroska's PixelCrop, or MP4's and AVIF's clean aperture."""
         if not self.container.format.name.startswith(("mov", "matroska")):
             return Crop()
         # PyAV gives a stream's side data only as the text that FFmpeg logs, and the log level is the whole process's.
@@ -86,7 +86,7 @@ class Decoder:
             next(islice(stamped, 2, None), None)
 
     def packet_stamps(self) -> list[int]:
-        """The timestamps of the packets that are meant to be shown, in stored order. Nothing is decoded."""
+        """Returns the shown packets' timestamps in stored order, without decoding."""
         stamps = (p.pts if self._stores_presentation_times else p.dts for p in self._packets() if not p.is_discard)
         return [stamp for stamp in stamps if stamp is not None]
 
@@ -98,7 +98,7 @@ class Decoder:
             self.cut_short = True
 
     def frames(self) -> Iterator[tuple[int | None, av.VideoFrame]]:
-        """Frames from the current position in display order, with timestamps in ticks where the file has any."""
+        """Yields (timestamp in ticks or None, frame) in display order, from the current position."""
         previous: int | None = None
         step = 0
         for frame in self._intact_frames():
@@ -137,7 +137,7 @@ class Decoder:
         yield from frames
 
     def _decode(self, packet: "av.Packet[VideoStream] | None") -> tuple[list[av.VideoFrame], bool]:
-        """The good frames that this packet releases, and whether all were good."""
+        """Returns the packet's good frames, and whether all were good."""
         if packet is not None and packet.dts is not None:
             self._decoding_times.append(packet.dts)
         try:
@@ -150,7 +150,7 @@ class Decoder:
 
 @contextmanager
 def open_decoder(source: Source, content: IO[bytes], *, draft: bool = False) -> Iterator[Decoder]:
-    """Open the video at its start. `draft` trades the pixels' accuracy for speed."""
+    """Opens the video at its start. `draft` trades accuracy for speed."""
     with ffmpeg_errors(source):
         with _open_container(content) as container:
             streams = _video_streams(source, container)

@@ -146,7 +146,7 @@ _JXL_ASPECTS = ((1, 1), (12, 10), (4, 3), (3, 2), (16, 9), (5, 4), (2, 1))
 
 
 def _jxl_header(content: IO[bytes]) -> tuple[int, int, bool]:
-    """The width, the height and whether it is animated, by ISO/IEC 18181-1. The header may lie inside a box."""
+    """Parses (width, height, is animated) by ISO/IEC 18181-1. The header may lie inside a box."""
     while (head := content.read(8))[:2] != b"\xff\x0a":
         length, kind = struct.unpack(">I4s", head)
         length = int.from_bytes(content.read(8)) - 8 if length == 1 else length
@@ -250,7 +250,7 @@ def _png_chunks(data: memoryview) -> Iterator[tuple[bytes, memoryview]]:
 
 
 def _may_orient(kind: bytes, text: memoryview) -> bool:
-    """Whether a text chunk is one in which Pillow looks for the orientation, and is small enough for it."""
+    """Whether a text chunk may hold the orientation, and is small enough for Pillow."""
     if not bytes(text[:32]).startswith(_PNG_ORIENTATION) or len(text) > PngImagePlugin.MAX_TEXT_MEMORY // 2:
         return False
     rest = bytes(text).partition(b"\0")[2]

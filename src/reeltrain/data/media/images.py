@@ -38,7 +38,7 @@ _SIDEWAYS = (5, 6, 7, 8)
 
 
 def render_image(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
-    """The current frame of a loaded image: cropped, upright, in sRGB, over white, and scaled to (height, width)."""
+    """Returns the current frame cropped, upright, in sRGB, over white, and scaled to (height, width)."""
     orientation = _orientation(image) or 1
     if tags := _colour_tags(image):
         # Scaled first, as video is: the mapping takes many floats for each pixel.
@@ -86,7 +86,7 @@ def image_notes(image: Image.Image) -> list[str]:
 
 
 def _orientation(image: Image.Image) -> int | None:
-    """The EXIF orientation that is still to be applied; None if the EXIF data cannot be read."""
+    """Returns the EXIF orientation, or None if the EXIF data is damaged."""
     try:
         value = image.getexif().get(ExifTags.Base.Orientation, 1)
     except (SyntaxError, ValueError, struct.error):
@@ -109,7 +109,7 @@ def _colour_tags(image: Image.Image) -> tuple[int, int] | None:
 
 
 def _to_srgb(image: Image.Image) -> tuple[Image.Image, bool]:
-    """The colours without alpha, and whether an embedded profile, if any, could be applied."""
+    """Returns RGB, and False if an embedded profile was unusable."""
     colours = _eight_bits(image)
     if not (profile := image.info.get("icc_profile")):
         return colours.convert("RGB"), True
@@ -174,7 +174,6 @@ def image_times(source: Source, content: IO[bytes]) -> np.ndarray:
 
 
 def image_frames(source: Source, content: IO[bytes], numbers: list[int], size: tuple[int, int]) -> Iterator[np.ndarray]:
-    """Yields the frames with these rising numbers that exist."""
     wanted = set(numbers)
     with _open(source, content) as image:
         for number in _frames(source, image):
@@ -222,7 +221,7 @@ def _milliseconds(image: Image.Image) -> float:
 
 
 def _edges(milliseconds: list[float]) -> np.ndarray:
-    """The second at which each frame appears, and at which the last one ends."""
+    """Returns each frame's start time, and the last one's end."""
     return np.cumsum([0, *milliseconds], dtype=np.float64) / 1000
 
 

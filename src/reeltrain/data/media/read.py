@@ -23,10 +23,7 @@ DECODER_VERSION = 2
 
 
 def probe(source: Source, watch: Watcher | None = None) -> MediaInfo:
-    """Decode all of `source` to learn what it holds. Its content decides the format, not its name.
-
-    `watch` is shown each frame of a video file, but none of a still, an animation or a folder.
-    """
+    """Decodes all of `source` to measure it. `watch` gets each frame, but only of a video file."""
     if is_folder(source):
         return probe_folder(source)
     with _open(source) as content:

@@ -59,7 +59,6 @@ DEFAULT_FPS = 16.0
 
 
 def is_mask_name(name: str) -> bool:
-    """Whether a file is named as OneTrainer names the mask of another."""
     stem, dot, ending = name.lower().rpartition(".")
     return stem.endswith(MASK_MARK) and dot + ending in MEDIA_SUFFIXES
 
@@ -81,20 +80,20 @@ class Source:
 
 @dataclass(frozen=True, slots=True)
 class MediaInfo:
-    """What a player shows: the size after rotation and pixel aspect, and the frames that really decode."""
+    """The size after rotation and pixel aspect, and the number of frames that decode."""
 
     width: int
     height: int
     frames: int
     fps: float | None
-    """Frames divided by their duration. None for a still, and for a folder of frames."""
+    """The mean frame rate. None for a still or a folder of frames."""
     constant_rate: bool = True
     notes: tuple[str, ...] = ()
-    """What the user should know, such as a header that was wrong or HDR that is tone-mapped."""
+    """Notes for the user, such as a wrong header or tone-mapped HDR."""
 
 
 class Crop(NamedTuple):
-    """The stored pixels at each edge that a container says not to show."""
+    """The pixels at each edge that a container hides."""
 
     left: int = 0
     right: int = 0
@@ -102,7 +101,7 @@ class Crop(NamedTuple):
     bottom: int = 0
 
     def box(self, width: int, height: int) -> tuple[int, int, int, int] | None:
-        """Left, top, right and bottom of what remains; None if that is everything, or nothing."""
+        """Returns what remains as (left, top, right, bottom); None if all or nothing does."""
         is_usable = any(self) and self.left + self.right < width and self.top + self.bottom < height
         return (self.left, self.top, width - self.right, height - self.bottom) if is_usable else None
 

@@ -35,7 +35,6 @@ class Timeline:
 
 
 def from_stamps(stamps: Sequence[int | None], decoder: Decoder) -> Timeline:
-    """The timeline of frames that left the decoder with these timestamps."""
     period = 1 / decoder.declared_rates[0]
     if None in stamps:  # a bare stream plays at the rate that it declares
         return Timeline(np.arange(len(stamps)) * period, repaired=False)
@@ -53,7 +52,7 @@ def from_stamps(stamps: Sequence[int | None], decoder: Decoder) -> Timeline:
 
 
 def _only_reordered(ticks: np.ndarray) -> bool:
-    """Whether the timestamps all differ, and are no further out of order than B-frames can put them."""
+    """Whether the timestamps are distinct, and in order except for B-frames."""
     order = np.argsort(ticks, kind="stable")
     return bool(np.abs(order - np.arange(len(order))).max() <= DEEPEST_REORDERING and np.all(np.diff(ticks[order]) > 0))
 
@@ -94,7 +93,7 @@ def find_frames(
     origin: int | None,
     declared_rates: list[float],
 ) -> Iterator[av.VideoFrame]:
-    """The frames with these rising numbers, as far as they exist. `origin` is the first frame's timestamp."""
+    """Yields the frames with these rising numbers. `origin` is the first frame's timestamp."""
     wanted = numbers[::-1]  # a stack, so that each method carries on where the last gave up
     if origin is not None and info.fps and wanted[0] >= _WORTH_A_SEEK:
         # A manifest's rate may be rounded or wrong, and the error adds up along the file.
@@ -140,7 +139,7 @@ def _by_time(
 
 
 def _after_run(wanted: list[int]) -> int:
-    """How many wanted frames lie beyond the next gap that is worth a seek."""
+    """Counts the wanted frames beyond the next gap that is worth a seek."""
     return next((i for i in reversed(range(1, len(wanted))) if wanted[i - 1] - wanted[i] > _WORTH_ANOTHER_SEEK), 0)
 
 

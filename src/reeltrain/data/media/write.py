@@ -30,7 +30,7 @@ class Sound(NamedTuple):
 
 
 def check_video_path(path: Path) -> None:
-    """Refuse a name that `write_video` cannot write, before any time is spent on its frames."""
+    """Refuses a suffix that `write_video` cannot write."""
     if path.suffix.lower() not in OUTPUT_SUFFIXES:
         raise ReeltrainError(f"Cannot write {path}: unknown format. End the name in {', '.join(OUTPUT_SUFFIXES)}.")
 
@@ -65,7 +65,7 @@ def _writing(path: Path) -> Iterator[Path]:
 
 
 def contact_sheet(frames: np.ndarray) -> np.ndarray:
-    """Frames [T, H, W, 3] side by side, row by row, in a square grid. Spare cells are black."""
+    """Tiles frames [T, H, W, 3] in a square grid. Spare cells are black."""
     count, height, width, channels = frames.shape
     columns = math.ceil(math.sqrt(count))
     rows = math.ceil(count / columns)

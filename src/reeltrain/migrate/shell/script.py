@@ -166,7 +166,7 @@ class _Reader:
         self._branches.append(dict(self.expander.variables))
 
     def _leave_branch(self) -> None:
-        """A variable keeps the first value that it was given, which is most often the script's default."""
+        """Restores each variable's first value, which is usually the script's default."""
         before = self._branches.pop() if self._branches else self.expander.variables
         for name, value in self.expander.variables.items():
             if value != before.get(name):

@@ -28,9 +28,9 @@ _FLAGS = [
     ruled("trigger_word", str, None, "data.trigger"),
     ruled("datasets", Nested, None, "data.path"),
     ruled("sample", Nested, {}, "validation.prompts validation.every", f"`sample_every` is the interval. {_HALVED}"),
-    copied("training_seed", int, None, "train.seed", "Without it the seed is 0, not random."),
+    copied("training_seed", int, None, "train.seed", common.FIXED_SEED),
     automatic("device", "`train.device` names another."),
-    *each(automatic, "", "performance_log_every sqlite_db_path", "`metrics.jsonl` has every step."),
+    *each(automatic, "", "performance_log_every sqlite_db_path", common.METRICS),
     *each(refused, "", "adapter embedding decorator slider", "It trains something other than the model or a LoRA."),
     ruled("model.arch", str, None, "conditioning.first_frame model.expert", "Other models than Wan are refused."),
     ruled("model.name_or_path", Path, None, "model.name"),
@@ -52,7 +52,7 @@ _FLAGS = [
     ruled("network.transformer_only", bool, True, "lora.targets"),
     ruled("network.network_kwargs.only_if_contains", list, [], "lora.targets"),
     lacking("network.network_kwargs.ignore_if_contains", "List the other layers in `lora.targets`."),
-    lacking("network.dropout", "Adapters are trained without dropout."),
+    lacking("network.dropout", common.NO_DROPOUT),
     ruled("network.pretrained_lora_path", Path, None, "lora.init_from"),
     automatic("network.split_multistage_loras", "Each expert has its own file."),
     ruled("train.steps", int, 1000, "train.steps", _HALVED),
@@ -66,9 +66,8 @@ _FLAGS = [
     ruled("train.text_encoder_lr", float, None, "optimizer.text_encoder_lr"),
     ruled("train.dtype", str, "fp32", "train.precision", choices=tuple(PRECISIONS)),
     ruled("train.gradient_checkpointing", bool, True, "train.recompute", RECOMPUTE),
-    *each(
-        automatic, "train.", "xformers sdp attention_backend", "torch chooses the kernel; `train.attention` names one."
-    ),
+    *each(automatic, "train.", "xformers sdp attention_backend",
+          "torch chooses the kernel; `train.attention` names one."),
     automatic("train.cache_text_embeddings", CACHE),
     lacking("train.unload_text_encoder", "Captions are still trained. The original used only the trigger word."),
     ruled("train.optimizer", str, "adamw", "optimizer.name", common.OPTIMIZER_KINDS),
@@ -81,13 +80,8 @@ _FLAGS = [
     ruled("train.ema_config.use_ema", bool, False, "ema.decay"),
     ruled("train.ema_config.ema_decay", float, 0.999, "ema.decay", "With `use_ema`."),
     lacking("train.noise_scheduler", "Wan is trained as a flow.", default="flowmatch"),
-    ruled(
-        "train.timestep_type",
-        str,
-        "sigmoid",
-        "objective.time_density objective.shift",
-        "`sigmoid`, `linear`, `shift`, or `weighted` without its weights.",
-    ),
+    ruled("train.timestep_type", str, "sigmoid", "objective.time_density objective.shift",
+          "`sigmoid`, `linear`, `shift`, or `weighted` without its weights."),
     ruled("train.linear_timesteps", bool, False, "objective.weighting", "`bell`, on even times."),
     lacking("train.content_or_style", "`objective.shift` moves times towards noise or away.", default="balanced"),
     lacking("train.min_denoising_steps", _RANGE),
@@ -111,9 +105,9 @@ _FLAGS = [
     ruled("log_dir", Path, None, "tracking.dir tracking.trackers", "TensorBoard."),
     ruled("logging.use_wandb", bool, False, "tracking.trackers"),
     ruled("logging.project_name", str, "ai-toolkit", "tracking.project", "With `use_wandb`."),
-    lacking("logging.run_name", "A run is named after its folder."),
-    *each(automatic, "logging.", "log_every use_ui_logger verbose", "`metrics.jsonl` has every step."),
-]
+    lacking("logging.run_name", common.RUN_NAME),
+    *each(automatic, "logging.", "log_every use_ui_logger verbose", common.METRICS),
+]  # fmt: skip
 
 
 _PLAIN_TRAINERS = ("sd_trainer", "ui_trainer", "diffusion_trainer")

@@ -7,16 +7,8 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.migrate.flags import Draft, ForeignScript, automatic, copied, each, lacking, refused, ruled
 from reeltrain.migrate.refusals import CONTROL
 from reeltrain.migrate.settings import counts_in, read_section, sections_in
-from reeltrain.migrate.trainers import wan
+from reeltrain.migrate.trainers import sections, wan
 from reeltrain.migrate.trainers.common import CACHE
-from reeltrain.migrate.trainers.sections import (
-    Cut,
-    options_after,
-    put_datasets,
-    put_folder,
-    put_intervals,
-    put_previews,
-)
 from reeltrain.recipe.trees import Tree
 
 _CAPTIONS = "Captions are trained as they are written."
@@ -31,7 +23,7 @@ def _put_dataset(dataset: Draft) -> None:
     if path.lower().endswith(".json"):
         dataset.keys |= {"data.path": path, "data.root": "."}
     else:
-        put_folder(dataset, path, "caption_ext")
+        sections.put_folder(dataset, path, "caption_ext")
     is_regular = dataset["is_reg"]
     dataset.put("data.trigger", None if is_regular else dataset["trigger_word"] or dataset.found["trigger"])
     dataset.put("data.prior", (is_regular and dataset["prior_reg"]) or None)
@@ -42,7 +34,7 @@ def _put_dataset(dataset: Draft) -> None:
         dataset.keys |= {"data.mask_folder": dataset["mask_path"], "data.mask_outside": dataset["mask_min_value"]}
     frames, is_square = _put_frames(dataset), dataset["square_crop"] or not dataset["buckets"]
     sides = counts_in(dataset["resolution"], "resolution")
-    dataset.found["cuts"] = [Cut(frames, (side, side), is_square, enlarges=False) for side in sides]
+    dataset.found["cuts"] = [sections.Cut(frames, (side, side), is_square, enlarges=False) for side in sides]
     dataset.found["is_i2v"] = frames > 1 and dataset["do_i2v"]
 
 
@@ -111,7 +103,7 @@ def put_data(draft: Draft) -> None:
         read_section(draft, DATASET, row, f"dataset {at}", job)
         for at, row in enumerate(sections_in(rows, "datasets"), 1)
     ]
-    put_datasets(draft, datasets)
+    sections.put_datasets(draft, datasets)
     if draft.keys["data.crop"] == "center":
         del draft.keys["data.crop"]
     given = [dataset.found["is_i2v"] for dataset in datasets if dataset.found["cuts"][0].frames > 1]
@@ -136,13 +128,8 @@ SAMPLE = ForeignScript(
     "ai-toolkit's samples",
     "",
     [
-        copied(
-            "prompt",
-            str,
-            None,
-            "validation.prompts.prompt",
-            "Of `prompts` or `samples`. Options such as `--w` are read.",
-        ),
+        copied("prompt", str, None, "validation.prompts.prompt",
+               "Of `prompts` or `samples`. Options such as `--w` are read."),
         copied("ctrl_img", Path, None, "validation.prompts.image"),
         copied("width", int, 512, "sampling.width"),
         copied("height", int, 512, "sampling.height"),
@@ -159,13 +146,13 @@ SAMPLE = ForeignScript(
         lacking("format", "Samples are MP4 and PNG files."),
     ],
     [_put_negative_prompt],
-)
+)  # fmt: skip
 
 
 def _with_options(row: Any) -> Any:
     if isinstance(row, dict) and isinstance(row.get("prompt"), str):
-        return row | options_after(row["prompt"], _OPTIONS)
-    return options_after(row, _OPTIONS) if isinstance(row, str) else row
+        return row | sections.options_after(row["prompt"], _OPTIONS)
+    return sections.options_after(row, _OPTIONS) if isinstance(row, str) else row
 
 
 def put_samples(draft: Draft) -> None:
@@ -179,8 +166,10 @@ def put_samples(draft: Draft) -> None:
     if draft["train.disable_sampling"] or not listed:
         return
     rows = sections_in(list(map(_with_options, listed)) if isinstance(listed, list) else None, "sample.prompts")
-    put_previews(draft, [read_section(draft, SAMPLE, shared | row, f"sample {at}") for at, row in enumerate(rows, 1)])
-    put_intervals(draft, per_expert(draft, *counts_in(every, "sample_every", 1)), None)
+    sections.put_previews(
+        draft, [read_section(draft, SAMPLE, shared | row, f"sample {at}") for at, row in enumerate(rows, 1)]
+    )
+    sections.put_intervals(draft, per_expert(draft, *counts_in(every, "sample_every", 1)), None)
 
 
 def per_expert(draft: Draft, steps: int) -> int:

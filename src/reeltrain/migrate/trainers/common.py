@@ -19,6 +19,10 @@ HUNYUAN_ENCODERS = (
 )
 CACHE = "Latents and text embeddings are made when needed, and kept in `cache.dir`."
 PRECISIONS = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32", "bf16": "bf16", "fp16": "fp16", "fp32": "fp32"}
+METRICS = "`metrics.jsonl` has every step."
+NO_DROPOUT = "Adapters are trained without dropout."
+RUN_NAME = "A run is named after its folder."
+FIXED_SEED = "Without it the seed is 0, not random."
 NOT_QUANTISED = "The transformer is not quantised, since all of it is trained and model.quantize is for a LoRA."
 RECOMPUTE = "`all` when on. Otherwise `auto`, which recomputes only what would not fit."
 
@@ -153,56 +157,34 @@ def shared_flags(*, flow: str) -> list[Flag]:
         accumulation_flag(),
         ruled("--num_train_epochs", int, 100, "train.epochs", "Unless `--max_train_steps` is given."),
         ruled("--max_train_steps", int, None, "train.steps"),
-        copied("--seed", int, None, "train.seed", "Without it the seed is 0, not random."),
+        copied("--seed", int, None, "train.seed", FIXED_SEED),
         copied("--learning_rate", float, 1e-4, "optimizer.lr"),
         ruled("--scale_lr", Switch, False, "optimizer.scale_lr", "`linear`: the rate times `train.batch_size`."),
         ruled("--lr_scheduler", str, "constant", "optimizer.schedule", choices=tuple(SCHEDULES)),
-        ruled(
-            "--lr_warmup_steps",
-            int,
-            500,
-            "optimizer.warmup_steps",
-            "Counted in updates. The `constant` scheduler has no warm-up; `constant_with_warmup` has.",
-        ),
+        ruled("--lr_warmup_steps", int, 500, "optimizer.warmup_steps",
+              "Counted in updates. The `constant` scheduler has no warm-up; `constant_with_warmup` has."),
         ruled("--use_8bit_adam", Switch, False, "optimizer.name", "`adamw_8bit`, in place of AdamW."),
         ruled("--adam_beta1", float, 0.9, "optimizer.betas"),
         ruled("--adam_beta2", float, 0.999, "optimizer.betas"),
         ruled("--adam_weight_decay", float, 0.01, "optimizer.weight_decay"),
         ruled("--adam_epsilon", float, 1e-8, "optimizer.eps"),
         copied("--max_grad_norm", float, 1.0, "optimizer.clip_norm"),
-        ruled(
-            "--prediction_type",
-            str,
-            None,
-            "objective.prediction",
-            "For DDPM only. It no longer changes the target of a flow.",
-            tuple(PREDICTIONS),
-        ),
-        ruled(
-            "--logit_mean",
-            float,
-            0.0,
-            "objective.logit_mean",
-            f"With {flow} and `logit_normal`. The sign is turned, since a positive mean meant less noise.",
-        ),
+        ruled("--prediction_type", str, None, "objective.prediction",
+              "For DDPM only. It no longer changes the target of a flow.", tuple(PREDICTIONS)),
+        ruled("--logit_mean", float, 0.0, "objective.logit_mean",
+              f"With {flow} and `logit_normal`. The sign is turned, since a positive mean meant less noise."),
         ruled("--logit_std", float, 1.0, "objective.logit_std", f"With {flow} and `logit_normal`."),
         ruled("--mode_scale", float, 1.29, "objective.mode_scale", f"With {flow} and `mode`."),
         ruled("--gradient_checkpointing", Switch, False, "train.recompute", RECOMPUTE),
-        ruled(
-            "--mixed_precision",
-            str,
-            None,
-            "train.precision",
-            "Else the launcher's, else `fp32`.",
-            ("no", "fp16", "bf16"),
-        ),
+        ruled("--mixed_precision", str, None, "train.precision", "Else the launcher's, else `fp32`.",
+              ("no", "fp16", "bf16")),
         copied("--allow_tf32", Switch, False, "train.tf32"),
         copied("--checkpointing_steps", int, 500, "checkpoint.every"),
         ruled("--report_to", str, "tensorboard", "tracking.trackers", "None unless it is given."),
         ruled("--logging_dir", str, "logs", "tracking.dir", "With `--report_to`: inside the output folder."),
         automatic("--cache_dir", "Models are downloaded to the Hugging Face cache, which `HF_HOME` moves."),
         automatic("--local_rank", "Each process learns its rank from the launcher."),
-    ]
+    ]  # fmt: skip
 
 
 def put_run(draft: Draft) -> None:

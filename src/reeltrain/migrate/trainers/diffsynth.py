@@ -43,44 +43,31 @@ _FLAGS = [
     copied("--num_frames", int, 81, "data.frames"),
     ruled("--height", int, None, "data.resolution", "With `--width`."),
     ruled("--width", int, None, "data.resolution", "With `--height`."),
-    ruled(
-        "--max_pixels", int, 1024 * 1024, "data.max_pixels", "Without `--height` and `--width`. 720 x 1280 in the fork."
-    ),
+    ruled("--max_pixels", int, 1024 * 1024, "data.max_pixels",
+          "Without `--height` and `--width`. 720 x 1280 in the fork."),
     copied("--dataset_num_workers", int, None, "data.workers"),
     ruled("--model_paths", str, None, "model.name model.text_encoder model.vae", "Each file is told by its name."),
-    ruled(
-        "--model_id_with_origin_paths",
-        str,
-        None,
-        "model.name model.expert",
-        "An id is a hub id; `PAI/` becomes `alibaba-pai/`.",
-    ),
+    ruled("--model_id_with_origin_paths", str, None, "model.name model.expert",
+          "An id is a hub id; `PAI/` becomes `alibaba-pai/`."),
     copied("--tokenizer_path", str, None, "model.tokenizer"),
     refused("--audio_processor_path", "It is for S2V, which is driven by speech, and reeltrain does not load that."),
     refused("--framewise_decoding", "It is for Wan-Dancer, which reeltrain does not load.", Switch),
     refused("--template_model_id_or_path", _TEMPLATES),
     refused("--enable_lora_hot_loading", _TEMPLATES, Switch),
     ruled("--fp8_models", str, None, "model.quantize", "`fp8`, if it names the transformer of a LoRA."),
-    ruled(
-        "--quant_options", str, None, "model.quantize", "The nearest of `fp8`, `int8` and `nf4`, for the transformer."
-    ),
+    ruled("--quant_options", str, None, "model.quantize",
+          "The nearest of `fp8`, `int8` and `nf4`, for the transformer."),
     automatic("--offload_models", ENCODERS),
     automatic("--initialize_model_on_cpu", "Weights are read one tensor at a time, into their place.", Switch),
     automatic("--enable_model_cpu_offload", SWAPPING, Switch),
     automatic("--cpu_offload_split_threshold", SWAPPING),
     ruled("--enable_optimizer_cpu_offload", Switch, False, "parallel.offload_optimizer"),
-    ruled(
-        "--resume_from_checkpoint",
-        str,
-        None,
-        "lora.init_from model.transformer",
-        "A file of weights. In the fork it is true or false, and reeltrain resumes without being asked.",
-    ),
+    ruled("--resume_from_checkpoint", str, None, "lora.init_from model.transformer",
+          "A file of weights. In the fork it is true or false, and reeltrain resumes without being asked."),
     copied("--output_path", str, "./models", "out", "By default `./checkpoints` in the fork."),
     automatic("--remove_prefix_in_ckpt", "Saved names have no prefix. `export` writes each tool's names."),
-    ruled(
-        "--trainable_models", str, None, "lora.rank train.weights", "Without a LoRA: `dit`, or `vace` for its branch."
-    ),
+    ruled("--trainable_models", str, None, "lora.rank train.weights",
+          "Without a LoRA: `dit`, or `vace` for its branch."),
     ruled("--lora_base_model", str, None, "lora.rank", "`dit`, or `vace` for its side branch."),
     ruled("--lora_rank", int, 32, "lora.rank lora.alpha", _LORA),
     ruled("--lora_target_modules", str, "q,k,v,o,ffn.0,ffn.2", "lora.targets", _LORA),
@@ -106,28 +93,22 @@ _FLAGS = [
     copied("--learning_rate", float, 1e-4, "optimizer.lr"),
     copied("--weight_decay", float, 0.01, "optimizer.weight_decay"),
     copied("--num_epochs", int, 1, "train.epochs"),
-    ruled(
-        "--customized_optimizer",
-        str,
-        "torch.optim.AdamW",
-        "optimizer.name",
-        "Adam, AdamW, their 8-bit forms, Prodigy or CAME.",
-    ),
+    ruled("--customized_optimizer", str, "torch.optim.AdamW", "optimizer.name",
+          "Adam, AdamW, their 8-bit forms, Prodigy or CAME."),
     common.accumulation_flag(),
     ruled("--use_gradient_checkpointing_offload", Switch, False, "train.recompute", "`offload`, and otherwise `all`."),
     automatic("--use_gradient_checkpointing", "The recipe always recomputes, as the original did.", Switch),
     automatic("--find_unused_parameters", "Every trained weight takes part in every pass.", Switch),
-    ruled(
-        "--save_steps", int, None, "checkpoint.every", "Counted in updates. Without it, each epoch; 250 for the fork."
-    ),
+    ruled("--save_steps", int, None, "checkpoint.every",
+          "Counted in updates. Without it, each epoch; 250 for the fork."),
     ruled("--enable_tensorboard_log", Switch, False, "tracking.trackers"),
     ruled("--enable_wandb_log", Switch, False, "tracking.trackers"),
     ruled("--wandb_project", str, "DiffSynth-Studio", "tracking.project", "With `--enable_wandb_log`."),
     lacking("--enable_swanlab_log", _SWANLAB, Switch),
     lacking("--swanlab_project", _SWANLAB),
-    automatic("--enable_csv_log", "`metrics.jsonl` has every step.", Switch),
+    automatic("--enable_csv_log", common.METRICS, Switch),
     *multiview.FLAGS,
-]
+]  # fmt: skip
 
 
 def _recognise(draft: Draft) -> None:

@@ -185,7 +185,7 @@ _FLAGS = [
     ruled("checkpoint_every_n_minutes", float, None, "checkpoint.every_minutes"),
     automatic("checkpoint_every_n_epochs", "Every save can be resumed."),
     lacking("save_dtype", "`export --precision` chooses it."),
-    *each(automatic, "", "steps_per_print logging_steps x_axis_examples", "`metrics.jsonl` has every step."),
+    *each(automatic, "", "steps_per_print logging_steps x_axis_examples", common.METRICS),
     ruled("model.type", str, None, "", "`wan`, `hunyuan_video_15` or `ltx-video`. Others are refused."),
     ruled("model.ckpt_path", Path, None, "model.name", "For Wan."),
     ruled("model.transformer_path", Path, None, "model.transformer model.expert", "For Wan."),
@@ -201,13 +201,8 @@ _FLAGS = [
     ruled("model.transformer_dtype", str, "", "model.quantize", "`fp8` for either float8."),
     ruled("model.diffusion_model_dtype", str, "", "model.quantize", "The same, for HunyuanVideo 1.5."),
     *each(automatic, "model.", "text_encoder_fp8 cache_text_embeddings", ENCODERS),
-    ruled(
-        "model.timestep_sample_method",
-        str,
-        "logit_normal",
-        "objective.time_density",
-        choices=("logit_normal", "uniform"),
-    ),
+    ruled("model.timestep_sample_method", str, "logit_normal", "objective.time_density",
+          choices=("logit_normal", "uniform")),
     ruled("model.sigmoid_scale", float, 1.0, "objective.logit_std"),
     ruled("model.shift", float, None, "objective.shift", "Not for LTX-Video. Without it there is none."),
     ruled("model.flux_shift", bool, False, "objective.shift", "Not for LTX-Video. At one size."),
@@ -218,14 +213,14 @@ _FLAGS = [
     ruled("adapter.decompose_factor", int, -1, "lora.factor", "For LoKr."),
     ruled("adapter.init_from_existing", Path, None, "lora.init_from"),
     automatic("adapter.dtype", "Trained weights are kept in fp32."),
-    *each(lacking, "adapter.", "dropout rank_dropout", "Adapters are trained without dropout."),
+    *each(lacking, "adapter.", "dropout rank_dropout", common.NO_DROPOUT),
     lacking("adapter.exclude_modules", "`lora.targets` chooses the layers."),
     lacking("adapter.fuse_adapters", "Name frozen LoRAs in `model.loras`."),
     ruled("monitoring.enable_wandb", bool, False, "tracking.trackers"),
     ruled("monitoring.wandb_tracker_name", str, None, "tracking.project"),
-    lacking("monitoring.wandb_run_name", "A run is named after its folder."),
+    lacking("monitoring.wandb_run_name", common.RUN_NAME),
     automatic("monitoring.wandb_api_key", "wandb reads its login from the environment."),
-]
+]  # fmt: skip
 
 
 def _check_model_type(tree: Tree, notes: list[str]) -> Tree:

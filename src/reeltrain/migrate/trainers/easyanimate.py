@@ -49,13 +49,8 @@ _FLAGS = [
     ruled("--video_repeat", int, 0, "data.video_repeats", "At least 1, since 0 discarded every video."),
     ruled("--enable_bucket", Switch, False, "data.resolution", "Otherwise videos are cropped to a square."),
     ruled("--random_hw_adapt", Switch, False, "data.resolutions data.image_resolution", _BUCKETS),
-    ruled(
-        "--training_with_video_token_length",
-        Switch,
-        False,
-        "data.resolutions data.max_clip_pixels",
-        "With `--random_hw_adapt`. Each clip draws its own side, and large ones get fewer frames.",
-    ),
+    ruled("--training_with_video_token_length", Switch, False, "data.resolutions data.max_clip_pixels",
+          "With `--random_hw_adapt`. Each clip draws its own side, and large ones get fewer frames."),
     ruled("--token_sample_size", int, 512, "data.max_clip_pixels", "With `--training_with_video_token_length`."),
     ruled("--random_ratio_crop", Switch, False, "data.random_aspect", _BUCKETS),
     ruled("--random_frame_crop", Switch, False, "data.random_length", f"{_BUCKETS} One clip in ten is cut."),
@@ -67,45 +62,22 @@ _FLAGS = [
     ruled("--rank", int, 128, "lora.rank", f"{_LORA} On every linear layer, as in the original."),
     ruled("--network_alpha", int, 64, "lora.alpha", _LORA),
     ruled("--train_text_encoder", Switch, False, "lora.text_encoder", f"{_LORA} In the original it never learned."),
-    ruled(
-        "--trainable_modules",
-        list,
-        [],
-        "lora.rank train.weights",
-        "The weights themselves are trained: those with such text in their names. `.` is all.",
-    ),
+    ruled("--trainable_modules", list, [], "lora.rank train.weights",
+          "The weights themselves are trained: those with such text in their names. `.` is all."),
     ruled("--trainable_modules_low_learning_rate", list, [], "train.weights", "They train at the full rate, not half."),
-    ruled(
-        "--resume_from_checkpoint",
-        str,
-        None,
-        "lora.init_from model.transformer",
-        "The LoRA or the weights of a named checkpoint. reeltrain resumes from its own without being asked.",
-    ),
+    ruled("--resume_from_checkpoint", str, None, "lora.init_from model.transformer",
+          "The LoRA or the weights of a named checkpoint. reeltrain resumes from its own without being asked."),
     automatic("--save_state", "Every checkpoint holds all that a resume needs.", Switch),
-    ruled(
-        "--loss_type",
-        str,
-        "sigma",
-        "objective.kind",
-        "`sigma` is DDPM with a learned variance. For V4 and later, it gives way to the model's own objective.",
-        ("sigma", "ddpm", "flow"),
-    ),
+    ruled("--loss_type", str, "sigma", "objective.kind",
+          "`sigma` is DDPM with a learned variance. For V4 and later, it gives way to the model's own objective.",
+          ("sigma", "ddpm", "flow")),
     ruled("--not_sigma_loss", Switch, False, "objective.kind", "V4's and V5's way to say `--loss_type ddpm`."),
-    ruled(
-        "--snr_loss", Switch, False, "objective.weighting", "`clean_at_low_noise`, with the `sigma` loss of V1 to V3."
-    ),
-    ruled(
-        "--weighting_scheme",
-        str,
-        "none",
-        "objective.time_density objective.weighting",
-        "With a flow loss.",
-        (*WEIGHTING_SCHEMES, "none"),
-    ),
-    ruled(
-        "--uniform_sampling", Switch, False, "objective.stratify", "With DDPM. The flow loss never used these draws."
-    ),
+    ruled("--snr_loss", Switch, False, "objective.weighting",
+          "`clean_at_low_noise`, with the `sigma` loss of V1 to V3."),
+    ruled("--weighting_scheme", str, "none", "objective.time_density objective.weighting", "With a flow loss.",
+          (*WEIGHTING_SCHEMES, "none")),
+    ruled("--uniform_sampling", Switch, False, "objective.stratify",
+          "With DDPM. The flow loss never used these draws."),
     ruled("--train_sampling_steps", int, 1000, "objective.time_range", "With DDPM, it keeps the first of 1,000 steps."),
     copied("--noise_offset", float, 0, "objective.offset_noise"),
     copied("--input_perturbation", float, 0, "objective.input_perturbation"),
@@ -130,13 +102,12 @@ _FLAGS = [
     ruled("--validation_epochs", int, 5, "validation.every_epochs", "With `--validation_prompts`."),
     ruled("--tracker_project_name", str, "text2image-fine-tune", "tracking.project", "With W&B or Comet."),
     ruled("--report_model_info", Switch, False, "tracking.layer_norms_every", "At every step."),
-    ruled(
-        "--push_to_hub", Switch, False, "hub.repo", "A private repository, by default named after the output folder."
-    ),
+    ruled("--push_to_hub", Switch, False, "hub.repo",
+          "A private repository, by default named after the output folder."),
     ruled("--hub_model_id", str, None, "hub.repo", "With `--push_to_hub`."),
     automatic("--hub_token", "The login is that of `hf auth login` or `HF_TOKEN`. No token goes into a recipe."),
     *common.shared_flags(flow="a flow loss"),
-]
+]  # fmt: skip
 
 
 def _recognise(draft: Draft) -> None:

@@ -45,10 +45,8 @@ FLAGS = [
     copied("--seed", int, None, "train.seed", "42 in the fork."),
     ruled("--save_epoches", int, 1, "checkpoint.every_epochs"),
     ruled("--max_checkpoints_to_keep", int, 0, "checkpoint.keep", "0 keeps all, as DiffSynth does. 5 in the fork."),
-    automatic(
-        "--visual_log_project_name",
-        "`report.html` has the curves, and `out` alone names the run. For a tracker, set `tracking.trackers`.",
-    ),
+    automatic("--visual_log_project_name",
+              "`report.html` has the curves, and `out` alone names the run. For a tracker, set `tracking.trackers`."),
     idle("--prompt_index"),
     ruled("base_path", str, None, "data.path"),
     ruled("--ref_num", int, 3, f"{_REFERENCES}.views"),
@@ -71,18 +69,12 @@ FLAGS = [
     *(idle(name, "Only the fork's sampling script read it.") for name in ("infer_step", "epoch_id")),
     ruled("debug_infer", bool, False, "validation.prompts", "Turns validation on."),
     ruled("debug_infer_interval", int, 1, "validation.every", f"{_SAMPLES} By default 250."),
-    ruled(
-        "debug_infer_indices",
-        list,
-        [0],
-        "validation.held_out",
-        f"{_SAMPLES} They count among the held-out items. `[0]` alone takes the first training item.",
-    ),
+    ruled("debug_infer_indices", list, [0], "validation.held_out",
+          f"{_SAMPLES} They count among the held-out items. `[0]` alone takes the first training item."),
     ruled("debug_infer_steps", int, 8, "validation.steps", _SAMPLES),
     ruled("debug_infer_seed", int, None, "validation.seed", _SAMPLES),
-    ruled(
-        "debug_infer_cfg_scale", float, 5.0, "sampling.reference_guidance", f"{_SAMPLES} It weighted the references."
-    ),
+    ruled("debug_infer_cfg_scale", float, 5.0, "sampling.reference_guidance",
+          f"{_SAMPLES} It weighted the references."),
     ruled("debug_infer_cfg_scale_face", float, 5.0, "sampling.guidance", f"{_SAMPLES} It weighted the text."),
     ruled("debug_infer_negative_prompt", str, "", "sampling.negative_prompt", _SAMPLES),
     automatic("debug_infer_tiled", "Samples are decoded in tiles when a whole frame would not fit."),
@@ -91,7 +83,7 @@ FLAGS = [
         "No key sets a denoising strength, and at DiffSynth's default the video is noised completely. The item's own "
         "video is saved beside each sample.",
     ),
-]
+]  # fmt: skip
 
 
 def is_multiview(draft: Draft) -> bool:

@@ -19,18 +19,14 @@ _KERNEL = "torch chooses the attention kernel; `train.attention` names one."
 _COMPILING = "`train.compile` compiles each block, with fixed settings."
 _KEEPING = "Every LoRA is kept, and the last `checkpoint.keep` checkpoints."
 _HUB = "`hub.repo` uploads `final/`, with the login of `hf auth login`."
+_HEADER = "The header is reeltrain's own."
 _SIGMA = "With `--timestep_sampling sigma`."
 
 _FLAGS = [
     ruled("--config_file", Path, None, "", "A TOML file of these flags. The command outranks it."),
     ruled("--dataset_config", Path, None, "data.path"),
-    ruled(
-        "--task",
-        str,
-        "t2v-14B",
-        "conditioning.first_frame conditioning.control_video model.expert",
-        "Wan's, with Fun control's `-FC`; or HunyuanVideo 1.5's `t2v` and `i2v`.",
-    ),
+    ruled("--task", str, "t2v-14B", "conditioning.first_frame conditioning.control_video model.expert",
+          "Wan's, with Fun control's `-FC`; or HunyuanVideo 1.5's `t2v` and `i2v`."),
     ruled("--dit", Path, None, "model.name model.transformer model.expert"),
     ruled("--dit_high_noise", Path, None, "model.name model.expert", "`both`."),
     ruled("--timestep_boundary", float, None, "", "The model's own is used."),
@@ -48,39 +44,27 @@ _FLAGS = [
     ruled("--network_module", str, None, "lora.kind", "`networks.lora_wan`, `.lora_hv_1_5` or `.lokr`."),
     ruled("--network_dim", int, 4, "lora.rank"),
     ruled("--network_alpha", float, 1.0, "lora.alpha", "Its default of 1 is kept, though reeltrain's is the rank."),
-    ruled(
-        "--network_args", list, [], "lora.factor lora.kind", "`factor`, `use_dora` and `use_rslora`. Others get a note."
-    ),
+    ruled("--network_args", list, [], "lora.factor lora.kind",
+          "`factor`, `use_dora` and `use_rslora`. Others get a note."),
     ruled("--network_weights", Path, None, "lora.init_from"),
     ruled("--dim_from_weights", Switch, False, "lora.rank lora.alpha", "They are then the file's."),
-    lacking("--network_dropout", "Adapters are trained without dropout."),
+    lacking("--network_dropout", common.NO_DROPOUT),
     lacking("--scale_weight_norms", "Only gradients are clipped."),
     ruled("--base_weights", list, [], "model.loras"),
     ruled("--base_weights_multiplier", list, [], "model.loras"),
-    ruled(
-        "--timestep_sampling",
-        str,
-        "sigma",
-        "objective.time_density objective.shift",
-        "`sigma`, `uniform`, `sigmoid`, `shift`, `logsnr`, or `flux_shift` at one size.",
-    ),
+    ruled("--timestep_sampling", str, "sigma", "objective.time_density objective.shift",
+          "`sigma`, `uniform`, `sigmoid`, `shift`, `logsnr`, or `flux_shift` at one size."),
     ruled("--discrete_flow_shift", float, 1.0, "objective.shift", "With `shift` or `sigma`. The others have none."),
     ruled("--sigmoid_scale", float, 1.0, "objective.logit_std"),
-    ruled(
-        "--weighting_scheme",
-        str,
-        "none",
-        "objective.weighting objective.time_density",
-        choices=("none", *common.WEIGHTING_SCHEMES),
-    ),
+    ruled("--weighting_scheme", str, "none", "objective.weighting objective.time_density",
+          choices=("none", *common.WEIGHTING_SCHEMES)),
     ruled("--logit_mean", float, 0.0, "objective.logit_mean", f"{_SIGMA} Also with `logsnr`. The sign is turned."),
     ruled("--logit_std", float, 1.0, "objective.logit_std", f"{_SIGMA} Also with `logsnr`."),
     ruled("--mode_scale", float, 1.29, "objective.mode_scale", _SIGMA),
     ruled("--min_timestep", int, 0, "objective.time_range", _TIMES),
     ruled("--max_timestep", int, 1000, "objective.time_range", _TIMES),
-    ruled(
-        "--preserve_distribution_shape", Switch, False, "", "A range always cuts the density, and never squeezes it."
-    ),
+    ruled("--preserve_distribution_shape", Switch, False, "",
+          "A range always cuts the density, and never squeezes it."),
     lacking("--num_timestep_buckets", "`objective.stratify` spreads the times of an update, but not of an epoch."),
     idle("--guidance_scale", "It is the first HunyuanVideo's."),
     refused("--show_timesteps", "The command then draws a chart, and trains nothing."),
@@ -88,9 +72,8 @@ _FLAGS = [
     ruled("--optimizer_args", list, [], common.OPTIMIZER_KEYS),
     ruled("--learning_rate", float, 2e-6, "optimizer.lr"),
     ruled("--max_grad_norm", float, 1.0, "optimizer.clip_norm"),
-    ruled(
-        "--lr_scheduler", str, "constant", "optimizer.schedule", "One that reeltrain lacks is constant, with a note."
-    ),
+    ruled("--lr_scheduler", str, "constant", "optimizer.schedule",
+          "One that reeltrain lacks is constant, with a note."),
     ruled("--lr_warmup_steps", str, "0", "optimizer.warmup_steps", "A share of the run needs `--max_train_steps`."),
     ruled("--lr_scheduler_num_cycles", int, 1, "optimizer.cycles", "With `cosine_with_restarts`."),
     ruled("--lr_scheduler_power", float, 1.0, "optimizer.power", "With `polynomial`."),
@@ -100,7 +83,7 @@ _FLAGS = [
     ruled("--max_train_steps", int, 1600, "train.steps", "Unless `--max_train_epochs` is given."),
     ruled("--max_train_epochs", int, None, "train.epochs"),
     common.accumulation_flag(),
-    copied("--seed", int, None, "train.seed", "Without it the seed is 0, not random."),
+    copied("--seed", int, None, "train.seed", common.FIXED_SEED),
     ruled("--mixed_precision", str, None, "train.precision", "Else the launcher's.", ("no", "fp16", "bf16")),
     ruled("--gradient_checkpointing", Switch, False, "train.recompute", RECOMPUTE),
     ruled("--gradient_checkpointing_cpu_offload", Switch, False, "train.recompute", "`offload`."),
@@ -128,9 +111,9 @@ _FLAGS = [
     *each(lacking, "--save_last_n_", "epochs epochs_state steps steps_state", _KEEPING),
     *each(automatic, "--", "save_state save_state_on_train_end", "Every save can be resumed.", Switch),
     lacking("--save_precision", "`export --precision` chooses it."),
-    *each(lacking, "--metadata_", "title author description license tags reso arch", "The header is reeltrain's own."),
-    lacking("--training_comment", "The header is reeltrain's own."),
-    lacking("--no_metadata", "The header is reeltrain's own.", Switch),
+    *each(lacking, "--metadata_", "title author description license tags reso arch", _HEADER),
+    lacking("--training_comment", _HEADER),
+    lacking("--no_metadata", _HEADER, Switch),
     ruled("--sample_prompts", Path, None, "validation.prompts", "A `.txt`, `.toml` or `.json` file."),
     ruled("--sample_every_n_steps", int, None, "validation.every", "With `--sample_prompts`."),
     ruled("--sample_every_n_epochs", int, None, "validation.every_epochs", "With `--sample_prompts`."),
@@ -138,14 +121,14 @@ _FLAGS = [
     ruled("--log_with", str, None, "tracking.trackers", choices=("tensorboard", "wandb", "all")),
     ruled("--logging_dir", Path, None, "tracking.dir tracking.trackers", "TensorBoard, without `--log_with`."),
     ruled("--log_tracker_name", str, None, "tracking.project", "With wandb."),
-    *each(lacking, "--", "log_prefix log_tracker_config wandb_run_name", "A run is named after its folder."),
+    *each(lacking, "--", "log_prefix log_tracker_config wandb_run_name", common.RUN_NAME),
     automatic("--log_config", "The run folder has `recipe.yaml`.", Switch),
     automatic("--wandb_api_key", "wandb reads its login from the environment."),
     ruled("--huggingface_repo_id", str, None, "hub.repo"),
     ruled("--huggingface_repo_visibility", str, "private", "hub.private"),
     *each(lacking, "--huggingface_", "repo_type path_in_repo token", _HUB),
     *each(lacking, "--", "save_state_to_huggingface resume_from_huggingface async_upload", _HUB, Switch),
-]
+]  # fmt: skip
 
 
 _TASKS = ["t2v-1.3B", "t2v-14B", "t2i-14B", "i2v-14B", "flf2v-14B", "t2v-A14B", "i2v-A14B"]

@@ -62,14 +62,9 @@ DATASET = ForeignScript(
         ruled("enable_bucket", bool, False, "data.resolution", "The side of a square of that area."),
         ruled("bucket_no_upscale", bool, False, "data.max_pixels"),
         ruled("target_frames", list, [1], "data.frames", "An entry for each length, which skips shorter videos."),
-        ruled(
-            "frame_extraction",
-            str,
-            "head",
-            "data.window data.short_clips",
-            "`head` and `full` are `first`, `chunk` and `slide` are `tiled`, and `uniform` is `random`.",
-            tuple(_WINDOWS),
-        ),
+        ruled("frame_extraction", str, "head", "data.window data.short_clips",
+              "`head` and `full` are `first`, `chunk` and `slide` are `tiled`, and `uniform` is `random`.",
+              tuple(_WINDOWS)),
         ruled("frame_stride", int, 1, "", "Windows of `slide` lie side by side here."),
         ruled("frame_sample", int, 1, "cache.variants data.repeats", "With `uniform`."),
         ruled("max_frames", int, 129, "data.frames", "With `full`."),
@@ -80,11 +75,11 @@ DATASET = ForeignScript(
         idle("fp_latent_window_size", "It is FramePack's."),
     ],
     [_put_dataset],
-)
+)  # fmt: skip
 
 
 def put_dataset_config(draft: Draft, tree: Any, where: str) -> int:
-    """Returns the batch size."""
+    """Converts the datasets, and returns the batch size."""
     general = tree.get("general", {}) if isinstance(tree, dict) else None
     if not isinstance(general, dict):
         raise ReeltrainError(f"{where} is not a dataset config. Name a file with [general] and [[datasets]].")

@@ -59,17 +59,11 @@ _FLAGS = [
     refused("--sparse1d", "Sparse attention came after v1.2, and reeltrain does not load such models.", Switch),
     ruled("--pretrained", str, None, "model.transformer", "A `config.json` beside the weights outranks the size."),
     ruled("--model_base", str, None, "model.transformer", "The LoRA script's name for `--pretrained`."),
-    ruled(
-        "--enable_lora", Switch, False, "lora.rank lora.targets", "On the attention layers. Otherwise `lora.rank` is 0."
-    ),
+    ruled("--enable_lora", Switch, False, "lora.rank lora.targets",
+          "On the attention layers. Otherwise `lora.rank` is 0."),
     ruled("--rank", int, 64, "lora.rank lora.alpha", "With `--enable_lora`."),
-    ruled(
-        "--resume_from_checkpoint",
-        str,
-        None,
-        "model.transformer lora.init_from",
-        "The weights or the LoRA of a named checkpoint. reeltrain resumes from its own without being asked.",
-    ),
+    ruled("--resume_from_checkpoint", str, None, "model.transformer lora.init_from",
+          "The weights or the LoRA of a named checkpoint. reeltrain resumes from its own without being asked."),
     automatic("--start_from_middle", "A resumed run always goes on from the very next sample.", Switch),
     copied("--use_rope", Switch, False, "model.config.use_rope"),
     *(
@@ -81,26 +75,18 @@ _FLAGS = [
     idle("--compress_kv_factor"),
     ruled("--attention_mode", str, "xformers", "train.attention", "`xformers` becomes `auto`.", tuple(_KERNELS)),
     automatic("--enable_stable_fp32", "Norms and modulation always keep their weights in fp32.", Switch),
-    ruled(
-        "--ae", str, "stabilityai/sd-vae-ft-mse", "model.config.sample_size_t", "Only the stride in its name is used."
-    ),
+    ruled("--ae", str, "stabilityai/sd-vae-ft-mse", "model.config.sample_size_t",
+          "Only the stride in its name is used."),
     ruled("--ae_path", str, "stabilityai/sd-vae-ft-mse", "model.vae", "By default the VAE of v1.2."),
-    ruled(
-        "--enable_tiling", Switch, False, "model.vae_tiling", "Otherwise `auto`, which tiles only what would not fit."
-    ),
+    ruled("--enable_tiling", Switch, False, "model.vae_tiling",
+          "Otherwise `auto`, which tiles only what would not fit."),
     copied("--tile_overlap_factor", float, 0.125, "model.vae_tile_overlap"),
     ruled("--text_encoder_name", str, "DeepFloyd/t5-v1_1-xxl", "model.text_encoder", "With weights, by default mT5."),
     copied("--model_max_length", int, 512, "model.text_length"),
     ruled("--enable_8bit_t5", Switch, False, "model.text_encoder_precision", "`int8`."),
     ruled("--reflow", Switch, False, "objective.kind", "`flow`, in place of `ddpm`."),
-    ruled(
-        "--weighting_scheme",
-        str,
-        "logit_normal",
-        "objective.time_density objective.weighting",
-        "With `--reflow`.",
-        WEIGHTING_SCHEMES,
-    ),
+    ruled("--weighting_scheme", str, "logit_normal", "objective.time_density objective.weighting", "With `--reflow`.",
+          WEIGHTING_SCHEMES),
     ruled("--snr_gamma", float, None, "objective.snr_gamma objective.weighting", "Without `--reflow`."),
     copied("--noise_offset", float, 0.02, "objective.offset_noise"),
     ruled("--use_ema", Switch, False, "ema.decay"),
@@ -120,7 +106,7 @@ _FLAGS = [
     copied("--num_sampling_steps", int, 20, "sampling.steps"),
     copied("--guidance_scale", float, 4.5, "sampling.guidance"),
     *common.shared_flags(flow="`--reflow`"),
-]
+]  # fmt: skip
 
 
 def _recognise(draft: Draft) -> None:

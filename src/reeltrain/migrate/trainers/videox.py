@@ -19,19 +19,13 @@ _DROPPED = ("--loss_type", "--not_sigma_loss", *(flag.name for flag in easyanima
 _CHANGED = [
     ruled("--config_path", str, None, "objective.shift", "The shift of its `scheduler_kwargs`, or else 5."),
     copied("--tokenizer_max_length", int, 512, "model.text_length"),
-    ruled(
-        "--train_mode",
-        str,
-        "normal",
-        "conditioning.first_frame",
-        "`i2v` gives the first frame, and `ti2v` gives it half of the time. `inpaint` and `control` are refused.",
-    ),
-    ruled(
-        "--uniform_sampling", Switch, False, "objective.stratify", "It outranks the density of `--weighting_scheme`."
-    ),
+    ruled("--train_mode", str, "normal", "conditioning.first_frame",
+          "`i2v` gives the first frame, and `ti2v` gives it half of the time. `inpaint` and `control` are refused."),
+    ruled("--uniform_sampling", Switch, False, "objective.stratify",
+          "It outranks the density of `--weighting_scheme`."),
     idle("--snr_loss", kind=Switch),
     automatic("--train_sampling_steps", "Every time that the model serves is trained."),
-]
+]  # fmt: skip
 _ADDED = [
     ruled("--boundary_type", str, "low", "model.expert", "For Wan 2.2 A14B.", ("full", "low", "high")),
     ruled("--target_name", str, None, "lora.targets", "Without it, every linear layer."),
