@@ -61,7 +61,7 @@ class Status:
     phases: list[Phase]
     stopping: bool
     outcome: Outcome | None
-    """None while the process is live, and after a kill."""
+    """How the process ended; None while it is live, or after a kill."""
     message: str
 
 

@@ -51,7 +51,7 @@ class Preparation:
     clips: Path | None = None
     layout: str = "auto"
     world: "World | None" = None
-    """None runs one process, without importing torch."""
+    """The ranks, or None for one process that does not import torch."""
 
     def __post_init__(self) -> None:
         self.state = State(self.dataset)
