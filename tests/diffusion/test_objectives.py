@@ -13,11 +13,10 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.objective import Draw
 from reeltrain.core.rng import Slot
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.diffusion.rollout import rollout
 from reeltrain.diffusion.schedulers import SchedulerSteps
 from reeltrain.diffusion.times import TimeDensity
-from reeltrain.recipe.wiring import build_scheduler
+from reeltrain.recipe.wiring import build_objective, build_scheduler
 from tests.support.runs import shared
 
 SHAPE = (1, 2, 3, 4, 4)

@@ -34,6 +34,7 @@ from tests.support.plugins import installed
 from tests.support.runs import metrics
 
 FIRST, SECOND = "v1-families", "v1-0.1.0"
+STORED = Path(__file__).parent / FIRST
 
 
 def read(release):
@@ -61,6 +62,11 @@ def placed(value, folder):
     if isinstance(value, list):
         return [placed(each, folder) for each in value]
     return value.format(folder) if isinstance(value, str) else value
+
+
+def places(name):
+    """The keys that name the model and data of one of the first release's runs."""
+    return placed(EXPECTED[f"{FIRST}/{name}"]["places"], STORED)
 
 
 @pytest.fixture

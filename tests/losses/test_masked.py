@@ -12,8 +12,8 @@ from PIL import Image
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.media.write import write_video
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.wiring import build_objective
 from reeltrain.training.contract import Contract
 from reeltrain.training.setup import load_data
 from tests.support.batches import training_batch

@@ -9,8 +9,8 @@ from diffusers import WanPipeline
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.wiring import build_objective
 from reeltrain.training.contract import Contract
 from reeltrain.training.setup import load_data
 from tests.support.clips import write_clip

@@ -5,8 +5,8 @@ from contextlib import nullcontext
 import torch
 
 from reeltrain.core.rng import Slot
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.methods.method import DiffusionMethod
+from reeltrain.recipe.wiring import build_objective
 
 
 def training_batch(data, item=0, step=1, variant=0):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reeltrain.core.geometry import Shape
 
@@ -66,6 +66,9 @@ class Example:
     """The conditionings that this branch of guidance leaves out, though it has what they read."""
     sound: Soundtrack | None = None
     """Only for a model with sound, whose `fps` is then the rate at which the clip plays."""
+
+    columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    """The manifest's cells other than the path and the caption, by column name. A CSV's are text."""
 
     @property
     def parts(self) -> tuple[Example, ...]:

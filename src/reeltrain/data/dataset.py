@@ -23,6 +23,8 @@ from reeltrain.data.scan import dataset_memo, recall_failures, scan
 from reeltrain.data.sound import SOUND, is_heard, listen, sound_notes, with_sound
 from reeltrain.parallel.world import ALONE, World
 
+COLUMNS = "columns"
+"""Among the `paired_roles`, it keeps the manifest's other columns."""
 _LONGEST_EPOCH = 100_000_000  # its shuffled order is held in memory
 _CONDITION_COLUMNS = {"references": "references", "facedetect_v1": "references", "shots": "shots"}
 
@@ -129,7 +131,7 @@ def load_dataset(
     """
     dataset = Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles)
     places, history = Places(config), history or History()
-    listings = [_read(part, conditioning) for part in config.datasets]
+    listings = [_read(part, conditioning, COLUMNS in paired_roles) for part in config.datasets]
     if config.limit is not None:
         dataset.notes += _apply_limit(listings, config.limit, config.seed)
     for part, listing in zip(config.datasets, listings, strict=True):
@@ -179,10 +181,15 @@ def load_dataset(
     return dataset
 
 
-def _read(dataset: DatasetConfig, conditioning: ConditioningConfig) -> Listing:
+def _read(dataset: DatasetConfig, conditioning: ConditioningConfig, other_columns: bool) -> Listing:
     columns = {str(role): name for role, name in dataset.columns.items()}
     listing = read_dataset(
-        dataset.require_path(), root=dataset.root, layout=dataset.layout, columns=columns, encoding=dataset.encoding
+        dataset.require_path(),
+        root=dataset.root,
+        layout=dataset.layout,
+        columns=columns,
+        encoding=dataset.encoding,
+        other_columns=other_columns,
     )
     others = list(folders(dataset).values())
     if conditioning.references and (folder := conditioning.references.folder):

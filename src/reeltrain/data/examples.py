@@ -32,6 +32,7 @@ def example_of(clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
         variant=variant,
         shots=shots,
         paired={},
+        columns=item.record.columns or {},
     )
 
 
@@ -50,6 +51,7 @@ def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:
         fps=item.info.fps / clip.window.step if item.info.fps and clip.shape.frames > 1 else None,
         trigger=item.trigger,
         is_prior=item.is_prior,
+        columns=item.record.columns or {},
     )
 
 

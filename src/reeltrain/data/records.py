@@ -24,6 +24,8 @@ class Record:
     extras: Mapping[str, Any] | None = None
     """Columns that conditionings read, such as reference images."""
     crop: Box | None = None
+    columns: Mapping[str, Any] | None = None
+    """The row's other cells, where a plug-in may read them."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -13,12 +13,13 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.mistakes import validated
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
-from reeltrain.data.dataset import Dataset, frames_wanted, load_dataset
+from reeltrain.data.dataset import COLUMNS, Dataset, frames_wanted, load_dataset
 from reeltrain.data.history import History
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.paired import ROLES
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.families.family import Family
+from reeltrain.families.registry import built_in_families
 from reeltrain.methods.optim.config import batch_lr_scale
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.recipe.idle import adjustments, idle_keys
@@ -129,7 +130,9 @@ def read_stages(
     recipe: Recipe, family: Family | None, world: World = ALONE, histories: Sequence[History] = ()
 ) -> list[Stage]:
     """With no family, every shape is legal, and any paired file is taken."""
-    roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else ROLES
+    roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else set(ROLES)
+    if recipe.conditioning.plugins or recipe.losses.plugins or (family and type(family) not in built_in_families()):
+        roles.add(COLUMNS)
     geometry, cache = family.geometry if family else Geometry(), CacheFolder(recipe.cache.dir)
     recipes = stage_recipes(recipe)
     cuts = frames_wanted(*(own.data for own in recipes))

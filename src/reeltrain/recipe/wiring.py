@@ -22,13 +22,14 @@ from reeltrain.core.plugins import load_plugin
 from reeltrain.core.rng import generator
 from reeltrain.core.section import class_name
 from reeltrain.data.samples import SampleBuilder
-from reeltrain.diffusion.objectives import build_objective
+from reeltrain.diffusion.config import ObjectiveConfig
+from reeltrain.diffusion.ddpm import Ddpm
+from reeltrain.diffusion.flow import RectifiedFlow
 from reeltrain.diffusion.schedulers import choose_scheduler
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
-from reeltrain.methods.guidance import Guidance
+from reeltrain.methods.losses import Guidance, Preservation
 from reeltrain.methods.method import DiffusionMethod, Method
-from reeltrain.methods.preservation import Preservation
 from reeltrain.recipe.schema import Recipe
 
 _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
@@ -136,3 +137,11 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
     in_pixels = family.geometry.stride == UNIT  # they have a known range, and latents do not
     own = family.scheduler_config()
     return choose_scheduler(recipe.objective, process, own, sampling.scheduler, sampling.shift, in_pixels)
+
+
+def build_objective(config: ObjectiveConfig, family: Any = None) -> Objective:
+    """Only a plug-in's objective needs the `family`."""
+    if config.is_plugin:
+        plugin = load_plugin("objectives", config.kind, Objective, class_name(config))
+        return plugin(plugin.Config.model_validate(config.options), family)
+    return RectifiedFlow(config) if config.kind == "flow" else Ddpm(config)

@@ -22,13 +22,12 @@ from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
 from reeltrain.core.progress import Advance, progress
 from reeltrain.data.media.write import Sound, write_video
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.diffusion.rollout import Streams, guide, rollout
 from reeltrain.diffusion.schedulers import SchedulerSteps
 from reeltrain.encoders.placing import on_device
 from reeltrain.families.family import Family
 from reeltrain.parallel.world import World
-from reeltrain.recipe.wiring import build_scheduler, conditionings, training_geometry
+from reeltrain.recipe.wiring import build_objective, build_scheduler, conditionings, training_geometry
 from reeltrain.sampling.inputs import sampling_fps
 from reeltrain.sampling.requests import Request
 

@@ -23,7 +23,6 @@ from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import Undecodable, remember_failure
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
 from reeltrain.model.offloading import use_expandable_segments
@@ -34,7 +33,7 @@ from reeltrain.planning.gpus import own_host_memory
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.stages import Stage, family_for_data, notes_on, read_stages, stage_recipes
-from reeltrain.recipe.wiring import build_losses, sample_builder, training_geometry
+from reeltrain.recipe.wiring import build_losses, build_objective, sample_builder, training_geometry
 from reeltrain.sampling.metrics.requests import ScoredSet, scored_set
 from reeltrain.sampling.requests import Request, RequestMaker
 

@@ -1,17 +1,176 @@
-"""Writing down in the run folder what a run is. Only the main rank does."""
+"""Writing down in the run folder what a run is and what it trains on, so that a resume can say what has changed."""
 
+import json
 import logging
+import os
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.data.cache.folder import claim
+from reeltrain.core.files import atomic_file, digest_of
+from reeltrain.core.geometry import Shape
+from reeltrain.core.threads import prefetch
+from reeltrain.data.cache.folder import CacheFolder, claim
+from reeltrain.data.clips import Item
+from reeltrain.data.config import DataConfig
+from reeltrain.data.dataset import Dataset, scan_memo
+from reeltrain.data.history import Earlier, History, Places, sample_digest
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import stage_recipes, stage_trees
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import retitle
 from reeltrain.training.data import TrainingData
-from reeltrain.training.inventory import write_inventory
 
 logger = logging.getLogger(__name__)
+
+
+def _facts(item: Item) -> tuple[Any, ...]:
+    cut = item.record.start_frame, item.end, item.tile, item.repeats
+    references = [[view.key for view in views] for views in item.references]
+    conditions = [digest_of(references, [_facts(shot) for shot in item.shots])] if references or item.shots else []
+    if paired := [(role, file.digest) for part in item.shots or (item,) for role, file in part.paired]:
+        conditions.append(digest_of(paired))
+    conditions += ["prior"] * item.is_prior
+    if item.record.crop:
+        conditions.append(f"cropped to {tuple(item.record.crop)}")
+    if item.frames or item.resolution:
+        conditions.append(f"{item.frames} frames at {item.resolution}")
+    return item.digest, *cut, *conditions, item.record.label, item.captions
+
+
+def fingerprint(datasets: Sequence[Dataset]) -> str:
+    """Of the items' content and order, but not of their paths, so that the data may move."""
+    digest = xxhash.xxh3_128()
+    for number, dataset in enumerate(datasets):
+        digest.update(b"next stage" * bool(number))
+        for item in dataset.items + dataset.pool:
+            digest.update(ascii(_facts(item)).encode())
+    return digest.hexdigest()
+
+
+def held_out_fingerprint(dataset: Dataset) -> str:
+    """Of all about the data that decides the held-out loss."""
+    examples = (dataset.example(item, 0) for item in dataset.held_out)
+    parts = [part for example in examples for part in example.parts]
+    facts = [
+        (part.clip and part.clip.key, part.captions, part.label, [p.key for p in part.paired.values()])
+        for part in parts
+    ]
+    return digest_of(facts, any(part.paired for part in parts) and dataset.clip_sampler.config.mask_outside)
+
+
+def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    config = dataset.clip_sampler.config
+    root, places = f"{config.path}{os.sep}", Places(config)
+    for item in dataset.items + dataset.pool:
+        content, *cut, label, captions = _facts(item)
+        path = str(item.record.source)
+        row = {"path": path.removeprefix(root), "content": content, "cut": cut, "label": label}
+        yield row | {"captions": list(captions), "place": places.of(path)}
+
+
+def write_inventory(
+    folder: RunFolder, dataset: Dataset, buckets: Counter[Shape], cache: CacheFolder, *, items_changed: bool
+) -> None:
+    config = dataset.clip_sampler.config
+    share = len(dataset.items) / buckets.total()  # each variant of an item is a part of it
+    rows = ({**shape._asdict(), "clips": max(round(count * share), 1)} for shape, count in buckets.most_common())
+    _write_lines(folder.buckets, rows)
+    if items_changed or not folder.items.exists():
+        _write_lines(folder.items, _rows(dataset))
+    places = Places(config)
+    skips = ({"path": skip.path, "reason": skip.reason, "place": places.of(skip.path)} for skip in dataset.skipped)
+    _write_lines(folder.skipped, skips)
+    trusting = next((part for part in config.datasets if part.trust_manifest), None)
+    if trusting and (items_changed or not folder.trusted.exists()):
+        memo = scan_memo(cache, trusting)
+        files = {
+            item.record.source: item.digest
+            for item in dataset.items + dataset.held_out + dataset.pool
+            if item.record.declared
+        }
+        samples = prefetch(partial(sample_digest, memo=memo), files, config.workers)
+        rows = (
+            {"place": places.of(str(source)), "path": str(source), "content": digest, "sample": sample}
+            for (source, digest), sample in zip(files.items(), samples, strict=True)
+        )
+        _write_lines(folder.trusted, rows)
+
+
+def _stored_stages(folder: RunFolder, checkpoint: Checkpoint) -> list[tuple[RunFolder, DataConfig]]:
+    configs = [DataConfig.model_validate(tree["data"]) for tree in stage_trees(checkpoint.index["recipe"])]
+    return list(zip(folder.of_stages(len(configs)), configs, strict=True))
+
+
+def read_histories(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe) -> list[History]:
+    """One for each stage. `recipe` has the data as it is asked for now."""
+    stages = zip(_stored_stages(folder, checkpoint), stage_recipes(recipe), strict=True)
+    return [_history(own, checkpoint, earlier, now.data) for (own, earlier), now in stages]
+
+
+def _history(folder: RunFolder, checkpoint: Checkpoint, earlier: DataConfig, config: DataConfig) -> History:
+    files, left_out = {}, set()
+    if any(part.trust_manifest for part in config.datasets):
+        rows = _stored_rows(folder.trusted if folder.trusted.exists() else folder.items, earlier)
+        files = {row["place"]: Earlier(row["path"], row["content"], row.get("sample")) for row in rows}
+    if not config.allow_changes and (left_out := {row["place"] for row in _stored_rows(folder.skipped, earlier)}):
+        left_out -= {row["place"] for row in _stored_rows(folder.items, earlier)}  # a file can have several rows
+    same_split = (earlier.held_out, earlier.seed) == (config.held_out, config.seed)
+    held_out = checkpoint.index["run"].get("held_out", ()) if same_split else ()
+    return History(files, frozenset(left_out), frozenset(held_out))
+
+
+def _stored_rows(file: Path, config: DataConfig) -> Iterator[dict[str, Any]]:
+    """With whole paths, and with the places that the first release did not store."""
+    places = Places(config)
+    for row in map(json.loads, file.read_text(encoding="utf-8").splitlines() if file.exists() else ()):
+        path = os.path.join(config.path or "", row["path"])
+        yield {"place": row.get("place") or places.of(path)} | row | {"path": path}
+
+
+def _write_lines(path: Path, rows: Iterable[dict[str, Any]]) -> None:
+    with atomic_file(path) as unfinished, open(unfinished, "w", encoding="utf-8") as file:
+        file.writelines(json.dumps(row) + "\n" for row in rows)
+
+
+def describe_changes(folder: RunFolder, checkpoint: Checkpoint, datasets: Sequence[Dataset]) -> list[str]:
+    stages = enumerate(zip(_stored_stages(folder, checkpoint), datasets, strict=True), start=1)
+    lines = [
+        f"stage {number}: {line}" if len(datasets) > 1 else line
+        for number, (stored, dataset) in stages
+        for line in _changes(*stored, dataset)
+    ]
+    return lines or ["the items differ from those at the checkpoint, or are in another order"]
+
+
+def _changes(folder: RunFolder, earlier: DataConfig, dataset: Dataset) -> list[str]:
+    if not folder.items.exists():
+        return [f"the items differ ({folder.items.name}, which would say how, is gone)"]
+    old = _by_path(_stored_rows(folder.items, earlier))
+    new = _by_path(_rows(dataset))
+    kinds = {
+        "added": [path for path in new if path not in old],
+        "removed or skipped": [path for path in old if path not in new],
+        "edited, in content, caption, range or crop": [path for path in new if path in old and old[path] != new[path]],
+    }
+    return [
+        f"{len(paths)} {kind}: {', '.join(paths[:5])}{', ...' * (len(paths) > 5)}"
+        for kind, paths in kinds.items()
+        if paths
+    ]
+
+
+def _by_path(rows: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    grouped = defaultdict(list)
+    for row in rows:
+        grouped[row["place"].removeprefix("0:")].append({key: row[key] for key in row.keys() - {"path", "place"}})
+    return grouped
 
 
 def describe_run(folder: RunFolder, data: TrainingData, resumed: Checkpoint | None, identity: dict[str, Any]) -> None:

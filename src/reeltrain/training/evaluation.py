@@ -9,7 +9,6 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.rng import Slot
 from reeltrain.data.loader import Loader
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.methods.config import LossesConfig
 from reeltrain.methods.method import Method, Phase
 from reeltrain.model.names import DEFAULT
@@ -18,7 +17,7 @@ from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import best_precision
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.wrapping import release_gathered
-from reeltrain.recipe.wiring import build_method
+from reeltrain.recipe.wiring import build_method, build_objective
 from reeltrain.results.trained import TrainedModel
 from reeltrain.training.setup import load_data
 

@@ -22,7 +22,7 @@ from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.ref import RunRef
 from reeltrain.training.data import TrainingData
-from reeltrain.training.inventory import describe_changes, fingerprint, held_out_fingerprint
+from reeltrain.training.describing import describe_changes, fingerprint, held_out_fingerprint
 
 logger = logging.getLogger(__name__)
 
@@ -143,6 +143,8 @@ def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[
     of_data = [str(change) for change in found if change.rule is OnResume.ALTERS_DATA]
     if identity["data"] != earlier["data"]:
         of_data += describe_changes(folder, checkpoint, [stage.dataset for stage in data.stages])
+    elif identity["columns"] != earlier.get("columns", identity["columns"]):
+        of_data.append("the manifest's other columns, which plug-ins may read, differ")
     if of_data and not recipe.data.allow_changes:
         raise ReeltrainError(
             f"The data of {folder.path} has changed since step {checkpoint.step}:\n  "
@@ -176,12 +178,19 @@ def identity_of(
     fingerprints = world.gather(fingerprint([stage.dataset for stage in data.stages]))
     if len(set(fingerprints)) > 1:
         raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
+    cells = [item.record.columns for stage in data.stages for item in stage.dataset.items if item.record.columns]
     file = start.path / INDEX if start else data.recipe.lora.init_from
     if resumed:
         origin = resumed.index["run"]["identity"].get("start")
     else:
         origin = file_digest(file) if file and file.is_file() else None
-    return {"model": model, "data": fingerprints[0], "held_out": held_out_fingerprint(data.dataset), "start": origin}
+    return {
+        "model": model,
+        "data": fingerprints[0],
+        "held_out": held_out_fingerprint(data.dataset),
+        "start": origin,
+        "columns": digest_of(ascii(cells)),
+    }
 
 
 def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) -> None:

@@ -41,8 +41,7 @@ from reeltrain.training import resuming
 from reeltrain.training.auto import AutoChoices, choose_auto, with_chosen_tiling
 from reeltrain.training.checkpointing import restore
 from reeltrain.training.data import TrainingData, read_data, report_data
-from reeltrain.training.describing import describe_run
-from reeltrain.training.inventory import read_histories
+from reeltrain.training.describing import describe_run, read_histories
 from reeltrain.training.monitor import logging_to
 from reeltrain.training.trials import fit_by_trial
 from reeltrain.training.turns import Turn, warn_of_single_expert

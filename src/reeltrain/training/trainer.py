@@ -32,8 +32,7 @@ from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.checkpointing import Saver
 from reeltrain.training.compiling import compile_ahead
-from reeltrain.training.monitor import Monitor, profiling, speed_figures
-from reeltrain.training.preview import write_first_batch
+from reeltrain.training.monitor import Monitor, profiling, speed_figures, write_first_batch
 from reeltrain.training.setup import Run, set_up
 from reeltrain.training.step import StepResult, train_step
 from reeltrain.training.stopping import Stopped, StopRequest

@@ -8,12 +8,12 @@ from safetensors.torch import load_file
 
 import reeltrain
 from reeltrain.core.batch import Batch, collate
-from reeltrain.diffusion.objectives import build_objective
 from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
+from reeltrain.recipe.wiring import build_objective
 from reeltrain.results.trained import TrainedModel
 from reeltrain.training.setup import load_data
 from tests.support.models import TI2V_VAE, WAN_NEGATIVE, save_wan, with_shift

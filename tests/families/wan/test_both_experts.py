@@ -155,5 +155,5 @@ def test_a_pair_of_the_first_release_resumes_from_its_folder(tmp_path, command):
     run = shutil.copytree(STORED / "experts", tmp_path / "run")
     code, _, errors = command("train", run, *places("experts"), "train.steps=4", f"cache.dir={tmp_path / 'cache'}")
     assert code == 0, errors
-    for name, losses in EXPECTED["experts"]["losses"].items():
+    for name, losses in EXPECTED["v1-families/experts"]["losses"].items():
         assert metrics(run / name, "loss")[2:] == pytest.approx(losses, rel=1e-4)

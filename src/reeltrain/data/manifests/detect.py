@@ -197,10 +197,11 @@ def read_dataset(
     layout: str = "auto",
     columns: Mapping[str, str] = {},
     encoding: str | None = None,
+    other_columns: bool = False,
 ) -> Listing:
     """Lists the clips at `path` without opening any, or raises if there are none. Arguments are `data` keys."""
     location = _absolute(path)
-    options = Options(None if root is None else _absolute(root), layout, columns, encoding)
+    options = Options(None if root is None else _absolute(root), layout, columns, encoding, other_columns)
     if options.root is not None and not os.path.isdir(options.root):
         raise ReeltrainError(f"data.root is {options.root}, which is not a folder. Set it to the folder of the clips.")
     try:

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError, first_line
@@ -28,9 +29,11 @@ from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.data.records import Listing, Record, Skip
 
 
-def parquet_rows(file: str, chosen: Mapping[str, str]) -> Generator[Row, None, None]:
+def parquet_rows(file: str, options: Options) -> Generator[Row, None, None]:
     import pyarrow
     import pyarrow.parquet
+
+    chosen = options.columns
 
     try:
         with pyarrow.parquet.ParquetFile(file) as table:
@@ -41,7 +44,7 @@ def parquet_rows(file: str, chosen: Mapping[str, str]) -> Generator[Row, None, N
             # Only columns with a role are read: the others may hold embeddings.
             used = {names[position] for positions in columns.positions.values() for position in positions}
             number = 0
-            for batch in table.iter_batches(batch_size=4096, columns=sorted(used)):
+            for batch in table.iter_batches(batch_size=4096, columns=None if options.other_columns else sorted(used)):
                 read, absent = batch.to_pydict(), [None] * batch.num_rows
                 for values in zip(*(read.get(name, absent) for name in names), strict=True):
                     number += 1
@@ -75,7 +78,7 @@ def open_rows(file: str, options: Options, notes: list[str]) -> tuple[str, Gener
         if start.startswith(signature):
             raise ReeltrainError(f"{file} is {remedy}.")
     if start.startswith(b"PAR1") or suffix_of(file) == ".parquet":
-        return "parquet", parquet_rows(file, options.columns)
+        return "parquet", parquet_rows(file, options)
     with open_text(file, options.encoding) as stream:
         is_json = suffix_of(file) in _JSON_SUFFIXES or _JSON_START.match(stream.read(4096)) is not None
     return "json" if is_json else "table", _text_rows(file, is_json, options, notes)
@@ -133,7 +136,8 @@ def read_manifest(file: str, options: Options) -> Listing:
                 source = _source(cells, locator, fault)
                 if fault:
                     raise RowError(fault)
-                listing.records.append(_record(source, cells, _captions(columns, values, file, line), locator))
+                record = _record(source, cells, _captions(columns, values, file, line), locator)
+                listing.records.append(_with_others(record, columns, values) if options.other_columns else record)
             except RowError as error:
                 row = f" (row {count})" if layout == "json" and line < count else ""
                 where = str(source) if source else f"{file}:{line}"
@@ -204,6 +208,12 @@ def _record(source: Source, cells: dict[str, Any], captions: tuple[str, ...], lo
     extras = None if cells.keys().isdisjoint(EXTRA_ROLES) else read_extras(cells, locator)
     crop = None if cells.keys().isdisjoint(CROP_ROLES) else read_crop(cells)
     return Record(source, captions, label, start, end, declared, extras, crop)
+
+
+def _with_others(record: Record, columns: Columns, values: Sequence[Any]) -> Record:
+    own = {*columns.positions.get("path", ()), *columns.positions.get("caption", ())}
+    cells = enumerate(zip(columns.names, values, strict=False))
+    return replace(record, columns={name: value for place, (name, value) in cells if place not in own})
 
 
 def _review_columns(seen: list[Columns], file: str, line: int, options: Options) -> list[str]:

@@ -33,6 +33,8 @@ class Options:
     layout: str
     columns: Mapping[str, str]
     encoding: str | None
+    other_columns: bool = False
+    """Whether records keep the cells that reeltrain itself does not read. A million rows of them take gigabytes."""
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
