@@ -52,7 +52,7 @@ def json_schema() -> dict[str, Any]:
     sections = schema["$defs"]
     for name in ("ConditioningConfig", "LossesConfig"):
         for key in sections[name]["properties"].values():
-            key["anyOf"].append({"type": "boolean"})
+            key.get("anyOf", []).append({"type": "boolean"})
     for section in sections.values():
         for key in section["properties"].values():
             if key.get("items", {}).get("type") == "string":
