@@ -1,7 +1,7 @@
 """What the families' own forward passes are made of: a library's layers, modulation and patches."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from reeltrain.model.attention import attention
+from reeltrain.model.rotary import Rotary, rotate
+from reeltrain.parallel.sequence import TokenSplit
 
 
 class OverStockLayers(nn.Module):
@@ -71,3 +73,72 @@ def attend_in_groups(query: Tensor, key: Tensor, value: Tensor, heads: int, bias
     """Attention within each group of [B, groups, tokens, D]. `bias` is [B x groups, 1, 1, keys]."""
     parts = (part.flatten(0, 1).unflatten(2, (heads, -1)) for part in (query, key, value))
     return attention(*parts, bias=bias).unflatten(0, query.shape[:2])
+
+
+def depending_on(x: Tensor, unused: Iterable[nn.Parameter]) -> Tensor:
+    """Returns `x`, with a zero gradient for the trained weights among `unused`.
+
+    Other trainers' LoRAs adapt layers that never run, and ranks wait for a gradient of every trained weight.
+    """
+    sums = [weight.sum() for weight in unused if weight.requires_grad]
+    return x + 0 * torch.stack(sums).sum().type_as(x) if sums else x
+
+
+class JointContext(NamedTuple):
+    """A `JointBlock`'s inputs besides the tokens."""
+
+    time: Tensor  # [B, D], after its activation
+    rotary: Rotary  # for the video
+    # The streams are split separately, so that every rank holds tokens of both and so uses every weight.
+    video_split: TokenSplit
+    text_split: TokenSplit
+    bias: Tensor | None = None  # for the video's keys, then the text's
+
+
+class JointBlock(OverStockLayers):
+    """The base of a two-stream (MMDiT) block, in which video and text share one attention over diffusers' layer."""
+
+    attention_name: ClassVar[str]
+    text_ff_name: ClassVar[str]
+
+    def __init__(self, stock: Any, *, is_last: bool) -> None:
+        super().__init__(stock)
+        self.is_last = is_last
+        self.is_dual = getattr(stock, self.text_ff_name) is not None  # otherwise the text uses the video's layers
+        for weight in self.unused_weights():
+            weight.requires_grad_(False)
+
+    def unused_weights(self) -> list[nn.Parameter]:
+        """Returns the last block's weights that only update the text, which nothing reads afterwards."""
+        if not (self.is_last and self.is_dual):
+            return []
+        layer = getattr(self, self.attention_name)
+        unused = (layer.add_q_proj, layer.norm_added_q, layer.to_add_out, getattr(self, self.text_ff_name))
+        return [weight for module in unused for weight in module.parameters()]
+
+    def attend(
+        self, video: Tensor, text: Tensor, context: JointContext, qk_norm: Callable[[Any, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor | None]:
+        """Returns the attention's output for each stream, with None for the text in the last block."""
+        layer, video_split, text_split = getattr(self, self.attention_name), context.video_split, context.text_split
+        own = (layer.to_q, layer.norm_q), (layer.to_k, layer.norm_k), (layer.to_v, None)
+        added = (layer.add_q_proj, layer.norm_added_q), (layer.add_k_proj, layer.norm_added_k), (layer.add_v_proj, None)
+        text_q, text_k, text_v = added if self.is_dual else own
+
+        def heads(x: Tensor, split: TokenSplit, projection: nn.Module, norm: nn.Module | None) -> Tensor:
+            projected = projection(x).unflatten(2, (layer.heads, -1))
+            return split.to_heads(projected if norm is None else qk_norm(norm, projected).type_as(projected))
+
+        query, key = (rotate(heads(video, video_split, *part), context.rotary) for part in own[:2])
+        key = torch.cat([key, heads(text, text_split, *text_k)], dim=1)
+        value = torch.cat([heads(video, video_split, *own[2]), heads(text, text_split, *text_v)], dim=1)
+        # The last block fills in for its text queries, since self-attention is recognised by equal lengths.
+        text_query = key[:, video_split.tokens :] if self.is_last else heads(text, text_split, *text_q)
+        query = torch.cat([query, text_query], dim=1)
+        mixed = attention(query, key, value, bias=context.bias).unflatten(2, query.shape[2:])
+
+        video = layer.to_out[0](video_split.to_tokens(mixed[:, : video_split.tokens], layer.heads).flatten(2))
+        if self.is_last:
+            return video, None
+        text = text_split.to_tokens(mixed[:, video_split.tokens :], layer.heads).flatten(2)
+        return video, layer.to_add_out(text) if self.is_dual else text  # shared layers give the text no output layer

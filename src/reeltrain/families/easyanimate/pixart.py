@@ -14,6 +14,7 @@ from reeltrain.model.layers import (
     OverStockLayers,
     add_gated,
     attend_in_groups,
+    depending_on,
     fp32_norm,
     modulated,
     patchify,
@@ -237,10 +238,8 @@ class MotionPixArt(nn.Module):
             x = block(x, context)
             if number < len(self.long_connect_fc):
                 skips.append(x)
-        # The original's LoRA files adapt skips that too few blocks never reach, and ranks wait for every gradient.
-        idle = self.long_connect_fc[max(len(self.transformer_blocks) - _FIRST_SKIP, 0) :].parameters()
-        if adapters := [weight.sum() for weight in idle if weight.requires_grad]:
-            x = x + 0 * torch.stack(adapters).sum().type_as(x)
+        unreached = self.long_connect_fc[max(len(self.transformer_blocks) - _FIRST_SKIP, 0) :]
+        x = depending_on(x, unreached.parameters())
         shift, scale = (self.scale_shift_table + time[:, None, None, None]).unbind(3)
         return unpatchify(self.proj_out(modulated(self.norm_out, x, shift, scale)), grid, self.config.patch)
 

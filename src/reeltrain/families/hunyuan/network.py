@@ -4,7 +4,7 @@ diffusers' own builds a dense attention mask in every block, which rules out Fla
 values of the whole batch whether there is an image.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,67 +12,44 @@ from torch.nn import functional
 
 from reeltrain.core.batch import Batch
 from reeltrain.model.attention import attention, key_bias
-from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
+from reeltrain.model.layers import (
+    JointBlock,
+    JointContext,
+    OverStockLayers,
+    add_gated,
+    depending_on,
+    modulated,
+    patchify,
+    unpatchify,
+)
 from reeltrain.model.precision import autocast, rms_norm
-from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
 from reeltrain.parallel.sequence import TokenSplit
 
 
-class Context(NamedTuple):
-    """What every block gets besides the tokens. "Text" is also the glyphs and the image."""
+class HunyuanBlock(JointBlock):
+    """The text stream also carries the glyphs and the image."""
 
-    time: Tensor  # [B, D], after its activation
-    rotary: Rotary
-    bias: Tensor | None  # for the video's keys, and then the text's
-    video_split: TokenSplit
-    text_split: TokenSplit
+    attention_name, text_ff_name = "attn", "ff_context"
 
-
-class HunyuanBlock(OverStockLayers):
     def __init__(self, stock: Any, *, is_last: bool) -> None:
-        super().__init__(stock)
-        self.is_last = is_last
-        for name in ("norm_q", "norm_k", "norm_added_q", "norm_added_k"):  # torch's has a fused kernel
-            own = self.attn.get_submodule(name)
-            self.attn.set_submodule(name, nn.RMSNorm(own.dim, own.eps))
+        for name in ("norm_q", "norm_k", "norm_added_q", "norm_added_k"):  # torch's RMSNorm has a fused kernel
+            own = stock.attn.get_submodule(name)
+            stock.attn.set_submodule(name, nn.RMSNorm(own.dim, own.eps))
+        super().__init__(stock, is_last=is_last)
 
-    def idle_weights(self) -> list[nn.Parameter]:
-        """Those that only update the text, which nothing reads after the last block."""
-        layers = (self.attn.add_q_proj, self.attn.norm_added_q, self.attn.to_add_out, self.ff_context)
-        return [weight for layer in layers for weight in layer.parameters()] if self.is_last else []
-
-    def forward(self, streams: tuple[Tensor, Tensor], context: Context) -> tuple[Tensor, Tensor]:
-        (video, text), layer, (time, rotary, bias, video_split, text_split) = streams, self.attn, context
-        of_video, of_text = (
-            norm.linear(time).float()[:, None].chunk(6, 2) for norm in (self.norm1, self.norm1_context)
-        )
-
-        def heads(x: Tensor, split: TokenSplit, projection: nn.Module, norm: Any = None) -> Tensor:
-            projected = projection(x).unflatten(2, (layer.heads, -1))
-            return split.to_heads(projected if norm is None else rms_norm(norm, projected))
-
-        seen = modulated(self.norm1.norm, video, *of_video[:2]), video_split
-        read = modulated(self.norm1_context.norm, text, *of_text[:2]), text_split
-        query, key = (
-            rotate(heads(*seen, *part), rotary) for part in ((layer.to_q, layer.norm_q), (layer.to_k, layer.norm_k))
-        )
-        key = torch.cat([key, heads(*read, layer.add_k_proj, layer.norm_added_k)], dim=1)
-        value = torch.cat([heads(*seen, layer.to_v), heads(*read, layer.add_v_proj)], dim=1)
-        # Even the last block has as many queries as keys, by which self-attention is known.
-        asked = key[:, video_split.tokens :] if self.is_last else heads(*read, layer.add_q_proj, layer.norm_added_q)
-        mixed = attention(torch.cat([query, asked], dim=1), key, value, bias=bias).unflatten(2, query.shape[2:])
-
-        update = layer.to_out[0](video_split.to_tokens(mixed[:, : video_split.tokens], layer.heads).flatten(2))
-        video = _finished(video, update, self.norm2, self.ff, of_video)
-        if not self.is_last:
-            update = layer.to_add_out(text_split.to_tokens(mixed[:, video_split.tokens :], layer.heads).flatten(2))
-            return video, _finished(text, update, self.norm2_context, self.ff_context, of_text)
-        # Other trainers' LoRAs adapt idle layers too, and ranks wait for a gradient of every trained weight.
-        idle = [weight.sum() for weight in self.idle_weights() if weight.requires_grad]
-        return (video + 0 * torch.stack(idle).sum().type_as(video) if idle else video), text
+    def forward(self, streams: tuple[Tensor, Tensor], context: JointContext) -> tuple[Tensor, Tensor]:
+        (video, text), norms = streams, (self.norm1, self.norm1_context)
+        for_video, for_text = (norm.linear(context.time).float()[:, None].chunk(6, 2) for norm in norms)
+        normed = modulated(norms[0].norm, video, *for_video[:2]), modulated(norms[1].norm, text, *for_text[:2])
+        video_update, text_update = self.attend(*normed, context, rms_norm)
+        video = _after_attention(video, video_update, self.norm2, self.ff, for_video)
+        if text_update is not None:
+            text = _after_attention(text, text_update, self.norm2_context, self.ff_context, for_text)
+        return depending_on(video, self.unused_weights()), text
 
 
-def _finished(x: Tensor, attended: Tensor, norm: nn.LayerNorm, ff: nn.Module, modulation: Any) -> Tensor:
+def _after_attention(x: Tensor, attended: Tensor, norm: nn.LayerNorm, ff: nn.Module, modulation: Any) -> Tensor:
     _, _, gate, shift, scale, ff_gate = modulation
     x = add_gated(x, attended, gate)
     return add_gated(x, ff(modulated(norm, x, shift, scale)), ff_gate)
@@ -84,8 +61,6 @@ class HunyuanNetwork(OverStockLayers):
         del self.rope
         config, last = stock.config, stock.transformer_blocks[-1]
         blocks = [HunyuanBlock(block, is_last=block is last) for block in stock.transformer_blocks]
-        for weight in blocks[-1].idle_weights():
-            weight.requires_grad_(False)
         self.transformer_blocks = nn.ModuleList(blocks)
         self.takes_glyphs, self.takes_image = takes_glyphs, config.task_type == "i2v"
         self.context_embedder_2.requires_grad_(takes_glyphs)
@@ -115,7 +90,7 @@ class HunyuanNetwork(OverStockLayers):
             positions = grid_positions([torch.arange(size, device=device) for size in grid])
             return rotary_tables(positions, self.rotary_channels, self.rotary_base)
 
-        context = Context(time, self.rotary_cache.get(grid, device, tables), bias, video_split, text_split)
+        context = JointContext(time, self.rotary_cache.get(grid, device, tables), video_split, text_split, bias)
         text = text_split.scatter(text.type_as(video))
         for block in self.transformer_blocks:
             video, text = block((video, text), context)
