@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,6 +15,7 @@ import torch
 from reeltrain.cli.doctor.checks import CHECKS
 from reeltrain.cli.doctor.command import examine, without_paths
 from reeltrain.cli.doctor.testbed import Testbed
+from reeltrain.families.wan import network
 
 # A program that breaks the machine in three ways, and then is the command.
 FAULTY = """
@@ -60,10 +62,35 @@ def test_planted_faults_fail_their_own_checks_and_no_others(tmp_path):
     assert not list(tmp_path.glob("tmp/reeltrain*"))
 
 
-def test_a_sound_machine_passes(tmp_path):
-    testbed = Testbed(tmp_path)
+@pytest.fixture(scope="module")
+def testbed(tmp_path_factory):
+    return Testbed(tmp_path_factory.mktemp("testbed"))
+
+
+def test_a_sound_machine_passes(testbed):
     for name in ("training", "attention/math", "quantize/int8"):
         assert CHECKS[name](testbed)
+
+
+@pytest.mark.parametrize(
+    ("fault", "complaint"),
+    [
+        (lambda x: torch._dynamo.graph_break(), "runs eagerly, since torch.compile cannot compile it whole"),
+        (lambda x: [1] * x.shape[1], "was recompiled during training"),  # it ties the graph to one length
+        (lambda x: None, "No block was compiled"),  # the next demand, which this test's backend cannot meet
+    ],
+    ids=["graph break", "recompilation", "neither"],
+)
+def test_the_compile_check_fails_on_a_graph_break_or_a_recompilation(fault, complaint, testbed, tmp_path, monkeypatch):
+    gated, base = network._gated, testbed.base
+    monkeypatch.setattr(network, "_gated", lambda x, *rest: (fault(x), gated(x, *rest))[1])
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "compiled"))
+    fresh = Testbed(tmp_path)
+    fresh.base = base
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    with pytest.raises(AssertionError, match=complaint):
+        CHECKS["compile"](fresh)
 
 
 def test_the_table_names_the_versions_and_no_folder(command):

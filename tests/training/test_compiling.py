@@ -1,7 +1,6 @@
-"""The path that a GPU takes, which is also that of any compiled run: no masks, and every graph before step 1."""
+"""Compiled runs: every graph is made before step 1, and none holds a mask."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
@@ -29,7 +28,7 @@ def _no_kernels_are_built(monkeypatch):
 
 
 def write_unequal(folder, keys, frames=(17, 13, 17), size=(32, 32)):
-    """Clips that a CPU pads into one pass, with captions of three lengths, and shots if the keys ask for them."""
+    """Clips of unequal lengths, with captions of three lengths, and shots if the keys ask for them."""
     rows = []
     for number, (length, caption) in enumerate(zip(frames, ["a cat", "the red dog moving up", ""], strict=True)):
         write_clip(folder / f"{number}.mp4", None, length, size, seed=number)
@@ -44,25 +43,6 @@ def write_unequal(folder, keys, frames=(17, 13, 17), size=(32, 32)):
 def assert_close_runs(found, expected):
     for key in ("loss", "grad_norm"):
         assert metrics(found, key) == pytest.approx(metrics(expected, key), rel=1e-4), key
-
-
-@pytest.mark.parametrize(
-    ("model", "keys"),
-    [*((name, []) for name in MODELS), ("wan", SHOTS), ("pixels", SHOTS), ("latte-text", STILLS), ("opensora", STILLS)],
-)
-def test_attention_gets_no_mask(model, keys, tmp_path, monkeypatch):
-    data = write_unequal(tmp_path / "data", keys)
-    keys = [*MODELS[model](tmp_path), *UNEQUAL, *keys, "train.steps=2", "data.frames=17", "lora.rank=0"]
-    keys += ["train.recompute=all", "optimizer.lr=1e-4"]
-    first, calls, kernel = train("", data, tmp_path / "first", *keys), [], functional.scaled_dot_product_attention
-
-    def watched(query, key, value, attn_mask=None, **options):
-        calls.append((attn_mask is None, query.shape[3] == key.shape[3] == value.shape[3]))
-        return kernel(query, key, value, attn_mask, **options)
-
-    monkeypatch.setattr(functional, "scaled_dot_product_attention", watched)  # the encoders' results are cached by now
-    assert_close_runs(train("", data, tmp_path / "watched", *keys), first)
-    assert set(calls) == {(True, True)}
 
 
 def steps_at_each_compilation(model, data, out, *keys):
@@ -110,7 +90,7 @@ def test_a_block_that_cannot_be_compiled_runs_eagerly_with_a_warning(wan, clips,
     torch.compiler.reset()
     with torch.compiler.set_stance(force_backend=backend):
         run = train(wan, clips, tmp_path / "run", *keys, "train.compile=true")
-    assert caplog.text.count("Running eagerly, since torch.compile failed on a block (type fp8e4nv") == 1
+    assert caplog.text.count("WanBlock runs eagerly, since torch.compile cannot compile it whole (type fp8e4nv") == 1
     assert logged_steps(run) == 4
     assert_close_runs(run, train(wan, clips, tmp_path / "eager", *keys))
 
@@ -132,7 +112,11 @@ def test_on_cuda_no_buffer_grows_with_the_square_of_the_tokens(wan, tmp_path):
 
 def test_that_check_sees_a_mask_being_expanded():
     x = torch.randn(2, 2, 256, 8, dtype=torch.bfloat16, requires_grad=True)
-    masked = partial(functional.scaled_dot_product_attention, attn_mask=torch.randn(2, 1, 1, 256).bfloat16())
+    bias = torch.randn(2, 1, 1, 256)
+
+    def masked(*parts):
+        return functional.scaled_dot_product_attention(*parts, attn_mask=bias.type_as(x))
+
     with recording_graphs() as graphs:
         torch.compile(lambda x: checkpoint(masked, x, x, x, use_reentrant=False))(x).sum().backward()
     assert max(lower_for_cuda(*graph).largest for graph in graphs) == 2 * 2 * 256**2

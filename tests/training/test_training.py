@@ -204,7 +204,7 @@ def test_compiled_blocks_give_the_eager_run_under_the_same_names(wan, clips, tmp
     ]
     eager = train(wan, clips / "0.mp4", tmp_path / "eager", *options)
     result = cli("train", *settings(wan, clips / "0.mp4", tmp_path / "compiled", *options, "train.compile=true"))
-    assert "fp32, compiled" in result.stderr
+    assert "Blocks compiled whole: 2 of 2.\n" in result.stderr
     assert metrics(tmp_path / "compiled", "loss") == pytest.approx(metrics(eager, "loss"), rel=1e-4)
     assert stored(tmp_path / "compiled", "ema").keys() == stored(eager, "ema").keys()
 

@@ -1,4 +1,4 @@
-"""Each step's micro-batches for this rank, made ahead of time. Packing changes a step's speed, never its result."""
+"""Packing and prefetching of this rank's micro-batches. Packing changes a step's speed, never its result."""
 
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -24,21 +24,23 @@ from reeltrain.parallel.world import World
 
 @dataclass(frozen=True)
 class Packer:
+    """Distributes a step's samples over ranks and micro-batches."""
+
     geometry: Geometry
     token_budget: int
     attention_break_even: int = 10_000
-    """The length at which attention costs as much as the linear layers."""
+    """The token count at which attention costs as much as the linear layers."""
 
     def cost(self, shape: Shape) -> float:
         tokens = self.geometry.tokens(shape)
         return tokens * (1 + tokens / self.attention_break_even)
 
     def plan(self, shapes: Sequence[Shape], ranks: int) -> list[list[list[int]]]:
-        """For each rank, its micro-batches, as indices into `shapes`."""
+        """Returns the micro-batches of each rank, as indices into `shapes`."""
         return [self.pack(shapes, share) for share in self.deal(shapes, ranks)]
 
     def deal(self, shapes: Sequence[Shape], ranks: int) -> list[list[int]]:
-        """The dearest sample first, each to the rank with the least work so far."""
+        """Assigns samples to ranks, costliest first, each to the rank with the least work so far."""
         shares: list[list[int]] = [[] for _ in range(ranks)]
         work = [0.0] * ranks
         for index in sorted(range(len(shapes)), key=lambda index: -self.cost(shapes[index])):
@@ -62,7 +64,7 @@ class MicroBatch(NamedTuple):
     batch: Batch
     draw: Draw
     is_filler: bool = False
-    """A pass that counts for nothing, run so that this rank joins the other ranks' collectives."""
+    """A zero-weight pass, run so that this rank joins the other ranks' collectives."""
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> "MicroBatch":
         return MicroBatch(self.batch.map(convert), self.draw.map(convert), self.is_filler)
@@ -76,7 +78,7 @@ class GlobalBatch(NamedTuple):
     step: int
     micro_batches: list[MicroBatch]
     items: list[Item]
-    """Of all ranks, by slot."""
+    """The items of all ranks, by slot."""
     tokens: list[int]
 
 
@@ -85,7 +87,7 @@ class Loader:
     dataset: Dataset
     order: ItemOrder
     variants: int | None
-    """None draws anew at every visit."""
+    """Cached variants of each clip. None draws a new one at every visit."""
     builder: SampleBuilder
     source: EncodingSource
     objective: Objective
@@ -108,12 +110,12 @@ class Loader:
         return self.packer.plan(shapes, self.world.data_ranks)
 
     def begin(self, examples: Sequence[Example], slots: Sequence[Slot]) -> Callable[[], list[MicroBatch]]:
-        """Do the part of the work that any thread can. The returned function does the rest."""
+        """Starts building this rank's micro-batches, in any thread. The returned function finishes them."""
         plan = self.plan([example.shape for example in examples])
-        own = plan[self.world.data_rank]
-        passes = max(map(len, plan)) if self.lockstep else max(len(own), 1)
+        assigned = plan[self.world.data_rank]
+        passes = max(map(len, plan)) if self.lockstep else max(len(assigned), 1)
         smallest = min(range(len(examples)), key=lambda index: examples[index].shape.volume)
-        groups = own + [[smallest]] * (passes - len(own))
+        groups = assigned + [[smallest]] * (passes - len(assigned))
         fetch = self.source.decode_ahead(
             encoding for group in groups for index in group for encoding in self.builder.encodings(examples[index])
         )
@@ -130,7 +132,7 @@ class Loader:
             return micro.map(_pinned(self.source.device)) if self.source.device.type == "cuda" else micro
 
         def finish() -> list[MicroBatch]:
-            return [micro_batch(group, number >= len(own)) for number, group in enumerate(groups)]
+            return [micro_batch(group, number >= len(assigned)) for number, group in enumerate(groups)]
 
         if self.source.live:
             return finish
@@ -146,7 +148,7 @@ class Loader:
 
 
 def _with_two_tokens(named: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """An empty caption is one token, and torch compiles a graph of its own for any size of 1. So it is padded."""
+    """Pads one-token texts, such as empty captions, since torch compiles a separate graph for a size of 1."""
     padded = dict(named)
     for name, text in named.items():
         mask = named.get(f"{name}_mask")

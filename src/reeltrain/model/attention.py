@@ -16,9 +16,9 @@ from reeltrain.model.compat import attention_kernels
 from reeltrain.model.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
 
-_HIDDEN = -(2.0**15)  # exact in bf16 and fp16. It is finite, since it is also multiplied by zero.
+_HIDDEN = -(2.0**15)  # exact in bf16 and fp16, and finite because it is also multiplied by zero
 _GROUP_BITS = 11
-_HEAD_MULTIPLE = 8  # of the head sizes that fused kernels take
+_HEAD_MULTIPLE = 8  # fused kernels need a head size that is a multiple of this
 
 
 class Groups(NamedTuple):
@@ -29,7 +29,7 @@ class Groups(NamedTuple):
 
 
 def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
-    """Only this is dear to recompute. Attention to a caption gives as large an output for little work."""
+    """Whether a dispatched operator is self-attention, which is costly to recompute. Cross-attention is cheap."""
     # A plain comparison would tie a compiled graph to its outcome.
     return operator in attention_kernels() and statically_known_true(arguments[0].shape[2] == arguments[1].shape[2])
 
@@ -69,33 +69,33 @@ def attention(
 def _widened(
     query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, groups: Groups | None
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """With a few more channels in each head, whose product is the bias, and hides the keys of other groups."""
+    """Appends channels to each head whose query-key product adds the bias and hides the keys of other groups."""
     size = query.shape[3]
     level = key.new_zeros(key.shape[:2]) if bias is None else bias[:, 0].flatten(1)
     level = (level.float() * size**0.5).clamp(min=_HIDDEN)
-    # 16 bits hold a whole number and a fraction far better than their sum.
-    of_key = torch.stack([level.floor(), level - level.floor()], dim=2)  # [B, keys, channels]
-    of_query = level.new_ones(*query.shape[:2], 2)
+    # The bias is split into its integer and fractional parts, since 16 bits would round their sum.
+    key_extra = torch.stack([level.floor(), level - level.floor()], dim=2)  # [B, keys, channels]
+    query_extra = level.new_ones(*query.shape[:2], 2)
     if groups is not None:
         places = 2 ** torch.arange(_GROUP_BITS, device=key.device)
-        asked, held = ((numbers[..., None] & places) > 0 for numbers in groups)
+        query_bits, key_bits = ((numbers[..., None] & places) > 0 for numbers in groups)
         # Each bit in which the two numbers differ adds `_HIDDEN`, and the others add exactly zero.
-        of_query = torch.cat([of_query, asked.float(), (~asked).float()], dim=2)
-        of_key = torch.cat([of_key, ~held * _HIDDEN, held * _HIDDEN], dim=2)
-    spare = -(size + of_key.shape[2]) % _HEAD_MULTIPLE
+        query_extra = torch.cat([query_extra, query_bits.float(), (~query_bits).float()], dim=2)
+        key_extra = torch.cat([key_extra, ~key_bits * _HIDDEN, key_bits * _HIDDEN], dim=2)
+    spare = -(size + key_extra.shape[2]) % _HEAD_MULTIPLE
 
     def joined(part: Tensor, channels: Tensor) -> Tensor:
         channels = functional.pad(channels, (0, spare)).type_as(part)
         return torch.cat([part, channels[:, :, None].expand(*part.shape[:3], -1)], dim=3)
 
-    return joined(query, of_query), joined(key, of_key), functional.pad(value, (0, of_key.shape[2] + spare))
+    return joined(query, query_extra), joined(key, key_extra), functional.pad(value, (0, key_extra.shape[2] + spare))
 
 
 def key_bias(visible: Tensor) -> Tensor:
-    """The bias that hides the keys where `visible` [B, keys] is false."""
+    """Returns the bias that hides the keys where `visible` [B, keys] is false."""
     return torch.where(visible, 0.0, -torch.inf)[:, None, None]
 
 
 def token_mask(cells: Tensor, patch: tuple[int, int, int]) -> Tensor:
-    """A mask over latent cells [B, 1, T, H, W], constant in each patch, as one over tokens [B, N]."""
+    """Converts a mask over latent cells [B, 1, T, H, W], constant in each patch, to a mask over tokens [B, N]."""
     return cells[:, 0, :: patch[0], :: patch[1], :: patch[2]].flatten(1)

@@ -1,11 +1,12 @@
 """Every private API of torch, peft and diffusers that reeltrain uses.
 
-Each is looked up when it is called, so a library that drops one breaks that feature alone, and not the import.
+They are looked up at call time, so a library that drops one breaks a single feature, and not the import.
 """
 
 import importlib.util
 import inspect
 import logging
+import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +15,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from reeltrain.core.errors import first_line
 
 _ATTENTION_KERNELS = (
     "flash_attention_for_cpu",
@@ -26,13 +29,13 @@ _ATTENTION_KERNELS = (
 
 @cache
 def attention_kernels() -> tuple[object, ...]:
-    """The operators that `scaled_dot_product_attention` becomes."""
+    """Returns the aten operators that `scaled_dot_product_attention` becomes."""
     found = (getattr(torch.ops.aten, f"_scaled_dot_product_{name}", None) for name in _ATTENTION_KERNELS)
     return tuple(operator.default for operator in found if operator is not None)
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    """Of nested tuples, lists and dictionaries."""
+    """Returns the tensors in nested tuples, lists and dictionaries."""
     from torch.utils._pytree import tree_leaves
 
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
@@ -45,12 +48,12 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
 
 
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
-    """Like `module.to`, with any function. Sharded modules learn of their new tensors."""
+    """Converts a module's tensors as `module.to` does, but with any function. FSDP sees the new tensors."""
     module._apply(convert)
 
 
 def fake_tensors() -> AbstractContextManager[object]:
-    """Inside, new tensors have shapes and a device, but no data."""
+    """Returns a context in which new tensors have shapes and a device, but no data."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     return FakeTensorMode(allow_non_fake_inputs=True)
@@ -72,7 +75,7 @@ def watching_operators(
 
 
 def compile_for_any_shape(variants: int) -> None:
-    """Settings under which a graph holds for every size, and `variants` graphs of one function can exist."""
+    """Configures Dynamo to make graphs that hold for every size, and up to `variants` of them per function."""
     import torch.fx.experimental._config as shapes
 
     dynamo = torch._dynamo.config
@@ -82,25 +85,43 @@ def compile_for_any_shape(variants: int) -> None:
     shapes.use_duck_shape = False  # two sizes that happen to be equal at first need not stay so
 
 
-def compiler_error() -> type[Exception]:
-    """What `torch.compile` raises when it cannot trace a function or build its kernels."""
-    from torch._dynamo.exc import TorchDynamoException
+def compiler_is_disabled() -> bool:
+    return bool(torch._dynamo.config.disable) or os.environ.get("TORCHDYNAMO_DISABLE") == "1"
 
-    return TorchDynamoException
+
+def compiled_graphs() -> int:
+    """Returns the number of graphs that Dynamo has made in this process."""
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def compiler_errors() -> tuple[type[Exception], ...]:
+    """Returns the errors with which `torch.compile` gives up on a function."""
+    return torch._dynamo.exc.TorchDynamoException, torch._dynamo.exc.FailOnRecompileLimitHit
+
+
+def compiler_failure(error: BaseException) -> str:
+    """Returns the root cause of one of the `compiler_errors`, with the line that was being traced."""
+    place = ""
+    while True:
+        if stack := getattr(error, "real_stack", None):
+            place = f", at {os.path.basename(stack[-1].filename)}:{stack[-1].lineno}"
+        if (cause := getattr(error, "inner_exception", error.__cause__)) is None:
+            return first_line(error) + place
+        error = cause
 
 
 def without_views(tree: Any) -> Any:
-    """With a copy in place of each tensor that has a gradient and is a view of another."""
+    """Returns `tree` with a copy of each tensor that requires a gradient and is a view."""
     return map_tensors(lambda x: x.clone() if x.requires_grad and x._base is not None else x, tree)
 
 
 def configure_allocator(settings: str) -> None:
-    """As `PYTORCH_ALLOC_CONF` does, which torch may have read already."""
+    """Applies `PYTORCH_ALLOC_CONF` settings, even after torch has read that variable."""
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def lacks_vnni(device: torch.device) -> bool:
-    """Such a CPU adds pairs of int8 products in 16 bits, so that one factor may use only 7."""
+    """Whether this is an x86 CPU that sums pairs of int8 products in 16 bits, which limits one factor to 7."""
     is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
     return is_x86 and not torch.cpu._is_vnni_supported()
 
@@ -108,14 +129,14 @@ def lacks_vnni(device: torch.device) -> bool:
 def int8_product(rows: Tensor, columns: Tensor) -> Tensor:
     if not lacks_vnni(rows.device):
         return torch._int_mm(rows, columns)
-    # There torch's kernel is a plain loop, 25 times slower than fp32. oneDNN's takes rows without a sign.
+    # Without VNNI, torch's kernel is a plain loop, 25 times slower than fp32. oneDNN's takes unsigned rows.
     weight, ones = torch.ops.onednn.qlinear_prepack(columns.T, None), torch.ones(columns.shape[1])
     factors = ((rows + 64).view(torch.uint8), 1.0, 64, weight, ones, torch.zeros_like(ones, dtype=torch.long))
     return torch.ops.onednn.qlinear_pointwise(*factors, None, 1.0, 0, torch.float32, "none", [], "").int()
 
 
 def fp8_product(rows: Tensor, columns: Tensor, dtype: torch.dtype) -> Tensor:
-    """With one scale for each whole matrix, which is the only kind that every fp8 card takes."""
+    """Multiplies fp8 matrices with per-tensor scales, the only kind that every fp8 GPU supports."""
     one = torch.ones((), device=rows.device)
     return torch._scaled_mm(rows, columns, one, one, out_dtype=dtype)
 
@@ -134,10 +155,10 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], share: float) -> None:
 
 @cache
 def import_bitsandbytes_quietly() -> None:
-    """Call it before diffusers or peft, which import bitsandbytes wherever it is installed.
+    """Imports bitsandbytes without network access. Call this before diffusers or peft import it.
 
     On a CPU with AVX-512 BF16, that import asks the hub for a 4-bit inference kernel, which nothing here uses, and
-    warns if it gets none. So it does not see the `kernels` package.
+    warns if it gets none. Hiding the `kernels` package prevents that.
     """
     if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
         return
@@ -152,12 +173,12 @@ def import_bitsandbytes_quietly() -> None:
 
 
 def use_lora_layer(config: Any, layer_class: type) -> None:
-    """Make a `peft.LoraConfig` wrap linear layers in this class."""
+    """Makes a `peft.LoraConfig` wrap linear layers in this class."""
     config._register_custom_module({nn.Linear: layer_class})
 
 
 def fp32_layers(network_class: Any) -> Sequence[str]:
-    """The parts of names that a diffusers model keeps in fp32."""
+    """Returns the name fragments of the layers that a diffusers model keeps in fp32."""
     return getattr(network_class, "_keep_in_fp32_modules", None) or ()
 
 
@@ -176,5 +197,5 @@ def clear_frame_cache(magvit_vae: Any) -> None:
 
 
 def add_summary(writer: Any, summary: Any, step: int) -> None:
-    """For torch's TensorBoard `SummaryWriter`, which has no public way to add a ready one."""
+    """Adds a ready-made summary to torch's TensorBoard `SummaryWriter`."""
     writer._get_file_writer().add_summary(summary, step)

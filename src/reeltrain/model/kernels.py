@@ -1,4 +1,4 @@
-"""Which of torch's attention kernels runs, and finding the fastest on this device."""
+"""Selecting one of torch's attention kernels, and timing them to find the fastest on this device."""
 
 import logging
 import time
@@ -30,7 +30,7 @@ _MOST_DISAGREEMENT = 0.03
 
 @contextmanager
 def attention_backend(name: str, device: torch.device, *, alone: bool = False) -> Iterator[None]:
-    """A call that the named kernel cannot take, as flash cannot take fp32, goes to the next one, unless `alone`."""
+    """Prefers the named kernel. Calls that it rejects (flash rejects fp32) fall back to another, unless `alone`."""
     with ExitStack() as stack:
         if name == "flash3":
             _activate_flash3(device)
@@ -45,7 +45,7 @@ def attention_backend(name: str, device: torch.device, *, alone: bool = False) -
 
 
 def _activate_flash3(device: torch.device) -> None:
-    """It takes the place of flash in torch's dispatcher, so nothing else needs to know."""
+    """Registers FlashAttention 3 as the flash kernel in torch's dispatcher."""
     if device.type != "cuda" or torch.cuda.get_device_capability(device)[0] != 9:
         raise ReeltrainError("train.attention=flash3 needs an H100 or H200. Use auto.")
     try:
@@ -60,7 +60,7 @@ def _activate_flash3(device: torch.device) -> None:
 def time_kernels(
     device: torch.device, dtype: torch.dtype, tokens: int, head_size: int, names: Sequence[str] = _TIMED
 ) -> dict[str, float]:
-    """The seconds of a forward and backward pass, for each kernel that runs here and agrees with the first."""
+    """Returns the seconds of a forward and backward pass for each kernel that runs and agrees with the first."""
     shape = (4, 1, min(tokens, _MOST_TIMED_TOKENS), _TIMED_HEADS, head_size)
     parts = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype).transpose(2, 3)
     seconds: dict[str, float] = {}
@@ -82,13 +82,13 @@ def time_kernels(
 
 
 def fastest(seconds: dict[str, float]) -> str:
-    """The first one, unless another is clearly faster."""
+    """Returns the first kernel, unless another is clearly faster."""
     first = next(iter(seconds), "auto")
     return min(seconds, key=lambda name: seconds[name] * (_CLEAR_GAIN if name == first else 1), default=first)
 
 
 def _gradients(parts: Tensor) -> Tensor:
-    """`parts` are the query, the key, the value and the output's gradient."""
+    """Returns attention's input gradients. `parts` are the query, key, value and output gradient."""
     query, key, value = (part.detach().requires_grad_() for part in parts[:3])
     output = functional.scaled_dot_product_attention(query, key, value)
     return torch.stack(torch.autograd.grad(output, (query, key, value), parts[3])).float()

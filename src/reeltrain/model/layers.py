@@ -1,4 +1,4 @@
-"""What the families' own forward passes are made of: a library's layers, modulation and patches."""
+"""Building blocks for the families' forward passes: reused library layers, modulation and patches."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -34,31 +34,31 @@ def fp32_norm(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 
 def modulated(norm: nn.LayerNorm, x: Tensor, shift: Tensor, scale: Tensor) -> Tensor:
-    """norm(x) (1 + scale) + shift, worked out in fp32 and returned in the type of `x`."""
+    """Returns norm(x) * (1 + scale) + shift, computed in fp32 and cast to the dtype of `x`."""
     return torch.addcmul(shift.float(), fp32_norm(norm, x), 1 + scale.float()).type_as(x)
 
 
 def add_gated(x: Tensor, update: Tensor, gate: Tensor) -> Tensor:
-    """x + update * gate, in the type of `x`.
+    """Returns x + update * gate, in the dtype of `x`.
 
     Recomputation stops at the last tensor that the backward pass needs. A frozen gate is small and is all that this
     step needs, so keeping it aside spares recomputing the layer that made `update`.
     """
     if gate.requires_grad or torch.compiler.is_compiling():
         return torch.addcmul(x, update, gate).type_as(x)
-    # It is copied because it may be a view of much more.
+    # The gate is copied because it may be a view of a much larger tensor.
     with saved_tensors_hooks(lambda tensor: tensor.detach().clone(), lambda tensor: tensor):
         return torch.addcmul(x, update, gate).type_as(x)
 
 
 def patchify(clip: Tensor, patch: Sequence[int]) -> Tensor:
-    """[B, C, T, H, W] to [B, N, C x patch], each patch laid out like a convolution's kernel."""
+    """Reshapes [B, C, T, H, W] to [B, N, C x patch], each patch laid out like a convolution's kernel."""
     cut = clip.unflatten(4, (-1, patch[2])).unflatten(3, (-1, patch[1])).unflatten(2, (-1, patch[0]))
     return cut.permute(0, 2, 4, 6, 1, 3, 5, 7).flatten(4).flatten(1, 3)
 
 
 def unpatchify(tokens: Tensor, grid: Sequence[int], patch: Sequence[int]) -> Tensor:
-    """[B, N, patch x C], with the channel varying fastest as output layers have it, to [B, C, T, H, W]."""
+    """Reshapes an output layer's [B, N, patch x C], in which the channel varies fastest, to [B, C, T, H, W]."""
     cells = tokens.reshape(len(tokens), *grid, *patch, -1).permute(0, 7, 1, 4, 2, 5, 3, 6)
     return cells.flatten(6, 7).flatten(4, 5).flatten(2, 3)
 

@@ -1,4 +1,4 @@
-"""Asking torch's allocators for memory in ways that waste none, on the host and on the device."""
+"""Saving VRAM by keeping tensors in host memory: offloaded activations, and the weights of swapped blocks."""
 
 import logging
 import os
@@ -23,9 +23,9 @@ _PAGE = 16 << 20
 
 
 def _piece_sizes(size: int) -> list[int]:
-    """torch rounds pinned memory up to a power of two, and reuses it only for the same power.
+    """Splits a byte count into powers of two, nearly all of one size.
 
-    So each piece is one, and nearly all are the same one, whatever the shape of the clip.
+    torch rounds pinned allocations up to a power of two, and reuses them only for the same size.
     """
     pages, rest = divmod(size, _PAGE)
     return [_PAGE] * pages + [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
@@ -40,7 +40,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 
 class HostCopy:
-    """A tensor's values in exactly as much host memory as they need. Pinned copies wait only for their stream."""
+    """A copy of a tensor in host memory, with no allocator padding. Pinned copies are asynchronous."""
 
     def __init__(self, tensor: Tensor, *, pinned: bool) -> None:
         if not _in_memory_order(tensor).is_contiguous():  # it has gaps or overlaps
@@ -55,9 +55,9 @@ class HostCopy:
         ]
 
     def write_to(self, tensor: Tensor) -> Tensor:
-        """It must have the original's layout."""
-        for own, piece in zip(_as_bytes(tensor).split(self._sizes), self.pieces, strict=True):
-            own.copy_(piece, non_blocking=self._pinned)
+        """Copies the values into `tensor`, which must have the original's layout."""
+        for target, piece in zip(_as_bytes(tensor).split(self._sizes), self.pieces, strict=True):
+            target.copy_(piece, non_blocking=self._pinned)
         return tensor
 
     def restored(self) -> Tensor:
@@ -67,19 +67,19 @@ class HostCopy:
 class _OffloadedTensor:
     def __init__(self, tensor: Tensor, stream: torch.Stream | None) -> None:
         self._device, self._stream = tensor.device, stream
-        self._back: Tensor | None = None
+        self._on_device: Tensor | None = None
         self._arrival: torch.Event | None = None
         with self._on_copy_stream():
             self._copy = HostCopy(tensor.detach(), pinned=tensor.is_cuda)
 
     def fetch(self) -> Tensor:
-        """It may not have arrived yet."""
-        if self._back is None:
-            self._back = self._copy.empty()
+        """Starts the copy to the device, and returns its target without waiting."""
+        if self._on_device is None:
+            self._on_device = self._copy.empty()
             with self._on_copy_stream():
-                self._copy.write_to(self._back)
+                self._copy.write_to(self._on_device)
             self._arrival = None if self._stream is None else self._stream.record_event()
-        return self._back
+        return self._on_device
 
     def restored(self) -> Tensor:
         tensor = self.fetch()
@@ -98,37 +98,37 @@ class _OffloadedTensor:
 
 
 class Offloader:
-    """Copies a network's activations to the host and back, block by block, on a stream beside the computation."""
+    """Copies a network's activations to the host and back, block by block, on a separate stream."""
 
     def __init__(self) -> None:
         self._stream: torch.Stream | None = None
-        self._parked: list[weakref.ref[_OffloadedTensor]] = []
+        self._offloaded: list[weakref.ref[_OffloadedTensor]] = []
 
     def begin_block(self) -> Callable[[], None]:
-        """Gives a function that starts to bring back what the block before has parked."""
-        earlier, self._parked = self._parked, []
+        """Returns a function that prefetches the previous block's offloaded tensors."""
+        earlier, self._offloaded = self._offloaded, []
 
         def prefetch() -> None:
-            for parked in filter(None, (reference() for reference in earlier)):
-                parked.fetch()
+            for offloaded in filter(None, (reference() for reference in earlier)):
+                offloaded.fetch()
 
         return prefetch
 
-    def park(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """The tensor must live until `end_block`."""
+    def offload(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """Offloads a tensor, which must live until `end_block`. Returns a function that restores it."""
         if tensor.is_cuda:
             self._stream = self._stream or torch.Stream(tensor.device)
-        parked = _OffloadedTensor(tensor, self._stream)
-        self._parked.append(weakref.ref(parked))
-        return parked.restored
+        offloaded = _OffloadedTensor(tensor, self._stream)
+        self._offloaded.append(weakref.ref(offloaded))
+        return offloaded.restored
 
     def end_block(self) -> None:
-        if self._stream is not None and self._parked:
+        if self._stream is not None and self._offloaded:
             torch.accelerator.current_stream(self._stream.device).wait_stream(self._stream)
 
 
 def spread(count: int, total: int) -> list[int]:
-    """Which blocks are swapped. The others lie between them, and give each copy time to finish."""
+    """Returns the blocks to swap, evenly spaced, so that each copy overlaps with the blocks between."""
     return [number * total // count for number in range(count)]
 
 
@@ -184,10 +184,10 @@ class _SwappedBlock:
 
 
 class BlockSwap:
-    """At most two swapped blocks are on the device. Trained weights never move, so no update can be lost."""
+    """Swaps frozen weights in just before their block runs, two blocks at most. Trained weights never move."""
 
     def __init__(self, blocks: Sequence[nn.Module], device: torch.device) -> None:
-        """`blocks` are in running order."""
+        """Hooks into `blocks`, which must be in execution order."""
         self._blocks, self._device = blocks, device
         self._stream = torch.Stream(device) if device.type == "cuda" else None
         self._swapped: dict[int, _SwappedBlock] = {}
@@ -196,7 +196,7 @@ class BlockSwap:
             block.register_forward_hook(partial(self._watch_for_backward, number), with_kwargs=True)
 
     def grow_to(self, count: int) -> None:
-        """Between passes. The first call takes the blocks that `spread` names, and a later one adds to them."""
+        """Swaps more blocks, up to `count`, evenly spaced among the resident ones. Call it between passes."""
         staying = [number for number in range(len(self._blocks)) if number not in self._swapped]
         for number in (staying[place] for place in spread(count - len(self._swapped), len(staying))):
             self._swapped[number] = _SwappedBlock(self._blocks[number], self._device, self._stream)
@@ -223,15 +223,16 @@ class BlockSwap:
 
 
 def use_expandable_segments(device: torch.device) -> None:
-    """Clips of many shapes, and blocks that come and go, would leave gaps in segments of fixed size.
+    """Turns on expandable segments, since varying clip shapes and swapped blocks fragment VRAM.
 
-    Only NVIDIA's driver for Linux has them for sure. The user's own settings are kept, and have the last word.
+    Only NVIDIA's Linux driver is sure to support them. The user's allocator settings take precedence.
     """
-    own = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    existing = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
     is_linux = sys.platform == "linux" and "microsoft" not in platform.release().lower()
-    if device.type != "cuda" or torch.version.hip or not is_linux or "expandable_segments" in own or "backend" in own:
+    is_configured = "expandable_segments" in existing or "backend" in existing
+    if device.type != "cuda" or torch.version.hip or not is_linux or is_configured:
         return
-    settings = f"{own.rstrip(', ')},expandable_segments".lstrip(",")
+    settings = f"{existing.rstrip(', ')},expandable_segments".lstrip(",")
     configure_allocator(f"{settings}:True")
     try:
         torch.empty(_PAGE, dtype=torch.uint8, device=device)

@@ -1,4 +1,8 @@
-"""Frozen linear layers whose weights are stored in 8 or 4 bits. The arithmetic stays in 16 or 32."""
+"""Frozen linear layers with quantised weights.
+
+`QuantisedLinear` stores 8 or 4 bits and multiplies in 16 or 32 (`model.quantize`). `EightBitLinear` also multiplies in
+int8 or fp8 (`train.matmul`), with a scale for each token, so that no result depends on the rest of the batch.
+"""
 
 import importlib
 import importlib.util
@@ -16,7 +20,7 @@ from reeltrain.model.names import is_adapter
 from reeltrain.model.precision import autocast, compute_dtype
 
 _NF4_BLOCK = 64
-_SIDE_MULTIPLE, _ROW_MULTIPLE = 16, 32  # that cuBLAS takes
+_SIDE_MULTIPLE, _ROW_MULTIPLE = 16, 32  # cuBLAS requires these
 _GROUP = 64
 ROW_FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}
 BYTES_PER_VALUE = {"fp8": 1.0, "int8": 1.0, "nf4": 0.5 + 4 / _NF4_BLOCK}
@@ -28,7 +32,7 @@ def require_quantiser(format_name: str | None) -> None:
 
 
 class QuantisedLinear(nn.Module):
-    """fp8 and int8 have a scale for each row, and NF4 one for every 64 values. It starts on the meta device."""
+    """A linear layer with a scale per row (fp8, int8) or per 64 values (NF4). It starts on the meta device."""
 
     def __init__(self, layer: nn.Linear, format_name: str) -> None:
         super().__init__()
@@ -75,7 +79,7 @@ def _dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: tor
 
 @torch.library.custom_op("reeltrain::dequantised", mutates_args=())
 def _opaquely_dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Triton cannot read fp8 on cards before the RTX 40 series, such as a 3090 or an A100. torch's own kernel can."""
+    """Dequantises outside the compiled kernels, since Triton cannot read fp8 on older GPUs such as the A100."""
     return _dequantised(codes, scales, shape, dtype)
 
 
@@ -84,7 +88,7 @@ _opaquely_dequantised.register_fake(lambda codes, scales, shape, dtype: scales.n
 
 @torch.library.custom_op("reeltrain::input_gradient", mutates_args=())
 def _input_gradient(gradient: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int]) -> Tensor:
-    """It is opaque to the compiler, which would otherwise keep the forward pass's dequantised weight for it."""
+    """Returns the input's gradient. As a custom op, it keeps the compiler from saving the dequantised weight."""
     return gradient @ _dequantised(codes, scales, shape, gradient.dtype)
 
 
@@ -92,7 +96,7 @@ _input_gradient.register_fake(lambda gradient, codes, scales, shape: gradient.ne
 
 
 class _Product(torch.autograd.Function):
-    """Autograd would keep the dequantised weight for the backward pass, and so undo the saving."""
+    """A linear layer that dequantises again in the backward pass, where autograd would save the full weight."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, layer: QuantisedLinear) -> Tensor:
@@ -113,7 +117,7 @@ def frozen_linear_layers(model: nn.Module) -> dict[str, nn.Linear]:
 
 
 def quantise_loaded(model: nn.Module, format_name: str) -> nn.Module:
-    """Each layer's own weight is let go before the next is converted."""
+    """Quantises a loaded model's frozen linear layers in place, freeing each weight before the next."""
     for name in list(frozen_linear_layers(model)):
         layer: Any = model.get_submodule(name)
         quantised = QuantisedLinear(layer, format_name)
@@ -124,13 +128,14 @@ def quantise_loaded(model: nn.Module, format_name: str) -> nn.Module:
 
 
 def placing(device: torch.device) -> Callable[[Tensor], Tensor]:
-    """For `convert_tensors`. Unlike `to_empty`, it keeps the values that are already there."""
+    """Returns a converter that allocates meta tensors on `device`, and moves the others with their values."""
     return lambda tensor: torch.empty_like(tensor, device=device) if tensor.is_meta else tensor.to(device)
 
 
 class EightBitLinear(QuantisedLinear):
-    """A few channels of a transformer are a hundred times the others, and int8 would round those others to zero.
+    """A linear layer whose forward product and input gradient are computed in int8 or fp8.
 
+    A few channels of a transformer are a hundred times the others, which int8 would round to zero.
     So an orthogonal matrix first spreads each group of channels over the group (QuaRot, Ashkboos et al. 2024), and the
     weight is stored with the inverse. That is done on both sides, since gradients have such channels too. fp8 has an
     exponent for each value, and needs none of this.
@@ -158,7 +163,7 @@ class EightBitLinear(QuantisedLinear):
         return output if self.bias is None else output + self.bias.type_as(output)
 
     def rotated(self, rows: Tensor) -> Tensor:
-        """The rotation is its own inverse."""
+        """Applies the Hadamard rotation, which is its own inverse, to each group of channels."""
         if not self.rotates:
             return rows
         group = _GROUP if rows.shape[1] % _GROUP == 0 else _SIDE_MULTIPLE
@@ -170,7 +175,7 @@ class EightBitLinear(QuantisedLinear):
 
 
 def _hadamard(size: int, like: Tensor) -> Tensor:
-    """For a power of 4. All its rows have one sum, where Sylvester's would gather a token's mean in one channel."""
+    """Returns a regular Hadamard matrix of size 4^n. Sylvester's would gather a token's mean in one channel."""
     matrix = four = 0.5 - torch.eye(4, dtype=like.dtype, device=like.device)
     for _ in range(round(math.log(size, 4)) - 1):
         matrix = torch.kron(matrix, four)
@@ -185,7 +190,7 @@ def _quantised(rows: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor
 
 @torch.library.custom_op("reeltrain::eight_bit_product", mutates_args=())
 def _eight_bit_product(rows: Tensor, codes: Tensor, backwards: bool, dtype: torch.dtype) -> Tensor:
-    """It is opaque to the compiler, which would otherwise keep the transposed weight from the forward pass."""
+    """Multiplies 8-bit matrices. As a custom op, it keeps the compiler from saving the transposed weight."""
     columns, count = codes.T.contiguous().T if backwards else codes.T, len(rows)  # the fast kernels read by column
     if count % _ROW_MULTIPLE:
         rows = functional.pad(rows.view(torch.uint8), (0, 0, 0, -count % _ROW_MULTIPLE)).view(rows.dtype)
@@ -199,7 +204,7 @@ _eight_bit_product.register_fake(
 
 
 def _multiplied(rows: Tensor, layer: EightBitLinear, *, backwards: bool) -> Tensor:
-    """The weight's scales belong to its outputs, so they follow the forward product and precede the backward one."""
+    """Multiplies `rows` by the weight. Its per-output scales follow a forward product, and precede a backward one."""
     rotated = layer.rotated(rows)
     codes, scales = _quantised(
         rotated * layer.scales if backwards else rotated, layer.weight.dtype, layer.largest_input
@@ -222,7 +227,7 @@ class _EightBitProduct(torch.autograd.Function):
 
 
 def require_kernel(format_name: str, device: torch.device) -> None:
-    """Trying is the test that holds for every card and build of torch."""
+    """Raises unless a trial 8-bit product runs, since support depends on the GPU and the build of torch."""
     try:
         codes = torch.zeros(_ROW_MULTIPLE, _ROW_MULTIPLE, device=device).to(ROW_FORMATS[format_name][0])
         _eight_bit_product(codes, codes, True, torch.int32 if format_name == "int8" else torch.bfloat16)

@@ -1,4 +1,4 @@
-"""Rotary positions (Su et al. 2021) on a grid of time, row and column."""
+"""Rotary position embeddings (RoPE, Su et al. 2021) on a grid of time, row and column."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -11,7 +11,7 @@ _CACHED_GRIDS = 4
 
 
 class Rotary(NamedTuple):
-    """For each token and pair of channels, [B or 1, N, 1, head size / 2] in fp32."""
+    """RoPE tables for each token and pair of channels: [B or 1, N, 1, head size / 2] in fp32."""
 
     cos: Tensor
     sin: Tensor
@@ -21,7 +21,7 @@ class Rotary(NamedTuple):
 
 
 class RotaryCache:
-    """The tables of the last few grids. A table of a long clip takes tens of megabytes, so not all are kept."""
+    """An LRU cache of tables by grid. It is small, since a long clip's tables take tens of megabytes."""
 
     def __init__(self) -> None:
         self._tables: dict[tuple[tuple[int, ...], torch.device], Rotary] = {}
@@ -35,12 +35,12 @@ class RotaryCache:
 
 
 def grid_positions(axes: Sequence[Tensor]) -> Tensor:
-    """Every combination of the positions on each axis, in token order: [1, N, len(axes)]."""
+    """Returns all combinations of the positions on each axis, in token order: [1, N, len(axes)]."""
     return torch.stack(torch.meshgrid(*axes, indexing="ij"), dim=-1).flatten(0, -2)[None]
 
 
 def rotary_tables(positions: Tensor, channels: Sequence[int], base: float = _BASE) -> Rotary:
-    """`positions` is [B or 1, N, axes]; `channels` says how many of a head's channels each axis turns."""
+    """Returns tables for `positions` [B or 1, N, axes]. `channels` is the number of head channels for each axis."""
     exact = torch.float32 if positions.device.type == "mps" else torch.float64  # Apple's GPUs have no float64
     angles = [
         positions[..., axis, None].to(exact)
@@ -52,7 +52,7 @@ def rotary_tables(positions: Tensor, channels: Sequence[int], base: float = _BAS
 
 
 def rotate(x: Tensor, rotary: Rotary) -> Tensor:
-    """Turn each adjacent pair of channels of `x`, [B, N, heads, head size]."""
+    """Rotates each adjacent pair of channels of `x`, [B, N, heads, head size]."""
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, and cannot fuse complex
         first, second = pairs.unbind(-1)

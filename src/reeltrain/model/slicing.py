@@ -27,32 +27,32 @@ Stage = Callable[[Callable[..., Any], Any, Any], Any]
 
 
 class SlicedBlock(nn.Module):
-    """A block in which only one self-attention mixes tokens. `context` is what it gets besides them."""
+    """A block in which only one self-attention mixes tokens. `context` holds its other inputs."""
 
     mixes_elsewhere = False
     """Whether another layer mixes tokens after all, so that the block must run whole."""
 
     def forward(self, x: Any, context: Any) -> Any:
-        """Tuples of both are independent sequences. They come in one call, so that a sharded block is gathered once."""
+        """Runs the block. Tuples hold independent sequences, passed together so that FSDP gathers the block once."""
         if isinstance(x, tuple):
             return tuple(self.forward(*pair) for pair in zip(x, context, strict=True))
         return self.after_attention((x, self.attend(*self.before_attention(x, context), context)), context)
 
     @abstractmethod
     def before_attention(self, x: Tensor, context: Any) -> tuple[Tensor, Tensor, Tensor]:
-        """The query, key and value, each [B, N, heads, head size], with their positions."""
+        """Returns the query, key and value, each [B, N, heads, head size], with positions applied."""
 
     @abstractmethod
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Any) -> Tensor:
-        """For any of the heads: [B, N, heads x head size]."""
+        """Returns self-attention over any subset of the heads: [B, N, heads x head size]."""
 
     @abstractmethod
     def after_attention(self, tokens: tuple[Tensor, ...], context: Any) -> Tensor:
-        """`tokens` are the block's input, and then attention's output for each group of heads."""
+        """Returns the block's output. `tokens` are its input, then attention's output for each group of heads."""
 
     @abstractmethod
     def cut(self, context: Any, tokens: int, count: int) -> list[tuple[int, Any]]:
-        """The lengths and contexts of about `count` slices."""
+        """Returns the lengths and contexts of about `count` slices."""
 
 
 def can_slice(block: nn.Module) -> bool:
@@ -69,7 +69,7 @@ def joined_heads(groups: Sequence[Tensor]) -> Tensor:
 
 
 class Stash:
-    """`make` gives a contiguous tensor when it is first read. It then stays for as long as anything refers to this."""
+    """A stand-in for a saved tensor, which `make` restores or recomputes, contiguous, on first use."""
 
     def __init__(self, make: Callable[[], Tensor]) -> None:
         self._make = make
@@ -82,7 +82,7 @@ class Stash:
 
 
 def stashes(count: int, make_all: Callable[[], Sequence[Tensor]]) -> list[Stash]:
-    """For tensors that are made together, and freed one by one."""
+    """Returns stashes for tensors that are computed together, but freed one by one."""
     made: dict[int, Tensor] = {}
 
     def take(number: int) -> Tensor:
@@ -107,7 +107,7 @@ class _Saved:
 
 @contextmanager
 def stashing() -> Iterator[Callable[[Tensor, Stash], None]]:
-    """Gives a function that puts a stash in the place of a contiguous tensor, in all that has been saved inside."""
+    """Yields a function that replaces a contiguous tensor with a stash in all that autograd has saved inside."""
     saved: list[_Saved] = []
 
     def pack(tensor: Tensor) -> _Saved:
@@ -134,10 +134,10 @@ def _is_part(part: Tensor, whole: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Slicing:
-    """It leaves only a block's input and attention output for the backward pass: on the host, with an `offloader`.
+    """Runs a block in slices, saving only its input and attention output: on the host, given an `offloader`.
 
-    Autograd builds the whole graph, so any attention kernel, adapter and way of sharding works. Of what it saves for
-    attention, the queries, keys and values are swapped for stashes that compute them again.
+    Autograd builds the whole graph, so any attention kernel, adapter and way of sharding works. The saved queries,
+    keys and values are replaced with stashes that recompute them.
     """
 
     tokens: int
@@ -157,7 +157,7 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
     x, dtype = x.contiguous(), compute_dtype(x)
     lengths, contexts = zip(*block.cut(context, x.shape[1], -(-len(x) * x.shape[1] // slicing.tokens)), strict=True)
     rows, device = x.split(lengths, dim=1), x.device
-    own_input = Stash(offloader.park(x)) if offloader else Stash(x.detach().contiguous)
+    saved_input = Stash(offloader.offload(x)) if offloader else Stash(x.detach().contiguous)
 
     @contextmanager
     def again() -> Iterator[None]:
@@ -165,12 +165,12 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
             yield
 
     def project(rows: Iterable[Tensor]) -> Iterator[list[Tensor]]:
-        for row, own in zip(rows, contexts, strict=True):
-            yield _by_group(stage(block.before_attention, row, own))
+        for row, row_context in zip(rows, contexts, strict=True):
+            yield _by_group(stage(block.before_attention, row, row_context))
 
     def project_again() -> list[Tensor]:
         with again():
-            return _assembled(project(own_input.tensor.split(lengths, dim=1)), lengths)
+            return _assembled(project(saved_input.tensor.split(lengths, dim=1)), lengths)
 
     def attend(parts: Sequence[Tensor]) -> Tensor:
         return block.attend(parts[0], parts[1], parts[2], context).contiguous()
@@ -195,10 +195,10 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
         if not slicing.keeps_attention:
             outputs = stashes(len(mixed), attend_again)
         else:
-            outputs = [Stash(offloader.park(group)) for group in mixed] if offloader else []
+            outputs = [Stash(offloader.offload(group)) for group in mixed] if offloader else []
         slices = zip(rows, *(group.split(lengths, dim=1) for group in mixed), strict=True)
         output = torch.cat([stage(block.after_attention, *pair) for pair in zip(slices, contexts, strict=True)], dim=1)
-        for tensor, stash in zip([x, *mixed], [own_input, *outputs], strict=False):
+        for tensor, stash in zip([x, *mixed], [saved_input, *outputs], strict=False):
             replace(tensor, stash)
     if offloader:
         offloader.end_block()
@@ -206,14 +206,14 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
 
 
 def _by_group(parts: Sequence[Tensor]) -> list[Tensor]:
-    """The query, key and value of the first group of heads, then those of the second, and so on."""
+    """Splits the heads into groups, and returns the query, key and value of each group in turn."""
     heads = parts[0].shape[2]
     count = max(n for n in range(1, _MOST_GROUPS + 1) if n == 1 or (heads % n == 0 and heads // n >= _FEWEST_HEADS))
     return [part for group in zip(*(part.chunk(count, dim=2) for part in parts), strict=True) for part in group]
 
 
 def _assembled(slices: Iterable[Sequence[Tensor]], lengths: Sequence[int]) -> list[Tensor]:
-    """Like `torch.cat` for each place in the slices, but only one slice exists at a time."""
+    """Concatenates the slices part by part, while only one slice exists at a time."""
     wholes: list[Tensor] = []
     for parts, stop in zip(slices, accumulate(lengths), strict=True):
         wholes = wholes or [part.new_empty(len(part), sum(lengths), *part.shape[2:]) for part in parts]

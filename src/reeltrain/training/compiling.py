@@ -1,4 +1,4 @@
-"""Making every compiled graph before step 1, by running one micro-batch of each kind that the run can meet.
+"""Compiling every graph before step 1, by running one micro-batch of each kind that the run can meet.
 
 Sizes are variables of a graph, so micro-batches differ in kind only where torch or a network branches: on a size of 1,
 on an input that may be absent, and on tokens that must be padded to be split. The compiler also branches on a few
@@ -7,9 +7,9 @@ thresholds, such as that of 32-bit indices, so each kind is run at its smallest 
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
@@ -24,28 +24,36 @@ from reeltrain.training.data import TrainingData
 logger = logging.getLogger(__name__)
 
 
-class Rehearsal(NamedTuple):
+class WarmUp(NamedTuple):
     example: Example
     copies: int
 
 
 def compile_ahead(step: Method, data: TrainingData, loader: Loader) -> None:
-    """Every rank makes the same passes, as sharded ones must. It leaves no trace in the run."""
-    world, rehearsals = loader.world, _rehearsals(data, loader)
-    own = replace(loader, world=World(world.device), builder=replace(loader.builder, drops=False))
+    """Runs the warm-up passes, the same on every rank as FSDP requires, and logs how many blocks were compiled."""
+    world, warm_ups = loader.world, _warm_ups(data, loader)
+    local = replace(loader, world=World(world.device), builder=replace(loader.builder, drops=False))
+    blocks: Sequence[Any] = step.denoiser.blocks
+    if (compiler := blocks[0].compiler) is None:
+        return
+    compiler.is_warmed_up = False
     logger.info("Compiling the blocks. It takes minutes the first time, and train.compile=false skips it.")
-    with progress("Compiling", len(rehearsals)) as advance:
-        for rehearsal in rehearsals:
-            for micro in _micro_batches(rehearsal, data, own):
+    with progress("Compiling", len(warm_ups)) as advance:
+        for warm_up in warm_ups:
+            for micro in _micro_batches(warm_up, data, local):
                 batch, draw, _ = micro.placed(world)
                 step.trial(batch, draw)
                 step.zero_grad()
             advance()
+    compiler.is_warmed_up = True
+    whole = sum(block.is_compiled for block in blocks)
+    rest = " The rest run eagerly." if whole < len(blocks) else ""
+    logger.info("Blocks compiled whole: %d of %d.%s", whole, len(blocks), rest)
 
 
-def _rehearsals(data: TrainingData, loader: Loader) -> list[Rehearsal]:
+def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
     geometry, examples = data.geometry, _one_of_each_shape(data, loader)
-    kinds: dict[tuple[bool, ...], list[Rehearsal]] = defaultdict(list)
+    kinds: dict[tuple[bool, ...], list[WarmUp]] = defaultdict(list)
     for example in examples:
         plan = loader.plan([example.shape] * loader.order.batch_size)
         counts = {len(group) for groups in plan for group in groups}
@@ -55,18 +63,18 @@ def _rehearsals(data: TrainingData, loader: Loader) -> list[Rehearsal]:
         for count in counts:
             ones = (size == 1 for size in (count, *geometry.token_grid(example.shape)))
             is_uneven = geometry.tokens(example.shape) % loader.world.sequence > 0
-            kinds[*ones, bool(example.shots), is_uneven].append(Rehearsal(example, count))
+            kinds[*ones, bool(example.shots), is_uneven].append(WarmUp(example, count))
 
-    def size(rehearsal: Rehearsal) -> tuple[int, Shape]:
-        return rehearsal.copies * geometry.tokens(rehearsal.example.shape), rehearsal.example.shape
+    def size(warm_up: WarmUp) -> tuple[int, Shape]:
+        return warm_up.copies * geometry.tokens(warm_up.example.shape), warm_up.example.shape
 
     # The compiler tunes a graph for the sizes that it first sees, so the largest go first.
     ordered = (sorted(kind, key=size, reverse=True) for _, kind in sorted(kinds.items()))
-    return [rehearsal for kind in ordered for rehearsal in kind[:1] + kind[1:][-1:]]
+    return [warm_up for kind in ordered for warm_up in kind[:1] + kind[1:][-1:]]
 
 
 def _one_of_each_shape(data: TrainingData, loader: Loader) -> list[Example]:
-    """One with shots and one without, where a shape has both."""
+    """Returns an example of each shape, or two if the shape occurs both with and without shots."""
     dataset = loader.dataset
     shapes = next(len(stage.buckets) for stage in data.stages if stage.dataset is dataset)
     found: dict[tuple[Shape, bool], tuple[Item, int]] = {}
@@ -78,8 +86,8 @@ def _one_of_each_shape(data: TrainingData, loader: Loader) -> list[Example]:
     return [dataset.example(*cut) for cut in found.values()]
 
 
-def _micro_batches(rehearsal: Rehearsal, data: TrainingData, loader: Loader) -> Iterator[MicroBatch]:
-    (example, copies), conditioning = rehearsal, data.recipe.conditioning
+def _micro_batches(warm_up: WarmUp, data: TrainingData, loader: Loader) -> Iterator[MicroBatch]:
+    (example, copies), conditioning = warm_up, data.recipe.conditioning
     may_give_nothing = conditioning.first_frame and conditioning.first_frame.dropout and not conditioning.references
     for micro in loader.begin([example] * copies, [Slot(0, 0, index, copies) for index in range(copies)])():
         yield micro

@@ -212,7 +212,7 @@ def _announce(run: Run) -> None:
         world.size,
         device_name(world.device),
         choices.precision,
-        "compiled" if choices.compile else "eager",
+        "to be compiled" if choices.compile else "eager",
         choices.memory_plan,
     )
 

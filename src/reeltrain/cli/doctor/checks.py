@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import partial
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -15,19 +16,20 @@ from torch.nn import functional
 from reeltrain.cli.doctor import real_size
 from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, Unavailable, error_of, require_close
 from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.model import blocks
 from reeltrain.model.attention import attention
 from reeltrain.model.compat import attention_kernels, watching_operators
 from reeltrain.model.kernels import KERNELS, attention_backend
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import require_kernel
-from reeltrain.training.contract import figures, require, stored_state
+from reeltrain.training.contract import figures, require, stored_state, write_waves
 
 _EXACT = ROUNDING["fp32"]
 _QUANTISED = {"int8": 0.04, "fp8": 0.12, "nf4": 0.35}
 
 
 def training(testbed: Testbed) -> str:
-    """All weights train, from video files to `final/`, and the loss on the same noise falls."""
+    """Checks that full training runs from video files to `final/`, and lowers the loss on the same noise."""
     runs, device = testbed.scratch, f"train.device={testbed.device.type}"
     first = figures(testbed.base.parent)[0][0]
     further = [*BRIEF, f"train.start_from={testbed.base.parent}"]
@@ -52,7 +54,7 @@ def tf32(testbed: Testbed) -> str:
 
 
 def kernel(name: str, testbed: Testbed) -> str:
-    """A run falls back to another kernel without a word, so this one is also called alone, and watched."""
+    """Checks an attention kernel. Runs fall back to another silently, so it is also called directly and watched."""
     if name != "math" and (name, testbed.device.type) != ("flash", "cpu"):
         testbed.need_cuda()
     format_name = "fp32" if testbed.device.type == "cpu" else testbed.precision
@@ -87,7 +89,7 @@ def kernel(name: str, testbed: Testbed) -> str:
 
 
 def _with_gradients(attend: Callable[..., Tensor], *parts: Tensor) -> list[Tensor]:
-    """`parts` are the query, key, value and the output's gradient, each [B, N, heads, head size]."""
+    """Returns attention's output and input gradients. `parts` are the query, key, value and output gradient."""
     inputs = [part.detach().requires_grad_() for part in parts[:3]]
     output = attend(*inputs)
     return [output.detach(), *torch.autograd.grad(output, inputs, parts[3].flatten(2))]
@@ -124,7 +126,7 @@ def matmul(name: str, testbed: Testbed) -> str:
 
 
 def optimizer_8bit(testbed: Testbed) -> str:
-    """Only matrices of 4,096 values or more have 8-bit state, so it trains the model itself."""
+    """Compares 8-bit AdamW with AdamW in full training, since only tensors of 4,096 values get 8-bit state."""
     _need_bitsandbytes()
     further = ["train.steps=3", "optimizer.lr=1e-4", f"train.start_from={testbed.base.parent}"]
     rounded = testbed.scratch.run("8bit", *further, "optimizer.name=adamw_8bit", f"train.device={testbed.device.type}")
@@ -152,7 +154,7 @@ def resume(testbed: Testbed) -> str:
 
 
 def sampling(testbed: Testbed) -> str:
-    """With swapped blocks and in the device's own precision, as a large model is sampled."""
+    """Checks sampling as a large model needs it: with swapped blocks, in the device's preferred precision."""
     expected = testbed.lora.video(testbed.plain, "train.device=cpu")
     found = testbed.lora.video(testbed.plain, "train.precision=auto", "train.swap_blocks=4")
     difference = np.abs(found - expected).mean()
@@ -162,26 +164,35 @@ def sampling(testbed: Testbed) -> str:
 
 
 def compiling(testbed: Testbed) -> str:
-    """A run with no working compiler goes on eagerly, so the generated code is looked for."""
+    """Checks that the blocks compile whole, once for clips of all lengths, and train the same LoRA as eager ones."""
     try:
         torch.compile(lambda x: x.cos() * 2)(torch.ones(8, device=testbed.device))
     except RuntimeError as error:
         cause = first_line(getattr(error, "inner_exception", error))
         raise Unavailable(f"torch.compile has no working compiler here, so runs are eager: {cause}") from error
-    # Each graph takes half a minute on a CPU. One clip makes two: the first block's, and that of the others.
-    alike = ["data.limit=1", "train.batch_size=1", "conditioning.text.dropout=0"]
+    # A graph takes half a minute on a CPU. One clip at a time needs only one, and five steps see all five clips.
+    changes = [*BRIEF, "train.batch_size=1", "train.steps=5", "data.frames=17"]
     if testbed.device.type == "cpu":
-        alike += ["model.config.num_layers=1", "model.partial=true"]
-    runs = testbed.lora_runs("compile", *alike, *BRIEF)
+        changes += ["model.config.num_layers=1", "model.partial=true"]
+    runs = testbed.lora_runs("compile", *changes)
+    longest = runs.folder / "data/longest.mp4"  # the warm-up takes the extremes, so the others' length is new to it
+    write_waves(longest, (17, 32, 32), 0)
+    longest.with_suffix(".txt").write_text("a cat")
     format_name = "fp32" if testbed.device.type == "cpu" else testbed.precision
-    run = runs.run("compiled", "train.compile=true", f"train.precision={format_name}")
+    warnings = BufferingHandler(sys.maxsize)  # a run only warns of a graph break or a recompilation
+    blocks.logger.addHandler(warnings)
+    try:
+        run = runs.run("compiled", "train.compile=true", f"train.precision={format_name}")
+    finally:
+        blocks.logger.removeHandler(warnings)
+    require(not warnings.buffer, " ".join(record.getMessage() for record in warnings.buffer[:1]))
     generated = Path(os.environ["TORCHINDUCTOR_CACHE_DIR"]).glob("*/*.py")
     require(any("_backward" in file.read_text("utf-8") for file in generated), "No block was compiled.")
     return require_close(run, runs.run("eager", "train.device=cpu"), ROUNDING[format_name])
 
 
 def two_ranks(name: str, layout: str, testbed: Testbed) -> str:
-    """On a machine with no GPU, two processes share the CPU."""
+    """Compares two ranks with one. Without a GPU, the two processes share the CPU."""
     kind = testbed.device.type
     if kind != "cpu" and torch.accelerator.device_count() < 2:
         raise Unavailable("It needs two GPUs.")

@@ -1,4 +1,7 @@
-"""`doctor`."""
+"""The `doctor` command, which runs the checks in a worker process and replaces it if one crashes or hangs.
+
+This process never imports torch, so a broken installation is one more result, and no CUDA context is inherited.
+"""
 
 import faulthandler
 import json
@@ -77,7 +80,7 @@ def doctor(
 
 
 def examine(only: Sequence[str] = (), after_each: Callable[[Check], object] = lambda check: None) -> Report:
-    """`only` names checks, or groups of them. With none, all run."""
+    """Runs the checks or groups that `only` names, or all of them if it is empty."""
     report = Report(_software())
 
     def record(check: Check) -> None:
@@ -99,7 +102,7 @@ def _software() -> dict[str, str]:
 
 
 def without_paths(text: str) -> str:
-    """Only the last part of each path is left, since the others name people and projects."""
+    """Shortens each path to its last part, since folders name people and projects."""
     # These may hold spaces, at which the pattern would stop.
     for folder in sorted({sys.prefix, str(_SOURCE), os.getcwd(), tempfile.gettempdir(), str(Path.home())}, key=len)[
         ::-1
@@ -110,7 +113,7 @@ def without_paths(text: str) -> str:
 
 
 def _supervise(folder: Path, only: Sequence[str], report: Report, record: Callable[[Check], None]) -> bool:
-    """Start a worker on the checks that have no result yet. Returns whether all now have one."""
+    """Runs a worker on the checks that have no result yet. Returns whether all are now done."""
     messages, sender = multiprocessing.Pipe(duplex=False)
     worker = multiprocessing.Process(target=_work, args=(folder, only, [c.name for c in report.checks], sender))
     worker.start()
@@ -142,7 +145,7 @@ def _supervise(folder: Path, only: Sequence[str], report: Report, record: Callab
 
 
 def _end(worker: multiprocessing.Process) -> None:
-    """Along with any ranks and compilers that it has started."""
+    """Kills the worker, and any ranks and compilers that it has started."""
     if worker.is_alive():
         for child in psutil.Process(worker.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
@@ -187,7 +190,7 @@ def _work(folder: Path, only: Sequence[str], done: Collection[str], supervisor: 
 
 
 def _isolate(folder: Path) -> None:
-    """No output, no network, no cache of earlier runs, and no part in a job that the shell belongs to."""
+    """Cuts the worker off from the terminal, the Hub, earlier caches and the shell's distributed job."""
     sys.stdout = sys.stderr = output = (folder / "output.log").open("w", buffering=1, errors="replace")
     for descriptor in (1, 2):
         os.dup2(output.fileno(), descriptor)

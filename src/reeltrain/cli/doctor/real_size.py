@@ -31,7 +31,7 @@ class Size(NamedTuple):
 
 
 WAN_1_3B = Size(12, 8960, ((21, 30, 52), (9, 30, 52), (3, 30, 52)))
-"""With the tokens of 81, 33 and 9 frames at 480 x 832."""
+"""Wan 1.3B's width, and the tokens of 81, 33 and 9 frames at 480 x 832."""
 
 _BLOCKS = 4
 _PATCH = 4  # pixels stand in for latents: 48 values a token, for Wan's 64
@@ -48,7 +48,7 @@ class Measurement(NamedTuple):
 
 
 def swapping(testbed: Testbed, size: Size = WAN_1_3B) -> str:
-    """On short clips a block's weights take longer to arrive than to use, so a missing wait gives wrong results."""
+    """Checks block swapping on short clips, where copies outlast compute and a missing wait gives wrong results."""
     runs = _lora_runs(testbed, size)
     changes = [*BRIEF, "train.steps=3", "train.recompute=all"]
     resident, whole = _measured(runs, "resident", *changes, "train.swap_blocks=0")
@@ -59,7 +59,7 @@ def swapping(testbed: Testbed, size: Size = WAN_1_3B) -> str:
 
 
 def memory(testbed: Testbed, size: Size = WAN_1_3B) -> str:
-    """`plan` keeps a share of the card in reserve, and must not be short by more than that."""
+    """Checks that `plan` underestimates peak VRAM by no more than the share that it keeps in reserve."""
     plan, peak, _ = _long_clip(testbed, size)
     planned = sum(plan.stages()["training"].values())
     detail = f"`plan` says {size_text(planned)}, and the allocator's peak is {size_text(peak)} ({plan.memory_plan})."
@@ -96,7 +96,7 @@ def _lora_runs(testbed: Testbed, size: Size) -> Contract:
 
 @cache
 def _long_clip(testbed: Testbed, size: Size) -> Measurement:
-    """The longest clip that this card takes quickly, with the memory settings that `auto` chooses."""
+    """Measures the longest clip that this GPU trains quickly, with the memory settings that `auto` chooses."""
     runs = _lora_runs(testbed, size)
     # Given one budget, `plan` and the run make the same choice.
     budget = f"train.memory_gib={min(device_memory(testbed.device), _MOST_MEMORY) / GIB:.2f}"
@@ -115,7 +115,7 @@ def _long_clip(testbed: Testbed, size: Size) -> Measurement:
 
 
 def _measured(runs: Contract, name: str, *changes: str) -> tuple[Path, int]:
-    """A new run of three steps or more, and the most bytes that it holds on the device in its last."""
+    """Trains a new run of three steps or more. Returns it, and the peak VRAM of its last step in bytes."""
     folder = Path(tempfile.mkdtemp(prefix=name, dir=runs.folder))  # a finished run would not train again
     gc.collect()
     before, peaks = torch.cuda.memory_allocated(), []

@@ -11,7 +11,7 @@ from reeltrain.core.progress import count_of, size_text
 from reeltrain.parallel.devices import best_precision, device_memory, device_name, find_device, host_memory
 from reeltrain.training.contract import Contract, figures, require, stored_state
 
-# Four blocks are the fewest of which swapping keeps some away, and fused attention kernels all take heads of 64.
+# Swapping evicts nothing with fewer than four blocks, and every fused attention kernel takes heads of 64.
 SMALL = ["model.name=tiny", "model.config.num_layers=4", "model.config.num_attention_heads=2"]
 SMALL += ["model.config.attention_head_dim=64", "data.resolution=32", "data.fps=16", "ema.decay=0"]
 LORA = ["lora.rank=8", "train.compile=false", "train.batch_size=2"]
@@ -38,12 +38,12 @@ class Testbed:
 
     @cached_property
     def base(self) -> Path:
-        """A new model's last layer is zero, and would hide every fault in the layers before it."""
+        """A briefly trained model. A new one's last layer is zero, and would hide faults in the layers before it."""
         return self.scratch.run("base", "train.steps=6", "optimizer.lr=2e-3") / "final"
 
     @cached_property
     def lora(self) -> Contract:
-        """Its runs are on the device."""
+        """LoRA runs on the device under test."""
         return self.lora_runs("lora")
 
     def lora_runs(self, name: str, *changes: str) -> Contract:
@@ -54,7 +54,7 @@ class Testbed:
         return self.lora.run("plain", *BRIEF, "train.device=cpu", "train.recompute=none")
 
     def compare(self, limit: float, *changes: str, rounds: bool = False) -> str:
-        """Train the LoRA with these changes. With `rounds`, a result that has no error shows that they were ignored."""
+        """Compares a LoRA run with these changes to the plain one. With `rounds`, an exact match also fails."""
         name = "-".join(changes).replace("=", "-")
         return require_close(self.lora.run(name, *BRIEF, *changes), self.plain, limit, rounds=rounds)
 
@@ -77,7 +77,7 @@ def require_close(run: Path, expected: Path, limit: float, *, rounds: bool = Fal
 
 
 def _mean_gradient(run: Path) -> Tensor:
-    """Adam's first moment holds every step's gradient, value by value."""
+    """Returns Adam's first moment, a running mean of every step's gradient."""
     moments = [tensor.flatten() for name, tensor in sorted(stored_state(run).items()) if name.endswith("/exp_avg")]
     require(moments, "Every update was skipped, since its loss or gradient was not finite.")
     return torch.cat(moments)

@@ -249,4 +249,4 @@ class MotionPixArt(nn.Module):
 
         side, scale = self.config.sample_size, max(self.config.sample_size // 64, 1)
         options = {"base_size": side // self.config.patch_size, "interpolation_scale": scale, "device": device}
-        return get_2d_sincos_pos_embed(self.config.width, (rows, columns), **options).float()
+        return get_2d_sincos_pos_embed(self.config.width, (rows, columns), output_type="pt", **options).float()

@@ -1,0 +1,112 @@
+"""Every built-in block compiles as one graph, and a run says so when a block does not.
+
+`make test-floors` runs this file on the oldest torch too. Dynamo traces as usual here, but no kernels are generated.
+"""
+
+import logging
+import os
+from functools import partial
+from itertools import product
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+from torch.nn import functional
+
+from reeltrain.families.wan import network
+from reeltrain.model import blocks
+from reeltrain.training import auto
+from tests.support.clips import write_clip
+from tests.support.runs import train
+from tests.training.test_compiling import MODELS, assert_close_runs
+
+ADAPTERS = ["lora.rank=0", "lora.kind=lora", "lora.kind=dora", "lora.kind=lokr"]
+MODES = [f"train.recompute={mode}" for mode in ("keep_attention", "all", "none", "offload")]
+# Adapters and checkpointing are the same code in all families, so the models take turns. EVERY_CHECK runs the product.
+RUNS = [(model, ADAPTERS[n % 2], MODES[n // 2 % 4]) for n, model in enumerate(MODELS)]
+ON_WAN = [
+    ("lora.kind=dora", "train.recompute=keep_attention", "model.quantize=fp8"),
+    ("lora.kind=lokr", "train.recompute=offload_attention", "train.slice_tokens=8"),
+    ("train.recompute=all", "train.matmul=int8"),
+]
+if os.environ.get("EVERY_CHECK"):
+    RUNS = list(product(MODELS, ADAPTERS, MODES))
+    ON_WAN += [("model.quantize=nf4",), ("model.quantize=int8",), ("train.matmul=fp8",)]
+RUNS += [("wan", *keys, "lora.targets=to_q") for keys in ON_WAN]
+BRIEF = ["train.steps=1", "lora.rank=2", "train.batch_size=2", "train.micro_batch_tokens=10000"]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Two clips of one shape, whose captions differ in length."""
+    folder = tmp_path_factory.mktemp("data")
+    for number in range(2):
+        write_clip(folder / f"{number}.mp4", None, 9, (32, 32), seed=number)
+    (folder / "clips.csv").write_text("path,caption,label\n0.mp4,a cat,0\n1.mp4,the red dog moving up,1\n")
+    return folder / "clips.csv"
+
+
+@pytest.fixture
+def graphs(monkeypatch, caplog):
+    """The graphs that Dynamo makes during the test."""
+    made = []
+    monkeypatch.setattr(auto, "_can_compile", lambda device: True)
+    caplog.set_level(logging.INFO, "reeltrain")
+    torch.compiler.reset()
+    counters.clear()
+    # `set_stance(force_backend=...)` would drop `fullgraph`.
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: made.append(graph) or graph))
+    monkeypatch.setattr(blocks, "checkpoint_mode", lambda number, mode, *_: mode)  # one mode, so one graph
+    return made
+
+
+def complaints(caplog):
+    return [record.getMessage() for record in caplog.records if record.name == blocks.logger.name]
+
+
+@pytest.mark.parametrize("run", RUNS, ids=" ".join)
+def test_built_in_blocks_compile_whole_and_without_masks(run, data, graphs, tmp_path, caplog):
+    model, *keys = run
+    keys = [*MODELS[model](tmp_path), *BRIEF, *keys, "train.precision=bf16", "train.compile=true"]
+    train("", data, tmp_path / "run", *keys)
+    assert not counters["graph_break"]
+    assert not complaints(caplog)
+    assert graphs
+    nodes = [node for graph in graphs for part in graph.modules() for node in part.graph.nodes]
+    calls = [node for node in nodes if node.target is functional.scaled_dot_product_attention]
+    assert calls
+    assert all(len(call.args) <= 3 and call.kwargs.get("attn_mask") is None for call in calls)
+    assert "The rest run eagerly" not in caplog.text
+
+
+def test_a_block_with_a_graph_break_is_named_and_trains_as_an_eager_one(
+    wan, data, graphs, tmp_path, caplog, monkeypatch
+):
+    gated = network._gated
+    monkeypatch.setattr(network, "_gated", lambda x, *rest: gated(x, *rest) if x.isfinite().all() else x)
+    keys = [*BRIEF, "train.steps=2", "train.recompute=all"]
+    run = train(wan, data, tmp_path / "run", *keys, "train.compile=true")
+    [complaint] = complaints(caplog)
+    assert "WanBlock runs eagerly" in complaint
+    assert "Data-dependent branching, at test_graph_breaks.py:" in complaint
+    assert "Blocks compiled whole: 0 of 2. The rest run eagerly." in (run / "logs/rank-0.log").read_text()
+    assert_close_runs(run, train(wan, data, tmp_path / "eager", *keys))
+
+
+def test_a_block_that_needs_too_many_graphs_runs_eagerly(graphs, caplog):
+    class Specialised(torch.nn.Module):
+        def forward(self, x, name):
+            return x + len(name)
+
+    model = torch.nn.Sequential(Specialised())
+    blocks.wrap_blocks(model, list(model), compiled=True)
+    with torch._dynamo.config.patch(recompile_limit=2):
+        assert [model[0](torch.zeros(()), "a" * count).item() for count in range(4)] == [0, 1, 2, 3]
+    assert (len(graphs), len(complaints(caplog)), model[0].is_compiled) == (2, 1, False)
+
+
+def test_a_run_says_when_the_compiler_is_switched_off(wan, data, graphs, tmp_path, caplog):
+    with torch._dynamo.config.patch(disable=True):
+        train(wan, data, tmp_path, *BRIEF, "train.compile=true")
+    assert "Running eagerly, since TORCHDYNAMO_DISABLE" in caplog.text
+    assert "compiled whole" not in caplog.text
