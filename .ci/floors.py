@@ -1,6 +1,7 @@
 """Make a virtual environment that holds the oldest version of each dependency that pyproject.toml allows.
 
-torch, whose builds are gigabytes, the test tools and reeltrain itself are linked from the one that runs this script.
+The test tools and reeltrain itself are linked from the environment that runs this script. FOLDER/torch-only links to
+the oldest torch alone: on PYTHONPATH, it gives the pinned libraries that torch, for models that need their latest.
 Usage: python .ci/floors.py FOLDER [EXTRA ...]
 """
 
@@ -14,7 +15,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-LINKED = ("torch", "pytest", "hypothesis")
+LINKED = ("pytest", "pytest-xdist", "hypothesis")
 
 
 def floors(extras: list[str]) -> dict[str, str]:
@@ -51,6 +52,10 @@ def main(folder: Path, extras: list[str]) -> None:
     pip = [sys.executable, "-m", "pip", "--python", str(folder / "bin" / "python"), "install", "--quiet"]
     pins = [f"{name}=={version}" for name, version in wanted.items()]
     subprocess.run([*pip, "--no-compile", *pins], check=True)
+    (folder / "torch-only").mkdir()
+    for pattern in ("torch", "torch-*.dist-info", "torchgen", "functorch"):
+        for path in packages.glob(pattern):
+            (folder / "torch-only" / path.name).symlink_to(path)
 
 
 if __name__ == "__main__":

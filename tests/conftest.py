@@ -11,6 +11,7 @@ from hypothesis import settings
 from tests.support.clips import write_mixed_clips
 from tests.support.gpus import ON_CUDA, hide_gpus
 from tests.support.models import save_wan
+from tests.support.other_cpu import sitecustomize as other_cpu
 
 # Tests compare with the CPU bit for bit, and start ranks by the dozen, so neither they nor their child processes see a
 # GPU. Those in cuda/on_device do: cuda/test_cuda.py runs them in one process, which has the card to itself.
@@ -23,6 +24,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # Probing the CPU's vector instructions, and a pool of compilers, each import torch again several times.
 os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+if os.environ.get("TEST_CPU_PRECISION"):
+    other_cpu.pretend()
+    paths = [os.path.dirname(other_cpu.__file__), os.environ.get("PYTHONPATH")]
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
 
 # pytest would listen to this logger, and torch.compile would then print every graph for it.
 torch._logging._internal.trace_log = logging.Logger("unheard")
@@ -50,6 +56,14 @@ def wan(tmp_path_factory):
 def clips(tmp_path_factory):
     """Five captioned items in four shapes. Tests must not change them."""
     return write_mixed_clips(tmp_path_factory.mktemp("clips"))
+
+
+@pytest.fixture(params=["fp32", "bf16"])
+def cpu_precision(request, monkeypatch):
+    """Runs a test on both kinds of CPU. Returns what `train.precision=auto` then means in this process."""
+    pretended = other_cpu.capabilities(request.param, torch.cpu.get_capabilities)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", pretended)
+    return request.param
 
 
 @pytest.fixture(scope="module")

@@ -7,4 +7,4 @@ def image_to_video(folder):
     return [f"model.name={save_hunyuan(folder / 'i2v', 'i2v')}", "data.fps=16", "conditioning.first_frame.dropout=0.4"]
 
 
-CASES = [Case("hunyuan-video-1.5", image_to_video, brief=True)]
+CASES = [Case("hunyuan-video-1.5", image_to_video)]

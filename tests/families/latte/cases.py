@@ -8,6 +8,6 @@ def _class_conditional(folder):
 
 
 CASES = [
-    Case("latte", _class_conditional),
-    Case("latte-text", lambda folder: [f"model.name={save_latte_1(folder / 'latte-1')}", "data.fps=16"]),
+    Case("latte", _class_conditional, brief=True),
+    Case("latte-text", lambda folder: [f"model.name={save_latte_1(folder / 'latte-1')}", "data.fps=16"], brief=True),
 ]

@@ -8,4 +8,4 @@ def image_to_video(folder):
     return [*model, "data.fps=16", "conditioning.first_frame.dropout=0.4", 'sampling.negative_prompt=""']
 
 
-CASES = [Case("ltx-2.3", image_to_video, brief=True)]
+CASES = [Case("ltx-2.3", image_to_video)]

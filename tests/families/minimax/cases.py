@@ -7,4 +7,4 @@ def with_frames(folder):
     return [f"model.name={save_minimax(folder / 'h3')}", *frames]
 
 
-CASES = [Case("minimax-h3", with_frames, brief=True)]
+CASES = [Case("minimax-h3", with_frames)]

@@ -17,4 +17,4 @@ def save_small_udit(folder):
     return [f"model.name={folder / 'udit'}", "model.vae=pixels", "model.text_encoder=words", "data.frames=3"]
 
 
-CASES = [Case("opensora", save_checkpoint), Case("udit", save_small_udit, brief=True)]
+CASES = [Case("opensora", save_checkpoint, brief=True), Case("udit", save_small_udit, brief=True)]

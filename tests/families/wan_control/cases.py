@@ -19,4 +19,4 @@ def fun(folder):
     return with_conditions(save_fun(folder, "2.2"), folder, ["views/0/a.png"])
 
 
-CASES = [Case("wan-vace", vace, brief=True), Case("wan-fun-control", fun, brief=True)]
+CASES = [Case("wan-vace", vace), Case("wan-fun-control", fun, brief=True)]
