@@ -51,7 +51,7 @@ def repair_text(text: str) -> str:
 class TextOptions:
     length: int
     dtype: torch.dtype | None = None
-    """None means bf16 for a large encoder and fp32 for a small one, on any device, so that caches can be shared."""
+    """The default is bf16 for a large encoder and fp32 for a small one, on any device, so caches can be shared."""
     prepare: Callable[[str], str] = as_typed
     int8: bool = False
     sees_padding: bool = False

@@ -229,7 +229,7 @@ class MiniMaxH3(DiffusersFamily):
         return torch.cat([functional.pad(count(text)[:, None].float(), (0, 2)), keyframes, sides.flip(1), video])
 
     def pretrained_weights(self) -> Weights:
-        """Also reads single files, whose fused weight holds all of q, then k, then v, as in ComfyUI."""
+        """Reads folders and single files. A file's fused weight holds all of q, then k, then v, as in ComfyUI."""
         return self.single_file_weights(unused=r"rope\.inv_freq$")
 
     def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:

@@ -15,7 +15,7 @@ from reeltrain.model.weights.reading import Shapes, Weights
 
 
 class Placement(NamedTuple):
-    """Where a weight's rows lie in other tools' files."""
+    """The position of a weight's rows in other tools' files."""
 
     in_file: str
     """The name in a single file of the whole model."""

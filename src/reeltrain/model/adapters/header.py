@@ -104,7 +104,7 @@ _BOUNDARIES = (850, 925)  # around those of the released models, 875 and 900
 
 
 class LoraHeader:
-    """What a LoRA file's metadata, name and layer names (`stems`) say about how to use it."""
+    """The trigger word and expert of a LoRA file, from its metadata, its name and its layer names (`stems`)."""
 
     def __init__(self, path: Path, stems: Sequence[str]) -> None:
         self.path, self.header, self._stems = path, read_metadata(path), stems

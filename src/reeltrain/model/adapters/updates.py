@@ -68,7 +68,7 @@ class Decomposed(Update):
         return self.magnitude / row_norms(measured.transpose(0, self.axis))
 
     def scaled(self, strength: float, base: ReadWeight) -> Update:
-        """Also interpolates the magnitudes, which scaling the low-rank part alone would leave at full strength."""
+        """Interpolates the magnitudes too, which scaling the low-rank part alone would leave at full strength."""
         if self.axis or not isinstance(self.direction, LowRank):
             return super().scaled(strength, base)
         weight = base()
