@@ -35,16 +35,16 @@ def report_memory(keys: list[str]) -> None:
 
 
 def stalls(keys: list[str]) -> list[float]:
-    seconds, untimed = [], Saver.save_and_go_on
+    seconds, untimed = [], Saver.save_async
 
     def timed(saver: Saver, step: int) -> None:
         started = time.perf_counter()
         untimed(saver, step)
         seconds.append(time.perf_counter() - started)
 
-    Saver.save_and_go_on = timed
+    Saver.save_async = timed
     reeltrain.train(reeltrain.Recipe.load(None, keys))
-    Saver.save_and_go_on = untimed
+    Saver.save_async = untimed
     return seconds
 
 

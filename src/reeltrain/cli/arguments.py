@@ -34,7 +34,7 @@ _OVERRIDE = re.compile(r"[\w.-]+=")
 
 
 def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False, **flags: str | None) -> "Recipe":
-    """Returns the recipe of a command: its file, overridden by the flags, and then by the `key=value` arguments."""
+    """Returns a command's recipe: its file, then the flags, then `key=value` arguments."""
     from reeltrain.core.mistakes import fields_of, nearest_key
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
@@ -71,13 +71,13 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
 
 
 def _stored(path: Path) -> dict[str, Any]:
-    """Reads a recipe file. A run folder stands for its recipe, and that recipe for the folder in which it now lies."""
+    """Reads a recipe file, or a run folder's, whose `out` becomes that folder."""
     from reeltrain.recipe.parsing import read_yaml
     from reeltrain.runs.folder import RECIPE, RunFolder
 
     run = RunFolder(path.parent if path.name == RECIPE else path)
     if not run.is_run:
         return read_yaml(path)
-    if run.is_pair and not run.recipe.exists():  # the first release wrote only each network's
+    if run.is_pair and not run.recipe.exists():  # older runs have only each network's recipe
         return run.pair_recipe(read_yaml(run.networks["high"].recipe))
     return read_yaml(run.recipe) | {"out": str(run.path)}

@@ -73,7 +73,7 @@ def score(
     from reeltrain.recipe.trees import merge
     from reeltrain.sampling.metrics.clips import PRESETS, Protocol
     from reeltrain.sampling.metrics.command import Comparison
-    from reeltrain.sampling.metrics.generating import is_model, lengthened
+    from reeltrain.sampling.metrics.generating import is_model, with_min_frames
     from reeltrain.sampling.pipeline import open_for_sampling
 
     given: dict[str, Any] = {"count": count, "frames": frames, "size": size, "fps": fps, "real_stride": real_stride}
@@ -90,7 +90,7 @@ def score(
     if is_model(generated):
         model = open_for_sampling(generated, ema, None, of_model)
         if not any(text.startswith("sampling.frames") for text in of_model):
-            model = lengthened(model, protocol.frames)
+            model = with_min_frames(model, protocol.frames)
         result = comparison.of_model(model, str(generated), ema, out)
     elif idle := [*of_model, *["--out"] * bool(out), *["--ema"] * (ema is not None)]:
         raise ReeltrainError(f"{idle[0]} is for scoring a run, and {generated} is not one. Remove it.")

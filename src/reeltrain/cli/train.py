@@ -52,7 +52,7 @@ def evaluate(
     scores: list[evaluation.Score] = []
     for part in model.networks:
         if scores:
-            gc.collect()  # the second expert needs the first one's memory
+            gc.collect()  # free the first network's memory for the second
         score, items = evaluation.evaluate(part, all_items=data is not None)
         scores.append(score)
     experts = dict(zip(("high", "low"), scores, strict=True)) if model.other else {}

@@ -16,7 +16,7 @@ from reeltrain.core.example import Example
 
 
 class Text(Conditioning):
-    """Gives the network each of the encoder's sequences as `<name>` [B, L, ...] and `<name>_mask` [B, L].
+    """Gives the network each of the text encoder's sequences as `<name>` [B, L, ...] and `<name>_mask` [B, L].
 
     When the encoder is being trained, these are its tokens, and the denoiser runs it. The captions of several shots
     follow each other, and "text_shot" [B, L] says whose each token is.
@@ -56,7 +56,7 @@ def pick_caption(example: Example, rng: np.random.Generator | None) -> str:
 
 
 class Label(Conditioning):
-    """Gives the network "label" [B]: a row of its table, of which the one after the last class means none."""
+    """Gives the network "label" [B]: a row of its label table. The row after the last class means no class."""
 
     name = "label"
     request_inputs = ("label",)
@@ -75,7 +75,7 @@ class Label(Conditioning):
         self.row(given.get("label"))
 
     def row(self, label: str | None) -> int:
-        """Returns the label's row in the table. A model that comes with no class names takes numbers."""
+        """Returns the label's row. A model with no class names takes numbers."""
         if label is None:
             return self._no_label
         if label in self._rows:

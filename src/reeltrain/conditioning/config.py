@@ -1,3 +1,5 @@
+"""The recipe's `conditioning` section."""
+
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
@@ -83,18 +85,18 @@ class InpaintConfig(Section):
     noise: Switch = "auto"
     """Add noise to the known pixels. `auto` follows the model's `add_noise_in_inpaint_model`."""
     sampling_noise: MayChange[NonNegative] = 0.0563
-    """The deviation of that noise when sampling. Training draws it, around 0.05."""
+    """The standard deviation of the noise on known pixels when sampling. Training draws it, around 0.05."""
 
 
 class ClipImageConfig(Section):
     """CLIP's features of one frame, as EasyAnimate V3 and V4 take them."""
 
     dropout: MayChange[Share] = 0.5
-    """How often the network does not see them."""
+    """How often the CLIP features are dropped."""
     first: Share = 0.5
     """How often the frame is the first one, rather than any other."""
     sampling_below: MayChange[Share] = 0.4
-    """Sampling shows them at times below this: by default, in the last 40 % of the steps."""
+    """Sampling uses the features at times below this: by default, in the last 40 % of the steps."""
 
 
 class ControlVideoConfig(Section):
@@ -128,7 +130,7 @@ class ReferencesConfig(Section):
     patch_mask: Share = 0.0
     """The share of a reference's squares that training blackens, so that the model cannot simply copy it."""
     patch_size: Count = 16
-    """The side of those squares, in pixels."""
+    """The side of a `patch_mask` square, in pixels."""
     face_confidence: Share = 0.99
     """The least `prob` of a face box that is used."""
     face_side: Natural = 80
@@ -161,29 +163,29 @@ class StillsConfig(Section):
     count: Annotated[Count, Field(le=1024)] = 4
     """Stills for each clip."""
     source: Literal["pool", "clip"] = "pool"
-    """`pool` takes the dataset's images in turn, with their own captions or labels. `clip` takes its own frames."""
+    """`pool` takes the dataset's images in turn, with their captions or labels. `clip` takes the clip's frames."""
     dropout: MayChange[Share] = 0.1
     """How often the captions or labels of a clip's stills are dropped, all together."""
 
 
 class ConditioningConfig(NamedParts):
-    """What the model is told. `true` turns one on with its defaults, and `false` turns it off. Plug-ins add others."""
+    """The model's inputs. `true` turns one on with its defaults, and `false` turns it off. Plug-ins add others."""
 
     group = "conditionings"
 
     text: TextConfig | None = None
-    """On by default where the model has a text encoder."""
+    """Text prompts. On by default where the model has a text encoder."""
     label: LabelConfig | None = None
-    """On by default where the model has classes."""
+    """Class labels. On by default where the model has classes."""
     first_frame: FirstFrameConfig | None = None
-    """On by default where the model has image channels."""
+    """Image to video. On by default where the model has image channels."""
     inpaint: InpaintConfig | None = None
-    """On by default where the model has mask channels."""
+    """Inpainting. On by default where the model has mask channels."""
     clip_image: ClipImageConfig | None = None
-    """On by default where an inpainting model has a CLIP image encoder."""
+    """CLIP features of a frame. On by default where an inpainting model has a CLIP image encoder."""
     control_video: ControlVideoConfig | None = None
-    """On for Wan VACE and Fun control; LTX-2 takes one in context. Read from the manifest's `control` and `mask`
-    columns, else from `data.control_folder` and `data.mask_folder`."""
+    """A control video. On for Wan VACE and Fun control; LTX-2 takes one in context. Read from the manifest's `control`
+    and `mask` columns, else from `data.control_folder` and `data.mask_folder`."""
     shots: ShotsConfig | None = None
     """Read from the manifest's `shots` column."""
     references: ReferencesConfig | None = None

@@ -39,11 +39,10 @@ class FirstFrame(Conditioning):
         return with_clean_start(batch, encoded["first"]["mean"]) if self.is_given(example, rng) else batch
 
     def is_given(self, example: Example, rng: np.random.Generator | None) -> bool:
-        """Whether this pass gets the first frame, after dropout."""
         return has_first_frame(example) and not (rng is not None and rng.random() < self.config.dropout)
 
     def endings(self, example: Example) -> list[bool]:
-        """Returns the possible answers to whether the last frame is given."""
+        """Returns the possible values of "the last frame is given"."""
         return outcomes(self.config.last) if example.known is None else [example.known.last]
 
     def pictures(self, example: Example) -> list[Tensor]:
@@ -85,7 +84,7 @@ def outcomes(chance: float) -> list[bool]:
 
 
 def end_frame(encoder: Encoder, example: Example, end: int) -> EncodeRequest:
-    """Returns a request to encode the example's first (0) or last (-1) frame."""
+    """`end` is 0 for the first frame, and -1 for the last."""
     clip = example.parts[end].clip
     assert clip is not None, "an example whose frames are known has pixels"
     return frame_request(encoder, clip, end)

@@ -84,7 +84,7 @@ class Inpaint(Conditioning):
         return [example.clip.load().masked_fill(mask.load(), 0.0)]
 
     def _mask(self, example: Example, clip: Pixels) -> _Mask | None:
-        """Returns the example's mask, or None if everything is hidden."""
+        """Returns None if everything is hidden."""
         shape, known = example.shape, example.known
         if known is not None:
             key = f"{shape} {known.first} {known.last} {known.mask and known.mask.key}"
@@ -133,7 +133,7 @@ def _masked(clip: Pixels, mask: _Mask, noise_level: float) -> Tensor:
 
 
 class MaskResizer(Encoder):
-    """From a mask of hidden pixels to the share of each latent cell that is "known". As an encoder, it is cached."""
+    """Resizes a mask of hidden pixels to each latent cell's "known" share. An `Encoder`, so that it is cached."""
 
     role = "masks"
 
@@ -150,7 +150,7 @@ class MaskResizer(Encoder):
 
 
 def resize_mask(mask: Tensor, cells: Shape) -> Tensor:
-    """As in a causal VAE, the first frame of `mask` [T, H, W] alone makes the first latent frame."""
+    """Resizes `mask` [T, H, W]. As in a causal VAE, its first frame alone makes the first latent frame."""
     parts = [
         functional.interpolate(part[None, None].float(), (length, *cells[1:]), mode="trilinear")[0, 0]
         for part, length in ((mask[:1], 1), (mask[1:], cells.frames - 1))
@@ -165,14 +165,14 @@ _MOST_KEPT_FRAMES = 4
 
 
 def draw_mask(kind: str, shape: Shape, rng: np.random.Generator) -> np.ndarray:
-    """[T, H, W], true where the clip is hidden."""
+    """Returns a mask [T, H, W] that is true where the clip is hidden."""
     mask = np.zeros(shape, bool)
     _PAINTERS[kind](mask, rng)
     return mask
 
 
 def _between(low: int, high: int, rng: np.random.Generator) -> int:
-    """From `low` to `high`, and at least 1, so that very small frames work too."""
+    """Draws an integer from `low` to `high`, but at least 1, for very small frames."""
     return int(rng.integers(max(low, 1), max(high, low, 1), endpoint=True))
 
 

@@ -13,13 +13,13 @@ from torch.nn import functional
 
 from reeltrain.core.batch import Batch
 from reeltrain.core.conditioning import Conditioning
-from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors, filled_up
+from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors, pad_to_cells
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
 
 
 class LossMask(Conditioning):
-    """Sets `Batch.weight`: 1 where the mask is white, and `outside` where it is black. It comes after all others."""
+    """Sets `Batch.weight`: 1 where the mask is white, and `outside` where it is black. Must be applied last."""
 
     name = "loss mask"
     reads_paired = ("mask",)
@@ -51,7 +51,7 @@ class LossMask(Conditioning):
 
 
 class MaskPool(Encoder):
-    """From a mask's pixels to the share of each latent cell that is "inside". As an encoder, it is cached."""
+    """Pools a mask's pixels to each latent cell's "inside" share. An `Encoder`, so that it is cached."""
 
     role = "loss-masks"
 
@@ -63,7 +63,7 @@ class MaskPool(Encoder):
 
     def encode(self, value: Tensor) -> Tensors:
         if self._pads:
-            inside = filled_up((value.mean(0, keepdim=True) + 1) / 2, self._stride)
+            inside = pad_to_cells((value.mean(0, keepdim=True) + 1) / 2, self._stride)
             return {"inside": functional.avg_pool3d(inside, self._stride)[0]}
         frames = functional.avg_pool2d((value.mean(0) + 1) / 2, self._stride[1:])
         if self._cycle:

@@ -1,3 +1,5 @@
+"""Reference images, as extra latent frames."""
+
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -19,9 +21,9 @@ _BLACK = -1.0
 
 
 class References(Conditioning):
-    """Appends a clean latent frame for each of the recipe's places, with "frame_offsets" [B, T, 3] for its positions.
+    """Appends a clean latent frame for each reference slot, with "frame_offsets" [B, T, 3] for its position.
 
-    A place with no picture holds zeros, so every sample has as many, whatever it is batched with.
+    An empty slot holds zeros, so a sample's length does not depend on its batch.
     """
 
     name = "references"
@@ -59,7 +61,7 @@ class References(Conditioning):
         )
 
     def drawn(self, example: Example, rng: np.random.Generator | None) -> Iterator[list[Pixels]]:
-        """Yields each identity's views for one pass. Stored runs depend on the lazy order of these draws."""
+        """Yields each identity's views. Stored runs depend on the order of these draws."""
         if rng is None or rng.random() >= self._config.dropout:
             yield from (self._kept(views, rng) for views in example.references)
 
@@ -73,7 +75,7 @@ class References(Conditioning):
         return replace(geometry, extra_frames=geometry.extra_frames + self._config.slots)
 
     def placed(self, batch: Batch) -> Batch:
-        """Adds position offsets for the clip's frames, and for the references that will follow them."""
+        """Adds position offsets for the clip's frames and the references."""
         _, _, frames, height, width = batch.latents.shape
         own = batch.inputs.get("frame_offsets", torch.zeros(1, frames, 3, dtype=torch.long))
         end = frames + int(own[0, -1, 0])

@@ -1,3 +1,5 @@
+"""Multi-shot clips."""
+
 from collections.abc import Mapping
 
 import numpy as np

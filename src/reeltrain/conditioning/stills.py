@@ -1,3 +1,5 @@
+"""Joint training on images and videos."""
+
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -38,7 +40,7 @@ class Stills(Conditioning):
         if not example.stills:
             return batch
         dropped = rng is not None and rng.random() < self._dropout
-        stills = collate([self._alone(still, encoded, rng, dropped) for still in example.stills])
+        stills = collate([self._still_batch(still, encoded, rng, dropped) for still in example.stills])
         latents = torch.cat([batch.latents, stills.latents.transpose(0, 2)], dim=2)
         inputs = {f"still_{name}": value[None] for name, value in stills.inputs.items()}
         return replace(batch.with_inputs(**inputs), latents=latents, stills=len(example.stills))
@@ -46,12 +48,12 @@ class Stills(Conditioning):
     def training_geometry(self, geometry: Geometry) -> Geometry:
         return replace(geometry, extra_frames=geometry.extra_frames + self._count)
 
-    def _alone(
+    def _still_batch(
         self, still: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None, dropped: bool
     ) -> Batch:
         assert still.clip is not None, "stills come from a dataset"
         batch = Batch(self._autoencoder.latents(encoded[still.clip.key], rng)[None])
-        told = Example(still.shape) if dropped else replace(still, captions=(pick_caption(still, rng),))
+        captioned = Example(still.shape) if dropped else replace(still, captions=(pick_caption(still, rng),))
         for captioner in self._captioners:
-            batch = captioner.apply(batch, told, encoded, None)
+            batch = captioner.apply(batch, captioned, encoded, None)
         return batch

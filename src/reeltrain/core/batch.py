@@ -22,25 +22,25 @@ def streams(prediction: Prediction) -> tuple[Tensor, ...]:
 @dataclass(frozen=True)
 class Batch:
     latents: Tensor
-    """The clean clips, [B, C, T, H, W]. When sampling, only the given positions mean anything."""
+    """The clean clips, [B, C, T, H, W]. When sampling, only the `given` positions are set."""
     inputs: Mapping[str, Tensor] = field(default_factory=dict)
-    """What the conditionings tell the network, by name, with the batch first. One that is left out means zeros."""
+    """The network's conditioning inputs by name, batch first. A missing input means zeros."""
     real: Tensor | None = None
     """False at padding, [B, 1, T, H, W]. None when nothing is padded."""
     given: Tensor | None = None
-    """True where the network sees the clean latent, which is then not scored, [B, 1, T, H, W]. None for nowhere."""
+    """True where the network sees the clean latent, which the loss skips, [B, 1, T, H, W]. None if nowhere."""
     ids: tuple[int, ...] = ()
-    """Each sample's slot in its update."""
+    """The samples' slots in their update."""
     stills: int = 0
-    """How many of the last latent frames are stills that ride along with the clip, and are no part of it."""
+    """How many of the last latent frames are stills, appended for joint image and video training."""
     sequence_group: ProcessGroup | None = None
     """The ranks that split these clips' tokens between them."""
     weight: Tensor | None = None
-    """How much each position counts in the loss, [B, 1, T, H, W]. None for equally."""
+    """The loss weight of each position, [B, 1, T, H, W]. None means uniform."""
     targets: Mapping[str, Tensor] = field(default_factory=dict)
-    """What losses need, by name, with the batch first. The network never reads them."""
+    """Tensors for the losses by name, batch first. The network never reads them."""
     audio: "Batch | None" = None
-    """The second stream of a model with sound. Its inputs are "heard" [B], and in a pass "noisy" and its "time"."""
+    """The audio stream, if any. Its inputs are "heard" [B], and during a pass "noisy" and "time"."""
 
     @property
     def scored(self) -> Tensor | None:
@@ -69,7 +69,7 @@ class Batch:
         return replace(self, audio=self.audio and self.audio.with_inputs(noisy=noisy, time=time))
 
     def mean(self, values: Tensor) -> Tensor:
-        """Each sample's mean of [B, C, T, H, W] over its scored positions, by their weights. With none, it is 0."""
+        """Returns each sample's weighted mean of [B, C, T, H, W] over its scored positions, or 0 if it has none."""
         scored = self.scored
         if self.weight is not None:
             weight = self.weight if scored is None else self.weight * scored

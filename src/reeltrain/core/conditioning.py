@@ -20,9 +20,9 @@ class Conditioning(ABC):
     Config: ClassVar[type[Section]] = Section
     """A plug-in's own keys, under `conditioning.NAME`."""
     reads_paired: Collection[str] = ()
-    """The entries of `Example.paired` that it needs, such as "control". Others are not read from the data."""
+    """The entries of `Example.paired` to load, such as "control"."""
     request_inputs: Collection[str] = ()
-    """The inputs of a sampling request that it reads: "prompt", "label", "shots", "image", "last_image", "video",
+    """The inputs of a sampling request that are read: "prompt", "label", "shots", "image", "last_image", "video",
     "mask" or "references". "control" follows from `reads_paired`. An input that nothing reads is refused."""
     needs_cache = False
     """Whether pixels reach the text encoder, which rules out `cache.latents=false`."""
@@ -42,7 +42,7 @@ class Conditioning(ABC):
         """Add the condition to a batch of one sample. Sampling passes no generator: nothing is then dropped."""
 
     def pictures(self, example: Example) -> list[Tensor]:
-        """Returns the clips or stills that the model is given, for previews: [3, T, H, W] in [-1, 1]."""
+        """Returns the inputs to show in previews: [3, T, H, W] in [-1, 1]."""
         return []
 
     def check_request(self, given: Mapping[str, Any]) -> None:
@@ -58,7 +58,7 @@ class Conditioning(ABC):
         return geometry
 
     def context_tokens(self, example: Example) -> int:
-        """Returns how many tokens it adds to those by which a scheduler shifts its noise levels."""
+        """Returns how many more tokens count towards the scheduler's timestep shift."""
         return 0
 
     def arrange_noise(self, noise: Tensor, example: Example) -> Tensor:

@@ -24,10 +24,10 @@ _THUMBNAIL_SIDE = 128
 
 
 class Encoder(ABC):
-    """Making one reads configs only. Its weights are loaded by `load`, and leave memory on `unload`."""
+    """A frozen encoder. The constructor reads configs only; `load` and `unload` manage the weights."""
 
     role: str
-    """What it encodes, as a folder name in the cache: "latents", "text"."""
+    """The encoder's folder name in the cache: "latents", "text"."""
     module: nn.Module | None = None
     device = torch.device("cpu")
     in_use = threading.RLock()
@@ -63,7 +63,7 @@ class Encoder(ABC):
         """Encode one value, deterministically, with no batch axis. The encoder must be loaded."""
 
     def placeholder(self, value: Any) -> Tensors:
-        """Tensors as large as those of `encode`, for `plan`. An encoder with large weights should make them without."""
+        """Returns tensors as large as `encode`'s, for `plan`. Override it to avoid loading large weights."""
         self.load(torch.device("cpu"))
         try:
             return self.encode(value)
@@ -71,26 +71,26 @@ class Encoder(ABC):
             self.unload()
 
     def weight_bytes(self) -> int:
-        """From its config alone."""
+        """Returns the size of the weights, from the config alone."""
         return 0
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        """Copy its files into a diffusers-style folder, and return its entries of `model_index.json`."""
+        """Copy the files into a diffusers-style folder, and return their entries of `model_index.json`."""
         return {}
 
 
 class Autoencoder(Encoder):
-    """Takes and gives clips as [3, T, H, W] in [-1, 1]. Latents are [C, T, H, W], scaled as the network wants them."""
+    """A VAE. Clips are [3, T, H, W] in [-1, 1], and latents [C, T, H, W], scaled for the network."""
 
     role = "latents"
     channels: int
     stride: Shape
     pads = False
-    """Whether it takes any shape, and fills up the last cell of each axis. The first frame then has no cell alone."""
+    """Whether any shape is padded to whole latent cells. The first frame then has no cell to itself."""
     extra_keys: tuple[str, ...] = ()
-    """The `model.vae_*` recipe keys that it reads besides precision and tiling."""
+    """The `model.vae_*` keys that this VAE reads, besides precision and tiling."""
     tiling = False
-    """Whether it works in overlapping tiles. It never changes; `with_tiling` gives the other kind."""
+    """Whether VAE tiling is on. Constant: `with_tiling` returns the other variant."""
 
     def with_tiling(self, tiling: bool) -> "Autoencoder":
         return self if tiling == self.tiling else self._twin
@@ -104,7 +104,7 @@ class Autoencoder(Encoder):
 
     @abstractmethod
     def posterior(self, pixels: Tensor) -> Tensors:
-        """Its "mean", and its "std" if the family trains on samples of it."""
+        """Returns the posterior's "mean", and its "std" if the family trains on draws from it."""
 
     def encode(self, value: Tensor) -> Tensors:
         # The thumbnail lets a run show its first batch without opening any video.
@@ -119,15 +119,15 @@ class Autoencoder(Encoder):
 
     @staticmethod
     def latents(encoded: Tensors, rng: np.random.Generator | None) -> Tensor:
-        """A draw from the posterior, or its mean where there is no generator or no deviation."""
+        """Returns a draw from the posterior, or its mean if there is no generator or no "std"."""
         if rng is None or "std" not in encoded:
             return encoded["mean"]
         noise = rng.standard_normal(encoded["mean"].shape, dtype=np.float32)
         return encoded["mean"] + encoded["std"] * torch.from_numpy(noise)
 
 
-def filled_up(pixels: Tensor, cell: Shape) -> Tensor:
-    """[C, T, H, W], with the last frame, row and column repeated up to whole cells."""
+def pad_to_cells(pixels: Tensor, cell: Shape) -> Tensor:
+    """Pads [C, T, H, W] to whole cells by repeating the last frame, row and column."""
     frames, rows, columns = (-size % side for size, side in zip(pixels.shape[1:], cell, strict=True))
     return functional.pad(pixels, (0, columns, 0, rows, 0, frames), mode="replicate")
 
@@ -142,24 +142,24 @@ def thumbnail(pixels: Tensor) -> Tensor:
 
 
 def to_bytes(pixels: Tensor) -> Tensor:
-    """From [3, T, H, W] in [-1, 1] to [T, H, W, 3] in uint8."""
+    """Converts [3, T, H, W] in [-1, 1] to [T, H, W, 3] in uint8."""
     return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(1, 2, 3, 0).contiguous()
 
 
 class AudioEncoder(Encoder):
-    """From stereo sound [2, samples] at `rate` to latents of `latent_shape`, scaled as the network wants them."""
+    """Encodes stereo sound [2, samples] at `rate` to latents of `latent_shape`, scaled for the network."""
 
     role = "audio"
     rate: int
     output_rate: int
-    """That of `decode`."""
+    """The sample rate of `decode`'s output."""
     hop: int
-    """Samples for each latent frame."""
+    """Audio samples per latent frame."""
     frame_shape: tuple[int, int]
     """The sizes before and after a latent's axis of time."""
 
     def latent_shape(self, seconds: float) -> tuple[int, int, int, int]:
-        """Four axes, with time second, so that objectives treat it as they treat a clip."""
+        """Returns four axes, with time second, so that objectives can treat audio as a clip."""
         return self.frame_shape[0], max(round(seconds * self.rate / self.hop), 1), self.frame_shape[1], 1
 
     def placeholder(self, value: Tensor) -> Tensors:
@@ -175,14 +175,14 @@ class TextEncoder(Encoder):
     role = "text"
     width: int
     length: int
-    """The most tokens that it reads."""
+    """The maximum number of tokens."""
 
     def placeholder(self, value: str) -> Tensors:
-        """As for the longest caption."""
+        """Returns zeros for the longest caption."""
         return {"text": torch.zeros(self.length, self.width)}
 
     def tokenize(self, text: str) -> Tensors:
-        """Named sequences [L] for `embed`. Only an encoder that can be trained needs these two methods."""
+        """Returns named sequences [L] for `embed`. Only a trainable encoder needs these two methods."""
         raise NotImplementedError
 
     def embed(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:

@@ -29,7 +29,7 @@ class Soundtrack:
 
 
 class Known(NamedTuple):
-    """Which parts of an example's clip a user has supplied."""
+    """The parts of a clip that a user has supplied."""
 
     first: bool = False
     last: bool = False
@@ -40,37 +40,37 @@ class Known(NamedTuple):
 @dataclass(frozen=True)
 class Example:
     shape: Shape
-    """With several shots, that of one clip with as many latent frames as they have together."""
+    """The clip's shape. For several shots, the shape of one clip with their total of latent frames."""
     captions: tuple[str, ...] = ()
-    """Alternatives, of which training draws one. Sampling gives exactly one."""
+    """Alternative captions, of which training draws one. Sampling gives exactly one."""
     label: str | None = None
     clip: Pixels | None = None
     variant: int | None = None
-    """Numbers the random changes to pixels, such as masks, so that each can be cached. None when sampling."""
+    """The index of the random augmentation, such as a mask, so that each can be cached. None when sampling."""
     known: Known | None = None
-    """None for an item of a dataset, of which each conditioning takes what it needs."""
+    """The parts that a sampling request supplies. None for a dataset item."""
     references: tuple[tuple[Pixels, ...], ...] = ()
     """The views of each identity, each one frame of the clip's size."""
     shots: tuple[Example, ...] = ()
-    """Two or more, in place of `clip` and `captions`."""
+    """Two or more shots, in place of `clip` and `captions`."""
     stills: tuple[Example, ...] = ()
     paired: Mapping[str, Pixels] = field(default_factory=dict, hash=False)
     """The clip's "mask" and "control" video, where it has them, cut with its window, crop and flip."""
     fps: float | None = None
-    """The rate of the clip as it is cut. None for a still, and where the file does not say."""
+    """The frame rate after resampling. None for a still, or if unknown."""
     trigger: str = ""
-    """The trigger word that its captions hold."""
+    """The trigger word in the captions."""
     is_prior: bool = False
-    """Whether it is there to hold a LoRA to the base model, and not to be learned."""
+    """Whether this is a regularization sample for prior preservation, with no diffusion loss."""
     without: frozenset[str] = frozenset()
-    """The conditionings that this branch of guidance leaves out, though it has what they read."""
+    """The conditionings that this guidance pass leaves out."""
     sound: Soundtrack | None = None
-    """Only for a model with sound, whose `fps` is then the rate at which the clip plays."""
+    """The soundtrack, for a model with sound. `fps` is then the playback rate."""
 
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The manifest's cells other than the path and the caption, by column name. A CSV's are text."""
 
     @property
     def parts(self) -> tuple[Example, ...]:
-        """What the VAE encodes and decodes separately."""
+        """The shots, or the example itself: the units that the VAE encodes and decodes."""
         return self.shots or (self,)

@@ -1,4 +1,4 @@
-"""Which clip shapes a model can take, and what they become inside it."""
+"""A model's legal clip shapes, and their sizes as latents and tokens."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -22,7 +22,7 @@ UNIT = Shape(1, 1, 1)
 
 @dataclass(frozen=True)
 class Geometry:
-    """The defaults describe no model at all: every shape is legal."""
+    """A model's constraints on clip shapes. The defaults allow every shape."""
 
     channels: int = 3
     stride: Shape = UNIT
@@ -32,7 +32,7 @@ class Geometry:
     takes_stills: bool = False
     """Whether one frame is legal even though the temporal patch is longer."""
     any_length: bool = False
-    """Whether the network itself fills up a last temporal patch, so that every latent length is legal."""
+    """Whether the network pads the last temporal patch itself, so that every latent length is legal."""
     max_frames: int | None = None
     fixed_size: tuple[int, int] | None = None
     """The only (height, width) that a model with learned positions takes."""
@@ -41,7 +41,7 @@ class Geometry:
     extra_frames: int = 0
     """Latent frames that conditionings append to every clip."""
     pads: bool = False
-    """Whether the autoencoder fills up its last cells, so that every length is legal, and sides of half a cell."""
+    """Whether the autoencoder pads its last cells, so that any length, and sides of half a cell, are legal."""
     alone: bool = False
     """Whether each clip needs a pass of its own."""
     cycle: tuple[int, ...] = ()

@@ -22,7 +22,7 @@ class Pass:
     objective: Objective
     prediction: Tensor
     hidden: Mapping[int, Any]
-    """The output of each block that a loss `taps`, as the block returned it."""
+    """The output of each block in a loss's `taps`."""
     _denoiser: Callable[..., Prediction]
     audio: "Pass | None" = None
     """The same pass for the second stream of a model with sound."""
@@ -32,7 +32,7 @@ class Pass:
         return (self, self.audio) if self.audio else (self,)
 
     def predict(self, noisy: Tensor, time: Tensor, batch: Batch, *, adapters: bool = True) -> Tensor:
-        """Another forward pass. Without adapters it is the frozen base model's, and has no gradient.
+        """Runs another forward pass. With `adapters=False` it is the frozen base model's, with no gradient.
 
         Sharded ranks gather weights together, so call it equally often for every micro-batch.
         """
@@ -44,30 +44,30 @@ class Pass:
 
 
 class Loss(nn.Module):
-    """A term that is added to the diffusion loss as it is, and logged as `loss/NAME`.
+    """A term that is added to the diffusion loss unweighted, and logged as `loss/NAME`.
 
     Its own weights are trained and checkpointed, and left out of exports. While it is being made, torch's generator is
     seeded from `train.seed` and its name, so ordinary layers start the same on every rank.
     """
 
     Config: ClassVar[type[Section]] = Section
-    """Its keys, under `losses.NAME`."""
+    """The loss's recipe keys, under `losses.NAME`."""
     taps: Sequence[int] = ()
-    """The blocks whose outputs it reads from `Pass.hidden`, from 0, or from -1 at the end."""
+    """The indices of the blocks whose outputs `Pass.hidden` must hold. Negative ones count from the end."""
 
     def __init__(self, config: Any = None, family: Any = None) -> None:
-        """From an instance of its `Config`, and the model's `Family`."""
+        """Takes an instance of `Config`, and the model's `Family`."""
         super().__init__()
         self.config, self.family = config, family
 
     def conditionings(self) -> Sequence[Conditioning]:
-        """Those that put its cached features and keyed draws into `Batch.targets`. Sampling does not run them."""
+        """Returns the conditionings that fill `Batch.targets` for this loss. Sampling does not run them."""
         return ()
 
     def forward(self, step: Pass) -> Tensor:
-        """One value for each sample, [B], which must not depend on the others. Every trained weight must take part."""
+        """Returns the loss of each sample, [B], independent of the others. Every trained weight must take part."""
         raise NotImplementedError
 
     def revise(self, step: Pass) -> Sequence[Tensor] | None:
-        """In place of `forward`: what the diffusion loss scores instead of each stream's prediction."""
+        """An alternative to `forward`: returns predictions for the diffusion loss to score, one for each stream."""
         return None

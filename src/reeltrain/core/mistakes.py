@@ -1,4 +1,4 @@
-"""Turning pydantic's findings into messages that name the key and the remedy."""
+"""Turns pydantic's validation errors into messages that name the key and the remedy."""
 
 import difflib
 from collections import defaultdict
@@ -17,7 +17,7 @@ _MOST_SHOWN = 10
 _Section = TypeVar("_Section", bound=Section)
 
 # What other trainers call our keys, where spelling alone would not find them.
-_ELSEWHERE = {
+_ALIASES = {
     "learning_rate": "optimizer.lr",
     "num_frames": "data.frames",
     "output_dir": "out",
@@ -30,7 +30,6 @@ _ELSEWHERE = {
 
 
 def fields_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
-    """Every key below `section`, dotted."""
     for name, field in section.model_fields.items():
         yield prefix + name, field
         if nested := section_in(field.annotation):
@@ -44,7 +43,7 @@ def section_in(annotation: Any) -> type[Section] | None:
 
 
 def validated(section: type[_Section], values: Any, prefix: str = "") -> _Section:
-    """`prefix` is where the section stands in a recipe, with its last dot."""
+    """Validates `values`. `prefix` is the section's dotted path in a recipe, such as "data."."""
     try:
         return section.model_validate(values)
     except ValidationError as error:
@@ -81,8 +80,8 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
 def nearest_key(parts: list[str], keys: list[str]) -> str:
     typed = ".".join(parts).lower()[-80:]
     last = typed.rpartition(".")[2]
-    if last in _ELSEWHERE:
-        return _ELSEWHERE[last]
+    if last in _ALIASES:
+        return _ALIASES[last]
 
     def likeness(key: str) -> float:
         of_last = difflib.SequenceMatcher(None, last, key.rpartition(".")[2]).ratio()
@@ -113,5 +112,4 @@ def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None)
 
 
 def config_of(plugin: Any, keys: Mapping[str, Any], section: str) -> Any:
-    """Returns a plug-in's `Config` from its keys, which stand under `section` in the recipe."""
     return validated(plugin.Config, {key: value for key, value in keys.items() if key != "class"}, f"{section}.")

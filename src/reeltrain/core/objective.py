@@ -38,7 +38,7 @@ class Objective(ABC):
     """A plug-in's own keys, under `objective.options`."""
 
     def __init__(self, config: Any = None, family: Any = None) -> None:
-        """How a plug-in is made: from an instance of its `Config`, and the model's `Family`."""
+        """A plug-in gets an instance of its `Config`, and the model's `Family`."""
         self.config, self.family = config, family
 
     @abstractmethod
@@ -57,8 +57,8 @@ class Objective(ABC):
 
     @abstractmethod
     def scheduler_config(self) -> dict[str, Any]:
-        """The settings that make a diffusers scheduler follow this process."""
+        """The config of a diffusers scheduler for this process."""
 
     @abstractmethod
     def scheduler_input(self, prediction: Tensor, noisy: Tensor, scheduler: Any, index: int) -> Tensor:
-        """The prediction as such a scheduler wants it at its `index`-th step."""
+        """Converts the prediction to what that scheduler takes at step `index`."""

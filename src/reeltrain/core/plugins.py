@@ -1,7 +1,7 @@
-"""Finding plug-ins: a package's entry points, or a `class: module:Class` in a recipe.
+"""Finds plug-ins: a package's entry points, or a `class: module:Class` in a recipe.
 
-Importing a module runs its code, so only `import_named_classes` imports one, and it is given only what a user wrote.
-A run folder or a model may come from anyone: a class that it names is used only if its module is imported already.
+Only `import_named_classes` imports a module, and only from what a user wrote. A run folder may come from anyone, so a
+class that it names must be imported already.
 """
 
 import re
@@ -23,17 +23,17 @@ CLASS_PATTERN = re.compile(r"\w+(\.\w+)*:\w+")
 
 @lru_cache(maxsize=1)
 def _installed(*search_path: str) -> Any:
-    """Returns all entry points. Listing them reads a file of every package, which is slow on a network drive."""
+    """Cached, since listing entry points is slow on a network drive."""
     return entry_points()
 
 
 def plugin_names(group: Group) -> list[str]:
-    """Returns the installed plug-ins' names. None is imported, so a broken one fails only the recipes that use it."""
+    """Lists plug-ins without importing them, so that a broken one fails only its users."""
     return sorted(_installed(*sys.path).select(group=f"reeltrain.{group}").names)
 
 
 def load_plugin(group: Group, name: str, base: type, class_name: str | None = None) -> Any:
-    """Returns the subclass of `base` that the recipe's `class_name` gives, or else that is installed as `name`."""
+    """Returns the subclass of `base` that `class_name` gives, or that is installed as `name`."""
     if class_name:
         return _named_class(f"{_SECTIONS.get(group) or f'{_NAMED_SECTIONS[group]}.{name}'}.class", class_name, base)
     entries = _installed(*sys.path).select(group=f"reeltrain.{group}", name=name)

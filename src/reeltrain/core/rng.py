@@ -11,7 +11,7 @@ def _hash(key: tuple[int | str, ...]) -> int:
 
 
 def generator(*key: int | str) -> np.random.Generator:
-    """NumPy's, because torch's CPU generator keeps only 32 bits of a seed, and long runs would repeat noise."""
+    """Returns a NumPy generator. torch's keeps only 32 bits of a seed on the CPU, so long runs would repeat noise."""
     return np.random.Generator(np.random.PCG64(_hash(key)))
 
 

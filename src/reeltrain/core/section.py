@@ -47,7 +47,7 @@ def _as_number(value: Any) -> Any:
 
 
 class OnResume(Enum):
-    """Whether a key may change when a run is resumed. One that says nothing is fixed."""
+    """Whether a key may change when a run is resumed. An unmarked key is fixed."""
 
     FIXED = "no"
     FREE = "yes"
@@ -126,7 +126,6 @@ else:  # a class body cannot declare a field that is called `class`
 
 
 def class_name(section: Section) -> str | None:
-    """Returns the `class` key of a `Pluggable` section."""
     return getattr(section, "class")
 
 

@@ -90,7 +90,7 @@ class DataConfig(DatasetConfig):
     speed: AltersData[Annotated[float, Field(ge=1)]] = 1.0
     """Play long videos up to this much faster, as far as they still fill `frames`."""
     window: AltersData[Literal["first", "random", "spread", "tiled"]] = "first"
-    """Which part of a long video is used. `spread` spans all of it; `tiled` makes an item of each window."""
+    """The part of a long video to use. `spread` spans all of it; `tiled` makes an item of each window."""
     short_clips: AltersData[Literal["shorten", "stretch", "skip"]] = "shorten"
     """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
     skip_share: AltersData[Share] = 1.0

@@ -13,7 +13,7 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.cache.folder import CacheFolder, Memo
 from reeltrain.data.clips import ClipSampler, Item, Size
 from reeltrain.data.config import DataConfig, DatasetConfig
-from reeltrain.data.examples import cut_example, example_of, own_stills, reference_views
+from reeltrain.data.examples import cut_example, example_of, reference_views, stills_from_clip
 from reeltrain.data.history import History, Places, recognise_moved
 from reeltrain.data.items import ItemMaker, unfilled_placeholders
 from reeltrain.data.manifests.detect import read_dataset
@@ -64,7 +64,7 @@ class Dataset:
         if references:
             example = replace(example, references=reference_views(item, variant, references.views, size))
         if stills and stills.source == "clip":
-            example = replace(example, stills=own_stills(self.clip_sampler, item, variant, stills.count))
+            example = replace(example, stills=stills_from_clip(self.clip_sampler, item, variant, stills.count))
         elif stills:
             numbers = range(turn * stills.count, (turn + 1) * stills.count)
             example = replace(example, stills=tuple(self._pooled(number, size) for number in numbers))

@@ -1,4 +1,4 @@
-"""Items as conditionings and encoders see them."""
+"""Turns a dataset's items into `Example`s."""
 
 from dataclasses import replace
 from functools import partial
@@ -12,11 +12,11 @@ from reeltrain.core.example import Example, Pixels
 from reeltrain.data.clips import Clip, ClipSampler, Item, Picture, Size
 
 _KEY_FORMAT = 1
-"""Never to be raised: the keys of pixels seed the masks of stored runs. The cache adds the decoder's version itself."""
+"""Never raise this: pixel keys seed the masks of stored runs. The cache adds the decoder's version itself."""
 
 
 def to_pixels(frames: np.ndarray) -> Tensor:
-    """From [T, H, W, 3] in uint8 to [3, T, H, W] in [-1, 1]."""
+    """Converts [T, H, W, 3] in uint8 to [3, T, H, W] in [-1, 1]."""
     return torch.from_numpy(frames).permute(3, 0, 1, 2).float().contiguous() / 127.5 - 1
 
 
@@ -56,7 +56,7 @@ def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:
 
 
 def reference_views(item: Item, variant: int, count: int, size: Size) -> tuple[tuple[Pixels, ...], ...]:
-    """Of an identity with more than `count` pictures, each variant takes the next ones of a seeded order."""
+    """Returns up to `count` pictures of each identity. Variants take turns through a seeded order."""
     identities = []
     for views in item.references:
         if len(views) > count:
@@ -66,7 +66,7 @@ def reference_views(item: Item, variant: int, count: int, size: Size) -> tuple[t
     return tuple(identities)
 
 
-def own_stills(clip_sampler: ClipSampler, item: Item, variant: int, count: int) -> tuple[Example, ...]:
+def stills_from_clip(clip_sampler: ClipSampler, item: Item, variant: int, count: int) -> tuple[Example, ...]:
     """Frames spread evenly over the clip."""
     clip, phase = clip_sampler.clip(item, variant), clip_sampler.draw(item, variant, "still")
     window, shape = clip.window, clip.shape._replace(frames=1)

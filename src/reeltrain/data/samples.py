@@ -1,4 +1,4 @@
-"""From an example to a batch of one: its latents and its conditions, from the cache or encoded on the spot."""
+"""Builds a batch of one from an example, out of the cache or by encoding on the fly."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,13 +28,13 @@ class SampleBuilder:
     autoencoder: Autoencoder
     conditionings: Sequence[Conditioning]
     for_losses: Sequence[Conditioning] = ()
-    """Those that only training needs: masks, and what the losses read."""
+    """The conditionings that only training needs: loss masks, and the losses' targets."""
     drops: bool = True
     """Whether conditionings draw at random, as in training."""
     audio_encoder: AudioEncoder | None = None
 
     def clip_encodings(self, example: Example) -> list[EncodeRequest]:
-        """One for each shot, so that the VAE blends none into the next."""
+        """Returns a request for each shot, so that the VAE does not blend shots."""
         return [EncodeRequest(self.autoencoder, part.clip.key, part.clip.load) for part in example.parts if part.clip]
 
     @property
@@ -51,7 +51,7 @@ class SampleBuilder:
                 yield _sound_request(self.audio_encoder, example)
 
     def build(self, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
-        """With no slot, as in sampling, nothing is drawn or dropped and the latents start as zeros."""
+        """Returns the example's batch. Sampling passes no slot: nothing is then random, and the latents are zeros."""
         if slot is None:
             latents = torch.zeros(self.geometry.channels, *self.geometry.latent_shape(example.shape))
         else:
@@ -70,7 +70,7 @@ class SampleBuilder:
 
 
 def _audio(encoder: AudioEncoder, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
-    """A clip with no sound gets silence, which is not scored."""
+    """Returns the audio stream. A clip with no sound gets silence, which the loss skips."""
     if slot is None:
         return Batch(torch.zeros(1, *_audio_shape(encoder, example)), {"heard": torch.tensor([True])})
     latents, is_heard = fetch(_sound_request(encoder, example))["mean"][None], example.sound is not None
@@ -93,7 +93,7 @@ def _sound_request(encoder: AudioEncoder, example: Example) -> EncodeRequest:
 
 
 class _OnDemand(Mapping[str, Tensors]):
-    """Of a clip's several captions, only the one that is drawn is read."""
+    """Fetches lazily, so that only the drawn caption is read."""
 
     def __init__(self, encodings: Mapping[str, EncodeRequest], fetch: Fetch) -> None:
         self._encodings = encodings
@@ -117,7 +117,7 @@ class EncodingSource:
     cache: Cache
     device: torch.device
     live: bool = False
-    """Whether pictures are encoded at every step. Text is the same each time, so it is cached either way."""
+    """Whether pixels are encoded at every step. Text is always cached."""
     offload: bool = False
     """Whether live encoders leave the device after each use."""
 
@@ -125,7 +125,8 @@ class EncodingSource:
         return not self.live or isinstance(encoding.encoder, TextEncoder)
 
     def decode_ahead(self, encodings: Iterable[EncodeRequest]) -> Fetch:
-        """Do now what needs no device. The returned function does the rest, and belongs on the main thread if live."""
+        """Decodes the videos now. Returns the function that encodes them, which must run on the main thread if
+        `live`."""
         if not self.live:
             return self.cache.get
         values = {encoding.key: encoding.load() for encoding in encodings if not self.is_cached(encoding)}

@@ -1,3 +1,5 @@
+"""The recipe's `objective` section."""
+
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
@@ -18,7 +20,7 @@ class ObjectiveConfig(Pluggable):
     kind: Literal["flow", "ddpm"] | str = "flow"
     """Rectified flow, DDPM's variance-preserving process, or the name of a plug-in's objective."""
     options: dict[str, Any] = Field(default={})
-    """The keys of a plug-in's objective, which reads none of those below."""
+    """The keys of a plug-in's objective, which replace the built-in keys below."""
     prediction: Literal["velocity", "clean", "noise"] = "velocity"
     """The network's output. Under DDPM these are also known as v, sample and epsilon."""
     shift: Positive = 1.0
@@ -32,7 +34,7 @@ class ObjectiveConfig(Pluggable):
     mode_scale: Annotated[float, Field(ge=-1, le=1.75)] = 1.29
     """How strongly the mode density favours middle times."""
     time_range: tuple[Share, Share] = (0.0, 1.0)
-    """Train only on these times, measured after the shift."""
+    """The range of times to train on, after the shift."""
     stratify: bool = False
     """Give each sample of an update its own slice of the time density, which lowers the gradient's variance."""
     weighting: Literal["none", "min_snr", "sigma_sqrt", "cosmap", "bell", "clean_at_low_noise"] = "none"
@@ -41,9 +43,9 @@ class ObjectiveConfig(Pluggable):
     snr_gamma: Positive = 5.0
     """The signal-to-noise ratio at which min-SNR weights are capped."""
     offset_noise: NonNegative = 0.0
-    """Deviation of a constant that is added to the noise of each channel of each sample."""
+    """Offset noise: the standard deviation of a constant added to the noise of each channel of each sample."""
     input_perturbation: NonNegative = 0.0
-    """Deviation of extra noise in the network's input that the target lacks."""
+    """The standard deviation of extra noise that the network's input gets, and the target does not."""
     shared_noise: Decay = 0.0
     """Correlation between the noise of neighbouring latent frames. Every frame keeps unit variance."""
     motion_weight: Share = 0.0
@@ -102,7 +104,7 @@ class ObjectiveConfig(Pluggable):
     def is_plugin(self) -> bool:
         return self.kind not in ("flow", "ddpm")
 
-    def refuse_senseless(self) -> None:
+    def refuse_conflicts(self) -> None:
         if self.prediction == "noise" and (self.kind == "flow" or self.zero_terminal_snr):
             cause = "objective.kind=flow" if self.kind == "flow" else "objective.zero_terminal_snr"
             raise ReeltrainError(

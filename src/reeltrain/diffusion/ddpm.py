@@ -96,7 +96,7 @@ class Ddpm(GaussianPath):
         return loss
 
     def variational_bound(self, prediction: Tensor, clean: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
-        """In bits per position. The mean is detached, so that this term trains only the variance."""
+        """Returns the bound in bits per position. The mean is detached, so that only the variance trains."""
         true_log_variance = self._at("posterior_log_variance", time)
         share = (prediction[:, noisy.shape[1] :] + 1) / 2
         log_variance = share * self._at("log_beta", time) + (1 - share) * true_log_variance

@@ -31,7 +31,6 @@ class RectifiedFlow(GaussianPath):
         return times.mean_bell(self.config.shift)
 
     def prediction_for(self, clean: Tensor, noisy: Tensor, time: Tensor) -> Tensor:
-        """The inverse of `clean_estimate`."""
         return clean if self.config.prediction == "clean" else (noisy - clean) / per_sample(time)
 
     def scheduler_config(self) -> dict[str, Any]:

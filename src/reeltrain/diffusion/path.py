@@ -122,7 +122,7 @@ class GaussianPath(Objective):
         return (1.0, 0.0) if self.config.prediction == "clean" else (0.0, 1.0)
 
     def _determinant(self, time: Tensor) -> Tensor:
-        """Of the linear map from (clean, noise) to (noisy, target)."""
+        """The determinant of the map from (clean, noise) to (noisy, target)."""
         signal, spread = self.coefficients(time)
         of_clean, of_noise = self._target_mix(time)
         return signal * of_noise - spread * of_clean

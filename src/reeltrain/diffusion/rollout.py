@@ -1,4 +1,4 @@
-"""From noise to latents: the denoising loop and its guidance, for sampling and for methods that train on samples."""
+"""The denoising loop and its guidance, for sampling and for methods that train on samples."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol

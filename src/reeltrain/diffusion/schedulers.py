@@ -34,7 +34,7 @@ def choose_scheduler(
     shift: float | None,
     clips: bool,
 ) -> Any:
-    """`process` is the objective's scheduler config and `own` the model's. `clips` clamps estimates to [-1, 1]."""
+    """Returns a scheduler, given the objective's config `process` and the model's `own`. `clips` sets clip_sample."""
     import diffusers
 
     is_flow = process.get("prediction_type") == "flow_prediction"
@@ -50,7 +50,7 @@ def choose_scheduler(
             choice if choice != "auto" else "euler" if is_flow else "ddpm" if objective.learned_variance else "ddim"
         )
         name = _FLOW_EULER if is_flow and choice == "euler" else _CLASSES[choice]
-        # Both start from the last step of the schedule. The default spacing starts earlier, on a clip it never saw.
+        # Both spacings start at the noisiest step. diffusers' default starts later, on an input never seen in training.
         own = {"timestep_spacing": "linspace" if is_flow or choice in ("ddpm", "euler_ancestral") else "trailing"}
     scheduler_class = getattr(diffusers, name, None) if name.endswith("Scheduler") else None
     if scheduler_class is None:

@@ -18,7 +18,7 @@ _MOST_TOKENS = 200_000  # the density has long stopped changing
 
 
 class TimeDensity:
-    """Draws by the inverse CDF, so that a range and stratification are both just slices of [0, 1]."""
+    """Timestep sampling by the inverse CDF, so that a range and stratification are both slices of [0, 1]."""
 
     def __init__(self, config: ObjectiveConfig, tokens: int = 0) -> None:
         self._config, self._tokens = config, tokens
@@ -58,7 +58,7 @@ def _inverse(rising: Callable[[float], float], value: float) -> float:
 
 
 def _share_below(tokens: int, time: float) -> float:
-    """Lightricks': a logit-normal whose mean follows the tokens, stretched to fill [0, 1], and a tenth uniform."""
+    """The CDF of LTX-2's density: 0.9 of a stretched logit-normal whose mean follows the tokens, and 0.1 uniform."""
     mean = 0.95 + (2.05 - 0.95) * (min(tokens, _MOST_TOKENS) - 1024) / (4096 - 1024)
     # As distances from 1, which keep their precision on a long clip.
     low, high = (1 / (1 + math.exp(mean + NormalDist().inv_cdf(share))) for share in _STRETCHED)
@@ -81,6 +81,6 @@ def bell(time: Tensor) -> Tensor:
 
 
 def mean_bell(shift: float) -> float:
-    """What `bell` averages over DiffSynth's table of 1,000 shifted times."""
+    """The mean of `bell` over DiffSynth's table of 1,000 shifted times."""
     shares = torch.arange(1, 1001, dtype=torch.float64) / 1000
     return bell(shift * shares / (1 + (shift - 1) * shares)).mean().item()

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from reeltrain.core.encoder import Autoencoder, Tensors, TextEncoder, filled_up
+from reeltrain.core.encoder import Autoencoder, Tensors, TextEncoder, pad_to_cells
 from reeltrain.core.files import write_json
 from reeltrain.core.geometry import UNIT, Shape
 
@@ -94,7 +94,7 @@ class CosineBlocks(Autoencoder):
     def posterior(self, pixels: Tensor) -> Tensors:
         basis, scale = _transform()
         weight = (basis * scale.view(-1, 1, 1, 1, 1)).to(pixels.device)
-        return {"mean": functional.conv3d(filled_up(pixels, _BLOCK)[None], weight, stride=_BLOCK)[0]}
+        return {"mean": functional.conv3d(pad_to_cells(pixels, _BLOCK)[None], weight, stride=_BLOCK)[0]}
 
     def decode(self, latents: Tensor) -> Tensor:
         basis, scale = _transform()

@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 def base_weights(family: Family, network: nn.Module, seed: int) -> Weights:
-    """A value for everything in the state of `network` but its adapters. It must not be quantised yet."""
+    """Returns the whole state of `network` except its adapters. The network must not be quantised yet."""
     state = {name: tensor for name, tensor in named_state(network).items() if not is_adapter(name)}
     shapes = {name: tuple(tensor.shape) for name, tensor in state.items()}
     buffers = {plain_name(name) for name, _ in network.named_buffers()}

@@ -1,3 +1,5 @@
+"""The recipe's `model` section."""
+
 import json
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -59,15 +61,16 @@ class ModelConfig(Pluggable):
     options: dict[str, Any] = Field(default={})
     """The keys of a plug-in's family."""
     expert: Literal["high", "low", "both"] | None = None
-    """Which of Wan 2.2's two experts to train: the one for high noise (the default), for low, or both in turn."""
+    """The Wan 2.2 expert to train: the one for high noise (the default), for low, or both in turn."""
     quantize: Literal["fp8", "int8", "nf4"] | None = None
-    """Store the frozen linear layers of the blocks in 8 or 4 bits. This changes the model slightly."""
+    """Quantization: store the blocks' frozen linear layers in 8 or 4 bits, to save VRAM. This changes the model
+    slightly."""
     text_length: Annotated[Count, Field(le=65_536)] | None = None
     """The number of text tokens that the model reads. The default is the family's."""
     text_encoder_precision: MayChange[Literal["auto", "fp32", "bf16", "int8"]] = "auto"
     """`auto` is bf16 for an encoder of over 2 GiB, and fp32 for a smaller one. `int8` stores its layers in 8 bits."""
     offload_encoders: MayChange[bool] = False
-    """With `cache.latents=false`, encoders wait in host memory while the transformer runs."""
+    """Keep the encoders in RAM while the transformer runs, to save VRAM. For `cache.latents=false`."""
     vae_precision: MayChange[Literal["fp32", "bf16", "fp16"]] = "fp32"
     """The number format of the VAE."""
     vae_tiling: MayChange[Switch] = "auto"
@@ -101,7 +104,7 @@ class NetworkConfig(BaseModel, frozen=True):
 
 
 def _typed(value: Any) -> Any:
-    """Recipes arrive as text, and this mapping has no schema to convert it."""
+    """Parses a value of `model.config`, which arrives as text and has no schema."""
     if isinstance(value, list | tuple):
         return [_typed(entry) for entry in value]
     if not isinstance(value, str):

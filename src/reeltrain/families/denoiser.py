@@ -86,11 +86,10 @@ class Denoiser(nn.Module):
         return bool(self._adapters)
 
     def add_adapter(self, name: str) -> None:
-        """Add another adapter beside the default one, on the same layers and of the same kind."""
         duplicate_adapter(self._adapters, name)
 
     def copy(self) -> "Denoiser":
-        """Returns another network like this one, which must still be on the meta device."""
+        """Returns a copy of this denoiser, which must still be on the meta device."""
         return deepcopy(self, {id(self.family): self.family})
 
     def switch_to(self, adapter: str | None) -> None:
@@ -100,7 +99,8 @@ class Denoiser(nn.Module):
 
     @contextmanager
     def using(self, adapter: str | None) -> Iterator[None]:
-        """Run another adapter, or with None the base model. Gradient checkpointing would see the earlier one again."""
+        """Switches to another adapter, or to the base model for None. Unsafe with gradients: checkpointed blocks would
+        be recomputed with the earlier adapter."""
         if adapter is None and not self._adapters:
             raise ReeltrainError("A loss asks for the base model, which a run with lora.rank=0 changes. Set a rank.")
         earlier = self._adapter
@@ -115,7 +115,7 @@ class Denoiser(nn.Module):
         return self.family.blocks(self.transformer)
 
     def fp32_weights(self) -> list[nn.Parameter]:
-        """Returns the weights that must never be rounded to 16 bits: the family's choice, and DoRA's magnitudes."""
+        """Returns the weights that must stay in fp32: the family's choice, and DoRA's magnitudes."""
         return [
             weight
             for name, weight in named_weights(self.transformer).items()
@@ -137,7 +137,7 @@ class Denoiser(nn.Module):
         ]
 
     def read_lora(self, file: Path) -> dict[str, Update]:
-        """Returns a LoRA file's update of each layer, for the adapters to start from."""
+        """Returns a LoRA file's update of each layer."""
         updates = {name.removesuffix(".weight"): read() for name, read in self._updates(file).items()}
         for layer, update in updates.items():
             if layer not in self.layers or not can_be_trained(update):
@@ -162,7 +162,7 @@ class Denoiser(nn.Module):
         return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:
-        """Returns `weights` with the changes applied as each is read. A text encoder is loaded, and changes now."""
+        """Returns `weights` with the changes applied lazily. A text encoder is already loaded, and changes in place."""
         readers = {name: partial(changed, self.base_reader(name, weights), parts) for name, parts in changes.items()}
         for name in readers.keys() - weights.keys():
             weight = named_weights(self)[name]
@@ -198,7 +198,7 @@ class Denoiser(nn.Module):
         return weights.overlaid(initial_weights(sites, self._lora, seed, self._start))
 
     def base_reader(self, name: str, weights: Weights) -> Callable[[], Tensor]:
-        """Returns a function that reads a base weight. A text encoder's are loaded, and not among `weights`."""
+        """A text encoder's weights are already loaded, and not in `weights`."""
         if name.startswith(TRANSFORMER):
             return partial(weights.__getitem__, name)
         return partial(torch.as_tensor, named_weights(self)[name].detach())
@@ -213,16 +213,16 @@ class Denoiser(nn.Module):
         root: nn.Module | None = None,
         matmul: str = "auto",
     ) -> None:
-        """Allocate and fill the weights. Those of `swapped` blocks stay in RAM, and visit the device when needed.
+        """Allocate and load the weights. The frozen weights of `swapped` blocks stay in RAM (block swap).
 
-        A `root` module that holds this one is placed and filled along with it.
+        A `root` module that contains this one is loaded too.
         """
         root = self if root is None else root
-        quantised, visitors = self._quantise(matmul), spread(swapped, len(self.blocks))
-        staying = {id(weight) for number in visitors for weight in frozen_weights(self.blocks[number])}
+        quantised, numbers = self._quantise(matmul), spread(swapped, len(self.blocks))
+        in_ram = {id(weight) for number in numbers for weight in frozen_weights(self.blocks[number])}
 
         def place(tensor: Tensor) -> Tensor:
-            on_host = id(tensor) in staying or (weights_on_host and isinstance(tensor, nn.Parameter))
+            on_host = id(tensor) in in_ram or (weights_on_host and isinstance(tensor, nn.Parameter))
             return placing(torch.device("cpu") if on_host else device)(tensor)
 
         convert_tensors(root, place)
@@ -235,7 +235,7 @@ class Denoiser(nn.Module):
         self.swap_blocks(swapped, device)
 
     def swap_blocks(self, count: int, device: torch.device) -> None:
-        """Keep at least this many blocks' frozen weights in host memory."""
+        """Keep at least this many blocks' frozen weights in RAM."""
         if count:
             self._swap = self._swap or BlockSwap(self.blocks, device)
             self._swap.grow_to(count)
@@ -254,7 +254,7 @@ class Denoiser(nn.Module):
 
 
 def placement_in_denoiser(family: Family) -> Place | None:
-    """The family's `placement`, for names that start with their component's."""
+    """Returns the family's `placement` for names that start with "transformer."."""
     if (own := family.placement) is None:
         return None
 
@@ -307,7 +307,6 @@ def load_denoiser(
     seed: int = 0,
     swap: bool = False,
 ) -> Denoiser:
-    """Returns a frozen network that is ready to run."""
     denoiser = build_denoiser(family, dtype, lora, stored=trained)
     weights = denoiser.initial_weights(seed)
     denoiser.materialise(weights.overlaid(trained) if trained else weights, device, swapped=swap * len(denoiser.blocks))
@@ -315,6 +314,6 @@ def load_denoiser(
 
 
 def load_other_expert(family: Family, dtype: torch.dtype, device: torch.device) -> Denoiser | None:
-    """Returns the other expert as it was released. Its blocks stay in RAM, and visit the device one by one."""
+    """Returns the other expert as released, with all blocks swapped to RAM."""
     other = family.other_expert()
     return None if other is None else load_denoiser(other, dtype, device, swap=True)

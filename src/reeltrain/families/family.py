@@ -63,15 +63,15 @@ class Family(ABC):
     conditions: frozenset[str] = frozenset({"text"})
     """The keys of `conditioning` that this model can take."""
     required_conditions: frozenset[str] = frozenset()
-    """The conditions that the model cannot run without, besides its text or label."""
+    """The conditionings that the model requires, besides its text or label."""
     reads: Collection[str] = ()
-    """The recipe keys that only some models read, such as `sampling.stg`, and that this one does."""
+    """The model-specific recipe keys that this model reads, such as `sampling.stg`."""
     placement: Place | None = None
     """Maps a weight's name to its place in ComfyUI's files, where those fuse several, such as q, k and v."""
     classes = 0
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False
-    """Whether `predict` honours `Batch.sequence_group`."""
+    """Whether `predict` supports sequence parallelism (`Batch.sequence_group`)."""
     time_range = (0.0, 1.0)
     """The noise levels that this network serves. `other_expert` serves the rest."""
 
@@ -97,7 +97,7 @@ class Family(ABC):
 
     @abstractmethod
     def blocks(self, network: nn.Module) -> list[nn.Module]:
-        """The repeated blocks in running order: the units of recomputation, compilation, swapping and sharding.
+        """The repeated blocks in running order: the units of gradient checkpointing, compiling, swapping and sharding.
 
         The first argument of each, by position or by keyword, is the tokens: a tensor, or a tuple of them.
         """
@@ -116,14 +116,14 @@ class Family(ABC):
 
     @cached_property
     def options(self) -> Any:
-        """An instance of `Config`: the recipe's `model.options`, over those that a trained model was saved with."""
+        """The `Config`: `model.options`, over those that a trained model was saved with."""
         return validated(
             self.Config, self.source.notes.get("options", {}) | self.source.config.options, "model.options."
         )
 
     @cached_property
     def width(self) -> int:
-        """The size of a token inside the blocks."""
+        """The hidden size."""
         with torch.device("meta"):
             return block_width(self.blocks(self.build())[0])
 
@@ -133,7 +133,7 @@ class Family(ABC):
 
     @property
     def expert(self) -> str | None:
-        """ "high" or "low" if this network serves only some noise levels, and another network the rest."""
+        """The network's half of a two-expert model, "high" or "low". None in other models."""
         return None if self.time_range == (0.0, 1.0) else "high" if self.time_range[1] == 1 else "low"
 
     @property
@@ -145,9 +145,9 @@ class Family(ABC):
         return ()
 
     def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
-        """Returns this model's conditioning for each recipe key that the standard one does not serve.
+        """Returns the conditionings that replace the standard ones, by recipe key.
 
-        None leaves a key to another of them. The standard `first_frame` makes the first latent frame clean.
+        None marks a key that another of them handles. The standard `first_frame` makes the first latent frame clean.
         """
         return {}
 
@@ -158,7 +158,6 @@ class Family(ABC):
         return other
 
     def with_tiling(self, tiling: bool) -> Self:
-        """Returns the same model with VAE tiling on or off."""
         if tiling == self.autoencoder.tiling:
             return self
         other = copy(self)
@@ -191,7 +190,7 @@ class Family(ABC):
         return name
 
     def in_own_order(self, updates: dict[str, Callable[[], Update]], file: Path) -> dict[str, Callable[[], Update]]:
-        """Returns a LoRA file's updates in this network's row order, if some tool fuses weights in another."""
+        """Returns a LoRA file's updates in this network's row order, where another tool fuses weights differently."""
         return updates
 
     def other_expert(self) -> "Family | None":
@@ -206,7 +205,7 @@ class Family(ABC):
         return self.source.root.child("scheduler").config("scheduler_config.json") if self.source.root else {}
 
     def schedule_options(self, scheduler_config: Mapping[str, Any], steps: int, tokens: int) -> dict[str, Any]:
-        """What the scheduler's `set_timesteps` needs besides the number of steps, for a video of this many tokens."""
+        """Returns the other arguments of the scheduler's `set_timesteps`, for a video of this many tokens."""
         if not scheduler_config.get("use_dynamic_shifting"):
             return {}
         few, many = (scheduler_config[f"{end}_image_seq_len"] for end in ("base", "max"))

@@ -20,13 +20,12 @@ LORA_FILE = "pytorch_lora_weights.safetensors"
 _USUAL_NAMES = (LORA_FILE, "adapter_model.safetensors", "pytorch_lora_weights.bin", "adapter_model.bin")
 
 
-def goes_on(lora: AppliedLora, family: Family) -> bool:
+def applies_to(lora: AppliedLora, family: Family) -> bool:
     return lora.expert in (None, "both", family.expert)
 
 
 def frozen_loras(family: Family) -> list[AppliedLora]:
-    """Returns the entries of `model.loras` that go on this network."""
-    return [lora for lora in family.source.config.loras if goes_on(lora, family)]
+    return [lora for lora in family.source.config.loras if applies_to(lora, family)]
 
 
 def digest_of_loras(loras: Sequence[AppliedLora]) -> str | None:
@@ -37,7 +36,7 @@ def digest_of_loras(loras: Sequence[AppliedLora]) -> str | None:
 
 
 def find_loras(path: Path) -> list[tuple[Path, str | None]]:
-    """The file that `path` is or holds, or the two of a pair, each with its expert where that can be told."""
+    """Returns the LoRA file at `path`, or both files of a pair, each with its expert if known."""
     if (ref := RunRef(path)).run:
         return [(file, expert or told) for saved, expert in ref.saved_loras() for file, told in find_loras(saved)]
     if ref.is_step:
@@ -57,7 +56,7 @@ def find_loras(path: Path) -> list[tuple[Path, str | None]]:
 
 
 def _expert_in_notes(file: Path) -> str | None:
-    """Returns the expert from `final/`'s notes, for a file whose header is too old to record it."""
+    """Older LoRA headers lack the expert, so read `final/`'s notes."""
     notes = file.with_name(NOTES_FILE)
     return read_json(notes).get("base", {}).get("expert") if file.name == LORA_FILE and notes.is_file() else None
 
@@ -101,7 +100,6 @@ def _chosen_expert(file: Path, family: Family, chosen: str | None, how: str) -> 
 
 
 def start_file(path: Path, family: Family) -> Path:
-    """The file of `lora.init_from` that this network continues."""
     found = find_loras(path)
     if len(found) > 1 and not family.expert:
         raise ReeltrainError(
@@ -111,7 +109,7 @@ def start_file(path: Path, family: Family) -> Path:
 
 
 def expert_to_continue(path: Path, family: Family) -> str | None:
-    """The `model.expert` of a new run with `lora.init_from`."""
+    """Returns the `model.expert` of a new run with `lora.init_from`."""
     asked, found = family.source.config.expert, find_loras(path)
     told = found[0][1]
     if not family.expert or len(found) > 1 or told == "both":
@@ -127,5 +125,4 @@ def expert_to_continue(path: Path, family: Family) -> str | None:
 
 
 def expert_file(expert: str) -> str:
-    """Returns the name of one expert's LoRA file in a pair's export."""
     return f"{expert}_noise.safetensors"

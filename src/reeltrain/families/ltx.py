@@ -16,7 +16,7 @@ _NEGATIVE_PROMPT = "worst quality, inconsistent motion, blurry, jittery, distort
 
 
 class LtxProcessor:
-    """An attention processor. diffusers' passes the kernel a text mask, and under autocast keeps q and k in fp32."""
+    """Replaces diffusers' processor, which passes the kernel a text mask, and under autocast keeps q and k in fp32."""
 
     def __call__(
         self,

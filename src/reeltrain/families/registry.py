@@ -26,7 +26,7 @@ _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
 
 @cache
 def built_in_families() -> list[type[Family]]:
-    """Returns every family that is defined in this package. A subclass comes before its base, to be asked first."""
+    """Returns this package's families, subclasses before their bases."""
     package = import_module(__package__)
     modules = [import_module(found.name) for found in pkgutil.walk_packages(package.__path__, f"{__package__}.")]
     classes = (each for module in modules for _, each in inspect.getmembers(module, inspect.isclass))
@@ -35,7 +35,7 @@ def built_in_families() -> list[type[Family]]:
 
 
 def families() -> list[type[Family]]:
-    """Returns the families in the order in which they are asked: installed plug-ins, then the built-in ones."""
+    """Plug-ins come first, and so take precedence."""
     plugins = []
     for name in plugin_names("families"):
         try:

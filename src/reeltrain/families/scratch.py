@@ -10,11 +10,11 @@ from reeltrain.core.geometry import UNIT
 from reeltrain.families.family import Family
 
 QUIET_PATCHES, QUIET_TIME = 0.05, 0.1
-"""Factors on the first layers of patches and time, so that at the start neither drowns the positions and the text."""
+"""Scales on the initial patch and time embeddings, so that neither drowns out the positions and the text."""
 
 
 class Size(NamedTuple):
-    """A built-in size. With no `vae`, it takes that of the family's released model."""
+    """A built-in model size. `vae=None` means the VAE of the family's released model."""
 
     layers: int
     heads: int
@@ -33,15 +33,15 @@ class Size(NamedTuple):
 
 
 def open_gates(shape: tuple[int, ...]) -> Tensor:
-    """The bias of a layer that gives runs of (shift, scale, gate), six parts in all.
+    """Returns the bias of an adaLN layer, (shift, scale, gate) twice, with the gates at 0.5.
 
-    With DiT's closed gates, a short run spends most of its steps before tokens begin to exchange anything.
+    With DiT's zero gates, a short run ends before attention contributes much.
     """
     return torch.tensor([0.0, 0.0, 0.5] * 2).repeat_interleave(shape[0] // 6)
 
 
 class QuickStartFamily(Family):
-    """For a network in which one layer gives all blocks their modulation. A subclass names its layers."""
+    """An initialisation that learns quickly, for networks with one modulation layer. A subclass names the layers."""
 
     modulation_layer: ClassVar[str]
     patch_layer: ClassVar[str]
@@ -57,7 +57,7 @@ class QuickStartFamily(Family):
 
 
 def scratch_defaults(family: Family, lr: float) -> dict[str, Any]:
-    if family.autoencoder.pads:  # the winners of benchmarks/quality.py
+    if family.autoencoder.pads:  # the best settings in benchmarks/quality.py
         return {
             "data": {"frames": 8, "fps": 8, "resolution": 48},
             "objective": {

@@ -37,13 +37,13 @@ class ModelSource:
             raise ReeltrainError(f"model.revision applies to hub models, and {config.name} is not one. Remove the key.")
         self.index = self.root.config("model_index.json") if self.root else {}
         self.notes = self.root.config(NOTES_FILE) if self.root else {}
-        """What reeltrain left beside a model that it trained."""
+        """The contents of reeltrain.json, which is saved beside a trained model."""
         if self.root and self.notes:
             require_version(self.root.path / NOTES_FILE, self.notes.get("version"), NOTES_VERSION)
 
     @contextmanager
     def blaming_config(self) -> Iterator[None]:
-        """`model.config` goes to a library's constructor, which has its own ways of refusing a value."""
+        """Reports an error from a library's constructor as a mistake in `model.config`, if that is set."""
         try:
             yield
         except (AssertionError, TypeError, ValueError, RuntimeError, LookupError, ZeroDivisionError) as error:
@@ -61,7 +61,7 @@ class ModelSource:
         return self.notes.get("defaults", {}).get("conditioning", {}).get(condition) is not None
 
     def transformer(self, folder: str = "transformer") -> Location | None:
-        """Where the weights are; None for a built-in size with none named."""
+        """Returns the weights' location, or None for a built-in size without `model.transformer`."""
         if self.config.transformer:
             return _descend(locate(self.config.transformer, "model.transformer"), folder)
         return self.root and _descend(self.root, folder)
@@ -69,13 +69,13 @@ class ModelSource:
     def transformer_config(self, folder: str = "transformer") -> dict[str, Any]:
         """The config that comes with the weights, or else the pipeline's; empty if there is none."""
         places = [self.transformer(folder), self.root and _descend(self.root, folder)]
-        if self.config.partial:  # the architecture is that of model.name, and the weights only go some way to fill it
+        if self.config.partial:  # model.name decides the architecture
             del places[0]
         return next((config for place in places if place and (config := place.config())), {})
 
     @cached_property
     def single_file(self) -> Weights | None:
-        """The weights, if they come without a config, so that their names and shapes must tell the architecture."""
+        """The weights, if they are one file with no config. Their names and shapes then give the architecture."""
         location = self.transformer()
         return location.weights() if location and location.is_file else None
 
@@ -114,7 +114,7 @@ class ModelSource:
         )
 
     def autoencoder(self, default: str, own: type[DiffusersVae] | None = None) -> Autoencoder:
-        """`own` is a plug-in's kind of VAE, which is known beside the built-in ones."""
+        """Opens the VAE. `own` is a plug-in's VAE class, accepted besides the built-in ones."""
         if (self.config.vae or default) == DCT:
             return CosineBlocks()
         return open_autoencoder(self.component("vae", default), self.vae_options, own)
@@ -134,7 +134,6 @@ class ModelSource:
         return open_text_encoder(location, self.tokenizer(location, default_tokenizer), options)
 
     def open_text(self, kind: type[_Text], location: Location, options: TextOptions, *more: Any) -> _Text:
-        """Makes a text encoder of this class, with its tokenizer. `more` goes to the constructor."""
         return kind(location, self.tokenizer(location) or location, location.config(), options, *more)
 
     def open_second_text(self, kind: type[_Text], location: Location, options: TextOptions) -> _Text:
@@ -158,5 +157,5 @@ class ModelSource:
 
 
 def _descend(location: Location, folder: str) -> Location:
-    """A whole pipeline may be named in place of one of its components."""
+    """Returns the component's subfolder, if `location` is a whole pipeline."""
     return location.child(folder) if location.has(folder) else location

@@ -28,7 +28,7 @@ from reeltrain.model.weights.reading import Weights, dequantised, read_weights
 
 _USUAL_FPS = 24.0
 FILE_PREFIX = "model.diffusion_model."
-"""Before the network's names, in a single file."""
+"""The prefix of weight names in a single-file checkpoint."""
 
 
 class FrameRate(Conditioning):
@@ -49,24 +49,24 @@ class DiffusersFamily(Family):
     """A subclass sets the class attributes, and writes `predict`. The rest is read from the pipeline's folder."""
 
     network_class: ClassVar[str]
-    """Its name in diffusers."""
+    """The network's class name in diffusers."""
     block_lists: ClassVar[Sequence[str]] = ("transformer_blocks",)
     """The network's lists of blocks, in running order."""
     released: ClassVar[str]
     """The hub model whose encoders go with a transformer that comes without any."""
     vae_class: ClassVar[type[DiffusersVae] | None] = None
-    """Needed only for a kind of VAE that `encoders.registry` lacks."""
+    """The VAE's class, if `encoders.registry` lacks it."""
     text_length: ClassVar[int]
     text_sees_padding: ClassVar[bool] = False
     """Whether the pipeline runs its text encoder on padded text without a mask, which changes every token."""
     text_width_key: ClassVar[str | None] = None
     """The key of the network's config that must equal the text encoder's width."""
     recipe_defaults: ClassVar[Mapping[str, Any]] = {}
-    """The makers' settings, as nested recipe keys."""
+    """The model's recommended settings, as nested recipe keys."""
     linear_sigmas: ClassVar[bool] = False
     """Whether the pipeline gives its scheduler evenly spaced noise levels, from 1 down to 1 / steps."""
     original_names: ClassVar[Renames] = Renames()
-    """From diffusers' weight names to those of the original code, which ComfyUI reads."""
+    """Maps diffusers' weight names to the original ones, which ComfyUI reads."""
 
     text_encoder: TextEncoder
 
@@ -100,7 +100,7 @@ class DiffusersFamily(Family):
         return library_class("diffusers", self.network_class)
 
     def stored_config(self) -> dict[str, Any]:
-        """The network's, before `model.config`."""
+        """Returns the network's config, before `model.config` overrides it."""
         return self.source.transformer_config()
 
     def open_text_encoder(self) -> TextEncoder:
@@ -143,7 +143,7 @@ class DiffusersFamily(Family):
         return [FrameRate(self.recipe_defaults.get("data", {}).get("fps") or _USUAL_FPS)]
 
     def pretrained_weights(self) -> Weights:
-        """A file may have the original's names, as `export --format original` writes them."""
+        """Accepts the original weight names too, as `export --format original` writes them."""
         return self._with_own_names(super().pretrained_weights())
 
     def single_file_weights(self, unused: str | None = None) -> Weights:
@@ -182,7 +182,7 @@ def names_in_file(source: ModelSource) -> set[str]:
 
 
 def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: bool) -> dict[str, Any]:
-    """The `objective` section. What the config leaves out has diffusers' default."""
+    """Returns the recipe's `objective` section for a scheduler's config. Missing keys get diffusers' defaults."""
     if config.get("_class_name", "").startswith("FlowMatch") or config.get("prediction_type") == "flow_prediction":
         return {"kind": "flow", "prediction": "velocity"}
     prediction, schedule = config.get("prediction_type", "epsilon"), config.get("beta_schedule", "linear")

@@ -1,3 +1,5 @@
+"""The recipe's `method` and `losses` sections."""
+
 from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
@@ -22,19 +24,20 @@ class DiffusionLossConfig(Section):
 
 
 class PreservationConfig(Section):
-    """Prior preservation: the LoRA is held to the base model's predictions wherever the trigger word is absent."""
+    """Prior preservation: keeps the LoRA close to the base model's predictions wherever the trigger word is absent."""
 
     class_word: str | None = None
-    """Such as `a man`. Each sample is run once more with it in place of `data.trigger`, and held to the base model."""
+    """The class, such as `a man`. Each sample runs again with it in place of `data.trigger`, to match the base
+    model."""
     weight: MayChange[Positive] = 1.0
     """Multiplies the term."""
 
 
 class GuidanceConfig(Section):
-    """For a guidance-distilled model: the diffusion loss scores its output with the guidance taken out again."""
+    """Keeps a model's guidance distillation: the diffusion loss scores its output with the guidance taken out."""
 
     scale: Annotated[float, Field(gt=1, le=100)] = 3.5
-    """The guidance that the model is to keep. It costs one more forward pass, with an empty caption."""
+    """The guidance scale for the model to keep. This loss costs one more forward pass, with an empty caption."""
 
 
 class LossesConfig(NamedParts):
@@ -44,6 +47,6 @@ class LossesConfig(NamedParts):
 
     diffusion: DiffusionLossConfig = Field(default_factory=DiffusionLossConfig)
     preservation: PreservationConfig | None = None
-    """On by default where a dataset is marked `prior`."""
+    """Prior preservation. On by default where a dataset is marked `prior`."""
     guidance: GuidanceConfig | None = None
-    """On by default for MiniMax-H3."""
+    """Keeps a guidance distillation. On by default for MiniMax-H3."""

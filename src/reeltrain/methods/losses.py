@@ -20,7 +20,7 @@ _EMPTY = "uncaptioned "
 
 
 class Guidance(Loss):
-    """Such a model gives u + scale (v - u), where u is its output for an empty caption. So v is what is scored."""
+    """Undoes distilled guidance. The output is u + scale (v - u), with u the empty caption's, and v is scored."""
 
     Config = GuidanceConfig
 
@@ -39,7 +39,7 @@ class Guidance(Loss):
 
 
 class _Uncaptioned(Conditioning):
-    """It has the captions' name, and so their draws: whatever else goes through the text encoder stays the same."""
+    """Puts the empty caption in the targets. It shares the text's name, and so its random draws, such as keyframes."""
 
     def __init__(self, text: Conditioning) -> None:
         self.name, self._text = text.name, text
@@ -59,7 +59,7 @@ def _without_captions(example: Example) -> Example:
 
 
 _CLASS = "class "
-_HELD = "held to base"
+_PRESERVED = "held to base"
 
 
 class Preservation(Loss):
@@ -85,11 +85,11 @@ class Preservation(Loss):
             replace(own.batch, weight=None).mean((now - base).square())
             for own, now, base in zip(step.streams, adapted, bases, strict=True)
         )
-        return self.config.weight * targets[_HELD] * sum(errors)
+        return self.config.weight * targets[_PRESERVED] * sum(errors)
 
 
 class _Targets(Conditioning):
-    """Says which samples are held, gives their captions with the class word, and keeps a prior one unlearned."""
+    """Marks the preserved samples, swaps in the class word, and zeroes the diffusion loss of prior samples."""
 
     name = "preservation"
 
@@ -98,20 +98,20 @@ class _Targets(Conditioning):
         self._text = text
 
     def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
-        return self._text.encode(self._of_class(example)) if self._text else {}
+        return self._text.encode(self._with_class_word(example)) if self._text else {}
 
     def apply(
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
-        is_held = example.is_prior or bool(self._text and example.trigger)
-        targets = {_HELD: torch.tensor([float(is_held)])}
+        is_preserved = example.is_prior or bool(self._text and example.trigger)
+        targets = {_PRESERVED: torch.tensor([float(is_preserved)])}
         if self._text:
-            inputs = self._text.apply(Batch(batch.latents), self._of_class(example), encoded, rng).inputs
+            inputs = self._text.apply(Batch(batch.latents), self._with_class_word(example), encoded, rng).inputs
             targets |= {_CLASS + name: value for name, value in inputs.items()}
         batch = batch.with_targets(**targets)
         return _unscored(batch) if example.is_prior else batch
 
-    def _of_class(self, example: Example) -> Example:
+    def _with_class_word(self, example: Example) -> Example:
         if not example.trigger:
             return example
         trigger = re.compile(rf"(?<!\w){re.escape(example.trigger)}(?!\w)")

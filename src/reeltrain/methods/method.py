@@ -21,7 +21,7 @@ from reeltrain.model.weights.reading import Weights
 
 DIFFUSION, AUDIO = "diffusion", "audio"
 Terms = dict[str, Tensor]
-"""Each term of the loss by name, with one value for each sample: [B]."""
+"""The terms of the loss by name, with one value for each sample: [B]."""
 
 
 class Phase(NamedTuple):
@@ -34,13 +34,13 @@ class Phase(NamedTuple):
 
 
 class Method(nn.Module):
-    """Owns everything that has a gradient. FSDP shards this module, and `plan` traces it."""
+    """A training step, and all that has a gradient. FSDP shards this module, and `plan` traces it."""
 
     Config: ClassVar[type[Section]] = Section
     """The method's keys, under `method`."""
     networks: ClassVar[Sequence[str]] = (DEFAULT,)
-    """The networks that it trains, which all start equal. "default" is the one that is sampled and exported. In a LoRA
-    run they are adapters on one frozen base, and otherwise copies of the model."""
+    """The trained networks, which all start equal. "default" is sampled and exported. In a LoRA run they are adapters
+    on one frozen base, and otherwise copies of the model."""
 
     audio_weight = diffusion_weight = 1.0
     """The recipe's `objective.audio_weight` and `losses.diffusion.weight`."""
@@ -63,7 +63,6 @@ class Method(nn.Module):
 
     @property
     def denoisers(self) -> list[Any]:
-        """The default network, and any full copies of it."""
         return [self.denoiser, *self.extra.values()]
 
     def phases(self, step: int) -> Sequence[Phase]:
@@ -80,7 +79,7 @@ class Method(nn.Module):
         return phase.losses(batch, draw)
 
     def run(self, network: str | None, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
-        """Returns a network's prediction, or with None a LoRA's base model's. Only the phase's has a gradient."""
+        """Returns a network's prediction, or the base model's for None. Only the phase's network has a gradient."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and network == self._trained):
             if network is not None and network in self.extra:
                 return self.extra[network](noisy, time, batch)
@@ -88,7 +87,7 @@ class Method(nn.Module):
                 return self.denoiser(noisy, time, batch)
 
     def predict(self, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
-        """Returns the default network's prediction, for sampling. FSDP gathers weights for it as for `forward`."""
+        """Returns the default network's prediction, for sampling. FSDP wraps this like `forward`."""
         return self.run(DEFAULT, noisy, time, batch)
 
     def trial(self, batch: Batch, draw: Draw, before_backward: Callable[[], object] = lambda: None) -> None:
@@ -99,7 +98,7 @@ class Method(nn.Module):
             loss.sum().backward()
 
     def with_copies(self, weights: Weights) -> Weights:
-        """Returns `weights`, and the default network's as the first values of every other that has none."""
+        """Returns `weights`, with the default network's values for any other network that has none."""
         sources = {name: default_name(name) for name in named_state(self) if network_of(name) != DEFAULT}
         readers = {name: partial(weights.__getitem__, source) for name, source in sources.items() if source in weights}
         return Weights(readers, {name: weights.shapes[sources[name]] for name in readers}).overlaid(weights)
@@ -138,11 +137,10 @@ class Method(nn.Module):
         return terms | ({AUDIO: self.audio_weight * terms[AUDIO]} if step.audio else {}), revisers
 
     def held_out_loss(self, batch: Batch, draw: Draw) -> Terms:
-        """Returns the diffusion loss alone, whatever other terms the run has."""
         return self.diffusion_loss(self.noised_pass(batch, draw))[0]
 
     def _train(self, network: str) -> None:
-        """The adapter stays on until the next phase, so that checkpointed blocks see it in the backward pass too."""
+        """Selects the network to train. Its adapter stays on through the backward pass, for gradient checkpointing."""
         if network != self._trained and self.denoiser.has_adapters:
             self.denoiser.switch_to(network)
         self._trained = network

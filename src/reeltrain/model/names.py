@@ -23,12 +23,11 @@ def plain_name(name: str) -> str:
 
 
 def network_of(name: str) -> str:
-    """Returns which of a method's networks a plain name belongs to."""
     return name.split(".")[1] if name.startswith(EXTRA) else DEFAULT
 
 
 def default_name(name: str) -> str:
-    """Returns the plain name of the same weight in the default network."""
+    """Returns the weight's name in the default network."""
     return name.split(".", 2)[2] if name.startswith(EXTRA) else name
 
 
@@ -41,7 +40,6 @@ def named_weights(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def named_state(model: nn.Module) -> dict[str, Tensor]:
-    """The weights and stored buffers."""
     return {plain_name(name): tensor for name, tensor in model.state_dict(keep_vars=True).items()}
 
 
@@ -56,7 +54,7 @@ def select(
     alias: Callable[[str], str],
     key: str,
 ) -> list[str]:
-    """The names that a pattern matches, in their own form or their `alias`.
+    """Returns the names that a pattern matches, directly or through their `alias`.
 
     A pattern is the name of a preset, or a run of whole dotted parts in which `*` stands for anything.
     """

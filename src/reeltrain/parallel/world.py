@@ -24,7 +24,7 @@ class FailedTogether(ReeltrainError):
 
 @dataclass(frozen=True)
 class World:
-    """The defaults describe one process alone, for which every collective is trivial."""
+    """This process's place in the job. The defaults describe a single process."""
 
     device: torch.device = _CPU
     rank: int = 0

@@ -29,7 +29,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def own_rows(tensor: Tensor) -> slice | None:
-    """Which rows of the whole tensor this rank holds; None if it is not sharded."""
+    """Returns the rows that this rank holds, or None if the tensor is not sharded."""
     if not isinstance(tensor, DTensor):
         return None
     axis = next(axis for axis, placement in enumerate(tensor.placements) if isinstance(placement, Shard))
@@ -69,7 +69,7 @@ def shard(
             reshard_after_forward=not config.keep_gathered,
             ignored_params=exact,
         )
-    # FSDP does not look inside a block that is sharded already, so it is shown the layers by another way.
+    # FSDP does not look inside a sharded block, so expose its layers for the fp32 weights to be found.
     model.block_layers = nn.ModuleList(layer for block in blocks for layer in block.children())
     sharded: set[Any] = {weight for weight in model.parameters() if isinstance(weight, DTensor)}
     fully_shard(model, mesh=mesh, offload_policy=offload, ignored_params=sharded)
@@ -78,7 +78,7 @@ def shard(
 
 
 def _mesh(config: ParallelConfig, world: World) -> DeviceMesh:
-    """The groups that `init_device_mesh` makes would have torch's default timeout."""
+    """Builds the mesh by hand, since `init_device_mesh` ignores our timeout."""
     if world.size == config.shard:
         assert distributed.group.WORLD is not None, "a sharded run has joined a job"
         return DeviceMesh.from_group(distributed.group.WORLD, world.device.type)
@@ -106,7 +106,7 @@ def replicate(model: nn.Module, weights: Iterable[nn.Parameter], world: World) -
 
 
 def gradient_sync(model: nn.Module, *, last: bool) -> AbstractContextManager[object]:
-    """Replicas exchange gradients once an update. Shards do on every pass, since waiting would keep them whole."""
+    """DDP syncs gradients on the last micro-batch only. FSDP syncs on each, or it would hold them unsharded."""
     return model.no_sync() if isinstance(model, DistributedDataParallel) and not last else nullcontext()
 
 

@@ -1,4 +1,4 @@
-"""Which keys may change when a run is resumed."""
+"""The rules for changing keys when a run is resumed."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -14,7 +14,7 @@ from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_classes
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
-_AS_BEFORE = {"data": {"mask_outside": 1.0, "placeholder": ""}}
+_OLD_DEFAULTS = {"data": {"mask_outside": 1.0, "placeholder": ""}}
 
 
 class Change(NamedTuple):
@@ -34,38 +34,38 @@ class Change(NamedTuple):
 
 
 def upgraded(stored: Tree) -> Tree:
-    """Returns a stored recipe with the keys that it is too old to have."""
     model = stored.get("model", {})
     was_on_pixels = model.get("name") == "tiny" and not model.get("vae")
-    return merge(_AS_BEFORE, stored, {"model": {"vae": PIXELS}} if was_on_pixels else {})
+    return merge(_OLD_DEFAULTS, stored, {"model": {"vae": PIXELS}} if was_on_pixels else {})
 
 
 def changes(stored: Tree, recipe: Recipe, family: Family, step: int = 0) -> list[Change]:
-    """Returns how `recipe` differs from the `stored` one of a run that has reached `step`."""
     earlier, plugins = (
         Recipe.from_dict(upgraded(stored)),
         {key: plugin.Config for key, plugin in plugin_classes(recipe, family).items()},
     )
-    found = _between(_values(earlier), _values(recipe), plugins)
+    found = _diff(_values(earlier), _values(recipe), plugins)
     if len(earlier.stages) != len(recipe.stages):
         return [*found, Change("the number of stages", len(earlier.stages), len(recipe.stages), OnResume.FIXED)]
-    of_stages = [change for stage in range(len(recipe.stages)) for change in _of_stage(earlier, recipe, stage, step)]
+    of_stages = [
+        change for stage in range(len(recipe.stages)) for change in _stage_changes(earlier, recipe, stage, step)
+    ]
     return found + of_stages
 
 
-def _of_stage(earlier: Recipe, recipe: Recipe, index: int, step: int) -> Iterator[Change]:
-    """A stage's keys have the rules of the run's, except that what lies ahead may be planned anew."""
+def _stage_changes(earlier: Recipe, recipe: Recipe, index: int, step: int) -> Iterator[Change]:
+    """Yields one stage's changes. They follow the run's rules, but steps not yet reached may change freely."""
     old, new, name = earlier.stages[index], recipe.stages[index], f"stage {index + 1}"
     after = stage_starts([stage.steps for stage in earlier.stages])[index]
     if old.steps != new.steps:
         lies_ahead = index == len(recipe.stages) - 1 or step <= after + min(old.steps or 0, new.steps or 0)
         yield Change(f"{name}, steps", old.steps, new.steps, OnResume.FREE if lies_ahead else OnResume.FIXED)
-    for change in _between(flatten(old.overrides), flatten(new.overrides), {}):
+    for change in _diff(flatten(old.overrides), flatten(new.overrides), {}):
         rule = OnResume.FREE if change.rule is OnResume.FIXED and step <= after else change.rule
         yield change._replace(key=f"{name}, {change.key}", rule=rule)
 
 
-def _between(before: Tree, after: Tree, plugins: Mapping[str, type[Section]]) -> list[Change]:
+def _diff(before: Tree, after: Tree, plugins: Mapping[str, type[Section]]) -> list[Change]:
     return [
         Change(key, old, new, _rule(key, plugins))
         for key in {**before, **after}
@@ -75,7 +75,7 @@ def _between(before: Tree, after: Tree, plugins: Mapping[str, type[Section]]) ->
 
 
 def _values(recipe: Recipe) -> Tree:
-    """A part that is on counts as a value, even if it has no keys."""
+    """Returns the flat recipe, with a value for each conditioning or loss that is on, even if it has no keys."""
     parts = {"conditioning": recipe.conditioning, "losses": recipe.losses}
     return flatten(recipe.to_dict() | {"stages": []}) | {
         f"{key}.{name}": True for key, part in parts.items() for name in part.active

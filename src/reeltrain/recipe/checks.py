@@ -10,11 +10,11 @@ from reeltrain.recipe.wiring import conditionings
 _HIGHEST_RANK = 8192
 
 
-def check_alone(recipe: Recipe) -> None:
+def check_keys(recipe: Recipe) -> None:
     data, lora, train = recipe.data, recipe.lora, recipe.train
     swaps = train.swap_blocks not in ("auto", 0)
     refuse_idle_keys(recipe)
-    recipe.objective.refuse_senseless()
+    recipe.objective.refuse_conflicts()
     _check_preservation(recipe)
     _check_score(recipe)
     refuse(

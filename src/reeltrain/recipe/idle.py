@@ -1,6 +1,6 @@
-"""Keys that would have no effect. No option is ignored in silence.
+""" "Idle" keys, which would have no effect. None is ignored silently.
 
-Such a key is an error, or a warning where that depends on the data, or where stored runs have it.
+An idle key is an error, or a warning if that depends on the data or if stored runs have it.
 """
 
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge
 
 _Rule = tuple[str, object, str]
-"""Keys with spaces between them; whether they are idle; and how "KEY has no effect" goes on."""
+"""Space-separated keys; whether they are idle; and the rest of the message "KEY has no effect"."""
 _MODEL_KEYS = (
     "sampling.modality_guidance",
     "sampling.stg",
@@ -29,7 +29,6 @@ _MODEL_KEYS = (
 
 
 def _idle(recipe: Recipe, *rules: _Rule) -> list[str]:
-    """Returns a message for each idle key that is not at its default."""
     idle = ((key, why) for keys, is_idle, why in rules if is_idle for key in keys.split())
     return [f"{key} has no effect{why}" for key, why in idle if recipe.is_changed(key)]
 
@@ -52,7 +51,6 @@ def drop_inapplicable(recipe: Recipe, given: Tree) -> None:
 
 
 def refuse_idle_keys(recipe: Recipe) -> None:
-    """Refuse the keys that other keys make idle."""
     lora, train, objective = recipe.lora, recipe.train, recipe.objective
     built_in = " ".join(
         f"objective.{key}" for key in type(objective).model_fields if key not in ("class", "kind", "options")
@@ -112,7 +110,6 @@ def refuse_idle_keys(recipe: Recipe) -> None:
 
 
 def refuse_idle_for_model(recipe: Recipe, family: Family, conditionings: Sequence[Conditioning]) -> None:
-    """Refuse the keys that this model does not read."""
     name, guides_references = recipe.model.name, any(isinstance(each, References) for each in conditionings)
     unread = f" on {name}. Remove it."
     _refuse_idle(
@@ -155,7 +152,6 @@ def _tracker_rules(recipe: Recipe) -> list[_Rule]:
 
 
 def adjustments(recipe: Recipe, geometry: Geometry) -> list[str]:
-    """Returns a note for each size that the model's geometry rounds."""
     notes = []
     parts: list[DataConfig | FurtherDataset] = [recipe.data, *recipe.data.more]
     for part in parts:
@@ -170,7 +166,6 @@ def adjustments(recipe: Recipe, geometry: Geometry) -> list[str]:
 
 
 def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[str]:
-    """Returns warnings for the keys that do nothing with this model and data."""
     model, data, train, optimizer = recipe.model, recipe.data, recipe.train, recipe.optimizer
     items = dataset.items + dataset.held_out + dataset.pool
     has_stills, has_videos = any(item.length == 1 for item in items), any(item.length > 1 for item in items)

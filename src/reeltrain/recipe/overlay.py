@@ -9,7 +9,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 
 # Giving one key of a group drops the defaults of the others.
-_RIVALS = (
+_EXCLUSIVE = (
     ("train.steps", "train.epochs"),
     ("data.fps", "data.stride"),
     ("data.resolution", "data.resolutions", "data.max_pixels"),
@@ -18,7 +18,7 @@ _RIVALS = (
 
 def overlaid(defaults: Tree, given: Tree) -> Tree:
     flat_defaults, flat_given = flatten(defaults), flatten(given)
-    for group in _RIVALS:
+    for group in _EXCLUSIVE:
         if any(flat_given.get(key) is not None for key in group):
             flat_defaults |= dict.fromkeys(group)
     return merge(nest(flat_defaults), given)

@@ -1,4 +1,4 @@
-"""Reading recipes. Every scalar stays text until the schema converts it, so `no` and `007` can be prompts."""
+"""Reads recipes. Scalars stay text until the schema converts them, so `no` and `007` can be prompts."""
 
 import logging
 import re
@@ -72,7 +72,7 @@ def parse_yaml(text: str, where: str) -> Any:
 
 
 def _require_bounded(text: str, where: str) -> None:
-    """Before anything is built from it, since composing recurses."""
+    """Refuses deep or huge YAML before it is composed, which recurses."""
     depth = 0
     for count, event in enumerate(yaml.parse(text, Loader=_LOADER)):
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
@@ -88,7 +88,7 @@ class _Converter:
     def convert(self, node: yaml.Node, depth: int, name: str) -> Any:
         self._values += 1
         if depth > _MAX_DEPTH or self._values > _MAX_VALUES:
-            raise self._refusal(node, _TOO_MUCH)  # aliases can make much of little
+            raise self._refusal(node, _TOO_MUCH)  # aliases can expand exponentially
         if isinstance(node, yaml.ScalarNode):
             return None if not node.style and node.value in _NULLS else node.value
         if isinstance(node, yaml.SequenceNode):

@@ -47,7 +47,7 @@ _OF_ONE_TRAINER = {
 
 
 def json_schema() -> dict[str, Any]:
-    """With the short forms that the sections' validators accept."""
+    """Returns the JSON Schema, including the short forms that validators accept."""
     schema = Recipe.model_json_schema()
     sections = schema["$defs"]
     for name in ("ConditioningConfig", "LossesConfig"):
@@ -97,7 +97,7 @@ def _row(key: str, field: FieldInfo) -> str:
 
 
 def _limit(parts: Iterable[Any]) -> int | None:
-    """The lowest upper bound of a whole number, wherever in its annotation that stands."""
+    """Returns the lowest integer upper bound in an annotation."""
     bounds = [getattr(part, "le", None) or _limit(getattr(part, "metadata", get_args(part))) for part in parts]
     return min((bound for bound in bounds if isinstance(bound, int) and 1 < bound < MOST), default=None)
 

@@ -13,7 +13,7 @@ from reeltrain.families.registry import open_family
 from reeltrain.methods.config import PreservationConfig
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.weights.location import is_local
-from reeltrain.recipe.checks import check_against_family, check_alone
+from reeltrain.recipe.checks import check_against_family, check_keys
 from reeltrain.recipe.overlay import make_paths_absolute, overlay
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import settle_stages, stage_recipes
@@ -31,7 +31,7 @@ class Resolved(NamedTuple):
 
 
 def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
-    """`settled` holds the defaults that a resumed run started with, which outrank today's. It is None for a new run."""
+    """Fills in and checks the recipe. `settled` holds a resumed run's defaults, and is None for a new run."""
     given, is_new, settled = recipe.given(), settled is None, settled or {}
     model = ModelConfig(**given.get("model", {}))
     model.options = settled.get("model", {}).get("options", {}) | model.options
@@ -49,7 +49,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         family = open_family(model, conditions)
     model.loras = place_loras(model.loras, family, model.expert, "model.loras")
     defaults = merge(_general_defaults(recipe, family), family.defaults(), family.source.notes.get("defaults", {}))
-    if model.from_scratch:  # the makers' words mean nothing to it
+    if model.from_scratch:  # an untrained model cannot use the release's negative prompt
         defaults = merge(defaults, {"sampling": {"negative_prompt": ""}})
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
@@ -85,7 +85,7 @@ def _combine(defaults: Tree, given: Tree) -> Recipe:
         recipe.losses.preservation = recipe.losses.preservation or PreservationConfig()
     settle_stages(recipe, given)
     for stage in stage_recipes(recipe):
-        check_alone(stage)
+        check_keys(stage)
     return recipe
 
 
@@ -120,7 +120,6 @@ def _check_frozen_loras(recipe: Recipe, family: Family) -> None:
 
 
 def _settle_plugin_keys(recipe: Recipe, family: Family) -> None:
-    """Check each plug-in's keys against its `Config`, and fill in its defaults."""
     for key, plugin in plugin_classes(recipe, family).items():
         parent, _, name = key.partition(".")
         section = getattr(recipe, parent)
@@ -134,7 +133,7 @@ def _settle_plugin_keys(recipe: Recipe, family: Family) -> None:
 
 
 def _for_objective(defaults: Tree, kind: str) -> Tree:
-    """A family's settings for its own objective do not carry over to the other kind."""
+    """Drops the family's objective defaults if the user chose another kind."""
     own = defaults.get("objective", {})
     if own.get("kind", "flow") == kind:
         return defaults
@@ -147,7 +146,7 @@ def _for_objective(defaults: Tree, kind: str) -> Tree:
 
 
 def _pinned(model: ModelConfig, family: Family) -> ModelConfig:
-    """Names that mean the same later, from any working directory."""
+    """Returns the config with absolute paths and the hub commit, so that it means the same later."""
     pinned, root = model.model_copy(), family.source.root
     for role in COMPONENTS:
         name = getattr(model, role)

@@ -1,3 +1,5 @@
+"""The `Recipe`: all sections together."""
+
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Self

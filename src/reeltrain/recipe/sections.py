@@ -1,4 +1,4 @@
-"""The sections whose components lie above the recipe in the layers."""
+"""The recipe sections of training, sampling and validation, whose code this package may not import."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -45,7 +45,7 @@ class ShotPrompt(_FromText):
     """One shot. A plain string is short for `{prompt: ...}`."""
 
     prompt: str
-    """The text."""
+    """The shot's prompt."""
     frames: Count | None = None
     """The length. Shots that have none share the rest of the clip equally."""
 
@@ -54,7 +54,7 @@ class Prompt(_FromText):
     """One video to make. A plain string is short for `{prompt: ...}`."""
 
     prompt: str | None = None
-    """The text."""
+    """The text prompt."""
     label: str | None = None
     """The class, by name or number."""
     image: UserPath | None = None
@@ -68,9 +68,9 @@ class Prompt(_FromText):
     control: UserPath | None = None
     """A control video or picture, for a conditioning that reads one."""
     references: Annotated[list[UserPath | list[UserPath]], BeforeValidator(as_list)] = Field(default=[])
-    """Pictures, which fill the places in order. A folder or an inner list is one identity."""
+    """Reference images, in order. A folder or an inner list is one identity."""
     shots: list[ShotPrompt] = Field(default=[])
-    """In place of `prompt`."""
+    """Several shots, in place of `prompt`."""
 
     @property
     def title(self) -> str:
@@ -85,7 +85,7 @@ class TrainConfig(Section):
     epochs: MayChange[Count | None] = None
     """The length in passes over the data. With `steps` also given, the shorter one ends the run."""
     batch_size: Annotated[Count, Field(le=65_536)] = 1
-    """Clips in one optimizer step, over all GPUs. What does not fit at once runs by gradient accumulation."""
+    """The effective batch size: clips in one optimizer step, over all GPUs. Gradient accumulation is automatic."""
     seed: Natural = 0
     """Decides the initial weights, the order of the data, times, noise and dropout."""
     weights: Texts = Field(default=["all"], min_length=1)
@@ -101,31 +101,31 @@ class TrainConfig(Section):
     compile: MayChange[Switch] = "auto"
     """Compile the blocks. `auto` does when the run is long enough to repay it."""
     matmul: Literal["auto", "int8", "fp8"] = "auto"
-    """The arithmetic of the blocks' frozen linear layers. `auto` is `precision`. The others are faster on a GPU, store
-    those weights in 8 bits too, and change the gradients slightly."""
+    """The format of matrix products in the blocks' frozen linear layers. `auto` follows `precision`. The others are
+    faster on a GPU, store those weights in 8 bits too, and change the gradients slightly."""
     attention: MayChange[Literal["auto", "flash", "flash3", "efficient", "cudnn", "math"]] = "auto"
     """The attention kernel to try first. `auto` times them on a GPU if clips are long, and else leaves it to torch."""
     tf32: MayChange[bool] = True
-    """On CUDA, run fp32 matrix products in TF32."""
+    """Run fp32 matrix products in TF32, on CUDA."""
     memory_gib: MayChange[Positive | None] = None
     """The VRAM of each GPU that the `auto` settings below may use, in GiB. The default is all that is free."""
     host_memory_gib: MayChange[Positive | None] = None
     """The RAM of each machine, for all of its ranks. The default is what it has, or its container's or job's limit."""
     recompute: MayChange[Literal["auto", "none", "keep_attention", "all", "offload_attention", "offload"]] = "auto"
-    """Gradient checkpointing, by what the backward pass computes again: nothing; all but attention; all; or either of
-    those two, from what is kept in host memory."""
+    """Gradient checkpointing, to save VRAM. `keep_attention` recomputes everything but attention, and `all` everything.
+    `offload_attention` and `offload` do the same, and keep the saved activations in RAM."""
     recompute_blocks: MayChange[Literal["auto"] | Count] = "auto"
     """How many blocks use gradient checkpointing. `auto` is the fewest that fit if `recompute` is `auto`, and else
     all that gain by it."""
     slice_tokens: MayChange[Literal["auto"] | Natural] = "auto"
-    """Those blocks work on this many tokens at a time, which takes a third of the memory; 0 is all at once. `auto`
-    slices long clips where that makes room for faster settings."""
+    """Checkpointed blocks process this many tokens at a time, in a third of the VRAM; 0 is all at once. `auto` slices
+    long clips where that makes room for faster settings."""
     swap_blocks: MayChange[Literal["auto"] | Natural] = "auto"
     """Block swap: how many blocks keep their frozen weights in RAM. `auto` swaps only what does not fit."""
     micro_batch_tokens: MayChange[Literal["auto"] | Count] = "auto"
     """The most tokens in a micro-batch, which decides the gradient accumulation. A clip that has more goes alone."""
     max_minutes: MayChange[Positive | None] = None
-    """Save and stop after this much wall time. The same command then goes on."""
+    """Save and stop after this much wall time. The same command then resumes."""
     profile_steps: MayChange[Count | None] = None
     """Write a profiler trace of this many steps to `logs/`, after two steps of warm-up."""
 
@@ -134,7 +134,7 @@ class StageConfig(Section):
     """A part of the run, with the keys that differ in it. See [Stages](training.md#stages)."""
 
     steps: MayChange[Count | None] = None
-    """Its length. The last stage goes on until `train.steps`, whose default is the sum of all lengths."""
+    """The stage's length. The last stage goes on until `train.steps`, whose default is the sum of all lengths."""
     data: AltersData[dict[str, Any]] = Field(default={})
     """Any key of `data` but `held_out`, `seed`, `mask_outside`, `workers` and `allow_changes`."""
     cache: AltersData[dict[str, Any]] = Field(default={})
@@ -143,7 +143,7 @@ class StageConfig(Section):
     """`shift`, `time_density`, `logit_mean`, `logit_std` and `mode_scale`. Unless it is set here, the shift follows the
     size: the last stage's, times the square root of the ratio of tokens."""
     optimizer: MayChange[dict[str, Any]] = Field(default={})
-    """`lr`, the peak rate. One schedule spans all stages."""
+    """`lr`, the peak learning rate. One schedule spans all stages."""
     train: dict[str, Any] = Field(default={})
     """`batch_size`."""
 
@@ -177,7 +177,7 @@ class CheckpointConfig(Section):
     keep: MayChange[Count | None] = 3
     """How many checkpoints are kept; null keeps all. Files in `loras/` are never pruned."""
     background: MayChange[bool] = True
-    """Write from a copy in host memory while training goes on, where there is room for the copy."""
+    """Asynchronous saving: write from a copy in RAM while training goes on, if the copy fits."""
 
 
 class SamplingConfig(Section):
@@ -186,22 +186,22 @@ class SamplingConfig(Section):
     steps: MayChange[DenoisingSteps] = 30
     """Denoising steps."""
     guidance: MayChange[NonNegative | tuple[NonNegative, NonNegative]] = 5.0
-    """Classifier-free guidance towards the prompt or label; 1 turns it off. `[4, 3]` gives each of two experts its own,
-    the high-noise one first."""
+    """The CFG (classifier-free guidance) scale; 1 turns it off. `[4, 3]` gives each network of a pair its own, the
+    high-noise one first."""
     reference_guidance: MayChange[NonNegative | None] = None
     """Guidance towards the references. The default is `guidance`; another value costs a third pass."""
     audio_guidance: MayChange[NonNegative | None] = None
     """Guidance of the sound. The default is `guidance`, or the model's own."""
     modality_guidance: MayChange[NonNegative] = 1.0
-    """In LTX-2, guidance away from a pass in which picture and sound do not see each other; 1 turns it off."""
+    """LTX-2's guidance away from a pass in which picture and sound do not see each other; 1 turns it off."""
     stg: MayChange[NonNegative] = 0.0
-    """In LTX-2.3 and later, spatio-temporal guidance: away from a pass in which `stg_blocks` skip self-attention."""
+    """Spatio-temporal guidance (LTX-2.3 and later): away from a pass in which `stg_blocks` skip self-attention."""
     stg_blocks: MayChange[list[Natural]] = Field(default=[28], min_length=1)
-    """Counted from 0."""
+    """The blocks that `stg` skips, counted from 0."""
     guidance_rescale: MayChange[Share] = 0.0
-    """How far a guided flow is scaled back to the unguided one's contrast."""
+    """CFG rescale: how far a guided flow is scaled back to the unguided one's contrast."""
     negative_prompt: MayChange[str] = ""
-    """What guidance steers away from. A released model has its makers' by default, and `""` is none."""
+    """What guidance steers away from. The default is the released model's, and `""` is none."""
     scheduler: MayChange[Literal["auto", "euler", "euler_ancestral", "unipc", "dpm", "ddim", "ddpm"]] = "auto"
     """`auto` is the model's own scheduler, or else one that suits the objective."""
     shift: MayChange[Positive | None] = None
@@ -243,15 +243,16 @@ class ValidationConfig(Section):
     """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
     prompts: MayChange[Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)]] = None
-    """With no items either, the default is the first item: its caption, or all its conditions. `[]` is none."""
+    """The prompts to sample; `[]` is none. If no items are named either, the default is the first item's caption, or
+    all its conditions."""
     items: MayChange[Texts] = Field(default=[])
     """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
     held_out: MayChange[Annotated[int, Field(ge=0, le=10_000)] | list[Natural]] = 0
-    """How many held-out items are sampled in the same way, or a list of their places, from 0."""
+    """How many held-out items are sampled like `items`, or a list of their indices, from 0."""
     every: MayChange[Count] = 250
     """Steps between validations."""
     every_epochs: MayChange[Count | None] = None
-    """Also validate after this many epochs."""
+    """Epochs between validations, in addition to `every`."""
     steps: MayChange[DenoisingSteps | None] = 20
     """Denoising steps; null takes `sampling.steps`."""
     seed: MayChange[Natural] = 0
@@ -259,7 +260,7 @@ class ValidationConfig(Section):
     score: MayChange[ScoreConfig | None] = None
     """Measure KVD and FVD too. `true` turns it on with its defaults."""
     best: MayChange[Literal["loss", "kvd", "fvd"]] = "loss"
-    """What `RUN/best` has the lowest of: the held-out loss, or a figure of `validation.score`."""
+    """The metric that picks `RUN/best`, by its lowest value: the held-out loss, or one of `validation.score`."""
 
     @model_validator(mode="before")
     @classmethod

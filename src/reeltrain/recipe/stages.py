@@ -31,13 +31,13 @@ from reeltrain.recipe.wiring import build_losses, sample_builder
 
 
 def stage_trees(stored: Tree) -> list[Tree]:
-    """Each stage of a stored recipe, as a recipe without stages."""
+    """Returns each stage of a stored recipe as a recipe without stages."""
     stages = [StageConfig.model_validate(stage).overrides for stage in stored.get("stages", [])]
     return [overlaid(stored | {"stages": []}, stage) for stage in stages] or [stored]
 
 
 def stage_recipes(recipe: Recipe) -> list[Recipe]:
-    """The last one describes the finished model: its size, its shift and its held-out data."""
+    """Returns a recipe for each stage. The last describes the finished model: its size, shift and held-out data."""
     if not recipe.stages:
         return [recipe]
     base: Tree = recipe.to_dict() | {"stages": []}
@@ -51,7 +51,7 @@ def stage_recipes(recipe: Recipe) -> list[Recipe]:
 
 
 def require_paths(asked: Recipe) -> list[Path]:
-    """Of every dataset of every stage, before the model is opened."""
+    """Returns the dataset paths of all stages, without opening the model."""
     keys = [{key: stage.data[key] for key in stage.data.keys() & {"path", "more"}} for stage in asked.stages]
     configs = [validated(DataConfig, asked.data.given() | own, "data.") for own in keys] or [asked.data]
     return [dataset.require_path() for config in configs for dataset in config.datasets]
@@ -87,16 +87,16 @@ def stage_starts(lengths: Sequence[int | None]) -> list[int]:
 @dataclass(eq=False)
 class Stage:
     recipe: Recipe
-    """As it was before the data's defaults were filled in."""
+    """The stage's recipe, before the data's defaults were filled in."""
     dataset: Dataset
     variants: int | None
-    """How many of each item are cached. None draws anew at every visit."""
+    """How many augmented variants of each item are cached. None if latents are not cached."""
     after: int
     until: int | None
-    """None for the last, which goes on until the run ends."""
+    """The stage's last step. None for the final stage, which lasts until the run ends."""
     objective: ObjectiveConfig
     lr_scale: float
-    """Its peak learning rate, as a multiple of the run's `optimizer.lr`."""
+    """The stage's peak learning rate, as a multiple of the run's `optimizer.lr`."""
 
     @cached_property
     def buckets(self) -> Counter[Shape]:
@@ -108,7 +108,7 @@ class Stage:
         return ItemOrder([item.repeats for item in self.dataset.items], train.batch_size, train.seed, self.after)
 
     def steps(self, done: int, last: int) -> range:
-        """Those that it has left, in a run that has `done` some and ends at `last`."""
+        """Returns the stage's remaining steps, in a run that is at step `done` and ends at `last`."""
         return range(max(done, self.after) + 1, min(self.until or last, last) + 1)
 
     def mean_tokens(self, geometry: Geometry) -> float:
@@ -116,7 +116,6 @@ class Stage:
 
 
 def family_for_data(family: Family, stages: Sequence[Stage]) -> Family:
-    """Tell the family whether the data has sound, and how many references a clip has at most."""
     config, datasets = stages[-1].recipe.conditioning.references, [stage.dataset for stage in stages]
     has_sound = bool(family.audio_encoder) and any(any(map(each.is_heard, each.items)) for each in datasets)
     most = 0
@@ -129,7 +128,7 @@ def family_for_data(family: Family, stages: Sequence[Stage]) -> Family:
 def read_stages(
     recipe: Recipe, family: Family | None, world: World = ALONE, histories: Sequence[History] = ()
 ) -> list[Stage]:
-    """With no family, every shape is legal, and any paired file is taken."""
+    """Loads each stage's dataset. With no family, every shape is legal, and any paired file is taken."""
     roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else set(ROLES)
     if recipe.conditioning.plugins or recipe.losses.plugins or (family and type(family) not in built_in_families()):
         roles.add(COLUMNS)
@@ -169,7 +168,7 @@ def read_stages(
 
 
 def clips_per_step(stages: Sequence[Stage], done: int, last: int) -> dict[Shape, float]:
-    """How many clips of each shape the average remaining step has."""
+    """Returns the mean number of clips of each shape in a remaining step."""
     clips: dict[Shape, float] = {}
     for stage in stages:
         share = len(stage.steps(done, last)) / (last - done) if last > done else 1 / len(stages)
@@ -179,7 +178,7 @@ def clips_per_step(stages: Sequence[Stage], done: int, last: int) -> dict[Shape,
 
 
 def notes_on(stages: Sequence[Stage], recipe: Recipe, family: Family | None) -> list[str]:
-    """Returns the warnings of `check` and `train`. A key is idle only if it is idle in every stage."""
+    """A key is reported as idle only if it is idle in every stage."""
     notes = [stage.dataset.notes + adjustments(stage.recipe, stage.dataset.clip_sampler.geometry) for stage in stages]
     idle = [idle_keys(stage.recipe, family, stage.dataset) for stage in stages]
     found = [note for own in notes for note in own] + [note for note in idle[-1] if all(note in own for own in idle)]

@@ -9,7 +9,7 @@ _LEAVES = ("resolutions", "image_resolution")
 
 
 def merge(*trees: Tree) -> Tree:
-    """Later trees win, key by key."""
+    """Merges recursively. Later trees win."""
     merged: Tree = {}
     for tree in trees:
         _merge_into(merged, tree)
@@ -37,7 +37,6 @@ def flatten(tree: Tree, prefix: str = "") -> Tree:
 
 
 def nest(flat: Tree) -> Tree:
-    """The inverse of `flatten`."""
     branches = []
     for dotted, value in flat.items():
         for key in reversed(dotted.split(".")):

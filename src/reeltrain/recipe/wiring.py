@@ -36,7 +36,6 @@ _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
 
 
 def training_geometry(recipe: Recipe, family: Family) -> Geometry:
-    """Returns the family's geometry, with what the conditionings add to each clip."""
     geometry = family.geometry
     for conditioning in conditionings(recipe, family):
         geometry = conditioning.training_geometry(geometry)
@@ -46,7 +45,7 @@ def training_geometry(recipe: Recipe, family: Family) -> Geometry:
 
 
 def plugin_classes(recipe: Recipe, family: Family) -> dict[str, Any]:
-    """Returns each plug-in that the recipe uses, by the key under which its settings stand."""
+    """Returns each plug-in class that the recipe uses, by the recipe key of its settings."""
     found: dict[str, Any] = {"model.options": type(family)} if getattr(family.Config, "model_fields", None) else {}
     found["method"] = (
         load_plugin("methods", "", Method, named) if (named := class_name(recipe.method)) else DiffusionMethod
@@ -92,7 +91,6 @@ def _captions(recipe: Recipe, family: Family, config: TextConfig | None) -> Cond
 
 
 def conditionings(recipe: Recipe, family: Family) -> list[Conditioning]:
-    """Returns the recipe's conditionings, in the order in which they are applied."""
     config, vae, geometry = recipe.conditioning, family.autoencoder, family.geometry
     label = Label(config.label, family.classes) if config.label else None
     captions = list(filter(None, (_captions(recipe, family, config.text), label)))
@@ -128,7 +126,7 @@ def kind_of_run(recipe: Recipe, family: Family) -> str:
 
 
 def frozen_format(recipe: Recipe) -> str | None:
-    """Returns the storage format of the blocks' frozen linear layers, if it is not `train.precision`."""
+    """The blocks' storage format, if it is not `train.precision`."""
     return recipe.model.quantize if recipe.train.matmul == "auto" else recipe.train.matmul
 
 
@@ -140,7 +138,6 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
 
 
 def build_objective(config: ObjectiveConfig, family: Any = None) -> Objective:
-    """Only a plug-in's objective needs the `family`."""
     if config.is_plugin:
         plugin = load_plugin("objectives", config.kind, Objective, class_name(config))
         return plugin(plugin.Config.model_validate(config.options), family)

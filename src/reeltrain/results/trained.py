@@ -18,7 +18,7 @@ from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
-from reeltrain.families.loras import LORA_FILE, digest_of_loras, expert_file, frozen_loras, goes_on, place_loras
+from reeltrain.families.loras import LORA_FILE, applies_to, digest_of_loras, expert_file, frozen_loras, place_loras
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
 from reeltrain.model.adapters.header import FROZEN_KEY
@@ -39,7 +39,7 @@ from reeltrain.runs.ref import RunRef
 logger = logging.getLogger(__name__)
 
 Loras = str | Path | Sequence[str | Path] | None
-"""One or several, each a path or `FILE[:STRENGTH][:EXPERT]`."""
+"""One LoRA or several, each a path or `FILE[:STRENGTH][:EXPERT]`."""
 
 
 @dataclass(frozen=True)
@@ -50,13 +50,13 @@ class TrainedModel:
     """What training changed. None for a base model, or one whose LoRA is in `lora.init_from`."""
     step: int | None = None
     other: "TrainedModel | None" = None
-    """The other expert, where it is not the stock one. Where both were trained, `other` is the low-noise one."""
+    """The other expert, unless it is the released one. If both were trained, the low-noise one."""
     added: tuple[AppliedLora, ...] = ()
     """The LoRAs of `--lora` that go on this network."""
     base_digest: str | None = None
-    """Of the weights that a run started from."""
+    """Hash of the base weights."""
     trained_digest: str | None = None
-    """Of `weights`, where they are a checkpoint's."""
+    """Hash of `weights`, if they come from a checkpoint."""
 
     @classmethod
     def of_checkpoint(
@@ -78,7 +78,7 @@ class TrainedModel:
 
     @classmethod
     def of_expert(cls, run: RunFolder, overrides: Tree | None = None) -> "TrainedModel":
-        """As far as it has been trained, which before its first turn is not at all."""
+        """Returns one run of a pair at its latest checkpoint, or untrained if it has none."""
         if checkpoint := run.newest("weights", "ema"):
             return cls.of_checkpoint(checkpoint, overrides=overrides)
         stored: Tree = stage_trees(run.read_recipe())[-1] | {"losses": {}, "method": {}}
@@ -138,26 +138,26 @@ class TrainedModel:
         files = [LoraFile(lora.file) for lora in placed]
         present = {lora.file.name for lora in (*placed, *self.recipe.model.loras)}
         for lora, file in zip(placed, files, strict=True):
-            _introduce(lora, file, present)
+            _log_lora(lora, file, present)
         with_text = isinstance(self.family.text_encoder, PretrainedText) and any(f.adapts_text_encoder for f in files)
 
         def adapted(part: TrainedModel) -> TrainedModel:
             recipe = part.recipe.model_copy(deep=True)
             recipe.lora.text_encoder |= with_text
-            return replace(part, recipe=recipe, added=tuple(lora for lora in placed if goes_on(lora, part.family)))
+            return replace(part, recipe=recipe, added=tuple(lora for lora in placed if applies_to(lora, part.family)))
 
         needs_other = with_text or any(lora.expert != self.family.expert for lora in placed)
         other = self.other or (self.stock_expert() if needs_other else None)
         return replace(adapted(self), other=other and adapted(other))
 
     def stock_expert(self) -> "TrainedModel | None":
-        """The other expert, with no more than its share of `model.loras`."""
+        """Returns the released other expert, with its entries of `model.loras`."""
         family, lora = self.family.other_expert(), LoraConfig(text_encoder=self.recipe.lora.text_encoder)
         return None if family is None else TrainedModel(self.recipe.model_copy(update={"lora": lora}), family)
 
     @property
     def has_lora(self) -> bool:
-        """Apart from `model.loras`, which count as part of the base model."""
+        """Whether there is a LoRA besides `model.loras`, which count as the base model."""
         return bool(self.recipe.lora.rank or self.added)
 
     @property
@@ -172,7 +172,7 @@ class TrainedModel:
         return denoiser, weights.overlaid(self.weights) if self.weights and not lora.rank else weights
 
     def changes(self, denoiser: Callable[[], Denoiser], strength: float) -> Changes:
-        """What its own LoRA and the added ones do. Only files need the denoiser, for its names."""
+        """Returns the updates of the trained LoRA and the added ones. `denoiser` is called only for files."""
         lora, own, files = self.recipe.lora, {}, list(self.added)
         if lora.rank and self.weights:
             for layer in adapted_layers(self.weights):
@@ -182,12 +182,12 @@ class TrainedModel:
         return joined([own, denoiser().read_changes(files, strength) if files else {}])
 
     def merged(self, strength: float = 1.0, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:
-        """Every LoRA is merged into each weight as it is read."""
+        """Returns the meta denoiser, and weights with every LoRA merged in lazily."""
         denoiser, weights = self.without_adapters(dtype)
         return denoiser, denoiser.merge(weights, self.changes(lambda: denoiser, strength))
 
     def load(self, device: torch.device, dtype: torch.dtype, *, swap: bool = False, strength: float = 1.0) -> Denoiser:
-        """With added LoRAs, all are merged at this `strength`. A run's own stays an adapter, for `set_strength`."""
+        """Added LoRAs make every LoRA merge at `strength`. Otherwise the run's stays an adapter, for `set_strength`."""
         recipe = self.recipe
         if not self.added:
             seed = recipe.train.seed
@@ -197,7 +197,7 @@ class TrainedModel:
         return denoiser
 
 
-def _introduce(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
+def _log_lora(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
     if lora.expert:
         where = "both experts" if lora.expert == "both" else f"the {lora.expert}-noise expert"
         logger.info("%s goes on %s.", lora.file, where)
@@ -210,7 +210,7 @@ def _introduce(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
 
 
 def _loras_in(folder: Path) -> list[Tree]:
-    """A recipe for the LoRA of a `final/` folder, or for each of its two experts' LoRAs."""
+    """Returns a recipe for each LoRA in a `final/` folder."""
     files = {expert: folder / expert_file(expert) for expert in EXPERTS}
     found = {"": folder / LORA_FILE} if (folder / LORA_FILE).is_file() else files
     if not all(file.is_file() for file in (*found.values(), folder / NOTES_FILE)):
@@ -225,7 +225,7 @@ def _loras_in(folder: Path) -> list[Tree]:
 
 
 def _warn_of_other_base(recipe: Recipe, family: Family, trained_on: str | None, model: Path, overrides: Tree) -> None:
-    """A hub model is pinned to its commit, so unless it is replaced, it need not be downloaded to be compared."""
+    """Warns if the base weights have changed. A pinned hub model is not downloaded to check."""
     is_replaced = bool(overrides.get("model", {}).keys() & {"name", "transformer", "revision", "variant"})
     if trained_on is None or not (family.location and (is_replaced or family.location.repo is None)):
         return

@@ -89,7 +89,7 @@ class Checkpoint:
         return self.index["step"]
 
     def verify(self, *groups: str) -> None:
-        """Check the files of these groups, or of all."""
+        """Check the checksums of these groups, or of all."""
         for name, expected in self.index["files"].items():
             if groups and name.partition("-")[0] not in groups:
                 continue
@@ -108,14 +108,13 @@ class Checkpoint:
         return Weights(readers, {name: tuple(entry["shape"]) for name, entry in entries.items()})
 
     def trained(self, ema: bool | None = None) -> Weights:
-        """Returns the exported network's weights: the EMA if `ema` is true, or is None and there is one."""
+        """Returns the exported network's weights. `ema=None` takes the EMA if there is one."""
         if ema and not self.group("ema"):
             raise ReeltrainError(f"{self.path} has no EMA weights, since its run had ema.decay=0. Use the raw weights.")
         weights = self.group("ema") if ema is not False and self.group("ema") else self.group("weights")
         return weights.renamed(lambda name: None if name.startswith((LOSSES, EXTRA)) else name)
 
     def digest(self, ema: bool | None = None) -> str:
-        """Hash of the files that `trained` reads."""
         group = "ema-" if ema is not False and self.group("ema") else "weights-"
         return digest_of([entry["xxh3_128"] for name, entry in self.index["files"].items() if name.startswith(group)])
 

@@ -1,4 +1,4 @@
-"""The layout of a run folder, its lock and its checkpoints. A pair is a folder with a run for each of two experts."""
+"""The layout of a run folder, its lock and its checkpoints. A pair is a folder with a run for each expert."""
 
 import logging
 import re
@@ -88,21 +88,19 @@ class RunFolder:
 
     @property
     def is_run(self) -> bool:
-        """Whether the folder holds a single run or a pair."""
         return self.exists or self.is_pair
 
     @property
     def networks(self) -> dict[str, "RunFolder"]:
-        """The runs of a pair by expert, or else this run under the key ""."""
+        """A pair's runs by expert, or else {"": self}."""
         return {name: RunFolder(self.path / name, self) for name in EXPERTS} if self.is_pair else {"": self}
 
     @property
     def title(self) -> str:
-        """The heading of this run within its pair. Empty for a single run."""
         return "" if self.shown_in is self else f"{self.path.name.title()}-noise expert"
 
     def read_recipe(self) -> dict[str, Any]:
-        """Returns the recipe that the run wrote, or nothing before it has started."""
+        """Returns an empty dict before the run has started."""
         try:
             values = yaml.safe_load(self.recipe.read_bytes()) if self.recipe.exists() else {}
         except yaml.YAMLError as error:
@@ -133,7 +131,7 @@ class RunFolder:
         return [*(RunFolder(self.path / "stages" / str(number)) for number in range(1, count)), self]
 
     def require_usable(self) -> None:
-        """Refuse a folder in which a run would overwrite something of the user's."""
+        """Refuse a folder in which a run would overwrite the user's files."""
         if self.path.exists() and not self.path.is_dir():
             raise ReeltrainError(f"out: {self.path} is a file. Name a folder for the run.")
         if self.exists or self.steps():
@@ -197,7 +195,7 @@ class RunFolder:
         return results or (self.exists and read_json(self.path / RUN_MARK).get("saved", False))
 
     def withdraw_final(self) -> None:
-        """Rename `final/` while a finished run is trained further, since its presence means that the run is done."""
+        """Rename `final/`, which marks a run as done, while training continues."""
         if self.final.exists():
             self.drop_earlier_final()
             self.final.rename(self.earlier_final)
@@ -206,13 +204,13 @@ class RunFolder:
     def restart_held_out(self, step: int) -> None:
         """Start a new held-out curve, since losses on other items cannot be compared or count as the best."""
         if self.held_out.exists():
-            aside = _ended(self.held_out, step)
+            aside = _archive(self.held_out, step)
             logger.warning("The held-out items have changed, so their curve starts again. The old one is in %s.", aside)
 
     def restart_scores_unless(self, protocol: str, step: int) -> None:
         """Start a new score curve if the detector, the clips or the sampling settings have changed."""
         if step and any(row.get("protocol") != protocol for row in read_rows(self.scores)):
-            aside = _ended(self.scores, step)
+            aside = _archive(self.scores, step)
             logger.warning(
                 "The score is measured in a new way, so its curve starts again. The old one is in %s.", aside
             )
@@ -225,7 +223,7 @@ class RunFolder:
         return self.checkpoints / f"step-{step:08d}"
 
     def steps(self) -> list[int]:
-        """Returns the steps of the complete checkpoints, oldest first."""
+        """Returns the complete checkpoints' steps, oldest first."""
         return self._steps_with(INDEX)
 
     def log_file(self, rank: int) -> Path:
@@ -235,7 +233,6 @@ class RunFolder:
         return self.loras / f"step-{step}.safetensors"
 
     def lora_files(self) -> dict[int, Path]:
-        """Returns the saved LoRA files by step. Unlike checkpoints, they are never pruned."""
         names = ((file.stem.removeprefix("step-"), file) for file in self.loras.glob("step-*.safetensors"))
         return {int(step): file for step, file in names if step.isdecimal()}
 
@@ -268,7 +265,7 @@ class RunFolder:
         return None
 
     def set_aside(self, step: int) -> None:
-        """Keep a damaged or foreign folder, under a name that no longer counts as a checkpoint."""
+        """Rename a damaged or stale checkpoint folder, so that it no longer counts."""
         path, copy = self.checkpoint_path(step), 1
         while (aside := path.with_name(f"{path.name}.damaged-{copy}")).exists():
             copy += 1
@@ -280,7 +277,7 @@ class RunFolder:
         return str(self.read_recipe().get("validation", {}).get("best", "loss"))
 
     def best(self, *also: int) -> Best | None:
-        """The step with the lowest figure, among those that have a checkpoint and `also`."""
+        """The step with the lowest `best_by` metric, among the checkpoints and `also`."""
         candidates, key = {*self.steps(), *also}, self.best_by
         rows = read_rows(self.held_out if key == "loss" else self.scores)
         found = (Best(row["step"], row[key], key) for row in rows if row["step"] in candidates)
@@ -297,6 +294,6 @@ class RunFolder:
                 remove_folder(self.checkpoint_path(step))
 
 
-def _ended(log: Path, step: int) -> Path:
+def _archive(log: Path, step: int) -> Path:
     names = (log.with_stem(f"{log.stem}-until-{step}{f'-{n}' * bool(n)}") for n in count())
     return log.rename(next(name for name in names if not name.exists()))

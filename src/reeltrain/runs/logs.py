@@ -16,10 +16,10 @@ _ROW_END = b"}\n"
 
 
 class StepLog:
-    """No fault of its file ends a run: rows wait in memory until they can be written."""
+    """An append-only log. A failed write never ends a run: rows wait in memory."""
 
     def __init__(self, path: Path, last_step: int) -> None:
-        """Rows after `last_step` are dropped: a killed run logged them, and they are about to be run again."""
+        """Drops the rows after `last_step`, which a resumed run repeats."""
         self._path = path
         self.last_step: int | None = None
         self._length = 0
@@ -40,7 +40,7 @@ class StepLog:
         self._write()
 
     def amend(self, step: int, values: Mapping[str, Any]) -> None:
-        """Add to the last row, if it is that of `step`. One write replaces its end, so a kill cannot tear it."""
+        """Add to the last row, if it is `step`'s. This is one write, so a kill cannot tear it."""
         if self.last_step != step:
             return
         more = b", " + json.dumps(_without_nan(values)).encode()[1:] + b"\n"
@@ -57,7 +57,7 @@ class StepLog:
             logger.warning("Cannot add to step %d in %s: %s. Training goes on.", step, self._path, error.strerror)
 
     def sync(self) -> None:
-        """If the file has been moved or deleted, it is written anew in its place."""
+        """Flush to disk, and rewrite the file if it was moved or deleted."""
         if self._file and not (
             self._path.exists() and os.path.samestat(self._path.stat(), os.fstat(self._file.fileno()))
         ):
@@ -96,7 +96,6 @@ def read_rows(path: Path) -> Iterator[dict[str, Any]]:
 
 
 def _without_nan(value: Any) -> Any:
-    """JSON has no NaN."""
     if isinstance(value, Mapping):
         return {key: _without_nan(entry) for key, entry in value.items()}
     if isinstance(value, list):
@@ -105,7 +104,7 @@ def _without_nan(value: Any) -> Any:
 
 
 def _rows(path: Path) -> Iterator[tuple[bytes, dict[str, Any]]]:
-    """Up to a torn last line. A damaged line further up stays in the file, as part of the next row."""
+    """Yields each row with its bytes. A damaged line counts among the next row's bytes, or is dropped if last."""
     if not path.exists():
         return
     pending = b""

@@ -1,4 +1,4 @@
-"""What a path that a user gives stands for: a run, a pair of experts, `RUN/best`, a checkpoint, or none of these."""
+"""Resolves a user's path to a run, a pair, `RUN/best` or a checkpoint."""
 
 import logging
 from dataclasses import dataclass
@@ -17,18 +17,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class RunRef:
-    """Every command and recipe key that takes a run resolves it here. A file or a model folder has no `run`."""
+    """A path given where a run is expected. A file or a model folder has no `run`."""
 
     path: Path
 
     @property
     def is_best(self) -> bool:
-        """Whether the path is `RUN/best`, which is not on disk."""
+        """Whether the path is `RUN/best`, a virtual name."""
         return self.path.name == "best" and not self.path.exists() and RunFolder(self.path.parent).is_run
 
     @property
     def is_step(self) -> bool:
-        """Whether the path names one step: a checkpoint, or `RUN/best`."""
         is_checkpoint = (self.path / INDEX).is_file() and any(self.path.glob("weights-*.safetensors"))
         return is_checkpoint or self.is_best
 
@@ -44,13 +43,13 @@ class RunRef:
 
     @property
     def networks(self) -> dict[str, "RunRef"]:
-        """For a pair, the same reference into each expert's run. Otherwise this one, under the key ""."""
+        """The same reference into each run of a pair, or else this one under the key ""."""
         if not (self.run and self.run.is_pair):
             return {"": self}
         return {name: RunRef(self.run.path / name / self.path.relative_to(self.run.path)) for name in EXPERTS}
 
     def checkpoint(self, *groups: str) -> "Checkpoint | None":
-        """Returns the checkpoint that is named, or the run's newest, with these groups of tensors verified."""
+        """Returns the named checkpoint, or the run's newest, with these groups verified."""
         from reeltrain.runs.checkpoint import Checkpoint
 
         path = self.path
@@ -74,7 +73,7 @@ class RunRef:
         return RunFolder(path).newest(*groups)
 
     def saved_loras(self) -> list[tuple[Path, str | None]]:
-        """Returns the LoRA file of the named step, or the run's newest. A pair has one for each expert."""
+        """Returns the LoRA file of the named step, or the newest. A pair has two."""
         assert self.run, "only a run has saved LoRAs"
         found = []
         for name, ref in self.networks.items():

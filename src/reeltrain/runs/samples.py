@@ -16,7 +16,7 @@ def sample_name(step: int, number: int, *, is_still: bool) -> str:
 
 
 def samples_in(folder: RunFolder) -> Iterator[tuple[str, int, int]]:
-    """Each file's name, step and prompt number."""
+    """Yields (file name, step, prompt number)."""
     for name in os.listdir(folder.samples) if folder.samples.is_dir() else ():
         if parts := _NAME.fullmatch(name):
             yield name, int(parts[1]), int(parts[2])
@@ -27,11 +27,11 @@ class Titles:
     """`samples/prompts.json`."""
 
     titles: list[str] = field(default_factory=list)
-    """Of today's prompts."""
+    """The titles of the current prompts."""
     earlier: dict[str, str] = field(default_factory=dict)
-    """By file name, of the videos that were made from other prompts."""
+    """The titles of videos from earlier prompts, by file name."""
     start: str = "Untrained"
-    """What step 0 shows."""
+    """The label of step 0."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> "Titles":
@@ -44,7 +44,7 @@ class Titles:
 
 
 def retitle(folder: RunFolder, titles: Sequence[str], step: int, *, is_trained_at_start: bool) -> None:
-    """Videos up to `step` keep their titles. Later ones, which an attempt that was killed left, go if theirs change."""
+    """Store new titles. Videos up to `step` keep theirs; later ones are deleted if their title changes."""
     old, new, earlier = Titles.read(folder), Titles(list(titles)), {}
     for name, made_at, number in list(samples_in(folder)):
         if (title := old.of(number, name)) == new.of(number):

@@ -35,8 +35,6 @@ class Sample(NamedTuple):
 
 
 class Target(NamedTuple):
-    """What one folder is to hold."""
-
     model: TrainedModel
     folder: Path
     samples: list[Sample]
@@ -45,7 +43,7 @@ class Target(NamedTuple):
 def gather_entries(
     trained: TrainedModel, file: Path | None, prompts: Sequence[str], shared: Mapping[str, Any], *, all_labels: bool
 ) -> list[Entry]:
-    """Returns the keywords of each video. `shared` ones apply where an entry has none."""
+    """Returns each video's keywords, with `shared` as defaults."""
     conditioning = trained.recipe.conditioning
     if file:
         lines_are = "label" if conditioning.label and not conditioning.text else "prompt"
@@ -73,7 +71,7 @@ def require_bounded(videos: int) -> None:
 
 
 def list_samples(maker: RequestMaker, entries: Sequence[Entry], seeds: int) -> list[Sample]:
-    """Checks every entry, so that a mistake in the last one does not wait for hours of sampling."""
+    """Returns every video to make. All entries are checked before any sampling."""
     require_bounded(len(entries) * seeds)
     samples, seen = [], Counter[str]()
     for number, (where, keywords) in enumerate(entries):
@@ -96,7 +94,6 @@ def list_samples(maker: RequestMaker, entries: Sequence[Entry], seeds: int) -> l
 
 
 def _slug(title: str) -> str:
-    """Returns the title as part of a file name that is legal, and short enough, on every system."""
     return "-".join(re.findall(r"[^\W_]+", title[:200].lower()))[:40].rstrip("-")
 
 
@@ -153,7 +150,7 @@ class _Missing(NamedTuple):
 
 
 def sample_into(targets: Sequence[Target], source: str, ema: bool | None, world: World) -> list[list[Path]]:
-    """Makes the videos that are missing, and returns the files of each target's samples."""
+    """Makes the missing videos, and returns each target's files."""
     if len({digest_of(steps) for steps in world.gather([target.model.step for target in targets])}) > 1:
         raise ReeltrainError(f"The ranks found different checkpoints in {source}. Name one of its checkpoints.")
     folders = [SampleFolder(target.folder) for target in targets] if world.is_main else []
@@ -173,13 +170,13 @@ def sample_into(targets: Sequence[Target], source: str, ema: bool | None, world:
         ]
         done = sum(map(len, found)) - len(missing)
         logger.info("%s to make%s.", count_of(len(missing), "video"), f", and {done:,} made already" * bool(done))
-        _make(_own_share(missing, world), world, folders)
+        _make(_rank_share(missing, world), world, folders)
         world.wait()
     return [[target.folder / name for name, _ in names] for target, names in zip(targets, found, strict=True)]
 
 
 def _by_batch() -> Callable[[tuple[Sample, Any]], tuple[float, int]]:
-    """Returns a sort key that brings together what can share a batch, in an order that every rank agrees on."""
+    """Returns a deterministic sort key that groups what can share a batch."""
     kinds: dict[str, int] = {}
 
     def key(pair: tuple[Sample, Any]) -> tuple[float, int]:
@@ -190,8 +187,8 @@ def _by_batch() -> Callable[[tuple[Sample, Any]], tuple[float, int]]:
     return key
 
 
-def _own_share(missing: list[_Missing], world: World) -> list[_Missing]:
-    """Returns this rank's equal share of the work. It is contiguous, so that a rank loads few checkpoints."""
+def _rank_share(missing: list[_Missing], world: World) -> list[_Missing]:
+    """Returns an equal, contiguous share, so that a rank loads few checkpoints."""
     costs = [
         model.family.geometry.tokens(request.example.shape) * request.steps * len(request.branches)
         for model, request, _ in missing
@@ -205,12 +202,12 @@ def _make(own: list[_Missing], world: World, folders: Sequence[SampleFolder]) ->
     with progress("Sampling", sum(work.request.steps for work in own)) as advance:
         for number, (_, group) in enumerate(groupby(own, lambda work: id(work.model))):
             if number:
-                gc.collect()  # the device has no room for two checkpoints
+                gc.collect()  # no VRAM for two checkpoints
             works = list(group)
             videos = Pipeline(works[0].model, world.device).videos((work.request for work in works), advance)
             for work, video in zip(works, videos, strict=True):
                 video.save(work.file)
-                if time.monotonic() > due:  # for whoever looks meanwhile, or after a kill
+                if time.monotonic() > due:  # keep it current, in case of a kill
                     for folder in folders:
                         folder.write_manifest()
                     due = time.monotonic() + _SECONDS_BETWEEN_MANIFESTS

@@ -1,4 +1,4 @@
-"""A folder of videos from one model, which knows what each was made from, and so which are still missing."""
+"""A folder of videos from one model, with a plan that tells which are still missing."""
 
 import json
 import logging
@@ -30,7 +30,7 @@ Row = dict[str, Any]
 
 
 class SampleFolder:
-    """The plan is written before any video, and videos are written whole. So a planned file that exists is done."""
+    """A resumable output folder. The plan is written first and videos atomically, so a file that exists is done."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -54,7 +54,7 @@ class SampleFolder:
             lock.release()
 
     def plan(self, model: Row, asked: Sequence[Row]) -> list[str]:
-        """The file name of each row. A video that is there already keeps its name, even if its prompt has moved."""
+        """Writes the plan, and returns each row's file name. An existing video keeps its name."""
         present = set(os.listdir(self.path))
         made = self._made(model, present)
         by_id, by_name = {row["id"]: row for row in made}, {row["file_name"]: row for row in made}
@@ -95,7 +95,7 @@ class SampleFolder:
         return made
 
     def write_manifest(self) -> None:
-        """Of the videos that exist, whichever rank made them."""
+        """List the videos that exist, from all ranks."""
         present = set(os.listdir(self.path))
         rows = ({**row, "version": VERSION} for row in self._rows if row["file_name"] in present)
         write_text(self.path / MANIFEST, "".join(json.dumps(row) + "\n" for row in rows))
@@ -110,7 +110,7 @@ def _difference(old: Row, new: Row) -> str:
 
 
 def describe_model(trained: TrainedModel, source: str, ema: bool | None) -> Row:
-    """Its `id` follows the weights' content, wherever they lie."""
+    """Returns the plan's entry for the model. Its `id` hashes the weights, not their paths."""
     parts = []
     for part in trained.networks:
         recipe, start = part.recipe, part.recipe.lora.init_from

@@ -23,7 +23,7 @@ from reeltrain.sampling.prompts import Entry
 
 MOST_CELLS = 100
 _LARGEST_PICTURE = (2160, 3840)
-_SMALLEST_SIDE = 128  # of a cell, so that its caption fits
+_SMALLEST_SIDE = 128  # a cell's, so that its caption fits
 _GAP = 4
 
 
@@ -41,7 +41,7 @@ def plan_grid(
     seeds: int,
     out: Path,
 ) -> Grid:
-    """A row for each of the `steps`, and a column for each strength. Either may be empty."""
+    """Lays out a row for each of `steps`, and a column for each strength. Either may be empty."""
     count = max(len(steps), 1) * max(len(strengths), 1)
     if count > MOST_CELLS:
         raise ReeltrainError(f"That grid has {count:,} cells, and the most is {MOST_CELLS}. Name fewer --checkpoints.")
@@ -69,7 +69,7 @@ def plan_grid(
 
 
 def at_steps(trained: TrainedModel, run: Path, asked: Sequence[int] | None, ema: bool | None) -> list[TrainedModel]:
-    """The model that was opened from `run`, at these steps or at all. They share its encoders."""
+    """Returns the run's model at the `asked` steps, or at all. The models share their encoders."""
     if not RunFolder(run).is_run:
         raise ReeltrainError(f"--checkpoints needs a run's folder, and {run} is not one. Name the run itself.")
     # LoRA files hold the default weights, so a choice of EMA or raw ones needs a checkpoint.
@@ -95,7 +95,7 @@ def at_steps(trained: TrainedModel, run: Path, asked: Sequence[int] | None, ema:
 
 
 def write_grids(grid: Grid, files: Sequence[Sequence[Path]], out: Path, world: World) -> None:
-    """`files` has those of each cell."""
+    """Tile the cells' videos. `files` has a list for each cell."""
     for number in range(world.rank, len(files[0]), world.size):
         row = grid.cells[0].samples[number].row
         frames = _tiled([cell[number] for cell in files], grid, row["frames"], row["height"], row["width"])

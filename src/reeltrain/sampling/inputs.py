@@ -1,4 +1,4 @@
-"""From a prompt and its images, videos and masks to an `Example`. Files are read as training reads its clips."""
+"""Builds an `Example` from a prompt and its files, which are read as training reads its clips."""
 
 import logging
 from collections.abc import Callable
@@ -53,7 +53,7 @@ def _fitted(path: Path, shape: Shape, data: DataConfig) -> Pixels:
 
 
 def _composed(shape: Shape, video: Pixels | None, first: Pixels | None, last: Pixels | None) -> Pixels | None:
-    """Returns one clip that holds whatever is given, and is grey elsewhere."""
+    """Returns a clip of the given parts, and grey elsewhere."""
 
     def load() -> Tensor:
         clip = video.load() if video else torch.zeros(3, *shape)
@@ -154,7 +154,7 @@ def _shape_for(prompt: Prompt, recipe: Recipe, geometry: Geometry, warn: Warn) -
 
 
 def _shots(shots: list[ShotPrompt], whole: Shape, geometry: Geometry, warn: Warn) -> list[Example]:
-    """Returns an example for each shot. Shots without a length share the frames that the others leave."""
+    """Shots without a length share the remaining frames."""
     lengths = [shot.frames and geometry.latent_shape(whole._replace(frames=shot.frames)).frames for shot in shots]
     left, free = geometry.latent_shape(whole).frames - sum(filter(None, lengths)), lengths.count(None)
     if free and left < free:

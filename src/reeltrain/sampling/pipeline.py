@@ -38,7 +38,7 @@ logger = logging.getLogger(__name__)
 
 _ROOM_FOR_WEIGHTS = 0.7
 _ROOM_FOR_ACTIVATIONS = 0.5
-# Encoders visit the device once for a chunk of requests, whose encodings wait in host memory.
+# Encoders load once for each chunk of requests, and the encodings wait in RAM.
 _CHUNK_VIDEOS, _CHUNK_TOKENS = 256, 2_000_000
 _Encoder = TypeVar("_Encoder", bound=Encoder)
 
@@ -55,7 +55,6 @@ class Pipeline(Sampler):
         use_expandable_segments(self._device)
 
     def videos(self, requests: Iterable[Request], advance: Advance | None = None) -> Iterator[Video]:
-        """Yield the videos in order, as they are made."""
         for some in self._chunks(requests):
             for videos in self.generate(some, self._encode(some), advance):
                 yield from videos.values()
@@ -71,7 +70,7 @@ class Pipeline(Sampler):
         return self._on_device(self.family.autoencoder.with_tiling(self._tiles(shapes, decoding=True)))
 
     def _encode(self, requests: list[Request]) -> BuildInputs:
-        """Run every encoder that the requests need, one at a time. The transformer loads only afterwards."""
+        """Run the encoders one at a time, before the transformer loads."""
         builders: dict[tuple[int, bool], SampleBuilder] = {}
         chosen: dict[int, SampleBuilder] = {}
         wanted: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
@@ -106,7 +105,7 @@ class Pipeline(Sampler):
             yield some
 
     def batch_size(self, tokens: int) -> int:
-        """Without gradients, a pass holds the activations of one block, for the video's tokens and the text's."""
+        """Estimates the batch that fits. Without gradients, a pass holds one block's activations."""
         budget, text = self._trained.recipe.train.micro_batch_tokens, self.family.text_encoder
         if budget != "auto":
             return budget // tokens
@@ -121,22 +120,22 @@ class Pipeline(Sampler):
         return needs_tiling(autoencoder, shapes, free_memory(self._device), decoding=decoding)
 
     def _denoisers(self, lora_strength: float) -> tuple[Denoiser, Denoiser | None]:
-        """Added LoRAs are merged into the weights, so with them another strength loads the weights again."""
+        """Returns the networks. Added LoRAs are merged, so a new strength reloads the weights."""
         merged_at = lora_strength if any(part.added for part in self._trained.networks) else 1.0
         if merged_at not in self._loaded:
             if self._loaded:
                 self._loaded.clear()
-                gc.collect()  # the device has no room for both
+                gc.collect()  # no VRAM for both
             self._loaded[merged_at] = self._load(merged_at)
         return self._loaded[merged_at]
 
     def _load(self, strength: float) -> tuple[Denoiser, Denoiser | None]:
         trained, device, dtype, train = self._trained, self._device, self.dtype, self._trained.recipe.train
-        swap = train.swap_blocks != 0 and (train.swap_blocks != "auto" or self._is_crowded(dtype))
+        swap = train.swap_blocks != 0 and (train.swap_blocks != "auto" or self._needs_swap(dtype))
         other = trained.other.load(device, dtype, swap=True, strength=strength) if trained.other else None
         return trained.load(device, dtype, swap=swap, strength=strength), other
 
-    def _is_crowded(self, dtype: torch.dtype) -> bool:
+    def _needs_swap(self, dtype: torch.dtype) -> bool:
         if not has_own_memory(self._device.type):
             return False
         text_encoder = self._trained.recipe.lora.text_encoder and self.family.text_encoder
@@ -156,13 +155,13 @@ class Pipeline(Sampler):
         return load_other_expert(self.family, self.dtype, self._device)
 
     def _on_device(self, encoder: _Encoder) -> AbstractContextManager[_Encoder]:
-        """Encoders leave the device to the transformer, and wait in RAM unless its swapped blocks may need that."""
+        """Lends the encoder on the device. Afterwards it waits in RAM, unless block swap may need that."""
         return on_device(encoder, self._device, then="host" if self._host_has_room_for(encoder) else "unload")
 
     def _host_has_room_for(self, encoder: Encoder) -> bool:
         if not has_own_memory(self._device.type):
             return True
-        # What is loaded is missing from the free memory already.
+        # Loaded weights no longer count as free memory.
         swapped = 0 if self._loaded else self._block_bytes(torch.bfloat16) * (2 if self.family.expert else 1)
         return encoder.weight_bytes() * (encoder.module is None) + swapped < _ROOM_FOR_WEIGHTS * free_host_memory()
 

@@ -62,12 +62,12 @@ _OPTION = re.compile(rf"\s--({'|'.join([*_OPTIONS, *_REFUSED_OPTIONS])})(?=\s|$)
 
 class Entry(NamedTuple):
     where: str
-    """What a message about it starts with."""
+    """The file and line, as a prefix for messages."""
     keywords: dict[str, Any]
 
 
 def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = False) -> list[Entry]:
-    """`lines_are` is the keyword that bare text stands for. Paths start from the file's folder."""
+    """Reads the entries. Bare text is the keyword `lines_are`, and paths are relative to the file."""
     if not file.is_file():
         raise ReeltrainError(f"--prompts: {file} is not a file. Name a text file with a prompt on each line.")
     suffix = file.suffix.lower()
@@ -100,7 +100,7 @@ def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = Fals
 
 
 def _columns(cells: Mapping[str, Any], inpaints: bool) -> dict[str, str]:
-    """For each keyword, the column that holds it."""
+    """Maps each keyword to its column."""
     columns: dict[str, str] = {}
     for name, value in cells.items():
         if (key := _KEYS.get(plain_name(name))) is None:
@@ -117,7 +117,7 @@ def _columns(cells: Mapping[str, Any], inpaints: bool) -> dict[str, str]:
 
 
 def _value(key: str, value: Any, locator: Locator) -> Any:
-    if key in ("prompt", "negative_prompt"):  # of a clip's several captions, the first
+    if key in ("prompt", "negative_prompt"):  # the first of several captions
         text = as_text(value[0] if isinstance(value, list) and value else value, key)
         return checked_caption(text.replace("\xa0", " "))
     if key == "references":
@@ -143,7 +143,7 @@ def _number(key: str, text: str) -> int | float:
 
 
 _Rows = Iterator[tuple[str, Any]]
-"""Each row's place, and its text, its values by column, or its fault."""
+"""Pairs of a row's location and its text, cells or error."""
 
 
 def _lines(file: Path) -> _Rows:
@@ -180,7 +180,7 @@ def _table(file: Path) -> _Rows:
 
 
 def _json(file: Path) -> _Rows:
-    """One value after another, any of which may be a list of rows."""
+    """Reads concatenated JSON values, each a row or a list of rows."""
     with open_text(file) as stream:
         cursor = JsonCursor(stream, str(file))
         while cursor.peek():

@@ -1,4 +1,4 @@
-"""From what a user asks for to a checked `Request`: one video, with the passes of its guidance."""
+"""Sampling requests: one checked video each, with its passes of guidance."""
 
 import logging
 from collections.abc import Hashable, Mapping, Sequence
@@ -42,7 +42,7 @@ class Branch(NamedTuple):
     example: Example
     weight: float
     low_noise_weight: float
-    """Replaces `weight` at the noise levels of a low-noise expert."""
+    """Replaces `weight` for the low-noise network of a pair."""
     audio_weight: float
 
 
@@ -50,9 +50,9 @@ class Request(NamedTuple):
     """One video to make, for `sample`, validation and `score` alike."""
 
     recipe: Recipe
-    """Has the sampling settings. Requests with equal settings share the object."""
+    """The sampling settings. Requests with equal settings share the object."""
     branches: list[Branch]
-    """The first is what was asked for."""
+    """The passes of guidance. The first is the conditional one."""
     seed: int
     steps: int
     title: str = ""
@@ -64,7 +64,7 @@ class Request(NamedTuple):
 
 
 class RequestMaker:
-    """Checks what is asked of one model, and makes the requests. It reads no weights, and gives each warning once."""
+    """Checks and makes the requests for one model, without reading weights."""
 
     def __init__(self, recipe: Recipe, family: Family, *, has_lora: bool = False, warn: Warn | None = None) -> None:
         self.recipe, self.family, self._has_lora = recipe, family, has_lora
@@ -76,7 +76,7 @@ class RequestMaker:
         self._with_settings = lru_cache(maxsize=64, typed=True)(self._with_settings_uncached)
 
     def of_keywords(self, keywords: Mapping[str, Any]) -> Request:
-        """Returns the request for the keywords of `sample`. A keyword that is None counts as left out."""
+        """A keyword of `sample` that is None counts as left out."""
         if unknown := next((str(key) for key in keywords if key not in KEYWORDS), None):
             hint = suggest(unknown, KEYWORDS) or f" The keywords are: {', '.join(KEYWORDS)}."
             raise ReeltrainError(f"{unknown!r:.80} is not a keyword of sample.{hint}")
@@ -111,14 +111,12 @@ class RequestMaker:
         )
 
     def of_example(self, example: Example, seed: int, steps: int, title: str) -> Request:
-        """Returns the request for a video under the example's conditions. The example may be a dataset's."""
         is_unguided = self._guidance == (1, 1) and self.recipe.sampling.audio_guidance in (None, 1)
         if is_unguided and self._has_negative_prompt:
             raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
         return Request(self.recipe, self._branches(replace(example, variant=None, stills=())), seed, steps, title)
 
     def with_trigger(self, prompt: Prompt) -> Prompt:
-        """Returns the prompt with the trigger word in place of its placeholder."""
         data = self.recipe.data
         if not (data.placeholder and data.placeholder in prompt.title):
             return prompt
@@ -140,7 +138,6 @@ class RequestMaker:
         return RequestMaker(recipe, self.family, warn=self._warn)
 
     def _check(self, prompt: Prompt) -> None:
-        """Refuse an input that no conditioning reads, and then let each conditioning check the request."""
         given = {key: value for key, value in prompt if value not in (None, [])}
         takes_text, takes_label = "prompt" in self.inputs, "label" in self.inputs
         unread = [key for key in _OPTIONAL_INPUTS if key in given and key not in self.inputs]
@@ -201,13 +198,12 @@ class RequestMaker:
 
     @property
     def _guidance(self) -> tuple[float, float]:
-        """The guidance scale at high noise and at low noise."""
         guidance = self.recipe.sampling.guidance
         return guidance if isinstance(guidance, tuple) else (guidance, guidance)
 
     @cached_property
     def _has_negative_prompt(self) -> bool:
-        """Whether the user gave one. The model's default negative prompt may be ignored; a user's may not."""
+        """The model's default negative prompt may be ignored; a user's may not."""
         negative = self.recipe.sampling.negative_prompt
         return bool(negative) and negative != self.family.defaults().get("sampling", {}).get("negative_prompt")
 

@@ -1,4 +1,4 @@
-"""From requests to videos: one batcher and one `generate`, for `sample`, validation and `score`."""
+"""The sampler: one batcher and one `generate`, for `sample`, validation and `score`."""
 
 import logging
 import sys
@@ -35,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 Network = Callable[[Tensor, Tensor, Batch], Prediction]
 BuildInputs = Callable[[Request, Example], Batch]
-"""Returns the network's inputs for one branch of a request, as a batch of one."""
+"""Returns the batch of one for a request's branch."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -69,7 +69,7 @@ class Sampler(ABC):
 
     @abstractmethod
     def networks(self, request: Request) -> AbstractContextManager[tuple[Network, Callable[[], Network | None]]]:
-        """Lends the network, and a function that loads the other expert, if there is one."""
+        """Lends the network, and a function that loads the other one of a pair."""
 
     @abstractmethod
     def decoder(self, shapes: Sequence[Shape]) -> AbstractContextManager[Autoencoder]:
@@ -145,7 +145,7 @@ class Sampler(ABC):
                 if number == start + world.data_rank and world.rank % world.sequence == 0:
                     each = zip(*(stream.split(1) for stream in result), strict=True)
                     latents |= enumerate(each, starts[number])
-            del network, load_other, by_time  # so that `networks` can free the other expert before decoding
+            del network, load_other, by_time  # so that `networks` can free them before decoding
         return latents
 
     def denoise(
@@ -221,7 +221,7 @@ class Sampler(ABC):
 def _by_noise_level(
     family: Family, own: Network, load_other: Callable[[], Network | None]
 ) -> Callable[[float], Network]:
-    """Returns a function from a noise level to the network that serves it. The other expert loads when first needed.
+    """Returns the network for each noise level. The other one of a pair loads on first use.
 
     `own` never leaves the device: that would need RAM for both, and would detach its weights from DDP.
     """

@@ -34,7 +34,7 @@ from reeltrain.training.data import TrainingData, memory_budget
 
 logger = logging.getLogger(__name__)
 
-# Compiling takes a minute or two and saves a tenth or more, so it repays itself after about this long at peak speed.
+# Compiling takes a minute or two and saves a tenth or more, so it pays off after this long at peak speed.
 _COMPILE_FROM_SECONDS = 10 * 60
 _MEMORY_KEYS = {"memory_gib", "recompute", "recompute_blocks", "swap_blocks", "micro_batch_tokens"}
 
@@ -48,7 +48,7 @@ class AutoChoices:
     weight_sizes: WeightSizes
     flops: Flops
     traced: bool
-    """Whether memory is tight enough to have been traced, and so to be tried before step 1."""
+    """Whether VRAM is tight enough for a trace, and a trial before step 1."""
     fallbacks: tuple[MemoryPlan, ...] = ()
 
     @property
@@ -56,7 +56,6 @@ class AutoChoices:
         return DTYPES[self.precision]
 
     def record(self, data: TrainingData, world: World) -> dict[str, Any]:
-        """Returns the choices as a checkpoint stores them."""
         recipe = data.recipe
         asked = {
             "precision": recipe.train.precision,
@@ -73,7 +72,6 @@ class AutoChoices:
 
 @phase("Choosing memory settings")
 def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) -> AutoChoices:
-    """Returns the settings for this run and hardware. It builds the network on the meta device only."""
     recipe, family, device = data.recipe, data.family, world.device
     if recipe.train.attention in ("efficient", "cudnn") and device.type != "cuda":
         raise ReeltrainError(f"train.attention={recipe.train.attention} needs a CUDA device. Use auto or math.")
@@ -81,11 +79,11 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
         pass
     if recipe.train.matmul != "auto":
         require_kernel(recipe.train.matmul, device)
-    earlier = _earlier(resumed.index["run"]["settings"] if resumed else {}, recipe, world)
+    earlier = _stored_choices(resumed.index["run"]["settings"] if resumed else {}, recipe, world)
     precision = _agreed(recipe.train.precision, earlier.get("precision", best_precision(device)), world)
     dtype, memory = DTYPES[precision], memory_budget(recipe, world)
-    step = meta_method(recipe, family, dtype, resumed.group("weights") if resumed else None)
-    sizes = WeightSizes.of(step.denoiser, step)
+    method = meta_method(recipe, family, dtype, resumed.group("weights") if resumed else None)
+    sizes = WeightSizes.of(method.denoiser, method)
     require_possible(recipe, sizes, device.type)
 
     stored = earlier.get("memory", {})
@@ -97,19 +95,19 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
     else:
         host = min(world.gather(own_host_memory(recipe) / world.ranks_on_host)) * world.ranks_on_host
         target = Target.of(device, world.size, memory, host, world.ranks_on_host)
-        plan = plan_step(recipe, family, target, Data.of(recipe, data.stages), step)
+        plan = plan_step(recipe, family, target, Data.of(recipe, data.stages), method)
         if kept and replace(plan, memory_plan=kept).needed_in_training <= usable(plan.host_memory):
             plan = replace(plan, memory_plan=kept)
         _require_host_memory(plan, data, world)
-        _warn_of_doubts(plan)
+        _warn_if_tight(plan)
         memory_plan, flops = plan.memory_plan, plan.estimator.trace.flops
         head_size = plan.estimator.trace.blocks[0].head_size
         leaner = fallbacks(plan.estimator, memory_plan, plan.room, device.type)
 
     done, last = resumed.step if resumed else 0, data.last_step
     work = flops.of(data.geometry, clips_per_step(data.stages, done, last)) * (last - done) / world.size
-    repays = work / peak_flops(device, dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
-    compiles = _agreed(recipe.train.compile, earlier.get("compile", repays), world) and _can_compile(device)
+    pays_off = work / peak_flops(device, dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
+    compiles = _agreed(recipe.train.compile, earlier.get("compile", pays_off), world) and _can_compile(device)
     memory_plan, *leaner = (MemoryPlan(*fields) for fields in world.from_main([memory_plan, *leaner]))
     kernel = earlier.get("attention", "auto")  # a run that began with torch's choice keeps it
     if recipe.train.attention == "auto" and world.is_main and (not earlier or kernel != "auto"):
@@ -119,7 +117,7 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
 
 
 def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int) -> str:
-    """Returns the fastest attention kernel. A resumed run keeps its `stored` one, as long as that still runs."""
+    """A resumed run keeps its `stored` kernel, if that still runs."""
     if not (head_size and tokens >= kernels.FEWEST_TIMED_TOKENS and device.type == "cuda"):
         return "auto"
     if stored != "auto" and kernels.time_kernels(device, dtype, tokens, head_size, [stored]):
@@ -132,7 +130,7 @@ def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, token
 
 
 def with_chosen_tiling(data: TrainingData, world: World, resumed: Checkpoint | None) -> TrainingData:
-    """Settle `model.vae_tiling=auto`. A resumed run keeps its choice, unless the device is too small for it."""
+    """Settle `model.vae_tiling=auto`. A resumed run keeps its choice if that fits."""
     recipe, stored = data.recipe, resumed.index["run"]["settings"] if resumed else {}
     if recipe.model.vae_tiling != "auto":
         return data
@@ -140,7 +138,11 @@ def with_chosen_tiling(data: TrainingData, world: World, resumed: Checkpoint | N
     tiles = kept
     if world.is_main and kept is None:
         tiles = _only_tiles_are_cached(data) or _must_tile(data, memory, world.device)
-    elif world.is_main and not (kept or _earlier(stored, recipe, world)) and _must_tile(data, memory, world.device):
+    elif (
+        world.is_main
+        and not (kept or _stored_choices(stored, recipe, world))
+        and _must_tile(data, memory, world.device)
+    ):
         logger.warning("This run encoded its clips whole, which does not fit here. From now on it uses tiles.")
         tiles = True
     tiles = world.from_main(tiles)
@@ -165,8 +167,8 @@ def _must_tile(data: TrainingData, memory: float, device: torch.device) -> bool:
     if not needs_tiling(autoencoder, data.buckets, LEAST_BETWEEN_STEPS * memory):
         return False
     precision = best_precision(device) if recipe.train.precision == "auto" else recipe.train.precision
-    step = meta_method(recipe, data.family, DTYPES[precision])
-    sizes = WeightSizes.of(step.denoiser, step)
+    method = meta_method(recipe, data.family, DTYPES[precision])
+    sizes = WeightSizes.of(method.denoiser, method)
     return needs_tiling(autoencoder, data.buckets, room_between_steps(recipe, sizes, memory))
 
 
@@ -178,21 +180,21 @@ def _hardware(recipe: Recipe, world: World) -> list[Any]:
     return [device_name(world.device), world.size, recipe.parallel.shard, recipe.parallel.sequence]
 
 
-def _earlier(stored: dict[str, Any], recipe: Recipe, world: World) -> dict[str, Any]:
+def _stored_choices(stored: dict[str, Any], recipe: Recipe, world: World) -> dict[str, Any]:
     return stored.get("chosen", {}) if stored.get("hardware") == _hardware(recipe, world) else {}
 
 
 def _memory_plan_key(data: TrainingData, dtype: torch.dtype) -> dict[str, Any]:
     train = data.recipe.train
-    # The first release stored it without that key.
+    # Older checkpoints lack slice_tokens.
     asked = train.model_dump(include=_MEMORY_KEYS) | train.model_dump(include={"slice_tokens"}, exclude_defaults=True)
     return asked | {"largest": list(data.largest), "bytes_per_value": dtype.itemsize}
 
 
 def _require_host_memory(plan: Plan, data: TrainingData, world: World) -> None:
-    """Refuse a run that needs too much RAM. Running out gives no error to fall back on: the process is killed."""
+    """Running out of RAM kills the process with no error, so refuse ahead of time."""
     limit = usable(plan.host_memory)
-    # With a warm cache no encoder is loaded, but only their weights can tell whose the entries are.
+    # A warm cache needs no encoder. Whether it is this model's cannot be known before the download.
     needed = plan.needed_in_training if data.source.cache.folder.has("text") else plan.host_peak
     if not any(world.gather(needed > limit)):
         return
@@ -212,7 +214,7 @@ def _require_host_memory(plan: Plan, data: TrainingData, world: World) -> None:
     )
 
 
-def _warn_of_doubts(plan: Plan) -> None:
+def _warn_if_tight(plan: Plan) -> None:
     if plan.estimator.trace.note:
         logger.warning("%s", plan.estimator.trace.note)
     if (needed := sum(plan.estimator.training(plan.memory_plan).values())) > usable(plan.memory):
@@ -231,7 +233,7 @@ def _warn_of_doubts(plan: Plan) -> None:
 
 
 def _can_compile(device: torch.device) -> bool:
-    """Whether torch.compile works here. Only trying tells: it needs a C++ compiler or Triton, and their headers."""
+    """Tries torch.compile, which needs a C++ compiler or Triton, and their headers."""
     # torch's own default is a temporary folder, which it puts into the variable as soon as anything asks for it.
     # Compiled code is run, so it goes to this user's folder and never to a `cache.dir` that others may write to.
     if "torchinductor_" in os.environ.get("TORCHINDUCTOR_CACHE_DIR", "torchinductor_"):

@@ -43,7 +43,7 @@ class SaveFailed(ReeltrainError):
 
 
 class Saver:
-    """Every rank calls every method at the same steps. A failure on one rank is a failure on all."""
+    """Writes checkpoints. All ranks call it at the same steps, and fail together."""
 
     def __init__(
         self,
@@ -72,12 +72,10 @@ class Saver:
 
     @property
     def is_overdue(self) -> bool:
-        """Whether `checkpoint.every_minutes` have passed by this rank's clock."""
         minutes = self._recipe.checkpoint.every_minutes
         return minutes is not None and time.monotonic() - self._tried_at >= 60 * minutes
 
     def keep_folder(self) -> None:
-        """Make the run folder again if it was moved or deleted, and flush the logs."""
         if self._monitor:
             remake_if_moved(self._folder, self._data)
             self._monitor.sync()
@@ -85,10 +83,10 @@ class Saver:
     def save_if_best(self, step: int) -> None:
         world = self._main_world
         if world.from_main(world.is_main and self._folder.best_step(step) == step) and step != self.saved_step:
-            self.save_and_go_on(step)
+            self.save_async(step)
 
     @phase("Saving")
-    def save_and_go_on(self, step: int) -> None:
+    def save_async(self, step: int) -> None:
         """Save, in the background if there is RAM for a copy. A failure is only reported: a later save may succeed."""
         self.keep_folder()
         self.finish()
@@ -104,7 +102,7 @@ class Saver:
 
     @phase("Saving")
     def save(self, step: int, *, may_wait: Callable[[], bool]) -> None:
-        """Return only once this step is on disk. While it `may_wait`, retry for as long as the unsaved steps took."""
+        """Save and wait. While `may_wait()`, retry a failure for as long as the unsaved steps took."""
         self.keep_folder()
         deadline = 2 * time.monotonic() - self._saved_at
         self.finish()
@@ -121,7 +119,6 @@ class Saver:
                 time.sleep(_RETRY_SECONDS)
 
     def finish(self) -> None:
-        """Wait for the save that is being written."""
         pending, self._pending = self._pending, None
         if pending is not None:
             pending.result()
@@ -190,7 +187,6 @@ class Saver:
             logger.error("Step %d is saved, but %s could not be written: %s", step, file, error)
 
     def _together(self, step: int, work: Callable[[], Any] | None) -> list[Any]:
-        """Returns every rank's result of its `work`, or fails on all."""
         try:
             return self._world.gather(self._world.together(work or (lambda: None)))
         except (OSError, ReeltrainError) as error:

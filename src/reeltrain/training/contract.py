@@ -114,7 +114,6 @@ class Contract:
         self._require_same_video(self.video(unbroken), self.video(RunFolder(unbroken).final), "final/")
 
     def check_export(self) -> None:
-        """Every export gives the trained model."""
         run = self.run("strong", "optimizer.lr=0.05") if self.recipe.lora.rank else self.run()
         model, video, merged = TrainedModel.open(run), self.video(run), self.folder / "merged"
         export_model(model, merged, "model", "fp32", 1.0)
@@ -148,16 +147,16 @@ class Contract:
     def check_meta_device(self) -> None:
         """Every trained weight gets a gradient. The meta device refuses tensors left on the CPU, and any host sync."""
         data, meta = load_data(self.recipe, self.family), World(torch.device("meta"))
-        step = meta_method(data.recipe, data.family, torch.float32).to(meta.device)
+        method = meta_method(data.recipe, data.family, torch.float32).to(meta.device)
         for visit in data.order.visits(1) + data.order.visits(2):
             example = data.dataset.example(data.dataset.items[visit.item], 0)
             one = data.builder.build(example, data.source.cache.get, visit.slot)
-            draw = step.objective.draw(one.latents.shape, visit.slot)
+            draw = method.objective.draw(one.latents.shape, visit.slot)
             copies = 1 if data.geometry.alone else 2
             batch, draw, _ = MicroBatch(collate([one] * copies), collate_draws([draw] * copies)).placed(meta)
-            step.zero_grad()
-            step.trial(batch, draw)
-            unused = [name for each in step.optimizers().values() for name, w in each.items() if w.grad is None]
+            method.zero_grad()
+            method.trial(batch, draw)
+            unused = [name for each in method.optimizers().values() for name, w in each.items() if w.grad is None]
             require(not unused, f"These trained weights take no part in a pass: {', '.join(unused[:5])}.")
 
     def check_plan(self) -> None:
@@ -198,7 +197,6 @@ def require(holds: object, otherwise: str) -> None:
 
 
 def figures(run: Path) -> list[tuple[float, float]]:
-    """The loss and the gradient norm of each step."""
     return [(row["loss"], row["grad_norm"]) for row in read_rows(RunFolder(run).metrics)]
 
 
@@ -210,7 +208,6 @@ def stored_state(run: Path) -> dict[str, torch.Tensor]:
 
 
 def write_waves(file: Path, shape: tuple[int, int, int], seed: int, *, tones: bool = False) -> None:
-    """A clip of smooth moving colours."""
     frames, height, width = map(np.arange, shape)
     grid = np.stack(np.meshgrid(frames / 4, height / 9, width / 9, indexing="ij"), -1)
     waves = np.sin(grid[..., None, :] + np.random.default_rng(seed).uniform(0, 6, (3, 3))).sum(-1)
@@ -219,7 +216,7 @@ def write_waves(file: Path, shape: tuple[int, int, int], seed: int, *, tones: bo
 
 
 def _write_clips(folder: Path, *, captioned: bool, heard: bool) -> None:
-    """In three lengths and two classes. One video is always silent."""
+    """Write clips of three lengths and two classes. One video is always silent."""
     for number, (name, frames) in enumerate([("cat/0.mp4", 9), ("dog/1.mp4", 9), ("dog/2.mp4", 5), ("cat/3.png", 1)]):
         write_waves(folder / name, (frames, 32, 32), number, tones=heard and number in (0, 2))
         if captioned:

@@ -48,7 +48,6 @@ class TrainingData:
     recipe: Recipe
     """The recipe with every default filled in."""
     family: Family
-    """The family, with VAE tiling as the run encodes."""
     losses: dict[str, Loss]
     stages: list[Stage]
     builder: SampleBuilder
@@ -58,7 +57,7 @@ class TrainingData:
 
     @property
     def dataset(self) -> Dataset:
-        """The last stage's dataset, which gives the held-out items and those of validation."""
+        """The last stage's dataset, which validation uses."""
         return self.stages[-1].dataset
 
     @property
@@ -127,7 +126,6 @@ class TrainingData:
         )
 
     def encodings(self) -> Iterator[EncodeRequest]:
-        """Everything that the run will read from the cache."""
         for request in self.validation + (self.scored.requests if self.scored else []):
             for branch in request.branches:
                 yield from self.builder.encodings(branch.example, training=False)
@@ -153,7 +151,6 @@ class TrainingData:
         return replace(self, family=family, losses=losses, builder=sample_builder(self.recipe, family, losses))
 
     def uncached_shapes(self) -> Iterator[Shape]:
-        """Yields the shape of each example that the VAE has yet to encode."""
         cache, autoencoder = self.source.cache, self.family.autoencoder
         stored = set(cache.folder.stored(autoencoder.role))
         for example in self._every_example():

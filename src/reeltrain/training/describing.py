@@ -1,4 +1,4 @@
-"""Writing down in the run folder what a run is and what it trains on, so that a resume can say what has changed."""
+"""Records a run's recipe and data in its folder, so that a resume can say what has changed."""
 
 import json
 import logging
@@ -45,7 +45,7 @@ def _facts(item: Item) -> tuple[Any, ...]:
 
 
 def fingerprint(datasets: Sequence[Dataset]) -> str:
-    """Of the items' content and order, but not of their paths, so that the data may move."""
+    """Hash of the items' content and order. Paths are left out, so that the data may move."""
     digest = xxhash.xxh3_128()
     for number, dataset in enumerate(datasets):
         digest.update(b"next stage" * bool(number))
@@ -55,7 +55,7 @@ def fingerprint(datasets: Sequence[Dataset]) -> str:
 
 
 def held_out_fingerprint(dataset: Dataset) -> str:
-    """Of all about the data that decides the held-out loss."""
+    """Hash of the validation set."""
     examples = (dataset.example(item, 0) for item in dataset.held_out)
     parts = [part for example in examples for part in example.parts]
     facts = [
@@ -79,7 +79,7 @@ def write_inventory(
     folder: RunFolder, dataset: Dataset, buckets: Counter[Shape], cache: CacheFolder, *, items_changed: bool
 ) -> None:
     config = dataset.clip_sampler.config
-    share = len(dataset.items) / buckets.total()  # each variant of an item is a part of it
+    share = len(dataset.items) / buckets.total()  # items per variant
     rows = ({**shape._asdict(), "clips": max(round(count * share), 1)} for shape, count in buckets.most_common())
     _write_lines(folder.buckets, rows)
     if items_changed or not folder.items.exists():
@@ -109,7 +109,7 @@ def _stored_stages(folder: RunFolder, checkpoint: Checkpoint) -> list[tuple[RunF
 
 
 def read_histories(folder: RunFolder, checkpoint: Checkpoint, recipe: Recipe) -> list[History]:
-    """One for each stage. `recipe` has the data as it is asked for now."""
+    """Returns each stage's data history, for resuming with `recipe`."""
     stages = zip(_stored_stages(folder, checkpoint), stage_recipes(recipe), strict=True)
     return [_history(own, checkpoint, earlier, now.data) for (own, earlier), now in stages]
 
@@ -127,7 +127,7 @@ def _history(folder: RunFolder, checkpoint: Checkpoint, earlier: DataConfig, con
 
 
 def _stored_rows(file: Path, config: DataConfig) -> Iterator[dict[str, Any]]:
-    """With whole paths, and with the places that the first release did not store."""
+    """Yields the rows with full paths, and with `place`, which older runs lack."""
     places = Places(config)
     for row in map(json.loads, file.read_text(encoding="utf-8").splitlines() if file.exists() else ()):
         path = os.path.join(config.path or "", row["path"])
@@ -174,7 +174,7 @@ def _by_path(rows: Iterable[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
 
 
 def describe_run(folder: RunFolder, data: TrainingData, resumed: Checkpoint | None, identity: dict[str, Any]) -> None:
-    """Before the first step. What no longer describes the run is set aside, not deleted."""
+    """Prepare the folder for the first step. Outdated files are set aside, not deleted."""
     recipe, step = data.recipe, resumed.step if resumed else 0
     earlier = resumed.index["run"]["identity"] if resumed else {}
     for later in folder.steps():
@@ -183,7 +183,7 @@ def describe_run(folder: RunFolder, data: TrainingData, resumed: Checkpoint | No
     if step < data.last_step:
         for run in {folder, folder.shown_in}:
             run.withdraw_final()
-    scored = "held_out" if "held_out" in earlier else "data"  # the first release stored no more
+    scored = "held_out" if "held_out" in earlier else "data"  # older runs lack held_out
     if resumed and earlier[scored] != identity[scored]:
         folder.restart_held_out(step)
     if data.scored:
@@ -197,7 +197,7 @@ def describe_run(folder: RunFolder, data: TrainingData, resumed: Checkpoint | No
 
 
 def remake_if_moved(folder: RunFolder, data: TrainingData) -> None:
-    """A run folder that is moved or deleted under a run is made anew, where the same command will look for it."""
+    """Recreate a run folder that was moved or deleted during the run."""
     if folder.recipe.exists():
         return
     logger.warning("%s has been moved or deleted. The run goes on in a new folder of that name.", folder.path)

@@ -37,7 +37,6 @@ class Score(NamedTuple):
 
 @torch.no_grad()
 def score_held_out(method: Method, config: ObjectiveConfig, loader: Loader) -> Score:
-    """Returns the diffusion loss of the held-out items, of picture and sound, whatever other terms the run has."""
     objective = build_objective(config.model_copy(update={"stratify": True}), method.denoiser.family)
     loader, world = replace(loader, objective=objective, builder=replace(loader.builder, drops=False)), loader.world
     items, totals = loader.dataset.held_out, torch.zeros(LEVELS, device=world.device)

@@ -1,4 +1,4 @@
-"""Telling people how a run is going: its logs, its first batch, its speed, its report and its trackers."""
+"""A run's logs, first-batch preview, speed figures, report and trackers."""
 
 import logging
 import sys
@@ -45,7 +45,7 @@ class _LogFile(logging.FileHandler):
 
 @contextmanager
 def logging_to(file: Path) -> Iterator[None]:
-    """Copy the package's messages into `file`, along with the error that ends the block, if one does."""
+    """Copy log messages, and any fatal error, into `file`."""
     file.parent.mkdir(parents=True, exist_ok=True)
     handler = _LogFile(file, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -83,7 +83,7 @@ def speed_figures(
 
 @contextmanager
 def profiling(steps: int | None, steps_left: int, file: Path) -> Iterator[Callable[[], None]]:
-    """Yield what to call after each step."""
+    """Yields a function to call after each step."""
     if not steps or not steps_left:
         yield lambda: None
         return
@@ -99,7 +99,7 @@ def profiling(steps: int | None, steps_left: int, file: Path) -> Iterator[Callab
 
 
 class Monitor:
-    """Writes the metrics, the report and the trackers. Only the main rank has one."""
+    """Writes metrics, the report and trackers, on the main rank."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, first_step: int) -> None:
         self._metrics = StepLog(folder.metrics, first_step)
@@ -143,17 +143,15 @@ class Monitor:
         self._trackers.measured_layers(step, gradients, weights)
 
     def log_samples(self, step: int, files: Sequence[Path]) -> None:
-        """`files` are in the order of the prompts."""
         self._trackers.sampled(step, files)
         self._report.write_if_due(step)
 
     def sync(self) -> None:
-        """Flush the logs to disk before a save, so that after a power cut none is behind the checkpoint."""
+        """Flush before a save, so that no log is behind the checkpoint."""
         for log in self._logs:
             log.sync()
 
     def close(self) -> None:
-        """Write the last report. This is called however the run, or its turn, ends."""
         self.sync()
         for log in self._logs:
             log.close()
@@ -169,7 +167,7 @@ _FONT_SIZE, _LINE = 13, 18
 
 
 def write_first_batch(loader: Loader, path: Path) -> None:
-    """A row for each sample: its first, middle and last frames as the encoder got them, its file and its caption."""
+    """Draw each sample's first, middle and last frames, with its file name and caption."""
     visits = loader.order.visits(1)[:_MOST_SAMPLES]
     left = 3 * (_CELL + _GAP) + _GAP
     sheet = Image.new("RGB", (left + _TEXT_WIDTH, len(visits) * (_CELL + _GAP) + _GAP), "white")
@@ -194,7 +192,7 @@ def write_first_batch(loader: Loader, path: Path) -> None:
 
 
 def _write(sheet: Image.Image, text: str, corner: tuple[int, int], lines: int) -> int:
-    """Returns where the next line would be."""
+    """Returns the y of the next line."""
     text, font = legible(text, _FONT_SIZE)
     shown = list(islice(wrapped(text, font, _TEXT_WIDTH - 4 * _GAP), lines + 1))
     if shown[lines:]:

@@ -1,4 +1,4 @@
-"""Deciding where a run starts, and whether it may."""
+"""Finds the checkpoint that a run starts from, and checks that it fits."""
 
 import logging
 from pathlib import Path
@@ -27,13 +27,13 @@ from reeltrain.training.describing import describe_changes, fingerprint, held_ou
 logger = logging.getLogger(__name__)
 
 _FRESH_START = "To go on with the change, start a new run: another out, with train.start_from={}."
-# These follow the machine and the moment, not the run.
+# These defaults belong to the machine, not to the run.
 _NEVER_SETTLED = ("out", "cache.dir")
 _STARTS = ("train.start_from", "lora.init_from")
 
 
-def own_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
-    """Returns the run's newest sound checkpoint. Only the main rank verifies it, so that all ranks take the same."""
+def newest_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
+    """Returns the newest sound checkpoint. The main rank chooses, so that all agree."""
     newest = folder.newest() if world.is_main else None
     if world.is_main and newest is None and folder.has_saved:
         raise ReeltrainError(
@@ -45,7 +45,7 @@ def own_checkpoint(folder: RunFolder, world: World) -> Checkpoint | None:
     return None if step is None else Checkpoint.open(folder.checkpoint_path(step))
 
 
-def foreign_checkpoint(recipe: Recipe) -> Checkpoint | None:
+def start_checkpoint(recipe: Recipe) -> Checkpoint | None:
     path = recipe.train.start_from
     if path is None:
         return None
@@ -59,7 +59,7 @@ def foreign_checkpoint(recipe: Recipe) -> Checkpoint | None:
 
 
 def with_autoencoder_of(start: Checkpoint | None, asked: Recipe) -> Recipe:
-    """Returns the recipe with the built-in autoencoder that the checkpoint was trained on, whatever the default is."""
+    """Returns the recipe with the checkpoint's built-in autoencoder."""
     stored = upgraded(start.index["recipe"])["model"] if start else {}
     if asked.model.vae or asked.model.name != stored.get("name") or stored.get("vae") not in BUILT_IN:
         return asked
@@ -93,7 +93,7 @@ def _is_moved_start(change: Change, checkpoint: Checkpoint) -> bool:
 
 
 def _digests_at(start: Path) -> set[str]:
-    """Returns the hash of a LoRA file or a checkpoint, or of each checkpoint of a run."""
+    """Hashes a LoRA file, a checkpoint, or each checkpoint of a run."""
     if start.is_file():
         return {file_digest(start)}
     run = RunFolder(start.parent if RunRef(start).is_best else start)
@@ -111,7 +111,7 @@ def given_keys(asked: Recipe, resumed: Checkpoint | None) -> list[str]:
 
 
 def extend_decay(data: TrainingData, checkpoint: Checkpoint) -> None:
-    """Give a run that is made longer a new decay, if its old one would leave the new steps at a rate of 0."""
+    """Add a learning rate decay to an extended run whose new steps would otherwise have a rate of 0."""
     config, train = data.recipe.optimizer, checkpoint.index["recipe"]["train"]
     if config.decay_steps is None or config.final_lr_ratio:
         return
@@ -163,7 +163,7 @@ def require_same_run(checkpoint: Checkpoint, data: TrainingData, identity: dict[
 def identity_of(
     data: TrainingData, world: World, resumed: Checkpoint | None, start: Checkpoint | None
 ) -> dict[str, Any]:
-    """Returns hashes of the model and the data that the run depends on. The main rank downloads the model first."""
+    """Hashes the model and the data. The main rank downloads the model first."""
     family, cache = data.family, data.source.cache
 
     def of_model() -> dict[str, str]:
@@ -218,6 +218,6 @@ def require_same_weights(start: Checkpoint, denoiser: Denoiser, recipe: Recipe) 
 
 
 def stored_weights(start: Checkpoint, method: Method) -> Weights:
-    """Returns the checkpoint's weights that the method has too. A run may start from one with other losses."""
+    """Drops what the method lacks, since a run may start from one with other losses."""
     own, stored = trained_weights(method), start.group("weights")
     return stored.renamed(lambda name: name if name in own and own[name].shape == stored.shapes[name] else None)

@@ -1,4 +1,4 @@
-"""From a recipe to a `Run` that is ready for its next step, in the order in which mistakes are cheapest to find."""
+"""Sets up a `Run` from a recipe, in the order in which mistakes are cheapest to find."""
 
 import logging
 from collections import Counter
@@ -44,22 +44,20 @@ from reeltrain.training.data import TrainingData, read_data, report_data
 from reeltrain.training.describing import describe_run, read_histories
 from reeltrain.training.monitor import logging_to
 from reeltrain.training.trials import fit_by_trial
-from reeltrain.training.turns import Turn, warn_of_single_expert
+from reeltrain.training.turns import Turn, warn_of_half_pair
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Run:
-    """What the training loop needs. Every rank has one."""
-
     folder: RunFolder
     world: World
     data: TrainingData
     choices: AutoChoices
     method: Method
     optimizers: dict[str, Optimization]
-    """By the name of the network that each updates."""
+    """The optimizers, by network name."""
     first_step: int
     """The step of the checkpoint that it resumes from, or 0."""
     record: dict[str, Any]
@@ -72,14 +70,14 @@ class Run:
 
 
 def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn: Turn) -> Run:
-    """Every rank calls it. The folder's lock and torch's settings stay until `held` is closed."""
+    """Every rank calls this. The folder's lock and torch's settings last until `held` closes."""
     # 1. The checkpoint. A new folder is made only once the recipe, the model and the data have proved usable.
     if world.is_main:
         folder.require_usable()
     if existed := world.from_main(folder.path.exists()):
         held.enter_context(_locked(folder, world))
-    resumed = resuming.own_checkpoint(folder, world)
-    start, step = resumed or resuming.foreign_checkpoint(asked), resumed.step if resumed else 0
+    resumed = resuming.newest_checkpoint(folder, world)
+    start, step = resumed or resuming.start_checkpoint(asked), resumed.step if resumed else 0
 
     # 2. The recipe, with the defaults that a resumed run started with.
     with phase("Reading the data"):
@@ -87,7 +85,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         resolved, family = resolve(resuming.with_autoencoder_of(start, asked), settled)
         if resumed:
             resuming.require_same_recipe(resumed, resolved, family, folder)
-        warn_of_single_expert(resolved, family)
+        warn_of_half_pair(resolved, family)
 
         # 3. The data.
         histories = read_histories(folder, resumed, resolved) if resumed else []
@@ -151,7 +149,7 @@ def _locked(folder: RunFolder, world: World) -> Iterator[None]:
 def _build(
     data: TrainingData, dtype: torch.dtype, resumed: Checkpoint | None, start: Checkpoint | None
 ) -> tuple[Method, Weights]:
-    """Returns the method on the meta device, and the weights that it starts with. None is read yet."""
+    """Returns the method on the meta device, and its lazy initial weights."""
     recipe, stored = data.recipe, resumed.trained(ema=False) if resumed else None
     denoiser = build_denoiser(data.family, dtype, recipe.lora, trains=recipe.train.weights, stored=stored)
     method = build_method(recipe, denoiser, data.losses)
@@ -167,7 +165,6 @@ def _build(
 
 
 def _load(method: Method, weights: Weights, recipe: Recipe, choices: AutoChoices, world: World) -> None:
-    """Wrap, compile and shard the blocks, and then read each weight into its final place."""
     memory_plan, networks = choices.memory_plan, method.denoisers
     for network in networks:
         wrap_blocks(network.transformer, network.blocks, compiled=choices.compile)

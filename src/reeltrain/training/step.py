@@ -1,4 +1,4 @@
-"""One training step. Each of its updates is gradient accumulation, one sync with the host, and the optimizer."""
+"""One training step: gradient accumulation, one sync with the host, and the optimizer update."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -17,7 +17,7 @@ from reeltrain.parallel.wrapping import gradient_sync
 
 class StepResult(NamedTuple):
     terms: dict[str, list[float]]
-    """Each term of the loss, by slot."""
+    """The terms of the loss, by slot."""
     grad_norm: float
     skipped: bool
     """Whether an update was not finite."""
@@ -43,7 +43,7 @@ def train_step(
     vote: Callable[[], list[bool]],
     with_layer_norms: bool = False,
 ) -> StepResult:
-    """Make each phase's update, or skip it if it is not finite. `modules` has the method as DDP wraps it for each."""
+    """Make each phase's update, or skip it if it is not finite. `modules` has the DDP wrapper for each network."""
     terms: dict[str, list[float]] = {}
     norms, layer_norms, skipped = {}, None, False
     for phase in phases:

@@ -28,7 +28,7 @@ class Stopped(ReeltrainError):
 
 
 class _Interrupted(BaseException):
-    """Like KeyboardInterrupt, this passes every `except Exception`."""
+    """Passes every `except Exception`, like KeyboardInterrupt."""
 
 
 class StopRequest:

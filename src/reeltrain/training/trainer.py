@@ -54,7 +54,7 @@ def train(recipe: Recipe | Mapping[str, Any] | str | Path) -> Path:
 
 
 def train_recipe(recipe: Recipe) -> Path:
-    """`train` without its imports, for a recipe that may come from someone else's run folder."""
+    """`train` without importing plug-ins, for a recipe from someone else's run folder."""
     if recipe.out is None:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
     if any(path.resolve() == recipe.out.resolve() for path in require_paths(recipe)):
@@ -81,7 +81,7 @@ def train_recipe(recipe: Recipe) -> Path:
 
 
 def _take_turn(recipe: Recipe, folder: RunFolder, world: World, stop: StopRequest, turn: Turn) -> bool:
-    """Train one network until its turn ends, and return whether it is finished."""
+    """Returns whether the network has finished training."""
     with ExitStack() as held:
         run = set_up(recipe, folder, world, held, turn)
         monitor = (
@@ -92,7 +92,7 @@ def _take_turn(recipe: Recipe, folder: RunFolder, world: World, stop: StopReques
 
 
 class Trainer:
-    """The loop. Every rank has one and calls the same methods, and only the main rank has a `monitor`."""
+    """The training loop, on every rank. Only the main rank has a `monitor`."""
 
     def __init__(self, run: Run, monitor: Monitor | None, stop: StopRequest, turn: Turn) -> None:
         self.run, self.data, self.recipe, self.world = run, run.data, run.data.recipe, run.world
@@ -105,7 +105,7 @@ class Trainer:
         self._skips_in_a_row = 0
 
     def train(self) -> bool:
-        """Returns whether the run is finished, once its last step, or that of this turn, is saved."""
+        """Returns whether the run is finished."""
         try:
             self._begin()
             self._loop()
@@ -113,7 +113,7 @@ class Trainer:
         except MediaError as error:
             self._fail_on_media(error)
         finally:
-            if self.world.size == 1:  # with others, the writer may be waiting for a rank that has died
+            if self.world.size == 1:  # with more ranks, the writer may be waiting for a dead one
                 self.saver.finish()
         if self.step == self.data.last_step:
             self._write_final()
@@ -174,11 +174,11 @@ class Trainer:
             yield from self.run.loader(stage).batches(stage.steps(self.step, self.data.last_step))
 
     def _vote(self) -> list[bool]:
-        """Returns whether this rank would stop, and would save. Clocks and signals differ between ranks."""
+        """Returns this rank's wish to stop, and to save."""
         return [self.stop.cause is not None, self.saver.is_overdue]
 
     def _after_step(self, stop_asked: bool, save_overdue: bool) -> bool:
-        """Save and validate if that is due. Returns whether either is due by the step's number."""
+        """Save and validate if due. Returns whether the step number made either due."""
         step, is_last = self.step, self.step == self.data.last_step
         saves, validates = self.saver.is_due(step), self.validator.is_due(step)
         if stop_asked and not is_last:
@@ -186,7 +186,7 @@ class Trainer:
         if is_last:
             self._save()
         elif saves or save_overdue:
-            self.saver.save_and_go_on(step)
+            self.saver.save_async(step)
         if is_last or validates:
             self.validator.validate(step)
             if not is_last:
@@ -237,7 +237,7 @@ class Trainer:
             )
 
     def _save(self) -> None:
-        """Save before the run ends. A full disk is waited out, unless the run has been told to stop."""
+        """Waits out a full disk, unless the run is told to stop."""
         self.saver.save(self.step, may_wait=lambda: self.stop.cause is None)
 
     def _stop_if_asked(self) -> None:

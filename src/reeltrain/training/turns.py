@@ -45,14 +45,14 @@ class Turn(NamedTuple):
         return self.partner_waits and self.is_ahead(step)
 
     def load_other(self, family: Family, dtype: torch.dtype, device: torch.device) -> Denoiser | None:
-        """Returns the other expert for sampling: as far as it is trained, or else as it was released."""
+        """Loads the other expert for sampling, trained or as released."""
         if self.partner is None:
             return load_other_expert(family, dtype, device)
         return TrainedModel.of_expert(self.partner).load(device, dtype, swap=True)
 
 
 def pair_recipes(recipe: Recipe, out: Path) -> dict[str, Recipe]:
-    """Returns each expert's recipe if both are trained, or else nothing. Both are checked now, not a day later."""
+    """Returns each expert's checked recipe if both are trained, or else nothing."""
     if recipe.model.expert != "both":
         if RunFolder(out).is_pair:
             raise ReeltrainError(f"out: {out} is a run of both experts. Set model.expert=both, or name another folder.")
@@ -67,7 +67,7 @@ def pair_recipes(recipe: Recipe, out: Path) -> dict[str, Recipe]:
     recipes = {}
     for expert in EXPERTS:
         keys: Tree = {"out": str(out / expert), "model": family.expert_keys(expert)}
-        if start:  # by name alone, since it may be gone when the run resumes
+        if start:  # not checked, since it may be gone when the run resumes
             keys["train"] = {
                 "start_from": str(start.parent / expert / "best" if start.name == "best" else start / expert)
             }
@@ -76,7 +76,7 @@ def pair_recipes(recipe: Recipe, out: Path) -> dict[str, Recipe]:
     return recipes
 
 
-def warn_of_single_expert(recipe: Recipe, family: Family) -> None:
+def warn_of_half_pair(recipe: Recipe, family: Family) -> None:
     if family.expert and recipe.model.expert is None:
         logger.warning(
             "This trains one of the model's two experts, the %s-noise one. model.expert=both trains each in turn.",
@@ -91,7 +91,7 @@ def train_in_turns(
     stop: StopRequest,
     take_turn: Callable[[Recipe, RunFolder, World, StopRequest, Turn], bool],
 ) -> None:
-    """Whichever expert is behind trains next, so that any stop leaves a pair that is trained about equally."""
+    """Train whichever expert is behind, so that any stop leaves both about equally trained."""
     folders = {expert: RunFolder(pair.path / expert, pair) for expert in EXPERTS}
     with ExitStack() as held:
         if world.is_main:
@@ -119,7 +119,7 @@ def train_in_turns(
 
 
 def _describe_untrained(recipe: Recipe, folder: RunFolder) -> None:
-    """Write the recipe of an expert that has had no turn yet, from which samples and exports build it."""
+    """Write the recipe from which samples and exports build an untrained expert."""
     if not folder.steps():
         folder.require_usable()
         with folder.locked():

@@ -76,12 +76,12 @@ class RunSampler(Sampler):
                 yield self._method.predict, other
         finally:
             release_gathered(self._method)
-        if self.family.expert:  # the other one must be gone before decoding, and its hooks keep it in a cycle
+        if self.family.expert:  # a pair's other network must be freed before decoding, and is in a cycle
             gc.collect()
 
     @contextmanager
     def decoder(self, shapes: Sequence[Shape]) -> Iterator[Autoencoder]:
-        """Decoding is tiled unless the recipe forbids it, since the run already fills part of the device."""
+        """Lends the VAE, tiled unless the recipe forbids it, since training already fills part of the VRAM."""
         vae = self.family.autoencoder
         with vae.in_use:
             vae.unload()  # it may be loaded for live encoding
@@ -99,7 +99,7 @@ class RunSampler(Sampler):
 
 
 class Validator:
-    """Every rank calls it at the same steps. All three measures use the EMA weights, if there are any."""
+    """Runs validation, with the EMA weights if there are any. Every rank calls it at the same steps."""
 
     def __init__(self, run: Run, monitor: Monitor | None, saver: Saver, stop: StopRequest, turn: Turn) -> None:
         self._run, self._data, self._world = run, run.data, run.world
@@ -115,24 +115,24 @@ class Validator:
         return self._data.is_due(step, config.every, config.every_epochs)
 
     def validate(self, step: int, *, at_start: bool = False) -> None:
-        """Measure and sample. `at_start`, only what the step lacks is made, and the first turn's failure ends the run.
+        """Measure the losses and sample. A failure to sample is logged, and training goes on.
 
-        Later, more would be lost, so a failure to sample is loud but training goes on.
+        `at_start`, only what is missing is made, and a failure in the first turn ends the run.
         """
         must_succeed = at_start and self._turn.is_first
         data, monitor, world = self._data, self._monitor, self._world
         if data.dataset.held_out and world.from_main(monitor and not monitor.has_held_out_loss(step)):
             self._measure_held_out(step)
-        if self._turn.is_ahead(step):  # the network that reaches a step second makes its videos, with both
+        if self._turn.is_ahead(step):  # the second network to reach a step samples with both
             return
         kept = world.from_main([at_start and file.exists() for file in self._files(step)])
         if not all(kept):
             self._saver.keep_folder()
-            with self._surviving("Sampling", step, must_succeed), self._averaged():
+            with self._guarded("Sampling", step, must_succeed), self._averaged():
                 self._write_previews(step, kept)
-        if self._scores(step) and world.from_main(monitor and not monitor.has_score(step)):
+        if self._is_scored(step) and world.from_main(monitor and not monitor.has_score(step)):
             row = None
-            with self._surviving("Scoring", step, must_succeed), self._averaged():
+            with self._guarded("Scoring", step, must_succeed), self._averaged():
                 row = self._score(step)
             self._saver.finish()
             if monitor and row:
@@ -151,7 +151,7 @@ class Validator:
         self._saver.save_if_best(step)
 
     @contextmanager
-    def _surviving(self, title: str, step: int, must_succeed: bool) -> Iterator[None]:
+    def _guarded(self, title: str, step: int, must_succeed: bool) -> Iterator[None]:
         try:
             yield
         except _Abandoned:
@@ -181,7 +181,7 @@ class Validator:
             self._monitor.log_samples(step, files)
 
     def _beside_inputs(self, example: Example, result: np.ndarray) -> np.ndarray:
-        """Returns, from the left: the pictures that the model was given, the target if there is one, and the result."""
+        """Returns the inputs, any target, and the result, side by side."""
         builder = self._data.builder
         given = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
         if example.known is None:
@@ -191,7 +191,7 @@ class Validator:
         gap = np.full((*shape[:2], 2 * max(shape[2] // 128, 1), 3), 128, np.uint8)
         return np.concatenate([part for clip in clips for part in (gap, np.broadcast_to(clip, shape))][1:], axis=2)
 
-    def _scores(self, step: int) -> bool:
+    def _is_scored(self, step: int) -> bool:
         """Whether this step is scored. A resume adds no score, which could change the best checkpoint."""
         if (scored := self._data.scored) is None:
             return False
@@ -199,7 +199,6 @@ class Validator:
         return step in (0, self._data.last_step) or (step % every == 0 if every else self.is_due(step))
 
     def _score(self, step: int) -> dict[str, Any] | None:
-        """Returns the row for `scores.jsonl`, on the main rank."""
         scored, world, detector = self._data.scored, self._world, self._features.detector
         assert scored, "only a run with validation.score is scored"
 
@@ -219,7 +218,7 @@ class Validator:
             try:
                 return [row for _, row in sorted(chain.from_iterable(world.gather(world.together(describe))))]
             finally:
-                detector.unload()  # the transformer may need the room
+                detector.unload()  # free the VRAM
 
         real, rounds = from_all_ranks(of_real), self._sampler.rounds(scored.requests, with_sound=False)
         generated = [row for videos in rounds for row in from_all_ranks(partial(of_generated, videos))]

@@ -66,7 +66,7 @@ class InContext(Conditioning):
 
 
 class Perturbations(Conditioning):
-    """Names, among the inputs, what a branch of guidance leaves out. A name needs no value read from the device."""
+    """Marks what a guidance pass leaves out by input names, since reading a value would wait for the device."""
 
     name = "perturbations"
 

@@ -19,7 +19,7 @@ KEYFRAME_TIME = 0.001
 
 
 class CaptionAndFrames(Conditioning):
-    """Gives the network "text" and its "tags", "keyframes" [1, C, K, H, W], and whether each "ends" the clip."""
+    """Gives the network "text", its "tags", "keyframes" [1, C, K, H, W], and "ends" (true for a last frame)."""
 
     name = "text"
 

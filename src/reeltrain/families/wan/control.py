@@ -162,7 +162,7 @@ class WanVace(_Controlled):
         return _COVERED | {"control_video": Vace(config, self.autoencoder, self.geometry)}
 
     def for_data(self, *, has_sound: bool, references: int) -> Self:
-        """Each reference is one more latent frame."""
+        """Adds a latent frame for each reference."""
         other = super().for_data(has_sound=has_sound, references=references)
         other.geometry = replace(self.geometry, extra_frames=references)
         return other

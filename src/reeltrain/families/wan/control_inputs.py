@@ -146,9 +146,9 @@ class Control(Conditioning):
 class Vace(Control):
     """Gives the network "control_latents" [B, 2 C + cell, T, H, W], and "control_strength" [B].
 
-    Those are the latents of what is kept, those of the control video where it is not, and the mask's pixels. Each
-    reference is one more frame of them, and of the clip, where it is noised and scored like any other. The network
-    takes references before the clip, the last one first: here they follow it, and "frame_offsets" moves them there.
+    The channels are the kept video's latents, the masked control video's, and the mask's pixels. Each reference adds a
+    frame to them and to the clip, where it is noised and scored. References are stored after the clip, in reverse, and
+    "frame_offsets" moves them before it.
     """
 
     def __init__(self, config: ConditioningConfig, autoencoder: Autoencoder, geometry: Geometry) -> None:
@@ -197,7 +197,7 @@ class FunControl(Control):
         takes_mask: bool,
         clean_start: bool,
     ) -> None:
-        """With `clean_start`, a given first frame also replaces the noisy one, at time zero."""
+        """`clean_start` makes a given first frame replace the noisy one, at time zero."""
         self.takes_mask, self._clean_start, self._image_encoder = takes_mask, clean_start, image_encoder
         super().__init__(config, autoencoder, geometry)
         if config.references and config.references.slots > 1:
@@ -242,7 +242,7 @@ class FunControl(Control):
 
 
 class MaskChannels(Encoder):
-    """From a mask [T, H, W] to channels of the latent's size, "generated", in 255ths. As an encoder, it is cached."""
+    """Folds a mask [T, H, W] into "generated" channels of the latent's size, 0 to 255. An `Encoder`, to be cached."""
 
     role = "control-masks"
 

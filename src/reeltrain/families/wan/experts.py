@@ -15,10 +15,10 @@ _NAMED = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
 
 class Transformer(NamedTuple):
     expert: str | None
-    """None in a model that has only one."""
+    """None in a model with one transformer."""
     weights: Location | None
     stock: Location | None
-    """The one that `model.name` holds, which `model.transformer` may replace."""
+    """The weights inside `model.name`, which `model.transformer` may replace."""
 
 
 def chosen_transformer(source: ModelSource) -> Transformer:
@@ -41,7 +41,7 @@ def chosen_transformer(source: ModelSource) -> Transformer:
 
 
 def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: bool) -> Transformer:
-    """The `local_other`, or else the released one."""
+    """Returns the other expert: `local_other`, or else the released one."""
     if other := local_other(source, own):
         return other
     expert = _OTHER[own.expert or "high"]
@@ -51,7 +51,7 @@ def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: 
 
 
 def local_other(source: ModelSource, own: Transformer) -> Transformer | None:
-    """From the same model, else the file beside this expert's."""
+    """Finds the other expert in the same model, or else in the file beside this one."""
     expert = _OTHER[own.expert or "high"]
     if source.root and _holds_experts(source) and (found := _inside(source.root, expert)) != source.root:
         return Transformer(expert, found, found)
@@ -64,7 +64,7 @@ def local_other(source: ModelSource, own: Transformer) -> Transformer | None:
 
 
 def files_of(source: ModelSource, expert: str) -> dict[str, str]:
-    """The model's keys that name the other expert's file, with the file beside it that has this one's name."""
+    """Returns the keys of `model` that name the other expert's file, rewritten to name `expert`'s."""
     keys = {}
     for key, location in (("name", source.root), ("transformer", source.transformer())):
         if (name := getattr(source.config, key)) and location and _named_expert(location) == _OTHER[expert]:
@@ -91,7 +91,7 @@ def _inside(location: Location, expert: str | None) -> Location:
 
 
 def _named_expert(location: Location | None) -> str | None:
-    """Nothing in the weights tells the experts apart, but their files and folders are named after them."""
+    """Returns the expert in the file's or folder's name. The weights themselves do not tell."""
     if location is None or not (location.is_file or location.path.name.endswith("_noise_model")):
         return None
     match = _NAMED.search(location.path.name)

@@ -131,7 +131,7 @@ class Wan(QuickStartFamily):
             self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
 
     def _open_encoders(self) -> Config:
-        """Set the VAE and the text encoder, and return the network's config before `model.config`."""
+        """Sets the encoders, and returns the config before `model.config`."""
         stored = _stored_architecture(self.source, self._transformer)
         self.autoencoder = find_autoencoder(self.source, min(_channels(stored).values()))
         self.text_encoder = find_text_encoder(self.source, RELEASED, stored.get("text_len", _TEXT_LENGTH))
@@ -191,10 +191,10 @@ class Wan(QuickStartFamily):
         return variant_of(_stored_architecture(source, experts.chosen_transformer(source))) == cls.variant
 
     def defaults(self) -> dict[str, Any]:
-        made = self._settings()
-        sampling = {"steps": made.steps, "guidance": made.guidance, "shift": made.shift}
+        settings = self._settings()
+        sampling = {"steps": settings.steps, "guidance": settings.guidance, "shift": settings.shift}
         return {
-            "data": {"frames": made.frames, "fps": made.fps, "max_pixels": made.pixels},
+            "data": {"frames": settings.frames, "fps": settings.fps, "max_pixels": settings.pixels},
             "objective": {"shift": 5.0, "time_range": list(self.time_range)},
             "sampling": sampling | {"negative_prompt": _NEGATIVE_PROMPT},
         } | ({"conditioning": {"first_frame": {"last": 1.0}}} if self.network_config["pos_embed_seq_len"] else {})
@@ -203,7 +203,7 @@ class Wan(QuickStartFamily):
         return _RELEASES[self._release()]
 
     def _release(self) -> str:
-        """Which released model this is, or descends from."""
+        """Returns the released model that this one is, or descends from."""
         config = self.network_config
         if self.expert:
             return "I2V-A14B" if self._image_to_video else "T2V-A14B"
@@ -218,7 +218,7 @@ class Wan(QuickStartFamily):
         return {"1.3b": "T2V-1.3B", "14b": "T2V-14B"}.get(size, "another T2V")
 
     def _named(self, pattern: str) -> str:
-        """Returns the match of `pattern` in the name of the weights, or else of the model."""
+        """Finds `pattern` in the name of the weights or the model."""
         for location in filter(None, (self.location, self.source.root)):
             parts = [part.lower() for part in Path(str(location)).parts if part != "transformer"]
             names = [part for part in parts if part.startswith("models--")] + parts[-1:]  # as in the hub's cache

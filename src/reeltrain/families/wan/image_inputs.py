@@ -28,7 +28,7 @@ class FramesInChannels(FirstFrame):
     def __init__(
         self, config: FirstFrameConfig, autoencoder: Autoencoder, image_encoder: Encoder | None, needs_last: bool
     ) -> None:
-        """With `needs_last`, as in FLF2V, CLIP always sees the last frame too."""
+        """`needs_last` is for FLF2V, whose CLIP always sees the last frame too."""
         super().__init__(config, autoencoder)
         if needs_last and config.last < 1:
             raise ReeltrainError(

@@ -22,7 +22,7 @@ from reeltrain.parallel.sequence import TokenSplit
 
 
 class Context(NamedTuple):
-    """What every block gets besides the tokens."""
+    """A block's inputs besides the tokens."""
 
     modulation: Tensor  # [B, runs, 6, D] in fp32, for equal runs of tokens that share a time
     text: Tensor  # [B, L, D]
@@ -55,7 +55,7 @@ class WanBlock(OverStockLayers, SlicedBlock):
         return _gated(x, self.ffn(modulated_by_run(self.norm3, x, ffn_shift, ffn_scale)), ffn_gate)
 
     def cut(self, context: Context, tokens: int, count: int) -> list[tuple[int, Context]]:
-        """Returns each slice's length and context. Cuts fall between runs of tokens that share a time."""
+        """Returns each slice's length and context, cut between runs of tokens with one time."""
         runs, shots = context.modulation.shape[1], context.shots
         run, slices = tokens // runs if runs > 1 else 1, []
         for span in even_spans(tokens // run, count):
@@ -108,8 +108,8 @@ class WanNetwork(OverStockLayers):
     def forward(self, noisy: Tensor, timestep: Tensor, batch: Batch) -> Tensor:
         frames = noisy.shape[2]
         if "condition_latents" in batch.inputs:
-            noisy = torch.cat([noisy, _filled_up(batch.inputs["condition_latents"], 2, frames)], dim=1)
-        noisy = _filled_up(noisy, 2, frames + -frames % self.patch[0])
+            noisy = torch.cat([noisy, _padded(batch.inputs["condition_latents"], 2, frames)], dim=1)
+        noisy = _padded(noisy, 2, frames + -frames % self.patch[0])
         grid = tuple(size // patch for size, patch in zip(noisy.shape[2:], self.patch, strict=True))
         tokens = patchify(noisy, self.patch)  # [B, N, C x patch]
         split = TokenSplit(batch.sequence_group, tokens.shape[1])
@@ -169,8 +169,8 @@ class WanNetwork(OverStockLayers):
         text, visible, shots = batch.inputs["text"], batch.inputs["text_mask"], None
         bias, counts = key_bias(visible), visible.sum(1, keepdim=True)
         if "frame_shot" in batch.inputs:
-            frame_shot = _filled_up(batch.inputs["frame_shot"], 1, frames)
-            text_shot = _filled_up(batch.inputs["text_shot"], 1, text.shape[1])
+            frame_shot = _padded(batch.inputs["frame_shot"], 1, frames)
+            text_shot = _padded(batch.inputs["text_shot"], 1, text.shape[1])
             # There are at most as many shots as frames. To count them, the host would have to wait for the device.
             numbers = torch.arange(frames, device=text.device).expand(len(text), -1)
             counts = (visible[:, None] & (text_shot[:, None] == numbers[:, :, None])).sum(2)
@@ -179,7 +179,7 @@ class WanNetwork(OverStockLayers):
         if self.text_length is None:
             return text, bias, shots
         bias = torch.cat([bias, (self.text_length - counts).log()[:, None, None]], dim=3)
-        return _filled_up(text, 1, bias.shape[3]), bias, shots
+        return _padded(text, 1, bias.shape[3]), bias, shots
 
     def _image(self, tokens: Tensor) -> Tensor:
         embedder = self.condition_embedder.image_embedder
@@ -187,7 +187,7 @@ class WanNetwork(OverStockLayers):
         return embedder(tokens if embedder.pos_embed is None else tokens.unflatten(1, (2, -1)).flatten(0, 1))
 
 
-def _filled_up(x: Tensor, axis: int, length: int) -> Tensor:
+def _padded(x: Tensor, axis: int, length: int) -> Tensor:
     missing = length - x.shape[axis]
     return functional.pad(x, (0, 0) * (x.ndim - 1 - axis) + (0, missing)) if missing else x
 
@@ -196,4 +196,4 @@ def _positions(grid: tuple[int, ...], frame_offsets: Tensor | None, device: torc
     positions = grid_positions([torch.arange(size, device=device) for size in grid])
     if frame_offsets is None:
         return positions
-    return (positions.unflatten(1, (grid[0], -1)) + _filled_up(frame_offsets, 1, grid[0])[:, :, None]).flatten(1, 2)
+    return (positions.unflatten(1, (grid[0], -1)) + _padded(frame_offsets, 1, grid[0])[:, :, None]).flatten(1, 2)

@@ -56,7 +56,7 @@ class TinyNetwork(WanNetwork):
 
 
 def _position_waves(positions: Tensor, width: int) -> Tensor:
-    """Rotary positions are only relative. A small network learns many times faster when it also knows where it is."""
+    """Sinusoidal absolute positions. A small network learns many times faster with them than with RoPE alone."""
     count = width // 6
     angles = (positions[..., None] * 2 * 32.0 ** -(torch.arange(count, device=positions.device) / count)).flatten(2)
     return functional.pad(torch.cat([angles.sin(), angles.cos()], dim=2), (0, width - 6 * count))
@@ -113,7 +113,7 @@ class Tiny(Wan):
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.startswith("detail.2."):
             return torch.zeros(shape)
-        louder = self.autoencoder.pads and name == f"{self.patch_layer}.weight"  # dct is no louder than noise
+        louder = self.autoencoder.pads and name == f"{self.patch_layer}.weight"  # dct latents are no larger than noise
         return super().initial_weight(name, shape, rng) * (10 if louder else 1)
 
 

@@ -1,3 +1,5 @@
+"""The recipe's `lora` section, and LoRAs that are applied frozen."""
+
 import os
 import re
 from collections.abc import Mapping
@@ -15,7 +17,7 @@ class LoraConfig(Section):
     kind: Literal["lora", "dora", "lokr"] = "lora"
     """DoRA also learns the length of each row of a weight. LoKr's update is a Kronecker product, with fewer weights."""
     rank: Natural = 0
-    """0 trains the weights themselves. The default is 32 on a pretrained model, and 0 from scratch."""
+    """The LoRA rank; 0 is full fine-tuning. The default is 32 on a pretrained model, and 0 from scratch."""
     alpha: Positive | None = None
     """The update is scaled by alpha / rank. The default is the rank."""
     factor: Count | None = None
@@ -23,7 +25,7 @@ class LoraConfig(Section):
     targets: Texts = Field(default=["projections"], min_length=1)
     """Patterns or presets for the linear layers to adapt. `projections` is the blocks' attention and feed-forward."""
     text_encoder: bool = False
-    """Also adapt the text encoder's linear layers. Captions are then encoded at every step."""
+    """Adapt the text encoder's linear layers too. Captions are then encoded at every step."""
     init_from: UserPath | None = None
     """A LoRA to continue from: a file, a run, or a folder with a pair. Its kind and rank are then the default."""
 
@@ -41,19 +43,19 @@ _SUFFIXES = {
 
 
 class AppliedLora(Section):
-    """A LoRA that is used as it is. It can be written as `FILE[:STRENGTH][:EXPERT]`."""
+    """A frozen LoRA, which can be written as `FILE[:STRENGTH][:EXPERT]`."""
 
     file: UserPath
     """A file, a run, or a folder with one LoRA or a pair."""
     strength: float = 1.0
-    """0 is no effect, and 1 is as trained."""
+    """The scale: 0 is no effect, and 1 is as trained."""
     expert: Literal["high", "low", "both"] | None = None
-    """Which of Wan 2.2's experts it goes on. The default is what the file's header or name tells."""
+    """The Wan 2.2 expert to apply it to. The default comes from the file's header or name."""
 
     @model_validator(mode="before")
     @classmethod
     def _from_text(cls, value: Any) -> Any:
-        """A colon may also belong to a drive or a name, so a path that exists is taken whole."""
+        """Parses the short form. A path that exists is taken whole, since a colon may belong to it."""
         if isinstance(value, Path):
             return {"file": value}
         if not isinstance(value, str):

@@ -25,24 +25,22 @@ Readers = dict[str, Callable[[], Tensor]]
 
 
 class Site(NamedTuple):
-    """A layer that has an adapter."""
-
     name: str
     shapes: Mapping[str, tuple[int, ...]]
     """The shapes of the adapter's weights, by what follows the layer's name."""
     base: Callable[[], Tensor]
-    """Reads the layer's own weight."""
+    """Reads the base weight."""
 
 
 class AdapterKind(Protocol):
     def inject(self, model: nn.Module, targets: str, config: LoraConfig) -> None:
-        """Wrap the layers whose names match the regular expression. The new weights are on the meta device."""
+        """Wrap the layers that match the regular expression, with new weights on the meta device."""
 
     def initial(self, site: Site, config: LoraConfig, seed: int, start: Update | None) -> Readers:
-        """Weights that leave the layer as it is, or as `start` makes it."""
+        """Returns initial weights that leave the layer unchanged, or that reproduce `start`."""
 
     def learned(self, weights: Mapping[str, Tensor], layer: str, scale: float) -> Update:
-        """What the layer's trained weights amount to."""
+        """Returns the update that the layer's trained weights make."""
 
 
 class Lora:
@@ -59,7 +57,7 @@ class Lora:
         peft.inject_adapter_in_model(settings, model, low_cpu_mem_usage=True)
 
     def initial(self, site: Site, config: LoraConfig, seed: int, start: Update | None) -> Readers:
-        """A lower rank in `start` is filled up."""
+        """Pads a `start` of lower rank."""
         down, up = _uniform(site.shapes[DOWN], seed, "lora", site.name), torch.zeros(site.shapes[UP])
         if start is not None:
             start = _require(start, LowRank, config)
@@ -74,7 +72,6 @@ class Lora:
 
 class Dora(Lora):
     def initial(self, site: Site, config: LoraConfig, seed: int, start: Update | None) -> Readers:
-        """DoRA can also start from a plain LoRA."""
 
         def magnitude() -> Tensor:
             weight = site.base().float()
@@ -181,7 +178,7 @@ def learned_update(weights: Mapping[str, Tensor], layer: str, config: LoraConfig
 
 
 def can_be_trained(update: Update) -> bool:
-    """Whether one of the kinds can continue it."""
+    """Whether a trainable kind of adapter can continue from `update`."""
     if isinstance(update, Decomposed):
         return update.axis == 0 and isinstance(update.direction, LowRank)
     return isinstance(update, LowRank | Kronecker)
@@ -197,7 +194,6 @@ def set_strength(model: nn.Module, strength: float) -> None:
 
 
 def duplicate_adapter(layers: Sequence[Any], name: str) -> None:
-    """Give each layer another adapter, shaped like its default one."""
     for layer in layers:
         for weights in (getattr(layer, part) for part in layer.adapter_layer_names):
             if DEFAULT in weights:

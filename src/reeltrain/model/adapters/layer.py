@@ -1,4 +1,4 @@
-"""peft's layers, with forward passes that hold less, take a quantised base, and have a strength and a switch."""
+"""peft's layers, with forward passes that use less VRAM, take a quantised base, and have a strength and a switch."""
 
 from typing import Any, ClassVar
 
@@ -14,9 +14,9 @@ from reeltrain.model.precision import autocast, compute_dtype
 
 
 class LoraLinear(lora.Linear):
-    """LoRA that makes no wide tensor twice: the scale goes on the narrow middle, and the base is added in place.
+    """LoRA with no wide temporary: the scale goes on the low-rank activations, and the base is added in place.
 
-    The base comes last so that recomputation can stop before it, where its output is not needed.
+    The base comes last, so that gradient checkpointing can stop recomputing before it.
     """
 
     strength = 1.0

@@ -1,4 +1,4 @@
-"""Scoring a model: its videos are written to a folder, and then read as the real ones are."""
+"""Generates a model's videos for `score`."""
 
 import logging
 from dataclasses import replace
@@ -22,13 +22,12 @@ logger = logging.getLogger(__name__)
 
 
 def is_model(path: Path) -> bool:
-    """Whether `path` is a run, one of its steps or a model folder, and not a set of videos."""
     marks = (NOTES_FILE, "model_index.json", "modular_model_index.json")
     return bool(RunRef(path).run) or RunRef(path).is_step or any((path / name).is_file() for name in marks)
 
 
-def lengthened(model: TrainedModel, frames: int) -> TrainedModel:
-    """A model that is used to fewer frames than are scored is asked for more, if it can make them."""
+def with_min_frames(model: TrainedModel, frames: int) -> TrainedModel:
+    """Returns the model set to sample at least `frames` frames, if it can."""
     geometry, recipe = model.family.geometry, model.recipe.model_copy(deep=True)
     usual = geometry.legal_frames(recipe.sampling.frames or recipe.data.frames)
     enough = (legal for asked in range(frames, 2 * frames + 64) if (legal := geometry.legal_frames(asked)) >= frames)
@@ -43,7 +42,7 @@ def lengthened(model: TrainedModel, frames: int) -> TrainedModel:
 
 
 def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protocol: Protocol) -> list[Sample]:
-    """Under the conditions of the real clips, or of the run's own if the real ones lack them."""
+    """Returns videos to make under the real clips' conditions, or else those of the run's data."""
     recipe, family = model.recipe, model.family
     build_scheduler(recipe, family)  # a wrong one is refused before any weights load
     sampling = recipe.sampling  # a model that starts from a clip gets it at this length and size
@@ -70,7 +69,7 @@ def has_own_data(model: TrainedModel) -> bool:
 
 
 def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cut]:
-    """The very windows that it trained on, so that a copy of one is found."""
+    """Returns the exact training windows, to detect memorised copies."""
     changes: dict[str, object] = {"frames": max(model.recipe.data.frames, model.recipe.sampling.frames or 1)}
     dataset = _dataset(model, None, **changes, **({"fps": protocol.fps, "stride": None} if protocol.fps else {}))
     variants = model.recipe.cache.variants or dataset.clip_sampler.useful_variants
@@ -78,7 +77,7 @@ def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cu
 
 
 def _dataset(model: TrainedModel, other: DatasetConfig | None, **changes: object) -> Dataset:
-    """The run's data, or `other` read in its place."""
+    """Loads the run's data, or `other` in its place."""
     recipe = model.recipe.model_copy(deep=True)
     if other:
         changes |= other.model_dump(exclude={"trigger"}) | {"more": [], "limit": None, "held_out": 0.0}

@@ -1,4 +1,4 @@
-"""The videos by which a model is scored: it is asked for what the real clips show."""
+"""The sampling requests for KVD and FVD, which take the real clips' conditions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,9 +35,9 @@ def scored_requests(
     steps: int,
     frames: int,
 ) -> list[Request]:
-    """Each has the conditions of one of the `items`, none of which is used again before all are. Seeds count up.
+    """Returns `count` requests that cycle through the conditions of `items`, with rising seeds.
 
-    The list is empty if a model that starts from a clip finds none that gives `frames`.
+    The list is empty if the model needs an input clip and none has `frames` frames.
     """
     conditioning, made = recipe.conditioning, sampling_shape(recipe, family.geometry).frames
     needs_clip = bool(set(conditioning.active) - _NEED_NO_CLIP)
@@ -69,18 +69,18 @@ def scored_requests(
 
 @dataclass(frozen=True)
 class ScoredSet:
-    """What each validation of a run is scored by."""
+    """The requests and real clips that each validation scores."""
 
     config: ScoreConfig
     requests: list[Request]
     real: list[Cut]
     frames: int
     protocol: str
-    """A digest of all but the weights that decides a score. Scores with different ones cannot be compared."""
+    """Hash of the scoring settings. Scores compare only if it is equal."""
 
 
 def scored_set(recipe: Recipe, family: Family, dataset: Dataset) -> ScoredSet | None:
-    """Real clips are cut as the run cuts them, at the size that it samples, so that a perfect model scores 0."""
+    """Cuts the real clips as the run does, at the sampling size, so that a perfect model scores 0."""
     validation, config = recipe.validation, recipe.validation.score
     if config is None:
         return None
