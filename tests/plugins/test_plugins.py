@@ -160,7 +160,7 @@ def test_a_familys_options_reach_it_and_its_export(wan, clips, tmp_path):
     assert set(reeltrain.load(run / "final").sample(steps=2).frames.ravel()) == {64}
     with pytest.raises(ReeltrainError, match=r"Did you mean model.options.gain\?"):
         train("copier", clips, tmp_path / "x", "model.options.gian=1")
-    with pytest.raises(ReeltrainError, match="the wan family has none"):
+    with pytest.raises(ReeltrainError, match="options has no effect"):
         train(wan, clips, tmp_path / "x", "model.options.gain=1")
 
 

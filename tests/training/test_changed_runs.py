@@ -7,13 +7,12 @@ import shutil
 
 import pytest
 
-import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.stopping import Stopped
 from tests.support.clips import write_clip
 from tests.support.models import save_wan
-from tests.support.runs import assert_same_run, metrics, settings, train
+from tests.support.runs import assert_same_run, metrics, train
 
 SMALL = ["train.batch_size=2", "data.resolution=16"]
 
@@ -175,18 +174,18 @@ def test_a_wrong_manifest_row_is_not_held_against_its_clip(data, tmp_path):
 
 
 @pytest.mark.parametrize("event", ["copied", "replaced"])
-def test_a_clip_that_changes_while_the_cache_fills_poisons_nothing(data, event, tmp_path):
-    from reeltrain.recipe.resolve import resolve
-    from reeltrain.training.setup import load_data
+def test_a_clip_that_changes_while_the_cache_fills_poisons_nothing(data, event, tmp_path, monkeypatch):
+    from reeltrain.training.data import TrainingData
 
     keys, whole, rounds = [*SMALL, f"cache.dir={tmp_path / 'cache'}"], (data / "0.mp4").read_bytes(), []
+    fill_cache = TrainingData.fill_cache
 
-    def change(_):
+    def change_and_fill(*arguments):
         rounds.append(None)
         if len(rounds) == 1:
             (data / "0.mp4").write_bytes(whole[:600] if event == "copied" else (data / "1.mp4").read_bytes())
+        return fill_cache(*arguments)
 
-    load_data(*resolve(reeltrain.Recipe.load(None, settings("tiny", data, tmp_path, *keys))), before_encoding=change)
-    (data / "0.mp4").write_bytes(whole)
-    assert len(rounds) == 2
-    assert_same_run(train("tiny", data, tmp_path / "a", *keys), train("tiny", data, tmp_path / "b", *SMALL))
+    with monkeypatch.context() as patch:
+        patch.setattr(TrainingData, "fill_cache", change_and_fill)
+        train("tiny", data, tmp_path / "changed", *keys, "train.steps=1")

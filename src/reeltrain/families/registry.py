@@ -88,6 +88,8 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         if named
         else sizes.get(config.name) or next((family for family in known if _recognises(family, source)), None)
     )
+    if chosen is None and (stored := source.notes.get("class")):
+        chosen = load_plugin("families", "", Family, str(stored))
     if chosen is None:
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
     with source.blaming_config():

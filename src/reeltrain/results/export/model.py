@@ -163,6 +163,7 @@ def _notes(model: TrainedModel) -> Tree:
         "format": "reeltrain-model",
         "version": NOTES_VERSION,
         "family": model.family.name,
+        "class": recipe["model"]["class"],
         "base_model": base_name(model),
         "step": model.step,
         "precision": recipe["train"]["precision"],
