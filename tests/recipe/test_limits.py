@@ -126,7 +126,7 @@ def test_an_address_is_named_as_it_was_typed(words, tmp_path, monkeypatch, comma
 
 def test_a_text_prompt_for_an_image_model_gets_a_remedy_that_train_has(clips, tmp_path):
     model = save_wan_i2v(tmp_path / "i2v", "plain")
-    with pytest.raises(ReeltrainError, match=r"validation.prompts, 'a cat'.*`image`[\s\S].*validation.items"):
+    with pytest.raises(ReeltrainError, match=r"validation.prompts, 'a cat'.*`image`[\s\S]*validation.items"):
         train(model, clips, tmp_path / "run", "validation.prompts=a cat")
     train(
         model,

@@ -94,9 +94,8 @@ def nearest_key(parts: list[str], keys: list[str]) -> str:
 def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None) -> str:
     value = details[0]["input"]
     if details[0]["type"] == "model_type" and field and (section := section_in(field.annotation)):
-        return (
-            f"{key} is a section, not a value. Set one of its keys, such as {key}.{next(iter(section.model_fields))}."
-        )
+        example = min(section.model_fields, key=lambda name: name == "class")
+        return f"{key} is a section, not a value. Set one of its keys, such as {key}.{example}."
     if isinstance(value, list | dict) and all(detail["type"] == "string_type" for detail in details):
         typed = yaml.safe_dump(value, default_flow_style=True, width=1000).strip().replace(": null", "")[:80]
         return (

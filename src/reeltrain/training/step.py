@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.loader import GlobalBatch
 from reeltrain.methods.method import Phase
 from reeltrain.methods.optim.optimization import NormsByLayer, Optimization
@@ -44,7 +45,10 @@ def train_step(
     with_layer_norms: bool = False,
 ) -> StepResult:
     """Make each phase's update, or skip it if it is not finite. `modules` has the DDP wrapper for each network."""
+    if not phases:
+        raise ReeltrainError(f"method.class gives step {batch.step} no phase. Return at least one from `phases`.")
     terms: dict[str, list[float]] = {}
+    owners: dict[str, str] = {}
     norms, layer_norms, skipped = {}, None, False
     for phase in phases:
         optimization = optimizers[phase.network]
@@ -55,7 +59,9 @@ def train_step(
         *shared, norms[phase.network] = torch.cat(
             [world.sum(torch.cat([losses.flatten(), votes])), norm[None]]
         ).tolist()
-        terms |= {name: shared[number : count : len(names)] for number, name in enumerate(names)}
+        for number, name in enumerate(names):
+            key = name if owners.setdefault(name, phase.network) == phase.network else f"{phase.network}/{name}"
+            terms[key] = shared[number : count : len(names)]
         if with_layer_norms and phase.network == DEFAULT:
             layer_norms = optimization.layer_norms()
         if math.isfinite(sum(shared[:count]) + norms[phase.network]):
