@@ -28,17 +28,17 @@ _PATHS |= {"generated", "real", "training", "raw", "clips", "folder", "read"}
 _TYPE, _RANGE = re.compile(r" <(.+)>$"), re.compile(r"(; )?[\d.]*(<=?)?x[<>]=?[\d.]+(?=\])")
 
 
-def _in_words(found: re.Match[str]) -> str:
+def _metavar(found: re.Match[str]) -> str:
     kind = found[1]
     words = {"int": "N", "float": "NUMBER", "path": "PATH", "Path": "PATH", "str": "TEXT"}
     return f" {kind if '|' in kind else next((word for name, word in words.items() if name in kind), kind.upper())}"
 
 
 class _Command(TyperCommand):
-    """By itself, the parser keeps the last value of a repeated flag and drops the others."""
+    """A command that refuses URLs as paths, and repeated flags, of which typer would silently keep the last."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        """With words for what each value is, where typer would show its Python type."""
+        """Lists the options with plain words for their values, where typer would show Python types."""
         sections: dict[str, list[tuple[str, str]]] = {"Arguments": [], "Options": []}
         for parameter in self.get_params(ctx):
             if record := parameter.get_help_record(ctx):
@@ -47,7 +47,7 @@ class _Command(TyperCommand):
                     name = _TYPE.sub("", record[0])
                     sections["Arguments"].append((name.upper() if name.islower() else name, meaning))
                 else:
-                    sections["Options"].append((_TYPE.sub(_in_words, record[0]), meaning))
+                    sections["Options"].append((_TYPE.sub(_metavar, record[0]), meaning))
         for title, rows in sections.items():
             if rows:
                 with formatter.section(title):
@@ -91,7 +91,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "doctor": doctor,
 }
 for name, command in _COMMANDS.items():
-    # A flag that should have been a setting then reaches the recipe's reader, which knows the nearest key.
+    # A flag that should have been a setting then reaches `read_recipe`, which suggests the nearest key.
     settings = {"ignore_unknown_options": name in ("train", "plan")}
     summary = (command.__doc__ or "").partition("\n")[0]  # whole, where typer would cut it off
     app.command(name, cls=_Command, context_settings=settings, short_help=summary)(command)

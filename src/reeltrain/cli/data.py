@@ -181,13 +181,13 @@ def prepare(
         if number is not None and not (0 < number < math.inf or (number == 0 and name == "min_seconds")):
             raise ReeltrainError(f"--{name.replace('_', '-')} cannot be {number:g}. Give a positive number.")
     is_remote = is_url(captioner or "")
-    for is_idle, message in (
+    for is_refused, message in (
         (model and seconds, "--model and --seconds both set the length. Keep one."),
         (captioner_model and not is_remote, "--captioner-model is for a --captioner that is an address."),
         (device and (is_remote or captioner == "none"), "--device is for a --captioner that runs here."),
         (captioner == "none" and (instruction or recaption), "--instruction and --recaption need a --captioner."),
     ):
-        if is_idle:
+        if is_refused:
             raise ReeltrainError(message)
     whole, dataset, clips = (path and Path(os.path.abspath(path.expanduser())) for path in (raw, out, clips))
     assert whole and dataset  # noqa: PT018

@@ -48,7 +48,7 @@ SCENES = [Scene(*parts) for parts in product(COLOURS, SHAPES, DIRECTIONS)]
 
 
 def draw(scene: Scene, generator: np.random.Generator) -> np.ndarray:
-    """[FRAMES, SIDE, SIDE, 3] in uint8. The shape starts at a random place from which it stays in view."""
+    """Returns uint8 [FRAMES, SIDE, SIDE, 3]. The shape starts at a random place from which it stays in view."""
     path = np.arange(FRAMES)[:, None] * _SPEED * np.array(DIRECTIONS[scene.direction])
     centres = generator.integers(_RADIUS - path.min(0), SIDE - _RADIUS - path.max(0) + 1) + path
     rows, columns = (np.abs(np.arange(SIDE) + 0.5 - centres[:, axis, None]) for axis in (0, 1))
@@ -89,7 +89,7 @@ class Result(NamedTuple):
 
 
 def run_demo(out: Path, overrides: Iterable[str]) -> Result:
-    own = {
+    defaults = {
         "out": str(out),
         "model": {"name": "tiny", "vae": "pixels"},
         "data": {"path": str(out / "clips"), "frames": FRAMES, "resolution": SIDE},
@@ -100,7 +100,7 @@ def run_demo(out: Path, overrides: Iterable[str]) -> Result:
         "checkpoint": {"every": 500},
         "validation": {"every": 500, "steps": None, "prompts": ["a red square moving left", "a blue circle moving up"]},
     }
-    recipe = Recipe.from_dict(merge(own, *map(parse_override, overrides)))
+    recipe = Recipe.from_dict(merge(defaults, *map(parse_override, overrides)))
     RunFolder(out).require_usable()
     logger.info("Writing %d clips of moving shapes to %s.", _TAKES * len(SCENES), out / "clips")
     write_clips(out / "clips", _TAKES)

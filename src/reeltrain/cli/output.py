@@ -1,4 +1,4 @@
-"""Messages for the person at the terminal. They go to standard error, and results to standard output."""
+"""Terminal messages. They go to standard error, and results to standard output."""
 
 import io
 import logging

@@ -26,7 +26,7 @@ _CAVEATS = """\
 The tensors of training and of the VAE are counted in a trace with a CPU's kernels. Not calibrated
 on a GPU: the tenth of the memory that is left for the allocator, the libraries' host memory,
 gathered and dequantised weights, and the time."""
-_OF_BITSANDBYTES = {"model.quantize=nf4", "optimizer.name=adamw_8bit"}
+_NEED_BITSANDBYTES = {"model.quantize=nf4", "optimizer.name=adamw_8bit"}
 
 
 def plan(
@@ -127,13 +127,12 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
         if (gain := 1 - roomy.seconds_per_step / made.seconds_per_step) > 0.03:
             size = math.ceil(roomy.host_peak / SPARE_SHARE / 2**30)
             notes.append(f"With {size} GiB of host memory, a step takes {gain:.0%} less time: {roomy.memory_plan}.")
-    if (needing := changes & _OF_BITSANDBYTES) and importlib.util.find_spec("bitsandbytes") is None:
+    if (needing := changes & _NEED_BITSANDBYTES) and importlib.util.find_spec("bitsandbytes") is None:
         notes.append(f"For {' and '.join(sorted(needing))}: pip install bitsandbytes")
     return list(filter(None, notes))
 
 
 def _verdict(figures: dict[str, Any]) -> list[str]:
-    """Each peak stands beside the limit that it is held to."""
 
     def against(peak: float, limit: float, whole: float) -> str:
         excess = f", {size_text(peak - limit)} too much" * (peak > limit)

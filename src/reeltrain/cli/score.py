@@ -15,7 +15,7 @@ from reeltrain.core.progress import count_of
 
 logger = logging.getLogger(__name__)
 
-_READING = ("data.layout", "data.root", "data.columns", "data.encoding")
+_READER_KEYS = ("data.layout", "data.root", "data.columns", "data.encoding")
 _NEAREST_SHOWN = 5
 
 
@@ -79,21 +79,21 @@ def score(
     given: dict[str, Any] = {"count": count, "frames": frames, "size": size, "fps": fps, "real_stride": real_stride}
     protocol = PRESETS[preset] if preset else Protocol()
     protocol = replace(protocol, seed=seed, **{key: value for key, value in given.items() if value is not None})
-    of_model = [text for text in overrides or () if not text.startswith(_READING)]
-    reading = merge(*(parse_override(text) for text in overrides or () if text not in of_model))
+    for_model = [text for text in overrides or () if not text.startswith(_READER_KEYS)]
+    reading = merge(*(parse_override(text) for text in overrides or () if text not in for_model))
     where = validated(DatasetConfig, reading.get("data", {}) | {"path": real}, "data.")
     if is_model(real):
         raise ReeltrainError(f"REAL: {real} is a run or a model. Name that first, and then the real clips.")
-    if any(text.startswith("train.device") for text in of_model):
+    if any(text.startswith("train.device") for text in for_model):
         raise ReeltrainError("train.device has no effect on `score`. Use --device.")
     comparison = Comparison(where, protocol, preset, features, training, nearest, device)
     if is_model(generated):
-        model = open_for_sampling(generated, ema, None, of_model)
-        if not any(text.startswith("sampling.frames") for text in of_model):
+        model = open_for_sampling(generated, ema, None, for_model)
+        if not any(text.startswith("sampling.frames") for text in for_model):
             model = with_min_frames(model, protocol.frames)
         result = comparison.of_model(model, str(generated), ema, out)
-    elif idle := [*of_model, *["--out"] * bool(out), *["--ema"] * (ema is not None)]:
-        raise ReeltrainError(f"{idle[0]} is for scoring a run, and {generated} is not one. Remove it.")
+    elif unused := [*for_model, *["--out"] * bool(out), *["--ema"] * (ema is not None)]:
+        raise ReeltrainError(f"{unused[0]} is for scoring a run, and {generated} is not one. Remove it.")
     else:
         result = comparison.of_folder(generated)
     if result is None:

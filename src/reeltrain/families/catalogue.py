@@ -45,6 +45,6 @@ _CONDITIONS = {"image": "first_frame", "control": "control_video", "inpaint": "i
 
 
 def keys_for(task: str, name: str) -> dict[str, Any]:
-    """The task's conditioning is named, so that a model which cannot do it is refused."""
-    own = next((model.keys for model in MODELS if (model.task, model.name) == (task, name)), {})
-    return {"model.name": name} | own | ({f"conditioning.{_CONDITIONS[task]}": "true"} if task in _CONDITIONS else {})
+    """Returns a new recipe's keys. They name the task's conditioning, so that a model without it is refused."""
+    extra = next((model.keys for model in MODELS if (model.task, model.name) == (task, name)), {})
+    return {"model.name": name} | extra | ({f"conditioning.{_CONDITIONS[task]}": "true"} if task in _CONDITIONS else {})

@@ -11,7 +11,7 @@ import torch
 from reeltrain.core.errors import ReeltrainError
 
 _CGROUPS, _OWN_CGROUP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
-# The folder of the hierarchy, the file of the limit, and the figures of what cannot be dropped.
+# The hierarchy's folder, the limit's file, and the `memory.stat` keys of unreclaimable memory.
 _CGROUP_V1 = "memory", "memory.limit_in_bytes", ("total_rss", "total_shmem")
 _CGROUP_V2 = "", "memory.max", ("anon", "shmem")
 
@@ -43,7 +43,7 @@ def device_name(device: torch.device) -> str:
 
 
 def best_precision(device: torch.device) -> str:
-    """bf16 where the hardware has it. Emulated, it is several times slower than fp32."""
+    """Returns bf16 only where the hardware has it, since emulating it is several times slower than fp32."""
     if device.type == "cuda":
         return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
     if device.type == "cpu":
@@ -53,15 +53,15 @@ def best_precision(device: torch.device) -> str:
 
 
 def _cgroups() -> Iterator[tuple[int, int]]:
-    """The memory limit of each control group that this process is in, as under SLURM or Docker, and what it holds."""
+    """Yields the memory limit and use of each cgroup of this process, as under SLURM or Docker."""
     for line in _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []:
         _, controllers, path = line.split(":", 2)
         if controllers and "memory" not in controllers.split(","):
             continue
         root, limit_file, held = _CGROUP_V1 if controllers else _CGROUP_V2
-        own = Path(path.lstrip("/"))
-        # A container sees its own group at the root, under whatever path it is listed.
-        for folder in (_CGROUPS / root / group for group in (own, *own.parents)):
+        leaf = Path(path.lstrip("/"))
+        # A container sees its group at the root, under whatever path it is listed.
+        for folder in (_CGROUPS / root / group for group in (leaf, *leaf.parents)):
             if (folder / limit_file).exists() and (limit := (folder / limit_file).read_text().strip()).isdecimal():
                 stat = (folder / "memory.stat").read_text() if (folder / "memory.stat").exists() else ""
                 figures = dict(line.split() for line in stat.splitlines())
@@ -77,7 +77,7 @@ def free_host_memory() -> int:
 
 
 def free_memory(device: torch.device) -> int:
-    """`device_memory`, less the tensors that are on an accelerator now."""
+    """Returns `device_memory` less the tensors that are on the accelerator now."""
     if device.type == "mps":
         return device_memory(device) - torch.mps.current_allocated_memory()
     return device_memory(device) - (
@@ -96,7 +96,7 @@ def device_memory(device: torch.device, ranks_on_host: int = 1, host: float | No
 
 
 def peak_memory(device: torch.device) -> int:
-    """The most bytes so far: of tensors on an accelerator, and of the whole process on a CPU."""
+    """Returns the peak bytes so far: of tensors on an accelerator, or of the whole process on a CPU."""
     if device.type == "mps":
         return torch.mps.driver_allocated_memory()
     if device.type != "cpu":

@@ -28,13 +28,13 @@ logger = logging.getLogger(__name__)
 
 
 PATIENCE = timedelta(days=30)
-"""For groups that only wait for slow work. A rank that dies still ends the wait at once, by closing its sockets."""
+"""The timeout of groups that wait for slow work. A dying rank still ends the wait, by closing its sockets."""
 _TIMEOUT_MARGIN = timedelta(minutes=1)  # lets our own watchdog, which writes the stacks, go first
 _LOST_PEER = re.compile("(closed|reset) by (remote )?peer|broken pipe|remote process exited", re.IGNORECASE)
 
 
 def place_in_job() -> World:
-    """This process's ranks, as its launcher gave them. It has joined nothing yet."""
+    """Returns this process's ranks from the launcher's environment, without joining the job."""
     env = os.environ
     if "WORLD_SIZE" in env and "RANK" in env:
         return World(
@@ -129,24 +129,24 @@ def _store(place: World) -> distributed.Store:
 
 
 def agree_on_attempt(store: distributed.Store, place: World) -> str:
-    """A name that is new for each attempt. The store outlives restarts, and would still hold the old addresses.
+    """Returns a fresh key prefix for this attempt, since the store outlives restarts and holds stale addresses.
 
-    torchrun's restart count will not do: a node whose own workers did not fail restarts without counting.
+    torchrun's restart count will not do: a node whose workers did not fail restarts without counting.
     """
-    own = secrets.token_hex(8)
+    nonce = secrets.token_hex(8)
     if place.rank:
-        store.set(f"reeltrain/asking/{place.rank}", own)
-        attempt = store.get(f"reeltrain/answer/{own}").decode()
+        store.set(f"reeltrain/asking/{place.rank}", nonce)
+        attempt = store.get(f"reeltrain/answer/{nonce}").decode()
         store.set(f"reeltrain/{attempt}/heard/{place.rank}", "")
         return attempt
     deadline = time.monotonic() + store.timeout.total_seconds()  # type: ignore[attr-defined]  # not in torch's stubs
     for rank in range(1, place.size):
-        while not store.check([f"reeltrain/{own}/heard/{rank}"]):  # the question may be an earlier attempt's
+        while not store.check([f"reeltrain/{nonce}/heard/{rank}"]):  # the question may be an earlier attempt's
             if time.monotonic() > deadline:
                 raise ReeltrainError(f"Rank {rank} has not joined the job. Look at its output.")
-            store.set(f"reeltrain/answer/{store.get(f'reeltrain/asking/{rank}').decode()}", own)
+            store.set(f"reeltrain/answer/{store.get(f'reeltrain/asking/{rank}').decode()}", nonce)
             time.sleep(0.002)
-    return own
+    return nonce
 
 
 @cache
@@ -166,7 +166,7 @@ _GRACE_SECONDS = 5.0  # lets the other ranks write their stacks before the launc
 
 
 class Watchdog:
-    """With no log file, it does nothing: one process alone has nobody to wait for."""
+    """Ends a hung job, after writing every thread's stack. It is off without a `log`, as for a single process."""
 
     def __init__(self, minutes: float, log: Path | None) -> None:
         self._seconds = 60 * minutes

@@ -11,29 +11,29 @@ from torch.nn import functional
 
 @dataclass(frozen=True)
 class TokenSplit:
-    """A sequence of `tokens`, on axis 1, cut into equal runs. With no group, every method returns its input.
+    """A sequence of `tokens` on axis 1, split evenly over a group. With no group, every method returns its input.
 
-    Token and head counts that do not divide are padded, and the padding is cut off again before attention.
+    Token and head counts that do not divide are padded, and the padding is cut off before attention.
     """
 
     group: ProcessGroup | None
     tokens: int
 
     def scatter(self, whole: Tensor) -> Tensor:
-        """This rank's run of a tensor that every rank holds."""
+        """Returns this rank's shard of a tensor that every rank holds."""
         if self.group is None:
             return whole
         return _padded(whole, 1, self.group.size()).chunk(self.group.size(), dim=1)[self.group.rank()]
 
-    def gather(self, own: Tensor) -> Tensor:
-        """The whole sequence on every rank. Each rank must then take the same loss from it."""
+    def gather(self, shard: Tensor) -> Tensor:
+        """Returns the whole sequence on every rank. All ranks must then compute the same loss from it."""
         if self.group is None:
-            return own
-        copies = own.expand(self.group.size(), *own.shape)
+            return shard
+        copies = shard.expand(self.group.size(), *shard.shape)
         return _Exchange.apply(copies, self.group).transpose(0, 1).flatten(1, 2)[:, : self.tokens]
 
     def to_heads(self, x: Tensor) -> Tensor:
-        """From own tokens and all heads, [B, n, heads, d], to all tokens and own heads."""
+        """Turns this rank's tokens with all heads, [B, n, heads, d], into all tokens with this rank's heads."""
         if self.group is None:
             return x
         by_rank = _padded(x, 2, self.group.size()).unflatten(2, (self.group.size(), -1)).movedim(2, 0)
@@ -53,7 +53,7 @@ def _padded(x: Tensor, axis: int, multiple: int) -> Tensor:
 
 
 class _Exchange(torch.autograd.Function):
-    """Row r of the first axis goes to rank r, and the row that came from rank r takes its place."""
+    """A differentiable all-to-all over the first axis."""
 
     @staticmethod
     def forward(ctx: Any, by_rank: Tensor, group: ProcessGroup) -> Tensor:

@@ -17,9 +17,9 @@ _SATURATING_CPU_TOKENS, _SATURATING_GPU_TOKENS = 8192, 65_536
 _ROUGH_MARGIN = 4
 _SLICES = 8  # with more, attention takes the most memory anyway
 _FEWEST_CPU_SLICE_TOKENS, _FEWEST_GPU_SLICE_TOKENS = 512, 2048  # below these, starting the kernels takes too long
-_STEPS_OF_KEEPING = 10
+_KEEP_LEVELS = 10
 _BUS_BYTES_PER_SECOND = 16e9  # PCIe 4.0, as if no copy overlapped with the computation
-_AFTER_A_FAILURE = 0.85
+_FALLBACK_SHARE = 0.85
 
 
 def usable(memory: float) -> float:
@@ -27,21 +27,21 @@ def usable(memory: float) -> float:
 
 
 def has_own_memory(kind: str) -> bool:
-    """Whether moving something to the host makes room on this kind of device."""
+    """Whether this kind of device has VRAM apart from the host's RAM."""
     return kind not in ("cpu", "mps")
 
 
 class Room(NamedTuple):
-    """The bytes that one rank's settings may fill."""
+    """One rank's memory budget, in bytes."""
 
     device: float
     between_steps: float
-    """On the device, beside what samples or encodes there."""
+    """The device memory that validation and live encoding leave for the run's state."""
     host: float
     spare_host: float
     """The part of `host` that may go to speed alone."""
     speed: Callable[[], float]
-    """FLOPs in a second."""
+    """FLOPs per second."""
 
 
 def _device_bytes(estimator: Estimator, memory_plan: MemoryPlan) -> float:
@@ -52,48 +52,48 @@ def _host_bytes(estimator: Estimator, memory_plan: MemoryPlan) -> float:
     return sum(estimator.host(memory_plan).values())
 
 
-def _why_not_in_slices(recipe: Recipe, weight_sizes: WeightSizes, kind: str) -> str | None:
-    if not weight_sizes.can_slice:
+def _why_no_slices(recipe: Recipe, sizes: WeightSizes, kind: str) -> str | None:
+    if not sizes.can_slice:
         return "this model's blocks run only whole"
     if recipe.parallel.sequence > 1:
         return "parallel.sequence splits the tokens already"
     return "the math kernel would keep every attention matrix" * (kind == "mps" or recipe.train.attention == "math")
 
 
-def _slice_sizes(recipe: Recipe, weight_sizes: WeightSizes, tokens: int, kind: str) -> list[int]:
-    """0 stands for whole blocks."""
+def _slice_sizes(recipe: Recipe, sizes: WeightSizes, tokens: int, kind: str) -> list[int]:
+    """Returns the slice sizes to try, in tokens. 0 means whole blocks."""
     train = recipe.train
     if train.slice_tokens != "auto":
         return [train.slice_tokens]
     size = max(-(-tokens // _SLICES), _FEWEST_CPU_SLICE_TOKENS if kind == "cpu" else _FEWEST_GPU_SLICE_TOKENS)
     if train.recompute == "offload_attention":
         return [size]
-    gains = size < tokens and train.recompute != "none" and not _why_not_in_slices(recipe, weight_sizes, kind)
+    gains = size < tokens and train.recompute != "none" and not _why_no_slices(recipe, sizes, kind)
     return [0, size] if gains else [0]
 
 
-def layouts(recipe: Recipe, weight_sizes: WeightSizes, tokens: int, kind: str) -> Iterator[MemoryPlan]:
-    """The ways of recomputing that the recipe allows on this kind of device. The first is fastest, the last leanest."""
-    train, total = recipe.train, len(weight_sizes.blocks)
+def checkpointing_plans(recipe: Recipe, sizes: WeightSizes, tokens: int, kind: str) -> Iterator[MemoryPlan]:
+    """Yields the gradient checkpointing settings that the recipe allows, from the fastest to the leanest."""
+    train, total = recipe.train, len(sizes.blocks)
     swapped = 0 if train.swap_blocks == "auto" else train.swap_blocks
     budget = tokens if train.micro_batch_tokens == "auto" else train.micro_batch_tokens
-    for size in _slice_sizes(recipe, weight_sizes, tokens, kind):
+    for size in _slice_sizes(recipe, sizes, tokens, kind):
         # A whole last block's activations are needed straight away, so recomputing them would save nothing.
         most = total - (not size) if train.recompute_blocks == "auto" else train.recompute_blocks
-        ways: list[tuple[str, int, int]] = [(train.recompute, 0 if train.recompute == "none" else most, 0)]
+        modes: list[tuple[str, int, int]] = [(train.recompute, 0 if train.recompute == "none" else most, 0)]
         if train.recompute == "auto":
             counts = range(most if size or train.recompute_blocks != "auto" else 0, most + 1)
-            some = range(0, most, -(-total // _STEPS_OF_KEEPING))
-            ways = [("keep_attention", count, 0) for count in counts]
-            ways += [*(("keep_attention", most, count) for count in some[1:]), ("all", most, 0)]
+            some = range(0, most, -(-total // _KEEP_LEVELS))
+            modes = [("keep_attention", count, 0) for count in counts]
+            modes += [*(("keep_attention", most, count) for count in some[1:]), ("all", most, 0)]
             if has_own_memory(kind):
-                ways += [*(("offload_attention", most, count) for count in some if size), ("offload", most, 0)]
-        for way, count, with_attention in ways:
-            yield MemoryPlan(way if count else "none", count, swapped, budget, size, with_attention)
+                modes += [*(("offload_attention", most, count) for count in some if size), ("offload", most, 0)]
+        for mode, count, with_attention in modes:
+            yield MemoryPlan(mode if count else "none", count, swapped, budget, size, with_attention)
 
 
 def _swap_counts(estimator: Estimator, kind: str, least: int = 0) -> list[int]:
-    """Two swapped blocks are on the device at a time, so swapping fewer than three saves nothing."""
+    """Returns the numbers of blocks to try swapping. Fewer than 3 save nothing, as 2 are on the device at a time."""
     recipe, sizes = estimator.recipe, estimator.weight_sizes
     if recipe.train.swap_blocks != "auto":
         return [recipe.train.swap_blocks]
@@ -102,43 +102,43 @@ def _swap_counts(estimator: Estimator, kind: str, least: int = 0) -> list[int]:
 
 
 def leanest(estimator: Estimator, kind: str) -> MemoryPlan:
-    *_, last = layouts(estimator.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, kind)
+    *_, last = checkpointing_plans(estimator.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, kind)
     return last._replace(swap_blocks=_swap_counts(estimator, kind)[-1])
 
 
 def _best(estimator: Estimator, room: Room, kind: str, least_swapped: int = 0) -> MemoryPlan | None:
-    """Of those that fit the device, the fastest within the spare host memory, or else the one that takes least of it.
+    """Returns the fastest plan that fits the device and the spare host memory, or else the one with least host memory.
 
-    Each way of recomputing is tried with as few swapped blocks as will do.
+    Each checkpointing setting gets as few swapped blocks as it needs. None if nothing fits the device.
     """
     counts = _swap_counts(estimator, kind, least_swapped)
-    options = list(layouts(estimator.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, kind))
+    options = list(checkpointing_plans(estimator.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, kind))
 
     @cache
     def state(swapped: int) -> float:
         return sum(estimator.state(options[0]._replace(swap_blocks=swapped)).values())
 
     def cost(option: MemoryPlan) -> float:
-        """In FLOPs."""
+        """Returns the extra time, in FLOPs."""
         copied = estimator.copied_bytes(option)
         return estimator.recomputed_flops(option) + (copied and copied / _BUS_BYTES_PER_SECOND * room.speed())
 
     between_steps = room.between_steps if state(counts[-1]) <= room.between_steps else math.inf  # else nothing helps
     spare = max(room.spare_host, _host_bytes(estimator, options[0]._replace(swap_blocks=counts[0])))
-    best, rank = None, (math.inf, math.inf)
-    for layout in sorted(options, key=cost):
-        if rank <= (spare, cost(layout)):
+    best, least = None, (math.inf, math.inf)
+    for candidate in sorted(options, key=cost):
+        if least <= (spare, cost(candidate)):
             break
-        limit = min(room.device - sum(estimator.in_a_pass(layout).values()), between_steps)
+        limit = min(room.device - sum(estimator.pass_peak(candidate).values()), between_steps)
         if (swapped := next((count for count in counts if state(count) <= limit), None)) is not None:
-            option = layout._replace(swap_blocks=swapped)
-            if (own := (max(_host_bytes(estimator, option), spare), cost(option))) < rank:
-                best, rank = option, own
+            option = candidate._replace(swap_blocks=swapped)
+            if (score := (max(_host_bytes(estimator, option), spare), cost(option))) < least:
+                best, least = option, score
     return best
 
 
 def choose(estimator: Estimator, room: Room, kind: str) -> MemoryPlan:
-    """By predicted time; or the leanest, if nothing fits the device. What is left goes to larger micro-batches."""
+    """Returns the fastest plan that fits, with micro-batches as large as memory allows, or else the leanest."""
     chosen, tokens = _best(estimator, room, kind), estimator.trace.flops.tokens
     if chosen is None:
         return leanest(estimator, kind)
@@ -152,15 +152,12 @@ def choose(estimator: Estimator, room: Room, kind: str) -> MemoryPlan:
 
 
 def fallbacks(estimator: Estimator, chosen: MemoryPlan, room: Room, kind: str) -> list[MemoryPlan]:
-    """To try in turn if `chosen` runs out of memory: each is the choice for a smaller device than the last one needed.
-
-    Only those that the host can hold. A block that has been swapped stays so.
-    """
+    """Returns ever leaner plans that the host can hold, to try after running out of VRAM. None swaps fewer blocks."""
     found, last = [chosen], leanest(estimator, kind)
     while (size := _device_bytes(estimator, found[-1])) > _device_bytes(estimator, last):
         smaller = (
             _best(estimator, room._replace(device=share * size), kind, found[-1].swap_blocks) or last
-            for share in (_AFTER_A_FAILURE, 0.95, 0.99)
+            for share in (_FALLBACK_SHARE, 0.95, 0.99)
         )
         if (option := next((one for one in smaller if _host_bytes(estimator, one) <= room.host), None)) is None:
             break
@@ -168,28 +165,26 @@ def fallbacks(estimator: Estimator, chosen: MemoryPlan, room: Room, kind: str) -
     return found[1:]
 
 
-def choose_if_roomy(
-    recipe: Recipe, weight_sizes: WeightSizes, tokens: int, memory: float, kind: str
-) -> MemoryPlan | None:
-    """A small run on a CPU fits so clearly that it need not wait for a trace."""
+def choose_if_roomy(recipe: Recipe, sizes: WeightSizes, tokens: int, memory: float, kind: str) -> MemoryPlan | None:
+    """Returns the fastest plan for a CPU run that is small enough to need no trace, or else None."""
     if kind != "cpu" or recipe.train.memory_gib:
         return None
-    fastest = next(layouts(recipe, weight_sizes, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
+    fastest = next(checkpointing_plans(recipe, sizes, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
     passes = 1 + len(recipe.losses.active)
-    activations = passes * weight_sizes.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
-    return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, weight_sizes).values()) + activations) < memory else None
+    activations = passes * sizes.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
+    return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, sizes).values()) + activations) < memory else None
 
 
 def saturating_tokens(kind: str) -> int:
     return _SATURATING_CPU_TOKENS if kind == "cpu" else _SATURATING_GPU_TOKENS
 
 
-def _has_frozen_blocks(weight_sizes: WeightSizes) -> bool:
-    return any(block.quantisable_values for block in weight_sizes.blocks[:-1] or weight_sizes.blocks)
+def _has_frozen_blocks(sizes: WeightSizes) -> bool:
+    return any(block.quantisable_values for block in sizes.blocks[:-1] or sizes.blocks)
 
 
-def require_possible(recipe: Recipe, weight_sizes: WeightSizes, kind: str) -> None:
-    train, total = recipe.train, len(weight_sizes.blocks)
+def require_possible(recipe: Recipe, sizes: WeightSizes, kind: str) -> None:
+    train, total = recipe.train, len(sizes.blocks)
     for key, count in (("recompute_blocks", train.recompute_blocks), ("swap_blocks", train.swap_blocks)):
         if count != "auto" and count > total:
             raise ReeltrainError(f"train.{key} is {count}, but the model has {total} blocks. Lower it.")
@@ -198,9 +193,9 @@ def require_possible(recipe: Recipe, weight_sizes: WeightSizes, kind: str) -> No
         "train.matmul": train.matmul != "auto",
         "train.swap_blocks": train.swap_blocks not in ("auto", 0),
     }
-    if not _has_frozen_blocks(weight_sizes) and (key := next(filter(for_frozen.get, for_frozen), "")):
+    if not _has_frozen_blocks(sizes) and (key := next(filter(for_frozen.get, for_frozen), "")):
         raise ReeltrainError(f"{key} is for frozen weights, and this run trains them all. Remove it, or train a LoRA.")
     asks_for_slices = train.slice_tokens not in ("auto", 0) or train.recompute == "offload_attention"
-    if asks_for_slices and (reason := _why_not_in_slices(recipe, weight_sizes, kind)):
+    if asks_for_slices and (reason := _why_no_slices(recipe, sizes, kind)):
         key = "train.recompute=offload_attention" if train.slice_tokens == "auto" else "train.slice_tokens"
         raise ReeltrainError(f"{key} needs slices, but {reason}. Remove it.")

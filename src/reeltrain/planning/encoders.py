@@ -1,11 +1,10 @@
 """The VRAM that encoders need: their weights, the VAE's activations, and when the VAE must tile."""
 
 import math
-import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from copy import copy
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -17,9 +16,9 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.families.family import Family
-from reeltrain.model.compat import fake_tensors, tensors_in, watching_operators
+from reeltrain.model.compat import fake_tensors, watching_operators
 from reeltrain.planning.memory import whole_state
-from reeltrain.planning.tracing import WeightSizes, quiet
+from reeltrain.planning.tracing import Recorder, WeightSizes, quiet
 from reeltrain.recipe.schema import Recipe
 
 LEAST_BETWEEN_STEPS = 0.3
@@ -29,7 +28,7 @@ LEAST_BETWEEN_STEPS = 0.3
 class EncoderSize(NamedTuple):
     loaded: int
     as_read: int
-    """In host memory, before it is quantised."""
+    """The bytes in host memory before quantisation."""
 
     @classmethod
     def of(cls, encoder: Encoder) -> "EncoderSize":
@@ -39,15 +38,15 @@ class EncoderSize(NamedTuple):
         return cls(size, size)
 
 
-def room_between_steps(recipe: Recipe, weight_sizes: WeightSizes, memory: float) -> float:
-    """For live encoding, beside the run's state and its gradients."""
-    state = whole_state(recipe, weight_sizes)
+def room_between_steps(recipe: Recipe, sizes: WeightSizes, memory: float) -> float:
+    """Returns the memory that the run's state and gradients leave for live encoding."""
+    state = whole_state(recipe, sizes)
     held = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
     return max(memory - held, LEAST_BETWEEN_STEPS * memory)
 
 
 def resident_bytes(recipe: Recipe, family: Family, sizes: dict[str, EncoderSize]) -> int:
-    """Of the encoders that stay on the device because they encode at every step."""
+    """Returns the size of the encoders that stay on the device because they run at every step."""
     live = not (recipe.cache.latents or recipe.model.offload_encoders)
     stays = (e for e in family.encoders if (recipe.lora.text_encoder if e is family.text_encoder else live))
     return sum(sizes[encoder.role].loaded for encoder in stays)
@@ -57,9 +56,9 @@ _CLIP_BYTES = 3 * 4  # for each pixel, in fp32
 _HEADROOM = 1.4  # for cuDNN's workspaces and the allocator's gaps, since filling the cache has no trial run
 _MOST_BYTES = 32 << 10  # for each pixel of a clip: several times what any built-in VAE takes
 
-# A causal VAE holds all that it ever will by its third run of frames, and the first tile is the largest.
-_PIECES_TRACED = 4
-# In sizes of the result: the overlapping pieces that wait to be joined, and those with the copies that joining makes.
+# A causal VAE peaks by its third chunk of frames, and the first tile is the largest.
+_CHUNKS_TRACED = 4
+# Multiples of the result's size: overlapping tiles before they are joined, and during the join.
 _WAITING, _JOINING = 2, 5
 
 _ROUGH_BYTES, _ROUGH_FRAMES, _ROUGH_TILE = 8 * 128 * 4, 16, 256 * 256
@@ -69,13 +68,13 @@ _Result = TypeVar("_Result")
 
 class VaeMemory(NamedTuple):
     size: int
-    """The peak of its tensors, with the clip and without the weights."""
+    """Peak bytes, including the clip but not the weights."""
     note: str | None = None
-    """Why it is only a rough estimate, if it is."""
+    """The reason, if this is a rough estimate."""
 
 
-def _remembered(work: Callable[..., _Result]) -> Callable[..., _Result]:
-    """By the VAE's settings: `functools.cache` would keep the VAE itself, and so its weights, alive."""
+def _cached_by_settings(work: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Caches by the VAE's settings, since `functools.cache` would keep the VAE and its weights alive."""
     known: dict[object, _Result] = {}
 
     def recall(vae: Autoencoder, *arguments: object) -> _Result:
@@ -87,25 +86,25 @@ def _remembered(work: Callable[..., _Result]) -> Callable[..., _Result]:
     return recall
 
 
-_weight_bytes = _remembered(lambda autoencoder: autoencoder.weight_bytes())
+_weight_bytes = _cached_by_settings(lambda autoencoder: autoencoder.weight_bytes())
 
 
 def vae_memory(autoencoder: Autoencoder, shapes: Iterable[Shape], *, decoding: bool = False) -> VaeMemory:
-    """For the most demanding of these clips, tiled or not as the VAE is."""
-    found = (_estimate(autoencoder, shape, decoding) for shape in _demanding(shapes))
+    """Returns the VAE's peak over these clips, at its current tiling setting."""
+    found = (_estimate(autoencoder, shape, decoding) for shape in _worst_shapes(shapes))
     return max(found, key=lambda memory: memory.size)
 
 
 def needs_tiling(autoencoder: Autoencoder, shapes: Iterable[Shape], room: float, *, decoding: bool = False) -> bool:
-    """`room` is for the VAE's weights too."""
+    """Whether the untiled VAE, including its weights, needs more than `room`."""
     if not (large := [shape for shape in shapes if _MOST_BYTES * shape.volume > room / 2]):
         return False  # a small clip need not wait for a trace
     whole = vae_memory(autoencoder.with_tiling(False), large, decoding=decoding)
     return _weight_bytes(autoencoder) + _HEADROOM * whole.size > room
 
 
-def _demanding(shapes: Iterable[Shape]) -> list[Shape]:
-    """Which is the worst depends on the VAE. A longer clip of nearly the same area counts at the larger area."""
+def _worst_shapes(shapes: Iterable[Shape]) -> list[Shape]:
+    """Returns the shapes that may need most memory. A longer clip of nearly the same area counts at the larger area."""
     kept: list[Shape] = []
     for shape in sorted(shapes, key=lambda shape: (shape.height * shape.width, shape), reverse=True):
         if kept and shape.frames <= kept[-1].frames:
@@ -116,7 +115,7 @@ def _demanding(shapes: Iterable[Shape]) -> list[Shape]:
     return kept
 
 
-@_remembered
+@_cached_by_settings
 def _estimate(autoencoder: Autoencoder, shape: Shape, decoding: bool) -> VaeMemory:
     if isinstance(autoencoder, DiffusersVae):
         try:
@@ -137,53 +136,36 @@ def _estimate(autoencoder: Autoencoder, shape: Shape, decoding: bool) -> VaeMemo
 
 
 def _traced(autoencoder: DiffusersVae, shape: Shape, decoding: bool) -> int:
-    """Thousands of pieces would take minutes, so the trace ends once it only repeats itself."""
-    stand_in, meter = copy(autoencoder), _Meter()
-    stand_in.device = torch.device("cpu")
+    """Returns the peak bytes. The trace stops once it repeats itself, since thousands of tiles would take minutes."""
+    stand_in, recorder, calls = copy(autoencoder), Recorder(), Counter[nn.Module]()
+
+    def count_call(module: nn.Module, inputs: object) -> None:
+        calls[module] += 1
+        if calls.total() > _CHUNKS_TRACED * len(calls):
+            raise _Repeating
+
+    stand_in.device, dtype = torch.device("cpu"), autoencoder.options.dtype
     with torch.device("meta"):
         stand_in.module = autoencoder.build().requires_grad_(False).eval()
     latents = (autoencoder.channels, *Geometry(stride=autoencoder.stride).latent_shape(shape))
     with fake_tensors():
-        meter.adopt(stand_in.module, autoencoder.options.dtype)
+        for module in stand_in.module.modules():
+            weights = dict(module.named_parameters(recurse=False))
+            for name, tensor in [*weights.items(), *module.named_buffers(recurse=False)]:
+                fake = torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
+                setattr(module, name, nn.Parameter(fake, requires_grad=False) if name in weights else fake)
+                recorder.ignore(getattr(module, name))
+            if weights:
+                module.register_forward_pre_hook(count_call)
         try:
-            with watching_operators(meter.note_operator):
+            with watching_operators(recorder.note_memory):
                 stand_in.decode(torch.empty(latents)) if decoding else stand_in.posterior(torch.empty(3, *shape))
         except _Repeating:
             clip = _CLIP_BYTES * shape.volume
             given, result = (0, clip) if decoding else (clip, 2 * 4 * math.prod(latents))  # a mean and a variance
-            return max(meter.peak + _WAITING * result, given + _JOINING * result)
-    return meter.peak
+            return max(recorder.phases[0].peak + _WAITING * result, given + _JOINING * result)
+    return recorder.phases[0].peak
 
 
 class _Repeating(Exception):
     pass
-
-
-class _Meter:
-    def __init__(self) -> None:
-        self.peak = 0
-        self._held: dict[int, int] = {}
-        self._calls: Counter[nn.Module] = Counter()
-
-    def adopt(self, network: nn.Module, dtype: torch.dtype) -> None:
-        """Give it fake weights, which are not counted."""
-        for module in network.modules():
-            own = dict(module.named_parameters(recurse=False))
-            for name, tensor in [*own.items(), *module.named_buffers(recurse=False)]:
-                fake = torch.empty(tensor.shape, dtype=dtype if tensor.is_floating_point() else tensor.dtype)
-                setattr(module, name, nn.Parameter(fake, requires_grad=False) if name in own else fake)
-                self._held[id(getattr(module, name).untyped_storage())] = 0
-            if own:
-                module.register_forward_pre_hook(self._note_call)
-
-    def note_operator(self, operator: object, arguments: object, options: object, result: Any) -> None:
-        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
-            if id(storage) not in self._held:
-                self._held[id(storage)] = storage.nbytes()
-                weakref.finalize(storage, self._held.pop, id(storage))
-        self.peak = max(self.peak, sum(self._held.values()))
-
-    def _note_call(self, module: nn.Module, inputs: object) -> None:
-        self._calls[module] += 1
-        if self._calls.total() > _PIECES_TRACED * len(self._calls):
-            raise _Repeating

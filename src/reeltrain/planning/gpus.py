@@ -18,7 +18,7 @@ from reeltrain.recipe.schema import Recipe
 
 class Card(NamedTuple):
     memory_gib: float
-    """As the driver reports it, which is a little less than the name says."""
+    """The VRAM that the driver reports, a little below the nominal size."""
     teraflops: float
     """Dense 16-bit products with fp32 sums, from the maker's data sheet."""
     precision: str = "bf16"
@@ -72,13 +72,13 @@ CARDS = {
 }
 
 _MEMORY = re.compile(r"(?<![\d.])(\d{1,3}(?:\.\d+)?) ?(?:gi?b|(?<!a10)g)\b", re.IGNORECASE)
-_MAKERS_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|amd|instinct|generation|hbm\w*|sxm\d?")
-_REPORTED_SHARE = 0.975  # of the memory in a card's name
+_BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|rtx|amd|instinct|generation|hbm\w*|sxm\d?")
+_REPORTED_SHARE = 0.975  # of a card's nominal memory
 
 
 def _words(name: str) -> set[str]:
-    """Those that tell one chip from another."""
-    return set(re.findall(r"ti|[a-z]{0,2}\d+|[a-z]+", _MAKERS_WORDS.sub(" ", _without_memory(name).lower())))
+    """Returns the words of a name that identify the chip."""
+    return set(re.findall(r"ti|[a-z]{0,2}\d+|[a-z]+", _BRAND_WORDS.sub(" ", _without_memory(name).lower())))
 
 
 def _without_memory(name: str) -> str:
@@ -86,7 +86,7 @@ def _without_memory(name: str) -> str:
 
 
 def card_named(name: str) -> tuple[str, Card]:
-    """`4090`, `rtx4090` and `RTX 4090` are the same card. `16GB`, alone or after any name, gives the memory."""
+    """Looks up a card by a name such as `4090` or `RTX 4090`. `16GB`, alone or after a name, sets the memory."""
     words, size = _words(name), _MEMORY.search(name)
     nominal = float(size[1]) if size else 0
     memory = _REPORTED_SHARE * nominal
@@ -111,7 +111,6 @@ def card_named(name: str) -> tuple[str, Card]:
 
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """From the data sheet, or else the best of a few matrix products."""
     words = _words(device_name(device))
     matches = [known for known in CARDS if _words(known) <= words and "laptop" not in words]
     if matches and dtype != torch.float32:
@@ -127,7 +126,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     return best
 
 
-_CONTEXT_BYTES = GIB // 2  # what CUDA itself takes, and so is never free
+_CONTEXT_BYTES = GIB // 2  # the CUDA context
 _TF32_SHARE = 0.5
 _CARDS_IN_A_MACHINE = 8
 
@@ -141,7 +140,7 @@ class Target:
     precision: str
     flops: Callable[[torch.dtype], float]
     host_memory: float = math.inf
-    """Of each machine. A named card's is not known."""
+    """The RAM per machine, which is unknown for a named card."""
     ranks_on_host: int = 1
 
     @classmethod
@@ -158,7 +157,7 @@ def own_host_memory(recipe: Recipe) -> float:
 
 
 def find_target(recipe: Recipe, card_name: str | None, count: int | None) -> Target:
-    """With no count, the fewest devices that the recipe's `parallel` section can run on."""
+    """Returns the devices to plan for. `count` defaults to the fewest that the recipe's `parallel` allows."""
     groups = recipe.parallel.shard, recipe.parallel.sequence
     count = max(groups) if count is None else count
     if count < 1 or any(count % group for group in groups):

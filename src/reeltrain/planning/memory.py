@@ -32,7 +32,7 @@ class MemoryPlan(NamedTuple):
     micro_batch_tokens: int
     slice_tokens: int = 0
     with_attention: int = 0
-    """Of blocks that would keep their attention's output, how many compute it again for want of room."""
+    """The number of checkpointed blocks that recompute attention instead of keeping its output."""
 
     def checkpoint_mode(self, block: int) -> str:
         return checkpoint_mode(block, self.recompute, self.recompute_blocks, self.with_attention)
@@ -52,24 +52,24 @@ class MemoryPlan(NamedTuple):
         return ", ".join([*parts, f"up to {self.micro_batch_tokens:,} tokens in a micro-batch"])
 
 
-def optimizer_bytes(recipe: Recipe, weight_sizes: WeightSizes) -> int:
-    return weight_sizes.trained_values * _OPTIMIZER_BYTES[recipe.optimizer.name]
+def optimizer_bytes(recipe: Recipe, sizes: WeightSizes) -> int:
+    return sizes.trained_values * _OPTIMIZER_BYTES[recipe.optimizer.name]
 
 
-def whole_state(recipe: Recipe, weight_sizes: WeightSizes) -> Parts:
-    """Before any of it is sharded or moved to the host."""
-    trained, blocks = weight_sizes.trained_values * _FP32, weight_sizes.frozen_block_bytes(frozen_format(recipe))
+def whole_state(recipe: Recipe, sizes: WeightSizes) -> Parts:
+    """Returns the run's state before sharding or offloading."""
+    trained, blocks = sizes.trained_values * _FP32, sizes.frozen_block_bytes(frozen_format(recipe))
     return {
-        "frozen weights": weight_sizes.frozen_bytes_outside_blocks + sum(blocks),
+        "frozen weights": sizes.frozen_bytes_outside_blocks + sum(blocks),
         "trained weights": trained,
-        "optimizer state": optimizer_bytes(recipe, weight_sizes),
+        "optimizer state": optimizer_bytes(recipe, sizes),
         "weight average": trained if recipe.ema.decay else 0,
     }
 
 
 @dataclass(frozen=True)
 class Estimator:
-    """Every figure is for one rank."""
+    """Estimates one rank's memory and recomputation under a `MemoryPlan`."""
 
     recipe: Recipe
     weight_sizes: WeightSizes
@@ -82,64 +82,62 @@ class Estimator:
         return math.ceil(largest_batch(self.recipe) * self.recipe.parallel.sequence / self.ranks)
 
     def for_weights(self, weight_sizes: WeightSizes) -> "Estimator":
-        """For a LoRA of a lower rank, whose activations are a little smaller than the traced ones."""
+        """Returns the estimator for a lower LoRA rank. It slightly overestimates the activations."""
         ratio = weight_sizes.trained_values / self.weight_sizes.trained_values
         phases = [replace(phase, gradients=math.ceil(phase.gradients * ratio)) for phase in self.trace.phases]
         return replace(self, weight_sizes=weight_sizes, trace=self.trace._replace(phases=phases))
 
     def state(self, memory_plan: MemoryPlan) -> Parts:
-        """What stays on the device between updates."""
-        recipe, weight_sizes = self.recipe, self.weight_sizes
+        """Returns what stays on the device between updates."""
+        recipe, sizes = self.recipe, self.weight_sizes
         share = 0 if recipe.parallel.offload_optimizer else 1 / recipe.parallel.shard
-        parts = {name: size * share for name, size in whole_state(recipe, weight_sizes).items()}
+        parts = {name: size * share for name, size in whole_state(recipe, sizes).items()}
         swapped = self._swapped_bytes(memory_plan)
         parts["frozen weights"] -= sum(sorted(swapped)[:-2])
         parts["weight average"] *= not recipe.ema.on_host
         if frozen_format(recipe):
-            parts["dequantised layer"] = weight_sizes.largest_layer * sum({_FP32, weight_sizes.value_bytes})
+            parts["dequantised layer"] = sizes.largest_layer * sum({_FP32, sizes.value_bytes})
         if recipe.parallel.sharded:
-            blocks = sorted(block.values * weight_sizes.value_bytes for block in weight_sizes.blocks)
+            blocks = sorted(block.values * sizes.value_bytes for block in sizes.blocks)
             # Trained weights outside the blocks are gathered in fp32, and each gradient is whole until it is scattered.
-            trained_in_blocks = [
-                block.values - block.frozen_bytes / weight_sizes.value_bytes for block in weight_sizes.blocks
-            ]
-            outside = weight_sizes.frozen_bytes_outside_blocks + 2 * _FP32 * max(
-                weight_sizes.trained_values - sum(trained_in_blocks), 0
+            trained_in_blocks = [block.values - block.frozen_bytes / sizes.value_bytes for block in sizes.blocks]
+            outside = sizes.frozen_bytes_outside_blocks + 2 * _FP32 * max(
+                sizes.trained_values - sum(trained_in_blocks), 0
             )
-            parts["unscattered gradients"] = max(*trained_in_blocks, 0) * (weight_sizes.value_bytes + _FP32)
+            parts["unscattered gradients"] = max(*trained_in_blocks, 0) * (sizes.value_bytes + _FP32)
             parts["gathered weights"] = outside + sum(blocks if recipe.parallel.keep_gathered else blocks[-3:])
         return parts | {"encoders": self.resident_encoders}
 
     def training(self, memory_plan: MemoryPlan) -> Parts:
-        """At the moment of a step's peak."""
-        return self.state(memory_plan) | self.in_a_pass(memory_plan)
+        """Returns the device memory at a step's peak."""
+        return self.state(memory_plan) | self.pass_peak(memory_plan)
 
-    def in_a_pass(self, memory_plan: MemoryPlan) -> Parts:
-        """What joins the state at that moment. Swapping does not change it."""
+    def pass_peak(self, memory_plan: MemoryPlan) -> Parts:
+        """Returns the gradients and activations at a step's peak. Swapping does not change them."""
         parallel, clips = self.recipe.parallel, self._clips(memory_plan)
         all_gradients = self.weight_sizes.trained_values * _FP32
-        # With several passes or replicas, the gradients are there all the time. Otherwise they come as blocks finish.
+        # With gradient accumulation or replicas, all gradients persist. Otherwise they appear block by block.
         lasting = self.samples_per_rank > clips or self.ranks > parallel.shard
         share = 0 if parallel.offload_optimizer else 1 / parallel.shard
-        moments = [
+        peaks = [
             (activations * clips / parallel.sequence, share * (all_gradients if lasting else gradients))
-            for activations, gradients in self._moments(memory_plan)
+            for activations, gradients in self._phase_peaks(memory_plan)
         ]
-        activations, gradients = max(moments, key=sum)
+        activations, gradients = max(peaks, key=sum)
         if self.recipe.train.matmul != "auto":  # a layer's sums and their scaled copy, which the trace did not see
             tokens = memory_plan.slice_tokens or self.trace.flops.tokens * clips / parallel.sequence
             activations += 2 * _FP32 * tokens * self.weight_sizes.largest_layer / self.weight_sizes.width
         return {"gradients": gradients, "activations": activations}
 
     def forward_bytes(self, memory_plan: MemoryPlan) -> float:
-        """For a pass with no gradients, in which a block holds under half of what it would keep for them."""
+        """Returns the peak of a no-grad pass, in which a block holds under half of what it saves in training."""
         first, sliced = self.trace.blocks[0], self._sliced(memory_plan)
         if sliced and memory_plan.recompute_blocks == len(self.weight_sizes.blocks):
             return self.trace.phases[0].peak + first.output + sliced.forward
         return (self.trace.phases[1].peak - first.kept / 2) / self.recipe.parallel.sequence
 
     def host(self, memory_plan: MemoryPlan) -> Parts:
-        """What waits there throughout training."""
+        """Returns what stays in host memory throughout training."""
         recipe, state = self.recipe, whole_state(self.recipe, self.weight_sizes)
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
         return {
@@ -156,24 +154,24 @@ class Estimator:
         )
 
     def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
-        """For one sample of the traced shape."""
+        """Returns the FLOPs that checkpointing adds to one sample of the traced shape."""
         # In slices, the queries, keys and values are made once more for each time that attention needs them.
         projections = 6 * self.weight_sizes.width**2 * self.trace.flops.tokens * bool(memory_plan.slice_tokens)
 
-        def again(block: BlockTrace) -> float:
+        def redone(block: BlockTrace) -> float:
             keeps = memory_plan.checkpoint_mode(block.number) in KEEPING_ATTENTION
             whole = block.linear_flops + block.attention_flops + projections
             return whole - block.self_attention_flops if keeps else whole + projections
 
-        return sum(map(again, self._recomputed(memory_plan)))
+        return sum(map(redone, self._recomputed(memory_plan)))
 
     def copied_bytes(self, memory_plan: MemoryPlan) -> float:
-        """Between host and device, for one sample of the traced shape."""
+        """Returns the traffic between host and device for one sample of the traced shape."""
         return 2 * (self._offloaded_bytes(memory_plan) + sum(self._swapped_bytes(memory_plan)))
 
     def _offloaded_bytes(self, memory_plan: MemoryPlan) -> float:
         blocks = self._recomputed(memory_plan) if memory_plan.recompute in OFFLOADING else []
-        return sum(_left(block, memory_plan) for block in blocks) / self.recipe.parallel.sequence
+        return sum(_saved_bytes(block, memory_plan) for block in blocks) / self.recipe.parallel.sequence
 
     def _sliced(self, memory_plan: MemoryPlan) -> SlicedTrace | None:
         tokens, in_slices = memory_plan.slice_tokens, self.trace.in_slices
@@ -189,31 +187,33 @@ class Estimator:
         sizes = self.weight_sizes.frozen_block_bytes(frozen_format(self.recipe))
         return [sizes[number] for number in spread(memory_plan.swap_blocks, len(sizes))]
 
-    def _moments(self, memory_plan: MemoryPlan) -> list[tuple[float, float]]:
-        """The peak activations and the gradients of each phase, had the trace been made under this strategy."""
+    def _phase_peaks(self, memory_plan: MemoryPlan) -> list[tuple[float, float]]:
+        """Returns each phase's peak activations and its gradients, had the trace run under this plan."""
 
         blocks, sliced, offloads = self.trace.blocks, self._sliced(memory_plan), memory_plan.recompute in OFFLOADING
 
         def on_device(block: BlockTrace) -> int:
             if block.number >= memory_plan.recompute_blocks:
                 return block.kept
-            return 0 if offloads else _left(block, memory_plan)
+            return 0 if offloads else _saved_bytes(block, memory_plan)
 
         held = list(accumulate(map(on_device, blocks), initial=0))
         traced = list(accumulate((block.kept for block in blocks), initial=0))
-        own_input = blocks[0].output if memory_plan.recompute_blocks else 0
-        moments: list[tuple[float, float]] = []
+        first_input = blocks[0].output if memory_plan.recompute_blocks else 0
+        peaks: list[tuple[float, float]] = []
         for earlier, phase in zip([self.trace.phases[0], *self.trace.phases], self.trace.phases, strict=False):
             before = phase.blocks_before
             if not sliced or phase.block is None or phase.block >= memory_plan.recompute_blocks:
-                moments.append((phase.peak - traced[before] + held[before] + own_input, phase.gradients))
+                peaks.append((phase.peak - traced[before] + held[before] + first_input, phase.gradients))
             elif phase.outside is not None:  # the backward pass takes more than the forward pass
-                own, coming = blocks[before], _left(blocks[before - 1], memory_plan) * (offloads and before > 0)
-                working = own.output + own.self_attention + max(sliced.backward, sliced.late_backward + coming)
-                moments.append((phase.outside + held[before] + working, earlier.gradients))  # its own are in `working`
-        return moments
+                block, coming = (
+                    blocks[before],
+                    _saved_bytes(blocks[before - 1], memory_plan) * (offloads and before > 0),
+                )
+                working = block.output + block.self_attention + max(sliced.backward, sliced.late_backward + coming)
+                peaks.append((phase.outside + held[before] + working, earlier.gradients))  # `working` has its gradients
+        return peaks
 
 
-def _left(block: BlockTrace, memory_plan: MemoryPlan) -> int:
-    """What a recomputed block leaves for the backward pass."""
+def _saved_bytes(block: BlockTrace, memory_plan: MemoryPlan) -> int:
     return block.output + block.self_attention * (memory_plan.checkpoint_mode(block.number) in KEEPING_ATTENTION)

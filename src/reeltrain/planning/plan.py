@@ -51,8 +51,8 @@ SPARE_SHARE = 0.75  # of the RAM. More is pinned only to fit, and never for spee
 
 def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
     sizes = [
-        frame_size(geometry, own, None, resolution, data.max_pixels)
-        for own in (_WIDESCREEN, _SQUARE)
+        frame_size(geometry, source, None, resolution, data.max_pixels)
+        for source in (_WIDESCREEN, _SQUARE)
         for resolution in data.resolutions or [data.resolution]
     ]
     clip_sampler = ClipSampler(data, geometry)
@@ -69,7 +69,7 @@ UTILISATION = 0.45
 class Data(NamedTuple):
     buckets: Counter[Shape]
     epoch_size: int | None
-    """None where the recipe names no data, and one clip of its largest shape stands for it."""
+    """None if the recipe names no data. One clip of its largest shape then stands in."""
     paired_roles: frozenset[str] = frozenset()
     per_step: Mapping[Shape, float] | None = None
     """The clips of the average step, in a run that has stages."""
@@ -105,7 +105,7 @@ class Plan:
 
     @property
     def host_memory(self) -> float:
-        """Of each machine, and infinite if it is not known."""
+        """The RAM per machine, or infinity if unknown."""
         given = self.recipe.train.host_memory_gib
         return given * GIB if given else self.target.host_memory
 
@@ -129,13 +129,12 @@ class Plan:
         return vae_memory(self.family.autoencoder.with_tiling(self.tiles), self.data.buckets)
 
     def encoders_on_device(self) -> dict[str, float]:
-        """The bytes of each but the VAE. They are fewer than its size if it cannot be there whole."""
+        """Returns the VRAM of each encoder but the VAE, which is below its size if it does not fit whole."""
         sizes = {e: self.encoder_sizes[e.role].loaded for e in self.family.encoders if e.role != "latents"}
         is_cpu = self.target.kind == "cpu"
         return {e.role: size if is_cpu else bytes_on_device(e, size, self.memory) for e, size in sizes.items()}
 
     def stages(self) -> dict[str, Parts]:
-        """The device's memory at the peak of each stage of the run."""
         vae: Parts = {"VAE": self.encoder_sizes["latents"].loaded, "VAE at work": self.encoding.size}
         others = ({f"{role} encoder": size} for role, size in self.encoders_on_device().items())
         stages = {"caching": _largest(vae, *others), "training": self.estimator.training(self.memory_plan)}
@@ -144,7 +143,7 @@ class Plan:
         return {stage: {name: size for name, size in parts.items() if size} for stage, parts in stages.items()}
 
     def _between_steps(self, memory_plan: MemoryPlan) -> dict[str, Parts]:
-        """What joins the run's state on the device."""
+        """Returns what live encoding and validation add to the run's state on the device."""
         recipe, sizes, vae = self.recipe, self.estimator.weight_sizes, self.encoder_sizes["latents"].loaded
         stages: dict[str, Parts] = {}
         if not recipe.cache.latents:
@@ -152,40 +151,39 @@ class Plan:
         if self.validates:
             decoder = self.family.autoencoder.with_tiling(recipe.model.vae_tiling is not False)
             decoding: Parts = {"VAE": vae, "VAE at work": vae_memory(decoder, [self.largest], decoding=True).size}
-            visiting = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(frozen_format(recipe)))
+            other = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(frozen_format(recipe)))
             denoising = {
                 "activations": self.estimator.forward_bytes(memory_plan),
-                "other expert": visiting * bool(self.family.expert),
+                "other expert": other * bool(self.family.expert),
             }
             stages["validation"] = _largest(decoding, denoising)
         return stages
 
     def host_in_training(self) -> Parts:
-        """For each rank."""
-        return self.estimator.host(self.memory_plan) | self._host_besides_settings()
+        return self.estimator.host(self.memory_plan) | self._host_overhead()
 
-    def _host_besides_settings(self) -> Parts:
+    def _host_overhead(self) -> Parts:
         recipe, parts = self.recipe, self._process()
         if self.family.expert and self.validates:
             parts["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(frozen_format(recipe)))
         if not recipe.cache.latents:
-            parts["decoded clips"] = self._clips_ahead() * self.estimator.samples_per_rank
+            parts["decoded clips"] = self._prefetched_bytes() * self.estimator.samples_per_rank
         return parts
 
     def _host_in_caching(self) -> Parts:
-        """Encoders pass through host memory, one at a time, before the rest is there."""
+        """Returns the host memory while the cache fills, when encoders load one at a time."""
         loading: Parts = {"encoder, while it loads": max(size.as_read for size in self.encoder_sizes.values())}
-        return _largest(loading, {"decoded clips": self._clips_ahead()}) | self._process()
+        return _largest(loading, {"decoded clips": self._prefetched_bytes()}) | self._process()
 
     def _process(self) -> Parts:
         return {"Python and libraries": _PROCESS_BYTES + _DRIVER_BYTES * has_own_memory(self.target.kind)}
 
-    def _clips_ahead(self) -> float:
-        """The loader's threads have one each in fp32, beside the next and the current one."""
+    def _prefetched_bytes(self) -> float:
+        """Returns the size of the decoded fp32 clips: one per worker, the next and the current one."""
         return (self.recipe.data.workers + 2) * 3 * 4 * max(shape.volume for shape in self.data.buckets)
 
     def host(self) -> Parts:
-        """For each rank, at its peak. A checkpoint is copied for saving in the background only if there is room."""
+        """Returns one rank's peak host memory. It includes a background checkpoint's copy only if that fits."""
         recipe, running = self.recipe, self.host_in_training()
         copy = self.estimator.checkpoint_bytes / recipe.parallel.shard * recipe.checkpoint.background
         if self.needed_in_training + copy * self.target.ranks_on_host <= usable(self.host_memory):
@@ -194,13 +192,13 @@ class Plan:
 
     @property
     def needed_in_training(self) -> float:
-        """The host memory of a machine's ranks together. On a CPU, it holds the step too."""
+        """The host memory of all ranks on a machine. On a CPU it includes the step."""
         step = {} if has_own_memory(self.target.kind) else self.estimator.training(self.memory_plan)
         return (sum(self.host_in_training().values()) + sum(step.values())) * self.target.ranks_on_host
 
     @property
     def host_peak(self) -> float:
-        """For a machine's ranks together, without the checkpoint's copy."""
+        """The peak host memory of all ranks on a machine, without the checkpoint's copy."""
         return max(self.needed_in_training, sum(self._host_in_caching().values()) * self.target.ranks_on_host)
 
     @cached_property
@@ -223,9 +221,9 @@ class Plan:
     def room(self) -> Room:
         kind, ranks, device = self.target.kind, self.target.ranks_on_host, usable(self.memory)
         # Only swapping makes room between steps. Whole blocks that fit in training also fit without gradients.
-        visitors = self._between_steps(leanest(self.estimator, kind)).values() if has_own_memory(kind) else ()
-        between = device - max((sum(parts.values()) for parts in visitors), default=0)
-        host, besides = usable(self.host_memory) / ranks, sum(self._host_besides_settings().values())
+        extras = self._between_steps(leanest(self.estimator, kind)).values() if has_own_memory(kind) else ()
+        between = device - max((sum(parts.values()) for parts in extras), default=0)
+        host, besides = usable(self.host_memory) / ranks, sum(self._host_overhead().values())
         # An unknown machine has at least what filling the cache takes.
         spare = SPARE_SHARE * self.host_memory / ranks if host < math.inf else sum(self._host_in_caching().values())
         return Room(device, between, host - besides, spare - besides, lambda: self.speed)
@@ -236,14 +234,14 @@ class Plan:
 
     @property
     def runs(self) -> int:
-        """Both experts are trained in turn, each for `steps`."""
+        """The number of runs of `steps` each: two if both experts are trained."""
         return 2 if self.recipe.model.expert == "both" else 1
 
     @property
     def steps(self) -> int | None:
         train, epoch = self.recipe.train, self.data.epoch_size
-        of_epochs = train.epochs and epoch and math.ceil(train.epochs * epoch / train.batch_size)
-        return min(filter(None, (train.steps, of_epochs)), default=None)
+        by_epochs = train.epochs and epoch and math.ceil(train.epochs * epoch / train.batch_size)
+        return min(filter(None, (train.steps, by_epochs)), default=None)
 
     @property
     def tokens_per_step(self) -> float:
@@ -252,7 +250,7 @@ class Plan:
 
     @property
     def flops_per_step(self) -> float:
-        """Without recomputation."""
+        """The FLOPs without gradient checkpointing."""
         return self.estimator.trace.flops.of(training_geometry(self.recipe, self.family), self._per_step)
 
     @property
@@ -263,11 +261,11 @@ class Plan:
     @property
     def seconds_per_step(self) -> float:
         batch, sequence = round(sum(self._per_step.values())), self.recipe.parallel.sequence
-        of_busiest = math.ceil(batch * sequence / self.estimator.ranks) / batch / sequence
-        return self.flops_per_step * of_busiest * (1 + self.recomputed_share) / self.speed
+        busiest_share = math.ceil(batch * sequence / self.estimator.ranks) / batch / sequence
+        return self.flops_per_step * busiest_share * (1 + self.recomputed_share) / self.speed
 
     def cache_bytes(self) -> float:
-        """An upper bound, since every caption counts as the longest."""
+        """Returns an upper bound, in which every caption counts as the longest."""
         builder, shape = sample_builder(self.recipe, self.family, build_losses(self.recipe, self.family)), self.largest
         wanted = {
             (e.encoder, e.key): e
@@ -283,7 +281,7 @@ class Plan:
         return sizes[False] * volume * self.recipe.cache.latents + sizes[True] * captions
 
     def with_changes(self, *changes: str) -> "Plan":
-        """For keys that leave the model and the data as they are. Only another precision is traced again."""
+        """Returns the plan with overrides that keep the model and data. Only a new precision is traced again."""
         recipe = Recipe.from_dict(merge(self.recipe.to_dict(), *map(parse_override, changes)))
         if (dtype := _dtype(recipe, self.target)) != self.dtype:
             return plan_step(recipe, self.family, self.target, self.data, meta_method(recipe, self.family, dtype))
@@ -314,7 +312,7 @@ def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
 
 
 def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: Method) -> Plan:
-    """`step` is a `meta_method`, and is of no other use afterwards."""
+    """Plans from a `meta_method`, which is unusable afterwards."""
     weight_sizes, sizes = WeightSizes.of(step.denoiser, step), _encoder_sizes(family)
     require_possible(recipe, weight_sizes, target.kind)
     traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
@@ -333,8 +331,8 @@ def _encoder_sizes(family: Family) -> dict[str, EncoderSize]:
 
 def _with_data(recipe: Recipe, family: Family) -> tuple[Family, Data]:
     recipes = stage_recipes(recipe)
-    if any(own.data.path is None for own in recipes):
-        return family, Data(Counter(largest_allowed(own.data, family.geometry) for own in recipes), None)
+    if any(each.data.path is None for each in recipes):
+        return family, Data(Counter(largest_allowed(each.data, family.geometry) for each in recipes), None)
     stages = read_stages(recipe, family)
     for stage in stages:
         stage.dataset.require_items()

@@ -10,13 +10,13 @@ from reeltrain.planning.choice import has_own_memory
 from reeltrain.planning.plan import Plan
 from reeltrain.recipe.wiring import frozen_format
 
-_SHOWN = 4
+_MOST_REMEDIES = 4
 _MOST_DEVICES = 1024
 _LOWEST_RANK = 8
 _SLOW_TO_PLAN = ("lora.rank=", "train.precision=")
 
 Axis = list[dict[str, int]]
-"""Changes that exclude each other, with their costs: small where only time is lost, larger where results change."""
+"""Mutually exclusive changes with their costs, which are higher if results change than if only time is lost."""
 
 
 class Remedy(NamedTuple):
@@ -25,14 +25,14 @@ class Remedy(NamedTuple):
 
 
 def remedies(plan: Plan) -> list[Remedy]:
-    """The least intrusive first. For a plan that fits only by swapping, those that fit without."""
+    """Returns changes that fit, least intrusive first. If the plan fits only by swapping, they fit without."""
     if plan.fits and not plan.memory_plan.swap_blocks:
         return []
     return on_same_devices(plan) + list(_more_devices(plan))
 
 
 def on_same_devices(plan: Plan) -> list[Remedy]:
-    """Every combination is tried, and none is shown that holds a change which it does not need."""
+    """Returns the cheapest combinations that fit and hold no needless change."""
     found: list[Remedy] = []
     fitted, start = plan.fits, cache(plan.with_changes)
     for changes in sorted(_combinations(plan), key=lambda changes: sum(changes.values())):
@@ -41,15 +41,15 @@ def on_same_devices(plan: Plan) -> list[Remedy]:
         changed = start(*(change for change in changes if change.startswith(_SLOW_TO_PLAN))).with_changes(*changes)
         if changed.fits and not (fitted and changed.memory_plan.swap_blocks):
             found.append(Remedy(tuple(changes), changed))
-        if len(found) == _SHOWN:
+        if len(found) == _MOST_REMEDIES:
             break
     return found
 
 
 def _combinations(plan: Plan) -> Iterator[dict[str, int]]:
-    """Sharding and offloading the optimizer place the weights themselves, and so go with nothing else that does."""
-    common, seen = _for_any_layout(plan), set()
-    for axes in (_for_whole_weights(plan), _for_shards(plan)):
+    """Yields sets of changes. FSDP's sharding and offloading go with nothing else that places the weights."""
+    common, seen = _general_axes(plan), set()
+    for axes in (_unsharded_axes(plan), _sharded_axes(plan)):
         for choice in product(*([{}, *axis] for axis in (*common, *axes))):
             changes = {change: cost for part in choice for change, cost in part.items()}
             if changes and tuple(changes) not in seen:
@@ -57,7 +57,7 @@ def _combinations(plan: Plan) -> Iterator[dict[str, int]]:
                 yield changes
 
 
-def _for_any_layout(plan: Plan) -> list[Axis]:
+def _general_axes(plan: Plan) -> list[Axis]:
     recipe, train, lora = plan.recipe, plan.recipe.train, plan.recipe.lora
     keys = ("recompute", "recompute_blocks", "slice_tokens", "swap_blocks", "micro_batch_tokens")
     automatic = {f"train.{key}=auto": 1 for key in keys if getattr(train, key) != "auto"}
@@ -83,7 +83,7 @@ def _for_any_layout(plan: Plan) -> list[Axis]:
     ]
 
 
-def _for_whole_weights(plan: Plan) -> list[Axis]:
+def _unsharded_axes(plan: Plan) -> list[Axis]:
     recipe = plan.recipe
     if recipe.parallel.sharded:
         return []
@@ -98,7 +98,7 @@ def _for_whole_weights(plan: Plan) -> list[Axis]:
     ]
 
 
-def _for_shards(plan: Plan) -> list[Axis]:
+def _sharded_axes(plan: Plan) -> list[Axis]:
     parallel, count = plan.recipe.parallel, plan.target.count
     if not _can_shard(plan):
         return []
@@ -110,15 +110,14 @@ def _for_shards(plan: Plan) -> list[Axis]:
 
 
 def _can_shard(plan: Plan) -> bool:
-    """FSDP relies on NCCL, which Windows lacks."""
     recipe = plan.recipe
     places_weights = frozen_format(recipe) or recipe.ema.on_host or recipe.train.swap_blocks not in ("auto", 0)
-    is_supported = sys.platform != "win32" and plan.target.kind != "mps"
+    is_supported = sys.platform != "win32" and plan.target.kind != "mps"  # FSDP needs NCCL
     return is_supported and recipe.optimizer.name == "adamw" and not places_weights
 
 
 def _more_devices(plan: Plan) -> Iterator[Remedy]:
-    """The fewest that hold it when sharded."""
+    """Yields the fewest devices that fit when sharded."""
     count, recipe = 2 * plan.target.count, plan.recipe
     if plan.target.kind != "cuda" or not _can_shard(plan):
         return

@@ -58,7 +58,7 @@ class BlockWeights(NamedTuple):
 
 @dataclass(frozen=True)
 class WeightSizes:
-    """Make it from a denoiser that is still on the meta device, with its trained weights and formats chosen."""
+    """The sizes of a denoiser's weights, taken on the meta device once its trained weights and formats are set."""
 
     trained_values: int
     frozen_bytes_outside_blocks: int
@@ -67,12 +67,12 @@ class WeightSizes:
     width: int
     largest_layer: int
     rough_bytes_per_token: float
-    """With nothing recomputed."""
+    """Activations, without gradient checkpointing."""
     can_slice: bool = False
 
     @classmethod
     def of(cls, denoiser: Denoiser, root: nn.Module | None = None) -> "WeightSizes":
-        """A `root` module that holds the denoiser is counted with it."""
+        """Measures `root`, a module that holds the denoiser, or else the denoiser alone."""
         root = denoiser if root is None else root
         blocks = tuple(
             BlockWeights(
@@ -106,7 +106,7 @@ class WeightSizes:
         return max(sum(block.values for block in self.blocks) // (2 * len(self.blocks) * self.width), 1)
 
     def rough_flops(self) -> Flops:
-        """Forward and backward, as if every token attended to every other. A frozen layer makes no weight gradient."""
+        """Returns forward and backward FLOPs with full attention. A frozen layer has no weight gradient."""
         linear = sum(6 * block.values - 2 * block.quantisable_values for block in self.blocks)
         return Flops(1, linear, 12 * len(self.blocks) * self.width)
 
@@ -120,53 +120,52 @@ class BlockTrace:
 
     number: int
     kept: int = 0
-    """Bytes that it leaves for the backward pass."""
+    """Bytes saved for the backward pass."""
     output: int = 0
     self_attention: int = 0
-    """Bytes that its self-attention gives."""
+    """Bytes of self-attention's output."""
     linear_flops: float = 0.0
     attention_flops: float = 0.0
     self_attention_flops: float = 0.0
-    """All of the forward pass. The last is a part of the one before."""
+    """Included in `attention_flops`. All three count the forward pass only."""
     head_size: int = 0
 
 
 @dataclass
 class Phase:
     blocks_before: int
-    """The calls whose activations are being held."""
+    """The number of block calls whose activations are held."""
     peak: int = 0
-    """Of all bytes but those of weights and their gradients."""
+    """Peak bytes, without weights and their gradients."""
     gradients: int = 0
-    """The bytes of gradients that exist by its end."""
+    """Bytes of gradients at the phase's end."""
     block: int | None = None
-    """The number of the block that runs in it."""
     outside: int | None = None
-    """In a block's backward pass: the bytes at its start that no block has kept, with the gradient that it gets."""
+    """Bytes that no block has saved, including the incoming gradient, as a block's backward pass starts."""
 
 
 class SlicedTrace(NamedTuple):
     """The peak bytes of one block that runs in slices."""
 
     forward: int
-    """With no gradients, beside its input."""
+    """The no-grad peak, without the input."""
     backward: int
-    """Beside its input, its attention's output, and the gradient that it gets."""
+    """The backward peak, without the input, attention's output and the incoming gradient."""
     late_backward: int
-    """The same, from the time when the next block's tensors may be on their way back from the host."""
+    """The part of `backward` during which the next block's tensors may be prefetched from the host."""
 
 
 class Trace(NamedTuple):
-    """Of one sample, with nothing recomputed."""
+    """The trace of one sample, without gradient checkpointing."""
 
     blocks: list[BlockTrace]
-    """In running order. A loss that runs the network again adds each block once more."""
+    """Calls in running order. A loss that runs the network again repeats each block."""
     phases: list[Phase]
     flops: Flops
     note: str | None = None
-    """Why it is only a rough estimate, if it is."""
+    """The reason, if this is a rough estimate."""
     in_slices: Callable[[int], SlicedTrace] | None = None
-    """Given the tokens of a slice. It takes a trace of its own, which most runs never need."""
+    """Traces one block at a given slice size. It is lazy, since most runs never need it."""
     alone: bool = False
     """Whether each clip needs a pass of its own."""
 
@@ -198,7 +197,7 @@ def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles:
 
 
 def trace(recipe: Recipe, family: Family, step: Method, shape: Shape) -> Trace:
-    """`step` is a `meta_method`, and is of no other use afterwards."""
+    """Traces a `meta_method`, which is unusable afterwards."""
     sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
     try:
         # torch logs the traceback of an operator that cannot be faked
@@ -219,7 +218,7 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
     builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
     example = stand_in_example(recipe, family, shape, builder.paired_roles)
     batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
-    draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), _Recorder()
+    draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), Recorder()
     # On the meta device attention would take its unfused form, so the tensors pose as the CPU's.
     with (faking := fake_tensors()):
         _make_fake(step, recorder)
@@ -235,20 +234,16 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
         blocks[-1].register_forward_pre_hook(note_call)
         with watching_operators(recorder.note_operator):
             step.trial(batch.map(_fake), draw.map(_fake), recorder.end_forward)
-    attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.unkept.attention_flops
+    attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.no_grad.attention_flops
     flops, setting = Flops(tokens, recorder.linear_flops, attention), (faking, step.denoiser.dtype)
     in_slices = cache(partial(_traced_in_slices, blocks[-1], last_call, *setting)) if last_call else None
     return Trace(recorder.blocks, recorder.phases, flops, None, in_slices)
 
 
 def _traced_in_slices(
-    block: Any,
-    arguments: Sequence[Any],
-    faking: AbstractContextManager[object],
-    dtype: torch.dtype,
-    tokens: int,
+    block: Any, arguments: Sequence[Any], faking: AbstractContextManager[object], dtype: torch.dtype, tokens: int
 ) -> SlicedTrace:
-    recorder = _Recorder()
+    recorder = Recorder()
     slicing = Slicing(tokens, eager_stage, after_attention_gradients=recorder.begin_phase)
     with faking:
         x, context = map_tensors(_fake, arguments)
@@ -270,7 +265,7 @@ def _traced_in_slices(
 
 
 def _rough(sizes: WeightSizes, tokens: int, passes: int, note: str) -> Trace:
-    """From the sizes of the layers, as if each loss ran the network once more."""
+    """Estimates from the layers' sizes, as if each loss ran the network once more."""
     count, flops = len(sizes.blocks), sizes.rough_flops()
     kept, output = int(sizes.rough_bytes_per_token * tokens / count), tokens * sizes.width * sizes.value_bytes
     linear, attention = flops.linear * tokens / 3 / count, flops.attention * tokens**2 / 3 / count
@@ -293,7 +288,7 @@ def _fake(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def _make_fake(model: nn.Module, recorder: "_Recorder") -> None:
+def _make_fake(model: nn.Module, recorder: "Recorder") -> None:
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             fake = nn.Parameter(_fake(weight), weight.requires_grad)
@@ -302,20 +297,27 @@ def _make_fake(model: nn.Module, recorder: "_Recorder") -> None:
 
 
 @dataclass(eq=False)
-class _Recorder:
+class Recorder:
     blocks: list[BlockTrace] = field(default_factory=list)
     phases: list[Phase] = field(default_factory=lambda: [Phase(0)])
-    unkept: BlockTrace = field(default_factory=lambda: BlockTrace(-1))
-    """All calls of blocks that have no backward pass."""
+    no_grad: BlockTrace = field(default_factory=lambda: BlockTrace(-1))
+    """The sum of all block calls without a backward pass."""
     linear_flops: float = 0.0
     held: int = 0
     _storages: dict[int, tuple[int, BlockTrace | None]] = field(default_factory=dict)
     _block: BlockTrace | None = None
     _first_inputs: list[weakref.ref[Any]] = field(default_factory=list)
 
-    def note_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
+    def note_memory(self, operator: Any, arguments: Any, options: Any, result: Any) -> None:
+        self._note_result(result)
+
+    def _note_result(self, result: Any) -> int:
         made = sum(map(self._note, tensors_in(result)))
         self.phases[-1].peak = max(self.phases[-1].peak, self.held)
+        return made
+
+    def note_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
+        made = self._note_result(result)
         if operator in attention_kernels() and self._block:
             flops = 4 * arguments[0].numel() * arguments[1].shape[2]
             self._block.attention_flops += flops
@@ -341,12 +343,12 @@ class _Recorder:
         self.begin_phase(len(self.blocks), number)
         if not self.blocks:
             self._first_inputs = [weakref.ref(tensor.untyped_storage()) for tensor in tensors_in(inputs[:1])]
-        self._block = BlockTrace(number) if torch.is_grad_enabled() else self.unkept
-        if self._block is not self.unkept:
+        self._block = BlockTrace(number) if torch.is_grad_enabled() else self.no_grad
+        if self._block is not self.no_grad:
             self.blocks.append(self._block)
 
     def end_block(self, is_last: bool, block: nn.Module, inputs: Any, outputs: Any) -> None:
-        if self._block is not self.unkept:
+        if self._block is not self.no_grad:
             tensors, before = tensors_in(outputs), len(self.blocks) - 1
             self.blocks[-1].output = sum(tensor.nbytes for tensor in tensors)
             if tensors[0].requires_grad:

@@ -99,10 +99,10 @@ class RunFolder:
     def title(self) -> str:
         return "" if self.shown_in is self else f"{self.path.name.title()}-noise expert"
 
-    def read_recipe(self) -> dict[str, Any]:
+    def read_recipe(self, loader: Any = yaml.SafeLoader) -> dict[str, Any]:
         """Returns an empty dict before the run has started."""
         try:
-            values = yaml.safe_load(self.recipe.read_bytes()) if self.recipe.exists() else {}
+            values = yaml.load(self.recipe.read_bytes(), loader) if self.recipe.exists() else {}
         except yaml.YAMLError as error:
             raise ReeltrainError(
                 f"{self.recipe} is not valid YAML: {first_line(error)}. Restore it from a copy."

@@ -20,9 +20,8 @@ from reeltrain.ui import manifests
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe, is_path
 from reeltrain.ui.jobs import RESULT, Job, all_jobs, newest, start
-from reeltrain.ui.manifests import locate, preview
-from reeltrain.ui.request import Reply, address, confirm, delete, given, given_number, here
-from reeltrain.ui.workspace import listing, while_unchanged
+from reeltrain.ui.request import Reply, confirm, delete, int_param, param, url, workspace
+from reeltrain.ui.workspace import cache_by_stat, listing
 
 routes = Blueprint("clips", __name__)
 
@@ -30,49 +29,48 @@ _PAGE = 24
 _MOST_SKIPS = 200
 
 
-class Checked(NamedTuple):
-    """What `check` has found, for one model or recipe."""
+class CheckReport(NamedTuple):
+    """The output of `check --json`, with items by file and first frame."""
 
     items: dict[tuple[str, int], dict[str, Any]]
-    """By file and first frame."""
     skipped: list[dict[str, str]]
     notes: list[str]
 
 
-@while_unchanged(2)
-def _checked(result: Path) -> Checked:
+@cache_by_stat(2)
+def _checked(result: Path) -> CheckReport:
     try:
         report = from_json(result.read_bytes())
     except ValueError:  # it failed before it printed
-        return Checked({}, [], [])
+        return CheckReport({}, [], [])
     items = {(item["path"], item["start_frame"]): item for item in reversed(report["items"])}
-    return Checked(items, report["skipped"], report["notes"])
+    return CheckReport(items, report["skipped"], report["notes"])
 
 
 def _dataset() -> Path:
-    dataset = here().path(given("path"))
+    dataset = workspace.path(param("path"))
     if dataset.is_dir():
         for folder in (dataset, dataset / STATE, dataset / STATE / "captions"):
             for link in listing(folder).links if folder.is_dir() else ():
-                here().path(folder / link)
+                workspace.path(folder / link)
     return dataset
 
 
 def _prepared() -> Path:
     if not ((dataset := _dataset()) / STATE).is_dir():
-        abort(404, f"{given('path')} is not a dataset that prepare has written.")
+        abort(404, f"{param('path')} is not a dataset that prepare has written.")
     return dataset
 
 
-def _view() -> tuple[Job | None, Checked | None]:
-    """The `check` that the address names."""
-    job = next((job for job in all_jobs(here()) if job.id == given("view")), None) if given("view") else None
-    return job, _checked(job.folder / RESULT) if job and job.kind == "check" and not job.status.is_live else None
+def _requested_check() -> tuple[Job | None, CheckReport | None]:
+    """Returns the job that the URL's `view` names, and its report once it has ended."""
+    job = next((job for job in all_jobs(workspace) if job.id == param("view")), None) if param("view") else None
+    return job, _checked(job.folder / RESULT) if job and job.kind == "check" and not job.is_live else None
 
 
 @routes.get("/dataset")
 def dataset_screen() -> Response:
-    workspace, dataset = here(), _dataset()
+    dataset = _dataset()
     name, manifest = workspace.name(dataset), dataset / MANIFEST
     job = newest(all_jobs(workspace), "prepare", name)
     if not job:
@@ -80,31 +78,33 @@ def dataset_screen() -> Response:
     rows = manifests.rows_of(manifest) if manifest.exists() else []
     raw = workspace.root / job.about["raw"] if job else (dataset / rows[0].path).parent if rows else None
     actions = w.row(
-        w.link_button("Train on it", address("/new", data=name), "main") if rows else None,
-        w.link_button("Add files, or prepare again", address("/footage", raw, out=name)) if raw else None,
+        w.link_button("Train on it", url("/new", data=name), "main") if rows else None,
+        w.link_button("Add files, or prepare again", url("/footage", raw, out=name)) if raw else None,
         w.action("Delete", "/dataset/delete", "danger", path=name) if (dataset / STATE).is_dir() else None,
     )
     note = f"{manifests.summary(manifest)}. Edits go straight into {name}/{MANIFEST}." if rows else None
     return w.page(
         "Data",
-        dataset.name,
         w.heading(name, actions, note=note),
-        w.part("job", None, w.job_card(job) if job else None),
+        w.section("job", None, w.job_card(job) if job else None),
         _clips(dataset, rows) if rows else None if job else w.empty("It has no clips. Run prepare on some footage."),
+        title=dataset.name,
     )
 
 
 def _clips(dataset: Path, rows: list[Row]) -> Content:
-    name, (job, checked) = here().name(dataset), _view()
-    query = {key: given(key) for key in ("show", "find", "view")}
+    name, (job, checked) = workspace.name(dataset), _requested_check()
+    query = {key: param(key) for key in ("show", "find", "view")}
     places = manifests.matching(rows, query["show"], query["find"])
-    number = min(max(given_number("page", 1), 1), max(-(-len(places) // _PAGE), 1))
-    cards = [_card(dataset, rows[at], at, checked) for at in places[(number - 1) * _PAGE : number * _PAGE]]
-    pager = w.pager(len(places), _PAGE, number, "/dataset", dataset, **query)
+    number = min(max(int_param("page", 1), 1), max(-(-len(places) // _PAGE), 1))
+    shown, pager = w.paged(places, _PAGE, "/dataset", dataset, number=number, **query)
+    cards = [_card(dataset, rows[at], at, checked) for at in shown]
     choice = tag(
         "form",
         w.hidden(path=name, view=query["view"]),
-        w.select("show", {key: title for key, (title, _) in manifests.SHOWN.items()}, query["show"], aria_label="Show"),
+        w.select(
+            "show", {key: title for key, (title, _) in manifests.FILTERS.items()}, query["show"], aria_label="Show"
+        ),
         tag(
             "input",
             type="search",
@@ -119,19 +119,19 @@ def _clips(dataset: Path, rows: list[Row]) -> Content:
         data_auto=True,
     )
     return [
-        w.part("tools", None, _view_form(name, job, checked), _bulk_form(name, len(places), query)),
-        w.part("choice", count_of(len(places), "clip"), choice),
-        w.part("clips", None, cards or w.empty("No clip matches."), layout="cards"),
-        w.part("pages", None, pager),
+        w.section("tools", None, _view_form(name, job, checked), _bulk_form(name, len(places), query)),
+        w.section("choice", count_of(len(places), "clip"), choice),
+        w.section("clips", None, cards or w.empty("No clip matches."), layout="cards"),
+        w.section("pages", None, pager),
     ]
 
 
-def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
-    contents = here().contents()
-    known = [here().name(path) for path in (*contents.recipes, *contents.models)] + [model.name for model in MODELS]
+def _view_form(name: str, job: Job | None, checked: CheckReport | None) -> Markup:
+    contents = workspace.contents()
+    known = [workspace.name(path) for path in (*contents.recipes, *contents.models)] + [model.name for model in MODELS]
     hint = "Clips then play at its frame rate, length and size, and any that it would skip are listed."
     skips = [
-        (clipped(here().name(Path(skip["path"]))), clipped(skip["reason"]))
+        (clipped(workspace.name(Path(skip["path"]))), clipped(skip["reason"]))
         for skip in (checked.skipped if checked else [])[:_MOST_SKIPS]
     ]
     found = checked and [
@@ -142,12 +142,12 @@ def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
         ),
         table(("Skipped", "Reason"), skips) if skips else None,
     ]
-    return w.fold(
+    return w.details(
         "See the clips as a model will",
         w.form(
             "/dataset/check",
             w.hidden(path=name),
-            w.entry(
+            w.textbox(
                 "Recipe or model",
                 "seen_as",
                 job.about.get("seen_as", "") if job else "",
@@ -166,15 +166,15 @@ def _view_form(name: str, job: Job | None, checked: Checked | None) -> Markup:
 
 
 def _bulk_form(name: str, count: int, query: dict[str, str]) -> Markup:
-    return w.fold(
+    return w.details(
         "Edit all at once",
         w.form(
             "/dataset/bulk",
             w.hidden(path=name, show=query["show"], find=query["find"]),
             w.fields(
                 w.labelled("Change", w.select("how", manifests.CHANGES)),
-                w.entry("Old text", "old"),
-                w.entry("New text", "new"),
+                w.textbox("Old text", "old"),
+                w.textbox("New text", "new"),
             ),
             w.row(
                 w.button("Apply"),
@@ -186,19 +186,19 @@ def _bulk_form(name: str, count: int, query: dict[str, str]) -> Markup:
     )
 
 
-def _item(source: object, row: Row, checked: Checked | None) -> dict[str, Any] | None:
+def _item(source: object, row: Row, checked: CheckReport | None) -> dict[str, Any] | None:
     return checked.items.get((str(source), row.start_frame)) if checked else None
 
 
-def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Markup:
+def _card(dataset: Path, row: Row, place: int, checked: CheckReport | None) -> Markup:
     key, title, facts, media, notes = manifests.key_of(row, place), row.path.rpartition("/")[2], [], None, []
     try:
-        source, info = locate(here(), dataset, row)
+        source, info = manifests.locate(workspace, dataset, row)
     except ReeltrainError as error:
         media = w.problem(str(error))
     else:
         item = _item(source, row, checked)
-        link = address("/clip", dataset, key=key, view=item and given("view"))
+        link = url("/clip", dataset, key=key, view=item and param("view"))
         if info and info.frames > 1:
             end, rate = min(row.end_frame or info.frames, info.frames), info.fps
             facts = [f"frames {row.start_frame} to {end}", f"{(end - row.start_frame) / rate:.1f} s" if rate else ""]
@@ -210,10 +210,10 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
         if item:
             notes = ["Trains as {frames} frames of {width} \u00d7 {height}".format(**item["bucket"]), *item["notes"]]
         elif checked and checked.items and not row.left_out:
-            own_skips = (skip["reason"] for skip in checked.skipped if skip["path"] == str(source))
-            reasons = [reason for reason in dict.fromkeys(own_skips) if "left out" not in reason][:3]
+            skips = (skip["reason"] for skip in checked.skipped if skip["path"] == str(source))
+            reasons = [reason for reason in dict.fromkeys(skips) if "left out" not in reason][:3]
             notes = [f"Skipped: {' '.join(reasons) or 'it was left out or different at the check'}"]
-    own = {"path": here().name(dataset), "key": key}
+    target = {"path": workspace.name(dataset), "key": key}
     caption = w.text_area(
         "caption", row.caption, rows=3, placeholder="No caption", aria_label="Caption", data_base=digest_of(row.caption)
     )
@@ -221,12 +221,13 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
         "article",
         media,
         w.row(
-            tag("h3", title), w.action(*("Restore", "/clip/restore") if row.left_out else ("Drop", "/clip/drop"), **own)
+            tag("h3", title),
+            w.action(*("Restore", "/clip/restore") if row.left_out else ("Drop", "/clip/drop"), **target),
         ),
         tag("p", " \u00b7 ".join(filter(None, [*facts, row.caption_by and f"caption:\xa0{row.caption_by}"]))),
         tag("p", "; ".join(notes), class_="treated") if notes else None,
         tag("p", f"Left out: {clipped(row.left_out)}", class_="reason") if row.left_out else None,
-        w.form("/clip/caption", w.hidden(**own), caption, data_auto=True),
+        w.form("/clip/caption", w.hidden(**target), caption, data_auto=True),
         class_="card stack shot " + ("out" if row.left_out else "kept"),
         id=f"clip-{key}",
     )
@@ -234,38 +235,38 @@ def _card(dataset: Path, row: Row, place: int, checked: Checked | None) -> Marku
 
 @routes.get("/clip")
 def clip() -> Response:
-    dataset, moving = _prepared(), bool(given("moving"))
-    row = manifests.find(manifests.rows_of(dataset / MANIFEST), given("key"))
-    item = _item(locate(here(), dataset, row).source, row, _view()[1])
-    file = preview(here(), dataset, row, item and item["cut"], moving=moving)
+    dataset, moving = _prepared(), bool(param("moving"))
+    row = manifests.find(manifests.rows_of(dataset / MANIFEST), param("key"))
+    item = _item(manifests.locate(workspace, dataset, row).source, row, _requested_check()[1])
+    file = manifests.preview(workspace, dataset, row, item and item["cut"], moving=moving)
     return send_file(file, "video/mp4" if moving else "image/jpeg")
 
 
 @routes.post("/clip/caption")
 def caption() -> Reply:
     with editing(_prepared()) as rows:
-        row = manifests.find(rows, given("key"))
-        if given("base") != digest_of(row.caption):
+        row = manifests.find(rows, param("key"))
+        if param("base") != digest_of(row.caption):
             confirm(f"This caption has changed meanwhile, to:\n\n{clipped(row.caption)}\n\nReplace it with yours?")
-        manifests.set_caption(row, given("caption"))
+        manifests.set_caption(row, param("caption"))
     return {"note": "Saved", "base": digest_of(row.caption)}
 
 
 @routes.post("/clip/<any(drop, restore):how>")
 def drop_or_restore(how: str) -> Reply:
     with editing(_prepared()) as rows:
-        manifests.change(manifests.find(rows, given("key")), how, "", "")
+        manifests.change(manifests.find(rows, param("key")), how, "", "")
     return {}
 
 
 @routes.post("/dataset/bulk")
 def bulk() -> Reply:
-    how, old, new = given("how"), given("old"), given("new")
+    how, old, new = param("how"), param("old"), param("new")
     if how not in manifests.CHANGES or bool(old) != (how == "replace") or (new and how in ("drop", "restore")):
         raise ReeltrainError("Fill in the old text only to replace it, and the new text only to change captions.")
     with editing(_prepared()) as rows:
         changed = []
-        for row in (rows[place] for place in manifests.matching(rows, given("show"), given("find"))):
+        for row in (rows[place] for place in manifests.matching(rows, param("show"), param("find"))):
             before = replace(row)
             manifests.change(row, how, old, new)
             changed += [(before.caption, row.caption)] * (row != before)
@@ -279,14 +280,14 @@ def bulk() -> Reply:
 
 @routes.post("/dataset/check")
 def check() -> Reply:
-    workspace, dataset, named = here(), _prepared(), given("seen_as").strip()
+    dataset, named = _prepared(), param("seen_as").strip()
     if named.lower().endswith((".yaml", ".yml")) and is_path(workspace, named):
-        values, words = read_yaml(file := workspace.path(named)), [workspace.word(file)]
+        values, words = read_yaml(file := workspace.path(named)), [workspace.arg(file)]
     else:
         values, words = {"model": {"name": named}}, ["--model", named]
     confine_recipe(workspace, merge(values, {"data": {"path": str(dataset)}}))
-    job = start(workspace, ["check", *words, "--data", workspace.word(dataset), "--json"], dataset, seen_as=named)
-    return {"go": address("/dataset", dataset, view=job.id)}
+    job = start(workspace, ["check", *words, "--data", workspace.arg(dataset), "--json"], dataset, seen_as=named)
+    return {"go": url("/dataset", dataset, view=job.id)}
 
 
 @routes.post("/dataset/delete")

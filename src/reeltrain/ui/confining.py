@@ -1,4 +1,4 @@
-"""Holding the commands that the page starts to its folder: a recipe's paths, and the files that a dataset names."""
+"""Confining the commands that the page starts to its folder: a recipe's paths, and the files that a dataset names."""
 
 import os
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ _WRITTEN = ("out", "cache.dir", "tracking.dir")
 
 
 def confine_recipe(workspace: Workspace, values: Tree, *, deeply: bool = True) -> Recipe:
-    """`deeply` also looks at the links in each folder, and at each file that a manifest names."""
+    """Refuses a recipe with a path outside the workspace. `deeply` also checks links and each manifest's files."""
     recipe = Recipe.from_dict(values)
     staged = [Recipe.from_dict({"data": merge(values.get("data", {}), stage.data)}) for stage in recipe.stages]
     score = recipe.validation.score
@@ -43,7 +43,6 @@ def confine_recipe(workspace: Workspace, values: Tree, *, deeply: bool = True) -
 
 
 def is_path(workspace: Workspace, name: str) -> bool:
-    """Rather than a hub id or a built-in name."""
     return os.path.isabs(name := os.path.expanduser(name)) or os.path.lexists(workspace.root / name)
 
 
@@ -71,21 +70,21 @@ def confine_dataset(workspace: Workspace, data: DatasetConfig, where: str = "") 
             encoding=data.encoding,
         ).records
     try:
-        for path in set(_named(records)):
+        for path in set(_files_in(records)):
             workspace.path(path, reading=True)
     except Outside as error:
         raise Outside(f"{where}{error}") from None
 
 
-def _named(value: Any) -> Iterator[str]:
-    """A record's own file, and those of its masks, references and shots."""
+def _files_in(value: Any) -> Iterator[str]:
+    """Yields a record's file, and the files of its masks, references and shots."""
     if isinstance(value, Source):
         yield value.path
     elif isinstance(value, Record):
         yield value.source.path
-        yield from _named(value.extras)
+        yield from _files_in(value.extras)
     elif isinstance(value, str) and os.path.isabs(value) and os.path.lexists(value):
         yield value
     elif isinstance(value, dict | list | tuple):
         for inner in value.values() if isinstance(value, dict) else value:
-            yield from _named(inner)
+            yield from _files_in(inner)

@@ -23,7 +23,7 @@ from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_dataset, is_path
 from reeltrain.ui.jobs import Job, all_jobs, newest, start
 from reeltrain.ui.manifests import summary
-from reeltrain.ui.request import Reply, address, delete, flags, given, given_number, here
+from reeltrain.ui.request import Reply, delete, flags, int_param, param, url, workspace
 from reeltrain.ui.workspace import Workspace, listing, new_name
 
 routes = Blueprint("footage", __name__)
@@ -38,32 +38,26 @@ _MOST_FOLDERS = 200
 
 
 @routes.get("/")
-def first_screen() -> Response:
-    return data_screen()
-
-
 @routes.get("/data")
 def data_screen() -> Response:
-    workspace = here()
     contents, jobs = workspace.contents(), all_jobs(workspace)
     datasets = [_dataset_card(path, newest(jobs, "prepare", workspace.name(path))) for path in contents.datasets]
     footage = [
-        _folder_card(address("/footage", path), path, count_of(listing(path).media, "file"))
+        _folder_card(url("/footage", path), path, count_of(listing(path).media, "file"))
         for path in contents.footage[:_MOST_FOLDERS]
     ]
-    name = w.entry("Name", "name", required=True, placeholder="my-cat", hint="The files go into footage/NAME.")
-    other = w.entry("Folder", "path", required=True, hint="Inside the page's folder, or one that --read names.")
+    name = w.textbox("Name", "name", required=True, placeholder="my-cat", hint="The files go into footage/NAME.")
+    other = w.textbox("Folder", "path", required=True, hint="Inside the page's folder, or one that --read names.")
     return w.page(
         "Data",
-        "Data",
         w.heading("Data", note="Add footage, let prepare cut it into captioned clips, and then look through them."),
-        w.part("datasets", "Datasets", datasets or w.empty("No dataset yet. Add footage below."), layout="cards"),
-        w.part("footage", "Footage", footage, layout="cards"),
-        w.part(
+        w.section("datasets", "Datasets", datasets or w.empty("No dataset yet. Add footage below."), layout="cards"),
+        w.section("footage", "Footage", footage, layout="cards"),
+        w.section(
             "add",
             "Add footage",
             w.card(None, _upload_form(name)),
-            w.fold(
+            w.details(
                 "Or open a folder by its path",
                 tag("form", other, w.row(w.button("Open")), action="/footage", class_="stack"),
                 class_="card",
@@ -73,18 +67,18 @@ def data_screen() -> Response:
 
 
 def _folder_card(link: str, path: Path, note: str, state: str | None = None) -> Markup:
-    title = w.row(tag("h3", here().name(path)), state and w.pill(state))
+    title = w.row(tag("h3", workspace.name(path)), state and w.pill(state))
     return tag("a", title, tag("p", note), href=link, class_="card")
 
 
 def _dataset_card(path: Path, job: Job | None) -> Markup:
     try:
-        note = summary(here().path(path / MANIFEST))
+        note = summary(workspace.path(path / MANIFEST))
     except FileNotFoundError:
         note = "No clips yet"
     except ReeltrainError as error:
         note = str(error)
-    return _folder_card(address("/dataset", path), path, note, job.state if job and job.state != "Finished" else None)
+    return _folder_card(url("/dataset", path), path, note, job.state if job and job.state != "Finished" else None)
 
 
 def _upload_form(where: Content) -> Markup:
@@ -101,51 +95,51 @@ def _upload_form(where: Content) -> Markup:
 
 @routes.get("/footage")
 def footage_screen() -> ResponseReturnValue:
-    workspace = here()
-    folder, number = workspace.path(given("path"), reading=True), given_number("page", 1)
+    folder = workspace.path(param("path"), reading=True)
     if not folder.is_dir():
-        abort(404, f"{given('path')} is not a folder.")
+        abort(404, f"{param('path')} is not a folder.")
     if folder in workspace.contents().datasets:
-        return redirect(address("/dataset", folder))
+        return redirect(url("/dataset", folder))
     names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-    is_own = folder.is_relative_to(workspace.root)
-    rows = [_file_row(folder / name, is_own=is_own) for name in names[(number - 1) * _PAGE : number * _PAGE]]
+    is_writable = folder.is_relative_to(workspace.root)
+    shown, pager = w.paged(names, _PAGE, "/footage", folder)
+    rows = [_file_row(folder / name, is_writable=is_writable) for name in shown]
     earlier = next((job for job in all_jobs(workspace) if job.about.get("raw") == workspace.name(folder)), None)
     return w.page(
         "Data",
-        folder.name,
         w.heading(workspace.name(folder), note="Raw footage. prepare only reads it."),
-        w.part("prepare", "Prepare", w.card(None, _prepare_form(folder, earlier))),
-        w.part(
+        w.section("prepare", "Prepare", w.card(None, _prepare_form(folder, earlier))),
+        w.section(
             "files",
             count_of(len(names), "file"),
             tag("div", table(("Name", "Size", ""), rows), class_="card listing") if rows else None,
-            w.pager(len(names), _PAGE, number, "/footage", folder),
-            w.card(None, _upload_form(w.hidden(path=workspace.name(folder))), id="more") if is_own else None,
+            pager,
+            w.card(None, _upload_form(w.hidden(path=workspace.name(folder))), id="more") if is_writable else None,
         ),
+        title=folder.name,
     )
 
 
-def _file_row(file: Path, *, is_own: bool) -> tuple[str, str, Markup | None]:
+def _file_row(file: Path, *, is_writable: bool) -> tuple[str, str, Markup | None]:
     if file.is_symlink() or file.is_dir():
         return file.name, "a link" if file.is_symlink() else "a folder", None
-    can_go = is_own and file.suffix.lower() in _SUFFIXES
-    remove = w.action("Delete", "/footage/delete", "danger", path=here().name(file)) if can_go else None
+    can_go = is_writable and file.suffix.lower() in _SUFFIXES
+    remove = w.action("Delete", "/footage/delete", "danger", path=workspace.name(file)) if can_go else None
     return file.name, size_text(file.stat().st_size), remove
 
 
 def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
-    """It starts as it was last sent for this folder."""
+    """Returns the form with the values of this folder's last job."""
     last = dict(zip(earlier.words[2::2], earlier.words[3::2], strict=False)) if earlier else {}
-    last |= {"--out": given("out")} if given("out") else {}
+    last |= {"--out": param("out")} if param("out") else {}
 
     def option(label: str, name: str, hint: str, default: str = "", **attributes: object) -> Markup:
-        return w.entry(label, name, last.get(f"--{name}", default), hint, **attributes)
+        return w.textbox(label, name, last.get(f"--{name}", default), hint, **attributes)
 
-    out = f"datasets/{folder.name}" + "-clips" * (here().name(folder) == f"datasets/{folder.name}")
+    out = f"datasets/{folder.name}" + "-clips" * (workspace.name(folder) == f"datasets/{folder.name}")
     return w.form(
         "/prepare",
-        w.hidden(path=here().name(folder)),
+        w.hidden(path=workspace.name(folder)),
         tag("p", "Finds the shots, crops black bars, leaves out the bad ones and captions the rest. Your edits stay."),
         w.fields(
             option("Dataset", "out", "Run it again to add new files.", out, required=True),
@@ -165,7 +159,7 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
                 list="instructions",
             ),
         ),
-        w.fold(
+        w.details(
             "More options",
             w.fields(
                 option("Longest clip, in seconds", "seconds", "Longer shots are split.", placeholder="5"),
@@ -173,7 +167,7 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
                 option("Most blur", "max-blur", "Shots with a higher score are left out.", placeholder="5"),
                 option("Model on the server", "captioner-model", "For a captioner that is an address."),
             ),
-            w.tick("Replace the model-labelled captions that I have not edited", "recaption"),
+            w.checkbox("Replace the model-labelled captions that I have not edited", "recaption"),
         ),
         w.suggestions("captioners", ["none"]),
         w.suggestions("instructions", INSTRUCTIONS),
@@ -183,8 +177,8 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
 
 @routes.post("/prepare")
 def prepare() -> Reply:
-    workspace, captioner = here(), given("captioner").strip()
-    raw, out = workspace.tree(given("path"), reading=True), workspace.tree(given("out").strip())
+    captioner = param("captioner").strip()
+    raw, out = workspace.tree(param("path"), reading=True), workspace.tree(param("out").strip())
     if out == workspace.root or RunFolder(out).is_run:
         raise ReeltrainError("Name a folder of its own for the dataset, such as datasets/cat.")
     for folder in (raw, out):
@@ -192,18 +186,18 @@ def prepare() -> Reply:
     if captioner and is_path(workspace, captioner):
         workspace.tree(captioner, reading=True)
     options = flags("trigger", "captioner", "captioner-model", "instruction", "seconds", "min-seconds", "max-blur")
-    words = ["prepare", workspace.word(raw), "--out", workspace.word(out), *options]
-    words += ["--recaption"] * bool(given("recaption"))
+    words = ["prepare", workspace.arg(raw), "--out", workspace.arg(out), *options]
+    words += ["--recaption"] * bool(param("recaption"))
     start(workspace, words, out, uses_device=captioner != "none" and not is_url(captioner), raw=workspace.name(raw))
-    return {"go": address("/dataset", out)}
+    return {"go": url("/dataset", out)}
 
 
 @routes.post("/upload")
 def upload() -> Reply:
-    """One piece of a file. The file gets its name only once it is whole."""
-    workspace, name, limit = here(), given("file"), current_app.config["MAX_UPLOAD"]
-    folder = workspace.path(given("path") or f"footage/{new_name(given('name'), 'footage')}")
-    size, offset, piece = given_number("size"), given_number("offset"), request.get_data()
+    """Appends one chunk of a file, and moves the file into place once it is whole."""
+    name, limit = param("file"), current_app.config["MAX_UPLOAD"]
+    folder = workspace.path(param("path") or f"footage/{new_name(param('name'), 'footage')}")
+    size, offset, piece = int_param("size"), int_param("offset"), request.get_data()
     if not _FILE_NAME.fullmatch(name) or len(name.encode()) > 240:
         raise ReeltrainError(f"{name!r:.80} cannot be a file's name here. Rename it.")
     if Path(name).suffix.lower() not in _SUFFIXES:
@@ -217,7 +211,7 @@ def upload() -> Reply:
         raise ReeltrainError(f"{name} is there already. Delete that one first, or rename this one.")
     if size - offset > (free := shutil.disk_usage(workspace.root).free):
         raise ReeltrainError(f"{name} has {size_text(size)}, and the disk has {size_text(free)} free. Make room.")
-    partial = workspace.own("uploads", str(given_number("id")))
+    partial = workspace.internal("uploads", str(int_param("id")))
     partial.parent.mkdir(parents=True, exist_ok=True)
     with open(partial, "ab" if offset else "wb") as file:
         if file.tell() != offset or offset + len(piece) > size:
@@ -226,19 +220,19 @@ def upload() -> Reply:
     if offset + len(piece) == size:
         folder.mkdir(parents=True, exist_ok=True)
         shutil.move(partial, folder / name)
-    return {"go": address("/footage", folder)}
+    return {"go": url("/footage", folder)}
 
 
 def drop_abandoned_uploads(workspace: Workspace) -> None:
-    for partial in workspace.own("uploads").glob("*"):
+    for partial in workspace.internal("uploads").glob("*"):
         if time.time() - partial.lstat().st_mtime > 3600:
             partial.unlink()
 
 
 @routes.post("/footage/delete")
 def delete_file() -> Reply:
-    file = here().path(given("path"))
+    file = workspace.path(param("path"))
     if file.suffix.lower() not in _SUFFIXES or not file.is_file():
-        abort(404, f"{given('path')} is not a file of footage.")
+        abort(404, f"{param('path')} is not a file of footage.")
     delete(file, "which any clips that were cut from it still need")
     return {}

@@ -1,4 +1,4 @@
-"""A recipe as a form: a field for each key of the schema, which shows what the file says, and errors at their keys."""
+"""A recipe as a form: a field for each key of the schema, with the file's value and any error."""
 
 import inspect
 import re
@@ -19,7 +19,7 @@ from reeltrain.ui.splicing import REMOVE, one_line
 
 _PROMPTS = "validation.prompts"
 _YAML = re.compile(r"""null|\[.*\]|\{.*\}|'.*'|".*\"""", re.DOTALL)
-_IN_FRONT = {
+_MAIN_KEYS = {
     "model.name": "Model",
     "data.path": "Dataset",
     "out": "Run folder",
@@ -37,7 +37,7 @@ _CONTROL = {"data.control_folder": "Control videos"}
 
 @cache
 def keys() -> dict[str, FieldInfo]:
-    """A list of sections, such as `stages`, is one field. So is the switch of a part that can be off."""
+    """Returns the form's fields by key. A list of sections, or an optional section's switch, is one field."""
     found: dict[str, FieldInfo] = {}
     lists: tuple[str, ...] = ()
     for key, field in fields_of(Recipe):
@@ -61,7 +61,6 @@ def value_at(values: Tree, key: str) -> Any:
 
 
 def _is_lines(key: str, value: Any) -> bool:
-    """Whether prompts can be shown one on each line."""
     listed = [value] if isinstance(value, str) else [] if value is REMOVE else value
     is_plain = isinstance(listed, list) and all(isinstance(each, str) and each and "\n" not in each for each in listed)
     return (
@@ -73,7 +72,7 @@ def _is_lines(key: str, value: Any) -> bool:
 
 
 def text_of(key: str, value: Any) -> str:
-    """Text is as it is, and all else is YAML on one line."""
+    """Returns a field's text: a plain string as it is, and any other value as one line of YAML."""
     if value is REMOVE:
         return ""
     if _is_lines(key, value):
@@ -85,7 +84,7 @@ def text_of(key: str, value: Any) -> str:
 
 
 def value_of(key: str, text: str) -> Any:
-    """The inverse. An empty field takes the key out of the file."""
+    """Inverts `text_of`. An empty field gives `REMOVE`."""
     if key not in keys():
         raise ReeltrainError(f"{key:.80} is not a recipe key.")
     if not (text := text.strip()):
@@ -96,7 +95,7 @@ def value_of(key: str, text: str) -> Any:
 
 
 def errors_by_key(message: str) -> dict[str, str]:
-    """Each line goes to the key that it starts with, or to "" if the form has no field for that."""
+    """Groups an error's lines by the key that each starts with, or under "" if the form has no such field."""
     found = defaultdict(list)
     for line in message.splitlines():
         named = re.match(r"[\w.]*", line)
@@ -108,7 +107,7 @@ def errors_by_key(message: str) -> dict[str, str]:
 
 
 def _choices(annotation: Any) -> tuple[list[str], bool]:
-    """The values that a key lists, and whether it takes no others."""
+    """Returns the values that a type lists, and whether it allows no others."""
     if annotation is bool or section_in(annotation) is annotation:
         return ["true", "false"], True
     if annotation is type(None):
@@ -133,16 +132,16 @@ def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title
     default = "default"
     if (chosen := value_at(planned, key)) not in (REMOVE, None, "", []) and not isinstance(chosen, dict):
         default += f" ({one_line(chosen)[:40]} at the last plan)"
-    own: dict[str, object] = {"aria_label": key, "aria_invalid": "true" if error else None}
+    aria: dict[str, object] = {"aria_label": key, "aria_invalid": "true" if error else None}
     if key == _PROMPTS:
-        control = w.text_area("value", text, rows=3, **own)
+        control = w.text_area("value", text, rows=3, **aria)
         hint = "One on each line, sampled as the run goes on. The default is the first caption, and `[]` is none."
     elif is_closed:
         listed = {"": default} | {name: name for name in (*choices, text) if name}
-        control = w.select("value", listed, text, **own)
+        control = w.select("value", listed, text, **aria)
     else:
         listed_as = f"for-{key}" if key in ("model.name", "data.path") else None
-        control = tag("input", name="value", value=text, placeholder=default, list=listed_as, **own)
+        control = tag("input", name="value", value=text, placeholder=default, list=listed_as, **aria)
         hint += (
             f" Such as {', '.join(f'`{name}`' for name in named)}."
             if (named := [n for n in choices if n != "null"])
@@ -161,18 +160,21 @@ def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title
 
 
 def settings(action: str, values: Tree, planned: Tree, errors: dict[str, str]) -> Content:
-    """`planned` has the defaults, which depend on the model and so are known only from a plan."""
+    """Returns the form. `planned` has the defaults, which depend on the model and so come from a plan."""
     has_control = value_at(values, "conditioning.control_video") is not REMOVE
-    front = _IN_FRONT | (_CONTROL if has_control else {})
+    front = _MAIN_KEYS | (_CONTROL if has_control else {})
     sections: dict[str, list[str]] = defaultdict(list)
     for key in (key for key in keys() if key not in front):
         sections[key.partition(".")[0]].append(key)
 
-    def folded(name: str, own: list[str]) -> Markup:
-        count, faulty = sum(value_at(values, key) is not REMOVE for key in own), any(key in errors for key in own)
+    def folded(name: str, members: list[str]) -> Markup:
+        count, faulty = (
+            sum(value_at(values, key) is not REMOVE for key in members),
+            any(key in errors for key in members),
+        )
         title = [name, tag("small", f" {count} set") if count else None]
-        inner = w.fields(_field(action, key, values, planned, errors.get(key, "")) for key in own)
-        return w.fold(title, inner, id=f"section-{name}", open=faulty)
+        inner = w.fields(_field(action, key, values, planned, errors.get(key, "")) for key in members)
+        return w.details(title, inner, id=f"section-{name}", open=faulty)
 
     return [
         w.card(
@@ -180,5 +182,5 @@ def settings(action: str, values: Tree, planned: Tree, errors: dict[str, str]) -
             w.fields(_field(action, key, values, planned, errors.get(key, ""), front[key]) for key in front),
             id="front",
         ),
-        w.card("All other settings", (folded(name, own) for name, own in sections.items()), id="others"),
+        w.card("All other settings", (folded(name, members) for name, members in sections.items()), id="others"),
     ]

@@ -41,7 +41,7 @@ class Job:
     folder: Path
     words: list[str]
     subject: str
-    """The run, dataset, recipe or result that it is about, as a path from the page's folder."""
+    """The run, dataset, recipe or result that the job works on, relative to the workspace."""
     uses_device: bool
     about: dict[str, str]
     status: Status
@@ -55,30 +55,34 @@ class Job:
         return self.words[0]
 
     @property
+    def is_live(self) -> bool:
+        return self.status.is_live
+
+    @property
     def paths(self) -> list[str]:
-        """What must not be deleted while it is live."""
+        """The paths that must not be deleted while the job is live."""
         return [self.subject, *(self.about[role] for role in ("raw", "recipe", "run", "data") if role in self.about)]
 
     @property
     def is_waiting(self) -> bool:
-        return self.status.is_live and any(each.title == WAITING for each in self.status.phases)
+        return self.is_live and any(each.title == WAITING for each in self.status.phases)
 
     @property
     def state(self) -> str:
-        if self.status.is_live:
+        if self.is_live:
             return "Stopping" if (self.folder / STOP).exists() else "Queued" if self.is_waiting else "Running"
         return (self.status.outcome or "stopped").title()
 
     @property
     def error(self) -> str:
-        """The command's own last words, or the end of its traceback."""
+        """The failed command's error message, or the last line of its traceback."""
         if self.status.outcome != "failed":
             return ""
         *before, last = re.split(r"^Error: ", tail(self.folder / LOG), flags=re.MULTILINE)
         return self.status.message or (last if before else last.strip().rpartition("\n")[2]).strip()
 
     def result(self) -> dict[str, Any]:
-        """What a command with --json has printed; empty until it has."""
+        """Returns the command's `--json` output, or {} until it is complete."""
         try:
             return json.loads((self.folder / RESULT).read_bytes())
         except (FileNotFoundError, ValueError):
@@ -112,14 +116,14 @@ _ended: dict[Path, Job] = {}
 
 
 def all_jobs(workspace: Workspace) -> list[Job]:
-    """The newest first."""
-    home = workspace.own("jobs")
+    """Returns the jobs, newest first."""
+    home = workspace.internal("jobs")
     names = [name for name in listing(home).folders if _ID.fullmatch(name)] if home.is_dir() else []
     return [job for name in reversed(names) if (job := _ended.get(home / name) or _read(workspace, home / name))]
 
 
 def _read(workspace: Workspace, folder: Path) -> Job | None:
-    """None until its process has announced itself."""
+    """Returns None until the job's process has written a status."""
     if (status := read_status(workspace.tree(folder))) is None:
         return None
     spec = read_json(folder / SPEC)
@@ -135,14 +139,14 @@ def newest(jobs: list[Job], kind: str, subject: str) -> Job | None:
 
 
 def start(workspace: Workspace, words: list[str], subject: Path, *, uses_device: bool = False, **about: str) -> Job:
-    """Return once the process has its place in the queue."""
+    """Starts a command, and returns once its process has joined the queue."""
     if any("\0" in word for word in words):
         raise ReeltrainError("A command cannot take a zero byte. Type the text again.")
-    home, name = workspace.own("jobs"), workspace.name(subject)
+    home, name = workspace.internal("jobs"), workspace.name(subject)
     home.mkdir(parents=True, exist_ok=True)
-    with FileLock(workspace.own("jobs", "start.lock")):
+    with FileLock(workspace.internal("jobs", "start.lock")):
         jobs = all_jobs(workspace)
-        if (earlier := newest(jobs, words[0], name)) and earlier.status.is_live:
+        if (earlier := newest(jobs, words[0], name)) and earlier.is_live:
             raise ReeltrainError(f"`{words[0]}` is already at work on {name}. Wait for it, or stop it.")
         place = max([time.time_ns(), *(int(job.id[:19]) + 1 for job in jobs[:1])])  # the clock may be set back
         folder = home / f"{place:019d}-{secrets.token_hex(2)}"
@@ -160,7 +164,7 @@ def start(workspace: Workspace, words: list[str], subject: Path, *, uses_device:
 
 
 def _spawn(workspace: Workspace, folder: Path, *, keeps_result: bool) -> "subprocess.Popen[bytes]":
-    # -P keeps the page's folder out of the import path. Apart from the terminal, it survives Ctrl-C and a hang-up.
+    # -P keeps the workspace off the import path. Its own session lets the job survive Ctrl-C and a hang-up.
     command = [sys.executable, "-P", "-u", "-m", "reeltrain.ui.jobs", str(folder), *map(str, workspace.readable)]
     flags = sum(getattr(subprocess, name, 0) for name in ("CREATE_NO_WINDOW", "CREATE_NEW_PROCESS_GROUP"))
     with open(folder / LOG, "ab") as log, open(folder / (RESULT if keeps_result else LOG), "ab") as out:
@@ -181,14 +185,14 @@ def _spawn(workspace: Workspace, folder: Path, *, keeps_result: bool) -> "subpro
     return process
 
 
-_SECONDS_BETWEEN_LOOKS = 1.0
+_POLL_SECONDS = 1.0
 
 
-def _ahead(workspace: Workspace, own: Path) -> str | None:
-    """What has the device, or gets it first. Runs from a shell count too."""
+def _job_ahead(workspace: Workspace, folder: Path) -> str | None:
+    """Names the job or run that has the device or gets it first, including runs from a shell."""
     for job in reversed(all_jobs(workspace)):
-        has_jumped = job.id != own.name and (job.folder / SKIP_QUEUE).exists()
-        if job.uses_device and job.status.is_live and (job.id < own.name or has_jumped):
+        has_jumped = job.id != folder.name and (job.folder / SKIP_QUEUE).exists()
+        if job.uses_device and job.is_live and (job.id < folder.name or has_jumped):
             return f"{job.kind} {job.subject}"
     for run in workspace.contents().runs:
         with suppress(Outside):  # the page does not show it either
@@ -197,17 +201,17 @@ def _ahead(workspace: Workspace, own: Path) -> str | None:
     return None
 
 
-def _wait_for_turn(workspace: Workspace, own: Path) -> None:
-    while not (own / SKIP_QUEUE).exists() and (ahead := _ahead(workspace, own)):
+def _wait_for_turn(workspace: Workspace, folder: Path) -> None:
+    while not (folder / SKIP_QUEUE).exists() and (ahead := _job_ahead(workspace, folder)):
         with phase(WAITING) as waiting:
             waiting.detail = f"after {ahead}"
-            while not (own / SKIP_QUEUE).exists() and _ahead(workspace, own) == ahead:
-                time.sleep(_SECONDS_BETWEEN_LOOKS)
+            while not (folder / SKIP_QUEUE).exists() and _job_ahead(workspace, folder) == ahead:
+                time.sleep(_POLL_SECONDS)
 
 
 def main(folder: Path, readable: list[str]) -> None:
     spec, workspace = read_json(folder / SPEC), Workspace(Path.cwd(), tuple(map(Path, readable)))
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # which is how its STOP file arrives
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # the STOP file raises SIGTERM
     with announcing(folder):
         if spec["uses_device"]:
             _wait_for_turn(workspace, folder)
@@ -218,5 +222,5 @@ def main(folder: Path, readable: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    with suppress(KeyboardInterrupt, ReeltrainError):  # the status has it
+    with suppress(KeyboardInterrupt, ReeltrainError):  # the status file records it
         main(Path(sys.argv[1]), sys.argv[2:])

@@ -19,9 +19,9 @@ from reeltrain.data.media.source import MediaInfo, Source
 from reeltrain.data.media.write import stream_mp4
 from reeltrain.prepare.manifest import MANIFEST, STATE, Row, read_rows
 from reeltrain.prepare.state import State
-from reeltrain.ui.workspace import Workspace, while_unchanged
+from reeltrain.ui.workspace import Workspace, cache_by_stat
 
-SHOWN: dict[str, tuple[str, Callable[[Row], bool]]] = {
+FILTERS: dict[str, tuple[str, Callable[[Row], bool]]] = {
     "": ("All", lambda row: True),
     "kept": ("Kept", lambda row: not row.left_out),
     "out": ("Left out", lambda row: bool(row.left_out)),
@@ -38,22 +38,22 @@ CHANGES = {
 }
 
 
-@while_unchanged(4)
+@cache_by_stat(4)
 def rows_of(manifest: Path) -> list[Row]:
-    """They are shared, and so not for changing."""
+    """Returns the cached rows, which callers must not change."""
     return read_rows(manifest.parent)
 
 
-@while_unchanged(1000)
+@cache_by_stat(1000)
 def summary(manifest: Path) -> str:
-    kept, out, bare = (sum(map(SHOWN[key][1], rows_of(manifest))) for key in ("kept", "out", "bare"))
+    kept, out, bare = (sum(map(FILTERS[key][1], rows_of(manifest))) for key in ("kept", "out", "bare"))
     return count_of(kept, "clip") + f", {out:,} left out" * bool(out) + f", {bare:,} without a caption" * bool(bare)
 
 
 def matching(rows: list[Row], show: str, text: str) -> list[int]:
-    if show not in SHOWN:
+    if show not in FILTERS:
         raise ReeltrainError(f"show cannot be {show!r:.40}. Choose from the list.")
-    text, is_shown = text.casefold(), SHOWN[show][1]
+    text, is_shown = text.casefold(), FILTERS[show][1]
     return [
         place
         for place, row in enumerate(rows)
@@ -70,7 +70,7 @@ def _identity(row: Row) -> str:
 
 
 def find(rows: list[Row], key: str) -> Row:
-    """Even if `prepare` or an editor has moved it since the page was drawn."""
+    """Returns the row with this key, even if `prepare` or an editor has moved it since the page was drawn."""
     place, _, identity = key.partition("-")
     likely = rows[int(place) : int(place) + 1] if place.isdecimal() and len(place) < 12 else []
     if found := next((row for part in (likely, rows) for row in part if _identity(row) == identity), None):
@@ -78,24 +78,24 @@ def find(rows: list[Row], key: str) -> Row:
     raise ReeltrainError("This clip is no longer in the manifest. Load the page again.")
 
 
-def set_caption(row: Row, caption: str) -> None:
+def _captions(row: Row, text: str) -> list[str]:
     try:
-        as_captions(caption := caption.strip())
+        return list(as_captions(text))
     except RowError as error:
         raise ReeltrainError(f"{row.path}: {error}.") from None
+
+
+def set_caption(row: Row, caption: str) -> None:
+    _captions(row, caption := caption.strip())
     if caption != row.caption:
         row.caption, row.caption_by = caption, "user" * bool(caption)
 
 
 def change(row: Row, how: str, old: str, new: str) -> None:
-    """One of `CHANGES`. A row with a list of captions has each changed."""
     if how in ("drop", "restore"):
         row.left_out = (row.left_out or DROPPED) if how == "drop" else ""
         return
-    try:
-        captions = list(as_captions(row.caption)) or [""]
-    except RowError as error:
-        raise ReeltrainError(f"{row.path}: {error}.") from None
+    captions = _captions(row, row.caption) or [""]
     edits = {
         "replace": lambda caption: caption.replace(old, new) if old else caption,
         "before": lambda caption: _joined(new, caption),
@@ -128,7 +128,7 @@ class Footage(NamedTuple):
     """None for a file that `prepare` could not read, or has not seen."""
 
 
-@while_unchanged(2)
+@cache_by_stat(2)
 def _state(file: Path) -> State:
     return State(file.parents[1])
 
@@ -144,10 +144,10 @@ def locate(workspace: Workspace, dataset: Path, row: Row) -> Footage:
 
 
 def preview(workspace: Workspace, dataset: Path, row: Row, cut: Cut | None, *, moving: bool) -> Path:
-    """Without a `cut`, all of the row's range and crop. It is made once."""
+    """Returns a cached JPEG or MP4, cut by training's code. Without a `cut` it shows the row's range and crop."""
     source, info = locate(workspace, dataset, row)
     name = digest_of(astuple(source), read.signature(source), row.start_frame, row.end_frame, row.crop, cut)
-    file = workspace.own("previews", f"{name}.{'mp4' if moving else 'jpg'}")
+    file = workspace.internal("previews", f"{name}.{'mp4' if moving else 'jpg'}")
     with _decoding:
         if not file.exists():
             info = info or read.probe(source)

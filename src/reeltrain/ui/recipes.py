@@ -1,4 +1,4 @@
-"""The New run screen, and a recipe's: its form, its YAML and its plan. The file is all that there is to it."""
+"""The New run screen, and a recipe's screen with its form, YAML and plan. The file is the only state."""
 
 import threading
 from collections.abc import Iterator
@@ -25,25 +25,25 @@ from reeltrain.ui import form
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.jobs import Job, all_jobs, newest, start
-from reeltrain.ui.request import Reply, address, confirm, delete, flags, given, here
+from reeltrain.ui.request import Reply, confirm, delete, flags, param, url, workspace
 from reeltrain.ui.runs import start_training
 from reeltrain.ui.splicing import with_key
 from reeltrain.ui.workspace import new_name
 
 routes = Blueprint("recipes", __name__)
 
-_LARGEST = 1 << 20
+_MOST_BYTES = 1 << 20
 _writing = threading.Lock()
 
 
 def _data_names() -> list[str]:
-    contents = here().contents()
-    return [here().name(path) for path in (*contents.datasets, *contents.footage)]
+    contents = workspace.contents()
+    return [workspace.name(path) for path in (*contents.datasets, *contents.footage)]
 
 
 @routes.get("/new")
 def new_screen() -> Response:
-    contents, data = here().contents(), _data_names()
+    contents, data = workspace.contents(), _data_names()
     tasks = [
         tag(
             "label",
@@ -53,7 +53,7 @@ def new_screen() -> Response:
         )
         for key, (title, note) in TASKS.items()
     ]
-    local = {here().word(path): here().name(path) for path in contents.models}
+    local = {workspace.arg(path): workspace.name(path) for path in contents.models}
     models = [
         tag(
             "div",
@@ -67,9 +67,9 @@ def new_screen() -> Response:
         tag("div", tasks, class_="tasks", role="radiogroup", aria_label="Task"),
         w.fields(
             models,
-            w.entry("Or another model", "other", placeholder="A hub id, a folder or a checkpoint file"),
-            w.labelled("Dataset", w.select("data", {name: name for name in data}, given("data"), required=True)),
-            w.entry("Name", "name", Path(given("data")).name, "Of the recipe and of the run.", required=True),
+            w.textbox("Or another model", "other", placeholder="A hub id, a folder or a checkpoint file"),
+            w.labelled("Dataset", w.select("data", data, param("data"), required=True)),
+            w.textbox("Name", "name", Path(param("data")).name, "Of the recipe and of the run.", required=True),
         ),
         w.row(w.button("Create the recipe", "main")),
     )
@@ -77,38 +77,37 @@ def new_screen() -> Response:
     listed = [
         tag(
             "a",
-            tag("h3", here().name(file)),
+            tag("h3", workspace.name(file)),
             tag("p", f"changed {w.ago(file.stat().st_mtime)}"),
-            href=address("/recipe", file),
+            href=url("/recipe", file),
             class_="card",
         )
         for file in contents.recipes
     ]
     return w.page(
         "New run",
-        "New run",
         w.heading("New run", note="A run's settings are one YAML file, its recipe. The next screen has all of them."),
-        w.part("start", None, w.card(None, start_form) if data else lacking),
-        w.part("recipes", "Recipes", listed, layout="cards"),
+        w.section("start", None, w.card(None, start_form) if data else lacking),
+        w.section("recipes", "Recipes", listed, layout="cards"),
     )
 
 
 def _create(name: str, text: str) -> Reply:
-    file, out = here().path(f"recipes/{name}.yaml"), f"runs/{name}"
+    file, out = workspace.path(f"recipes/{name}.yaml"), f"runs/{name}"
     with _writing:
-        if taken := next((path for path in (file, here().path(out)) if path.exists()), None):
-            raise ReeltrainError(f"{here().name(taken)} exists already. Choose another name.")
+        if taken := next((path for path in (file, workspace.path(out)) if path.exists()), None):
+            raise ReeltrainError(f"{workspace.name(taken)} exists already. Choose another name.")
         write_text(file, with_key(text, "out", out))
-    return {"go": address("/recipe", file)}
+    return {"go": url("/recipe", file)}
 
 
 @routes.post("/recipe/new")
 def create() -> Reply:
-    name, task, data = new_name(given("name"), "run"), given("task"), here().path(given("data"), reading=True)
+    name, task, data = new_name(param("name"), "run"), param("task"), workspace.path(param("data"), reading=True)
     if task not in TASKS:
         raise ReeltrainError("Choose a task.")
-    keys = keys_for(task, given("other").strip() or given(f"model-{task}")) | {"data.path": here().word(data)}
-    if here().path(data / STATE / "state.json", reading=True).exists() and (word := State(data).settings.trigger):
+    keys = keys_for(task, param("other").strip() or param(f"model-{task}")) | {"data.path": workspace.arg(data)}
+    if workspace.path(data / STATE / "state.json", reading=True).exists() and (word := State(data).settings.trigger):
         keys["data.trigger"] = word
     text = f"# {TASKS[task][0]}\n"
     for key, value in keys.items():
@@ -117,19 +116,19 @@ def create() -> Reply:
 
 
 def _file() -> Path:
-    file = here().path(given("path"))
+    file = workspace.path(param("path"))
     if file.suffix.lower() not in (".yaml", ".yml") or not file.is_file():
-        abort(404, f"{given('path')} is not a recipe.")
+        abort(404, f"{param('path')} is not a recipe.")
     if RunFolder(file.parent).is_run:
-        raise ReeltrainError(f"{given('path')} is a run's record of its settings. Change them where it is resumed.")
-    if file.stat().st_size > _LARGEST:
-        raise ReeltrainError(f"{given('path')} is over {size_text(_LARGEST)}, the most for a recipe.")
+        raise ReeltrainError(f"{param('path')} is a run's record of its settings. Change them where it is resumed.")
+    if file.stat().st_size > _MOST_BYTES:
+        raise ReeltrainError(f"{param('path')} is over {size_text(_MOST_BYTES)}, the most for a recipe.")
     return file
 
 
 @routes.get("/recipe")
 def recipe_screen() -> Response:
-    workspace, file = here(), _file()
+    file = _file()
     name, text, mistake = workspace.name(file), read_text(file), ""
     values: Tree | None = None
     links: Content = None
@@ -156,38 +155,38 @@ def recipe_screen() -> Response:
         data_auto=True,
         id="yaml",
     )
-    models = [model.name for model in MODELS] + [workspace.word(path) for path in workspace.contents().models]
+    models = [model.name for model in MODELS] + [workspace.arg(path) for path in workspace.contents().models]
     shown = (
         w.empty("The form comes back once the YAML can be read.")
         if values is None
-        else form.settings(address("/recipe/key", file), values, _planned(job, values), errors)
+        else form.settings(url("/recipe/key", file), values, _planned(job, values), errors)
     )
     copy = w.form(
         "/recipe/copy",
         w.hidden(path=name),
-        w.entry("Name of the copy", "name", required=True),
+        w.textbox("Name of the copy", "name", required=True),
         w.row(w.button("Copy the recipe")),
     )
     side = [
-        w.card("Plan and start", _plan(file, job if is_current else None, is_sound=not mistake), id="plan"),
+        w.card("Plan and start", _plan(file, job if is_current else None, is_valid=not mistake), id="plan"),
         w.card(name, editor, w.problem(mistake), id="file"),
     ]
     remove = w.action("Delete the recipe", "/recipe/delete", "danger", path=name)
-    main = [shown, w.fold("Copy or delete", copy, remove, class_="card", id="manage")]
+    main = [shown, w.details("Copy or delete", copy, remove, class_="card", id="manage")]
     return w.page(
         "New run",
-        file.stem,
         w.heading(
             file.stem, links, note="The form and the YAML are two views of one file. An empty field takes the default."
         ),
         tag("div", tag("div", main, class_="stack"), tag("aside", side, class_="stack"), class_="halves"),
         w.suggestions("for-model.name", dict.fromkeys(models)),
         w.suggestions("for-data.path", _data_names()),
+        title=file.stem,
     )
 
 
 def _planned(job: Job | None, values: Tree) -> Tree:
-    """What the last plan took for the keys that were not set, if it was for this model."""
+    """Returns the defaults that the last plan resolved, if that plan was for this model."""
     if not job or job.about["model"] != form.value_at(values, "model.name"):
         return {}
     set_then = job.about["keys"].split()
@@ -195,29 +194,29 @@ def _planned(job: Job | None, values: Tree) -> Tree:
 
 
 def _links(file: Path, recipe: Recipe) -> Content:
-    workspace, data, out = here(), recipe.data.path, recipe.out
+    data, out = recipe.data.path, recipe.out
     links = []
     if data and (workspace.root / data / STATE).is_dir():
         links.append(w.action("Preview the clips", "/dataset/check", path=data, seen_as=workspace.name(file)))
     if out and RunFolder(workspace.root / out).is_run:
-        links.append(w.link_button("Open its run", address("/run", workspace.root / out)))
+        links.append(w.link_button("Open its run", url("/run", workspace.root / out)))
     return w.row(links)
 
 
-def _plan(file: Path, job: Job | None, *, is_sound: bool) -> Content:
-    name, figures = here().name(file), job.result() if job and job.state == "Finished" else {}
+def _plan(file: Path, job: Job | None, *, is_valid: bool) -> Content:
+    name, figures = workspace.name(file), job.result() if job and job.state == "Finished" else {}
     ask = w.form(
         "/recipe/plan",
         w.hidden(path=name),
         w.row(
-            w.button("Plan", None if figures else "main", disabled=bool(job and job.status.is_live)),
+            w.button("Plan", None if figures else "main", disabled=bool(job and job.is_live)),
             tag("input", name="device", placeholder="For this machine, or a card: 4090, 16GB", aria_label="Device"),
         ),
         id="ask-plan",
     )
     if not job:
         note = "The plan says whether it fits, before any weights are downloaded. Start comes with it."
-        return [tag("p", note if is_sound else "Correct the recipe first."), ask]
+        return [tag("p", note if is_valid else "Correct the recipe first."), ask]
     if not figures:
         return [ask, w.job_card(job)]
     train = w.action(
@@ -227,7 +226,7 @@ def _plan(file: Path, job: Job | None, *, is_sound: bool) -> Content:
         path=name,
         digest=job.about["digest"],
     )
-    return [ask, _verdict(name, figures), w.command(job.words), train, w.command(["train", here().word(file)])]
+    return [ask, _verdict(name, figures), w.command(job.words), train, w.command(["train", workspace.arg(file)])]
 
 
 def _verdict(name: str, figures: dict[str, Any]) -> Markup:
@@ -259,17 +258,17 @@ def _verdict(name: str, figures: dict[str, Any]) -> Markup:
 
 
 @contextmanager
-def _editing() -> Iterator[Path]:
+def _locked_file() -> Iterator[Path]:
     file = _file()
-    for job in all_jobs(here()):
-        if job.kind == "train" and job.is_waiting and job.about.get("recipe") == here().name(file):
+    for job in all_jobs(workspace):
+        if job.kind == "train" and job.is_waiting and job.about.get("recipe") == workspace.name(file):
             raise ReeltrainError("A run of this recipe is queued, and reads it at its turn. Copy it, or cancel that.")
     with _writing:
         yield file
 
 
 def _set(changes: list[tuple[str, str]]) -> Reply:
-    with _editing() as file:
+    with _locked_file() as file:
         before = text = read_text(file)
         for key, typed in changes:
             text = with_key(text, key, form.value_of(key, typed))
@@ -280,30 +279,30 @@ def _set(changes: list[tuple[str, str]]) -> Reply:
 
 @routes.post("/recipe/key")
 def set_key() -> Reply:
-    return _set([(given("key"), given("value"))])
+    return _set([(param("key"), param("value"))])
 
 
 @routes.post("/recipe/apply")
 def apply_remedy() -> Reply:
-    return _set([change.partition("=")[::2] for change in given("changes").splitlines()])
+    return _set([change.partition("=")[::2] for change in param("changes").splitlines()])
 
 
 @routes.post("/recipe/text")
 def set_text() -> Reply:
-    """Even with mistakes, which the screen then shows."""
-    if len((text := given("text")).encode()) > _LARGEST or "\0" in text:
-        raise ReeltrainError(f"A recipe is text of at most {size_text(_LARGEST)}.")
-    with _editing() as file:
+    """Saves the YAML even if it is invalid. The screen then shows the errors."""
+    if len((text := param("text")).encode()) > _MOST_BYTES or "\0" in text:
+        raise ReeltrainError(f"A recipe is text of at most {size_text(_MOST_BYTES)}.")
+    with _locked_file() as file:
         if (now := read_text(file)) != text:
-            if given("base") != digest_of(now):
-                confirm(f"{here().name(file)} has changed since you began to type. Replace it with your text?")
+            if param("base") != digest_of(now):
+                confirm(f"{workspace.name(file)} has changed since you began to type. Replace it with your text?")
             write_text(file, text)
     return {"note": "Saved", "base": digest_of(text)}
 
 
 @routes.post("/recipe/copy")
 def copy_recipe() -> Reply:
-    return _create(new_name(given("name"), "copy"), read_text(_file()))
+    return _create(new_name(param("name"), "copy"), read_text(_file()))
 
 
 @routes.post("/recipe/delete")
@@ -314,10 +313,10 @@ def delete_recipe() -> Reply:
 
 @routes.post("/recipe/plan")
 def plan() -> Reply:
-    workspace, file = here(), _file()
+    file = _file()
     digest = file_digest(file)
     recipe = confine_recipe(workspace, values := read_yaml(file))
-    words = ["plan", workspace.word(file), *flags("device"), "--json"]
+    words = ["plan", workspace.arg(file), *flags("device"), "--json"]
     about = {"recipe": workspace.name(file), "model": recipe.model.name, "keys": " ".join(flatten(values))}
     start(workspace, words, file, uses_device=False, digest=digest, **about)
     return {}
@@ -325,7 +324,7 @@ def plan() -> Reply:
 
 @routes.post("/recipe/start")
 def start_run() -> Reply:
-    workspace, file = here(), _file()
-    if given("digest") != file_digest(file):
+    file = _file()
+    if param("digest") != file_digest(file):
         raise ReeltrainError("The recipe has changed since its plan. Plan it again.")
-    return start_training([workspace.word(file)], read_yaml(file), file)
+    return start_training([workspace.arg(file)], read_yaml(file), file)

@@ -16,9 +16,9 @@ from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.jobs import Job, all_jobs, start
-from reeltrain.ui.request import Reply, address, delete, flags, given, given_number, here
+from reeltrain.ui.request import Reply, delete, flags, param, url, workspace
 from reeltrain.ui.run_state import Run
-from reeltrain.ui.runs import given_run
+from reeltrain.ui.runs import requested_run
 from reeltrain.ui.workspace import RESULTS, listing
 
 routes = Blueprint("results", __name__)
@@ -42,31 +42,28 @@ _INPUT_TITLES = {
 
 @routes.get("/results")
 def results_screen() -> ResponseReturnValue:
-    workspace = here()
     jobs, paths = all_jobs(workspace), workspace.contents().runs
-    names = {workspace.name(path): workspace.name(path) for path in paths}
-    if paths and not given("path"):  # in the address, it stays chosen when another run becomes the newest
-        return redirect(address("/results", max(paths, key=lambda path: path.stat().st_mtime)))
-    chosen = given("path")
+    names = list(map(workspace.name, paths))
+    if not (chosen := param("path")) and paths:  # the URL keeps it chosen when another run becomes the newest
+        return redirect(url("/results", max(paths, key=lambda path: path.stat().st_mtime)))
     choice = tag(
         "form", w.select("path", names, chosen, aria_label="Run"), action="/results", class_="row", data_auto=True
     )
     nothing = w.empty("There is no run yet. ", tag("a", "Start one", href="/new"), ".")
     return w.page(
         "Results",
-        "Results",
         w.heading(
             "Results", choice if paths else None, note="Try a run's checkpoints, and take the best one to ComfyUI."
         ),
-        w.part("use", None, _use(chosen) if chosen else nothing, layout="halves"),
-        w.part("made", "Made here", _made(jobs)),
-        w.part("compare", "Compare runs", _compare_form(list(names)) if len(names) > 1 else None),
+        w.section("use", None, _run_tools(chosen) if chosen else nothing, layout="halves"),
+        w.section("made", "Made here", _results(jobs)),
+        w.section("compare", "Compare runs", _compare_form(names) if len(names) > 1 else None),
     )
 
 
-def _use(name: str) -> Content:
+def _run_tools(name: str) -> Content:
     try:
-        run = given_run(name)
+        run = requested_run(name)
         if not (run.saves and run.recipe):
             return w.empty(f"{name} has not saved yet.")
         return [
@@ -82,29 +79,29 @@ def _sample_form(run: Run) -> Markup:
     inputs = [name for condition in conditions for name in _INPUTS.get(condition, ())]
     prompt = next(iter(Titles.read(run.folder).titles), "") if not inputs else run.recipe["data"].get("trigger") or ""
     ticks = (
-        tag("span", w.tick(f"{step:,}", "step", step, checked=step == run.saves[-1]), id=f"step-{step}")
+        tag("span", w.checkbox(f"{step:,}", "step", step, checked=step == run.saves[-1]), id=f"step-{step}")
         for step in reversed(run.saves)
     )
     return w.form(
         "/sample",
-        w.hidden(path=here().name(run.folder.path)),
+        w.hidden(path=run.name),
         w.labelled("Prompt", w.text_area("prompt", prompt, rows=3, required=True)) if "text" in conditions else None,
         tag("fieldset", tag("legend", "Checkpoints, by step. Several are shown side by side."), w.row(ticks)),
         w.fields(
-            w.entry("LoRA strengths", "strengths", "1", "0,0.5,1 compares three. 0 is the base model.")
+            w.textbox("LoRA strengths", "strengths", "1", "0,0.5,1 compares three. 0 is the base model.")
             if run.recipe["lora"].get("rank")
             else None,
-            w.entry("Seed", "seed", "0"),
-            w.entry("Class", "label") if "label" in conditions else None,
-            (w.entry(_INPUT_TITLES[name], name, hint="A path in the page's folder.") for name in inputs),
+            w.textbox("Seed", "seed", "0"),
+            w.textbox("Class", "label") if "label" in conditions else None,
+            (w.textbox(_INPUT_TITLES[name], name, hint="A path in the page's folder.") for name in inputs),
         ),
-        w.fold(
+        w.details(
             "More options",
             w.fields(
-                (w.entry(name.title(), name, placeholder="as trained") for name in ("frames", "width", "height")),
-                w.entry("Denoising steps", "steps"),
-                w.entry("Guidance", "guidance"),
-                w.entry("Negative prompt", "negative-prompt"),
+                (w.textbox(name.title(), name, placeholder="as trained") for name in ("frames", "width", "height")),
+                w.textbox("Denoising steps", "steps"),
+                w.textbox("Guidance", "guidance"),
+                w.textbox("Negative prompt", "negative-prompt"),
             ),
         ),
         w.row(w.button("Sample", "main")),
@@ -114,76 +111,71 @@ def _sample_form(run: Run) -> Markup:
 
 def _downloads(run: Run) -> Content:
     name, rows = run.folder.path.name, []
-    files = {part: own.lora_files() for part, own in run.networks.items()}
+    files = {part: folder.lora_files() for part, folder in run.folder.networks.items()}
     for step in reversed(run.saves):
         links = [
-            _download(own[step], "-".join(filter(None, [name, part and f"{part}_noise", own[step].name])))
-            for part, own in files.items()
-            if step in own
+            _download(loras[step], "-".join(filter(None, [name, part and f"{part}_noise", loras[step].name])))
+            for part, loras in files.items()
+            if step in loras
         ]
         rows += [(f"{step:,}", links)] * bool(links)
     formats = ("comfyui", "diffusers", "kohya", "diffsynth") if run.recipe["lora"].get("rank") else ("original",)
     export = w.form(
         "/export",
-        w.hidden(path=here().name(run.folder.path)),
+        w.hidden(path=run.name),
         w.fields(
-            w.labelled("Format", w.select("format", {each: each for each in formats})),
-            w.labelled("Precision", w.select("precision", {each: each for each in ("bf16", "fp16", "fp32")})),
+            w.labelled("Format", w.select("format", formats)),
+            w.labelled("Precision", w.select("precision", ("bf16", "fp16", "fp32"))),
         ),
         w.row(w.button("Export")),
     )
     return [
         tag("p", "Each save leaves a file for ComfyUI's models/loras folder.") if rows else None,
         table(("Step", "LoRA"), rows) if rows else None,
-        w.fold("Export the last checkpoint" + ", smaller or for another tool" * bool(rows), export, open=not rows),
+        w.details("Export the last checkpoint" + ", smaller or for another tool" * bool(rows), export, open=not rows),
     ]
 
 
 def _download(file: Path, name: str) -> Markup:
     size = size_text(file.stat().st_size)
-    return tag("div", tag("a", name, href=address("/file", file, name=name), download=True), " ", tag("small", size))
+    return tag("div", tag("a", name, href=url("/file", file, name=name), download=True), " ", tag("small", size))
 
 
 def _compare_form(names: list[str]) -> Markup:
-    ticks = (tag("span", w.tick(name, "run", name), id=f"tick-{name}") for name in names)
+    ticks = (tag("span", w.checkbox(name, "run", name), id=f"tick-{name}") for name in names)
     note = tag("p", "One page with their curves, their samples and the settings that differ.")
     return w.card(None, w.form("/compare", note, w.row(ticks), w.row(w.button("Compare"))))
 
 
-def _made(jobs: list[Job]) -> Content:
-    home, number = here().path(RESULTS), given_number("page", 1)
+def _results(jobs: list[Job]) -> Content:
+    home = workspace.path(RESULTS)
     folders = [home / name for name in reversed(listing(home).folders) if name[0] != "."] if home.is_dir() else []
     by_subject = {job.subject: job for job in jobs}
-    shown = folders[(number - 1) * _PAGE : number * _PAGE]
-    cards = [_result(folder, by_subject.get(here().name(folder))) for folder in shown]
-    return [
-        cards,
-        w.pager(len(folders), _PAGE, number, "/results", here().path(given("path")) if given("path") else None),
-    ]
+    shown, pager = w.paged(folders, _PAGE, "/results", workspace.path(param("path")) if param("path") else None)
+    return [[_result(folder, by_subject.get(workspace.name(folder))) for folder in shown], pager]
 
 
 def _result(folder: Path, job: Job | None) -> Markup:
-    """A grid's cells are shown one by one, since the video that tiles them has no sound."""
-    name = here().name(folder)
+    """Returns a result's card. A grid's cells get a player each, since the tiled video has no sound."""
+    name = workspace.name(folder)
 
-    def own(pattern: str) -> list[Path]:
+    def files(pattern: str) -> list[Path]:
         found = (file for file in folder.glob(pattern) if file.suffix in (".mp4", ".png", ".html", ".safetensors"))
-        return sorted((file for file in found if not (file.is_symlink() or file.parent.is_symlink())), key=_in_order)
+        return sorted((file for file in found if not (file.is_symlink() or file.parent.is_symlink())), key=_natural_key)
 
-    cells, others = own("[!.]*/[!.]*"), own("[!.]*")
+    cells, others = files("[!.]*/[!.]*"), files("[!.]*")
     captions = (file.parent.name.replace("step-", "step ").replace("_strength-", ", strength ") for file in cells)
     content = [
         tag("div", map(w.player, cells[:_MOST_PLAYERS], captions), class_="strip") if cells else None,
         w.row(
             [_link(file) for file in others],
-            None if job and job.status.is_live else w.action("Delete", "/result/delete", "danger", path=name),
+            None if job and job.is_live else w.action("Delete", "/result/delete", "danger", path=name),
         ),
     ]
     return w.job_card(job, job.about.get("title") or name, content) if job else w.card(name, content, id=name)
 
 
-def _in_order(file: Path) -> list[tuple[int, str]]:
-    """Step 1000 comes after step 250."""
+def _natural_key(file: Path) -> list[tuple[int, str]]:
     return [(len(part) if part.isdecimal() else 0, part) for part in str(file).replace("_", "-").split("-")]
 
 
@@ -191,17 +183,17 @@ def _link(file: Path) -> Markup:
     if file.suffix == ".safetensors":
         return _download(file, file.name)
     title = "Open the comparison" if file.suffix == ".html" else "All in one video"
-    return tag("a", title, href=address("/file", file), class_="button", target="_blank")
+    return tag("a", title, href=url("/file", file), class_="button", target="_blank")
 
 
 def _start(
     words: list[str], label: str, title: str, file: str = "", *, uses_device: bool = False, **about: str
 ) -> Reply:
-    workspace, stem = here(), f"{RESULTS}/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
+    stem = f"{RESULTS}/{time.strftime('%Y%m%d-%H%M%S')}-{label}"
     folder = next(path for n in count(1) if not (path := workspace.path(stem + f"-{n}" * (n > 1))).exists())
     folder.mkdir(parents=True)
     try:
-        words = [*words, "--out", workspace.word(folder / file)]
+        words = [*words, "--out", workspace.arg(folder / file)]
         start(workspace, words, folder, uses_device=uses_device, title=title, **about)
     except ReeltrainError:
         remove_folder(folder)
@@ -209,46 +201,45 @@ def _start(
     return {"show": "made"}
 
 
-def _trained() -> Run:
-    run = given_run()
+def _confined_run() -> Run:
+    run = requested_run()
     stored = read_yaml(run.folder.recipe)
-    confine_recipe(here(), {key: stored[key] for key in ("model", "lora", "cache") if key in stored})
+    confine_recipe(workspace, {key: stored[key] for key in ("model", "lora", "cache") if key in stored})
     return run
 
 
 @routes.post("/sample")
 def sample() -> Reply:
-    run, workspace, steps = _trained(), here(), request.form.getlist("step")[::-1]
+    run, steps = _confined_run(), request.form.getlist("step")[::-1]
     if not steps:
         raise ReeltrainError("Tick at least one checkpoint.")
-    words = ["sample", workspace.word(run.folder.path), *flags("prompt"), "--checkpoints", ",".join(steps)]
+    words = ["sample", workspace.arg(run.folder.path), *flags("prompt"), "--checkpoints", ",".join(steps)]
     words += flags("strengths", "seed", "label", "frames", "width", "height", "steps", "guidance", "negative-prompt")
-    for name in (name for name in _INPUT_TITLES if given(name).strip()):
-        words += [f"--{name}", workspace.word(workspace.tree(given(name).strip(), reading=True))]
-    name = workspace.name(run.folder.path)
-    title = f"{name}: {given('prompt').strip() or given('label')}"[:300]
-    return _start(words, f"{run.folder.path.name}-sample", title, uses_device=True, run=name)
+    for name in (name for name in _INPUT_TITLES if param(name).strip()):
+        words += [f"--{name}", workspace.arg(workspace.tree(param(name).strip(), reading=True))]
+    title = f"{run.name}: {param('prompt').strip() or param('label')}"[:300]
+    return _start(words, f"{run.folder.path.name}-sample", title, uses_device=True, run=run.name)
 
 
 @routes.post("/export")
 def export() -> Reply:
-    path = _trained().folder.path
-    words, name = ["export", here().word(path), *flags("format", "precision")], here().name(path)
-    return _start(words, f"{path.name}-export", f"{name}: export", f"{path.name}.safetensors", run=name)
+    path = (run := _confined_run()).folder.path
+    words = ["export", workspace.arg(path), *flags("format", "precision")]
+    return _start(words, f"{path.name}-export", f"{run.name}: export", f"{path.name}.safetensors", run=run.name)
 
 
 @routes.post("/compare")
 def compare() -> Reply:
-    paths = [given_run(name).folder.path for name in request.form.getlist("run")]
+    paths = [requested_run(name).folder.path for name in request.form.getlist("run")]
     if len(paths) < 2:
         raise ReeltrainError("Tick two runs or more.")
-    title = " against ".join(map(here().name, paths))
-    return _start(["compare", *map(here().word, paths)], "compare", title, "compare.html")
+    title = " against ".join(map(workspace.name, paths))
+    return _start(["compare", *map(workspace.arg, paths)], "compare", title, "compare.html")
 
 
 @routes.post("/result/delete")
 def delete_result() -> Reply:
-    if (folder := here().path(given("path"))).parent != here().path(RESULTS) or not folder.is_dir():
-        abort(404, f"{given('path')} is not a result.")
+    if (folder := workspace.path(param("path"))).parent != workspace.path(RESULTS) or not folder.is_dir():
+        abort(404, f"{param('path')} is not a result.")
     delete(folder, "with all that is in it")
     return {}

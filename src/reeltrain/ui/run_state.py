@@ -1,7 +1,6 @@
 """A run's current state, curves and samples, derived from its folder and its live process."""
 
 import threading
-from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -10,49 +9,43 @@ from typing import Any
 
 import yaml
 
-from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.status import STOP, Status, read_status
 from reeltrain.results.report.charts import figure
+from reeltrain.results.report.gallery import samples_by_prompt
 from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.results.report.page import RunLogs, last_row, tiles
 from reeltrain.runs.folder import RunFolder
-from reeltrain.runs.samples import Titles, samples_in
+from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
 from reeltrain.ui.jobs import Job, newest
-from reeltrain.ui.request import given, given_number, here
-from reeltrain.ui.workspace import Workspace, while_unchanged
-
-_SECTIONS = ("model", "data", "lora", "train")
+from reeltrain.ui.request import int_param, param, workspace
+from reeltrain.ui.workspace import cache_by_stat
 
 
-@while_unchanged(1000)
+@cache_by_stat(1000)
 def _read_recipe(file: Path) -> dict[str, Any]:
-    try:
-        values = yaml.load(file.read_bytes(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
-    except yaml.YAMLError as error:
-        raise ReeltrainError(f"{file} is not valid YAML: {first_line(error)}. Restore it from a copy.") from error
-    if not (isinstance(values, dict) and all(isinstance(values.get(key), dict) for key in _SECTIONS)):
+    values = RunFolder(file.parent).read_recipe(getattr(yaml, "CSafeLoader", yaml.SafeLoader))  # far faster
+    if not all(isinstance(values.get(key), dict) for key in ("model", "data", "lora", "train")):
         raise ReeltrainError(f"{file} is not the recipe that a run writes. Restore it from a copy.")
     return values
 
 
 @dataclass(frozen=True)
 class Run:
+    name: str
     folder: RunFolder
     status: Status | None
     job: Job | None
     """The page's last `train` for this folder, unless a shell has started another since."""
 
     @classmethod
-    def at(cls, workspace: Workspace, path: Path, jobs: list[Job]) -> "Run":
-        status, job = read_status(workspace.tree(path)), newest(jobs, "train", workspace.name(path))
-        if job and status and not job.status.is_live and status.pid != job.status.pid:
+    def at(cls, path: Path, jobs: list[Job]) -> "Run":
+        name = workspace.name(path)
+        status, job = read_status(workspace.tree(path)), newest(jobs, "train", name)
+        if job and status and not job.is_live and status.pid != job.status.pid:
             job = job if job.status.written > status.written and not status.is_live else None
-        return cls(RunFolder(path), status, job)
-
-    @cached_property
-    def networks(self) -> dict[str, RunFolder]:
-        return self.folder.networks
+        return cls(name, RunFolder(path), status, job)
 
     @cached_property
     def recipe(self) -> dict[str, Any]:
@@ -60,21 +53,25 @@ class Run:
 
     @property
     def live(self) -> Status | None:
-        """A run from the page is live before it has a folder."""
+        """The live status: the run's, or its job's while the run has no folder yet."""
         return next((each for each in (self.status, self.job and self.job.status) if each and each.is_live), None)
 
     @property
     def _last(self) -> Status | None:
-        """How its last attempt ended, whether or not that came as far as the folder."""
-        is_own = self.status and self.job and self.status.pid == self.job.status.pid
-        return self.job.status if self.job and not (is_own and self.job.status.outcome != "failed") else self.status
+        """The status of the last attempt, even if that failed before it made the run folder."""
+        is_same_process = self.status and self.job and self.status.pid == self.job.status.pid
+        return (
+            self.job.status
+            if self.job and not (is_same_process and self.job.status.outcome != "failed")
+            else self.status
+        )
 
     @cached_property
     def state(self) -> str:
         if self.status and self.status.is_live:
             is_asked = self.status.stopping or (self.folder.path / STOP).exists()
             return "Stopping" if is_asked else "Running"
-        if self.job and self.job.status.is_live:
+        if self.job and self.job.is_live:
             return self.job.state
         if self._last and self._last.outcome == "failed":
             return "Failed"
@@ -98,7 +95,7 @@ class Run:
 
     @cached_property
     def step(self) -> int:
-        return min(map(self.step_of, self.networks.values()))
+        return min(map(self.step_of, self.folder.networks.values()))
 
     @property
     def changed(self) -> float:
@@ -106,25 +103,25 @@ class Run:
         return max(moments) if moments else self.folder.path.stat().st_mtime
 
 
-def run_paths(workspace: Workspace, jobs: list[Job]) -> list[Path]:
-    """Those in the folder, and those that have none yet or never came to one."""
+def run_paths(jobs: list[Job]) -> list[Path]:
+    """Returns all runs, including those with no folder yet."""
     last = {job.subject: job for job in reversed(jobs) if job.kind == "train"}
-    coming = [workspace.root / name for name, job in last.items() if job.status.is_live or job.state == "Failed"]
+    coming = [workspace.root / name for name, job in last.items() if job.is_live or job.state == "Failed"]
     return list(dict.fromkeys([*workspace.contents().runs, *coming]))
 
 
 _STEPS_IN_VIEW = 4
 _PROMPTS_IN_VIEW = 6
-_TAIL = 256
+_TAIL_BYTES = 256
 
 
 @cache
 def panel(make: Callable[[Path], Markup]) -> Callable[[Path], Markup]:
-    return while_unchanged(8)(make)
+    return cache_by_stat(8)(make)
 
 
-class _Curves:
-    """Only new rows are read, unless a resume has cut a log back to its checkpoint."""
+class _LiveCharts:
+    """A run's tiles and charts. Reads only new log rows, unless a resume has truncated a log."""
 
     def __init__(self, path: Path) -> None:
         self._folder, self._lock = RunFolder(path), threading.Lock()
@@ -134,9 +131,9 @@ class _Curves:
     def drawn(self, run: Run, network: str) -> tuple[Markup, list[Markup]]:
         folder = RunFolder(self._folder.path)
         with self._lock:
-            if any(_end(file, size) != (size, tail) for file, (size, tail) in self._ends.items()):
+            if any(_tail(file, size) != (size, tail) for file, (size, tail) in self._ends.items()):
                 self._logs = RunLogs(folder)
-            self._ends = {file: _end(file) for file in (folder.metrics, folder.held_out, folder.scores)}
+            self._ends = {file: _tail(file) for file in (folder.metrics, folder.held_out, folder.scores)}
             stamp = self._ends, folder.steps(), run.recipe
             if self._drawn is None or self._drawn[0] != stamp:
                 step, best = run.step_of(folder), folder.best()
@@ -148,63 +145,57 @@ class _Curves:
             return self._drawn[1:]
 
 
-def _end(file: Path, size: int | None = None) -> tuple[int, bytes]:
-    """A length, and the last bytes before it."""
+def _tail(file: Path, size: int | None = None) -> tuple[int, bytes]:
+    """Returns `size`, by default the file's, and the last bytes before that offset."""
     try:
         with open(file, "rb") as stream:
             size = stream.seek(0, 2) if size is None else size
-            stream.seek(max(size - _TAIL, 0))
-            return size, stream.read(min(size, _TAIL))
+            stream.seek(max(size - _TAIL_BYTES, 0))
+            return size, stream.read(min(size, _TAIL_BYTES))
     except FileNotFoundError:
         return 0, b""
 
 
-_curves_of = lru_cache(8)(_Curves)
+_charts_of = lru_cache(8)(_LiveCharts)
 
 
 def progress(run: Run) -> Content:
     if not run.recipe:
         return None
-    drawn = {network: _curves_of(own.path).drawn(run, network) for network, own in run.networks.items()}
-    titles = {network: own.title or None for network, own in run.networks.items()}
+    drawn = {network: _charts_of(folder.path).drawn(run, network) for network, folder in run.folder.networks.items()}
+    titles = {network: folder.title or None for network, folder in run.folder.networks.items()}
     return [
-        [w.part(f"tiles{network}", titles[network], summary) for network, (summary, _) in drawn.items()],
-        w.part("samples", "Samples", _samples(run)),
+        [w.section(f"tiles{network}", titles[network], summary) for network, (summary, _) in drawn.items()],
+        w.section("samples", "Samples", _samples(run)),
         [
-            w.part(f"curves{network}", titles[network] or "Training", figures, layout="grid")
+            w.section(f"curves{network}", titles[network] or "Training", figures, layout="grid")
             for network, (_, figures) in drawn.items()
         ],
     ]
 
 
 def _samples(run: Run) -> Content:
-    """The first step, and a few up to the one that is chosen."""
-    folder, titles = run.folder, Titles.read(run.folder)
-    found: dict[tuple[int, str], dict[int, str]] = defaultdict(dict)
-    reached = max(map(run.step_of, run.networks.values()))
-    for name, step, number in samples_in(folder):
-        if step <= reached:  # later ones are of an attempt that was killed
-            found[number, titles.of(number, name)][step] = name
+    folder, start = run.folder, Titles.read(run.folder).start
+    found = samples_by_prompt(folder, max(map(run.step_of, run.folder.networks.values())))
     if not found:
         return None
     steps, prompts = sorted({step for row in found.values() for step in row}), sorted(found)
-    last, first = given_number("upto", steps[-1]), given_number("prompt")
+    last, first = int_param("upto", steps[-1]), int_param("prompt")
     shown = dict.fromkeys([steps[0], *[step for step in steps if step <= last][-_STEPS_IN_VIEW:]])
     by_step = {"": "The latest steps"} | {str(step): f"Up to step {step:,}" for step in reversed(steps[1:])}
     starts = range(0, len(prompts), _PROMPTS_IN_VIEW)
     by_prompt = {str(at): f"Prompts {at + 1} to {min(at + _PROMPTS_IN_VIEW, len(prompts))}" for at in starts}
     choices = [
-        w.select("upto", by_step, given("upto"), aria_label="Steps") if len(steps) > _STEPS_IN_VIEW + 1 else None,
+        w.select("upto", by_step, param("upto"), aria_label="Steps") if len(steps) > _STEPS_IN_VIEW + 1 else None,
         w.select("prompt", by_prompt, str(first), aria_label="Prompts") if len(by_prompt) > 1 else None,
     ]
-    where = w.hidden(path=here().name(folder.path))
     rows = (
         tag(
             "div",
             tag("h3", title),
             tag(
                 "div",
-                (w.player(folder.samples / row[s], f"Step {s:,}" if s else titles.start) for s in shown if s in row),
+                (w.player(folder.samples / row[s], f"Step {s:,}" if s else start) for s in shown if s in row),
                 class_="strip",
             ),
             class_="card prompt",
@@ -213,6 +204,8 @@ def _samples(run: Run) -> Content:
         for place, (title, row) in enumerate((key[1], found[key]) for key in prompts[first : first + _PROMPTS_IN_VIEW])
     )
     return [
-        tag("form", where, choices, action="/run#samples", class_="row", data_auto=True) if any(choices) else None,
+        tag("form", w.hidden(path=run.name), choices, action="/run#samples", class_="row", data_auto=True)
+        if any(choices)
+        else None,
         rows,
     ]

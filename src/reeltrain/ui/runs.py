@@ -11,12 +11,12 @@ from reeltrain.core.progress import count_of
 from reeltrain.core.status import STOP
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
-from reeltrain.results.report import page as panels
+from reeltrain.results.report import page as report
 from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.jobs import LOG, SKIP_QUEUE, Job, all_jobs, start, tail
-from reeltrain.ui.request import Reply, address, confirm, delete, given, given_number, here
+from reeltrain.ui.request import Reply, confirm, delete, int_param, param, url, workspace
 from reeltrain.ui.run_state import Run, panel, progress, run_paths
 
 routes = Blueprint("runs", __name__)
@@ -26,78 +26,61 @@ _PAGE, _JOBS_PAGE = 30, 20
 
 @routes.get("/runs")
 def runs_screen() -> Response:
-    workspace, number = here(), given_number("page", 1)
     jobs = all_jobs(workspace)
-    ranked = sorted((_listed(path, jobs) for path in run_paths(workspace, jobs)), key=lambda pair: pair[0])
-    cards = [card for _, card in ranked[(number - 1) * _PAGE : number * _PAGE]]
+    ranked = sorted((_run_card(path, jobs) for path in run_paths(jobs)), key=lambda pair: pair[0])
+    cards, pager = w.paged([card for _, card in ranked], _PAGE, "/runs")
     return w.page(
-        "Runs",
         "Runs",
         w.heading(
             "Runs",
             w.row(w.link_button("New run", "/new", "main")),
             note="Every run in this folder, whether the page or a shell started it.",
         ),
-        w.part("runs", None, cards or w.empty("No run yet."), w.pager(len(ranked), _PAGE, number, "/runs")),
+        w.section("runs", None, cards or w.empty("No run yet."), pager),
     )
 
 
-def _listed(path: Path, jobs: list[Job]) -> tuple[tuple[int, float], Markup]:
-    """With its place: what runs, then the queue in its order, then the newest."""
-    name = here().name(path)
+def _run_card(path: Path, jobs: list[Job]) -> tuple[tuple[int, float], Markup]:
+    """Returns a sort key and the run's card. Running ones sort first, then the queue, then the newest."""
+    name = workspace.name(path)
     try:
-        run = Run.at(here(), path, jobs)
+        run = Run.at(path, jobs)
         place = (1 if run.state == "Queued" else 0, run.changed) if run.live else (2, -run.changed)
         content = [w.row(tag("h3", name), w.pill(run.state), tag("small", w.ago(run.changed))), tag("p", _facts(run))]
-        details = [w.phases(run.live) if run.live else None, w.problem(panels.clipped(run.error))]
+        details = [w.phases(run.live) if run.live else None, w.problem(report.clipped(run.error))]
     except (ReeltrainError, OSError) as error:
         place, content, details = (3, 0), [w.row(tag("h3", name), w.pill("Unreadable"))], [w.problem(str(error))]
-    return place, tag("a", content, details, href=address("/run", path), class_="card stack", id=f"run-{name}")
+    return place, tag("a", content, details, href=url("/run", path), class_="card stack", id=f"run-{name}")
 
 
 def _facts(run: Run) -> str:
     if not run.recipe:
         return ""
-    model, rank, steps = (
-        str(run.recipe["model"].get("name")),
-        run.recipe["lora"].get("rank"),
-        run.recipe["train"].get("steps"),
-    )
-    facts = [
-        Path(model).name if Path(model).is_absolute() else model,
-        f"LoRA of rank {rank}" if rank else "full training",
-        f"step {run.step:,}" + (f" of {steps:,}" if steps else ""),
-    ]
-    return " \u00b7 ".join(facts)
+    steps = run.recipe["train"].get("steps")
+    step = f"step {run.step:,}" + (f" of {steps:,}" if steps else "")
+    return " \u00b7 ".join([*report.recipe_facts(run.recipe), step])
 
 
-def given_run(name: str | None = None) -> Run:
-    path = here().path(name or given("path"))
-    run = Run.at(here(), path, all_jobs(here()))
-    if not (run.job or _is_run(run)):
-        abort(404, f"{here().name(path)} is not a run.")
+def requested_run(name: str | None = None) -> Run:
+    run = Run.at(workspace.path(name or param("path")), all_jobs(workspace))
+    if not (run.job or run.folder.is_run):
+        abort(404, f"{run.name} is not a run.")
     return run
-
-
-def _is_run(run: Run) -> bool:
-    return run.folder.path.is_dir() and run.folder.is_run
 
 
 @routes.get("/run")
 def run_screen() -> Response:
-    run = given_run()
-    folder, name = run.folder, here().name(run.folder.path)
-    first = next(iter(run.networks.values()))
-    logs = [file for own in run.networks.values() if (file := own.logs / "rank-0.log").exists()]
-    # The job's output also has what came before the folder did, and a crash's last words.
+    folder = (run := requested_run()).folder
+    first = next(iter(networks := folder.networks.values()))
+    logs = [file for each in networks if (file := each.logs / "rank-0.log").exists()]
+    # The job's output also covers start-up, before the run folder exists, and crashes.
     log = run.job.folder / LOG if run.job else max(logs, key=lambda file: file.stat().st_mtime, default=None)
-    data = ((panels.first_batch, first.first_batch), (panels.buckets, first.buckets), (panels.skipped, first.skipped))
+    data = ((report.first_batch, first.first_batch), (report.buckets, first.buckets), (report.skipped, first.skipped))
     text = tail(log) if log else ""
     return w.page(
         "Runs",
-        folder.path.name,
-        w.heading(name, w.pill(run.state), w.row(_controls(run)), note=_facts(run)),
-        w.part(
+        w.heading(run.name, w.pill(run.state), w.row(_controls(run)), note=_facts(run)),
+        w.section(
             "now",
             None,
             w.card(None, w.phases(run.live), id="phase") if run.live else None,
@@ -105,32 +88,33 @@ def run_screen() -> Response:
             None if run.live or not run.recipe else _resume_form(run),
         ),
         progress(run),
-        w.part(
+        w.section(
             "log",
             "Log",
             w.card(
                 None, w.command(run.job.words) if run.job else None, w.log(text) if text else tag("p", "Nothing yet.")
             ),
         ),
-        w.part("data", "Data", (panel(make)(file) for make, file in data if file.exists()), layout="grid"),
-        w.part("recipe", "Recipe", panel(panels.recipe_panel)(folder.recipe) if run.recipe else None),
+        w.section("data", "Data", (panel(make)(file) for make, file in data if file.exists()), layout="grid"),
+        w.section("recipe", "Recipe", panel(report.recipe_panel)(folder.recipe) if run.recipe else None),
+        title=folder.path.name,
     )
 
 
 def _controls(run: Run) -> Content:
-    name, job = here().name(run.folder.path), run.job
-    results = w.link_button("Results", address("/results", run.folder.path)) if run.saves else None
+    job = run.job
+    results = w.link_button("Results", url("/results", run.folder.path)) if run.saves else None
     if run.status and run.status.is_live:
         if run.state == "Running":
-            return [results, w.action("Save and stop", "/run/stop", path=name)]
+            return [results, w.action("Save and stop", "/run/stop", path=run.name)]
         return [results, w.action("End at once", "/job/kill", "danger", id=job.id) if job else None]
-    if job and job.status.is_live:
+    if job and job.is_live:
         return [results, w.job_controls(job)]
     recipe = job and job.about.get("recipe")
     return [
         results,
-        w.link_button("Open the recipe", address("/recipe", here().root / recipe)) if recipe else None,
-        w.action("Delete", "/run/delete", "danger", path=name),
+        w.link_button("Open the recipe", url("/recipe", workspace.root / recipe)) if recipe else None,
+        w.action("Delete", "/run/delete", "danger", path=run.name),
     ]
 
 
@@ -141,9 +125,9 @@ def _resume_form(run: Run) -> Markup:
         None,
         w.form(
             "/run/resume",
-            w.hidden(path=here().name(run.folder.path)),
+            w.hidden(path=run.name),
             w.fields(
-                w.entry(
+                w.textbox(
                     "Up to step",
                     "steps",
                     "",
@@ -152,7 +136,7 @@ def _resume_form(run: Run) -> Markup:
                     required=is_done,
                     inputmode="numeric",
                 ),
-                w.entry("Other settings", "settings", "", hint),
+                w.textbox("Other settings", "settings", "", hint),
             ),
             w.row(w.button("Train longer" if is_done else "Resume", "main")),
         ),
@@ -161,11 +145,10 @@ def _resume_form(run: Run) -> Markup:
 
 
 def start_training(words: list[str], values: Tree, recipe: Path | None = None) -> Reply:
-    workspace = here()
     asked = confine_recipe(workspace, values)
     if (out := asked.out) is None or workspace.path(out) == workspace.root:
         raise ReeltrainError("out is not set. Name a folder for the run, such as runs/first.")
-    run = Run.at(workspace, workspace.path(out), all_jobs(workspace))
+    run = Run.at(workspace.path(out), all_jobs(workspace))
     if run.live:
         raise ReeltrainError(f"{out} is {run.state.lower()} already. Stop it, or name another run folder.")
     if recipe and run.saves:
@@ -173,29 +156,29 @@ def start_training(words: list[str], values: Tree, recipe: Path | None = None) -
     about = {"recipe": workspace.name(recipe), "digest": file_digest(recipe)} if recipe else {}
     about |= {"data": str(asked.data.path)} if asked.data.path else {}
     start(workspace, ["train", *words], run.folder.path, uses_device=True, **about)
-    return {"go": address("/run", run.folder.path)}
+    return {"go": url("/run", run.folder.path)}
 
 
 @routes.post("/run/resume")
 def resume() -> Reply:
-    run, steps = given_run(), given_number("steps")
+    run, steps = requested_run(), int_param("steps")
     try:
-        settings = shlex.split(given("settings").replace("\\", "\\\\"))  # a Windows path keeps its backslashes
+        settings = shlex.split(param("settings").replace("\\", "\\\\"))  # a Windows path keeps its backslashes
     except ValueError as error:
         raise ReeltrainError(f"Other settings: {error}. Write each as key=value.") from None
-    if given("steps").strip():
-        if steps <= max(run.saves, default=0):
-            raise ReeltrainError(f"The run has saved step {max(run.saves, default=0):,}. Give a later one.")
+    if param("steps").strip():
+        if steps <= (saved := max(run.saves, default=0)):
+            raise ReeltrainError(f"The run has saved step {saved:,}. Give a later one.")
         settings += [f"train.steps={steps}", *["train.epochs=null"] * bool(run.recipe["train"].get("epochs"))]
     if stray := next((word for word in settings if word.startswith(("-", "out="))), None):
         raise ReeltrainError(f"Other settings cannot hold {stray}. Write each as key=value, and leave out as it is.")
-    stored = read_yaml(run.folder.recipe) | {"out": here().word(run.folder.path)}
+    stored = read_yaml(run.folder.recipe) | {"out": workspace.arg(run.folder.path)}
     return start_training([stored["out"], *settings], merge(stored, *map(parse_override, settings)))
 
 
 @routes.post("/run/stop")
 def stop() -> Reply:
-    if not ((run := given_run()).status and run.status.is_live):
+    if not ((run := requested_run()).status and run.status.is_live):
         raise ReeltrainError("It has stopped already.")
     (run.folder.path / STOP).touch()
     return {}
@@ -203,15 +186,15 @@ def stop() -> Reply:
 
 @routes.post("/run/delete")
 def delete_run() -> Reply:
-    run, workspace = given_run(), here()
+    run = requested_run()
     if run.live:
         raise ReeltrainError("It is running. Stop it first.")
-    if _is_run(run):
+    if run.folder.is_run:
         delete(run.folder.path, "with its checkpoints, LoRAs, samples and all else in that folder")
     else:
         confirm("Delete the output of this failed start?")
     for job in all_jobs(workspace):
-        if (job.kind, job.subject) == ("train", workspace.name(run.folder.path)):
+        if (job.kind, job.subject) == ("train", run.name):
             remove_folder(job.folder)
     return {"go": "/runs"}
 
@@ -221,31 +204,26 @@ _SCREENS = {"train": "/run", "prepare": "/dataset", "check": "/dataset", "plan":
 
 @routes.get("/jobs")
 def jobs_screen() -> Response:
-    jobs, number = all_jobs(here()), given_number("page", 1)
-    live, ended = [job for job in jobs if job.status.is_live][::-1], [job for job in jobs if not job.status.is_live]
+    jobs = all_jobs(workspace)
+    live, ended = [job for job in jobs if job.is_live][::-1], [job for job in jobs if not job.is_live]
+    shown, pager = w.paged(ended, _JOBS_PAGE, "/jobs")
+    clear = w.action("Clear this list", "/jobs/clear", "danger") if ended else None
     note = "Each is an ordinary command, run in the page's folder. Those that need the device take turns."
     return w.page(
         "Jobs",
-        "Jobs",
         w.heading("Jobs", note=note),
-        w.part("live", "Running and queued", map(_job_card, live) if live else w.empty("Nothing is running.")),
-        w.part(
-            "ended",
-            "Ended",
-            map(_job_card, ended[(number - 1) * _JOBS_PAGE : number * _JOBS_PAGE]),
-            w.pager(len(ended), _JOBS_PAGE, number, "/jobs"),
-            w.action("Clear this list", "/jobs/clear", "danger") if ended else None,
-        ),
+        w.section("live", "Running and queued", map(_job_card, live) if live else w.empty("Nothing is running.")),
+        w.section("ended", "Ended", map(_job_card, shown), pager, clear),
     )
 
 
 def _job_card(job: Job) -> Markup:
-    link = address(_SCREENS[job.kind], here().root / job.subject) if job.kind in _SCREENS else "/results"
+    link = url(_SCREENS[job.kind], workspace.root / job.subject) if job.kind in _SCREENS else "/results"
     return w.job_card(job, tag("a", f"{job.kind} {job.subject}", href=link))
 
 
 def _live_job() -> Job:
-    found = (job for job in all_jobs(here()) if job.id == given("id") and job.status.is_live)
+    found = (job for job in all_jobs(workspace) if job.id == param("id") and job.is_live)
     return next(found, None) or abort(404, "That job has ended.")
 
 
@@ -272,8 +250,8 @@ def kill() -> Reply:
 
 
 @routes.post("/jobs/clear")
-def clear() -> Reply:
-    ended = [job for job in all_jobs(here()) if not job.status.is_live]
+def clear_jobs() -> Reply:
+    ended = [job for job in all_jobs(workspace) if not job.is_live]
     confirm(f"Delete the output of {count_of(len(ended), 'job')}? Datasets, runs and results stay.")
     for job in ended:
         remove_folder(job.folder)

@@ -1,4 +1,4 @@
-"""The server: who may ask, what the browser may do with an answer, and how errors reach the page."""
+"""The Flask server: access control, security headers and error pages."""
 
 import ipaddress
 import logging
@@ -15,7 +15,7 @@ from werkzeug.exceptions import HTTPException
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.ui import clips, footage, recipes, results, runs
-from reeltrain.ui.request import Question, given, here
+from reeltrain.ui.request import Question, param, workspace
 from reeltrain.ui.widgets import heading, page, problem
 from reeltrain.ui.workspace import Outside, Workspace
 
@@ -26,21 +26,21 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; media-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
 )
-# A page in the folder may be anybody's, so it gets an origin of its own, from which the token is out of reach.
+# An HTML file in the folder is untrusted, so it gets a separate origin that cannot reach the token.
 _SANDBOX = (
     "sandbox allow-scripts; default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
     "img-src data:; media-src data:; frame-ancestors 'none'"
 )
-_SERVED = {".mp4": "video/mp4", ".png": "image/png", ".gif": "image/gif", ".html": "text/html"}
-_SERVED |= {".safetensors": "application/octet-stream"}
+_MIME_TYPES = {".mp4": "video/mp4", ".png": "image/png", ".gif": "image/gif", ".html": "text/html"}
+_MIME_TYPES |= {".safetensors": "application/octet-stream"}
 
 
 def create_app(workspace: Workspace, token: str, host: str, names: Collection[str], max_upload: int) -> Flask:
     app = Flask(__name__, static_folder=None)
     app.config.update(WORKSPACE=workspace, MAX_UPLOAD=max_upload, MAX_CONTENT_LENGTH=_LARGEST_REQUEST)
-    app.before_request(lambda: _admit(token, host, names))
-    app.after_request(lambda response: _secure(response, token))
-    app.register_error_handler(Exception, _explain)
+    app.before_request(lambda: _authorise(token, host, names))
+    app.after_request(lambda response: _add_headers(response, token))
+    app.register_error_handler(Exception, _error_response)
     app.add_url_rule("/ui.<any(css, js):kind>", view_func=_asset)
     app.add_url_rule("/file", view_func=_file)
     for module in (footage, clips, recipes, runs, results):
@@ -49,7 +49,7 @@ def create_app(workspace: Workspace, token: str, host: str, names: Collection[st
 
 
 def _cookie() -> str:
-    """A browser sends a host's cookies to all of its ports, and each server has a token of its own."""
+    """The name has the port, because browsers send a host's cookies to all of its ports."""
     return f"reeltrain-{request.environ['SERVER_PORT']}"
 
 
@@ -60,26 +60,26 @@ def _is_address(name: str, *, loopback: bool) -> bool:
         return name == "localhost"
 
 
-def _admit(token: str, host: str, names: Collection[str]) -> Response | None:
+def _authorise(token: str, host: str, names: Collection[str]) -> Response | None:
     def refusal(message: str) -> Response:
         return Response(message + "\n", 403, mimetype="text/plain")
 
-    # Another site can point a name of its own at this machine, but a number is no site's name.
+    # Against DNS rebinding: another site can point its name at this machine, but cannot use an IP address.
     asked = request.headers.get("Host", "").lower()
     name = asked[1:].partition("]")[0] if asked.startswith("[") else asked.partition(":")[0]
     if name not in names and not _is_address(name, loopback=_is_address(host, loopback=True)):
         return refusal("This host name is not allowed. Start `reeltrain ui` with --allow-host and the name.")
     offered = request.args.get("token") if request.method == "GET" else None
     origin, site = request.headers.get("Origin"), request.headers.get("Sec-Fetch-Site", "none")
-    is_own = origin is None or origin.lower().partition("://")[2] in (asked, *names)
-    if not is_own or (site not in ("none", "same-origin") and not offered):
+    is_same_origin = origin is None or origin.lower().partition("://")[2] in (asked, *names)
+    if not is_same_origin or (site not in ("none", "same-origin") and not offered):
         return refusal("Requests from other pages are refused. Open the address that `reeltrain ui` printed.")
     if not secrets.compare_digest((offered or request.cookies.get(_cookie(), "")).encode(), token.encode()):
         return refusal("The token is missing or out of date. Open the address that `reeltrain ui` printed.")
     return None
 
 
-def _secure(response: Response, token: str) -> Response:
+def _add_headers(response: Response, token: str) -> Response:
     if secrets.compare_digest(request.args.get("token", "").encode(), token.encode()):
         response.set_cookie(_cookie(), token, httponly=True, samesite="Strict")
     response.headers.setdefault("Content-Security-Policy", _POLICY)
@@ -89,7 +89,7 @@ def _secure(response: Response, token: str) -> Response:
     return response
 
 
-def _explain(error: Exception) -> ResponseReturnValue:
+def _error_response(error: Exception) -> ResponseReturnValue:
     if isinstance(error, Question):
         return jsonify(ask=str(error))
     if isinstance(error, ReeltrainError):
@@ -105,24 +105,25 @@ def _explain(error: Exception) -> ResponseReturnValue:
         message, code = f"{type(error).__name__}: {first_line(error)}. The server's terminal has the details.", 500
     if request.method != "GET":
         return jsonify(error=message), code
-    shown = page("", "This cannot be shown", heading("This cannot be shown"), problem(message))
+    shown = page("", heading("This cannot be shown"), problem(message), title="This cannot be shown")
     shown.status_code = code
     return shown
 
 
 def _asset(kind: str) -> Response:
-    """The report's style and script, and then the page's."""
     parts = (files("reeltrain.results.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
     text = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return Response(text, mimetype="text/css" if kind == "css" else "text/javascript")
 
 
 def _file() -> Response:
-    file = here().path(given("path"))
-    if file.suffix not in _SERVED or not file.is_file():
-        abort(404, f"{given('path')} is not a sample, a page or a LoRA.")
-    name = "".join(filter(str.isprintable, given("name") or file.name))
-    response = send_file(file, _SERVED[file.suffix], as_attachment=file.suffix == ".safetensors", download_name=name)
+    file = workspace.path(param("path"))
+    if file.suffix not in _MIME_TYPES or not file.is_file():
+        abort(404, f"{param('path')} is not a sample, a page or a LoRA.")
+    name = "".join(filter(str.isprintable, param("name") or file.name))
+    response = send_file(
+        file, _MIME_TYPES[file.suffix], as_attachment=file.suffix == ".safetensors", download_name=name
+    )
     if file.suffix == ".html":
         response.headers["Content-Security-Policy"] = _SANDBOX
     return response
@@ -133,7 +134,7 @@ def serve(workspace: Workspace, host: str, port: int, names: list[str], max_uplo
     names = [urlsplit(name if "//" in name else f"//{name}").hostname or "" for name in names]
     names += [] if is_local else [host.lower(), socket.gethostname().lower()]
     app = create_app(workspace, token, host, names, max_upload)
-    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a page of thumbnails always makes one
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)  # a page of thumbnails always queues
     try:
         family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         listening = socket.create_server(address, family=family)

@@ -1,4 +1,4 @@
-"""Setting one key in a recipe's text. Every other byte stays, comments and all, which no load and dump can promise."""
+"""Setting one key in a recipe's text. All other bytes stay, including comments, which a load and dump would lose."""
 
 import re
 from typing import Any
@@ -13,7 +13,7 @@ REMOVE: Any = object()
 
 
 class _Dumper(yaml.SafeDumper):
-    """To a recipe every scalar is text, so of all words only those for null need quotes."""
+    """Quotes only words that mean null, since a recipe reads every other scalar as text."""
 
     yaml_implicit_resolvers = {  # noqa: RUF012
         first: [pair for pair in pairs if pair[0].endswith(":null")]
@@ -36,7 +36,7 @@ def one_line(value: Any) -> str:
 
 
 def with_key(text: str, key: str, value: Any) -> str:
-    """The recipe's own reader must find that the key has changed, and nothing else."""
+    """Returns the text with the key set, after parsing it again to check that nothing else changed."""
     before = _settings(text)
     root = yaml.compose(text, Loader=yaml.SafeLoader)
     edited = _edit(text, root if isinstance(root, yaml.MappingNode) else None, key.split("."), value, 0)
@@ -46,8 +46,8 @@ def with_key(text: str, key: str, value: Any) -> str:
     except ReeltrainError:
         after = None
     if after is not None and {name: new for name, new in after.items() if not _related(name, key)} == wanted:
-        own = {name: new for name, new in after.items() if f"{name}.".startswith(f"{key}.")}
-        if own == ({} if value is REMOVE else flatten(nest({key: value}))):
+        changed = {name: new for name, new in after.items() if f"{name}.".startswith(f"{key}.")}
+        if changed == ({} if value is REMOVE else flatten(nest({key: value}))):
             return edited
     raise ReeltrainError(f"{key} is written in a way that the form cannot change alone. Change it in the YAML.")
 
@@ -64,7 +64,7 @@ def _related(name: str, key: str) -> bool:
 
 
 def _end(text: str, node: yaml.Node) -> int:
-    """Of its last character. A block's own mark lies beyond the comments that follow it."""
+    """Returns the index after a node's last character. A block's `end_mark` lies past the comments that follow."""
     if isinstance(node, yaml.CollectionNode) and not node.flow_style:
         return _end(text, node.value[-1][1] if isinstance(node, yaml.MappingNode) else node.value[-1])
     start = node.start_mark.index
@@ -76,28 +76,28 @@ def _line_end(text: str, place: int) -> int:
 
 
 def _lines(parts: list[str], value: Any, indent: int) -> str:
-    """The key on a new line, with the sections that lead to it."""
+    """Returns the key and value on a new line, below the headings of its sections."""
     heads = "".join(f"\n{' ' * (indent + 2 * depth)}{part}:" for depth, part in enumerate(parts))
-    if isinstance(value, list) and value and parts[-1] == "prompts":  # in brackets, a comma would be a trap
+    if isinstance(value, list) and value and parts[-1] == "prompts":  # in brackets, a comma would split a prompt
         return heads + "".join(f"\n{' ' * (indent + 2 * len(parts))}- {one_line(entry)}" for entry in value)
     return f"{heads} {one_line(value)}"
 
 
 def _edit(text: str, mapping: yaml.MappingNode | None, parts: list[str], value: Any, depth: int) -> str:
     entries = mapping.value if mapping else []
-    found = [(name, node, own) for name, node in entries if parts[: len(own := name.value.split("."))] == own]
+    found = [(name, node, prefix) for name, node in entries if parts[: len(prefix := name.value.split("."))] == prefix]
     if not found:
         return text if value is REMOVE else _added(text, mapping, parts, value)
     assert mapping is not None
-    name, node, own = max(found, key=lambda each: len(each[2]))
-    rest = parts[len(own) :]
+    name, node, prefix = max(found, key=lambda each: len(each[2]))
+    rest = parts[len(prefix) :]
     if rest and isinstance(node, yaml.MappingNode):
         edited = _edit(text, node, rest, value, depth + 1)
         if edited == text or value is not REMOVE or len(node.value) > 1 or node.value[0][0].value != ".".join(rest):
             return edited
         if depth == 0 and not mapping.flow_style:
             return _removed(text, mapping, name, node)
-        # An empty part such as `conditioning.shots` is on, where one with no value would be off.
+        # An empty section such as `conditioning.shots: {}` is on, whereas null would turn it off.
         return edited if node.flow_style else _replaced(text, mapping, name, node, [], {})
     if value is REMOVE:
         return text if rest else _removed(text, mapping, name, node)
@@ -116,7 +116,7 @@ def _added(text: str, mapping: yaml.MappingNode | None, parts: list[str], value:
 
 
 def _comments(text: str, name: yaml.Node, node: yaml.Node) -> str:
-    """Those between a key and the end of its value, each on a line of its own."""
+    """Returns the comments between a key and the end of its value, one per line."""
     start, between = name.end_mark.index, []
     for scalar in _scalars(node):
         between.append(text[start : scalar.start_mark.index])

@@ -1,40 +1,37 @@
-"""The frame of every screen, and the parts that screens share. All strings are text, as in the report."""
+"""The frame of every screen, and the HTML widgets that screens share."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 from flask import Response, request
 
 from reeltrain.core.status import Status
-from reeltrain.results.report.markup import Content, Markup, join, tag
+from reeltrain.results.report.markup import Content, Markup, document, join, tag
 from reeltrain.results.report.page import duration, time_unit
 from reeltrain.ui.jobs import LOG, WAITING, Job, command_line, tail
-from reeltrain.ui.request import address, here
+from reeltrain.ui.request import int_param, url, workspace
 
+T = TypeVar("T")
 _TABS = {"Data": "/data", "New run": "/new", "Runs": "/runs", "Results": "/results", "Jobs": "/jobs"}
 
 
-def page(tab: str, title: str, *content: Content) -> Response:
-    """The script asks for the same address again and again, and changes only what differs."""
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{title} \u00b7 reeltrain"),
-        Markup('<link rel="stylesheet" href="/ui.css"><link rel="icon" href="data:,">'),
-        tag("script", src="/ui.js", defer=True),
-    )
+def page(tab: str, *content: Content, title: str | None = None) -> Response:
+    """Returns a whole screen. ui.js polls its URL, and patches what differs."""
+    assets = Markup('<link rel="stylesheet" href="/ui.css"><link rel="icon" href="data:,">')
     links = (tag("a", name, href=link, aria_current="page" if name == tab else None) for name, link in _TABS.items())
     body = tag(
         "body",
         tag("nav", tag("div", tag("b", "reeltrain"), links), class_="tabs"),
         tag("p", id="lost", class_="error", role="alert", hidden=True),
         tag("main", content),
-        tag("footer", str(here().root)),
+        tag("footer", str(workspace.root)),
         class_="ui",
     )
-    response = Response(("<!doctype html>\n" + tag("html", head, body, lang="en")).encode(errors="backslashreplace"))
+    response = Response(
+        document(tab if title is None else title, [assets, tag("script", src="/ui.js", defer=True)], body)
+    )
     response.add_etag()
     response.make_conditional(request)
     return response
@@ -44,8 +41,8 @@ def heading(title: str, *beside: Content, note: Content = None) -> Markup:
     return tag("header", tag("h1", title), beside, tag("p", note) if note else None)
 
 
-def part(name: str, title: str | None, *content: Content, layout: str = "stack") -> Markup | None:
-    """Its `name` keeps it in place while others come and go."""
+def section(name: str, title: str | None, *content: Content, layout: str = "stack") -> Markup | None:
+    """Returns None if there is no content. `name` is the id by which ui.js matches the section."""
     if not (inside := join(content)):
         return None
     return tag("section", title and tag("h2", title), tag("div", inside, class_=layout), id=name)
@@ -97,7 +94,7 @@ def labelled(label: Content, control: Content, hint: Content = None) -> Markup:
     return tag("div", tag("label", tag("span", label), control), tag("small", hint) if hint else None, class_="field")
 
 
-def entry(label: str, name: str, value: object = "", hint: Content = None, **attributes: object) -> Markup:
+def textbox(label: str, name: str, value: object = "", hint: Content = None, **attributes: object) -> Markup:
     return labelled(label, tag("input", name=name, value=value, **attributes), hint)
 
 
@@ -105,12 +102,13 @@ def text_area(name: str, text: str = "", **attributes: object) -> Markup:
     return tag("textarea", "\n" + text, name=name, **attributes)  # a browser drops the first newline
 
 
-def select(name: str, options: Mapping[str, str], chosen: str = "", **attributes: object) -> Markup:
-    listed = (tag("option", label, value=value, selected=value == chosen) for value, label in options.items())
+def select(name: str, options: Iterable[str], chosen: str = "", **attributes: object) -> Markup:
+    labels = options if isinstance(options, dict) else {value: value for value in options}
+    listed = (tag("option", label, value=value, selected=value == chosen) for value, label in labels.items())
     return tag("select", listed, name=name, **attributes)
 
 
-def tick(label: str, name: str, value: object = "yes", *, checked: bool = False) -> Markup:
+def checkbox(label: str, name: str, value: object = "yes", *, checked: bool = False) -> Markup:
     return tag("label", tag("input", type="checkbox", name=name, value=value, checked=checked), label, class_="tick")
 
 
@@ -122,7 +120,7 @@ def fields(*content: Content) -> Markup:
     return tag("div", content, class_="fields")
 
 
-def fold(title: Content, *content: Content, **attributes: object) -> Markup:
+def details(title: Content, *content: Content, **attributes: object) -> Markup:
     return tag("details", tag("summary", title), tag("div", content, class_="stack"), **attributes)
 
 
@@ -135,14 +133,13 @@ def log(text: str) -> Markup:
 
 
 def player(file: Path, caption: Content = None) -> Markup:
-    """It starts muted, as browsers demand, and its controls turn the sound on."""
-    link = address("/file", file)
+    link = url("/file", file)
     media = (
         tag("video", src=link, controls=True, autoplay=True, muted=True, loop=True, playsinline=True)
         if file.suffix == ".mp4"
         else tag("img", src=link, alt=file.name)
     )
-    return tag("figure", media, tag("figcaption", caption), id=f"file-{here().name(file)}")
+    return tag("figure", media, tag("figcaption", caption), id=f"file-{workspace.name(file)}")
 
 
 def ago(moment: float) -> str:
@@ -152,7 +149,6 @@ def ago(moment: float) -> str:
 
 
 def phases(status: Status) -> Markup | None:
-    """Each one that counts something, and the innermost."""
     if not status.is_live:
         return None
     lines = []
@@ -172,11 +168,11 @@ def job_controls(job: Job) -> list[Markup]:
         return [action("Start now", "/job/start", id=job.id), action("Cancel", "/job/stop", id=job.id)]
     if job.state == "Stopping":
         return [action("End at once", "/job/kill", "danger", id=job.id)]
-    return [action("Stop", "/job/stop", id=job.id)] if job.status.is_live else []
+    return [action("Stop", "/job/stop", id=job.id)] if job.is_live else []
 
 
 def job_card(job: Job, title: Content = None, *content: Content) -> Markup:
-    was_killed = not job.status.is_live and job.status.outcome is None
+    was_killed = not job.is_live and job.status.outcome is None
     output = tail(job.folder / LOG, 60)
     return card(
         None,
@@ -185,19 +181,21 @@ def job_card(job: Job, title: Content = None, *content: Content) -> Markup:
         problem(job.error or "Its process was killed, perhaps for lack of memory." * was_killed),
         content,
         command(job.words),
-        fold("Output", log(output), id=f"output-{job.id}") if output else None,
+        details("Output", log(output), id=f"output-{job.id}") if output else None,
         id=f"job-{job.id}",
     )
 
 
-def pager(count: int, size: int, number: int, route: str, path: Path | None = None, **query: object) -> Markup | None:
-    if (last := -(-count // size)) <= 1:
-        return None
+def paged(
+    items: Sequence[T], size: int, *link: Any, number: int = 0, **query: Any
+) -> tuple[Sequence[T], Markup | None]:
+    """Returns the requested page of items, and links to the others. `link` and `query` go to `url`."""
 
     def to(label: str, target: int) -> Markup | None:
         is_other = 1 <= target <= last and target != number
-        return link_button(label, address(route, path, **query, page=target)) if is_other else None
+        return link_button(label, url(*link, **query, page=target)) if is_other else None
 
+    last, number = -(-len(items) // size), number or int_param("page", 1)
     where = tag("span", f"Page {number:,} of {last:,}")
     links = to("First", 1), to("Previous", number - 1), where, to("Next", number + 1), to("Last", last)
-    return tag("div", links, class_="row pager")
+    return items[(number - 1) * size : number * size], tag("div", links, class_="row pager") if last > 1 else None

@@ -1,4 +1,4 @@
-"""The page's folder: what lies in it, and the rule that no path leads out of it."""
+"""The web page's folder: what it holds, and the rule that no path may lead out of it."""
 
 import os
 import re
@@ -19,7 +19,7 @@ RESULTS = "results"
 _DEEPEST = 4
 _MOST_SUBFOLDERS = 500
 _NAME = re.compile(r"\w([\w .-]{0,62}[\w-])?")
-_SETTLED_SECONDS = 2  # the coarsest clock of a file system, within which a second change would not show
+_SETTLED_SECONDS = 2  # the coarsest mtime resolution, within which a second change would not show
 
 T = TypeVar("T")
 
@@ -32,7 +32,7 @@ class Outside(ReeltrainError):
 class Contents:
     runs: list[Path] = field(default_factory=list)
     datasets: list[Path] = field(default_factory=list)
-    """Those that `prepare` has written."""
+    """Folders that `prepare` has written."""
     footage: list[Path] = field(default_factory=list)
     recipes: list[Path] = field(default_factory=list)
     models: list[Path] = field(default_factory=list)
@@ -42,10 +42,10 @@ class Contents:
 class Workspace:
     root: Path
     readable: tuple[Path, ...] = ()
-    """Further folders, for reading only."""
+    """Extra read-only folders."""
 
     def path(self, name: str | Path, *, reading: bool = False) -> Path:
-        """With all links followed. `name` is from the root, or absolute."""
+        """Resolves a name against the root, following links. Raises `Outside` if it leaves the workspace."""
         if "\0" in str(name):
             raise ReeltrainError(f"{str(name)!r:.80} is not a path.")
         real = Path(os.path.realpath(self.root / os.path.expanduser(name)))
@@ -56,7 +56,7 @@ class Workspace:
         return real
 
     def tree(self, name: str | Path, *, reading: bool = False) -> Path:
-        """`path`, for a folder in which no link may lead out either."""
+        """Like `path`, but also checks every link below the folder."""
         waiting, seen = [top := self.path(name, reading=reading)], set[Path]()
         while waiting:
             if (folder := waiting.pop()) not in seen and folder.is_dir():
@@ -69,39 +69,39 @@ class Workspace:
     def name(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix() if path.is_relative_to(self.root) else str(path)
 
-    def word(self, path: Path) -> str:
-        """For a command that runs in the root, and must not take it for a flag, a setting or a home folder."""
+    def arg(self, path: Path) -> str:
+        """Returns a path as a command's argument that cannot pass for a flag, an override or a home folder."""
         name = self.name(path)
         return f"./{name}" if re.match(r"[-~]|[\w.-]+=", name) else name
 
-    def own(self, *parts: str) -> Path:
+    def internal(self, *parts: str) -> Path:
         return self.path(Path(OWN, *parts))
 
     def contents(self) -> Contents:
         found = Contents()
-        self._look(self.root, found, 0)
+        self._scan(self.root, found, 0)
         return found
 
-    def _look(self, folder: Path, found: Contents, depth: int) -> None:
+    def _scan(self, folder: Path, found: Contents, depth: int) -> None:
         try:
-            own = listing(folder)
+            inside = listing(folder)
         except (PermissionError, FileNotFoundError):  # such as lost+found, or what is being deleted
             return
-        if own.marks.intersection(RUN_MARKS):
+        if inside.marks.intersection(RUN_MARKS):
             found.runs.append(folder)
-        elif STATE in own.marks:
+        elif STATE in inside.marks:
             found.datasets.append(folder)
-        elif "model_index.json" in own.marks:
+        elif "model_index.json" in inside.marks:
             found.models.append(folder)
-        elif not own.marks & {CACHE_MARK, PREVIEW_MARK, "pyvenv.cfg"} and folder != self.root / RESULTS:
-            found.recipes += [folder / name for name in own.recipes]
+        elif not inside.marks & {CACHE_MARK, PREVIEW_MARK, "pyvenv.cfg"} and folder != self.root / RESULTS:
+            found.recipes += [folder / name for name in inside.recipes]
             # A dataset may have a folder for each clip.
-            is_data = len(own.folders) > _MOST_SUBFOLDERS and not (folder / own.folders[0] / RUN_MARK).exists()
-            if depth and (own.media or is_data or MANIFEST in own.marks):
+            is_data = len(inside.folders) > _MOST_SUBFOLDERS and not (folder / inside.folders[0] / RUN_MARK).exists()
+            if depth and (inside.media or is_data or MANIFEST in inside.marks):
                 found.footage.append(folder)
-            for name in own.folders if depth < _DEEPEST and not is_data else ():
+            for name in inside.folders if depth < _DEEPEST and not is_data else ():
                 if not name.startswith("."):
-                    self._look(folder / name, found, depth + 1)
+                    self._scan(folder / name, found, depth + 1)
 
 
 def new_name(text: str, what: str) -> str:
@@ -110,8 +110,8 @@ def new_name(text: str, what: str) -> str:
     return text
 
 
-def while_unchanged(size: int) -> Callable[[Callable[[Path], T]], Callable[[Path], T]]:
-    """Remember what a function makes of a file or folder, for as long as that stays as it is."""
+def cache_by_stat(size: int) -> Callable[[Callable[[Path], T]], Callable[[Path], T]]:
+    """Caches a function of a file or folder until the path's `stat` changes."""
 
     def decorate(make: Callable[[Path], T]) -> Callable[[Path], T]:
         @lru_cache(size)
@@ -141,7 +141,7 @@ class Listing(NamedTuple):
 _MARKS = {*RUN_MARKS, CACHE_MARK, PREVIEW_MARK, STATE, MANIFEST, "model_index.json", "pyvenv.cfg"}
 
 
-@while_unchanged(20_000)
+@cache_by_stat(20_000)
 def listing(folder: Path) -> Listing:
     folders, links, recipes, marks, media = [], [], [], set(), 0
     for entry in sorted(os.scandir(folder), key=lambda entry: entry.name):

@@ -45,7 +45,7 @@ class OptimizerConfig(Section):
     decay_steps: MayChange[Count | None] = None
     """The step at which the decay ends. The default is the run's length at its first start, and then stays."""
     further_decays: MayChange[list[tuple[Count, Count]]] = Field(default=[])
-    """After which step each later decay starts, and where it ends. A run that is extended past a rate of 0 adds one."""
+    """The start and end step of each later decay. Extending a run whose learning rate has reached 0 adds one."""
     final_lr_ratio: MayChange[Share] = 0.0
     """The rate at the end of the decay, as a share of the peak."""
     cycles: MayChange[Count] = 1
@@ -95,7 +95,7 @@ _STRONGEST_DAMPING = 10.0
 
 
 def lr_factor(config: OptimizerConfig, step: int) -> float:
-    """The share of the peak rate. The first update is not wasted at zero, and neither is the last."""
+    """Returns the share of the peak learning rate. Neither the first nor the last update gets 0."""
     warmup, length = config.warmup_steps, config.decay_steps
     if begun := [(start, end) for start, end in config.further_decays if start < step]:
         start, end = begun[-1]
@@ -120,7 +120,6 @@ def batch_lr_scale(config: OptimizerConfig, batch_size: int) -> float:
 
 
 def clip_factor(config: OptimizerConfig, step: int, norm: float) -> float:
-    """What a gradient of this norm is multiplied by."""
     if config.clip_norm is None or step <= config.clip_start_step:
         return 1.0
     left = max(1 - (step - 1) / config.clip_decay_steps, 0.0)

@@ -1,4 +1,4 @@
-"""Everything between the last backward pass of an update and the next forward one."""
+"""The update after the last backward pass: unscaling, clipping, the optimizer step and the EMA."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from reeltrain.methods.optim.config import EmaConfig, OptimizerConfig, clip_fact
 from reeltrain.methods.optim.optimizers import OptimizerState, build_optimizers, load_optimizer_state, optimizer_state
 from reeltrain.model.compat import lerp_all, multiply_all, zero_all
 
-_INITIAL = 2.0**12
+_INITIAL_SCALE = 2.0**12
 _GROW_AFTER = 500
 
 
@@ -20,12 +20,12 @@ _GROW_AFTER = 500
 class LossScale:
     """Dynamic loss scaling, which keeps fp16 gradients from underflowing.
 
-    torch's GradScaler would cost a second host sync and pass over the gradients. This one rides on the gradient norm,
-    which the update reads anyway, and its factor is undone by the multiplication that clips.
+    torch's GradScaler costs a second host sync and pass over the gradients. This class finds overflow in the gradient
+    norm, and unscales in the multiplication that clips.
     """
 
     enabled: bool
-    scale: float = _INITIAL
+    scale: float = _INITIAL_SCALE
     good_steps: int = 0
 
     @property
@@ -44,12 +44,12 @@ class LossScale:
 
 class NormsByLayer(NamedTuple):
     gradients: dict[str, float]
-    """Before clipping."""
+    """Norms before clipping."""
     weights: dict[str, float]
 
 
 def _norm(tensors: Iterable[Tensor]) -> Tensor:
-    """Of whole tensors, also where each rank holds a shard."""
+    """Returns the total norm, across ranks if the tensors are sharded."""
     norm = nn.utils.get_total_norm(tensors)
     return getattr(norm, "full_tensor", lambda: norm)()
 
@@ -65,7 +65,7 @@ class Optimization:
         scale_loss: bool,
         keep_gradients: bool = False,
     ) -> None:
-        """DDP's gradients lie in its buckets, and dropping them would make a second set: they are kept, as zeros."""
+        """`keep_gradients` zeroes gradients in place: DDP's are views of its buckets, and would be allocated twice."""
         self._keep_gradients = keep_gradients
         self.weights = dict(weights)
         self.average: dict[str, Tensor] = {
@@ -80,13 +80,13 @@ class Optimization:
         self._groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
         self._peak_rates = [group["lr"] for group in self._groups]
         self.lr_scale = 1.0
-        """Of the stage and its batch size."""
+        """The learning rate factor of the current stage and its batch size."""
 
     def rate(self, step: int) -> float:
         return self._peak_rates[0] * self.lr_scale * lr_factor(self._config, step)
 
     def gradient_norm(self) -> Tensor:
-        """With the loss scale taken out. It stays on the device."""
+        """Returns the unscaled gradient norm, on the device."""
         return _norm(self._gradients()) / self.loss_scale.factor
 
     @torch.no_grad()
@@ -122,7 +122,7 @@ class Optimization:
 
     @contextmanager
     def averaged(self) -> Iterator[None]:
-        """Put the average in the model for a while, if there is one."""
+        """Swaps the EMA weights into the model, if there are any."""
         self._swap()
         try:
             yield

@@ -37,7 +37,7 @@ def require_usable(config: OptimizerConfig, *, sharded: bool) -> None:
 
 
 def block_matrices(weights: Mapping[str, nn.Parameter], blocks: Sequence[nn.Module]) -> set[str]:
-    """The layers' and adapters' matrices, but no tables."""
+    """Returns the names of the blocks' weight and adapter matrices, which Muon updates."""
     inside = {id(weight) for block in blocks for weight in block.parameters()}
     matrices = (name for name, weight in weights.items() if id(weight) in inside and weight.ndim == 2)
     return {name for name in matrices if name.endswith("weight") or is_adapter(name)}
@@ -46,7 +46,7 @@ def block_matrices(weights: Mapping[str, nn.Parameter], blocks: Sequence[nn.Modu
 def build_optimizers(
     config: OptimizerConfig, weights: Mapping[str, nn.Parameter], for_muon: Collection[str]
 ) -> list[Optimizer]:
-    """Every group's "lr" is its peak rate. Muon takes `for_muon`, and a second optimizer the rest."""
+    """Returns optimizers whose groups' "lr" is the peak rate. Muon takes `for_muon`, and AdamW the rest."""
     if config.name != "muon":
         return [_elementwise(config, _groups(config, weights))]
     matrices = {name: weight for name, weight in weights.items() if name in for_muon}
@@ -62,8 +62,8 @@ def _groups(config: OptimizerConfig, weights: Mapping[str, nn.Parameter]) -> lis
     text_lr = config.text_encoder_lr or (config.lr if config.name == "prodigy" else config.lr / 2)
     text_decay = config.weight_decay if config.text_encoder_weight_decay is None else config.text_encoder_weight_decay
     groups = []
-    for of_text, lr, decay in ((False, config.lr, config.weight_decay), (True, text_lr, text_decay)):
-        if members := [weight for name, weight in weights.items() if name.startswith(TEXT_ENCODER_PREFIX) == of_text]:
+    for is_text, lr, decay in ((False, config.lr, config.weight_decay), (True, text_lr, text_decay)):
+        if members := [weight for name, weight in weights.items() if name.startswith(TEXT_ENCODER_PREFIX) == is_text]:
             groups.append({"params": members, "lr": lr, "weight_decay": decay})
     return groups
 
@@ -93,7 +93,7 @@ _LEARNED_SETTINGS = ("d", "d_max", "d_numerator", "d_denom", "d_hat", "k")
 
 
 class OptimizerState(NamedTuple):
-    """`load_state_dict` would key it by position, and cast some of it to the weights' format."""
+    """Optimizer state by weight name. `load_state_dict` would key it by position, and cast some of it."""
 
     tensors: dict[str, Tensor]
     values: dict[str, Any]
@@ -129,11 +129,11 @@ def load_optimizer_state(
     for entry in [*tensors, *values["weights"]]:
         name, _, key = entry.rpartition("/")
         weight = weights[name]
-        value = _placed(tensors[entry], weight) if entry in tensors else values["weights"][entry]
+        value = _like_weight(tensors[entry], weight) if entry in tensors else values["weights"][entry]
         states[id(weight)][weight][key] = value
 
 
-def _placed(stored: Tensor, weight: Tensor) -> Tensor:
+def _like_weight(stored: Tensor, weight: Tensor) -> Tensor:
     if stored.shape != weight.shape:
         return stored.to(weight.device, copy=True)
     placed = torch.empty_like(weight, dtype=stored.dtype, requires_grad=False)  # sharded as the weight is

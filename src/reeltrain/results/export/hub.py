@@ -37,7 +37,7 @@ def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     recipe, name = model.recipe, repo.rpartition("/")[2]
     base, conditioning = base_name(model), recipe.conditioning
     from_scratch = recipe.model.from_scratch or not model.family.has_weights
-    # A base that is on disk has lost its folders, so one that still has a slash is on the Hub.
+    # `base_name` strips a local path's folders, so a name with a slash is on the Hub.
     hub_base = "/".join(base.split("/")[:2]) if "/" in base and not from_scratch else None
     metadata = {
         "pipeline_tag": "image-to-video" if conditioning.first_frame else conditioning.text and "text-to-video",
@@ -54,10 +54,10 @@ def model_card(model: TrainedModel, run: Path, repo: str) -> str:
     if frozen := " and ".join(f"`{lora.file.name}` at strength {lora.strength:g}" for lora in recipe.model.loras):
         origin += f" on top of {frozen},"
     request = " ".join(_OPTIONS[kind] for kind in conditioning.active if kind in _OPTIONS)
-    own_base = f"model.name=PATH/TO/{Path(recipe.model.name).name}" if _needs_local_base(model) else ""
+    overrides = f"model.name=PATH/TO/{Path(recipe.model.name).name}" if _needs_local_base(model) else ""
     if recipe.lora.rank and recipe.model.loras:
         entries = (lora.model_copy(update={"file": Path("PATH/TO", lora.file.name)}) for lora in recipe.model.loras)
-        own_base = f'{own_base} "model.loras=[{", ".join(map(str, entries))}]"'.strip()
+        overrides = f'{overrides} "model.loras=[{", ".join(map(str, entries))}]"'.strip()
     return "\n".join(
         [
             "---",
@@ -67,7 +67,7 @@ def model_card(model: TrainedModel, run: Path, repo: str) -> str:
             "\n## Use\n",
             "```sh",
             f"hf download {repo} --local-dir {name}",
-            " ".join(filter(None, ["reeltrain sample", name, request, "--out sample.mp4", own_base])),
+            " ".join(filter(None, ["reeltrain sample", name, request, "--out sample.mp4", overrides])),
             "```",
             "\n## Training\n",
             "| Setting | Value |",
@@ -84,7 +84,7 @@ def _needs_local_base(model: TrainedModel) -> bool:
 
 def _settings(model: TrainedModel, run: Path) -> dict[str, object]:
     recipe, sampling = model.recipe, model.recipe.sampling
-    runs = {f", {own.title.lower()}" * bool(own.title): own for own in RunFolder(run).networks.values()}
+    runs = {f", {folder.title.lower()}" * bool(folder.title): folder for folder in RunFolder(run).networks.values()}
     return {
         "Steps": model.step,
         "Batch size": recipe.train.batch_size,
@@ -94,7 +94,7 @@ def _settings(model: TrainedModel, run: Path) -> dict[str, object]:
         "LoRA alpha": recipe.lora.rank and f"{recipe.lora.scale * recipe.lora.rank:g}",
         "EMA decay": recipe.ema.decay,
         "Frames x height x width": f"{sampling.frames} x {sampling.height} x {sampling.width}",
-        **{f"Held-out loss{part}": _held_out(own, model.step) for part, own in runs.items()},
+        **{f"Held-out loss{part}": _held_out(folder, model.step) for part, folder in runs.items()},
     }
 
 
@@ -108,7 +108,7 @@ _TOKEN = re.compile(r"\bhf_[\w.-]{20,}")
 
 
 def require_login(config: HubConfig) -> None:
-    """Refuse now what would otherwise fail after the whole run."""
+    """Checks the login and the repository before training, not after it."""
     if config.repo is None:
         return
     with _client(f"Cannot check the login for hub.repo={config.repo}", f"Check the connection. {_LOG_IN}") as api:
@@ -116,7 +116,7 @@ def require_login(config: HubConfig) -> None:
 
 
 def upload(config: HubConfig, run: Path) -> None:
-    """Add a card to `final/`, and send it all as one commit. Without `hub.repo`, nothing happens."""
+    """Adds a model card to `final/`, and uploads the folder in one commit, if `hub.repo` is set."""
     if config.repo is None:
         return
     model, final = TrainedModel.open(run), RunFolder(run).final
@@ -137,7 +137,7 @@ def upload(config: HubConfig, run: Path) -> None:
 
 @contextmanager
 def _client(failure: str, remedy: str) -> Iterator[HfApi]:
-    """An error can quote a request's headers, so neither it nor its causes are passed on as they are."""
+    """Yields the Hub's client. Its errors can quote request headers, so they are raised again without the token."""
     token = None
     try:
         if (token := get_token()) is None:
@@ -153,7 +153,7 @@ def _client(failure: str, remedy: str) -> Iterator[HfApi]:
 
 
 def _writable_repo(api: HfApi, name: str, *, private: bool) -> str:
-    """The full `owner/name`."""
+    """Returns the full `owner/name`, after checking that the login may write there."""
     account = api.whoami()
     if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise ReeltrainError(f"hub.repo is set, but the token of {account['name']} may only read. {_LOG_IN}")
@@ -175,7 +175,7 @@ def _writable_repo(api: HfApi, name: str, *, private: bool) -> str:
 
 
 def _shareable(file: Path) -> Path | bytes:
-    """These files record where the base model lay on this machine."""
+    """Returns the file, or its content without local paths if it is a config that has any."""
     if file.name not in (NOTES_FILE, "model_index.json") and not file.name.endswith("config.json"):
         return file
     stored = json.loads(file.read_bytes())

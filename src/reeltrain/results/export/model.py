@@ -42,7 +42,7 @@ def write_lora(
     dtype: torch.dtype = torch.float32,
     strength: float = 1.0,
 ) -> None:
-    """The default format is diffusers' if that can hold it, else ComfyUI's, and else kohya's."""
+    """Writes the LoRAs as one file. The default format is the first of diffusers, comfyui and kohya that fits."""
     if not model.has_lora:
         raise ReeltrainError(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
@@ -55,23 +55,23 @@ def write_lora(
 
     changes = model.changes(lambda: bare()[0], strength)
     updates = {name: combined(partial(base, name), parts) for name, parts in changes.items()}
-    whole = [name for name, u in updates.items() if isinstance(u, Difference) and u.values.ndim == 2]
-    chosen, rename, own = format_name or usual_format(updates), model.family.original_name, model.family.placement
-    if chosen == "comfyui" and own and (place := placement_in_denoiser(model.family)):
+    full_rank = [name for name, u in updates.items() if isinstance(u, Difference) and u.values.ndim == 2]
+    chosen, rename, placement = format_name or usual_format(updates), model.family.original_name, model.family.placement
+    if chosen == "comfyui" and placement and (place := placement_in_denoiser(model.family)):
         if format_name or can_be_fused(updates, place):
-            updates, rename = fused_updates(updates, place), lambda name: own(name).in_comfyui
+            updates, rename = fused_updates(updates, place), lambda name: placement(name).in_comfyui
         else:
             chosen = "kohya"
-    tensors, said = to_tensors(updates, chosen, rename, base)
-    if whole:
+    tensors, metadata = to_tensors(updates, chosen, rename, base)
+    if full_rank:
         logger.warning(
-            "%d layers have no low-rank form, and are written as differences of their full size.", len(whole)
+            "%d layers have no low-rank form, and are written as differences of their full size.", len(full_rank)
         )
     if frozen := frozen_loras(model.family):
-        said[header.FROZEN_KEY] = json.dumps([f"{lora.file.name}:{lora.strength:g}" for lora in frozen])
+        metadata[header.FROZEN_KEY] = json.dumps([f"{lora.file.name}:{lora.strength:g}" for lora in frozen])
     with atomic_file(file) as unfinished:
         stored = {key: tensor.to(dtype, copy=True) for key, tensor in tensors.items()}
-        write_tensors(unfinished, stored, file_metadata(model) | said)
+        write_tensors(unfinished, stored, file_metadata(model) | metadata)
 
 
 def file_metadata(model: TrainedModel) -> dict[str, str]:
@@ -95,13 +95,13 @@ def _triggers(model: TrainedModel) -> str:
 
 
 def base_name(model: TrainedModel) -> str:
-    """Files get shared, so a local base is named without the folders above it."""
+    """Returns the base model's name. A local one loses its parent folders, since files get shared."""
     name = model.recipe.model.transformer or model.recipe.model.name
     return Path(name).name if Path(name).is_absolute() else name
 
 
 def transformer_weights(model: TrainedModel, lora_strength: float = 1.0) -> Weights:
-    """Under the network's names, with any LoRA merged in as each tensor is read."""
+    """Returns the transformer's weights. Any LoRA is merged in as each tensor is read."""
     if model.recipe.lora.text_encoder:
         raise ReeltrainError(
             "This LoRA also adapts the text encoder, which a merged model would lose. Export the LoRA."
@@ -131,7 +131,7 @@ def write_final(model: TrainedModel, folder: Path) -> None:
 def write_pipeline(
     model: TrainedModel, folder: Path, dtype: torch.dtype = torch.float32, lora_strength: float = 1.0
 ) -> None:
-    """The whole model, with any LoRA merged in."""
+    """Writes the whole model as a diffusers folder, with any LoRA merged in."""
     family, weights = model.family, transformer_weights(model, lora_strength)
     scheduler = build_scheduler(model.recipe, family)
     with atomic_folder(folder) as unfinished:
@@ -176,18 +176,18 @@ def _notes(model: TrainedModel) -> Tree:
 def export_model(
     model: TrainedModel, out: Path, format_name: str | None, precision: str, lora_strength: float
 ) -> list[Path]:
-    """Return what was written: two files where both experts were trained, or have LoRAs."""
+    """Runs `export`, and returns the paths written: two files if both experts were trained or have LoRAs."""
     has_lora, dtype = any(part.has_lora for part in model.networks), DTYPES[precision]
     is_full_run = any(part.weights and not part.recipe.lora.rank for part in model.networks)
-    # A LoRA file leaves out what a full run has learned, so that gets one only if it is asked for.
+    # A LoRA file omits what a full fine-tune has learned, so such a run gets one only on request.
     is_lora = has_lora and (not is_full_run or format_name in FORMATS)
     if not is_lora:
         format_name = format_name or ("original" if out.suffix == ".safetensors" else "model")
     require_strength(lora_strength, has_lora=has_lora)
     if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
         raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")
-    if own := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:
-        logger.warning("This model was trained with %s, which other tools do not give it in the same way.", own[0])
+    if special := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:
+        logger.warning("This model was trained with %s, which other tools do not give it in the same way.", special[0])
     if format_name == "model" or (format_name == "diffusers" and not is_lora):
         if out.suffix == ".safetensors":
             raise ReeltrainError("--out: a whole model is a folder. Name one, or use --format original for one file.")

@@ -1,1 +1,1 @@
-"""What a run shows of itself: its page, its plot, and trackers."""
+"""A run's report page, loss plot and experiment trackers."""

@@ -22,7 +22,7 @@ _LOG_SCALE_RATIO = 8
 class Line(NamedTuple):
     name: str
     colour: str
-    """A name that each way of drawing looks up."""
+    """A CSS class, or a key of `_COLOURS`."""
     points: Points
     dots: bool = False
 
@@ -34,13 +34,12 @@ class Axis:
     log: bool = False
 
     def share(self, values: np.ndarray | float) -> np.ndarray:
-        """From 0 at `low` to 1 at `high` and beyond."""
+        """Returns each value's position, from 0 at `low` to 1 at `high`."""
         if self.log:
             return np.log(np.asarray(values) / self.low) / math.log(self.high / self.low)
         return np.minimum((np.asarray(values) - self.low) / (self.high - self.low), 1)
 
     def ticks(self, smallest_gap: float = 0) -> dict[float, str]:
-        """With their labels."""
         if self.log:
             first, last = math.floor(math.log10(self.low)), math.ceil(math.log10(self.high))
             leads = (1, 2, 5) if last - first <= 3 else (1,)
@@ -62,11 +61,11 @@ class Chart:
     end: float
     """The last step, or the last time."""
     from_zero: bool = False
-    cuts_spikes: bool = False
-    """One step that compiles takes as long as a hundred others, and would flatten them."""
+    clips_spikes: bool = False
+    """Whether to cap the y axis, since one compiling step would flatten all the others."""
     best: Best | None = None
     time_unit: str | None = None
-    """Where the lines' "steps" are times."""
+    """Set if the x axis is time."""
 
     @cached_property
     def x(self) -> Axis:
@@ -76,7 +75,7 @@ class Chart:
     def y(self) -> Axis:
         low = min(float(line.points.low.min()) for line in self.lines)
         high = max(float(line.points.high.max()) for line in self.lines)
-        if self.cuts_spikes:
+        if self.clips_spikes:
             high = min(high, 4 * max(float(np.quantile(line.points.mean, 0.9)) for line in self.lines))
         if self.from_zero:
             return Axis(0, high * 1.08 or 1)
@@ -89,7 +88,6 @@ class Chart:
 def run_charts(
     metrics: Mapping[str, Curve], held_out: Mapping[str, Curve], best: Best | None, step: int
 ) -> dict[str, Chart]:
-    """Only those that have something to show."""
 
     def line(key: str, name: str, colour: str = "blue", scale: float = 1, *, smooth: bool = True) -> list[Line]:
         if key not in metrics:
@@ -121,7 +119,7 @@ def run_charts(
         "by-noise": Chart("Held-out loss by noise level", by_noise, step),
         "lr": Chart("Learning rate", line("lr", "rate", smooth=False), step, from_zero=True),
         "grad-norm": Chart("Gradient norm", line("grad_norm", "norm"), step),
-        "seconds": Chart("Seconds per step", seconds, step, from_zero=True, cuts_spikes=True),
+        "seconds": Chart("Seconds per step", seconds, step, from_zero=True, clips_spikes=True),
         "tokens": Chart("Tokens per second", line("tokens_per_second", "tokens"), step, from_zero=True),
         "mfu": Chart("Share of peak FLOPs (MFU), %", line("mfu", "MFU", scale=100), step, from_zero=True),
         "memory": Chart(
@@ -132,7 +130,6 @@ def run_charts(
 
 
 def score_charts(scores: Mapping[str, Curve], best: Best | None, step: int) -> dict[str, Chart]:
-    """The band is one standard error to either side."""
     charts = {}
     for key in ("kvd", "fvd"):
         if key in scores:
@@ -146,7 +143,7 @@ def score_charts(scores: Mapping[str, Curve], best: Best | None, step: int) -> d
 
 
 def smoothed(values: np.ndarray) -> np.ndarray:
-    """A centred average, which narrows at the start so that it follows the first steep fall."""
+    """Returns a centred moving average, whose window narrows at the start to follow the first steep fall."""
     places = np.arange(len(values))
     reach = np.minimum(places // 3, len(values) // 60)
     return np.array([values[place - side : place + side + 1].mean() for place, side in zip(places, reach, strict=True)])
@@ -168,8 +165,8 @@ _SIDE = 1000
 _MOST_DOTS = 60
 
 
-def figure(key: str, chart: Chart, *, names_a_lone_line: bool = False) -> Markup:
-    named, unit = chart.lines if names_a_lone_line or len(chart.lines) > 1 else [], chart.time_unit
+def figure(key: str, chart: Chart, *, always_legend: bool = False) -> Markup:
+    named, unit = chart.lines if always_legend or len(chart.lines) > 1 else [], chart.time_unit
     legend = [tag("span", line.name, class_=f"key {line.colour}") for line in named]
     marks = [
         *(tag("span", label, class_="y", style=_at(chart, 0, tick)) for tick, label in chart.y.ticks().items()),
@@ -225,12 +222,12 @@ def _line(chart: Chart, line: Line) -> Markup:
     if (line.points.low < line.points.mean).any() or (line.points.mean < line.points.high).any():
         parts.insert(0, tag("polygon", points=" ".join(places(line.points.high) + places(line.points.low)[::-1])))
     if len(mean) == 1 or (line.dots and len(mean) <= _MOST_DOTS):
-        # A circle would stretch with the drawing. A line of no length with round ends does not.
+        # A circle would stretch with the SVG, unlike a zero-length line with round caps.
         parts.append(tag("path", d="".join(f"M{place}h0" for place in mean)))
     return tag("g", parts, class_=line.colour)
 
 
-# Pillow draws lines without smoothing them, so the picture is drawn at twice its size.
+# Pillow does not antialias lines, so the plot is drawn at twice its size.
 _SIZE = (1760, 960)
 _LEFT, _TOP, _RIGHT, _BOTTOM = 140, 110, 1690, 850
 _COLOURS = {"blue": (37, 99, 235), "orange": (217, 98, 10)}

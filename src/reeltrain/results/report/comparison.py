@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,12 +22,11 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten
 from reeltrain.results.report.charts import METRICS, Chart, Line, figure, short_number, smoothed
 from reeltrain.results.report.curves import Curve, LogCurves, Points
-from reeltrain.results.report.gallery import Previews
+from reeltrain.results.report.gallery import Previews, samples_by_prompt
 from reeltrain.results.report.markup import Content, Markup, json_block, section, table, tag, write_page
 from reeltrain.results.report.page import clipped, duration, time_unit
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import read_rows
-from reeltrain.runs.samples import Titles, samples_in
 
 logger = logging.getLogger(__name__)
 
@@ -40,12 +39,12 @@ HELD_OUT = "held-out loss"
 class Prompt(NamedTuple):
     title: str
     repeat: int
-    """A run may have one prompt several times, each with its own seed."""
+    """Tells apart equal prompts of one run, which have different seeds."""
 
 
 @dataclass(frozen=True)
 class ComparedRun:
-    """One network: a pair counts as two."""
+    """One network's run. A pair counts as two."""
 
     name: str
     colour: str
@@ -53,22 +52,17 @@ class ComparedRun:
 
     @cached_property
     def curves(self) -> dict[str, Curve]:
-        """Of every number in its logs."""
         metrics, held_out = LogCurves(self.folder.metrics, None), LogCurves(self.folder.held_out, None)
-        scores = LogCurves(self._scores, ("kvd", "fvd"))  # unlike the metrics, it has step 0
+        scores = LogCurves(self.folder.scores, ("kvd", "fvd"))  # unlike the metrics, it has step 0
         for log in (metrics, held_out, scores):
             log.catch_up()
         renamed = {HELD_OUT if key == "loss" else key: curve for key, curve in held_out.curves.items()}
         return metrics.curves | scores.curves | renamed
 
-    @property
-    def _scores(self) -> Path:
-        return self.folder.path / "scores.jsonl"
-
     @cached_property
     def protocol(self) -> str | None:
-        """Stands for the detector, the real clips and the sampling settings of its scores."""
-        return next(read_rows(self._scores), {}).get("protocol")
+        """Hash of the detector, real clips and sampling settings behind the run's scores."""
+        return next(read_rows(self.folder.scores), {}).get("protocol")
 
     @cached_property
     def _clock(self) -> tuple[np.ndarray, np.ndarray]:
@@ -84,12 +78,12 @@ class ComparedRun:
         return float(self._clock[1][-1])
 
     def seconds_at(self, steps: np.ndarray | int) -> np.ndarray:
-        """The wall time of its steps so far, which leaves out pauses, validation and saving."""
+        """Returns the time spent in steps up to these, without pauses, validation and saving."""
         return np.asarray(np.interp(steps, *self._clock))
 
     @cached_property
     def settings(self) -> Tree:
-        """With the keys that are newer than the run, at the values that it behaves as having."""
+        """The flattened recipe. Keys that are newer than the run have the values that match its behaviour."""
         stored = upgraded(read_yaml(self.folder.recipe))
         try:
             stored = Recipe.from_dict(stored).to_dict()
@@ -99,14 +93,9 @@ class ComparedRun:
 
     @cached_property
     def samples(self) -> dict[Prompt, dict[int, Path]]:
-        """Files by step. Those after the last step were left by an attempt that was killed."""
-        titles, found = Titles.read(self.folder), defaultdict[tuple[int, str], dict[int, Path]](dict)
-        for name, step, number in samples_in(self.folder):
-            if step <= self.last_step:
-                found[number, titles.of(number, name)][step] = self.folder.samples / name
         seen, samples = Counter[str](), {}
-        for (_, title), files in sorted(found.items()):
-            samples[Prompt(title, seen[title])] = files
+        for (_, title), files in sorted(samples_by_prompt(self.folder, self.last_step).items()):
+            samples[Prompt(title, seen[title])] = {step: self.folder.samples / name for step, name in files.items()}
             seen[title] += 1
         return samples
 
@@ -133,7 +122,7 @@ def open_runs(paths: Sequence[Path]) -> list[ComparedRun]:
 
 
 def _names(places: Sequence[Path]) -> list[str]:
-    """As few of each path's last parts as tell them all apart."""
+    """Returns the shortest path endings that tell the runs apart."""
     for depth in range(1, max(len(place.parts) for place in places) + 1):
         names = ["/".join(place.parts[-depth:]) for place in places]
         if len(set(names)) == len(names) and set(names).isdisjoint(("high", "low")):
@@ -143,7 +132,7 @@ def _names(places: Sequence[Path]) -> list[str]:
 
 _MOST_PROMPTS, _MOST_VIDEOS = 8, 64
 _ONLY_BY_STEP = ("lr", "grad_norm", "step_seconds", "tokens_per_second")
-_OF_UPDATES = {*METRICS, "epoch", "skipped", "tokens", "stage"}
+_STEP_KEYS = {*METRICS, "epoch", "skipped", "tokens", "stage"}
 _TITLES = {HELD_OUT: "Held-out loss", "loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _TITLES |= {"step_seconds": "Seconds per step", "tokens_per_second": "Tokens per second"}
 _CHANGE_THE_LOSS = ("objective.", "model.name", "model.vae", "model.expert", "data.", "losses.", "stages")
@@ -155,7 +144,7 @@ def write_comparison(paths: Sequence[Path], out: Path) -> None:
         raise ReeltrainError(f"--out: {out} is a run's own report. Name another file.")
     logged = dict.fromkeys(key for run in runs for key in run.curves)
     terms = [key for key in logged if key.startswith("loss/")]
-    scores = [key for key in logged if key not in {*_OF_UPDATES, *terms, HELD_OUT}] + [HELD_OUT] * (HELD_OUT in logged)
+    scores = [key for key in logged if key not in {*_STEP_KEYS, *terms, HELD_OUT}] + [HELD_OUT] * (HELD_OUT in logged)
     differing = _differing(runs)
     caveat = any(key.startswith(_CHANGE_THE_LOSS) for key in differing) and (
         "These runs differ in their model, objective or data, so their losses may not be on one scale."
@@ -222,13 +211,13 @@ def _differing(runs: Sequence[ComparedRun]) -> list[str]:
 def _settings(runs: Sequence[ComparedRun], keys: Sequence[str]) -> Markup:
     if not keys:
         return tag("p", "None: the recipes are the same.")
-    cells = [[clipped(_written(run.settings.get(key))) for key in keys] for run in runs]
+    cells = [[clipped(_as_text(run.settings.get(key))) for key in keys] for run in runs]
     if len(runs) > len(keys):  # a sweep
         return table(["Run", *keys], ([_key(run), *row] for run, row in zip(runs, cells, strict=True)))
     return table(["Key", *map(_key, runs)], zip(keys, *cells, strict=True))
 
 
-def _written(value: Any) -> str:
+def _as_text(value: Any) -> str:
     def filled(part: Any) -> Any:
         if isinstance(part, dict):
             kept = {key: filled(entry) for key, entry in part.items() if entry not in (None, [])}
@@ -244,7 +233,7 @@ def _by_step_and_time(runs: Sequence[ComparedRun], key: str, *, is_score: bool =
 
 
 def _chart(runs: Sequence[ComparedRun], key: str, *, is_score: bool = False, by_time: bool = False) -> Markup | None:
-    """Without the report's bands, which would hide each other."""
+    """Returns a chart without min-max bands, which would hide each other."""
     shown = [run for run in runs if key in run.curves and (run.seconds or not by_time)]
     if not shown:
         return None
@@ -261,21 +250,21 @@ def _chart(runs: Sequence[ComparedRun], key: str, *, is_score: bool = False, by_
         lines,
         longest / size if by_time else max(run.last_step for run in shown),
         from_zero=key in ("step_seconds", "tokens_per_second"),
-        cuts_spikes=key == "step_seconds",
+        clips_spikes=key == "step_seconds",
         time_unit=unit if by_time else None,
     )
-    return figure(f"{key}-by-{'time' if by_time else 'step'}".replace(" ", "-"), chart, names_a_lone_line=True)
+    return figure(f"{key}-by-{'time' if by_time else 'step'}".replace(" ", "-"), chart, always_legend=True)
 
 
 _View = dict[tuple[Prompt, str], int]
-"""The step that is shown, for each prompt and run."""
+"""The step to show for each prompt and run."""
 
 
 def _samples(runs: Sequence[ComparedRun]) -> Markup | None:
     # The runs of a pair make their samples together.
     runs = list({run.folder.samples: run for run in runs if run.samples}.values())
-    everyones = dict.fromkeys(prompt for run in runs for prompt in run.samples)
-    prompts = sorted(everyones, key=lambda prompt: -sum(prompt in run.samples for run in runs))
+    all_prompts = dict.fromkeys(prompt for run in runs for prompt in run.samples)
+    prompts = sorted(all_prompts, key=lambda prompt: -sum(prompt in run.samples for run in runs))
     if not prompts:
         return None
     del prompts[min(_MOST_PROMPTS, _MOST_VIDEOS // len(runs)) :]
@@ -291,7 +280,9 @@ def _samples(runs: Sequence[ComparedRun]) -> Markup | None:
                 ]
                 content = tag("h3", clipped(prompt.title)), tag("div", cells, class_="strip")
                 cards.append(tag("div", content, class_="card prompt", data_view=number, hidden=number > 0))
-    rest = len(everyones) > len(prompts) and f"{len(prompts)} of {len(everyones)} prompts. Each run's report has all."
+    rest = (
+        len(all_prompts) > len(prompts) and f"{len(prompts)} of {len(all_prompts)} prompts. Each run's report has all."
+    )
     return tag(
         "div",
         tag("div", tag("p", rest) if rest else None, class_="controls"),
@@ -302,7 +293,7 @@ def _samples(runs: Sequence[ComparedRun]) -> Markup | None:
 
 
 def _views(runs: Sequence[ComparedRun], prompts: Sequence[Prompt]) -> dict[str, _View]:
-    """The latest samples flatter the longest run, so there are also those nearest to where the shortest ends."""
+    """Returns the latest samples, which favour the longest run, and the ones nearest to the shortest run's end."""
     newest = {run.name: max(step for files in run.samples.values() for step in files) for run in runs}
     trained = [run for run in runs if newest[run.name]] or runs
     step = min(newest[run.name] for run in trained)

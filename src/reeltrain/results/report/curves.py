@@ -13,7 +13,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 class Points(NamedTuple):
-    """One for each bin. The extremes keep a spike of a single step visible."""
+    """A point per bin. The extremes keep a one-step spike visible."""
 
     steps: np.ndarray
     mean: np.ndarray
@@ -22,7 +22,7 @@ class Points(NamedTuple):
 
 
 class Curve:
-    """Bins of equally many values. When they are full, neighbours merge."""
+    """Bins of equally many values. When all are full, neighbours merge."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -53,7 +53,7 @@ class Curve:
         return float(self._sums[:, 2].sum())
 
     def running_total(self) -> tuple[np.ndarray, np.ndarray]:
-        """Of a curve with a value at every step: each bin's last step, and the sum up to it."""
+        """Returns each bin's last step and the cumulative sum. The curve must have a value at every step."""
         counts, steps, values = self._sums[self._sums[:, 0] > 0].T
         return steps / counts + (counts - 1) / 2, values.cumsum()
 
@@ -64,9 +64,9 @@ class Curve:
 
 
 class LogCurves:
-    """`curves` has the `keys` that ever had a number. The entries of a list are `key.0`, `key.1` and so on.
+    """A curve for each of a log's `keys` and `key/NAME`s, and `key.0`, `key.1`, ... for each of its `lists`.
 
-    The parts of a key, `key/NAME`, have curves too. With no `keys`, every number has, however it is nested.
+    If `keys` is None, every number has a curve, however it is nested.
     """
 
     def __init__(self, path: Path, keys: Sequence[str] | None, lists: Sequence[str] = ()) -> None:
@@ -114,7 +114,6 @@ def _numbers(rows: list[dict[str, Any]]) -> dict[str, Sequence[Any]]:
 
 
 def parse_row(line: bytes) -> dict[str, Any]:
-    """Empty for a damaged line, which the logs keep and their readers pass over."""
     try:
         row = from_json(line)  # several times as fast as json.loads
     except ValueError:

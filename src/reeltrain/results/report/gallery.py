@@ -1,4 +1,4 @@
-"""The page's samples, as small copies: a row for each prompt, and a column for each of a few steps."""
+"""The report's samples as small copies: a row for each prompt, and a column for each of a few steps."""
 
 import io
 import logging
@@ -30,7 +30,7 @@ _GIF_FPS = 12
 
 
 class Previews:
-    """Each copy is made once, and kept in `folder` for as long as its sample is unchanged."""
+    """Small copies of samples, cached in `folder`."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -47,7 +47,6 @@ class Previews:
             return None
 
     def of(self, sample: Path) -> Path:
-        """A sample that is small already is its own copy."""
         stat = sample.stat()
         if stat.st_size <= SMALL_BYTES:
             return sample
@@ -60,7 +59,7 @@ class Previews:
 
 
 def _fitted(width: int, height: int, pixels: int) -> tuple[int, int]:
-    """By area, so that a wide strip stays readable. The sides are even, as H.264 needs."""
+    """Returns a size of at most `pixels` in area, with the even sides that H.264 needs."""
     scale = min(1, math.sqrt(pixels / (width * height)))
     return max(int(width * scale) // 2 * 2, 2), max(int(height * scale) // 2 * 2, 2)
 
@@ -114,16 +113,25 @@ ROWS = 8
 _KINDS = {".mp4": "video/mp4", ".png": "image/png", ".jpg": "image/jpeg"}
 
 
+def samples_by_prompt(folder: RunFolder, last_step: int) -> dict[tuple[int, str], dict[int, str]]:
+    """Returns file names by (prompt number, title) and step. Files after `last_step` are from a killed attempt."""
+    titles, found = Titles.read(folder), defaultdict[tuple[int, str], dict[int, str]](dict)
+    for name, step, number in samples_in(folder):
+        if step <= last_step:
+            found[number, titles.of(number, name)][step] = name
+    return found
+
+
 class Gallery:
-    """The samples in view at first travel inside the page. The page's script finds all others in `samples/`."""
+    """Embeds the samples that are visible at first. page.js loads the others from `samples/`."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
         self._previews = Previews(folder.path / ".previews")
 
     def html(self, last_step: int, best_step: int | None) -> Markup | None:
-        titles = Titles.read(self._folder)
-        found = self._find(titles, last_step)
+        start, found = Titles.read(self._folder).start, samples_by_prompt(self._folder, last_step)
+        found = dict(sorted(found.items(), key=lambda row: (row[0][0], -max(row[1]))))
         if not found:
             return None
         steps = sorted({step for row in found.values() for step in row})
@@ -132,7 +140,7 @@ class Gallery:
             tag(
                 "div",
                 tag("h3", title),
-                tag("div", (self._cell(row[s], s, best_step, titles.start) for s in shown if s in row), class_="strip"),
+                tag("div", (self._cell(row[s], s, best_step, start) for s in shown if s in row), class_="strip"),
                 class_="card prompt",
             )
             for (_, title), row in list(found.items())[:ROWS]
@@ -152,20 +160,12 @@ class Gallery:
             "best": best_step,
             "rows": ROWS,
             "prompts": prompts,
-            "start": titles.start,
+            "start": start,
             "sound": any(_has_sound(self._folder.samples / row[max(row)]) for row in list(found.values())[:ROWS]),
         }
         return tag(
             "div", tag("div", class_="controls"), tag("div", rows, class_="rows"), json_block(index), id="gallery"
         )
-
-    def _find(self, titles: Titles, last_step: int) -> dict[tuple[int, str], dict[int, str]]:
-        """File names by prompt and step. Those after `last_step` were left by an attempt that was killed."""
-        found: dict[tuple[int, str], dict[int, str]] = defaultdict(dict)
-        for name, step, number in samples_in(self._folder):
-            if step <= last_step:
-                found[number, titles.of(number, name)][step] = name
-        return dict(sorted(found.items(), key=lambda row: (row[0][0], -max(row[1]))))
 
     def _cell(self, name: str, step: int, best_step: int | None, start: str) -> Markup:
         link, copy = f"{self._folder.samples.name}/{name}", self._previews.embedded(self._folder.samples / name)
@@ -182,7 +182,7 @@ class Gallery:
 
 
 def _overview(steps: list[int], best_step: int | None) -> list[int]:
-    """The first, the last, the best, and others evenly between."""
+    """Returns the first, last and best step, and others evenly between."""
     if len(steps) <= COLUMNS:
         return steps
     chosen = [steps[round(column * (len(steps) - 1) / (COLUMNS - 1))] for column in range(COLUMNS)]

@@ -28,7 +28,7 @@ def join(content: Content) -> Markup:
 
 
 def tag(name: str, /, *content: Content, **attributes: object) -> Markup:
-    """`class_` is `class`, and `data_step` is `data-step`. An attribute that is None or False is left out."""
+    """Returns an element. `class_` gives `class`, `data_x` gives `data-x`, and None or False gives no attribute."""
     written = "".join(
         f" {key.rstrip('_').replace('_', '-')}" + ("" if value is True else f'="{_quoted(value)}"')
         for key, value in attributes.items()
@@ -48,7 +48,7 @@ def table(headings: Sequence[Content], rows: Iterable[Sequence[Content]]) -> Mar
 
 
 def json_block(value: object) -> Markup:
-    """For the page's script to read. With no `<`, nothing in it can end the element."""
+    """Embeds JSON for the page's script, with `<` escaped so that nothing can close the element."""
     text = json.dumps(value, separators=(",", ":")).replace("<", "\\u003c")
     return tag("script", Markup(text), type="application/json")
 
@@ -61,23 +61,22 @@ def section(title: str, parts: list[Markup | None], layout: str | None = None) -
     return tag("section", tag("h2", title), tag("div", parts, class_=layout)) if any(parts) else None
 
 
+def document(title: str, head: Content, body: Markup) -> bytes:
+    viewport = tag("meta", name="viewport", content="width=device-width, initial-scale=1")
+    head = tag("head", tag("meta", charset="utf-8"), viewport, tag("title", f"{title} \u00b7 reeltrain"), head)
+    page = "<!doctype html>\n" + tag("html", head, body, lang="en")
+    return page.encode(errors="backslashreplace")  # a file name need not be valid Unicode
+
+
 def write_page(file: Path, title: str, *content: Content, footer: str = "Trained with reeltrain") -> None:
     style, script = ((files(__package__) / name).read_text(encoding="utf-8") for name in ("page.css", "page.js"))
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    # The browser itself then refuses any other script, and any other host.
+    # The browser then refuses any other script or host.
     policy = (
         f"default-src 'none'; script-src 'sha256-{digest}'; style-src 'unsafe-inline'; "
         "img-src 'self' file: data:; media-src 'self' file: data:"
     )
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=policy),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{title} \u00b7 reeltrain"),
-        tag("style", Markup(style)),
-    )
+    head = tag("meta", http_equiv="Content-Security-Policy", content=policy), tag("style", Markup(style))
     body = tag("body", tag("main", content), tag("footer", footer), tag("script", Markup(script)))
-    page = "<!doctype html>\n" + tag("html", head, body, lang="en")
     with atomic_file(file, durable=False) as partial:
-        partial.write_bytes(page.encode(errors="backslashreplace"))  # a file name need not be valid Unicode
+        partial.write_bytes(document(title, head, body))

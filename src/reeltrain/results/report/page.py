@@ -12,8 +12,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-import yaml
-
 from reeltrain.core.errors import first_line
 from reeltrain.core.progress import count_of
 from reeltrain.results.report.charts import METRICS, Chart, figure, run_charts, score_charts, short_number, write_plot
@@ -31,15 +29,21 @@ def run_name(folder: RunFolder) -> str:
     return f"{path.parent.name}-{path.name}" if RunFolder(path.parent).is_pair else path.name
 
 
+def recipe_facts(recipe: Mapping[str, Any]) -> list[str]:
+    model, rank = str(recipe.get("model", {}).get("name", "")), recipe.get("lora", {}).get("rank")
+    return [
+        Path(model).name if Path(model).is_absolute() else model,
+        f"LoRA of rank {rank}" if rank else "full training",
+    ]
+
+
 def header(name: str, recipe: Mapping[str, Any], metrics: Mapping[str, Curve], step: int, *, ended: bool) -> Markup:
-    train, model = recipe.get("train", {}), recipe.get("model", {}).get("name", "")
+    train = recipe.get("train", {})
     epoch = metrics["epoch"].last if "epoch" in metrics else 0
     done = max(step / (train.get("steps") or float("inf")), epoch / (train.get("epochs") or float("inf")))
     state = "Training" if not ended else "Finished" if done >= 1 else "Stopped"
-    rank = recipe.get("lora", {}).get("rank")
     facts = [
-        Path(model).name if Path(model).is_absolute() else model,
-        f"LoRA of rank {rank}" if rank else "full training" if recipe else "",
+        *(recipe_facts(recipe) if recipe else ()),
         f"batch of {train['batch_size']}" if train.get("batch_size") else "",
         f"written {datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
     ]
@@ -55,7 +59,7 @@ def header(name: str, recipe: Mapping[str, Any], metrics: Mapping[str, Curve], s
 def tiles(
     recipe: Mapping[str, Any], metrics: Mapping[str, Curve], charts: Mapping[str, Chart], best: Best | None, step: int
 ) -> Markup:
-    def lately(key: str) -> float:
+    def latest(key: str) -> float:
         return float(charts[key].lines[0].points.mean[-1])
 
     steps = recipe.get("train", {}).get("steps")
@@ -63,13 +67,13 @@ def tiles(
     notes = [f"of {steps:,}" if steps else "", f"{skips:,} skipped" if skips else ""]
     shown = [("Step", f"{step:,}", ", ".join(filter(None, notes)))]
     if "loss" in metrics:
-        shown.append(("Training loss", short_number(lately("loss")), "recent average"))
+        shown.append(("Training loss", short_number(latest("loss")), "recent average"))
     if best:
         figure = "held-out loss" if best.key == "loss" else best.key.upper()
         shown.append((f"Best {figure}", short_number(best.value), f"at step {best.step:,}"))
     if "step_seconds" in metrics:
-        mfu = f", {lately('mfu'):.0f}% MFU" if "mfu" in charts else ""
-        shown.append(("Speed", f"{lately('seconds'):.3g} s", f"per step{mfu}"))
+        mfu = f", {latest('mfu'):.0f}% MFU" if "mfu" in charts else ""
+        shown.append(("Speed", f"{latest('seconds'):.3g} s", f"per step{mfu}"))
         epochs = f"{short_number(round(metrics['epoch'].last, 1))} epochs" if "epoch" in metrics else ""
         shown.append(("Time in steps", duration(metrics["step_seconds"].total), epochs))
     if "memory" in charts:
@@ -107,7 +111,7 @@ def buckets(path: Path) -> Markup:
         (f"{row['frames']}", f"{row['width']} \u00d7 {row['height']}", f"{row['clips']:,}", _bar(row["clips"], most))
         for row in rows[:_MOST_ROWS]
     )
-    note = f"{count_of(total, 'clip')} in {count_of(len(rows), 'shape')}.{_rest(len(rows), path)}"
+    note = f"{count_of(total, 'clip')} in {count_of(len(rows), 'shape')}.{_truncation_note(len(rows), path)}"
     return _card("Buckets", note, table(("Frames", "Width \u00d7 height", "Clips", ""), cells))
 
 
@@ -128,7 +132,7 @@ def skipped(path: Path) -> Markup:
             cells.append((clipped(row["path"]), clipped(row["reason"])))
     if not cells:
         return _card("Skipped files", "None.")
-    note = f"{count_of(reasons.total(), 'file')}.{_rest(reasons.total(), path, len(cells))}"
+    note = f"{count_of(reasons.total(), 'file')}.{_truncation_note(reasons.total(), path, len(cells))}"
     common = [(f"{count:,}", clipped(reason)) for reason, count in reasons.most_common(5) if count > 1]
     summary = table(("Files", "Commonest reasons"), common) if common else None
     return _card("Skipped files", note, summary, table(("File", "Reason"), cells))
@@ -155,7 +159,7 @@ def _card(title: str, note: str, *content: Content) -> Markup:
 
 
 def _rows(path: Path) -> Iterator[dict[str, Any]]:
-    # Unlike the faster parser, json accepts what stands for the undecodable bytes of a file name.
+    # Unlike the faster parser, json accepts the surrogates of an undecodable file name.
     with open(path, "rb") as file:
         yield from map(json.loads, file)
 
@@ -177,7 +181,7 @@ def clipped(value: object) -> str:
 
 
 def _without_home(text: str) -> str:
-    """Pages get shared, and a home folder carries its owner's name."""
+    """Replaces the home folder with ~, since pages get shared and it has its owner's name."""
     return re.sub(rf"(?<![\w.-]){re.escape(os.path.expanduser('~'))}(?=[/\\])", "~", text)
 
 
@@ -185,7 +189,7 @@ def _number(value: float | None) -> str:
     return "" if value is None else short_number(value)
 
 
-def _rest(total: int, path: Path, shown: int = _MOST_ROWS) -> str:
+def _truncation_note(total: int, path: Path, shown: int = _MOST_ROWS) -> str:
     return f" {shown} are listed here, and all in {path.name}." if total > shown else ""
 
 
@@ -197,8 +201,6 @@ T = TypeVar("T")
 
 
 class RunLogs:
-    """Of one network."""
-
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
         self.metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
@@ -206,7 +208,6 @@ class RunLogs:
         self.scores = LogCurves(folder.scores, ("kvd", "kvd_error", "fvd", "fvd_error"))
 
     def charts(self, best: Best | None, step: int) -> dict[str, Chart]:
-        """After reading what the logs have gained."""
         for log in (self.metrics, self.held_out, self.scores):
             log.catch_up()
         scored = score_charts(self.scores.curves, best, step)
@@ -214,41 +215,40 @@ class RunLogs:
 
 
 class Report:
-    """Keep one for the length of a run: each `write` reads only what has changed. Logs may only grow meanwhile.
+    """A run's page, which each `write` updates from what has changed. Logs may only grow meanwhile.
 
-    The runs of a pair share one page, with their joint samples and the curves of each.
+    The runs of a pair share one page, and `folder` is the run that is training.
     """
 
     def __init__(self, folder: RunFolder) -> None:
-        """`folder` is that of the network that is being trained."""
         self._folder, self._shown = folder, folder.shown_in
         self._logs = {run.title or "Training": RunLogs(run) for run in self._shown.networks.values()}
         self._gallery = Gallery(self._shown)
-        self._made: dict[tuple[Callable[..., Any], Path], tuple[object, Any]] = {}
+        self._cache: dict[tuple[Callable[..., Any], Path], tuple[object, Any]] = {}
 
     def write(self, step: int, *, ended: bool = False) -> None:
         folder, name, is_pair = self._folder, run_name(self._shown), len(self._logs) > 1
-        recipe = self._of_file(_read_recipe, folder.recipe) or {}
+        recipe = self._cached(_read_recipe, folder.recipe) or {}
         summaries, sections, reached = [], [], []
         for number, (title, logs) in enumerate(self._logs.items()):
             metrics, is_training = logs.metrics.curves, logs.folder.path == folder.path
-            own_step = step if is_training else max(logs.folder.steps(), default=0)
+            last_step = step if is_training else max(logs.folder.steps(), default=0)
             # A new best step is scored first, and saved afterwards.
             best = logs.folder.best(*([step] if is_training and step and not ended else []))
-            charts = logs.charts(best, own_step)
+            charts = logs.charts(best, last_step)
             figures = [figure(f"{key}-{number}" if is_pair else key, chart) for key, chart in charts.items()]
-            summary = tiles(recipe, metrics, charts, best, own_step)
+            summary = tiles(recipe, metrics, charts, best, last_step)
             summaries.append(section(title, [summary]) if is_pair else summary)
-            sections.append(section(title, [*figures, self._of_file(layer_norms, logs.folder.layer_norms)], "grid"))
-            reached.append((own_step, metrics))
+            sections.append(section(title, [*figures, self._cached(layer_norms, logs.folder.layer_norms)], "grid"))
+            reached.append((last_step, metrics))
             if "loss" in charts and is_training:
                 write_plot(charts["loss"], folder.loss_plot)
         behind, metrics = min(reached, key=lambda pair: pair[0])
         data = [
-            self._of_file(first_batch, folder.first_batch),
-            self._of_file(items, folder.items),
-            self._of_file(buckets, folder.buckets),
-            self._of_file(skipped, folder.skipped),
+            self._cached(first_batch, folder.first_batch),
+            self._cached(items, folder.items),
+            self._cached(buckets, folder.buckets),
+            self._cached(skipped, folder.skipped),
         ]
         write_page(
             self._shown.report,
@@ -258,27 +258,27 @@ class Report:
             section("Samples", [self._gallery.html(behind, best.step if best and not is_pair else None)]),
             sections,
             section("Data", data, "grid"),
-            section("Recipe", [self._of_file(recipe_panel, self._shown.recipe)]),
+            section("Recipe", [self._cached(recipe_panel, self._shown.recipe)]),
         )
 
-    def _of_file(self, make: Callable[[Path], T], path: Path) -> T | None:
-        """`make(path)`, done again only when the file has changed. None if there is no such file."""
+    def _cached(self, make: Callable[[Path], T], path: Path) -> T | None:
+        """Returns `make(path)`, cached until the file changes, or None if there is no file."""
         if not path.exists():
             return None
         stat = path.stat()
         stamp = (stat.st_size, stat.st_mtime_ns)
-        if (make, path) not in self._made or self._made[make, path][0] != stamp:
-            self._made[make, path] = stamp, make(path)
-        return self._made[make, path][1]
+        if (make, path) not in self._cache or self._cache[make, path][0] != stamp:
+            self._cache[make, path] = stamp, make(path)
+        return self._cache[make, path][1]
 
 
 def _read_recipe(path: Path) -> dict[str, Any]:
-    return yaml.safe_load(path.read_bytes())
+    return RunFolder(path.parent).read_recipe()
 
 
-_SHARE_OF_RUN = 0.005
+_MOST_OVERHEAD = 0.005
 _SHORTEST_PAUSE_SECONDS = 10.0
-_LONGEST_PAUSE_SECONDS = 600.0  # a write may only seem slow, because the process was suspended
+_LONGEST_PAUSE_SECONDS = 600.0  # a suspended process makes a write seem slow
 
 
 class ReportWriter:
@@ -294,13 +294,13 @@ class ReportWriter:
             self.write(step)
 
     def write(self, step: int, *, ended: bool = False) -> None:
-        if not self._folder.path.is_dir():  # it has been moved, and only a save is worth making it anew
+        if not self._folder.path.is_dir():  # it was moved, and only a checkpoint is worth recreating it
             return
         started = self._clock()
         try:
             self._report.write(step, ended=ended)
             self._failure = None
-        except Exception as error:  # no fault of the report is worth a run
+        except Exception as error:  # a failed report must not end the run
             if type(error) is not self._failure:
                 logger.warning(
                     "Cannot write %s: %s. Training is not affected, and it will be tried again.",
@@ -310,4 +310,4 @@ class ReportWriter:
                 )
             self._failure = type(error)
         now = self._clock()
-        self._due = now + min(max((now - started) / _SHARE_OF_RUN, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)
+        self._due = now + min(max((now - started) / _MOST_OVERHEAD, _SHORTEST_PAUSE_SECONDS), _LONGEST_PAUSE_SECONDS)

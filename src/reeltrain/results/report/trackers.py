@@ -1,7 +1,6 @@
-"""Experiment trackers.
+"""Experiment trackers, on each service's client.
 
-They use each service's own client. accelerate's wrappers take no video, and they need its global state, which
-would choose a device and join the job a second time.
+accelerate's wrappers take no video, and their global state would choose a device and join the job a second time.
 """
 
 import importlib.util
@@ -96,13 +95,13 @@ class WeightsAndBiases:
             resume="allow",
             reinit="create_new",
             dir=folder,
-            # By default it takes over the terminal, and waits for a login or for the network without end.
+            # By default wandb takes over the terminal, and waits forever for a login or the network.
             settings=wandb.Settings(
                 console="off", quiet=True, login_timeout=_LOGIN_SECONDS, finish_timeout=_FINISH_SECONDS
             ),
         )
         self._run.config.update(run.recipe.to_dict(), allow_val_change=True)
-        # Its own counter cannot go back, so it would drop the steps that a resumed run repeats.
+        # wandb's step counter cannot go back, so it would drop the steps that a resumed run repeats.
         self._run.define_metric("*", step_metric="step")
 
     def log_numbers(self, step: int, numbers: Mapping[str, float]) -> None:
@@ -124,7 +123,7 @@ class Comet:
         os.environ.setdefault("COMET_DISABLE_AUTO_LOGGING", "1")  # or importing it patches other libraries
         import comet_ml
 
-        # By default it also sends source code, the terminal's output and the environment, which may hold tokens.
+        # By default Comet also sends code, terminal output and the environment, which may hold tokens.
         config = comet_ml.ExperimentConfig(
             name=run.name,
             offline_directory=str(folder),
@@ -160,7 +159,6 @@ _SECRET_VARIABLES = ("WANDB_API_KEY", "COMET_API_KEY")
 class _Service(NamedTuple):
     tracker: type[Tracker]
     package: str
-    """Its name both for pip and for import."""
 
 
 _SERVICES = {
@@ -177,14 +175,14 @@ def require_trackers(config: TrackingConfig) -> None:
 
 
 class Trackers:
-    """The trackers of a run, as one. A tracker that fails is dropped, and the run goes on."""
+    """All of a run's trackers. A tracker that fails is dropped, and the run goes on."""
 
     def __init__(self, recipe: Recipe, folder: RunFolder, first_step: int) -> None:
         self._folder = folder
         self._every = recipe.tracking.every
         self._working: dict[str, Tracker] = {}
         for name in dict.fromkeys(recipe.tracking.trackers):
-            with self._dropping_on_failure(name):
+            with self._guarded(name):
                 files = (recipe.tracking.dir or folder.path / "trackers") / name
                 files.mkdir(parents=True, exist_ok=True)
                 run = TrackedRun(_run_id(folder), run_name(folder), recipe, first_step)
@@ -207,14 +205,14 @@ class Trackers:
 
     def sampled(self, step: int, files: Sequence[Path]) -> None:
         for name, tracker in list(self._working.items()):
-            with self._dropping_on_failure(name):
+            with self._guarded(name):
                 titles = Titles.read(self._folder)
                 for number, file in enumerate(files):
                     tracker.log_sample(step, f"samples/{number}", titles.of(number, file.name), file)
 
     def close(self) -> None:
         for name in list(self._working):
-            with self._dropping_on_failure(name):
+            with self._guarded(name):
                 self._working.pop(name).close()
 
     def _log(self, step: int, values: Mapping[str, Any]) -> None:
@@ -224,11 +222,11 @@ class Trackers:
             if isinstance(value, int | float) and math.isfinite(value)
         }
         for name, tracker in list(self._working.items()):
-            with self._dropping_on_failure(name):
+            with self._guarded(name):
                 tracker.log_numbers(step, numbers)
 
     @contextmanager
-    def _dropping_on_failure(self, name: str) -> Iterator[None]:
+    def _guarded(self, name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:  # noqa: BLE001  (the clients share no error type)

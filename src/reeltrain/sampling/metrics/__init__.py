@@ -1,1 +1,1 @@
-"""Measuring how like real clips a set of videos is."""
+"""FVD, KVD and the search for copies of training clips."""

@@ -25,11 +25,11 @@ PAPERS_COUNT = 2048
 
 @dataclass(frozen=True)
 class Protocol:
-    """The defaults read both sides alike: the first 16 frames of every clip."""
+    """How clips are read for a score. By default both sides give the first 16 frames of every clip."""
 
     frames: int = 16
     size: int | None = None
-    """The side of the central square. None is that of the real clips, or the detector's if that is smaller."""
+    """The side of the centre crop. None is the real clips' side, or the detector's if that is smaller."""
     count: int | None = None
     """The most clips of each side."""
     fps: float | None = None
@@ -76,7 +76,6 @@ class Footage:
     """The videos at one path that are long enough to be scored."""
 
     config: DataConfig
-    """With the protocol's length and rate."""
     items: list[Item]
     skipped: list[Skip]
 
@@ -107,14 +106,13 @@ class Footage:
     def cuts(
         self, size: int, seed: int, *, count: int | None = None, offset: str = "first", choice: str = "random"
     ) -> list[Cut]:
-        """One of each video."""
         places: Sequence[int] = range(len(self.items))
         if count and choice == "random":
             places = sorted(rng.generator(seed, "scored clips").permutation(len(places))[:count].tolist())
         sampler, cuts = ClipSampler(self.config, Geometry()), []
         for item in (self.items[place] for place in places[:count]):
             clip = sampler.clip(item, 0, (size, size))
-            if offset == "random":  # of any frame, where training's windows start on multiples of the stride
+            if offset == "random":  # any frame, whereas training's windows start on multiples of the stride
                 spare = max(item.length - 1 - int((clip.shape.frames - 1) * clip.window.step), 0)
                 skipped = int(rng.uniform(seed, item.digest, item.record.start_frame, "scored offset") * (spare + 1))
                 clip = clip._replace(window=clip.window._replace(first=clip.window.first + skipped))
@@ -123,7 +121,7 @@ class Footage:
 
 
 def usual_fps(cuts: Sequence[Cut]) -> float | None:
-    """None for folders of frames, which have no rate."""
+    """Returns the commonest frame rate, which is None for folders of frames."""
     [(fps, _)] = Counter(cut.fps and round(cut.fps, 3) for cut in cuts).most_common(1)
     return fps
 
@@ -131,7 +129,7 @@ def usual_fps(cuts: Sequence[Cut]) -> float | None:
 def trained_cuts(
     sampler: ClipSampler, items: Sequence[Item], variants: int, frames: int, size: tuple[int, int]
 ) -> Iterator[Cut]:
-    """The first `frames` of each distinct window that a run cuts. Every item comes before any comes twice."""
+    """Yields the first `frames` of each distinct training window, one variant of all items at a time."""
     seen = set()
     for variant in range(variants):
         for item in (part for whole in items for part in whole.shots or (whole,)):

@@ -46,7 +46,7 @@ class Comparison:
     device: str
 
     def of_folder(self, generated: Path) -> dict[str, Any] | None:
-        """None on all ranks but the main one."""
+        """Scores a folder of videos. Returns None on all ranks but the main one."""
         if place_in_job().rank:
             return None
         cache = self._feature_cache(self._device())
@@ -55,7 +55,7 @@ class Comparison:
         return scorer.score(footage, *self._training(scorer, None))
 
     def of_model(self, model: TrainedModel, source: str, ema: bool | None, out: Path | None) -> dict[str, Any] | None:
-        """Ranks share the sampling. Everything else comes before it, so that no mistake waits for hours."""
+        """Samples on all ranks and scores on the main one. Checks come first, since sampling can take hours."""
         with ExitStack() as held:
             self._device()
             world = held.enter_context(join(ParallelConfig(), self.device))
@@ -122,14 +122,14 @@ class Comparison:
             )
 
     def _training(self, scorer: Scorer, model: TrainedModel | None) -> tuple[list[Cut], Path | None]:
-        """Those that are named, or else the run's own, or else the real ones."""
+        """Returns the clips to search for copies: `--training`, or else the run's data, or else the real clips."""
         if not self.nearest:
             return [], None
         if self.training:
             footage = self._footage(DatasetConfig(path=self.training), "--training", self.protocol.real_stride)
             return scorer.every_cut(footage), self.training.absolute()
-        if model and (own := model.recipe.data.path):
+        if model and (path := model.recipe.data.path):
             if generating.has_own_data(model) and (cuts := generating.training_cuts(model, self.protocol, scorer.size)):
-                return cuts, own.absolute()
-            logger.warning("The run's clips (%s) are gone or too short, so samples are matched with REAL's.", own)
+                return cuts, path.absolute()
+            logger.warning("The run's clips (%s) are gone or too short, so samples are matched with REAL's.", path)
         return scorer.every_cut(scorer.footage), self.real.require_path()

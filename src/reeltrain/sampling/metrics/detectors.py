@@ -30,18 +30,18 @@ from reeltrain.sampling.metrics.clips import Cut
 from reeltrain.sampling.metrics.i3d import read_i3d
 
 _VERSION = 1
-"""Part of each detector's digest. Raise it with any change to the features, so that cached ones are made again."""
+"""Part of each detector's digest. Raise it when the features change, to invalidate cached ones."""
 _FRAMES_AT_ONCE = 128
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
 class Detector(ABC):
-    """Making one reads a config at most. The weights reach the device with the first clip, and leave on `unload`."""
+    """A feature extractor. Its weights load with the first clip, and leave the device on `unload`."""
 
     kind: ClassVar[str]
     fewest_frames: ClassVar[int] = 2
     side: int
-    """Of the largest frames that the network is given."""
+    """The side of the network's largest input."""
 
     def __init__(self, location: Location, device: torch.device) -> None:
         self.location, self.device = location, device
@@ -49,7 +49,6 @@ class Detector(ABC):
 
     @cached_property
     def digest(self) -> str:
-        """Of all that decides the features."""
         weights = [file_digest(file) for file in self.location.weight_files()]
         return digest_of(_VERSION, self.kind, weights, significant(self.location.config()))
 
@@ -60,7 +59,7 @@ class Detector(ABC):
             )
 
     def batch_size(self, frames: int) -> int:
-        """A CPU gains nothing from a batch, and without one a clip's features are always the same to the bit."""
+        """Returns 1 on a CPU, where batching gains nothing and would change the features' last bits."""
         return 1 if self.device.type == "cpu" else max(_FRAMES_AT_ONCE // frames, 1)
 
     @torch.no_grad()
@@ -121,7 +120,7 @@ class Kinetics(Detector):
         return i3d.I3D(read_i3d(self.location.weight_files()[0]))
 
     def _resized(self, frames: Tensor) -> Tensor:
-        """With no antialiasing, as in the papers."""
+        """Resizes without antialiasing, as the papers do."""
         return functional.interpolate(frames, (self.side, self.side), mode="bilinear") * 2 - 1
 
     def _embed(self, network: Any, pixels: Tensor) -> Tensor:
@@ -168,7 +167,7 @@ class Dino(Detector):
         return read_pretrained(AutoModel, self.location, torch.float32)
 
     def _input_side(self, side: int) -> int:
-        """Enlarging small frames further would add work and no detail."""
+        """Returns a side near the frames', since enlarging them further would add work and no detail."""
         return min(max(-(-side // self._patch), self._FEWEST_PATCHES), self._MOST_PATCHES) * self._patch
 
     def _embed(self, network: Any, pixels: Tensor) -> Tensor:
@@ -180,14 +179,14 @@ class Dino(Detector):
 
 
 def _normalised(features: Tensor) -> Tensor:
-    """To the scale for which KVD's kernel is made."""
+    """Scales features as KVD's kernel expects."""
     return functional.layer_norm(features, features.shape[-1:])
 
 
 _CHANNEL_GROUPS = 32
 _LONG_LAG = 4
 _NOISE = 0.05  # a change this small is that of compression
-# Of dinov2-small on real footage: the usual value, and a weight that gives motion as much say as appearance has.
+# The typical value of dinov2-small on real footage, and a weight that balances motion and appearance.
 _CHANGE, _JERK, _DRIFT = (0.5, 6.0), (0.55, 12.0), (0.0, 10.0)
 
 
@@ -216,7 +215,7 @@ _BY_MODEL_TYPE: dict[str, type[Detector]] = {"vjepa2": VideoJepa, "dinov2": Dino
 
 
 def load_detector(name: str | Path, device: torch.device | str = "cpu", key: str = "--features") -> Detector:
-    """`name` is an I3D file, or a V-JEPA 2 or DINOv2 model on disk or on the hub. `key` is for messages."""
+    """Opens an I3D file, or a V-JEPA 2 or DINOv2 model on disk or on the hub. `key` names the option in errors."""
     location = locate(str(name), key)
     detector = Kinetics if location.is_file else _BY_MODEL_TYPE.get(location.config().get("model_type", ""))
     if detector is None:
@@ -230,34 +229,32 @@ def load_detector(name: str | Path, device: torch.device | str = "cpu", key: str
 _ROLE = "features"
 
 
-class Described(NamedTuple):
+class ClipFeatures(NamedTuple):
     cuts: list[Cut]
-    """Those that decoded."""
-    features: np.ndarray
-    """[N, D]"""
+    features: np.ndarray  # [N, D], a row for each cut that could be decoded
     skipped: list[Skip]
 
 
 @dataclass
 class FeatureCache:
-    """It holds the pixels of one batch, and of one clip for each worker."""
+    """Extracts each clip's features once. Only one batch, and one clip per worker, are in memory."""
 
     detector: Detector
     folder: CacheFolder
     workers: int
     _failures: dict[str, str] = field(default_factory=dict)
 
-    def describe(self, cuts: Sequence[Cut], title: str) -> Described:
+    def describe(self, cuts: Sequence[Cut], title: str) -> ClipFeatures:
         keys = [self._key(cut) for cut in cuts]
         rows = {key: entry[_ROLE].numpy() for key in keys if (entry := read_entry(self.folder.entry(_ROLE, key)))}
         missing = {key: cut for key, cut in zip(keys, cuts, strict=True) if not (key in rows or key in self._failures)}
         rows |= self._extract(missing, title)
         found = [(cut, rows[key]) for cut, key in zip(cuts, keys, strict=True) if key in rows]
         skipped = [Skip(cut.name, self._failures[key]) for cut, key in zip(cuts, keys, strict=True) if key not in rows]
-        return Described([cut for cut, _ in found], np.array([row for _, row in found], np.float32), skipped)
+        return ClipFeatures([cut for cut, _ in found], np.array([row for _, row in found], np.float32), skipped)
 
     def keep(self, cuts: Sequence[Cut], owner: Path) -> None:
-        """`cache --prune` spares these for as long as `owner` exists."""
+        """Protects these entries from `cache --prune` for as long as `owner` exists."""
         keys = list(map(self._key, cuts))
         claim(self.folder, owner.absolute(), f"{_ROLE} {digest_of(keys)}", keys)
 

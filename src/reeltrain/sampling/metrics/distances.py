@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from reeltrain.core import rng
 
-_ROWS_AT_ONCE = 128  # of a matrix of all pairs, which is never held whole
+_ROWS_AT_ONCE = 128  # the matrix of all pairs is never held whole
 _FOLDS = 10
 
 
@@ -31,9 +31,9 @@ def kernel_distance(a: ArrayLike, b: ArrayLike) -> float:
 
 
 def standard_error(distance: Callable[[ArrayLike, ArrayLike], float], a: ArrayLike, b: ArrayLike) -> float | None:
-    """How far `distance` would scatter over other sets of these sizes. None if a set has only two rows.
+    """Returns the jackknife standard error of `distance`, or None if a set has only two rows.
 
-    A jackknife, which leaves out a tenth of one set at a time. A bootstrap would repeat rows, which biases both.
+    It leaves out a tenth of one set at a time. A bootstrap would repeat rows, which biases both distances.
     """
     a, b = _sets(a, b)
     if min(len(a), len(b)) < 3:
@@ -50,11 +50,11 @@ class Neighbour(NamedTuple):
     row: int
     distance: float
     ratio: float | None
-    """To the distance of the nearest row of another group. None if there is no other, or it is as good as equal."""
+    """`distance` over that of the nearest row in another group. None if there is none, or that one is 0."""
 
 
 def nearest(samples: ArrayLike, others: ArrayLike, groups: ArrayLike) -> list[Neighbour]:
-    """For each sample, the nearest of the `others`, each of which belongs to the one of `groups` in its place."""
+    """Returns each sample's nearest row of `others`. `groups` gives each row's group."""
     samples, others, groups = np.asarray(samples, np.float64), np.asarray(others, np.float64), np.asarray(groups)
     squares, found = np.einsum("nd,nd->n", others, others), []
     for block in _blocks(samples):
@@ -74,7 +74,7 @@ def _sets(a: ArrayLike, b: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _covariance_root(features: np.ndarray) -> np.ndarray:
-    """R [min(N, D), D], of which R'R is the covariance."""
+    """Returns R [min(N, D), D] such that R'R is the covariance."""
     centred = (features - features.mean(0)) / np.sqrt(len(features))
     return np.asarray(np.linalg.qr(centred, mode="r")) if len(centred) > centred.shape[1] else centred
 
@@ -89,7 +89,7 @@ def _kernel(products: np.ndarray, width: int) -> np.ndarray:
 
 
 def _sums(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """For each row of `a`, the sum of its kernel with the rows of `b`."""
+    """Returns the row sums of the kernel matrix of `a` and `b`."""
     return np.concatenate([_kernel(rows @ b.T, b.shape[1]).sum(1) for rows in _blocks(a)])
 
 

@@ -33,11 +33,10 @@ _BLOCKS = {
 _POOL_BEFORE = {"mixed_3b": (1, 3, 3), "mixed_4b": (3, 3, 3), "mixed_5b": (2, 2, 2)}
 
 Units = Mapping[str, tuple[Tensor, Tensor]]
-"""Each convolution's weight and bias."""
+"""The weight and bias of each convolution."""
 
 
 def unit_shapes() -> dict[str, tuple[int, ...]]:
-    """The shape of each convolution's weight."""
     units: dict[str, tuple[int, ...]] = {
         "conv3d_1a_7x7": (64, 3, 7),
         "conv3d_2b_1x1": (64, 64, 1),
@@ -131,12 +130,10 @@ _REMEDY = "Name StyleGAN-V's i3d_torchscript.pt or VideoGPT's i3d_pretrained_400
 
 
 class _Port(NamedTuple):
-    """One of the two ports of I3D to PyTorch."""
-
     norm: str
     epsilon: float
     renamed: Mapping[str, str]
-    """Its names for the last parts of ours, where they differ."""
+    """The port's names for parts of ours, where they differ."""
 
 
 # StyleGAN-V's file is hassony2's port, with TensorFlow's epsilon.
@@ -151,7 +148,7 @@ _VIDEOGPT = _Port("bn", 1e-5, {})
 
 
 def read_i3d(file: Path) -> Units:
-    """Each convolution, with its batch norm folded in."""
+    """Returns the convolutions, with their batch norms folded in."""
     find = _scripted(file) or {name.lower(): tensor for name, tensor in read_weights([file]).items()}.get
     port = _VIDEOGPT if find("conv3d_1a_7x7.batch3d.bias") is None else _STYLEGAN_V
 
@@ -164,13 +161,13 @@ def read_i3d(file: Path) -> Units:
 
     units = {}
     for unit, shape in unit_shapes().items():
-        theirs = ".".join(port.renamed.get(part, part) for part in unit.split("."))
-        weight = read(f"{theirs}.conv3d.weight", shape)
+        stored = ".".join(port.renamed.get(part, part) for part in unit.split("."))
+        weight = read(f"{stored}.conv3d.weight", shape)
         if unit == "logits":
-            bias = read(f"{theirs}.conv3d.bias", shape[:1])
+            bias = read(f"{stored}.conv3d.bias", shape[:1])
         else:
             mean, variance, shift, scale = (
-                read(f"{theirs}.{port.norm}.{name}", shape[:1])
+                read(f"{stored}.{port.norm}.{name}", shape[:1])
                 for name in ("running_mean", "running_var", "bias", "weight")
             )
             scale = scale * torch.rsqrt(variance + port.epsilon)
@@ -180,7 +177,7 @@ def read_i3d(file: Path) -> Units:
 
 
 def _scripted(file: Path) -> Callable[[str], object] | None:
-    """Finds a TorchScript archive's tensors by name; None for another kind of file. Its code is never read."""
+    """Returns a lookup of a TorchScript archive's tensors, or None for another kind of file. Its code is never read."""
     if not zipfile.is_zipfile(file):
         return None
     try:
@@ -204,7 +201,7 @@ def _scripted(file: Path) -> Callable[[str], object] | None:
 
 
 class _TensorsOnly(pickle.Unpickler):
-    """torch.load refuses TorchScript under `weights_only`, and torch.jit.load would compile the archive's code."""
+    """Reads only tensors. torch.load refuses TorchScript under `weights_only`, and torch.jit.load compiles its code."""
 
     def __init__(self, archive: zipfile.ZipFile, top: str) -> None:
         super().__init__(archive.open(f"{top}/data.pkl"))
@@ -212,7 +209,7 @@ class _TensorsOnly(pickle.Unpickler):
         self._storages: dict[str, Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        """Everything given out is made anew, since a pickle can set the attributes of what it gets."""
+        """Returns fresh objects only, since a pickle can set attributes on what it gets."""
         if module.partition(".")[0] == "__torch__":  # a module becomes the dictionary of its attributes
             return type("Module", (dict,), {"__setstate__": dict.update})
         if module == "torch.jit._pickle":  # type tags on lists, such as a kernel's size

@@ -12,7 +12,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.progress import count_of
 from reeltrain.data.records import Skip
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, PRESETS, Cut, Footage, Protocol, usual_fps
-from reeltrain.sampling.metrics.detectors import Described, FeatureCache
+from reeltrain.sampling.metrics.detectors import ClipFeatures, FeatureCache
 from reeltrain.sampling.metrics.distances import frechet_distance, kernel_distance, nearest, standard_error
 
 logger = logging.getLogger(__name__)
@@ -25,7 +25,6 @@ _SIZE_TOLERANCE = 0.8
 
 
 def distances(generated: np.ndarray, real: np.ndarray) -> dict[str, Any]:
-    """Each with its standard error."""
     figures: dict[str, Any] = {}
     for name, distance in (("fvd", frechet_distance), ("kvd", kernel_distance)):
         figures |= {name: distance(generated, real), f"{name}_error": standard_error(distance, generated, real)}
@@ -38,14 +37,13 @@ def with_error(value: float, error: float | None) -> str:
 
 @dataclass
 class Scorer:
-    """The real side is described when it is made, so that its mistakes show before any sampling."""
+    """Scores videos against real clips, whose features come first so that mistakes show before any sampling."""
 
     cache: FeatureCache
     protocol: Protocol
-    """With its size settled."""
     preset: str | None
     footage: Footage
-    real: Described
+    real: ClipFeatures
 
     @classmethod
     def against(cls, footage: Footage, protocol: Protocol, preset: str | None, cache: FeatureCache) -> "Scorer":
@@ -62,11 +60,11 @@ class Scorer:
         return self.protocol.size or self.cache.detector.side
 
     def every_cut(self, footage: Footage) -> list[Cut]:
-        """All of its videos, read as the real ones are."""
+        """Returns a clip of every video, cut as the real ones are."""
         return footage.cuts(self.size, self.protocol.seed, offset=self.protocol.real_offset)
 
     def score(self, footage: Footage, training: Sequence[Cut], training_path: Path | None) -> dict[str, Any]:
-        """What `score --json` prints. With no `training` clips, no nearest ones are looked for."""
+        """Returns what `score --json` prints. Copies are searched for only if there are `training` clips."""
         detector, real = self.cache.detector, self.real
         cuts = footage.cuts(self.size, self.protocol.seed, count=self.protocol.count)
         generated = _two_or_more(self.cache.describe(cuts, "Generated clips"), footage)
@@ -132,14 +130,14 @@ class Scorer:
         return [f"This is not the published {self.preset} protocol: {', and '.join(differences)}."] * bool(differences)
 
 
-def _two_or_more(described: Described, footage: Footage) -> Described:
+def _two_or_more(described: ClipFeatures, footage: Footage) -> ClipFeatures:
     if len(described.cuts) < 2:
         reasons = "".join(f"\n  {skip.path}: {skip.reason}" for skip in described.skipped[:5])
         raise ReeltrainError(f"Fewer than 2 videos of {footage.config.path} can be decoded. Repair them.{reasons}")
     return described
 
 
-def _side(footage: Footage, described: Described) -> dict[str, Any]:
+def _side(footage: Footage, described: ClipFeatures) -> dict[str, Any]:
     return {
         **_listed(footage.config.require_path(), described, footage.skipped),
         "side": footage.usual_side,
@@ -147,12 +145,12 @@ def _side(footage: Footage, described: Described) -> dict[str, Any]:
     }
 
 
-def _listed(path: Path, described: Described, skipped: Sequence[Skip] = ()) -> dict[str, Any]:
+def _listed(path: Path, described: ClipFeatures, skipped: Sequence[Skip] = ()) -> dict[str, Any]:
     return {"path": str(path), "clips": len(described.cuts), "skipped": [*map(asdict, [*skipped, *described.skipped])]}
 
 
-def _copying(generated: Described, training: Described, path: Path) -> dict[str, Any]:
-    """Nearest first. Windows and copies of one video count as one clip, so that they do not hide each other."""
+def _copying(generated: ClipFeatures, training: ClipFeatures, path: Path) -> dict[str, Any]:
+    """Returns the nearest training clips, copies first. Windows and duplicates of one video count as one clip."""
     rows = []
     if training.cuts:
         _, videos = np.unique([cut.item.digest for cut in training.cuts], return_inverse=True)
