@@ -26,6 +26,12 @@ GEMMA = {"hidden_size": 3840, "intermediate_size": 15360, "num_hidden_layers": 4
 QWEN_7B = {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
 QWEN_32B = {"hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64}
 BYT5 = {"model_type": "t5", "vocab_size": 1510, "d_model": 1472, "d_ff": 3584, "num_heads": 6, "num_layers": 12}
+CLIP_L = {"model_type": "clip_text_model", "hidden_size": 768, "intermediate_size": 3072, "num_attention_heads": 12}
+KANDINSKY = {  # from the configs in kandinskylab/kandinsky-5
+    "kandinsky-5-lite": {"model_dim": 1792, "ff_dim": 7168},
+    "kandinsky-5-pro": {"model_dim": 4096, "ff_dim": 16384, "time_dim": 1024, "axes_dims": (32, 48, 48)}
+    | {"num_text_blocks": 4, "num_visual_blocks": 60},
+}
 
 
 def stock(name: str, **changes: Any) -> dict[str, Any]:
@@ -49,6 +55,14 @@ def parts_of(model: str) -> dict[str, dict[str, Any]]:
             "vae": stock("AutoencoderKLHunyuanVideo15"),
             "text_encoder": text,
             "text_encoder_2": BYT5,
+        }
+    if model in KANDINSKY:
+        channels = {"in_visual_dim": 16, "out_visual_dim": 16, "visual_cond": True}
+        return {
+            "transformer": stock("Kandinsky5Transformer3DModel", **channels, **KANDINSKY[model]),
+            "vae": stock("AutoencoderKLHunyuanVideo"),
+            "text_encoder": {"model_type": "qwen2_5_vl", "text_config": QWEN_7B | {"num_key_value_heads": 4}},
+            "text_encoder_2": CLIP_L,
         }
     if model == "ltx-2":
         text = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"]}
@@ -89,6 +103,9 @@ CASES = [
     ("wan-14B", "4090", "model.quantize=fp8 data.max_pixels=921600"),
     ("ltx-video", "12GB", ""),
     ("hunyuan-video-1.5", "4090", "data.frames=61"),
+    ("kandinsky-5-lite", "4090", ""),
+    ("kandinsky-5-lite", "12GB", ""),
+    ("kandinsky-5-pro", "4090", "model.quantize=int8"),
     ("ltx-2", "4090", "model.quantize=int8"),
     ("minimax-h3", "4090", f"model.quantize=int8 {SMALLER}"),
     ("minimax-h3", "H100", "model.quantize=int8"),
