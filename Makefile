@@ -40,7 +40,8 @@ FLOOR_TESTS := tests/formats/test_released_families.py tests/weights/test_from_t
 test-floors: setup-floors
 	PYTHONDONTWRITEBYTECODE= MALLOC_PERTURB_=165 $(FLOORS)/bin/python $(PYTEST) --dist loadfile \
 		-k "not samples_as_it_did" $(FLOOR_TESTS)
-	PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(FLOORS)/torch-only $(BIN)/python $(PYTEST) tests/training/test_graph_breaks.py
+	PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(FLOORS)/torch-only DYNAMIC_SHAPES=1 $(BIN)/python $(PYTEST) \
+		tests/training/test_graph_breaks.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

@@ -5,44 +5,53 @@
 
 import logging
 import os
-from functools import partial
+import re
+import sys
 from itertools import product
 
 import pytest
 import torch
+from torch import distributed
 from torch._dynamo.utils import counters
 from torch.nn import functional
 
 from reeltrain.families.wan import network
 from reeltrain.model import blocks
+from reeltrain.model.attention import attention
+from reeltrain.model.quantised import EightBitLinear, QuantisedLinear
+from reeltrain.parallel.sequence import TokenSplit
 from reeltrain.training import auto
 from tests.support.clips import write_clip
-from tests.support.runs import train
+from tests.support.runs import metrics, train
 from tests.training.test_compiling import MODELS, assert_close_runs
 
 ADAPTERS = ["lora.rank=0", "lora.kind=lora", "lora.kind=dora", "lora.kind=lokr"]
 MODES = [f"train.recompute={mode}" for mode in ("keep_attention", "all", "none", "offload")]
 # Adapters and checkpointing are the same code in all families, so the models take turns. EVERY_CHECK runs the product.
-RUNS = [(model, ADAPTERS[n % 2], MODES[n // 2 % 4]) for n, model in enumerate(MODELS)]
+PRETRAINED = [model for model in MODELS if model != "pixels"]
+RUNS = [(model, ADAPTERS[n % 2], MODES[n // 2 % 4]) for n, model in enumerate(PRETRAINED)]
 ON_WAN = [
     ("lora.kind=dora", "train.recompute=keep_attention", "model.quantize=fp8"),
     ("lora.kind=lokr", "train.recompute=offload_attention", "train.slice_tokens=8"),
     ("train.recompute=all", "train.matmul=int8"),
 ]
 if os.environ.get("EVERY_CHECK"):
-    RUNS = list(product(MODELS, ADAPTERS, MODES))
+    RUNS = list(product(PRETRAINED, ADAPTERS, MODES))
     ON_WAN += [("model.quantize=nf4",), ("model.quantize=int8",), ("train.matmul=fp8",)]
-RUNS += [("wan", *keys, "lora.targets=to_q") for keys in ON_WAN]
+RUNS += [("pixels", "lora.rank=0"), *(("wan", *keys, "lora.targets=to_q") for keys in ON_WAN)]
+# Symbolic sizes make tracing several times slower. `make test-floors` asks for them, and test_compiling.py has them.
+DYNAMIC = bool(os.environ.get("DYNAMIC_SHAPES") or os.environ.get("EVERY_CHECK"))
 BRIEF = ["train.steps=1", "lora.rank=2", "train.batch_size=2", "train.micro_batch_tokens=10000"]
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
-    """Two clips of one shape, whose captions differ in length."""
+    """Two clips of one shape. Their captions differ in length only where one graph can serve both."""
     folder = tmp_path_factory.mktemp("data")
     for number in range(2):
         write_clip(folder / f"{number}.mp4", None, 9, (32, 32), seed=number)
-    (folder / "clips.csv").write_text("path,caption,label\n0.mp4,a cat,0\n1.mp4,the red dog moving up,1\n")
+    other = "the red dog moving up" if DYNAMIC else "a cat"
+    (folder / "clips.csv").write_text(f"path,caption,label\n0.mp4,a cat,0\n1.mp4,{other},1\n")
     return folder / "clips.csv"
 
 
@@ -54,8 +63,12 @@ def graphs(monkeypatch, caplog):
     caplog.set_level(logging.INFO, "reeltrain")
     torch.compiler.reset()
     counters.clear()
-    # `set_stance(force_backend=...)` would drop `fullgraph`.
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=lambda graph, _: made.append(graph) or graph))
+
+    def compile_(function, real=torch.compile, **options):  # `set_stance(force_backend=...)` would drop `fullgraph`
+        options["dynamic"] &= DYNAMIC
+        return real(function, backend=lambda graph, _: made.append(graph) or graph, **options)
+
+    monkeypatch.setattr(torch, "compile", compile_)
     monkeypatch.setattr(blocks, "checkpoint_mode", lambda number, mode, *_: mode)  # one mode, so one graph
     return made
 
@@ -67,16 +80,47 @@ def complaints(caplog):
 @pytest.mark.parametrize("run", RUNS, ids=" ".join)
 def test_built_in_blocks_compile_whole_and_without_masks(run, data, graphs, tmp_path, caplog):
     model, *keys = run
-    keys = [*MODELS[model](tmp_path), *BRIEF, *keys, "train.precision=bf16", "train.compile=true"]
-    train("", data, tmp_path / "run", *keys)
+    keys = [*MODELS[model](tmp_path), *BRIEF, *keys, "train.precision=bf16"]
+    keys = [re.sub(r"(first_frame\.dropout)=.*", r"\1=0", key) for key in keys]  # which saves a second graph
+    compiled, eager = (train("", data, tmp_path / on, *keys, f"train.compile={on}") for on in ("true", "false"))
+    for key in ("loss", "grad_norm"):
+        assert metrics(compiled, key) == pytest.approx(metrics(eager, key), rel=0.02), key
     assert not counters["graph_break"]
-    assert not complaints(caplog)
+    assert not [line for line in complaints(caplog) if DYNAMIC or "recompiled" not in line]
     assert graphs
     nodes = [node for graph in graphs for part in graph.modules() for node in part.graph.nodes]
     calls = [node for node in nodes if node.target is functional.scaled_dot_product_attention]
     assert calls
     assert all(len(call.args) <= 3 and call.kwargs.get("attn_mask") is None for call in calls)
     assert "The rest run eagerly" not in caplog.text
+
+
+def assert_same_gradient_when_compiled(function):
+    x = torch.randn(1, 32, 4, 16, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    found, expected = (torch.autograd.grad(run(x).square().sum(), x)[0] for run in (compiled, function))
+    assert expected.any()
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_compiled_sequence_split_passes_gradients_on(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        split = TokenSplit(distributed.group.WORLD, 32)
+        assert_same_gradient_when_compiled(lambda x: attention(x, 2 * x, 3 * x, split=split))
+    finally:
+        distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", [QuantisedLinear, EightBitLinear])
+@pytest.mark.parametrize("format_name", ["int8", "fp8"])
+def test_a_compiled_quantised_layer_passes_gradients_on(kind, format_name):
+    plain = torch.nn.Linear(16, 16).requires_grad_(False)
+    layer = kind(plain, format_name).to_empty(device="cpu")
+    layer.bias = None
+    layer.fill(plain.weight)
+    assert_same_gradient_when_compiled(lambda x: layer(x))
 
 
 def test_a_block_with_a_graph_break_is_named_and_trains_as_an_eager_one(

@@ -182,18 +182,14 @@ def fp32_layers(network_class: Any) -> Sequence[str]:
     return getattr(network_class, "_keep_in_fp32_modules", None) or ()
 
 
-def hunyuan_prompts(text: str) -> tuple[list[dict[str, str]], str | None]:
-    """The chat that HunyuanVideo 1.5's Qwen reads, with the exact system message, and what its ByT5 reads."""
-    from diffusers.pipelines.hunyuan_video1_5 import pipeline_hunyuan_video1_5 as stock
-
-    parameters = inspect.signature(stock.HunyuanVideo15Pipeline._get_mllm_prompt_embeds).parameters
-    quoted: Any = stock.extract_glyph_texts(text)
-    chats: Any = stock.format_text_input([text], parameters["system_message"].default)
-    return chats[0], quoted
+def mllm_system_message(pipeline_class: Any) -> str:
+    """Returns the system message that a diffusers pipeline gives its multimodal text encoder."""
+    return inspect.signature(pipeline_class._get_mllm_prompt_embeds).parameters["system_message"].default
 
 
-def clear_frame_cache(magvit_vae: Any) -> None:
-    magvit_vae._clear_conv_cache()
+def clear_frame_cache(vae: Any) -> None:
+    """Drops the frames that a diffusers VAE's causal convolutions keep between chunks."""
+    vae._clear_conv_cache()
 
 
 def add_summary(writer: Any, summary: Any, step: int) -> None:

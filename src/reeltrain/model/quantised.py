@@ -219,7 +219,9 @@ class _EightBitProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: EightBitLinear) -> Tensor:
         ctx.layer = layer
-        return _multiplied(rows, layer, backwards=False)
+        output = _multiplied(rows, layer, backwards=False)
+        # Compiled by torch 2.11, a Function that returns a tensor which it wrote in place gets zero gradients.
+        return output.clone() if torch.compiler.is_compiling() else output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

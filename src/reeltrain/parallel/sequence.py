@@ -61,7 +61,8 @@ class _Exchange(torch.autograd.Function):
         sent = by_rank.contiguous()
         received = torch.empty_like(sent)
         distributed.all_to_all_single(received, sent, group=group)
-        return received
+        # Compiled by torch 2.11, a Function that returns a tensor which it wrote in place gets zero gradients.
+        return received.clone() if torch.compiler.is_compiling() else received
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:

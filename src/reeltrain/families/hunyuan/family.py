@@ -27,7 +27,7 @@ from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource
 from reeltrain.families.stock import DiffusersFamily, names_in_file
 from reeltrain.model.adapters.fusing import Placement
-from reeltrain.model.compat import hunyuan_prompts
+from reeltrain.model.compat import mllm_system_message
 from reeltrain.model.weights.names import Renames, under
 from reeltrain.model.weights.reading import Weights
 
@@ -122,10 +122,15 @@ class QwenAndGlyphs(PairedText, ChatText):
         return {"text": torch.zeros(self.length, self.width), "glyphs": self.second.placeholder(value)["text"]}
 
     def messages(self, caption: str) -> list[dict[str, Any]]:
-        return hunyuan_prompts(caption)[0]
+        from diffusers.pipelines.hunyuan_video1_5 import pipeline_hunyuan_video1_5 as stock
+
+        chats: Any = stock.format_text_input([caption], mllm_system_message(stock.HunyuanVideo15Pipeline))
+        return chats[0]
 
     def tokenize_second(self, text: str) -> Tensors:
-        quoted = hunyuan_prompts(text)[1]
+        from diffusers.pipelines.hunyuan_video1_5.pipeline_hunyuan_video1_5 import extract_glyph_texts
+
+        quoted: Any = extract_glyph_texts(text)
         return {"glyph_ids": torch.tensor(self.second.caption_ids(quoted) if quoted else [], dtype=torch.long)}
 
     def embed_second(self, module: nn.Module, tokens: Mapping[str, Tensor]) -> Tensors:
