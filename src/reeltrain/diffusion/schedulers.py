@@ -6,6 +6,7 @@ from copy import deepcopy
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,7 +24,9 @@ _CLASSES = {
     "dpm": "DPMSolverMultistepScheduler",
     "ddim": "DDIMScheduler",
     "ddpm": "DDPMScheduler",
+    "lcm": "FlowMatchLCMScheduler",
 }
+_UNSHIFTED = {"shift": 1.0, "flow_shift": 1.0, "use_dynamic_shifting": False, "shift_terminal": None}
 
 
 def choose_scheduler(
@@ -33,8 +36,13 @@ def choose_scheduler(
     choice: str,
     shift: float | None,
     clips: bool,
+    *,
+    has_sigmas: bool = False,
 ) -> Any:
-    """Returns a scheduler, given the objective's config `process` and the model's `own`. `clips` sets clip_sample."""
+    """Returns a scheduler, given the objective's config `process` and the model's `own`. `clips` sets clip_sample.
+
+    If it `has_sigmas`, it will be given its noise levels, and must not move them.
+    """
     import diffusers
 
     is_flow = process.get("prediction_type") == "flow_prediction"
@@ -42,6 +50,11 @@ def choose_scheduler(
         own.get("_class_name", "").startswith("FlowMatch") or own.get("prediction_type") == "flow_prediction"
     ):
         own = {}
+    if not is_flow and (has_sigmas or choice == "lcm"):
+        raise ReeltrainError("sampling.sigmas and sampling.scheduler=lcm are for flow objectives. Remove them.")
+    if has_sigmas:  # few-step models are distilled for first-order steps
+        own = {key: own[key] for key in ("_class_name", "stochastic_sampling") if key in own}
+        own = own if own.get("_class_name") in (_FLOW_EULER, _CLASSES["lcm"]) else {}
     flow_shift = shift or own.get("flow_shift") or own.get("shift") or objective.shift
     if choice == "auto" and own:
         name = own["_class_name"]
@@ -58,11 +71,18 @@ def choose_scheduler(
     settings = own | process | ({"shift": flow_shift, "flow_shift": flow_shift} if is_flow else {})
     if shift:
         settings["use_dynamic_shifting"] = False
+    if has_sigmas:
+        settings |= _UNSHIFTED
     if clips:
         settings["clip_sample"] = True
     if name != _CLASSES["ddpm"]:
         settings.pop("variance_type", None)
     return scheduler_class(**_accepted(scheduler_class.__init__, settings))
+
+
+def spread_sigmas(sigmas: Sequence[float], steps: int) -> np.ndarray:
+    """Returns `steps` noise levels along the curve that goes through `sigmas` and ends at 0."""
+    return np.interp(np.arange(steps) * len(sigmas) / steps, np.arange(len(sigmas) + 1), [*sigmas, 0.0])
 
 
 class SchedulerSteps:
@@ -81,6 +101,9 @@ class SchedulerSteps:
         self._objective, self._generators, self._audio_time = objective, generators, audio_time
         if steps == 1 and scheduler.config.get("shift_terminal"):  # stretching a single time would divide 0 by 0
             scheduler.register_to_config(shift_terminal=None)
+        self._renoises = type(scheduler).__name__ == _CLASSES["lcm"]
+        if self._renoises:  # the levels that such models are distilled on; diffusers' own end at almost no noise
+            options = {"sigmas": spread_sigmas([1.0], steps), **options}
         scheduler.set_timesteps(steps, **_accepted(scheduler.set_timesteps, options))
         if hasattr(scheduler, "set_begin_index"):
             scheduler.set_begin_index(0)
@@ -109,10 +132,13 @@ class SchedulerSteps:
         return torch.cat(stepped), *map(partial(self._audio_step, index), prediction[1:], latents[1:])
 
     def _audio_step(self, index: int, prediction: Tensor, audio: Tensor) -> Tensor:
-        """One Euler step of a flow, between the noise levels that the model pairs with the picture's."""
+        """One Euler or renoising step, between the noise levels that the model pairs with the picture's."""
         now, later = (self._audio_time(audio.new_full((len(audio),), t)) for t in [*self.times, 0.0][index : index + 2])
-        velocity = (audio - self._objective.clean_estimate(prediction, audio, now)) / per_sample(now)
-        return audio + per_sample(later - now) * velocity
+        clean = self._objective.clean_estimate(prediction, audio, now)
+        if self._renoises:
+            noise = torch.cat([torch.randn(1, *audio.shape[1:], generator=each) for each in self._generators])
+            return clean.lerp(noise.to(clean), per_sample(later))
+        return audio + per_sample(later - now) * ((audio - clean) / per_sample(now))
 
 
 def _accepted(function: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:

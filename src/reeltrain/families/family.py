@@ -72,6 +72,8 @@ class Family(ABC):
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False
     """Whether `predict` supports sequence parallelism (`Batch.sequence_group`)."""
+    distilled: bool = False
+    """Whether the weights are distilled to few steps or to no guidance. `defaults` then gives their own sampling."""
     time_range = (0.0, 1.0)
     """The noise levels that this network serves. `other_expert` serves the rest."""
 

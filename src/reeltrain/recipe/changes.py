@@ -14,7 +14,7 @@ from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_classes
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
-_OLD_DEFAULTS = {"data": {"mask_outside": 1.0, "placeholder": ""}}
+_OLD_DEFAULTS = {"data": {"mask_outside": 1.0, "placeholder": ""}, "sampling": {"sigmas": None}}
 
 
 class Change(NamedTuple):
@@ -37,6 +37,12 @@ def upgraded(stored: Tree) -> Tree:
     model = stored.get("model", {})
     was_on_pixels = model.get("name") == "tiny" and not model.get("vae")
     return merge(_OLD_DEFAULTS, stored, {"model": {"vae": PIXELS}} if was_on_pixels else {})
+
+
+def upgraded_notes(defaults: Tree) -> Tree:
+    """Like `upgraded`, for the defaults in an export's notes, which hold only some sections whole."""
+    whole = ("objective", "conditioning", "sampling")
+    return merge({key: old for key, old in _OLD_DEFAULTS.items() if key in whole and key in defaults}, defaults)
 
 
 def changes(stored: Tree, recipe: Recipe, family: Family, step: int = 0) -> list[Change]:

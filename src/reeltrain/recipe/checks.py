@@ -160,6 +160,14 @@ def check_against_family(recipe: Recipe, family: Family) -> None:
             f"sampling.scheduler={recipe.sampling.scheduler} cannot follow a flow. Use auto, euler, unipc or dpm.",
         ),
         (
+            objective.kind == "ddpm" and recipe.sampling.scheduler == "lcm",
+            "sampling.scheduler=lcm is for flow objectives. Use auto.",
+        ),
+        (
+            recipe.sampling.sigmas and recipe.sampling.scheduler == "dpm",
+            "sampling.scheduler=dpm cannot follow sampling.sigmas. Use auto, euler, lcm or unipc, or set them to null.",
+        ),
+        (
             isinstance(recipe.sampling.guidance, tuple) and not family.expert,
             f"sampling.guidance has a value for each of two experts, and {name} has one. Give one number.",
         ),

@@ -10,12 +10,14 @@ from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.core.geometry import UNIT, Geometry
 from reeltrain.core.plugins import import_named_classes
+from reeltrain.core.section import class_name
 from reeltrain.data.config import DataConfig, FurtherDataset
 from reeltrain.data.dataset import Dataset
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.family import Family
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import with_schedule
 from reeltrain.recipe.trees import Tree, flatten, merge
 
 _Rule = tuple[str, object, str]
@@ -105,7 +107,8 @@ def refuse_idle_keys(recipe: Recipe) -> None:
         ),
         ("parallel.keep_gathered", not recipe.parallel.sharded, " without parallel.shard. Remove it, or shard."),
         ("sampling.guidance_rescale", objective.kind != "flow", ": it is for flow objectives. Remove it."),
-        ("sampling.shift", objective.kind == "ddpm", ": it is for flow objectives. Remove it."),
+        ("sampling.shift sampling.sigmas", objective.kind == "ddpm", ": it is for flow objectives. Remove it."),
+        ("sampling.shift", recipe.sampling.sigmas, " with sampling.sigmas, which are final. Set one of them to null."),
     )
 
 
@@ -163,6 +166,15 @@ def adjustments(recipe: Recipe, geometry: Geometry) -> list[str]:
                 f"{key}resolution={list(part.resolution)} is not a size that this model takes; clips get {list(size)}."
             )
     return notes
+
+
+def distillation_note(recipe: Recipe, family: Family) -> str | None:
+    if not (family.distilled and family.has_weights) or recipe.losses.guidance or class_name(recipe.method):
+        return None
+    return (
+        f"{recipe.model.transformer or recipe.model.name} is a distilled checkpoint, and training wears the "
+        "distillation off, so that its samples blur. Train on the undistilled model: a LoRA of it works on this one."
+    )
 
 
 def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[str]:
@@ -243,7 +255,7 @@ def read_overrides(arguments: Iterable[str], command: str) -> Tree:
             remedy = f"Use {_INSTEAD[key]}" if command == "sample" and key in _INSTEAD else "Remove it"
             raise ReeltrainError(f"{key} has no effect on `{command}`. {remedy}.")
     import_named_classes(overrides)
-    return overrides
+    return with_schedule(overrides)
 
 
 def idle_ranks(recipe: Recipe, ranks: int) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 from reeltrain.core.section import Section
 from reeltrain.recipe.idle import drop_inapplicable
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import with_schedule
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 
 # Giving one key of a group drops the defaults of the others.
@@ -21,7 +22,7 @@ def overlaid(defaults: Tree, given: Tree) -> Tree:
     for group in _EXCLUSIVE:
         if any(flat_given.get(key) is not None for key in group):
             flat_defaults |= dict.fromkeys(group)
-    return merge(nest(flat_defaults), given)
+    return merge(nest(flat_defaults), with_schedule(given))
 
 
 def overlay(defaults: Tree, given: Tree) -> Recipe:

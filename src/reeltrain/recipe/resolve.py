@@ -13,9 +13,11 @@ from reeltrain.families.registry import open_family
 from reeltrain.methods.config import PreservationConfig
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.weights.location import is_local
+from reeltrain.recipe.changes import upgraded_notes
 from reeltrain.recipe.checks import check_against_family, check_keys
 from reeltrain.recipe.overlay import make_paths_absolute, overlay
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import with_schedule
 from reeltrain.recipe.stages import settle_stages, stage_recipes
 from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_classes
@@ -48,9 +50,9 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         model.expert = expert  # type: ignore[assignment]
         family = open_family(model, conditions)
     model.loras = place_loras(model.loras, family, model.expert, "model.loras")
-    defaults = merge(_general_defaults(recipe, family), family.defaults(), family.source.notes.get("defaults", {}))
-    if model.from_scratch:  # an untrained model cannot use the release's negative prompt
-        defaults = merge(defaults, {"sampling": {"negative_prompt": ""}})
+    defaults = merge(_general_defaults(recipe, family), _model_defaults(family))
+    if model.from_scratch:  # an untrained model cannot use the release's negative prompt or noise levels
+        defaults = merge(defaults, {"sampling": {"negative_prompt": "", "sigmas": None}})
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
     if recipe.objective.prediction == "clean" and defaults.get("sampling", {}).get("scheduler") == "euler_ancestral":
@@ -108,6 +110,13 @@ def _general_defaults(recipe: Recipe, family: Family) -> Tree:
     return defaults
 
 
+def _model_defaults(family: Family) -> Tree:
+    """Returns the family's defaults, whose sigmas outrank its steps and shift, under those of an exported model."""
+    own, exported = family.defaults(), upgraded_notes(family.source.notes.get("defaults", {}))
+    sigmas = {"sampling": {"sigmas": own.get("sampling", {}).get("sigmas")}}
+    return merge(own, with_schedule(sigmas), with_schedule(exported))
+
+
 def _check_frozen_loras(recipe: Recipe, family: Family) -> None:
     for lora in recipe.model.loras:
         if not family.has_weights:
@@ -137,7 +146,8 @@ def _for_objective(defaults: Tree, kind: str) -> Tree:
     own = defaults.get("objective", {})
     if own.get("kind", "flow") == kind:
         return defaults
-    sampling = {key: value for key, value in defaults.get("sampling", {}).items() if key not in ("scheduler", "shift")}
+    of_process = ("scheduler", "shift", "sigmas")
+    sampling = {key: value for key, value in defaults.get("sampling", {}).items() if key not in of_process}
     if kind not in ("flow", "ddpm"):
         return {**defaults, "objective": {}, "sampling": sampling}
     # Pixel-space models predict the clean clip because they must, under either kind.

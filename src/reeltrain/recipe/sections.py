@@ -1,6 +1,7 @@
 """The recipe sections of training, sampling and validation, whose code this package may not import."""
 
 import re
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -20,7 +21,7 @@ from reeltrain.core.section import (
     as_list,
 )
 from reeltrain.data.config import Frames, Side
-from reeltrain.recipe.trees import flatten, nest
+from reeltrain.recipe.trees import Tree, flatten, merge, nest
 
 _STAGE_KEYS = (
     "steps",
@@ -31,7 +32,16 @@ _STAGE_KEYS = (
 )
 _OF_THE_WHOLE_RUN = tuple(f"data.{key}" for key in ("held_out", "seed", "mask_outside", "workers", "allow_changes"))
 
+
+def _falling(levels: list[float]) -> list[float]:
+    if not levels[0] or any(later >= level for level, later in pairwise(levels)):
+        raise ValueError("each noise level must be below the one before, as in [1, 0.9375, 0.833, 0.625]")
+    return [level for level in levels if level]
+
+
 DenoisingSteps = Annotated[Count, Field(le=10_000)]
+Sigmas = Annotated[list[Share], Field(min_length=1, max_length=10_000), AfterValidator(_falling)]
+Scheduler = Literal["auto", "euler", "euler_ancestral", "unipc", "dpm", "ddim", "ddpm", "lcm"]
 
 
 class _FromText(Section):
@@ -202,8 +212,12 @@ class SamplingConfig(Section):
     """CFG rescale: how far a guided flow is scaled back to the unguided one's contrast."""
     negative_prompt: MayChange[str] = ""
     """What guidance steers away from. The default is the released model's, and `""` is none."""
-    scheduler: MayChange[Literal["auto", "euler", "euler_ancestral", "unipc", "dpm", "ddim", "ddpm"]] = "auto"
-    """`auto` is the model's own scheduler, or else one that suits the objective."""
+    scheduler: MayChange[Scheduler] = "auto"
+    """`auto` is the model's own scheduler, or else one that suits the objective. `lcm` is for few-step models and
+    speed-up LoRAs: each step predicts the clean clip, and adds fresh noise to it."""
+    sigmas: MayChange[Sigmas | None] = None
+    """A few-step model's noise levels, from 1 down, with no further shift. `steps` defaults to their number, and
+    another number of steps is spread along the same curve."""
     shift: MayChange[Positive | None] = None
     """Replaces a flow scheduler's shift."""
     frames: MayChange[Annotated[Count, Field(le=100_000)] | None] = None
@@ -214,6 +228,15 @@ class SamplingConfig(Section):
     """Width in pixels."""
     fps: MayChange[Positive | None] = None
     """The rate written into the file. The LTX models also make their motion for it."""
+
+
+def with_schedule(keys: Tree) -> Tree:
+    """Returns `keys` with what their `sampling.sigmas` or `sampling.shift` imply, so that both replace a default."""
+    sampling = keys.get("sampling", {})
+    if sigmas := sampling.get("sigmas"):
+        steps = len(SamplingConfig(sigmas=sigmas).sigmas or ())
+        return merge({"sampling": {"steps": steps, "shift": None}, "validation": {"steps": None}}, keys)
+    return merge({"sampling": {"sigmas": None}}, keys) if sampling.get("shift") else keys
 
 
 def _as_prompts(value: Any) -> Any:

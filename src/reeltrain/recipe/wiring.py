@@ -134,7 +134,8 @@ def build_scheduler(recipe: Recipe, family: Family) -> Any:
     process, sampling = build_objective(recipe.objective, family).scheduler_config(), recipe.sampling
     in_pixels = family.geometry.stride == UNIT  # they have a known range, and latents do not
     own = family.scheduler_config()
-    return choose_scheduler(recipe.objective, process, own, sampling.scheduler, sampling.shift, in_pixels)
+    choice, has_sigmas = sampling.scheduler, bool(sampling.sigmas)
+    return choose_scheduler(recipe.objective, process, own, choice, sampling.shift, in_pixels, has_sigmas=has_sigmas)
 
 
 def build_objective(config: ObjectiveConfig, family: Any = None) -> Objective:

@@ -119,7 +119,8 @@ def scored_sample(number: int, request: Request) -> Sample:
     """Returns the entry of a video that `score` asks for. Its id is stored, so the hashed values must not change."""
     recipe, example = request.recipe, request.example
     asked = {"prompt": request.title, "label": example.label, **example.shape._asdict(), "conditions": {}}
-    asked |= {"settings": recipe.sampling.model_dump(mode="json"), "seed": request.seed}
+    newer = None if recipe.sampling.sigmas else {"sigmas"}
+    asked |= {"settings": recipe.sampling.model_dump(mode="json", exclude=newer), "seed": request.seed}
     given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
     given += example.paired.values() if recipe.conditioning.control_video else ()
     identity = digest_of(asked, [each and each.key for each in given], recipe.conditioning.model_dump(mode="json"))

@@ -114,6 +114,8 @@ class RequestMaker:
         is_unguided = self._guidance == (1, 1) and self.recipe.sampling.audio_guidance in (None, 1)
         if is_unguided and self._has_negative_prompt:
             raise ReeltrainError("A negative prompt has no effect at guidance 1. Raise the guidance, or remove it.")
+        if (count := len(self.recipe.sampling.sigmas or ())) not in (0, steps):
+            self._warn("sampling.sigmas has %d noise levels, so %d steps are spread along their curve.", count, steps)
         return Request(self.recipe, self._branches(replace(example, variant=None, stills=())), seed, steps, title)
 
     def with_trigger(self, prompt: Prompt) -> Prompt:

@@ -23,7 +23,7 @@ from reeltrain.core.geometry import Shape
 from reeltrain.core.progress import Advance, progress
 from reeltrain.data.media.write import Sound, write_video
 from reeltrain.diffusion.rollout import Streams, guide, rollout
-from reeltrain.diffusion.schedulers import SchedulerSteps
+from reeltrain.diffusion.schedulers import SchedulerSteps, spread_sigmas
 from reeltrain.encoders.placing import on_device
 from reeltrain.families.family import Family
 from reeltrain.parallel.world import World
@@ -174,6 +174,8 @@ class Sampler(ABC):
             noise[0] = conditioning.arrange_noise(noise[0], example)
         tokens = family.geometry.tokens(example.shape) + sum(each.context_tokens(example) for each in applied)
         options = family.schedule_options(scheduler.config, steps, tokens) | {"device": device}
+        if recipe.sampling.sigmas:
+            options["sigmas"] = spread_sigmas(recipe.sampling.sigmas, steps)
         low_noise_below = (family.time_range[0] or family.time_range[1]) if family.expert else 0.0
 
         def predict(noisy: Streams, time: float) -> Streams:

@@ -30,7 +30,7 @@ from reeltrain.parallel.devices import device_name
 from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.parallel.wrapping import shard
-from reeltrain.recipe.idle import idle_ranks
+from reeltrain.recipe.idle import distillation_note, idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, require_paths
@@ -86,6 +86,8 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         if resumed:
             resuming.require_same_recipe(resumed, resolved, family, folder)
         warn_of_half_pair(resolved, family)
+        if turn.is_first and (note := distillation_note(resolved, family)):
+            logger.warning("%s", note)
 
         # 3. The data.
         histories = read_histories(folder, resumed, resolved) if resumed else []

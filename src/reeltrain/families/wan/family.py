@@ -74,6 +74,8 @@ _RELEASES = {
     "another T2V": Settings(50, 5.0, None),
     "another I2V": Settings(40, 5.0, None),
 }
+# Step-distilled checkpoints, by name. FastVideo and CausVid train on three noise levels, and the others on four.
+_THREE_STEPS, _FOUR_STEPS = "fastwan|causvid", r"lightx2v|lightning|self.?forcing|distill|turbo|(?<!\d)4.?steps?"
 # sample_neg_prompt in the Wan team's wan/configs/shared_config.py (Apache 2.0).
 _NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"  # noqa: RUF001
@@ -126,6 +128,7 @@ class Wan(QuickStartFamily):
         self.geometry = Geometry(self.autoencoder.channels, self.autoencoder.stride, patch, masks_padding=True)
 
         self._find_conditions(base)
+        self.distilled = self.has_weights and not source.notes and bool(self._named(f"{_THREE_STEPS}|{_FOUR_STEPS}"))
         self._boundary = experts.boundary(source, image_to_video=self._image_to_video)
         if expert := self._transformer.expert:
             self.time_range = (self._boundary, 1.0) if expert == "high" else (0.0, self._boundary)
@@ -192,7 +195,10 @@ class Wan(QuickStartFamily):
 
     def defaults(self) -> dict[str, Any]:
         settings = self._settings()
-        sampling = {"steps": settings.steps, "guidance": settings.guidance, "shift": settings.shift}
+        sampling: dict[str, Any] = {"steps": settings.steps, "guidance": settings.guidance, "shift": settings.shift}
+        if self.distilled:  # those of Wan 2.2's pairs take Euler steps
+            sigmas = [1.0, 0.757, 0.522] if self._named(_THREE_STEPS) else [1.0, 0.9375, 0.8333, 0.625]
+            sampling = {"sigmas": sigmas, "guidance": 1.0, "scheduler": "euler" if self.expert else "lcm"}
         return {
             "data": {"frames": settings.frames, "fps": settings.fps, "max_pixels": settings.pixels},
             "objective": {"shift": 5.0, "time_range": list(self.time_range)},
