@@ -1,8 +1,9 @@
 """How well `prepare` finds known cuts and bars, beside FFmpeg's scdet filter at its default.
 
-    python -m benchmarks.prepare_cuts OUT VIDEO... [--reels 6] [--seed 0]
+    python -m benchmarks.prepare_cuts OUT VIDEO... [--reels 6] [--seed 0] [--fixed 60]
 
 Each VIDEO must be one shot, with no bars. Reels of 25 shots are spliced from them, in the new folder OUT.
+Beside them go drawn clips from fixed cameras, with things that cross a plain floor. Each is one shot.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import av.filter
 
 from reeltrain.prepare.manifest import read_rows
 from reeltrain.prepare.run import Preparation
-from tests.prepare.reels import bars_left, decode, judge, splice, write
+from tests.prepare.reels import NO_SHOT, bars_left, crossing, decode, judge, splice, write
 
 BARS = [((0, 0),), ((0, 22),), ((0, 0), (0, 24), (40, 0), (108, 0))]
 
@@ -33,20 +34,33 @@ def scdet(path: Path) -> list[tuple[int, int]]:
     return list(pairwise([*cuts, number + 1]))
 
 
+def fixed_cameras(out: Path, seeds: range) -> None:
+    files = [write(out / f"fixed/{seed}.mp4", crossing(seed)) for seed in seeds]
+    Preparation(out / "fixed", out / "dataset-fixed", {"seconds": 60, "captioner": "none"}).run()
+    rows = Counter(row.path for row in read_rows(out / "dataset-fixed"))
+    whole = {
+        "prepare": sum(count == 1 for count in rows.values()),
+        "scdet": sum(len(scdet(file)) == 1 for file in files),
+    }
+    for name, count in whole.items():
+        print(f"{name}: {count} of {len(files)} fixed cameras are one shot")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("videos", type=Path, nargs="+")
     parser.add_argument("--reels", type=int, default=6)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--fixed", type=int, default=60)
     arguments = parser.parse_args()
     takes, out = [decode(video, end=300) for video in arguments.videos], arguments.out.absolute()
     joins, found, false, others, held = (Counter() for _ in range(5))
     for seed in range(arguments.seed, arguments.seed + arguments.reels):
         reel = splice(takes, seed, 25, BARS[seed % len(BARS)])
         file = write(out / f"reel-{seed}.mp4", reel.frames)
-        Preparation(file, out / f"dataset-{seed}", {"seconds": 60}).run()
-        rows = [row for row in read_rows(out / f"dataset-{seed}") if row.left_out != "black"]
+        Preparation(file, out / f"dataset-{seed}", {"seconds": 60, "captioner": "none"}).run()
+        rows = [row for row in read_rows(out / f"dataset-{seed}") if row.left_out not in NO_SHOT]
         joins.update(kind for kind, *_ in reel.joins)
         for name, shots in (("prepare", [(row.start_frame, row.end_frame) for row in rows]), ("scdet", scdet(file))):
             missed, wrong = judge(reel, shots)
@@ -68,6 +82,7 @@ def main() -> None:
         print(f"{name}: {shares}; {false[name]} false")
     print(f"Of {others['kept']} kept shots, {others['barred']} keep a bar and {others['overcropped']} lose over 4 px.")
     print(f"Whole joins inside kept shots: {dict(held) or 'none'}.")
+    fixed_cameras(out, range(arguments.seed, arguments.seed + arguments.fixed))
 
 
 if __name__ == "__main__":

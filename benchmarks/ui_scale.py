@@ -16,8 +16,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from reeltrain.core.files import digest_of
-from reeltrain.prepare.manifest import editing
-from reeltrain.prepare.state import Proposal, State
+from reeltrain.prepare.history import editing
+from reeltrain.prepare.state import State
 from reeltrain.ui.manifests import key_of
 from tests.prepare.reels import scene, write
 from tests.support.runs import COMMAND
@@ -28,12 +28,12 @@ def fill(out: Path, clips: int) -> None:
     video = write(out / "raw/0.mp4", scene(0))
     subprocess.run([*COMMAND, "prepare", out / "raw", "--out", out / "set", "--captioner", "none"], check=True)
     state = State(out / "set")
-    [digest] = (proposal.digest for proposal in state.proposals.values())
+    [facts] = state.digests.values()
     with editing(out / "set") as rows:
         for number in range(1, clips):
             os.link(video, out / f"raw/{number}.mp4")
             rows.append(replace(rows[0], path=f"../raw/{number}.mp4", caption=f"clip {number}: " + "some words " * 30))
-            state.proposals[rows[-1].path] = Proposal(digest, rows[-1:])
+            state.digests[rows[-1].path] = facts
     state.save()
 
 

@@ -38,8 +38,11 @@ def prepare(command, folder):
 
 
 def decisions(rows):
-    """Without the measures, which a later analysis may take otherwise."""
-    return [{key: cell for key, cell in row.items() if key not in ("motion", "brightness", "blur")} for row in rows]
+    """Without the measures, which a later analysis may take otherwise, and the ids, which that release lacks."""
+    return [
+        {key: cell for key, cell in row.items() if key not in ("motion", "brightness", "blur", "row_id")}
+        for row in rows
+    ]
 
 
 @pytest.mark.parametrize("again", [False, True], ids=["as edited", "prepared again"])
@@ -58,6 +61,21 @@ def test_a_prepared_dataset_takes_more_footage_with_the_trigger_word_that_it_rem
     [added] = [row for row in rows if row["path"] == "../raw/later.mp4"]
     assert (added["start_frame"], added["end_frame"], added["left_out"], added["caption"]) == ("0", "20", "", "cat")
     assert [row for row in rows if row is not added] == decisions(expected["rows"])
+
+
+def test_its_edits_outlive_swapped_names_and_a_spreadsheet_left_open(prepared, expected, command):
+    manifest, raw = prepared / "dataset/metadata.csv", prepared / "raw"
+    opened = manifest.read_text("utf-8")
+    for old, new in (("plain", "spare"), ("frozen", "plain"), ("spare", "frozen")):
+        (raw / f"{old}.mp4").rename(raw / f"{new}.mp4")
+    shutil.move(prepared / "later.mp4", raw)
+    assert command("prepare", raw, "--out", prepared / "dataset")[0] == 0  # with no captioner, as before
+    manifest.write_text(opened.replace("dull", "very dull"), "utf-8")
+    *rows, added = prepare(command, prepared)
+    right = decisions(expected["rows"])
+    right[1]["left_out"], right[3]["path"], right[4]["path"] = "very dull", right[4]["path"], right[3]["path"]
+    assert (rows, added["path"]) == (right, "../raw/later.mp4")
+    assert json.loads((prepared / "dataset/.prepare/state.json").read_text())["version"] == 2
 
 
 @pytest.fixture

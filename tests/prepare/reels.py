@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 FPS = 25
+NO_SHOT = ("black", "fade", "dissolve", "flash", "blend")
 # The shots of the real clips: file, first frame and end.
 SHARED_SHOTS = [("bigbuckbunny.mp4", 0, 132), ("carphone.mp4", 0, 120)]
 SHARED_SHOTS += [("bikes.mp4", *shot) for shot in ((0, 30), (30, 76), (76, 137), (137, 187), (187, 242))]
@@ -43,6 +44,27 @@ def scene(seed, frames=40, size=(160, 90), speed=1.0):
     for number, frame in enumerate(clip):
         y = int(height * (0.4 + 0.3 * np.sin(phase + number / 9)))
         frame[y : y + height // 5, width // 3 : width // 2] = colour
+    return clip
+
+
+def crossing(seed, frames=110, size=(160, 90)):
+    """A fixed camera on a plain floor, which two or three things with dark centres cross, one soon after another."""
+    draw, (width, height) = np.random.default_rng(seed), size
+    rows, columns = np.mgrid[:height, :width]
+    tone = draw.uniform(40, 220) + draw.normal(0, 5, 3)
+    floor = tone + (draw.uniform(-12, 12) * columns / width + draw.normal(0, draw.uniform(0, 4), rows.shape))[..., None]
+    clip = floor.clip(0, 255).astype(np.uint8)[None].repeat(frames, 0)
+    for number in range(draw.integers(2, 4)):
+        radii, power = draw.permutation(draw.uniform((0.1, 0.2), (0.2, 0.4))) * height, draw.choice([2, 8])
+        start, end = ((draw.uniform((0.1, 0.6), (0.2, 0.7)) + 0.08 * number) * frames).astype(int)
+        axis, middle = draw.integers(2), draw.uniform(0.15, 0.85, 2) * (height, width)
+        outer, inner = (tone + draw.normal(-25, 40, 3)).clip(0, 255), draw.integers(0, 40, 3)
+        way = np.linspace(-radii[axis], (height, width)[axis] + radii[axis], end - start)[:: draw.choice([1, -1])]
+        for frame, middle[axis] in zip(clip[start:end], way, strict=True):
+            distance = (
+                np.abs((rows - middle[0]) / radii[0]) ** power + np.abs((columns - middle[1]) / radii[1]) ** power
+            )
+            frame[distance < 1], frame[distance < 0.4**power] = outer, inner
     return clip
 
 

@@ -9,8 +9,8 @@ import torch
 from PIL import Image
 from safetensors import safe_open
 
+from reeltrain.prepare.answers import tidied
 from reeltrain.prepare.captioners import CPU_MODEL
-from reeltrain.prepare.instructions import tidied
 from tests.prepare.reels import decode, scene, write
 from tests.support.runs import QUICK
 
@@ -96,10 +96,75 @@ def test_a_caption_that_is_typed_while_the_captioner_works_wins(dataset, server)
         ("<think>Hm.</think>\n**Caption:** A cat. It sits", False, "A cat. It sits"),
         ("The video shows a cat. It sits on", True, "A cat."),
         ("ohwx walks on", True, "ohwx walks on"),
+        ("<|begin_of_box|>A cat. It sits.<|end_of_box|>", False, "A cat. It sits."),
+        ("Frame one has a cat.</think><answer>A cat.</answer><|im_end|>", False, "A cat."),
+        ("<|channel|>analysis<|message|>Hm.<|end|><|channel|>final<|message|>A cat.<|return|>", False, "A cat."),
+        ('Sure! Here\'s a caption for the video:\n\n"A cat."\n\nLet me know if you need more!', False, "A cat."),
+        ('```json\n{"caption": "A cat."}\n```', False, "A cat."),
+        ("### Caption\nThese frames show a cat.", False, "A cat."),
+        (
+            'A sign says "I\'m sorry". Here is a cat: it sits.',
+            False,
+            'A sign says "I\'m sorry". Here is a cat: it sits.',
+        ),
     ],
 )
 def test_answers_become_prompts(answer, cut_off, caption):
     assert tidied(answer, cut_off=cut_off) == caption
+
+
+def reply(content, ending="stop", **others):
+    return 200, {"choices": [{"message": {"content": content, **others}, "finish_reason": ending}]}
+
+
+@pytest.mark.parametrize(
+    ("answer", "caption", "cause"),
+    [
+        (reply([{"type": "thinking", "thinking": "Hm."}, {"type": "text", "text": "A cat."}]), "A cat.", ""),
+        (reply("I\u2019m sorry, but I can't help with that."), "", "refused"),
+        (reply("Unfortunately, I am unable to view videos."), "", "refused"),
+        (reply(None, refusal="No."), "", "refused"),
+        (reply("A woman is. She", "content_filter"), "", "content filter"),
+        (reply("<think>The user wants a caption. It seems to", "length"), "", "reasoning"),
+        (reply("Okay, the user wants a caption. It seems to", "length"), "", "reasoning"),
+        (reply(None, "length", reasoning_content="Hm."), "", "cut off"),
+    ],
+)
+def test_a_servers_answer_gives_a_clean_caption_or_a_named_failure(dataset, server, answer, caption, cause):
+    photos(dataset, 1)
+    server.answer = lambda number, request: answer
+    assert dataset.prepare(*server.flags, code=int(not caption))[0]["caption"] == caption
+    assert cause in dataset.err
+
+
+@pytest.mark.parametrize(("code", "remedy"), [(400, "--captioner-frames"), (402, "credit"), (500, "answered 500")])
+def test_a_lasting_error_ends_the_attempt(dataset, server, code, remedy):
+    photos(dataset, 16)
+    server.answer = lambda number, request: (code, {})
+    dataset.prepare(*server.flags, code=1)
+    assert remedy in dataset.err
+    assert len({str(request) for request in server.requests}) <= 10
+
+
+def test_a_rate_limit_is_waited_out_and_filtered_clips_do_not_end_the_attempt(dataset, server):
+    photos(dataset, 1)
+    server.answer = lambda number, request: (429, {}) if number < 7 else "A cat."
+    assert dataset.prepare(*server.flags)[0]["caption"] == "A cat."
+    photos(dataset, 13)
+    server.answer = lambda number, request: (400, {"code": "content_policy_violation"}) if number < 19 else "A dog."
+    assert [row["caption"] for row in dataset.prepare(*server.flags)].count("A dog.") == 1
+
+
+def test_the_times_that_a_captioner_is_told_are_those_of_its_frames(dataset, server):
+    times = np.concatenate([np.arange(20) / 10, 2 + np.arange(40) / 40])
+    frames = scene(1, 120, (64, 48))[(times * 40).round().astype(int)]
+    source = decode(write(dataset.raw / "a.mp4", frames, 40, times=times), size=(64, 48)).astype(int)
+    dataset.prepare(*server.flags)
+    [request] = server.requests
+    seen = [np.abs(source - picture).mean(axis=(1, 2, 3)).argmin() for picture in pictures(request)]
+    told = [float(part["text"][1:4]) for part in request["messages"][0]["content"][:-1:2]]
+    assert told == pytest.approx(times[seen], abs=0.08)
+    assert np.diff(told) == pytest.approx(3 / 8, abs=0.15)
 
 
 def test_a_model_that_sees_no_pictures_is_refused_and_the_shots_are_kept(dataset, reel, wan):

@@ -116,5 +116,12 @@ def test_real_clips_hold_the_kept_frames_and_follow_the_manifest(dataset, reel, 
     dataset.save(rows)
     written = last.stat().st_mtime_ns
     dataset.prepare("--clips", clips)
-    assert sorted(file.read_text() for file in clips.glob("*.txt")) == ["a cat", "my own words"]
+    assert sorted(file.read_text() for file in clips.glob("*.txt")) == ["my own words", "ohwx, a cat"]
     assert (first.exists(), last.stat().st_mtime_ns) == (False, written)
+
+
+def test_footage_that_is_far_too_slow_is_left_out(dataset):
+    write(dataset.raw / "cartoon.mp4", scene(1, 24, (64, 48)), fps=12)
+    write(dataset.raw / "slow.mp4", scene(2, 8, (64, 48)), fps=2)
+    assert reasons(dataset.prepare()) == {"cartoon.mp4": "", "slow.mp4": "too slow: 2 fps"}
+    assert reasons(dataset.prepare("--min-fps", 2))["slow.mp4"] == ""

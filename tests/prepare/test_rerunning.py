@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from reeltrain.data.media.source import Box
-from reeltrain.prepare.manifest import Row, editing, read_rows
+from reeltrain.prepare.manifest import Row, read_rows, write_rows
 from tests.prepare.reels import scene, write
 from tests.support.jobs import finish
 from tests.support.runs import cli, start
@@ -61,15 +61,15 @@ def test_edits_outlive_new_settings_a_rename_and_another_captioner(dataset, reel
     for flags in (("--seconds", 1), ("--seconds", 5, "--recaption", "--instruction", "style")):
         after = dataset.prepare(*server.flags, *flags)
     assert [(row["path"][7:], row["start_frame"], row["end_frame"], row["left_out"]) for row in after] == [
-        ("second.mp4", "30", "60", ""),
         ("renamed.mp4", "0", "30", ""),
         ("renamed.mp4", "30", "40", ""),
         ("renamed.mp4", "43", "70", ""),
+        ("second.mp4", "30", "60", ""),
     ]
-    assert (after[1]["caption"], after[1]["caption_by"], after[1]["my note"]) == (rows[0]["caption"], "user", "best")
-    assert after[2]["caption"]
-    assert after[3]["crop_width"] == "100"
-    assert after[3]["caption"] not in ("", rows[2]["caption"])
+    assert (after[0]["caption"], after[0]["caption_by"], after[0]["my note"]) == (rows[0]["caption"], "user", "best")
+    assert after[1]["caption"]
+    assert after[2]["crop_width"] == "100"
+    assert after[2]["caption"] not in ("", rows[2]["caption"])
 
 
 def test_rows_follow_footage_that_changes_or_goes_and_another_folder_is_added(dataset, reel, tmp_path):
@@ -181,7 +181,7 @@ def test_it_starts_without_torch(dataset):
     assert subprocess.run([sys.executable, "-c", imports], check=False).returncode == 0
 
 
-TEXT = st.text(st.sampled_from('ab ,;"\n猫=#\\|\t'), max_size=12).map(str.strip)
+TEXT = st.text(st.sampled_from("ab ,;\"\n猫=+@'#\\|\t"), max_size=12).map(str.strip)
 ROWS = st.builds(
     Row,
     st.just("../a, b.mp4"),
@@ -197,6 +197,5 @@ ROWS = st.builds(
 @settings(max_examples=30)
 @given(st.lists(ROWS, min_size=1, max_size=3))
 def test_rows_are_read_as_they_were_written(tmp_path_factory, rows):
-    with editing(folder := tmp_path_factory.mktemp("rows")) as stored:
-        stored += rows
+    write_rows(folder := tmp_path_factory.mktemp("rows"), rows, "0")
     assert read_rows(folder) == rows

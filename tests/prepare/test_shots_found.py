@@ -1,11 +1,13 @@
 """Cuts, fades, dissolves, flashes and bars, on reels whose truth is known."""
 
+import json
+
 import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
 from reeltrain.prepare.manifest import read_rows
-from tests.prepare.reels import SHARED_SHOTS, barred, bars_left, decode, judge, scene, splice, write
+from tests.prepare.reels import NO_SHOT, SHARED_SHOTS, barred, bars_left, crossing, decode, judge, scene, splice, write
 from tests.support.runs import shared
 
 SIZE = 192, 108
@@ -29,7 +31,7 @@ def test_the_joins_of_a_reel_are_found_and_no_kept_shot_has_a_cut_or_a_bar(foota
     reel = splice(takes, seed=2026, count=41 if footage == "real" else 21, bars=BARS)
     write(dataset.raw / "reel.mp4", reel.frames)
     dataset.prepare("--seconds", 60, "--min-seconds", 0.6)
-    rows = [row for row in read_rows(dataset.path) if row.left_out != "black"]
+    rows = [row for row in read_rows(dataset.path) if row.left_out not in NO_SHOT]
     missed, false = judge(reel, [(row.start_frame, row.end_frame) for row in rows])
     assert {kind for kind, *_ in reel.joins} >= {"cut", "dissolve", "fade"}
     assert len(missed) <= 0.05 * len(reel.joins), missed
@@ -105,3 +107,59 @@ def test_a_long_shot_is_split_to_fill_the_models_window(dataset, wan):
     write(dataset.raw / "long.mp4", scene(1, 300, (64, 48)))
     assert ranges(dataset.prepare("--model", wan, "--trigger", "x")) == [(0, 127), (127, 254), (254, 300)]
     assert [item["bucket"]["frames"] for item in dataset.check("--model", wan)["items"]] == [81, 81, 29]
+
+
+def test_things_that_cross_a_plain_floor_are_no_transitions(dataset):
+    for seed in (73, 74, 81):
+        write(dataset.raw / f"{seed}.mp4", crossing(seed, size=(128, 72)), crf=18)
+    on_white = np.full((60, 72, 128, 3), 255, np.uint8)
+    for number, frame in enumerate(on_white[20:], start=1):
+        frame[10:60, max(2 * number - 40, 0) : 2 * number] = 128
+    write(dataset.raw / "white.mp4", on_white)
+    assert ranges(dataset.prepare()) == [(0, 110)] * 3 + [(0, 20), (20, 60)]
+
+
+@pytest.mark.parametrize("shares", [[0.5], [0.2], [0.35, 0.7], np.linspace(0, 1, 14)[1:-1]], ids=len)
+def test_blended_frames_are_in_a_row_of_their_own_that_is_left_out(dataset, shares):
+    old, new = scene(1, 45, speed=0.3), scene(2, 45, speed=0.3)
+    mixes = [((1 - share) * old[30 + at] + share * new[at]).astype(np.uint8) for at, share in enumerate(shares)]
+    write(dataset.raw / "a.mp4", frames := [*old[:30], *mixes, *new[len(shares) :]])
+    rows = dataset.prepare()
+    assert [row["left_out"] for row in rows] == ["", "blend" if len(shares) < 3 else "dissolve", ""]
+    assert [frame for start, end in ranges(rows) for frame in range(start, end)] == list(range(len(frames)))
+    assert len(shares) > 2 or ranges(rows)[1] == (30, 30 + len(shares))
+
+
+@pytest.mark.parametrize("top", [146, 153])
+def test_a_bar_goes_with_two_lines_of_subtitles_even_if_they_touch_the_picture(dataset, top):
+    titled = barred(scene(1, 30, (320, 180)), down=30)
+    for frame in titled:
+        picture, text = (
+            Image.fromarray(frame),
+            "We should leave before the rain starts,\nor the road will be closed again.",
+        )
+        ImageDraw.Draw(picture).text((160, top), text, "white", anchor="ma", spacing=0, font_size=12, stroke_width=0.3)
+        frame[:] = picture
+    write(dataset.raw / "titled.mp4", titled)
+    assert list(map(crop_of, dataset.prepare())) == [(0, 30, 320, 120)]
+
+
+def test_the_dark_half_of_a_very_dark_shot_is_no_bar(dataset):
+    first, second = scene(1, 40) // 9, scene(2, 40) // 6
+    first[:, :, 95:] //= 8
+    second[10:16, :, 95:] = 0
+    write(dataset.raw / "dark.mp4", np.concatenate([first, second]))
+    assert {crop_of(row) for row in dataset.prepare()} == {(0, 0, 0, 0)}
+
+
+@pytest.mark.parametrize("name", ["crossing.mp4", "subtitles.mp4", "blended.mp4", "dark.mp4"])
+def test_shared_inputs_give_their_right_results(dataset, name):
+    right, dataset.raw = json.loads((shared("inputs") / "expected.json").read_text())[name], shared("inputs") / name
+    kept = [row for row in dataset.prepare() if not row["left_out"]]
+    assert kept
+    if right["kind"] == "crop":
+        assert {crop_of(row) if row["crop_width"] else (0, 0, 320, 180) for row in kept} == {tuple(right["crop"])}
+    elif right["kind"] == "one shot":
+        assert ranges(kept) == [(0, right["frames"])]
+    else:
+        assert not [at for at in right["blended_frames"] for start, end in ranges(kept) if start <= at < end]

@@ -1,6 +1,7 @@
 """Who may ask, where paths may lead, and what is asked before anything is lost."""
 
 import os
+import re
 import sys
 import threading
 from functools import partial
@@ -11,13 +12,15 @@ import psutil
 import pytest
 
 from reeltrain.core.files import digest_of, file_digest
-from reeltrain.prepare.manifest import Row, editing, read_rows
+from reeltrain.prepare.history import editing
+from reeltrain.prepare.manifest import Row, read_rows
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.manifests import key_of
 from reeltrain.ui.server import create_app
 from reeltrain.ui.workspace import Workspace
+from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
-from tests.ui.serving import click, expect, serving, type_in
+from tests.ui.serving import click, expect, serving, type_in, until
 
 MARKUP = "<b id=bold>Tom &amp; Jerry"
 
@@ -244,3 +247,17 @@ def test_mistakes_on_the_command_line(server, command, tmp_path, monkeypatch):
     assert "--read" in command("ui", tmp_path, "--read", tmp_path / "absent")[2]
     monkeypatch.setitem(sys.modules, "flask", None)
     assert "pip install flask waitress" in command("ui", tmp_path)[2]
+
+
+def test_preparing_again_takes_the_settings_of_the_dataset_that_is_named(server, command):
+    raw = server.root / "twice"
+    raw.mkdir()
+    write(raw / "a.mp4", scene(1, 30, (64, 48)))
+    for word in ("ohwx", "sks"):
+        assert command("prepare", raw, "--out", server.root / word, "--trigger", word, "--captioner", "none")[0] == 0
+    page = server.get("/footage", path="twice", out="ohwx").text
+    assert re.search(r'name="trigger"[^>]*value="ohwx"|value="ohwx"[^>]*name="trigger"', page)
+    form = {"path": "twice", "shown": "ohwx", "trigger": "ohwx", "captioner": "none", "min-seconds": "5"}
+    assert "error" not in server.post("/prepare", out="sks", **form)
+    until(lambda: read_rows(server.root / "sks")[0].left_out)
+    assert read_rows(server.root / "sks")[0].caption == "sks"

@@ -39,7 +39,8 @@ class DatasetConfig(Section):
     video_repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
     """A further factor for videos, but not stills."""
     trigger: AltersData[str] = ""
-    """The trigger word. It goes in front of every caption that lacks it, and is the caption of a clip with none."""
+    """The trigger word. It goes in front of every caption that lacks it, and is the caption of a clip with none.
+    A prepared dataset brings its own, and another word takes the place of that one."""
     trust_manifest: AltersData[bool] = False
     """Take size, length and frame rate from the manifest where it gives them, instead of reading each file."""
     mask_folder: MayChange[UserPath | None] = None
@@ -75,6 +76,11 @@ class DataConfig(DatasetConfig):
     """The share of videos kept out of training, for the held-out loss."""
     seed: AltersData[Natural] = 0
     """The seed for the limit, the split and each clip's variants. It is not `train.seed`, so runs share a cache."""
+    use_prepared: AltersData[bool] = True
+    """Take from a prepared dataset its trigger word, and which files share shots, to hold those out together."""
+    pair_by_path: AltersData[bool] = True
+    """A file in `mask_folder` or `control_folder` belongs to the clip whose path ends most like its own. False gives
+    it to every clip of its name."""
     clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
     placeholder: AltersData[str] = "[trigger]"

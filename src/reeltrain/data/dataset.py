@@ -1,7 +1,7 @@
 """Loads a recipe's `data` section into the items that are trained, held out and skipped."""
 
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
 
@@ -18,6 +18,7 @@ from reeltrain.data.history import History, Places, recognise_moved
 from reeltrain.data.items import ItemMaker, unfilled_placeholders
 from reeltrain.data.manifests.detect import read_dataset
 from reeltrain.data.paired import ROLES, PairedFiles, folders
+from reeltrain.data.prepared import Prepared, group_copies, read_prepared
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import dataset_memo, recall_failures, scan
 from reeltrain.data.sound import SOUND, is_heard, listen, sound_notes, with_sound
@@ -132,9 +133,15 @@ def load_dataset(
     dataset = Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles)
     places, history = Places(config), history or History()
     listings = [_read(part, conditioning, COLUMNS in paired_roles) for part in config.datasets]
+    prepared = [read_prepared(part.path) if config.use_prepared else Prepared() for part in config.datasets]
+    groups = group_copies(pair for own in prepared for pair in own.copies)
+    pairings = [
+        PairedFiles(part, paired_roles, _every_clip(listing, own) if config.pair_by_path else None)
+        for part, listing, own in zip(config.datasets, listings, prepared, strict=True)
+    ]
     if config.limit is not None:
         dataset.notes += _apply_limit(listings, config.limit, config.seed)
-    for part, listing in zip(config.datasets, listings, strict=True):
+    for part, listing, own, pairing in zip(config.datasets, listings, prepared, pairings, strict=True):
         dataset.layouts.append(listing.layout)
         dataset.skipped += listing.skipped
         dataset.notes += listing.notes + _unread_columns(listing, conditioning)
@@ -143,7 +150,7 @@ def load_dataset(
             dataset.notes.append(
                 f"data.trust_manifest has no effect on {part.path}: no manifest row gives size, length and rate."
             )
-        maker = ItemMaker(part, dataset.clip_sampler, conditioning, PairedFiles(part, paired_roles))
+        maker = ItemMaker(part, dataset.clip_sampler, conditioning, pairing, own.trigger)
         first = len(dataset.items)
         files, memo = list(maker.files_of(listing.records)), scan_memo(cache, part)
         findings = scan(files, memo, trust_manifest=part.trust_manifest, world=world)
@@ -161,11 +168,13 @@ def load_dataset(
         if dataset.takes_sound and config.audio:
             dataset.items[first:], unreadable = listen(dataset.items[first:], memo)
             dataset.skipped += unreadable
+        dataset.notes += _prepared_notes(part, own, dataset.items[first:])
         dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
     if dataset.takes_sound and config.audio:
         dataset.notes += sound_notes(dataset.clip_sampler, dataset.items)
     if left_out:
-        dataset.items = [item for item in dataset.items if item.digest not in left_out]
+        out = {groups.get(digest, digest) for digest in left_out}
+        dataset.items = [item for item in dataset.items if groups.get(item.digest, item.digest) not in out]
     if dataset.epoch_size > _LONGEST_EPOCH:
         raise ReeltrainError(
             f"data.repeats makes an epoch of {dataset.epoch_size:,} samples, and at most {_LONGEST_EPOCH:,} are taken. "
@@ -177,7 +186,7 @@ def load_dataset(
         if name in conditioning.active and dataset.items and not any(getattr(item, name) for item in dataset.items):
             dataset.notes.append(f"conditioning.{name} is on, but no item has {name}. Give some, or remove the key.")
     if config.held_out and dataset.items and left_out is None:
-        _hold_out(dataset, config, history.held_out)
+        _hold_out(dataset, config, history.held_out, groups)
     return dataset
 
 
@@ -202,6 +211,26 @@ def _read(dataset: DatasetConfig, conditioning: ConditioningConfig, other_column
             listing.records = [record for record in listing.records if not record.source.path.startswith(inside)]
             listing.skipped = [skip for skip in listing.skipped if not skip.path.startswith(inside)]
     return listing
+
+
+def _every_clip(listing: Listing, prepared: Prepared) -> Iterator[str]:
+    yield from (str(record.source) for record in listing.records)
+    yield from (skip.path for skip in listing.skipped)
+    yield from prepared.files
+
+
+def _prepared_notes(part: DatasetConfig, prepared: Prepared, items: list[Item]) -> list[str]:
+    notes = []
+    if prepared.trigger and part.trigger not in ("", prepared.trigger):
+        notes.append(f"data.trigger={part.trigger} takes the place of {prepared.trigger}, the word of {part.path}.")
+    for item in items if prepared.files and not part.trust_manifest else ():
+        if prepared.files.get(str(item.record.source), item.digest) != item.digest:
+            return [
+                *notes,
+                f"{item.record.source} holds other footage than when {part.path} was prepared, so its ranges and "
+                "captions are wrong. Run `reeltrain prepare` again, which gives each file its own rows.",
+            ]
+    return notes
 
 
 def _paired_notes(part: DatasetConfig, listing: Listing, items: list[Item], roles: Collection[str]) -> list[str]:
@@ -250,19 +279,23 @@ def _pool_stills(dataset: Dataset, seed: int) -> None:
         )
 
 
-def _hold_out(dataset: Dataset, config: DataConfig, earlier: frozenset[str]) -> None:
-    """Splits by content, so that all windows and copies of a video fall on one side.
+def _hold_out(dataset: Dataset, config: DataConfig, earlier: frozenset[str], groups: dict[str, str]) -> None:
+    """Splits by content, so that all windows and copies of a video, and files that share a shot, fall on one side.
 
     A resumed run keeps the `earlier` split and trains on anything new, so that its curve stays comparable.
     """
-    videos = sorted(
-        {item.digest for item in dataset.items if not item.is_prior},
-        key=lambda digest: rng.uniform(config.seed, digest, "split"),
-    )
-    if len(videos) < 2:
-        raise ReeltrainError("data.held_out needs at least two different videos. Add more, or set it to 0.")
-    held = earlier.intersection(videos)
+    videos, members = {item.digest for item in dataset.items if not item.is_prior}, defaultdict(set)
+    for digest in videos:
+        members[groups.get(digest, digest)].add(digest)
+    held = set(earlier & videos)
     if not 0 < len(held) < len(videos):
-        held = frozenset(videos[: min(max(round(config.held_out * len(videos)), 1), len(videos) - 1)])
+        if len(members) < 2:
+            apart = " that share no shot" * (len(videos) > 1)
+            raise ReeltrainError(f"data.held_out needs at least two different videos{apart}. Add more, or set it to 0.")
+        order = sorted(members, key=lambda group: rng.uniform(config.seed, group, "split"))
+        held, wanted = set(), min(max(round(config.held_out * len(videos)), 1), len(videos) - 1)
+        for group in order:
+            held |= members[group] if len(held) + len(members[group]) <= wanted else set()
+        held = held or min((members[group] for group in order), key=len)
     dataset.held_out = [item for item in dataset.items if item.digest in held and not item.is_prior]
     dataset.items = [item for item in dataset.items if item.digest not in held]

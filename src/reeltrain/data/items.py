@@ -19,6 +19,7 @@ from reeltrain.data.manifests.columns import match_columns
 from reeltrain.data.manifests.rows import RowError, as_captions, as_frame
 from reeltrain.data.media.source import Source
 from reeltrain.data.paired import PairedFiles, matched, reference_files, references_of
+from reeltrain.data.prepared import with_other_trigger
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.scan import Finding
 
@@ -63,6 +64,8 @@ class ItemMaker:
     clip_sampler: ClipSampler
     conditioning: ConditioningConfig
     paired: PairedFiles
+    own_trigger: str = ""
+    """The word that `prepare` put in the captions."""
     _reference_files: dict[int, list[list[Source]]] = field(default_factory=dict)
 
     def files_of(self, records: list[Record]) -> Iterator[Record]:
@@ -96,7 +99,7 @@ class ItemMaker:
         dataset, finding = self.dataset, findings[record.source]
         if isinstance(finding, str):
             raise Unusable(finding)
-        captions, trigger = _captions(record, dataset, self.clip_sampler.config)
+        captions, trigger = _captions(record, dataset, self.clip_sampler.config, self.own_trigger)
         if self.conditioning.text and not captions:
             raise Unusable(
                 "it has no caption. Fill its manifest row, or with no manifest add a .txt file of the same name; "
@@ -177,9 +180,11 @@ def _with_paired(item: Item, source: Source, files: Mapping[str, Source], findin
     return replace(item, shots=shots, paired=paired)
 
 
-def _captions(record: Record, dataset: DatasetConfig, config: DataConfig) -> tuple[tuple[str, ...], str]:
+def _captions(record: Record, dataset: DatasetConfig, config: DataConfig, own: str) -> tuple[tuple[str, ...], str]:
     """Returns the final captions and their trigger word."""
     captions, trigger = record.captions or ((record.label,) if record.label else ()), dataset.trigger
+    if trigger and own:
+        captions = tuple(with_other_trigger(text, own, trigger) for text in captions)
     word = (trigger or config.trigger_word) if _holds_placeholder(record, config) else ""
     if word:
         captions = tuple(text.replace(config.placeholder, _STAND_IN) for text in captions)

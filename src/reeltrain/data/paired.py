@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,12 +30,24 @@ _ANGLES = ("yaw", "pitch", "roll")
 class PairedFiles:
     """Finds a clip's mask and control video in its manifest row, or else by name in the role's folder."""
 
-    def __init__(self, dataset: DatasetConfig, roles: Collection[str]) -> None:
+    def __init__(self, dataset: DatasetConfig, roles: Collection[str], clips: Iterable[str] | None = None) -> None:
+        """`clips` has the paths of all clips, used or not, if a file is to go only with the one that it is nearest."""
         self._roles = [role for role in ROLES if role in roles]
         path = dataset.require_path()
         self._root = dataset.root or (path if path.is_dir() else path.parent)
         self._locator = Locator(os.fspath(self._root))  # which knows the members of tar archives
         self._folders = {role: _by_name(role, folder) for role, folder in folders(dataset).items() if role in roles}
+        self._by_path = clips is not None
+        self._takers: dict[tuple[str, Path], set[Path]] = defaultdict(set)
+        """For each role and name, the folders of the clips that match it best."""
+        apart = tuple(
+            os.path.join(folder, "") for folder in folders(dataset).values() if not path.is_relative_to(folder)
+        )
+        for clip in set(clips or ()) if self._folders else ():
+            if not (clip.startswith(apart) or clip.lower().endswith(_NO_MEDIA)):
+                for role, files in self._folders.items():
+                    for name in _endings(Path(clip), files)[:1]:
+                        self._takers[role, name].add(Path(clip).parent)
 
     def of(self, record: Record) -> dict[str, Source]:
         if not (record.extras or self._folders):
@@ -44,16 +56,40 @@ class PairedFiles:
         return {role: self._locator.source(path) for role, path in found.items() if path}
 
     def _in_folder(self, role: str, record: Record) -> str | None:
-        """Looks under the clip's relative path, and then directly in the folder."""
-        clip = Path(record.source.member or record.source.path)
-        clip = clip.relative_to(self._root) if clip.is_relative_to(self._root) else clip
-        for name in (clip, clip.with_suffix(""), Path(clip.name), Path(clip.stem)):
+        for name in self._names(record, role):
             if files := self._folders.get(role, {}).get(name):
+                clip = Path(str(record.source))
                 own = [file for file in files if file.endswith(clip.suffix)] if files[1:] else files
                 if len(own) != 1:
                     raise Unusable(f"it has several {role}s: {', '.join(files)}. Keep one.")
                 return own[0]
         return None
+
+    def _names(self, record: Record, role: str) -> list[Path]:
+        """Returns where in the role's folder the clip's file may lie, without its suffix, best first."""
+        if not self._by_path:
+            clip = Path(record.source.member or record.source.path)
+            clip = clip.relative_to(self._root) if clip.is_relative_to(self._root) else clip
+            return [clip, clip.with_suffix(""), Path(clip.name), Path(clip.stem)]
+        clip, files = Path(str(record.source)), self._folders.get(role, {})
+        if not (names := _endings(clip, files)):
+            return []
+        # Of the clips that would take this file, it belongs to the one in the highest folder.
+        rivals = self._takers[role, names[0]]
+        if any(len(folder.parts) < len(clip.parent.parts) for folder in rivals):
+            return []
+        if others := sorted(each for each in rivals - {clip.parent} if len(each.parts) == len(clip.parent.parts)):
+            raise Unusable(
+                f"the {role} {files[names[0]][0]} may be its own or that of the clip of the same name in {others[0]}. "
+                f"Put each {role} in a subfolder named like its clip's, or share it with data.pair_by_path=false."
+            )
+        return names[:1]
+
+
+def _endings(clip: Path, known: Container[Path]) -> list[Path]:
+    """Returns the endings of the clip's path that are known, with or without its suffix, longest first."""
+    endings = (Path(*clip.parts[at:]) for at in range(1, len(clip.parts)))
+    return [name for ending in endings for name in (ending, ending.with_suffix("")) if name in known]
 
 
 def folders(dataset: DatasetConfig) -> dict[str, Path]:

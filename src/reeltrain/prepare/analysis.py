@@ -5,9 +5,10 @@ import os
 import shutil
 import tempfile
 import threading
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
@@ -20,11 +21,11 @@ from reeltrain.core.progress import progress
 from reeltrain.core.threads import prefetch
 from reeltrain.data.media import read
 from reeltrain.data.media.source import DEFAULT_FPS, Box, MediaInfo, Source
-from reeltrain.prepare.measures import MEASURES, find_crop, measure, steady_edges
+from reeltrain.prepare.measures import MEASURES, bar_edges, find_crop, measure
 from reeltrain.prepare.transitions import CONTEXT_SECONDS, Transition, find_transitions, merged
 from reeltrain.prepare.watching import CannotStore, Thumbnails, Watcher
 
-VERSION = 1
+VERSION = 2
 """Raise it when the analysis or its format changes, so that files are analysed again."""
 _FACTS, _FRAMES = "shots.json", "frames.bin"
 _BLOCK = 1000
@@ -42,6 +43,8 @@ class Shot(NamedTuple):
     end: int
     crop: Box | None = None
     is_blank: bool = False
+    transition: str = ""
+    """Set for frames between two shots: a fade, a dissolve, a flash or a blend."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,12 @@ class Analysis:
     """(frame, blur) for the sampled frames."""
     pictures: list[int]
     """The frames that have a JPEG in the folder."""
+    between: list[Shot] = field(default_factory=list)
+    """The frames that are in no shot."""
+
+    def parts(self) -> list[Shot]:
+        """Returns the shots and the transitions in order, which together hold every frame."""
+        return sorted(self.shots + self.between, key=lambda part: part.start)
 
     @property
     def fps(self) -> float:
@@ -79,19 +88,12 @@ class Analyses:
     def __init__(self, root: Path) -> None:
         self._root = root / f"footage-v{VERSION}-{read.DECODER_VERSION}"
 
-    def get(self, digest: str) -> Analysis | None:
-        """Returns the stored analysis, or None if it is missing or damaged."""
-        folder = self._root / digest
-        try:
-            facts = json.loads((folder / _FACTS).read_bytes())
-            *numbers, notes = facts["info"]
-            info = MediaInfo(*numbers, tuple(notes))  # type: ignore[call-arg]
-            shots = [Shot(start, end, crop and Box(*crop), is_blank) for start, end, crop, is_blank in facts["shots"]]
-            is_whole = (folder / _FRAMES).stat().st_size == info.frames * MEASURES.itemsize
-            blur = list(map(tuple, facts["blur"]))
-            return Analysis(folder, info, shots, blur, facts["pictures"]) if is_whole else None
-        except (OSError, ValueError, KeyError, TypeError):
-            return None
+    def get(self, digest: str, *, or_older: bool = False) -> Analysis | None:
+        """Returns the stored analysis, or None if it is missing or damaged. An older one will do to show a row."""
+        older = (
+            self._root.with_name(f"footage-v{number}-{read.DECODER_VERSION}") for number in range(VERSION - 1, 0, -1)
+        )
+        return next(filter(None, (_stored(root / digest) for root in (self._root, *(older if or_older else ())))), None)
 
     def make(
         self, source: Source, digest: str, *, pictures: bool = True, tick: Callable[[float], None] = lambda share: None
@@ -105,13 +107,29 @@ class Analyses:
                     analysis = _analyse(source, folder, Watcher(spool, folder if pictures else None, tick))
                 facts = {"info": astuple(analysis.info), "shots": analysis.shots, "blur": analysis.blur}
                 with atomic_file(folder / _FACTS, durable=False) as partial:  # written last, as the mark of completion
-                    partial.write_text(json.dumps(facts | {"pictures": analysis.pictures}))
+                    partial.write_text(json.dumps(facts | {"pictures": analysis.pictures, "between": analysis.between}))
             except OSError as error:
                 raise CannotStore(error) from error
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         return analysis
+
+
+def _stored(folder: Path) -> Analysis | None:
+    try:
+        facts = json.loads((folder / _FACTS).read_bytes())
+        *numbers, notes = facts["info"]
+        info = MediaInfo(*numbers, tuple(notes))  # type: ignore[call-arg]
+        shots, between = (
+            [Shot(start, end, crop and Box(*crop), *rest) for start, end, crop, *rest in parts]
+            for parts in (facts["shots"], facts.get("between", ()))
+        )
+        is_whole = (folder / _FRAMES).stat().st_size == info.frames * MEASURES.itemsize
+        blur = list(map(tuple, facts["blur"]))
+        return Analysis(folder, info, shots, blur, facts["pictures"], between) if is_whole else None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 class _Stopped(Exception):
@@ -169,19 +187,21 @@ def _analyse(source: Source, folder: Path, watcher: Watcher) -> Analysis:
     info, thumbnails = watcher.watch(source)
     fps = info.fps or DEFAULT_FPS
     times = read.frame_times(source, info) if info.fps else np.arange(info.frames) / fps
-    shots = _with_crops(list(_shots(thumbnails, times, fps)), watcher, info)
+    parts = list(_parts(thumbnails, times, fps))
+    shots = _with_crops([part for part in parts if not part.transition], watcher, info)
+    between = [part._replace(crop=_crop_beside(part, shots)) for part in parts if part.transition]
     with atomic_file(folder / _FRAMES, durable=False) as partial, open(partial, "wb") as file:
         for measures in _measures(thumbnails, shots, info, times):
             file.write(measures.tobytes())
     pictured = np.array(watcher.pictured)
-    for shot in shots:
+    for shot in parts:
         if not np.any((pictured >= shot.start) & (pictured < shot.end)):
             watcher.save_picture(middle := (shot.start + shot.end) // 2, thumbnails.frame(middle))
     blur = [(sample.frame, round(sample.blur, 2)) for sample in watcher.samples if sample.blur is not None]
-    return Analysis(folder, info, shots, blur, sorted(watcher.pictured))
+    return Analysis(folder, info, shots, blur, sorted(watcher.pictured), between)
 
 
-def _shots(thumbnails: Thumbnails, times: np.ndarray, fps: float) -> Iterator[Shot]:
+def _parts(thumbnails: Thumbnails, times: np.ndarray, fps: float) -> Iterator[Shot]:
     count, context = thumbnails.count, int(CONTEXT_SECONDS * min(max(fps, 25), _FASTEST_FPS))
     found, is_blank = [], np.zeros(count, bool)
     for start in range(0, count, _BLOCK):
@@ -193,17 +213,24 @@ def _shots(thumbnails: Thumbnails, times: np.ndarray, fps: float) -> Iterator[Sh
         found += [each for each in moved if each.start < end and each.end >= start]
     for before, after in pairwise([Transition(0, 0, ""), *merged(found), Transition(count, count, "")]):
         blank = before.start + np.flatnonzero(is_blank[before.start : before.end])
+        parts = [Shot(before.start, before.end, transition=before.kind)]
         if len(blank) and (len(blank) >= _SHORTEST_BLANK_SECONDS * fps or before.end - before.start == count):
-            yield Shot(int(blank[0]), int(blank[-1]) + 1, is_blank=True)
-        if before.end < after.start:
-            yield Shot(before.end, after.start)
+            inner = Shot(int(blank[0]), int(blank[-1]) + 1, is_blank=True)
+            parts = [parts[0]._replace(end=inner.start), inner, parts[0]._replace(start=inner.end)]
+        yield from (part for part in [*parts, Shot(before.end, after.start)] if part.start < part.end)
+
+
+def _crop_beside(part: Shot, shots: list[Shot]) -> Box | None:
+    """Returns the crop of the shot before a transition, or else of the one after it, for a user who restores it."""
+    at = bisect_left(shots, part.start, key=lambda shot: shot.start)
+    return next((shot.crop for shot in shots[max(at - 1, 0) : at + 1] if not shot.is_blank), None)
 
 
 def _with_crops(shots: list[Shot], watcher: Watcher, info: MediaInfo) -> list[Shot]:
     places = np.searchsorted([sample.frame for sample in watcher.samples], [shot[:2] for shot in shots]).tolist()
     margins = [[sample.margins for sample in watcher.samples[first:end]] for first, end in places]
     file_edges = [
-        sorted({edge for own in margins if len(own) > 1 for edge in steady_edges(own, side)}) for side in range(4)
+        sorted({edge for own in margins if len(own) > 1 for edge in bar_edges(own, side)}) for side in range(4)
     ]
     height, width = watcher.size
     crops = (

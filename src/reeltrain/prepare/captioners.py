@@ -3,12 +3,19 @@
 import base64
 import io
 import json
+import logging
 import os
+import re
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 from http import HTTPStatus
 from http.client import HTTPException
+from itertools import count
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.error import HTTPError
 from urllib.parse import urlsplit
@@ -17,10 +24,14 @@ from urllib.request import Request, urlopen
 from PIL import Image
 
 from reeltrain.core.errors import ReeltrainError, first_line, is_url
-from reeltrain.prepare.instructions import tidied
+from reeltrain.core.files import digest_of, write_text
+from reeltrain.data.cache.config import default_folder
+from reeltrain.prepare.answers import CaptionerDown, CaptionFailed, caption_in, tidied
 
 if TYPE_CHECKING:
     import torch
+
+logger = logging.getLogger(__name__)
 
 GPU_MODEL = "Qwen/Qwen3-VL-4B-Instruct"
 CPU_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -30,14 +41,18 @@ _TIMEOUT_SECONDS = 300
 _PAUSES = (0.5, 2.0)
 _LONGEST_PAUSE = 60.0
 _LARGEST_ANSWER = 1 << 20
-
-
-class CaptionFailed(ReeltrainError):
-    """Captioning failed for one clip."""
-
-
-class CaptionerDown(CaptionFailed):
-    """Captioning failed, and would probably fail for the next clip too."""
+_RATE_LIMIT_TRIES, _RATE_LIMIT_SECONDS = 30, 900.0
+_NO_CREDIT = re.compile(r"insufficient_quota|insufficient (?:credit|balance|funds)", re.IGNORECASE)
+_FILTERED = re.compile(r"content[ _-]?(?:filter|polic|management)|safety|moderation|inappropriate", re.IGNORECASE)
+_FEWER_FRAMES = "If it takes fewer images in a request, lower --captioner-frames"
+_REMEDIES: dict[int, str] = {
+    HTTPStatus.UNAUTHORIZED: f"Set {KEY_VARIABLE} to its key",
+    HTTPStatus.FORBIDDEN: f"Set {KEY_VARIABLE} to its key",
+    HTTPStatus.PAYMENT_REQUIRED: "Check the account's credit",
+    HTTPStatus.BAD_REQUEST: _FEWER_FRAMES,
+    HTTPStatus.REQUEST_ENTITY_TOO_LARGE: _FEWER_FRAMES,
+    HTTPStatus.UNPROCESSABLE_ENTITY: _FEWER_FRAMES,
+}
 
 
 class Captioner(ABC):
@@ -45,6 +60,11 @@ class Captioner(ABC):
     frames = 8
     workers = 0
     """Threads that may call `describe` at once."""
+    has_given_up = False
+    """Whether it is known that no further clip can be captioned."""
+
+    def close(self) -> None:  # noqa: B027
+        """Ends any waiting in other threads."""
 
     def load(self) -> None:  # noqa: B027
         """Loads the model, only if there is work. Raises ReeltrainError."""
@@ -53,16 +73,44 @@ class Captioner(ABC):
     def describe(self, frames: Sequence[Image.Image], seconds: Sequence[float], prompt: str) -> str: ...
 
 
-def open_captioner(name: str | None, served: str | None, device: str, local_rank: int) -> Captioner:
-    if name and is_url(name):
-        return RemoteCaptioner(name, served)
+def open_captioner(name: str, served: str, frames: int | None, device: str, local_rank: int) -> Captioner:
+    captioner = RemoteCaptioner(name, served) if is_url(name) else _local_captioner(name, device, local_rank)
+    captioner.frames = frames or captioner.frames
+    return captioner
+
+
+def approve_address(address: str) -> None:
+    """Notes that this user has named the address. A dataset may come from anyone, and so may the one that it stores."""
+    _base_of(address)
+    with suppress(OSError):  # the next run then asks for it again
+        write_text(_approval(address), "")
+
+
+def is_approved(address: str) -> bool:
+    return _approval(address).exists()
+
+
+def _approval(address: str) -> Path:
+    return default_folder() / "captioners" / digest_of(address)
+
+
+def _base_of(address: str) -> str:
+    parts = urlsplit(address)
+    if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
+        raise ReeltrainError(
+            f"--captioner: give an address such as http://localhost:8000/v1, and any key in {KEY_VARIABLE}."
+        )
+    return address.rstrip("/").removesuffix("/chat/completions") + "/v1" * (not parts.path.strip("/"))
+
+
+def _local_captioner(name: str, device: str, local_rank: int) -> Captioner:
     from reeltrain.parallel.devices import find_device
 
     try:
         found = find_device(device, local_rank)
     except ReeltrainError as error:
         raise ReeltrainError(str(error).replace("train.device", "--device")) from error
-    return LocalCaptioner(name or (CPU_MODEL if found.type == "cpu" else GPU_MODEL), found)
+    return LocalCaptioner((CPU_MODEL if found.type == "cpu" else GPU_MODEL) if name == "auto" else name, found)
 
 
 def _content(pictures: Sequence[dict[str, Any]], seconds: Sequence[float], prompt: str) -> list[dict[str, Any]]:
@@ -149,14 +197,12 @@ def _read_processor(folder: str, name: str) -> Any:
 class RemoteCaptioner(Captioner):
     workers = 4
 
-    def __init__(self, address: str, model: str | None) -> None:
-        parts = urlsplit(address)
-        if parts.scheme not in ("http", "https") or not parts.hostname or parts.username or parts.query:
-            raise ReeltrainError(
-                f"--captioner: give an address such as http://localhost:8000/v1, and any key in {KEY_VARIABLE}."
-            )
-        self._base = address.rstrip("/").removesuffix("/chat/completions") + "/v1" * (not parts.path.strip("/"))
+    def __init__(self, address: str, model: str) -> None:
+        self._base, self._closed = _base_of(address), threading.Event()
         self.name = model or self._only_model()
+
+    def close(self) -> None:
+        self._closed.set()
 
     def _only_model(self) -> str:
         try:
@@ -179,12 +225,7 @@ class RemoteCaptioner(Captioner):
             pictures.append({"type": "image_url", "image_url": {"url": url}})
         # No limit on tokens and no temperature: servers differ in what they accept, and reasoning takes many.
         request = {"model": self.name, "messages": [{"role": "user", "content": _content(pictures, seconds, prompt)}]}
-        answer = self._ask("chat/completions", request)
-        try:
-            choice = answer["choices"][0]
-            return tidied(choice["message"]["content"], cut_off=choice.get("finish_reason") == "length")
-        except (KeyError, IndexError, TypeError) as error:
-            raise CaptionFailed(f"{self._base} gave no caption, but {json.dumps(answer)[:200]}") from error
+        return caption_in(self._ask("chat/completions", request))
 
     def _ask(self, path: str, body: object = None) -> Any:
         request = Request(
@@ -192,29 +233,49 @@ class RemoteCaptioner(Captioner):
         )
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             request.add_unredirected_header("Authorization", f"Bearer {key}")
-        pauses = iter(_PAUSES)
-        while True:
-            pause = next(pauses, None)
+        waited, failures = 0.0, 0
+        for attempt in count(1):
             try:
                 with urlopen(request, timeout=_TIMEOUT_SECONDS) as response:
                     return json.loads(response.read(_LARGEST_ANSWER))
             except HTTPError as error:
                 with error:
-                    said = " ".join(error.read(300).decode(errors="replace").split())
-                message = f"{self._base} answered {error.code}: {said.replace(key, '***') if key else said}"
-                if error.code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-                    raise CaptionerDown(f"{message}. Set {KEY_VARIABLE} to its key") from error
-                is_busy = error.code == HTTPStatus.TOO_MANY_REQUESTS or error.code > HTTPStatus.NOT_IMPLEMENTED
-                if pause is None or not (is_busy or error.code == HTTPStatus.INTERNAL_SERVER_ERROR):
-                    is_down = is_busy or error.code == HTTPStatus.NOT_FOUND
-                    raise (CaptionerDown if is_down else CaptionFailed)(message) from error
-                asked = error.headers.get("Retry-After", "")
-                time.sleep(min(float(asked), _LONGEST_PAUSE) if asked.isdecimal() else pause)
+                    said = " ".join(error.read(2000).decode(errors="replace").split())
+                shown = (said.replace(key, "***") if key else said)[:300]
+                message = ". ".join(
+                    filter(None, (f"{self._base} answered {error.code}: {shown}", _REMEDIES.get(error.code)))
+                )
+                asked = _retry_after(error.headers.get("Retry-After", ""))
+                if error.code == HTTPStatus.TOO_MANY_REQUESTS:
+                    pause = min(2.0 ** (attempt - 2), _LONGEST_PAUSE) if asked is None else max(asked, 0.02 * attempt)
+                    if attempt == _RATE_LIMIT_TRIES or waited + pause > _RATE_LIMIT_SECONDS or _NO_CREDIT.search(said):
+                        self.has_given_up = True
+                        raise CaptionerDown(message) from error
+                    if pause >= _LONGEST_PAUSE / 4:
+                        logger.info("%s limits the rate of requests. Waiting %.0f seconds.", self._base, pause)
+                elif error.code < HTTPStatus.INTERNAL_SERVER_ERROR or failures == len(_PAUSES):
+                    raise (CaptionFailed if _FILTERED.search(said) else CaptionerDown)(message) from error
+                else:
+                    pause, failures = _PAUSES[failures] if asked is None else min(asked, _LONGEST_PAUSE), failures + 1
             except (OSError, HTTPException) as error:
-                if pause is None or isinstance(error, TimeoutError):
+                if failures == len(_PAUSES) or isinstance(error, TimeoutError):
                     raise CaptionerDown(
                         f"{self._base} does not answer ({getattr(error, 'reason', None) or first_line(error)})"
                     ) from error
-                time.sleep(pause)
+                pause, failures = _PAUSES[failures], failures + 1
             except ValueError as error:
-                raise CaptionFailed(f"{self._base} did not answer in JSON") from error
+                raise CaptionerDown(f"{self._base} did not answer in JSON") from error
+            waited += pause
+            if self._closed.wait(pause):
+                break
+        raise CaptionerDown("captioning was stopped")
+
+
+def _retry_after(header: str) -> float | None:
+    """Returns the seconds that a Retry-After header asks for, as a number or as a date."""
+    if re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", header.strip()):
+        return float(header)
+    try:
+        return max(parsedate_to_datetime(header).timestamp() - time.time(), 0)
+    except (ValueError, OverflowError):
+        return None

@@ -15,9 +15,10 @@ from reeltrain.core.threads import prefetch
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Box, MediaError, Source
 from reeltrain.prepare.analysis import Analysis
-from reeltrain.prepare.captioners import Captioner, CaptionerDown, CaptionFailed
+from reeltrain.prepare.answers import CaptionerDown, CaptionFailed
+from reeltrain.prepare.captioners import Captioner
 from reeltrain.prepare.instructions import prompt_for, with_trigger
-from reeltrain.prepare.manifest import MODEL_LABELLED, STATE, Row
+from reeltrain.prepare.manifest import STATE, Row
 from reeltrain.prepare.watching import CannotStore
 
 Frames = tuple[list[Image.Image], list[float]]
@@ -28,7 +29,7 @@ _PATIENCE = 5
 
 
 class Captions:
-    """The captions that models wrote for a dataset. Any other caption is the user's."""
+    """The captions that models wrote for a dataset."""
 
     def __init__(self, dataset: Path) -> None:
         self._folder = dataset / STATE / "captions"
@@ -52,15 +53,6 @@ class Captions:
             partial.write_text(json.dumps({"caption": caption, "model": model}))
         self._by_key[key], self.authors[caption] = caption, model
 
-    def credit(self, row: Row, proposed: str | None) -> None:
-        """Updates `caption_by` after the user's edits."""
-        if row.caption in self.authors and row.caption != proposed:
-            row.caption_by = f"{MODEL_LABELLED} ({self.authors[row.caption]})"
-        elif not row.caption:
-            row.caption_by = ""
-        elif row.caption != proposed and (self.authors or not row.caption_by.startswith(MODEL_LABELLED)):
-            row.caption_by = "user"
-
 
 class Request(NamedTuple):
     source: Source
@@ -83,16 +75,18 @@ class Request(NamedTuple):
         return cls(source, analysis, start, end, row.crop, prompt, key)
 
     def frames(self, count: int) -> Frames:
-        """Returns evenly spaced frames of the clip, and their times."""
+        """Returns frames of the clip at even intervals of time, and their times."""
         info, crop = self.analysis.info, self.crop
-        if self.start >= self.end or (crop and not crop.fits(info)):
-            raise MediaError(self.source, "Its range or its crop lies outside the file. Correct the manifest.")
-        numbers = np.unique((self.start + (np.arange(count) + 0.5) / count * (self.end - self.start)).astype(int))
+        Row("", self.start, self.end, crop=crop).require_inside(self.source, info)
+        times = self.analysis.frames(self.start, self.end)["time"]
+        times = times - times[0]
+        moments = (np.arange(count) + 0.5) / count * (times[-1] + 1 / self.analysis.fps)
+        numbers = self.start + np.unique(times.searchsorted(moments + 1e-6, side="right") - 1)
         whole = crop or info
         scale = min((_AREA * (4 if len(numbers) == 1 else 1) / (whole.width * whole.height)) ** 0.5, 1)
         size = max(round(whole.height * scale), 1), max(round(whole.width * scale), 1)
         frames = read.read_frames(self.source, info, numbers.tolist(), size, crop)
-        return list(map(Image.fromarray, frames)), ((numbers - self.start) / self.analysis.fps).tolist()
+        return list(map(Image.fromarray, frames)), times[numbers - self.start].tolist()
 
 
 def caption_all(
@@ -123,11 +117,9 @@ def caption_all(
     down = 0
     with closing(prefetch(prepared, requests, 2)) as frames:
         results = prefetch(described, zip(requests, frames, strict=True), captioner.workers)
-        with closing(results):
+        with closing(results), closing(captioner):  # or a thread that waits for the server would hold up the end
             for request, error in zip(requests, results, strict=True):
                 yield request, error
                 down = down + 1 if isinstance(error, CaptionerDown) else 0
-                if down == _PATIENCE:
-                    raise ReeltrainError(
-                        f"The captioner failed {down} times in a row, so the other clips were not tried."
-                    )
+                if down == _PATIENCE or (down and captioner.has_given_up):
+                    raise ReeltrainError(f"The captioner keeps failing, so the other clips were not tried: {error}.")

@@ -32,14 +32,16 @@ class Stretch(NamedTuple):
     """The file's name, since identical files share an analysis."""
 
 
-def find_duplicates(stretches: Sequence[Stretch]) -> dict[int, int]:
-    """Maps the index of each duplicate to that of its earlier original."""
+def find_duplicates(stretches: Sequence[Stretch], originals: int | None = None) -> dict[int, int]:
+    """Maps the index of each duplicate to that of its earlier original. `originals` admits only the first so many."""
     found: dict[int, int] = {}
     for stills in (True, False):
         places = [place for place, each in enumerate(stretches) if (each.end - each.start == 1) == stills]
         signatures = [_signatures(stretches[place]) for place in places]
-        is_original = np.ones(len(places), bool)
+        is_original = np.array(places, int) < (len(stretches) if originals is None else originals)
         for row, alike in enumerate(_likeness_to_earlier(signatures)):
+            if originals is not None and is_original[row]:
+                continue
             near = np.flatnonzero((alike > _ALIKE) & is_original[:row])
             for other in near[np.argsort(-alike[near], kind="stable")[:_CANDIDATES]]:
                 if (_same_still if stills else _same_clip)(stretches[places[row]], stretches[places[other]]):

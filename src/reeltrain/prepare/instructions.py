@@ -40,19 +40,3 @@ def with_trigger(caption: str, trigger: str, *, respell: bool = False) -> str:
     word = re.compile(rf"(?<!\w){re.escape(trigger)}(?!\w)", re.IGNORECASE if respell else 0)
     caption, count = word.subn(lambda _: trigger, caption.replace("[trigger]", trigger))
     return caption if count else f"{trigger}, {caption}".removesuffix(", ")
-
-
-_THINKING = re.compile(r"^.*</think>", re.DOTALL)
-_PREAMBLE = re.compile(
-    r"^(?:caption:\s*|(?:the|this) (?:video|image|picture|clip)(?: clip)? (?:shows|depicts|features|captures) "
-    r"|in (?:the|this) (?:video|image|picture|clip),? (?:(?:we|i) can see )?)",
-    re.IGNORECASE,
-)
-
-
-def tidied(answer: str, *, cut_off: bool) -> str:
-    """Cleans an answer into one line. An answer that was `cut_off` ends at its last whole sentence."""
-    text = _PREAMBLE.sub("", " ".join(_THINKING.sub("", answer).replace("**", "").split()))
-    if cut_off and ". " in text and not text.endswith("."):
-        text = text.rpartition(". ")[0] + "."
-    return text[:1].upper() + text[1:] if text != answer.strip() and text.split(" ")[0] in ("a", "an", "the") else text

@@ -1,30 +1,41 @@
-"""Reads and edits a prepared dataset's manifest, which `reeltrain.data` trains on."""
+"""Reads and writes a prepared dataset's manifest, which `reeltrain.data` trains on."""
 
 import csv
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
+import json
+import re
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-from filelock import FileLock
+from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file
 from reeltrain.data.manifests.columns import CROP_ROLES, plain_name, read_crop, why_left_out
+from reeltrain.data.manifests.delimited import as_plain_text
 from reeltrain.data.manifests.manifest import open_rows
-from reeltrain.data.manifests.rows import Options, RowError, as_frame, as_text
-from reeltrain.data.media.source import Box, MediaInfo
+from reeltrain.data.manifests.rows import Options, RowError, as_frame, as_list, as_text
+from reeltrain.data.media.source import Box, MediaError, MediaInfo, Source
+from reeltrain.data.prepared import STATE
+
+__all__ = ["MANIFEST", "STATE", "Row", "read_rows", "write_rows"]
 
 MANIFEST = "metadata.csv"
-STATE = ".prepare"
-"""The folder beside the manifest, with analyses, captions and earlier proposals."""
 SCORES = ("start_second", "seconds", "motion", "brightness", "blur")
 MODEL_LABELLED = "model-labelled"
-_COLUMNS = ("path", "start_frame", "end_frame", "left_out", "caption", "caption_by", *CROP_ROLES, *SCORES)
+ROW_ID = "row_id"
+DELETED, MISSING = "deleted", "missing"
+_COLUMNS = ("path", "start_frame", "end_frame", "left_out", "caption", "caption_by", *CROP_ROLES, *SCORES, ROW_ID)
+_ROW_ID = re.compile(r"r([0-9a-f]+)-([0-9]{1,15})")
+_OTHER = "column "
+
+Frames = tuple[int, int | None]
 
 
 @dataclass
 class Row:
+    """A row of the manifest. The fields after `others` are kept in its history, and are not compared."""
+
     path: str
     """The path as written: relative to the manifest, or absolute."""
     start_frame: int = 0
@@ -36,9 +47,75 @@ class Row:
     crop: Box | None = None
     others: dict[str, str] = field(default_factory=dict)
     """The scores, and any further columns."""
+    number: int = field(default=0, compare=False)
+    """Identifies the row in every revision. A new row has 0."""
+    footage: str = field(default="", compare=False)
+    """The content hash of its file, if that is known."""
+    origin: Frames | None = field(default=None, compare=False)
+    """The frames that `prepare` proposed. A row that the user added has none."""
+    verdict: str = field(default="", compare=False)
+    """The `left_out` that `prepare` proposed."""
+    edited: frozenset[str] = field(default=frozenset(), compare=False)
+    """The `cells` that the user has set."""
+    hidden: str = field(default="", compare=False)
+    """Why the manifest lacks the row: the user DELETED it, or its footage is MISSING."""
+    revision: str = field(default="", compare=False)
+    """The revision that the manifest's `row_id` names."""
+
+    @property
+    def frames(self) -> Frames:
+        return self.start_frame, self.end_frame
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether the user, and not `prepare`, took it out of training."""
+        return self.hidden == DELETED or ("left_out" in self.edited and bool(self.left_out))
 
     def end(self, info: MediaInfo) -> int:
         return min(self.end_frame or info.frames, info.frames)
+
+    def require_inside(self, source: Source, info: MediaInfo) -> None:
+        if self.start_frame >= self.end(info):
+            raise MediaError(source, f"It has no frame {self.start_frame} to start at. Correct the manifest's range.")
+        if self.crop and not self.crop.fits(info):
+            raise MediaError(
+                source, f"The crop reaches outside its frame of {info.width} x {info.height}. Correct the manifest."
+            )
+
+    def copy(self, **changes: Any) -> "Row":
+        changes.setdefault("others", dict(self.others))
+        return replace(self, **changes)
+
+    def cells(self) -> dict[str, Any]:
+        """Returns what a user may edit. The range is one cell, and so is the crop."""
+        own = {"frames": self.frames, "left_out": self.left_out, "caption": self.caption, "crop": self.crop}
+        return own | {_OTHER + name: text for name, text in self.others.items() if name not in SCORES}
+
+    def edits(self) -> dict[str, Any]:
+        cells = self.cells()
+        return {name: cells.get(name) for name in self.edited if name != "path"}
+
+    def edit(self, cells: dict[str, Any]) -> None:
+        """Sets cells on the user's behalf."""
+        for name, value in cells.items():
+            if name == "frames":
+                self.start_frame, self.end_frame = value
+            elif name == "caption":
+                self.caption, self.caption_by = value, "user" * bool(value)
+            elif not name.startswith(_OTHER):
+                setattr(self, name, value)
+            elif value:
+                self.others[name.removeprefix(_OTHER)] = value
+            else:
+                self.others.pop(name.removeprefix(_OTHER), None)
+        self.edited |= set(cells)
+
+
+def each_caption(cell: str, change: Callable[[str], str]) -> str:
+    """Changes a caption cell, which may hold a JSON list of several."""
+    old = as_list(cell)
+    new = [change(caption) for caption in old]
+    return cell if new == old else new[0] if old == [cell] else json.dumps(new, ensure_ascii=False)
 
 
 def read_rows(dataset: Path) -> list[Row]:
@@ -47,9 +124,12 @@ def read_rows(dataset: Path) -> list[Row]:
     if not file.exists():
         return []
     _, rows = open_rows(str(file), Options(None, "auto", {}, None), [])
+    headers: dict[tuple[str, ...], list[str]] = {}
     with closing(rows):
-        for line, names, values, fault in rows:
-            names = tuple(plain_name(name) if plain_name(name) in _COLUMNS else name for name in names)
+        for line, header, values, fault in rows:
+            if header not in headers:
+                headers[header] = [plain_name(name) if plain_name(name) in _COLUMNS else name for name in header]
+            names = headers[header]
             try:
                 if missing := [name for name in _COLUMNS[:6] if name not in names]:
                     raise RowError(
@@ -69,29 +149,32 @@ def _row(cells: dict[str, str]) -> Row:
     start, end = (as_frame(cells[name], name) for name in ("start_frame", "end_frame"))
     others = {name: text for name, text in cells.items() if text and (name in SCORES or name not in _COLUMNS)}
     left_out = why_left_out(cells["left_out"])
-    return Row(
-        cells["path"], start or 0, end, left_out, cells["caption"], cells["caption_by"], read_crop(cells), others
-    )
+    row = Row(cells["path"], start or 0, end, left_out, cells["caption"], cells["caption_by"], read_crop(cells), others)
+    if match := _ROW_ID.fullmatch(cells.get(ROW_ID, "").lower()):
+        row.revision, row.number = match[1], int(match[2])
+    return row
 
 
-def _cells(row: Row) -> dict[str, object]:
-    own = {name: getattr(row, name) for name in _COLUMNS[:6]}
-    return own | dict(zip(CROP_ROLES, row.crop or (), strict=False)) | row.others
+def write_rows(dataset: Path, rows: list[Row], revision: str, is_wanted: Callable[[], bool] = lambda: True) -> bool:
+    """Replaces the manifest, unless `is_wanted` says no at the last moment. Returns whether it did."""
+    columns = list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row.others)]))
+    try:
+        with atomic_file(dataset / MANIFEST) as partial:
+            # Without the byte-order mark, Excel garbles all but English.
+            with open(partial, "w", encoding="utf-8-sig", newline="") as file:
+                writer = csv.writer(file)
+                writer.writerow(map(as_plain_text, columns))
+                for row in rows:
+                    cells = {name: getattr(row, name) for name in _COLUMNS[:6]} | row.others
+                    cells |= dict(zip(CROP_ROLES, row.crop or (), strict=False))
+                    cells[ROW_ID] = f"r{revision}-{row.number}"
+                    writer.writerow(as_plain_text(cells.get(name)) for name in columns)
+            if not is_wanted():
+                raise _Unwanted
+    except _Unwanted:
+        return False
+    return True
 
 
-@contextmanager
-def editing(dataset: Path) -> Iterator[list[Row]]:
-    """Yields the rows to change in place, under a lock that other editors wait for."""
-    (dataset / STATE).mkdir(parents=True, exist_ok=True)
-    with FileLock(dataset / STATE / "manifest.lock"):
-        rows = read_rows(dataset)
-        before = list(map(_cells, rows))
-        yield rows
-        if (after := list(map(_cells, rows))) == before:
-            return
-        columns = dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row.others)])
-        # Without the byte-order mark, Excel garbles all but English.
-        with atomic_file(dataset / MANIFEST) as partial, open(partial, "w", encoding="utf-8-sig", newline="") as file:
-            writer = csv.DictWriter(file, list(columns))
-            writer.writeheader()
-            writer.writerows(after)
+class _Unwanted(Exception):
+    pass

@@ -73,16 +73,19 @@ def pooling(start: float, end: float, size: int, cells: int) -> np.ndarray:
 _LINES = 64
 _GREYEST = 20  # levels above black: bars are grey in video whose range is tagged wrongly, and in analogue captures
 _NOISE = 5
+_FLAT = 2
 _SOFTNESS = 4  # pixels over which scaling and compression smear an edge
 _SMALLEST_SHARE = 0.15
 _AGREEMENT = 0.85
+_WIDEST_LONE_BAR = 0.25
+_TEXT = 80  # levels above the bar
 
 
 class Margin(NamedTuple):
     """One side's margin in one frame, in pixels."""
 
     dark: int
-    """The distance to the first line that is not dark."""
+    """The distance to the first line that is not dark and flat."""
     edge: int
     """The distance to the picture's straight edge, past any subtitle or logo; 0 if there is none."""
 
@@ -94,7 +97,8 @@ Margins = tuple[Margin, Margin, Margin, Margin]
 def find_margins(luma: np.ndarray, black: int) -> Margins:
     """Measures the margins of uint8 `luma` [H, W], whose black level is `black`."""
     across, down = (np.ascontiguousarray(lines[:: max(len(lines) // _LINES, 1)]) for lines in (luma, luma.T))
-    return _margin(across, black), _margin(across[:, ::-1], black), _margin(down, black), _margin(down[:, ::-1], black)
+    top, bottom = (_past_subtitles(lines, _margin(lines, black), black) for lines in (down, down[:, ::-1]))
+    return _margin(across, black), _margin(across[:, ::-1], black), top, bottom
 
 
 def _margin(lines: np.ndarray, black: int) -> Margin:
@@ -103,10 +107,12 @@ def _margin(lines: np.ndarray, black: int) -> Margin:
     if level > black + _GREYEST or length < 4 * _SOFTNESS:
         return Margin(0, 0)
     lit = np.count_nonzero(lines > max(level, black) + _NOISE, axis=0)
-    if not lit.any():
-        return Margin(length, 0)
+    # A dark picture is not flat: it differs from its rim by more than the grain there.
+    grain = min(_FLAT + 3 * float(np.abs(np.diff(lines[:, :_SOFTNESS].astype(np.int16))).mean()), _NOISE)
+    is_uneven = np.abs(lines.clip(black).astype(np.int16) - max(level, black)) > grain
+    uneven = np.count_nonzero(is_uneven, axis=0)
+    dark = int(np.argmax(np.append(uneven > 0.05 * max(uneven.max(), len(lines) / 4), True)))
     lit = lit / max(lit.max(), len(lines) / 4)  # the other sides' bars shorten every line
-    dark = int(np.argmax(lit > 0.05))
     depths = np.arange(1, length // 2)
     before = np.maximum(depths - _SOFTNESS, 0)
     is_edge = (lit[before] < 0.15) & (lit[depths] - lit[before] > 0.45) & (lit[depths + _SOFTNESS] > 0.45)
@@ -122,6 +128,29 @@ def _margin(lines: np.ndarray, black: int) -> Margin:
     return Margin(dark, start + steepest + rest if rest <= 1.5 * _SOFTNESS else 0)
 
 
+def _past_subtitles(lines: np.ndarray, margin: Margin, black: int) -> Margin:
+    """Finds a bar whose text is too much for `_margin`, or reaches into the picture, by the lines beside the text."""
+    level = max(int(np.median(lines[:, 0])), black)
+    if level > black + _GREYEST:
+        return margin
+    half = lines[:, : lines.shape[1] // 2]
+    inside = np.flatnonzero((half > level + _NOISE).any(axis=1))
+    if len(inside) < _LINES // 4:
+        return margin
+    lines, half = (each[inside[0] : inside[-1] + 1] for each in (lines, half))
+    is_lit = half > level + _NOISE
+    depths, flank = np.where(is_lit.any(axis=1), is_lit.argmax(axis=1), half.shape[1]), len(lines) // 10
+    left, right = (int(np.sort(each)[-2]) for each in (depths[: flank + 1], depths[-flank - 1 :]))
+    depth = min(left, right)
+    is_clear = depths >= depth - 2 * _SOFTNESS
+    if depth <= margin.edge + 4 * _SOFTNESS or is_clear.all() or depth + _SOFTNESS >= half.shape[1]:
+        return margin
+    bar = half[:, : depth - _SOFTNESS]
+    is_text = np.mean(bar > level + _TEXT) > 0.2 * np.mean(bar > level + _NOISE) and np.mean(bar > level + _NOISE) < 0.4
+    edge = _margin(lines[is_clear].repeat(_LINES // int(is_clear.sum()) + 1, axis=0), black).edge if is_text else 0
+    return margin._replace(edge=edge) if abs(edge - depth) <= 2 * _SOFTNESS and edge else margin
+
+
 def find_crop(own: Sequence[Margins], file_edges: Sequence[Sequence[int]], width: int, height: int) -> Box | None:
     """Returns a shot's crop from its frames' margins. A dark shot borrows edges from the file's other shots."""
     depths = []
@@ -134,6 +163,10 @@ def find_crop(own: Sequence[Margins], file_edges: Sequence[Sequence[int]], width
     for side in range(4):  # the file's bars come in pairs, so a lone dark side is not one
         if file_edges[side ^ 1] and not depths[side ^ 1] and not steady_edges(own, side):
             depths[side] = 0
+    for side, length in enumerate((width, width, height, height)):
+        seen = sum(abs(frame[side].edge - depths[side]) <= _SOFTNESS for frame in own if frame[side].edge)
+        if not depths[side ^ 1] and (2 * seen < len(own) or depths[side] > _WIDEST_LONE_BAR * length):
+            depths[side] = 0  # more likely the dark half of a dark picture
     left, right, top, bottom = depths
     if width - left - right < _SMALLEST_SHARE * width or height - top - bottom < _SMALLEST_SHARE * height:
         return None
@@ -147,6 +180,11 @@ def steady_edges(frames: Sequence[Margins], side: int) -> list[int]:
         return []
     usual = edges[len(edges) // 2]
     return [edges[0], usual] if usual - edges[0] <= _SOFTNESS else [edges[0]]
+
+
+def bar_edges(frames: Sequence[Margins], side: int) -> list[int]:
+    """Returns the edges that all of a shot bears out, which the file's other shots may borrow."""
+    return [edge for edge in steady_edges(frames, side) if _fits(edge, [frame[side] for frame in frames])]
 
 
 def _fits(edge: int, margins: Sequence[Margin]) -> bool:

@@ -1,14 +1,15 @@
 """The steps of `prepare`. Ranks share the analysis and the captioning, and rank 0 writes the manifest."""
 
 import logging
+import os
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.files import PREVIEW_MARK, write_text
 from reeltrain.core.progress import count_of, progress
 from reeltrain.core.threads import prefetch
@@ -21,12 +22,13 @@ from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.records import Listing
 from reeltrain.data.scan import dataset_memo, recall, remember
 from reeltrain.prepare.analysis import Analysis, analyse_all, worker_count
-from reeltrain.prepare.captioners import Captioner
-from reeltrain.prepare.captioning import Request, caption_all
-from reeltrain.prepare.exporting import export_clips
-from reeltrain.prepare.manifest import MANIFEST, Row, editing, read_rows
+from reeltrain.prepare.captioners import Captioner, approve_address, is_approved, open_captioner
+from reeltrain.prepare.captioning import Captions, Request, caption_all
+from reeltrain.prepare.exporting import Export
+from reeltrain.prepare.history import revising
+from reeltrain.prepare.manifest import MANIFEST, MODEL_LABELLED, Row, read_rows
+from reeltrain.prepare.merging import update_rows
 from reeltrain.prepare.page import write_pages
-from reeltrain.prepare.proposing import proposals_for
 from reeltrain.prepare.state import State
 from reeltrain.prepare.watching import CannotStore
 
@@ -46,15 +48,16 @@ class Preparation:
     dataset: Path
     changes: Mapping[str, Any] = field(default_factory=dict)
     """Overrides for the dataset's stored `Settings`."""
-    captioner: Callable[[], Captioner] | None = None
     recaption: bool = False
     clips: Path | None = None
-    layout: str = "auto"
+    device: str = "auto"
     world: "World | None" = None
     """The ranks, or None for one process that does not import torch."""
 
     def __post_init__(self) -> None:
         self.state = State(self.dataset)
+        self.state.settings = replace(self.state.settings, **self.changes)
+        self._captions = Captions(self.dataset)
         self.unfinished: list[str] = []
         """Why the same command should be run again."""
         self._rank, self._ranks = (self.world.rank, self.world.size) if self.world else (0, 1)
@@ -65,39 +68,61 @@ class Preparation:
 
     def run(self) -> list[Row]:
         state, is_main = self.state, self._rank == 0
-        state.settings = replace(state.settings, **self.changes)
-        read_rows(self.dataset)  # fail early on a broken manifest
+        if is_url(self.changes.get("captioner", "")):
+            approve_address(self.changes["captioner"])
+        known = read_rows(self.dataset)  # fail early on a broken manifest
+        listing = _list_footage(self.raw, state.settings.layout if self.raw.is_dir() else "auto")
         for folder in filter(None, (self.dataset, self.clips)):
             if folder.is_relative_to(self.raw) or (folder is self.clips and folder.is_relative_to(self.dataset)):
                 write_text(folder / PREVIEW_MARK, "This folder was made from the footage around it.\n")
-        listing = _list_footage(self.raw, self.layout)
         with state.locked() if is_main else nullcontext():
             self._gather(None)  # the other ranks wait until the lock is held
             self._report_listing(listing)
-            findings = self._analyse(self._identify([record.source for record in listing.records]))
+            listed = [record.source for record in listing.records]
+            digests, gone = self._survey(listed, known)
+            findings = self._analyse({source: digests[source] for source in listed if source in digests})
+            by_path: dict[str, str | None] = dict.fromkeys(gone)
+            by_path |= {str(state.path_of(source)): each for source, each in digests.items() if isinstance(each, str)}
+            present = set(by_path.values())
             if is_main:
-                proposals = proposals_for(listing.records, findings, state, labels=listing.layout != "classes")
-                for path in state.propose(proposals, self.raw):
-                    logger.warning(
-                        "%s has changed or is gone, and the rows that you edited are kept. Check them.", path
-                    )
+                with revising(self.dataset, may_start=True) as revision:
+                    update_rows(revision, listing, by_path, findings, state)
+                for path in gone & state.digests.keys():
+                    if state.digests[path][-1] in present:  # it has only moved
+                        del state.digests[path]
+                state.save()
                 self._share_scans(findings)
             self._gather(None)
-            state.proposals = state.proposals if is_main else State(self.dataset).proposals
             try:
-                if self.captioner:
-                    self._caption(self.captioner)
+                if state.settings.captioner != "none":
+                    self._caption()
                 if self.clips:
-                    located = self._located(read_rows(self.dataset))
-                    export_clips(self.clips, located, self._rank, self._ranks, self._gather, self._failed)
+                    export = Export(self.clips, self.dataset, state.settings.trigger, present)
+                    export.run(self._located(self._rows()), self._rank, self._ranks, self._gather, self._failed)
             finally:
                 if is_main:
-                    write_pages(self.dataset, self._located(read_rows(self.dataset)))
+                    write_pages(self.dataset, self._located(self._rows()))
             for problems, unfinished in self._gather([self._problems, self.unfinished])[1:] * is_main:
                 self.unfinished += unfinished
                 for problem in problems:
                     logger.warning("%s", problem)
         return read_rows(self.dataset)
+
+    def _rows(self) -> list[Row]:
+        """Returns the manifest's rows, with whatever the user has saved meanwhile."""
+        with revising(self.dataset) as revision:
+            return revision.shown
+
+    def _survey(self, listed: list[Source], known: list[Row]) -> tuple[dict[Source, str | MediaError], set[str]]:
+        """Returns the content hashes of the listed files and of the dataset's others, and the paths that are gone."""
+        sources, gone = list(listed), set()
+        for path in {*self.state.digests, *map(self.state.key_of, known)}:
+            file = Path((source := self.state.source_of(path)).path)
+            if os.path.exists(file):
+                sources.append(source)
+            elif file.is_relative_to(self.raw) or os.path.isdir(file.parent):  # or its drive may not be mounted now
+                gone.add(path)
+        return self._identify(sources[: len(listed)] + sorted(sources[len(listed) :], key=str)), gone
 
     def _gather(self, value: Any) -> list[Any]:
         return self.world.gather(value) if self.world else [value]
@@ -174,11 +199,10 @@ class Preparation:
         return self._analyses[digest]
 
     def _located(self, rows: list[Row]) -> list[tuple[Row, Source, Analysis | None]]:
-        proposals = (self.state.proposals.get(self.state.key_of(row)) for row in rows)
-        return [
-            (row, self.state.source_of(row.path), self._analysis(proposal.digest) if proposal else None)
-            for row, proposal in zip(rows, proposals, strict=True)
-        ]
+        found = {}
+        for row in {row.footage: row for row in rows if row.footage}.values():
+            found[row.footage] = self._analysis(row.footage) or self.state.analysis_of(row)
+        return [(row, self.state.source_of(row.path), found.get(row.footage)) for row in rows]
 
     def _share_scans(self, findings: Mapping[Source, Analysis | str]) -> None:
         """Stores sizes and lengths in the cache, so that `check` and `train` need not decode the files again."""
@@ -191,32 +215,46 @@ class Preparation:
             logger.warning("Training will scan the files again. %s", error)
 
     def _requests(self, rows: list[Row], model: str, *, redo: bool) -> list[tuple[Row, Request]]:
-        authors, settings = self.state.captions.authors, self.state.settings
-        self.state.credit(rows)
+        settings = self.state.settings
+
+        def is_by_model(row: Row) -> bool:
+            is_known = "caption" not in row.edited or row.caption in self._captions.authors
+            return is_known and row.caption_by.startswith(MODEL_LABELLED)
+
         return [
             (row, Request.of(row, source, analysis, settings.instruction, settings.trigger, model))
             for row, source, analysis in self._located(rows)
             if analysis and not row.left_out
-            if not row.caption
-            or row.caption_by == "trigger"
-            or (redo and row.caption in authors and row.caption_by != "file")
+            if row.caption in ("", settings.trigger * (row.caption_by == "trigger")) or (redo and is_by_model(row))
         ]
 
     def _publish(self, model: str) -> None:
         """Writes new captions into the current manifest, which the user may be editing."""
-        self.state.captions.reload()
-        with editing(self.dataset) as rows:
-            for row, request in self._requests(rows, model, redo=self.recaption):
-                row.caption = self.state.captions.get(request.key) or row.caption
-            self.state.credit(rows)
+        self._captions.reload()
+        with revising(self.dataset) as revision:
+            for row, request in self._requests(revision.shown, model, redo=self.recaption):
+                if caption := self._captions.get(request.key):
+                    row.caption, row.caption_by = caption, f"{MODEL_LABELLED} ({model})"
 
-    def _caption(self, make: Callable[[], Captioner]) -> None:
-        rows, captions, captioner = read_rows(self.dataset), self.state.captions, None
+    def _open_captioner(self) -> Captioner:
+        settings = self.state.settings
+        if is_url(settings.captioner) and "captioner" not in self.changes and not is_approved(settings.captioner):
+            raise ReeltrainError(
+                f"This dataset's captioner is {settings.captioner}, which you have not named on this machine. To send "
+                "frames and your key there, give it as --captioner."
+            )
+        local_rank = self.world.local_rank if self.world else 0
+        return open_captioner(
+            settings.captioner, settings.captioner_model, settings.captioner_frames, self.device, local_rank
+        )
+
+    def _caption(self) -> None:
+        rows, captions, captioner = self._rows(), self._captions, None
         if not self._gather(bool(self._requests(rows, "", redo=True)))[0]:
             return
         wanted: dict[str, Request] = {}
         try:
-            captioner = make()
+            captioner = self._open_captioner()
             wanted = {each.key: each for _, each in self._requests(rows, captioner.name, redo=self.recaption)}
             made = self._requests(rows, captioner.name, redo=True)
             if older := sum(each.key not in wanted and not captions.get(each.key) for _, each in made):
@@ -243,7 +281,7 @@ class Preparation:
         captioner.load()
         due, failures = time.monotonic() + _SECONDS_BETWEEN_WRITES, 0
         with progress("Captioning", len(requests)) as advance:
-            for request, error in caption_all(requests, captioner, self.state.captions, self.state.settings.trigger):
+            for request, error in caption_all(requests, captioner, self._captions, self.state.settings.trigger):
                 if error:
                     failures += 1
                     self._failed(f"No caption for {request.title}", error)

@@ -14,6 +14,8 @@ _LONGEST_FLASH = 0.5
 _NEARBY_SECONDS = 0.3
 _LONGEST_FADE = 3.0
 _BLACK, _WHITE = 14, 240
+_STILL_LEVELS, _LEAST_BETWEEN = 3, 0.25
+_FAINTEST_MIX, _MIX_ERROR = 0.05, 0.03
 
 
 class Transition(NamedTuple):
@@ -29,11 +31,11 @@ def find_transitions(luma: np.ndarray, times: np.ndarray) -> tuple[list[Transiti
     frames = halved(luma)
     means = frames.mean(axis=(1, 2))
     # Flashes are taken out, so that what comes before one is compared with what comes after it.
-    steady = np.flatnonzero(~_flashes(frames, means, times))
+    steady, blends = np.flatnonzero(~_flashes(frames, means, times)), list(_blends(frames))
     is_blank = np.zeros(len(frames), bool)
     is_blank[steady] = _blank(luma)[steady]
     frames, means, times = frames[steady], means[steady], times[steady]
-    found = list(_fades(means, is_blank[steady], times))
+    found = list(_fades(frames, is_blank[steady], times))
     in_fade = np.zeros(len(frames) + 1, bool)
     for fade in found:
         in_fade[fade.start : fade.end + 1] = True
@@ -44,7 +46,13 @@ def find_transitions(luma: np.ndarray, times: np.ndarray) -> tuple[list[Transiti
         for first, last in find_dissolves(frames[start:end:stride]) if end - start > 3 * stride else ():
             found.append(Transition(start + first * stride, min(start + last * stride, end), "dissolve"))
     numbers = [*steady.tolist(), len(luma)]
-    return [Transition(numbers[s - 1] + 1 if s else 0, numbers[e], kind) for s, e, kind in merged(found)], is_blank
+    found = [Transition(numbers[s - 1] + 1 if s else 0, numbers[e], kind) for s, e, kind in merged(found)]
+    found = [each._replace(kind="flash") if each.kind == "cut" and each.start < each.end else each for each in found]
+    for blend, is_sure in blends:
+        touching = [each for each in found if each.start <= blend.end and blend.start <= each.end]
+        if all(each.kind in ("cut", "blend") for each in touching) and (touching or is_sure):
+            found.append(blend)
+    return merged(found), is_blank
 
 
 def merged(transitions: list[Transition]) -> list[Transition]:
@@ -96,15 +104,53 @@ def _flashes(frames: np.ndarray, means: np.ndarray, times: np.ndarray) -> np.nda
     return is_flash
 
 
+def _blends(frames: np.ndarray) -> Iterator[tuple[Transition, bool]]:
+    """Yields one or two frames that mix the very different ones around them, as a new frame rate leaves at a cut.
+
+    With each comes whether it shows a cut by itself.
+    """
+    flat = frames.reshape(len(frames), -1)
+    steps = np.pad(np.abs(np.diff(flat, axis=0)).mean(axis=1), 1)  # into each frame
+    for width in (1, 2) if len(frames) > 3 else ():
+        across = np.abs(flat[width + 1 :] - flat[: -width - 1]).mean(axis=1)
+        around = np.maximum(steps[: -width - 2], steps[width + 2 :])
+        for start in (np.flatnonzero((across > 2) & (across > 2 * around)) + 1).tolist():
+            end = start + width
+            change, mixes = flat[end] - flat[start - 1], flat[start:end] - flat[start - 1]
+            shares = mixes @ change / (change @ change)
+            nearer = np.minimum(shares, 1 - shares)
+            errors = ((mixes - shares[:, None] * change) ** 2).sum(axis=1) / (change @ change)
+            # Motion alone moves a frame towards any other picture, by about half of its error.
+            if np.all((nearer > _FAINTEST_MIX + errors) & (errors < np.maximum(0.7 * nearer**2, _MIX_ERROR))):
+                is_sudden = across[start - 1] > 2 * (width + 1) * around[start - 1] and errors.max() < _MIX_ERROR
+                is_sure = is_sudden and difference(frames[start - 1], frames[end]).overall > _UNRELATED
+                yield Transition(start, end, "blend"), bool(is_sure)
+
+
+def _is_gradual(frames: np.ndarray) -> bool:
+    """Whether pixels pass slowly from the first frame to the last, as in a fade or a dissolve.
+
+    Where something crosses a fixed background, each pixel shows the one or the other at any time.
+    """
+    change = frames[-1] - frames[0]
+    weights, middle = np.abs(change), frames[len(frames) // 4 : len(frames) - len(frames) // 4]
+    shares = (middle - frames[0]) * change / np.maximum(change**2, 1)
+    between = float((((shares > 0.15) & (shares < 0.85)) * weights).sum() / max(weights.sum() * len(middle), 1))
+    moved = (frames - frames[0])[:, *lit_part(frames.max(axis=0))]
+    moved -= np.median(moved, axis=(1, 2), keepdims=True)  # as when the exposure follows what passes
+    still = float(np.mean(np.abs(moved).max(axis=0) < _STILL_LEVELS))
+    return between > max(_LEAST_BETWEEN, 0.9 * still)  # the more of the picture stays, the plainer the blend must be
+
+
 def _edges_agree(first: np.ndarray, second: np.ndarray) -> bool:
     top, bottom = slice(None, len(first) // 2), slice(len(first) // 2, None)
     # A rolling shutter catches a flash in only a part of the frame.
     return min(difference(first[rows], second[rows]).overall for rows in (top, bottom)) < 0.5
 
 
-def _fades(means: np.ndarray, is_blank: np.ndarray, times: np.ndarray) -> Iterator[Transition]:
+def _fades(frames: np.ndarray, is_blank: np.ndarray, times: np.ndarray) -> Iterator[Transition]:
     """Yields each run of blank frames with its ramps. A quick fade may have no blank frame."""
-    is_low = is_blank.copy()
+    means, is_low = frames.mean(axis=(1, 2)), is_blank.copy()
     around = np.pad(means, 4, constant_values=255)
     is_dip = (means <= around[3:-5]) & (means <= around[5:-3]) & (means < 0.35 * np.minimum(around[:-8], around[8:]))
     is_low |= is_dip & (len(means) > 8) & (1.2 * means < np.minimum(around[2:-6], around[6:-2]))
@@ -113,6 +159,10 @@ def _fades(means: np.ndarray, is_blank: np.ndarray, times: np.ndarray) -> Iterat
     for start, end in zip(edges[::2], edges[1::2], strict=True):
         before = _ramp(np.abs(means[start::-1][:reach] - means[start]))
         after = _ramp(np.abs(means[end - 1 :][:reach] - means[end - 1]))
+        ramps = frames[max(start - before - 1, 0) : start + 1][::-1], frames[end - 1 : end + after + 1]
+        before, after = (
+            length * (length < 2 or _is_gradual(ramp)) for length, ramp in zip((before, after), ramps, strict=True)
+        )
         yield Transition(start - before, end + after, "fade")
 
 
@@ -214,7 +264,7 @@ def find_dissolves(frames: np.ndarray) -> list[tuple[int, int]]:
                 covers = wider.start <= fit.start + 1 and wider.end >= fit.end - 1
                 if covers and strength(wider) > _GAIN * strength(fit):
                     fit = wider
-            found.append(fit)
+            found += [fit] * _is_gradual(frames[fit.start : fit.end + 1])
     # Its ends are faint, and hard to place.
     return [(max(start + 1 - (end - start + 5) // 8, 0), end + (end - start + 5) // 8) for _, start, end in found]
 

@@ -14,7 +14,10 @@ from reeltrain.recipe.trees import Tree, flatten, merge
 from reeltrain.recipe.wiring import plugin_classes
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
-_OLD_DEFAULTS = {"data": {"mask_outside": 1.0, "placeholder": ""}, "sampling": {"sigmas": None}}
+_OLD_DEFAULTS = {
+    "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False},
+    "sampling": {"sigmas": None},
+}
 
 
 class Change(NamedTuple):

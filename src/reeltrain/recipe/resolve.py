@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import config_of
+from reeltrain.data.prepared import read_prepared
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
@@ -59,7 +60,11 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         defaults = merge(defaults, {"sampling": {"scheduler": "auto"}})
     if recipe.optimizer.name == "prodigy":
         defaults = merge(defaults, {"optimizer": {"lr": 1.0}})
-    resolved = _combine(merge(defaults, {key: value for key, value in settled.items() if key != "model"}), given)
+    resolved = _combine(
+        merge(defaults, {key: value for key, value in settled.items() if key != "model"}),
+        given,
+        takes_text=bool(family.text_encoder),
+    )
     resolved.model = _pinned(model, family)
     if start and RunRef(start).is_step:  # `RUN/best` may be another step tomorrow
         if model.expert == "both":
@@ -81,14 +86,26 @@ def resolve_without_model(recipe: Recipe) -> Recipe:
     return _combine({}, recipe.given())
 
 
-def _combine(defaults: Tree, given: Tree) -> Recipe:
+def _combine(defaults: Tree, given: Tree, *, takes_text: bool = True) -> Recipe:
     recipe = overlay(defaults, given)
+    if takes_text and recipe.data.use_prepared:
+        _adopt_triggers(recipe, given)
     if any(part.prior for part in recipe.data.datasets) and "losses.preservation" not in flatten(given):
         recipe.losses.preservation = recipe.losses.preservation or PreservationConfig()
     settle_stages(recipe, given)
     for stage in stage_recipes(recipe):
         check_keys(stage)
     return recipe
+
+
+def _adopt_triggers(recipe: Recipe, given: Tree) -> None:
+    """Writes each prepared dataset's trigger word into the recipe, unless it is set, so that the run stores it."""
+    for stage in () if "trigger" in given.get("data", {}) else recipe.stages:
+        if isinstance(path := stage.data.get("path"), str) and (word := read_prepared(Path(path).expanduser()).trigger):
+            stage.data = {"trigger": word} | stage.data
+    for part in recipe.data.datasets:
+        if "trigger" not in part.model_fields_set and (word := read_prepared(part.path).trigger):
+            part.trigger = word
 
 
 def _general_defaults(recipe: Recipe, family: Family) -> Tree:

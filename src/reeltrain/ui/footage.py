@@ -15,8 +15,10 @@ from reeltrain.data.config import DatasetConfig
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
 from reeltrain.data.manifests.sidecars import CAPTION_SUFFIXES
 from reeltrain.data.media.source import MEDIA_SUFFIXES
+from reeltrain.data.prepared import state_file
 from reeltrain.prepare.instructions import INSTRUCTIONS
 from reeltrain.prepare.manifest import MANIFEST
+from reeltrain.prepare.state import Settings, State
 from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import widgets as w
@@ -33,6 +35,7 @@ _SUFFIXES = MEDIA_SUFFIXES | MANIFEST_SUFFIXES | set(CAPTION_SUFFIXES)
 _FILE_NAME = re.compile(
     r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*' if os.name == "nt" else r"[^./\\\0-\x1f][^/\\\0-\x1f]*"
 )
+_OPTIONS = ("trigger", "captioner", "captioner-model", "instruction", "seconds", "min-seconds", "max-blur")
 _PAGE = 50
 _MOST_FOLDERS = 200
 
@@ -128,18 +131,41 @@ def _file_row(file: Path, *, is_writable: bool) -> tuple[str, str, Markup | None
     return file.name, size_text(file.stat().st_size), remove
 
 
+def _options(settings: Settings) -> dict[str, str]:
+    values = {name: getattr(settings, name.replace("-", "_")) for name in _OPTIONS}
+    return {name: f"{value:g}" if isinstance(value, float) else str(value) for name, value in values.items()}
+
+
+def _stored_options(dataset: str) -> dict[str, str]:
+    """Returns the form's fields for a dataset's settings. A field is empty where the setting is the default."""
+    stored, defaults = (
+        _options(State(workspace.path(state_file(Path(dataset))).parents[1]).settings),
+        _options(Settings()),
+    )
+    return {name: value * (value != defaults[name]) for name, value in stored.items()}
+
+
+def _chosen_options(out: Path) -> list[str]:
+    """Returns the form's options. A dataset that exists keeps its settings, but for the fields that were changed."""
+    if not (state_file(out).exists() and param("shown")):
+        return flags(*_OPTIONS)
+    shown, defaults = _stored_options(param("shown")), _options(Settings())
+    changed = {name: value for name in _OPTIONS if (value := param(name).strip()) != shown[name]}
+    return [word for name, value in changed.items() for word in (f"--{name}", value or defaults[name])]
+
+
 def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
-    """Returns the form with the values of this folder's last job."""
-    last = dict(zip(earlier.words[2::2], earlier.words[3::2], strict=False)) if earlier else {}
-    last |= {"--out": param("out")} if param("out") else {}
+    """Returns the form with the settings of the dataset that it names."""
+    out = f"datasets/{folder.name}" + "-clips" * (workspace.name(folder) == f"datasets/{folder.name}")
+    out = param("out") or (earlier.words[3] if earlier else out)
+    shown = _stored_options(out)
 
     def option(label: str, name: str, hint: str, default: str = "", **attributes: object) -> Markup:
-        return w.textbox(label, name, last.get(f"--{name}", default), hint, **attributes)
+        return w.textbox(label, name, shown.get(name, default), hint, **attributes)
 
-    out = f"datasets/{folder.name}" + "-clips" * (workspace.name(folder) == f"datasets/{folder.name}")
     return w.form(
         "/prepare",
-        w.hidden(path=workspace.name(folder)),
+        w.hidden(path=workspace.name(folder), shown=out),
         tag("p", "Finds the shots, crops black bars, leaves out the bad ones and captions the rest. Your edits stay."),
         w.fields(
             option("Dataset", "out", "Run it again to add new files.", out, required=True),
@@ -169,7 +195,7 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
             ),
             w.checkbox("Replace the model-labelled captions that I have not edited", "recaption"),
         ),
-        w.suggestions("captioners", ["none"]),
+        w.suggestions("captioners", ["none", "auto"]),
         w.suggestions("instructions", INSTRUCTIONS),
         w.row(w.button("Prepare", "main")),
     )
@@ -183,9 +209,10 @@ def prepare() -> Reply:
         raise ReeltrainError("Name a folder of its own for the dataset, such as datasets/cat.")
     for folder in (raw, out):
         confine_dataset(workspace, DatasetConfig(path=folder))
-    if captioner and is_path(workspace, captioner):
+    options = _chosen_options(out)
+    captioner = captioner if "--captioner" in options else State(out).settings.captioner
+    if captioner not in ("", "auto", "none") and is_path(workspace, captioner):
         workspace.tree(captioner, reading=True)
-    options = flags("trigger", "captioner", "captioner-model", "instruction", "seconds", "min-seconds", "max-blur")
     words = ["prepare", workspace.arg(raw), "--out", workspace.arg(out), *options]
     words += ["--recaption"] * bool(param("recaption"))
     start(workspace, words, out, uses_device=captioner != "none" and not is_url(captioner), raw=workspace.name(raw))

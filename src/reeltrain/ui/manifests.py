@@ -62,18 +62,19 @@ def matching(rows: list[Row], show: str, text: str) -> list[int]:
 
 
 def key_of(row: Row, place: int) -> str:
-    return f"{place}-{_identity(row)}"
+    return f"{place}-{_identities(row)[0]}"
 
 
-def _identity(row: Row) -> str:
-    return digest_of(row.path, row.start_frame, row.end_frame)[:16]
+def _identities(row: Row) -> list[str]:
+    """By its number, since `prepare` may give its path to other footage. A manifest may have no numbers yet."""
+    return [digest_of(name, *row.frames)[:16] for name in (row.number, row.path) if name]
 
 
 def find(rows: list[Row], key: str) -> Row:
     """Returns the row with this key, even if `prepare` or an editor has moved it since the page was drawn."""
     place, _, identity = key.partition("-")
     likely = rows[int(place) : int(place) + 1] if place.isdecimal() and len(place) < 12 else []
-    if found := next((row for part in (likely, rows) for row in part if _identity(row) == identity), None):
+    if found := next((row for part in (likely, rows) for row in part if identity in _identities(row)), None):
         return found
     raise ReeltrainError("This clip is no longer in the manifest. Load the page again.")
 
@@ -138,8 +139,7 @@ def locate(workspace: Workspace, dataset: Path, row: Row) -> Footage:
     state = _state(file) if file.exists() else State(dataset)
     source = state.source_of(row.path)
     workspace.tree(source.path, reading=True)
-    proposal = state.proposals.get(state.key_of(row))
-    analysis = state.analyses.get(proposal.digest) if proposal and proposal.digest.isalnum() else None
+    analysis = state.analysis_of(row)
     return Footage(source, analysis.info if analysis else None)
 
 

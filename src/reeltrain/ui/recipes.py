@@ -14,7 +14,6 @@ from reeltrain.core.progress import size_text
 from reeltrain.core.textfile import read_text
 from reeltrain.families.catalogue import MODELS, TASKS, keys_for
 from reeltrain.prepare.manifest import STATE
-from reeltrain.prepare.state import State
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest
@@ -107,8 +106,6 @@ def create() -> Reply:
     if task not in TASKS:
         raise ReeltrainError("Choose a task.")
     keys = keys_for(task, param("other").strip() or param(f"model-{task}")) | {"data.path": workspace.arg(data)}
-    if workspace.path(data / STATE / "state.json", reading=True).exists() and (word := State(data).settings.trigger):
-        keys["data.trigger"] = word
     text = f"# {TASKS[task][0]}\n"
     for key, value in keys.items():
         text = with_key(text, key, value)

@@ -5,12 +5,12 @@ The `csv` module lets a stray quote swallow all later rows, and drops the quotes
 
 import re
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import NamedTuple, TextIO
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.data.manifests.columns import count_known, locates_media, match_columns, missing_column
+from reeltrain.data.manifests.columns import count_known, locates_media, match_columns, missing_column, plain_name
 from reeltrain.data.manifests.rows import (
     MAX_CELL_LINES,
     MAX_ROW_CHARACTERS,
@@ -27,6 +27,20 @@ _SEPARATOR_HINT = re.compile(r'"?sep=(.)"?[,;\t]*', re.IGNORECASE)
 _INSIDE_QUOTES = r'[^"]*+(?:""[^"]*+)*+'
 _UP_TO_CLOSING_QUOTE = re.compile(_INSIDE_QUOTES)
 _UNCLOSED = 'a quote (") opens a cell and is not closed at its end. Close it, and double any quote inside the cell'
+_ONE_CELL = (
+    "is one quoted cell, as when a spreadsheet that expects another separator opens the file in one column and saves "
+    "it. Import the file with {!r} as its separator, or remove the outer quotes and undouble the inner ones"
+)
+_FORMULA = re.compile(r"(?!-[0-9.]+$)'*[=+@-]")
+
+
+def as_plain_text(cell: object) -> object:
+    """Puts an apostrophe before text that a spreadsheet would run as a formula. Reading takes it off again."""
+    return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) else cell
+
+
+def _unescaped(cells: Sequence[str]) -> list[str]:
+    return [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in cells]
 
 
 class _Splitter:
@@ -91,6 +105,8 @@ def _rows(
     names: tuple[str, ...],
 ) -> Iterator[Row]:
     header, width = list(names), len(names)
+    if is_prepared := "caption_by" in map(plain_name, names):
+        names = tuple(_unescaped(names))
     while entry := (ahead.popleft() if ahead else next(lines, None)):
         number, line = entry
         cells, is_open = splitter.split(line)
@@ -111,9 +127,21 @@ def _rows(
             )
         elif line.startswith(("#", "//", "```")) and not any(map(names_media, cells)):
             fault = "the line is a comment, not a row. Remove it"
+        elif (
+            width > 1 and line.startswith('"') and not "".join(cells[1:]).strip() and _is_whole_row(cells[0], splitter)
+        ):
+            fault = f"the whole row {_ONE_CELL.format(splitter.separator)}"
+            cells = splitter.split(cells[0])[0][:width]
+        if is_prepared and "'" in "".join(cells):
+            cells = _unescaped(cells)
         if len(cells) < width:
             cells += [""] * (width - len(cells))
         yield number, names, cells, fault
+
+
+def _is_whole_row(cell: str, splitter: _Splitter) -> bool:
+    inner = splitter.split(cell)[0]
+    return len(inner) > 1 and (any(map(names_media, inner[:-1])) or ('"' in cell and names_media(inner[-1])))
 
 
 def _finish_row(
@@ -178,6 +206,9 @@ def _take_header(
     best = max(reversed(headers), key=lambda header: (header.usable, header.known, len(header.names)))
     if not best.usable:
         best = max(headers, key=lambda header: (header.known, len(header.names)))
+        for splitter in splitters if len(best.names) == 1 else ():
+            if count_known(splitter.split(best.names[0])[0], chosen) > 1:
+                raise ReeltrainError(f"{file}, line {best.line}: the header {_ONE_CELL.format(splitter.separator)}.")
         raise missing_column(file, best.line, "path", best.names, chosen)
     while head and head[0][0] <= best.line:
         head.popleft()

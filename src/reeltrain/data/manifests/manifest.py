@@ -24,7 +24,17 @@ from reeltrain.data.manifests.columns import (
 )
 from reeltrain.data.manifests.delimited import delimited_rows
 from reeltrain.data.manifests.json_rows import json_rows
-from reeltrain.data.manifests.rows import Locator, Options, Row, RowError, as_captions, as_frame, as_text, suffix_of
+from reeltrain.data.manifests.rows import (
+    Locator,
+    Options,
+    Row,
+    RowError,
+    as_captions,
+    as_frame,
+    as_text,
+    is_spreadsheet_error,
+    suffix_of,
+)
 from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.data.records import Listing, Record, Skip
 
@@ -123,6 +133,7 @@ def read_manifest(file: str, options: Options) -> Listing:
     seen: dict[tuple[str, ...], Columns] = {}
     first_line = 0
     not_paths: dict[str, int] = {}
+    errors: list[tuple[int, str]] = []
     with closing(rows):
         for count, (line, names, values, fault) in enumerate(rows, 1):
             first_line = first_line or line
@@ -136,7 +147,11 @@ def read_manifest(file: str, options: Options) -> Listing:
                 source = _source(cells, locator, fault)
                 if fault:
                     raise RowError(fault)
-                record = _record(source, cells, _captions(columns, values, file, line), locator)
+                captions = _captions(columns, values, file, line)
+                if len(captions) == 1 and is_spreadsheet_error(captions[0]):
+                    errors.append((line, captions[0]))
+                    captions = ()
+                record = _record(source, cells, captions, locator)
                 listing.records.append(_with_others(record, columns, values) if options.other_columns else record)
             except RowError as error:
                 row = f" (row {count})" if layout == "json" and line < count else ""
@@ -146,6 +161,11 @@ def read_manifest(file: str, options: Options) -> Listing:
     listing.notes += [
         f"{file}, line {line}: the {role} is not a path, and is not used. Give the path of an image or a video."
         for role, line in not_paths.items()
+    ]
+    listing.notes += [
+        f"{file}, line {line}: {text} is a spreadsheet's error, and no caption ({len(errors):,} such in all). It took "
+        "text that begins with =, +, - or @ for a formula. Type the caption again, with an apostrophe in front."
+        for line, text in errors[:1]
     ]
     if list(seen) == [("path",)]:
         listing.layout = "list"

@@ -202,6 +202,17 @@ def as_text(value: Any, role: str) -> str:
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
+_SPREADSHEET_ERRORS = re.compile(
+    r"#(?:NAME|NOM|NOME|NAAM|\xbfNOMBRE|\u0418\u041c\u042f)\?|#(?:VALUE|REF|DIV/0|NUM|NULL|SPILL|CALC|ERROR|WERT|BEZUG)!"
+    r"|#N/A|Err:5\d\d"
+)
+
+
+def is_spreadsheet_error(text: str) -> bool:
+    """Whether a cell holds what a spreadsheet leaves of text that it took for a formula."""
+    return _SPREADSHEET_ERRORS.fullmatch(text) is not None
+
+
 def as_list(value: Any) -> list[Any]:
     """Returns a cell's values, also from a list that pandas wrote as text."""
     if isinstance(value, str) and "[" in value[:4] and _LIST_OF_TEXTS.fullmatch(value.strip()):

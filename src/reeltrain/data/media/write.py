@@ -49,10 +49,10 @@ def write_video(path: Path, frames: np.ndarray, fps: float, sound: Sound | None 
             _WRITERS[path.suffix.lower()](partial, frames, fps)
 
 
-def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None) -> None:
     """`write_video` for frames that would not fit in memory together."""
     with _writing(path) as partial:
-        _write_mp4(partial, frames, fps)
+        _write_mp4(partial, frames, fps, sound)
 
 
 @contextmanager
