@@ -37,11 +37,12 @@ $(FLOORS)/.installed$(subst $() ,-,$(EXTRAS)): $(INSTALLED) .ci/floors.py
 # glibc overwrites freed memory here, so that reading a buffer after its owner is gone fails every time.
 FLOOR_TESTS := tests/formats/test_released_families.py tests/weights/test_from_the_hub.py tests/media/test_formats.py \
 	tests/manifests/test_textfile.py tests/manifests/test_tables.py tests/recipe/test_recipe.py
+# UDiT and Fun control are left out of the graph-break tests, since Open-Sora-Plan and Wan have the same blocks.
 test-floors: setup-floors
 	PYTHONDONTWRITEBYTECODE= MALLOC_PERTURB_=165 $(FLOORS)/bin/python $(PYTEST) --dist loadfile \
 		-k "not samples_as_it_did" $(FLOOR_TESTS)
 	PYTHONDONTWRITEBYTECODE= PYTHONPATH=$(FLOORS)/torch-only DYNAMIC_SHAPES=1 $(BIN)/python $(PYTEST) \
-		tests/training/test_graph_breaks.py
+		-k "not udit and not fun-control" tests/training/test_graph_breaks.py
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

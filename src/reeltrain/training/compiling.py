@@ -27,6 +27,8 @@ logger = logging.getLogger(__name__)
 class WarmUp(NamedTuple):
     example: Example
     copies: int
+    other: Example | None = None
+    """Takes the last copy's place. It has another number of references, so that the micro-batch may be padded."""
 
 
 def compile_ahead(step: Method, data: TrainingData, loader: Loader) -> None:
@@ -60,10 +62,14 @@ def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
         # Among other shapes, or as a rank's filler, any clip may be alone, and any that shares may be one of two.
         if len(examples) > 1 or len({len(groups) for groups in plan}) > 1:
             counts |= {1, min(max(counts), 2)}
+        fewer = [other for other in examples if other.shape == example.shape and _views(other) < _views(example)]
         for count in counts:
             ones = (size == 1 for size in (count, *geometry.token_grid(example.shape)))
             is_uneven = geometry.tokens(example.shape) % loader.world.sequence > 0
-            kinds[*ones, bool(example.shots), is_uneven].append(WarmUp(example, count))
+            kind = (*ones, bool(example.shots), bool(example.references), is_uneven)
+            kinds[*kind, False].append(WarmUp(example, count))
+            if count > 1 and fewer:
+                kinds[*kind, True].append(WarmUp(example, count, fewer[0]))
 
     def size(warm_up: WarmUp) -> tuple[int, Shape]:
         return warm_up.copies * geometry.tokens(warm_up.example.shape), warm_up.example.shape
@@ -73,23 +79,29 @@ def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
     return [warm_up for kind in ordered for warm_up in kind[:1] + kind[1:][-1:]]
 
 
+def _views(sample: Example | Item) -> int:
+    return sum(map(len, sample.references))
+
+
 def _one_of_each_shape(data: TrainingData, loader: Loader) -> list[Example]:
-    """Returns an example of each shape, or two if the shape occurs both with and without shots."""
-    dataset = loader.dataset
+    """Returns an example of each shape, with and without shots, and for each number of reference images."""
+    dataset, conditioning = loader.dataset, data.recipe.conditioning
     shapes = next(len(stage.buckets) for stage in data.stages if stage.dataset is dataset)
-    found: dict[tuple[Shape, bool], tuple[Item, int]] = {}
+    found: dict[tuple[Shape, bool, int], tuple[Item, int]] = {}
     for item in dataset.items:
         for variant in range(loader.variants or dataset.clip_sampler.useful_variants):
-            found.setdefault((dataset.clip_sampler.shape(item, variant), bool(item.shots)), (item, variant))
-        if len(found) == shapes and not data.recipe.conditioning.shots:
+            shape = dataset.clip_sampler.shape(item, variant)
+            found.setdefault((shape, bool(item.shots), _views(item)), (item, variant))
+        if len(found) == shapes and not (conditioning.shots or conditioning.references):
             break
     return [dataset.example(*cut) for cut in found.values()]
 
 
 def _micro_batches(warm_up: WarmUp, data: TrainingData, loader: Loader) -> Iterator[MicroBatch]:
-    (example, copies), conditioning = warm_up, data.recipe.conditioning
+    (example, copies, other), conditioning = warm_up, data.recipe.conditioning
     may_give_nothing = conditioning.first_frame and conditioning.first_frame.dropout and not conditioning.references
-    for micro in loader.begin([example] * copies, [Slot(0, 0, index, copies) for index in range(copies)])():
+    examples = [example] * (copies - 1) + [other or example]
+    for micro in loader.begin(examples, [Slot(0, 0, index, copies) for index in range(copies)])():
         yield micro
         if may_give_nothing and micro.batch.given is not None:
             yield micro._replace(batch=replace(micro.batch, given=None))
