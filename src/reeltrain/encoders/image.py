@@ -13,19 +13,17 @@ from torch import Tensor, nn
 
 from reeltrain.core.encoder import Encoder, Tensors, to_bytes
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import write_json
 from reeltrain.encoders.pretrained import (
-    build_with,
-    component_files,
     count_values,
+    file_weights,
     library_class,
     read_pretrained,
+    save_component,
     significant,
 )
-from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.location import Component, Location
 from reeltrain.model.weights.names import Renames
-from reeltrain.model.weights.reading import Shapes, Weights, dequantised, refuse_gguf
-from reeltrain.model.weights.writing import copy_files, write_weights
+from reeltrain.model.weights.reading import Shapes, Weights
 
 
 class VisionEncoder(Encoder):
@@ -87,11 +85,8 @@ class VisionEncoder(Encoder):
         pixels = self.processor(images=Image.fromarray(to_bytes(value)[0].numpy()), return_tensors="pt").pixel_values
         return {"tokens": self.tokens(pixels.to(self.device)).cpu()}
 
-    def save_weights(self, folder: Path) -> None:
-        copy_files(component_files(self.location), folder, self.location.variant)
-
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        self.save_weights(pipeline / "image_encoder")
+        save_component(self.location, pipeline / "image_encoder", torch.float32, "model")
         self.processor.save_pretrained(pipeline / self.processor_folder)
         return {
             "image_encoder": ["transformers", self.class_name],
@@ -131,14 +126,12 @@ class ClipImage(VisionEncoder):
 
     @cached_property
     def location(self) -> Location:  # type: ignore[override]
-        location = self._find()
-        refuse_gguf(str(location))
-        return location
+        return self._find()
 
     @cached_property
     def config(self) -> dict[str, Any]:  # type: ignore[override]
         location = self.location
-        config = _clip_config(_clip_weights(location).shapes) if location.is_file else location.config()
+        config = location.config()
         if config.get("vision_config", config).get("hidden_size") != self.width:
             raise ReeltrainError(
                 f"model.image_encoder: {location} is not a CLIP vision model of width {self.width}. Name the "
@@ -157,22 +150,8 @@ class ClipImage(VisionEncoder):
                 return processor_class.from_pretrained(folder)
         return processor_class(size=self.input_size, do_center_crop=False)  # as Wan's own code does
 
-    def read_module(self) -> nn.Module:
-        if not self.location.is_file:
-            return super().read_module()
-        # Older versions of transformers keep the tower in a submodule, and newer ones do not.
-        weights = _clip_weights(self.location)
-        return build_with(self.build, weights.overlaid(weights.renamed(_VISION.__add__)), torch.float32, self.location)
-
     def tokens(self, pixels: Tensor) -> Tensor:
         return self.module(pixels, output_hidden_states=True).hidden_states[-2][0]
-
-    def save_weights(self, folder: Path) -> None:
-        if self.location.is_file:
-            write_json(folder / "config.json", self.config)
-            write_weights(folder, _clip_weights(self.location).renamed(_VISION.__add__), torch.float32, stem="model")
-        else:
-            super().save_weights(folder)
 
 
 _CLIP_HEADS = 16  # cannot be inferred from the shapes
@@ -195,9 +174,9 @@ _FUSED = ".attn.to_qkv."
 _VISION = "vision_model."
 
 
-def _clip_weights(location: Location) -> Weights:
-    """Reads the vision tower from a single file, the original's or ComfyUI's, under transformers' names."""
-    stored = dequantised(location.weights(), str(location)).renamed(_clip_name)
+def clip_vision_file(location: Location) -> Component | None:
+    """Reads CLIP's vision tower from a single file, the original's or ComfyUI's."""
+    stored = file_weights(location).renamed(_clip_name)
     readers: dict[str, Callable[[], Tensor]] = {}
     shapes: dict[str, tuple[int, ...]] = {}
 
@@ -215,7 +194,8 @@ def _clip_weights(location: Location) -> Weights:
         else:  # the original's embeddings have a batch axis
             axes = {_CLIP_CLASS: 1, _CLIP_POSITIONS: 2}.get(name, len(shape))
             readers[name], shapes[name] = partial(reshaped, name), shape[-axes:]
-    return Weights(readers, shapes)
+    config = _clip_config(shapes)
+    return Component(config, Weights(readers, shapes).renamed(_VISION.__add__)) if config else None
 
 
 def _clip_name(name: str) -> str | None:
@@ -230,7 +210,7 @@ def _clip_name(name: str) -> str | None:
 def _clip_config(shapes: Shapes) -> dict[str, Any]:
     """Infers the config from the weights' shapes; empty if they are not CLIP's."""
     needed = (_CLIP_PATCHES, _CLIP_POSITIONS, "encoder.layers.0.mlp.fc1.weight")
-    if not all(name in shapes for name in needed):
+    if not all(name in shapes for name in (*needed, _CLIP_CLASS)):
         return {}
     (width, _, patch, _), (tokens, _), (ffn_width, _) = (shapes[name] for name in needed)
     return {

@@ -1,5 +1,6 @@
 """Helpers for loading pretrained encoders from a folder or a file."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
@@ -12,7 +13,10 @@ from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.files import write_json
 from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.reading import Weights, dequantised
+from reeltrain.model.weights.writing import copy_files, write_weights
 
 
 def library_class(library: str, name: str) -> Any:
@@ -28,12 +32,15 @@ def significant(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in sorted(config) if key not in notes}
 
 
-def component_files(location: Location) -> list[Path]:
-    """Returns the config, index and weight files that a copy of the component needs."""
-    weights = location.weight_files()
-    tag = f".{location.variant}" if location.variant else ""
+def save_component(location: Location, folder: Path, dtype: torch.dtype, stem: str = "diffusion_pytorch_model") -> None:
+    """Copies a component's folder, or writes a single file's network as such a folder, in `dtype`."""
+    if location.is_file:
+        write_json(folder / "config.json", location.config())
+        write_weights(folder, location.weights(), dtype, stem=stem)
+        return
+    weights, tag = location.weight_files(), f".{location.variant}" if location.variant else ""
     indexes = list(location.path.glob(f"*{weights[0].suffix}.index{tag}.json"))
-    return [location.path / "config.json", *indexes, *weights]
+    copy_files([location.path / "config.json", *indexes, *weights], folder, location.variant)
 
 
 @contextmanager
@@ -44,14 +51,17 @@ def loading(location: Location) -> Iterator[None]:
         raise ReeltrainError(f"Cannot load {location}: {first_line(error)}. Download or copy it again.") from error
 
 
-def read_pretrained(model_class: Any, location: Location, dtype: torch.dtype) -> nn.Module:
-    """Calls transformers' `from_pretrained`, but refuses missing weights instead of initialising them at random."""
+def read_pretrained(model_class: Any, location: Location, dtype: torch.dtype, unused: str = r"^pooler\.") -> nn.Module:
+    """Calls transformers' `from_pretrained`, but refuses missing weights, unless their names match `unused`."""
     location.weight_files()  # downloads them
+    source: dict[str, Any] = {"pretrained_model_name_or_path": location.path, "variant": location.variant}
+    if location.is_file:
+        state = {name: tensor.to(dtype) for name, tensor in location.weights().items()}
+        config = model_class.config_class.from_dict(location.config())
+        source = {"pretrained_model_name_or_path": None, "config": config, "state_dict": state}
     with loading(location):
-        module, report = model_class.from_pretrained(
-            location.path, dtype=dtype, variant=location.variant, output_loading_info=True
-        )
-    if missing := sorted(key for key in report["missing_keys"] if not key.startswith("pooler.")):  # never used here
+        module, report = model_class.from_pretrained(**source, dtype=dtype, output_loading_info=True)
+    if missing := sorted(key for key in report["missing_keys"] if not re.search(unused, key)):
         raise ReeltrainError(f"{location} lacks {len(missing)} weights ({missing[0]}). Download it again.")
     return module
 
@@ -77,3 +87,10 @@ def build_with(
         state[name] = tensor.to(dtype if tensor.is_floating_point() else tensor.dtype, copy=True)
     module.load_state_dict(state, assign=True)
     return module
+
+
+def file_weights(file: Location, *prefixes: str) -> Weights:
+    """Returns a single file's weights, dequantised. In an all-in-one file, they lie under one of `prefixes`."""
+    stored = file.weights()
+    prefix = next((prefix for prefix in prefixes if any(name.startswith(prefix) for name in stored)), "")
+    return dequantised(stored.inside(prefix), str(file))

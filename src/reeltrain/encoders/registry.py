@@ -5,11 +5,11 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.builtin import CosineBlocks, PixelSpace, WordVectors
 from reeltrain.encoders.causal_vae import CausalVae
 from reeltrain.encoders.diffusers_vaes import FrameVae, Hunyuan15Vae, HunyuanVae, LtxVae, MagvitVae
+from reeltrain.encoders.t5_files import t5_file
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.encoders.wan import Umt5File, WanVae, WanVaeFile
-from reeltrain.model.weights.location import Location
-from reeltrain.model.weights.reading import refuse_gguf
+from reeltrain.encoders.wan import WanVae
+from reeltrain.model.weights.location import Convert, Location
 
 PIXELS = "pixels"
 DCT = "dct"
@@ -21,13 +21,15 @@ _VAES: dict[str, type[DiffusersVae]] = {
 }
 
 
+VAE_FILES: list[Convert] = [vae.from_file for vae in _VAES.values()]
+TEXT_FILES: list[Convert] = [t5_file]
+"""The kinds of text encoder that load from a single file."""
+
+
 def open_autoencoder(
     location: Location | None, options: VaeOptions, own: type[DiffusersVae] | None = None
 ) -> Autoencoder:
     """Returns the VAE at `location`, or pixel space for None. `own` is a family's class, which is tried first."""
-    refuse_gguf(str(location))
-    if location and location.is_file:
-        return WanVaeFile(location, options)
     config = {"_class_name": PIXELS} if location is None else location.config()
     kind = config.get("_class_name", "")
     if location is None or kind == PIXELS:
@@ -46,9 +48,6 @@ def open_autoencoder(
 
 def open_text_encoder(location: Location | None, tokenizer: Location | None, options: TextOptions) -> TextEncoder:
     """Returns the text encoder at `location`, or the built-in word vectors for None."""
-    refuse_gguf(str(location))
-    if location and location.is_file:
-        return Umt5File(location, tokenizer or location, options)
     config = {"model_type": WORDS} if location is None else location.config()
     kind = config.get("model_type")
     if location is None or kind == WORDS:

@@ -2,6 +2,7 @@
 
 import html
 import logging
+import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from torch.nn import functional
 
 from reeltrain.core.encoder import Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.encoders.pretrained import component_files, library_class, loading, read_pretrained, significant
+from reeltrain.encoders.pretrained import library_class, loading, read_pretrained, save_component, significant
 from reeltrain.model.quantised import frozen_linear_layers, quantise_loaded
 from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.writing import copy_files
@@ -65,6 +66,8 @@ class PretrainedText(TextEncoder):
     can_be_trained = True
     special_tokens = True
     """Whether the tokenizer adds its start and end tokens."""
+    unused_weights = r"^pooler\."
+    """Matches the weights that are never used, and that a file may lack."""
 
     def __init__(self, location: Location, tokenizer: Location, config: dict[str, Any], options: TextOptions) -> None:
         self.location = location
@@ -86,8 +89,11 @@ class PretrainedText(TextEncoder):
     def dtype(self) -> torch.dtype:
         if self.options.dtype is not None:
             return self.options.dtype
-        large = sum(file.stat().st_size for file in self.location.weight_files()) > _LARGE_BYTES
-        return torch.bfloat16 if large else torch.float32
+        if self.location.is_file:  # which may be quantised
+            size = 4 * sum(map(math.prod, self.location.weights().shapes.values()))
+        else:
+            size = sum(file.stat().st_size for file in self.location.weight_files())
+        return torch.bfloat16 if size > _LARGE_BYTES else torch.float32
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -117,7 +123,13 @@ class PretrainedText(TextEncoder):
         return [*self.location.weight_files(), *self.tokenizer_files()]
 
     def read_module(self) -> nn.Module:
-        module: Any = read_pretrained(library_class("transformers", self.class_name), self.location, self.dtype)
+        if self.location.is_file and len(self.tokenizer) > self.config.get("vocab_size", math.inf):
+            raise ReeltrainError(
+                f"The tokenizer in {self.tokenizer_location} has more tokens than {self.location} knows. "
+                "Name the encoder's own with model.tokenizer."
+            )
+        model_class = library_class("transformers", self.class_name)
+        module: Any = read_pretrained(model_class, self.location, self.dtype, self.unused_weights)
         if getattr(module, "pooler", None) is not None:
             module.pooler = None
         return module
@@ -179,7 +191,7 @@ class PretrainedText(TextEncoder):
         return {name: tensor[0].cpu() for name, tensor in embedded.items() if not name.endswith("_mask")}
 
     def save_weights(self, folder: Path) -> None:
-        copy_files(component_files(self.location), folder, self.location.variant)
+        save_component(self.location, folder, self.dtype, "model")
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
         self.save_weights(pipeline / "text_encoder")

@@ -11,11 +11,9 @@ from torch import Tensor, nn
 
 from reeltrain.core.encoder import AudioEncoder, Autoencoder, Tensors
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import write_json
-from reeltrain.encoders.pretrained import build_with, component_files, count_values, library_class, significant
-from reeltrain.model.weights.location import Location
-from reeltrain.model.weights.reading import Weights, read_weights
-from reeltrain.model.weights.writing import copy_files, write_weights
+from reeltrain.encoders.pretrained import build_with, count_values, library_class, save_component, significant
+from reeltrain.model.weights.location import Component, Location
+from reeltrain.model.weights.reading import Weights
 
 
 @dataclass(frozen=True)
@@ -38,6 +36,11 @@ class DiffusersVae(Autoencoder):
         self.config = config
         self.options = options
 
+    @staticmethod
+    def from_file(file: Location) -> Component | None:
+        """Returns the VAE in a single file such as ComfyUI's, or None if the file holds no VAE of this class."""
+        return None
+
     @abstractmethod
     def encode_batch(self, pixels: Tensor) -> Tensors:
         """`posterior` with a batch axis, on the device and in the VAE's precision."""
@@ -51,7 +54,7 @@ class DiffusersVae(Autoencoder):
 
     def weights(self) -> Weights:
         """Returns the stored weights, under the names that `build` uses."""
-        return read_weights(self.files())
+        return self.location.weights()
 
     def settings(self) -> dict[str, Any]:
         return {"config": significant(self.config), "dtype": str(self.options.dtype), "tiling": self.tiling}
@@ -80,11 +83,7 @@ class DiffusersVae(Autoencoder):
         return self.decode_batch(latents[None].to(self.device))[0].float().clamp(-1, 1).cpu()
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
-        if self.location.is_file:
-            write_json(pipeline / "vae" / "config.json", {"_class_name": self.class_name, **self.config})
-            write_weights(pipeline / "vae", self.weights(), torch.float32)
-        else:
-            copy_files(component_files(self.location), pipeline / "vae", self.location.variant)
+        save_component(self.location, pipeline / "vae", torch.float32)
         return {"vae": ["diffusers", self.class_name]}
 
 
@@ -109,11 +108,11 @@ class DiffusersPart:
             return library_class(package, name).from_config(self.location.config())
 
     def read(self, dtype: torch.dtype) -> nn.Module:
-        return build_with(self.build, read_weights(self.location.weight_files()), dtype, self.location)
+        return build_with(self.build, self.location.weights(), dtype, self.location)
 
     def copy_to(self, folder: Path) -> list[str]:
         """Copies its files, and returns its entry of `model_index.json`."""
-        copy_files(component_files(self.location), folder, self.location.variant)
+        save_component(self.location, folder, torch.float32)
         return self._index_entry()
 
     def _index_entry(self) -> list[str]:

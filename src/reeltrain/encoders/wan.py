@@ -1,11 +1,10 @@
-"""Wan's causal VAEs (2.1 with 16 channels, 2.2 TI2V with 48), and the single files of its VAE and umT5."""
+"""Wan's causal VAEs (2.1 with 16 channels, 2.2 TI2V with 48), from a folder or a single file."""
 
 import math
 import re
 from collections.abc import Mapping
 from functools import partial
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,15 +12,11 @@ from torch import Tensor, nn
 
 from reeltrain.core.encoder import Tensors
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import write_json
 from reeltrain.core.geometry import Shape
-from reeltrain.encoders.pretrained import build_with
-from reeltrain.encoders.text import PretrainedText, TextOptions
+from reeltrain.encoders.pretrained import file_weights
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
-from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.location import Component, Location
 from reeltrain.model.weights.names import Renames, under
-from reeltrain.model.weights.reading import Weights, dequantised
-from reeltrain.model.weights.writing import write_weights
 
 # fmt: off
 STATISTICS: dict[int, dict[str, list[float]]] = {
@@ -60,6 +55,15 @@ class WanVae(DiffusersVae):
                 "Restore the VAE's own config."
             )
 
+    @staticmethod
+    def from_file(file: Location) -> Component | None:
+        weights = file_weights(file, "vae.").renamed(_VAE_NAMES)
+        listed = filter(None, map(_LISTED_IN_DECODER.fullmatch, weights))
+        if upsamplers := [int(match[1]) for match in listed if match[2].startswith("resample")]:
+            weights = weights.renamed(partial(_by_level, min(upsamplers) + 1))
+        config = _inferred_config(weights.shapes)
+        return Component(config, weights) if config else None
+
     def load(self, device: torch.device) -> nn.Module:
         module = super().load(device)
         if device.type == "cpu":  # oneDNN's convolutions are faster with the channels last
@@ -81,7 +85,6 @@ class WanVae(DiffusersVae):
         return torch.tensor([config.latents_mean, config.latents_std], device=self.device).view(2, 1, -1, 1, 1, 1)
 
 
-_VAE_PREFIX = "vae."
 _VAE_NAMES = Renames(  # (original, diffusers)
     ("^conv1", "quant_conv"),
     ("^conv2", "post_quant_conv"),
@@ -107,21 +110,6 @@ _DOWNSAMPLER = re.compile(r"(encoder\.down_blocks\.(\d+)\.(?:downsampler\.)?)res
 _VAE_SIGNATURE = ("encoder.conv_in.weight", "encoder.norm_out.gamma", "decoder.conv_in.weight")
 
 
-class WanVaeFile(WanVae):
-    """Wan's VAE from a single file, with its config inferred from the shapes."""
-
-    def __init__(self, location: Location, options: VaeOptions) -> None:
-        self.location = location
-        super().__init__(location, _inferred_config(self.weights().shapes, location), options)
-
-    def weights(self) -> Weights:
-        stored = dequantised(self.location.weights(), str(self.location))
-        renamed = stored.inside(_VAE_PREFIX).renamed(_VAE_NAMES)
-        listed = filter(None, map(_LISTED_IN_DECODER.fullmatch, renamed))
-        upsamplers = [int(match[1]) for match in listed if match[2].startswith("resample")]
-        return renamed.renamed(partial(_by_level, min(upsamplers) + 1)) if upsamplers else renamed
-
-
 def _by_level(level_length: int, name: str) -> str:
     """Renames a layer of Wan 2.1's flat decoder list into diffusers' levels, each of which ends with its upsampler."""
     match = _LISTED_IN_DECODER.fullmatch(name)
@@ -132,12 +120,9 @@ def _by_level(level_length: int, name: str) -> str:
     return f"decoder.up_blocks.{level}.{part}.{match[2]}"
 
 
-def _inferred_config(shapes: Mapping[str, tuple[int, ...]], location: Location) -> dict[str, Any]:
+def _inferred_config(shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
     if not all(name in shapes for name in _VAE_SIGNATURE) or shapes["decoder.conv_in.weight"][1] not in STATISTICS:
-        raise ReeltrainError(
-            f"model.vae: {location} is not the VAE of Wan 2.1 or 2.2, the only ones that load from a single file. "
-            "Name such a file, or a diffusers folder."
-        )
+        return {}
     (base, inputs, *_), (deepest, *_), (decoder_deepest, channels, *_) = (shapes[name] for name in _VAE_SIGNATURE)
     downsamplers = sorted(filter(None, map(_DOWNSAMPLER.fullmatch, shapes)), key=lambda match: int(match[2]))
     multipliers = [*(shapes[match[0]][0] // base for match in downsamplers), deepest // base]
@@ -158,88 +143,3 @@ def _inferred_config(shapes: Mapping[str, tuple[int, ...]], location: Location) 
         "scale_factor_spatial": patch * 2 ** len(downsamplers),
         **STATISTICS[channels],
     }
-
-
-_EMBEDDING, _TIED_EMBEDDING = "shared.weight", "encoder.embed_tokens.weight"
-_POSITIONS, _QUERY = "layer.0.SelfAttention.relative_attention_bias", "layer.0.SelfAttention.q"
-_FEED_FORWARD = "layer.1.DenseReluDense"
-_UMT5_BLOCK = (
-    ("norm1", "layer.0.layer_norm"),
-    *under("attn", "layer.0.SelfAttention", [(part, part) for part in "qkvo"]),
-    ("pos_embedding.embedding", _POSITIONS),
-    ("norm2", "layer.1.layer_norm"),
-    *under("ffn", _FEED_FORWARD, [("gate.0", "wi_0"), ("fc1", "wi_1"), ("fc2", "wo")]),
-)
-_UMT5_NAMES = Renames(  # (original, transformers)
-    ("^token_embedding.weight", _EMBEDDING),
-    (f"^{_TIED_EMBEDDING}", _EMBEDDING),
-    ("^norm.weight", "encoder.final_layer_norm.weight"),
-    *under("^blocks.*", "encoder.block.*", _UMT5_BLOCK),
-)
-_UMT5_PREFIX = "text_encoders.umt5xxl.transformer."
-
-
-class Umt5File(PretrainedText):
-    """umT5 from a single file, the original's or ComfyUI's, with its config inferred from the shapes."""
-
-    def __init__(self, location: Location, tokenizer: Location, options: TextOptions) -> None:
-        self.location = location
-        super().__init__(location, tokenizer, self._inferred_config(), options)
-
-    def weights(self) -> Weights:
-        """Returns the weights under transformers' names, with the tied embedding only once."""
-        return dequantised(self.location.weights(), str(self.location)).renamed(_umt5_name)
-
-    def read_module(self) -> nn.Module:
-        if len(self.tokenizer) > self.config["vocab_size"]:
-            raise ReeltrainError(
-                f"The tokenizer in {self.tokenizer_location} has more tokens than {self.location} knows. "
-                "Name the encoder's own with model.tokenizer."
-            )
-        weights = self.weights()
-        tied = weights.renamed({_EMBEDDING: _TIED_EMBEDDING}.get)
-        module: Any = build_with(self._build, weights.overlaid(tied), self.dtype, self.location)
-        module.shared = module.encoder.embed_tokens
-        return module
-
-    def save_weights(self, folder: Path) -> None:
-        write_json(folder / "config.json", self.config)
-        write_weights(folder, self.weights(), self.dtype, stem="model")
-
-    def _build(self) -> nn.Module:
-        from transformers import UMT5Config, UMT5EncoderModel
-
-        module = UMT5EncoderModel(UMT5Config.from_dict(dict(self.config)))
-        del module.shared  # or the largest tensor would be read twice
-        return module
-
-    def _inferred_config(self) -> dict[str, Any]:
-        shapes = self.weights().shapes
-        layers = sum(name.endswith("SelfAttention.q.weight") for name in shapes)
-        # The last block is checked, since T5 and mT5 have a position bias only in their first.
-        parts = (_POSITIONS, _QUERY, f"{_FEED_FORWARD}.wi_1")
-        needed = [_EMBEDDING, *(f"encoder.block.{layers - 1}.{part}.weight" for part in parts)]
-        if not all(name in shapes for name in needed):
-            raise ReeltrainError(
-                f"model.text_encoder: {self.location} is not a umT5 encoder, the only kind that loads from a single "
-                "file. Name such a file, or a transformers folder."
-            )
-        (vocabulary, width), (buckets, heads), (attention_width, _), (ffn_width, _) = (shapes[name] for name in needed)
-        return {
-            "model_type": "umt5",
-            "architectures": ["UMT5EncoderModel"],
-            "vocab_size": vocabulary,
-            "d_model": width,
-            "d_kv": attention_width // heads,
-            "d_ff": ffn_width,
-            "num_heads": heads,
-            "num_layers": layers,
-            "relative_attention_num_buckets": buckets,
-            "feed_forward_proj": "gated-gelu",
-        }
-
-
-def _umt5_name(name: str) -> str | None:
-    """Returns None for tensors outside the encoder, such as the tokenizer that ComfyUI packs into the file."""
-    name = _UMT5_NAMES(name.removeprefix(_UMT5_PREFIX))
-    return name if name == _EMBEDDING or name.startswith("encoder.") else None

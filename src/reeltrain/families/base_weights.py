@@ -28,6 +28,9 @@ def base_weights(family: Family, network: nn.Module, seed: int) -> Weights:
             return state[name]
         return family.initial_weight(name, shapes[name], rng.generator(seed, "initial weight", name))
 
+    def reshaped(name: str) -> Tensor:
+        return stored[name].reshape(shapes[name])  # GGUF tools drop axes of size 1
+
     def widened(name: str) -> Tensor:
         # New input channels start at zero, so that the layer begins as it was.
         extra = shapes[name][1] - stored.shapes[name][1]
@@ -39,6 +42,8 @@ def base_weights(family: Family, network: nn.Module, seed: int) -> Weights:
         found = stored.shapes.get(name)
         if found == shape:
             readers[name] = partial(stored.__getitem__, name)
+        elif found is not None and [n for n in found if n > 1] == [n for n in shape if n > 1]:
+            readers[name] = partial(reshaped, name)
         elif found and len(found) > 1 and (found[0], found[2:]) == (shape[0], shape[2:]) and found[1] < shape[1]:
             readers[name] = partial(widened, name)
             misfits["widened with zeros"].append(name)

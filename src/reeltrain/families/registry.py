@@ -16,7 +16,6 @@ from reeltrain.families.family import Family
 from reeltrain.families.source import ModelSource
 from reeltrain.model.compat import import_bitsandbytes_quietly
 from reeltrain.model.weights.location import is_local
-from reeltrain.model.weights.reading import refuse_gguf
 
 logger = logging.getLogger(__name__)
 
@@ -81,7 +80,6 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
             f"model.name (--model): {problem}.{suggest(config.name, sizes)} Give a path, a hub id such as "
             f"Wan-AI/Wan2.1-T2V-1.3B-Diffusers, or a built-in size: {', '.join(sizes)}."
         )
-    refuse_gguf(config.name)
     source = ModelSource(config, sizes, conditions)
     chosen = (
         known[0]

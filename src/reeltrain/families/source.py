@@ -1,7 +1,7 @@
 """What a recipe's `model` section points at, found without reading any weights."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -10,12 +10,13 @@ from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError, first_line, suggest
 from reeltrain.core.files import require_version
 from reeltrain.encoders.builtin import CosineBlocks
-from reeltrain.encoders.registry import BUILT_IN, DCT, WORDS, open_autoencoder, open_text_encoder
+from reeltrain.encoders.registry import BUILT_IN, DCT, TEXT_FILES, VAE_FILES, WORDS, open_autoencoder, open_text_encoder
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions, as_typed
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
+from reeltrain.families.companions import announce_download, converted, find_companion
 from reeltrain.families.config import ModelConfig
 from reeltrain.model.precision import DTYPES
-from reeltrain.model.weights.location import Location, locate
+from reeltrain.model.weights.location import Convert, Location, locate
 from reeltrain.model.weights.reading import Weights
 
 NOTES_FILE = "reeltrain.json"
@@ -91,13 +92,48 @@ class ModelSource:
                 )
         return defaults | {key: value for key, value in base.items() if key in parameters} | self.config.config
 
-    def component(self, role: str, default: str) -> Location | None:
-        """The recipe's `model.<role>`, else the pipeline's folder, else `default`. None for a built-in encoder."""
+    def component(
+        self,
+        role: str,
+        default: str,
+        converters: Sequence[Convert] = (),
+        fits: Callable[[dict[str, Any]], bool] | None = None,
+    ) -> Location | None:
+        """Returns the recipe's `model.<role>`, else the pipeline's folder, else `default`. None for a built-in encoder.
+
+        `converters` read the component from a single file. If the model is one too, a new run first looks in ComfyUI's
+        folders around it for a file whose config `fits`, and records that in the recipe.
+        """
         name = getattr(self.config, role, None)
         if name is None and self.root and self.root.has(role):
             return self.root.child(role)
+        if name is None and self.root and self.root.is_file and not self.root.repo:
+            if (
+                fits
+                and role not in self.config.model_fields_set
+                and (found := find_companion(self.root, role, converters, fits))
+            ):
+                setattr(self.config, role, str(found.path))
+                return found
+            if default not in BUILT_IN:
+                announce_download(role, self.root, default)
         name = name or default
-        return None if name in BUILT_IN else _descend(locate(name, f"model.{role}"), role)
+        return (
+            None
+            if name in BUILT_IN
+            else self.as_component(_descend(locate(name, f"model.{role}"), role), role, converters)
+        )
+
+    def as_component(self, location: Location, role: str, converters: Sequence[Convert]) -> Location:
+        """Returns a single file in the form of a folder, and a folder as it is."""
+        if not (location.is_file and converters):
+            return location
+        if found := converted(location, converters):
+            return found
+        raise ReeltrainError(
+            f"model.{role}: {location} holds no {role.replace('_', ' ')} that loads from a single file. Name the file "
+            f"that ComfyUI uses with {self.config.name}, or a folder in diffusers' layout."
+        )
 
     def tokenizer(self, encoder: Location | None, default: str | None = None) -> Location | None:
         if self.config.tokenizer:
@@ -113,11 +149,13 @@ class ModelSource:
             else encoder
         )
 
-    def autoencoder(self, default: str, own: type[DiffusersVae] | None = None) -> Autoencoder:
-        """Opens the VAE. `own` is a plug-in's VAE class, accepted besides the built-in ones."""
+    def autoencoder(self, default: str, own: type[DiffusersVae] | None = None, **sizes: Any) -> Autoencoder:
+        """`own` is the model's kind of VAE. A file of that kind, with these `sizes` in its config, is found unasked."""
         if (self.config.vae or default) == DCT:
             return CosineBlocks()
-        return open_autoencoder(self.component("vae", default), self.vae_options, own)
+        fits = has_settings(_class_name=own.class_name, **sizes) if own else None
+        converters = [own.from_file, *VAE_FILES] if own else VAE_FILES
+        return open_autoencoder(self.component("vae", default, converters, fits), self.vae_options, own)
 
     @property
     def vae_options(self) -> VaeOptions:
@@ -130,7 +168,7 @@ class ModelSource:
         return TextOptions(length, DTYPES.get(precision), prepare, int8=precision == "int8")
 
     def text_encoder(self, default: str, options: TextOptions, default_tokenizer: str | None = None) -> TextEncoder:
-        location = self.component("text_encoder", default)
+        location = self.component("text_encoder", default, TEXT_FILES)
         return open_text_encoder(location, self.tokenizer(location, default_tokenizer), options)
 
     def open_text(self, kind: type[_Text], location: Location, options: TextOptions, *more: Any) -> _Text:
@@ -147,7 +185,7 @@ class ModelSource:
 
     def pair_member(self, role: str, default: str = WORDS, model_types: Collection[str] = MODEL_CLASSES) -> Location:
         """Returns the folder of one of a model's two text encoders, which must hold one of `model_types`."""
-        location = self.component(role, default)
+        location = self.component(role, default, TEXT_FILES, lambda config: config["model_type"] in model_types)
         if location is None or location.config().get("model_type") not in model_types:
             raise ReeltrainError(
                 f"model.{role}: {self.config.name} takes two text encoders, and this one is missing or of "
@@ -159,3 +197,8 @@ class ModelSource:
 def _descend(location: Location, folder: str) -> Location:
     """Returns the component's subfolder, if `location` is a whole pipeline."""
     return location.child(folder) if location.has(folder) else location
+
+
+def has_settings(**wanted: Any) -> Callable[[dict[str, Any]], bool]:
+    """Returns a test of whether a config has these values."""
+    return lambda config: all(config.get(key) == value for key, value in wanted.items())

@@ -17,6 +17,7 @@ from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES
 from reeltrain.encoders.pretrained import library_class
+from reeltrain.encoders.registry import TEXT_FILES
 from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.families.family import Family
 from reeltrain.families.source import ModelSource
@@ -113,14 +114,18 @@ class DiffusersFamily(Family):
 
         A network that is trained from scratch can read any text encoder, so another kind then gives None.
         """
-        location = self.source.component("text_encoder", self.released)
-        if location and re.fullmatch(model_type, location.config().get("model_type", "")):
+
+        def fits(config: dict[str, Any]) -> bool:
+            return bool(re.fullmatch(model_type, config.get("model_type", "")))
+
+        location = self.source.component("text_encoder", self.released, TEXT_FILES, fits)
+        if location and fits(location.config()):
             return location
         if self.source.config.from_scratch and not required:
             return None
         raise ReeltrainError(
-            f"model.text_encoder: {location or 'words'} is not a folder with {title}. Name the text_encoder folder of "
-            f"a model in diffusers' layout, such as {self.released}."
+            f"model.text_encoder: {location or 'words'} is not {title}. Name ComfyUI's file, or the "
+            f"text_encoder folder of a model in diffusers' layout, such as {self.released}."
         )
 
     @classmethod

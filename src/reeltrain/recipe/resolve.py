@@ -40,8 +40,10 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     model.options = settled.get("model", {}).get("options", {}) | model.options
     if model.name == settled.get("model", {}).get("name"):
         model.revision = model.revision or settled["model"].get("revision")
-    if "image_encoder" in settled.get("model", {}) and model.image_encoder is None:
-        model.image_encoder = settled["model"]["image_encoder"]
+    for role, stored in settled.get("model", {}).items():  # a run keeps the files that it found, unless they have moved
+        is_there = not (isinstance(stored, str) and Path(stored).is_absolute()) or is_local(stored)
+        if role in COMPONENTS and role != "name" and getattr(model, role) is None and is_there:
+            setattr(model, role, stored)
     wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
     conditions, start = [name for name, keys in wanted.items() if keys is not None], recipe.lora.init_from
     if start:  # its file may have chosen the expert

@@ -14,7 +14,7 @@ from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import TextEncoder
 from reeltrain.core.files import write_json
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.encoders.pretrained import component_files
+from reeltrain.encoders.pretrained import save_component
 from reeltrain.families.scratch import QuickStartFamily
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
@@ -38,8 +38,8 @@ from reeltrain.families.wan.loading import (
     variant_of,
 )
 from reeltrain.families.wan.network import WanNetwork
-from reeltrain.model.weights.reading import Weights, refuse_gguf
-from reeltrain.model.weights.writing import copy_files, write_weights
+from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.writing import write_weights
 
 _TEXT_LENGTH = 512
 _CHANNELS = 16
@@ -115,7 +115,6 @@ class Wan(QuickStartFamily):
         self._transformer = transformer or experts.chosen_transformer(source)
         self._folder = experts.FOLDERS[self._transformer.expert]
         self.location = self._transformer.weights
-        refuse_gguf(str(self.location))
 
         base = self._open_encoders()
         config = source.network_config(base, getattr(diffusers, self.network_class).__init__)
@@ -137,7 +136,9 @@ class Wan(QuickStartFamily):
         """Sets the encoders, and returns the config before `model.config`."""
         stored = _stored_architecture(self.source, self._transformer)
         self.autoencoder = find_autoencoder(self.source, min(_channels(stored).values()))
-        self.text_encoder = find_text_encoder(self.source, RELEASED, stored.get("text_len", _TEXT_LENGTH))
+        self.text_encoder = find_text_encoder(
+            self.source, RELEASED, stored.get("text_len", _TEXT_LENGTH), stored.get("text_dim", 0)
+        )
         return self._fitted_to_encoders(stored) if self.source.config.from_scratch else stored
 
     def _fitted_to_encoders(self, stored: Config) -> Config:
@@ -278,7 +279,7 @@ class Wan(QuickStartFamily):
         config = self.location.config()
         if config.get("_class_name") != self.network_class or "in_dim" in config:  # Fun's own class has the same name
             return self.save_network(pipeline, read_transformer(self.location), dtype)
-        copy_files(component_files(self.location), pipeline / self._folder, self.location.variant)
+        save_component(self.location, pipeline / self._folder, dtype)
         return self._index_entries()
 
     def _index_entries(self) -> dict[str, Any]:
@@ -303,7 +304,6 @@ def _holds_wan(source: ModelSource) -> bool:
 
 def _stored_architecture(source: ModelSource, transformer: experts.Transformer) -> Config:
     _, weights, stock = transformer
-    refuse_gguf(str(weights))
     # Weights that fit only in part do not decide the architecture.
     location = stock if source.config.partial else weights
     return read_architecture(location, stock, source.config.config) if location else {}

@@ -6,10 +6,12 @@ from typing import Any
 
 from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.encoders.image import ClipImage
-from reeltrain.encoders.registry import open_autoencoder, open_text_encoder
+from reeltrain.encoders.image import ClipImage, clip_vision_file
+from reeltrain.encoders.registry import TEXT_FILES, VAE_FILES, open_autoencoder, open_text_encoder
 from reeltrain.encoders.text import repair_text
-from reeltrain.families.source import ModelSource
+from reeltrain.encoders.wan import WanVae
+from reeltrain.families.companions import find_companion
+from reeltrain.families.source import ModelSource, has_settings
 from reeltrain.model.weights.location import Location, is_local
 from reeltrain.model.weights.names import Renames, under
 from reeltrain.model.weights.reading import Weights, dequantised
@@ -239,12 +241,15 @@ _CLIP_FILE = "models_clip_open-clip-xlm-roberta-large-vit-huge-14.pth"
 def find_autoencoder(source: ModelSource, channels: int) -> Autoencoder:
     is_ti2v = channels == TI2V_CHANNELS
     if file := _in_release(source, "vae", "Wan2.2_VAE.pth" if is_ti2v else "Wan2.1_VAE.pth"):
-        return open_autoencoder(file, source.vae_options)
-    return source.autoencoder(_RELEASED_TI2V if is_ti2v else RELEASED)
+        return open_autoencoder(source.as_component(file, "vae", VAE_FILES), source.vae_options)
+    return source.autoencoder(_RELEASED_TI2V if is_ti2v else RELEASED, WanVae, z_dim=channels)
 
 
-def find_text_encoder(source: ModelSource, default: str, length: int) -> TextEncoder:
-    location = _in_release(source, "text_encoder", _TEXT_ENCODER_FILE) or source.component("text_encoder", default)
+def find_text_encoder(source: ModelSource, default: str, length: int, width: int = 0) -> TextEncoder:
+    if file := _in_release(source, "text_encoder", _TEXT_ENCODER_FILE):
+        location: Location | None = source.as_component(file, "text_encoder", TEXT_FILES)
+    else:
+        location = source.component("text_encoder", default, TEXT_FILES, has_settings(model_type="umt5", d_model=width))
     if location and location.is_file:
         tokenizer = _tokenizer_near(source, location) or source.tokenizer(location, RELEASED)
     else:
@@ -261,12 +266,16 @@ def find_image_encoder(source: ModelSource, width: int) -> ClipImage:
     file = release.child(_CLIP_FILE) if release else None
     if "image_encoder" not in config.model_fields_set:
         likely = _in_release(source, "image_encoder", _CLIP_FILE)
-        config.image_encoder = _CLIP_FILE if likely and likely.exists() else None
+        found = _CLIP_FILE if likely and likely.exists() else None
+        if not found and source.root and source.root.is_file and not source.root.repo:
+            near = find_companion(source.root, "image_encoder", [clip_vision_file], has_settings(hidden_size=width))
+            found = str(near.path) if near else None
+        config.image_encoder = found
 
     def find() -> Location:
         if file and config.image_encoder == _CLIP_FILE and not is_local(_CLIP_FILE):
-            return file
-        if (location := source.component("image_encoder", _RELEASED_I2V)) is None:
+            return source.as_component(file, "image_encoder", [clip_vision_file])
+        if (location := source.component("image_encoder", _RELEASED_I2V, [clip_vision_file])) is None:
             raise ReeltrainError("model.image_encoder has no built-in form. Name a CLIP vision model.")
         return location
 

@@ -2,20 +2,29 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.core.files import read_json
 from reeltrain.model.weights.hub import HubFile, fetch_configs, remote_shapes
-from reeltrain.model.weights.reading import Weights, read_weights
+from reeltrain.model.weights.reading import Weights, read_metadata, read_weights
 
 _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
 _DIFFUSERS_STEMS = (("diffusion_pytorch_model", "safetensors"), ("diffusion_pytorch_model", "bin"))
 _TRANSFORMERS_STEMS = (("model", "safetensors"), ("pytorch_model", "bin"))
-WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin")
+WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
+
+
+class Component(NamedTuple):
+    """A network in a single file, as its folder in diffusers' layout would hold it."""
+
+    config: dict[str, Any]
+    weights: Weights
+    """Under the library's names, and dequantised."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +35,8 @@ class Location:
     inside: str = ""
     repo: str | None = None
     variant: str | None = None
+    component: Component | None = field(default=None, compare=False, repr=False)
+    """Set it on a single file, which then answers `config` and `weights` as a folder does."""
 
     def __str__(self) -> str:
         return str(self.path) if self.repo is None else f"{self.repo}/{self.inside}".rstrip("/")
@@ -42,29 +53,37 @@ class Location:
     def parent(self) -> "Location":
         """The folder that holds this file or folder. The top of a hub model is its own parent."""
         if not self.inside:
-            return self if self.repo else replace(self, root=self.root.parent)
-        return replace(self, inside="/".join(PurePosixPath(self.inside).parts[:-1]))
+            return self if self.repo else replace(self, root=self.root.parent, component=None)
+        return replace(self, inside="/".join(PurePosixPath(self.inside).parts[:-1]), component=None)
 
     @property
     def has_tokenizer(self) -> bool:
         return self.has("tokenizer_config.json") or self.has("tokenizer.json")
 
     def child(self, name: str) -> "Location":
-        return replace(self, inside=f"{self.inside}/{name}".lstrip("/"))
+        return replace(self, inside=f"{self.inside}/{name}".lstrip("/"), component=None)
 
     def has(self, name: str) -> bool:
         return (self.path / name).exists()
 
     def config(self, name: str = "config.json") -> dict[str, Any]:
         """Reads a JSON file in this folder; empty if there is no such file."""
+        if self.component and name == "config.json":
+            return deepcopy(self.component.config)
         return read_json(self.path / name) if self.has(name) else {}
 
     def weights(self) -> Weights:
         """Opens the weights lazily. Only the header of a hub file is fetched until a tensor is read."""
+        if self.component:
+            return self.component.weights
         weights = Weights({}, {})
         for file in self._weight_parts(Location.exists):
             weights = weights.overlaid(file._file_weights())
         return weights
+
+    def metadata(self) -> dict[str, str]:
+        """Reads a single file's metadata. Empty for a folder, and for a hub file that is not downloaded yet."""
+        return read_metadata(self.path) if self.path.is_file() else {}
 
     def weight_files(self) -> list[Path]:
         """Returns the weight files, downloading them if need be."""
@@ -120,6 +139,10 @@ class Location:
             return found
         remedy = "Check the name." if self.repo else "Download the model again."
         raise ReeltrainError(f"{self} is missing. {remedy}")
+
+
+Convert = Callable[[Location], Component | None]
+"""Reads one kind of network from a single file, with a config from its shapes. None if the file holds another kind."""
 
 
 def is_local(name: str) -> bool:

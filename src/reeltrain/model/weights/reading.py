@@ -15,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.model.weights.gguf import read_gguf
 
 # Where training scripts put the weights inside a pickled checkpoint, best first.
 _WRAPPERS = ("ema", "ema_state_dict", "state_dict", "gen_model", "model", "module")
@@ -66,11 +67,13 @@ class Weights(Mapping[str, Tensor]):
 def read_weights(files: Sequence[Path]) -> Weights:
     weights = Weights({}, {})
     for file in files:
-        weights = weights.overlaid(_safetensors(file) if file.suffix == ".safetensors" else _pickled(file))
+        weights = weights.overlaid({".safetensors": _safetensors, ".gguf": _gguf}.get(file.suffix, _pickled)(file))
     return weights
 
 
 def read_metadata(file: Path) -> dict[str, str]:
+    if file.suffix == ".gguf":
+        return read_gguf(file)[1]
     if file.suffix != ".safetensors":
         return {}
     with _open(file) as opened:
@@ -78,14 +81,13 @@ def read_metadata(file: Path) -> dict[str, str]:
 
 
 def read_tensor(file: Path, name: str) -> Tensor:
-    # Opening the file for each tensor lets the system drop its pages, so that memory does not grow with the file.
     with _open(file) as opened:
         return opened.get_tensor(name)
 
 
 def _open(file: Path) -> Any:
     try:
-        return safe_open(file, framework="pt")
+        return safe_open(file, framework="pt", backend="pread")  # a file larger than RAM and swap cannot be mapped
     except (SafetensorError, OSError, RuntimeError) as error:  # torch reopens it, and may raise too
         raise _unreadable(file, error) from error
 
@@ -100,8 +102,13 @@ def _safetensors(file: Path) -> Weights:
     return Weights({name: partial(read_tensor, file, name) for name in shapes}, shapes)
 
 
+def _gguf(file: Path) -> Weights:
+    tensors = read_gguf(file)[0]
+    return Weights({name: each.read for name, each in tensors.items()}, {name: t.shape for name, t in tensors.items()})
+
+
 def header_shapes(file: Any, name: str) -> Shapes | None:
-    """Reads the shapes of an open file without its tensors. None for a pickle from before torch 1.6."""
+    """Reads the shapes of an open file without its tensors. None for GGUF, and a pickle from before torch 1.6."""
     try:
         if name.endswith(".safetensors"):
             length = _within_limit(int.from_bytes(file.read(8), "little"))
@@ -158,6 +165,10 @@ def _unpickled(file: Path | str, load: Callable[[], Any]) -> Weights:
             "If you trust it, save its weights as safetensors and name that file."
         ) from error
     except (RuntimeError, OSError, EOFError, KeyError, IndexError) as error:
+        if "unable to mmap" in str(error):
+            raise ReeltrainError(
+                f"{file} is a pickle, which must fit in RAM and swap to be opened. Name a safetensors copy of it."
+            ) from error
         raise _unreadable(file, error) from error
     for wrapper in _WRAPPERS:
         if isinstance(content, Mapping) and isinstance(content.get(wrapper), Mapping) and content[wrapper]:
@@ -177,12 +188,7 @@ _SCALES = ("scale_weight", "weight_scale")
 # Format markers, and activation scales, which only fp8 matrix products use.
 _MARKERS = ("scaled_fp8", "comfy_quant", "scale_input", "input_scale")
 _FOUR_BIT_MARKS = ("weight_scale_2", "absmax")
-_REMEDY = "Name the model's fp8, fp16, bf16 or fp32 safetensors file."
-
-
-def refuse_gguf(name: str) -> None:
-    if name.lower().endswith(".gguf"):
-        raise ReeltrainError(f"{name} is a GGUF file, which cannot be loaded. {_REMEDY}")
+_REMEDY = "Name the model's GGUF file, or its fp8, fp16, bf16 or fp32 safetensors file."
 
 
 def dequantised(stored: Weights, origin: str) -> Weights:
