@@ -1,8 +1,10 @@
 """The error that users are meant to read."""
 
 import difflib
+import logging
 import re
 from collections.abc import Iterable
+from functools import cache
 
 URL_REMEDY = "reeltrain reads and writes local paths only. Copy the files here, or mount their storage"
 
@@ -33,3 +35,9 @@ def refuse(*rules: tuple[object, str]) -> None:
     """Raise one error with the message of every rule whose condition is true."""
     if messages := [message for broken, message in rules if broken]:
         raise ReeltrainError("\n".join(messages))
+
+
+@cache
+def log_once(message: str, level: int = logging.WARNING) -> None:
+    """For what is found out each time that a model is opened."""
+    logging.getLogger(__name__).log(level, "%s", message)

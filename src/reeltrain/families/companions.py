@@ -5,15 +5,12 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, log_once
 from reeltrain.model.weights.location import Convert, Location
-
-logger = logging.getLogger(__name__)
 
 _FOLDERS = {
     "text_encoder": ("text_encoders", "clip"),
@@ -40,16 +37,19 @@ def find_companion(
         try:
             found = converted(Location(path), converters)
         except (ReeltrainError, OSError) as error:  # people's folders also hold unfinished downloads
-            _say_once(f"Passing over {path} in the search for model.{role}: {error}")
+            log_once(f"Passing over {path} in the search for model.{role}: {error}")
             continue
         if found and fits(found.config()):
-            _say_once(f"Taking {path} as model.{role}.")
+            log_once(f"Taking {path} as model.{role}.", logging.INFO)
             return found
     return None
 
 
 def announce_download(role: str, model: object, repo: str) -> None:
-    _say_once(f"No file for model.{role} was found near {model}, so it comes from {repo} on the Hugging Face Hub.")
+    log_once(
+        f"No file for model.{role} was found near {model}, so it comes from {repo} on the Hugging Face Hub.",
+        logging.INFO,
+    )
 
 
 def _candidates(transformer: Path, role: str) -> list[Path]:
@@ -74,8 +74,3 @@ def _candidates(transformer: Path, role: str) -> list[Path]:
 def _files_under(folder: Path) -> Iterator[Path]:
     for depth in range(_MOST_LEVELS):  # unlike rglob, this follows the links by which people share model folders
         yield from folder.glob("*/" * depth + "*")
-
-
-@cache
-def _say_once(message: str) -> None:
-    logger.info("%s", message)

@@ -13,6 +13,7 @@ from reeltrain.model.adapters.config import AppliedLora
 COMPONENTS = (
     "name",
     "transformer",
+    "other_transformer",
     "vae",
     "text_encoder",
     "tokenizer",
@@ -35,6 +36,8 @@ class ModelConfig(Pluggable):
     """Load the hub layout's weights of this variant, such as `fp16`."""
     transformer: MayChange[str | None] = None
     """Replaces the transformer's weights."""
+    other_transformer: MayChange[str | None] = None
+    """The weights of Wan 2.2's other expert. The default is the model's own, or the file of the same name nearby."""
     vae: MayChange[str | None] = None
     """Replaces the VAE. `pixels` means none, and `dct` is a built-in one with nothing to download."""
     text_encoder: MayChange[str | None] = None
@@ -61,7 +64,8 @@ class ModelConfig(Pluggable):
     options: dict[str, Any] = Field(default={})
     """The keys of a plug-in's family."""
     expert: Literal["high", "low", "both"] | None = None
-    """The Wan 2.2 expert to train: the one for high noise (the default), for low, or both in turn."""
+    """The Wan 2.2 expert to train: the one for high noise (the default), for low, or both in turn. It
+    overrules the name of a file."""
     quantize: Literal["fp8", "int8", "nf4"] | None = None
     """Quantization: store the blocks' frozen linear layers in 8 or 4 bits, to save VRAM. This changes the model
     slightly."""

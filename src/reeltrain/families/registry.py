@@ -1,14 +1,13 @@
 """Finding the family of a model."""
 
 import inspect
-import logging
 import pkgutil
 from collections.abc import Collection
 from functools import cache
 from importlib import import_module
 from pathlib import Path
 
-from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.errors import ReeltrainError, log_once, suggest
 from reeltrain.core.plugins import load_plugin, plugin_names
 from reeltrain.core.section import class_name
 from reeltrain.families.config import ModelConfig
@@ -16,9 +15,6 @@ from reeltrain.families.family import Family
 from reeltrain.families.source import ModelSource
 from reeltrain.model.compat import import_bitsandbytes_quietly
 from reeltrain.model.weights.location import is_local
-
-logger = logging.getLogger(__name__)
-
 
 _MODEL_MARKS = ("model_index.json", "reeltrain.json", "config.json")
 
@@ -40,13 +36,8 @@ def families() -> list[type[Family]]:
         try:
             plugins.append(load_plugin("families", name, Family))
         except ReeltrainError as error:
-            _warn_once(f"{error} Other models are not affected.")
+            log_once(f"{error} Other models are not affected.")
     return [*plugins, *built_in_families()]
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logger.warning("%s", message)
 
 
 def _recognises(family: type[Family], source: ModelSource) -> bool:
@@ -55,7 +46,7 @@ def _recognises(family: type[Family], source: ModelSource) -> bool:
     except Exception as error:
         if family in built_in_families() or isinstance(error, ReeltrainError):
             raise
-        _warn_once(f"The plug-in {family.__qualname__} failed on {source.config.name}, and is passed over: {error!r}.")
+        log_once(f"The plug-in {family.__qualname__} failed on {source.config.name}, and is passed over: {error!r}.")
         return False
 
 

@@ -46,8 +46,10 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
             setattr(model, role, stored)
     wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
     conditions, start = [name for name, keys in wanted.items() if keys is not None], recipe.lora.init_from
-    if start:  # its file may have chosen the expert
-        model.expert = model.expert or settled.get("model", {}).get("expert")
+    if is_new and model.expert is None:
+        model.model_fields_set.discard("expert")
+    elif "expert" in settled.get("model", {}):  # the name of a file may have chosen it
+        model.expert = model.expert or settled["model"]["expert"]
     family = open_family(model, conditions)
     if is_new and start and RunRef(start).exists and (expert := expert_to_continue(start, family)) != model.expert:
         model.expert = expert  # type: ignore[assignment]

@@ -44,7 +44,7 @@ from reeltrain.training.data import TrainingData, read_data, report_data
 from reeltrain.training.describing import describe_run, read_histories
 from reeltrain.training.monitor import logging_to
 from reeltrain.training.trials import fit_by_trial
-from reeltrain.training.turns import Turn, warn_of_half_pair
+from reeltrain.training.turns import Turn, check_half_pair
 
 logger = logging.getLogger(__name__)
 
@@ -85,13 +85,13 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         resolved, family = resolve(resuming.with_autoencoder_of(start, asked), settled)
         if resumed:
             resuming.require_same_recipe(resumed, resolved, family, folder)
-        warn_of_half_pair(resolved, family)
         if turn.is_first and (note := distillation_note(resolved, family)):
             logger.warning("%s", note)
 
         # 3. The data.
         histories = read_histories(folder, resumed, resolved) if resumed else []
         data, failures = read_data(resolved, family, world, histories), Counter[Source]()
+        check_half_pair(asked, data)
         if not existed:
             held.enter_context(_locked(folder, world))
         while True:

@@ -22,6 +22,7 @@ from reeltrain.results.export.model import write_final
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import EXPERTS, RunFolder
 from reeltrain.runs.ref import RunRef
+from reeltrain.training.data import TrainingData
 from reeltrain.training.stopping import Stopped, StopRequest
 
 logger = logging.getLogger(__name__)
@@ -76,8 +77,12 @@ def pair_recipes(recipe: Recipe, out: Path) -> dict[str, Recipe]:
     return recipes
 
 
-def warn_of_half_pair(recipe: Recipe, family: Family) -> None:
-    if family.expert and recipe.model.expert is None:
+def check_half_pair(asked: Recipe, data: TrainingData) -> None:
+    """Find the other expert before anything is encoded, if previews or scores will need it."""
+    family = data.family
+    if data.validation or data.scored:
+        family.other_expert()
+    if family.expert and asked.model.expert is None:
         logger.warning(
             "This trains one of the model's two experts, the %s-noise one. model.expert=both trains each in turn.",
             family.expert,

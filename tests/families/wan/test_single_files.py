@@ -18,7 +18,7 @@ from reeltrain.families.denoiser import load_denoiser
 from reeltrain.families.registry import open_family
 from tests.families.wan import originals
 from tests.families.wan.originals import original_transformer, original_umt5, original_vae, save, stored, to_fp8
-from tests.support.models import save_wan, t5_encoder, wan_transformer, wan_vae
+from tests.support.models import save_wan, wan_transformer, wan_vae
 from tests.support.runs import metrics, settings, train
 
 CPU = torch.device("cpu")
@@ -194,8 +194,7 @@ def test_expert_files_are_known_by_name(two_experts, tmp_path):
     for model in (alone, family(two_experts, transformer=file)):
         assert model.time_range == (0, 0.875)
         assert_same(prediction, model.other_expert(), family(two_experts))
-    with pytest.raises(ReeltrainError, match="low-noise expert"):
-        family(two_experts, transformer=file, expert="high")
+    assert family(two_experts, transformer=file, expert="high").time_range == (0.875, 1)
 
 
 @pytest.mark.parametrize("rank", [0, 2])
@@ -222,7 +221,7 @@ def test_a_run_on_single_files(rank, wan, clips, tmp_path):
 
 
 @pytest.mark.parametrize("role", ["transformer", "text_encoder", "vae"])
-def test_unsafe_and_gguf_files_are_refused(role, wan, tmp_path):
+def test_unsafe_and_broken_files_are_refused(role, wan, tmp_path):
     with pytest.raises(ReeltrainError, match="could run code"):
         family(wan, **{role: save(tmp_path / "foreign.pth", {"weight": torch.ones(1), "note": Fraction(1, 2)})})
     (tmp_path / "wan.gguf").write_bytes(b"GGUF")
@@ -246,10 +245,10 @@ def test_other_variants_are_refused(extra, message, wan, tmp_path):
         prediction(family(file, {"num_attention_heads": 2}, vae=wan, text_encoder=wan))
 
 
-@pytest.mark.parametrize(("role", "message"), [("text_encoder", "not a umT5"), ("vae", "not the VAE of Wan")])
-def test_a_file_of_another_model_is_refused(role, message, wan, tmp_path):
-    with pytest.raises(ReeltrainError, match=message):
-        family(wan, **{role: save(tmp_path / "t5.pth", t5_encoder("MT5").state_dict())})
+@pytest.mark.parametrize(("role", "other"), [("text_encoder", "vae"), ("vae", "text_encoder")])
+def test_a_file_of_another_model_is_refused(role, other, wan, tmp_path):
+    with pytest.raises(ReeltrainError, match=f"holds no {role.replace('_', ' ')}"):
+        family(wan, **{role: save(tmp_path / "other.pth", stored(wan / other))})
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda file: file.stem)

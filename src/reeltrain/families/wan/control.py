@@ -113,10 +113,7 @@ class _Controlled(Wan):
         if self._transformer.expert is None:
             return None
         if (other := experts.local_other(self.source, self._transformer)) is None:
-            raise ReeltrainError(
-                f"{self.location} is one of two experts, and the other is not there. Put its file beside this one, "
-                "with high_noise or low_noise as the only difference in their names."
-            )
+            raise ReeltrainError(experts.no_partner(self.location, "low" if self.expert == "high" else "high"))
         return type(self)(self.source, other)
 
 

@@ -3,14 +3,15 @@
 import re
 from typing import NamedTuple
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, log_once
 from reeltrain.families.source import ModelSource
+from reeltrain.model.adapters.header import expert_in_names, without_expert
 from reeltrain.model.weights.location import Location, locate
 
 FOLDERS = {None: "transformer", "high": "transformer", "low": "transformer_2"}
 
 _OTHER = {"high": "low", "low": "high"}
-_NAMED = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
+_WITH_NOISE = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
 
 
 class Transformer(NamedTuple):
@@ -22,17 +23,17 @@ class Transformer(NamedTuple):
 
 
 def chosen_transformer(source: ModelSource) -> Transformer:
-    given, root = source.transformer(), source.root
-    named = _named_expert(given) or _named_expert(root)
-    asked = None if source.config.expert == "both" else source.config.expert  # each is then opened in its turn
-    if named and asked not in (None, named):
-        raise ReeltrainError(
-            f"model.expert is {source.config.expert}, but the name of {given if _named_expert(given) else root} says "
-            f"that it is the {named}-noise expert. Remove the key, or name the other expert's weights."
-        )
-    expert = named or ((asked or "high") if _holds_experts(source) else None)
+    config, given, root = source.config, source.transformer(), source.root
+    named = _named_expert(source, given) or _named_expert(source, root)
+    asked = None if config.expert == "both" else config.expert  # each is then opened in its turn
+    is_one_of_two = named or _holds_experts(source) or config.other_transformer or (asked and given and given.is_file)
+    expert = (asked or named or "high") if is_one_of_two else None
+    if named and named != expert:
+        log_once(f"{given} is taken as the {expert}-noise expert, as model.expert says, though its name says {named}.")
+    if named and not config.expert and not _WITH_NOISE.search(f"{given and given.path.name} {root and root.path.name}"):
+        config.expert = expert  # type: ignore[assignment]  # in a stored run, null means that such names do not count
     stock = root and _inside(root, expert)
-    if source.config.transformer:
+    if config.transformer:
         given = source.transformer(FOLDERS[expert])
         return Transformer(expert, given and _inside(given, expert), stock)
     if _holds_experts(source) and stock == root:
@@ -46,30 +47,36 @@ def other_transformer(source: ModelSource, own: Transformer, *, image_to_video: 
         return other
     expert = _OTHER[own.expert or "high"]
     released = f"Wan-AI/Wan2.2-{'I2V' if image_to_video else 'T2V'}-A14B-Diffusers/{FOLDERS[expert]}"
-    found = locate(released, f"The {expert}-noise expert")
+    log_once(f"{no_partner(own.weights, expert)} Otherwise {released} is downloaded for sampling.")
+    try:
+        found = locate(released, f"The {expert}-noise expert")
+    except ReeltrainError as error:
+        raise ReeltrainError(f"{no_partner(own.weights, expert)} Sampling needs it. {error}") from error
     return Transformer(expert, found, found)
 
 
 def local_other(source: ModelSource, own: Transformer) -> Transformer | None:
-    """Finds the other expert in the same model, or else in the file beside this one."""
-    expert = _OTHER[own.expert or "high"]
-    if source.root and _holds_experts(source) and (found := _inside(source.root, expert)) != source.root:
-        return Transformer(expert, found, found)
-    for location in (own.weights, own.stock):
-        if location and _named_expert(location):
-            sibling = location.parent.child(_NAMED.sub(_swapped, location.path.name))
-            if sibling.repo or sibling.path.exists():
-                return Transformer(expert, sibling, sibling)
-    return None
+    """Finds the other expert: the recipe's, else the one in the same model, else the file near this one."""
+    expert, root = _OTHER[own.expert or "high"], source.root
+    found: Location | None
+    if source.config.other_transformer:
+        found = _inside(locate(source.config.other_transformer, "model.other_transformer"), expert)
+    elif not (root and _holds_experts(source) and (found := _inside(root, expert)) != root):
+        found = _partner(source, own.weights) or _partner(source, own.stock)
+    return found and Transformer(expert, found, found)
 
 
 def files_of(source: ModelSource, expert: str) -> dict[str, str]:
     """Returns the keys of `model` that name the other expert's file, rewritten to name `expert`'s."""
-    keys = {}
+    config, own, keys = source.config, chosen_transformer(source), {}
+    if config.other_transformer and own.expert != expert:
+        key = "transformer" if config.transformer or not (source.root and source.root.is_file) else "name"
+        return {key: config.other_transformer, "other_transformer": str(own.weights)}
     for key, location in (("name", source.root), ("transformer", source.transformer())):
-        if (name := getattr(source.config, key)) and location and _named_expert(location) == _OTHER[expert]:
-            folder, own, _ = name.rpartition(location.path.name)
-            keys[key] = folder + _NAMED.sub(_swapped, own)
+        if getattr(config, key) and _named_expert(source, location) == _OTHER[expert]:
+            if (partner := _partner(source, location)) is None:
+                raise ReeltrainError(f"model.expert is both. {no_partner(location, expert)}")
+            keys[key] = str(partner)
     return keys
 
 
@@ -90,14 +97,34 @@ def _inside(location: Location, expert: str | None) -> Location:
     return next((location.child(folder) for folder in folders if location.has(folder)), location)
 
 
-def _named_expert(location: Location | None) -> str | None:
-    """Returns the expert in the file's or folder's name. The weights themselves do not tell."""
+def _named_expert(source: ModelSource, location: Location | None) -> str | None:
+    """Returns the expert in the file's or folder's name, by the rule for LoRAs. The weights themselves do not tell."""
     if location is None or not (location.is_file or location.path.name.endswith("_noise_model")):
         return None
-    match = _NAMED.search(location.path.name)
-    return match[1].lower() if match else None
+    if source.config.expert is None and "expert" in source.config.model_fields_set:  # a stored run
+        match = _WITH_NOISE.search(location.path.name)
+        return match[1].lower() if match else None
+    return expert_in_names(location.path, {})
+
+
+def _partner(source: ModelSource, own: Location | None) -> Location | None:
+    """Returns the file whose name, and perhaps folder, differ from this one's only in the expert."""
+    if own is None or (expert := _named_expert(source, own)) is None:
+        return None
+    if own.repo:
+        return Location(own.root, re.sub(f"(?i)(?<![a-z]){expert}", _swapped, own.inside), own.repo)
+    depth = 2 if expert_in_names(own.path.parent / "file", {}) else 1
+    folder = own.path.parents[depth - 1]
+    wanted = without_expert(own.path.name)
+    nearby = [*own.path.parent.iterdir(), *sorted(folder.glob("*/" * (depth - 1) + "*"))]
+    found = (path for path in nearby if without_expert(path.name) == wanted)
+    return next((Location(path) for path in found if expert_in_names(path, {}) == _OTHER[expert]), None)
+
+
+def no_partner(own: Location | None, expert: str) -> str:
+    return f"The {expert}-noise expert that goes with {own} was not found. Name it with model.other_transformer."
 
 
 def _swapped(match: re.Match[str]) -> str:
-    other = _OTHER[match[1].lower()]
-    return other.upper() if match[1].isupper() else other.title() if match[1].istitle() else other
+    other = _OTHER[match[0].lower()]
+    return other.upper() if match[0].isupper() else other.title() if match[0].istitle() else other

@@ -96,7 +96,7 @@ _WITH_NOISE = re.compile(r"(high|low)[ _.-]?noise", re.IGNORECASE)
 # A bare "high" or "low" counts only if no subject follows: cat_high_v2 names an expert, and high_heels does not.
 _BARE = re.compile(
     r"(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[HL])))(high|low)"
-    r"(?=[\W_]*$|[\W_]*\d|[\W_]+(?:lora|model|wan|[it]2v|rank|epoch|step|[bf][fp]\d|[ver]\d))",
+    r"(?=[\W_]*$|[\W_]*\d|[\W_]*v\d|[\W_]+(?:lora|model|wan|[it]2v|rank|epoch|step|[bf][fp]\d|[erq]\d|a14b))",
     re.IGNORECASE,
 )
 _SECOND_EXPERT = re.compile(r"(?:^|[._])(?:transformer_2|dit2)[._]")
@@ -137,6 +137,11 @@ def _expert_in_header(header: Mapping[str, str]) -> str | None:
     if times := re.fullmatch(r"(\d{1,4}), ?(\d{1,4})", header.get("modelspec.timestep_range", "")):
         return "high" if int(times[1]) >= _BOUNDARIES[0] else "low" if int(times[2]) <= _BOUNDARIES[1] else None
     return None
+
+
+def without_expert(name: str) -> str:
+    """Returns what the names of a pair's two files have in common."""
+    return re.sub(r"[\W_]", "", _BARE.sub("", _WITH_NOISE.sub("", name))).lower()
 
 
 def expert_in_names(file: Path, header: Mapping[str, str]) -> str | None:
