@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import shutil
 import subprocess
 import sys
@@ -46,10 +47,14 @@ def comfyui(tmp_path_factory):
     return folder
 
 
-def plan(command, **model):
-    code, output, errors = command("plan", "--gpu", "h100", "--json", *(f"model.{k}={v}" for k, v in model.items()))
-    assert code == 0, errors
-    assert json.loads(output)
+def plan(command, listed, **model):
+    """A trace takes half a minute and reads nothing of the file, so only PLAN_EVERY_FILE=1 asks for all of them."""
+    if listed == "Wan2.1-T2V-14B.transformer" or os.environ.get("PLAN_EVERY_FILE"):
+        code, output, errors = command(
+            "plan", "--device", "H100", "--json", *(f"model.{k}={v}" for k, v in model.items())
+        )
+        assert code == 0, errors
+        assert json.loads(output)["fits"]
     return open_family(ModelConfig(**{key: str(value) for key, value in model.items()}))
 
 
@@ -66,10 +71,16 @@ def test_wan_plans_from_a_comfyui_folder(name, comfyui, command):
         code, _, errors = command("plan", "--model", file)
         assert (code, "Fun camera control" in errors) == (1, True), errors
         return
-    family = plan(command, name=file)
+    family = plan(command, name, name=file)
     assert loaded_values(family) == values(shapes)
     assert family.source.config.vae.endswith("c.safetensors" if "TI2V" in name else "b.safetensors")
     assert (family.expert == "high") == ("A14B" in name)
+
+
+def test_plan_refuses_a_file_with_a_tensor_that_would_go_unused(comfyui, command):
+    shapes = released_shapes("Wan2.1-T2V-1.3B.transformer") | {"blocks.0.audio.weight": [4]}
+    code, _, errors = command("plan", "--model", save_sparse(comfyui / "unet/more.safetensors", shapes))
+    assert (code, "1 unused (blocks.0.audio.weight)" in errors) == (1, True), errors
 
 
 @pytest.mark.parametrize("name", COMPANIONS)
@@ -98,7 +109,7 @@ def test_the_other_families_plan(name, command, tmp_path):
             shared(f"released/configs/{configs}"), folder, dirs_exist_ok=True, copy_function=shutil.copyfile
         )
     shapes = released_shapes(name)
-    family = plan(command, name=folder, transformer=save_sparse(tmp_path / f"{name}.safetensors", shapes))
+    family = plan(command, name, name=folder, transformer=save_sparse(tmp_path / f"{name}.safetensors", shapes))
     computed = {name: shape for name, shape in shapes.items() if name.endswith("inv_freq")}
     assert loaded_values(family) in (values(shapes), values(shapes) - values(computed))
 

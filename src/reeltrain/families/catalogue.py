@@ -26,6 +26,7 @@ MODELS = (
     Model("text", "HunyuanVideo 1.5", "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_t2v"),
     Model("text", "LTX-2, with sound", "Lightricks/LTX-2"),
     Model("text", "MiniMax-H3, with sound", "MiniMaxAI/MiniMax-H3"),
+    Model("text", "Kandinsky 5 Lite", "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"),
     Model("text", "LTX-Video", "Lightricks/LTX-Video"),
     Model("text", "EasyAnimate V5.1", "alibaba-pai/EasyAnimateV5.1-7b-zh-diffusers"),
     Model("text", "Latte-1", "maxin-cn/Latte-1"),

@@ -100,7 +100,6 @@ _HUNYUAN_15 = r"(hunyuan.?video|(?<![a-z])hv).?1.?5"
 _UNLOADABLE = {
     r"hunyuan.?video|^hv": "HunyuanVideo",
     r"fpack|framepack": "FramePack",
-    r"kandinsky": "Kandinsky",
     r"longcat": "LongCat-Video",
     r"cosmos": "Cosmos",
     r"flux|flex|chroma|qwen|z.?image|^sd|lumina|hidream|omnigen|auraflow|pixart|hunyuan.?image": "an image model",
@@ -110,6 +109,7 @@ _RECIPES = {
     r"ltx.?2": ("LTX-2", "recipes/ltx-2.yaml"),
     r"minimax|^h3": ("MiniMax-H3", "recipes/minimax-h3.yaml"),
     _HUNYUAN_15: ("HunyuanVideo 1.5", "recipes/hunyuan-video-1.5.yaml"),
+    r"kandinsky": ("Kandinsky 5", "recipes/kandinsky-5.yaml"),
 }
 
 

@@ -13,6 +13,7 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.clips import ClipSampler, frame_size
 from reeltrain.data.config import DataConfig
 from reeltrain.encoders.placing import bytes_on_device
+from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
 from reeltrain.methods.method import Method
 from reeltrain.model.precision import DTYPES
@@ -308,7 +309,10 @@ class Plan:
 
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     family, data = _with_data(recipe, family)
-    return plan_step(recipe, family, target, data, meta_method(recipe, family, _dtype(recipe, target)))
+    method = meta_method(recipe, family, _dtype(recipe, target))
+    if family.location and family.location.is_file:  # a folder may hold nothing but configs
+        base_weights(family, method.denoiser.transformer, recipe.train.seed)
+    return plan_step(recipe, family, target, data, method)
 
 
 def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: Method) -> Plan:
