@@ -47,7 +47,7 @@ def test_only_what_the_user_names_is_imported(kind, module, clips, command):
     code, model, key = KINDS[kind]
     module(code())
     start = ["train", "--model", model, "--data", clips, "--out", "run", *QUICK, "train.batch_size=2", "train.steps=1"]
-    assert command(*start, key, *["objective.scale=1"] * (kind == "objective"))[0] == 0
+    assert command(*start, key, *["objective.options.scale=1"] * (kind == "objective"))[0] == 0
     forget()
 
     needed_to_sample = kind not in ("loss", "method")

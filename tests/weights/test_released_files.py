@@ -96,7 +96,7 @@ def test_wans_encoders_take_every_tensor(name, comfyui):
     assert {key.removeprefix("vision_model."): shape for key, shape in encoder.location.weights().shapes.items()} == {
         key.removeprefix("vision_model."): shape for key, shape in expected.items()
     }
-    unused = 1280 * 1024 * (part == "clip")  # the projection onto CLIP's text, which Wan does not read
+    unused = (1280 * 1024 + 1) * (part == "clip")  # what compares images with text, which Wan does not do
     assert values(expected) + unused == values(released_shapes(name))
 
 
