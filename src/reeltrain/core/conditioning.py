@@ -62,5 +62,9 @@ class Conditioning(ABC):
         return 0
 
     def arrange_noise(self, noise: Tensor, example: Example) -> Tensor:
-        """Returns a sample's starting noise [1, C, T, H, W] in the order of the batch's frames."""
+        """Returns a sample's starting noise [B, C, T, H, W] in the order of the batch's frames."""
         return noise
+
+    def finish_latents(self, latents: Tensor) -> Tensor:
+        """Returns the sampled latents [B, C, T, H, W] as they are to be decoded."""
+        return latents

@@ -93,6 +93,12 @@ class ChannelsLastNoise(Conditioning):
 class RequiredFirstFrame(FirstFrame):
     needs_image = True
 
+    def finish_latents(self, latents: Tensor) -> Tensor:
+        if latents.shape[2] <= 4:  # the pipeline matches the statistics of four frames to those of the next ones
+            return latents
+        normalise = library_class("diffusers", _I2V)(*[None] * 7).normalize_first_frame
+        return torch.cat([normalise(each.movedim(1, -1)).movedim(-1, 1) for each in latents.split(1)])
+
 
 class Context(NamedTuple):
     """What a block gets besides its tokens."""

@@ -14,11 +14,12 @@ from reeltrain.core.files import atomic_file, digest_of
 from reeltrain.core.threads import prefetch
 from reeltrain.data.media import read
 from reeltrain.data.media.source import Box, MediaError, Source
+from reeltrain.data.prepared import STATE
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.answers import CaptionerDown, CaptionFailed
 from reeltrain.prepare.captioners import Captioner
 from reeltrain.prepare.instructions import prompt_for, with_trigger
-from reeltrain.prepare.manifest import STATE, Row
+from reeltrain.prepare.manifest import Row
 from reeltrain.prepare.watching import CannotStore
 
 Frames = tuple[list[Image.Image], list[float]]

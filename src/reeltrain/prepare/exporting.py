@@ -19,9 +19,10 @@ from reeltrain.data.media import read
 from reeltrain.data.media.sound import has_sound, read_sound
 from reeltrain.data.media.source import Box, MediaError, Source
 from reeltrain.data.media.write import Sound, stream_mp4, write_video
+from reeltrain.data.prepared import STATE
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.instructions import with_trigger
-from reeltrain.prepare.manifest import STATE, Row
+from reeltrain.prepare.manifest import Row
 from reeltrain.prepare.watching import CannotStore
 
 logger = logging.getLogger(__name__)

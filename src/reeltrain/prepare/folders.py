@@ -10,8 +10,8 @@ from pathlib import Path
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import PREVIEW_MARK, RUN_MARKS
 from reeltrain.data.manifests.rows import names_media
+from reeltrain.data.prepared import STATE
 from reeltrain.prepare.exporting import CLIP_LIST, read_clip_list
-from reeltrain.prepare.manifest import STATE
 
 logger = logging.getLogger(__name__)
 

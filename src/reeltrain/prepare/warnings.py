@@ -12,9 +12,9 @@ from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.data.media import read
 from reeltrain.data.media.source import DEFAULT_FPS
+from reeltrain.data.prepared import STATE
 from reeltrain.prepare.analysis import Analyses, Analysis, analyse_all, worker_count
 from reeltrain.prepare.duplicates import Stretch, find_duplicates
-from reeltrain.prepare.manifest import STATE
 
 MAX_FILES = 200
 """A larger dataset is sampled."""

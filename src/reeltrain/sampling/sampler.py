@@ -195,7 +195,10 @@ class Sampler(ABC):
 
         schedule = SchedulerSteps(objective, scheduler, steps, generators, options, family.audio_time)
         video, *audio = rollout(predict, tuple(noise), schedule)
-        return inputs[0].restore_given(video), *audio
+        video = inputs[0].restore_given(video)
+        for conditioning in applied:
+            video = conditioning.finish_latents(video)
+        return video, *audio
 
     def _decode(self, requests: Sequence[Request], latents: dict[int, Streams], with_sound: bool) -> dict[int, Video]:
         if not latents:

@@ -10,9 +10,10 @@ from pydantic_core import from_json
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import count_of
+from reeltrain.data.prepared import STATE
 from reeltrain.families.catalogue import MODELS
 from reeltrain.prepare.history import editing
-from reeltrain.prepare.manifest import MANIFEST, STATE, Row
+from reeltrain.prepare.manifest import MANIFEST, Row
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.trees import merge
 from reeltrain.results.report.markup import Content, Markup, table, tag

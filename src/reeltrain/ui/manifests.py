@@ -17,7 +17,8 @@ from reeltrain.data.manifests.rows import RowError, as_captions
 from reeltrain.data.media import read
 from reeltrain.data.media.source import MediaInfo, Source
 from reeltrain.data.media.write import stream_mp4
-from reeltrain.prepare.manifest import MANIFEST, STATE, Row, read_rows
+from reeltrain.data.prepared import STATE
+from reeltrain.prepare.manifest import MANIFEST, Row, read_rows
 from reeltrain.prepare.state import State
 from reeltrain.ui.workspace import Workspace, cache_by_stat
 

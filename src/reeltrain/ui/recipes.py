@@ -12,8 +12,8 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of, file_digest, write_text
 from reeltrain.core.progress import size_text
 from reeltrain.core.textfile import read_text
+from reeltrain.data.prepared import STATE
 from reeltrain.families.catalogue import MODELS, TASKS, keys_for
-from reeltrain.prepare.manifest import STATE
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, nest

@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeVar
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import CACHE_MARK, PREVIEW_MARK, RUN_MARK, RUN_MARKS
 from reeltrain.data.media.source import MEDIA_SUFFIXES
-from reeltrain.prepare.manifest import MANIFEST, STATE
+from reeltrain.data.prepared import STATE
+from reeltrain.prepare.manifest import MANIFEST
 
 OWN = ".reeltrain-ui"
 RESULTS = "results"

@@ -59,12 +59,17 @@ def unrounded(call, *arguments, **options):
 
 
 def assert_same_video(source, stock, image=None):
-    size = {"height": 32, "width": 32 if image else 48}
+    size, length = {"height": 32, "width": 32 if image else 48}, 21 if image else 5
     model = reeltrain.load(source, overrides=["train.precision=fp32"])
-    frames = model.sample(PROMPT, image=image, seed=2, steps=3, frames=5, **size).frames
+    frames = model.sample(PROMPT, image=image, seed=2, steps=3, frames=length, **size).frames
 
     def stock_video():
-        options = {"num_frames": 5, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(2), **size}
+        options = {
+            "num_frames": length,
+            "num_inference_steps": 3,
+            "generator": torch.Generator().manual_seed(2),
+            **size,
+        }
         options |= {"image": Image.open(image)} if image else {}
         return 255 * stock(prompt=PROMPT, output_type="np", **options).frames[0]
 
@@ -82,10 +87,9 @@ def test_text_to_video_equals_the_stock_pipeline_with_a_lora_and_merged(kandinsk
     assert_same_video(run, stock_pipeline(tmp_path / "merged"))
 
 
-def test_image_to_video_equals_the_stock_pipeline_but_for_its_two_extra_steps(kandinsky, tmp_path, monkeypatch):
+def test_image_to_video_equals_the_stock_pipeline_at_the_images_mean(kandinsky, tmp_path, monkeypatch):
     image, stock = write_clip(tmp_path / "first.png", None), stock_pipeline(kandinsky("i2v"))
     monkeypatch.setattr(DiagonalGaussianDistribution, "sample", lambda self, generator: self.mean)
-    monkeypatch.setattr(stock, "normalize_first_frame", lambda latents: latents)
     assert_same_video(kandinsky("i2v"), stock, image)
     with pytest.raises(ReeltrainError, match="starts from an image"):
         reeltrain.load(kandinsky("i2v")).sample(PROMPT)
