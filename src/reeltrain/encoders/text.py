@@ -32,6 +32,12 @@ MODEL_CLASSES = {
     "roberta": "RobertaModel",
     "xlm-roberta": "XLMRobertaModel",
 }
+DECODER_CLASSES = {
+    "qwen2_5_vl_text": "Qwen2_5_VLTextModel",
+    "qwen3_vl_text": "Qwen3VLTextModel",
+    "gemma3_text": "Gemma3TextModel",
+}
+"""The classes for a multimodal model's language model, when it is stored alone."""
 _TOKENIZER_FILES = ("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "*.model", "*.jinja")
 _VOCABULARY_FILES = ("vocab.*", "merges.txt")
 _LARGE_BYTES = 2 << 30
@@ -46,6 +52,11 @@ def repair_text(text: str) -> str:
     import ftfy
 
     return " ".join(html.unescape(html.unescape(ftfy.fix_text(text))).split())
+
+
+def text_width(config: dict[str, Any]) -> int:
+    sizes = config | (config.get("text_config") or {})  # a multimodal model nests its language model's config
+    return sizes.get("d_model") or sizes.get("hidden_size") or sizes.get("dim", 0)
 
 
 @dataclass(frozen=True)
@@ -74,8 +85,7 @@ class PretrainedText(TextEncoder):
         self.tokenizer_location = tokenizer
         self.config = config
         self.options = options
-        sizes = config | (config.get("text_config") or {})  # a multimodal model nests its language model's config
-        self.width = sizes.get("d_model") or sizes.get("hidden_size") or sizes.get("dim", 0)
+        self.width = text_width(config)
         self.length = options.length
         self._warned_of_length = False
         if not self.tokenizer_files():
@@ -84,6 +94,10 @@ class PretrainedText(TextEncoder):
     @property
     def class_name(self) -> str:
         return MODEL_CLASSES[self.config["model_type"]]
+
+    @property
+    def stored_class_name(self) -> str:
+        return DECODER_CLASSES.get(self.config.get("model_type", ""), self.class_name)
 
     @cached_property
     def dtype(self) -> torch.dtype:
@@ -123,12 +137,12 @@ class PretrainedText(TextEncoder):
         return [*self.location.weight_files(), *self.tokenizer_files()]
 
     def read_module(self) -> nn.Module:
-        if self.location.is_file and len(self.tokenizer) > self.config.get("vocab_size", math.inf):
+        if self.location.is_file and self.tokenizer.vocab_size > self.config.get("vocab_size", math.inf):
             raise ReeltrainError(
                 f"The tokenizer in {self.tokenizer_location} has more tokens than {self.location} knows. "
                 "Name the encoder's own with model.tokenizer."
             )
-        model_class = library_class("transformers", self.class_name)
+        model_class = library_class("transformers", self.stored_class_name)
         module: Any = read_pretrained(model_class, self.location, self.dtype, self.unused_weights)
         if getattr(module, "pooler", None) is not None:
             module.pooler = None
@@ -141,7 +155,7 @@ class PretrainedText(TextEncoder):
 
     def build(self) -> nn.Module:
         """Builds the model from its config alone, to count its weights."""
-        model_class = library_class("transformers", self.class_name)
+        model_class = library_class("transformers", self.stored_class_name)
         return model_class(model_class.config_class.from_dict(deepcopy(self.config)))
 
     def weight_bytes(self, *, as_read: bool = False) -> int:
@@ -197,7 +211,7 @@ class PretrainedText(TextEncoder):
         self.save_weights(pipeline / "text_encoder")
         copy_files(self.tokenizer_files(), pipeline / "tokenizer")
         return {
-            "text_encoder": ["transformers", self.class_name],
+            "text_encoder": ["transformers", self.stored_class_name],
             "tokenizer": ["transformers", type(self.tokenizer).__name__],
         }
 

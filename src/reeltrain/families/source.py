@@ -171,14 +171,21 @@ class ModelSource:
         location = self.component("text_encoder", default, TEXT_FILES)
         return open_text_encoder(location, self.tokenizer(location, default_tokenizer), options)
 
-    def open_text(self, kind: type[_Text], location: Location, options: TextOptions, *more: Any) -> _Text:
-        return kind(location, self.tokenizer(location) or location, location.config(), options, *more)
+    def open_text(
+        self, kind: type[_Text], location: Location, options: TextOptions, *more: Any, default: str | None = None
+    ) -> _Text:
+        """`default` is the hub model whose tokenizer goes with a single file."""
+        tokenizer = self.tokenizer(location, default if location.is_file else None)
+        return kind(location, tokenizer or location, location.config(), options, *more)
 
-    def open_second_text(self, kind: type[_Text], location: Location, options: TextOptions) -> _Text:
+    def open_second_text(
+        self, kind: type[_Text], location: Location, options: TextOptions, *, default: str = WORDS
+    ) -> _Text:
         """Makes `text_encoder_2`. Its tokenizer is the recipe's, else the one beside it, else the pipeline's."""
         beside = Location(location.path.with_name(location.path.name.replace("text_encoder", "tokenizer")))
         own = [place for place in (location, beside) if place.has_tokenizer]
-        tokenizer = own[0] if own and not self.config.tokenizer_2 else self.component("tokenizer_2", WORDS)
+        default = default if location.is_file else WORDS
+        tokenizer = own[0] if own and not self.config.tokenizer_2 else self.component("tokenizer_2", default)
         if tokenizer is None:
             raise ReeltrainError(f"{location} comes with no tokenizer. Name one with model.tokenizer_2.")
         return kind(location, tokenizer, location.config(), options)

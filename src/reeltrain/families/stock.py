@@ -18,6 +18,7 @@ from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.diffusion.config import PREDICTIONS, SCHEDULES
 from reeltrain.encoders.pretrained import library_class
 from reeltrain.encoders.registry import TEXT_FILES
+from reeltrain.encoders.text import text_width
 from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.families.family import Family
 from reeltrain.families.source import ModelSource
@@ -109,16 +110,21 @@ class DiffusersFamily(Family):
         options = replace(self.source.text_options(self.text_length), sees_padding=self.text_sees_padding)
         return self.source.text_encoder(self.released, options)
 
-    def language_model(self, model_type: str, title: str, *, required: bool = False) -> Location | None:
+    def language_model(
+        self, model_type: str, title: str, *, required: bool = False, width: int | None = None
+    ) -> Location | None:
         """Returns the text encoder's folder, whose `model_type` must match that regular expression.
 
         A network that is trained from scratch can read any text encoder, so another kind then gives None.
+        Among ComfyUI's files, only a model of this `width` is taken unasked.
         """
 
         def fits(config: dict[str, Any]) -> bool:
             return bool(re.fullmatch(model_type, config.get("model_type", "")))
 
-        location = self.source.component("text_encoder", self.released, TEXT_FILES, fits)
+        location = self.source.component(
+            "text_encoder", self.released, TEXT_FILES, lambda own: fits(own) and width in (None, text_width(own))
+        )
         if location and fits(location.config()):
             return location
         if self.source.config.from_scratch and not required:
