@@ -4,7 +4,7 @@ import gguf
 import torch
 from safetensors.torch import save_file
 
-Q8_0 = gguf.GGMLQuantizationType.Q8_0
+from tests.support.files import save_gguf
 
 
 def save_as(file, tensors, architecture="wan"):
@@ -12,16 +12,7 @@ def save_as(file, tensors, architecture="wan"):
     file.parent.mkdir(parents=True, exist_ok=True)
     tensors = {name: tensor.detach().clone().contiguous() for name, tensor in tensors.items()}
     if file.suffix == ".gguf":
-        writer = gguf.GGUFWriter(file, architecture)
-        for name, tensor in tensors.items():
-            if tensor.ndim == 2 and tensor.shape[1] % 32 == 0:
-                writer.add_tensor(name, gguf.quantize(tensor.numpy(), Q8_0), raw_dtype=Q8_0)
-            else:
-                writer.add_tensor(name, tensor.numpy())
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        save_gguf(file, tensors, architecture)
         return file
     for name in [name for name in tensors if "fp8" in file.name and name.endswith("_proj.weight")]:
         scale = tensors[name].abs().max() / 448

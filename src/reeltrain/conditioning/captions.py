@@ -10,7 +10,7 @@ import torch
 from reeltrain.conditioning.config import LabelConfig, TextConfig
 from reeltrain.core.batch import Batch
 from reeltrain.core.conditioning import Conditioning
-from reeltrain.core.encoder import EncodeRequest, Tensors, TextEncoder
+from reeltrain.core.encoder import EncodeRequest, StillCaption, Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.core.example import Example
 
@@ -26,7 +26,7 @@ class Text(Conditioning):
     request_inputs: Collection[str] = ("prompt",)
 
     def __init__(self, config: TextConfig, encoder: TextEncoder, *, encoder_is_trained: bool) -> None:
-        self._dropout = config.dropout
+        self._dropout, self._still_template = config.dropout, config.still_template
         self._encoder = encoder
         self._encoder_is_trained = encoder_is_trained
 
@@ -35,6 +35,8 @@ class Text(Conditioning):
             return {}
         captions = [caption for part in example.parts for caption in part.captions or ("",)]
         captions += [""] if self._dropout else []
+        if self._still_template and example.shape.frames == 1:
+            return {c: EncodeRequest(self._encoder, f"\0still {c}", partial(StillCaption, c)) for c in captions}
         return {caption: EncodeRequest(self._encoder, caption, partial(str, caption)) for caption in captions}
 
     def apply(

@@ -23,6 +23,8 @@ class TextConfig(Section):
 
     dropout: MayChange[Share] = 0.1
     """Caption dropout: how often a caption is replaced by the empty one, which guidance (CFG) steers away from."""
+    still_template: bool = False
+    """Encode a still's caption with the model's prompt template for images. On by default for HunyuanVideo 1.5."""
 
 
 class LabelConfig(Section):

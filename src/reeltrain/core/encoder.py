@@ -169,6 +169,10 @@ class AudioEncoder(Encoder):
     def decode(self, latents: Tensor) -> Tensor: ...
 
 
+class StillCaption(str):
+    """The caption of a still, for a text encoder that has another prompt template for images."""
+
+
 class TextEncoder(Encoder):
     """Encodes a string to named sequences [L, ...], of which "text" is the main one."""
 

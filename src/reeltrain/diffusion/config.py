@@ -25,6 +25,8 @@ class ObjectiveConfig(Pluggable):
     """The network's output. Under DDPM these are also known as v, sample and epsilon."""
     shift: Positive = 1.0
     """The timestep shift, or flow shift, which trains on more noise: t becomes shift t / (1 + (shift - 1) t)."""
+    still_shift: Positive | None = None
+    """The timestep shift for a sample of one latent frame. Null is `shift`; MiniMax-H3's default is 1."""
     time_density: Literal["uniform", "logit_normal", "mode", "by_tokens"] = "uniform"
     """Timestep sampling, before the shift. `by_tokens` is LTX-2's: the more tokens a clip has, the more noise."""
     logit_mean: float = 0.0
@@ -67,6 +69,7 @@ class ObjectiveConfig(Pluggable):
 
     only_with: ClassVar[Mapping[str, tuple[str, tuple[object, ...]]]] = {
         "shift": ("kind", ("flow",)),
+        "still_shift": ("kind", ("flow",)),
         "logit_mean": ("time_density", ("logit_normal",)),
         "logit_std": ("time_density", ("logit_normal",)),
         "mode_scale": ("time_density", ("mode",)),

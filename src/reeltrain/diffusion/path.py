@@ -61,6 +61,7 @@ class GaussianPath(Objective):
     def __init__(self, config: ObjectiveConfig) -> None:
         self.config = config
         self.density = TimeDensity(config)
+        self._for_stills = config.model_copy(update={"shift": config.still_shift or config.shift})
 
     @abstractmethod
     def coefficients(self, time: Tensor) -> tuple[Tensor, Tensor]:
@@ -86,7 +87,8 @@ class GaussianPath(Objective):
 
     def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
         follows_size = self.config.time_density == "by_tokens"
-        density = TimeDensity(self.config, math.prod(shape[2:])) if follows_size else self.density
+        config = self._for_stills if shape[2] == 1 else self.config
+        density = TimeDensity(config, math.prod(shape[2:])) if follows_size or shape[2] == 1 else self.density
         time = torch.tensor([self.usable_time(density.draw(slot))], dtype=torch.float32)
         strength = self.config.input_perturbation
         perturbation = strength * normal(shape, slot, "perturbation") if strength else None

@@ -56,9 +56,11 @@ def decoder_file(file: Location) -> Component | None:
     if _GGUF_EMBEDDING in file.weights() and _ARCHITECTURES.get(str(architecture), architecture) not in (kind, None):
         return None  # such as Qwen3, whose tensors are Qwen3-VL's
     config = _language_config(kind, weights.shapes, int(metadata.get(f"{architecture}.attention.head_count", 0)))
+    if kind == "qwen3_vl_text":  # MiniMax-H3's file ends with the last layer that it reads
+        weights = Weights.of({"norm.weight": torch.ones(config["hidden_size"])}).overlaid(weights)
     if kind != "qwen3_vl_text" or not (vision := _vision_tower(file, config["hidden_size"])):
         return Component(config | {"architectures": [DECODER_CLASSES[kind]]}, weights)
-    whole = {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
+    whole: dict[str, Any] = {"model_type": "qwen3_vl", "architectures": ["Qwen3VLForConditionalGeneration"]}
     whole |= {"text_config": config, "vision_config": vision.config, "tie_word_embeddings": True}  # so it has no head
     language = weights.renamed("model.language_model.".__add__)
     return Component(whole, language.overlaid(vision.weights.renamed("model.visual.".__add__)))
@@ -131,7 +133,7 @@ def _language_config(kind: str, shapes: Shapes, heads: int) -> dict[str, Any]:
 
 def _vision_tower(file: Location, width: int) -> Component | None:
     """Returns Qwen3-VL's vision tower: from the file, or from the `mmproj` file that llama.cpp writes beside it."""
-    if (prefix := _prefix_of(file.weights(), _PATCHES)) is not None:
+    if (prefix := _prefix_of(file.weights(), "deepstack_merger_list.0.norm.weight")) is not None:
         return _described(file_weights(file, prefix))
     beside = (path for path in sorted(file.path.parent.glob("*.gguf")) if "mmproj" in path.name.lower())
     for stored in (Location(path).weights() for path in beside):

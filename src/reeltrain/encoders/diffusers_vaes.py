@@ -12,6 +12,7 @@ from reeltrain.core.encoder import Tensors
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
 from reeltrain.core.geometry import Shape
+from reeltrain.encoders.hunyuan_files import hunyuan15_vae_file, hunyuan_vae_file
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions, scaled_posterior
 from reeltrain.model.compat import clear_frame_cache
 from reeltrain.model.layers import OverStockLayers
@@ -98,6 +99,7 @@ class LtxVae(DiffusersVae):
 class HunyuanVae(DiffusersVae):
     class_name = "AutoencoderKLHunyuanVideo"
     default_channels, default_side = 16, 8
+    from_file = staticmethod(hunyuan_vae_file)
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:
         super().__init__(location, config, options)
@@ -130,6 +132,7 @@ class FrameCausalAttention(OverStockLayers):
 class Hunyuan15Vae(HunyuanVae):
     class_name = "AutoencoderKLHunyuanVideo15"
     default_channels, default_side = 32, 16
+    from_file = staticmethod(hunyuan15_vae_file)
 
     def build(self) -> nn.Module:
         vae: Any = super().build()

@@ -103,8 +103,8 @@ class Siglip(VisionEncoder):
         config = location.config() if location else {}
         if location is None or config.get("model_type") != "siglip_vision_model":
             raise ReeltrainError(
-                f"model.image_encoder: {location} is not a folder with a SigLIP vision model. Name the image_encoder "
-                "folder of a HunyuanVideo 1.5 image-to-video model in diffusers' layout."
+                f"model.image_encoder: {location} is not a SigLIP vision model. Name ComfyUI's file, or the "
+                "image_encoder folder of a HunyuanVideo 1.5 image-to-video model in diffusers' layout."
             )
         self.location, self.config, self.width = location, config, config.get("hidden_size", 768)
 

@@ -4,6 +4,7 @@ from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.builtin import CosineBlocks, PixelSpace, WordVectors
 from reeltrain.encoders.causal_vae import CausalVae
+from reeltrain.encoders.clip_files import clip_text_file
 from reeltrain.encoders.decoder_files import decoder_file
 from reeltrain.encoders.diffusers_vaes import FrameVae, Hunyuan15Vae, HunyuanVae, LtxVae, MagvitVae
 from reeltrain.encoders.t5_files import t5_file
@@ -23,7 +24,7 @@ _VAES: dict[str, type[DiffusersVae]] = {
 
 
 VAE_FILES: list[Convert] = [vae.from_file for vae in _VAES.values()]
-TEXT_FILES: list[Convert] = [t5_file, decoder_file]
+TEXT_FILES: list[Convert] = [t5_file, decoder_file, clip_text_file]
 """The kinds of text encoder that load from a single file."""
 
 

@@ -38,6 +38,8 @@ class ModelConfig(Pluggable):
     """Replaces the transformer's weights."""
     other_transformer: MayChange[str | None] = None
     """The weights of Wan 2.2's other expert. The default is the model's own, or the file of the same name nearby."""
+    trust_file_name: bool = True
+    """Whether the name of HunyuanVideo 1.5's `transformer` file outranks the task and resolution of the pipeline."""
     vae: MayChange[str | None] = None
     """Replaces the VAE. `pixels` means none, and `dct` is a built-in one with nothing to download."""
     text_encoder: MayChange[str | None] = None

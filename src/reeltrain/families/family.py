@@ -195,6 +195,14 @@ class Family(ABC):
         """Returns a LoRA file's updates in this network's row order, where another tool fuses weights differently."""
         return updates
 
+    def in_order_of(self, format_name: str, updates: dict[str, Update]) -> dict[str, Update]:
+        """The inverse of `in_own_order`, for the updates of fused weights that are written in this format."""
+        return updates
+
+    def fp32_in_original(self, weights: Weights) -> dict[str, Tensor]:
+        """Returns what `--format original` adds to `weights`, or writes unrounded, such as constant buffers."""
+        return {}
+
     def other_expert(self) -> "Family | None":
         return None
 

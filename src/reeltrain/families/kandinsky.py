@@ -3,11 +3,10 @@
 diffusers' own forward pass has no text mask, so that a caption's padding would change the output.
 """
 
-import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -21,18 +20,17 @@ from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import Tensors, TextEncoder
 from reeltrain.core.errors import refuse
 from reeltrain.core.example import Example
+from reeltrain.encoders.diffusers_vaes import HunyuanVae
 from reeltrain.encoders.paired import PairedText
 from reeltrain.encoders.pretrained import library_class
 from reeltrain.encoders.text import ChatText, PretrainedText, repair_text
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily
+from reeltrain.families.stock import DiffusersFamily, count_blocks, shapes_in
 from reeltrain.model.attention import attention, key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, fp32_norm, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
 from reeltrain.model.rotary import Rotary, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
-
-logger = logging.getLogger(__name__)
 
 _T2V, _I2V = "Kandinsky5T2VPipeline", "Kandinsky5I2VPipeline"
 _CLIP_LENGTH = 77
@@ -199,6 +197,20 @@ def _swap_axes(patches: Tensor, channels: int) -> Tensor:
     return patches.unflatten(2, (channels, -1)).mT.flatten(2)
 
 
+def _sizes_in_file(source: ModelSource) -> dict[str, Any]:
+    """Returns the config entries that a single file's tensors show, or none. The files have diffusers' names."""
+    shapes, block = shapes_in(source.single_file), "visual_transformer_blocks.0"
+    layers = [f"{name}_embeddings.in_layer" for name in ("text", "pooled_text", "visual")] + ["out_layer.out_layer"]
+    layers += [f"{block}.feed_forward.in_layer", f"{block}.self_attention.query_norm"]
+    if not all(found := [shapes.get(f"{layer}.weight", ()) for layer in layers]):
+        return {}
+    (width, text), (time, pooled), (_, inputs), (outputs, _), (ffn, _), (head,) = found
+    sizes = {"model_dim": width, "ff_dim": ffn, "time_dim": time, "in_text_dim": text, "in_text_dim2": pooled}
+    sizes |= {f"num_{kind}_blocks": count_blocks(shapes, f"{kind}_transformer_blocks") for kind in ("text", "visual")}
+    sizes |= {"in_visual_dim": outputs // 4, "out_visual_dim": outputs // 4, "visual_cond": inputs > outputs}
+    return sizes | {"axes_dims": [head - 4 * (head * 3 // 16), *[2 * (head * 3 // 16)] * 2]}
+
+
 class Kandinsky5(DiffusersFamily):
     name = "kandinsky-5"
     takes: ClassVar[Mapping[str, str]] = {"text": "Kandinsky 5", "first_frame": "Kandinsky 5"}
@@ -210,7 +222,8 @@ class Kandinsky5(DiffusersFamily):
     network_class = "Kandinsky5Transformer3DModel"
     block_lists = ("text_transformer_blocks", "visual_transformer_blocks")
     released = "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"
-    text_length, text_width_key = 512, "in_text_dim"
+    vae_class, text_length, text_width_key = HunyuanVae, 512, "in_text_dim"
+    pretrained_weights = DiffusersFamily.single_file_weights
 
     text_encoder: QwenAndClip
 
@@ -231,6 +244,7 @@ class Kandinsky5(DiffusersFamily):
         self.require_match("vae", self.autoencoder.channels, config["in_visual_dim"])
         self.require_match("text_encoder_2", self.text_encoder.second.width, config["in_text_dim2"])
         self.pipeline_class = _I2V if self._is_named("i2v") else self.pipeline_class or _T2V
+        self.distilled = self._is_named("distilled") or self._is_named("nocfg")
         if self.pipeline_class == _I2V:
             self.required_conditions = self.conditions
 
@@ -238,31 +252,29 @@ class Kandinsky5(DiffusersFamily):
         """Whether the weights' name has this word. No config tells a distilled model, or a transformer's task."""
         return word in Path(self.source.config.transformer or self.source.config.name).name.lower()
 
-    @property
-    def _is_distilled(self) -> bool:
-        return self._is_named("distilled") or self._is_named("nocfg")
-
-    def for_data(self, *, has_sound: bool, references: int) -> Self:
-        if self._is_distilled:
-            logger.warning("Training wears off this model's distillation. Train on its sft or pretrain model.")
-        return super().for_data(has_sound=has_sound, references=references)
+    @classmethod
+    def recognises(cls, source: ModelSource) -> bool:
+        return super().recognises(source) or bool(_sizes_in_file(source))
 
     def stored_config(self) -> dict[str, Any]:
         channels, pooled = self.autoencoder.channels, self.text_encoder.second.width
         fitted = {"in_visual_dim": channels, "out_visual_dim": channels, "in_text_dim2": pooled, "visual_cond": True}
-        return super().stored_config() | (fitted if self.source.config.from_scratch else {})
+        return (
+            _sizes_in_file(self.source) | super().stored_config() | (fitted if self.source.config.from_scratch else {})
+        )
 
     def open_text_encoder(self) -> TextEncoder:
         source, options = self.source, self.source.text_options(self.text_length, repair_text)
-        qwen = self.language_model("qwen2_5_vl", "Qwen2.5-VL", required=True)
+        sizes, hub = _sizes_in_file(source), self.released
+        qwen = self.language_model("qwen2_5_vl(_text)?", "Qwen2.5-VL", required=True, width=sizes.get("in_text_dim"))
         assert qwen is not None
-        clip = source.pair_member("text_encoder_2", self.released, ("clip_text_model", "clip"))
-        pooled = source.open_second_text(PooledClip, clip, replace(options, length=_CLIP_LENGTH))
-        return source.open_text(QwenAndClip, qwen, options, pooled)
+        clip = source.pair_member("text_encoder_2", hub, ("clip_text_model", "clip"), sizes.get("in_text_dim2"))
+        pooled = source.open_second_text(PooledClip, clip, replace(options, length=_CLIP_LENGTH), default=hub)
+        return source.open_text(QwenAndClip, qwen, options, pooled, default=hub)
 
     def defaults(self) -> dict[str, Any]:
         steps = 16 if self._is_named("distilled16steps") else 50
-        guidance = 1.0 if self._is_distilled else 5.0
+        guidance = 1.0 if self.distilled else 5.0
         return {
             # 512 x 768 as the makers have it, and 480 x 832 for wide clips, which keeps their position scale at 2.
             "data": {"frames": 121, "fps": 24, "max_pixels": 480 * 832},

@@ -105,7 +105,9 @@ def start_file(path: Path, family: Family) -> Path:
         raise ReeltrainError(
             f"lora.init_from: {path} holds a pair, and {family.source.config.name} has one expert. Name one file."
         )
-    return next(file for file, expert in found if len(found) == 1 or expert == family.expert)
+    file = next(file for file, expert in found if len(found) == 1 or expert == family.expert)
+    run = RunRef(path).run
+    return run.unfused / file.name if run and (run.unfused / file.name).is_file() else file
 
 
 def expert_to_continue(path: Path, family: Family) -> str | None:

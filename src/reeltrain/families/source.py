@@ -11,7 +11,7 @@ from reeltrain.core.errors import ReeltrainError, first_line, suggest
 from reeltrain.core.files import require_version
 from reeltrain.encoders.builtin import CosineBlocks
 from reeltrain.encoders.registry import BUILT_IN, DCT, TEXT_FILES, VAE_FILES, WORDS, open_autoencoder, open_text_encoder
-from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions, as_typed
+from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions, as_typed, text_width
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
 from reeltrain.families.companions import announce_download, converted, find_companion
 from reeltrain.families.config import ModelConfig
@@ -54,6 +54,10 @@ class ModelSource:
                 f"model.config: the network cannot be built with {self.config.config} ({first_line(error)}). "
                 "Give each value in the form that the model's config.json has."
             ) from error
+
+    def is_asked_for(self, condition: str) -> bool:
+        """Whether the recipe turns this conditioning on."""
+        return condition in self._conditions
 
     def learns(self, condition: str) -> bool:
         """Whether the network is made for this conditioning: now, from scratch, or by the run that it came from."""
@@ -190,9 +194,16 @@ class ModelSource:
             raise ReeltrainError(f"{location} comes with no tokenizer. Name one with model.tokenizer_2.")
         return kind(location, tokenizer, location.config(), options)
 
-    def pair_member(self, role: str, default: str = WORDS, model_types: Collection[str] = MODEL_CLASSES) -> Location:
-        """Returns the folder of one of a model's two text encoders, which must hold one of `model_types`."""
-        location = self.component(role, default, TEXT_FILES, lambda config: config["model_type"] in model_types)
+    def pair_member(
+        self, role: str, default: str = WORDS, model_types: Collection[str] = MODEL_CLASSES, width: int | None = None
+    ) -> Location:
+        """Returns the folder of one of a model's two text encoders, which must hold one of `model_types`.
+
+        Among ComfyUI's files, only a model of this `width` is taken unasked.
+        """
+        location = self.component(
+            role, default, TEXT_FILES, lambda own: own["model_type"] in model_types and width in (None, text_width(own))
+        )
         if location is None or location.config().get("model_type") not in model_types:
             raise ReeltrainError(
                 f"model.{role}: {self.config.name} takes two text encoders, and this one is missing or of "

@@ -1,7 +1,7 @@
 """A family on the stock forward pass of a diffusers network, and the objective that its scheduler implies."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -26,7 +26,7 @@ from reeltrain.model.adapters.fusing import split_weights
 from reeltrain.model.compat import fp32_layers
 from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.names import Renames
-from reeltrain.model.weights.reading import Weights, dequantised, read_weights
+from reeltrain.model.weights.reading import Shapes, Weights, dequantised, read_weights
 
 _USUAL_FPS = 24.0
 FILE_PREFIX = "model.diffusion_model."
@@ -190,6 +190,15 @@ class DiffusersFamily(Family):
 
 def names_in_file(source: ModelSource) -> set[str]:
     return {name.removeprefix(FILE_PREFIX) for name in source.single_file or ()}
+
+
+def shapes_in(weights: Weights | None) -> Shapes:
+    return {name.removeprefix(FILE_PREFIX): shape for name, shape in weights.shapes.items()} if weights else {}
+
+
+def count_blocks(names: Iterable[str], prefix: str) -> int:
+    """Counts the entries of the module list that has this name."""
+    return len({name[len(prefix) :].split(".")[1] for name in names if name.startswith(f"{prefix}.")})
 
 
 def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: bool) -> dict[str, Any]:

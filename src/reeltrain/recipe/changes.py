@@ -17,6 +17,8 @@ from reeltrain.recipe.wiring import plugin_classes
 _OLD_DEFAULTS = {
     "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False},
     "sampling": {"sigmas": None},
+    "objective": {"still_shift": None},
+    "conditioning": {"text": {"still_template": False}},
 }
 
 
@@ -39,7 +41,12 @@ class Change(NamedTuple):
 def upgraded(stored: Tree) -> Tree:
     model = stored.get("model", {})
     was_on_pixels = model.get("name") == "tiny" and not model.get("vae")
-    return merge(_OLD_DEFAULTS, stored, {"model": {"vae": PIXELS}} if was_on_pixels else {})
+    own = {"model": upgraded_model(model) | ({"vae": PIXELS} if was_on_pixels else {})}
+    return merge(_OLD_DEFAULTS, stored, own)
+
+
+def upgraded_model(model: Tree) -> Tree:
+    return {"trust_file_name": not model.get("transformer")} | model
 
 
 def upgraded_notes(defaults: Tree) -> Tree:

@@ -27,6 +27,7 @@ _MODEL_KEYS = (
     "sampling.stg",
     "sampling.stg_blocks",
     "conditioning.control_video.strength",
+    "conditioning.text.still_template",
 )
 
 

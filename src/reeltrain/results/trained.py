@@ -27,7 +27,7 @@ from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, joined
 from reeltrain.model.names import is_adapter
 from reeltrain.model.weights.reading import Weights
-from reeltrain.recipe.changes import upgraded, upgraded_notes
+from reeltrain.recipe.changes import upgraded, upgraded_model, upgraded_notes
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_trees
@@ -217,7 +217,7 @@ def _loras_in(folder: Path) -> list[Tree]:
         return []
     notes = read_json(folder / NOTES_FILE)
     require_version(folder / NOTES_FILE, notes.get("version"), NOTES_VERSION)
-    base, defaults = notes["base"], upgraded_notes(notes["defaults"])
+    base, defaults = upgraded_model(notes["base"]), upgraded_notes(notes["defaults"])
     return [
         {**defaults, "model": base | {"expert": expert or base["expert"]}, "lora": {"init_from": str(file)}}
         for expert, file in found.items()

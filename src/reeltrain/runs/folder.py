@@ -68,6 +68,8 @@ class RunFolder:
         self.samples = self.shown_in.path / "samples"
         self.prompts = self.samples / "prompts.json"
         self.loras = path / "loras"
+        self.unfused = path / "unfused"
+        """A LoKr's own factors at each save, where its file in `loras` has some of them fused into a LoRA."""
         self.final = path / "final"
         self.earlier_final = path / "final-earlier"
         self.logs = path / "logs"
@@ -145,6 +147,7 @@ class RunFolder:
             self.loss_plot,
             self.final,
             self.loras,
+            self.unfused,
             self.samples,
         ):
             if taken.exists():
@@ -167,7 +170,7 @@ class RunFolder:
                 f"out: cannot write to {self.path} ({error.strerror}). Name another folder."
             ) from error
         try:
-            for folder in (self.path, self.checkpoints, self.loras, self.samples):
+            for folder in (self.path, self.checkpoints, self.loras, self.unfused, self.samples):
                 recover(folder)
             if not self.is_run:
                 self.mark()

@@ -178,8 +178,9 @@ class Saver:
             if self._recipe.lora.rank and (step != self._first_step or not file.exists()):
                 trained = Checkpoint.open(folder.checkpoint_path(step)).trained()
                 model = TrainedModel(stage_recipes(self._recipe)[-1], self._data.family, trained, step)
-                cannot_be_fused = self._data.family.placement and self._recipe.lora.kind != "lora"
-                write_lora(model, file, "kohya" if cannot_be_fused else "comfyui")
+                if self._data.family.placement and self._recipe.lora.kind == "lokr":
+                    write_lora(model, folder.unfused / file.name, "kohya", fuse=False)
+                write_lora(model, file, "comfyui")
             folder.prune(self._recipe.checkpoint.keep)
         except OSError as error:
             logger.error("Step %d is saved, but %s could not be written: %s.", step, error.filename, error.strerror)

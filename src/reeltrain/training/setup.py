@@ -35,6 +35,7 @@ from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, require_paths
 from reeltrain.recipe.wiring import build_method, kind_of_run
+from reeltrain.results.export.fused import refuse_oversized_files
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training import resuming
@@ -154,6 +155,8 @@ def _build(
     """Returns the method on the meta device, and its lazy initial weights."""
     recipe, stored = data.recipe, resumed.trained(ema=False) if resumed else None
     denoiser = build_denoiser(data.family, dtype, recipe.lora, trains=recipe.train.weights, stored=stored)
+    if not resumed:
+        refuse_oversized_files(denoiser, recipe.lora)
     method = build_method(recipe, denoiser, data.losses)
     if recipe.parallel.sequence > 1 and (tapping := [name for name, loss in data.losses.items() if loss.taps]):
         raise ReeltrainError(

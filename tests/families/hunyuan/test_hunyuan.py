@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from functools import cache
+from functools import cache, partial
 
 import numpy as np
 import pytest
@@ -14,14 +14,15 @@ from safetensors.torch import load_file, save_file
 import reeltrain
 from reeltrain.core.batch import collate
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.families.denoiser import load_denoiser
+from reeltrain.families.denoiser import build_denoiser, load_denoiser
+from reeltrain.recipe.changes import upgraded
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
 from reeltrain.training.setup import load_data
 from tests.families.hunyuan.models import NETWORK, save_hunyuan
 from tests.support.batches import assert_target_recovers_the_clip, training_batch
 from tests.support.clips import write_clip
-from tests.support.runs import settings, train
+from tests.support.runs import settings, stored, train
 
 PROMPT = 'a red cat "EXIT"'
 BLOCK = "transformer_blocks.0"
@@ -137,11 +138,78 @@ def test_comfyuis_lora_has_fused_projections_and_is_read_back(hunyuan, run, tmp_
     torch.testing.assert_close(merged(hunyuan("t2v"), lora=tmp_path / "a.safetensors"), trained)
 
 
-def test_a_lokr_keeps_its_projections_apart(hunyuan, signs, tmp_path, command):
-    run = train(hunyuan("t2v"), signs, tmp_path / "run", "lora.kind=lokr", "lora.rank=2", "train.steps=1")
-    for file in (run / "loras/step-1.safetensors", run / "final/pytorch_lora_weights.safetensors"):
-        assert "lora_unet_double_blocks_0_img_attn_q.lokr_w1" in load_file(file)
-    assert "only plain LoRAs" in command("export", run, "--format", "comfyui", "--out", tmp_path / "a.safetensors")[2]
+@pytest.mark.parametrize(("kind", "targets"), [("lokr", "projections"), ("dora", "[to_k, to_v, norm_out.linear]")])
+def test_a_lokr_or_a_dora_is_fused_exactly(kind, targets, hunyuan, signs, tmp_path):
+    keys = [f"lora.kind={kind}", f"lora.targets={targets}", "lora.rank=1", "train.steps=2", "optimizer.lr=0.05"]
+    run, base = train(hunyuan("t2v"), signs, tmp_path / "run", *keys), merged(hunyuan("t2v"))
+    trained, tensors = merged(run), load_file(file := run / "loras/step-2.safetensors")
+    before, after = (torch.cat([own[f"{BLOCK}.attn.to_{part}.weight"] for part in "qkv"]) for own in (base, trained))
+    stem = "diffusion_model.double_blocks.0.img_attn.qkv"
+    found = before + tensors[f"{stem}.lora_B.weight"] @ tensors[f"{stem}.lora_A.weight"]
+    if kind == "dora":  # as ComfyUI applies it
+        found *= tensors[f"{stem}.dora_scale"] / before.norm(dim=1, keepdim=True)
+    else:
+        assert "lora_unet_double_blocks_0_img_attn_q.lokr_w1" in load_file(next((run / "final").glob("*.safetensors")))
+        continued = {"model": {"name": str(hunyuan("t2v"))}, "lora": {"init_from": str(run)}}
+        recipe, family = resolve(reeltrain.Recipe.from_dict(continued))
+        start = build_denoiser(family, torch.float32, recipe.lora, trains=["all"]).initial_weights(0)
+        torch.testing.assert_close({name: start[name] for name in stored(run)}, stored(run))
+    assert (after - before).abs().max() > 1e-3
+    torch.testing.assert_close(found, after)
+    torch.testing.assert_close(merged(hunyuan("t2v"), lora=file), trained)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("hunyuanvideo1.5_720p_i2v_fp16.safetensors", ("i2v", 960, 7, 6, None)),
+        ("720p_t2v_distilled/diffusion_pytorch_model.safetensors", ("t2v", 960, 9, 1, None)),
+        ("720p_t2v/", ("t2v", 960, 9, 6, None)),
+        ("hy1.5_t2v_480p_lightx2v_4step.safetensors", ("t2v", 640, 5, 1, 4)),
+        ("finetune.safetensors", ("t2v", 32, 7, 4, None)),
+    ],
+)
+def test_a_files_name_and_folder_outrank_the_pipeline(name, expected, hunyuan, tmp_path, command):
+    file = tmp_path / (f"{name}diffusion_pytorch_model.safetensors" if name.endswith("/") else name)
+    file.parent.mkdir(exist_ok=True)
+    assert command("export", hunyuan("t2v"), "--format", "original", "--precision", "fp32", "--out", file)[0] == 0
+    if name.endswith("/"):
+        tencents = {
+            "_class_name": "HunyuanVideo_1_5_DiffusionTransformer",
+            "in_channels": 4,
+            "rope_dim_list": [2, 2, 4],
+        }
+        file.with_name("config.json").write_text(
+            json.dumps(tencents | {"ideal_task": "t2v", "ideal_resolution": "720p"})
+        )
+    model = {"name": str(hunyuan("t2v")), "transformer": str(tmp_path / name)}
+    siglip = {"image_encoder": str(hunyuan("i2v"))} if "i2v" in name else {}
+    recipe, family = resolve(reeltrain.Recipe.from_dict({"model": model | siglip}))
+    config, sampling = family.network_config, recipe.sampling
+    found = config["task_type"], config["target_size"], family.scheduler_config()["shift"], sampling.guidance
+    assert (*found, sampling.sigmas and len(sampling.sigmas)) == expected
+    assert family.distilled == (sampling.guidance == 1)
+    torch.testing.assert_close(dict(family.pretrained_weights()), merged(hunyuan("t2v")))
+    if siglip:  # a run of the first release, which has no model.trust_file_name, stays what it was
+        settled = upgraded({"model": model})
+        assert resolve(reeltrain.Recipe.from_dict({"model": model}), settled)[1].network_config["task_type"] == "t2v"
+
+
+def test_a_stills_caption_takes_tencents_template_for_images(hunyuan, tmp_path):
+    write_clip(tmp_path / "still.png", "a red cat")
+    stock, texts = stock_pipeline(hunyuan("t2v")), {}
+    for key in ("true", "false"):
+        keys = ["conditioning.text.dropout=0", *["conditioning.text.still_template=false"] * (key == "false")]
+        recipe = reeltrain.Recipe.load(None, settings(hunyuan("t2v"), tmp_path, tmp_path / key, *keys))
+        texts[key] = training_batch(load_data(*resolve(recipe))).inputs["text"]
+    message = "You are a helpful assistant. Describe the image by detailing the following aspects: \
+        1. The main content and theme of the image. \
+        2. The color, shape, size, texture, quantity, text, and spatial relationships of the objects. \
+        3. The background environment, light, style and atmosphere."
+    encode = partial(stock._get_mllm_prompt_embeds, stock.text_encoder, stock.tokenizer, "a red cat", "cpu")
+    of_clip, of_still = (text[mask.bool()] for text, mask in (encode(), encode(system_message=message, crop_start=0)))
+    torch.testing.assert_close(texts["false"][0], of_clip)
+    torch.testing.assert_close(texts["true"][0], of_still[-len(of_clip) :])
 
 
 def test_a_single_file_loads_with_its_projections_fused_or_apart(hunyuan, tmp_path, command):

@@ -143,11 +143,10 @@ def altered(model, folder, file="model_index.json", **changes):
         ("I2V-Lite-5s", (50, 5, True)),
     ],
 )
-def test_defaults_follow_the_name(kandinsky, name, expected, tmp_path, caplog):
+def test_defaults_follow_the_name(kandinsky, name, expected, tmp_path):
     recipe, family = resolved(altered(kandinsky("t2v"), tmp_path / f"Kandinsky-5.0-{name}-Diffusers"))
     assert (recipe.sampling.steps, recipe.sampling.guidance, bool(recipe.conditioning.first_frame)) == expected
-    family.for_data(has_sound=False, references=0)
-    assert ("distillation" in caplog.text) == (recipe.sampling.guidance == 1)
+    assert family.distilled == (recipe.sampling.guidance == 1)
 
 
 def test_sparse_attention_and_image_models_are_refused(kandinsky, tmp_path):

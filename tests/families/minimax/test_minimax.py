@@ -1,5 +1,8 @@
 """MiniMax-H3 against diffusers' modular pipeline."""
 
+import shutil
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import diffusers
@@ -16,9 +19,12 @@ import reeltrain
 from reeltrain.conditioning.loss_mask import MaskPool
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.rng import Slot
+from reeltrain.families.config import ModelConfig
 from reeltrain.families.denoiser import load_denoiser
+from reeltrain.families.registry import open_family
 from reeltrain.methods.method import DiffusionMethod
 from reeltrain.recipe.resolve import resolve
+from reeltrain.results.export.model import write_lora, write_pipeline
 from reeltrain.results.trained import TrainedModel
 from reeltrain.training.setup import load_data
 from tests.families.minimax.models import NETWORK, save_minimax
@@ -77,7 +83,7 @@ def stock_pipeline(folder):
     return stock
 
 
-def assert_same(source, stock, **images):
+def assert_same(source, stock, more=None, **images):
     generator = torch.Generator().manual_seed(2)
     noise = {"latents": torch.randn(1, 4, 37, 4, 8, generator=generator)}
     noise["audio_latents"] = torch.randn(2, 207, 4, generator=generator).mT
@@ -86,7 +92,7 @@ def assert_same(source, stock, **images):
     options = {"num_frames": FRAMES, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(0)}
     expected = stock(**ASKED, **noise, **pictures, **options, output_type="np", output=["videos", "audio"])
     video = reeltrain.load(source, overrides=["train.precision=fp32"]).sample(
-        **ASKED, **images, seed=2, steps=2, frames=FRAMES
+        **ASKED, **images, **more or {}, seed=2, steps=2, frames=FRAMES
     )
     assert np.abs(video.frames - expected["videos"][0] * 255).max() < 0.52
     assert np.abs(video.sound.samples - expected["audio"][0].numpy()).max() < 1e-3 * expected["audio"].std()
@@ -159,9 +165,58 @@ def test_a_single_file_is_the_one_that_diffusers_maps(h3, tmp_path, command):
         convert_minimax_h3_transformer_checkpoint_to_diffusers(load_file(file), NETWORK), merged(h3)
     )
     torch.testing.assert_close(merged(h3, overrides={"model": {"transformer": str(file)}}), merged(h3))
-    save_file(load_file(file) | {"adaln_t_table": torch.ones(2)}, file)
-    with pytest.raises(ReeltrainError, match="pruned"):
-        reeltrain.load(file)
+    network = diffusers.MiniMaxH3Transformer3DModel(**NETWORK)
+    torch.testing.assert_close(load_file(file)["rope.inv_freq"], network.rope.inv_freq)
+
+
+def test_a_pruned_file_predicts_as_the_whole_model_and_trains(h3, data, sounding, tmp_path, command):
+    """The small model's time embedding has 8 channels already, so its pruned form is a table of them."""
+    file = tmp_path / "pruned.safetensors"
+    assert command("export", h3, "--format", "original", "--precision", "fp32", "--out", file)[0] == 0
+    network = diffusers.MiniMaxH3Transformer3DModel.from_pretrained(h3 / "transformer").requires_grad_(False)
+    table = torch.nn.functional.silu(network.time_embedder(network.time_proj(torch.linspace(0, 1, 1025))))
+    save_file({k: v for k, v in load_file(file).items() if "time_embedder" not in k} | {"adaln_t_table": table}, file)
+
+    batch, time = training_batch(data), torch.tensor([0.4567])
+    batch = replace(batch, audio=batch.audio.with_inputs(noisy=batch.audio.latents, time=time / 2))
+    pruned, whole = (
+        load_denoiser(family, torch.float32, torch.device("cpu"))(batch.latents, time, batch)
+        for family in (open_family(ModelConfig(name=str(h3), transformer=str(file))), data.family)
+    )
+    torch.testing.assert_close(pruned, whole, atol=1e-5, rtol=0)
+    keys = [f"model.transformer={file}", "lora.rank=0", "train.steps=1", "data.frames=22", "train.precision=bf16"]
+    run = train(h3, sounding, tmp_path / "run", *keys)
+    torch.testing.assert_close(merged(run / "final"), merged(run))
+    assert merged(run)["time_embedder.table"].equal(table)
+    assert not (run / "final/modular_model_index.json").exists()
+
+
+def test_references_take_their_own_transformer_and_equal_the_stock_pipeline(h3, sounding, tmp_path):
+    from diffusers.modular_pipelines.minimax_h3.references import MiniMaxH3ImageReference
+
+    with pytest.raises(ReeltrainError, match="transformer_ref"):
+        reeltrain.load(h3, overrides=["conditioning.references=true"])
+    folder = shutil.copytree(h3, tmp_path / "h3")
+    (untrained := diffusers.MiniMaxH3Transformer3DModel(**NETWORK)).save_pretrained(folder / "transformer_ref")
+    pictures = [write_clip(tmp_path / f"views/0/{seed}.png", None, size=(32, 64), seed=seed) for seed in (1, 2)]
+    keys = [f"conditioning.references.folder={tmp_path / 'views'}", "conditioning.references.required=false"]
+    run = train(folder, sounding, tmp_path / "run", *keys, "data.frames=22", "train.steps=2", "optimizer.lr=0.05")
+    stock, model = stock_pipeline(folder), TrainedModel.open(run)
+    write_pipeline(model, tmp_path / "merged")
+    network = diffusers.MiniMaxH3Transformer3DModel.from_pretrained(tmp_path / "merged/transformer_ref")
+    assert network.proj_in.weight.equal(untrained.proj_in.weight)
+    stock.register_components(transformer_ref=network)
+    stock.register_to_config(reference_image_short_edge=32)
+    references = [MiniMaxH3ImageReference(image=Image.open(picture)) for picture in pictures]
+    assert_same(run, partial(stock, references=references), {"references": [pictures]})
+    assert TrainedModel.open(tmp_path / "merged").family.location.path.name == "transformer_ref"
+
+
+def test_stills_take_a_shift_of_one(data):
+    objective, slots = data.loader(1, None).objective, [Slot(0, step, 0, 1) for step in range(5)]
+    for slot in slots:
+        still, clip = (objective.draw((1, 4, frames, 4, 4), slot).time.item() for frames in (1, 7))
+        assert (still, clip) == pytest.approx((slot.uniform("time"), 12 * still / (1 + 11 * still)))
 
 
 def test_diffsynths_lora_has_its_heads_by_turns(h3, tmp_path):
@@ -175,6 +230,10 @@ def test_diffsynths_lora_has_its_heads_by_turns(h3, tmp_path):
     theirs, name = _convert_non_diffusers_minimax_h3_lora_to_diffusers(tensors), "transformer_blocks.1.attn.to_k"
     change = theirs[f"transformer.{name}.lora_B.weight"] @ theirs[f"transformer.{name}.lora_A.weight"]
     torch.testing.assert_close(found[f"{name}.weight"], network.get_parameter(f"{name}.weight") + change)
+    model = TrainedModel.open(h3, lora=file, overrides={"model": {"transformer": str(tmp_path / "transformer")}})
+    write_lora(model, written := tmp_path / "written.safetensors", "diffsynth")
+    down, up = (load_file(written)[key] for key in tensors)
+    torch.testing.assert_close(up @ down, parts["B"] @ parts["A"])
 
 
 def test_lengths_and_masks_follow_the_vaes_chunks(h3, data):

@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -15,27 +17,48 @@ from reeltrain.conditioning.config import ConditioningConfig, FirstFrameConfig
 from reeltrain.conditioning.first_frame import FirstFrame, end_frame
 from reeltrain.core.batch import Batch
 from reeltrain.core.conditioning import Conditioning
-from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors, TextEncoder
+from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, StillCaption, Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.files import write_json
+from reeltrain.encoders.clip_files import siglip_file
+from reeltrain.encoders.diffusers_vaes import Hunyuan15Vae
 from reeltrain.encoders.image import Siglip
 from reeltrain.encoders.paired import FixedText, PairedText
 from reeltrain.encoders.text import ChatText
 from reeltrain.families.hunyuan.network import HunyuanNetwork
+from reeltrain.families.hunyuan.variants import (
+    SIGNATURE,
+    TENCENT_CLASS,
+    checkpoint_name,
+    named_variant,
+    rotary_axes,
+    sizes_of,
+    tencent_variant,
+)
 from reeltrain.families.scratch import QUIET_PATCHES, QUIET_TIME, open_gates
-from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily, names_in_file
+from reeltrain.families.source import ModelSource, has_settings
+from reeltrain.families.stock import DiffusersFamily, names_in_file, shapes_in
 from reeltrain.model.adapters.fusing import Placement
 from reeltrain.model.compat import mllm_system_message
 from reeltrain.model.weights.names import Renames, under
 from reeltrain.model.weights.reading import Weights
 
 _RELEASED = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_"
-_SIGNATURE = ("byt5_in.fc1.weight", "vision_in.proj.1.weight")
 _GLYPH_LENGTH = 256
 _GUIDER_FILE = "guider_config.json"
 _SHIFTS = {(960, "t2v"): 9.0, (960, "i2v"): 7.0}  # and 5 at 480p
+_FOUR_STEPS = [1.0, 0.9643, 0.9, 0.75]  # LightX2V's four even steps, at a shift of 9
+_FEW_STEPS = r"(?<!\d)4.?steps?"
+_SIGLIP_WIDTH = 1152
+_STILL_MESSAGE = (" " * 9).join(  # PROMPT_TEMPLATE_ENCODE_IMAGE_JSON in Tencent's code, with its white space
+    (
+        "You are a helpful assistant. Describe the image by detailing the following aspects:",
+        "1. The main content and theme of the image.",
+        "2. The color, shape, size, texture, quantity, text, and spatial relationships of the objects.",
+        "3. The background environment, light, style and atmosphere.",
+    )
+)
 _QUIET_START = {"x_embedder.proj.weight": QUIET_PATCHES, "time_embed.timestep_embedder.linear_1.weight": QUIET_TIME}
 
 _IN_BLOCK = (
@@ -101,7 +124,7 @@ def _placement(name: str) -> Placement:
     original = _ORIGINAL_NAMES(name)
     if part := _PROJECTION.search(original):
         fused = _PROJECTION.sub("qkv", original)
-        return Placement(fused, _COMFYUI_NAMES(fused), ("qkv".index(part[0]),), 3)
+        return Placement(fused, _COMFYUI_NAMES(fused), ("qkv".index(part[0]),), 3, not original.startswith(_REFINER))
     if name.startswith(_LAST_MODULATION):
         swapped = name.replace(_LAST_MODULATION, "final_layer.adaLN_modulation.1")
         return Placement(swapped, swapped, (1, 0), 2)
@@ -114,6 +137,7 @@ class QwenAndGlyphs(PairedText, ChatText):
     class_name = "Qwen2_5_VLTextModel"
     skipped_layers, template_tokens = 2, 108
     special_tokens = False
+    _is_for_stills = False
 
     def padding_settings(self) -> dict[str, Any]:
         return {"padded": True, "masked": True}  # stored cache keys include these
@@ -124,8 +148,18 @@ class QwenAndGlyphs(PairedText, ChatText):
     def messages(self, caption: str) -> list[dict[str, Any]]:
         from diffusers.pipelines.hunyuan_video1_5 import pipeline_hunyuan_video1_5 as stock
 
-        chats: Any = stock.format_text_input([caption], mllm_system_message(stock.HunyuanVideo15Pipeline))
+        message = _STILL_MESSAGE if self._is_for_stills else mllm_system_message(stock.HunyuanVideo15Pipeline)
+        chats: Any = stock.format_text_input([caption], message)
         return chats[0]
+
+    def encode(self, value: str) -> Tensors:
+        if not isinstance(value, StillCaption):
+            return super().encode(value)
+        stills = copy(self)
+        stills._is_for_stills = True
+        own, usual = (len(self.tokenizer(each.chat("")).input_ids) for each in (stills, self))
+        stills.template_tokens += own - usual
+        return stills.encode(str(value))
 
     def tokenize_second(self, text: str) -> Tensors:
         from diffusers.pipelines.hunyuan_video1_5.pipeline_hunyuan_video1_5 import extract_glyph_texts
@@ -175,6 +209,8 @@ class HunyuanVideo15(DiffusersFamily):
     network_class = "HunyuanVideo15Transformer3DModel"
     released = f"{_RELEASED}t2v"
     text_length, text_width_key = 1000, "text_embed_dim"
+    vae_class = Hunyuan15Vae
+    reads = ("conditioning.text.still_template",)
     splits_tokens = True
     placement = staticmethod(_placement)
     original_names = _ORIGINAL_NAMES
@@ -183,8 +219,6 @@ class HunyuanVideo15(DiffusersFamily):
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
         config, model, inputs = self.network_config, source.config, 2 * self.autoencoder.channels + 1
-        if source.single_file and not source.transformer_config():
-            config |= self._config_from_name() | model.config
         if model.from_scratch:
             config["in_channels"] = inputs
         if config.get("use_meanflow") or config["in_channels"] != inputs or config["task_type"] not in ("t2v", "i2v"):
@@ -194,52 +228,81 @@ class HunyuanVideo15(DiffusersFamily):
             )
         if isinstance(self.text_encoder, QwenAndGlyphs):
             self.require_match("text_encoder_2", self.text_encoder.second.width, config["text_embed_2_dim"])
+        self.distilled = self.has_weights and self._guidance == 1
         self.pipeline_class = "HunyuanVideo15Pipeline"
         if config["task_type"] == "i2v":
-            siglip = Siglip(source.component("image_encoder", f"{_RELEASED}i2v"))
+            # Other SigLIPs are as wide as the released one.
+            size = {"patch_size": 14, "image_size": 384} if config["image_embed_dim"] == _SIGLIP_WIDTH else {}
+            fits = has_settings(hidden_size=config["image_embed_dim"], **size)
+            siglip = Siglip(source.component("image_encoder", f"{_RELEASED}i2v", [siglip_file], fits))
             self.require_match("image_encoder", siglip.width, config["image_embed_dim"])
             self.image_encoder = siglip
             self.conditions = self.required_conditions = frozenset({"text", "first_frame"})
             self.pipeline_class = "HunyuanVideo15ImageToVideoPipeline"
 
-    def _config_from_name(self) -> dict[str, Any]:
-        """Reads the task and resolution from the file's name, since its weights do not show them."""
-        name = Path(str(self.location)).name.lower()
-        task = next((task for task in ("t2v", "i2v") if task in name), self.source.config.config.get("task_type"))
-        if task is None:
+    def stored_config(self) -> dict[str, Any]:
+        return dict(self._stored)
+
+    @cached_property
+    def _stored(self) -> dict[str, Any]:
+        """The config beside the weights. Without one, their shapes and their name outrank the pipeline's config."""
+        source, model = self.source, self.source.config
+        config, named = source.transformer_config(), named_variant(checkpoint_name(self.location))
+        if config.get("_class_name") == TENCENT_CLASS and self.location:
+            return named | tencent_variant(config) | sizes_of(shapes_in(self.location.weights()))
+        if not source.single_file or (config and not model.trust_file_name):
+            return config
+        if "task_type" not in config | named | model.config:
             raise ReeltrainError(f"The name of {self.location} has neither t2v nor i2v. Set model.config.task_type.")
-        return {"task_type": task} | ({"target_size": 960} if "720p" in name else {})
+        sizes = {} if model.partial and config else sizes_of(shapes_in(source.single_file))
+        return (config or rotary_axes(sizes)) | sizes | named
+
+    @property
+    def _is_pipelines_variant(self) -> bool:
+        """Whether the pipeline's scheduler and guidance are for this transformer, and not for one that it replaces."""
+        root = self.source.root
+        own = root.child("transformer").config() if root and self.source.config.trust_file_name else {}
+        return all(own[key] == self._stored.get(key, own[key]) for key in ("task_type", "target_size") if key in own)
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        in_file = names_in_file(source)
-        return super().recognises(source) or in_file.issuperset(_SIGNATURE)
+        in_file, is_tencents = names_in_file(source), source.transformer_config().get("_class_name") == TENCENT_CLASS
+        return super().recognises(source) or in_file.issuperset(SIGNATURE) or is_tencents
 
     def open_text_encoder(self) -> TextEncoder:
-        source = self.source
-        if not (qwen := self.language_model("qwen2_5_vl.*", "Qwen2.5-VL", required=bool(source.config.text_encoder_2))):
+        source, widths = self.source, self._stored | self.source.config.config
+        required = bool(source.config.text_encoder_2)
+        qwen = self.language_model("qwen2_5_vl.*", "Qwen2.5-VL", required=required, width=widths.get("text_embed_dim"))
+        if not qwen:
             return super().open_text_encoder()
-        options, byt5 = source.text_options(self.text_length), source.pair_member("text_encoder_2", self.released)
-        glyphs = source.open_second_text(FixedText, byt5, replace(options, length=_GLYPH_LENGTH))
-        return source.open_text(QwenAndGlyphs, qwen, options, glyphs)
+        options = source.text_options(self.text_length)
+        byt5 = source.pair_member("text_encoder_2", self.released, width=widths.get("text_embed_2_dim"))
+        glyphs = source.open_second_text(FixedText, byt5, replace(options, length=_GLYPH_LENGTH), default=self.released)
+        return source.open_text(QwenAndGlyphs, qwen, options, glyphs, default=self.released)
 
     def defaults(self) -> dict[str, Any]:
         """Returns Tencent's settings, from HunyuanVideo-1.5's train.py and pipeline."""
+        steps = {"sigmas": _FOUR_STEPS} if self._is_named(_FEW_STEPS) else {"steps": 50}
         return {
             "data": {"frames": 121, "fps": 24, "max_pixels": self.network_config["target_size"] ** 2},
+            "conditioning": {"text": {"still_template": isinstance(self.text_encoder, QwenAndGlyphs)}},
             "objective": {"time_density": "logit_normal", "shift": 3.0},
-            "sampling": {"steps": 50, "guidance": self._guidance},
+            "sampling": steps | {"guidance": self._guidance},
         }
+
+    def _is_named(self, pattern: str) -> bool:
+        return bool(re.search(pattern, checkpoint_name(self.location)))
 
     @property
     def _guidance(self) -> float:
-        root, is_distilled = self.source.root, "distilled" in Path(str(self.location)).name.lower()
+        root = self.source.root if self._is_pipelines_variant else None
         own = root.child("guider").config(_GUIDER_FILE) if root else {}
-        return 1.0 if is_distilled else own.get("guidance_scale", 6.0)
+        return 1.0 if self._is_named(f"distill|{_FEW_STEPS}") else own.get("guidance_scale", 6.0)
 
     def scheduler_config(self) -> dict[str, Any]:
         shift = _SHIFTS.get((self.network_config["target_size"], self.network_config["task_type"]), 5.0)
-        return super().scheduler_config() or {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": shift}
+        own = super().scheduler_config() if self._is_pipelines_variant else {}
+        return own or {"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": shift}
 
     def conditionings(self) -> Sequence[Conditioning]:
         return ()

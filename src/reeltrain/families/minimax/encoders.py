@@ -16,6 +16,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.text import PretrainedText, TextOptions, keep_layers
 from reeltrain.encoders.vae import DiffusersAudioVae, DiffusersVae
+from reeltrain.families.minimax.files import video_vae_file
 from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.writing import copy_files
 
@@ -25,6 +26,12 @@ _IMAGENET_MEAN, _IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 _KEYFRAME_SEED = 42
 _LAST_CHUNK = 2  # latent frames
 _PIXELS_PER_TOKEN = 32 * 32
+_MARKS = ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+_PROCESSOR = {  # the released one's settings
+    "size": {"shortest_edge": 256**2, "longest_edge": 4096**2},
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
+}
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,7 @@ class ChunkedGeometry(Geometry):
 
 class ChunkedVae(DiffusersVae):
     class_name = "AutoencoderKLMiniMaxH3"
+    from_file = staticmethod(video_vae_file)
 
     def __init__(self, location: Any, config: dict[str, Any], options: Any) -> None:
         super().__init__(location, config, options)
@@ -130,20 +138,25 @@ class QwenVl(PretrainedText):
     def __init__(self, location: Location, tokenizer: Location, config: dict[str, Any], options: TextOptions) -> None:
         super().__init__(location, tokenizer, config, options)
         self._processor_location = location.parent.child("processor") if location.parent.has("processor") else location
-        if config["text_config"]["num_hidden_layers"] < _LAYERS:
+        self.sees_images = "vision_config" in config
+        if config.get("text_config", config)["num_hidden_layers"] < _LAYERS:
             raise ReeltrainError(f"model.text_encoder: {location} has under {_LAYERS} layers. Name Qwen3-VL-32B.")
 
     @cached_property
     def _processor(self) -> Any:
         from transformers import Qwen2VLImageProcessorPil
 
+        if self.location.is_file:
+            return Qwen2VLImageProcessorPil(**_PROCESSOR, patch_size=self.config["vision_config"]["patch_size"])
         return Qwen2VLImageProcessorPil.from_pretrained(self._processor_location.path)
 
     def build(self) -> nn.Module:
         return _shortened(super().build())
 
     def read_module(self) -> nn.Module:
-        return _shortened(super().read_module())
+        qwen: Any = super().read_module()
+        qwen.config.image_token_id = self.tokenizer.convert_tokens_to_ids(_MARKS[1])  # a single file does not say
+        return _shortened(qwen)
 
     def token_ids(self, text: str) -> list[int]:
         """Tokenizes an empty caption as a space, since the network needs at least one token."""
@@ -158,7 +171,7 @@ class QwenVl(PretrainedText):
     @torch.no_grad()
     def encode(self, value: str | Captioned) -> Tensors:
         caption, frames = Captioned(value) if isinstance(value, str) else value
-        marks = self.tokenizer.convert_tokens_to_ids(["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"])
+        marks = self.tokenizer.convert_tokens_to_ids(_MARKS)
         runs, vision = [], {}
         if frames:
             pictures = [Image.fromarray(to_bytes(frame)[0].numpy()) for frame in frames]
@@ -168,11 +181,16 @@ class QwenVl(PretrainedText):
             runs += [(TEXT_TAG, self.token_ids(f"<Picture {number}>: ")), (VIDEO_TAG, [marks[0], *pads, marks[2]])]
         runs.append((TEXT_TAG, self.caption_ids(caption)))
         ids = torch.tensor([[token for _, run in runs for token in run]], device=self.device)
-        kinds = (ids == marks[1]).long() * bool(frames)
-        text = self.module(ids, torch.ones_like(ids), mm_token_type_ids=kinds, use_cache=False, **vision)
+        vision |= {"mm_token_type_ids": (ids == marks[1]).long() * bool(frames)} if self.sees_images else {}
+        text = self.module(ids, torch.ones_like(ids), use_cache=False, **vision)
         return {"text": text.last_hidden_state[0].cpu(), "tags": torch.tensor([tag for tag, run in runs for _ in run])}
 
     def save(self, pipeline: Path) -> dict[str, list[str]]:
+        if self.location.is_file:  # diffusers takes no encoder that is cut short, so the folder gets no index
+            super().save(pipeline)
+            if self.sees_images:
+                self._processor.save_pretrained(pipeline / "processor")
+            return {}
         folder = self._processor_location.path
         copy_files(
             [file for kind in ("*.json", "*.jinja", "*.txt") for file in folder.glob(kind)], pipeline / "processor"
@@ -182,5 +200,6 @@ class QwenVl(PretrainedText):
 
 def _shortened(qwen: Any) -> nn.Module:
     """Drops the head and the unused layers."""
-    keep_layers(qwen.model.language_model, _LAYERS)
-    return qwen.model
+    model = getattr(qwen, "model", qwen)
+    keep_layers(getattr(model, "language_model", model), _LAYERS)
+    return model

@@ -13,25 +13,27 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from reeltrain.conditioning.config import ConditioningConfig, TextConfig
+from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core.batch import Batch, Prediction
 from reeltrain.core.conditioning import Conditioning
 from reeltrain.core.encoder import AudioEncoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
-from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames
+from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames, CaptionAndReferences
 from reeltrain.families.minimax.encoders import AUDIO_TAG, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
+from reeltrain.families.minimax.files import TABLE, TABLE_ROWS, audio_vae_file, transformer_sizes
+from reeltrain.families.minimax.layers import Fp32Linear, Modulation, prune
 from reeltrain.families.scratch import QUIET_TIME, open_gates
-from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily
+from reeltrain.families.source import ModelSource, has_settings
+from reeltrain.families.stock import DiffusersFamily, shapes_in
 from reeltrain.model.adapters.fusing import Placement
 from reeltrain.model.adapters.updates import LowRank, Update
-from reeltrain.model.precision import autocast
 from reeltrain.model.weights.names import Renames
 from reeltrain.model.weights.reading import Weights, read_weights
 
 _SIGNATURE = "token_refiner.blocks.0.attn.qkv_proj.weight"
 _SHIFTS = {"scheduler": 12.0, "audio_scheduler": 3.0}
+_REFERENCES = "transformer_ref"
 _SCHEDULER = "MiniMaxH3Scheduler"
 _FPS = 24
 _SPACE = 32  # the rotary positions that a square frame spans
@@ -41,6 +43,7 @@ _ORIGINAL_NAMES = Renames(
     ("refiner_blocks", "blocks"),
     ("^time_embedder.linear_1", "time_embedder.proj_in"),
     ("^time_embedder.linear_2", "time_embedder.proj_out"),
+    ("^time_embedder.table", TABLE),
     ("^proj_in", "video_patch_proj"),
     ("^audio_proj_in", "audio_patch_proj"),
     ("^context_embedder", "condition_proj"),
@@ -67,36 +70,34 @@ def _placement(name: str) -> Placement:
     return Placement(original, original)
 
 
-class _Fp32Linear(nn.Linear):
-    def forward(self, input: Tensor) -> Tensor:
-        with autocast(input.device, torch.float32):
-            return super().forward(input.type_as(self.weight))
-
-
-class _Modulation(nn.Module):
-    """diffusers' modulation layer, without its cast of the time embedding to the weight's dtype, which may be 8-bit."""
-
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.linear, self._width = stock.linear, stock.hidden_size
-
-    def forward(self, time: Tensor) -> tuple[Tensor, ...]:
-        return self.linear(functional.silu(time)).view(-1, 6 * self._width).chunk(6, dim=-1)
+def _transformer_folder(source: ModelSource) -> str:
+    """References have a transformer of their own, whose tensors look like the other's."""
+    if not source.is_asked_for("references"):
+        has_no_other = source.root and source.root.has(_REFERENCES) and not source.root.has("transformer")
+        return _REFERENCES if has_no_other else "transformer"
+    location = source.transformer(_REFERENCES)
+    name = Path(str(location)).name.lower()
+    if not (location and (location.is_file or location.config())) or ("fl2va" in name and "ref2va" not in name):
+        raise ReeltrainError(
+            f"conditioning.references needs MiniMax-H3's {_REFERENCES} folder or a ref2va file, and {location} has "
+            "neither. Download one, and name it as model.transformer."
+        )
+    return _REFERENCES
 
 
 class MiniMaxH3(DiffusersFamily):
     name = "minimax-h3"
-    takes: ClassVar[Mapping[str, str]] = dict.fromkeys(("text", "first_frame"), "MiniMax-H3")
+    takes: ClassVar[Mapping[str, str]] = dict.fromkeys(("text", "first_frame", "references"), "MiniMax-H3")
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["transformer_blocks.*.attn", "transformer_blocks.*.ff"],
         "attention": ["transformer_blocks.*.attn"],
     }
     network_class = "MiniMaxH3Transformer3DModel"
-    pipeline_class = "MiniMaxH3ModularPipeline"
+    pipeline_class: str | None = "MiniMaxH3ModularPipeline"
     released = "MiniMaxAI/MiniMax-H3"
     vae_class = ChunkedVae
     text_length, text_width_key = 1024, "text_dim"
-    conditions = frozenset({"text", "first_frame"})
+    conditions = frozenset({"text", "first_frame", "references"})
     fixed_fps = _FPS
     placement = staticmethod(_placement)
     original_names = _ORIGINAL_NAMES
@@ -105,13 +106,17 @@ class MiniMaxH3(DiffusersFamily):
     audio_encoder: AudioEncoder
 
     def __init__(self, source: ModelSource) -> None:
-        if any(name.endswith("adaln_t_table") for name in source.single_file or ()):
-            raise ReeltrainError(
-                f"{source.transformer()} is a pruned MiniMax-H3, which diffusers cannot run. Train on the whole model: "
-                "a LoRA with the default targets fits the pruned one too."
-            )
-        self.audio_encoder = WaveVae(source.component("audio_vae", self.released))
+        self._folder = _transformer_folder(source)
+        self._stored = source.transformer_config(self._folder)
+        if not (source.config.partial and self._stored):
+            self._stored = self._stored | transformer_sizes(shapes_in(source.single_file))
+        fits = has_settings(_class_name=WaveVae.class_name)
+        self.audio_encoder = WaveVae(source.component("audio_vae", self.released, [audio_vae_file], fits))
         super().__init__(source)
+        self.location = source.transformer(self._folder)
+        self._table_rows = 0 if source.config.from_scratch else self._stored.get(TABLE_ROWS, 0)
+        if self._table_rows:  # which diffusers cannot run
+            self.network_config[TABLE_ROWS], self.pipeline_class = self._table_rows, None
         config, vae = self.network_config, self.autoencoder
         if source.config.from_scratch:
             config["audio_in_channels"] = self.audio_encoder.frame_shape[1]
@@ -125,17 +130,24 @@ class MiniMaxH3(DiffusersFamily):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return super().recognises(source) or any(name.endswith(_SIGNATURE) for name in source.single_file or ())
+        in_file = any(name.endswith(_SIGNATURE) for name in source.single_file or ())
+        classes = (source.transformer_config(folder).get("_class_name") for folder in ("transformer", _REFERENCES))
+        return in_file or cls.network_class in classes
+
+    def stored_config(self) -> dict[str, Any]:
+        return dict(self._stored)
 
     def open_text_encoder(self) -> TextEncoder:
-        if not (qwen := self.language_model("qwen3_vl", "Qwen3-VL")):
+        if not (qwen := self.language_model("qwen3_vl(_text)?", "Qwen3-VL", width=self._stored.get("text_dim"))):
             return super().open_text_encoder()
-        return self.source.open_text(QwenVl, qwen, self.source.text_options(self.text_length))
+        return self.source.open_text(QwenVl, qwen, self.source.text_options(self.text_length), default=self.released)
 
     def defaults(self) -> dict[str, Any]:
+        references = {"dropout": 0.0}  # the model has no guidance that would steer away from none
         return {
             "data": {"frames": 124, "fps": _FPS, "max_pixels": 768 * 1344},
-            "objective": {"shift": self._shift},
+            "conditioning": {"references": references} if self.source.is_asked_for("references") else {},
+            "objective": {"shift": self._shift, "still_shift": 1.0},
             "losses": {"guidance": {} if self.has_weights else None},
             "sampling": {"steps": 49, "guidance": 1.0},
         }
@@ -164,17 +176,22 @@ class MiniMaxH3(DiffusersFamily):
         return ()
 
     def own_conditionings(self, config: ConditioningConfig) -> Mapping[str, Conditioning | None]:
-        both = CaptionAndFrames(config.text or TextConfig(), config.first_frame, self.text_encoder, self.autoencoder)
-        return {"text": both, "first_frame": None}
+        kind = CaptionAndReferences if config.references else CaptionAndFrames
+        return {"text": kind(config, self.text_encoder, self.autoencoder), "first_frame": None, "references": None}
 
     def build(self) -> nn.Module:
-        network: Any = super().build()
+        network = self._class.from_config({key: v for key, v in self.network_config.items() if key != TABLE_ROWS})
+        if self._table_rows:
+            prune(network, self._table_rows)
+        for block in network.transformer_blocks:
+            block.adaln_proj = Modulation(block.adaln_proj, is_pruned=bool(self._table_rows))
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Linear) and self.keeps_fp32(name):
-                network.set_submodule(name, _Fp32Linear(layer.in_features, layer.out_features))
-        for block in network.transformer_blocks:
-            block.adaln_proj = _Modulation(block.adaln_proj)
+                network.set_submodule(name, Fp32Linear(layer.in_features, layer.out_features))
         return network
+
+    def keeps_fp32(self, name: str) -> bool:
+        return super().keeps_fp32(name) or bool(self._table_rows and ".linear." in name)
 
     def predict(self, network: nn.Module, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
         """Packs text, keyframes, audio and video into one sequence. The network's time and velocity are reversed."""
@@ -198,7 +215,7 @@ class MiniMaxH3(DiffusersFamily):
             timestep=1 - torch.cat([time, batch.audio.inputs["time"], time.clamp(max=KEYFRAME_TIME)]),
             timestep_indices=by_segment(0, 2, 1, 0),
             token_tags=torch.cat([inputs["tags"][0], by_segment(VIDEO_TAG, AUDIO_TAG, VIDEO_TAG)]),
-            position_ids=self._positions(lengths[0], inputs["ends"][0], sound.shape[2], noisy.shape[2:]),
+            position_ids=self._positions(lengths[0], inputs, sound.shape[2], noisy.shape[2:]),
             video_indices=torch.cat([given_rows, own_rows]),
             audio_indices=sound_rows,
             text_indices=text_rows,
@@ -207,9 +224,9 @@ class MiniMaxH3(DiffusersFamily):
         video = video.view(patches.shape).permute(0, 4, 1, 5, 2, 6, 3, 7).reshape(both.shape)
         return -video[:, :, -noisy.shape[2] :], -audio.view(sound.shape)
 
-    def _positions(self, text: int, ends: Tensor, sound: int, cells: Sequence[int]) -> Tensor:
-        """Returns rotary positions [tokens, 3]. Time counts audio latent frames from the end of the text."""
-        count, (frames, height, width) = partial(torch.arange, device=ends.device), cells
+    def _positions(self, text: int, inputs: Mapping[str, Tensor], sound: int, cells: Sequence[int]) -> Tensor:
+        """Returns rotary positions [tokens, 3]. Time counts audio latent frames, after the text and the references."""
+        count, (frames, height, width) = partial(torch.arange, device=inputs["text"].device), cells
         rows, columns = (
             _SPACE * (0.5 + (count(0, side, step) - side / 2) / math.sqrt(height * width))
             for side, step in zip((height, width), self.geometry.patch[1:], strict=True)
@@ -219,13 +236,15 @@ class MiniMaxH3(DiffusersFamily):
         starts = (within * self.geometry.stride.frames - self.geometry.stride.frames + 1).clamp(min=0)
         starts = starts + numbers // len(cycle) * sum(cycle) if cycle else starts
         per_frame = self.audio_encoder.rate / self.audio_encoder.hop / _FPS
-        keyframes = torch.cartesian_prod(
-            text + ends * per_frame * (self.geometry.pixel_frames(frames) - 1), rows, columns
-        )
+        if "ends" in inputs:
+            start, given = text, inputs["ends"][0] * per_frame * (self.geometry.pixel_frames(frames) - 1)
+        else:  # each reference takes one unit of time
+            start, given = text + inputs["keyframes"].shape[2], count(inputs["keyframes"].shape[2]).float()
+        keyframes = torch.cartesian_prod(text + given, rows, columns)
         sides = torch.cartesian_prod(
-            torch.stack([columns[0], columns[-1]]), rows.new_zeros(1), text + count(sound).float()
+            torch.stack([columns[0], columns[-1]]), rows.new_zeros(1), start + count(sound).float()
         )
-        video = torch.cartesian_prod(text + per_frame * starts, rows, columns)
+        video = torch.cartesian_prod(start + per_frame * starts, rows, columns)
         return torch.cat([functional.pad(count(text)[:, None].float(), (0, 2)), keyframes, sides.flip(1), video])
 
     def pretrained_weights(self) -> Weights:
@@ -244,6 +263,27 @@ class MiniMaxH3(DiffusersFamily):
             return LowRank(update.down, by_head.transpose(0, 1).flatten(0, 2))
 
         return {name: partial(stacked, read) if "qkv_proj" in name else read for name, read in updates.items()}
+
+    def in_order_of(self, format_name: str, updates: dict[str, Update]) -> dict[str, Update]:
+        def by_head(update: Update) -> Update:
+            if not isinstance(update, LowRank):  # which the format refuses
+                return update
+            stacked = update.up.unflatten(0, (3, self.network_config["num_attention_heads"], -1))
+            return LowRank(update.down, stacked.transpose(0, 1).flatten(0, 2))
+
+        fused = [name for name in updates if "qkv_proj" in name and format_name == "diffsynth"]
+        return updates | {name: by_head(updates[name]) for name in fused}
+
+    def fp32_in_original(self, weights: Weights) -> dict[str, Tensor]:
+        """ComfyUI reads the rotary frequencies from the file, where diffusers computes them."""
+        count, base = self.network_config["rope_freq_dim"], self.network_config["rope_theta"]
+        table = {TABLE: weights[TABLE].float()} if self._table_rows else {}
+        return table | {"rope.inv_freq": 1 / base ** (torch.arange(count) / count)}
+
+    def save_network(self, pipeline: Path, weights: Weights, dtype: torch.dtype) -> dict[str, Any]:
+        entry = super().save_network(pipeline, weights, dtype)["transformer"]
+        (pipeline / "transformer").rename(pipeline / self._folder)
+        return {self._folder: entry}
 
     def initial_weight(self, name: str, shape: tuple[int, ...], rng: np.random.Generator) -> Tensor:
         if name.endswith("adaln_proj.linear.bias"):

@@ -1,7 +1,7 @@
 """Converting to and from other tools' weights that fuse several of ours (such as qkv), or reorder one's rows."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.model.adapters.updates import Decomposed, Difference, LowRank, Replacement, Update
+from reeltrain.model.adapters.updates import Decomposed, Difference, Kronecker, LowRank, Replacement, Update, row_norms
 from reeltrain.model.weights.reading import Shapes, Weights
 
 
@@ -23,6 +23,8 @@ class Placement(NamedTuple):
     chunks: tuple[int, ...] = (0,)
     chunk_count: int = 1
     """The fused tensor's rows form this many equal chunks. The weight consists of `chunks`, in that order."""
+    apart_in_code: bool = False
+    """Whether the makers' own code, and the trainers built on it, keep this weight as a layer of its own."""
 
     def shape(self, own: Sequence[int]) -> tuple[int, ...]:
         return (own[0] // len(self.chunks) * self.chunk_count, *own[1:])
@@ -45,7 +47,7 @@ def fused_weights(weights: Weights, place: Place) -> Weights:
         parts[place(name).in_file].append(name)
 
     def read(names: list[str]) -> Tensor:
-        return torch.stack([place(name).embed(weights[name]) for name in names]).sum(0)
+        return _total(place(name).embed(weights[name]) for name in names)
 
     shapes = {fused: place(first).shape(weights.shapes[first]) for fused, (first, *_) in parts.items()}
     return Weights({fused: partial(read, names) for fused, names in parts.items()}, shapes)
@@ -63,34 +65,58 @@ def split_weights(stored: Weights, own: Shapes, place: Place) -> Weights:
     return stored.renamed(lambda name: None if name in used else name).overlaid(split)
 
 
-def can_be_fused(updates: Mapping[str, Update], place: Place) -> bool:
-    return all(
-        isinstance(update, LowRank | Difference) or place(name).chunk_count == 1 for name, update in updates.items()
-    )
+def fused_updates(updates: Mapping[str, Update], place: Place, base: Weights) -> dict[str, Update]:
+    """Returns exactly equal updates of the fused weights, by `in_file`. Only a DoRA reads the `base` weights.
+
+    LoRAs on q, k and v become one of three times the rank, and so do DoRAs. Kronecker products cannot be stacked, so
+    LoKrs become a LoRA of a higher rank, or the whole difference where that is smaller.
+    """
+    members = defaultdict(list)
+    for name in {**base.shapes, **updates}:
+        members[place(name).in_file].append(name)
+    return {
+        fused: _fused({name: updates.get(name) for name in members[fused]}, place, base)
+        for fused in dict.fromkeys(place(name).in_file for name in updates)
+    }
 
 
-def fused_updates(updates: Mapping[str, Update], place: Place) -> dict[str, Update]:
-    """Fuses updates as ComfyUI fuses their weights. LoRAs on q, k and v become one of three times the rank."""
-    if not can_be_fused(updates, place):
-        raise ReeltrainError(
-            "ComfyUI holds this model's q, k and v as one weight, and only plain LoRAs can be joined into one for it. "
-            "Use --format original, which merges the adapter into the model."
-        )
-    fused: dict[str, Update] = {}
-    groups = defaultdict(list)
-    for name, update in updates.items():
-        if (at := place(name)).chunk_count == 1:
-            fused[name] = update
-        else:
-            groups[at.in_comfyui].append((at, update))
-    for name, parts in groups.items():
-        plain = [LowRank(one.down, at.embed(one.up)) for at, one in parts if isinstance(one, LowRank)]
-        whole = [at.embed(one.values) for at, one in parts if isinstance(one, Difference)]
-        if whole:
-            fused[name] = Difference(torch.stack(whole + [one.product() for one in plain]).sum(0))
-        else:
-            fused[name] = LowRank(torch.cat([one.down for one in plain]), torch.cat([one.up for one in plain], dim=1))
-    return fused
+def _fused(group: Mapping[str, Update | None], place: Place, base: Weights) -> Update:
+    """`group` has the weights that make up one fused weight, with None for those that are not adapted."""
+    parts = {name: update for name, update in group.items() if update}
+    (name, first), at = next(iter(parts.items())), place(next(iter(parts)))
+    if at.chunk_count == 1:
+        return first
+    if len(group) == 1 and isinstance(first, Kronecker) and len(first.small) % at.chunk_count == 0:
+        return replace(first, small=at.embed(first.small))
+    by_rows = {name: part for name, part in parts.items() if isinstance(part, Decomposed) and part.axis == 0}
+    if by_rows.keys() == parts.keys():
+        directions = {name: by_rows[name].direction if name in by_rows else None for name in group}
+        norms = (place(name).embed(row_norms(_merged(group[name], base[name].float()))) for name in group)
+        signs = (place(name).embed((part.magnitude < 0).float()) for name, part in by_rows.items())
+        return Decomposed(_fused(directions, place, base), _total(norms) * (1 - 2 * _total(signs)))
+    plain = {name: low for name, part in parts.items() if (low := _low_rank(part))}
+    rows, columns, *_ = at.shape(base.shapes[name])
+    is_small = sum(len(low.down) for low in plain.values()) * (rows + columns) <= rows * columns
+    if plain.keys() == parts.keys() and (is_small or all(isinstance(part, LowRank) for part in parts.values())):
+        ups = [place(name).embed(low.up) for name, low in plain.items()]
+        return LowRank(torch.cat([low.down for low in plain.values()]), torch.cat(ups, dim=1))
+    return Difference(_total(place(name).embed(part.delta(base[name].float())) for name, part in parts.items()))
+
+
+def _merged(update: Update | None, weight: Tensor) -> Tensor:
+    return update.merged(weight) if update else weight
+
+
+def _low_rank(update: Update) -> LowRank | None:
+    match update:
+        case Kronecker(small, LowRank(down, up)):
+            identity = torch.eye(len(small), device=small.device)
+            return LowRank(torch.kron(small.contiguous(), down.flatten(1)), torch.kron(identity, up.contiguous()))
+    return update if isinstance(update, LowRank) else None
+
+
+def _total(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.stack(list(tensors)).sum(0)
 
 
 def fused_shapes(own: Shapes, place: Place) -> dict[str, tuple[int, ...]]:

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file, atomic_folder, write_json
-from reeltrain.families.denoiser import placement_in_denoiser
 from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras, start_file
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters import header
 from reeltrain.model.adapters.formats import FORMATS, to_tensors, usual_format
-from reeltrain.model.adapters.fusing import can_be_fused, fused_updates, fused_weights
+from reeltrain.model.adapters.fusing import fused_weights
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Difference, combined
 from reeltrain.model.names import TRANSFORMER
@@ -26,6 +25,7 @@ from reeltrain.model.weights.reading import Weights
 from reeltrain.model.weights.writing import write_tensors
 from reeltrain.recipe.trees import Tree
 from reeltrain.recipe.wiring import build_scheduler
+from reeltrain.results.export.fused import for_tool, is_fused
 from reeltrain.results.trained import TrainedModel, require_strength
 from reeltrain.runs.folder import EXPERTS, RunFolder
 
@@ -41,8 +41,10 @@ def write_lora(
     format_name: str | None = None,
     dtype: torch.dtype = torch.float32,
     strength: float = 1.0,
+    *,
+    fuse: bool = True,
 ) -> None:
-    """Writes the LoRAs as one file. The default format is the first of diffusers, comfyui and kohya that fits."""
+    """Writes the LoRAs as one file. The default format is diffusers' if that can hold them, else ComfyUI's."""
     if not model.has_lora:
         raise ReeltrainError(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
@@ -55,14 +57,14 @@ def write_lora(
 
     changes = model.changes(lambda: bare()[0], strength)
     updates = {name: combined(partial(base, name), parts) for name, parts in changes.items()}
+    family, chosen = model.family, format_name or usual_format(updates)
+    if not format_name and is_fused(chosen, family, updates) and not is_fused("kohya", family, updates):
+        chosen = "kohya"  # which keeps a LoKr as it is
+    updates, rename, in_tool = (
+        for_tool(chosen, family, updates, base) if fuse else (updates, family.original_name, base)
+    )
     full_rank = [name for name, u in updates.items() if isinstance(u, Difference) and u.values.ndim == 2]
-    chosen, rename, placement = format_name or usual_format(updates), model.family.original_name, model.family.placement
-    if chosen == "comfyui" and placement and (place := placement_in_denoiser(model.family)):
-        if format_name or can_be_fused(updates, place):
-            updates, rename = fused_updates(updates, place), lambda name: placement(name).in_comfyui
-        else:
-            chosen = "kohya"
-    tensors, metadata = to_tensors(updates, chosen, rename, base)
+    tensors, metadata = to_tensors(updates, chosen, rename, in_tool)
     if full_rank:
         logger.warning(
             "%d layers have no low-rank form, and are written as differences of their full size.", len(full_rank)
@@ -233,4 +235,5 @@ def _write_file(
     weights, place = transformer_weights(model, lora_strength), model.family.placement
     weights = fused_weights(weights, place) if place else weights.renamed(model.family.original_name)
     with atomic_file(out) as unfinished:
-        write_tensors(unfinished, {name: weights[name].to(dtype, copy=True) for name in weights}, file_metadata(model))
+        tensors = {name: weights[name].to(dtype, copy=True) for name in weights}
+        write_tensors(unfinished, tensors | model.family.fp32_in_original(weights), file_metadata(model))
