@@ -53,6 +53,8 @@ EXPECTED = {f"{FIRST}/{name}": in_the_later_form(name, run) for name, run in rea
 EXPECTED |= {f"{SECOND}/{name}": run for name, run in read(SECOND).items()}
 # These do not run on the oldest diffusers that `make test-floors` installs.
 NEED_LATER_DIFFUSERS = {f"{SECOND}/{name}" for name in ("ltx-2", "ltx-2-control", "minimax-h3", "easyanimate-v3")}
+# The oldest transformers does not read the image encoders that a later one saved.
+NEED_LATER_TRANSFORMERS = {f"{SECOND}/{name}" for name in ("hunyuan-video-1.5", "wan-image")}
 
 
 def placed(value, folder):
@@ -73,6 +75,8 @@ def places(name):
 def stored(run, releases):
     if run in NEED_LATER_DIFFUSERS:
         pytest.importorskip("diffusers", minversion="0.43")
+    if run in NEED_LATER_TRANSFORMERS:
+        pytest.importorskip("transformers", minversion="5.5")
     return releases / run
 
 
