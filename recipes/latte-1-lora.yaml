@@ -2,7 +2,7 @@
 model:
   name: maxin-cn/Latte-1
 data:
-  path: data/clips
+  path: path/to/clips
   frames: 16
   fps: 8
   resolution: 512

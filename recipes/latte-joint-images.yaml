@@ -3,9 +3,9 @@ model:
   name: latte-xl/2
   config: {num_classes: 101}
 data:
-  path: data/UCF-101 # a folder for each class
+  path: path/to/UCF-101 # a folder for each class
   more:
-    - path: data/UCF-101-stills # images, in the same class folders
+    - path: path/to/UCF-101-stills # images, in the same class folders
   flip: true
 conditioning:
   stills: {count: 8}

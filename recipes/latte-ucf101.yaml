@@ -4,7 +4,7 @@ model:
   vae: stabilityai/sd-vae-ft-mse
   config: {num_classes: 101}
 data:
-  path: data/UCF-101 # a folder for each class
+  path: path/to/UCF-101 # a folder for each class
   frames: 16
   stride: 3
   window: random

@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import reeltrain
-from tests.docs.pages import ROOT, blocks, commands
+from tests.docs.pages import blocks, commands
 from tests.families.easyanimate.models import save_v51
 from tests.families.latte.models import save_vae
 from tests.families.ltx2.models import save_ltx2
@@ -44,7 +44,6 @@ def stand_ins(wan, tmp_path_factory):
 def users_folder(wan, clips, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(clips, "clips")
-    shutil.copytree(ROOT / "recipes", "recipes")
     names = "first.png last.png mask.png scene.mp4 classes/a/0.mp4 classes/b/0.mp4 stills/a/0.png stills/b/0.png"
     for seed, name in enumerate([*names.split(), "depth/0.mp4"]):
         write_clip(tmp_path / name, None, seed=seed)

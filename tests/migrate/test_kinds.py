@@ -110,6 +110,16 @@ ABSENT = "absent"
             {"model.name": "alibaba-pai/Wan2.2-Fun-A14B-InP", "model.expert": "low", "model.vae": ABSENT},
             "ModelScope",
         ),
+        (
+            f"{IDS} 'iic/VACE-Wan2.1-1.3B-Preview:{SHARDS},iic/VACE-Wan2.1-1.3B-Preview:Wan2.1_VAE.pth' "
+            "--lora_base_model vace --lora_target_modules q --extra_inputs vace_video,vace_reference_image",
+            {
+                "model.name": "ali-vilab/VACE-Wan2.1-1.3B-Preview",
+                "model.vae": ABSENT,
+                "lora.targets": ["vace_blocks.*.q"],
+            },
+            "ModelScope",
+        ),
         (f"{IDS} 'PAI/Wan:{SHARDS}' --local_model_path models", {"model.name": "models/PAI/Wan"}, ""),
         (
             f"{IDS} 'a/Wan:high_noise_model/{SHARDS},a/Wan:low_noise_model/{SHARDS}' --lora_base_model dit2",

@@ -38,6 +38,7 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     from reeltrain.core.mistakes import fields_of, nearest_key
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
+    from reeltrain.recipe.shipped import shipped_recipe
     from reeltrain.recipe.trees import merge, nest
     from reeltrain.runs.folder import RunFolder
 
@@ -52,7 +53,8 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
         )
     if files and is_url(files[0]):
         raise ReeltrainError(f"Cannot use {files[0]}: {URL_REMEDY}.")
-    if files and data_may_be_first and Path(files[0]).suffix.lower() not in (".yaml", ".yml"):
+    is_recipe = files and (Path(files[0]).suffix.lower() in (".yaml", ".yml") or shipped_recipe(Path(files[0])))
+    if files and data_may_be_first and not is_recipe:
         if flags.get("data"):
             raise ReeltrainError(f"The data is named twice, as {files[0]} and by --data. Give one of the two.")
         flags["data"] = files.pop()
@@ -73,11 +75,12 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
 def _stored(path: Path) -> dict[str, Any]:
     """Reads a recipe file, or a run folder's, whose `out` becomes that folder."""
     from reeltrain.recipe.parsing import read_yaml
+    from reeltrain.recipe.shipped import find_recipe
     from reeltrain.runs.folder import RECIPE, RunFolder
 
     run = RunFolder(path.parent if path.name == RECIPE else path)
     if not run.is_run:
-        return read_yaml(path)
+        return read_yaml(find_recipe(path))
     if run.is_pair and not run.recipe.exists():  # older runs have only each network's recipe
         return run.pair_recipe(read_yaml(run.networks["high"].recipe))
     return read_yaml(run.recipe) | {"out": str(run.path)}

@@ -56,8 +56,10 @@ def plan(
     from reeltrain.planning.plan import UTILISATION, make_plan
     from reeltrain.planning.remedies import remedies
     from reeltrain.recipe.resolve import resolve
+    from reeltrain.recipe.shipped import drop_placeholders
     from reeltrain.recipe.wiring import kind_of_run
 
+    drop_placeholders(asked.data)
     recipe, family = resolve(asked)
     made = make_plan(recipe, family, find_target(recipe, device, count))
     found, is_known = remedies(made), made.host_memory < math.inf

@@ -63,7 +63,9 @@ def refusal(sign: str, what: str) -> str:
 
 
 _CONVERTED_MODEL = _words("wan|easyanimate")
-_CONTROL_MODEL = re.compile(r"(wan|easyanimate).*[-_](control|vace|animate|s2v|dancer)|wantodance|video-as-prompt")
+_CONTROL_MODEL = re.compile(
+    r"(wan|easyanimate).*[-_](control|vace|animate|s2v|dancer)|vace[-_]wan|wantodance|video-as-prompt"
+)
 _OTHER_MODEL = _words(
     r"cogvideox|hunyuan\w*|ltx|longcat|mochi|minimax|mova|flux|qwen-image|z-image|stable-diffusion|sdxl|kolors"
 )
@@ -77,8 +79,8 @@ def _model_part(name: str) -> str:
 
 def wan_control(name: str) -> str | None:
     """Returns `vace` or `control` if the name is that of a supported Wan control model."""
-    found = re.search(r"wan.*?[-_](vace|control)(?!.*camera)", _model_part(name))
-    return found[1] if found else None
+    found = re.search(r"wan.*?[-_](vace|control)(?!.*camera)|(vace)[-_]wan", _model_part(name))
+    return found[1] or found[2] if found else None
 
 
 def require_plain_model(name: str) -> None:

@@ -29,6 +29,7 @@ from reeltrain.recipe.sections import (
     TrainConfig,
     ValidationConfig,
 )
+from reeltrain.recipe.shipped import find_recipe
 from reeltrain.recipe.trees import Tree, merge
 
 VERSION = 1
@@ -62,8 +63,8 @@ class Recipe(Section):
 
     @classmethod
     def load(cls, file: str | Path | None = None, overrides: Iterable[str] = ()) -> Self:
-        """Read a YAML file, and apply `key=value` overrides in order."""
-        values = read_yaml(Path(file)) if file is not None else {}
+        """Read a YAML file or a shipped recipe, and apply `key=value` overrides in order."""
+        values = read_yaml(find_recipe(Path(file))) if file is not None else {}
         return cls.from_dict(merge(values, *map(parse_override, overrides)))
 
     @classmethod

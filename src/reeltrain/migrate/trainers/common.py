@@ -132,9 +132,11 @@ def names_in(text: str | None) -> list[str]:
 
 def hub_id(draft: Draft, name: str) -> str:
     """Maps a ModelScope id to the Hugging Face Hub's."""
-    if not re.fullmatch(r"PAI/[\w.-]+", name) or os.path.isdir(name):
+    if not re.fullmatch(r"(PAI/|iic/VACE)[\w.-]+", name) or os.path.isdir(name):
         return name
-    draft.note(f"ModelScope's {name} is {(on_hub := name.replace('PAI', 'alibaba-pai', 1))} on the Hugging Face Hub.")
+    owner, _, model = name.partition("/")
+    on_hub = f"{'alibaba-pai' if owner == 'PAI' else 'ali-vilab'}/{model}"
+    draft.note(f"ModelScope's {name} is {on_hub} on the Hugging Face Hub.")
     return on_hub
 
 
