@@ -50,7 +50,7 @@ def with_delta(base, delta, *where):
 
 
 def test_our_file_goes_on_the_expert_in_its_header_whatever_its_name(base, pair, experts, tmp_path):
-    for file, expert in (("final/low_noise.safetensors", "low"), ("high/loras/step-2.safetensors", "high")):
+    for file, expert in (("final/low_noise.safetensors", "low"), ("high/loras/step-2_high_noise.safetensors", "high")):
         header = header_of(pair / file)
         assert (header["reeltrain.expert"], header["reeltrain.trigger"]) == (expert, "ohwx")
     renamed = shutil.copy(pair / "final/low_noise.safetensors", tmp_path / "high_noise.safetensors")

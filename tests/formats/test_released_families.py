@@ -107,6 +107,8 @@ def test_the_command_that_started_a_run_resumes_it(stored, expected, tmp_path, c
 @pytest.mark.parametrize("run", [run for run in EXPECTED if run.startswith(SECOND) and run != f"{SECOND}/experts"])
 def test_the_same_keys_give_the_same_run(expected, tmp_path, command):
     """The two runs of experts have the same losses, and the one with fewer turns stands for both."""
+    if expected["places"][0].endswith("wan-fun-control"):
+        expected = expected | {"given": [*expected["given"], "conditioning.references.later_frame=null"]}
     code, _, errors = command("train", "--out", tmp_path, *expected["places"], *expected["given"], "train.steps=4")
     assert code == 0, errors
     for part, losses in expected["losses"].items():

@@ -16,6 +16,7 @@ from tests.families.latte.cases import CASES as LATTE
 from tests.families.opensora.cases import CASES as OPEN_SORA
 from tests.support.clips import write_clip, write_mixed_clips
 from tests.support.detectors import save_dino
+from tests.support.loras import speed_up
 from tests.support.models import save_wan, save_wan_i2v
 from tests.support.ranks import assert_agree, train_all
 from tests.support.runs import settings, stored
@@ -57,8 +58,9 @@ def recipe(wan, tmp_path_factory):
     write_clip(clips / "5.mp4", "a cat", size=(48, 48), seed=5)  # 27 tokens, which no rank count divides
     three_heads = save_wan(folder / "three-heads", transformer={"num_attention_heads": 3})
     stills = ["lora.rank=0", "conditioning.stills.source=clip", "conditioning.stills.count=1"]
+    fast = speed_up(folder / "fast.safetensors")
     subjects = {
-        "lora": [f"model.name={wan}", "lora.rank=3", *WATCHED],
+        "lora": [f"model.name={wan}", "lora.rank=3", *WATCHED, f"validation.loras={fast}:0.2"],
         "full": [f"model.name={three_heads}", "lora.rank=0", *WATCHED],
         "conditioned": [
             f"model.name={wan}",

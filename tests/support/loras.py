@@ -26,6 +26,22 @@ def plain_lora(file, stem="diffusion_model.blocks.0.self_attn.q", *, rank=2, see
     return up @ down
 
 
+def speed_up(file, seed=0):
+    """Has every kind of key that LightX2V's files have, on layers with and without the run's adapter."""
+    sizes = {
+        "blocks.0.self_attn.q.diff_b": (24,),
+        "blocks.1.self_attn.norm_k.diff": (24,),
+        "blocks.1.diff_m": (1, 6, 24),
+        "blocks.1.ffn.0.diff": (40, 24),
+        "patch_embedding.diff": (24, 16, 1, 2, 2),
+        "head.head.lora_down.weight": (2, 24),
+        "head.head.lora_up.weight": (64, 2),
+    }
+    more = {f"diffusion_model.{key}": random(*size, seed=seed + n) for n, (key, size) in enumerate(sizes.items())}
+    plain_lora(file, seed=seed, more=more)
+    return file
+
+
 def header_of(file):
     with safe_open(file, "pt") as opened:
         return opened.metadata()

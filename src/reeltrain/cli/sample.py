@@ -77,7 +77,12 @@ def sample(
         str | None, Option(metavar="all|STEP,STEP", help="Make a grid, with a row for each of the run's saves.")
     ] = None,
     strengths: Annotated[
-        str | None, Option(metavar="X,Y", help="Make a grid, with a column for each LoRA strength: 0,0.5,1.")
+        str | None,
+        Option(
+            metavar="X,Y",
+            help="Make a grid, with a column for each strength (0,0.5,1) of the run's LoRA, or else of the first "
+            "--lora that has no :STRENGTH.",
+        ),
     ] = None,
     ema: EmaOption = None,
 ) -> None:
@@ -161,6 +166,9 @@ def export(
             "cannot hold), and `model` otherwise.",
         ),
     ] = None,
+    step: Annotated[
+        int | None, Option(help="The run's save to export. A LoRA's checkpoint may have been pruned since.")
+    ] = None,
     lora: LoraOption = None,
     lora_strength: Annotated[float, Option(help="Scales every LoRA.")] = 1.0,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The number format of the file.")] = "fp32",
@@ -172,5 +180,5 @@ def export(
     from reeltrain.results.trained import TrainedModel
 
     changes = read_overrides(overrides or (), "export")
-    model = TrainedModel.open(source, ema=ema, lora=lora, overrides=changes)
+    model = TrainedModel.open(source, ema=ema, lora=lora, overrides=changes, step=step)
     print(*export_model(model, out, format_name, precision, lora_strength), sep="\n")

@@ -127,6 +127,9 @@ class ReferencesConfig(Section):
     """Where the references lie in time and space, as the rotary positions see them."""
     dropout: MayChange[Share] = 0.1
     """How often all references are dropped, which is what their guidance steers away from."""
+    later_frame: Share | None = None
+    """Fun control gives a clip that has no reference one of its own frames: a later one this often, and else the
+    first. Null gives it none."""
     count_weights: list[NonNegative] | None = None
     """How often 0, 1, 2... views of an identity are kept, in proportion. Null keeps all."""
     patch_mask: Share = 0.0

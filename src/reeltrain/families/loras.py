@@ -1,17 +1,21 @@
 """The LoRAs that a user names: which files they are, and which of a model's experts each goes on."""
 
+import json
 import logging
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of, file_digest, read_json
+from reeltrain.core.mistakes import validated
 from reeltrain.families.family import Family
 from reeltrain.families.source import NOTES_FILE
 from reeltrain.model.adapters.config import AppliedLora
+from reeltrain.model.adapters.header import FROZEN_KEY
 from reeltrain.model.adapters.reading import LoraFile
-from reeltrain.runs.folder import EXPERTS
+from reeltrain.runs.folder import EXPERTS, RunFolder
 from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
@@ -107,7 +111,34 @@ def start_file(path: Path, family: Family) -> Path:
         )
     file = next(file for file, expert in found if len(found) == 1 or expert == family.expert)
     run = RunRef(path).run
-    return run.unfused / file.name if run and (run.unfused / file.name).is_file() else file
+    return run.trainable(file) if run else file
+
+
+def loras_under(path: Path) -> list[AppliedLora]:
+    """Returns the `model.loras` of the run or `final/` folder that the LoRA at `path` is, or lies in."""
+    file = next((file for file, _ in find_loras(path) if FROZEN_KEY in LoraFile(file).header), None)
+    if file is None:
+        return []
+    if (notes := file.with_name(NOTES_FILE)).is_file():
+        model = read_json(notes).get("base", {})
+    else:
+        run = RunFolder(file.absolute().parent.parent)
+        model = (
+            run.read_recipe().get("model", {})
+            if run.exists and file.absolute().parent in (run.loras, run.unfused)
+            else {}
+        )
+    return [validated(AppliedLora, entry, "model.loras.") for entry in model.get("loras", ())]
+
+
+def warn_of_lost_base(file: LoraFile, present: Iterable[AppliedLora]) -> None:
+    """Warns if the frozen LoRAs that a file was trained on are not among those `present`."""
+    names = {json.dumps(lora.file.name) for lora in present if lora.file != file.path}
+    frozen = file.header.get(FROZEN_KEY, "")  # a JSON list of NAME:STRENGTH
+    if not {f'"{name}"' for name in re.findall(r'"([^"]*):[^":]*"', frozen)} <= names:
+        logger.warning(
+            "%s was trained on top of %s. Give those as model.loras to get the same model.", file.path, frozen
+        )
 
 
 def expert_to_continue(path: Path, family: Family) -> str | None:

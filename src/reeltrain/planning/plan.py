@@ -122,8 +122,7 @@ class Plan:
 
     @property
     def validates(self) -> bool:
-        validation = self.recipe.validation
-        return bool(validation.prompts != [] or validation.items or validation.held_out)
+        return self.recipe.validation.has_previews
 
     @property
     def encoding(self) -> VaeMemory:

@@ -18,7 +18,8 @@ _OLD_DEFAULTS = {
     "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False},
     "sampling": {"sigmas": None},
     "objective": {"still_shift": None},
-    "conditioning": {"text": {"still_template": False}},
+    # A stored null keeps a conditioning off.
+    "conditioning": {"text": {"still_template": False}, "references": {"later_frame": None}},
 }
 
 

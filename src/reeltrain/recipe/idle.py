@@ -28,6 +28,7 @@ _MODEL_KEYS = (
     "sampling.stg_blocks",
     "conditioning.control_video.strength",
     "conditioning.text.still_template",
+    "conditioning.references.later_frame",
 )
 
 
@@ -202,6 +203,11 @@ def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[s
             "optimizer.clip_decay_steps",
             not optimizer.is_changed("clip_initial_ratio", "clip_damp_spikes"),
             ": it needs optimizer.clip_initial_ratio or clip_damp_spikes.",
+        ),
+        (
+            "validation.loras validation.guidance validation.scheduler validation.sigmas",
+            not recipe.validation.has_previews,
+            ": validation.prompts is [], so there are no previews.",
         ),
         ("optimizer.clip_start_step", optimizer.clip_start_step >= last, f": {ends}."),
         ("ema.start_step", recipe.ema.start_step >= last, f": {ends}."),

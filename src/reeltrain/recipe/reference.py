@@ -57,12 +57,12 @@ def json_schema() -> dict[str, Any]:
         for key in section["properties"].values():
             if key.get("items", {}).get("type") == "string":
                 key["anyOf"] = [{"type": key.pop("type"), "items": key["items"]}, key.pop("items")]
-    for name in ("Prompt", "ShotPrompt", "AppliedLora"):
+    for name in ("Preview", "ShotPrompt", "AppliedLora"):
         sections[name]["type"] = ["object", "string"]
-    sections["ValidationConfig"]["properties"]["prompts"]["anyOf"].append({"$ref": "#/$defs/Prompt"})
+    sections["ValidationConfig"]["properties"]["prompts"]["anyOf"].append({"$ref": "#/$defs/Preview"})
     sections["ValidationConfig"]["properties"]["score"]["anyOf"].append({"type": "boolean"})
-    loras = sections["ModelConfig"]["properties"]["loras"]
-    loras["anyOf"] = [{"type": loras.pop("type"), "items": loras["items"]}, loras.pop("items")]
+    for loras in (sections[name]["properties"]["loras"] for name in ("ModelConfig", "ValidationConfig")):
+        loras["anyOf"] = [{"type": loras.pop("type"), "items": loras["items"]}, loras.pop("items")]
     return {"$schema": "https://json-schema.org/draft/2020-12/schema", **schema}
 
 

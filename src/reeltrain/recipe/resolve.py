@@ -9,7 +9,7 @@ from reeltrain.data.prepared import read_prepared
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
 from reeltrain.families.family import Family
-from reeltrain.families.loras import expert_to_continue, place_loras, start_file
+from reeltrain.families.loras import expert_to_continue, loras_under, place_loras, start_file
 from reeltrain.families.registry import open_family
 from reeltrain.methods.config import PreservationConfig
 from reeltrain.model.adapters.reading import LoraFile
@@ -52,6 +52,10 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         model.model_fields_set.discard("expert")
     elif "expert" in settled.get("model", {}):  # the name of a file may have chosen it
         model.expert = model.expert or settled["model"]["expert"]
+    if start and "loras" not in given.get("model", {}):  # the frozen LoRAs that it was trained on come along
+        model.loras = (
+            loras_under(start) if is_new and RunRef(start).exists else settled.get("model", {}).get("loras", [])
+        )
     family = open_family(model, conditions)
     if is_new and start and RunRef(start).exists and (expert := expert_to_continue(start, family)) != model.expert:
         model.expert = expert  # type: ignore[assignment]

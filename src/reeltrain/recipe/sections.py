@@ -21,6 +21,7 @@ from reeltrain.core.section import (
     as_list,
 )
 from reeltrain.data.config import Frames, Side
+from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 
 _STAGE_KEYS = (
@@ -85,6 +86,24 @@ class Prompt(_FromText):
     @property
     def title(self) -> str:
         return " / ".join(shot.prompt for shot in self.shots) or self.prompt or self.label or ""
+
+
+class Preview(Prompt):
+    """One video that validation makes. A plain string is short for `{prompt: ...}`."""
+
+    frames: Annotated[Count, Field(le=100_000)] | None = None
+    """The length, in place of `sampling.frames`; 1 makes a still."""
+    height: Side | None = None
+    """The height, in place of `sampling.height`."""
+    width: Side | None = None
+    """The width, in place of `sampling.width`."""
+    seed: Annotated[Natural, Field(lt=2**63)] | None = None
+    """The seed, in place of the one that follows from `validation.seed`."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_prompt(cls, value: Any) -> Any:
+        return dict(value) if isinstance(value, Prompt) else value
 
 
 class TrainConfig(Section):
@@ -231,8 +250,10 @@ class SamplingConfig(Section):
 
 
 def with_schedule(keys: Tree) -> Tree:
-    """Returns `keys` with what their `sampling.sigmas` or `sampling.shift` imply, so that both replace a default."""
+    """Returns `keys` with what their sigmas or `sampling.shift` imply, so that both replace a default."""
     sampling = keys.get("sampling", {})
+    if keys.get("validation", {}).get("sigmas"):
+        keys = merge({"validation": {"steps": None}}, keys)
     if sigmas := sampling.get("sigmas"):
         steps = len(SamplingConfig(sigmas=sigmas).sigmas or ())
         return merge({"sampling": {"steps": steps, "shift": None}, "validation": {"steps": None}}, keys)
@@ -265,7 +286,7 @@ class ScoreConfig(Section):
 class ValidationConfig(Section):
     """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
-    prompts: MayChange[Annotated[list[Prompt] | None, BeforeValidator(_as_prompts)]] = None
+    prompts: MayChange[Annotated[list[Preview] | None, BeforeValidator(_as_prompts)]] = None
     """The prompts to sample; `[]` is none. If no items are named either, the default is the first item's caption, or
     all its conditions."""
     items: MayChange[Texts] = Field(default=[])
@@ -277,13 +298,31 @@ class ValidationConfig(Section):
     every_epochs: MayChange[Count | None] = None
     """Epochs between validations, in addition to `every`."""
     steps: MayChange[DenoisingSteps | None] = 20
-    """Denoising steps; null takes `sampling.steps`."""
+    """Denoising steps; null takes `sampling.steps`. Where there are sigmas, the default is their number."""
+    loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
+    """LoRAs for the previews alone, such as a [speed-up LoRA](sampling.md#previews-in-four-steps), written as in
+    `model.loras`. Training, the held-out loss, scores and exports never have them."""
+    guidance: MayChange[NonNegative | tuple[NonNegative, NonNegative] | None] = None
+    """The previews' CFG scale, in place of `sampling.guidance`. 1 turns off every kind of guidance."""
+    scheduler: MayChange[Scheduler | None] = None
+    """The previews' scheduler, in place of `sampling.scheduler`."""
+    sigmas: MayChange[Sigmas | None] = None
+    """The previews' noise levels, in place of `sampling.sigmas` or `sampling.shift`."""
     seed: MayChange[Natural] = 0
     """The first prompt's seed; each next one gets one more. They stay the same throughout the run."""
     score: MayChange[ScoreConfig | None] = None
     """Measure KVD and FVD too. `true` turns it on with its defaults."""
     best: MayChange[Literal["loss", "kvd", "fvd"]] = "loss"
     """The metric that picks `RUN/best`, by its lowest value: the held-out loss, or one of `validation.score`."""
+
+    @property
+    def has_previews(self) -> bool:
+        return bool(self.prompts != [] or self.items or self.held_out)
+
+    @property
+    def scored_steps(self) -> int | None:
+        """A score's `steps`. Those of a few-step preview would not do without its LoRAs and sampler."""
+        return None if self.loras or self.scheduler or self.sigmas else self.steps
 
     @model_validator(mode="before")
     @classmethod

@@ -18,10 +18,17 @@ from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
 from reeltrain.families.family import Family
-from reeltrain.families.loras import LORA_FILE, applies_to, digest_of_loras, expert_file, frozen_loras, place_loras
+from reeltrain.families.loras import (
+    LORA_FILE,
+    applies_to,
+    digest_of_loras,
+    expert_file,
+    frozen_loras,
+    place_loras,
+    warn_of_lost_base,
+)
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
-from reeltrain.model.adapters.header import FROZEN_KEY
 from reeltrain.model.adapters.kinds import adapted_layers, learned_update
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, joined
@@ -53,6 +60,10 @@ class TrainedModel:
     """The other expert, unless it is the released one. If both were trained, the low-noise one."""
     added: tuple[AppliedLora, ...] = ()
     """The LoRAs of `--lora` that go on this network."""
+    beside: tuple[AppliedLora, ...] = ()
+    """Those of `added` that are not under study, such as a speed-up LoRA."""
+    is_study: bool = False
+    """Whether a strength leaves the LoRAs in `beside` alone, as in a grid."""
     base_digest: str | None = None
     """Hash of the base weights."""
     trained_digest: str | None = None
@@ -92,9 +103,18 @@ class TrainedModel:
 
     @classmethod
     def open(
-        cls, name: str | Path, *, ema: bool | None = None, lora: Loras = None, overrides: Tree | None = None
+        cls,
+        name: str | Path,
+        *,
+        ema: bool | None = None,
+        lora: Loras = None,
+        overrides: Tree | None = None,
+        step: int | None = None,
     ) -> "TrainedModel":
         ref, overrides = RunRef(Path(name).expanduser()), overrides or {}
+        if step is not None:
+            ref.saved_steps([step], ema, "--step")
+            return cls.open(name, ema=ema, lora=lora, overrides=overrides).at_step(RunFolder(ref.path), step, ema)
         if lora:
             chosen = overrides.get("model", {}).get("expert")
             return cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
@@ -134,21 +154,47 @@ class TrainedModel:
         if chosen_expert and self.other:
             raise ReeltrainError("model.expert cannot be set for a pair. Write the LoRA as FILE:high or FILE:low.")
         asked = [validated(AppliedLora, entry, "--lora.") for entry in entries]
-        placed = place_loras(asked, self.family, chosen_expert, "--lora")
+        groups = [place_loras([lora], self.family, chosen_expert, "--lora") for lora in asked]
+        placed = [lora for group in groups for lora in group]
+        studied = [] if any(part.has_lora for part in self.networks) else _under_study(asked, groups)
         files = [LoraFile(lora.file) for lora in placed]
-        present = {lora.file.name for lora in (*placed, *self.recipe.model.loras)}
         for lora, file in zip(placed, files, strict=True):
-            _log_lora(lora, file, present)
+            _log_lora(lora, file)
+            # A DoRA rescales the weight that it is merged into, so the others must be in that weight already.
+            is_dora = file.implied_settings()["kind"] == "dora"
+            warn_of_lost_base(file, [*self.recipe.model.loras, *(() if is_dora else placed)])
         with_text = isinstance(self.family.text_encoder, PretrainedText) and any(f.adapts_text_encoder for f in files)
 
         def adapted(part: TrainedModel) -> TrainedModel:
             recipe = part.recipe.model_copy(deep=True)
             recipe.lora.text_encoder |= with_text
-            return replace(part, recipe=recipe, added=tuple(lora for lora in placed if applies_to(lora, part.family)))
+            added = tuple(lora for lora in placed if applies_to(lora, part.family))
+            return replace(
+                part, recipe=recipe, added=added, beside=tuple(each for each in added if each not in studied)
+            )
 
         needs_other = with_text or any(lora.expert != self.family.expert for lora in placed)
         other = self.other or (self.stock_expert() if needs_other else None)
         return replace(adapted(self), other=other and adapted(other))
+
+    def as_study(self) -> "TrainedModel":
+        """Returns the model in which a strength scales only the LoRA under study."""
+        return replace(self, is_study=bool(self.beside), other=self.other and self.other.as_study())
+
+    def at_step(self, run: RunFolder, step: int, ema: bool | None) -> "TrainedModel":
+        """Returns this model of `run` at one of `RunRef.saved_steps`. A LoRA needs only its file in `loras/`."""
+
+        def at(part: TrainedModel, folder: RunFolder) -> TrainedModel:
+            if ema is None and (file := folder.lora_file(step)).exists():
+                lora = part.recipe.lora.model_copy(update={"init_from": folder.trainable(file)})
+                recipe = part.recipe.model_copy(update={"lora": lora})
+                return replace(part, recipe=recipe, weights=None, step=step, trained_digest=None)
+            checkpoint = Checkpoint.open(folder.checkpoint_path(step))
+            checkpoint.verify("weights", "ema")
+            return replace(part, weights=checkpoint.trained(ema), step=step, trained_digest=checkpoint.digest(ema))
+
+        own, *other = map(at, self.networks, run.networks.values())
+        return replace(own, other=other[0]) if other else own
 
     def stock_expert(self) -> "TrainedModel | None":
         """Returns the released other expert, with its entries of `model.loras`."""
@@ -173,13 +219,14 @@ class TrainedModel:
 
     def changes(self, denoiser: Callable[[], Denoiser], strength: float) -> Changes:
         """Returns the updates of the trained LoRA and the added ones. `denoiser` is called only for files."""
-        lora, own, files = self.recipe.lora, {}, list(self.added)
+        lora, own, fixed = self.recipe.lora, {}, self.beside if self.is_study else ()
+        files = [(each, 1.0 if each in fixed else strength) for each in self.added]
         if lora.rank and self.weights:
             for layer in adapted_layers(self.weights):
                 own[f"{layer}.weight"] = [Change(partial(learned_update, self.weights, layer, lora), strength)]
         elif lora.init_from:
-            files.insert(0, AppliedLora(file=lora.init_from))
-        return joined([own, denoiser().read_changes(files, strength) if files else {}])
+            files.insert(0, (AppliedLora(file=lora.init_from), strength))
+        return joined([own, *(denoiser().read_changes([each], scale) for each, scale in files)])
 
     def merged(self, strength: float = 1.0, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:
         """Returns the meta denoiser, and weights with every LoRA merged in lazily."""
@@ -197,16 +244,21 @@ class TrainedModel:
         return denoiser
 
 
-def _log_lora(lora: AppliedLora, file: LoraFile, present: set[str]) -> None:
+def _under_study(asked: Sequence[AppliedLora], placed: Sequence[list[AppliedLora]]) -> list[AppliedLora]:
+    """Returns the first LoRA that has no strength written, or else the first. The next may be its pair's other half."""
+    first = next((n for n, lora in enumerate(asked) if "strength" not in lora.model_fields_set), 0)
+    two = [lora for group in placed[first : first + 2] for lora in group]
+    is_pair = sorted(str(lora.expert) for lora in two) == sorted(EXPERTS)
+    is_alike = len({"strength" in lora.model_fields_set for lora in asked[first : first + 2]}) == 1
+    return two if is_pair and is_alike else placed[first]
+
+
+def _log_lora(lora: AppliedLora, file: LoraFile) -> None:
     if lora.expert:
         where = "both experts" if lora.expert == "both" else f"the {lora.expert}-noise expert"
         logger.info("%s goes on %s.", lora.file, where)
     if file.trigger:
         logger.info("The trigger word of %s is: %s", lora.file, file.trigger)
-    if (frozen := file.header.get(FROZEN_KEY)) and not any(name in frozen for name in present - {lora.file.name}):
-        logger.warning(
-            "%s was trained on top of %s. Give those as model.loras to get the same model.", lora.file, frozen
-        )
 
 
 def _loras_in(folder: Path) -> list[Tree]:

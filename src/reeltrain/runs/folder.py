@@ -1,6 +1,7 @@
 """The layout of a run folder, its lock and its checkpoints. A pair is a folder with a run for each expert."""
 
 import logging
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -38,6 +39,7 @@ VERSION = 1
 RECIPE = "recipe.yaml"
 EXPERTS = ("high", "low")
 _CHECKPOINT_NAME = re.compile(r"step-(\d{8,})")
+_LORA_NAME = re.compile(r"step-(\d+)(?:_(?:high|low)_noise)?")
 
 
 class Best(NamedTuple):
@@ -233,11 +235,20 @@ class RunFolder:
         return self.logs / f"rank-{rank}.log"
 
     def lora_file(self, step: int) -> Path:
-        return self.loras / f"step-{step}.safetensors"
+        """In a pair, the name has the expert, so that both fit in one folder. Earlier releases left it out."""
+        plain = self.loras / f"step-{step}.safetensors"
+        folder = Path(os.path.abspath(self.path))
+        if plain.exists() or folder.name not in EXPERTS or not RunFolder(folder.parent).is_pair:
+            return plain
+        return plain.with_stem(f"{plain.stem}_{folder.name}_noise")
+
+    def trainable(self, file: Path) -> Path:
+        """Returns the form of a saved LoRA that an adapter of the run's kind can take."""
+        return self.unfused / file.name if (self.unfused / file.name).is_file() else file
 
     def lora_files(self) -> dict[int, Path]:
-        names = ((file.stem.removeprefix("step-"), file) for file in self.loras.glob("step-*.safetensors"))
-        return {int(step): file for step, file in names if step.isdecimal()}
+        names = ((_LORA_NAME.fullmatch(file.stem), file) for file in self.loras.glob("step-*.safetensors"))
+        return {int(name[1]): file for name, file in names if name}
 
     def saves(self, *, with_loras: bool = True) -> list[int]:
         """Returns the steps at which every network has a checkpoint or a LoRA file."""

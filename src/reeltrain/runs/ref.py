@@ -1,6 +1,7 @@
 """Resolves a user's path to a run, a pair, `RUN/best` or a checkpoint."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -71,6 +72,18 @@ class RunRef:
             steps = ", ".join(f"step-{step:08d}" for step in RunFolder(path.parent.parent).steps()) or "none"
             raise ReeltrainError(f"{path} is not a complete checkpoint. That run has: {steps}.")
         return RunFolder(path).newest(*groups)
+
+    def saved_steps(self, asked: Sequence[int], ema: bool | None, flag: str) -> Sequence[int]:
+        """Returns the `asked` steps, or all, of which the run has a checkpoint or a file in `loras/`."""
+        if not (run := RunFolder(self.path)).is_run:
+            raise ReeltrainError(f"{flag} needs a run's folder, and {self.path} is not one. Name the run itself.")
+        # LoRA files hold the default weights, so a choice of EMA or raw ones needs a checkpoint.
+        saved = run.saves(with_loras=ema is None)
+        if not saved or not set(asked) <= set(saved):
+            more = " Without --ema or --no-ema, those in loras/ count too." * (saved != run.saves())
+            steps = ", ".join(map(str, saved)) or "none"
+            raise ReeltrainError(f"{flag}: {self.path} has only these steps: {steps}.{more}")
+        return asked or saved
 
     def saved_loras(self) -> list[tuple[Path, str | None]]:
         """Returns the LoRA file of the named step, or the newest. A pair has two."""

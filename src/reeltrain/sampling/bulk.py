@@ -123,7 +123,10 @@ def scored_sample(number: int, request: Request) -> Sample:
     asked |= {"settings": recipe.sampling.model_dump(mode="json", exclude=newer), "seed": request.seed}
     given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
     given += example.paired.values() if recipe.conditioning.control_video else ()
-    identity = digest_of(asked, [each and each.key for each in given], recipe.conditioning.model_dump(mode="json"))
+    text = recipe.conditioning.text
+    added = {"references": {"later_frame"}, "text": set() if text and text.still_template else {"still_template"}}
+    conditioning = recipe.conditioning.model_dump(mode="json", exclude=added)
+    identity = digest_of(asked, [each and each.key for each in given], conditioning)
     return Sample(
         request, {"file_name": f"{number:05d}-seed{request.seed}.mp4", **describe(request, {}), "id": identity}
     )

@@ -122,6 +122,7 @@ def describe_model(trained: TrainedModel, source: str, ema: bool | None) -> Row:
                 part.trained_digest or (file_digest(start) if start and start.is_file() else None),
                 digest_of_loras([*frozen_loras(part.family), *part.added]),
                 recipe.model.model_dump(mode="json", exclude=where, exclude_defaults=True),
+                *([digest_of_loras(part.beside)] if part.is_study else []),
             ]
         )
     loras = list(dict.fromkeys(str(lora) for part in trained.networks for lora in part.added))

@@ -1,8 +1,8 @@
 """A run's checkpoints by LoRA strengths: a folder of videos for each cell, and each prompt's cells in one video."""
 
+import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +14,14 @@ from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.data.media.write import write_video
 from reeltrain.parallel.world import World
 from reeltrain.results.trained import TrainedModel
-from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.ref import RunRef
 from reeltrain.sampling.bulk import Target, list_samples, require_bounded
 from reeltrain.sampling.folder import PLAN
 from reeltrain.sampling.pipeline import request_maker
 from reeltrain.sampling.prompts import Entry
+
+logger = logging.getLogger(__name__)
 
 MOST_CELLS = 100
 _LARGEST_PICTURE = (2160, 3840)
@@ -54,6 +56,10 @@ def plan_grid(
         own := next((entry for entry in entries if entry.keywords.get("lora_strength") is not None), None)
     ):
         raise ReeltrainError(f"{own.where}A LoRA strength is given, and so is --strengths. Keep one of the two.")
+    if strengths:
+        trained, steps = trained.as_study(), [model.as_study() for model in steps]
+        if fixed := dict.fromkeys(str(lora) for part in trained.networks for lora in part.beside):
+            logger.info("--strengths scales the LoRA under study, and not %s.", " or ".join(fixed))
     maker = request_maker(trained)
     columns = {
         f"strength {strength:g}": [Entry(where, keywords | {"lora_strength": strength}) for where, keywords in entries]
@@ -70,28 +76,10 @@ def plan_grid(
 
 def at_steps(trained: TrainedModel, run: Path, asked: Sequence[int] | None, ema: bool | None) -> list[TrainedModel]:
     """Returns the run's model at the `asked` steps, or at all. The models share their encoders."""
-    if not RunFolder(run).is_run:
-        raise ReeltrainError(f"--checkpoints needs a run's folder, and {run} is not one. Name the run itself.")
-    # LoRA files hold the default weights, so a choice of EMA or raw ones needs a checkpoint.
-    folders, saved = RunFolder(run).networks.values(), RunFolder(run).saves(with_loras=ema is None)
-    if not saved or (asked and not set(asked) <= set(saved)):
-        raise ReeltrainError(f"--checkpoints: {run} has only these steps: {', '.join(map(str, saved)) or 'none'}.")
-    if len(asked or saved) > MOST_CELLS:
+    steps = RunRef(run).saved_steps(asked or (), ema, "--checkpoints")
+    if len(steps) > MOST_CELLS:
         raise ReeltrainError(f"--checkpoints: a grid has at most {MOST_CELLS} cells. Name steps, such as 250,500.")
-
-    def at(part: TrainedModel, folder: RunFolder, step: int) -> TrainedModel:
-        if ema is None and (file := folder.lora_file(step)).exists():
-            recipe = part.recipe.model_copy(update={"lora": part.recipe.lora.model_copy(update={"init_from": file})})
-            return replace(part, recipe=recipe, weights=None, step=step, trained_digest=None)
-        checkpoint = Checkpoint.open(folder.checkpoint_path(step))
-        checkpoint.verify("weights", "ema")
-        return replace(part, weights=checkpoint.trained(ema), step=step, trained_digest=checkpoint.digest(ema))
-
-    models = []
-    for step in asked or saved:
-        own, *other = (at(part, folder, step) for part, folder in zip(trained.networks, folders, strict=False))
-        models.append(replace(own, other=other[0]) if other else own)
-    return models
+    return [trained.at_step(RunFolder(run), step, ema) for step in steps]
 
 
 def write_grids(grid: Grid, files: Sequence[Sequence[Path]], out: Path, world: World) -> None:

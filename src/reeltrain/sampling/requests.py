@@ -14,7 +14,7 @@ from reeltrain.families.family import Family
 from reeltrain.families.registry import models_that_take
 from reeltrain.recipe.checks import check_against_family
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Prompt
+from reeltrain.recipe.sections import Prompt, with_schedule
 from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import build_scheduler, conditionings
 from reeltrain.results.trained import require_strength
@@ -73,7 +73,8 @@ class RequestMaker:
         self.inputs = {name for each in self._conditionings for name in each.request_inputs}
         """The inputs that the model's conditionings read."""
         self.inputs |= {"control" for each in self._conditionings if "control" in each.reads_paired}
-        self._with_settings = lru_cache(maxsize=64, typed=True)(self._with_settings_uncached)
+        self.with_settings = lru_cache(maxsize=64, typed=True)(self._with_settings_uncached)
+        """Returns the maker with these conditionings turned on, and these keys of `sampling`."""
 
     def of_keywords(self, keywords: Mapping[str, Any]) -> Request:
         """A keyword of `sample` that is None counts as left out."""
@@ -90,7 +91,7 @@ class RequestMaker:
         # Some models take an image or a control video whether or not the recipe trains with one.
         has_image = prompt.image or (prompt.last_image and "last_image" not in self.inputs)
         needed = {"first_frame": has_image, "control_video": prompt.control}
-        maker = self._with_settings(
+        maker = self.with_settings(
             *(key for key in needed if needed[key] and key in self.family.conditions), **settings
         )
         seed, strength = given.get("seed", 0), given.get("lora_strength", 1.0)
@@ -134,7 +135,7 @@ class RequestMaker:
 
     def _with_settings_uncached(self, *turned_on: str, **sampling: Any) -> "RequestMaker":
         changes = {"sampling": sampling, "validation": {"prompts": []}, "conditioning": {key: {} for key in turned_on}}
-        recipe = Recipe.from_dict(merge(self.recipe.to_dict(), changes))
+        recipe = Recipe.from_dict(merge(self.recipe.to_dict(), with_schedule(changes)))
         check_against_family(recipe, self.family)
         build_scheduler(recipe, self.family)  # a wrong one is refused before any weights load
         return RequestMaker(recipe, self.family, warn=self._warn)

@@ -5,17 +5,14 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 
 from reeltrain.core.encoder import EncodeRequest
-from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.loss import Loss
 from reeltrain.core.progress import count_of
 from reeltrain.data.cache.cache import Cache
 from reeltrain.data.cache.folder import CacheFolder
-from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset, frames_wanted, scan_memo
 from reeltrain.data.history import History
 from reeltrain.data.loader import Loader, Packer
@@ -25,17 +22,18 @@ from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import Undecodable, remember_failure
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
+from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.offloading import use_expandable_segments
 from reeltrain.parallel.devices import device_memory
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.planning.choice import GIB
 from reeltrain.planning.gpus import own_host_memory
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Prompt
 from reeltrain.recipe.stages import Stage, family_for_data, notes_on, read_stages, stage_recipes
 from reeltrain.recipe.wiring import build_losses, build_objective, sample_builder, training_geometry
 from reeltrain.sampling.metrics.requests import ScoredSet, scored_set
-from reeltrain.sampling.requests import Request, RequestMaker
+from reeltrain.sampling.requests import Request
+from reeltrain.training.previews import preview_loras, validation_requests
 
 logger = logging.getLogger(__name__)
 
@@ -83,6 +81,10 @@ class TrainingData:
     @cached_property
     def geometry(self) -> Geometry:
         return training_geometry(self.recipe, self.family)
+
+    @cached_property
+    def preview_loras(self) -> list[AppliedLora]:
+        return preview_loras(self.recipe, self.family) if self.validation else []
 
     def is_due(self, step: int, steps: int | None, epochs: int | None) -> bool:
         """Whether `step` is a multiple of `steps`, or ends a multiple of `epochs`."""
@@ -233,52 +235,6 @@ def report_data(data: TrainingData) -> None:
             if variants
             else "encoded live, with new draws each epoch",
         )
-
-
-def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> list[Request]:
-    config, conditioning = recipe.validation, recipe.conditioning
-    places = config.held_out if isinstance(config.held_out, list) else range(config.held_out)
-    if max(places, default=-1) >= len(dataset.held_out):
-        raise ReeltrainError(
-            f"validation.held_out is {config.held_out}, but {len(dataset.held_out)} items are held out. "
-            "Lower it, or raise data.held_out."
-        )
-    recipe = stage_recipes(recipe)[-1]
-    maker = RequestMaker(recipe, family)
-    prompts = [maker.with_trigger(prompt) for prompt in config.prompts or []]
-    items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
-    if config.prompts is None and not items:
-        first = dataset.items[0]
-        if maker.inputs - {"prompt", "label", "control"} or conditioning.control_video:
-            videos = [item for item in dataset.items if item.length > 1] or [first]
-            items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
-        else:
-            text = first.captions[0] if conditioning.text else None
-            prompts = config.prompts = [Prompt(prompt=text, label=first.record.label if conditioning.label else None)]
-    steps, requests = config.steps or recipe.sampling.steps, list[Request]()
-    for prompt in prompts:
-        try:
-            requests.append(maker.of_prompt(prompt, config.seed + len(requests), steps))
-        except ReeltrainError as error:
-            raise ReeltrainError(
-                f"validation.prompts, {prompt.title!r:.60}: {error}\nA prompt with files is written as "
-                "{prompt: a cat, image: first.png}, and validation.items takes them from a clip of the data."
-            ) from error
-    for item in items:
-        example = dataset.example(item, 0)
-        captions = " / ".join(part.captions[0] for part in example.parts if part.captions)
-        title = f"{Path(str(item.record.source)).name}: {captions}"
-        requests.append(maker.of_example(example, config.seed + len(requests), steps, title))
-    return requests
-
-
-def _named(name: str, dataset: Dataset) -> Item:
-    items, ending = dataset.items + dataset.held_out, "/" + Path(name).as_posix().lstrip("/")
-    for item in items:
-        if Path(str(item.record.source)).as_posix().endswith(ending):
-            return item
-    nearest = suggest(name, (Path(str(item.record.source)).name for item in items[:1000]))
-    raise ReeltrainError(f"validation.items: the data has no usable {name}.{nearest} `reeltrain check` lists them.")
 
 
 def memory_budget(recipe: Recipe, world: World) -> float:

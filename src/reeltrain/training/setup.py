@@ -16,10 +16,13 @@ from reeltrain.data.loader import Loader
 from reeltrain.data.media.source import Source
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
+from reeltrain.families.loras import start_file, warn_of_lost_base
 from reeltrain.methods.method import Method
 from reeltrain.methods.optim.config import EmaConfig
 from reeltrain.methods.optim.optimization import Optimization
 from reeltrain.methods.optim.optimizers import block_matrices
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.adapters.updates import Changes
 from reeltrain.model.blocks import wrap_blocks
 from reeltrain.model.kernels import attention_backend
 from reeltrain.model.names import DEFAULT, trained_weights
@@ -44,6 +47,7 @@ from reeltrain.training.checkpointing import restore
 from reeltrain.training.data import TrainingData, read_data, report_data
 from reeltrain.training.describing import describe_run, read_histories
 from reeltrain.training.monitor import logging_to
+from reeltrain.training.previews import preview_changes
 from reeltrain.training.trials import fit_by_trial
 from reeltrain.training.turns import Turn, check_half_pair
 
@@ -63,6 +67,8 @@ class Run:
     """The step of the checkpoint that it resumes from, or 0."""
     record: dict[str, Any]
     """What each checkpoint stores about the run."""
+    preview_changes: Changes
+    """What `validation.loras` do to the trained network."""
 
     def loader(self, stage: Stage) -> Loader:
         tokens, break_even = self.choices.memory_plan.micro_batch_tokens, self.choices.weight_sizes.attention_break_even
@@ -86,6 +92,8 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         resolved, family = resolve(resuming.with_autoencoder_of(start, asked), settled)
         if resumed:
             resuming.require_same_recipe(resumed, resolved, family, folder)
+        if not resumed and (file := resolved.lora.init_from):
+            warn_of_lost_base(LoraFile(start_file(file, family)), resolved.model.loras)
         if turn.is_first and (note := distillation_note(resolved, family)):
             logger.warning("%s", note)
 
@@ -110,6 +118,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
             if resumed:
                 resuming.require_same_run(resumed, data, identity, folder)
             method, weights = _build(data, choices.dtype, resumed, start)
+            for_previews = preview_changes(data.preview_loras, method.denoiser)
 
             # 6. The cache. If a file does not decode, the data is read again without it.
             if data.fill_cache(world, failures):
@@ -136,7 +145,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         "identity": identity,
         "settings": choices.record(data, world),
     }
-    run = Run(folder, world, data, choices, method, optimizers, step, record)
+    run = Run(folder, world, data, choices, method, optimizers, step, record, for_previews)
     _announce(run)
     return run
 

@@ -3,7 +3,7 @@
 import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -20,7 +20,9 @@ from reeltrain.core.geometry import Shape
 from reeltrain.core.status import phase
 from reeltrain.data.media.write import write_video
 from reeltrain.encoders.placing import on_device
+from reeltrain.families.denoiser import Denoiser
 from reeltrain.methods.method import Method
+from reeltrain.model.adapters.overlay import overlaid_loras
 from reeltrain.model.names import DEFAULT
 from reeltrain.parallel.world import FailedTogether, World
 from reeltrain.parallel.wrapping import release_gathered
@@ -33,6 +35,7 @@ from reeltrain.training.checkpointing import Saver
 from reeltrain.training.data import TrainingData
 from reeltrain.training.evaluation import score_held_out
 from reeltrain.training.monitor import Monitor
+from reeltrain.training.previews import preview_changes
 from reeltrain.training.setup import Run
 from reeltrain.training.stopping import StopRequest
 from reeltrain.training.turns import Turn
@@ -98,6 +101,28 @@ class RunSampler(Sampler):
             raise _Abandoned
 
 
+class PreviewSampler(RunSampler):
+    """A `RunSampler` whose networks have `validation.loras` while it samples."""
+
+    def __init__(self, run: Run, stop: StopRequest, turn: Turn) -> None:
+        super().__init__(run.data, run.method, run.world, stop, turn)
+        self._changes = run.preview_changes
+
+    @contextmanager
+    def networks(self, request: Request) -> Iterator[tuple[Network, Callable[[], Network | None]]]:
+        own = self._method.denoiser
+        with super().networks(request) as (network, load_other), ExitStack() as held:
+
+            def other_with_loras() -> Network | None:
+                if isinstance(other := load_other(), Denoiser):
+                    changes = preview_changes(self._data.preview_loras, other)
+                    held.enter_context(overlaid_loras(other, other.blocks, changes))
+                return other
+
+            held.enter_context(overlaid_loras(own, own.blocks, self._changes))
+            yield network, other_with_loras
+
+
 class Validator:
     """Runs validation, with the EMA weights if there are any. Every rank calls it at the same steps."""
 
@@ -105,6 +130,7 @@ class Validator:
         self._run, self._data, self._world = run, run.data, run.world
         self._monitor, self._saver, self._turn = monitor, saver, turn
         self._sampler = RunSampler(run.data, run.method, run.world, stop, turn)
+        self._previewer = PreviewSampler(run, stop, turn)
         self._averaged = run.optimizers[DEFAULT].averaged
         if scored := run.data.scored:
             detector = load_detector(scored.config.features, run.world.device, "validation.score.features")
@@ -175,7 +201,7 @@ class Validator:
                     frames = self._beside_inputs(requests[number].example, video.frames)
                     write_video(files[number], frames, video.fps, video.sound)
 
-        for videos in self._sampler.rounds(requests):
+        for videos in self._previewer.rounds(requests):
             self._world.together(partial(write, videos))
         if self._monitor:
             self._monitor.log_samples(step, files)

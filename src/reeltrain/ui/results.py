@@ -114,7 +114,7 @@ def _downloads(run: Run) -> Content:
     files = {part: folder.lora_files() for part, folder in run.folder.networks.items()}
     for step in reversed(run.saves):
         links = [
-            _download(loras[step], "-".join(filter(None, [name, part and f"{part}_noise", loras[step].name])))
+            _download(loras[step], "-".join(filter(None, [name, part and f"{part}_noise", f"step-{step}.safetensors"])))
             for part, loras in files.items()
             if step in loras
         ]

@@ -131,6 +131,8 @@ def test_comfyuis_lora_has_fused_projections_and_is_read_back(hunyuan, run, tmp_
         assert expected.abs().max() > 1e-3
         torch.testing.assert_close(up @ down, expected)
     torch.testing.assert_close(merged(hunyuan("t2v"), lora=file), trained)
+    as_adapter = TrainedModel.open(run, step=2).load(torch.device("cpu"), torch.float32)  # at the run's own rank
+    assert as_adapter.has_adapters
     assert (
         command("export", run, "--format", "kohya", "--precision", "fp32", "--out", tmp_path / "a.safetensors")[0] == 0
     )

@@ -120,7 +120,8 @@ def test_eval_gives_each_expert_the_loss_that_its_run_logged(in_turns, command):
 
 def test_a_runs_best_can_be_frozen_or_continued(in_turns, model, clips, tmp_path):
     best = [
-        in_turns / name / f"loras/step-{RunFolder(in_turns / name).best_step()}.safetensors" for name in ("high", "low")
+        in_turns / name / f"loras/step-{RunFolder(in_turns / name).best_step()}_{name}_noise.safetensors"
+        for name in ("high", "low")
     ]
     keys = ["train.steps=1", f"model.loras=[{in_turns / 'best'}]", f"lora.init_from={in_turns / 'best'}"]
     recipe = reeltrain.Recipe.load(train(model, clips, tmp_path, *keys, "model.expert=low") / "recipe.yaml")

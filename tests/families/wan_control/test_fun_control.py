@@ -13,6 +13,7 @@ from torch.nn import functional
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.encoders.placing import on_device
 from reeltrain.recipe.resolve import resolve
 from reeltrain.training.setup import load_data
 from tests.families.wan_control.models import save_fun
@@ -131,6 +132,25 @@ def test_a_lora_loads_in_diffusers_and_the_merged_model_loads_again(fun, given, 
     for part in (slice(16), slice(16, None)):  # the control video, and the first frame
         assert 10 <= sum(not one[part].any() for one in inputs) <= 32
     assert_target_recovers_the_clip(data, FlowMatchEulerDiscreteScheduler(shift=5.0))
+
+
+@pytest.mark.parametrize("kind", ["2.1-reference", "2.2"])
+def test_a_clip_without_a_reference_takes_one_of_its_frames(fun, given, tmp_path, kind):
+    """VideoX-Fun takes the first frame 40 % of the time, and drops the reference and the start 10 % of the time."""
+    (manifest := tmp_path / "clips.json").write_text(json.dumps([{"path": str(given["video"][0]), "text": "a cat"}]))
+    data = load_data(*resolve(reeltrain.Recipe.load(None, settings(fun(kind), manifest, tmp_path / "run"))))
+    clip, vae = data.dataset.example(data.dataset.items[0], 0).clip.load(), data.family.autoencoder
+    with on_device(vae, torch.device("cpu")):
+        frames = [vae.encode(clip[:, [index]])["mean"] for index in range(9)]
+    drawn = []
+    for inputs in (training_batch(data, step=step).inputs for step in range(300)):
+        reference = inputs.get("reference_latents")
+        index = None if reference is None else int(np.argmin([(reference[0] - one).norm() for one in frames]))
+        drawn.append((index, bool(inputs["condition_latents"].any())))
+    first, later = ([start for index, start in drawn if index in among] for among in ([0], range(1, 9)))
+    assert (len(first) / 300, len(later) / 300) == pytest.approx((0.36, 0.54), abs=0.07)
+    assert (np.mean(first), np.mean(later)) == pytest.approx((0.9, 0.9 * (kind == "2.2")), abs=0.07)
+    assert {(index + 1) // 2 for index, _ in drawn if index} == {1, 2, 3, 4}
 
 
 def test_two_experts_stay_a_pair_in_an_export(fun, tmp_path, command):

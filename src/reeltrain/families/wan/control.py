@@ -179,6 +179,7 @@ class WanFunControl(_Controlled):
     variant = FUN
     takes: ClassVar[Mapping[str, str]] = dict.fromkeys(_TAKEN, "Wan Fun control") | {"mask": "Wan 2.2 Fun control"}
     pipeline_class = None
+    reads = ("conditioning.references.later_frame",)
 
     def _inputs_from_scratch(self, stored: Config) -> Config:
         has_mask = stored["in_channels"] > 3 * stored["out_channels"]
@@ -208,7 +209,7 @@ class WanFunControl(_Controlled):
         defaults, dropped = super().defaults(), {"dropout": 0.1}
         conditioning: dict[str, Any] = {"control_video": dropped, "first_frame": dropped}
         if "references" in self.conditions:
-            conditioning["references"] = {"views": 1, "required": False}
+            conditioning["references"] = {"views": 1, "required": False, "later_frame": 0.6}
         if self._takes_mask:
             defaults["data"]["mask_outside"] = 1.0
         return defaults | {"conditioning": conditioning}

@@ -21,6 +21,10 @@ from reeltrain.core.encoder import Autoencoder, Encoder, EncodeRequest, Tensors
 from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.core.example import Example, Known, Pixels
 from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.rng import generator
+
+_LATER_FRAMES = 4
+"""How many later frames of a clip are cached as its possible references."""
 
 
 class ControlInputs(NamedTuple):
@@ -206,6 +210,35 @@ class FunControl(Control):
             )
         self._channels = MaskChannels(autoencoder.stride, folds_time=True)
         self.reads_paired = ("control", "mask") if takes_mask else ("control",)
+        self._reference_config = config.references
+
+    def encode(self, example: Example) -> dict[str, EncodeRequest]:
+        encodings = super().encode(example)
+        for frame in self._own_frames(example):
+            encodings[frame.key] = EncodeRequest(self._autoencoder, frame.key, frame.load)
+            inputs = self._chosen(example, False, False, False, (frame,))
+            encodings |= {_name(request): request for request in self.requests(inputs).values()}
+        return encodings
+
+    def _own_frames(self, example: Example) -> list[Pixels]:
+        """Returns the frames that may stand in for a missing reference: the first, and one from each later stretch."""
+        config, clip, count = self._reference_config, example.clip, example.shape.frames
+        if not (config and clip and count > 1) or config.later_frame is None or example.references or example.known:
+            return []
+        stretches = np.array_split(np.arange(1, count), min(_LATER_FRAMES, count - 1)) if config.later_frame else []
+        later = [int(generator(clip.key, "reference", place).choice(each)) for place, each in enumerate(stretches)]
+        requests = (frame_request(self._autoencoder, clip, index) for index in (0, *later))
+        return [Pixels(request.key, request.load) for request in requests]
+
+    def _drawn(self, example: Example, rng: np.random.Generator | None) -> ControlInputs:
+        inputs, config = super()._drawn(example, rng), self._reference_config
+        if rng is None or config is None or not (frames := self._own_frames(example)):
+            return inputs
+        is_later = rng.random() < (config.later_frame or 0)
+        frame = frames[rng.integers(1, len(frames)) if is_later else 0]
+        if is_later and not self.takes_mask:  # in VideoX-Fun's 2.1, one picture is both reference and start
+            inputs = inputs._replace(known=inputs.known._replace(first=False))
+        return inputs._replace(references=(frame,) if rng.random() >= config.dropout else ())
 
     def requests(self, inputs: ControlInputs) -> dict[str, EncodeRequest]:
         autoencoder, control, requests = self._autoencoder, inputs.control, {}

@@ -143,8 +143,10 @@ def _rows(read: Callable[[], Update], at: Placement, shape: tuple[int, ...]) -> 
     if at.chunk_count == 1:
         return update
     match update:
-        case LowRank(down, up):
-            return LowRank(down, at.extract(up))
+        case LowRank(down, up):  # `fused_updates` gives each weight its own ranks, which are zero for the others
+            used = at.extract(up).any(0)
+            used[0] |= not used.any()
+            return LowRank(down[used], at.extract(up)[:, used])
         case Replacement(values):
             return Replacement(at.extract(values))
         case Decomposed(direction, magnitude, axis=0):

@@ -93,7 +93,7 @@ def _triggers(model: TrainedModel) -> str:
     if model.weights is None and (start := model.recipe.lora.init_from):
         files.insert(0, start_file(start, model.family))
     words = [part.trigger for part in model.recipe.data.datasets] + [LoraFile(file).trigger for file in files]
-    return ", ".join(dict.fromkeys(filter(None, words)))
+    return ", ".join(dict.fromkeys(word for text in filter(None, words) for word in text.split(", ")))
 
 
 def base_name(model: TrainedModel) -> str:
@@ -223,9 +223,15 @@ def _write_file(
     if format_name != "original":
         write_lora(model, out, format_name, dtype, lora_strength)
         if frozen := frozen_loras(model.family):
+            is_dora = LoraFile(out).implied_settings()["kind"] == "dora"
+            how = (
+                "A DoRA needs that merged into the model first, as model.loras does"
+                if is_dora
+                else "Load them together"
+            )
             logger.warning(
-                "%s goes on top of %s, and does not include that. Load them together, or use --format model.",
-                *(out, " and ".join(map(str, frozen))),
+                "%s goes on top of %s, and does not include that. %s, or use --format model.",
+                *(out, " and ".join(map(str, frozen)), how),
             )
         if model.weights and not model.recipe.lora.rank:
             logger.warning(

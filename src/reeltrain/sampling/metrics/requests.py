@@ -95,7 +95,7 @@ def scored_set(recipe: Recipe, family: Family, dataset: Dataset) -> ScoredSet | 
         anywhere = dataset.clip_sampler
     windows = min(-(-config.real_count // len(items)), _MOST_WINDOWS)
     real = list(islice(trained_cuts(anywhere, items, windows, frames, shape[1:]), config.real_count))
-    steps = validation.steps or recipe.sampling.steps
+    steps = validation.scored_steps or recipe.sampling.steps
     requests = scored_requests(recipe, family, dataset, items, config.count, validation.seed, steps, frames)
     if len(real) < 2 or not requests:
         which = "held-out" if dataset.held_out else "training"

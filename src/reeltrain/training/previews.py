@@ -1,0 +1,103 @@
+"""A run's previews: what they show, and the settings and LoRAs that only they have."""
+
+from pathlib import Path
+from typing import Any
+
+from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.data.clips import Item
+from reeltrain.data.dataset import Dataset
+from reeltrain.families.denoiser import Denoiser
+from reeltrain.families.family import Family
+from reeltrain.families.loras import applies_to, place_loras
+from reeltrain.model.adapters.config import AppliedLora
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.adapters.updates import Changes
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import Preview, Prompt, ValidationConfig
+from reeltrain.recipe.stages import stage_recipes
+from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
+
+_OWN_KEYS = ("guidance", "scheduler", "sigmas")
+_UNGUIDED = {
+    "negative_prompt": "",
+    "audio_guidance": None,
+    "reference_guidance": None,
+    "modality_guidance": 1,
+    "stg": 0,
+}
+
+
+def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> list[Request]:
+    config, conditioning = recipe.validation, recipe.conditioning
+    places = config.held_out if isinstance(config.held_out, list) else range(config.held_out)
+    if max(places, default=-1) >= len(dataset.held_out):
+        raise ReeltrainError(
+            f"validation.held_out is {config.held_out}, but {len(dataset.held_out)} items are held out. "
+            "Lower it, or raise data.held_out."
+        )
+    recipe = stage_recipes(recipe)[-1]
+    maker, prompts = RequestMaker(recipe, family), config.prompts or []
+    try:
+        maker = maker.with_settings(**own) if (own := _own_settings(config)) else maker
+    except ReeltrainError as error:
+        raise ReeltrainError(
+            f"validation.{', validation.'.join(_OWN_KEYS)} replace those of sampling: {error}"
+        ) from None
+    items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
+    if config.prompts is None and not items:
+        first = dataset.items[0]
+        if maker.inputs - {"prompt", "label", "control"} or conditioning.control_video:
+            videos = [item for item in dataset.items if item.length > 1] or [first]
+            items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
+        else:
+            text = first.captions[0] if conditioning.text else None
+            prompts = config.prompts = [Preview(prompt=text, label=first.record.label if conditioning.label else None)]
+    steps, requests = config.steps or maker.recipe.sampling.steps, list[Request]()
+    for prompt in prompts:
+        size = prompt.model_dump(include={"frames", "height", "width"}, exclude_none=True)
+        seed = config.seed + len(requests) if prompt.seed is None else prompt.seed
+        conditions = maker.with_trigger(Prompt(**{key: getattr(prompt, key) for key in CONDITIONS}))
+        try:
+            requests.append((maker.with_settings(**size) if size else maker).of_prompt(conditions, seed, steps))
+        except ReeltrainError as error:
+            raise ReeltrainError(
+                f"validation.prompts, {prompt.title!r:.60}: {error}\nA prompt with files is written as "
+                "{prompt: a cat, image: first.png}, and validation.items takes them from a clip of the data."
+            ) from error
+    for item in items:
+        example = dataset.example(item, 0)
+        captions = " / ".join(part.captions[0] for part in example.parts if part.captions)
+        title = f"{Path(str(item.record.source)).name}: {captions}"
+        requests.append(maker.of_example(example, config.seed + len(requests), steps, title))
+    return requests
+
+
+def _named(name: str, dataset: Dataset) -> Item:
+    items, ending = dataset.items + dataset.held_out, "/" + Path(name).as_posix().lstrip("/")
+    for item in items:
+        if Path(str(item.record.source)).as_posix().endswith(ending):
+            return item
+    nearest = suggest(name, (Path(str(item.record.source)).name for item in items[:1000]))
+    raise ReeltrainError(f"validation.items: the data has no usable {name}.{nearest} `reeltrain check` lists them.")
+
+
+def _own_settings(config: ValidationConfig) -> dict[str, Any]:
+    """Returns the keys of `sampling` that previews replace."""
+    own = config.model_dump(include={*_OWN_KEYS}, exclude_none=True) | (_UNGUIDED if config.guidance == 1 else {})
+    return own | ({"sigmas": tuple(config.sigmas), "shift": None} if config.sigmas else {})
+
+
+def preview_loras(recipe: Recipe, family: Family) -> list[AppliedLora]:
+    """Returns `validation.loras`, file by file. A preview uses both networks of a pair, so each must name its own."""
+    loras = place_loras(recipe.validation.loras, family, "both", "validation.loras")
+    for lora in loras:
+        if LoraFile(lora.file).adapts_text_encoder and not recipe.lora.text_encoder:
+            raise ReeltrainError(
+                f"validation.loras: {lora.file} also adapts the text encoder, whose output this run caches. "
+                "Sample with it afterwards, as --lora."
+            )
+    return loras
+
+
+def preview_changes(loras: list[AppliedLora], denoiser: Denoiser) -> Changes:
+    return denoiser.read_changes(lora for lora in loras if applies_to(lora, denoiser.family))
