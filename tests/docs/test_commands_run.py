@@ -14,6 +14,7 @@ from tests.families.minimax.models import save_minimax
 from tests.families.wan_control.models import save_vace
 from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
+from tests.support.loras import speed_up
 from tests.support.models import save_wan_i2v
 
 PAGES = "README first-lora data training resuming sampling image-to-video inpainting references shots joint-images"
@@ -52,6 +53,7 @@ def users_folder(wan, clips, tmp_path, monkeypatch):
     shots = [{"end_frame": 4, "caption": "a cat"}, {"start_frame": 4, "caption": "a dog"}]
     row = {"path": "scene.mp4", "caption": "a cat", "references": ["first.png"], "shots": shots}
     (tmp_path / "clips.json").write_text(json.dumps([row]))
+    speed_up(tmp_path / "lightx2v.safetensors")
     (tmp_path / "prompts.txt").write_text("a cat surfing\n")
     recipe = {"model": {"name": str(wan)}, "data": {"path": "clips", "frames": 9}, "validation": {"steps": 1}}
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"out": "runs/recipe"}))
@@ -67,7 +69,9 @@ def shrunk(words, stand_ins):
         rest += [f"model.name={model}", *keys]
     if name == "train":
         rest += SMALL + ONE_LAYER.get(rest[1], [])
-    return [name, *rest, *(["--steps", 1, "--height", 32, "--width", 32] if name == "sample" else [])]
+    if name == "sample":
+        rest += ["--height", 32, "--width", 32, *([] if "--steps" in rest else ["--steps", 1])]
+    return [name, *rest]
 
 
 @pytest.mark.usefixtures("users_folder")
