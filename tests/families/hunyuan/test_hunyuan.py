@@ -158,6 +158,9 @@ def test_a_lokr_or_a_dora_is_fused_exactly(kind, targets, hunyuan, signs, tmp_pa
         torch.testing.assert_close({name: start[name] for name in stored(run)}, stored(run))
     assert (after - before).abs().max() > 1e-3
     torch.testing.assert_close(found, after)
+    from_loras = TrainedModel.open(run, step=2).load(torch.device("cpu"), torch.float32)  # as in a grid
+    layer, x = from_loras.transformer.get_submodule(f"{BLOCK}.attn.to_k"), torch.eye(after.shape[1])
+    torch.testing.assert_close((layer(x) - layer(x * 0)).T, trained[f"{BLOCK}.attn.to_k.weight"])
     torch.testing.assert_close(merged(hunyuan("t2v"), lora=file), trained)
 
 
