@@ -125,7 +125,7 @@ def test_mistakes_in_naming_them(command, wan, files, tmp_path):
         (f"{file}:nan", "o.safetensors", "strength"),
         (f"{file}:strong", "o.safetensors", "FILE[:STRENGTH]"),
         (f"{file}:low", "o.safetensors", "has one"),
-        (file, file, "that are read"),
+        (file, file, "read as --lora"),
     ):
         code, _, errors = command("export", wan, "--lora", lora, "--out", tmp_path / out)
         assert (code, said in " ".join(errors.split())) == (1, True), errors

@@ -129,7 +129,7 @@ def test_files_that_share_a_shot_fall_on_one_side_of_the_split(dataset):
     [
         ("--out sets", "holds the dataset"),
         ("--out runs", "holds the run"),
-        ("--out runs/cat", "is the run"),
+        ("--out runs/cat", "is a run"),
         ("--out sets/cat/inner", "lies inside the dataset"),
         ("--out raw/day1", "holds footage"),
         ("--out new --clips raw/day1", "holds footage"),

@@ -180,7 +180,7 @@ def test_all_labels_or_a_file_of_them(tmp_path, command):
         ("--prompt a --checkpoints 1 --no-ema", "only these steps: 2"),
         ("--prompt a --strengths 1,nan", "--strengths cannot be"),
         ("--prompt a --strengths 0,1 --lora-strength 1", "Keep one"),
-        ("--prompt a --seeds 1 --control late.csv", "takes no control video"),
+        ("--prompt a --seeds 1 --control late.csv", "cannot take a control video"),
     ],
 )
 def test_a_mistake_is_found_before_anything_is_written(run, options, message, tmp_path, command, monkeypatch):

@@ -8,6 +8,9 @@ import httpx
 import psutil
 from playwright.sync_api import Expect
 
+from reeltrain.prepare.history import editing
+from reeltrain.recipe.schema import Recipe
+from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.jobs import all_jobs
 from reeltrain.ui.workspace import Workspace
 from tests.support.runs import COMMAND
@@ -55,6 +58,22 @@ def serving(root, *options):
         for job in (job for job in server.jobs if job.status.is_live):
             with suppress(psutil.Error):
                 psutil.Process(job.status.pid).kill()
+
+
+def dataset_of(folder, *rows):
+    with editing(folder) as own:
+        own += rows
+    return folder
+
+
+def stored_run(path, keys, saves=()):
+    """A run's folder as the page reads it, with empty LoRA files."""
+    (run := RunFolder(path)).mark()
+    run.write_recipe(Recipe.from_dict({"model": {"name": "tiny"}} | keys).to_dict())
+    run.loras.mkdir()
+    for step in saves:
+        run.lora_file(step).touch()
+    return path
 
 
 def until(condition):

@@ -20,7 +20,7 @@ from reeltrain.ui.server import create_app
 from reeltrain.ui.workspace import Workspace
 from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
-from tests.ui.serving import click, expect, serving, type_in, until
+from tests.ui.serving import click, dataset_of, expect, serving, type_in, until
 
 MARKUP = "<b id=bold>Tom &amp; Jerry"
 
@@ -34,12 +34,6 @@ def outside(tmp_path_factory):
 def server(tmp_path_factory):
     with serving(tmp_path_factory.mktemp("page"), "--max-upload", 2**-20) as server:
         yield server
-
-
-def dataset_of(server, name, *rows):
-    with editing(server.root / name) as own:
-        own += rows
-    return server.root / name
 
 
 def test_it_listens_on_loopback_alone(server):
@@ -114,7 +108,7 @@ def test_no_path_or_link_leads_out(server, outside):
     run.logs.mkdir()
     (run.logs / "rank-0.log").symlink_to(outside / "secret.txt")
     row = Row(str(outside / "secret.mp4"))
-    dataset_of(server, "far", row)
+    dataset_of(server.root / "far", row)
     for name in (
         outside / "secret.mp4",
         os.path.relpath(outside / "secret.mp4", root),
@@ -179,7 +173,7 @@ def test_uploads_that_are_refused_leave_nothing(server):
 
 def test_nothing_is_deleted_without_a_yes(server):
     RunFolder(server.root / "doomed/run").mark()
-    dataset_of(server, "doomed/data", Row("../clip.png"))
+    dataset_of(server.root / "doomed/data", Row("../clip.png"))
     write_clip(server.root / "doomed/clip.png", None)
     write_clip(server.root / "results/old/grid.png", None)
     (server.root / "doomed/recipe.yaml").touch()
@@ -194,7 +188,7 @@ def test_nothing_is_deleted_without_a_yes(server):
 
 def test_names_and_logs_stay_text(server, page):
     write_clip(server.root / MARKUP / f"{MARKUP}.png")
-    dataset_of(server, f"set {MARKUP}", Row(f"../{MARKUP}/{MARKUP}.png", left_out=MARKUP))
+    dataset_of(server.root / f"set {MARKUP}", Row(f"../{MARKUP}/{MARKUP}.png", left_out=MARKUP))
     (run := RunFolder(server.root / f"run {MARKUP}")).mark()
     run.logs.mkdir()
     (run.logs / "rank-0.log").write_text(f"</pre>{MARKUP}")
@@ -228,7 +222,7 @@ def test_typing_survives_an_edit_from_elsewhere_and_asks_before_replacing_it(ser
 def test_ten_thousand_clips_come_a_page_at_a_time_and_edits_find_their_row(server):
     rows = [Row("clip.mp4", n, n + 1, caption=f"clip {n}", others={"mine": "kept"}) for n in range(10_000)]
     rows[0].caption = '["clip one", "clip two"]'
-    dataset = dataset_of(server, "many", *rows)
+    dataset = dataset_of(server.root / "many", *rows)
     assert server.get("/dataset", path="many").text.count("<article") == 24
     assert server.get("/dataset", path="many", find="CLIP 999").text.count("<article") == 11
     with editing(dataset) as own:

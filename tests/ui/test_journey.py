@@ -47,7 +47,8 @@ def add_and_prepare(page, server, folder):
         assert (server.root / "footage/cat" / file.name).read_bytes() == file.read_bytes()
     page.get_by_label("Trigger word").fill("ohwx")
     click(page, "Prepare")
-    expect(page.locator(".state")).to_have_text("Finished")
+    expect(page.locator(".state")).to_have_text("Finished, with 1 warning")
+    expect(page.locator(".warnings")).to_contain_text("footage/cat/broken.mp4")
     expect(page.locator(".command code")).to_have_text(
         "reeltrain prepare footage/cat --out datasets/cat --trigger ohwx --captioner none"
     )
@@ -113,7 +114,7 @@ def write_recipe(page, server, wan):
 
 def play_as_the_model_will(page, server):
     click(page, "Preview the clips")
-    expect(page.locator("#view .state")).to_have_text("Finished")
+    expect(page.locator("#view .state")).to_contain_text("Finished")
     card = page.locator(".shot.kept").first
     expect(card.locator(".treated")).to_contain_text("Trains as 5 frames")
     with av.open(io.BytesIO(server.client.get(card.locator("video").get_attribute("src")).content)) as video:
@@ -167,7 +168,7 @@ def take_results(page, server, last):
     page.get_by_label("10", exact=True).check()
     page.get_by_label("LoRA strengths").fill("0,50")
     click(page, "Sample")
-    expect(page.locator("#made .state")).to_have_text("Finished")
+    expect(page.locator("#made .state")).to_contain_text("Finished")
     expect(page.locator("#made figcaption")).to_have_text(
         [f"step {step}, strength {strength}" for step in (10, last) for strength in (0, 50)]
     )

@@ -58,7 +58,7 @@ def test_a_stop_file_that_was_left_does_not_stop_the_next_start_and_a_failure_is
         assert (state(server, "again"), (run / "STOP").exists()) == ("Running", False)
     with pytest.raises(ReeltrainError, match=r"train\.seed"):
         train("tiny", server.root / "clips", run, *SMALL, "train.seed=5")
-    assert state(server, "again") == "Failed"
+    assert state(server, "again") == "Finished"
     assert "train.seed" in server.get("/runs").text
 
 
@@ -103,7 +103,7 @@ def test_jobs_take_turns_behind_a_run_from_a_shell(server):
         assert state(server, "third") == "Queued"
         assert "queued already" in start("third")["error"]
         assert "is queued" in server.post("/recipe/key", path="third.yaml", key="train.steps", value="1")["error"]
-        assert "at work" in server.post("/recipe/delete", path="third.yaml", confirmed="yes")["error"]
+        assert "is queued" in server.post("/recipe/delete", path="third.yaml", confirmed="yes")["error"]
         server.post("/job/stop", id=longer.id)
         waits("third", "second")
         server.post("/job/kill", id=second.id, confirmed="yes")

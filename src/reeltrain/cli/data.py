@@ -38,10 +38,13 @@ def check(
     from reeltrain.data.cache.folder import CacheFolder
     from reeltrain.data.check import check_report, listed_items, write_previews
     from reeltrain.prepare.warnings import add_warnings
+    from reeltrain.recipe.overwriting import recipe_inputs, require_apart_from_data
     from reeltrain.recipe.resolve import resolve, resolve_without_model
     from reeltrain.recipe.stages import notes_on, read_stages, require_paths
 
     require_paths(asked)
+    if preview and preview.is_dir() and any(preview.iterdir()):
+        require_apart_from_data("--preview", preview, recipe_inputs(asked))
     recipe, family = resolve(asked) if asked.model.name else (resolve_without_model(asked), None)
     stages = read_stages(recipe, family)
     stages[-1].dataset.notes = notes_on(stages, recipe, family)

@@ -12,6 +12,7 @@ from PIL import Image, ImageDraw, ImageFont
 from reeltrain.core import rng
 from reeltrain.core.files import write_text
 from reeltrain.data.media.write import write_video
+from reeltrain.recipe.overwriting import recipe_inputs, require_own_folder
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import merge
@@ -101,7 +102,10 @@ def run_demo(out: Path, overrides: Iterable[str]) -> Result:
         "validation": {"every": 500, "steps": None, "prompts": ["a red square moving left", "a blue circle moving up"]},
     }
     recipe = Recipe.from_dict(merge(defaults, *map(parse_override, overrides)))
-    RunFolder(out).require_usable()
+    require_own_folder("--out", out, "run", recipe_inputs(recipe))
+    (folder := RunFolder(out)).require_usable()
+    if not folder.is_run:
+        folder.mark()  # its clips lie inside it
     logger.info("Writing %d clips of moving shapes to %s.", _TAKES * len(SCENES), out / "clips")
     write_clips(out / "clips", _TAKES)
     model = load(train(recipe))

@@ -35,7 +35,8 @@ def show_messages() -> None:
     package.setLevel(logging.INFO)
     package.propagate = False
     # The other ranks would repeat the main one, and have their own log files.
-    package.handlers = [_Terminal(logging.ERROR if _rank() else logging.INFO)]
+    others = [handler for handler in package.handlers if not isinstance(handler, _Terminal)]
+    package.handlers = [*others, _Terminal(logging.ERROR if _rank() else logging.INFO)]
     if not console.is_terminal or _rank():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

@@ -54,7 +54,9 @@ def compare(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise ReeltrainError(f"--out: cannot write a page to {out}. Name a file that ends in .html.")
 
+    from reeltrain.recipe.overwriting import require_replaceable
     from reeltrain.results.report.comparison import write_comparison
 
+    require_replaceable("--out", out, ())
     write_comparison(runs, out)
     print(out)

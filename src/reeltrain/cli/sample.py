@@ -1,8 +1,9 @@
 """`sample` and `export`."""
 
 import math
+import os
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import chain, count, zip_longest
 from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -34,8 +35,8 @@ def sample(
     out: Annotated[
         Path | None,
         Option(
-            help="An .mp4, a .gif, or a .png contact sheet (by default sample.mp4). For several videos, a folder "
-            "(by default samples/), which the same command again completes."
+            help="An .mp4, a .gif, or a .png contact sheet (by default sample.mp4, then sample-2.mp4). For several "
+            "videos, a folder (by default samples/), which the same command again completes."
         ),
     ] = None,
     negative_prompt: Annotated[str | None, Option(help="What guidance steers away from.")] = None,
@@ -93,7 +94,7 @@ def sample(
     if len(texts) > 1 and (out is None or out.suffix.lower() in OUTPUT_SUFFIXES):
         raise ReeltrainError("--prompt: for a video of each, name a folder as --out. For shots of one, use --shot.")
     is_bulk = bool(is_grid or prompts or seeds or all_labels or len(texts) > 1)
-    out = out or Path("samples" if is_bulk else "sample.mp4")
+    is_named, out = out is not None, out or (Path("samples") if is_bulk else _new_sample())
     if not is_bulk:
         if out.is_dir():
             raise ReeltrainError(f"--out: {out} is a folder. Name a file, or add --seeds 1 to sample into the folder.")
@@ -115,14 +116,19 @@ def sample(
 
     from reeltrain.parallel.config import ParallelConfig
     from reeltrain.parallel.launch import join
+    from reeltrain.recipe.overwriting import Input, named_inputs, require_apart_from_data, require_replaceable
     from reeltrain.sampling import bulk, grid
     from reeltrain.sampling.pipeline import Pipeline, open_for_sampling, request_maker
 
     trained = open_for_sampling(source, ema, lora, overrides or ())
     entries = bulk.gather_entries(trained, prompts, texts, keywords, all_labels=all_labels)
+    given = named_inputs({f"--{key.replace('_', '-').removesuffix('s')}": value for key, value in keywords.items()})
+    inputs = chain(given, [Input("the model", Path(source).expanduser())], trained.inputs())
+    (require_apart_from_data if is_bulk else require_replaceable)("--out", out, inputs)
     if not is_bulk:
         out.parent.mkdir(parents=True, exist_ok=True)
         [result] = Pipeline(trained).videos([request_maker(trained).of_keywords(entries[0].keywords)])
+        out = out if is_named else _new_sample()  # another `sample` may have ended meanwhile
         result.save(out)
         print(out)
         return
@@ -138,6 +144,11 @@ def sample(
             grid.write_grids(layout, files, out, world)
     if world.is_main:
         print(out)
+
+
+def _new_sample() -> Path:
+    names = (Path("sample" + f"-{number}" * (number > 1) + ".mp4") for number in count(1))
+    return next(name for name in names if not os.path.lexists(name))
 
 
 def _numbers(text: str | None, kind: Callable[[str], _Number], flag: str, example: str) -> list[_Number]:

@@ -3,6 +3,7 @@
 import json
 import logging
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -69,6 +70,7 @@ def score(
 
     from reeltrain.core.mistakes import validated
     from reeltrain.data.config import DatasetConfig
+    from reeltrain.recipe.overwriting import Input, dataset_inputs, named_inputs, require_apart_from_data
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
     from reeltrain.sampling.metrics.clips import PRESETS, Protocol
@@ -89,6 +91,9 @@ def score(
     comparison = Comparison(where, protocol, preset, features, training, nearest, device)
     if is_model(generated):
         model = open_for_sampling(generated, ema, None, for_model)
+        if out:
+            named = [Input("the model", generated), *named_inputs(training, "--training")]
+            require_apart_from_data("--out", out, chain(named, dataset_inputs("data.path", where), model.inputs()))
         if not any(text.startswith("sampling.frames") for text in for_model):
             model = with_min_frames(model, protocol.frames)
         result = comparison.of_model(model, str(generated), ema, out)

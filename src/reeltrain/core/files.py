@@ -21,6 +21,8 @@ RUN_MARKS = (RUN_MARK, PAIR_MARK)
 CACHE_MARK = "CACHEDIR.TAG"
 PREVIEW_MARK = ".reeltrain-preview"
 MARKS = (*RUN_MARKS, CACHE_MARK, PREVIEW_MARK)
+SAMPLES_MARK = "reeltrain-samples.json"
+"""The plan of a folder of samples."""
 
 INDEX = "index.json"
 """A checkpoint's index, which is written last."""

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -33,8 +34,10 @@ from reeltrain.model.adapters.kinds import adapted_layers, learned_update
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, joined
 from reeltrain.model.names import is_adapter
+from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.reading import Weights
 from reeltrain.recipe.changes import upgraded, upgraded_model, upgraded_notes
+from reeltrain.recipe.overwriting import Input, recipe_inputs
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_trees
@@ -209,6 +212,19 @@ class TrainedModel:
     @property
     def networks(self) -> list["TrainedModel"]:
         return [self, self.other] if self.other else [self]
+
+    def inputs(self) -> Iterator[Input]:
+        """Yields the files and folders of the model, of its LoRAs and of its training data."""
+        families = [self.family]
+        with suppress(ReeltrainError):  # a partner that is missing cannot be harmed
+            families += filter(None, [self.family.other_expert()])
+        for family in families:
+            places = [family.source.root, family.location, *(getattr(one, "location", None) for one in family.encoders)]
+            yield from (Input("the base model", place.path) for place in places if isinstance(place, Location))
+        for part in self.networks:
+            yield from (Input("--lora", lora.file) for lora in part.added)
+            yield from (Input("model.loras", lora.file) for lora in frozen_loras(part.family))
+            yield from recipe_inputs(part.recipe)
 
     def without_adapters(self, dtype: torch.dtype = torch.float32) -> tuple[Denoiser, Weights]:
         """The denoiser on the meta device, and the weights that `changes` apply to."""

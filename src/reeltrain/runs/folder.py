@@ -100,6 +100,12 @@ class RunFolder:
         return {name: RunFolder(self.path / name, self) for name in EXPERTS} if self.is_pair else {"": self}
 
     @property
+    def parts(self) -> set[Path]:
+        """The files and folders that a run writes."""
+        named = {value for value in vars(self).values() if isinstance(value, Path)} - {self.path}
+        return named | {self.path / name for name in ("stages", *EXPERTS * (self.path / PAIR_MARK).exists())}
+
+    @property
     def title(self) -> str:
         return "" if self.shown_in is self else f"{self.path.name.title()}-noise expert"
 

@@ -11,7 +11,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import digest_of, file_digest, read_json, recover, require_version, write_json, write_text
+from reeltrain.core.files import (
+    SAMPLES_MARK,
+    digest_of,
+    file_digest,
+    read_json,
+    recover,
+    require_version,
+    write_json,
+    write_text,
+)
 from reeltrain.core.progress import count_of
 from reeltrain.data.cache.cache import Cache
 from reeltrain.data.cache.config import default_folder
@@ -22,7 +31,7 @@ from reeltrain.results.trained import TrainedModel
 logger = logging.getLogger(__name__)
 
 VERSION = 1
-PLAN = "reeltrain-samples.json"
+PLAN = SAMPLES_MARK
 MANIFEST = "metadata.jsonl"
 
 Row = dict[str, Any]

@@ -62,6 +62,11 @@ class Request(NamedTuple):
     def example(self) -> Example:
         return self.branches[0].example
 
+    @property
+    def tags(self) -> dict[str, str]:
+        caption = not self.example.shots and next(iter(self.example.captions), "")
+        return {"prompt": caption or self.title, "seed": str(self.seed)}
+
 
 class RequestMaker:
     """Checks and makes the requests for one model, without reading weights."""

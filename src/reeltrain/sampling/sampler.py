@@ -3,9 +3,9 @@
 import logging
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import accumulate, groupby, islice
 from pathlib import Path
@@ -45,10 +45,12 @@ class Video:
     fps: float
     sound: Sound | None = None
     """The sound, if the model makes any: stereo `samples` and their `rate`."""
+    tags: Mapping[str, str] = field(default_factory=dict)
+    """The `prompt` and the `seed`, which `save` writes into the file."""
 
     def save(self, path: str | Path) -> None:
         """Write an .mp4, or without the sound, a .gif or a .png contact sheet."""
-        write_video(Path(path), self.frames, self.fps, self.sound)
+        write_video(Path(path), self.frames, self.fps, self.sound, self.tags)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.array(self.frames, dtype=dtype, copy=copy)
@@ -213,7 +215,7 @@ class Sampler(ABC):
                     samples = _finite(audio_vae.decode(latents[number][1][0])).clamp(-1, 1).numpy()
                     fps = requests[number].example.fps or videos[number].fps
                     videos[number] = Video(frames[number], fps, Sound(samples, audio_vae.output_rate))
-        return videos
+        return {number: replace(video, tags=requests[number].tags) for number, video in videos.items()}
 
     def _frames(self, vae: Autoencoder, example: Example, latents: Tensor) -> np.ndarray:
         """Decode shot by shot, without the references that follow the shots."""

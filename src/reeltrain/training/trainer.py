@@ -22,6 +22,7 @@ from reeltrain.parallel.launch import Watchdog, join
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import replicate
 from reeltrain.recipe.idle import refuse_idle_for_training
+from reeltrain.recipe.overwriting import recipe_inputs, require_own_folder
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, require_paths
 from reeltrain.results.export.hub import require_login, upload
@@ -59,6 +60,8 @@ def train_recipe(recipe: Recipe) -> Path:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
     if any(path.resolve() == recipe.out.resolve() for path in require_paths(recipe)):
         raise ReeltrainError(f"out: {recipe.out} is the folder of the data. Name another for the run.")
+    if not RunFolder(recipe.out).steps():
+        require_own_folder("out", recipe.out, "run", recipe_inputs(recipe))
     refuse_idle_for_training(recipe)
     require_usable(recipe.optimizer, sharded=recipe.parallel.sharded)
     require_quantiser(recipe.model.quantize)

@@ -14,15 +14,18 @@ from reeltrain.data.prepared import STATE
 from reeltrain.families.catalogue import MODELS
 from reeltrain.prepare.history import editing
 from reeltrain.prepare.manifest import MANIFEST, Row
+from reeltrain.recipe.overwriting import is_path
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.trees import merge
 from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.results.report.page import clipped
 from reeltrain.ui import manifests
 from reeltrain.ui import widgets as w
-from reeltrain.ui.confining import confine_recipe, is_path
+from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.deleting import delete
 from reeltrain.ui.jobs import RESULT, Job, all_jobs, newest, start
-from reeltrain.ui.request import Reply, confirm, delete, int_param, param, url, workspace
+from reeltrain.ui.models import local_models
+from reeltrain.ui.request import Reply, confirm, int_param, param, url, workspace
 from reeltrain.ui.workspace import cache_by_stat, listing
 
 routes = Blueprint("clips", __name__)
@@ -129,8 +132,7 @@ def _clips(dataset: Path, rows: list[Row]) -> Content:
 
 
 def _view_form(name: str, job: Job | None, checked: CheckReport | None) -> Markup:
-    contents = workspace.contents()
-    known = [workspace.name(path) for path in (*contents.recipes, *contents.models)] + [model.name for model in MODELS]
+    known = [*map(workspace.name, workspace.contents().recipes), *local_models(workspace), *(m.name for m in MODELS)]
     hint = "Clips then play at its frame rate, length and size, and any that it would skip are listed."
     skips = [
         (clipped(workspace.name(Path(skip["path"]))), clipped(skip["reason"]))
@@ -193,7 +195,7 @@ def _item(source: object, row: Row, checked: CheckReport | None) -> dict[str, An
 
 
 def _card(dataset: Path, row: Row, place: int, checked: CheckReport | None) -> Markup:
-    key, title, facts, media, notes = manifests.key_of(row, place), row.path.rpartition("/")[2], [], None, []
+    key, title, facts, media, notes = manifests.key_of(row, place), manifests.title_of(row), [], None, []
     try:
         source, info = manifests.locate(workspace, dataset, row)
     except ReeltrainError as error:
@@ -219,13 +221,11 @@ def _card(dataset: Path, row: Row, place: int, checked: CheckReport | None) -> M
     caption = w.text_area(
         "caption", row.caption, rows=3, placeholder="No caption", aria_label="Caption", data_base=digest_of(row.caption)
     )
+    toggle = w.action(*("Restore", "/clip/restore") if row.left_out else ("Drop", "/clip/drop"), **target)
     return tag(
         "article",
         media,
-        w.row(
-            tag("h3", title),
-            w.action(*("Restore", "/clip/restore") if row.left_out else ("Drop", "/clip/drop"), **target),
-        ),
+        w.row(tag("h3", title), None if manifests.is_unreadable(row) else toggle),
         tag("p", " \u00b7 ".join(filter(None, [*facts, row.caption_by and f"caption:\xa0{row.caption_by}"]))),
         tag("p", "; ".join(notes), class_="treated") if notes else None,
         tag("p", f"Left out: {clipped(row.left_out)}", class_="reason") if row.left_out else None,
@@ -248,7 +248,7 @@ def clip() -> Response:
 def caption() -> Reply:
     with editing(_prepared()) as rows:
         row = manifests.find(rows, param("key"))
-        if param("base") != digest_of(row.caption):
+        if param("base") != digest_of(row.caption) and manifests.storable(param("caption")) != row.caption:
             confirm(f"This caption has changed meanwhile, to:\n\n{clipped(row.caption)}\n\nReplace it with yours?")
         manifests.set_caption(row, param("caption"))
     return {"note": "Saved", "base": digest_of(row.caption)}
@@ -257,8 +257,15 @@ def caption() -> Reply:
 @routes.post("/clip/<any(drop, restore):how>")
 def drop_or_restore(how: str) -> Reply:
     with editing(_prepared()) as rows:
-        manifests.change(manifests.find(rows, param("key")), how, "", "")
-    return {}
+        row = manifests.find(rows, param("key"))
+        if how == "restore" and manifests.is_unreadable(row):
+            raise ReeltrainError(f"{manifests.title_of(row)} cannot be read. Replace the file, and prepare again.")
+        before = row.left_out
+        manifests.change(row, how, "", param("reason"))
+    if row.left_out == before:
+        return {}
+    undo = url("/clip/drop" if before else "/clip/restore", _prepared(), key=param("key"), reason=before)
+    return {"note": f"{'Restored' if before else 'Dropped'} {manifests.title_of(row)}.", "undo": undo}
 
 
 @routes.post("/dataset/bulk")
@@ -273,7 +280,7 @@ def bulk() -> Reply:
             manifests.change(row, how, old, new)
             changed += [(before.caption, row.caption)] * (row != before)
         if not changed:
-            raise ReeltrainError("That changes no clip.")
+            raise ReeltrainError("That changes no clip." + " Unreadable files stay left out." * (how == "restore"))
         first, second = (clipped(caption) or "(no caption)" for caption in changed[0])
         example = f" The first caption,\n\n{first}\n\nbecomes\n\n{second}" * (first != second)
         confirm(f"{manifests.CHANGES[how]}: change {count_of(len(changed), 'clip')}?{example}")
@@ -283,7 +290,7 @@ def bulk() -> Reply:
 @routes.post("/dataset/check")
 def check() -> Reply:
     dataset, named = _prepared(), param("seen_as").strip()
-    if named.lower().endswith((".yaml", ".yml")) and is_path(workspace, named):
+    if named.lower().endswith((".yaml", ".yml")) and is_path(named, workspace.root):
         values, words = read_yaml(file := workspace.path(named)), [workspace.arg(file)]
     else:
         values, words = {"model": {"name": named}}, ["--model", named]

@@ -12,26 +12,24 @@ from flask.typing import ResponseReturnValue
 from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.progress import count_of, size_text
 from reeltrain.data.config import DatasetConfig
-from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
-from reeltrain.data.manifests.sidecars import CAPTION_SUFFIXES
-from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.data.prepared import state_file
+from reeltrain.prepare.folders import require_own_folders
 from reeltrain.prepare.instructions import INSTRUCTIONS
 from reeltrain.prepare.manifest import MANIFEST
 from reeltrain.prepare.state import Settings, State
+from reeltrain.recipe.overwriting import DATA_SUFFIXES, is_path
 from reeltrain.results.report.markup import Content, Markup, table, tag
-from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import widgets as w
-from reeltrain.ui.confining import confine_dataset, is_path
+from reeltrain.ui.confining import confine_dataset
+from reeltrain.ui.deleting import delete
 from reeltrain.ui.jobs import Job, all_jobs, newest, start
 from reeltrain.ui.manifests import summary
-from reeltrain.ui.request import Reply, delete, flags, int_param, param, url, workspace
+from reeltrain.ui.request import Reply, flags, int_param, param, url, workspace
 from reeltrain.ui.workspace import Workspace, listing, new_name
 
 routes = Blueprint("footage", __name__)
 
 CHUNK_BYTES = 8 << 20
-_SUFFIXES = MEDIA_SUFFIXES | MANIFEST_SUFFIXES | set(CAPTION_SUFFIXES)
 _FILE_NAME = re.compile(
     r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*' if os.name == "nt" else r"[^./\\\0-\x1f][^/\\\0-\x1f]*"
 )
@@ -69,8 +67,8 @@ def data_screen() -> Response:
     )
 
 
-def _folder_card(link: str, path: Path, note: str, state: str | None = None) -> Markup:
-    title = w.row(tag("h3", workspace.name(path)), state and w.pill(state))
+def _folder_card(link: str, path: Path, note: str, state: Markup | None = None) -> Markup:
+    title = w.row(tag("h3", workspace.name(path)), state)
     return tag("a", title, tag("p", note), href=link, class_="card")
 
 
@@ -81,7 +79,12 @@ def _dataset_card(path: Path, job: Job | None) -> Markup:
         note = "No clips yet"
     except ReeltrainError as error:
         note = str(error)
-    return _folder_card(url("/dataset", path), path, note, job.state if job and job.state != "Finished" else None)
+    return _folder_card(
+        url("/dataset", path),
+        path,
+        note,
+        w.job_pill(job) if job and (job.state != "Finished" or job.warnings) else None,
+    )
 
 
 def _upload_form(where: Content) -> Markup:
@@ -126,7 +129,7 @@ def footage_screen() -> ResponseReturnValue:
 def _file_row(file: Path, *, is_writable: bool) -> tuple[str, str, Markup | None]:
     if file.is_symlink() or file.is_dir():
         return file.name, "a link" if file.is_symlink() else "a folder", None
-    can_go = is_writable and file.suffix.lower() in _SUFFIXES
+    can_go = is_writable and file.suffix.lower() in DATA_SUFFIXES
     remove = w.action("Delete", "/footage/delete", "danger", path=workspace.name(file)) if can_go else None
     return file.name, size_text(file.stat().st_size), remove
 
@@ -205,13 +208,14 @@ def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
 def prepare() -> Reply:
     captioner = param("captioner").strip()
     raw, out = workspace.tree(param("path"), reading=True), workspace.tree(param("out").strip())
-    if out == workspace.root or RunFolder(out).is_run:
+    if out == workspace.root:
         raise ReeltrainError("Name a folder of its own for the dataset, such as datasets/cat.")
     for folder in (raw, out):
         confine_dataset(workspace, DatasetConfig(path=folder))
+    require_own_folders(raw, out, None)
     options = _chosen_options(out)
     captioner = captioner if "--captioner" in options else State(out).settings.captioner
-    if captioner not in ("", "auto", "none") and is_path(workspace, captioner):
+    if captioner not in ("", "auto", "none") and is_path(captioner, workspace.root):
         workspace.tree(captioner, reading=True)
     words = ["prepare", workspace.arg(raw), "--out", workspace.arg(out), *options]
     words += ["--recaption"] * bool(param("recaption"))
@@ -227,7 +231,7 @@ def upload() -> Reply:
     size, offset, piece = int_param("size"), int_param("offset"), request.get_data()
     if not _FILE_NAME.fullmatch(name) or len(name.encode()) > 240:
         raise ReeltrainError(f"{name!r:.80} cannot be a file's name here. Rename it.")
-    if Path(name).suffix.lower() not in _SUFFIXES:
+    if Path(name).suffix.lower() not in DATA_SUFFIXES:
         raise ReeltrainError(f"{name} is not a video, a picture, a caption or a manifest.")
     if max(size, offset + len(piece)) > limit:
         raise ReeltrainError(
@@ -259,7 +263,7 @@ def drop_abandoned_uploads(workspace: Workspace) -> None:
 @routes.post("/footage/delete")
 def delete_file() -> Reply:
     file = workspace.path(param("path"))
-    if file.suffix.lower() not in _SUFFIXES or not file.is_file():
+    if file.suffix.lower() not in DATA_SUFFIXES or not file.is_file():
         abort(404, f"{param('path')} is not a file of footage.")
-    delete(file, "which any clips that were cut from it still need")
+    delete(file, "from which clips are cut")
     return {}

@@ -5,6 +5,7 @@ The queue is the set of live jobs, ordered by name.
 """
 
 import json
+import logging
 import os
 import re
 import runpy
@@ -26,10 +27,11 @@ from filelock import FileLock
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import file_digest, read_json, require_version, write_json
 from reeltrain.core.status import STOP, Status, announcing, phase, read_status
-from reeltrain.ui.workspace import Outside, Workspace, listing
+from reeltrain.ui.workspace import Outside, Workspace, cache_by_stat, listing
 
 VERSION = 1
 SPEC, LOG, RESULT, SKIP_QUEUE = "job.json", "logs/output.log", "result.json", "START"
+_WARNINGS = "logs/warnings.log"
 WAITING = "Waiting for the device"
 _ID = re.compile(r"\d{19}-[0-9a-f]{4}")
 _START_SECONDS = 60
@@ -81,6 +83,14 @@ class Job:
         *before, last = re.split(r"^Error: ", tail(self.folder / LOG), flags=re.MULTILINE)
         return self.status.message or (last if before else last.strip().rpartition("\n")[2]).strip()
 
+    @property
+    def was_killed(self) -> bool:
+        return not self.is_live and self.status.outcome is None
+
+    @property
+    def warnings(self) -> list[str]:
+        return _lines_of(self.folder / _WARNINGS) if (self.folder / _WARNINGS).exists() else []
+
     def result(self) -> dict[str, Any]:
         """Returns the command's `--json` output, or {} until it is complete."""
         try:
@@ -97,6 +107,11 @@ class Job:
                 each.kill()
         except psutil.Error:
             raise ReeltrainError("Its process has ended, or is on another machine. End it there.") from None
+
+
+@cache_by_stat(100)
+def _lines_of(file: Path) -> list[str]:
+    return list(dict.fromkeys(filter(None, file.read_text(encoding="utf-8", errors="replace").split("\n"))))
 
 
 def command_line(words: list[str]) -> str:
@@ -217,6 +232,9 @@ def main(folder: Path, readable: list[str]) -> None:
             _wait_for_turn(workspace, folder)
         if (recipe := spec["about"].get("recipe")) and file_digest(recipe) != spec["about"]["digest"]:
             raise ReeltrainError(f"{recipe} has changed since this was started. Start it again.")
+        warnings = logging.FileHandler(folder / _WARNINGS, encoding="utf-8", errors="backslashreplace", delay=True)
+        warnings.addFilter(lambda record: record.levelno == logging.WARNING)
+        logging.getLogger("reeltrain").addHandler(warnings)
         sys.argv = ["reeltrain", *spec["words"]]
         runpy.run_module("reeltrain", run_name="__main__")
 

@@ -1,6 +1,9 @@
 """The rows of a prepared dataset: reading, filtering, editing and previewing them."""
 
+import csv
+import io
 import json
+import re
 import threading
 from collections.abc import Callable
 from dataclasses import astuple
@@ -13,6 +16,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file, digest_of
 from reeltrain.core.progress import count_of
 from reeltrain.data.clips import Window
+from reeltrain.data.manifests.delimited import delimited_rows
 from reeltrain.data.manifests.rows import RowError, as_captions
 from reeltrain.data.media import read
 from reeltrain.data.media.source import MediaInfo, Source
@@ -28,6 +32,7 @@ FILTERS: dict[str, tuple[str, Callable[[Row], bool]]] = {
     "out": ("Left out", lambda row: bool(row.left_out)),
     "bare": ("No caption", lambda row: not (row.left_out or row.caption)),
 }
+_CONTROLS = re.compile(r"[\0-\x08\x0b-\x1f\x7f]")
 DROPPED = "dropped on the page"
 CHANGES = {
     "replace": "Replace text",
@@ -58,8 +63,16 @@ def matching(rows: list[Row], show: str, text: str) -> list[int]:
     return [
         place
         for place, row in enumerate(rows)
-        if is_shown(row) and (not text or text in f"{row.path}\n{row.caption}\n{row.left_out}".casefold())
+        if is_shown(row) and (not text or text in f"{title_of(row)}\n{row.caption}\n{row.left_out}".casefold())
     ]
+
+
+def title_of(row: Row) -> str:
+    return row.path.rpartition("/")[2]
+
+
+def is_unreadable(row: Row) -> bool:
+    return row.left_out.startswith("unreadable:")
 
 
 def key_of(row: Row, place: int) -> str:
@@ -87,15 +100,28 @@ def _captions(row: Row, text: str) -> list[str]:
         raise ReeltrainError(f"{row.path}: {error}.") from None
 
 
+def storable(caption: str) -> str:
+    """Returns the caption without control characters, and on one line if a manifest could not hold its line breaks."""
+    caption = _CONTROLS.sub(" ", caption).strip()
+    if "\n" not in caption:
+        return caption
+    csv.writer(written := io.StringIO(newline=None)).writerows([("path", "caption", "by"), ("a.mp4", caption, "user")])
+    written.seek(0)
+    read_back = [list(cells) for _, _, cells, _ in delimited_rows(written, MANIFEST, {}, [])]
+    return caption if read_back == [["a.mp4", caption, "user"]] else " ".join(caption.split())
+
+
 def set_caption(row: Row, caption: str) -> None:
-    _captions(row, caption := caption.strip())
+    _captions(row, caption := storable(caption))
     if caption != row.caption:
         row.caption, row.caption_by = caption, "user" * bool(caption)
 
 
 def change(row: Row, how: str, old: str, new: str) -> None:
+    """Applies one of `CHANGES`. To drop a row, `new` may give the reason."""
     if how in ("drop", "restore"):
-        row.left_out = (row.left_out or DROPPED) if how == "drop" else ""
+        if not is_unreadable(row):
+            row.left_out = (row.left_out or storable(new) or DROPPED) if how == "drop" else ""
         return
     captions = _captions(row, row.caption) or [""]
     edits = {

@@ -23,8 +23,11 @@ from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import form
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.deleting import delete
 from reeltrain.ui.jobs import Job, all_jobs, newest, start
-from reeltrain.ui.request import Reply, confirm, delete, flags, param, url, workspace
+from reeltrain.ui.merging import merged
+from reeltrain.ui.models import local_models
+from reeltrain.ui.request import Reply, confirm, flags, param, url, workspace
 from reeltrain.ui.runs import start_training
 from reeltrain.ui.splicing import with_key
 from reeltrain.ui.workspace import new_name
@@ -42,7 +45,7 @@ def _data_names() -> list[str]:
 
 @routes.get("/new")
 def new_screen() -> Response:
-    contents, data = workspace.contents(), _data_names()
+    contents, data, local = workspace.contents(), _data_names(), local_models(workspace)
     tasks = [
         tag(
             "label",
@@ -52,7 +55,6 @@ def new_screen() -> Response:
         )
         for key, (title, note) in TASKS.items()
     ]
-    local = {workspace.arg(path): workspace.name(path) for path in contents.models}
     models = [
         tag(
             "div",
@@ -147,12 +149,13 @@ def recipe_screen() -> Response:
             spellcheck="false",
             aria_label="YAML",
             data_base=digest_of(text),
+            data_merges=True,
         ),
         w.row(w.button("Save"), tag("small", "Leaving the box saves too. Comments are kept.")),
         data_auto=True,
         id="yaml",
     )
-    models = [model.name for model in MODELS] + [workspace.arg(path) for path in workspace.contents().models]
+    models = [*(model.name for model in MODELS), *local_models(workspace)]
     shown = (
         w.empty("The form comes back once the YAML can be read.")
         if values is None
@@ -179,6 +182,7 @@ def recipe_screen() -> Response:
         w.suggestions("for-model.name", dict.fromkeys(models)),
         w.suggestions("for-data.path", _data_names()),
         title=file.stem,
+        version=digest_of(text),
     )
 
 
@@ -290,10 +294,12 @@ def set_text() -> Reply:
     if len((text := param("text")).encode()) > _MOST_BYTES or "\0" in text:
         raise ReeltrainError(f"A recipe is text of at most {size_text(_MOST_BYTES)}.")
     with _locked_file() as file:
-        if (now := read_text(file)) != text:
-            if param("base") != digest_of(now):
-                confirm(f"{workspace.name(file)} has changed since you began to type. Replace it with your text?")
-            write_text(file, text)
+        now, original = read_text(file), param("original")
+        both = text if param("base") == digest_of(now) else merged(original, text, now) if original else None
+        if both is None and now != text:
+            confirm(f"{workspace.name(file)} has changed since you began to type. Replace it with your text?")
+        if (both := text if both is None else both) != now:
+            write_text(file, both)
     return {"note": "Saved", "base": digest_of(text)}
 
 

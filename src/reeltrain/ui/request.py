@@ -1,6 +1,5 @@
 """Reading the fields of an HTTP request, and asking the user before anything is lost."""
 
-import os
 from pathlib import Path
 from typing import cast
 from urllib.parse import urlencode
@@ -9,12 +8,11 @@ from flask import current_app, request
 from werkzeug.local import LocalProxy
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import remove_folder
-from reeltrain.ui.jobs import all_jobs
 from reeltrain.ui.workspace import Workspace
 
 Reply = dict[str, str]
-"""A POST's answer to ui.js: a URL to `go` to, a section to `show`, a `note`, or the saved text's new `base`."""
+"""A POST's answer to ui.js: a URL to `go` to, a section to `show`, a `note`, the saved text's new `base`, or the
+address that would `undo` it."""
 
 workspace = cast(Workspace, LocalProxy(lambda: current_app.config["WORKSPACE"]))
 
@@ -48,14 +46,3 @@ def confirm(question: str) -> None:
 def url(route: str, path: Path | None = None, **query: object) -> str:
     query = ({"path": workspace.name(path)} if path else {}) | {key: value for key, value in query.items() if value}
     return f"{route}?{urlencode(query, safe='/', errors='replace')}".rstrip("?")
-
-
-def delete(path: Path, what: str) -> None:
-    if path == workspace.root:
-        raise ReeltrainError(f"{path} is the page's own folder. Delete it from a shell.")
-    for job in (job for job in all_jobs(workspace) if job.is_live):
-        for named in (Path(os.path.normpath(workspace.root / name)) for name in job.paths):
-            if named.is_relative_to(path) or path.is_relative_to(named):
-                raise ReeltrainError(f"`{job.kind}` is at work on {workspace.name(named)}. Stop it first.")
-    confirm(f"Delete {workspace.name(path)}, {what}? This cannot be undone.")
-    remove_folder(path) if path.is_dir() else path.unlink()

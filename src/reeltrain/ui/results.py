@@ -1,6 +1,8 @@
 """The Results screen: `sample`, `compare` and `export`, each into a folder of its own under results/."""
 
+import re
 import time
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
@@ -8,15 +10,16 @@ from flask import Blueprint, abort, redirect, request
 from flask.typing import ResponseReturnValue
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import remove_folder
+from reeltrain.core.files import SAMPLES_MARK, read_json, remove_folder
 from reeltrain.core.progress import size_text
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.results.report.markup import Content, Markup, table, tag
 from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.deleting import delete
 from reeltrain.ui.jobs import Job, all_jobs, start
-from reeltrain.ui.request import Reply, delete, flags, param, url, workspace
+from reeltrain.ui.request import Reply, flags, param, url, workspace
 from reeltrain.ui.run_state import Run
 from reeltrain.ui.runs import requested_run
 from reeltrain.ui.workspace import RESULTS, listing
@@ -24,7 +27,9 @@ from reeltrain.ui.workspace import RESULTS, listing
 routes = Blueprint("results", __name__)
 
 _PAGE = 5
-_MOST_PLAYERS = 24
+_MOST_PLAYING = 24
+_LONGEST_TITLE = 300
+_CELL_NUMBER = re.compile(r"(?:(?<=step)|(?<=strength))-(-?\d+(?:\.\d+)?(?:e[+-]\d+)?)")
 _INPUTS = {
     "first_frame": ("image",),
     "control_video": ("control",),
@@ -161,22 +166,36 @@ def _result(folder: Path, job: Job | None) -> Markup:
 
     def files(pattern: str) -> list[Path]:
         found = (file for file in folder.glob(pattern) if file.suffix in (".mp4", ".png", ".html", ".safetensors"))
-        return sorted((file for file in found if not (file.is_symlink() or file.parent.is_symlink())), key=_natural_key)
+        return sorted((file for file in found if not (file.is_symlink() or file.parent.is_symlink())), key=_grid_order)
 
     cells, others = files("[!.]*/[!.]*"), files("[!.]*")
-    captions = (file.parent.name.replace("step-", "step ").replace("_strength-", ", strength ") for file in cells)
+    players = [
+        w.player(file, _CELL_NUMBER.sub(r" \1", file.parent.name).replace("_", ", "), plays=place < _MOST_PLAYING)
+        for place, file in enumerate(cells)
+    ]
     content = [
-        tag("div", map(w.player, cells[:_MOST_PLAYERS], captions), class_="strip") if cells else None,
+        tag("div", players, class_="strip") if cells else None,
         w.row(
             [_link(file) for file in others],
             None if job and job.is_live else w.action("Delete", "/result/delete", "danger", path=name),
         ),
     ]
-    return w.job_card(job, job.about.get("title") or name, content) if job else w.card(name, content, id=name)
+    if job:
+        return w.job_card(job, job.about.get("title") or name, content)
+    return w.card(_title(folder, cells), content, id=name)
 
 
-def _natural_key(file: Path) -> list[tuple[int, str]]:
-    return [(len(part) if part.isdecimal() else 0, part) for part in str(file).replace("_", "-").split("-")]
+def _grid_order(file: Path) -> tuple[list[float], str]:
+    return [float(number) for number in _CELL_NUMBER.findall(file.parent.name)], file.name
+
+
+def _title(folder: Path, cells: list[Path]) -> str:
+    """Returns the run and the prompt that a result's own files record, for a result whose job is gone."""
+    with suppress(ReeltrainError, LookupError, TypeError):
+        plan = read_json(workspace.path(cells[0].parent / SAMPLES_MARK))
+        first = plan["videos"][0]
+        return f"{plan['model']['source']}: {first['prompt'] or first['label']}"[:_LONGEST_TITLE]
+    return workspace.name(folder)
 
 
 def _link(file: Path) -> Markup:
@@ -217,7 +236,7 @@ def sample() -> Reply:
     words += flags("strengths", "seed", "label", "frames", "width", "height", "steps", "guidance", "negative-prompt")
     for name in (name for name in _INPUT_TITLES if param(name).strip()):
         words += [f"--{name}", workspace.arg(workspace.tree(param(name).strip(), reading=True))]
-    title = f"{run.name}: {param('prompt').strip() or param('label')}"[:300]
+    title = f"{run.name}: {param('prompt').strip() or param('label')}"[:_LONGEST_TITLE]
     return _start(words, f"{run.folder.path.name}-sample", title, uses_device=True, run=run.name)
 
 

@@ -73,14 +73,25 @@ class Run:
             return "Stopping" if is_asked else "Running"
         if self.job and self.job.is_live:
             return self.job.state
-        if self._last and self._last.outcome == "failed":
-            return "Failed"
-        return "Finished" if self.folder.final.exists() else "Stopped"
+        if self.folder.final.exists():  # training withdraws it before its first step
+            return "Finished"
+        return "Failed" if self._has_failed and not self._was_refused else "Stopped"
+
+    @property
+    def _has_failed(self) -> bool:
+        return bool(self._last and self._last.outcome == "failed")
+
+    @property
+    def _was_refused(self) -> bool:
+        """Whether the last attempt left a saved run as it was. One that goes ahead writes the recipe."""
+        recipe = self.folder.recipe
+        return bool(self._last and self.saves and recipe.exists() and recipe.stat().st_mtime < self._last.began)
 
     @property
     def error(self) -> str:
-        if self.state == "Failed":
-            return self.job.error if self.job else self.status.message if self.status else ""
+        if self._has_failed and not self.live:
+            message = self.job.error if self.job else self.status.message if self.status else ""
+            return "The last start did not go ahead, and the run is as it was. " * self._was_refused + message
         if self.state == "Stopped" and self._last and self._last.outcome is None:
             kept = f"It resumes from step {max(self.saves):,}." if self.saves else "It had not saved yet."
             return f"Its process was killed, by a person, a restart or a lack of memory. {kept}"
@@ -106,7 +117,9 @@ class Run:
 def run_paths(jobs: list[Job]) -> list[Path]:
     """Returns all runs, including those with no folder yet."""
     last = {job.subject: job for job in reversed(jobs) if job.kind == "train"}
-    coming = [workspace.root / name for name, job in last.items() if job.is_live or job.state == "Failed"]
+    coming = [
+        workspace.root / name for name, job in last.items() if job.is_live or job.was_killed or job.state == "Failed"
+    ]
     return list(dict.fromkeys([*workspace.contents().runs, *coming]))
 
 

@@ -1,6 +1,8 @@
 """The Runs and Jobs screens: watching, stopping and resuming runs, and the queue of all commands."""
 
 import shlex
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from flask import Blueprint, Response, abort
@@ -8,16 +10,19 @@ from flask import Blueprint, Response, abort
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import file_digest, remove_folder
 from reeltrain.core.progress import count_of
-from reeltrain.core.status import STOP
+from reeltrain.core.status import STOP, read_status
+from reeltrain.recipe.overwriting import recipe_inputs, require_own_folder
 from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.results.report import page as report
 from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.deleting import delete
 from reeltrain.ui.jobs import LOG, SKIP_QUEUE, Job, all_jobs, start, tail
-from reeltrain.ui.request import Reply, confirm, delete, int_param, param, url, workspace
+from reeltrain.ui.request import Reply, confirm, int_param, param, url, workspace
 from reeltrain.ui.run_state import Run, panel, progress, run_paths
+from reeltrain.ui.workspace import Outside
 
 routes = Blueprint("runs", __name__)
 
@@ -151,6 +156,8 @@ def start_training(words: list[str], values: Tree, recipe: Path | None = None) -
     run = Run.at(workspace.path(out), all_jobs(workspace))
     if run.live:
         raise ReeltrainError(f"{out} is {run.state.lower()} already. Stop it, or name another run folder.")
+    if not run.saves:
+        require_own_folder("out", run.folder.path, "run", recipe_inputs(asked, workspace.root))
     if recipe and run.saves:
         confirm(f"{out} has been trained to step {max(run.saves):,}. Go on from there with this recipe?")
     about = {"recipe": workspace.name(recipe), "digest": file_digest(recipe)} if recipe else {}
@@ -207,14 +214,28 @@ def jobs_screen() -> Response:
     jobs = all_jobs(workspace)
     live, ended = [job for job in jobs if job.is_live][::-1], [job for job in jobs if not job.is_live]
     shown, pager = w.paged(ended, _JOBS_PAGE, "/jobs")
+    cards = [*_shell_runs(jobs), *map(_job_card, live)]
     clear = w.action("Clear this list", "/jobs/clear", "danger") if ended else None
     note = "Each is an ordinary command, run in the page's folder. Those that need the device take turns."
     return w.page(
         "Jobs",
         w.heading("Jobs", note=note),
-        w.section("live", "Running and queued", map(_job_card, live) if live else w.empty("Nothing is running.")),
+        w.section("live", "Running and queued", cards or w.empty("Nothing is running.")),
         w.section("ended", "Ended", map(_job_card, shown), pager, clear),
     )
+
+
+def _shell_runs(jobs: list[Job]) -> Iterator[Markup]:
+    """Yields a card for each live run that is no job of the page."""
+    own = {job.subject for job in jobs if job.kind == "train" and job.is_live and not job.is_waiting}
+    for path in workspace.contents().runs:
+        with suppress(Outside):  # Runs says why it is not shown
+            if (status := read_status(workspace.tree(path))) and status.is_live and workspace.name(path) not in own:
+                title = tag("h3", tag("a", f"train {workspace.name(path)}", href=url("/run", path)))
+                state = w.pill("Stopping" if status.stopping else "Running")
+                stop = w.action("Save and stop", "/run/stop", path=workspace.name(path))
+                header = w.row(title, state, tag("small", f"from a shell, {w.ago(status.began)}"), stop)
+                yield w.card(None, header, w.phases(status), id=f"shell-{workspace.name(path)}")
 
 
 def _job_card(job: Job) -> Markup:

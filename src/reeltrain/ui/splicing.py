@@ -37,12 +37,12 @@ def one_line(value: Any) -> str:
 
 def with_key(text: str, key: str, value: Any) -> str:
     """Returns the text with the key set, after parsing it again to check that nothing else changed."""
-    before = _settings(text)
+    before = settings_of(text)
     root = yaml.compose(text, Loader=yaml.SafeLoader)
     edited = _edit(text, root if isinstance(root, yaml.MappingNode) else None, key.split("."), value, 0)
     wanted = {name: old for name, old in before.items() if not _related(name, key)}
     try:
-        after = _settings(edited)
+        after = settings_of(edited)
     except ReeltrainError:
         after = None
     if after is not None and {name: new for name, new in after.items() if not _related(name, key)} == wanted:
@@ -52,7 +52,7 @@ def with_key(text: str, key: str, value: Any) -> str:
     raise ReeltrainError(f"{key} is written in a way that the form cannot change alone. Change it in the YAML.")
 
 
-def _settings(text: str) -> Tree:
+def settings_of(text: str) -> Tree:
     values = parse_yaml(text, "The recipe")
     if not isinstance(values, dict | None):
         raise ReeltrainError("The recipe should hold sections such as `model:` and `data:`. Correct the YAML first.")

@@ -4,11 +4,81 @@
 const lost = document.querySelector("#lost");
 const typed = new WeakSet(); // controls that hold what the server has not got
 const sources = new WeakMap(); // each chart as the server drew it
+const unsent = new Set(); // forms to send again when the server answers
+const inFlight = new WeakMap(); // what each self-saving form is sending
+const chosen = new WeakMap(); // files that wait for their folder's name
+const undo = document.querySelector("#undo");
+const TEXT = "textarea, input:not([type])";
 let turn = Promise.resolve(); // forms are sent in order, so that Plan comes after the edit before it
 let sending = 0;
 let generation = 0;
 let drawn = null;
 let pressed = false; // a button must not move between the press and the release
+
+const isAuto = (form) => form?.matches("[data-auto][method=post]");
+const isTyped = (form) => [...form.elements].some((each) => typed.has(each));
+const bodyOf = (form) => new URLSearchParams(new FormData(form));
+
+// Drafts: the tab stores typed text until the server has it, so that it outlives a reload, Back or a failed save.
+const DRAFT = `draft ${document.querySelector("footer").textContent} `;
+
+function draftKey(form) {
+  const fixed = [...form.querySelectorAll("[type=hidden]")].map((each) => each.value);
+  return DRAFT + JSON.stringify([form.getAttribute("action"), isAuto(form) || location.search, fixed]);
+}
+
+// A self-saving form also sends the text that typing began from, so that the server can tell a conflict.
+function requestOf(form) {
+  const body = bodyOf(form);
+  const based = form.querySelector("[data-base]");
+  if (based) body.set("base", based.dataset.base);
+  if (based && "merges" in based.dataset) body.set("original", based.defaultValue);
+  return body;
+}
+
+function storeDraft(form) {
+  if (form?.getAttribute("method") !== "post") return;
+  const texts = [...form.querySelectorAll(TEXT)].filter((each) => typed.has(each));
+  if (!texts.length) return sessionStorage.removeItem(draftKey(form));
+  const controls = texts.map((each) => [each.name, each.value, each.defaultValue, each.dataset.base]);
+  const request = isAuto(form) && [form.getAttribute("action"), String(requestOf(form))];
+  sessionStorage.setItem(draftKey(form), JSON.stringify({ controls, request }));
+}
+
+function restoreDrafts() {
+  const forms = new Map([...document.querySelectorAll("main form[method=post]")].map((form) => [draftKey(form), form]));
+  for (const key of Object.keys(sessionStorage).filter((each) => each.startsWith(DRAFT))) {
+    const [form, stored] = [forms.get(key), sessionStorage.getItem(key)];
+    const { controls, request } = JSON.parse(stored);
+    if (form) {
+      for (const [name, value, original, base] of controls) {
+        const control = form.elements[name];
+        if (!control || control.defaultValue === value) continue;
+        Object.assign(control, { defaultValue: original, value });
+        if (base) control.dataset.base = base;
+        typed.add(control);
+      }
+      storeDraft(form);
+      if (isAuto(form)) form.requestSubmit();
+    } else if (request) {
+      // It was typed on another screen. If it cannot be saved from here, it waits there.
+      inTurn(undo, async () => {
+        const reply = await post(request[0], new URLSearchParams(request[1]));
+        if (!reply.error && !reply.ask && sessionStorage.getItem(key) === stored) sessionStorage.removeItem(key);
+      });
+    }
+  }
+}
+
+// Keeps the cursor beside the same text.
+function setValue(control, value) {
+  const [old, cursor] = [control.value, [control.selectionStart, control.selectionEnd]];
+  control.value = value;
+  if (control !== document.activeElement || !control.matches(TEXT)) return;
+  let same = 0;
+  while (same < old.length && old[same] === value[same]) same++;
+  control.setSelectionRange(...cursor.map((at) => (at < same ? at : Math.max(at + value.length - old.length, same))));
+}
 
 function enliven(root) {
   const all = (selector) => [root, ...root.querySelectorAll(selector)].filter((each) => each.matches(selector));
@@ -37,6 +107,10 @@ function morph(old, fresh) {
     if (sources.get(old) !== fresh.outerHTML) place(fresh, (own) => old.replaceWith(own));
     return;
   }
+  if (old.matches("main") && old.dataset.version !== fresh.dataset.version) {
+    for (const { form } of old.querySelectorAll(".reply.error")) if (!(isAuto(form) && isTyped(form))) say(form, "");
+  }
+  if (old.matches("[data-keep] [type=checkbox]")) return;
   const isFold = old.tagName === "DETAILS";
   const follows = old.matches(".log") && old.scrollHeight - old.scrollTop - old.clientHeight < 30;
   if (isFold && fresh.open && !sources.get(old)) old.open = true;
@@ -49,15 +123,22 @@ function morph(old, fresh) {
   const kind = (node) => `${node.nodeName} ${node.getAttribute?.("id")} ${node.classList?.[0]} ${node.getAttribute?.("action")}`;
   const waiting = Map.groupBy([...old.childNodes], kind);
   const pairs = [...fresh.childNodes].map((child) => [waiting.get(kind(child))?.shift(), child]);
-  for (const gone of [...waiting.values()].flat()) gone.remove();
+  for (const gone of [...waiting.values()].flat()) {
+    const forms = gone instanceof Element ? [gone, ...gone.querySelectorAll("form")].filter(isAuto) : [];
+    if (forms.some(isTyped)) pairs.splice([...old.childNodes].indexOf(gone), 0, [gone, null]); // until it is saved
+    else gone.remove();
+  }
+  // A new checkpoint comes unticked, and the ticks stay on those that had them.
+  const keepsTicks = old.matches("[data-keep] fieldset *");
   pairs.forEach(([own, child], number) => {
     const there = old.childNodes[number] ?? null;
+    if (!own && keepsTicks) child.querySelector?.("[type=checkbox]")?.removeAttribute("checked");
     if (!own) return place(child, (made) => old.insertBefore(made, there));
     if (own !== there) old.insertBefore(own, there);
-    morph(own, child);
+    if (child) morph(own, child);
   });
   if (old.matches("[type=checkbox], [type=radio]")) old.checked = fresh.checked;
-  else if (old.matches("input, textarea, select") && old.value !== fresh.value) old.value = fresh.value;
+  else if (old.matches("input, textarea, select") && old.value !== fresh.value) setValue(old, fresh.value);
   if (follows) old.scrollTop = old.scrollHeight;
 }
 
@@ -72,8 +153,13 @@ async function refresh() {
     const keeps = !response.ok && [...document.querySelectorAll("input, textarea")].some((each) => typed.has(each));
     lost.hidden = Boolean(fresh) && !keeps;
     if (!lost.hidden) lost.textContent = fresh?.querySelector(".error").textContent ?? text;
-    else if (text !== drawn) morph(document.querySelector("main"), fresh);
+    else if (text !== drawn) {
+      const wasBare = !document.querySelector("main form"); // such as an error's screen
+      morph(document.querySelector("main"), fresh);
+      if (wasBare && fresh.querySelector("form")) restoreDrafts();
+    }
     drawn = lost.hidden ? text : null;
+    for (const form of response.ok ? [...unsent] : []) if (unsent.delete(form)) form.requestSubmit();
   } catch (error) {
     if (!(error instanceof TypeError && /fetch|load|network/i.test(error.message))) throw error;
     lost.textContent = "The server does not answer, so this screen is out of date. Runs go on without it.";
@@ -83,7 +169,7 @@ async function refresh() {
 
 async function post(address, body) {
   const response = await fetch(address, { method: "POST", body }).catch(() => null);
-  if (!response) return { error: "The server does not answer. Nothing was sent." };
+  if (!response) return { error: "The server does not answer. Nothing was sent.", isLost: true };
   return response.headers.get("Content-Type").includes("json") ? response.json() : { error: await response.text() };
 }
 
@@ -107,20 +193,34 @@ function inTurn(form, work) {
 }
 
 async function send(form) {
-  const body = new URLSearchParams(new FormData(form));
+  const body = requestOf(form);
   const sent = [...form.elements].map((control) => [control, control.value]);
   const based = form.querySelector("[data-base]");
-  if (based) body.set("base", based.dataset.base);
   let reply = await post(form.getAttribute("action"), body);
   if (reply.ask) {
-    if (!confirm(reply.ask)) return say(form, based && "Not saved. Load the page again to see the other text.", true);
+    if (!confirm(reply.ask)) {
+      if (based) sessionStorage.removeItem(draftKey(form));
+      return say(form, based && "Not saved. Load the page again to see the other text.", true);
+    }
     body.set("confirmed", "yes");
     reply = await post(form.getAttribute("action"), body);
   }
-  say(form, reply.error ?? reply.note, reply.error);
+  if (reply.isLost && isAuto(form)) unsent.add(form);
+  say(form, reply.error ?? (reply.undo ? "" : reply.note), reply.error);
   if (reply.error) return;
+  if (reply.undo || form === undo) undo.hidden = form === undo;
+  if (reply.undo) {
+    undo.setAttribute("action", reply.undo);
+    undo.firstChild.textContent = reply.note;
+  }
   if (reply.base) based.dataset.base = reply.base;
-  if (!("keep" in form.dataset)) for (const [control, value] of sent) if (control.value === value) typed.delete(control);
+  for (const [control, value] of "keep" in form.dataset ? [] : sent) {
+    if (control.matches(TEXT)) {
+      control.defaultValue = value;
+      control.value === value ? typed.delete(control) : typed.add(control); // typing may have gone on
+    } else if (control.value === value) typed.delete(control);
+  }
+  storeDraft(form);
   if (reply.show) setTimeout(() => document.getElementById(reply.show)?.scrollIntoView({ behavior: "smooth" }), 300);
   if (reply.go) location.assign(reply.go);
 }
@@ -128,9 +228,10 @@ async function send(form) {
 async function upload(form, files) {
   const size = Number(form.dataset.chunk);
   const problems = [];
+  const left = [];
   let go;
   for (const [number, file] of files.entries()) {
-    const query = new URLSearchParams(new FormData(form));
+    const query = bodyOf(form);
     const own = { file: file.name, size: file.size, id: Math.floor(Math.random() * 1e15) };
     for (const [name, value] of Object.entries(own)) query.set(name, value);
     for (let offset = 0; offset < file.size || !offset; offset += size) {
@@ -139,6 +240,7 @@ async function upload(form, files) {
       const reply = await post(`/upload?${query}`, new Blob([file.slice(offset, offset + size)]));
       if (reply.error) {
         problems.push(reply.error);
+        left.push(file);
         break;
       }
       go = reply.go;
@@ -146,31 +248,79 @@ async function upload(form, files) {
   }
   const added = `Added ${files.length - problems.length} of ${files.length}.`;
   say(form, [added, ...new Set(problems)].join("\n"), problems.length);
-  if (!problems.length && location.pathname !== "/footage") location.assign(go);
+  if (left.length === files.length && form.elements.name) chosen.set(form, left); // another name may do
+  if (problems.length) return;
+  sessionStorage.removeItem(draftKey(form));
+  if (location.pathname !== "/footage") location.assign(go);
+}
+
+function uploadChosen(form) {
+  const files = chosen.get(form);
+  if (!files?.length) return;
+  if (!form.reportValidity()) return say(form, `${files.length} chosen. Type a name, and press Enter.`);
+  chosen.delete(form);
+  inTurn(form, () => upload(form, files));
 }
 
 document.addEventListener("input", ({ target }) => {
   const group = target.type === "radio" ? target.form.elements[target.name] : [target];
   for (const control of group) typed.add(control);
-  if (target.form?.querySelector(":scope > .reply")) say(target.form, "");
+  if (target.matches(TEXT) && target.value === target.defaultValue) {
+    typed.delete(target); // it follows the file again
+    drawn = null;
+  }
+  if (target.form?.querySelector(":scope > .reply") && !chosen.has(target.form)) say(target.form, "");
+  storeDraft(target.form);
 });
 
 document.addEventListener("change", ({ target }) => {
   const form = target.form;
   if (target.type === "file") {
-    const files = [...target.files];
+    chosen.set(form, [...new Map([...(chosen.get(form) ?? []), ...target.files].map((file) => [file.name, file])).values()]);
     target.value = "";
-    if (form.reportValidity()) inTurn(form, () => upload(form, files));
-  } else if (form && "auto" in form.dataset) form.requestSubmit();
+  }
+  if (form?.dataset.chunk) uploadChosen(form);
+  else if (form && "auto" in form.dataset) form.requestSubmit();
+});
+
+// Text that failed to save, or was restored, has not changed since the field got the focus.
+document.addEventListener("focusout", ({ target }) => {
+  if (isAuto(target.form) && typed.has(target) && document.hasFocus()) target.form.requestSubmit();
 });
 
 document.addEventListener("submit", (event) => {
   const form = event.target;
   if (form.getAttribute("method") !== "post") return;
   event.preventDefault();
-  if (form.dataset.chunk) form.querySelector("[type=file]").click();
-  // Enter, and a click on Save, both come after a change that has been sent.
-  else inTurn(form, () => ("auto" in form.dataset && ![...form.elements].some((each) => typed.has(each)) ? null : send(form)));
+  if (form.dataset.chunk) return chosen.has(form) ? uploadChosen(form) : form.inert || form.querySelector("[type=file]").click();
+  if (!isAuto(form)) return void inTurn(form, () => send(form));
+  // Leaving a field, Enter and a click on Save can all come for one change.
+  const body = String(bodyOf(form));
+  if (inFlight.get(form) === body || !(isTyped(form) || inFlight.has(form))) return;
+  inFlight.set(form, body);
+  inTurn(form, async () => {
+    try {
+      if (isTyped(form)) await send(form);
+    } finally {
+      if (inFlight.get(form) === body) inFlight.delete(form);
+    }
+  });
+});
+
+// The second click of a double click would press whatever button has moved under the pointer.
+let lastPress = null;
+document.addEventListener("click", (event) => {
+  if (!event.detail || !event.target.closest("form[method=post] button")) return;
+  const isNear = lastPress && Math.hypot(event.clientX - lastPress.clientX, event.clientY - lastPress.clientY) < 5;
+  if (isNear && (event.detail > 1 || event.timeStamp - lastPress.timeStamp < 500)) event.preventDefault();
+  else lastPress = event;
+});
+
+addEventListener("pageshow", restoreDrafts);
+addEventListener("pagehide", () => {
+  for (const form of [...document.forms].filter((each) => isAuto(each) && isTyped(each))) {
+    navigator.sendBeacon(form.getAttribute("action"), requestOf(form));
+  }
 });
 
 document.addEventListener("click", async ({ target }) => {
@@ -180,7 +330,10 @@ document.addEventListener("click", async ({ target }) => {
 });
 
 for (const name of ["pointerdown", "pointerup", "pointercancel", "pointermove"]) {
-  document.addEventListener(name, ({ buttons }) => (pressed = buttons > 0));
+  document.addEventListener(name, ({ buttons }) => {
+    if (pressed && !buttons && drawn === null) setTimeout(refresh); // the press may have held one back
+    pressed = buttons > 0;
+  });
 }
 
 document.addEventListener("click", ({ target }) => {

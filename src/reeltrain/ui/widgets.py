@@ -1,5 +1,6 @@
 """The frame of every screen, and the HTML widgets that screens share."""
 
+import os
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any, TypeVar
 
 from flask import Response, request
 
+from reeltrain.core.progress import count_of
 from reeltrain.core.status import Status
 from reeltrain.results.report.markup import Content, Markup, document, join, tag
 from reeltrain.results.report.page import duration, time_unit
@@ -14,18 +16,20 @@ from reeltrain.ui.jobs import LOG, WAITING, Job, command_line, tail
 from reeltrain.ui.request import int_param, url, workspace
 
 T = TypeVar("T")
+_MOST_WARNINGS = 200
 _TABS = {"Data": "/data", "New run": "/new", "Runs": "/runs", "Results": "/results", "Jobs": "/jobs"}
 
 
-def page(tab: str, *content: Content, title: str | None = None) -> Response:
-    """Returns a whole screen. ui.js polls its URL, and patches what differs."""
+def page(tab: str, *content: Content, title: str | None = None, version: str | None = None) -> Response:
+    """Returns a whole screen. ui.js polls its URL and patches what differs. A new `version` clears old refusals."""
     assets = Markup('<link rel="stylesheet" href="/ui.css"><link rel="icon" href="data:,">')
     links = (tag("a", name, href=link, aria_current="page" if name == tab else None) for name, link in _TABS.items())
     body = tag(
         "body",
         tag("nav", tag("div", tag("b", "reeltrain"), links), class_="tabs"),
         tag("p", id="lost", class_="error", role="alert", hidden=True),
-        tag("main", content),
+        tag("main", content, data_version=version),
+        form("", tag("span"), button("Undo"), id="undo", class_="card row", hidden=True),
         tag("footer", str(workspace.root)),
         class_="ui",
     )
@@ -132,10 +136,11 @@ def log(text: str) -> Markup:
     return tag("pre", text, class_="log", tabindex=0)
 
 
-def player(file: Path, caption: Content = None) -> Markup:
-    link = url("/file", file)
+def player(file: Path, caption: Content = None, *, plays: bool = True) -> Markup:
+    """A video that `plays` starts by itself. Browsers can decode only so many at once."""
+    link, start = url("/file", file), {"autoplay": True} if plays else {"preload": "metadata"}
     media = (
-        tag("video", src=link, controls=True, autoplay=True, muted=True, loop=True, playsinline=True)
+        tag("video", src=link, controls=True, muted=True, loop=True, playsinline=True, **start)
         if file.suffix == ".mp4"
         else tag("img", src=link, alt=file.name)
     )
@@ -171,14 +176,26 @@ def job_controls(job: Job) -> list[Markup]:
     return [action("Stop", "/job/stop", id=job.id)] if job.is_live else []
 
 
+def job_pill(job: Job) -> Markup:
+    if job.state == "Finished" and job.warnings:
+        return tag("span", f"Finished, with {count_of(len(job.warnings), 'warning')}", class_="state warned")
+    return pill(job.state)
+
+
+def _warnings(lines: list[str]) -> Markup | None:
+    shown = [line.replace(f"{workspace.root}{os.sep}", "") for line in lines[:_MOST_WARNINGS]]
+    shown += [f"And {len(lines) - _MOST_WARNINGS:,} more, in the job's folder."] * (len(lines) > _MOST_WARNINGS)
+    return tag("ul", (tag("li", line) for line in shown), class_="warnings") if lines else None
+
+
 def job_card(job: Job, title: Content = None, *content: Content) -> Markup:
-    was_killed = not job.is_live and job.status.outcome is None
     output = tail(job.folder / LOG, 60)
     return card(
         None,
-        row(tag("h3", title or job.kind), pill(job.state), tag("small", ago(job.status.began)), job_controls(job)),
+        row(tag("h3", title or job.kind), job_pill(job), tag("small", ago(job.status.began)), job_controls(job)),
         phases(job.status),
-        problem(job.error or "Its process was killed, perhaps for lack of memory." * was_killed),
+        problem(job.error or "Its process was killed, perhaps for lack of memory." * job.was_killed),
+        _warnings(job.warnings),
         content,
         command(job.words),
         details("Output", log(output), id=f"output-{job.id}") if output else None,

@@ -14,6 +14,7 @@ from reeltrain.core.files import CACHE_MARK, PREVIEW_MARK, RUN_MARK, RUN_MARKS
 from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.data.prepared import STATE
 from reeltrain.prepare.manifest import MANIFEST
+from reeltrain.runs.folder import RunFolder
 
 OWN = ".reeltrain-ui"
 RESULTS = "results"
@@ -88,21 +89,27 @@ class Workspace:
             inside = listing(folder)
         except (PermissionError, FileNotFoundError):  # such as lost+found, or what is being deleted
             return
+        below = inside.folders
+        # A dataset may have a folder for each clip.
+        is_data = len(below) > _MOST_SUBFOLDERS and not (folder / below[0] / RUN_MARK).exists()
         if inside.marks.intersection(RUN_MARKS):
             found.runs.append(folder)
+            own = {part.name for part in RunFolder(folder).parts}
+            below = [name for name in below if name not in own]
         elif STATE in inside.marks:
             found.datasets.append(folder)
         elif "model_index.json" in inside.marks:
             found.models.append(folder)
-        elif not inside.marks & {CACHE_MARK, PREVIEW_MARK, "pyvenv.cfg"} and folder != self.root / RESULTS:
+            return
+        elif inside.marks & {CACHE_MARK, PREVIEW_MARK, "pyvenv.cfg"} or folder == self.root / RESULTS:
+            return
+        else:
             found.recipes += [folder / name for name in inside.recipes]
-            # A dataset may have a folder for each clip.
-            is_data = len(inside.folders) > _MOST_SUBFOLDERS and not (folder / inside.folders[0] / RUN_MARK).exists()
             if depth and (inside.media or is_data or MANIFEST in inside.marks):
                 found.footage.append(folder)
-            for name in inside.folders if depth < _DEEPEST and not is_data else ():
-                if not name.startswith("."):
-                    self._scan(folder / name, found, depth + 1)
+        for name in below if depth < _DEEPEST and not is_data else ():
+            if not name.startswith("."):
+                self._scan(folder / name, found, depth + 1)
 
 
 def new_name(text: str, what: str) -> str:

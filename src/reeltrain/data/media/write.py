@@ -1,7 +1,7 @@
 """Writes frames as a video, a GIF or a contact sheet, and lays out text for them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cache
@@ -13,6 +13,7 @@ import av
 import numpy as np
 from av.video.reformatter import ColorPrimaries, ColorRange, Colorspace, ColorTrc, Interpolation, VideoReformatter
 from PIL import Image, ImageFont
+from PIL.PngImagePlugin import PngInfo
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import atomic_file
@@ -35,18 +36,24 @@ def check_video_path(path: Path) -> None:
         raise ReeltrainError(f"Cannot write {path}: unknown format. End the name in {', '.join(OUTPUT_SUFFIXES)}.")
 
 
-def write_video(path: Path, frames: np.ndarray, fps: float, sound: Sound | None = None) -> None:
-    """Write uint8 RGB frames [T, H, W, 3] in the format that the suffix names. Only an .mp4 holds the sound."""
+def write_video(
+    path: Path, frames: np.ndarray, fps: float, sound: Sound | None = None, tags: Mapping[str, str] = {}
+) -> None:
+    """Write uint8 RGB frames [T, H, W, 3] in the format that the suffix names. Only an .mp4 holds the sound.
+
+    `tags` become the metadata of an .mp4 or a .png, and the comment of a .gif.
+    """
     check_video_path(path)
     if frames.dtype != np.uint8 or frames.ndim != 4 or frames.shape[3] != 3 or frames.size == 0:
         raise ValueError(f"Frames must be uint8 [T, H, W, 3], not {frames.dtype} {list(frames.shape)}.")
     if not 0 < fps < math.inf:
         raise ValueError(f"The frame rate must be positive, not {fps}.")
+    tags = {name: text.replace("\0", " ").encode(errors="replace").decode() for name, text in tags.items()}
     with _writing(path) as partial:
         if sound and path.suffix.lower() == ".mp4":
-            _write_mp4(partial, frames, fps, sound)
+            _write_mp4(partial, frames, fps, sound, tags)
         else:
-            _WRITERS[path.suffix.lower()](partial, frames, fps)
+            _WRITERS[path.suffix.lower()](partial, frames, fps, tags=tags)
 
 
 def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None) -> None:
@@ -74,15 +81,19 @@ def contact_sheet(frames: np.ndarray) -> np.ndarray:
     return grid.reshape(rows * height, columns * width, channels)
 
 
-def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None) -> None:
+def _write_mp4(
+    path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None, tags: Mapping[str, str] = {}
+) -> None:
     first = next(rest := iter(frames))
     # Browsers play only 4:2:0, which needs even sides: an odd one repeats its last row or column.
     height, width = first.shape[:2]
     padding = ((0, height % 2), (0, width % 2), (0, 0))
     rate = Fraction(fps).limit_denominator(1001)
     reformatter = VideoReformatter()
+    flags = "+faststart" + "+use_metadata_tags" * bool(tags)
     # Without the prefix, FFmpeg reads a colon in the path as the end of a protocol's name.
-    with av.open(f"file:{path}", "w", format="mp4", container_options={"movflags": "+faststart"}) as container:
+    with av.open(f"file:{path}", "w", format="mp4", container_options={"movflags": flags}) as container:
+        container.metadata.update(tags)
         # Without the parameter, x264 can give other pixels each time that it encodes the same frames.
         stream = container.add_stream("libx264", rate=rate, options={"crf": "15", "x264-params": "cpu-independent=1"})
         stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
@@ -109,7 +120,7 @@ def _write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Soun
         container.mux(stream.encode(None))
 
 
-def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
+def _write_gif(path: Path, frames: np.ndarray, fps: float, tags: Mapping[str, str]) -> None:
     # Rounding the start times, not the durations, keeps the total right. Above 50 fps, frames must be left out.
     end = max(round(len(frames) * _GIF_TICKS_PER_SECOND / fps), _GIF_SHORTEST_TICKS)
     starts, images = [0], [Image.fromarray(frames[0])]
@@ -119,11 +130,15 @@ def _write_gif(path: Path, frames: np.ndarray, fps: float) -> None:
             starts.append(start)
             images.append(Image.fromarray(frames[number]))
     milliseconds = (np.diff([*starts, end]) * 1000 // _GIF_TICKS_PER_SECOND).tolist()
-    images[0].save(path, format="GIF", save_all=True, append_images=images[1:], duration=milliseconds, loop=0)
+    comment = "\n".join(f"{name}: {text}" for name, text in tags.items())
+    images[0].save(path, "GIF", save_all=True, append_images=images[1:], duration=milliseconds, loop=0, comment=comment)
 
 
-def _write_png(path: Path, frames: np.ndarray, fps: float) -> None:
-    Image.fromarray(contact_sheet(frames)).save(path, format="PNG")
+def _write_png(path: Path, frames: np.ndarray, fps: float, tags: Mapping[str, str]) -> None:
+    info = PngInfo()
+    for name, text in tags.items():
+        info.add_text(name, text)
+    Image.fromarray(contact_sheet(frames)).save(path, format="PNG", pnginfo=info)
 
 
 _WRITERS: dict[str, Callable[..., None]] = {".mp4": _write_mp4, ".gif": _write_gif, ".png": _write_png}

@@ -23,11 +23,12 @@ from reeltrain.model.names import TRANSFORMER
 from reeltrain.model.precision import DTYPES
 from reeltrain.model.weights.reading import Weights
 from reeltrain.model.weights.writing import write_tensors
+from reeltrain.recipe.overwriting import require_replaceable
 from reeltrain.recipe.trees import Tree
 from reeltrain.recipe.wiring import build_scheduler
 from reeltrain.results.export.fused import for_tool, is_fused
 from reeltrain.results.trained import TrainedModel, require_strength
-from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.folder import EXPERTS
 
 logger = logging.getLogger(__name__)
 
@@ -186,8 +187,6 @@ def export_model(
     if not is_lora:
         format_name = format_name or ("original" if out.suffix == ".safetensors" else "model")
     require_strength(lora_strength, has_lora=has_lora)
-    if out.is_file() and any(RunFolder(folder).exists for folder in out.absolute().parents[1:3]):
-        raise ReeltrainError(f"--out: {out} belongs to a run. Name another file.")
     if special := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:
         logger.warning("This model was trained with %s, which other tools do not give it in the same way.", special[0])
     if format_name == "model" or (format_name == "diffusers" and not is_lora):
@@ -209,9 +208,8 @@ def export_model(
     ]
     files = {out.with_name(f"{out.stem}_{expert_file(str(part.family.expert))}"): part for part in parts}
     files = files if len(files) > 1 else {out: parts[0]}
-    sources = {lora.file.resolve() for part in parts for lora in (*part.added, *part.recipe.model.loras)}
-    if taken := next((file for file in files if file.resolve() in sources), None):
-        raise ReeltrainError(f"--out: {taken} is one of the LoRAs that are read. Name another file.")
+    for file in files:
+        require_replaceable("--out", file, model.inputs())
     for file, part in files.items():
         _write_file(part, file, format_name, dtype, lora_strength)
     return list(files)

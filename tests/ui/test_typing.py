@@ -1,0 +1,127 @@
+"""Nothing that is typed, ticked or chosen in the browser is lost."""
+
+import pytest
+import yaml
+
+from reeltrain.prepare.manifest import Row, read_rows
+from reeltrain.runs.folder import RunFolder
+from reeltrain.ui.merging import merged
+from tests.support.clips import write_clip
+from tests.ui.serving import click, dataset_of, expect, serving, stored_run, type_in, until
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    with serving(tmp_path_factory.mktemp("page")) as server:
+        yield server
+
+
+def visit(page, server, address):
+    page.goto(server.address)
+    page.goto(server.origin + address)
+
+
+def clips_in(server, name):
+    write_clip(server.root / "footage/a.png", None)
+    return dataset_of(server.root / name, *(Row("../footage/a.png", n, n + 1, caption=f"clip {n}") for n in range(3)))
+
+
+def test_the_form_and_the_yaml_are_edited_in_quick_turns(server, page):
+    (file := server.root / "quick.yaml").write_text("model:\n  name: tiny  # mine\n")
+    visit(page, server, "/recipe?path=quick.yaml")
+    text, steps = page.get_by_label("YAML"), page.get_by_label("train.steps", exact=True)
+    steps.fill("7")
+    text.hover()
+    page.mouse.down()  # the field is saved, and the screen cannot follow while the button is held
+    until(lambda: "7" in file.read_text())
+    page.keyboard.press("Control+End")
+    page.keyboard.insert_text("train:\n  seed: 3\n")
+    page.mouse.up()
+    text.blur()
+    until(lambda: "seed" in file.read_text())
+    assert yaml.safe_load(file.read_text()) == {"model": {"name": "tiny"}, "train": {"steps": 7, "seed": 3}}
+    assert page.asked == []
+    expect(text).to_have_value(file.read_text())
+
+    for field in (steps, text):
+        field.press("x")
+        field.press("Backspace")
+    file.write_text("train.steps: soon\n")
+    expect(steps).to_have_value("soon")
+    expect(text).to_have_value("train.steps: soon\n")
+
+    click(page, "Plan")
+    expect(page.locator("#plan .reply.error")).to_contain_text("train.steps")
+    type_in(steps, "9")
+    expect(page.locator(".error:visible")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("original", "typed", "current", "both"),
+    [
+        ("a: 1\nb: 1\n", "a: 2\nb: 1\n", "a: 1\n", "a: 2\n"),
+        ("a: 1\nb: 1\n", "a: 1\nb: [\n", "a: 2\nb: 1\n", "a: 2\nb: [\n"),
+        ("a: 1\nb: 1\n", "a: 1\nb: 2\n", "# why\na: 1\nb: 1\n", "# why\na: 1\nb: 2\n"),
+        ("a: 1\n", "a: 1\nb: 2\n", "a: 1\nb: 3\n", None),
+        ("a: 1\n", "a: 1  # mine\n", "a: 1  # theirs\n", None),
+    ],
+)
+def test_two_edits_of_a_recipe_are_merged_unless_they_clash(original, typed, current, both):
+    assert merged(original, typed, current) == both
+
+
+def test_a_caption_outlives_a_reload_back_and_a_failed_save(server, page):
+    dataset = clips_in(server, "drafts")
+    visit(page, server, "/dataset?path=drafts")
+    first, second, third = (page.get_by_label("Caption", exact=True).nth(place) for place in range(3))
+    first.fill("reloaded")
+    page.reload()
+    expect(first).to_have_value("reloaded")
+    second.fill("gone back")
+    page.go_back()
+    until(lambda: [row.caption for row in read_rows(dataset)] == ["reloaded", "gone back", "clip 2"])
+
+    page.go_forward()
+    (manifest := dataset / "metadata.csv").rename(dataset / "aside")
+    manifest.write_text("not a manifest")
+    type_in(third, "refused")
+    expect(page.locator(".reply.error")).to_contain_text("metadata.csv")
+    page.reload()
+    expect(page.locator("h1")).to_have_text("This cannot be shown")
+    (dataset / "aside").replace(manifest)
+    expect(third).to_have_value("refused")
+    until(lambda: read_rows(dataset)[2].caption == "refused")
+    assert page.asked == []
+
+
+def test_a_double_click_drops_one_clip_and_that_can_be_undone(server, page):
+    dataset = clips_in(server, "dropping")
+    visit(page, server, "/dataset?path=dropping&show=kept")
+    click(page.locator(".shot").first, "Drop")
+    expect(page.locator(".shot")).to_have_count(2)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    click(page, "Undo")
+    expect(page.locator("#undo")).to_be_hidden()
+    assert [row.left_out for row in read_rows(dataset)] == ["", "", ""]
+
+
+def test_ticks_stay_as_the_run_saves_and_a_prompt_outlives_a_reload(server, page):
+    run = RunFolder(stored_run(server.root / "saving", {"conditioning": {"text": {}}}, saves=[10]))
+    visit(page, server, "/results?path=saving")
+    page.get_by_label("Prompt", exact=True).fill("a long prompt")
+    run.lora_file(20).touch()
+    expect(page.get_by_label("20", exact=True)).not_to_be_checked()
+    assert page.get_by_label("10", exact=True).is_checked()
+    page.reload()
+    expect(page.get_by_label("Prompt", exact=True)).to_have_value("a long prompt")
+
+
+def test_files_wait_for_their_name(server, page, tmp_path):
+    visit(page, server, "/data")
+    page.get_by_label("Files").set_input_files(write_clip(tmp_path / "early.png"))
+    for name, answer in (("a/b", "#add .reply.error"), ("late", "#prepare")):
+        page.get_by_label("Name").fill(name)
+        page.keyboard.press("Enter")
+        expect(page.locator(answer)).to_be_visible()
+    assert (server.root / "footage/late/early.png").read_bytes() == (tmp_path / "early.png").read_bytes()
