@@ -78,6 +78,14 @@ def test_its_edits_outlive_swapped_names_and_a_spreadsheet_left_open(prepared, e
     assert json.loads((prepared / "dataset/.prepare/state.json").read_text())["version"] == 2
 
 
+def test_a_model_labelled_caption_of_a_trimmed_row_is_still_the_models(prepared, command):
+    manifest, captions = prepared / "dataset/metadata.csv", prepared / "dataset/.prepare/captions"
+    captions.mkdir()
+    (captions / "0.json").write_text(json.dumps({"caption": "a cat", "model": "served"}))
+    manifest.write_text(manifest.read_text("utf-8").replace(",0,18,,cat,", ",2,18,,a cat,"), "utf-8")
+    assert prepare(command, prepared)[-1]["caption_by"] == "model-labelled (served)"
+
+
 @pytest.fixture
 def videos(stored, tmp_path):
     return shutil.copytree(stored / "videos", tmp_path / "videos")

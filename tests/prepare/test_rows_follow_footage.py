@@ -118,8 +118,9 @@ def test_edits_go_to_the_identical_copy_of_a_file_that_is_deleted(dataset, add):
 def test_a_caption_like_a_formula_stays_text_and_reads_back_unchanged(dataset, add, caption):
     add("a.mp4", 0)
     (dataset.raw / "a.txt").write_text(caption)
-    dataset.save(rows := dataset.prepare())
+    rows = dataset.prepare()
     assert rows[0]["caption"][0] not in "=+-@"
+    dataset.save([rows[0] | {"caption": " " + rows[0]["caption"]}])
     dataset.prepare()
     assert [(row.caption, row.caption_by) for row in read_rows(dataset.path)] == [(caption, "file")]
     assert dataset.check()["items"][0]["caption"] == caption
@@ -140,6 +141,13 @@ def test_a_spreadsheets_error_is_no_caption_and_a_row_in_one_cell_is_explained(d
     assert "one quoted cell" in dataset.check()["skipped"][0]["reason"]
     dataset.prepare(code=1)
     assert "line 2: the whole row is one quoted cell" in dataset.err
+
+
+def test_a_row_that_names_no_file_stays_and_is_named(dataset, add):
+    add("a.mp4", 0)
+    dataset.save([*dataset.prepare(), {"path": "Total", "end_frame": "30"}])
+    assert dataset.prepare()[1]["path"] == "Total"
+    assert "a row for Total, which does not exist" in dataset.err
 
 
 @pytest.mark.parametrize("text", ['{"colour": 1}', '{"seconds": "long"}', "[]"])

@@ -34,7 +34,7 @@ def with_edits(newest: list[Row], opened: list[Row], saved: list[Row], place: Pl
         if before is None:
             order.append(rows.add(row, by_path.get(row.path), by_number.get(row.number), by_number, not newest))
             continue
-        old, new = before.cells(), row.cells()
+        old, new = ({}, {}) if row == before else (before.cells(), row.cells())
         changes = {name: new.get(name) for name in old | new if old.get(name) != new.get(name)}
         own = rows.change(before, changes)
         if own and row.path != before.path:

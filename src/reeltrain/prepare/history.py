@@ -7,7 +7,7 @@ opened, and not with what has been written since.
 import json
 import logging
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -24,7 +24,7 @@ from reeltrain.data.manifests.rows import Locator, RowError
 from reeltrain.data.media.source import Box
 from reeltrain.data.prepared import STATE, reading_state, with_other_trigger
 from reeltrain.prepare.captioning import Captions
-from reeltrain.prepare.edits import with_edits
+from reeltrain.prepare.edits import overlap, with_edits
 from reeltrain.prepare.manifest import MANIFEST, MODEL_LABELLED, Row, each_caption, read_rows, write_rows
 
 logger = logging.getLogger(__name__)
@@ -232,15 +232,16 @@ def _decoded(stored: list[Any]) -> Row:
 def _of_version_1(dataset: Path, saved: list[Row]) -> Revision:
     """Returns the rows that version 1 of `state.json` last proposed, with the captions that models gave them since."""
     rows, authors = list[Row](), Captions(dataset).authors
-    captions = {(row.path, row.start_frame): row.caption for row in saved if row.caption in authors}
-    captions_by_end = {(row.path, row.end_frame): row.caption for row in saved if row.caption in authors}
+    by_model: dict[str, list[Row]] = defaultdict(list)
+    for row in saved:
+        by_model[row.path] += [row] * (row.caption in authors)
     with reading_state(dataset) as stored:
         for path, (digest, proposed) in stored.get("proposals", {}).items():
             footage = digest or stored.get("digests", {}).get(path, [""])[-1]
             for cells in proposed:
                 row = _decoded([len(rows) + 1, *cells, footage, cells[1:3], cells[3], (), ""])
-                caption = captions.get((path, row.start_frame)) or captions_by_end.get((path, row.end_frame))
-                if caption and row.caption_by != "file":
-                    row.caption, row.caption_by = caption, f"{MODEL_LABELLED} ({authors[caption]})"
+                own = max(by_model[path], key=lambda each: overlap(each.frames, row.frames), default=None)
+                if own and overlap(own.frames, row.frames) and row.caption_by != "file":
+                    row.caption, row.caption_by = own.caption, f"{MODEL_LABELLED} ({authors[own.caption]})"
                 rows.append(row)
         return Revision(rows, stored.get("settings", {}).get("trigger", ""))

@@ -11,7 +11,7 @@ from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.duplicates import Stretch, find_duplicates
 from reeltrain.prepare.following import follow_footage
 from reeltrain.prepare.history import Revision
-from reeltrain.prepare.manifest import Row
+from reeltrain.prepare.manifest import MANIFEST, Row
 from reeltrain.prepare.proposing import proposed_rows, unreadable_row
 from reeltrain.prepare.state import State
 
@@ -35,6 +35,9 @@ def update_rows(
         logger.warning(
             "%s is gone, or holds other footage now. Your edits to its rows come back with the old file.", path
         )
+    for row in rows:
+        if not (row.footage or row.hidden or row.left_out) and digests.get(state.key_of(row), "") is None:
+            logger.warning("%s has a row for %s, which does not exist. Correct or delete it.", MANIFEST, row.path)
     records: dict[str, list[Record]] = defaultdict(list)
     for record in listing.records:
         if record.source in findings and (name := state.path_of(record.source)):

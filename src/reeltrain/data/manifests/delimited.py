@@ -40,7 +40,7 @@ def as_plain_text(cell: object) -> object:
 
 
 def _unescaped(cells: Sequence[str]) -> list[str]:
-    return [cell[1:] if cell[:1] == "'" and _FORMULA.match(cell) else cell for cell in cells]
+    return [text[1:] if (text := cell.lstrip())[:1] == "'" and _FORMULA.match(text) else cell for cell in cells]
 
 
 class _Splitter:
