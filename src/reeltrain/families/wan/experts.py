@@ -63,7 +63,7 @@ def local_other(source: ModelSource, own: Transformer) -> Transformer | None:
         found = _inside(locate(source.config.other_transformer, "model.other_transformer"), expert)
     elif not (root and _holds_experts(source) and (found := _inside(root, expert)) != root):
         found = _partner(source, own.weights) or _partner(source, own.stock)
-    return found and Transformer(expert, found, found)
+    return Transformer(expert, found, found) if found else None
 
 
 def files_of(source: ModelSource, expert: str) -> dict[str, str]:
