@@ -13,6 +13,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.model.adapters.config import LoraConfig
 from reeltrain.model.names import is_adapter
+from reeltrain.model.weights.reading import Weights
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.export.fused import refuse_oversized_files
 from reeltrain.results.export.model import export_model
@@ -67,7 +68,8 @@ def test_each_tool_reads_every_key_of_its_format(name, kind, folders, tmp_path):
     keys = [f"model.name={folders(name)}", f"lora.kind={kind}", "lora.rank=1", "lora.targets=all"]
     recipe, family = resolve(reeltrain.Recipe.load(None, keys))
     weights = build_denoiser(family, torch.float32, recipe.lora, trains=["all"]).initial_weights(0)
-    model = TrainedModel(recipe, family, weights.renamed(lambda name: name if is_adapter(name) else None), 0)
+    adapters = Weights.of({key: 0.2 * torch.randn(shape) for key, shape in weights.shapes.items() if is_adapter(key)})
+    model = TrainedModel(recipe, family, adapters, 0)
     for tool in ("comfyui", "kohya", "diffsynth", "diffusers"):
         layers, file = layers_read_by(tool, name, folders(name)), tmp_path / f"{tool}.safetensors"
         if (tool, kind) in (("diffsynth", "dora"), ("diffsynth", "lokr"), ("diffusers", "lokr")):
@@ -78,6 +80,9 @@ def test_each_tool_reads_every_key_of_its_format(name, kind, folders, tmp_path):
         written = {re.sub(ENDING, "", key) for key in load_file(file)}
         assert len(written) > 10
         assert not written - layers, tool
+        if name == "MiniMax-H3" and tool == "kohya":  # where the halves of the gated layer change places too
+            read_back = TrainedModel.open(folders(name), lora=file)
+            torch.testing.assert_close(dict(read_back.merged()[1]), dict(model.merged()[1]))
 
 
 @pytest.mark.parametrize("name", SAVERS)

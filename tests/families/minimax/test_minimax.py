@@ -189,6 +189,10 @@ def test_a_pruned_file_predicts_as_the_whole_model_and_trains(h3, data, sounding
     torch.testing.assert_close(merged(run / "final"), merged(run))
     assert merged(run)["time_embedder.table"].equal(table)
     assert not (run / "final/modular_model_index.json").exists()
+    keys = [keys[0], "model.quantize=int8", "lora.targets=all", "train.steps=1", "data.frames=22"]
+    adapted = load_file(train(h3, sounding, tmp_path / "lora", *keys) / "loras/step-1.safetensors")
+    assert adapted
+    assert not any("adaln" in key for key in adapted)
 
 
 def test_references_take_their_own_transformer_and_equal_the_stock_pipeline(h3, sounding, tmp_path):
