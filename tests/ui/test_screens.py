@@ -77,6 +77,9 @@ def test_a_queued_job_keeps_what_it_will_read_and_stays_listed_if_it_is_killed(t
         until(lambda: server.jobs[0].is_waiting)
         for name, kind in NEEDED.items():
             assert "`train runs/top` is queued" in server.post(f"/{kind}/delete", path=name, confirmed="yes")["error"]
+        file.write_text("model.name: tiny\ndata.path: late\nout: runs\n")
+        assert "holds the run" in server.post("/recipe/start", path=file.name, digest=file_digest(file))["error"]
+        assert "about to write runs/top" in server.post("/prepare", path="late", out="runs/top")["error"]
         server.post("/job/kill", id=server.jobs[0].id, confirmed="yes")
         until(lambda: not server.jobs[0].is_live)
         assert re.search("runs/top</h3>.*was killed", server.get("/runs").text)

@@ -34,6 +34,7 @@ SPEC, LOG, RESULT, SKIP_QUEUE = "job.json", "logs/output.log", "result.json", "S
 _WARNINGS = "logs/warnings.log"
 WAITING = "Waiting for the device"
 _ID = re.compile(r"\d{19}-[0-9a-f]{4}")
+_MAKE_FOLDERS = {"train", "prepare"}
 _START_SECONDS = 60
 _TAIL_BYTES = 1 << 16
 
@@ -163,6 +164,11 @@ def start(workspace: Workspace, words: list[str], subject: Path, *, uses_device:
         jobs = all_jobs(workspace)
         if (earlier := newest(jobs, words[0], name)) and earlier.is_live:
             raise ReeltrainError(f"`{words[0]}` is already at work on {name}. Wait for it, or stop it.")
+        for other in (job for job in jobs if job.is_live and {job.kind, words[0]} <= _MAKE_FOLDERS):
+            if (workspace.root / other.subject).is_relative_to(subject):  # its folder may not exist yet
+                raise ReeltrainError(
+                    f"`{other.kind}` is about to write {other.subject}. Name a folder other than {name}."
+                )
         place = max([time.time_ns(), *(int(job.id[:19]) + 1 for job in jobs[:1])])  # the clock may be set back
         folder = home / f"{place:019d}-{secrets.token_hex(2)}"
         (folder / LOG).parent.mkdir(parents=True)

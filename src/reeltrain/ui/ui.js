@@ -271,6 +271,7 @@ document.addEventListener("input", ({ target }) => {
   }
   if (target.form?.querySelector(":scope > .reply") && !chosen.has(target.form)) say(target.form, "");
   storeDraft(target.form);
+  undo.hidden = true; // it may cover the field
 });
 
 document.addEventListener("change", ({ target }) => {
