@@ -64,7 +64,10 @@ def numbers(dataset, variant=0):
     ],
 )
 def test_frames(load, tmp_path, count, fps, keys, expected):
-    assert numbers(load(write_counter(tmp_path / "a.mkv", count, fps), **{"frames": 5, **keys})) == expected
+    assert (
+        numbers(load(write_counter(tmp_path / "a.mkv", count, fps), **{"frames": 5, "window": "first", **keys}))
+        == expected
+    )
 
 
 def test_a_variable_rate_is_resampled_by_timestamps(load, tmp_path):
@@ -197,3 +200,28 @@ def test_a_share_of_short_videos_is_skipped(load, tmp_path):
     for seed in range(60):
         write_clip(tmp_path / f"{seed}.mp4", frames=2, size=(16, 16), seed=seed)
     assert 7 <= len(load(tmp_path, short_clips="skip", skip_share=0.25).skipped) <= 23
+
+
+@pytest.mark.parametrize(
+    ("count", "keys", "starts"),
+    [
+        (100, {"frames": 41}, [0, 29, 59]),
+        (100, {"frames": 41, "window": "first"}, [0]),
+        (50, {"frames": 41}, [0]),
+        (100, {"frames": 81, "max_clip_pixels": 41 * 16 * 32}, [0, 29, 59]),
+        (48, {"frames": 1}, [0, 23, 47]),
+    ],
+    ids=["long", "asked for", "hardly longer", "fewer frames for its size", "stills"],
+)
+def test_all_of_a_long_clip_is_used_by_default(count, keys, starts, load, tmp_path):
+    windows = numbers(load(write_counter(tmp_path / "a.mkv", count, 16), **keys))
+    assert windows == [list(range(start, start + min(keys["frames"], 41))) for start in starts]
+
+
+def test_clips_that_repeat_frames_are_counted(load, tmp_path):
+    for name, fps in (("slow", 2), ("even", 16), ("fast", 30)):
+        write_counter(tmp_path / f"{name}.mkv", 10, fps)
+    [note] = load(tmp_path, fps=16, frames=9).notes
+    assert note.startswith("1 of 3 clips repeat frames")
+    assert "slow.mkv, at 2 fps" in note
+    assert load(tmp_path, frames=9).notes == []

@@ -147,6 +147,44 @@ def test_a_copy_of_a_training_clip_shows(command, score, dino, real, tmp_path):
     assert f"copied.mp4 ~ {real / '4.mp4'}  (copy)" in command("score", tmp_path, real, "--features", dino)[1]
 
 
+def test_a_detector_of_motion_alone_does_not_make_another_person_a_copy(score, tmp_path, monkeypatch):
+    """Each clip's features are those of its action, and a trace of its person."""
+    actions, names = shared("actions"), ["bend", "jack", "wave1", "wave2"]
+    known = {}
+    for person in (1, 2):
+        (tmp_path / str(person)).mkdir()
+        for number, name in enumerate(names):
+            file = shutil.copy(actions / f"person{person}-{name}.mp4", tmp_path / str(person))
+            known[(person, number)] = frames_of(file).astype(int)
+    write_video(tmp_path / "1/copied.mp4", frames_of(tmp_path / "2/person2-jack.mp4"), 25)
+
+    def features(clip):
+        distances = {key: np.abs(frames - clip).mean() for key, frames in known.items()}
+        person, number = min(distances, key=distances.get)
+        return [*np.eye(4)[number], 0.1 * person + 0.001 * min(distances.values())]
+
+    monkeypatch.setattr(Detector, "features", lambda self, clips: np.array([*map(features, clips)], np.float32))
+    monkeypatch.setenv("REELTRAIN_CACHE", str(tmp_path / "cache"))
+    rows = score(tmp_path / "1", tmp_path / "2", "--size", 64)["nearest"]
+    assert all(row["ratio"] < 0.5 for row in rows)
+    assert [row["sample"] for row in rows if row["copy"]] == [str(tmp_path / "1/copied.mp4")]
+
+
+def test_every_stage_of_a_run_is_searched_for_copies(score, real, tmp_path):
+    for seed in (10, 11):
+        write_clip(tmp_path / f"first/{seed}.mp4", frames=20, seed=seed)
+    stages = [{"steps": 1, "data": {"path": str(tmp_path / "first")}}, {"steps": 1}]
+    keys = [
+        "model.config.num_layers=1",
+        "train.steps=2",
+        "data.resolution=16",
+        "data.fps=16",
+        f"stages={json.dumps(stages)}",
+    ]
+    run = train("tiny", real, tmp_path / "run", *keys, "sampling.steps=1")
+    assert score(run, real, "--count", 2)["training"]["clips"] == 6 + 2
+
+
 def test_another_rate_or_size_is_pointed_out_with_its_remedy(score, real, tmp_path):
     for seed in range(2):
         write_clip(tmp_path / f"{seed}.mp4", None, size=(16, 24), fps=8, seed=seed)

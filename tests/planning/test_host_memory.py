@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import pytest
 
+from reeltrain.cli.plan import _lines
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.progress import size_text
 from reeltrain.parallel import devices
 from reeltrain.planning.choice import GIB, fallbacks, usable
 from reeltrain.planning.remedies import on_same_devices, remedies
@@ -135,3 +137,17 @@ def test_a_run_is_refused_before_it_asks_for_any_weights(configs, clips, tmp_pat
         train(configs, clips, tmp_path / "run", *keys)
     with pytest.raises(ReeltrainError, match="holds no weights"):
         train(configs, clips, tmp_path / "run", *keys, "train.host_memory_gib=16")
+
+
+@pytest.mark.parametrize("device", [[], ["--device", "4090", "--count", "2"]], ids=["this CPU", "two cards"])
+def test_there_is_one_figure_for_the_ram(device, wan, command):
+    arguments = ["plan", "--model", wan, *device, "data.frames=9", "data.resolution=256", "data.workers=0"]
+    figures = json.loads(command(*arguments, "--host-memory", 64, "--json")[1])
+    peak = figures["peak_host_memory"]
+    assert sum(figures["host_memory"].values()) * figures["ranks_on_host"] == peak
+    totals = [
+        line for line in _lines(figures) if line.startswith(("Host memory", *(() if device else ("Device", "It fits"))))
+    ]
+    assert [size_text(peak) in line for line in totals] == [True, True]
+    if not device:
+        assert peak >= figures["peak_memory"] + figures["host_memory"]["Python and libraries"]

@@ -83,21 +83,21 @@ def test_the_shots_of_one_file_stay_on_one_side_of_the_split(dataset):
 def test_check_warns_of_raw_footage_and_not_of_what_prepare_makes_of_it(dataset, reel, command, tmp_path):
     write(dataset.raw / "long.mp4", long := scene(7, 200, (96, 54)))
     write(dataset.raw / "smaller.mp4", resized(long[:70], 64, 36))
-    code, out, _ = command("check", dataset.raw, "--json", "--preview", tmp_path / "preview")
+    code, out, _ = command("check", dataset.raw, "data.window=first", "--json", "--preview", tmp_path / "preview")
     assert code == 0
     assert [item["warnings"] for item in json.loads(out)["items"]] == [
         {"unused": "60% of it goes unused"},
         {"cuts": "cuts or fades at frames 30, 40", "bars": "black bars fill 27% of the frame"},
         {"duplicate": "a near-duplicate of long.mp4"},
     ]
-    assert command("check", dataset.raw)[1].count("reeltrain prepare") == 4
+    assert command("check", dataset.raw, "data.window=first")[1].count("reeltrain prepare") == 4
     assert "cuts" not in json.loads(command("check", reel, "--json", "data.frames=30")[1])["items"][0]["warnings"]
     window = decode(tmp_path / "preview/reel.mp4.window.mp4", size=(160, 90)).astype(int)
     assert np.abs(window - decode(reel, size=(160, 90))).mean() < 4
     sheet = np.asarray(Image.open(tmp_path / "preview/reel.mp4.window.jpg"))
     assert np.abs(sheet[-90:, -160:] - window[-1]).mean() < 6
     dataset.prepare()
-    report = dataset.check()
+    report = dataset.check("data.window=first")
     assert [item["warnings"] for item in report["items"]] == [{}] * 4
     assert "prepare" not in " ".join(note for note in report["notes"] if note.startswith("Warning"))
 

@@ -6,6 +6,7 @@ import shutil
 import av
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 import reeltrain
 from reeltrain.data.manifests.detect import read_dataset
@@ -189,3 +190,25 @@ def test_a_mistake_is_found_before_anything_is_written(run, options, message, tm
     code, _, errors = command("sample", run, *options.split())
     assert (code, message in errors.replace("sampling.", "")) == (1, True), errors
     assert [file.name for file in tmp_path.iterdir()] == ["late.csv"]
+
+
+def test_videos_are_made_again_with_other_encoders_or_precision_and_the_old_ones_stay(wan, tmp_path, command):
+    model, out = shutil.copytree(wan, tmp_path / "model"), tmp_path / "out"
+    (tmp_path / "prompts.txt").write_text("a cat")
+
+    def sample(precision="fp32"):
+        call = [model, "--prompts", tmp_path / "prompts.txt", "--out", out, *STILLS, f"train.precision={precision}"]
+        code, _, errors = command("sample", *call)
+        assert code == 0, errors
+        return errors, (out / "00000-a-cat-seed0.png").read_bytes()
+
+    _, before = sample()
+    assert "0 videos to make" in sample()[0]
+    for number, (part, name) in enumerate([("vae", "VAE"), ("text_encoder", "text encoder"), (None, "precision")], 1):
+        for file in (model / part).glob("*.safetensors") if part else ():
+            save_file({key: 1.5 * value for key, value in load_file(file).items()}, file, {"format": "pt"})
+        errors, now = sample("fp32" if part else "bf16")
+        assert f"The {name} changed" in errors
+        assert (out / f"earlier-{number}" / "00000-a-cat-seed0.png").read_bytes() == before != now
+        before = now
+    assert len(read_dataset(out).records) == 1

@@ -76,3 +76,8 @@ def test_paths_start_from_the_file_and_a_dataset_gives_only_its_conditions(read,
 def test_a_mistake_is_named_with_its_place(read, name, text, message):
     with pytest.raises(ReeltrainError, match=message):
         read(name, text)
+
+
+@pytest.mark.parametrize("cell", ["\"['a cat', 'a pet']\"", '"[""a cat"",\xa0""a pet""]"', "\"['', 'a cat']\""])
+def test_a_list_of_captions_in_a_cell_gives_its_first(read, cell):
+    assert read("a.csv", f"path,caption\na.mp4,{cell}\nb.mp4,[a dog]\n") == [{"prompt": "a cat"}, {"prompt": "[a dog]"}]

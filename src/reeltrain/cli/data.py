@@ -18,6 +18,7 @@ from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.progress import count_of, size_text
 
 _ITEMS_SHOWN = 200
+_SKIPS_OF_A_CAUSE = 50
 
 
 def check(
@@ -66,6 +67,9 @@ def check(
 
 
 def _print_tables(report: dict[str, Any], root: str) -> None:
+    from reeltrain.data.records import Skip
+    from reeltrain.data.skips import skip_lines
+
     console = Console(markup=False, emoji=False, highlight=False, width=None if os.isatty(1) else 200)
 
     def show(columns: list[str], rows: list[list[str]]) -> None:
@@ -97,7 +101,8 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
     if len(items) > _ITEMS_SHOWN:
         print(f"... and {len(items) - _ITEMS_SHOWN:,} more, which --json lists.\n")
     show(["Bucket", "Items"], [[shape(bucket), f"{bucket['clips']:,.7g}"] for bucket in report["buckets"]])
-    for line in [f"Skipped {skip['path'].removeprefix(root)}: {skip['reason']}" for skip in skipped] + report["notes"]:
+    skips = (Skip(skip["path"].removeprefix(root), skip["reason"]) for skip in skipped)
+    for line in [f"Skipped {line}" for line in skip_lines(skips, None, _SKIPS_OF_A_CAUSE)] + report["notes"]:
         print(printable(line))
     print(
         f"{count_of(len(items), 'item')} in {count_of(len(report['buckets']), 'bucket')}, {len(skipped):,} skipped. "

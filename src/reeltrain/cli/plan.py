@@ -51,7 +51,7 @@ def plan(
             raise ReeltrainError(f"--host-memory cannot be {host_memory:g}. Give the machine's RAM in GiB, such as 32.")
         asked.train.host_memory_gib = host_memory
 
-    from reeltrain.planning.choice import usable
+    from reeltrain.planning.choice import has_own_memory, usable
     from reeltrain.planning.gpus import find_target
     from reeltrain.planning.plan import UTILISATION, make_plan
     from reeltrain.planning.remedies import remedies
@@ -74,6 +74,7 @@ def plan(
         "available_memory": made.memory,
         "usable_memory": usable(made.memory),
         "device_memory": made.stages(),
+        "device_is_host": not has_own_memory(made.target.kind),
         "vae_tiling": made.tiles,
         "host_memory": made.host(),
         "ranks_on_host": made.target.ranks_on_host,
@@ -143,14 +144,20 @@ def _verdict(figures: dict[str, Any]) -> list[str]:
     device = against(figures["peak_memory"], figures["usable_memory"], figures["available_memory"])
     ranks = f" for a machine's {figures['ranks_on_host']} processes" * (figures["ranks_on_host"] > 1)
     peak, limit = figures["peak_host_memory"], figures["usable_host_memory"]
+    verdict = "It fits" if figures["fits"] else "It does not fit"
     if limit is None:
         least = f"a machine with at least {math.ceil(figures['least_host_memory'] / 2**30)} GiB of host memory"
-        verdict = f"It fits, on {least}" if figures["fits"] else "It does not fit"
-        return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {size_text(peak)} needed."]
-    host = against(peak, limit, figures["available_host_memory"])
-    if peak > limit and figures["peak_memory"] <= figures["usable_memory"]:
-        return [f"It does not fit in host memory{ranks}: the peak is {host}.", f"Device memory: {device}."]
-    verdict = "It fits" if figures["fits"] else "It does not fit"
+        return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {size_text(peak)}, so take {least}."]
+    host, fits_device = (
+        against(peak, limit, figures["available_host_memory"]),
+        figures["peak_memory"] <= figures["usable_memory"],
+    )
+    if fits_device and (peak > limit or figures["device_is_host"]):
+        where = f" in host memory{ranks}" if peak > limit else ""
+        lines = [f"{verdict}{where}: the peak{'' if where else ranks} is {host}."]
+        return lines if figures["device_is_host"] else [*lines, f"Device memory: {device}."]
+    if figures["device_is_host"]:
+        return [f"{verdict}: the tensors alone take {device}.", f"Host memory{ranks}: {host}."]
     return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {host}."]
 
 
@@ -164,8 +171,10 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         f"Largest clip{'' if has_data else ' that the recipe allows'}: {shape}, {largest['tokens']:,} tokens",
         "",
     ]
-    for stage, parts in [*figures["device_memory"].items(), ("host", figures["host_memory"])]:
-        title = "Host memory for each process" if stage == "host" else f"Device memory in {stage}"
+    ranks, stages = figures["ranks_on_host"], {} if figures["device_is_host"] else figures["device_memory"]
+    tables = {f"Device memory in {stage}": parts for stage, parts in stages.items()}
+    host = {name: size * ranks for name, size in figures["host_memory"].items()}
+    for title, parts in (tables | {"Host memory" + f" for {ranks} processes" * (ranks > 1): host}).items():
         lines.append(f"{title:<34}{size_text(sum(parts.values())):>11}")
         lines += [f"  {name:<32}{size_text(size):>11}" for name, size in parts.items()]
     each = " for each of the two experts" * (figures["runs"] > 1)
@@ -187,7 +196,8 @@ def _lines(figures: dict[str, Any]) -> list[str]:
     for remedy in figures["remedies"]:
         devices = f" on {remedy['count']} devices" * (remedy["count"] != figures["count"])
         lines.append(f"  {' '.join(remedy['changes'])}{devices}")
-        sizes = f"{size_text(remedy['peak_memory'])}, {size_text(remedy['peak_host_memory'])} on the host"
+        sizes = f"{size_text(remedy['peak_memory'])}, " * (not figures["device_is_host"])
+        sizes += f"{size_text(remedy['peak_host_memory'])} on the host"
         lines.append(f"      {sizes}, {remedy['seconds_per_step']:.3g} s a step, {remedy['strategy']}")
     return [*lines, *figures["notes"], "", _CAVEATS]
 

@@ -92,7 +92,7 @@ def _condition_notes(clip_sampler: ClipSampler, item: Item) -> list[str]:
     if item.references:
         names = (", ".join(view.source.name for view in views) for views in item.references)
         notes.append(f"references: {' + '.join(names)}")
-    notes += [f"{role}: {file.source.name}" for role, file in item.paired]
+    notes += [f"{role}: {file.source.name}" + f" (read by {file.kind})" * bool(file.kind) for role, file in item.paired]
     notes += ["prior: held to the base model, not learned"] * item.is_prior
     return notes
 

@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,7 +15,8 @@ from reeltrain.core import rng
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.config import DataConfig
 from reeltrain.data.media import read
-from reeltrain.data.media.source import MediaInfo, Source
+from reeltrain.data.media.masks import LEVELS
+from reeltrain.data.media.source import DEFAULT_FPS, MediaInfo, Source
 from reeltrain.data.records import Record
 from reeltrain.data.scan import reading
 
@@ -30,6 +31,7 @@ _SNAP = 0.005  # 23.976 fps is taken for 24, rather than repeating one frame in 
 _ROUNDING = 1e-6
 _TIMESTAMP_ROUNDING = 1e-3  # Matroska keeps whole milliseconds
 _WHITE = (255, 255, 255)
+_LONG_SHARE, _LONG_SECONDS = 0.25, 1.0  # a video is long if its first window leaves more than both unused
 
 
 @cache
@@ -108,6 +110,8 @@ class Picture(NamedTuple):
     frame: int = 0
     box: tuple[int, int, int, int] | None = None
     """Left, top, right and bottom, inside the frame."""
+    kind: str = ""
+    """How a mask marks its subject, if not as white on black."""
 
     @property
     def key(self) -> str:
@@ -156,6 +160,8 @@ class Item:
     """`frames` and `resolution` are the overrides of an entry in `data.more`."""
     has_sound: bool = False
     """Set only for a model with sound."""
+    tracks: tuple[tuple[int, str], ...] = ()
+    """The streams that hold the sound, each with its channel, unless the default track holds all of it."""
 
     @property
     def end(self) -> int:
@@ -190,14 +196,16 @@ class Clip(NamedTuple):
                 frames = read.read_frames(source, info, indices, self.scaled, crop)
         if paired is not None:
             with reading(Record(paired.source), paired.info, paired.digest, paired.stamp):
-                moments = _same_moments(indices, item, paired)
+                moments = same_moments(indices, item, paired)
                 crop = crop and crop.scaled(paired.info.width / info.width, paired.info.height / info.height)
-                frames = read.read_frames(paired.source, paired.info, moments, self.scaled, crop)
+                frames = read.read_frames(
+                    paired.source, paired.info, moments, self.scaled, crop, LEVELS.get(paired.kind)
+                )
         frames = frames[:, top : top + self.shape.height, left : left + self.shape.width]
         return np.ascontiguousarray(frames[:, :, ::-1] if self.flipped else frames)
 
 
-def _same_moments(indices: list[int], item: Item, paired: Picture) -> list[int]:
+def same_moments(indices: list[int], item: Item, paired: Picture) -> list[int]:
     """Maps frame numbers to the paired file. Equal lengths map one to one, since mask tools often change fps."""
     own, other = item.info, paired.info
     if other.frames not in (1, own.frames) and own.fps and other.fps:
@@ -242,8 +250,25 @@ class ClipSampler:
         return 1 if item.length == 1 else resampled_length(item.length, self.step(item))
 
     def tiles(self, item: Item) -> int:
-        is_tiled = self.config.window == "tiled" and not item.shots
-        return -(-self.available(item) // self.wanted(item)) if is_tiled else 1
+        """Returns how many items the video gives, each with a window of its own."""
+        if self.config.window not in ("auto", "tiled") or item.shots:
+            return 1
+        available, frames = self.available(item), self.wanted(item)
+        if self.config.window == "auto":
+            if self.config.max_clip_pixels:
+                frames = self.most_frames(self._size(replace(item, tile=0), 0), frames)
+            rate = (item.info.fps or DEFAULT_FPS) / self.step(item)
+            if available - frames < max(_LONG_SHARE * available, _LONG_SECONDS * rate):
+                return 1
+            frames = frames if frames > 1 else math.ceil(rate)  # neighbouring stills would be the same picture
+        return -(-available // frames)
+
+    def frames_used(self, item: Item) -> tuple[int, int]:
+        """Returns the range of frames that the item's windows can show."""
+        if self.config.window == "random":
+            return item.record.start_frame, item.end
+        indices = self.clip(item, 0).window.indices(item.record.source, item.info)
+        return indices[0], indices[-1] + 1
 
     def most_frames(self, size: Size, wanted: int) -> int:
         limit = self.config.max_clip_pixels
@@ -298,6 +323,8 @@ class ClipSampler:
             offset = int(self.draw(item, variant, "window") * (spare + 1))
         elif config.window == "tiled":
             offset = min(item.tile * self.wanted(item), spare)  # the last tile overlaps, to use the video's end
+        elif item.tile:
+            offset = item.tile * spare // max(self.tiles(item) - 1, 1)  # all overlap alike, so no two nearly repeat
         return Window(item.record.start_frame, item.end, step, offset, count, config.fps is not None)
 
     def _size(self, item: Item, variant: int) -> Size:

@@ -95,8 +95,9 @@ class DataConfig(DatasetConfig):
     """Take every n-th frame, in place of `fps`."""
     speed: AltersData[Annotated[float, Field(ge=1)]] = 1.0
     """Play long videos up to this much faster, as far as they still fill `frames`."""
-    window: AltersData[Literal["first", "random", "spread", "tiled"]] = "first"
-    """The part of a long video to use. `spread` spans all of it; `tiled` makes an item of each window."""
+    window: AltersData[Literal["auto", "first", "random", "spread", "tiled"]] = "auto"
+    """The part of a long video to use. `auto` uses all of it, as an item for each window, unless the first window
+    leaves under a second or a quarter of it. `tiled` does so for any rest. `spread` spans it with one window."""
     short_clips: AltersData[Literal["shorten", "stretch", "skip"]] = "shorten"
     """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
     skip_share: AltersData[Share] = 1.0
@@ -123,6 +124,9 @@ class DataConfig(DatasetConfig):
     """The weight of the loss where a clip's mask is black. 1 ignores all masks."""
     audio: AltersData[bool] = True
     """False trains the picture alone, in a model that has sound."""
+    reader_version: AltersData[Annotated[int, Field(ge=1, le=2)]] = 2
+    """1 reads as release 0.1.0 did: masks as pictures, the default audio track alone, and no columns from `.json`
+    files beside clips."""
     workers: MayChange[Annotated[int, Field(ge=0, le=256)]] = 2
     """Threads that decode and load ahead. Results do not depend on it."""
     allow_changes: MayChange[bool] = False

@@ -17,10 +17,12 @@ from reeltrain.data.examples import cut_example, example_of, reference_views, st
 from reeltrain.data.history import History, Places, recognise_moved
 from reeltrain.data.items import ItemMaker, unfilled_placeholders
 from reeltrain.data.manifests.detect import read_dataset
+from reeltrain.data.masks import with_masks_read
 from reeltrain.data.paired import ROLES, PairedFiles, folders
 from reeltrain.data.prepared import Prepared, group_copies, read_prepared
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import dataset_memo, recall_failures, scan
+from reeltrain.data.skips import skips_in_brief
 from reeltrain.data.sound import SOUND, is_heard, listen, sound_notes, with_sound
 from reeltrain.parallel.world import ALONE, World
 
@@ -93,17 +95,16 @@ class Dataset:
 
     def require_items(self) -> None:
         if not self.items:
-            reasons = "".join(f"\n  {skip.path}: {skip.reason}" for skip in self.skipped[:5])
             raise ReeltrainError(
                 f"data.path: no usable clip in {self.clip_sampler.config.path}, and {len(self.skipped)} skipped."
-                f"{reasons}\n`reeltrain check` lists every file."
+                f"{skips_in_brief(self.skipped)}\n`reeltrain check` lists every file."
             )
 
 
 def frames_wanted(*configs: DataConfig) -> str:
     """Serialises the keys that decide which frames are read, for every stage of a run."""
     return "".join(
-        config.model_dump_json(include={"frames", "fps", "stride", "speed", "window", "short_clips"})
+        config.model_dump_json(include={"frames", "fps", "stride", "speed", "window", "short_clips", "reader_version"})
         + "".join(f"{part.frames} " for part in config.more if part.frames)
         for config in configs
     )
@@ -132,7 +133,7 @@ def load_dataset(
     """
     dataset = Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles)
     places, history = Places(config), history or History()
-    listings = [_read(part, conditioning, COLUMNS in paired_roles) for part in config.datasets]
+    listings = [_read(part, config, conditioning, COLUMNS in paired_roles) for part in config.datasets]
     prepared = [read_prepared(part.path) if config.use_prepared else Prepared() for part in config.datasets]
     groups = group_copies(pair for own in prepared for pair in own.copies)
     pairings = [
@@ -165,8 +166,11 @@ def load_dataset(
                 dataset.items += items
             except Unusable as reason:
                 dataset.skipped.append(Skip(str(record.source), str(reason)))
+        if "mask" in paired_roles and config.reader_version > 1:
+            dataset.items[first:], empty = with_masks_read(dataset.items[first:], dataset.clip_sampler, memo)
+            dataset.skipped += empty
         if dataset.takes_sound and config.audio:
-            dataset.items[first:], unreadable = listen(dataset.items[first:], memo)
+            dataset.items[first:], unreadable = listen(dataset.items[first:], memo, dataset.clip_sampler)
             dataset.skipped += unreadable
         dataset.notes += _prepared_notes(part, own, dataset.items[first:])
         dataset.notes += _paired_notes(part, listing, dataset.items[first:], paired_roles)
@@ -175,6 +179,7 @@ def load_dataset(
     if left_out:
         out = {groups.get(digest, digest) for digest in left_out}
         dataset.items = [item for item in dataset.items if groups.get(item.digest, item.digest) not in out]
+    dataset.notes += _repeated_frames(dataset.clip_sampler, dataset.items)
     if dataset.epoch_size > _LONGEST_EPOCH:
         raise ReeltrainError(
             f"data.repeats makes an epoch of {dataset.epoch_size:,} samples, and at most {_LONGEST_EPOCH:,} are taken. "
@@ -190,7 +195,7 @@ def load_dataset(
     return dataset
 
 
-def _read(dataset: DatasetConfig, conditioning: ConditioningConfig, other_columns: bool) -> Listing:
+def _read(dataset: DatasetConfig, config: DataConfig, conditioning: ConditioningConfig, other_columns: bool) -> Listing:
     columns = {str(role): name for role, name in dataset.columns.items()}
     listing = read_dataset(
         dataset.require_path(),
@@ -199,6 +204,7 @@ def _read(dataset: DatasetConfig, conditioning: ConditioningConfig, other_column
         columns=columns,
         encoding=dataset.encoding,
         other_columns=other_columns,
+        sidecar_columns=config.reader_version > 1,
     )
     others = list(folders(dataset).values())
     if conditioning.references and (folder := conditioning.references.folder):
@@ -247,6 +253,20 @@ def _paired_notes(part: DatasetConfig, listing: Listing, items: list[Item], role
                 f"{bare[0].record.source.name}."
             )
     return notes
+
+
+def _repeated_frames(clip_sampler: ClipSampler, items: list[Item]) -> list[str]:
+    if (fps := clip_sampler.config.fps) is None:
+        return []
+    clips = [part for item in items if not item.tile for part in item.shots or (item,) if part.length > 1]
+    slow = [clip for clip in clips if (clip.info.fps or fps) < fps and clip_sampler.available(clip) > clip.length]
+    if not slow:
+        return []
+    slowest = min(slow, key=lambda clip: clip.info.fps or fps)
+    return [
+        f"{len(slow):,} of {len(clips):,} clips repeat frames to reach {fps:g} fps, which teaches stutter. The slowest "
+        f"is {slowest.record.source.name}, at {slowest.info.fps:.4g} fps. Remove the slow ones, or lower data.fps."
+    ]
 
 
 def _unread_columns(listing: Listing, conditioning: ConditioningConfig) -> list[str]:

@@ -45,8 +45,7 @@ def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:
         pixels,
         variant,
         paired={
-            role: Pixels(f"{file.digest} cut like {pixels.key}", partial(_load, item, clip, file))
-            for role, file in item.paired
+            role: _paired_pixels(item, clip, file, f"{file.digest} cut like {pixels.key}") for role, file in item.paired
         },
         fps=item.info.fps / clip.window.step if item.info.fps and clip.shape.frames > 1 else None,
         trigger=item.trigger,
@@ -86,6 +85,16 @@ def clip_pixels(item: Item, clip: Clip) -> Pixels:
     cut = (*clip.shape, window.first, window.end, window.offset, *timing, *clip.scaled, *clip.corner, clip.flipped)
     cut += item.record.crop or ()
     return Pixels(f"{item.digest} {_KEY_FORMAT} {cut}", partial(_load, item, clip))
+
+
+def mask_pixels(item: Item, clip: Clip, kind: str) -> Pixels:
+    """`clip_pixels` of an item that is itself a mask."""
+    file = Picture(item.record.source, item.info, item.digest, item.stamp, kind=kind)
+    return _paired_pixels(item, clip, file, clip_pixels(item, clip).key)
+
+
+def _paired_pixels(item: Item, clip: Clip, file: Picture, key: str) -> Pixels:
+    return Pixels(f"{key} by {file.kind}" if file.kind else key, partial(_load, item, clip, file))
 
 
 def _load(item: Item, clip: Clip, paired: Picture | None = None) -> Tensor:

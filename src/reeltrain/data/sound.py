@@ -13,8 +13,8 @@ from reeltrain.core.threads import prefetch
 from reeltrain.data.cache.folder import Memo
 from reeltrain.data.clips import Clip, ClipSampler, Item
 from reeltrain.data.media import read
-from reeltrain.data.media.sound import has_sound, read_sound
-from reeltrain.data.media.source import MediaError
+from reeltrain.data.media.sound import Soundscape, damaged_at, inspect_sound, read_sound
+from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.records import Skip
 from reeltrain.data.scan import reading
 
@@ -24,30 +24,53 @@ _MAX_STRETCH = 2.0
 _WORKERS = 8
 
 
-def listen(items: Sequence[Item], memo: Memo) -> tuple[list[Item], list[Skip]]:
-    """Sets `has_sound` on the items, and skips those whose sound is unreadable."""
-    videos = {item.record.source: item for item in items if item.length > 1}
-    found = {source: memo.get(f"sound {source}", [item.stamp or 0]) for source, item in videos.items()}
-    unknown, skipped = [videos[source] for source, known in found.items() if known is None], {}
+def listen(items: Sequence[Item], memo: Memo, clip_sampler: ClipSampler | None = None) -> tuple[list[Item], list[Skip]]:
+    """Gives the items their sound, and skips those whose sound is unreadable in the frames that are trained."""
+    default_only = clip_sampler is not None and clip_sampler.config.reader_version == 1
+    found = _inspected({item.record.source: item for item in items if item.length > 1}, memo, default_only)
+    heard, skipped = [], []
+    for item in items:
+        sound = found[item.record.source] if item.length > 1 else Soundscape()
+        if isinstance(sound, str):
+            skipped.append(Skip(str(item.record.source), sound))
+            continue
+        own = replace(item, has_sound=sound.is_audible, tracks=sound.tracks)
+        if sound.damage and clip_sampler and not default_only and (reason := _damage_in(own, sound, clip_sampler)):
+            skipped.append(Skip(str(item.record.source), reason))
+        else:
+            heard.append(own)
+    return heard, list(dict.fromkeys(skipped))
+
+
+def _inspected(videos: dict[Source, Item], memo: Memo, default_only: bool) -> dict[Source, Soundscape | str]:
+    name = "default track" if default_only else "tracks"
+    found: dict[Source, Soundscape | str] = {}
+    for source, item in videos.items():
+        if known := memo.get(f"{name} {source}", [item.stamp or 0]):
+            found[source] = Soundscape(known[0], tuple(map(tuple, known[1])), tuple(known[2]))
+    unknown = [item for source, item in videos.items() if source not in found]
     with progress("Looking for sound", len(unknown)) as advance:
-        for item, finding in zip(unknown, prefetch(_probe, unknown, _WORKERS), strict=True):
-            source = item.record.source
-            if isinstance(finding, str):
-                skipped[source] = Skip(str(source), finding)
-            else:
-                found[source] = [finding]
-                memo.put(f"sound {source}", [item.stamp or 0], [finding])
+        for item, sound in zip(unknown, prefetch(partial(_probe, default_only), unknown, _WORKERS), strict=True):
+            found[item.record.source] = sound
+            if isinstance(sound, Soundscape):
+                memo.put(f"{name} {item.record.source}", [item.stamp or 0], list(sound))
             advance()
-    usable = (item for item in items if item.record.source not in skipped)
-    heard = [replace(item, has_sound=item.length > 1 and found[item.record.source] == [True]) for item in usable]
-    return heard, list(skipped.values())
+    return found
 
 
-def _probe(item: Item) -> bool | str:
+def _probe(default_only: bool, item: Item) -> Soundscape | str:
     try:
-        return has_sound(item.record.source, item.info)
+        return inspect_sound(item.record.source, item.info, default_only=default_only)
     except MediaError as error:
         return error.reason
+
+
+def _damage_in(item: Item, sound: Soundscape, clip_sampler: ClipSampler) -> str | None:
+    if not is_heard(clip_sampler, item, clip := clip_sampler.clip(item, 0)):
+        return None
+    (first, end), times = clip_sampler.frames_used(item), read.frame_times(item.record.source, item.info)
+    until = times[end - 1] + (clip.window.step + 1) / (item.info.fps or 1)
+    return next((damaged_at(time) for time in sound.damage if times[first] <= time < until), None)
 
 
 def with_sound(example: Example, clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
@@ -56,7 +79,7 @@ def with_sound(example: Example, clip_sampler: ClipSampler, item: Item, variant:
     clip = clip_sampler.clip(item, variant)
     if not is_heard(clip_sampler, item, clip):
         return example
-    key = f"{item.digest} {tuple(clip.window)} {item.info.fps} {example.fps}"
+    key = f"{item.digest} {tuple(clip.window)} {item.info.fps} {example.fps}" + f" {item.tracks}" * bool(item.tracks)
     return replace(example, sound=Soundtrack(key, partial(_load, item, clip, example.fps or 0)))
 
 
@@ -77,7 +100,7 @@ def _load(item: Item, clip: Clip, fps: float, rate: int) -> Tensor:
             first, *_, last = times[window.indices(source, info)]
             start, seconds = first, last - first + step
         speed = min(max(seconds * fps / window.frames, 1 / _MAX_STRETCH), _MAX_STRETCH)
-        return torch.from_numpy(read_sound(source, float(start), float(seconds), rate, float(speed)))
+        return torch.from_numpy(read_sound(source, float(start), float(seconds), rate, float(speed), item.tracks))
 
 
 def sound_notes(clip_sampler: ClipSampler, items: Sequence[Item]) -> list[str]:

@@ -183,12 +183,16 @@ class Plan:
         return (self.recipe.data.workers + 2) * 3 * 4 * max(shape.volume for shape in self.data.buckets)
 
     def host(self) -> Parts:
-        """Returns one rank's peak host memory. It includes a background checkpoint's copy only if that fits."""
-        recipe, running = self.recipe, self.host_in_training()
-        copy = self.estimator.checkpoint_bytes / recipe.parallel.shard * recipe.checkpoint.background
-        if self.needed_in_training + copy * self.target.ranks_on_host <= usable(self.host_memory):
-            running["checkpoint copy"] = copy
-        return {name: size for name, size in _largest(running, self._host_in_caching()).items() if size}
+        """Returns the parts of one rank's peak RAM. On a CPU, they include the tensors of the stage.
+
+        A background checkpoint's copy is left out, since it is made only where there is room.
+        """
+        running, caching = self.host_in_training(), self._host_in_caching()
+        peaks = [running, caching]
+        if not has_own_memory(self.target.kind):
+            encoding = {"decoded clips": self._prefetched_bytes()} | self._process()
+            peaks += [parts | (encoding if stage == "caching" else running) for stage, parts in self.stages().items()]
+        return {name: size for name, size in _largest(*peaks).items() if size}
 
     @property
     def needed_in_training(self) -> float:
@@ -198,8 +202,8 @@ class Plan:
 
     @property
     def host_peak(self) -> float:
-        """The peak host memory of all ranks on a machine, without the checkpoint's copy."""
-        return max(self.needed_in_training, sum(self._host_in_caching().values()) * self.target.ranks_on_host)
+        """The peak host memory of all ranks on a machine."""
+        return sum(self.host().values()) * self.target.ranks_on_host
 
     @cached_property
     def peak(self) -> float:

@@ -36,7 +36,7 @@ def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, ca
     stretches: dict[int, Stretch] = {}
     originals: dict[object, Item] = {}
     for item in whole:
-        first, end = _frames_used(sampler, item)
+        first, end = sampler.frames_used(item)
         if unused := _unused(sampler, item, end - first):
             found[id(item)]["unused"] = unused
         if (original := originals.setdefault((item.digest, first, end, item.record.crop), item)) is not item:
@@ -53,7 +53,7 @@ def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, ca
         entry["notes"] += entry["warnings"].values()
     for kind, title in _TITLES.items():
         if names := [Path(entry["path"]).name for entry in report["items"] if kind in entry["warnings"]]:
-            remedy = ", or set data.window=tiled" if kind == "unused" else ""
+            remedy = ", or set data.window=auto" if kind == "unused" else ""
             report["notes"].append(
                 f"Warning: {title}, in {count_of(len(names), 'item')} such as {names[0]}. "
                 f"`reeltrain prepare DATA --out dataset/` mends this{remedy}."
@@ -84,14 +84,6 @@ def _analyses(items: list[Item], dataset: Dataset, cache: CacheFolder, notes: li
     if len(chosen) < len(sources):
         notes.append(f"Cuts, bars and near-duplicates were looked for in {len(chosen)} of the {len(sources):,} files.")
     return stored()
-
-
-def _frames_used(sampler: ClipSampler, item: Item) -> tuple[int, int]:
-    """Returns the range of frames that the item's windows can show."""
-    if sampler.config.window == "random":
-        return item.record.start_frame, item.end
-    indices = sampler.clip(item, 0).window.indices(item.record.source, item.info)
-    return indices[0], indices[-1] + 1
 
 
 def _unused(sampler: ClipSampler, item: Item, used: int) -> str:

@@ -71,6 +71,8 @@ class TrainedModel:
     """Hash of the base weights."""
     trained_digest: str | None = None
     """Hash of `weights`, if they come from a checkpoint."""
+    earlier_data: tuple[Tree, ...] = ()
+    """The `data` keys of each stage before the last, which is the one that `recipe` describes."""
 
     @classmethod
     def of_checkpoint(
@@ -88,7 +90,9 @@ class TrainedModel:
         if digest_of_loras(frozen_loras(family)) != trained_on.get("loras"):
             logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
         digests = {"base_digest": trained_on["transformer"], "trained_digest": checkpoint.digest(ema)}
-        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, **digests)
+        stages = stage_trees(merge(upgraded(checkpoint.index["recipe"]), {"data": overrides.get("data", {})}))
+        earlier = tuple(stage["data"] for stage in stages[:-1])
+        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, **digests, earlier_data=earlier)
 
     @classmethod
     def of_expert(cls, run: RunFolder, overrides: Tree | None = None) -> "TrainedModel":

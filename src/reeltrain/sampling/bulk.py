@@ -19,7 +19,7 @@ from reeltrain.core.progress import count_of, progress
 from reeltrain.parallel.world import World
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.folder import Row, SampleFolder, describe_model
-from reeltrain.sampling.pipeline import Pipeline, request_maker
+from reeltrain.sampling.pipeline import Pipeline, request_maker, sampling_dtype
 from reeltrain.sampling.prompts import MOST_VIDEOS, Entry, read_prompts
 from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
@@ -162,7 +162,10 @@ def sample_into(targets: Sequence[Target], source: str, ema: bool | None, world:
         found = []
         for folder, (model, path, samples) in zip(folders, targets, strict=world.is_main):
             held.enter_context(folder.locked())
-            names = folder.plan(describe_model(model, source, ema), [sample.row for sample in samples])
+            names = folder.plan(
+                describe_model(model, source, ema, sampling_dtype(model, world.device)),
+                [sample.row for sample in samples],
+            )
             held.callback(folder.write_manifest)
             found.append([(name, (path / name).exists()) for name in names])
         found = world.from_main(found)

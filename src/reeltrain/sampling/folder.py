@@ -3,15 +3,18 @@
 import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
+import torch
 from filelock import FileLock, Timeout
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import (
+    PREVIEW_MARK,
     SAMPLES_MARK,
     digest_of,
     file_digest,
@@ -33,6 +36,7 @@ logger = logging.getLogger(__name__)
 VERSION = 1
 PLAN = SAMPLES_MARK
 MANIFEST = "metadata.jsonl"
+_OF_ENCODERS = ("vae", "audio_vae", "text_encoder", "tokenizer", "image_encoder")
 
 Row = dict[str, Any]
 """Describes one video. Its `id` covers all that the video depends on, apart from the model."""
@@ -92,8 +96,13 @@ class SampleFolder:
         require_version(self.path / PLAN, plan.get("version"), VERSION)
         try:
             made = [row for row in plan["videos"] if row["file_name"] in present and row["id"]]
-            is_same, source, step = plan["model"]["id"] == model["id"], plan["model"]["source"], plan["model"]["step"]
-        except (KeyError, TypeError):
+            earlier = plan["model"]
+            key = "networks" if "networks" in earlier else "id"  # 0.1.0 stored no more
+            is_same, source, step = earlier[key] == model[key], earlier["source"], earlier["step"]
+            changed = [
+                name for name, was in earlier.get("made_with", {}).items() if model["made_with"].get(name) != was
+            ]
+        except (AttributeError, KeyError, TypeError):
             raise ReeltrainError(f"{self.path / PLAN} is damaged. Restore it, or name another --out.") from None
         if made and not is_same:
             raise ReeltrainError(
@@ -101,13 +110,32 @@ class SampleFolder:
                 f"{f' at step {step}' if step else ''}. To go on, name that model or checkpoint as before. "
                 "Otherwise name another --out."
             )
+        if made and changed:
+            self._set_aside(made, present, changed)
+            return []
         return made
+
+    def _set_aside(self, made: list[Row], present: set[str], changed: list[str]) -> None:
+        """Moves the videos to a subfolder that no reader of datasets enters. A kill loses none."""
+        aside = self.path / next(name for number in count(1) if (name := f"earlier-{number}") not in present)
+        write_text(aside / PREVIEW_MARK, "These videos were made with other encoders or another precision.\n")
+        write_json(aside / PLAN, read_json(self.path / PLAN))
+        write_text(aside / MANIFEST, _manifest_of(made))
+        for row in made:
+            os.replace(self.path / row["file_name"], aside / row["file_name"])
+            present.discard(row["file_name"])
+        logger.warning(
+            "The %s changed, so the videos are made again. The old ones are in %s.", " and the ".join(changed), aside
+        )
 
     def write_manifest(self) -> None:
         """List the videos that exist, from all ranks."""
         present = set(os.listdir(self.path))
-        rows = ({**row, "version": VERSION} for row in self._rows if row["file_name"] in present)
-        write_text(self.path / MANIFEST, "".join(json.dumps(row) + "\n" for row in rows))
+        write_text(self.path / MANIFEST, _manifest_of(row for row in self._rows if row["file_name"] in present))
+
+
+def _manifest_of(rows: Iterable[Row]) -> str:
+    return "".join(json.dumps({**row, "version": VERSION}) + "\n" for row in rows)
 
 
 def _difference(old: Row, new: Row) -> str:
@@ -118,21 +146,33 @@ def _difference(old: Row, new: Row) -> str:
     return "was made from other input files or settings"
 
 
-def describe_model(trained: TrainedModel, source: str, ema: bool | None) -> Row:
-    """Returns the plan's entry for the model. Its `id` hashes the weights, not their paths."""
-    parts = []
+def describe_model(trained: TrainedModel, source: str, ema: bool | None, dtype: torch.dtype) -> Row:
+    """Returns the plan's entry for the model. Its hashes cover the weights, not their paths.
+
+    `networks` covers what was trained and its base, and `made_with` the rest. `id` is the one that 0.1.0 reads.
+    """
+    parts, networks = [], []
     for part in trained.networks:
         recipe, start = part.recipe, part.recipe.lora.init_from
         cache = Cache(CacheFolder(recipe.cache.dir if recipe.cache.dir.is_dir() else default_folder()))
         where = {"name", "transformer", "revision", "loras", "vae_tiling", "offload_encoders"}
-        parts.append(
-            [
-                cache.digest_of_files(part.family.weight_files()),
-                part.trained_digest or (file_digest(start) if start and start.is_file() else None),
-                digest_of_loras([*frozen_loras(part.family), *part.added]),
-                recipe.model.model_dump(mode="json", exclude=where, exclude_defaults=True),
-                *([digest_of_loras(part.beside)] if part.is_study else []),
-            ]
+        weights = [
+            cache.digest_of_files(part.family.weight_files()),
+            part.trained_digest or (file_digest(start) if start and start.is_file() else None),
+            digest_of_loras([*frozen_loras(part.family), *part.added]),
+        ]
+        keys = recipe.model.model_dump(mode="json", exclude=where, exclude_defaults=True)
+        beside = [digest_of_loras(part.beside)] if part.is_study else []
+        parts.append([*weights, keys, *beside])
+        networks.append(
+            [*weights, *beside, {key: value for key, value in keys.items() if not key.startswith(_OF_ENCODERS)}]
         )
+    made_with = {"precision": str(dtype).removeprefix("torch.")} | {
+        "VAE" if encoder.role == "latents" else f"{encoder.role} encoder": digest_of(
+            encoder.settings(), cache.digest_of_files(encoder.files())
+        )
+        for encoder in trained.family.with_tiling(False).encoders
+    }
     loras = list(dict.fromkeys(str(lora) for part in trained.networks for lora in part.added))
-    return {"source": source, "step": trained.step, "ema": ema, "loras": loras, "id": digest_of(parts)}
+    hashes = {"id": digest_of(parts), "networks": digest_of(networks), "made_with": made_with}
+    return {"source": source, "step": trained.step, "ema": ema, "loras": loras, **hashes}

@@ -12,10 +12,11 @@ from reeltrain.conditioning.config import ReferencesConfig
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example, Known, Pixels
 from reeltrain.core.geometry import Geometry, Shape
-from reeltrain.data.clips import ClipSampler, Item, Picture, frame_size, share_out
+from reeltrain.data.clips import Clip, ClipSampler, Item, Picture, frame_size, share_out
 from reeltrain.data.config import DataConfig
-from reeltrain.data.examples import clip_pixels, picture_pixels
+from reeltrain.data.examples import clip_pixels, mask_pixels, picture_pixels
 from reeltrain.data.media import read
+from reeltrain.data.media.masks import inspect_mask
 from reeltrain.data.media.source import Source
 from reeltrain.data.paired import pictures_in
 from reeltrain.data.records import Record
@@ -45,11 +46,23 @@ def _at_rate_of(data: DataConfig) -> ClipSampler:
     return ClipSampler(DataConfig(fps=data.fps, stride=data.stride), Geometry())
 
 
-def _fitted(path: Path, shape: Shape, data: DataConfig) -> Pixels:
-    """Reads a file from its start at the data's rate, cropped to fill the frame. A short video holds its last frame."""
+def _cut(path: Path, shape: Shape, data: DataConfig) -> tuple[Item, Clip]:
+    """Cuts a file from its start at the data's rate, cropped to fill the frame. A short video holds its last frame."""
     item, clip_sampler = open_item(path), _at_rate_of(data)
     clip = clip_sampler.clip(item, 0, size=shape[1:])
-    return clip_pixels(item, clip._replace(shape=shape, window=clip.window._replace(frames=shape.frames)))
+    return item, clip._replace(shape=shape, window=clip.window._replace(frames=shape.frames))
+
+
+def _fitted(path: Path, shape: Shape, data: DataConfig) -> Pixels:
+    return clip_pixels(*_cut(path, shape, data))
+
+
+def _mask(path: Path, shape: Shape, data: DataConfig, warn: Warn) -> Pixels:
+    item, clip = _cut(path, shape, data)
+    mask = inspect_mask(item.record.source, item.info)
+    if mask.is_blank(0, clip.window.indices(item.record.source, item.info)[-1]):
+        warn("The mask %s is empty, so nothing is generated anew. Paint it white where the video is to change.", path)
+    return mask_pixels(item, clip, mask.kind)
 
 
 def _composed(shape: Shape, video: Pixels | None, first: Pixels | None, last: Pixels | None) -> Pixels | None:
@@ -123,9 +136,8 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt, warn: Warn
         _fitted(path, shape._replace(frames=1), recipe.data) if path else None
         for path in (prompt.image, prompt.last_image)
     )
-    video, mask, control = (
-        _fitted(path, shape, recipe.data) if path else None for path in (prompt.video, prompt.mask, prompt.control)
-    )
+    video, control = (_fitted(path, shape, recipe.data) if path else None for path in (prompt.video, prompt.control))
+    mask = _mask(prompt.mask, shape, recipe.data, warn) if prompt.mask else None
     video = video or (mask and control)  # what a mask keeps then comes from the control video
     for number, part in enumerate(parts):
         ends = first if number == 0 else None, last if number == len(parts) - 1 else None

@@ -43,6 +43,11 @@ _CHUNK_VIDEOS, _CHUNK_TOKENS = 256, 2_000_000
 _Encoder = TypeVar("_Encoder", bound=Encoder)
 
 
+def sampling_dtype(trained: TrainedModel, device: torch.device) -> torch.dtype:
+    precision = trained.recipe.train.precision
+    return DTYPES[best_precision(device) if precision == "auto" else precision]
+
+
 class Pipeline(Sampler):
     """Samples a `TrainedModel` on one device. Its networks load when they are first needed, and then stay."""
 
@@ -50,7 +55,7 @@ class Pipeline(Sampler):
         train = trained.recipe.train
         self._trained, self._device = trained, device or find_device(train.device)
         super().__init__(trained.family, World(self._device))
-        self.dtype = DTYPES[best_precision(self._device) if train.precision == "auto" else train.precision]
+        self.dtype = sampling_dtype(trained, self._device)
         self._loaded: dict[float, tuple[Denoiser, Denoiser | None]] = {}
         use_expandable_segments(self._device)
 

@@ -15,6 +15,7 @@ from reeltrain.data.manifests.json_rows import JsonCursor
 from reeltrain.data.manifests.rows import (
     Locator,
     RowError,
+    as_list,
     as_structure,
     as_text,
     checked_caption,
@@ -74,6 +75,7 @@ def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = Fals
     if suffix in (".xlsx", ".xls", ".ods", ".parquet", ".toml", ".docx", ".rtf"):
         raise ReeltrainError(f"--prompts cannot read {file}. Save it as .txt, .csv, .jsonl or .yaml.")
     entries: list[Entry] = []
+    is_text = suffix not in _READERS
     locator, unused = Locator(str(file.absolute().parent)), dict[str, None]()
     for place, row in _READERS.get(suffix, _lines)(file):
         where = f"{file}, {place}: "
@@ -89,7 +91,9 @@ def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = Fals
             if not columns.keys() & {"prompt", "label", "shots", *_FILES, "references", "seed"}:
                 found = ", ".join(f"{name!r:.40}" for name in cells) or "none"
                 raise RowError(f"there is no prompt among its values ({found}). Give it a `prompt` or a `label`")
-            entries.append(Entry(where, {key: _value(key, cells[name], locator) for key, name in columns.items()}))
+            entries.append(
+                Entry(where, {key: _value(key, cells[name], locator, is_text) for key, name in columns.items()})
+            )
         except RowError as error:
             raise ReeltrainError(f"{where}{error}.") from None
     if not entries:
@@ -116,9 +120,9 @@ def _columns(cells: Mapping[str, Any], inpaints: bool) -> dict[str, str]:
     return columns
 
 
-def _value(key: str, value: Any, locator: Locator) -> Any:
-    if key in ("prompt", "negative_prompt"):  # the first of several captions
-        text = as_text(value[0] if isinstance(value, list) and value else value, key)
+def _value(key: str, value: Any, locator: Locator, is_line: bool) -> Any:
+    if key in ("prompt", "negative_prompt"):  # the first of several captions, but a line of text is one prompt
+        text = next(filter(None, (as_text(each, key) for each in ([value] if is_line else as_list(value)))), "")
         return checked_caption(text.replace("\xa0", " "))
     if key == "references":
         identities = (read_extras({key: value}, locator) or {}).get(key, [])

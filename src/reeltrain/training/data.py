@@ -20,6 +20,7 @@ from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import Undecodable, remember_failure
+from reeltrain.data.skips import skip_lines
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
 from reeltrain.model.adapters.config import AppliedLora
@@ -37,7 +38,7 @@ from reeltrain.training.previews import preview_loras, validation_requests
 
 logger = logging.getLogger(__name__)
 
-_SKIPS_SHOWN = 20
+_CAUSES_SHOWN, _SKIPS_OF_A_CAUSE = 20, 5
 _MOST_TRIES = 5
 
 
@@ -216,10 +217,8 @@ def report_data(data: TrainingData) -> None:
     for note in notes_on(data.stages, data.recipe, data.family):
         logger.warning("%s", note)
     skipped = list(dict.fromkeys(skip for stage in data.stages for skip in stage.dataset.skipped))
-    for skip in skipped[:_SKIPS_SHOWN]:
-        logger.warning("Skipping %s: %s", skip.path, skip.reason)
-    if len(skipped) > _SKIPS_SHOWN:
-        logger.warning("%d more are skipped. `reeltrain check` lists them all.", len(skipped) - _SKIPS_SHOWN)
+    for line in skip_lines(skipped, _CAUSES_SHOWN, _SKIPS_OF_A_CAUSE):
+        logger.warning("Skipping %s", line)
     for number, stage in enumerate(data.stages, start=1):
         dataset, variants = stage.dataset, stage.variants
         shift = f", shift {stage.objective.shift:.3g}" * (stage.objective.kind == "flow")

@@ -11,7 +11,15 @@ from pathlib import Path
 from reeltrain.core.errors import ReeltrainError, suggest
 from reeltrain.core.textfile import unreadable
 from reeltrain.data.manifests.columns import BARE_KEY, locates_media, match_columns, missing_column, paths_in
-from reeltrain.data.manifests.loose_files import Folder, add_clip, add_tar, clip_sidecars, read_loose_files, walk
+from reeltrain.data.manifests.loose_files import (
+    Folder,
+    add_clip,
+    add_tar,
+    clip_sidecars,
+    clip_tables,
+    read_loose_files,
+    walk,
+)
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES, open_rows, read_manifest
 from reeltrain.data.manifests.other_trainers import (
     LIST_NAMES,
@@ -26,6 +34,7 @@ from reeltrain.data.manifests.rows import Options, suffix_of
 from reeltrain.data.manifests.sidecars import attach_masks, is_docs_file, leftover_reason, read_sidecar, stem_of
 from reeltrain.data.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
 from reeltrain.data.records import Listing, Skip, collector_paused
+from reeltrain.data.skips import skips_in_brief
 
 _ENDINGS = tuple(MANIFEST_SUFFIXES)
 _CAPTIONED_ALREADY = "Every clip has a caption file. To use this list instead, set data.path to it."
@@ -150,6 +159,8 @@ def read_folder(top: str, options: Options) -> Listing:
     else:
         listing.layout = unlisted.layout
         unused = [key for key, value in (("root", options.root), ("columns", options.columns)) if value]
+        if unused and any(suffix_of(name) in (".json", ".tar") for folder in folders for name in folder.files):
+            unused = [key for key in unused if key != "columns"]  # it also names the keys of a clip's own JSON
         listing.notes += [f"data.{key} has no effect, since {top} is not read through a manifest." for key in unused]
     listing.skipped = [
         Skip(skip.path, f"Not read as a manifest. {found.rejected[skip.path]}") if skip.path in found.rejected else skip
@@ -198,10 +209,13 @@ def read_dataset(
     columns: Mapping[str, str] = {},
     encoding: str | None = None,
     other_columns: bool = False,
+    sidecar_columns: bool = True,
 ) -> Listing:
     """Lists the clips at `path` without opening any, or raises if there are none. Arguments are `data` keys."""
     location = _absolute(path)
-    options = Options(None if root is None else _absolute(root), layout, columns, encoding, other_columns)
+    options = Options(
+        None if root is None else _absolute(root), layout, columns, encoding, other_columns, sidecar_columns
+    )
     if options.root is not None and not os.path.isdir(options.root):
         raise ReeltrainError(f"data.root is {options.root}, which is not a folder. Set it to the folder of the clips.")
     try:
@@ -213,11 +227,9 @@ def read_dataset(
     except OSError as error:
         raise unreadable(error.filename or location, error) from error
     if not listing.records:
-        causes = "".join(f"\n  {skip.path}: {skip.reason}" for skip in listing.skipped[:5])
-        more = f"\n  ...and {len(listing.skipped) - 5:,} more." if len(listing.skipped) > 5 else ""
         raise ReeltrainError(
             f"{location} has no usable videos or images. "
-            f"Set data.path to a folder of clips, or to a manifest that lists them.{causes}{more}"
+            f"Set data.path to a folder of clips, or to a manifest that lists them.{skips_in_brief(listing.skipped)}"
         )
     return listing
 
@@ -236,8 +248,11 @@ def _read_file(path: str, options: Options) -> Listing:
         raise ReeltrainError(f"data.layout={options.layout} is for folders, and {path} is a file. Remove data.layout.")
     if suffix_of(name) in MEDIA_SUFFIXES:
         listing = Listing("file")
-        sidecar = clip_sidecars(Folder(parent, sorted({name, *os.listdir(parent)})))[name]
-        add_clip(listing, path, sidecar and os.path.join(parent, sidecar), options)
+        folder = Folder(parent, sorted({name, *os.listdir(parent)}))
+        sidecar, table = clip_sidecars(folder)[name], clip_tables(folder, options).get(name)
+        add_clip(
+            listing, path, sidecar and os.path.join(parent, sidecar), options, table and os.path.join(parent, table)
+        )
         return listing
     if suffix_of(name) == ".tar":
         listing = Listing("tar")

@@ -10,19 +10,22 @@ from itertools import pairwise
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import MARKS
 from reeltrain.data.manifests.manifest import folder_label, look_like_classes, ucf_label
-from reeltrain.data.manifests.rows import Options, suffix_of
+from reeltrain.data.manifests.rows import Locator, Options, suffix_of
 from reeltrain.data.manifests.sidecars import (
     CAPTION_SUFFIXES,
     is_docs_file,
     leftover_reason,
     pair_sidecars,
+    pair_tables,
     parse_sidecar,
     read_sidecar,
+    sidecar_bytes,
     stem_of,
+    with_columns,
 )
-from reeltrain.data.media.content import frame_files, is_litter, list_members, read_member
+from reeltrain.data.media.content import frame_files, is_litter, lacks_end, list_members, read_member
 from reeltrain.data.media.source import ANIMATION_SUFFIXES, IMAGE_SUFFIXES, MEDIA_SUFFIXES, Source
-from reeltrain.data.records import Listing, Record, Skip
+from reeltrain.data.records import Listing, Record, Skip, Unusable
 
 
 @dataclass(slots=True)
@@ -161,8 +164,14 @@ def add_tar(listing: Listing, archive: str, options: Options) -> None:
     sharing = Counter(map(_sample_key, clips))
     # take.1.mp4 and take.2.mp4 share a key, so take.txt is the caption of neither.
     keys = {clip: key for clip in clips if sharing[key := _sample_key(clip)] == 1}
-    pairs = pair_sidecars({clip: (clip, stem_of(clip), keys.get(clip, clip)) for clip in clips}, names)
-    unused = set(names).difference(clips, pairs.values())
+    stems: dict[str, tuple[str, ...]] = {clip: (clip, stem_of(clip), keys.get(clip, clip)) for clip in clips}
+    pairs, tables = pair_sidecars(stems, names), pair_tables(stems, names, options)
+    unused = set(names).difference(clips, pairs.values(), tables.values())
+    if lacks_end(archive):
+        listing.notes.append(
+            f"{archive} may be cut short: it stops after {len(clips):,} clips, without a tar file's end mark. "
+            "Copy or download it again."
+        )
 
     def read(name: str) -> tuple[str, ...]:
         member = Source(archive, name)
@@ -176,11 +185,25 @@ def add_tar(listing: Listing, archive: str, options: Options) -> None:
         except ReeltrainError as error:
             listing.skipped.append(Skip(str(source), f"Its caption cannot be read. {error}"))
         else:
-            listing.records.append(Record(source, captions, label or None))
+            table = Source(archive, tables[clip]) if clip in tables else None
+            _add_record(listing, Record(source, captions, label or None), table, options)
         unused.discard(label_file)
     for name in sorted(unused):
         if not is_docs_file(posixpath.basename(name)):
             listing.skipped.append(Skip(str(Source(archive, name)), leftover_reason(name)))
+
+
+def _add_record(listing: Listing, record: Record, table: Source | None, options: Options) -> None:
+    try:
+        if table:
+            data = read_member(table) if table.member else sidecar_bytes(table.path)
+            record = with_columns(record, data, str(table), Locator(os.path.dirname(str(table))), options)
+    except Unusable as reason:
+        listing.skipped.append(Skip(str(record.source), str(reason)))
+        return
+    except ReeltrainError as error:
+        listing.skipped.append(Skip(str(table), f"Its clip trains without these columns. {error}"))
+    listing.records.append(record)
 
 
 def _is_littered(member: str) -> bool:
@@ -203,13 +226,20 @@ def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listi
             add_clip(listing, folder.path, frame_folders[folder.path], options)
             used = {os.path.basename(frame) for frame in frame_files(folder.path)}
         else:
-            pairs = clip_sidecars(folder)
+            pairs, tables = clip_sidecars(folder), clip_tables(folder, options)
             for clip, sidecar in pairs.items():
-                add_clip(listing, prefix + clip, sidecar and prefix + sidecar, options)
-            used = {*pairs, *filter(None, pairs.values())}
+                table = prefix + tables[clip] if clip in tables else None
+                add_clip(listing, prefix + clip, sidecar and prefix + sidecar, options, table)
+            used = {*pairs, *filter(None, pairs.values()), *tables.values()}
         for name in folder.files:
             if name not in used and prefix + name not in folder_captions and not is_docs_file(name):
                 _add_other(listing, prefix + name, options)
+    if lost := [skip.path for skip in listing.skipped if suffix_of(skip.path) == ".tar"]:
+        shards = sum(suffix_of(name) == ".tar" for folder in folders for name in folder.files)
+        listing.notes.append(
+            f"{len(lost):,} of {shards:,} tar shards are cut short or unreadable, and all their clips are left out: "
+            f"{', '.join(lost[:5])}{', ...' * (len(lost) > 5)}. Copy or download them again."
+        )
     if frame_folders:
         listing.layout = "frames"
     if frame_folders and options.layout != "frames":
@@ -223,18 +253,25 @@ def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listi
 
 def clip_sidecars(folder: Folder) -> dict[str, str | None]:
     """Maps each media file of a folder to its caption file, or None."""
-    stems: dict[str, tuple[str, ...]] = {
-        name: (name, stem_of(name)) for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES
-    }
-    pairs = pair_sidecars(stems, folder.files)
+    pairs = pair_sidecars(stems := _stems(folder), folder.files)
     return {name: pairs.get(name) for name in stems}
 
 
-def add_clip(listing: Listing, path: str, sidecar: str | None, options: Options) -> None:
+def clip_tables(folder: Folder, options: Options) -> dict[str, str]:
+    return pair_tables(_stems(folder), folder.files, options)
+
+
+def _stems(folder: Folder) -> dict[str, tuple[str, ...]]:
+    return {name: (name, stem_of(name)) for name in folder.files if suffix_of(name) in MEDIA_SUFFIXES}
+
+
+def add_clip(listing: Listing, path: str, sidecar: str | None, options: Options, table: str | None = None) -> None:
     try:
-        listing.records.append(Record(Source(path), read_sidecar(sidecar, options) if sidecar else ()))
+        record = Record(Source(path), read_sidecar(sidecar, options) if sidecar else ())
     except ReeltrainError as error:
         listing.skipped.append(Skip(path, f"Its caption cannot be read. {error}"))
+    else:
+        _add_record(listing, record, Source(table) if table else None, options)
 
 
 def _add_other(listing: Listing, path: str, options: Options) -> None:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError, first_line
@@ -228,6 +229,20 @@ def _record(source: Source, cells: dict[str, Any], captions: tuple[str, ...], lo
     extras = None if cells.keys().isdisjoint(EXTRA_ROLES) else read_extras(cells, locator)
     crop = None if cells.keys().isdisjoint(CROP_ROLES) else read_crop(cells)
     return Record(source, captions, label, start, end, declared, extras, crop)
+
+
+def record_of_row(
+    source: Source, captions: tuple[str, ...], row: dict[str, Any], locator: Locator, options: Options
+) -> Record:
+    """Returns the record of a clip whose file and captions are known, and whose other cells are in `row`."""
+    columns, values = _matched(tuple(row), tuple(options.columns.items())), list(row.values())
+    record = _record(source, _filled_cells(columns, values), captions, locator)
+    return _with_others(record, columns, values) if options.other_columns else record
+
+
+@lru_cache(maxsize=64)
+def _matched(names: tuple[str, ...], chosen: tuple[tuple[str, str], ...]) -> Columns:
+    return match_columns(names, dict(chosen))
 
 
 def _with_others(record: Record, columns: Columns, values: Sequence[Any]) -> Record:

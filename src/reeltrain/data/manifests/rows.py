@@ -35,6 +35,8 @@ class Options:
     encoding: str | None
     other_columns: bool = False
     """Whether records keep the cells that reeltrain itself does not read. A million rows of them take gigabytes."""
+    sidecar_columns: bool = True
+    """Whether the keys of a clip's own `.json` file are read as a manifest's columns."""
 
     def __post_init__(self) -> None:
         if self.encoding is not None:
@@ -216,7 +218,7 @@ def is_spreadsheet_error(text: str) -> bool:
 def as_list(value: Any) -> list[Any]:
     """Returns a cell's values, also from a list that pandas wrote as text."""
     if isinstance(value, str) and "[" in value[:4] and _LIST_OF_TEXTS.fullmatch(value.strip()):
-        return as_structure(value, "list")
+        return as_structure(value.replace("\xa0", " "), "list")
     return value if isinstance(value, list) else [value]
 
 

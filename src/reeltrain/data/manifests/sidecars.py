@@ -1,4 +1,4 @@
-"""Files that lie beside a clip: its caption, and OneTrainer's `NAME-masklabel.png`."""
+"""Files that lie beside a clip: its caption, its columns in JSON, and OneTrainer's `NAME-masklabel.png`."""
 
 import os
 import re
@@ -7,14 +7,16 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.textfile import decode_text, unreadable
 from reeltrain.data.manifests.columns import match_columns
 from reeltrain.data.manifests.json_rows import decode_value, syntax_fault
-from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
+from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES, record_of_row
 from reeltrain.data.manifests.rows import (
     MAX_CAPTION_FILE_BYTES,
+    Locator,
     Options,
     RowError,
     as_captions,
@@ -22,7 +24,7 @@ from reeltrain.data.manifests.rows import (
     suffix_of,
 )
 from reeltrain.data.media.source import IMAGE_SUFFIXES, MASK_MARK, MEDIA_SUFFIXES, is_mask_name
-from reeltrain.data.records import Listing, Skip
+from reeltrain.data.records import Listing, Record, Skip, Unusable
 
 CAPTION_SUFFIXES = (".txt", ".caption")
 _SIDECAR_SUFFIXES = (*CAPTION_SUFFIXES, ".json")
@@ -59,7 +61,17 @@ def pair_sidecars(stems: dict[str, tuple[str, ...]], names: Iterable[str]) -> di
     return pairs
 
 
+def pair_tables(stems: dict[str, tuple[str, ...]], names: Iterable[str], options: Options) -> dict[str, str]:
+    """Maps each clip to the JSON file of its columns."""
+    tables = [name for name in names if name[-5:].lower() == ".json"] if options.sidecar_columns else []
+    return pair_sidecars(stems, tables) if tables else {}
+
+
 def read_sidecar(path: str, options: Options) -> tuple[str, ...]:
+    return parse_sidecar(sidecar_bytes(path), path, options)
+
+
+def sidecar_bytes(path: str) -> bytes:
     try:
         # A file object would cost more than the reading itself.
         descriptor = os.open(path, _READ_FLAGS)
@@ -71,31 +83,48 @@ def read_sidecar(path: str, options: Options) -> tuple[str, ...]:
             os.close(descriptor)
     except OSError as error:
         raise unreadable(path, error) from error
-    return parse_sidecar(data, path, options)
+    return data
 
 
-def parse_sidecar(data: bytes, name: str, options: Options) -> tuple[str, ...]:
+def _text_of(data: bytes, name: str, options: Options) -> str:
     if len(data) > MAX_CAPTION_FILE_BYTES:
         raise ReeltrainError(
             f"{name} is larger than the limit of {MAX_CAPTION_FILE_BYTES:,} bytes for a caption file. Shorten it."
         )
-    text = decode_text(data, name, options.encoding)
+    return decode_text(data, name, options.encoding)
+
+
+def parse_sidecar(data: bytes, name: str, options: Options) -> tuple[str, ...]:
     try:
         if suffix_of(name) == ".json":
-            return _json_captions(text, name, options)
-        caption = " ".join(text.split())
+            return _json_captions(_json_row(data, name, options), options)
+        caption = " ".join(_text_of(data, name, options).split())
         return (checked_caption(caption),) if caption else ()
     except RowError as error:
         raise ReeltrainError(f"{name}: {error}.") from error
 
 
-def _json_captions(text: str, name: str, options: Options) -> tuple[str, ...]:
+def with_columns(record: Record, data: bytes, name: str, locator: Locator, options: Options) -> Record:
+    """Adds the keys of the clip's JSON file, as a manifest's columns. A caption file and a `.cls` come first."""
+    row = _json_row(data, name, options)
     try:
-        value, _ = decode_value(text.strip(), 0, name, 1)
+        is_chosen = "caption" in options.columns or not record.captions
+        captions = (is_chosen and _json_captions(row, options)) or record.captions
+        own = record_of_row(record.source, captions, row, locator, options)
+    except RowError as error:
+        raise Unusable(f"{name}: {error}.") from error
+    return replace(own, label=record.label) if record.label else own
+
+
+def _json_row(data: bytes, name: str, options: Options) -> dict[str, Any]:
+    try:
+        value, _ = decode_value(_text_of(data, name, options).strip(), 0, name, 1)
     except ValueError as error:
-        raise RowError(syntax_fault(error)) from error
-    if not isinstance(value, dict):
-        return ()
+        raise ReeltrainError(f"{name}: {syntax_fault(error)}.") from error
+    return value if isinstance(value, dict) else {}
+
+
+def _json_captions(value: dict[str, Any], options: Options) -> tuple[str, ...]:
     keys = match_columns(list(value), options.columns).named("caption")
     found = {as_captions(value[key]) for key in keys} - {()}
     if len(found) > 1:

@@ -161,6 +161,10 @@ class Renderer:
             pixels = self._convert(frame, "rgb24", height, width)
         return self.upright(pixels)
 
+    def stored_rgba(self, frame: av.VideoFrame, size: tuple[int, int]) -> np.ndarray:
+        """Returns the frame with its transparency, and without tone mapping."""
+        return self.upright(self._convert(frame, "rgba", *(size[::-1] if self.transposed else size)))
+
     def upright(self, pixels: np.ndarray) -> np.ndarray:
         """Rotates stored pixels [H, W, ...] as a player does."""
         return np.flip(pixels.swapaxes(0, 1) if self.transposed else pixels, self._flips)

@@ -92,6 +92,7 @@ class _Index:
     """The offset and size of each member's bytes."""
     compressed: bool = False
     damage: str | None = None
+    lacks_end: bool = False
 
 
 _indexes: dict[str, _Index] = {}
@@ -101,6 +102,11 @@ _locks: dict[str, threading.Lock] = {}
 def list_members(archive: str) -> list[str]:
     """Lists the regular files, in order and without a leading `./`."""
     return list(_index(Source(archive)).spans)
+
+
+def lacks_end(archive: str) -> bool:
+    """Whether the archive stops between two members, which is where a writer that was killed leaves it."""
+    return _index(Source(archive)).lacks_end
 
 
 def is_compressed(source: Source) -> bool:
@@ -164,9 +170,9 @@ def _read_index(source: Source, version: tuple[int, ...]) -> _Index:
                 # tarfile takes a damaged header for the end, which would drop the remaining members in silence.
                 stream = cast(IO[bytes], tar.fileobj)
                 stream.seek(tar.offset)
-                if any(stream.read(tarfile.BLOCKSIZE)):
+                if any(end := stream.read(tarfile.BLOCKSIZE)):
                     raise tarfile.ReadError(f"bad header at byte {tar.offset:,}")
-                return _Index(version, spans, compressed=stream is not file)
+                return _Index(version, spans, compressed=stream is not file, lacks_end=not end)
         except _DAMAGE as error:
             return _Index(version, damage=_damaged(error))
 

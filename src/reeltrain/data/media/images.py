@@ -54,6 +54,27 @@ def render_image(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
     return np.asarray(shown.resize(size[::-1], Image.Resampling.BICUBIC))
 
 
+def stored_rgba(image: Image.Image, size: tuple[int, int]) -> np.ndarray:
+    """Returns the current frame's own values as uint8 [H, W, 4], cropped and upright. Label numbers stay apart."""
+    if image.mode.startswith("I") and (numbers := np.asarray(image)).max() <= 255:
+        values = Image.fromarray(numbers.clip(0).astype(np.uint8))
+    elif image.mode == "P" and not image.has_transparency_data and _marks_by_index(image):
+        values = Image.fromarray((np.asarray(image) > 0) * np.uint8(255))
+    else:
+        values = image if image.has_transparency_data else _eight_bits(image)
+    rgba = _cropped(values.convert("RGBA"), image)
+    if (turn := _UPRIGHT.get(_orientation(image) or 1)) is not None:
+        rgba = rgba.transpose(turn)
+    return np.asarray(rgba.resize(size[::-1], Image.Resampling.NEAREST))
+
+
+def _marks_by_index(image: Image.Image) -> bool:
+    """Whether a palette's colours cannot tell the background, which is then entry 0: all are black, or none is."""
+    colours = np.asarray(image.convert("RGB"))
+    brightest = colours.max(2)
+    return not brightest.any() or bool(brightest.min() > 32 and np.ptp(colours, axis=2).max() > 32)
+
+
 def _cropped(pixels: Image.Image, original: Image.Image) -> Image.Image:
     return pixels.crop(box) if (box := original.info.get("crop")) else pixels
 
@@ -173,12 +194,14 @@ def image_times(source: Source, content: IO[bytes]) -> np.ndarray:
         return _edges([_milliseconds(image) for _ in _frames(source, image)])[:-1]
 
 
-def image_frames(source: Source, content: IO[bytes], numbers: list[int], size: tuple[int, int]) -> Iterator[np.ndarray]:
+def image_frames(
+    source: Source, content: IO[bytes], numbers: list[int], size: tuple[int, int], as_stored: bool = False
+) -> Iterator[np.ndarray]:
     wanted = set(numbers)
     with _open(source, content) as image:
         for number in _frames(source, image):
             if number in wanted:
-                yield render_image(image, size)
+                yield (stored_rgba if as_stored else render_image)(image, size)
             if number == numbers[-1]:
                 return
 
@@ -238,11 +261,13 @@ def probe_folder(folder: Source) -> MediaInfo:
     return MediaInfo(frames[0].width, frames[0].height, len(frames), None, notes=tuple(notes))
 
 
-def folder_frames(folder: Source, numbers: list[int], size: tuple[int, int]) -> Iterator[np.ndarray]:
+def folder_frames(
+    folder: Source, numbers: list[int], size: tuple[int, int], as_stored: bool = False
+) -> Iterator[np.ndarray]:
     files = frame_files(folder.path)
     for file in (files[number] for number in numbers if number < len(files)):
         with _open_frame(folder, file) as content:
-            yield from image_frames(Source(file), content, [0], size)
+            yield from image_frames(Source(file), content, [0], size, as_stored)
 
 
 @contextmanager

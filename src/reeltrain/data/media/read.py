@@ -1,7 +1,7 @@
 """Reads any source as a player shows it. All functions are thread-safe."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -20,6 +20,8 @@ __all__ = ["DECODER_VERSION", "content_digest", "each_frame", "frame_times", "pr
 
 DECODER_VERSION = 2
 """Part of cache keys, but of no seed. Raise it when decoded pixels or `MediaInfo` change."""
+Levels = Callable[[np.ndarray], np.ndarray]
+"""Turns a mask's stored RGBA into grey."""
 
 
 def probe(source: Source, watch: Watcher | None = None) -> MediaInfo:
@@ -50,7 +52,12 @@ def frame_times(source: Source, info: MediaInfo) -> np.ndarray:
 
 
 def read_frames(
-    source: Source, info: MediaInfo, indices: Sequence[int], size: tuple[int, int], crop: Box | None = None
+    source: Source,
+    info: MediaInfo,
+    indices: Sequence[int],
+    size: tuple[int, int],
+    crop: Box | None = None,
+    levels: Levels | None = None,
 ) -> np.ndarray:
     """Upright uint8 RGB frames [len(indices), height, width, 3]: `crop` or all, scaled to `size` = (height, width)."""
     if any(earlier > later for earlier, later in pairwise([0, *indices])):
@@ -58,19 +65,28 @@ def read_frames(
     if min(size) < 1:
         raise ValueError(f"The size must be positive, not {size}.")
     frames = np.empty((len(indices), *size, 3), np.uint8)
-    for place, pixels in enumerate(each_frame(source, info, indices, size, crop)):
+    for place, pixels in enumerate(each_frame(source, info, indices, size, crop, levels)):
         frames[place] = pixels
     return frames
 
 
 def each_frame(
-    source: Source, info: MediaInfo, indices: Sequence[int], size: tuple[int, int], crop: Box | None = None
+    source: Source,
+    info: MediaInfo,
+    indices: Sequence[int],
+    size: tuple[int, int],
+    crop: Box | None = None,
+    levels: Levels | None = None,
 ) -> Iterator[np.ndarray]:
     """`read_frames`, one at a time."""
     repeats = Counter(int(index) for index in indices)
     whole, part = (size, None) if crop is None else _before_cropping(info, crop, size)
     filled = 0
-    for pixels in _distinct_frames(source, info, list(repeats), whole) if repeats else ():
+    decoded = (info.height, info.width) if levels else whole
+    for pixels in _distinct_frames(source, info, list(repeats), decoded, bool(levels)) if repeats else ():
+        if levels:
+            grey = Image.fromarray(np.ascontiguousarray(levels(pixels)))
+            pixels = np.asarray(grey.resize(whole[::-1], Image.Resampling.BICUBIC).convert("RGB"))
         if part is not None:
             pixels = np.asarray(Image.fromarray(part.of(pixels)).resize(size[::-1], Image.Resampling.BICUBIC))
         count = repeats[int(indices[filled])]
@@ -78,6 +94,11 @@ def each_frame(
         filled += count
     if filled < len(indices):
         raise _too_few_frames(source, info, indices[-1])
+
+
+def stored_frames(source: Source, info: MediaInfo) -> Generator[np.ndarray, None, None]:
+    """Yields every frame as uint8 RGBA [H, W, 4], with the values that the file holds."""
+    yield from _distinct_frames(source, info, list(range(info.frames)), (info.height, info.width), as_stored=True)
 
 
 def _before_cropping(info: MediaInfo, crop: Box, size: tuple[int, int]) -> tuple[tuple[int, int], Box]:
@@ -92,16 +113,16 @@ def _before_cropping(info: MediaInfo, crop: Box, size: tuple[int, int]) -> tuple
 
 
 def _distinct_frames(
-    source: Source, info: MediaInfo, numbers: list[int], size: tuple[int, int]
+    source: Source, info: MediaInfo, numbers: list[int], size: tuple[int, int], as_stored: bool
 ) -> Iterator[np.ndarray]:
     if is_folder(source):
-        yield from folder_frames(source, numbers, size)
+        yield from folder_frames(source, numbers, size, as_stored)
         return
     with _open(source) as content:
         if image_format(source, content):
-            yield from image_frames(source, content, numbers, size)
+            yield from image_frames(source, content, numbers, size, as_stored)
         else:
-            yield from video_frames(source, content, info, numbers, size)
+            yield from video_frames(source, content, info, numbers, size, as_stored)
 
 
 @contextmanager

@@ -205,7 +205,12 @@ def probe_video(source: Source, content: IO[bytes], watch: Watcher | None = None
 
 
 def video_frames(
-    source: Source, content: IO[bytes], info: MediaInfo, numbers: list[int], size: tuple[int, int]
+    source: Source,
+    content: IO[bytes],
+    info: MediaInfo,
+    numbers: list[int],
+    size: tuple[int, int],
+    as_stored: bool = False,
 ) -> Iterator[np.ndarray]:
     with open_decoder(source, content) as decoder:
         origin, first = next(decoder.frames(), (None, None))
@@ -215,7 +220,7 @@ def video_frames(
         declared_rates = decoder.declared_rates
     with ffmpeg_errors(source):
         for frame in find_frames(source, content, info, numbers, origin, declared_rates):
-            yield renderer.render(frame, size)
+            yield (renderer.stored_rgba if as_stored else renderer.render)(frame, size)
 
 
 def _shown_size(decoder: Decoder, frame: av.VideoFrame) -> tuple[int, int]:

@@ -107,7 +107,7 @@ class Comparison:
 
     def _footage(self, where: DatasetConfig, argument: str, stride: int = 1) -> Footage:
         rate = {"fps": self.protocol.fps} if self.protocol.fps else {"stride": stride}
-        config = DataConfig(**where.model_dump(), frames=self.protocol.frames, **rate)
+        config = DataConfig(**where.model_dump(), frames=self.protocol.frames, window="first", **rate)
         try:
             return Footage.read(config, CacheFolder(default_folder()))
         except ReeltrainError as error:
@@ -129,7 +129,7 @@ class Comparison:
             footage = self._footage(DatasetConfig(path=self.training), "--training", self.protocol.real_stride)
             return scorer.every_cut(footage), self.training.absolute()
         if model and (path := model.recipe.data.path):
-            if generating.has_own_data(model) and (cuts := generating.training_cuts(model, self.protocol, scorer.size)):
+            if cuts := generating.training_cuts(model, self.protocol, scorer.size):
                 return cuts, path.absolute()
             logger.warning("The run's clips (%s) are gone or too short, so samples are matched with REAL's.", path)
         return scorer.every_cut(scorer.footage), self.real.require_path()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.cache.config import default_folder
-from reeltrain.data.config import DatasetConfig
+from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.dataset import Dataset
 from reeltrain.families.source import NOTES_FILE
 from reeltrain.recipe.stages import read_stages
@@ -30,8 +30,7 @@ def with_min_frames(model: TrainedModel, frames: int) -> TrainedModel:
     """Returns the model set to sample at least `frames` frames, if it can."""
     geometry, recipe = model.family.geometry, model.recipe.model_copy(deep=True)
     usual = geometry.legal_frames(recipe.sampling.frames or recipe.data.frames)
-    enough = (legal for asked in range(frames, 2 * frames + 64) if (legal := geometry.legal_frames(asked)) >= frames)
-    if usual >= frames or (longer := next(enough, None)) is None:
+    if usual >= frames or (longer := _frames_for(model, frames)) is None:
         return model
     logger.warning(
         "The model's videos have %d frames, so it is asked for %d. To score it at its own length, give --frames %d.",
@@ -41,12 +40,20 @@ def with_min_frames(model: TrainedModel, frames: int) -> TrainedModel:
     return replace(model, recipe=recipe)
 
 
+def _frames_for(model: TrainedModel, frames: int) -> int | None:
+    """Returns the model's shortest length of at least `frames`."""
+    lengths = map(model.family.geometry.legal_frames, range(frames, 2 * frames + 64))
+    return next((length for length in lengths if length >= frames), None)
+
+
 def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protocol: Protocol) -> list[Sample]:
     """Returns videos to make under the real clips' conditions, or else those of the run's data."""
     recipe, family = model.recipe, model.family
     build_scheduler(recipe, family)  # a wrong one is refused before any weights load
     sampling = recipe.sampling  # a model that starts from a clip gets it at this length and size
     cut: dict[str, object] = {"frames": sampling.frames or recipe.data.frames}
+    if recipe.data.window == "auto":  # each real clip counts once
+        cut["window"] = "first"
     if sampling.height and sampling.width:
         cut |= {"resolution": (sampling.height, sampling.width), "resolutions": None}
     for other in [real, *([None] if has_own_data(model) else [])]:
@@ -69,11 +76,24 @@ def has_own_data(model: TrainedModel) -> bool:
 
 
 def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cut]:
-    """Returns the exact training windows, to detect memorised copies."""
-    changes: dict[str, object] = {"frames": max(model.recipe.data.frames, model.recipe.sampling.frames or 1)}
-    dataset = _dataset(model, None, **changes, **({"fps": protocol.fps, "stride": None} if protocol.fps else {}))
-    variants = model.recipe.cache.variants or dataset.clip_sampler.useful_variants
-    return list(trained_cuts(dataset.clip_sampler, dataset.items, variants, protocol.frames, (size, size)))
+    """Returns the exact training windows of every stage whose clips are still there, to detect memorised copies."""
+    cuts: dict[str, Cut] = {}
+    held_out: set[str] = set()
+    for data in [model.recipe.data, *map(DataConfig.model_validate, model.earlier_data)]:
+        stage = replace(model, recipe=model.recipe.model_copy(update={"data": data}))
+        if not has_own_data(stage):
+            logger.warning("The run's clips (%s) are gone, so copies of them go unnoticed.", data.path)
+            continue
+        is_last = data is model.recipe.data
+        fewest = (model.recipe.sampling.frames or 1) if is_last else _frames_for(model, protocol.frames) or 1
+        changes: dict[str, object] = {"frames": max(data.frames, fewest), "held_out": data.held_out * is_last}
+        dataset = _dataset(stage, None, **changes, **({"fps": protocol.fps, "stride": None} if protocol.fps else {}))
+        held_out |= {item.digest for item in dataset.held_out}
+        items = [item for item in dataset.items if item.digest not in held_out]
+        variants = model.recipe.cache.variants or dataset.clip_sampler.useful_variants
+        for cut in trained_cuts(dataset.clip_sampler, items, variants, protocol.frames, (size, size)):
+            cuts.setdefault(cut.key, cut)
+    return list(cuts.values())
 
 
 def _dataset(model: TrainedModel, other: DatasetConfig | None, **changes: object) -> Dataset:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.progress import count_of
@@ -19,7 +20,10 @@ logger = logging.getLogger(__name__)
 
 VERSION = 1
 COPY_RATIO = 0.5
-"""A sample this much nearer to one training clip than to any other counts as its copy."""
+"""A sample this much nearer to one training clip than to any other may be its copy."""
+COPY_LIKENESS = 0.93
+"""It is one if their pixels correlate this well too. A detector of motion puts all who wave in one place."""
+_LIKENESS_SIDE = 32
 _RATE_TOLERANCE = 0.1
 _SIZE_TOLERANCE = 0.8
 
@@ -149,6 +153,18 @@ def _listed(path: Path, described: ClipFeatures, skipped: Sequence[Skip] = ()) -
     return {"path": str(path), "clips": len(described.cuts), "skipped": [*map(asdict, [*skipped, *described.skipped])]}
 
 
+def likeness(first: np.ndarray, second: np.ndarray) -> float:
+    """Returns the correlation of two clips [T, H, W, 3] at thumbnail size, where blur and noise hardly count."""
+
+    def centred(clip: np.ndarray) -> np.ndarray:
+        small = np.array([Image.fromarray(frame).resize((_LIKENESS_SIDE,) * 2, Image.Resampling.BOX) for frame in clip])
+        return (small - small.mean((0, 1, 2))).ravel()
+
+    a, b = centred(first), centred(second)
+    norms = np.linalg.norm(a) * np.linalg.norm(b)
+    return float(a @ b / norms) if norms else float(np.array_equal(a, b))
+
+
 def _copying(generated: ClipFeatures, training: ClipFeatures, path: Path) -> dict[str, Any]:
     """Returns the nearest training clips, copies first. Windows and duplicates of one video count as one clip."""
     rows = []
@@ -161,7 +177,12 @@ def _copying(generated: ClipFeatures, training: ClipFeatures, path: Path) -> dic
                 "first_frame": training.cuts[row].first_frame,
                 "distance": distance,
                 "ratio": ratio,
-                "copy": not distance or (ratio is not None and ratio < COPY_RATIO),
+                "copy": not distance
+                or (
+                    ratio is not None
+                    and ratio < COPY_RATIO
+                    and likeness(sample.read(), training.cuts[row].read()) >= COPY_LIKENESS
+                ),
             }
             for sample, (row, distance, ratio) in zip(
                 generated.cuts, nearest(generated.features, training.features, videos), strict=True
