@@ -197,20 +197,6 @@ def _swap_axes(patches: Tensor, channels: int) -> Tensor:
     return patches.unflatten(2, (channels, -1)).mT.flatten(2)
 
 
-def _sizes_in_file(source: ModelSource) -> dict[str, Any]:
-    """Returns the config entries that a single file's tensors show, or none. The files have diffusers' names."""
-    shapes, block = shapes_in(source.single_file), "visual_transformer_blocks.0"
-    layers = [f"{name}_embeddings.in_layer" for name in ("text", "pooled_text", "visual")] + ["out_layer.out_layer"]
-    layers += [f"{block}.feed_forward.in_layer", f"{block}.self_attention.query_norm"]
-    if not all(found := [shapes.get(f"{layer}.weight", ()) for layer in layers]):
-        return {}
-    (width, text), (time, pooled), (_, inputs), (outputs, _), (ffn, _), (head,) = found
-    sizes = {"model_dim": width, "ff_dim": ffn, "time_dim": time, "in_text_dim": text, "in_text_dim2": pooled}
-    sizes |= {f"num_{kind}_blocks": count_blocks(shapes, f"{kind}_transformer_blocks") for kind in ("text", "visual")}
-    sizes |= {"in_visual_dim": outputs // 4, "out_visual_dim": outputs // 4, "visual_cond": inputs > outputs}
-    return sizes | {"axes_dims": [head - 4 * (head * 3 // 16), *[2 * (head * 3 // 16)] * 2]}
-
-
 class Kandinsky5(DiffusersFamily):
     name = "kandinsky-5"
     takes: ClassVar[Mapping[str, str]] = {"text": "Kandinsky 5", "first_frame": "Kandinsky 5"}
@@ -252,20 +238,27 @@ class Kandinsky5(DiffusersFamily):
         """Whether the weights' name has this word. No config tells a distilled model, or a transformer's task."""
         return word in Path(self.source.config.transformer or self.source.config.name).name.lower()
 
-    @classmethod
-    def recognises(cls, source: ModelSource) -> bool:
-        return super().recognises(source) or bool(_sizes_in_file(source))
+    @staticmethod
+    def sizes_in_file(source: ModelSource) -> dict[str, Any]:
+        shapes, block = shapes_in(source.single_file), "visual_transformer_blocks.0"
+        layers = [f"{name}_embeddings.in_layer" for name in ("text", "pooled_text", "visual")]
+        layers += ["out_layer.out_layer", f"{block}.feed_forward.in_layer", f"{block}.self_attention.query_norm"]
+        if not all(found := [shapes.get(f"{layer}.weight", ()) for layer in layers]):
+            return {}
+        (width, text), (time, pooled), (_, inputs), (outputs, _), (ffn, _), (head,) = found
+        sizes = {"model_dim": width, "ff_dim": ffn, "time_dim": time, "in_text_dim": text, "in_text_dim2": pooled}
+        sizes |= {f"num_{x}_blocks": count_blocks(shapes, f"{x}_transformer_blocks") for x in ("text", "visual")}
+        sizes |= {"in_visual_dim": outputs // 4, "out_visual_dim": outputs // 4, "visual_cond": inputs > outputs}
+        return sizes | {"axes_dims": [head - 4 * (head * 3 // 16), *[2 * (head * 3 // 16)] * 2]}
 
     def stored_config(self) -> dict[str, Any]:
         channels, pooled = self.autoencoder.channels, self.text_encoder.second.width
         fitted = {"in_visual_dim": channels, "out_visual_dim": channels, "in_text_dim2": pooled, "visual_cond": True}
-        return (
-            _sizes_in_file(self.source) | super().stored_config() | (fitted if self.source.config.from_scratch else {})
-        )
+        return super().stored_config() | (fitted if self.source.config.from_scratch else {})
 
     def open_text_encoder(self) -> TextEncoder:
         source, options = self.source, self.source.text_options(self.text_length, repair_text)
-        sizes, hub = _sizes_in_file(source), self.released
+        sizes, hub = self.sizes_in_file(source), self.released
         qwen = self.language_model("qwen2_5_vl(_text)?", "Qwen2.5-VL", required=True, width=sizes.get("in_text_dim"))
         assert qwen is not None
         clip = source.pair_member("text_encoder_2", hub, ("clip_text_model", "clip"), sizes.get("in_text_dim2"))

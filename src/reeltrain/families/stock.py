@@ -103,7 +103,12 @@ class DiffusersFamily(Family):
 
     def stored_config(self) -> dict[str, Any]:
         """Returns the network's config, before `model.config` overrides it."""
-        return self.source.transformer_config()
+        return self.source.transformer_config() or self.sizes_in_file(self.source)
+
+    @staticmethod
+    def sizes_in_file(source: ModelSource) -> dict[str, Any]:
+        """Returns the config entries that the tensors of a single file show. Empty if it is not of this family."""
+        return {}
 
     def open_text_encoder(self) -> TextEncoder:
         """The default gives the last hidden state of a T5 or a BERT, unpadded, with its mask."""
@@ -136,7 +141,7 @@ class DiffusersFamily(Family):
 
     @classmethod
     def recognises(cls, source: ModelSource) -> bool:
-        return source.transformer_config().get("_class_name") == cls.network_class
+        return source.transformer_config().get("_class_name") == cls.network_class or bool(cls.sizes_in_file(source))
 
     def defaults(self) -> dict[str, Any]:
         has_variance = self.output_channels == 2 * self.geometry.channels
