@@ -55,6 +55,9 @@ EXPECTED |= {f"{SECOND}/{name}": run for name, run in read(SECOND).items()}
 NEED_LATER_DIFFUSERS = {f"{SECOND}/{name}" for name in ("ltx-2", "ltx-2-control", "minimax-h3", "easyanimate-v3")}
 # The oldest transformers does not read the image encoders that a later one saved.
 NEED_LATER_TRANSFORMERS = {f"{SECOND}/{name}" for name in ("hunyuan-video-1.5", "wan-image")}
+# The keys that undo a default which has changed for new runs.
+AS_RELEASED = {f"{SECOND}/ltx-2": ["objective.independent_audio_time=false"]}
+AS_RELEASED |= {f"{SECOND}/wan-fun-control": ["conditioning.references.later_frame=null"]}
 
 
 def placed(value, folder):
@@ -105,11 +108,10 @@ def test_the_command_that_started_a_run_resumes_it(stored, expected, tmp_path, c
 
 
 @pytest.mark.parametrize("run", [run for run in EXPECTED if run.startswith(SECOND) and run != f"{SECOND}/experts"])
-def test_the_same_keys_give_the_same_run(expected, tmp_path, command):
+def test_the_same_keys_give_the_same_run(run, expected, tmp_path, command):
     """The two runs of experts have the same losses, and the one with fewer turns stands for both."""
-    if expected["places"][0].endswith("wan-fun-control"):
-        expected = expected | {"given": [*expected["given"], "conditioning.references.later_frame=null"]}
-    code, _, errors = command("train", "--out", tmp_path, *expected["places"], *expected["given"], "train.steps=4")
+    keys = [*expected["places"], *expected["given"], *AS_RELEASED.get(run, ())]
+    code, _, errors = command("train", "--out", tmp_path, *keys, "train.steps=4")
     assert code == 0, errors
     for part, losses in expected["losses"].items():
         assert metrics(tmp_path / part, "loss") == pytest.approx(losses, rel=1e-4)

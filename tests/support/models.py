@@ -28,11 +28,11 @@ def word_tokenizer(**settings):
     )
 
 
-def t5_encoder(kind="UMT5", width=16):
+def t5_encoder(kind="UMT5", width=16, **config):
     import transformers
 
     config = getattr(transformers, f"{kind}Config")(
-        vocab_size=40, d_model=width, d_kv=8, d_ff=24, num_layers=2, num_heads=2
+        vocab_size=40, d_model=width, d_kv=8, d_ff=24, num_layers=2, num_heads=2, **config
     )
     return getattr(transformers, f"{kind}EncoderModel")(config).eval()
 

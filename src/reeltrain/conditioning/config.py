@@ -108,6 +108,10 @@ class ControlVideoConfig(Section):
     """How often a clip's control video is left out."""
     strength: MayChange[NonNegative] = 1.0
     """The factor on what VACE's side branch adds to the model: `conditioning_scale` in diffusers."""
+    downscale: Count | None = None
+    """LTX-2 sees the control video with its sides divided by this. The default is what a LoRA's header says, or 1."""
+    frame_step: Count | None = None
+    """LTX-2 sees the control video at the frame rate divided by this. The default is found likewise."""
 
 
 class ReferencesConfig(Section):

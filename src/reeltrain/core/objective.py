@@ -18,18 +18,22 @@ class Draw(NamedTuple):
     """[B, C, T, H, W]: the noise that the target is made of."""
     perturbation: Tensor | None = None
     """Extra noise that only the network's input gets."""
+    audio_time: Tensor | None = None
+    """[B]: the sound's own time, if it does not share `time`."""
 
     def map(self, convert: Callable[[Tensor], Tensor]) -> "Draw":
-        perturbation = None if self.perturbation is None else convert(self.perturbation)
-        return Draw(convert(self.time), convert(self.noise), perturbation)
+        optional = (None if part is None else convert(part) for part in (self.perturbation, self.audio_time))
+        return Draw(convert(self.time), convert(self.noise), *optional)
 
 
 def collate_draws(draws: Sequence[Draw]) -> Draw:
     perturbations = [draw.perturbation for draw in draws if draw.perturbation is not None]
+    audio_times = [draw.audio_time for draw in draws if draw.audio_time is not None]
     return Draw(
         concatenate_padded([draw.time for draw in draws]),
         concatenate_padded([draw.noise for draw in draws]),
         concatenate_padded(perturbations) if perturbations else None,
+        concatenate_padded(audio_times) if audio_times else None,
     )
 
 
@@ -44,6 +48,10 @@ class Objective(ABC):
     @abstractmethod
     def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
         """Time and noise for one sample whose latents are `shape`, [1, C, T, H, W]."""
+
+    def draw_for(self, sample: Batch, slot: Slot) -> Draw:
+        """`draw` for a batch of one sample, with the time of its sound if that has its own."""
+        return self.draw(sample.latents.shape, slot)
 
     @abstractmethod
     def corrupt(self, clean: Tensor, draw: Draw) -> Tensor: ...

@@ -122,9 +122,7 @@ class Loader:
 
         def micro_batch(group: list[int], is_filler: bool) -> MicroBatch:
             batches = [self.builder.build(examples[index], fetch, slots[index]) for index in group]
-            draws = [
-                self.objective.draw(one.latents.shape, slots[index]) for one, index in zip(batches, group, strict=True)
-            ]
+            draws = [self.objective.draw_for(one, slots[index]) for one, index in zip(batches, group, strict=True)]
             batch = collate(batches)
             batch = replace(batch, inputs=_with_two_tokens(batch.inputs), targets=_with_two_tokens(batch.targets))
             micro = MicroBatch(batch, collate_draws(draws), is_filler)

@@ -107,12 +107,13 @@ def sound_notes(clip_sampler: ClipSampler, items: Sequence[Item]) -> list[str]:
     mute = [item for item in items if not is_heard(clip_sampler, item, clip_sampler.clip(item, 0))]
     if not mute:
         return []
-    stills, stretched = sum(item.length == 1 for item in mute), sum(item.has_sound for item in mute)
-    silent = len(mute) - stills - stretched
+    videos = [item for item in mute if clip_sampler.clip(item, 0).shape.frames > 1]  # data.frames=1 takes stills
+    stretched = sum(item.has_sound for item in videos)
+    stills, silent = len(mute) - len(videos), len(videos) - stretched
     kinds = {"stills": stills, "silent videos": silent, "at over twice or half the speed": stretched}
     note = (
         f"{len(mute):,} of {len(items):,} items have no sound, and train the picture alone "
         f"({'; '.join(f'{kind}: {count:,}' for kind, count in kinds.items() if count)}), such as "
         f"{mute[0].record.source.name}."
     )
-    return [note + " A LoRA leaves the audio layers alone." * (len(mute) == len(items))]
+    return [note]

@@ -56,6 +56,8 @@ class ObjectiveConfig(Pluggable):
     """Errors larger than this add nothing to the loss."""
     audio_weight: Positive = 1.0
     """Multiplies the loss of the sound, in a model that has any."""
+    independent_audio_time: bool = False
+    """Draw the sound's noise level apart from the picture's. LTX-2's default is true."""
     timesteps: Annotated[int, Field(ge=2, le=100_000)] = 1000
     """Length of the DDPM schedule."""
     beta_schedule: Literal["linear", "scaled_linear", "cosine"] = "linear"

@@ -86,13 +86,23 @@ class GaussianPath(Objective):
         return capped / self._determinant(time).square().clamp(min=1e-20)
 
     def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
-        follows_size = self.config.time_density == "by_tokens"
-        config = self._for_stills if shape[2] == 1 else self.config
-        density = TimeDensity(config, math.prod(shape[2:])) if follows_size or shape[2] == 1 else self.density
+        density = self._density_for(math.prod(shape[2:]), is_still=shape[2] == 1)
         time = torch.tensor([self.usable_time(density.draw(slot))], dtype=torch.float32)
         strength = self.config.input_perturbation
         perturbation = strength * normal(shape, slot, "perturbation") if strength else None
         return Draw(time, draw_noise(shape, slot, self.config), perturbation)
+
+    def draw_for(self, sample: Batch, slot: Slot) -> Draw:
+        draw = super().draw_for(sample, slot)
+        if not (sample.audio and self.config.independent_audio_time):
+            return draw
+        time = self._density_for(sample.audio.latents.shape[2]).at(slot.uniform("audio time"))  # a token for each frame
+        return draw._replace(audio_time=torch.tensor([self.usable_time(time)], dtype=torch.float32))
+
+    def _density_for(self, tokens: int, *, is_still: bool = False) -> TimeDensity:
+        if is_still:
+            return TimeDensity(self._for_stills, tokens)
+        return TimeDensity(self.config, tokens) if self.config.time_density == "by_tokens" else self.density
 
     def corrupt(self, clean: Tensor, draw: Draw) -> Tensor:
         signal, spread = self.coefficients(draw.time)

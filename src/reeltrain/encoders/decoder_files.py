@@ -1,4 +1,4 @@
-"""Decoder-only text encoders from a single file, ComfyUI's or llama.cpp's GGUF: Qwen2.5-VL, Qwen3-VL and Gemma 3.
+"""Decoder-only text encoders from a single file, ComfyUI's or llama.cpp's GGUF: Qwen2.5-VL, Qwen3-VL and Gemma.
 
 The result is the language model alone, except that Qwen3-VL keeps its vision tower. What shapes cannot show, such as
 the rotary base, is that of the released models.
@@ -7,11 +7,15 @@ the rotary base, is that of the released models.
 import math
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
+import xxhash
 
+from reeltrain.core.files import atomic_file
+from reeltrain.encoders.ltx_files import header_json
 from reeltrain.encoders.pretrained import file_weights
 from reeltrain.encoders.text import DECODER_CLASSES
 from reeltrain.model.weights.location import Component, Location
@@ -21,6 +25,7 @@ from reeltrain.model.weights.reading import Shapes, Weights
 _EMBEDDING, _GGUF_EMBEDDING, _FIRST = "embed_tokens.weight", "token_embd.weight", "layers.0."
 _ARCHITECTURES = {"qwen2vl": "qwen2_5_vl_text", "qwen3vl": "qwen3_vl_text", "gemma3": "gemma3_text"}
 _QWEN_HEAD_WIDTH = 128
+_TOKENIZER = {"tokenizer_json": "tokenizer.json", "hf_asset__tokenizer_config.json": "tokenizer_config.json"}
 _GGUF_LAYER = (
     ("attn_norm", "input_layernorm"),
     *((f"attn_{part}", f"self_attn.{part}_proj") for part in "qkv"),
@@ -50,7 +55,7 @@ _DEEPSTACK_BLOCKS = {27: [8, 16, 24], 24: [5, 11, 17]}  # by the vision tower's 
 def decoder_file(file: Location) -> Component | None:
     weights = _language_weights(file)
     if not (kind := _model_type(weights.shapes)):
-        return None
+        return _gemma4(file, weights)
     metadata = file.metadata()
     architecture = metadata.get("general.architecture")
     if _GGUF_EMBEDDING in file.weights() and _ARCHITECTURES.get(str(architecture), architecture) not in (kind, None):
@@ -64,6 +69,30 @@ def decoder_file(file: Location) -> Component | None:
     whole |= {"text_config": config, "vision_config": vision.config, "tie_word_embeddings": True}  # so it has no head
     language = weights.renamed("model.language_model.".__add__)
     return Component(whole, language.overlaid(vision.weights.renamed("model.visual.".__add__)))
+
+
+def packed_tokenizer(file: Location) -> Location | None:
+    """Unpacks the tokenizer that ComfyUI's Gemma 4 holds as tensors of bytes, into Hugging Face's folder of assets."""
+    from huggingface_hub import cached_assets_path
+
+    stored = replace(file, component=None).weights()
+    if not all(name in stored for name in _TOKENIZER) or any(stored[name].dtype != torch.uint8 for name in _TOKENIZER):
+        return None
+    contents = {name: stored[tensor].numpy().tobytes() for tensor, name in _TOKENIZER.items()}
+    folder = cached_assets_path("reeltrain", "tokenizers", xxhash.xxh3_128_hexdigest(b"".join(contents.values())))
+    for name in (name for name in contents if not (folder / name).is_file()):
+        with atomic_file(folder / name) as unfinished:
+            unfinished.write_bytes(contents[name])
+    return Location(folder)
+
+
+def _gemma4(file: Location, weights: Weights) -> Component | None:
+    """Gemma 4's layers differ from each other, so it loads only with the config that Lightricks puts in the header."""
+    config = header_json(file, "gemma_config") if _EMBEDDING in weights else {}
+    if config.get("model_type") != "gemma4_unified":
+        return None
+    config |= {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "vision_config": None, "audio_config": None}
+    return Component(config | {"tie_word_embeddings": True}, weights.renamed("model.language_model.".__add__))
 
 
 def _language_weights(file: Location) -> Weights:

@@ -13,6 +13,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_json
 from reeltrain.core.geometry import Shape
 from reeltrain.encoders.hunyuan_files import hunyuan15_vae_file, hunyuan_vae_file
+from reeltrain.encoders.ltx_files import LTX_VAE, ltx_vae_file
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions, scaled_posterior
 from reeltrain.model.compat import clear_frame_cache
 from reeltrain.model.layers import OverStockLayers
@@ -71,7 +72,8 @@ def _as_clips(passes: list[Tensor], count: int) -> Tensor:
 
 
 class LtxVae(DiffusersVae):
-    class_name = "AutoencoderKLLTXVideo"
+    class_name = LTX_VAE
+    from_file = staticmethod(ltx_vae_file)
 
     def __init__(self, location: Location, config: dict[str, Any], options: VaeOptions) -> None:
         super().__init__(location, config, options)

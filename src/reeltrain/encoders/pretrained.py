@@ -34,7 +34,7 @@ def significant(config: Mapping[str, Any]) -> dict[str, Any]:
 
 def save_component(location: Location, folder: Path, dtype: torch.dtype, stem: str = "diffusion_pytorch_model") -> None:
     """Copies a component's folder, or writes a single file's network as such a folder, in `dtype`."""
-    if location.is_file:
+    if location.is_file or location.component:
         write_json(folder / "config.json", location.config())
         write_weights(folder, location.weights(), dtype, stem=stem)
         return

@@ -21,6 +21,8 @@ COMPONENTS = (
     "tokenizer_2",
     "image_encoder",
     "audio_vae",
+    "vocoder",
+    "connectors",
 )
 """The keys that may name a path."""
 
@@ -53,7 +55,14 @@ class ModelConfig(Pluggable):
     image_encoder: MayChange[str | None] = None
     """Replaces the image encoder of Wan 2.1 (a folder or a file), HunyuanVideo 1.5, or EasyAnimate V3 or V4."""
     audio_vae: MayChange[str | None] = None
-    """Replaces the audio VAE of a model with sound. LTX-2's vocoder is the one beside it."""
+    """Replaces the audio VAE of a model with sound."""
+    vocoder: MayChange[str | None] = None
+    """Replaces LTX-2's vocoder. The default is the one that comes with the audio VAE."""
+    connectors: MayChange[str | None] = None
+    """Replaces LTX-2's text connectors: their folder, or the file with the text projection."""
+    conventions: Count = 1
+    """The version of the way in which the family runs its model. A new run takes the latest, which is 2 for LTX-2 and 1
+    elsewhere. A stored run or an export keeps its own."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
     files may move, but not change."""

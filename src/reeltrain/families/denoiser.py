@@ -158,7 +158,9 @@ class Denoiser(nn.Module):
         shapes = own | fused_shapes(own, place) if place else own
         names = WeightNames(shapes, family.original_name, family.source.config.name)
         lora = LoraFile(file)
-        updates = family.in_own_order(lora.updates(names, lora.stems_for(family.expert)), file)
+        elsewhere = family.encoder_layers(lora)
+        stems = [stem for stem in lora.stems_for(family.expert) if stem not in elsewhere]
+        updates = family.in_own_order(lora.updates(names, stems), file) if stems or not elsewhere else {}
         return split_updates(updates, own, place) if place else updates
 
     def merge(self, weights: Weights, changes: Changes) -> Weights:

@@ -22,7 +22,9 @@ from reeltrain.core.geometry import Geometry
 from reeltrain.core.mistakes import validated
 from reeltrain.core.section import Section
 from reeltrain.families.source import ModelSource
+from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.fusing import Place
+from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Update
 from reeltrain.model.blocks import block_width
 from reeltrain.model.weights.location import Location
@@ -40,6 +42,8 @@ class Family(ABC):
     """Maps a conditioning to the family's models that take it, in words, for error messages."""
     Config: ClassVar[type[Section]] = Section
     """A plug-in's own keys, under `model.options`. `options` has their values."""
+    latest_conventions: ClassVar[int] = 1
+    """Raise it when the same recipe is to give another result, and keep the old one for a lower `model.conventions`."""
 
     presets: Mapping[str, Sequence[str]]
     """Named patterns over layer names. "projections" is LoRA's default."""
@@ -202,6 +206,26 @@ class Family(ABC):
     def fp32_in_original(self, weights: Weights) -> dict[str, Tensor]:
         """Returns what `--format original` adds to `weights`, or writes unrounded, such as constant buffers."""
         return {}
+
+    def with_loras(self, loras: Sequence[AppliedLora]) -> Self:
+        """Returns the family for a model with these LoRAs besides `model.loras`, if they act outside the network."""
+        return self
+
+    def encoder_layers(self, lora: LoraFile) -> Collection[str]:
+        """Returns the layers of a LoRA file that belong to one of the family's encoders, which applies them itself."""
+        return ()
+
+    def lora_header(self, conditioning: ConditioningConfig) -> dict[str, str]:
+        """Returns the metadata that the makers' tools read from a LoRA."""
+        return {}
+
+    def lora_defaults(self, lora: LoraFile) -> dict[str, Any]:
+        """Returns the nested recipe keys that continue a LoRA with such metadata."""
+        return {}
+
+    def original_file(self, weights: Weights) -> tuple[Weights, dict[str, str]]:
+        """Completes the weights of `--format original`, which have their original names, and returns its metadata."""
+        return weights, {}
 
     def other_expert(self) -> "Family | None":
         return None

@@ -25,12 +25,13 @@ from reeltrain.encoders.paired import PairedText
 from reeltrain.encoders.pretrained import library_class
 from reeltrain.encoders.text import ChatText, PretrainedText, repair_text
 from reeltrain.families.source import ModelSource
-from reeltrain.families.stock import DiffusersFamily, count_blocks, shapes_in
+from reeltrain.families.stock import DiffusersFamily, shapes_in
 from reeltrain.model.attention import attention, key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, fp32_norm, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
 from reeltrain.model.rotary import Rotary, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
+from reeltrain.model.weights.names import count_blocks
 
 _T2V, _I2V = "Kandinsky5T2VPipeline", "Kandinsky5I2VPipeline"
 _CLIP_LENGTH = 77

@@ -81,11 +81,23 @@ def open_family(config: ModelConfig, conditions: Collection[str] = ()) -> Family
         chosen = load_plugin("families", "", Family, str(stored))
     if chosen is None:
         raise ReeltrainError(f"model.name: {config.name} {_what_it_holds(source)}. " + _remedy(source, known))
+    _settle_conventions(source, chosen)
     with source.blaming_config():
         family = chosen(source)
     if config.expert and not family.expert:
         raise ReeltrainError(f"model.expert is for models with two experts, and {config.name} has one. Remove the key.")
     return family
+
+
+def _settle_conventions(source: ModelSource, family: type[Family]) -> None:
+    config, latest = source.config, family.latest_conventions
+    if "conventions" not in config.model_fields_set:
+        config.conventions = source.notes.get("conventions", 1) if source.notes else latest
+    if config.conventions > latest:
+        raise ReeltrainError(
+            f"model.conventions={config.conventions} is unknown for {config.name}, whose latest is {latest}. "
+            "Remove the key, or upgrade reeltrain."
+        )
 
 
 def _what_it_holds(source: ModelSource) -> str:

@@ -10,6 +10,7 @@ from reeltrain.core.encoder import Autoencoder, TextEncoder
 from reeltrain.core.errors import ReeltrainError, first_line, suggest
 from reeltrain.core.files import require_version
 from reeltrain.encoders.builtin import CosineBlocks
+from reeltrain.encoders.decoder_files import packed_tokenizer
 from reeltrain.encoders.registry import BUILT_IN, DCT, TEXT_FILES, VAE_FILES, WORDS, open_autoencoder, open_text_encoder
 from reeltrain.encoders.text import MODEL_CLASSES, PretrainedText, TextOptions, as_typed, text_width
 from reeltrain.encoders.vae import DiffusersVae, VaeOptions
@@ -144,6 +145,8 @@ class ModelSource:
             return _descend(locate(self.config.tokenizer, "model.tokenizer"), "tokenizer")
         if encoder is None or encoder.has_tokenizer:
             return encoder
+        if encoder.is_file and (packed := packed_tokenizer(encoder)):
+            return packed
         beside = Location(encoder.path.parent / "tokenizer")
         if beside.path.is_dir():
             return beside
@@ -153,11 +156,18 @@ class ModelSource:
             else encoder
         )
 
-    def autoencoder(self, default: str, own: type[DiffusersVae] | None = None, **sizes: Any) -> Autoencoder:
-        """`own` is the model's kind of VAE. A file of that kind, with these `sizes` in its config, is found unasked."""
+    def autoencoder(
+        self,
+        default: str,
+        own: type[DiffusersVae] | None = None,
+        suits: Callable[[dict[str, Any]], bool] = bool,
+        **sizes: Any,
+    ) -> Autoencoder:
+        """`own` is the model's kind of VAE. One whose config `suits` and has `sizes` is found unasked."""
         if (self.config.vae or default) == DCT:
             return CosineBlocks()
-        fits = has_settings(_class_name=own.class_name, **sizes) if own else None
+        is_own = has_settings(_class_name=own.class_name, **sizes) if own else None
+        fits = is_own and (lambda config: is_own(config) and suits(config))
         converters = [own.from_file, *VAE_FILES] if own else VAE_FILES
         return open_autoencoder(self.component("vae", default, converters, fits), self.vae_options, own)
 

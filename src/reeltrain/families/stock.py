@@ -1,7 +1,7 @@
 """A family on the stock forward pass of a diffusers network, and the objective that its scheduler implies."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -11,7 +11,7 @@ from torch import nn
 
 from reeltrain.core.batch import Batch
 from reeltrain.core.conditioning import Conditioning
-from reeltrain.core.encoder import Tensors, TextEncoder
+from reeltrain.core.encoder import Autoencoder, Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
@@ -54,7 +54,7 @@ class DiffusersFamily(Family):
     """The network's class name in diffusers."""
     block_lists: ClassVar[Sequence[str]] = ("transformer_blocks",)
     """The network's lists of blocks, in running order."""
-    released: ClassVar[str]
+    released: str
     """The hub model whose encoders go with a transformer that comes without any."""
     vae_class: ClassVar[type[DiffusersVae] | None] = None
     """The VAE's class, if `encoders.registry` lacks it."""
@@ -74,10 +74,7 @@ class DiffusersFamily(Family):
 
     def __init__(self, source: ModelSource) -> None:
         super().__init__(source)
-        self.autoencoder, self.text_encoder = (
-            source.autoencoder(self.released, self.vae_class),
-            self.open_text_encoder(),
-        )
+        self.autoencoder, self.text_encoder = self.open_autoencoder(), self.open_text_encoder()
         channels, stored = self.autoencoder.channels, self.stored_config()
         if source.config.from_scratch:
             stored |= {"in_channels": channels, "out_channels": channels}
@@ -109,6 +106,9 @@ class DiffusersFamily(Family):
     def sizes_in_file(source: ModelSource) -> dict[str, Any]:
         """Returns the config entries that the tensors of a single file show. Empty if it is not of this family."""
         return {}
+
+    def open_autoencoder(self) -> Autoencoder:
+        return self.source.autoencoder(self.released, self.vae_class)
 
     def open_text_encoder(self) -> TextEncoder:
         """The default gives the last hidden state of a T5 or a BERT, unpadded, with its mask."""
@@ -199,11 +199,6 @@ def names_in_file(source: ModelSource) -> set[str]:
 
 def shapes_in(weights: Weights | None) -> Shapes:
     return {name.removeprefix(FILE_PREFIX): shape for name, shape in weights.shapes.items()} if weights else {}
-
-
-def count_blocks(names: Iterable[str], prefix: str) -> int:
-    """Counts the entries of the module list that has this name."""
-    return len({name[len(prefix) :].split(".")[1] for name in names if name.startswith(f"{prefix}.")})
 
 
 def scheduler_objective(config: Mapping[str, Any], model: str, *, has_variance: bool) -> dict[str, Any]:

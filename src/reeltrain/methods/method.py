@@ -108,7 +108,8 @@ class Method(nn.Module):
         objective, network = self.objective, self._trained
         noisy = batch.restore_given(objective.corrupt(batch.latents, draw))  # [B, C, T, H, W]
         if audio := batch.audio:
-            time = self.denoiser.family.audio_time(draw.time, audio.inputs["heard"])
+            drawn = draw.time if draw.audio_time is None else draw.audio_time
+            time = self.denoiser.family.audio_time(drawn, audio.inputs["heard"])
             audio_draw = Draw(time, audio.targets["noise"])
             batch = batch.with_noisy_audio(objective.corrupt(audio.latents, audio_draw), time)
         with self._tapping() as hidden:

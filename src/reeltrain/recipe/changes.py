@@ -17,7 +17,7 @@ from reeltrain.recipe.wiring import plugin_classes
 _OLD_DEFAULTS = {
     "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False, "reader_version": 1},
     "sampling": {"sigmas": None},
-    "objective": {"still_shift": None},
+    "objective": {"still_shift": None, "independent_audio_time": False},
     # A stored null keeps a conditioning off.
     "conditioning": {"text": {"still_template": False}, "references": {"later_frame": None}},
 }
@@ -47,7 +47,8 @@ def upgraded(stored: Tree) -> Tree:
 
 
 def upgraded_model(model: Tree) -> Tree:
-    return {"trust_file_name": not model.get("transformer")} | model
+    older = {"trust_file_name": not model.get("transformer"), "conventions": 1, "connectors": None, "vocoder": None}
+    return older | model
 
 
 def upgraded_notes(defaults: Tree) -> Tree:

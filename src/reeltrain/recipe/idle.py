@@ -29,6 +29,10 @@ _MODEL_KEYS = (
     "conditioning.control_video.strength",
     "conditioning.text.still_template",
     "conditioning.references.later_frame",
+    "conditioning.control_video.downscale",
+    "conditioning.control_video.frame_step",
+    "model.vocoder",
+    "model.connectors",
 )
 
 
@@ -121,6 +125,7 @@ def refuse_idle_for_model(recipe: Recipe, family: Family, conditionings: Sequenc
         recipe,
         *((key, key not in family.reads, unread) for key in _MODEL_KEYS),
         ("model.audio_vae data.audio objective.audio_weight sampling.audio_guidance", not family.audio_encoder, unread),
+        ("objective.independent_audio_time", not family.audio_encoder, unread),
         ("model.options", not getattr(family.Config, "model_fields", None), ": it is for a plug-in's keys. Remove it."),
         (
             "model.image_encoder",

@@ -46,6 +46,8 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         is_there = not (isinstance(stored, str) and Path(stored).is_absolute()) or is_local(stored)
         if role in COMPONENTS and role != "name" and getattr(model, role) is None and is_there:
             setattr(model, role, stored)
+    if "conventions" in settled.get("model", {}) and "conventions" not in model.model_fields_set:
+        model.conventions = settled["model"]["conventions"]
     wanted = merge(settled.get("conditioning", {}), given.get("conditioning", {}))
     conditions, start = [name for name, keys in wanted.items() if keys is not None], recipe.lora.init_from
     if is_new and model.expert is None:
@@ -64,6 +66,10 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     defaults = merge(_general_defaults(recipe, family), _model_defaults(family))
     if model.from_scratch:  # an untrained model cannot use the release's negative prompt or noise levels
         defaults = merge(defaults, {"sampling": {"negative_prompt": "", "sigmas": None}})
+    if not defaults["lora"]["rank"]:
+        defaults["lora"].pop("targets", None)
+    if is_new and start and RunRef(start).exists:
+        defaults = merge(defaults, family.lora_defaults(LoraFile(start_file(start, family))))
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
     if recipe.objective.prediction == "clean" and defaults.get("sampling", {}).get("scheduler") == "euler_ancestral":

@@ -117,12 +117,16 @@ class Stage:
 
 def family_for_data(family: Family, stages: Sequence[Stage]) -> Family:
     config, datasets = stages[-1].recipe.conditioning.references, [stage.dataset for stage in stages]
-    has_sound = bool(family.audio_encoder) and any(any(map(each.is_heard, each.items)) for each in datasets)
+    has_sound = bool(family.audio_encoder) and _has_sound(stages)
     most = 0
     if config:
         items = (item for dataset in datasets for item in dataset.items)
         most = max((sum(min(len(views), config.views) for views in item.references) for item in items), default=0)
     return family.for_data(has_sound=has_sound, references=most)
+
+
+def _has_sound(stages: Sequence[Stage]) -> bool:
+    return any(any(map(stage.dataset.is_heard, stage.dataset.items)) for stage in stages)
 
 
 def read_stages(
@@ -182,6 +186,8 @@ def notes_on(stages: Sequence[Stage], recipe: Recipe, family: Family | None) -> 
     notes = [stage.dataset.notes + adjustments(stage.recipe, stage.dataset.clip_sampler.geometry) for stage in stages]
     idle = [idle_keys(stage.recipe, family, stage.dataset) for stage in stages]
     found = [note for own in notes for note in own] + [note for note in idle[-1] if all(note in own for own in idle)]
+    if family and family.audio_encoder and recipe.data.audio and recipe.lora.rank and not _has_sound(stages):
+        found.append("With no sound in the data, a LoRA leaves the audio layers alone.")
     last = recipe.train.steps or 0
     if recipe.stages and last < max(sum(stage.steps or 0 for stage in recipe.stages), stages[-1].after + 1):
         found.append(f"train.steps ends the run at step {last:,}, before its stages end. Raise it, or remove it.")

@@ -176,9 +176,8 @@ class TrainedModel:
             recipe = part.recipe.model_copy(deep=True)
             recipe.lora.text_encoder |= with_text
             added = tuple(lora for lora in placed if applies_to(lora, part.family))
-            return replace(
-                part, recipe=recipe, added=added, beside=tuple(each for each in added if each not in studied)
-            )
+            beside = tuple(each for each in added if each not in studied)
+            return replace(part, recipe=recipe, family=part.family.with_loras(added), added=added, beside=beside)
 
         needs_other = with_text or any(lora.expert != self.family.expert for lora in placed)
         other = self.other or (self.stock_expert() if needs_other else None)
@@ -202,6 +201,14 @@ class TrainedModel:
 
         own, *other = map(at, self.networks, run.networks.values())
         return replace(own, other=other[0]) if other else own
+
+    def family_at(self, strength: float) -> Family:
+        """Returns the family, whose encoders have their share of the added LoRAs at this strength."""
+        scaled = [lora.model_copy(update={"strength": lora.strength * scale}) for lora, scale in self._scaled(strength)]
+        return self.family if strength == 1 else self.family.with_loras(scaled)
+
+    def _scaled(self, strength: float) -> list[tuple[AppliedLora, float]]:
+        return [(each, 1.0 if self.is_study and each in self.beside else strength) for each in self.added]
 
     def stock_expert(self) -> "TrainedModel | None":
         """Returns the released other expert, with its entries of `model.loras`."""
@@ -239,8 +246,7 @@ class TrainedModel:
 
     def changes(self, denoiser: Callable[[], Denoiser], strength: float) -> Changes:
         """Returns the updates of the trained LoRA and the added ones. `denoiser` is called only for files."""
-        lora, own, fixed = self.recipe.lora, {}, self.beside if self.is_study else ()
-        files = [(each, 1.0 if each in fixed else strength) for each in self.added]
+        lora, own, files = self.recipe.lora, {}, self._scaled(strength)
         if lora.rank and self.weights:
             for layer in adapted_layers(self.weights):
                 own[f"{layer}.weight"] = [Change(partial(learned_update, self.weights, layer, lora), strength)]

@@ -68,7 +68,7 @@ class RunRef:
             checkpoint = Checkpoint.open(path)
             checkpoint.verify(*groups)
             return checkpoint
-        if path.parent.name == "checkpoints":
+        if path.parent.name == "checkpoints" and not path.is_file():  # ComfyUI keeps models in a folder of that name
             steps = ", ".join(f"step-{step:08d}" for step in RunFolder(path.parent.parent).steps()) or "none"
             raise ReeltrainError(f"{path} is not a complete checkpoint. That run has: {steps}.")
         return RunFolder(path).newest(*groups)

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -76,13 +76,14 @@ class Pipeline(Sampler):
 
     def _encode(self, requests: list[Request]) -> BuildInputs:
         """Run the encoders one at a time, before the transformer loads."""
-        builders: dict[tuple[int, bool], SampleBuilder] = {}
+        builders: dict[tuple[int, bool, float], SampleBuilder] = {}
+        family_at = cache(self._trained.family_at)
         chosen: dict[int, SampleBuilder] = {}
         wanted: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
 
         def encodings(request: Request, tiling: bool) -> list[EncodeRequest]:
-            if (key := (id(request.recipe), tiling)) not in builders:
-                builders[key] = sample_builder(request.recipe, self.family.with_tiling(tiling))
+            if (key := (id(request.recipe), tiling, request.lora_strength)) not in builders:
+                builders[key] = sample_builder(request.recipe, family_at(request.lora_strength).with_tiling(tiling))
             chosen[id(request)] = builder = builders[key]
             return [one for branch in request.branches for one in builder.encodings(branch.example, training=False)]
 

@@ -8,7 +8,7 @@ SCHEDULE = {"use_dynamic_shifting": True, "base_shift": 0.95, "max_shift": 2.05,
 SCHEDULE |= {"base_image_seq_len": 16, "max_image_seq_len": 256}
 
 
-def save_ltx(folder, **vae_config):
+def save_ltx(folder, feed_forward="relu", **vae_config):
     from diffusers import (
         AutoencoderKLLTXVideo,
         FlowMatchEulerDiscreteScheduler,
@@ -23,14 +23,16 @@ def save_ltx(folder, **vae_config):
         "spatio_temporal_scaling": (True, True, False, False),
     }
     decoder = {f"decoder_{key}": value for key, value in levels.items()}
-    vae = AutoencoderKLLTXVideo(latent_channels=8, patch_size=2, scaling_factor=0.7, **levels, **decoder, **vae_config)
+    vae = AutoencoderKLLTXVideo(
+        latent_channels=8, patch_size=2, **levels, **decoder, **{"scaling_factor": 0.7} | vae_config
+    )
     vae.latents_mean.normal_()
     vae.latents_std.uniform_(0.5, 2)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "cross_attention_dim": 24, "num_layers": 2}
     LTXPipeline(
         scheduler=FlowMatchEulerDiscreteScheduler(**SCHEDULE),
         vae=vae,
-        text_encoder=t5_encoder("T5"),
+        text_encoder=t5_encoder("T5", feed_forward_proj=feed_forward),
         tokenizer=word_tokenizer(),
         transformer=LTXVideoTransformer3DModel(in_channels=8, out_channels=8, caption_channels=16, **sizes),
     ).save_pretrained(folder)

@@ -13,6 +13,7 @@ LATER = dict.fromkeys(
     ["gated_attn", "cross_attn_mod", "audio_gated_attn", "audio_cross_attn_mod", "perturbed_attn"], True
 )
 TEXT_LENGTH = 16
+SHORT = f"model.text_length={TEXT_LENGTH}"
 
 
 def audio_parts(mel_bins=16):
@@ -29,7 +30,7 @@ def audio_parts(mel_bins=16):
     return {"audio_vae": vae, "vocoder": vocoder}
 
 
-def gemma(version):
+def gemma(version, like_released=False):
     import transformers
 
     text = {"vocab_size": 40, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "head_dim": 8}
@@ -39,6 +40,8 @@ def gemma(version):
             text_config=text | {"global_head_dim": 8}, vision_config=None, audio_config=None
         )
         return transformers.Gemma4UnifiedForConditionalGeneration(config)
+    if like_released:
+        text |= {"query_pre_attn_scalar": 8}
     vision = {
         "hidden_size": 8,
         "intermediate_size": 8,
@@ -50,7 +53,8 @@ def gemma(version):
     return transformers.Gemma3ForConditionalGeneration(config)
 
 
-def save_ltx2(folder, version="2.0"):
+def save_ltx2(folder, version="2.0", like_released=False):
+    """With `like_released`, what a single file does not store is as in the released models."""
     import diffusers
 
     torch.manual_seed(0)
@@ -80,11 +84,12 @@ def save_ltx2(folder, version="2.0"):
     connectors |= {"per_modality_projections": is_later, "video_hidden_dim": 24, "audio_hidden_dim": 8}
     network = SIZES | (LATER | {"use_prompt_embeddings": False} if is_later else {})
     network |= {"use_keyframes_abs_pos_embedding": True, "use_prompt_adaln_single": False} if version == "2.5" else {}
-    network |= {"rope_type": "interleaved"} if version == "2.0" else {}  # so that both kinds are tested
+    network |= {"rope_type": "interleaved"} if version == "2.0" and not like_released else {}  # to test both
+    lengths = {"base_image_seq_len": 1024, "max_image_seq_len": 4096} if like_released else {}
     diffusers.LTX2Pipeline(
-        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**SCHEDULE),
+        scheduler=diffusers.FlowMatchEulerDiscreteScheduler(**SCHEDULE | lengths),
         vae=vae,
-        text_encoder=gemma(version),
+        text_encoder=gemma(version, like_released),
         tokenizer=word_tokenizer(),
         connectors=diffusers.LTX2TextConnectors(**connectors),
         transformer=diffusers.LTX2VideoTransformer3DModel(**network),

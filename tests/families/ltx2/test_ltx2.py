@@ -1,7 +1,6 @@
 """LTX-2 against diffusers' pipelines."""
 
 import json
-from functools import cache
 
 import av
 import diffusers
@@ -21,25 +20,13 @@ from reeltrain.data.media.source import Source
 from reeltrain.recipe.resolve import resolve
 from reeltrain.results.trained import TrainedModel
 from reeltrain.training.setup import load_data
-from tests.families.ltx2.models import TEXT_LENGTH, save_ltx2
+from tests.families.ltx2.models import SHORT, TEXT_LENGTH
 from tests.support.batches import assert_sound_is_recovered, assert_target_recovers_the_clip, training_batch
 from tests.support.clips import write_clip
 from tests.support.runs import metrics, settings, stored, train
-from tests.support.sounds import write_sounding_clips
 
-SHORT = f"model.text_length={TEXT_LENGTH}"
 STRONG = [SHORT, "optimizer.lr=0.05", "lora.rank=2", "train.steps=2"]
 ASKED = {"prompt": " a red cat ", "negative_prompt": "a dog", "height": 32, "width": 64}
-
-
-@pytest.fixture(scope="module")
-def ltx(tmp_path_factory):
-    return cache(lambda version: save_ltx2(tmp_path_factory.mktemp("ltx"), version))
-
-
-@pytest.fixture(scope="module")
-def sounding(tmp_path_factory):
-    return write_sounding_clips(tmp_path_factory.mktemp("sounding"), 9)
 
 
 @pytest.fixture(scope="module")
@@ -54,18 +41,16 @@ def stock_pipeline(folder, kind="LTX2Pipeline"):
     return stock
 
 
-def assert_same(source, stock, ours=(), theirs=(), keys=(), fps=24):
+def assert_same(source, stock, ours=(), theirs=(), keys=(), fps=24, lora=None):
     options = {"num_frames": 9, "num_inference_steps": 3, "max_sequence_length": TEXT_LENGTH, "frame_rate": fps}
     frames, sound = stock(
-        **ASKED,
-        **options,
+        **ASKED | options | dict(theirs),
         generator=torch.Generator().manual_seed(2),
         output_type="np",
         return_dict=False,
-        **dict(theirs),
     )
-    model = reeltrain.load(source, overrides=["train.precision=fp32", SHORT, *keys])
-    video = model.sample(**ASKED, seed=2, steps=3, frames=9, fps=fps, **dict(ours))
+    model = reeltrain.load(source, lora=lora, overrides=["train.precision=fp32", SHORT, *keys])
+    video = model.sample(**ASKED | {"steps": 3} | dict(ours), seed=2, frames=9, fps=fps)
     assert np.abs(video.frames - frames[0] * 255).max() < 0.52
     assert np.abs(video.sound.samples - sound[0].numpy()).max() < 1e-3 * sound.std()
     return video.frames.astype(int)
@@ -94,10 +79,15 @@ def test_image_to_video_equals_the_stock_pipeline(ltx, version, tmp_path):
     assert_same(ltx(version), stock, {"image": image}, {"image": Image.open(image)})
 
 
-def test_an_in_context_lora_equals_the_stock_pipeline(ltx, sounding, tmp_path):
+@pytest.mark.parametrize("downscale", [1, 2])
+def test_an_in_context_lora_equals_the_stock_pipeline(ltx, sounding, tmp_path, downscale):
     for name in "01":
         write_clip(tmp_path / f"edges/{name}.mp4", None, fps=24, seed=5)
-    keys = ["conditioning.control_video=true", f"data.control_folder={tmp_path / 'edges'}", "train.batch_size=2"]
+    keys = [
+        f"conditioning.control_video.downscale={downscale}",
+        f"data.control_folder={tmp_path / 'edges'}",
+        "train.batch_size=2",
+    ]
     run, stock = (
         train(ltx("2.3"), sounding, tmp_path / "run", *STRONG, *keys),
         stock_pipeline(ltx("2.3"), "LTX2InContextPipeline"),
@@ -105,6 +95,8 @@ def test_an_in_context_lora_equals_the_stock_pipeline(ltx, sounding, tmp_path):
     stock.load_lora_weights(run / "loras/step-2.safetensors")
     source = Source(str(control := write_clip(tmp_path / "control.mp4", None, size=(32, 64), fps=24)))
     frames = [Image.fromarray(frame) for frame in read.read_frames(source, read.probe(source), range(9), (32, 64))]
+    if downscale > 1:  # that pipeline would resize in another way
+        frames = torch.nn.functional.avg_pool2d(torch.tensor(np.stack(frames)).permute(0, 3, 1, 2) / 255, downscale)
     # That pipeline draws its noise in another order, and counts the control video's tokens in its rescaling.
     generator, vae, sound = torch.Generator().manual_seed(2), stock.vae, stock.audio_vae
     noise = torch.randn(1, 4, 3, 4, 8, generator=generator) * vae.latents_std.view(-1, 1, 1, 1) + vae.latents_mean.view(
@@ -115,7 +107,9 @@ def test_an_in_context_lora_equals_the_stock_pipeline(ltx, sounding, tmp_path):
     )
     theirs = {"reference_conditions": LTX2ReferenceCondition(frames), "latents": noise, "audio_latents": hiss}
     theirs |= {"noise_scale": 0, "guidance_rescale": 0, "audio_guidance_rescale": 0}
-    assert_same(run, stock, {"control": control}, theirs, ["sampling.guidance_rescale=0"])
+    theirs |= {"reference_downscale_factor": downscale}
+    source, lora = (run, None) if downscale == 1 else (ltx("2.3"), run / "loras/step-2.safetensors")
+    assert_same(source, stock, {"control": control}, theirs, ["sampling.guidance_rescale=0"], lora=lora)
 
 
 def test_diffusers_loads_the_lora_in_both_formats_and_the_merged_model(ltx, run, command, tmp_path):
@@ -175,7 +169,7 @@ def test_a_single_file_with_every_part_loads_as_diffusers_maps_it(ltx, tmp_path,
     folder, file = ltx("2.0"), tmp_path / "ltx-2.safetensors"
     assert command("export", folder, "--format", "original", "--precision", "fp32", "--out", file)[0] == 0
     own, tensors = load_file(folder / "transformer/diffusion_pytorch_model.safetensors"), load_file(file)
-    tensors = {f"model.diffusion_model.{name}": tensor for name, tensor in tensors.items()}
+    tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith("text_embedding_projection")}
     torch.testing.assert_close(convert_ltx2_transformer_to_diffusers(dict(tensors)), own)
     others = ["vae.decoder.conv_in.bias", "model.diffusion_model.video_embeddings_connector.learnable_registers"]
     save_file(tensors | {name: torch.ones(2) for name in others}, file)

@@ -4,8 +4,8 @@ import re
 from pathlib import PurePath
 from typing import Any
 
-from reeltrain.families.stock import count_blocks
 from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.names import count_blocks
 from reeltrain.model.weights.reading import Shapes
 
 TENCENT_CLASS = "HunyuanVideo_1_5_DiffusionTransformer"

@@ -1,7 +1,11 @@
 """LTX-2's two VAEs, and its text encoder: a Gemma, followed by the connectors."""
 
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +14,19 @@ from torch.nn import functional
 from reeltrain.core.encoder import Tensors
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.diffusers_vaes import LtxVae
-from reeltrain.encoders.pretrained import significant
+from reeltrain.encoders.ltx_files import LTX2_VAE
+from reeltrain.encoders.pretrained import library_class, significant
 from reeltrain.encoders.text import PretrainedText, TextOptions
 from reeltrain.encoders.vae import DiffusersAudioVae, DiffusersPart
-from reeltrain.model.weights.location import Location
+from reeltrain.families.ltx2.files import CONNECTOR_NAMES
+from reeltrain.families.ltx2.loras import connector_layers
+from reeltrain.model.adapters.config import AppliedLora
+from reeltrain.model.adapters.formats import WeightNames
+from reeltrain.model.adapters.reading import LoraFile
+from reeltrain.model.adapters.updates import Change, changed, joined
+from reeltrain.model.names import TRANSFORMER
+from reeltrain.model.weights.location import Component, Location
+from reeltrain.model.weights.reading import Weights
 
 _PIPELINE = "ltx2"
 _WINDOW = 1024
@@ -21,15 +34,13 @@ _QUIETEST_MEL = 1e-5
 _COMPRESSION = 4  # of the mel spectrogram, in time and in frequency
 
 
-def ltx2_conventions() -> Any:
-    """Returns diffusers' module with Lightricks' negative prompt and start-image compression."""
-    from diffusers.pipelines.ltx2 import utils
-
-    return utils
+def ltx2_convention(name: str) -> Any:
+    """Returns Lightricks' negative prompt or a part of their start-image compression, from diffusers."""
+    return library_class("diffusers.pipelines.ltx2.utils", name)
 
 
 class Ltx2Vae(LtxVae):
-    class_name = "AutoencoderKLLTX2Video"
+    class_name = LTX2_VAE
 
     def __init__(self, location: Any, config: dict[str, Any], options: Any) -> None:
         super().__init__(location, config, options)
@@ -46,9 +57,11 @@ class MelVae(DiffusersAudioVae):
 
     class_name = "AutoencoderKLLTX2Audio"
 
-    def __init__(self, location: Location | None) -> None:
+    def __init__(self, location: Location | None, find_vocoder: Callable[[Location], Location | None]) -> None:
         super().__init__(location)
-        config, vocoder = self.config, self.location.parent.child("vocoder")
+        config, vocoder = self.config, find_vocoder(self.location)
+        if vocoder is None:
+            raise ReeltrainError("model.vocoder: none is built in. Name LTX-2's vocoder, or remove the key.")
         self.parts["vocoder"] = DiffusersPart(vocoder, _PIPELINE)
         self.rate, self.hop = config["sample_rate"], _COMPRESSION * config["mel_hop_length"]
         self.frame_shape = config["latent_channels"], config["mel_bins"] // _COMPRESSION
@@ -89,6 +102,10 @@ class ConnectedGemma(PretrainedText):
     """
 
     can_be_trained = False
+    adds_bos = False
+    """Whether to begin each caption with <bos>, which Gemma 4's tokenizer leaves out."""
+    loras: Callable[[], Sequence[AppliedLora]] = tuple
+    """Returns the LoRAs that may adapt the connectors. A recipe's are known only once the family is."""
 
     def __init__(
         self,
@@ -96,10 +113,11 @@ class ConnectedGemma(PretrainedText):
         tokenizer: Location,
         config: dict[str, Any],
         options: TextOptions,
-        connectors: Location,
+        connectors: Sequence[Location],
     ) -> None:
+        """The first of `connectors` reads them, and any other is a file that holds a part of their weights."""
         super().__init__(location, tokenizer, config, options)
-        self.connectors, own = DiffusersPart(connectors, _PIPELINE), connectors.config()
+        self._connectors, own = connectors, connectors[0].config()
         self.width, self._audio_width = (
             own.get(f"{part}_connector_num_attention_heads", 30) * own.get(f"{part}_connector_attention_head_dim", 128)
             for part in ("video", "audio")
@@ -115,17 +133,50 @@ class ConnectedGemma(PretrainedText):
     def token_limit(self) -> int:
         return self.length
 
+    def with_loras(self, loras: Callable[[], Sequence[AppliedLora]]) -> Self:
+        other = copy(self)
+        other.loras, other.module = loras, None
+        return other
+
+    def _applied(self) -> list[tuple[LoraFile, float]]:
+        opened = ((LoraFile(lora.file), lora.strength) for lora in self.loras())
+        return [(file, strength) for file, strength in opened if connector_layers(file)]
+
+    @property
+    def connectors(self) -> DiffusersPart:
+        """The connectors, with the LoRAs merged in as each weight is read."""
+        location = self._connectors[0]
+        if applied := self._applied():
+            stored = location.weights().renamed(TRANSFORMER.__add__)
+            names = WeightNames(stored.shapes, CONNECTOR_NAMES, f"the text connectors in {location}")
+            changes = joined(
+                {name: [Change(read, strength)] for name, read in file.updates(names, connector_layers(file)).items()}
+                for file, strength in applied
+            )
+            readers = {name: partial(changed, partial(stored.__getitem__, name), changes[name]) for name in changes}
+            weights = stored.overlaid(Weights(readers, {})).inside(TRANSFORMER)
+            location = replace(location, component=Component(location.config(), weights))
+        return DiffusersPart(location, _PIPELINE)
+
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"connectors": significant(self.connectors.location.config())}
+        own = {"adds_bos": self.adds_bos, "loras": [[strength, file.peft_config] for file, strength in self._applied()]}
+        connectors = {"connectors": significant(self._connectors[0].config())}
+        return super().settings() | connectors | {key: value for key, value in own.items() if value}
 
     def files(self) -> list[Path]:
-        return [*super().files(), *self.connectors.location.weight_files()]
+        connectors = (file for location in self._connectors for file in location.weight_files())
+        return [*super().files(), *connectors, *(file.path for file, _ in self._applied())]
+
+    def token_ids(self, text: str) -> list[int]:
+        ids, bos = super().token_ids(text), self.tokenizer.bos_token_id
+        return [bos, *ids][: self.token_limit] if self.adds_bos and bos is not None and ids[:1] != [bos] else ids
 
     def build(self) -> nn.Module:
-        return _connected(super().build(), self.connectors.build())
+        return _connected(super().build(), DiffusersPart(self._connectors[0], _PIPELINE).build())
 
     def read_module(self) -> nn.Module:
-        return _connected(super().read_module(), self.connectors.read(self.dtype))
+        connectors = self.connectors.read(self.dtype)  # first, since a LoRA may not fit
+        return _connected(super().read_module(), connectors)
 
     def placeholder(self, value: str) -> Tensors:
         return {"text": torch.zeros(self.length, self.width), "audio_text": torch.zeros(self.length, self._audio_width)}

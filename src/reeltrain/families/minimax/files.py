@@ -9,9 +9,8 @@ from torch import Tensor
 
 from reeltrain.encoders.hunyuan_files import LDM_NAMES, level_sizes
 from reeltrain.encoders.pretrained import file_weights
-from reeltrain.families.stock import count_blocks
 from reeltrain.model.weights.location import Component, Location
-from reeltrain.model.weights.names import Renames
+from reeltrain.model.weights.names import Renames, count_blocks
 from reeltrain.model.weights.reading import Shapes, Weights
 
 TABLE, TABLE_ROWS = "adaln_t_table", "adaln_t_table_size"

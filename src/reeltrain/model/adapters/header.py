@@ -21,7 +21,9 @@ _PEFT_HEADERS = ("lora_adapter_metadata", "lora_config")  # diffusers' and finet
 # With these options, the tensors alone do not define the layer.
 _PEFT_VARIANTS = ("alora_invocation_tokens", "use_qalora", "use_bdlora", "layer_replication", "arrow_config")
 _CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
-_COMPONENT = re.compile(r"(?:base_model\.model\.)?(?:(transformer(?:_2)?|text_encoder|diffusion_model|unet)\.)?(.*)")
+_COMPONENT = re.compile(
+    r"(?:base_model\.model\.)?(?:(transformer(?:_2)?|text_encoder|connectors|diffusion_model|unet)\.)?(.*)"
+)
 
 
 class PeftConfig(NamedTuple):

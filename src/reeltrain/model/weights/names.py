@@ -37,6 +37,12 @@ def under(old_prefix: str, new_prefix: str, rules: Iterable[Rule]) -> list[Rule]
     return [(f"{old_prefix}.{old}", f"{new_prefix}.{new}") for old, new in rules]
 
 
+def count_blocks(names: Iterable[str], prefix: str) -> int:
+    """Counts the entries of the module list that has this name, with or without a dot after it."""
+    start = f"{prefix.rstrip('.')}."
+    return len({name.removeprefix(start).split(".")[0] for name in names if name.startswith(start)})
+
+
 @cache
 def _compiled(old: str, new: str) -> tuple[re.Pattern[str], str]:
     start = "^" if old.startswith("^") else r"(?<![^.])"

@@ -50,6 +50,11 @@ def write_lora(
         raise ReeltrainError(
             f"{format_name} is a format for LoRAs, and this model has none. Use --format model or original."
         )
+    if other := next((lora for lora in model.added if model.family.encoder_layers(LoraFile(lora.file))), None):
+        raise ReeltrainError(
+            f"{other.file} also adapts the text connectors, which a converted LoRA would lose. Use it as it is, or "
+            "merge it with --format model or original."
+        )
     bare = cache(model.without_adapters)  # of a run's adapters, only DoRA needs the base model
 
     def base(name: str) -> Tensor:
@@ -70,6 +75,7 @@ def write_lora(
         logger.warning(
             "%d layers have no low-rank form, and are written as differences of their full size.", len(full_rank)
         )
+    metadata |= model.family.lora_header(model.recipe.conditioning)
     if frozen := frozen_loras(model.family):
         metadata[header.FROZEN_KEY] = json.dumps([f"{lora.file.name}:{lora.strength:g}" for lora in frozen])
     with atomic_file(file) as unfinished:
@@ -135,7 +141,7 @@ def write_pipeline(
     model: TrainedModel, folder: Path, dtype: torch.dtype = torch.float32, lora_strength: float = 1.0
 ) -> None:
     """Writes the whole model as a diffusers folder, with any LoRA merged in."""
-    family, weights = model.family, transformer_weights(model, lora_strength)
+    family, weights = model.family_at(lora_strength), transformer_weights(model, lora_strength)
     scheduler = build_scheduler(model.recipe, family)
     with atomic_folder(folder) as unfinished:
         index: dict[str, Any] = {"_class_name": family.pipeline_class, "_diffusers_version": version("diffusers")}
@@ -171,6 +177,7 @@ def _notes(model: TrainedModel) -> Tree:
         "step": model.step,
         "precision": recipe["train"]["precision"],
         "text_length": text_encoder and text_encoder.length,
+        "conventions": recipe["model"]["conventions"],
         "options": recipe["model"]["options"],
         "defaults": defaults | {"data": {key: recipe["data"][key] for key in _DATA_KEYS}},
     }
@@ -238,6 +245,7 @@ def _write_file(
         return
     weights, place = transformer_weights(model, lora_strength), model.family.placement
     weights = fused_weights(weights, place) if place else weights.renamed(model.family.original_name)
+    weights, metadata = model.family_at(lora_strength).original_file(weights)
     with atomic_file(out) as unfinished:
         tensors = {name: weights[name].to(dtype, copy=True) for name in weights}
-        write_tensors(unfinished, tensors | model.family.fp32_in_original(weights), file_metadata(model))
+        write_tensors(unfinished, tensors | model.family.fp32_in_original(weights), file_metadata(model) | metadata)
