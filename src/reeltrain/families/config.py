@@ -40,8 +40,6 @@ class ModelConfig(Pluggable):
     """Replaces the transformer's weights."""
     other_transformer: MayChange[str | None] = None
     """The weights of Wan 2.2's other expert. The default is the model's own, or the file of the same name nearby."""
-    trust_file_name: bool = True
-    """Whether the name of HunyuanVideo 1.5's `transformer` file outranks the task and resolution of the pipeline."""
     vae: MayChange[str | None] = None
     """Replaces the VAE. `pixels` means none, and `dct` is a built-in one with nothing to download."""
     text_encoder: MayChange[str | None] = None
@@ -61,8 +59,8 @@ class ModelConfig(Pluggable):
     connectors: MayChange[str | None] = None
     """Replaces LTX-2's text connectors: their folder, or the file with the text projection."""
     conventions: Count = 1
-    """The version of the way in which the family runs its model. A new run takes the latest, which is 2 for LTX-2 and 1
-    elsewhere. A stored run or an export keeps its own."""
+    """The version of the way in which the family runs its model. A new run takes the latest, which is 2 for LTX-2 and
+    HunyuanVideo 1.5, and 1 elsewhere. A stored run or an export keeps its own."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
     files may move, but not change."""

@@ -47,8 +47,7 @@ def upgraded(stored: Tree) -> Tree:
 
 
 def upgraded_model(model: Tree) -> Tree:
-    older = {"trust_file_name": not model.get("transformer"), "conventions": 1, "connectors": None, "vocoder": None}
-    return older | model
+    return {"conventions": 1, "connectors": None, "vocoder": None} | model
 
 
 def upgraded_notes(defaults: Tree) -> Tree:

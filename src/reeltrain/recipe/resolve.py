@@ -38,8 +38,6 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
     given, is_new, settled = recipe.given(), settled is None, settled or {}
     model = ModelConfig(**given.get("model", {}))
     model.options = settled.get("model", {}).get("options", {}) | model.options
-    if "trust_file_name" not in model.model_fields_set:
-        model.trust_file_name = settled.get("model", {}).get("trust_file_name", True)
     if model.name == settled.get("model", {}).get("name"):
         model.revision = model.revision or settled["model"].get("revision")
     for role, stored in settled.get("model", {}).items():  # a run keeps the files that it found, unless they have moved

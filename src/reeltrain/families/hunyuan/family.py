@@ -210,6 +210,7 @@ class HunyuanVideo15(DiffusersFamily):
     released = f"{_RELEASED}t2v"
     text_length, text_width_key = 1000, "text_embed_dim"
     vae_class = Hunyuan15Vae
+    latest_conventions = 2  # a file's name outranks the pipeline
     reads = ("conditioning.text.still_template",)
     splits_tokens = True
     placement = staticmethod(_placement)
@@ -250,7 +251,7 @@ class HunyuanVideo15(DiffusersFamily):
         config, named = source.transformer_config(), named_variant(checkpoint_name(self.location))
         if config.get("_class_name") == TENCENT_CLASS and self.location:
             return named | tencent_variant(config) | sizes_of(shapes_in(self.location.weights()))
-        if not source.single_file or (config and not model.trust_file_name):
+        if not source.single_file or (config and model.conventions == 1):
             return config
         if "task_type" not in config | named | model.config:
             raise ReeltrainError(f"The name of {self.location} has neither t2v nor i2v. Set model.config.task_type.")
@@ -261,7 +262,7 @@ class HunyuanVideo15(DiffusersFamily):
     def _is_pipelines_variant(self) -> bool:
         """Whether the pipeline's scheduler and guidance are for this transformer, and not for one that it replaces."""
         root = self.source.root
-        own = root.child("transformer").config() if root and self.source.config.trust_file_name else {}
+        own = root.child("transformer").config() if root and self.source.config.conventions > 1 else {}
         return all(own[key] == self._stored.get(key, own[key]) for key in ("task_type", "target_size") if key in own)
 
     @classmethod
