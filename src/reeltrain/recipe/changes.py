@@ -18,9 +18,8 @@ _OLD_DEFAULTS = {
     "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False, "reader_version": 1},
     "sampling": {"sigmas": None},
     "objective": {"still_shift": None, "independent_audio_time": False},
-    # A stored null keeps a conditioning off.
-    "conditioning": {"text": {"still_template": False}, "references": {"later_frame": None}},
 }
+_OLD_CONDITIONINGS = {"text": {"still_template": False}, "references": {"later_frame": None}}
 
 
 class Change(NamedTuple):
@@ -43,7 +42,13 @@ def upgraded(stored: Tree) -> Tree:
     model = stored.get("model", {})
     was_on_pixels = model.get("name") == "tiny" and not model.get("vae")
     own = {"model": upgraded_model(model) | ({"vae": PIXELS} if was_on_pixels else {})}
-    return merge(_OLD_DEFAULTS, stored, own)
+    return merge(_old_defaults(stored), stored, own)
+
+
+def _old_defaults(stored: Tree) -> Tree:
+    """Returns the old values of new keys, without turning on a conditioning that `stored` lacks."""
+    conditionings = {name: old for name, old in _OLD_CONDITIONINGS.items() if name in stored.get("conditioning", {})}
+    return _OLD_DEFAULTS | {"conditioning": conditionings}
 
 
 def upgraded_model(model: Tree) -> Tree:
@@ -53,7 +58,9 @@ def upgraded_model(model: Tree) -> Tree:
 def upgraded_notes(defaults: Tree) -> Tree:
     """Like `upgraded`, for the defaults in an export's notes, which hold only some sections whole."""
     whole = ("objective", "conditioning", "sampling")
-    return merge({key: old for key, old in _OLD_DEFAULTS.items() if key in whole and key in defaults}, defaults)
+    return merge(
+        {key: old for key, old in _old_defaults(defaults).items() if key in whole and key in defaults}, defaults
+    )
 
 
 def changes(stored: Tree, recipe: Recipe, family: Family, step: int = 0) -> list[Change]:
