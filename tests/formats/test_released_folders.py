@@ -9,9 +9,17 @@
 import csv
 import json
 import shutil
+from types import SimpleNamespace
 
 import pytest
 
+from reeltrain.core.example import Example
+from reeltrain.core.geometry import Shape
+from reeltrain.data.manifests.detect import read_dataset
+from reeltrain.recipe.changes import upgraded
+from reeltrain.recipe.schema import Recipe
+from reeltrain.sampling.bulk import scored_sample
+from reeltrain.sampling.requests import Request
 from tests.support.runs import metrics
 
 
@@ -86,6 +94,27 @@ def test_a_model_labelled_caption_of_a_trimmed_row_is_still_the_models(prepared,
     assert prepare(command, prepared)[-1]["caption_by"] == "model-labelled (served)"
 
 
+def test_a_stored_run_keeps_captions_that_a_spreadsheet_left(tmp_path):
+    def captions(columns="", **keys):
+        rows = f"path,caption,caption_by{columns}\na.mp4,#NAME?,user\nb.mp4,'- a cat,user\n"
+        (tmp_path / "metadata.csv").write_text(rows)
+        return [record.captions for record in read_dataset(tmp_path / "metadata.csv", **keys).records]
+
+    old = upgraded({})["data"]["reader_version"]
+    assert captions(reader_version=old) == [("#NAME?",), ("'- a cat",)]
+    assert captions(",row_id", reader_version=old)[1] == ("- a cat",)
+    assert captions() == [(), ("- a cat",)]
+
+
+def test_a_scored_video_with_a_control_keeps_its_id():
+    def identity(**control):
+        recipe = Recipe.from_dict({"conditioning": {"text": {}, "control_video": control}})
+        branch = SimpleNamespace(example=Example(Shape(5, 16, 16)))
+        return scored_sample(0, Request(recipe, [branch], 1, 2, "a cat")).row["id"]
+
+    assert identity() == "084375361ac8350f29a567eb21748181" != identity(downscale=2)  # as that release computes it
+
+
 @pytest.fixture
 def videos(stored, tmp_path):
     return shutil.copytree(stored / "videos", tmp_path / "videos")
@@ -105,9 +134,11 @@ def ids(folder):
     return {row["file_name"]: row["id"] for row in rows}
 
 
-def test_a_folder_of_samples_is_found_complete(stored, videos, command):
+# A stored run that names its `model.transformer` opens with that key.
+@pytest.mark.parametrize("keys", [[], ["model.trust_file_name=false"]])
+def test_a_folder_of_samples_is_found_complete(stored, videos, keys, command):
     before = files(videos)
-    code, _, errors = sample(command, stored, videos, "--steps", 2, "--seeds", 2)
+    code, _, errors = sample(command, stored, videos, "--steps", 2, "--seeds", 2, *keys)
     assert code == 0, errors
     assert "0 videos to make, and 4 made already" in errors
     assert files(videos) == before

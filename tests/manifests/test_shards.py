@@ -41,7 +41,7 @@ def test_json_beside_a_caption_gives_columns(packed, tmp_path):
     ]
     chosen = read_dataset(tmp_path, columns={"caption": "caption"})
     assert (chosen.records[0].captions, chosen.notes) == (("raw",), [])
-    assert read_dataset(tmp_path, sidecar_columns=False).records[0].label is None
+    assert read_dataset(tmp_path, reader_version=1).records[0].label is None
 
 
 def test_bad_json_costs_only_its_columns_and_a_bad_cell_its_clip(tmp_path):

@@ -16,6 +16,9 @@ from reeltrain.data.paired import PairedFiles
 from reeltrain.data.prepared import with_other_trigger
 from reeltrain.data.records import Record, Unusable
 from reeltrain.recipe.changes import upgraded
+from reeltrain.recipe.resolve import resolve_without_model
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.stages import stage_recipes
 from tests.prepare.reels import decode, scene, write
 from tests.support.runs import QUICK
 
@@ -55,6 +58,25 @@ def test_a_new_word_takes_the_place_of_the_old_but_not_in_a_stored_run(dataset, 
     stored = [f"data.{key}={json.dumps(value)}" for key, value in upgraded({})["data"].items()]
     assert captions(dataset, "data.trigger=sks", *stored)[1] == "sks, ohwx, A cat."
     assert [row["caption"] for row in dataset.prepare("--trigger", "sks")] == captions(dataset) == expected
+
+
+def test_a_stage_on_other_footage_does_not_take_the_datasets_word(dataset, wan, tmp_path):
+    clip(dataset, "a.mp4").with_suffix(".txt").write_text("a cat")
+    dataset.prepare("--trigger", "ohwx")
+    stages = [{"steps": 1}, {"steps": 1, "data": {"path": str(dataset.raw)}}]
+
+    def triggers(**data):
+        recipe = Recipe.from_dict({"data": {"path": dataset.path, **data}, "stages": stages})
+        return [stage.data.trigger for stage in stage_recipes(resolve_without_model(recipe))]
+
+    assert (triggers(), triggers(trigger="sks")) == (["ohwx", ""], ["sks", "sks"])
+    words = ["--model", wan, "--data", dataset.path, "--out", tmp_path / "run", *QUICK, f"stages={json.dumps(stages)}"]
+    code, _, errors = dataset.command("train", *words, "data.resolution=32", "train.steps=2")
+    assert code == 0, errors
+    with safe_open(tmp_path / "run/loras/step-2.safetensors", "pt") as lora:
+        assert lora.metadata()["reeltrain.trigger"] == "ohwx"
+    clip(dataset, "b.mp4", 2)
+    assert "captioner is none" in dataset.command("prepare", dataset.raw, "--out", dataset.path)[1]
 
 
 @pytest.mark.parametrize(

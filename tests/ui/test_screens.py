@@ -10,6 +10,7 @@ import pytest
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of, file_digest
 from reeltrain.prepare.manifest import Row, read_rows
+from reeltrain.recipe import overwriting
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.manifests import key_of
 from reeltrain.ui.server import create_app
@@ -68,6 +69,15 @@ def test_a_stored_run_is_named_and_a_running_one_prevents_it(client):
         assert "train runs/top" in client.get("/jobs")
         assert "Nothing is running" not in client.get("/jobs")
     assert all((client.root / name).exists() for name in NEEDED)
+
+
+def test_a_dataset_that_many_runs_share_is_listed_once(client, monkeypatch):
+    recipe, listed, read = write_work(client.root), [], overwriting.read_dataset
+    for name in "abc":
+        stored_run(client.root / "runs" / name, recipe)
+    monkeypatch.setattr(overwriting, "read_dataset", lambda path, **keys: listed.append(path) or read(path, **keys))
+    assert client.post("/footage/delete", path="late/b.png")["ask"].count("The run") == 3
+    assert listed.count(client.root / "datasets/dog") <= 2  # for the runs, and as a dataset
 
 
 def test_a_queued_job_keeps_what_it_will_read_and_stays_listed_if_it_is_killed(tmp_path):

@@ -243,6 +243,8 @@ def prepare(
         print(
             f"Without a caption: {bare:,}. Write them in the manifest, or run again with a --captioner or a --trigger."
         )
+    elif used == "none" and not captioner and (bare := sum(row.caption_by == "trigger" for row in kept)):
+        print(f"With only the trigger word: {bare:,}. This dataset's captioner is none, until you name a --captioner.")
     if preparation.unfinished:
         raise ReeltrainError(" ".join(dict.fromkeys(preparation.unfinished)) + " All else is saved.")
     if not kept:

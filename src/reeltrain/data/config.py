@@ -125,8 +125,8 @@ class DataConfig(DatasetConfig):
     audio: AltersData[bool] = True
     """False trains the picture alone, in a model that has sound."""
     reader_version: AltersData[Annotated[int, Field(ge=1, le=2)]] = 2
-    """1 reads as release 0.1.0 did: masks as pictures, the default audio track alone, and no columns from `.json`
-    files beside clips."""
+    """1 reads as release 0.1.0 did: masks as pictures, the default audio track alone, no columns from `.json`
+    files beside clips, and `#NAME?` as a caption."""
     workers: MayChange[Annotated[int, Field(ge=0, le=256)]] = 2
     """Threads that decode and load ahead. Results do not depend on it."""
     allow_changes: MayChange[bool] = False

@@ -204,7 +204,7 @@ def _read(dataset: DatasetConfig, config: DataConfig, conditioning: Conditioning
         columns=columns,
         encoding=dataset.encoding,
         other_columns=other_columns,
-        sidecar_columns=config.reader_version > 1,
+        reader_version=config.reader_version,
     )
     others = list(folders(dataset).values())
     if conditioning.references and (folder := conditioning.references.folder):

@@ -112,14 +112,24 @@ def dataset_inputs(
         yield from (Input(key, Path(file), True) for file in dataset_files(data, base, with_left_out=with_left_out))
 
 
-def recipe_inputs(recipe: Recipe, base: Path = Path(), *, with_left_out: bool = True) -> Iterator[Input]:
-    """Yields all that a recipe reads. Datasets are listed last, and only if the caller gets that far."""
-    yield from (
-        each._replace(path=base / each.path) for each in recipe_paths(recipe, base) if each.key not in WRITTEN_KEYS
-    )
+def recipe_inputs(
+    recipe: Recipe,
+    base: Path = Path(),
+    *,
+    with_left_out: bool = True,
+    of_dataset: Callable[[DatasetConfig], Iterable[Input]] | None = None,
+) -> Iterator[Input]:
+    """Yields all that a recipe reads. Datasets are listed last, and only if the caller gets that far.
+
+    `of_dataset` gives the inputs of each dataset, in place of its folder and its listing.
+    """
+    others = (*WRITTEN_KEYS, "data.path", "data.more.path") if of_dataset else WRITTEN_KEYS
+    yield from (each._replace(path=base / each.path) for each in recipe_paths(recipe, base) if each.key not in others)
     parts = {(part.path, part.root): part for data in data_configs(recipe) for part in data.datasets}
     for part in parts.values():
-        yield from dataset_inputs("data.path", part, base, with_left_out=with_left_out)
+        yield from (
+            of_dataset(part) if of_dataset else dataset_inputs("data.path", part, base, with_left_out=with_left_out)
+        )
 
 
 def stored_recipe(run: Path) -> Recipe | None:

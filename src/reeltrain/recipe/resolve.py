@@ -114,12 +114,14 @@ def _combine(defaults: Tree, given: Tree, *, takes_text: bool = True) -> Recipe:
 
 def _adopt_triggers(recipe: Recipe, given: Tree) -> None:
     """Writes each prepared dataset's trigger word into the recipe, unless it is set, so that the run stores it."""
-    for stage in () if "trigger" in given.get("data", {}) else recipe.stages:
-        if isinstance(path := stage.data.get("path"), str) and (word := read_prepared(Path(path).expanduser()).trigger):
-            stage.data = {"trigger": word} | stage.data
     for part in recipe.data.datasets:
         if "trigger" not in part.model_fields_set and (word := read_prepared(part.path).trigger):
             part.trigger = word
+    for stage in () if "trigger" in given.get("data", {}) else recipe.stages:
+        if isinstance(path := stage.data.get("path"), str):
+            word = read_prepared(Path(path).expanduser()).trigger
+            if word or recipe.data.trigger:  # a stage on other data must not inherit this dataset's word
+                stage.data = {"trigger": word} | stage.data
 
 
 def _general_defaults(recipe: Recipe, family: Family) -> Tree:

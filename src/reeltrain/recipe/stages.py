@@ -36,6 +36,11 @@ def stage_trees(stored: Tree) -> list[Tree]:
     return [overlaid(stored | {"stages": []}, stage) for stage in stages] or [stored]
 
 
+def data_before_last(stored: Tree) -> tuple[Tree, ...]:
+    """Returns the `data` keys of each stage but the last."""
+    return tuple(stage["data"] for stage in stage_trees(stored)[:-1])
+
+
 def stage_recipes(recipe: Recipe) -> list[Recipe]:
     """Returns a recipe for each stage. The last describes the finished model: its size, shift and held-out data."""
     if not recipe.stages:

@@ -40,7 +40,7 @@ from reeltrain.recipe.changes import upgraded, upgraded_model, upgraded_notes
 from reeltrain.recipe.overwriting import Input, recipe_inputs
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.stages import stage_trees
+from reeltrain.recipe.stages import data_before_last, stage_trees
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import EXPERTS, RunFolder
@@ -90,8 +90,7 @@ class TrainedModel:
         if digest_of_loras(frozen_loras(family)) != trained_on.get("loras"):
             logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
         digests = {"base_digest": trained_on["transformer"], "trained_digest": checkpoint.digest(ema)}
-        stages = stage_trees(merge(upgraded(checkpoint.index["recipe"]), {"data": overrides.get("data", {})}))
-        earlier = tuple(stage["data"] for stage in stages[:-1])
+        earlier = data_before_last(merge(upgraded(checkpoint.index["recipe"]), {"data": overrides.get("data", {})}))
         return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, **digests, earlier_data=earlier)
 
     @classmethod

@@ -123,8 +123,9 @@ def scored_sample(number: int, request: Request) -> Sample:
     asked |= {"settings": recipe.sampling.model_dump(mode="json", exclude=newer), "seed": request.seed}
     given = [part.clip for part in example.parts] + [view for views in example.references for view in views]
     given += example.paired.values() if recipe.conditioning.control_video else ()
-    text = recipe.conditioning.text
+    text, control = recipe.conditioning.text, recipe.conditioning.control_video
     added = {"references": {"later_frame"}, "text": set() if text and text.still_template else {"still_template"}}
+    added["control_video"] = {key for key in ("downscale", "frame_step") if getattr(control, key, None) is None}
     conditioning = recipe.conditioning.model_dump(mode="json", exclude=added)
     identity = digest_of(asked, [each and each.key for each in given], conditioning)
     return Sample(

@@ -23,7 +23,7 @@ from reeltrain.parallel.devices import free_host_memory
 from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.world import World
 from reeltrain.parallel.wrapping import assign, local, own_rows
-from reeltrain.recipe.stages import stage_recipes
+from reeltrain.recipe.stages import data_before_last, stage_recipes
 from reeltrain.results.export.model import write_lora
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint, Piece, write_index, write_pieces
@@ -177,7 +177,8 @@ class Saver:
             folder.mark(saved=True)
             if self._recipe.lora.rank and (step != self._first_step or not file.exists()):
                 trained = Checkpoint.open(folder.checkpoint_path(step)).trained()
-                model = TrainedModel(stage_recipes(self._recipe)[-1], self._data.family, trained, step)
+                last, earlier = stage_recipes(self._recipe)[-1], data_before_last(self._recipe.to_dict())
+                model = TrainedModel(last, self._data.family, trained, step, earlier_data=earlier)
                 if self._data.family.placement and self._recipe.lora.kind == "lokr":
                     write_lora(model, folder.unfused / file.name, "kohya", fuse=False)
                 write_lora(model, file, "comfyui")

@@ -24,7 +24,7 @@ from reeltrain.parallel.wrapping import replicate
 from reeltrain.recipe.idle import refuse_idle_for_training
 from reeltrain.recipe.overwriting import recipe_inputs, require_own_folder
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.stages import Stage, require_paths
+from reeltrain.recipe.stages import Stage, data_before_last, require_paths
 from reeltrain.results.export.hub import require_login, upload
 from reeltrain.results.export.model import write_final
 from reeltrain.results.report.trackers import require_trackers
@@ -262,7 +262,10 @@ class Trainer:
         if self.world.is_main:
             last = Checkpoint.open(self.run.folder.checkpoint_path(self.step))
             base = self.run.record["identity"]["model"]["transformer"]
-            model = TrainedModel(self.data.last_recipe, self.data.family, last.trained(), last.step, base_digest=base)
+            data, earlier = self.data, data_before_last(self.data.recipe.to_dict())
+            model = TrainedModel(
+                data.last_recipe, data.family, last.trained(), last.step, base_digest=base, earlier_data=earlier
+            )
             write_final(model, self.run.folder.final)
             self.run.folder.drop_earlier_final()
         self.world.wait()

@@ -41,17 +41,25 @@ def delete(path: Path, what: str) -> None:
         if found := reader_of(path, _job_inputs(job)):
             state = "queued" if job.is_waiting else "at work"
             raise ReeltrainError(f"`{job.kind} {job.subject}` is {state}, and needs {_name(found)}. Stop it first.")
-    contents, dependents = workspace.contents(), []
+    contents, dependents, harmed = workspace.contents(), [], dict[str, list[Input]]()
+
+    def harmed_in(data: DatasetConfig) -> list[Input]:
+        """Lists a dataset once, however many runs share it."""
+        if (key := data.model_dump_json(include={"path", "root", "layout", "columns", "encoding"})) not in harmed:
+            inputs = dataset_inputs("data.path", data, workspace.root, with_left_out=False)
+            harmed[key] = list(filter(None, [reader_of(path, inputs)]))
+        return harmed[key]
+
     for run in (run for run in contents.runs if run != path):
         recipe = stored_recipe(run)
-        if recipe and (found := reader_of(path, recipe_inputs(recipe, workspace.root, with_left_out=False))):
+        if recipe and (found := reader_of(path, recipe_inputs(recipe, workspace.root, of_dataset=harmed_in))):
             if (status := read_status(run)) and status.is_live:
                 raise ReeltrainError(f"{workspace.name(run)} is running, and needs {_name(found)}. Stop it first.")
             dependents.append(f"The run {workspace.name(run)} needs it ({found.key}).")
     dependents += [
         f"The dataset {workspace.name(dataset)} needs it."
         for dataset in contents.datasets
-        if dataset != path and reader_of(path, dataset_inputs("", DatasetConfig(path=dataset), with_left_out=False))
+        if dataset != path and harmed_in(DatasetConfig(path=dataset))
     ]
     more = [f"So do {len(dependents) - _MOST_NAMED:,} more."] * (len(dependents) > _MOST_NAMED)
     confirm("\n".join([f"Delete {name}, {what}? This cannot be undone.", *dependents[:_MOST_NAMED], *more]))

@@ -79,10 +79,12 @@ class _Header(NamedTuple):
     usable: bool
 
 
-def delimited_rows(stream: TextIO, file: str, chosen: Mapping[str, str], notes: list[str]) -> Iterator[Row]:
+def delimited_rows(
+    stream: TextIO, file: str, chosen: Mapping[str, str], notes: list[str], reader_version: int = 2
+) -> Iterator[Row]:
     lines = numbered_lines(stream, file)
     ahead = deque(islice(lines, _HEADER_SEARCH_LINES))
-    yield from _rows(ahead, lines, file, *_take_header(ahead, file, chosen, notes))
+    yield from _rows(ahead, lines, file, *_take_header(ahead, file, chosen, notes), reader_version)
 
 
 def rows_under_header(stream: TextIO, file: str, count_known: Callable[[list[str]], int]) -> Iterator[Row] | None:
@@ -103,9 +105,12 @@ def _rows(
     file: str,
     splitter: _Splitter,
     names: tuple[str, ...],
+    reader_version: int = 2,
 ) -> Iterator[Row]:
     header, width = list(names), len(names)
-    if is_prepared := "caption_by" in map(plain_name, names):
+    # Manifests from before `row_id` escaped nothing, and the runs that began on them keep any apostrophe.
+    marks = {"caption_by"} if reader_version > 1 else {"caption_by", "row_id"}
+    if is_prepared := marks <= set(map(plain_name, names)):
         names = tuple(_unescaped(names))
     while entry := (ahead.popleft() if ahead else next(lines, None)):
         number, line = entry

@@ -209,12 +209,12 @@ def read_dataset(
     columns: Mapping[str, str] = {},
     encoding: str | None = None,
     other_columns: bool = False,
-    sidecar_columns: bool = True,
+    reader_version: int = 2,
 ) -> Listing:
     """Lists the clips at `path` without opening any, or raises if there are none. Arguments are `data` keys."""
     location = _absolute(path)
     options = Options(
-        None if root is None else _absolute(root), layout, columns, encoding, other_columns, sidecar_columns
+        None if root is None else _absolute(root), layout, columns, encoding, other_columns, reader_version
     )
     if options.root is not None and not os.path.isdir(options.root):
         raise ReeltrainError(f"data.root is {options.root}, which is not a folder. Set it to the folder of the clips.")

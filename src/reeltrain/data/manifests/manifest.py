@@ -100,7 +100,7 @@ def _text_rows(file: str, is_json: bool, options: Options, notes: list[str]) -> 
         if is_json:
             yield from json_rows(stream, file, options.columns)
         else:
-            yield from delimited_rows(stream, file, options.columns, notes)
+            yield from delimited_rows(stream, file, options.columns, notes, options.reader_version)
 
 
 _UCF_NAME = re.compile(r"[/\\]v_([^_/\\]+)_g\d+_c\d+")
@@ -149,7 +149,7 @@ def read_manifest(file: str, options: Options) -> Listing:
                 if fault:
                     raise RowError(fault)
                 captions = _captions(columns, values, file, line)
-                if len(captions) == 1 and is_spreadsheet_error(captions[0]):
+                if options.reader_version > 1 and len(captions) == 1 and is_spreadsheet_error(captions[0]):
                     errors.append((line, captions[0]))
                     captions = ()
                 record = _record(source, cells, captions, locator)

@@ -35,8 +35,8 @@ class Options:
     encoding: str | None
     other_columns: bool = False
     """Whether records keep the cells that reeltrain itself does not read. A million rows of them take gigabytes."""
-    sidecar_columns: bool = True
-    """Whether the keys of a clip's own `.json` file are read as a manifest's columns."""
+    reader_version: int = 2
+    """1 takes no columns from a clip's own `.json` file, and takes a caption as it stands, as stored runs did."""
 
     def __post_init__(self) -> None:
         if self.encoding is not None:

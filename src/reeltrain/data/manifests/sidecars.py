@@ -63,7 +63,7 @@ def pair_sidecars(stems: dict[str, tuple[str, ...]], names: Iterable[str]) -> di
 
 def pair_tables(stems: dict[str, tuple[str, ...]], names: Iterable[str], options: Options) -> dict[str, str]:
     """Maps each clip to the JSON file of its columns."""
-    tables = [name for name in names if name[-5:].lower() == ".json"] if options.sidecar_columns else []
+    tables = [name for name in names if name[-5:].lower() == ".json"] if options.reader_version > 1 else []
     return pair_sidecars(stems, tables) if tables else {}
 
 

@@ -99,7 +99,8 @@ def _triggers(model: TrainedModel) -> str:
     files = [lora.file for lora in model.added]
     if model.weights is None and (start := model.recipe.lora.init_from):
         files.insert(0, start_file(start, model.family))
-    words = [part.trigger for part in model.recipe.data.datasets] + [LoraFile(file).trigger for file in files]
+    words = [part.trigger for part in model.recipe.data.datasets]
+    words += [data.get("trigger", "") for data in model.earlier_data] + [LoraFile(file).trigger for file in files]
     return ", ".join(dict.fromkeys(word for text in filter(None, words) for word in text.split(", ")))
 
 
