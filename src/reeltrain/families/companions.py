@@ -21,6 +21,12 @@ _FOLDERS = {
 _ALL_IN_ONE = "checkpoints"
 _MOST_LEVELS = 3  # as in models/diffusion_models/Wan/2.2/FILE
 _PLAIN_SUFFIXES = (".safetensors", ".pth", ".pt")
+# The makers' and ComfyUI's names, without punctuation. Fine-tunes of these files have the same shapes, and other names.
+_STOCK_NAMES = re.compile(
+    r"(wan2[12]vae|hunyuanvideo(15)?vae|(um)?t5(v11)?xxl(enc|encoder)?|byt5smallglyphxl|clipl|clipvisionh"
+    r"|sigclipvisionpatch14384|qwen25vl7b(instruct)?|qwen3vl32b(instruct|minimaxh3)|gemma312bit)"
+    r"((bf|fp?)\d+|e\dm\d(fn)?|scaled|q\d+k?[sml]?)*"
+)
 
 
 def converted(file: Location, converters: Sequence[Convert]) -> Location | None:
@@ -55,8 +61,8 @@ def announce_download(role: str, model: object, repo: str) -> None:
 def _candidates(transformer: Path, role: str) -> list[Path]:
     """Returns the files to try, best first: the transformer's own, which may hold everything, and then its siblings.
 
-    Some models' files have equal shapes, so a name that starts like the transformer's goes first. Then comes the larger
-    file, which is the more precise, and GGUF files last.
+    Some models' files have equal shapes, so a stock name goes first, and then one that starts like the transformer's.
+    Then comes the larger file, which is the more precise, and GGUF files last.
     """
     names = (*_FOLDERS.get(role.removesuffix("_2"), chain.from_iterable(_FOLDERS.values())), _ALL_IN_ONE)
     near = (root / name for root in transformer.parents[: _MOST_LEVELS + 1] for name in names)
@@ -66,7 +72,8 @@ def _candidates(transformer: Path, role: str) -> list[Path]:
     def rank(path: Path) -> tuple[Any, ...]:
         stems = [re.sub(r"[\W_]", "", each.stem.lower()) for each in (path, transformer)]
         shared = len(os.path.commonprefix(stems))  # noqa: RUF071
-        return path != transformer, -shared * (shared > 2), path.suffix == ".gguf", -path.stat().st_size, path
+        by_name = (False, 0) if _STOCK_NAMES.fullmatch(stems[0]) else (True, -shared * (shared > 2))
+        return path != transformer, by_name, path.suffix == ".gguf", -path.stat().st_size, path
 
     return sorted(files, key=rank)
 

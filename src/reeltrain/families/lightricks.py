@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.ltx_files import header_config
+from reeltrain.families.distilled import DISTILLED
 from reeltrain.families.source import NOTES_FILE, ModelSource
 from reeltrain.families.stock import FILE_PREFIX, DiffusersFamily, names_in_file
 from reeltrain.model.weights.location import Location
@@ -14,7 +15,6 @@ from reeltrain.model.weights.reading import Shapes, Weights
 
 DISTILLED_KEY = "reeltrain.distilled"
 """The header key that marks a file which was exported from a distilled model, whatever it is then named."""
-_DISTILLED = re.compile(r"(?<!un)(?<!de)(?<!de[-_])(?<!non[-_])distil", re.IGNORECASE)
 _DISTILLED_SIGMAS = [1.0, 0.99375, 0.9875, 0.98125, 0.975, 0.909375, 0.725, 0.421875]
 SCHEDULE = {
     "_class_name": "FlowMatchEulerDiscreteScheduler",
@@ -104,4 +104,4 @@ class LightricksFamily(DiffusersFamily):
 
 
 def says_distilled(name: str) -> bool:
-    return bool(_DISTILLED.search(name))
+    return bool(re.search(DISTILLED, name.lower()))

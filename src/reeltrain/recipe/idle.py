@@ -126,6 +126,7 @@ def refuse_idle_for_model(recipe: Recipe, family: Family, conditionings: Sequenc
         *((key, key not in family.reads, unread) for key in _MODEL_KEYS),
         ("model.audio_vae data.audio objective.audio_weight sampling.audio_guidance", not family.audio_encoder, unread),
         ("objective.independent_audio_time", not family.audio_encoder, unread),
+        ("model.other_transformer", not family.expert, f": {name} has one transformer. Remove it."),
         ("model.options", not getattr(family.Config, "model_fields", None), ": it is for a plug-in's keys. Remove it."),
         (
             "model.image_encoder",

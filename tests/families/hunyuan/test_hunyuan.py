@@ -241,3 +241,9 @@ def test_other_variants_are_refused(hunyuan, change, tmp_path):
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(ReeltrainError, match="Name a t2v or an i2v model"):
         reeltrain.load(tmp_path / "model")
+
+
+def test_a_second_transformer_is_refused(hunyuan):
+    model = {"name": str(hunyuan("t2v")), "other_transformer": str(hunyuan("t2v"))}
+    with pytest.raises(ReeltrainError, match=r"model\.other_transformer has no effect"):
+        resolve(reeltrain.Recipe.from_dict({"model": model}))

@@ -5,13 +5,17 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 import yaml
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.families.config import ModelConfig
+from reeltrain.families.source import ModelSource
+from reeltrain.families.wan.experts import chosen_transformer
 from tests.families.wan.originals import original_transformer, original_vae, renamed, save, stored, to_fp8
 from tests.families.wan.test_single_files import assert_same, family, prediction
-from tests.support.files import save_gguf
+from tests.support.files import released_shapes, save_gguf, save_sparse
 from tests.support.models import save_wan
 from tests.support.runs import metrics, train
 
@@ -126,3 +130,51 @@ def test_a_run_that_took_an_expert_for_a_whole_model_goes_on_so(pair, clips, tmp
     assert metrics(train(file, clips, run, *keys), "loss") == metrics(unbroken, "loss")
     fresh = train(file, clips, tmp_path / "c", *keys, "model.expert=null")
     assert yaml.safe_load((fresh / "recipe.yaml").read_text())["objective"]["time_range"] == [0, 0.875]
+
+
+def test_stock_files_go_before_fine_tunes_and_other_models_checkpoints(pair, tmp_path):
+    [file] = save_pair(comfyui(tmp_path, pair), pair, ["wan2.1_t2v"])
+    text, vae = tmp_path / "text_encoders/umt5_xxl_fp16.safetensors", tmp_path / "vae/wan_2.1_vae.safetensors"
+    shutil.copy(vae, vae.with_stem("Wan2.1_T2V_VAE_sharper"))
+    bundled = {f"text_encoders.umt5xxl.transformer.{name}": w for name, w in stored(pair / "text_encoder").items()}
+    save(tmp_path / "checkpoints/wan2.2-rapid-aio.safetensors", bundled)
+    model = family(file, HEADS)
+    assert (model.text_encoder.location.path, model.autoencoder.location.path) == (text, vae)
+
+
+def test_a_text_encoder_with_block_scales_is_not_read_without_them(pair, tmp_path):
+    [file] = save_pair(comfyui(tmp_path, pair), pair, ["wan"])
+    scale = {"encoder.block.0.layer.0.SelfAttention.q.weight_scale_inv": torch.ones(1, 1)}
+    text = save(tmp_path / "umt5_fp8.safetensors", stored(pair / "text_encoder") | scale)
+    with pytest.raises(ReeltrainError, match="weight_scale_inv"):
+        family(file, HEADS, text_encoder=text)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_distilled"),
+    [
+        ("wan_4steps_14B", True),
+        ("wan-4-step", True),
+        ("wan_StepDistill", True),
+        ("cat_v4_step1000", False),
+        ("epoch4-step-500", False),
+        ("wan_undistilled", False),
+        ("wan_de-distilled", False),
+    ],
+)
+def test_a_name_tells_a_distilled_model(name, is_distilled, pair, tmp_path):
+    [file] = save_pair(comfyui(tmp_path, pair), pair, [name])
+    assert family(file, HEADS).distilled == is_distilled
+
+
+@pytest.mark.parametrize("release", ["Wan2.1-T2V-1.3B", "Wan2.2-TI2V-5B", "Wan2.1-FLF2V-14B-720P", "Wan2.1-T2V-14B"])
+def test_a_bare_word_makes_an_expert_only_of_a_model_that_has_two(release, tmp_path):
+    file = save_sparse(tmp_path / "mix_high_720p.safetensors", released_shapes(f"{release}.transformer"))
+    expected = "high" if release == "Wan2.1-T2V-14B" else None
+    assert chosen_transformer(ModelSource(ModelConfig(name=str(file)), ())).expert == expected
+
+
+def test_a_wan_22_file_that_names_no_expert_gets_a_warning(pair, tmp_path, caplog):
+    [file] = save_pair(comfyui(tmp_path, pair), pair, ["Wan2.2_Remix_t2v_14b_high_lighting"])
+    assert family(file, HEADS).expert is None
+    assert "is taken as a whole model" in caplog.text

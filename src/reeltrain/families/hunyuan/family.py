@@ -26,6 +26,7 @@ from reeltrain.encoders.diffusers_vaes import Hunyuan15Vae
 from reeltrain.encoders.image import Siglip
 from reeltrain.encoders.paired import FixedText, PairedText
 from reeltrain.encoders.text import ChatText
+from reeltrain.families.distilled import DISTILLED, FOUR_STEPS
 from reeltrain.families.hunyuan.network import HunyuanNetwork
 from reeltrain.families.hunyuan.variants import (
     SIGNATURE,
@@ -48,8 +49,7 @@ _RELEASED = "hunyuanvideo-community/HunyuanVideo-1.5-Diffusers-480p_"
 _GLYPH_LENGTH = 256
 _GUIDER_FILE = "guider_config.json"
 _SHIFTS = {(960, "t2v"): 9.0, (960, "i2v"): 7.0}  # and 5 at 480p
-_FOUR_STEPS = [1.0, 0.9643, 0.9, 0.75]  # LightX2V's four even steps, at a shift of 9
-_FEW_STEPS = r"(?<!\d)4.?steps?"
+_FOUR_SIGMAS = [1.0, 0.9643, 0.9, 0.75]  # LightX2V's four even steps, at a shift of 9
 _SIGLIP_WIDTH = 1152
 _STILL_MESSAGE = (" " * 9).join(  # PROMPT_TEMPLATE_ENCODE_IMAGE_JSON in Tencent's code, with its white space
     (
@@ -283,7 +283,7 @@ class HunyuanVideo15(DiffusersFamily):
 
     def defaults(self) -> dict[str, Any]:
         """Returns Tencent's settings, from HunyuanVideo-1.5's train.py and pipeline."""
-        steps = {"sigmas": _FOUR_STEPS} if self._is_named(_FEW_STEPS) else {"steps": 50}
+        steps = {"sigmas": _FOUR_SIGMAS} if self._is_named(FOUR_STEPS) else {"steps": 50}
         return {
             "data": {"frames": 121, "fps": 24, "max_pixels": self.network_config["target_size"] ** 2},
             "conditioning": {"text": {"still_template": isinstance(self.text_encoder, QwenAndGlyphs)}},
@@ -298,7 +298,7 @@ class HunyuanVideo15(DiffusersFamily):
     def _guidance(self) -> float:
         root = self.source.root if self._is_pipelines_variant else None
         own = root.child("guider").config(_GUIDER_FILE) if root else {}
-        return 1.0 if self._is_named(f"distill|{_FEW_STEPS}") else own.get("guidance_scale", 6.0)
+        return 1.0 if self._is_named(f"{DISTILLED}|{FOUR_STEPS}") else own.get("guidance_scale", 6.0)
 
     def scheduler_config(self) -> dict[str, Any]:
         shift = _SHIFTS.get((self.network_config["target_size"], self.network_config["task_type"]), 5.0)

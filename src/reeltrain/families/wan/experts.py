@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from reeltrain.core.errors import ReeltrainError, log_once
 from reeltrain.families.source import ModelSource
+from reeltrain.families.wan.loading import may_be_expert
 from reeltrain.model.adapters.header import expert_in_names, without_expert
 from reeltrain.model.weights.location import Location, locate
 
@@ -12,6 +13,7 @@ FOLDERS = {None: "transformer", "high": "transformer", "low": "transformer_2"}
 
 _OTHER = {"high": "low", "low": "high"}
 _WITH_NOISE = re.compile(r"(high|low)(?=[_-]?noise)", re.IGNORECASE)
+_HINTS = re.compile(r"a14b|wan[\W_]?2[\W_]?2", re.IGNORECASE)
 
 
 class Transformer(NamedTuple):
@@ -30,6 +32,8 @@ def chosen_transformer(source: ModelSource) -> Transformer:
     expert = (asked or named or "high") if is_one_of_two else None
     if named and named != expert:
         log_once(f"{given} is taken as the {expert}-noise expert, as model.expert says, though its name says {named}.")
+    if not (expert or _is_stored(source)) and given and _HINTS.search(given.path.name) and may_be_expert(given):
+        log_once(f"{given} is taken as a whole model. If it is one of Wan 2.2's two experts, set model.expert.")
     if named and not config.expert and not _WITH_NOISE.search(f"{given and given.path.name} {root and root.path.name}"):
         config.expert = expert  # type: ignore[assignment]  # in a stored run, null means that such names do not count
     stock = root and _inside(root, expert)
@@ -101,10 +105,16 @@ def _named_expert(source: ModelSource, location: Location | None) -> str | None:
     """Returns the expert in the file's or folder's name, by the rule for LoRAs. The weights themselves do not tell."""
     if location is None or not (location.is_file or location.path.name.endswith("_noise_model")):
         return None
-    if source.config.expert is None and "expert" in source.config.model_fields_set:  # a stored run
-        match = _WITH_NOISE.search(location.path.name)
+    match = _WITH_NOISE.search(location.path.name)
+    if _is_stored(source):
         return match[1].lower() if match else None
-    return expert_in_names(location.path, {})
+    named = expert_in_names(location.path, {})
+    return named if named and (match or may_be_expert(location)) else None
+
+
+def _is_stored(source: ModelSource) -> bool:
+    """Whether this is a stored run with a null `model.expert`."""
+    return source.config.expert is None and "expert" in source.config.model_fields_set
 
 
 def _partner(source: ModelSource, own: Location | None) -> Location | None:

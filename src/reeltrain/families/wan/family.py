@@ -15,6 +15,7 @@ from reeltrain.core.encoder import TextEncoder
 from reeltrain.core.files import write_json
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.encoders.pretrained import save_component
+from reeltrain.families.distilled import DISTILLED, FOUR_STEPS
 from reeltrain.families.scratch import QuickStartFamily
 from reeltrain.families.source import ModelSource
 from reeltrain.families.wan import experts
@@ -75,7 +76,7 @@ _RELEASES = {
     "another I2V": Settings(40, 5.0, None),
 }
 # Step-distilled checkpoints, by name. FastVideo and CausVid train on three noise levels, and the others on four.
-_THREE_STEPS, _FOUR_STEPS = "fastwan|causvid", r"lightx2v|lightning|self.?forcing|distill|turbo|(?<!\d)4.?steps?"
+_THREE_STEPS, _FOUR_STEPS = "fastwan|causvid", f"lightx2v|lightning|self.?forcing|turbo|{DISTILLED}|{FOUR_STEPS}"
 # sample_neg_prompt in the Wan team's wan/configs/shared_config.py (Apache 2.0).
 _NEGATIVE_PROMPT = (
     "色调艳丽，过曝，静态，细节模糊不清，字幕，风格，作品，画作，画面，静止，整体发灰，最差质量，低质量，"  # noqa: RUF001

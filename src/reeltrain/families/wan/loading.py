@@ -86,6 +86,12 @@ def is_wan(weight_names: Iterable[str]) -> bool:
     return {"patch_embedding.weight", "condition_embedder.time_proj.weight"} <= set(weight_names)
 
 
+def may_be_expert(location: Location) -> bool:
+    """Whether this is a file that could be half of a pair. No 1.3B or 5B model is, and none that takes CLIP tokens."""
+    shapes = read_transformer(location).shapes if location.is_file else {}
+    return is_wan(shapes) and shapes["patch_embedding.weight"][0] not in (1536, 3072) and _IMAGE_NORM not in shapes
+
+
 def refuse_variants(weight_names: Iterable[str], location: Location) -> None:
     for name in weight_names:
         for start, variant in _VARIANTS.items():

@@ -187,7 +187,7 @@ def _unpickled(file: Path | str, load: Callable[[], Any]) -> Weights:
 _SCALES = ("scale_weight", "weight_scale")
 # Format markers, and activation scales, which only fp8 matrix products use.
 _MARKERS = ("scaled_fp8", "comfy_quant", "scale_input", "input_scale")
-_FOUR_BIT_MARKS = ("weight_scale_2", "absmax")
+_UNREAD_SCALES = ("weight_scale_2", "absmax", "weight_scale_inv", "pre_quant_scale")  # of 4 bits, blocks, and AWQ
 _REMEDY = "Name the model's GGUF file, or its fp8, fp16, bf16 or fp32 safetensors file."
 
 
@@ -200,7 +200,7 @@ def dequantised(stored: Weights, origin: str) -> Weights:
     scales = {}
     for name, shape in stored.shapes.items():
         layer, _, leaf = name.rpartition(".")
-        if leaf in _FOUR_BIT_MARKS:
+        if leaf in _UNREAD_SCALES:
             raise unsupported(name)
         if leaf in _SCALES and (weight := f"{layer}.weight") in stored:
             rows = stored.shapes[weight][0]
