@@ -196,7 +196,7 @@ def test_a_files_name_and_folder_outrank_the_pipeline(name, expected, hunyuan, t
     assert family.distilled == (sampling.guidance == 1)
     torch.testing.assert_close(dict(family.pretrained_weights()), merged(hunyuan("t2v")))
     if siglip:  # a run of the first release, which has no model.conventions, stays what it was
-        settled = upgraded({"model": model})
+        settled = upgraded({"model": model, "conditioning": {"references": None}})
         assert resolve(reeltrain.Recipe.from_dict({"model": model}), settled)[1].network_config["task_type"] == "t2v"
 
 
