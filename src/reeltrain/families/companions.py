@@ -53,7 +53,7 @@ def find_companion(
 
 def announce_download(role: str, model: object, repo: str) -> None:
     log_once(
-        f"No file for model.{role} was found near {model}, so it comes from {repo} on the Hugging Face Hub.",
+        f"{model} has no file for model.{role} here, so that comes from {repo} on the Hugging Face Hub.",
         logging.INFO,
     )
 

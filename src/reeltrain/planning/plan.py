@@ -43,6 +43,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, clips_per_step, family_for_data, read_stages, stage_recipes
 from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import build_losses, frozen_format, sample_builder, training_geometry
+from reeltrain.results.export.fused import refuse_oversized_files
 
 _SQUARE = (4096, 4096)
 _WIDESCREEN = (2160, 3840)
@@ -315,6 +316,7 @@ def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     method = meta_method(recipe, family, _dtype(recipe, target))
     if family.location and family.location.is_file:  # a folder may hold nothing but configs
         base_weights(family, method.denoiser.transformer, recipe.train.seed)
+    refuse_oversized_files(method.denoiser, recipe.lora)
     return plan_step(recipe, family, target, data, method)
 
 
