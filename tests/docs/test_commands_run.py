@@ -28,6 +28,7 @@ ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}
 def stand_ins(wan, tmp_path_factory):
     folder = tmp_path_factory.mktemp("stand-ins")
     latte = ["model.config.depth=2", "model.config.hidden_size=16", "model.config.num_heads=2"]
+    shutil.copytree(save_minimax(folder / "h3") / "transformer", folder / "h3/transformer_ref")
     return {
         "Wan-AI/Wan2.1-T2V-1.3B-Diffusers": wan,
         "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers": save_wan_i2v(folder / "i2v", "clip"),
@@ -35,7 +36,7 @@ def stand_ins(wan, tmp_path_factory):
         "alibaba-pai/EasyAnimateV5.1-7b-zh-InP-diffusers": save_v51(folder / "inpaint", in_channels=9),
         "Wan-AI/Wan2.1-VACE-1.3B-diffusers": save_vace(folder / "vace", 1, [0]),
         "Lightricks/LTX-2": [save_ltx2(folder / "ltx-2"), "model.text_length=16"],
-        "MiniMaxAI/MiniMax-H3": save_minimax(folder / "h3"),
+        "MiniMaxAI/MiniMax-H3": folder / "h3",
         "google/flan-t5-small": wan,
         "latte-xl/2": ["latte-xl/2", *latte, "model.config.input_size=8", f"model.vae={save_vae(folder / 'vae')}"],
     }

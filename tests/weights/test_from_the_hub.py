@@ -216,7 +216,7 @@ def test_a_clip_file_gives_the_tokens_of_transformers(layout, pipeline, tmp_path
 
 def test_a_file_that_is_no_clip_is_refused(pipeline, release):
     family = open_family(ModelConfig(name=str(pipeline), image_encoder=str(release / "Wan2.1_VAE.pth")))
-    with pytest.raises(ReeltrainError, match="is not a CLIP vision model of width 32"):
+    with pytest.raises(ReeltrainError, match="holds no image encoder"):
         family.image_encoder.settings()
 
 

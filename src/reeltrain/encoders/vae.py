@@ -13,7 +13,7 @@ from reeltrain.core.encoder import AudioEncoder, Autoencoder, Tensors
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.pretrained import build_with, count_values, library_class, save_component, significant
 from reeltrain.model.weights.location import Component, Location
-from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights, read_weights
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class DiffusersVae(Autoencoder):
 
     def weights(self) -> Weights:
         """Returns the stored weights, under the names that `build` uses."""
-        return self.location.weights()
+        return self.location.weights() if self.location.component else read_weights(self.files())
 
     def settings(self) -> dict[str, Any]:
         return {"config": significant(self.config), "dtype": str(self.options.dtype), "tiling": self.tiling}

@@ -314,7 +314,7 @@ class Plan:
 def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     family, data = _with_data(recipe, family)
     method = meta_method(recipe, family, _dtype(recipe, target))
-    if family.location and family.location.is_file:  # a folder may hold nothing but configs
+    if family.location and family.location.path.is_file():  # a folder may hold only configs, and the hub is not asked
         base_weights(family, method.denoiser.transformer, recipe.train.seed)
     refuse_oversized_files(method.denoiser, recipe.lora)
     return plan_step(recipe, family, target, data, method)

@@ -193,7 +193,7 @@ def test_exports_have_the_originals_names_and_give_the_trained_model(models, ver
         (2, "model.config.motion_module_kwargs.num_attention_heads=5", "the motion heads"),
         (2, "model.config.motion_module_kwargs.heads=4", r"motion_module_kwargs\.heads=4"),
         (2, "model.config.sample_size=128", "1024-pixel"),
-        (2, "conditioning.clip_image=true", "EasyAnimate V3; EasyAnimate V4"),
+        (2, "conditioning.clip_image=true", "EasyAnimate V4; EasyAnimate V3"),
         (3, "model.image_encoder={4}/text_encoder", "not a folder with a CLIP"),
         (4, "model.text_length=100", "always reads 5 tokens"),
         (4, "model.text_encoder_2={4}/text_encoder", "text_encoder_2 gives 12 channels"),

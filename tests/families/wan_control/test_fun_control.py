@@ -165,7 +165,7 @@ def test_two_experts_stay_a_pair_in_an_export(fun, tmp_path, command):
         other = family.other_expert()
         assert (family.time_range, other.time_range, other.name) == ((0.9, 1), (0, 0.9), "wan-fun-control")
     shutil.rmtree(pair / "low_noise_model")
-    with pytest.raises(ReeltrainError, match="the other is not there"):
+    with pytest.raises(ReeltrainError, match="low-noise expert that goes with"):
         resolve(reeltrain.Recipe(model={"name": str(pair)})).family.other_expert()
 
 
