@@ -29,12 +29,11 @@ def test_awkward_media_is_what_a_player_shows(command, tmp_path):
 
 
 def test_awkward_media_trains_and_a_clip_of_the_buckets_length_keeps_it(command, wan, tmp_path):
-    report = json.loads(command("check", shared("media/files"), "--json", "--model", wan, "data.frames=49")[1])
+    keys = ["data.frames=49", "data.window=first"]
+    report = json.loads(command("check", shared("media/files"), "--json", "--model", wan, *keys)[1])
     buckets = {os.path.basename(item["path"]): item["bucket"] for item in report["items"]}
     assert buckets["exactly-49.mp4"] == {"frames": 49, "height": 64, "width": 96}
-    run = train(
-        wan, shared("media/files"), tmp_path, "data.frames=49", f"train.batch_size={len(buckets)}", "train.steps=1"
-    )
+    run = train(wan, shared("media/files"), tmp_path, *keys, f"train.batch_size={len(buckets)}", "train.steps=1")
     tokens = sum((b["frames"] + 3) // 4 * b["height"] * b["width"] // 256 for b in buckets.values())
     assert metrics(run, "tokens") == [tokens]
     assert "truncated.mp4" in (run / "skipped.jsonl").read_text()

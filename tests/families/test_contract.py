@@ -17,7 +17,7 @@ MODES = {
 }
 
 
-BRIEF = {"lora": ["resume", "packing", "plan", "ranks"]}
+BRIEF = {"lora": ["resume", "packing", "plan"]}
 CHOSEN = [
     pytest.param(case, mode, check, id=f"{case.name}-{mode}-{check}")
     for case in CASES

@@ -209,7 +209,7 @@ def test_the_first_releases_runs_are_compared_with_todays(run, visit, tmp_path, 
     assert page.locator("#chart-loss-by-time polyline").count() == 4
     for wrong, message in [([run], "two runs"), ([run, run], "named twice"), ([run, tmp_path], "not a run folder")]:
         assert message in command("compare", *wrong, "--out", tmp_path / "page.html")[2]
-    assert "own report" in command("compare", *old, run, "--out", run / "report.html")[2]
+    assert "belongs to a run" in command("compare", *old, run, "--out", run / "report.html")[2]
 
 
 def test_the_time_of_a_long_run_adds_up(tmp_path):

@@ -104,10 +104,11 @@ class SchedulerSteps:
         self._renoises = type(scheduler).__name__ == _CLASSES["lcm"]
         if self._renoises:  # the levels that such models are distilled on; diffusers' own end at almost no noise
             options = {"sigmas": spread_sigmas([1.0], steps), **options}
-        scheduler.set_timesteps(steps, **_accepted(scheduler.set_timesteps, options))
-        if hasattr(scheduler, "set_begin_index"):
-            scheduler.set_begin_index(0)
-        self._schedulers = [deepcopy(scheduler) for _ in generators]
+        self._schedulers = [scheduler, *(deepcopy(scheduler) for _ in generators[1:])]
+        for each in self._schedulers:
+            each.set_timesteps(steps, **_accepted(each.set_timesteps, options))
+            if hasattr(each, "set_begin_index"):
+                each.set_begin_index(0)
         self.times: Sequence[float] = [n / scheduler.config.num_train_timesteps for n in scheduler.timesteps.tolist()]
 
     def start(self, noise: Streams) -> Streams:

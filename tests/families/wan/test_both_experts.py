@@ -92,7 +92,7 @@ def in_turns(model, clips, tmp_path_factory):
 
 def test_the_experts_take_turns_and_share_their_previews_and_report(in_turns):
     saved = sorted(in_turns.glob("*/loras/*"), key=lambda file: file.stat().st_mtime_ns)
-    assert [f"{file.parts[-3]} {file.stem[5:]}" for file in saved] == [
+    assert [f"{file.parts[-3]} {file.stem[5:].removesuffix(f'_{file.parts[-3]}_noise')}" for file in saved] == [
         "high 2",
         "low 2",
         "low 4",
