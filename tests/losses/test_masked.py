@@ -47,7 +47,7 @@ def test_the_loss_is_the_weighted_mean(wan, way, outside, tmp_path):
     assert (len(data.dataset.items), data.dataset.skipped) == (1, [])
 
     batch, slot = training_batch(data), data.order.visits(1)[0].slot
-    time, noise, _ = build_objective(data.recipe.objective).draw(batch.latents.shape, slot)
+    time, noise, *_ = build_objective(data.recipe.objective).draw(batch.latents.shape, slot)
     text = torch.nn.functional.pad(batch.inputs["text"], (0, 0, 0, 512 - batch.inputs["text"].shape[1]))
     stock = WanTransformer3DModel.from_pretrained(wan / "transformer")
     errors = (

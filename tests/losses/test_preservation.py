@@ -49,7 +49,7 @@ def test_the_terms_are_those_of_a_stock_pipeline(wan, way, tmp_path):
     for visit in data.order.visits(4):
         item = data.dataset.items[visit.item]
         clean = data.builder.build(data.dataset.example(item, 0), data.source.cache.get, visit.slot).latents
-        time, noise, _ = build_objective(data.recipe.objective).draw(clean.shape, visit.slot)
+        time, noise, *_ = build_objective(data.recipe.objective).draw(clean.shape, visit.slot)
         if not item.is_prior:
             diffusion += (predict(adapted, "the 7 moving 77") - (noise - clean)).square().mean().item() / 2
         if caption := "the blue dog moving 77" if way == "class word" else item.is_prior and "a red cat":

@@ -169,7 +169,7 @@ def test_an_update_equals_a_plain_loop_over_the_stock_model(wan, clips, tmp_path
         for visit in prepared.order.visits(row["step"]):
             example = prepared.dataset.example(prepared.dataset.items[visit.item], 0)
             batch = prepared.builder.build(example, prepared.source.cache.get, visit.slot)
-            time, noise, _ = build_objective(prepared.recipe.objective).draw(batch.latents.shape, visit.slot)
+            time, noise, *_ = build_objective(prepared.recipe.objective).draw(batch.latents.shape, visit.slot)
             text = torch.nn.functional.pad(batch.inputs["text"], (0, 0, 0, 512 - batch.inputs["text"].shape[1]))
             prediction = model((1 - time) * batch.latents + time * noise, time * 1000, text).sample
             loss += torch.nn.functional.mse_loss(prediction, noise - batch.latents) / 3
