@@ -4,7 +4,7 @@ INSTALLED := .venv/.installed
 FLOORS := .venv-floors
 PYTEST := -m pytest --numprocesses auto --maxprocesses 8
 
-.PHONY: setup setup-floors demo test test-quick test-floors lint docs
+.PHONY: setup setup-floors demo test test-slow test-quick test-floors lint docs
 
 setup: $(INSTALLED)
 
@@ -17,7 +17,10 @@ demo: $(INSTALLED)
 	$(BIN)/reeltrain demo
 
 test: $(INSTALLED)
-	PYTHONDONTWRITEBYTECODE= $(BIN)/python $(PYTEST) --dist loadfile
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python $(PYTEST) --dist loadfile -m "not slow"
+
+test-slow: $(INSTALLED)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python $(PYTEST) --dist loadfile -m slow
 
 # The main job, on `tiny` and with a LoRA on Wan: recipes, data, training, resuming, sampling, export and a stored run.
 QUICK_TESTS := tests/recipe/test_recipe.py tests/data/test_clips.py tests/training/test_resume.py \

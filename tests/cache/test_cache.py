@@ -148,6 +148,7 @@ def test_damage_is_noticed_and_repaired_without_changing_the_run(space, caplog):
     assert all(read_entry(path) for path in latents)
 
 
+@pytest.mark.slow
 def test_two_runs_fill_one_cache_at_once(space):
     outs = [space.folder / name for name in "ab"]
     processes = [

@@ -87,6 +87,7 @@ def test_an_unreachable_hub_gives_one_message(clips, tmp_path):
     assert len(result.stderr.splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_a_hub_model_is_fetched_pinned_and_usable_offline(wan, clips, tmp_path):
     environment = os.environ | {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_DISABLE_XET": "1"}
     arguments = ["train", "--model", "someone/model", "--data", clips, "--out", tmp_path / "run", *QUICK]

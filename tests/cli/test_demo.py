@@ -29,6 +29,7 @@ def test_the_judge_passes_nothing_that_is_blank_noisy_or_still():
     assert [observe(frames) for frames in (0 * clip, noise, clip[[0] * 8])] == [None] * 3
 
 
+@pytest.mark.slow
 def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation", "--no-index"]
     subprocess.run([*install, "--target", tmp_path / "site", ROOT], check=True)

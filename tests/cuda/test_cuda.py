@@ -11,6 +11,8 @@ from tests.support import pretend_cuda
 from tests.support.gpus import environment_with_gpus
 from tests.support.ranks import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run_on_device(folder, *options, **variables):
     command = [sys.executable, "-m", "pytest", "tests/cuda/on_device", "-q", "--tb=short", f"--basetemp={folder}"]

@@ -134,11 +134,9 @@ def ids(folder):
     return {row["file_name"]: row["id"] for row in rows}
 
 
-# A stored run that names its `model.transformer` opens with that key.
-@pytest.mark.parametrize("keys", [[], ["model.trust_file_name=false"]])
-def test_a_folder_of_samples_is_found_complete(stored, videos, keys, command):
+def test_a_folder_of_samples_is_found_complete(stored, videos, command):
     before = files(videos)
-    code, _, errors = sample(command, stored, videos, "--steps", 2, "--seeds", 2, *keys)
+    code, _, errors = sample(command, stored, videos, "--steps", 2, "--seeds", 2)
     assert code == 0, errors
     assert "0 videos to make, and 4 made already" in errors
     assert files(videos) == before

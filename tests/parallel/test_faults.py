@@ -20,7 +20,7 @@ from tests.support.jobs import Job, finish, plain_place
 from tests.support.ranks import assert_agree, free_port, torchrun
 from tests.support.runs import logged_steps, metrics, settings, train, wait_for_step
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals")]
 
 KEYS = ["train.batch_size=3", "lora.rank=4", "optimizer.lr=1e-3", "train.steps=30"]
 ENDLESS = [*KEYS, "train.steps=100000"]

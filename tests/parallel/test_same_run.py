@@ -21,6 +21,8 @@ from tests.support.models import save_wan, save_wan_i2v
 from tests.support.ranks import assert_agree, train_all
 from tests.support.runs import settings, stored
 
+pytestmark = pytest.mark.slow
+
 COMMON = ["train.batch_size=3", "train.steps=3", "optimizer.lr=3e-3", "optimizer.eps=1e-4", "optimizer.clip_norm=0.05"]
 WATCHED = ["ema.decay=0.5", "data.held_out=0.2", "validation.prompts=[a cat,a dog,up]", "validation.steps=2"]
 LAYOUTS = {

@@ -208,6 +208,7 @@ def test_the_default_captioners_architecture_runs_without_torchvision(dataset, t
     assert len(row["caption"].split()) == 200
 
 
+@pytest.mark.slow
 def test_two_commands_lead_from_raw_footage_to_a_file_for_comfyui(dataset, wan, command, tmp_path):
     ball = np.full((30, 90, 160, 3), 235, np.uint8)
     rows, columns = np.mgrid[:90, :160]

@@ -25,6 +25,8 @@ from tests.support.clips import write_clip
 from tests.support.runs import metrics, train
 from tests.training.test_compiling import MODELS, assert_close_runs
 
+pytestmark = pytest.mark.slow
+
 ADAPTERS = ["lora.rank=0", "lora.kind=lora", "lora.kind=dora", "lora.kind=lokr"]
 MODES = [f"train.recompute={mode}" for mode in ("keep_attention", "all", "none", "offload")]
 # Adapters and checkpointing are the same code in all families, so the models take turns. EVERY_CHECK runs the product.

@@ -26,7 +26,7 @@ from tests.support.runs import (
     wait_for_step,
 )
 
-pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and limits")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals and limits")]
 
 OPTIONS = ["train.batch_size=2", "train.steps=60", "ema.decay=0.9", "lora.rank=4", "optimizer.lr=1e-2"]
 

@@ -242,6 +242,7 @@ def test_the_lora_layer_equals_pefts(bias):
     torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.slow
 def test_compiled_blocks_are_not_compiled_again_for_every_bucket(wan, tmp_path):
     for number in range(8):
         write_clip(tmp_path / f"data/{number}.mp4", "a " * 5 * number + "cat", size=(32, 32 + 16 * number))

@@ -191,6 +191,7 @@ def test_any_component_can_be_replaced(wan, clips, plain, tmp_path, role):
     assert metrics(replaced, "loss") != metrics(plain, "loss")
 
 
+@pytest.mark.slow
 def test_compiled_blocks_give_the_eager_run_under_the_same_names(wan, clips, tmp_path):
     if not shutil.which("g++"):
         pytest.skip("no C++ compiler")

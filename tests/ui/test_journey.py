@@ -7,6 +7,7 @@ from pathlib import Path
 import av
 import numpy as np
 import psutil
+import pytest
 import yaml
 from safetensors import safe_open
 
@@ -18,6 +19,8 @@ from reeltrain.ui.footage import CHUNK_BYTES
 from tests.prepare.reels import barred, scene, write
 from tests.support.runs import logged_steps, metrics
 from tests.ui.serving import click, expect, serving, type_in, until
+
+pytestmark = pytest.mark.slow
 
 CAPTION = '</textarea><b id="bold">a cat</b> & "猫"'
 SETTINGS = """\

@@ -85,7 +85,7 @@ def test_a_caption_outlives_a_reload_back_and_a_failed_save(server, page):
     (manifest := dataset / "metadata.csv").rename(dataset / "aside")
     manifest.write_text("not a manifest")
     type_in(third, "refused")
-    expect(page.locator(".reply.error")).to_contain_text("metadata.csv")
+    expect(page.locator("article").nth(2).locator(".reply.error")).to_contain_text("metadata.csv")
     page.reload()
     expect(page.locator("h1")).to_have_text("This cannot be shown")
     (dataset / "aside").replace(manifest)

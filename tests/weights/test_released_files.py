@@ -126,6 +126,7 @@ print(sum(tensor.nbytes for tensor in model.state_dict().values()))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems do not count mapped files")
+@pytest.mark.slow
 def test_a_file_loads_quantised_in_less_memory_than_it_has(comfyui):
     shapes = released_shapes("Wan2.1-T2V-1.3B.transformer")
     file = save_sparse(comfyui / "unet/fp32.safetensors", shapes, "F32")

@@ -163,8 +163,8 @@ def describe_model(trained: TrainedModel, source: str, ema: bool | None, dtype: 
         ]
         keys = recipe.model.model_dump(mode="json", exclude=where, exclude_defaults=True)
         beside = [digest_of_loras(part.beside)] if part.is_study else []
-        # A stored run is given `trust_file_name` as it opens, so the id that it had then must do without.
-        parts.append([*weights, {key: value for key, value in keys.items() if key != "trust_file_name"}, *beside])
+        # A base model opens with the latest `conventions`, which the ids in stored folders do not have.
+        parts.append([*weights, {key: value for key, value in keys.items() if key != "conventions"}, *beside])
         networks.append(
             [*weights, *beside, {key: value for key, value in keys.items() if not key.startswith(_OF_ENCODERS)}]
         )

@@ -74,6 +74,7 @@ def test_training_sees_the_pipelines_latents_and_the_clips_true_rate(ltx, tmp_pa
     torch.testing.assert_close(data.source.cache.get(request)["mean"], expected[0])
 
 
+@pytest.mark.slow
 def test_plan_takes_the_released_size(tmp_path, command):
     configs = {
         "transformer": {"_class_name": "LTXVideoTransformer3DModel"},
