@@ -20,7 +20,7 @@ _FOLDERS = {
 """ComfyUI's folders for each kind of component. Any other kind is looked for in all of them."""
 _ALL_IN_ONE = "checkpoints"
 _MOST_LEVELS = 3  # as in models/diffusion_models/Wan/2.2/FILE
-_PLAIN_SUFFIXES = (".safetensors", ".pth", ".pt")
+_SUFFIXES = (".safetensors", ".pth", ".pt", ".gguf")
 # The makers' and ComfyUI's names, without punctuation. Fine-tunes of these files have the same shapes, and other names.
 _STOCK_NAMES = re.compile(
     r"(wan2[12]vae|hunyuanvideo(15)?vae|(um)?t5(v11)?xxl(enc|encoder)?|byt5smallglyphxl|clipl|clipvisionh"
@@ -67,7 +67,7 @@ def _candidates(transformer: Path, role: str) -> list[Path]:
     names = (*_FOLDERS.get(role.removesuffix("_2"), chain.from_iterable(_FOLDERS.values())), _ALL_IN_ONE)
     near = (root / name for root in transformer.parents[: _MOST_LEVELS + 1] for name in names)
     paths = [*transformer.parent.iterdir(), *(path for folder in near for path in _files_under(folder))]
-    files = [path for path in dict.fromkeys(paths) if path.suffix in (*_PLAIN_SUFFIXES, ".gguf") and path.is_file()]
+    files = [path for path in dict.fromkeys(paths) if path.suffix in _SUFFIXES and path.is_file()]
 
     def rank(path: Path) -> tuple[Any, ...]:
         stems = [re.sub(r"[\W_]", "", each.stem.lower()) for each in (path, transformer)]

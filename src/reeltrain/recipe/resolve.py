@@ -52,12 +52,11 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         model.model_fields_set.discard("expert")
     elif "expert" in settled.get("model", {}):  # the name of a file may have chosen it
         model.expert = model.expert or settled["model"]["expert"]
+    new_start = start if is_new and start and RunRef(start).exists else None
     if start and "loras" not in given.get("model", {}):  # the frozen LoRAs that it was trained on come along
-        model.loras = (
-            loras_under(start) if is_new and RunRef(start).exists else settled.get("model", {}).get("loras", [])
-        )
+        model.loras = loras_under(new_start) if new_start else settled.get("model", {}).get("loras", [])
     family = open_family(model, conditions)
-    if is_new and start and RunRef(start).exists and (expert := expert_to_continue(start, family)) != model.expert:
+    if new_start and (expert := expert_to_continue(new_start, family)) != model.expert:
         model.expert = expert  # type: ignore[assignment]
         family = open_family(model, conditions)
     model.loras = place_loras(model.loras, family, model.expert, "model.loras")
@@ -66,8 +65,8 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         defaults = merge(defaults, {"sampling": {"negative_prompt": "", "sigmas": None}})
     if not defaults["lora"]["rank"]:
         defaults["lora"].pop("targets", None)
-    if is_new and start and RunRef(start).exists:
-        defaults = merge(defaults, family.lora_defaults(LoraFile(start_file(start, family))))
+    if new_start:
+        defaults = merge(defaults, family.lora_defaults(LoraFile(start_file(new_start, family))))
     if "kind" in given.get("objective", {}):
         defaults = _for_objective(defaults, recipe.objective.kind)
     if recipe.objective.prediction == "clean" and defaults.get("sampling", {}).get("scheduler") == "euler_ancestral":
