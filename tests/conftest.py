@@ -12,6 +12,7 @@ from tests.support.clips import write_mixed_clips
 from tests.support.gpus import ON_CUDA, hide_gpus
 from tests.support.models import save_wan
 from tests.support.other_cpu import sitecustomize as other_cpu
+from tests.support.stores import OFFLINE, proxy, s3, s3_endpoint, web  # noqa: F401 (fixtures)
 
 # Tests compare with the CPU bit for bit, and start ranks by the dozen, so neither they nor their child processes see a
 # GPU. Those in cuda/on_device do: cuda/test_cuda.py runs them in one process, which has the card to itself.
@@ -24,6 +25,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # Probing the CPU's vector instructions, and a pool of compilers, each import torch again several times.
 os.environ |= {"TORCHINDUCTOR_VEC_ISA_OK": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+os.environ |= OFFLINE
 
 if os.environ.get("TEST_CPU_PRECISION"):
     other_cpu.pretend()
