@@ -101,7 +101,7 @@ def run(wan, tmp_path):
 def test_a_small_card_takes_the_latents_of_a_large_one(run, tmp_path):
     assert run("large", LARGE) == (False, 1)
     write_clip(tmp_path / "data/1.png", size=(16, 16))  # it needs no tiles anywhere
-    assert run("small", SMALL) == (False, 2)
+    assert run("small", SMALL, "train.steps=2") == (False, 2)
 
 
 def test_a_tiled_run_stays_so_on_other_hardware_and_its_latents_are_reused(run, tmp_path, monkeypatch, caplog):

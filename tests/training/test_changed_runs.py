@@ -188,7 +188,7 @@ def test_a_clip_that_changes_while_the_cache_fills_poisons_nothing(data, event, 
 
     with monkeypatch.context() as patch:
         patch.setattr(TrainingData, "fill_cache", change_and_fill)
-        train("tiny", data, tmp_path / "changed", *keys, "train.steps=1")
+        train("tiny", data, tmp_path / "changed", *keys, "train.steps=2")
     (data / "0.mp4").write_bytes(whole)
     assert len(rounds) == 2
     assert_same_run(train("tiny", data, tmp_path / "a", *keys), train("tiny", data, tmp_path / "b", *SMALL))

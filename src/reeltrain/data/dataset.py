@@ -155,7 +155,8 @@ def load_dataset(
         first = len(dataset.items)
         files, memo = list(maker.files_of(listing.records)), scan_memo(cache, part)
         findings = scan(files, memo, trust_manifest=part.trust_manifest, world=world)
-        recall_failures(files, findings, memo, cuts or frames_wanted(config))
+        known = [file for file in files if not history.is_exact or places.of(str(file.source)) in history.left_out]
+        recall_failures(known, findings, memo, cuts or frames_wanted(config))
         if part.trust_manifest and history.files:
             recognise_moved(findings, history, places, memo)
         for record in listing.records:

@@ -36,6 +36,8 @@ class History:
     """Files that the run skipped, and must keep skipping to resume exactly."""
     held_out: frozenset[str] = frozenset()
     """The digests of the held-out videos."""
+    is_exact: bool = False
+    """Whether the run must keep its items, and so ignores the undecodable files that other runs have since found."""
 
 
 class Places:

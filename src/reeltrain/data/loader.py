@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.batch import Batch, collate
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.objective import Draw, Objective, collate_draws
@@ -20,6 +21,8 @@ from reeltrain.data.dataset import Dataset
 from reeltrain.data.order import ItemOrder, Visit
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.parallel.world import World
+
+_MOST_STAND_INS = 32
 
 
 @dataclass(frozen=True)
@@ -96,11 +99,30 @@ class Loader:
     lockstep: bool
     """Whether every pass is a collective, as when sharded. Otherwise only a rank's last pass is."""
     workers: int
+    rehearsed: Sequence[Example] = ()
+    """An example of each kind that the run has yet to meet, for trial passes."""
 
     def example(self, visit: Visit) -> Example:
+        return self.resolve(visit)[1]
+
+    def resolve(self, visit: Visit) -> tuple[Item, Example]:
+        """Returns what a visit trains on. If that does not decode, a seeded stand-in takes its slot alone."""
         variant = visit.number if self.variants is None else visit.number % self.variants
-        turn = (visit.slot.step - 1) * visit.slot.count + visit.slot.index
-        return self.dataset.example(self.dataset.items[visit.item], variant, turn)
+        index, turn = visit.item, (visit.slot.step - 1) * visit.slot.count + visit.slot.index
+        for attempt in range(_MOST_STAND_INS):
+            item = self.dataset.items[index]
+            if self.decodes(example := self.dataset.example(item, variant, turn)):
+                return item, example
+            draws = visit.slot.generator(f"stand-in {attempt}")
+            index, turn = int(draws.integers(len(self.dataset.items))), int(draws.integers(1 << 32))
+        raise ReeltrainError(
+            f"{_MOST_STAND_INS} clips in a row do not decode, such as {item.record.source}. Repair the data, or let "
+            "`reeltrain cache` find all such files, which later runs then skip."
+        )
+
+    def decodes(self, example: Example) -> bool:
+        failed = self.source.cache.undecodable
+        return not (failed and any(encoding.key in failed for encoding in self.builder.encodings(example)))
 
     def batches(self, steps: Iterable[int]) -> Generator[GlobalBatch, None, None]:
         with closing(prefetch(self._begin_batch, steps, self.workers)) as begun:
@@ -139,10 +161,10 @@ class Loader:
 
     def _begin_batch(self, step: int) -> Callable[[], GlobalBatch]:
         visits = self.order.visits(step)
-        examples = [self.example(visit) for visit in visits]
+        items, examples = zip(*map(self.resolve, visits), strict=True)
         finish = self.begin(examples, [visit.slot for visit in visits])
         tokens = [self.packer.geometry.tokens(example.shape) for example in examples]
-        return lambda: GlobalBatch(step, finish(), [self.dataset.items[visit.item] for visit in visits], tokens)
+        return lambda: GlobalBatch(step, finish(), list(items), tokens)
 
 
 def _with_two_tokens(named: Mapping[str, Tensor]) -> dict[str, Tensor]:

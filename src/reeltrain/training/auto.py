@@ -162,8 +162,8 @@ def _must_tile(data: TrainingData, memory: float, device: torch.device) -> bool:
     recipe, autoencoder = data.recipe, data.family.autoencoder
     if recipe.cache.latents:
         # A larger card may have encoded the clips that do not fit this one.
-        missing = data.with_tiling(False).uncached_shapes()
-        return needs_tiling(autoencoder, data.buckets, memory) and needs_tiling(autoencoder, set(missing), memory)
+        missing = data.with_tiling(False).shapes_to_encode
+        return needs_tiling(autoencoder, data.buckets, memory) and needs_tiling(autoencoder, missing(), memory)
     if not needs_tiling(autoencoder, data.buckets, LEAST_BETWEEN_STEPS * memory):
         return False
     precision = best_precision(device) if recipe.train.precision == "auto" else recipe.train.precision

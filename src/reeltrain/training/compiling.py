@@ -15,7 +15,6 @@ from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
 from reeltrain.core.progress import progress
 from reeltrain.core.rng import Slot
-from reeltrain.data.clips import Item
 from reeltrain.data.loader import Loader, MicroBatch
 from reeltrain.methods.method import Method
 from reeltrain.parallel.world import World
@@ -54,7 +53,7 @@ def compile_ahead(step: Method, data: TrainingData, loader: Loader) -> None:
 
 
 def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
-    geometry, examples = data.geometry, _one_of_each_shape(data, loader)
+    geometry, examples = data.geometry, loader.rehearsed
     kinds: dict[tuple[bool, ...], list[WarmUp]] = defaultdict(list)
     for example in examples:
         plan = loader.plan([example.shape] * loader.order.batch_size)
@@ -79,22 +78,8 @@ def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
     return [warm_up for kind in ordered for warm_up in kind[:1] + kind[1:][-1:]]
 
 
-def _views(sample: Example | Item) -> int:
+def _views(sample: Example) -> int:
     return sum(map(len, sample.references))
-
-
-def _one_of_each_shape(data: TrainingData, loader: Loader) -> list[Example]:
-    """Returns an example of each shape, with and without shots, and for each number of reference images."""
-    dataset, conditioning = loader.dataset, data.recipe.conditioning
-    shapes = next(len(stage.buckets) for stage in data.stages if stage.dataset is dataset)
-    found: dict[tuple[Shape, bool, int], tuple[Item, int]] = {}
-    for item in dataset.items:
-        for variant in range(loader.variants or dataset.clip_sampler.useful_variants):
-            shape = dataset.clip_sampler.shape(item, variant)
-            found.setdefault((shape, bool(item.shots), _views(item)), (item, variant))
-        if len(found) == shapes and not (conditioning.shots or conditioning.references):
-            break
-    return [dataset.example(*cut) for cut in found.values()]
 
 
 def _micro_batches(warm_up: WarmUp, data: TrainingData, loader: Loader) -> Iterator[MicroBatch]:

@@ -1,10 +1,12 @@
 """A run's data: its stages, the defaults that depend on it, its validation requests, and its cache."""
 
 import logging
+import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain, islice
 
 from reeltrain.core.encoder import EncodeRequest
 from reeltrain.core.example import Example
@@ -18,6 +20,7 @@ from reeltrain.data.history import History
 from reeltrain.data.loader import Loader, Packer
 from reeltrain.data.media.source import MediaError, Source
 from reeltrain.data.order import ItemOrder
+from reeltrain.data.records import Skip
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import Undecodable, remember_failure
 from reeltrain.data.skips import skip_lines
@@ -40,6 +43,7 @@ logger = logging.getLogger(__name__)
 
 _CAUSES_SHOWN, _SKIPS_OF_A_CAUSE = 20, 5
 _MOST_TRIES = 5
+_LOOKED_AT = 2048
 
 
 @dataclass
@@ -53,6 +57,11 @@ class TrainingData:
     source: EncodingSource
     validation: list[Request]
     scored: ScoredSet | None
+    done: int | None = None
+    """The steps that the run has behind it. Only what the others visit is encoded. None encodes everything."""
+    rehearsed: dict[Stage, dict[tuple[Shape, bool, int], Example]] = field(default_factory=dict)
+    """Set with the cache: a visited example of each shape, with and without shots, and of each count of references."""
+    longest_caption: str = ""
 
     @property
     def dataset(self) -> Dataset:
@@ -94,16 +103,36 @@ class TrainingData:
     def fill_cache(self, world: World, failures: Counter[Source]) -> bool:
         """Encode what is missing. Returns false if the data must be read again: a file changed or did not decode.
 
-        `failures` counts the attempts for each such file, across calls.
+        Dropping a file shuffles the run anew, which may lead to more such files. So only a new run that is as long as
+        its data drops them, and any other takes stand-ins. `failures` counts the attempts for each file, across calls.
         """
-        errors = self.source.cache.fill(self.encodings(), self.recipe.data.workers, world)
+        cache = self.source.cache
+        while True:
+            errors = cache.fill(self.encodings(), self.recipe.data.workers, world)
+            if not (failed := set(chain.from_iterable(world.gather(list(errors))))):
+                return True
+            fixed = {encoding.key for encoding in self._validation_encodings()}
+            drops = not self.done and all(self._visit_count(stage) >= _size(stage.dataset) for stage in self.stages)
+            dropped = [
+                error
+                for key, error in errors.items()
+                if key in fixed or not isinstance(error, Undecodable) or (drops and not failures[error.source])
+            ]
+            if any(world.gather(bool(dropped))):
+                self.drop(dropped, failures)
+                return False
+            cache.undecodable |= failed
+            for source, reason in {error.source: error.reason for error in errors.values()}.items():
+                logger.warning("Skipping %s: %s Another clip takes its place.", source, reason)
+                self.dataset.skipped.append(Skip(str(source), reason))
+
+    def drop(self, errors: Collection[MediaError], failures: Counter[Source]) -> None:
+        """Make the next reading of the data skip these files. Raises the error of one that keeps coming back."""
         for error in errors:
             self.remember(error)
-        is_complete = not any(world.gather(bool(errors)))
         failures.update({error.source for error in errors})
         if stuck := next((error for error in errors if failures[error.source] >= _MOST_TRIES), None):
             raise stuck
-        return is_complete
 
     def loader(
         self,
@@ -126,18 +155,42 @@ class TrainingData:
             world,
             lockstep,
             self.recipe.data.workers,
+            list(self.rehearsed.get(stage, {}).values()),
         )
 
     def encodings(self) -> Iterator[EncodeRequest]:
+        yield from self._validation_encodings()
+        for stage in self.stages:
+            kinds = self.rehearsed[stage] = {}
+            for example, is_trained in self._examples(stage):
+                if is_trained:
+                    kinds.setdefault((example.shape, bool(example.shots), sum(map(len, example.references))), example)
+                    self.longest_caption = max([self.longest_caption, *example.captions], key=len)
+                yield from filter(self.source.is_cached, self.builder.encodings(example))
+
+    def preview_encodings(self) -> Iterator[EncodeRequest]:
         for request in self.validation + (self.scored.requests if self.scored else []):
             for branch in request.branches:
                 yield from self.builder.encodings(branch.example, training=False)
-        for example in self._every_example():
-            yield from filter(self.source.is_cached, self.builder.encodings(example))
 
-    def _every_example(self) -> Iterator[Example]:
-        for stage in self.stages:
-            yield from stage.dataset.every_example(stage.variants or 1)
+    def _validation_encodings(self) -> Iterator[EncodeRequest]:
+        yield from self.preview_encodings()
+        for item in self.dataset.held_out:
+            yield from filter(self.source.is_cached, self.builder.encodings(self.dataset.example(item, 0)))
+
+    def _visit_count(self, stage: Stage) -> float:
+        return math.inf if self.done is None else len(stage.steps(self.done, self.last_step)) * stage.order.batch_size
+
+    def _examples(self, stage: Stage) -> Iterator[tuple[Example, bool]]:
+        """Yields examples that cover the stage's remaining steps, each with whether a step could train on it."""
+        dataset, loader = stage.dataset, self.loader(1, ALONE, stage)
+        variants = stage.variants or dataset.clip_sampler.useful_variants
+        if self._visit_count(stage) >= variants * max(stage.order.epoch_size, len(dataset.pool)):
+            for example in filter(loader.decodes, dataset.every_example(variants)):  # fewer than the visits
+                yield example, example.variant is not None and example.shape in stage.buckets
+        else:
+            for step in stage.steps(self.done or 0, self.last_step):
+                yield from ((loader.example(visit), True) for visit in stage.order.visits(step))
 
     def stage_at(self, step: int) -> Stage:
         return next(stage for stage in self.stages if stage.until is None or step <= stage.until)
@@ -154,11 +207,21 @@ class TrainingData:
         return replace(self, family=family, losses=losses, builder=sample_builder(self.recipe, family, losses))
 
     def uncached_shapes(self) -> Iterator[Shape]:
-        cache, autoencoder = self.source.cache, self.family.autoencoder
-        stored = set(cache.folder.stored(autoencoder.role))
-        for example in self._every_example():
-            if any(e.encoder is autoencoder and cache.key(e) not in stored for e in self.builder.encodings(example)):
-                yield example.shape
+        """Yields the shapes of the run's clips that the VAE has yet to encode."""
+        examples = (example for stage in self.stages for example, _ in self._examples(stage))
+        return (example.shape for example in examples if not self._has_latents(example))
+
+    def shapes_to_encode(self) -> set[Shape]:
+        """`uncached_shapes`, and those that a longer run may meet, as far as the first items tell."""
+        known = {example.shape for stage in self.stages for example, _ in self._examples(stage)}
+        for stage in self.stages:
+            first = islice(stage.dataset.every_example(stage.variants or 1), _LOOKED_AT)
+            known |= {example.shape for example in first if self._has_latents(example)}
+        return set(self.uncached_shapes()) | (set(self.buckets) - known)
+
+    def _has_latents(self, example: Example) -> bool:
+        vae, has = self.family.autoencoder, self.source.cache.has
+        return all(has(encoding) for encoding in self.builder.encodings(example) if encoding.encoder is vae)
 
     def remember(self, error: MediaError) -> None:
         """Record that a file does not decode, so that later scans skip it."""
@@ -169,8 +232,12 @@ class TrainingData:
             remember_failure(scan_memo(self.source.cache.folder, part), error, frames_wanted(*configs))
 
 
+def _size(dataset: Dataset) -> int:
+    return max(len(dataset.items), len(dataset.pool))
+
+
 def read_data(
-    resolved: Recipe, family: Family, world: World = ALONE, histories: Sequence[History] = ()
+    resolved: Recipe, family: Family, world: World = ALONE, histories: Sequence[History] = (), done: int | None = None
 ) -> TrainingData:
     """Scan the data and settle the defaults that depend on it. No weights load, and VAE tiling stays undecided."""
     use_expandable_segments(world.device)
@@ -190,6 +257,7 @@ def read_data(
         EncodingSource(cache, world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders),
         validation_requests(recipe, family, stages[-1].dataset),
         scored_set(stage_recipes(recipe)[-1], family, stages[-1].dataset),
+        done,
     )
     if recipe.optimizer.schedule in DECAYING:
         recipe.optimizer.decay_steps = recipe.optimizer.decay_steps or data.last_step

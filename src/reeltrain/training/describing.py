@@ -123,7 +123,7 @@ def _history(folder: RunFolder, checkpoint: Checkpoint, earlier: DataConfig, con
         left_out -= {row["place"] for row in _stored_rows(folder.items, earlier)}  # a file can have several rows
     same_split = (earlier.held_out, earlier.seed) == (config.held_out, config.seed)
     held_out = checkpoint.index["run"].get("held_out", ()) if same_split else ()
-    return History(files, frozenset(left_out), frozenset(held_out))
+    return History(files, frozenset(left_out), frozenset(held_out), not config.allow_changes)
 
 
 def _stored_rows(file: Path, config: DataConfig) -> Iterator[dict[str, Any]]:

@@ -172,7 +172,7 @@ def write_first_batch(loader: Loader, path: Path) -> None:
     left = 3 * (_CELL + _GAP) + _GAP
     sheet = Image.new("RGB", (left + _TEXT_WIDTH, len(visits) * (_CELL + _GAP) + _GAP), "white")
     for row, visit in enumerate(visits):
-        example, item, top = loader.example(visit), loader.dataset.items[visit.item], _GAP + row * (_CELL + _GAP)
+        (item, example), top = loader.resolve(visit), _GAP + row * (_CELL + _GAP)
         thumbnails = [
             loader.source.cache.get(encoding)["thumbnail"]
             if loader.source.is_cached(encoding)

@@ -99,7 +99,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
 
         # 3. The data.
         histories = read_histories(folder, resumed, resolved) if resumed else []
-        data, failures = read_data(resolved, family, world, histories), Counter[Source]()
+        data, failures = read_data(resolved, family, world, histories, step), Counter[Source]()
         check_half_pair(asked, data)
         if not existed:
             held.enter_context(_locked(folder, world))
@@ -123,7 +123,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
             # 6. The cache. If a file does not decode, the data is read again without it.
             if data.fill_cache(world, failures):
                 break
-            data = read_data(resolved, family, world, histories)
+            data = read_data(resolved, family, world, histories, step)
     if world.is_main:
         describe_run(folder, data, resumed, identity)
 

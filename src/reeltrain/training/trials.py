@@ -15,7 +15,6 @@ from reeltrain.methods.method import Method
 from reeltrain.parallel.world import World
 from reeltrain.planning.memory import MemoryPlan, optimizer_bytes
 from reeltrain.planning.tracing import WeightSizes
-from reeltrain.recipe.stages import Stage
 from reeltrain.training.auto import AutoChoices
 from reeltrain.training.data import TrainingData
 
@@ -58,30 +57,21 @@ def _rehearse(memory_plan: MemoryPlan, method: Method, sizes: WeightSizes, data:
     missing = optimizer_bytes(recipe, sizes) * (not recipe.parallel.offload_optimizer) // recipe.parallel.shard
     missing += 4 * sizes.trained_values * recipe.parallel.replicates(world.size)
     ballast = torch.empty(missing, dtype=torch.uint8, device=world.device)
-    extremes = [(stage, shape) for stage in data.stages for shape in _extremes(stage, tokens, world)]
-    for stage, shape in extremes:
-        loader = data.loader(memory_plan.micro_batch_tokens, World(world.device), stage)
-        samples = -(-stage.order.batch_size // world.data_ranks)
-        count = min(max(memory_plan.micro_batch_tokens // tokens(shape), 1), samples)
+    loaders = [data.loader(memory_plan.micro_batch_tokens, World(world.device), stage) for stage in data.stages]
+    for loader, example in ((each, one) for each in loaders for one in _extremes(each, tokens, world)):
+        samples = -(-loader.order.batch_size // world.data_ranks)
+        count = min(max(memory_plan.micro_batch_tokens // tokens(example.shape), 1), samples)
         slots = [Slot(0, 0, index, count) for index in range(count)]
-        example = _example(loader, shape)
         if recipe.lora.text_encoder:
-            captions = (caption for item in loader.dataset.items for caption in item.captions)
-            example = replace(example, captions=(max(captions, key=len),))
+            example = replace(example, captions=(data.longest_caption,))
         for micro in loader.begin([example] * count, slots)():
             batch, draw, _ = micro.placed(world)
             method.trial(batch, draw)
     del ballast
 
 
-def _extremes(stage: Stage, tokens: Callable[[Shape], int], world: World) -> list[Shape]:
-    """Returns the largest shape, and the smallest, since many small clips bring more text into a pass."""
-    shapes = [max(stage.buckets, key=tokens), min(stage.buckets, key=tokens)]
-    return shapes if stage.order.batch_size > world.data_ranks else shapes[:1]
-
-
-def _example(loader: Loader, shape: Shape) -> Example:
-    dataset = loader.dataset
-    items = sorted(dataset.items, key=lambda item: -sum(map(len, item.references)))  # each may be a frame more
-    cuts = ((item, n) for item in items for n in range(loader.variants or dataset.clip_sampler.useful_variants))
-    return dataset.example(*next(cut for cut in cuts if dataset.clip_sampler.shape(*cut) == shape))
+def _extremes(loader: Loader, tokens: Callable[[Shape], int], world: World) -> list[Example]:
+    """Returns the largest example, and the smallest, since many small clips bring more text into a pass."""
+    examples = sorted(loader.rehearsed, key=lambda each: -sum(map(len, each.references)))  # each may be a frame more
+    picks = (max, min) if loader.order.batch_size > world.data_ranks else (max,)
+    return [pick(examples, key=lambda example: tokens(example.shape)) for pick in picks if examples]

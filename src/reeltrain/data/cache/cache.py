@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -31,9 +31,11 @@ _IN_WORDS = {"latents": ("clip", "VAE"), "text": ("caption", "text encoder"), "a
 class Cache:
     def __init__(self, folder: CacheFolder, memory_limit: float = math.inf) -> None:
         self.folder = folder
-        self._memory_limit = memory_limit
+        self.memory_limit = memory_limit
         self.needed: set[str] = set()
         """The keys of everything that `fill` was asked for."""
+        self.undecodable: set[str] = set()
+        """The `EncodeRequest.key` of each input that does not decode, and for which a run takes a stand-in."""
         self._digests = Memo(folder.memos / "models")
         self._identities: dict[Encoder, str] = {}
         self._in_memory: dict[str, Tensors] = {}
@@ -54,26 +56,27 @@ class Cache:
             self._identities[encoder] = digest_of(encoder.settings(), self.digest_of_files(encoder.files()), *decoder)
         return xxhash.xxh3_128_hexdigest((self._identities[encoder] + encoding.key).encode(errors="surrogatepass"))
 
-    def fill(self, encodings: Iterable[EncodeRequest], workers: int, world: World) -> list[MediaError]:
-        """Encode what is missing, with one encoder in memory at a time. Returns the media that did not decode."""
-        device = world.device
-        stored: dict[str, set[str]] = {}
+    def has(self, encoding: EncodeRequest) -> bool:
+        return self.folder.entry(encoding.encoder.role, self.key(encoding)).exists()
+
+    def fill(self, encodings: Iterable[EncodeRequest], workers: int, world: World) -> dict[str, MediaError]:
+        """Encode what is missing, with one encoder in memory at a time. Returns the errors, by `EncodeRequest.key`."""
         missing: dict[Encoder, dict[str, EncodeRequest]] = defaultdict(dict)
+        seen = set()
         for encoding in encodings:
-            role, key = encoding.encoder.role, self.key(encoding)
-            if role not in stored:
-                stored[role] = set(self.folder.stored(role))
-            self.needed.add(key)
-            if key not in stored[role]:
+            if (key := self.key(encoding)) not in seen and not self.has(encoding):
                 missing[encoding.encoder][key] = encoding
+            seen.add(key)
+        self.needed |= seen
         if world.size > 1:
             for encoder, wanted in missing.items():
-                self._encode_all(encoder, {key: wanted[key] for key in wanted if world.owns(key)}, device, workers)
+                self._encode_all(encoder, {key: wanted[key] for key in wanted if world.owns(key)}, world, workers)
             # What is still missing after this did not decode, or belongs to a machine with a cache of its own.
             world.wait()
-        return [
-            error for encoder, wanted in missing.items() for error in self._encode_all(encoder, wanted, device, workers)
-        ]
+        errors: dict[str, MediaError] = {}
+        for encoder, wanted in missing.items():
+            errors |= self._encode_all(encoder, wanted, world, workers)
+        return errors
 
     def get(self, encoding: EncodeRequest) -> Tensors:
         """Returns the cached tensors, which callers must not change. A damaged or lost entry is encoded again."""
@@ -87,31 +90,39 @@ class Cache:
             self._in_memory[key] = tensors
         return tensors
 
-    def _encode_all(
-        self, encoder: Encoder, wanted: dict[str, EncodeRequest], device: torch.device, workers: int
-    ) -> list[MediaError]:
-        paths = {key: path for key in wanted if not (path := self.folder.entry(encoder.role, key)).exists()}
-        if not paths:
-            return []
+    def encode_each(
+        self, encoder: Encoder, wanted: Mapping[str, EncodeRequest], workers: int
+    ) -> Iterator[tuple[str, Tensors | MediaError | None]]:
+        """Yields each key with its tensors or its error, or with None if it is cached. The encoder must be loaded."""
 
-        def load(key: str) -> tuple[Any, MediaError | None]:
+        def load(key: str) -> Any:
             try:
                 # Another run may be filling the same cache.
-                return None if paths[key].exists() else wanted[key].load(), None
+                return None if self.has(wanted[key]) else wanted[key].load()
             except MediaError as error:
-                return None, error
+                return error
 
-        thing, tool = _IN_WORDS.get(encoder.role, ("input", f"{encoder.role} encoder"))
-        logger.info("Encoding %s with the %s, into %s.", count_of(len(paths), thing), tool, self.folder.root)
-        failures = []
-        with on_device(encoder, device, self._memory_limit), progress(f"Caching {encoder.role}", len(paths)) as advance:
-            for path, (value, error) in zip(paths.values(), prefetch(load, paths, workers), strict=True):
-                if error is not None:
-                    failures.append(error)
-                elif value is not None:
-                    self._store(path, encode_finite(encoder, value))
+        for key, value in zip(wanted, prefetch(load, wanted, workers), strict=True):
+            yield key, value if value is None or isinstance(value, MediaError) else encode_finite(encoder, value)
+
+    def _encode_all(
+        self, encoder: Encoder, wanted: dict[str, EncodeRequest], world: World, workers: int
+    ) -> dict[str, MediaError]:
+        if not (wanted := {key: encoding for key, encoding in wanted.items() if not self.has(encoding)}):
+            return {}
+        announce(encoder, len(wanted), str(self.folder.root))
+        errors = {}
+        with (
+            on_device(encoder, world.device, self.memory_limit),
+            progress(f"Caching {encoder.role}", len(wanted)) as advance,
+        ):
+            for key, result in self.encode_each(encoder, wanted, workers):
+                if isinstance(result, MediaError):
+                    errors[wanted[key].key] = result
+                elif result is not None:
+                    self._store(self.folder.entry(encoder.role, key), result)
                 advance()
-        return failures
+        return errors
 
     def _rebuild(self, encoding: EncodeRequest, path: Path) -> Tensors:
         encoder = encoding.encoder
@@ -133,6 +144,11 @@ class Cache:
             write_entry(path, tensors)
         except OSError as error:
             raise self.folder.unwritable(error) from error
+
+
+def announce(encoder: Encoder, count: int, place: str) -> None:
+    thing, tool = _IN_WORDS.get(encoder.role, ("input", f"{encoder.role} encoder"))
+    logger.info("Encoding %s with the %s, into %s.", count_of(count, thing), tool, place)
 
 
 def encode_finite(encoder: Encoder, value: Any) -> Tensors:
