@@ -76,6 +76,7 @@ def plan(
         "device_memory": made.stages(),
         "device_is_host": not has_own_memory(made.target.kind),
         "vae_tiling": made.tiles,
+        "cuda_graph_tokens": made.graph_tokens,
         "host_memory": made.host(),
         "ranks_on_host": made.target.ranks_on_host,
         "least_host_memory": made.host_peak / usable(1),
@@ -117,6 +118,8 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
     from reeltrain.recipe.idle import idle_ranks
 
     notes = [made.estimator.trace.note, made.encoding.note, idle_ranks(made.recipe, made.target.count)]
+    if made.graph_tokens and made.recipe.train.cuda_graphs == "auto":
+        notes.append(f"Micro-batches of up to {made.graph_tokens:,} tokens are replayed as CUDA graphs.")
     if made.tiles:
         notes.append("The VAE encodes in tiles, which leaves faint seams in the latents.")
     for role, size in made.encoders_on_device().items():

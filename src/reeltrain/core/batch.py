@@ -41,6 +41,8 @@ class Batch:
     """Tensors for the losses by name, batch first. The network never reads them."""
     audio: "Batch | None" = None
     """The audio stream, if any. Its inputs are "heard" [B], and during a pass "noisy" and "time"."""
+    has_padded_text: bool = False
+    """Whether captions may be padded beyond the longest of them, so that even a lone one needs its mask."""
 
     @property
     def scored(self) -> Tensor | None:

@@ -76,6 +76,8 @@ class Family(ABC):
     """Rows of the label table, not counting the last one, which means no label."""
     splits_tokens = False
     """Whether `predict` supports sequence parallelism (`Batch.sequence_group`)."""
+    masks_text = False
+    """Whether padding a caption further, under its mask, changes nothing. CUDA graphs then need only a few lengths."""
     distilled: bool = False
     """Whether the weights are distilled to few steps or to no guidance. `defaults` then gives their own sampling."""
     time_range = (0.0, 1.0)

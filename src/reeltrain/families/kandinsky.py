@@ -200,6 +200,7 @@ def _swap_axes(patches: Tensor, channels: int) -> Tensor:
 
 class Kandinsky5(DiffusersFamily):
     name = "kandinsky-5"
+    masks_text = True
     takes: ClassVar[Mapping[str, str]] = {"text": "Kandinsky 5", "first_frame": "Kandinsky 5"}
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["*_transformer_blocks.*.*_attention", "*_transformer_blocks.*.feed_forward"],

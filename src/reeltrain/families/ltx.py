@@ -50,6 +50,7 @@ class LtxProcessor:
 
 class LtxVideo(LightricksFamily):
     name = "ltx-video"
+    masks_text = True
     takes: ClassVar[Mapping[str, str]] = {"text": "LTX-Video"}
     network_class = "LTXVideoTransformer3DModel"
     pipeline_class = "LTXPipeline"

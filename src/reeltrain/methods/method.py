@@ -42,6 +42,9 @@ class Method(nn.Module):
     """The trained networks, which all start equal. "default" is sampled and exported. In a LoRA run they are adapters
     on one frozen base, and otherwise copies of the model."""
 
+    replayable: ClassVar[bool] = False
+    """Whether a phase runs the same operators for all micro-batches of one shape, so that it can be a CUDA graph."""
+
     audio_weight = diffusion_weight = 1.0
     """The recipe's `objective.audio_weight` and `losses.diffusion.weight`."""
 
@@ -162,6 +165,8 @@ class Method(nn.Module):
 
 class DiffusionMethod(Method):
     """The usual step: the diffusion loss, plus a term from each of the recipe's `losses`."""
+
+    replayable = True
 
     def phases(self, step: int) -> Sequence[Phase]:
         return [Phase(DEFAULT, self._terms)]

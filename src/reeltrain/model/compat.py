@@ -47,6 +47,12 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return tree_map_only(Tensor, change, tree)
 
 
+def map_callables(change: Callable[[Any], Any], tree: Any) -> Any:
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(callable, change, tree)
+
+
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Converts a module's tensors as `module.to` does, but with any function. FSDP sees the new tensors."""
     module._apply(convert)
@@ -118,6 +124,11 @@ def without_views(tree: Any) -> Any:
 def configure_allocator(settings: str) -> None:
     """Applies `PYTORCH_ALLOC_CONF` settings, even after torch has read that variable."""
     torch._C._accelerator_setAllocatorSettings(settings)
+
+
+def stop_allocating_to(pool: Any, device: torch.device) -> None:
+    """Tells the allocator that a capture is over, which `CUDAGraph.capture_end` skips if it fails."""
+    torch._C._cuda_endAllocateToPool(device.index, pool)
 
 
 def lacks_vnni(device: torch.device) -> bool:

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from reeltrain.model.replay import is_capturing
+
 _BASE = 10_000.0
 _CACHED_GRIDS = 4
 
@@ -27,6 +29,8 @@ class RotaryCache:
         self._tables: dict[tuple[tuple[int, ...], torch.device], Rotary] = {}
 
     def get(self, grid: Sequence[int], device: torch.device, make: Callable[[], Rotary]) -> Rotary:
+        if is_capturing():
+            return make()
         key = (tuple(grid), device)
         self._tables[key] = self._tables.pop(key) if key in self._tables else make()
         if len(self._tables) > _CACHED_GRIDS:

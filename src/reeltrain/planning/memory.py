@@ -114,7 +114,7 @@ class Estimator:
 
     def pass_peak(self, memory_plan: MemoryPlan) -> Parts:
         """Returns the gradients and activations at a step's peak. Swapping does not change them."""
-        parallel, clips = self.recipe.parallel, self._clips(memory_plan)
+        parallel, clips = self.recipe.parallel, self.clips(memory_plan)
         all_gradients = self.weight_sizes.trained_values * _FP32
         # With gradient accumulation or replicas, all gradients persist. Otherwise they appear block by block.
         lasting = self.samples_per_rank > clips or self.ranks > parallel.shard
@@ -142,7 +142,7 @@ class Estimator:
         everything = (sum(state.values()) + state["trained weights"]) / recipe.parallel.shard
         return {
             "swapped blocks": sum(self._swapped_bytes(memory_plan)),
-            "offloaded inputs": self._offloaded_bytes(memory_plan) * self._clips(memory_plan),
+            "offloaded inputs": self._offloaded_bytes(memory_plan) * self.clips(memory_plan),
             "weight average": state["weight average"] * recipe.ema.on_host,
             "offloaded state": everything * recipe.parallel.offload_optimizer,
         }
@@ -180,7 +180,7 @@ class Estimator:
     def _recomputed(self, memory_plan: MemoryPlan) -> list[BlockTrace]:
         return [block for block in self.trace.blocks if block.number < memory_plan.recompute_blocks]
 
-    def _clips(self, memory_plan: MemoryPlan) -> float:
+    def clips(self, memory_plan: MemoryPlan) -> float:
         return min(max(memory_plan.micro_batch_tokens / self.trace.flops.tokens, 1), self.samples_per_rank)
 
     def _swapped_bytes(self, memory_plan: MemoryPlan) -> list[float]:

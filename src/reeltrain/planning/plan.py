@@ -36,6 +36,7 @@ from reeltrain.planning.encoders import (
     vae_memory,
 )
 from reeltrain.planning.gpus import Target
+from reeltrain.planning.graphs import GraphPlanner, asked_tokens, leaves_the_device
 from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
 from reeltrain.planning.tracing import WeightSizes, meta_method, stand_in_example, trace
 from reeltrain.recipe.parsing import parse_override
@@ -135,7 +136,25 @@ class Plan:
         is_cpu = self.target.kind == "cpu"
         return {e.role: size if is_cpu else bytes_on_device(e, size, self.memory) for e, size in sizes.items()}
 
+    @property
+    def graph_tokens(self) -> int:
+        """The most tokens of a micro-batch that is replayed as a CUDA graph. `auto` takes only VRAM that is left."""
+        if (asked := asked_tokens(self.recipe, self.family)) is not None:
+            return asked
+        if self.target.kind != "cuda" or leaves_the_device(self.memory_plan):
+            return 0
+        needed = max(sum(parts.values()) for stage, parts in self._plain_stages().items() if stage != "caching")
+        clips = map(training_geometry(self.recipe, self.family).tokens, self.data.buckets)
+        samples = (self.steps or 0) * self.estimator.samples_per_rank
+        planner = GraphPlanner(self.estimator, self.memory_plan)
+        return planner.tokens(clips, samples, self.speed, usable(self.memory) - needed)
+
     def stages(self) -> dict[str, Parts]:
+        size = GraphPlanner(self.estimator, self.memory_plan).bytes(self.graph_tokens)
+        graphs = {"CUDA graphs": size} if size else {}
+        return {stage: parts if stage == "caching" else parts | graphs for stage, parts in self._plain_stages().items()}
+
+    def _plain_stages(self) -> dict[str, Parts]:
         vae: Parts = {"VAE": self.encoder_sizes["latents"].loaded, "VAE at work": self.encoding.size}
         others = ({f"{role} encoder": size} for role, size in self.encoders_on_device().items())
         stages = {"caching": _largest(vae, *others), "training": self.estimator.training(self.memory_plan)}

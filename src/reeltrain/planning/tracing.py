@@ -129,6 +129,8 @@ class BlockTrace:
     self_attention_flops: float = 0.0
     """Included in `attention_flops`. All three count the forward pass only."""
     head_size: int = 0
+    operators: int = 0
+    """The forward pass's operators that launch a kernel."""
 
 
 @dataclass
@@ -318,6 +320,8 @@ class Recorder:
 
     def note_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         made = self._note_result(result)
+        if self._block and made:
+            self._block.operators += 1
         if operator in attention_kernels() and self._block:
             flops = 4 * arguments[0].numel() * arguments[1].shape[2]
             self._block.attention_flops += flops

@@ -129,6 +129,9 @@ class TrainConfig(Section):
     """Mixed precision: the format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
     compile: MayChange[Switch] = "auto"
     """Compile the blocks. `auto` does when the run is long enough to repay it."""
+    cuda_graphs: MayChange[Switch] = "auto"
+    """Replay each micro-batch as one CUDA graph. `auto` does for stills and short clips, whose step would wait for the
+    host, if there is VRAM to spare."""
     matmul: Literal["auto", "int8", "fp8"] = "auto"
     """The format of matrix products in the blocks' frozen linear layers. `auto` follows `precision`. The others are
     faster on a GPU, store those weights in 8 bits too, and change the gradients slightly."""

@@ -23,6 +23,7 @@ from reeltrain.parallel.world import World
 from reeltrain.planning.choice import choose_if_roomy, fallbacks, require_possible, usable
 from reeltrain.planning.encoders import LEAST_BETWEEN_STEPS, needs_tiling, room_between_steps
 from reeltrain.planning.gpus import Target, own_host_memory, peak_flops
+from reeltrain.planning.graphs import asked_tokens
 from reeltrain.planning.memory import MemoryPlan
 from reeltrain.planning.plan import Data, Plan, plan_step
 from reeltrain.planning.remedies import on_same_devices
@@ -50,6 +51,8 @@ class AutoChoices:
     traced: bool
     """Whether VRAM is tight enough for a trace, and a trial before step 1."""
     fallbacks: tuple[MemoryPlan, ...] = ()
+    graph_tokens: int = 0
+    """Micro-batches of up to this many tokens are replayed as CUDA graphs."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -90,6 +93,7 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
     kept = MemoryPlan(**stored["strategy"]) if stored.get("for") == _memory_plan_key(data, dtype) else None
     flops, leaner, head_size = sizes.rough_flops(), [], 0
     roomy = choose_if_roomy(recipe, sizes, data.geometry.tokens(data.largest), memory, device.type)
+    graph_tokens = asked_tokens(recipe, family) or 0
     if roomy:
         memory_plan = kept or roomy
     else:
@@ -101,6 +105,7 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
         _require_host_memory(plan, data, world)
         _warn_if_tight(plan)
         memory_plan, flops = plan.memory_plan, plan.estimator.trace.flops
+        graph_tokens = 0 if torch.version.hip and not graph_tokens else plan.graph_tokens
         head_size = plan.estimator.trace.blocks[0].head_size
         leaner = fallbacks(plan.estimator, memory_plan, plan.room, device.type)
 
@@ -113,7 +118,8 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
     if recipe.train.attention == "auto" and world.is_main and (not earlier or kernel != "auto"):
         kernel = _fastest_kernel(kernel, device, dtype, flops.tokens, head_size)
     kernel = _agreed(recipe.train.attention, kernel, world)
-    return AutoChoices(precision, compiles, kernel, memory_plan, sizes, flops, not roomy, tuple(leaner))
+    choices = AutoChoices(precision, compiles, kernel, memory_plan, sizes, flops, not roomy, tuple(leaner))
+    return replace(choices, graph_tokens=world.from_main(graph_tokens))
 
 
 def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int) -> str:

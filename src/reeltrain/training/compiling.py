@@ -7,10 +7,11 @@ thresholds, such as that of 32-bit indices, so each kind is run at its smallest 
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from reeltrain.core.batch import Batch
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
 from reeltrain.core.progress import progress
@@ -30,8 +31,11 @@ class WarmUp(NamedTuple):
     """Takes the last copy's place. It has another number of references, so that the micro-batch may be padded."""
 
 
-def compile_ahead(step: Method, data: TrainingData, loader: Loader) -> None:
-    """Runs the warm-up passes, the same on every rank as FSDP requires, and logs how many blocks were compiled."""
+def compile_ahead(step: Method, data: TrainingData, loader: Loader, padded: Callable[[Batch], Batch]) -> None:
+    """Runs the warm-up passes, the same on every rank as FSDP requires, and logs how many blocks were compiled.
+
+    `padded` does to a batch what the steps will.
+    """
     world, warm_ups = loader.world, _warm_ups(data, loader)
     local = replace(loader, world=World(world.device), builder=replace(loader.builder, drops=False))
     blocks: Sequence[Any] = step.denoiser.blocks
@@ -43,7 +47,7 @@ def compile_ahead(step: Method, data: TrainingData, loader: Loader) -> None:
         for warm_up in warm_ups:
             for micro in _micro_batches(warm_up, data, local):
                 batch, draw, _ = micro.placed(world)
-                step.trial(batch, draw)
+                step.trial(padded(batch), draw)
                 step.zero_grad()
             advance()
     compiler.is_warmed_up = True

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.data.loader import GlobalBatch
+from reeltrain.data.loader import GlobalBatch, MicroBatch
 from reeltrain.methods.method import Phase
 from reeltrain.methods.optim.optimization import NormsByLayer, Optimization
 from reeltrain.model.names import DEFAULT
@@ -35,16 +35,43 @@ class StepResult(NamedTuple):
         return sum(self.losses) / len(self.losses)
 
 
+class Losses(NamedTuple):
+    names: list[str]
+    values: Tensor
+    """[B, terms], without a gradient."""
+
+
+class Passes:
+    """Runs micro-batches forward and backward. `model` is the method, or its DDP wrapper for one network."""
+
+    def __init__(self, model: nn.Module, world: World) -> None:
+        self.model, self.world = model, world
+
+    def accumulate(self, phase: Phase, micro_batches: Sequence[MicroBatch], factor: float) -> list[Losses]:
+        """Leaves the ranks' mean gradient of `factor` times the summed losses in the weights."""
+        losses = []
+        for number, micro in enumerate(micro_batches, start=1):
+            with gradient_sync(self.model, last=number == len(micro_batches)):
+                losses.append(self.backpropagate(phase, micro.placed(self.world), 0.0 if micro.is_filler else factor))
+        return losses
+
+    def backpropagate(self, phase: Phase, micro: MicroBatch, factor: float | Tensor) -> Losses:
+        terms = self.model(micro.batch, micro.draw, phase)
+        values = torch.stack(list(terms.values()), dim=1)
+        (values.sum() * factor).backward()
+        return Losses(list(terms), values.detach())
+
+
 def train_step(
     phases: Sequence[Phase],
     batch: GlobalBatch,
-    modules: Mapping[str, nn.Module],
+    passes: Mapping[str, Passes],
     optimizers: Mapping[str, Optimization],
     world: World,
     vote: Callable[[], list[bool]],
     with_layer_norms: bool = False,
 ) -> StepResult:
-    """Make each phase's update, or skip it if it is not finite. `modules` has the DDP wrapper for each network."""
+    """Make each phase's update, or skip it if it is not finite. `passes` and `optimizers` are by network."""
     if not phases:
         raise ReeltrainError(f"method.class gives step {batch.step} no phase. Return at least one from `phases`.")
     terms: dict[str, list[float]] = {}
@@ -52,7 +79,7 @@ def train_step(
     norms, layer_norms, skipped = {}, None, False
     for phase in phases:
         optimization = optimizers[phase.network]
-        names, losses = _accumulate(modules[phase.network], phase, batch, optimization.loss_scale.factor, world)
+        names, losses = _accumulate(passes[phase.network], phase, batch, optimization.loss_scale.factor, world)
         norm, count = optimization.gradient_norm().to(losses.device), losses.numel()
         # Everything that the host and the other ranks must know travels together: one sync for each update.
         votes = torch.tensor(vote(), dtype=torch.float32).to(losses.device, non_blocking=True)
@@ -73,18 +100,15 @@ def train_step(
 
 
 def _accumulate(
-    model: nn.Module, phase: Phase, batch: GlobalBatch, loss_scale: float, world: World
+    passes: Passes, phase: Phase, batch: GlobalBatch, loss_scale: float, world: World
 ) -> tuple[list[str], Tensor]:
     """Backpropagate the mean loss of the whole batch. Returns the terms' names, and their values [slots, terms]."""
     weight = loss_scale * world.data_ranks / len(batch.items)  # ranks average their gradients
     by_slot: dict[int, Tensor] = {}
-    for number, micro in enumerate(batch.micro_batches, start=1):
-        with gradient_sync(model, last=number == len(batch.micro_batches)):
-            samples, draw, is_filler = micro.placed(world)
-            terms = model(samples, draw, phase)
-            losses = torch.stack(list(terms.values()), dim=1)  # [B, terms]
-            (losses.sum() * (0.0 if is_filler else weight)).backward()
-        if not is_filler:
-            by_slot |= zip(samples.ids, losses.detach(), strict=True)
-    nothing = torch.zeros(len(terms), device=world.device)
-    return list(terms), torch.stack([by_slot.get(slot, nothing) for slot in range(len(batch.items))]) / world.sequence
+    losses = passes.accumulate(phase, batch.micro_batches, weight)
+    for micro, (_, values) in zip(batch.micro_batches, losses, strict=True):
+        if not micro.is_filler:
+            by_slot |= zip(micro.batch.ids, values, strict=True)
+    names = losses[-1].names
+    nothing = torch.zeros(len(names), device=world.device)
+    return names, torch.stack([by_slot.get(slot, nothing) for slot in range(len(batch.items))]) / world.sequence

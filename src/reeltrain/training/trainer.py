@@ -20,7 +20,6 @@ from reeltrain.model.names import DEFAULT
 from reeltrain.model.quantised import require_quantiser
 from reeltrain.parallel.launch import Watchdog, join
 from reeltrain.parallel.world import World
-from reeltrain.parallel.wrapping import replicate
 from reeltrain.recipe.idle import refuse_idle_for_training
 from reeltrain.recipe.overwriting import recipe_inputs, require_own_folder
 from reeltrain.recipe.schema import Recipe
@@ -33,6 +32,7 @@ from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training.checkpointing import Saver
 from reeltrain.training.compiling import compile_ahead
+from reeltrain.training.graphs import ShortBatches, passes_of
 from reeltrain.training.monitor import Monitor, profiling, speed_figures, write_first_batch
 from reeltrain.training.setup import Run, set_up
 from reeltrain.training.step import StepResult, train_step
@@ -104,6 +104,7 @@ class Trainer:
             run.folder, run.data, run.method, run.optimizers, run.world, run.record, run.first_step, monitor
         )
         self.validator = Validator(run, monitor, self.saver, stop, turn)
+        self.short = ShortBatches.of(run.data.family, run.choices, run.world.device)
         self.step = run.first_step
         self._skips_in_a_row = 0
 
@@ -134,11 +135,12 @@ class Trainer:
         self._stop_if_asked()
         if run.choices.compile and is_first:
             for stage in reversed(self._stages_left()):  # graphs are tuned for the sizes that they first see
-                compile_ahead(run.method, self.data, run.loader(stage))
+                compile_ahead(run.method, self.data, run.loader(stage), self.short.padded)
 
     def _loop(self) -> None:
         run, recipe, world, last = self.run, self.recipe, self.world, self.data.last_step
-        modules = {name: replicate(run.method, each.weights.values(), world) for name, each in run.optimizers.items()}
+        trained = {name: list(each.weights.values()) for name, each in run.optimizers.items()}
+        passes = {name: passes_of(run.method, weights, world, self.short) for name, weights in trained.items()}
         watchdog = Watchdog(
             recipe.parallel.timeout_minutes, run.folder.log_file(world.rank) if world.size > 1 else None
         )
@@ -155,7 +157,7 @@ class Trainer:
                     waited = time.perf_counter() - started
                     with_norms = bool(norms_every and batch.step % norms_every == 0)
                     phases = run.method.phases(batch.step)
-                    result = train_step(phases, batch, modules, run.optimizers, world, self._vote, with_norms)
+                    result = train_step(phases, batch, passes, run.optimizers, world, self._vote, with_norms)
                     seconds = time.perf_counter() - started
                 self.step = batch.step
                 self._log(batch, result, seconds, waited)

@@ -171,6 +171,7 @@ class OlderEasyAnimate(Family):
 
 class EasyAnimatePixArt(OlderEasyAnimate, PixArtFamily):
     name = "easyanimate-v1-v3"
+    masks_text = True
     takes: ClassVar[Mapping[str, str]] = {"clip_image": "EasyAnimate V3"}
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["attn1", "attn2", "ff", "attn_temporal"],

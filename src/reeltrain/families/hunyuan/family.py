@@ -212,7 +212,7 @@ class HunyuanVideo15(DiffusersFamily):
     vae_class = Hunyuan15Vae
     latest_conventions = 2  # a file's name outranks the pipeline
     reads = ("conditioning.text.still_template",)
-    splits_tokens = True
+    splits_tokens = masks_text = True
     placement = staticmethod(_placement)
     original_names = _ORIGINAL_NAMES
     linear_sigmas = True

@@ -83,7 +83,7 @@ class HunyuanNetwork(OverStockLayers):
         text, visible = self._conditions(batch, timestep)
         text_split = TokenSplit(batch.sequence_group, text.shape[1])
         # A sample that is alone has no padding, except that a caption of one token may have been made two.
-        is_padded = len(noisy) > 1 or batch.inputs["text"].shape[1] == 2
+        is_padded = len(noisy) > 1 or batch.has_padded_text or batch.inputs["text"].shape[1] == 2
         bias = key_bias(functional.pad(visible, (patches.shape[1], 0), value=True)) if is_padded else None
 
         def tables() -> Rotary:

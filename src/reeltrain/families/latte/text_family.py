@@ -102,6 +102,7 @@ def lower_case(text: str) -> str:
 
 class LatteText(PixArtFamily):
     name = "latte-text"
+    masks_text = True
     takes: ClassVar[Mapping[str, str]] = {"text": "Latte-1", "stills": "Latte-1"}
     presets: Mapping[str, Sequence[str]] = {
         "projections": ["attn1", "attn2", "ff"],

@@ -30,6 +30,7 @@ _SAMPLING = {
 
 class OpenSora(PixArtFamily):
     name = "open-sora-plan"
+    masks_text = True
     size_configs: ClassVar[Mapping[str, Mapping[str, Any]]] = SIZES
     sizes = tuple(SIZES)
     takes: ClassVar[Mapping[str, str]] = {"text": "Open-Sora-Plan", "stills": "Open-Sora-Plan"}

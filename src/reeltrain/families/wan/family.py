@@ -100,7 +100,7 @@ class Wan(QuickStartFamily):
     variant: ClassVar[str | None] = None
     network_class: ClassVar[str] = CLASS_NAME
     pipeline_class: str | None = "WanPipeline"
-    splits_tokens = True
+    splits_tokens = masks_text = True
     modulation_layer = "condition_embedder.time_proj"
     patch_layer = "patch_embedding"
     time_layer = "condition_embedder.time_embedder.linear_1"
