@@ -2,12 +2,16 @@
 
 import json
 
+import av
+import numpy as np
 import pytest
 import torch
 
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.slicing import Stash, stashing
+from reeltrain.training.contract import write_waves
+from tests.families.ltx2.models import TEXT_LENGTH, save_ltx2
 from tests.planning.test_plan import plan_of
 from tests.support.clips import write_clip
 from tests.support.memory import tensor_memory
@@ -67,6 +71,42 @@ def test_what_differs_by_token_is_cut_with_the_tokens(model, keys, tmp_path):
     data, keys = write_unequal(tmp_path / "data", keys, size=(32, 64)), [*named, *COMMON, *keys]
     runs = [train("", data, tmp_path / name, *keys, *more) for name, more in (("sliced", SLICED), ("whole", []))]
     assert_same_gradients(*runs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "keys"),
+    [
+        ("hunyuan-video-1.5", ["lora.rank=0"]),
+        ("minimax-h3", ["lora.rank=0"]),
+        ("ltx-2.3", ["lora.rank=0", "validation.prompts=[a cat]", "validation.steps=1", "sampling.stg_blocks=[1]"]),
+        ("ltx-2.0", ["train.swap_blocks=2"]),
+    ],
+    ids=["hunyuan", "h3", "ltx-2.3", "ltx-2.0"],
+)
+def test_blocks_of_several_streams_run_in_slices(model, keys, tmp_path):
+    named = MODELS[model](tmp_path) if model in MODELS else ltx_2_0(tmp_path)
+    for number, frames in enumerate([9, 9, 5]):
+        write_waves(clip := tmp_path / f"data/{number}.mp4", (frames, 32, 32), number, tones=number != 1)
+        clip.with_suffix(".txt").write_text("a cat" + " moving" * number)
+    keys = [*named, *UNEQUAL, "train.steps=1", *keys]
+    runs = [
+        train("", tmp_path / "data", tmp_path / name, *keys, *more)
+        for name, more in (("sliced", [*SLICED, "train.slice_tokens=5"]), ("whole", []))
+    ]
+    assert_same_gradients(*runs)
+    if "validation.steps=1" in keys:  # its guidance skips a self-attention, and keeps the streams apart
+        videos = [frames_of(next(run.glob("samples/step-00000001-*"))) for run in runs]
+        assert np.abs(videos[0] - videos[1]).mean() < 0.5
+
+
+def ltx_2_0(folder):
+    return [f"model.name={save_ltx2(folder / 'ltx')}", f"model.text_length={TEXT_LENGTH}", "data.fps=16"]
+
+
+def frames_of(path):
+    with av.open(path) as video:
+        return np.stack([frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]).astype(int)
 
 
 def test_attention_is_computed_once_for_each_group_of_heads(heads, tmp_path):

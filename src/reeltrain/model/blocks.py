@@ -133,7 +133,8 @@ class BlockRunner(nn.Module):
         if self.slice_tokens:
             offloader = self._offloader if recompute in OFFLOADING else None
             keeps, prefetch = recompute in KEEPING_ATTENTION, self._offloader.begin_block()
-            output = Slicing(self.slice_tokens, self._stage, keeps, offloader, prefetch).run(self._block, *arguments)
+            slicing = Slicing(self.slice_tokens, self._stage, keeps, offloader, prefetch)
+            output = self._block.in_slices(slicing, streams, *arguments[1:], **named)
         else:
             with _kept_on_host(streams) if recompute == "offload" else nullcontext():
                 output = self._call(recompute, self._block, first, streams, arguments[1:], named)

@@ -116,7 +116,7 @@ class JointBlock(OverStockLayers):
         unused = (layer.add_q_proj, layer.norm_added_q, layer.to_add_out, getattr(self, self.text_ff_name))
         return [weight for module in unused for weight in module.parameters()]
 
-    def attend(
+    def attend_jointly(
         self, video: Tensor, text: Tensor, context: JointContext, qk_norm: Callable[[Any, Tensor], Tensor]
     ) -> tuple[Tensor, Tensor | None]:
         """Returns the attention's output for each stream, with None for the text in the last block."""

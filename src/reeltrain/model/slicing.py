@@ -27,7 +27,10 @@ Stage = Callable[[Callable[..., Any], Any, Any], Any]
 
 
 class SlicedBlock(nn.Module):
-    """A block in which only one self-attention mixes tokens. `context` holds its other inputs."""
+    """A block in which only one self-attention mixes tokens. `context` holds its other inputs.
+
+    A subclass with a `forward` of its own runs in slices only if it also has its own `in_slices`.
+    """
 
     mixes_elsewhere = False
     """Whether another layer mixes tokens after all, so that the block must run whole."""
@@ -38,6 +41,12 @@ class SlicedBlock(nn.Module):
             return tuple(self.forward(*pair) for pair in zip(x, context, strict=True))
         return self.after_attention((x, self.attend(*self.before_attention(x, context), context)), context)
 
+    def in_slices(self, slicing: "Slicing", x: Any, context: Any) -> Any:
+        """Takes the arguments of `forward`, and returns its result."""
+        if isinstance(x, tuple):
+            return tuple(slicing.run(self, *pair) for pair in zip(x, context, strict=True))
+        return slicing.run(self, x, context)
+
     @abstractmethod
     def before_attention(self, x: Tensor, context: Any) -> tuple[Tensor, Tensor, Tensor]:
         """Returns the query, key and value, each [B, N, heads, head size], with positions applied."""
@@ -47,8 +56,11 @@ class SlicedBlock(nn.Module):
         """Returns self-attention over any subset of the heads: [B, N, heads x head size]."""
 
     @abstractmethod
-    def after_attention(self, tokens: tuple[Tensor, ...], context: Any) -> Tensor:
-        """Returns the block's output. `tokens` are its input, then attention's output for each group of heads."""
+    def after_attention(self, tokens: tuple[Tensor, ...], context: Any) -> Any:
+        """Returns the block's output. `tokens` are its input, then attention's output for each group of heads.
+
+        Slices' outputs are joined along axis 1, part by part if they are tuples.
+        """
 
     @abstractmethod
     def cut(self, context: Any, tokens: int, count: int) -> list[tuple[int, Any]]:
@@ -56,7 +68,8 @@ class SlicedBlock(nn.Module):
 
 
 def can_slice(block: nn.Module) -> bool:
-    return isinstance(block, SlicedBlock) and type(block).forward is SlicedBlock.forward and not block.mixes_elsewhere
+    owner = next(kind for kind in type(block).__mro__ if "forward" in vars(kind))
+    return isinstance(block, SlicedBlock) and "in_slices" in vars(owner) and not block.mixes_elsewhere
 
 
 def even_spans(total: int, count: int) -> list[slice]:
@@ -146,13 +159,11 @@ class Slicing:
     offloader: Offloader | None = None
     after_attention_gradients: Callable[[], None] = lambda: None
 
-    def run(self, block: SlicedBlock, x: Any, context: Any) -> Any:
-        if isinstance(x, tuple):
-            return tuple(self.run(block, *pair) for pair in zip(x, context, strict=True))
+    def run(self, block: SlicedBlock, x: Tensor, context: Any) -> Any:
         return _run(self, block, x, context)
 
 
-def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tensor:
+def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Any:
     stage, offloader = slicing.stage, slicing.offloader
     x, dtype = x.contiguous(), compute_dtype(x)
     lengths, contexts = zip(*block.cut(context, x.shape[1], -(-len(x) * x.shape[1] // slicing.tokens)), strict=True)
@@ -197,12 +208,18 @@ def _run(slicing: Slicing, block: SlicedBlock, x: Tensor, context: Any) -> Tenso
         else:
             outputs = [Stash(offloader.offload(group)) for group in mixed] if offloader else []
         slices = zip(rows, *(group.split(lengths, dim=1) for group in mixed), strict=True)
-        output = torch.cat([stage(block.after_attention, *pair) for pair in zip(slices, contexts, strict=True)], dim=1)
+        output = _joined([stage(block.after_attention, *pair) for pair in zip(slices, contexts, strict=True)])
         for tensor, stash in zip([x, *mixed], [saved_input, *outputs], strict=False):
             replace(tensor, stash)
     if offloader:
         offloader.end_block()
     return output
+
+
+def _joined(slices: list[Any]) -> Any:
+    if isinstance(slices[0], tuple):
+        return tuple(torch.cat(parts, dim=1) for parts in zip(*slices, strict=True))
+    return torch.cat(slices, dim=1)
 
 
 def _by_group(parts: Sequence[Tensor]) -> list[Tensor]:

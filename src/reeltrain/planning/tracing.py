@@ -229,11 +229,11 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
             block.register_forward_hook(partial(recorder.end_block, number == len(blocks) - 1))
         last_call: list[Any] = []
 
-        def note_call(block: nn.Module, arguments: tuple[Any, ...]) -> None:
+        def note_call(block: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
             if can_slice(block) and torch.is_grad_enabled():
-                last_call[:] = map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), arguments)
+                last_call[:] = map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), (arguments, named))
 
-        blocks[-1].register_forward_pre_hook(note_call)
+        blocks[-1].register_forward_pre_hook(note_call, with_kwargs=True)
         with watching_operators(recorder.note_operator):
             step.trial(batch.map(_fake), draw.map(_fake), recorder.end_forward)
     attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.no_grad.attention_flops
@@ -248,17 +248,19 @@ def _traced_in_slices(
     recorder = Recorder()
     slicing = Slicing(tokens, eager_stage, after_attention_gradients=recorder.begin_phase)
     with faking:
-        x, context = map_tensors(_fake, arguments)
+        placed, named = map_tensors(_fake, arguments)
+        x, *context = placed or [named.pop(next(iter(named)))]
         inputs = [tensor.requires_grad_() for tensor in tensors_in(x)]
-        for tensor in [*block.parameters(), *tensors_in([x, context])]:
+        for tensor in [*block.parameters(), *tensors_in([x, context, named])]:
             recorder.ignore(tensor)
+        run = partial(block.in_slices, slicing, x, *context, **named)
         with watching_operators(recorder.note_operator):
             with autocast(inputs[0].device, dtype):
                 with torch.no_grad():
-                    slicing.run(block, x, context)
+                    run()
                 forward = recorder.phases[0].peak
                 # As in a network, nothing holds the output or its gradient for longer than the backward pass does.
-                loss = torch.stack([(output * 2).sum() for output in tensors_in(slicing.run(block, x, context))]).sum()
+                loss = torch.stack([(output * 2).sum() for output in tensors_in(run())]).sum()
             given = recorder.held + sum(tensor.nbytes for tensor in inputs)
             recorder.begin_phase()
             torch.autograd.grad(loss, [*inputs, *(weight for weight in block.parameters() if weight.requires_grad)])

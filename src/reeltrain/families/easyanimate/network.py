@@ -54,7 +54,7 @@ class EasyAnimateBlock(JointBlock):
         # Each is the video's shift, scale and gate, then the text's: [B, 1, D] in fp32.
         first, second = (layer.linear(context.time).float()[:, None].chunk(6, 2) for layer in (self.norm1, self.norm2))
         normed = modulated(norm, video, *first[:2]), modulated(norm, text, *first[3:5])
-        video_update, text_update = self.attend(*normed, context, fp32_norm)
+        video_update, text_update = self.attend_jointly(*normed, context, fp32_norm)
         video = self._feed_forward(self.ff, add_gated(video, video_update, first[2]), *second[:3])
         if text_update is not None:
             layer = self.txt_ff if self.is_dual else self.ff

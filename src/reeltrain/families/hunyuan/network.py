@@ -4,7 +4,7 @@ diffusers' own builds a dense attention mask in every block, which rules out Fla
 values of the whole batch whether there is an image.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,11 +23,20 @@ from reeltrain.model.layers import (
     unpatchify,
 )
 from reeltrain.model.precision import autocast, rms_norm
-from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables
+from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
+from reeltrain.model.slicing import SlicedBlock, Slicing, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
 
 
-class HunyuanBlock(JointBlock):
+class _Slice(NamedTuple):
+    """The context of a slice. The text follows the video as the last slice, which has no positions."""
+
+    time: Tensor
+    rotary: Rotary | None
+    bias: Tensor | None = None
+
+
+class HunyuanBlock(JointBlock, SlicedBlock):
     """The text stream also carries the glyphs and the image."""
 
     attention_name, text_ff_name = "attn", "ff_context"
@@ -40,13 +49,51 @@ class HunyuanBlock(JointBlock):
 
     def forward(self, streams: tuple[Tensor, Tensor], context: JointContext) -> tuple[Tensor, Tensor]:
         (video, text), norms = streams, (self.norm1, self.norm1_context)
-        for_video, for_text = (norm.linear(context.time).float()[:, None].chunk(6, 2) for norm in norms)
+        for_video, for_text = (_modulation(norm, context.time) for norm in norms)
         normed = modulated(norms[0].norm, video, *for_video[:2]), modulated(norms[1].norm, text, *for_text[:2])
-        video_update, text_update = self.attend(*normed, context, rms_norm)
+        video_update, text_update = self.attend_jointly(*normed, context, rms_norm)
         video = _after_attention(video, video_update, self.norm2, self.ff, for_video)
         if text_update is not None:
             text = _after_attention(text, text_update, self.norm2_context, self.ff_context, for_text)
         return depending_on(video, self.unused_weights()), text
+
+    def in_slices(self, slicing: Slicing, streams: tuple[Tensor, Tensor], context: JointContext) -> Any:
+        joined = slicing.run(self, torch.cat(streams, dim=1), _Slice(context.time, context.rotary, context.bias))
+        video, text = joined.split([stream.shape[1] for stream in streams], dim=1)
+        return depending_on(video, self.unused_weights()), text
+
+    def cut(self, context: _Slice, tokens: int, count: int) -> list[tuple[int, _Slice]]:
+        assert context.rotary, "the whole sequence has positions"
+        video = context.rotary.cos.shape[1]
+        slices = [(span.stop - span.start, context.rotary.of(span)) for span in even_spans(video, count)]
+        return [(length, _Slice(context.time, rotary)) for length, rotary in [*slices, (tokens - video, None)]]
+
+    def before_attention(self, x: Tensor, context: _Slice) -> tuple[Tensor, Tensor, Tensor]:
+        layer, norm = self.attn, self.norm1_context if context.rotary is None else self.norm1
+        x, heads = modulated(norm.norm, x, *_modulation(norm, context.time)[:2]), (layer.heads, -1)
+        if context.rotary is None:
+            key = rms_norm(layer.norm_added_k, layer.add_k_proj(x).unflatten(2, heads))
+            query = key if self.is_last else rms_norm(layer.norm_added_q, layer.add_q_proj(x).unflatten(2, heads))
+            return query, key, layer.add_v_proj(x).unflatten(2, heads)
+        query = rotate(rms_norm(layer.norm_q, layer.to_q(x).unflatten(2, heads)), context.rotary)
+        key = rotate(rms_norm(layer.norm_k, layer.to_k(x).unflatten(2, heads)), context.rotary)
+        return query, key, layer.to_v(x).unflatten(2, heads)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, context: _Slice) -> Tensor:
+        return attention(query, key, value, bias=context.bias)
+
+    def after_attention(self, tokens: tuple[Tensor, ...], context: _Slice) -> Tensor:
+        x, mixed, time = tokens[0], joined_heads(tokens[1:]), context.time
+        if context.rotary is not None:
+            return _after_attention(x, self.attn.to_out[0](mixed), self.norm2, self.ff, _modulation(self.norm1, time))
+        if self.is_last:
+            return x.clone()
+        layers = self.norm2_context, self.ff_context
+        return _after_attention(x, self.attn.to_add_out(mixed), *layers, _modulation(self.norm1_context, time))
+
+
+def _modulation(norm: Any, time: Tensor) -> tuple[Tensor, ...]:
+    return norm.linear(time).float()[:, None].chunk(6, 2)
 
 
 def _after_attention(x: Tensor, attended: Tensor, norm: nn.LayerNorm, ff: nn.Module, modulation: Any) -> Tensor:

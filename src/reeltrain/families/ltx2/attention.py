@@ -26,22 +26,33 @@ class Ltx2Processor:
         all_perturbed: Any = False,
     ) -> Tensor:
         """A layer that is perturbed for guidance skips attention, and passes its values through."""
-        source, heads = (
-            hidden_states if encoder_hidden_states is None else encoder_hidden_states,
-            (attn.heads, attn.head_dim),
-        )
-        mixed = value = attn.to_v(source).unflatten(2, heads)
-        if perturbation_mask is None:
-            query = rms_norm(attn.norm_q, attn.to_q(hidden_states)).unflatten(2, heads)
-            key = rms_norm(attn.norm_k, attn.to_k(source)).unflatten(2, heads)
-            if query_rotary_emb is not None:
-                query = _rotated(query, query_rotary_emb, attn)
-                key = _rotated(key, key_rotary_emb or query_rotary_emb, attn)
-            bias = None if attention_mask is None else attention_mask[:, None]
-            mixed = attention(query, key, value, bias=bias).unflatten(2, heads)
-        if attn.to_gate_logits is not None:
-            mixed = mixed * (2 * attn.to_gate_logits(hidden_states).sigmoid())[..., None]
-        return attn.to_out[0](mixed.flatten(2))
+        source = hidden_states if encoder_hidden_states is None else encoder_hidden_states
+        if perturbation_mask is not None:
+            return gated_output(attn, hidden_states, attn.to_v(source))
+        parts = projected(attn, hidden_states, source, query_rotary_emb, key_rotary_emb or query_rotary_emb)
+        bias = None if attention_mask is None else attention_mask[:, None]
+        return gated_output(attn, hidden_states, attention(*parts, bias=bias))
+
+
+def projected(
+    attn: Any, x: Tensor, source: Tensor, of_queries: Rotary | None, of_keys: Rotary | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the query from `x`, and the key and value from `source`, each [B, N, heads, head size]."""
+    heads = (attn.heads, attn.head_dim)
+    value = attn.to_v(source).unflatten(2, heads)
+    query = rms_norm(attn.norm_q, attn.to_q(x)).unflatten(2, heads)
+    key = rms_norm(attn.norm_k, attn.to_k(source)).unflatten(2, heads)
+    if of_queries is not None and of_keys is not None:
+        query, key = _rotated(query, of_queries, attn), _rotated(key, of_keys, attn)
+    return query, key, value
+
+
+def gated_output(attn: Any, x: Tensor, mixed: Tensor) -> Tensor:
+    """Applies the output layer to `mixed`. Later versions first gate each head by `x`, which made the query."""
+    if attn.to_gate_logits is not None:
+        gates = 2 * attn.to_gate_logits(x).sigmoid()
+        mixed = (mixed.unflatten(2, (attn.heads, attn.head_dim)) * gates[..., None]).flatten(2)
+    return attn.to_out[0](mixed)
 
 
 def _rotated(x: Tensor, tables: Rotary, attn: Any) -> Tensor:

@@ -21,6 +21,7 @@ from reeltrain.families.lightricks import SCHEDULE, LightricksFamily
 from reeltrain.families.loras import frozen_loras
 from reeltrain.families.ltx2 import files
 from reeltrain.families.ltx2.attention import Ltx2Processor
+from reeltrain.families.ltx2.block import Ltx2Block
 from reeltrain.families.ltx2.conditions import CompressedStart, InContext, Perturbations
 from reeltrain.families.ltx2.encoders import ConnectedGemma, MelVae, ltx2_convention
 from reeltrain.families.ltx2.loras import connector_layers, control_header, control_scale
@@ -220,6 +221,7 @@ class Ltx2(LightricksFamily):
     def build(self) -> nn.Module:
         network: Any = super().build()
         network.set_attn_processor(Ltx2Processor())
+        network.transformer_blocks = nn.ModuleList(map(Ltx2Block, network.transformer_blocks))
         if self.network_config.get(_KEYFRAMES) and not self._marks_first_frame:
             network.get_parameter("keyframes_abs_pos_embedding").requires_grad_(False)
         return network

@@ -22,7 +22,7 @@ from reeltrain.core.files import write_json
 from reeltrain.families.minimax.captions import KEYFRAME_TIME, CaptionAndFrames, CaptionAndReferences
 from reeltrain.families.minimax.encoders import AUDIO_TAG, VIDEO_TAG, ChunkedVae, QwenVl, WaveVae
 from reeltrain.families.minimax.files import TABLE, TABLE_ROWS, audio_vae_file, transformer_sizes
-from reeltrain.families.minimax.layers import Fp32Linear, Modulation, prune
+from reeltrain.families.minimax.layers import Fp32Linear, MinimaxBlock, Modulation, prune
 from reeltrain.families.scratch import QUIET_TIME, open_gates
 from reeltrain.families.source import ModelSource, has_settings
 from reeltrain.families.stock import DiffusersFamily, shapes_in
@@ -185,6 +185,7 @@ class MiniMaxH3(DiffusersFamily):
             prune(network, self._table_rows)
         for block in network.transformer_blocks:
             block.adaln_proj = Modulation(block.adaln_proj, is_pruned=bool(self._table_rows))
+        network.transformer_blocks = nn.ModuleList(map(MinimaxBlock, network.transformer_blocks))
         for name, layer in list(network.named_modules()):
             if isinstance(layer, nn.Linear) and self.keeps_fp32(name):
                 network.set_submodule(name, Fp32Linear(layer.in_features, layer.out_features))
