@@ -146,8 +146,8 @@ def test_graphs_are_refused_where_they_cannot_work(wan, data, tmp_path):
 @pytest.mark.parametrize("model", FAMILIES)
 def test_each_family_replays_and_masks_what_is_padded(model, data, tmp_path, caplog):
     caplog.set_level("INFO", graphs.logger.name)
-    keys = [*MODELS[model](tmp_path), *BRIEF, "train.steps=1", "train.batch_size=6", "conditioning.text.dropout=0"]
-    keys = keys[:-1] if model == "latte" else keys
+    keys = [*MODELS[model](tmp_path), *BRIEF, "train.steps=1", "train.batch_size=6"]
+    keys += ["train.batch_size=12"] * (model == "minimax-h3")  # each caption's length and each set of frames is a shape
     run = train("", data, tmp_path / "run", *keys, ON)
     assert "agrees with the plain pass" in caplog.text
     assert "without CUDA graphs" not in caplog.text
