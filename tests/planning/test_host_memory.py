@@ -34,7 +34,8 @@ def configs(tmp_path_factory):
 @pytest.fixture(scope="module")
 def swapping(configs):
     """With whole blocks, whose activations leave little room for anything else."""
-    return plan_of(f"model.name={configs}", "train.memory_gib=17", "train.slice_tokens=0", card="4090")
+    keys = ["train.memory_gib=16", "train.slice_tokens=0", "train.compile=false"]
+    return plan_of(f"model.name={configs}", *keys, card="4090")
 
 
 def test_offloaded_inputs_take_their_own_size(swapping):

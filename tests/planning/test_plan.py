@@ -1,5 +1,6 @@
 import json
 import re
+from dataclasses import replace
 
 import pytest
 import torch
@@ -172,3 +173,17 @@ def test_a_card_is_known_by_its_name_or_its_memory(asked, name, memory):
 def test_an_unknown_card_is_refused():
     with pytest.raises(ReeltrainError, match="RTX 4090"):
         plan_of("model.name=tiny", card="4091")
+
+
+@pytest.mark.parametrize("key", ["validation.prompts=[{prompt: a, frames: 33, height: 256}]", "sampling.height=1024"])
+def test_a_preview_that_is_larger_than_the_clips_counts(wan, key):
+    plan = plan_of(f"model.name={wan}", "data.frames=1", "data.resolution=32", card="4090")
+    own, larger = (sum(each.stages()["validation"].values()) for each in (plan, plan.with_changes(key)))
+    assert larger > own + 3 * 4 * 1024 * 32  # the decoded video alone
+
+
+def test_room_is_made_for_a_large_preview(large):
+    keys = ["train.memory_gib=14", "validation.prompts=[{prompt: a, frames: 161, height: 720, width: 1280}]"]
+    usual, roomier = large.with_changes(keys[0]), large.with_changes(*keys)
+    assert roomier.fits
+    assert not replace(roomier, memory_plan=usual.memory_plan).fits

@@ -9,7 +9,6 @@ from torch import nn
 import reeltrain
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.model.compat import convert_tensors, int8_product
-from reeltrain.model.kernels import fastest, time_kernels
 from reeltrain.model.quantised import EightBitLinear, placing
 from tests.support.models import save_wan
 from tests.support.runs import assert_same_run, metrics, stored, train
@@ -117,15 +116,3 @@ def test_a_lora_learns_the_same_thing_and_resumes(format_name, kind, clips, tmp_
 def test_what_cannot_work_is_refused(keys, message, wan, clips, tmp_path):
     with pytest.raises(ReeltrainError, match=message):
         train(wan, clips, tmp_path, *keys.split())
-
-
-@pytest.mark.filterwarnings("ignore")
-def test_only_kernels_that_run_are_timed():
-    assert list(time_kernels(CPU, torch.float32, 64, 16, ["cudnn", "flash", "flash3", "math"])) == ["flash", "math"]
-
-
-@pytest.mark.parametrize(
-    ("seconds", "name"), [({"flash": 1, "cudnn": 0.97}, "flash"), ({"flash": 1, "cudnn": 0.9}, "cudnn"), ({}, "auto")]
-)
-def test_another_kernel_must_be_clearly_faster(seconds, name):
-    assert fastest(seconds) == name

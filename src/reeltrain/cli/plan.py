@@ -23,9 +23,8 @@ if TYPE_CHECKING:
     from reeltrain.planning.plan import Plan
 
 _CAVEATS = """\
-The tensors of training and of the VAE are counted in a trace with a CPU's kernels. Not calibrated
-on a GPU: the tenth of the memory that is left for the allocator, the libraries' host memory,
-gathered and dequantised weights, and the time."""
+The tensors and the work of a step are counted in a trace. The rates of kernels, launches and the bus
+were measured on an H100, and are scaled to other cards by their data sheets."""
 _NEED_BITSANDBYTES = {"model.quantize=nf4", "optimizer.name=adamw_8bit"}
 
 
@@ -53,7 +52,7 @@ def plan(
 
     from reeltrain.planning.choice import has_own_memory, usable
     from reeltrain.planning.gpus import find_target
-    from reeltrain.planning.plan import UTILISATION, make_plan
+    from reeltrain.planning.plan import make_plan
     from reeltrain.planning.remedies import remedies
     from reeltrain.recipe.resolve import resolve
     from reeltrain.recipe.shipped import drop_placeholders
@@ -88,7 +87,9 @@ def plan(
         "tokens_per_step": made.tokens_per_step,
         "flops_per_step": made.flops_per_step,
         "recomputed_share": made.recomputed_share,
-        "assumed_utilisation": UTILISATION,
+        "assumed_utilisation": made.utilisation,
+        "compiled": made.estimator.compiled,
+        "seconds_by_part": made.step_time._asdict(),
         "cache_size": made.cache_bytes(),
         "checkpoint_size": made.estimator.checkpoint_bytes,
         "recipe": recipe.to_dict(),
@@ -181,12 +182,13 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         lines.append(f"{title:<34}{size_text(sum(parts.values())):>11}")
         lines += [f"  {name:<32}{size_text(size):>11}" for name, size in parts.items()]
     each = " for each of the two experts" * (figures["runs"] > 1)
+    speed = f"{'compiled' if figures['compiled'] else 'eager'}, at {figures['assumed_utilisation']:.0%} of peak FLOPs"
     whole = steps and f"; {count_of(steps, 'step')}{each} take {timedelta(seconds=round(figures['total_seconds']))}"
     lines += [
         "",
         f"A step: {figures['tokens_per_step']:,.0f} tokens and {figures['flops_per_step'] / 1e12:.4g} TFLOP, "
         f"and {figures['recomputed_share']:.0%} more for gradient checkpointing",
-        f"Time, at an assumed {figures['assumed_utilisation']:.0%} of peak FLOPs: {seconds:.3g} s a step{whole or ''}",
+        f"Time, {speed}: {seconds:.3g} s a step{whole or ''}",
         f"Disk: a cache of up to {size_text(figures['cache_size'])}{'' if has_data else ' for each clip'}, and "
         f"{size_text(figures['checkpoint_size'])} for each checkpoint",
         "",

@@ -1,8 +1,9 @@
 """Selecting one of torch's attention kernels, and timing them to find the fastest on this device."""
 
 import logging
+import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
@@ -23,8 +24,8 @@ KERNELS = {
 }
 _TIMED = ("flash", "efficient", "cudnn", "flash3")
 FEWEST_TIMED_TOKENS = 4096  # on shorter clips, attention is a small part of a step
-_MOST_TIMED_TOKENS, _TIMED_HEADS, _ROUNDS = 16_384, 8, 3
-_CLEAR_GAIN = 0.95
+_MOST_TIMED_TOKENS, _TIMED_HEADS, _ROUNDS = 16_384, 8, 7
+_CLEAR_GAIN, _GAIN_FOR_A_CHANGE = 0.95, 0.8
 _MOST_DISAGREEMENT = 0.03
 
 
@@ -57,34 +58,58 @@ def _activate_flash3(device: torch.device) -> None:
         ) from error
 
 
+def usual_kernel(device: torch.device) -> str:
+    """Returns the kernel that is fastest on most cards of this kind: cuDNN's on an H100 or a B200, and else flash."""
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return "cudnn" if is_nvidia and torch.cuda.get_device_capability(device)[0] in (9, 10) else "flash"
+
+
 def time_kernels(
     device: torch.device, dtype: torch.dtype, tokens: int, head_size: int, names: Sequence[str] = _TIMED
-) -> dict[str, float]:
-    """Returns the seconds of a forward and backward pass for each kernel that runs and agrees with the first."""
+) -> dict[str, list[float]]:
+    """Returns each round's seconds for a forward and backward pass, of each kernel that runs and agrees with the first.
+
+    The kernels take turns, so that another program that uses the device slows all of them, and not one.
+    """
     shape = (4, 1, min(tokens, _MOST_TIMED_TOKENS), _TIMED_HEADS, head_size)
-    parts = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype).transpose(2, 3)
-    seconds: dict[str, float] = {}
-    expected = None
-    for name in names:
-        try:
+    parts = torch.randn(shape, generator=torch.Generator(device).manual_seed(0), dtype=dtype, device=device)
+    parts = parts.transpose(2, 3)
+    seconds: dict[str, list[float]] = {name: [] for name in _working(parts, names)}
+    for _ in range(_ROUNDS):
+        for name, rounds in seconds.items():
             with attention_backend(name, device, alone=True):
-                found = _gradients(parts)
-                best = min(_seconds(parts) for _ in range(_ROUNDS))
-        except (RuntimeError, ReeltrainError) as error:
-            logger.debug("The %s attention kernel does not run here: %s", name, first_line(error))
-            continue
-        reference = found if expected is None else expected
-        if (found - reference).norm() <= _MOST_DISAGREEMENT * reference.norm():
-            seconds[name], expected = best, reference
-        else:
-            logger.warning("The %s attention kernel gives wrong gradients here, and is not used.", name)
+                rounds.append(_seconds(parts))
     return seconds
 
 
-def fastest(seconds: dict[str, float]) -> str:
-    """Returns the first kernel, unless another is clearly faster."""
-    first = next(iter(seconds), "auto")
-    return min(seconds, key=lambda name: seconds[name] * (_CLEAR_GAIN if name == first else 1), default=first)
+def _working(parts: Tensor, names: Sequence[str]) -> Iterator[str]:
+    expected = None
+    for name in names:
+        try:
+            with attention_backend(name, parts.device, alone=True):
+                found = _gradients(parts)
+        except torch.OutOfMemoryError:
+            raise  # it says nothing about the kernel
+        except (RuntimeError, ReeltrainError) as error:
+            logger.debug("The %s attention kernel does not run here: %s", name, first_line(error))
+            continue
+        expected = found if expected is None else expected
+        if (found - expected).norm() <= _MOST_DISAGREEMENT * expected.norm():
+            yield name
+        else:
+            logger.warning("The %s attention kernel gives wrong gradients here, and is not used.", name)
+
+
+def fastest(seconds: Mapping[str, Sequence[float]], usual: str, *, is_in_use: bool = False) -> str:
+    """Returns the `usual` kernel, unless most rounds of another clearly beat its best round.
+
+    Other programs only ever add time, so the usual kernel loses only if none of its rounds was quiet. One that a run
+    has used must lose by more, since a change alters the rounding.
+    """
+    usual = usual if usual in seconds else next(iter(seconds), "auto")
+    gain = _GAIN_FOR_A_CHANGE if is_in_use else _CLEAR_GAIN
+    times = {name: gain * min(each) if name == usual else statistics.median(each) for name, each in seconds.items()}
+    return min(times, key=times.__getitem__, default=usual)
 
 
 def _gradients(parts: Tensor) -> Tensor:

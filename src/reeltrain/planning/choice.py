@@ -35,7 +35,7 @@ class Room(NamedTuple):
     """One rank's memory budget, in bytes."""
 
     device: float
-    between_steps: float
+    between_steps: Callable[[MemoryPlan], float]
     """The device memory that validation and live encoding leave for the run's state."""
     host: float
     spare_host: float
@@ -123,13 +123,18 @@ def _best(estimator: Estimator, room: Room, kind: str, least_swapped: int = 0) -
         copied = estimator.copied_bytes(option)
         return estimator.recomputed_flops(option) + (copied and copied / _BUS_BYTES_PER_SECOND * room.speed())
 
-    between_steps = room.between_steps if state(counts[-1]) <= room.between_steps else math.inf  # else nothing helps
+    def between_steps(option: MemoryPlan) -> float:
+        """Returns the room for the state, which is no limit if not even the leanest plan meets it."""
+        least = state(counts[-1])
+        left = room.between_steps(option)
+        return math.inf if least > left and least > room.between_steps(options[-1]) else left
+
     spare = max(room.spare_host, _host_bytes(estimator, options[0]._replace(swap_blocks=counts[0])))
     best, least = None, (math.inf, math.inf)
     for candidate in sorted(options, key=cost):
         if least <= (spare, cost(candidate)):
             break
-        limit = min(room.device - sum(estimator.pass_peak(candidate).values()), between_steps)
+        limit = min(room.device - sum(estimator.pass_peak(candidate).values()), between_steps(candidate))
         if (swapped := next((count for count in counts if state(count) <= limit), None)) is not None:
             option = candidate._replace(swap_blocks=swapped)
             if (score := (max(_host_bytes(estimator, option), spare), cost(option))) < least:

@@ -18,7 +18,8 @@ from reeltrain.encoders.vae import DiffusersVae
 from reeltrain.families.family import Family
 from reeltrain.model.compat import fake_tensors, watching_operators
 from reeltrain.planning.memory import whole_state
-from reeltrain.planning.tracing import Recorder, WeightSizes, quiet
+from reeltrain.planning.recorder import Recorder
+from reeltrain.planning.tracing import WeightSizes, quiet
 from reeltrain.recipe.schema import Recipe
 
 LEAST_BETWEEN_STEPS = 0.3

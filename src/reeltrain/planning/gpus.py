@@ -21,54 +21,58 @@ class Card(NamedTuple):
     """The VRAM that the driver reports, a little below the nominal size."""
     teraflops: float
     """Dense 16-bit products with fp32 sums, from the maker's data sheet."""
+    bandwidth: float
+    """The VRAM's, in GB/s."""
+    pcie: int
+    """The generation of its bus, or the one before if it has half the lanes."""
     precision: str = "bf16"
 
 
 CARDS = {
-    "B200": Card(178, 2250),
-    "H200": Card(139.8, 989),
-    "H100": Card(79.2, 989),
-    "H100 PCIe": Card(79.2, 756),
-    "A100 80GB": Card(79.2, 312),
-    "A100 40GB": Card(39.4, 312),
-    "MI300X": Card(191, 1307),
-    "L40S": Card(44.4, 362),
-    "L40": Card(44.4, 181),
-    "A40": Card(44.4, 150),
-    "A10": Card(22, 125),
-    "A10G": Card(22, 70),
-    "L4": Card(22, 121),
-    "RTX PRO 6000": Card(95, 504),
-    "RTX 6000 Ada": Card(47.4, 364),
-    "RTX A6000": Card(47.4, 155),
-    "RTX A5000": Card(23.5, 111),
-    "RTX A4000": Card(15.6, 77),
-    "RTX 5090": Card(31.3, 209),
-    "RTX 5080": Card(15.5, 113),
-    "RTX 5070 Ti": Card(15.5, 88),
-    "RTX 5070": Card(11.5, 62),
-    "RTX 5060 Ti 16GB": Card(15.5, 47),
-    "RTX 5060": Card(7.5, 38),
-    "RTX 4090": Card(23.5, 165),
-    "RTX 4080 Super": Card(15.6, 104),
-    "RTX 4080": Card(15.6, 97),
-    "RTX 4070 Ti Super": Card(15.6, 88),
-    "RTX 4070 Ti": Card(11.6, 80),
-    "RTX 4070 Super": Card(11.6, 71),
-    "RTX 4070": Card(11.6, 58),
-    "RTX 4060 Ti 16GB": Card(15.6, 44),
-    "RTX 4060": Card(7.6, 30),
-    "RTX 3090 Ti": Card(23.5, 80),
-    "RTX 3090": Card(23.5, 71),
-    "RTX 3080 Ti": Card(11.7, 68),
-    "RTX 3080 10GB": Card(9.7, 60),
-    "RTX 3070 Ti": Card(7.7, 43),
-    "RTX 3070": Card(7.7, 41),
-    "RTX 3060 Ti": Card(7.7, 32),
-    "RTX 3060": Card(11.7, 25),
-    "RTX 2080 Ti": Card(10.6, 54, "fp16"),
-    "V100 32GB": Card(31.7, 125, "fp16"),
-    "T4": Card(14.6, 65, "fp16"),
+    "B200": Card(178, 2250, 8000, 5),
+    "H200": Card(139.8, 989, 4800, 5),
+    "H100": Card(79.2, 989, 3350, 5),
+    "H100 PCIe": Card(79.2, 756, 2000, 5),
+    "A100 80GB": Card(79.2, 312, 2039, 4),
+    "A100 40GB": Card(39.4, 312, 1555, 4),
+    "MI300X": Card(191, 1307, 5300, 5),
+    "L40S": Card(44.4, 362, 864, 4),
+    "L40": Card(44.4, 181, 864, 4),
+    "A40": Card(44.4, 150, 696, 4),
+    "A10": Card(22, 125, 600, 4),
+    "A10G": Card(22, 70, 600, 4),
+    "L4": Card(22, 121, 300, 4),
+    "RTX PRO 6000": Card(95, 504, 1792, 5),
+    "RTX 6000 Ada": Card(47.4, 364, 960, 4),
+    "RTX A6000": Card(47.4, 155, 768, 4),
+    "RTX A5000": Card(23.5, 111, 768, 4),
+    "RTX A4000": Card(15.6, 77, 448, 4),
+    "RTX 5090": Card(31.3, 209, 1792, 5),
+    "RTX 5080": Card(15.5, 113, 960, 5),
+    "RTX 5070 Ti": Card(15.5, 88, 896, 5),
+    "RTX 5070": Card(11.5, 62, 672, 5),
+    "RTX 5060 Ti 16GB": Card(15.5, 47, 448, 4),
+    "RTX 5060": Card(7.5, 38, 448, 4),
+    "RTX 4090": Card(23.5, 165, 1008, 4),
+    "RTX 4080 Super": Card(15.6, 104, 736, 4),
+    "RTX 4080": Card(15.6, 97, 717, 4),
+    "RTX 4070 Ti Super": Card(15.6, 88, 672, 4),
+    "RTX 4070 Ti": Card(11.6, 80, 504, 4),
+    "RTX 4070 Super": Card(11.6, 71, 504, 4),
+    "RTX 4070": Card(11.6, 58, 504, 4),
+    "RTX 4060 Ti 16GB": Card(15.6, 44, 288, 3),
+    "RTX 4060": Card(7.6, 30, 272, 3),
+    "RTX 3090 Ti": Card(23.5, 80, 1008, 4),
+    "RTX 3090": Card(23.5, 71, 936, 4),
+    "RTX 3080 Ti": Card(11.7, 68, 912, 4),
+    "RTX 3080 10GB": Card(9.7, 60, 760, 4),
+    "RTX 3070 Ti": Card(7.7, 43, 608, 4),
+    "RTX 3070": Card(7.7, 41, 448, 4),
+    "RTX 3060 Ti": Card(7.7, 32, 448, 4),
+    "RTX 3060": Card(11.7, 25, 360, 4),
+    "RTX 2080 Ti": Card(10.6, 54, 616, 3, "fp16"),
+    "V100 32GB": Card(31.7, 125, 900, 3, "fp16"),
+    "T4": Card(14.6, 65, 320, 3, "fp16"),
 }
 
 _MEMORY = re.compile(r"(?<![\d.])(\d{1,3}(?:\.\d+)?) ?(?:gi?b|(?<!a10)g)\b", re.IGNORECASE)
@@ -109,12 +113,16 @@ def card_named(name: str) -> tuple[str, Card]:
     )
 
 
-@cache
-def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+def _card_of(device: torch.device) -> Card | None:
     words = _words(device_name(device))
     matches = [known for known in CARDS if _words(known) <= words and "laptop" not in words]
-    if matches and dtype != torch.float32:
-        return CARDS[max(matches, key=lambda known: len(_words(known)))].teraflops * 1e12
+    return CARDS[max(matches, key=lambda known: len(_words(known)))] if matches else None
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    if (card := _card_of(device)) and dtype != torch.float32:
+        return card.teraflops * 1e12
     side, best, deadline = 256, 0.0, time.perf_counter() + 0.1
     while time.perf_counter() < deadline or not best:
         matrix = torch.ones(side, side, dtype=dtype, device=device)
@@ -129,6 +137,8 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 _CONTEXT_BYTES = GIB // 2  # the CUDA context
 _TF32_SHARE = 0.5
 _CARDS_IN_A_MACHINE = 8
+_PCIE_5_BYTES_PER_SECOND = GIB / 0.019  # measured with pinned memory. Each generation before has half.
+_USUAL_FLOPS_PER_BYTE = 160
 
 
 @dataclass(frozen=True)
@@ -142,11 +152,19 @@ class Target:
     host_memory: float = math.inf
     """The RAM per machine, which is unknown for a named card."""
     ranks_on_host: int = 1
+    card: Card | None = None
 
     @classmethod
     def of(cls, device: torch.device, count: int, memory: float, host: float, ranks_on_host: int) -> "Target":
         name, flops = device_name(device), partial(peak_flops, device)
-        return cls(name, device.type, count, memory, best_precision(device), flops, host, ranks_on_host)
+        return cls(
+            name, device.type, count, memory, best_precision(device), flops, host, ranks_on_host, _card_of(device)
+        )
+
+    def bandwidths(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Returns the bytes per second of the VRAM and of the bus."""
+        memory = self.card.bandwidth * 1e9 if self.card else self.flops(dtype) / _USUAL_FLOPS_PER_BYTE
+        return memory, _PCIE_5_BYTES_PER_SECOND * 2 ** ((self.card.pcie if self.card else 4) - 5)
 
     def times(self, count: int) -> "Target":
         return replace(self, count=count, ranks_on_host=min(count, _CARDS_IN_A_MACHINE))
@@ -171,4 +189,5 @@ def find_target(recipe: Recipe, card_name: str | None, count: int | None) -> Tar
     def flops(dtype: torch.dtype) -> float:
         return card.teraflops * 1e12 * (_TF32_SHARE if dtype == torch.float32 else 1)
 
-    return Target(name, "cuda", count, card.memory_gib * GIB - _CONTEXT_BYTES, card.precision, flops).times(count)
+    memory = card.memory_gib * GIB - _CONTEXT_BYTES
+    return Target(name, "cuda", count, memory, card.precision, flops, card=card).times(count)

@@ -7,6 +7,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.family import Family
 from reeltrain.model.blocks import OFFLOADING
 from reeltrain.planning.memory import Estimator, MemoryPlan
+from reeltrain.planning.timing import LAUNCH_SECONDS
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import plugin_classes
 
@@ -15,8 +16,6 @@ EVERY_SIZE = 1 << 40
 _GRAPH_BYTES = 32 << 20  # an allowance for one graph's inputs and the driver's list of its kernels
 _POOL_MARGIN = 1.25  # graphs of different shapes leave gaps in their pool
 _FEWEST_SAMPLES = 100  # capturing and checking a shape costs about as much as six replays save
-# Wan 1.3B's eager step on a still took an H100's host 186 ms, for 3,480 operators in its blocks' forward pass.
-_SECONDS_PER_OPERATOR = 53e-6
 
 
 def asked_tokens(recipe: Recipe, family: Family) -> int | None:
@@ -64,7 +63,7 @@ class GraphPlanner:
         `clips` are the buckets' tokens, `samples` those of the whole run, and `speed` the device's FLOPs per second.
         """
         trace, budget = self.estimator.trace, self.memory_plan.micro_batch_tokens
-        host_seconds = _SECONDS_PER_OPERATOR * sum(block.operators for block in trace.blocks)
+        host_seconds = LAUNCH_SECONDS * sum(phase.work.launches for phase in trace.phases)
         waiting = (
             count * tokens
             for tokens in clips

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from torch import nn
 from reeltrain.core.progress import count_of
 from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, checkpoint_mode, set_recomputation
 from reeltrain.model.offloading import spread
-from reeltrain.planning.tracing import BlockTrace, SlicedTrace, Trace, WeightSizes
+from reeltrain.planning.recorder import BlockTrace, Work
+from reeltrain.planning.tracing import Flops, SlicedTrace, Trace, WeightSizes
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import largest_batch
 from reeltrain.recipe.wiring import frozen_format
@@ -76,6 +78,11 @@ class Estimator:
     trace: Trace
     ranks: int
     resident_encoders: int = 0
+    compiled: bool = False
+
+    @cached_property
+    def _compiled_trace(self) -> Trace:
+        return self.trace.compiled()
 
     @property
     def samples_per_rank(self) -> int:
@@ -126,7 +133,8 @@ class Estimator:
         activations, gradients = max(peaks, key=sum)
         if self.recipe.train.matmul != "auto":  # a layer's sums and their scaled copy, which the trace did not see
             tokens = memory_plan.slice_tokens or self.trace.flops.tokens * clips / parallel.sequence
-            activations += 2 * _FP32 * tokens * self.weight_sizes.largest_layer / self.weight_sizes.width
+            copies = 1 if self.compiled else 2
+            activations += copies * _FP32 * tokens * self.weight_sizes.largest_layer / self.weight_sizes.width
         return {"gradients": gradients, "activations": activations}
 
     def forward_bytes(self, memory_plan: MemoryPlan) -> float:
@@ -153,17 +161,27 @@ class Estimator:
             size for name, size in whole_state(self.recipe, self.weight_sizes).items() if name != "frozen weights"
         )
 
-    def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
+    def recomputed(self, memory_plan: MemoryPlan) -> Flops:
         """Returns the FLOPs that checkpointing adds to one sample of the traced shape."""
         # In slices, the queries, keys and values are made once more for each time that attention needs them.
         projections = 6 * self.weight_sizes.width**2 * self.trace.flops.tokens * bool(memory_plan.slice_tokens)
-
-        def redone(block: BlockTrace) -> float:
+        linear = attention = 0.0
+        for block in self._recomputed(memory_plan):
             keeps = memory_plan.checkpoint_mode(block.number) in KEEPING_ATTENTION
-            whole = block.linear_flops + block.attention_flops + projections
-            return whole - block.self_attention_flops if keeps else whole + projections
+            linear += block.linear_flops + projections * (1 if keeps else 2)
+            attention += block.attention_flops - block.self_attention_flops * keeps
+        return Flops(self.trace.flops.tokens, linear, attention)
 
-        return sum(map(redone, self._recomputed(memory_plan)))
+    def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
+        return self.recomputed(memory_plan).at(self.trace.flops.tokens)
+
+    def work(self, memory_plan: MemoryPlan) -> Work:
+        """Returns the eager work on one sample of the traced shape, with what checkpointing adds."""
+        blocks, parts = self._recomputed(memory_plan), [phase.work for phase in self.trace.phases]
+        if (sliced := self._sliced(memory_plan)) is None:
+            return Work.total([*parts, *(block.forward for block in blocks)])
+        replaced = {id(work) for block in blocks for work in (block.forward, block.backward)}
+        return Work.total([*(work for work in parts if id(work) not in replaced), *[sliced.work] * len(blocks)])
 
     def copied_bytes(self, memory_plan: MemoryPlan) -> float:
         """Returns the traffic between host and device for one sample of the traced shape."""
@@ -189,8 +207,8 @@ class Estimator:
 
     def _phase_peaks(self, memory_plan: MemoryPlan) -> list[tuple[float, float]]:
         """Returns each phase's peak activations and its gradients, had the trace run under this plan."""
-
-        blocks, sliced, offloads = self.trace.blocks, self._sliced(memory_plan), memory_plan.recompute in OFFLOADING
+        trace = self._compiled_trace if self.compiled else self.trace
+        blocks, sliced, offloads = trace.blocks, self._sliced(memory_plan), memory_plan.recompute in OFFLOADING
 
         def on_device(block: BlockTrace) -> int:
             if block.number >= memory_plan.recompute_blocks:
@@ -201,7 +219,7 @@ class Estimator:
         traced = list(accumulate((block.kept for block in blocks), initial=0))
         first_input = blocks[0].output if memory_plan.recompute_blocks else 0
         peaks: list[tuple[float, float]] = []
-        for earlier, phase in zip([self.trace.phases[0], *self.trace.phases], self.trace.phases, strict=False):
+        for earlier, phase in zip([trace.phases[0], *trace.phases], trace.phases, strict=False):
             before = phase.blocks_before
             if not sliced or phase.block is None or phase.block >= memory_plan.recompute_blocks:
                 peaks.append((phase.peak - traced[before] + held[before] + first_input, phase.gradients))

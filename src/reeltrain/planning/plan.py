@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,7 +23,6 @@ from reeltrain.planning.choice import (
     choose,
     choose_if_roomy,
     has_own_memory,
-    leanest,
     require_possible,
     usable,
 )
@@ -38,6 +37,7 @@ from reeltrain.planning.encoders import (
 from reeltrain.planning.gpus import Target
 from reeltrain.planning.graphs import GraphPlanner, asked_tokens, leaves_the_device
 from reeltrain.planning.memory import Estimator, MemoryPlan, Parts
+from reeltrain.planning.timing import UTILISATION, StepTime, compiling_pays, step_time
 from reeltrain.planning.tracing import WeightSizes, meta_method, stand_in_example, trace
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
@@ -63,10 +63,6 @@ def largest_allowed(data: DataConfig, geometry: Geometry) -> Shape:
         (Shape(clip_sampler.most_frames(size, clip_sampler.frames), *size) for size in sizes),
         key=lambda shape: shape.volume,
     )
-
-
-UTILISATION = 0.45
-"""The assumed share of a device's peak FLOPs."""
 
 
 class Data(NamedTuple):
@@ -126,6 +122,22 @@ class Plan:
     def validates(self) -> bool:
         return self.recipe.validation.has_previews
 
+    @cached_property
+    def sampled_shapes(self) -> set[Shape]:
+        """The shapes of validation's videos. A size that no key gives is at most the largest clip's."""
+        config, sampling = self.recipe.validation, stage_recipes(self.recipe)[-1].sampling
+
+        def sized(keys: Any, usual: Shape) -> Shape:
+            return Shape(*(getattr(keys, side) or size for side, size in usual._asdict().items()))
+
+        usual = sized(sampling, self.largest)
+        shapes = {self.largest} if config.items or config.held_out or config.prompts is None else set()
+        shapes |= {usual} if config.prompts is None or config.score else set()
+        for prompt in config.prompts or ():
+            shape = sized(prompt, usual)
+            shapes.add(shape._replace(frames=max(shape.frames, sum(shot.frames or 0 for shot in prompt.shots))))
+        return shapes
+
     @property
     def encoding(self) -> VaeMemory:
         return vae_memory(self.family.autoencoder.with_tiling(self.tiles), self.data.buckets)
@@ -168,12 +180,13 @@ class Plan:
         stages: dict[str, Parts] = {}
         if not recipe.cache.latents:
             stages["live encoding"] = {"VAE": vae * recipe.model.offload_encoders, "VAE at work": self.encoding.size}
-        if self.validates:
+        if shapes := self.sampled_shapes:
+            tokens = max(map(training_geometry(recipe, self.family).tokens, shapes))
             decoder = self.family.autoencoder.with_tiling(recipe.model.vae_tiling is not False)
-            decoding: Parts = {"VAE": vae, "VAE at work": vae_memory(decoder, [self.largest], decoding=True).size}
+            decoding: Parts = {"VAE": vae, "VAE at work": vae_memory(decoder, shapes, decoding=True).size}
             other = sizes.frozen_bytes_outside_blocks + 2 * max(sizes.frozen_block_bytes(frozen_format(recipe)))
             denoising = {
-                "activations": self.estimator.forward_bytes(memory_plan),
+                "activations": self.estimator.forward_bytes(memory_plan) * tokens / self.estimator.trace.flops.tokens,
                 "other expert": other * bool(self.family.expert),
             }
             stages["validation"] = _largest(decoding, denoising)
@@ -244,9 +257,15 @@ class Plan:
     @property
     def room(self) -> Room:
         kind, ranks, device = self.target.kind, self.target.ranks_on_host, usable(self.memory)
-        # Only swapping makes room between steps. Whole blocks that fit in training also fit without gradients.
-        extras = self._between_steps(leanest(self.estimator, kind)).values() if has_own_memory(kind) else ()
-        between = device - max((sum(parts.values()) for parts in extras), default=0)
+        known: dict[tuple[int, bool], float] = {}
+
+        def between(option: MemoryPlan) -> float:
+            key = option.slice_tokens, option.recompute_blocks == len(self.estimator.weight_sizes.blocks)
+            if key not in known:
+                extras = self._between_steps(option).values() if has_own_memory(kind) else ()
+                known[key] = device - max((sum(parts.values()) for parts in extras), default=0)
+            return known[key]
+
         host, besides = usable(self.host_memory) / ranks, sum(self._host_overhead().values())
         # An unknown machine has at least what filling the cache takes.
         spare = SPARE_SHARE * self.host_memory / ranks if host < math.inf else sum(self._host_in_caching().values())
@@ -283,10 +302,23 @@ class Plan:
         return self.estimator.recomputed_flops(self.memory_plan) / flops.at(flops.tokens)
 
     @property
-    def seconds_per_step(self) -> float:
+    def step_time(self) -> StepTime:
         batch, sequence = round(sum(self._per_step.values())), self.recipe.parallel.sequence
-        busiest_share = math.ceil(batch * sequence / self.estimator.ranks) / batch / sequence
-        return self.flops_per_step * busiest_share * (1 + self.recomputed_share) / self.speed
+        busiest_share = math.ceil(batch * sequence / self.estimator.ranks) / batch
+        tokens, clips = training_geometry(self.recipe, self.family).tokens, dict[int, float]()
+        for shape, count in self._per_step.items():
+            clips[tokens(shape)] = clips.get(tokens(shape), 0) + count * busiest_share
+        return step_time(self.estimator, self.memory_plan, self.target, self.dtype, clips, self.graph_tokens)
+
+    @property
+    def seconds_per_step(self) -> float:
+        return self.step_time.total
+
+    @property
+    def utilisation(self) -> float:
+        """The share of the devices' peak FLOPs that the step reaches, counting what it recomputes."""
+        flops = self.flops_per_step * (1 + self.recomputed_share)
+        return flops / (self.seconds_per_step * self.target.flops(self.dtype) * self.target.count)
 
     def cache_bytes(self) -> float:
         """Returns an upper bound, in which every caption counts as the longest."""
@@ -308,7 +340,8 @@ class Plan:
         """Returns the plan with overrides that keep the model and data. Only a new precision is traced again."""
         recipe = Recipe.from_dict(merge(self.recipe.to_dict(), *map(parse_override, changes)))
         if (dtype := _dtype(recipe, self.target)) != self.dtype:
-            return plan_step(recipe, self.family, self.target, self.data, meta_method(recipe, self.family, dtype))
+            method = meta_method(recipe, self.family, dtype)
+            return plan_step(recipe, self.family, self.target, self.data, method).with_best_settings()
         resident = resident_bytes(recipe, self.family, self.encoder_sizes)
         estimator = replace(self.estimator, recipe=recipe, resident_encoders=resident)
         if recipe.lora.rank != self.recipe.lora.rank:
@@ -316,10 +349,15 @@ class Plan:
             estimator = estimator.for_weights(WeightSizes.of(step.denoiser, step))
         return replace(self, estimator=estimator).with_best_settings()
 
-    def with_best_settings(self) -> "Plan":
-        estimator, kind = self.estimator, self.target.kind
+    def with_best_settings(self, compiled: bool | None = None) -> "Plan":
+        """Chooses the memory settings. Whether the blocks are `compiled` follows the recipe, unless it is given."""
+        if compiled is None and (compiled := {True: True, False: False}.get(self.recipe.train.compile)) is None:
+            ahead = self.flops_per_step * (self.steps or 0) / self.target.count
+            compiled = compiling_pays(ahead, self.target.flops(self.dtype), self.target.kind)
+        estimator, kind = replace(self.estimator, compiled=compiled), self.target.kind
+        plan = replace(self, estimator=estimator)
         roomy = choose_if_roomy(self.recipe, estimator.weight_sizes, estimator.trace.flops.tokens, self.memory, kind)
-        return replace(self, memory_plan=roomy or choose(estimator, self.room, kind))
+        return replace(plan, memory_plan=roomy or choose(estimator, plan.room, kind))
 
     def on(self, count: int) -> "Plan":
         return replace(self, target=self.target.times(count), estimator=replace(self.estimator, ranks=count))
@@ -336,17 +374,16 @@ def make_plan(recipe: Recipe, family: Family, target: Target) -> Plan:
     if family.location and family.location.path.is_file():  # a folder may hold only configs, and the hub is not asked
         base_weights(family, method.denoiser.transformer, recipe.train.seed)
     refuse_oversized_files(method.denoiser, recipe.lora)
-    return plan_step(recipe, family, target, data, method)
+    return plan_step(recipe, family, target, data, method).with_best_settings()
 
 
 def plan_step(recipe: Recipe, family: Family, target: Target, data: Data, step: Method) -> Plan:
-    """Plans from a `meta_method`, which is unusable afterwards."""
+    """Traces a `meta_method`, which is unusable afterwards. The memory settings are still to be chosen."""
     weight_sizes, sizes = WeightSizes.of(step.denoiser, step), _encoder_sizes(family)
     require_possible(recipe, weight_sizes, target.kind)
-    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens))
+    traced = trace(recipe, family, step, max(data.buckets, key=family.geometry.tokens), target.kind)
     estimator = Estimator(recipe, weight_sizes, traced, target.count, resident_bytes(recipe, family, sizes))
-    unchosen = Plan(family, target, data, step.denoiser.dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes)
-    return unchosen.with_best_settings()
+    return Plan(family, target, data, step.denoiser.dtype, estimator, MemoryPlan("none", 0, 0, 1), sizes)
 
 
 def _dtype(recipe: Recipe, target: Target) -> torch.dtype:

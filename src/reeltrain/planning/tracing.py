@@ -1,16 +1,14 @@
 """Measuring a network without data: its weights' sizes, and the memory and FLOPs of a step on fake tensors."""
 
 import logging
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import flop_registry
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.example import Example, Pixels
@@ -19,20 +17,23 @@ from reeltrain.core.rng import Slot
 from reeltrain.families.denoiser import Denoiser, build_denoiser
 from reeltrain.families.family import Family
 from reeltrain.methods.method import Method
-from reeltrain.model.attention import is_self_attention
 from reeltrain.model.blocks import block_width, eager_stage
-from reeltrain.model.compat import attention_kernels, fake_tensors, map_tensors, tensors_in, watching_operators
+from reeltrain.model.compat import fake_tensors, map_tensors, tensors_in, watching_operators
 from reeltrain.model.names import TRANSFORMER, is_adapter
 from reeltrain.model.offloading import frozen_weights
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import BYTES_PER_VALUE, frozen_linear_layers
 from reeltrain.model.slicing import Slicing, can_slice
+from reeltrain.planning.cuda_kernels import kernels_of
+from reeltrain.planning.recorder import BlockTrace, Phase, Recorder, Work
+from reeltrain.planning.repeats import skip_repeats
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.wiring import build_losses, build_method, sample_builder, training_geometry
 
 # A block keeps about one value per input and output of its linear layers. This covers its fp32 norms too.
 _ACTIVATION_FACTOR = 1.4
 _USUAL_SIDES = 20  # in widths, for a block that has no linear layers
+_STREAMED_PER_KEPT, _USUAL_LAUNCHES = 4, 110  # in each pass of a block that cannot be traced
 
 
 class Flops(NamedTuple):
@@ -114,38 +115,6 @@ class WeightSizes:
 _SLOT = Slot(0, 1, 0, 1)
 
 
-@dataclass
-class BlockTrace:
-    """One call of a block that has a backward pass."""
-
-    number: int
-    kept: int = 0
-    """Bytes saved for the backward pass."""
-    output: int = 0
-    self_attention: int = 0
-    """Bytes of self-attention's output."""
-    linear_flops: float = 0.0
-    attention_flops: float = 0.0
-    self_attention_flops: float = 0.0
-    """Included in `attention_flops`. All three count the forward pass only."""
-    head_size: int = 0
-    operators: int = 0
-    """The forward pass's operators that launch a kernel."""
-
-
-@dataclass
-class Phase:
-    blocks_before: int
-    """The number of block calls whose activations are held."""
-    peak: int = 0
-    """Peak bytes, without weights and their gradients."""
-    gradients: int = 0
-    """Bytes of gradients at the phase's end."""
-    block: int | None = None
-    outside: int | None = None
-    """Bytes that no block has saved, including the incoming gradient, as a block's backward pass starts."""
-
-
 class SlicedTrace(NamedTuple):
     """The peak bytes of one block that runs in slices."""
 
@@ -155,6 +124,8 @@ class SlicedTrace(NamedTuple):
     """The backward peak, without the input, attention's output and the incoming gradient."""
     late_backward: int
     """The part of `backward` during which the next block's tensors may be prefetched from the host."""
+    work: Work
+    """Of its forward and backward pass, with all that it recomputes."""
 
 
 class Trace(NamedTuple):
@@ -170,6 +141,12 @@ class Trace(NamedTuple):
     """Traces one block at a given slice size. It is lazy, since most runs never need it."""
     alone: bool = False
     """Whether each clip needs a pass of its own."""
+
+    def compiled(self) -> "Trace":
+        """Returns the trace with the memory of compiled blocks."""
+        blocks = [replace(block, kept=block.kept_compiled) for block in self.blocks]
+        phases = [replace(phase, peak=phase.peak_compiled) for phase in self.phases]
+        return self if self.note else self._replace(blocks=blocks, phases=phases)
 
 
 def meta_method(recipe: Recipe, family: Family, dtype: torch.dtype, stored: Iterable[str] | None = None) -> Method:
@@ -198,13 +175,13 @@ def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles:
     return replace(example, stills=(still,) * count, references=(views,) if views else ())
 
 
-def trace(recipe: Recipe, family: Family, step: Method, shape: Shape) -> Trace:
-    """Traces a `meta_method`, which is unusable afterwards."""
+def trace(recipe: Recipe, family: Family, step: Method, shape: Shape, kind: str) -> Trace:
+    """Traces a `meta_method`, which is unusable afterwards, for this kind of device."""
     sizes, tokens = WeightSizes.of(step.denoiser, step), training_geometry(recipe, family).tokens(shape)
     try:
         # torch logs the traceback of an operator that cannot be faked
         with quiet():
-            traced = _traced(recipe, family, step, shape, tokens)
+            traced = _traced(recipe, family, step, shape, tokens, kind)
         return traced._replace(alone=training_geometry(recipe, family).alone)
     except ReeltrainError:
         raise
@@ -216,11 +193,11 @@ def trace(recipe: Recipe, family: Family, step: Method, shape: Shape) -> Trace:
         return _rough(sizes, tokens, 1 + len(step.losses), note)
 
 
-def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: int) -> Trace:
+def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: int, kind: str) -> Trace:
     builder = replace(sample_builder(_with_frozen_text(recipe), family, step.named_losses), drops=False)
     example = stand_in_example(recipe, family, shape, builder.paired_roles)
     batch = builder.build(example, lambda request: request.encoder.placeholder(request.load()), _SLOT)
-    draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), Recorder()
+    draw, recorder = step.objective.draw(batch.latents.shape, _SLOT), Recorder(step.denoiser.dtype.itemsize == 2)
     # On the meta device attention would take its unfused form, so the tensors pose as the CPU's.
     with (faking := fake_tensors()):
         _make_fake(step, recorder)
@@ -234,19 +211,34 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
                 last_call[:] = map_tensors(lambda tensor: torch.empty_like(tensor, device="meta"), (arguments, named))
 
         blocks[-1].register_forward_pre_hook(note_call, with_kwargs=True)
-        with watching_operators(recorder.note_operator):
+        repeats = skip_repeats(blocks, recorder)
+        with watching_operators(recorder.note_operator), kernels_of(kind):
             step.trial(batch.map(_fake), draw.map(_fake), recorder.end_forward)
+    recorder.fill_in(repeats)
     attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.no_grad.attention_flops
-    flops, setting = Flops(tokens, recorder.linear_flops, attention), (faking, step.denoiser.dtype)
+    flops = Flops(tokens, sum(phase.work.linear_flops for phase in recorder.phases), attention)
+    setting = (faking, step.denoiser.dtype, kind)
     in_slices = cache(partial(_traced_in_slices, blocks[-1], last_call, *setting)) if last_call else None
     return Trace(recorder.blocks, recorder.phases, flops, None, in_slices)
 
 
 def _traced_in_slices(
-    block: Any, arguments: Sequence[Any], faking: AbstractContextManager[object], dtype: torch.dtype, tokens: int
+    block: Any,
+    arguments: Sequence[Any],
+    faking: AbstractContextManager[object],
+    dtype: torch.dtype,
+    kind: str,
+    tokens: int,
 ) -> SlicedTrace:
+    def stage(method: Callable[..., Any], *call: Any) -> Any:
+        def on_device(*arguments: Any) -> Any:
+            with kernels_of(kind):
+                return method(*arguments)
+
+        return eager_stage(on_device, *call)
+
     recorder = Recorder()
-    slicing = Slicing(tokens, eager_stage, after_attention_gradients=recorder.begin_phase)
+    slicing = Slicing(tokens, stage, after_attention_gradients=recorder.begin_phase)
     with faking:
         placed, named = map_tensors(_fake, arguments)
         x, *context = placed or [named.pop(next(iter(named)))]
@@ -258,14 +250,15 @@ def _traced_in_slices(
             with autocast(inputs[0].device, dtype):
                 with torch.no_grad():
                     run()
-                forward = recorder.phases[0].peak
+                recorder.begin_phase()
                 # As in a network, nothing holds the output or its gradient for longer than the backward pass does.
                 loss = torch.stack([(output * 2).sum() for output in tensors_in(run())]).sum()
             given = recorder.held + sum(tensor.nbytes for tensor in inputs)
             recorder.begin_phase()
             torch.autograd.grad(loss, [*inputs, *(weight for weight in block.parameters() if weight.requires_grad)])
-    peaks = [phase.peak - given for phase in recorder.phases[1:]]
-    return SlicedTrace(forward, max(peaks), peaks[-1])
+    peaks = [phase.peak - given for phase in recorder.phases[2:]]
+    work = Work.total(phase.work for phase in recorder.phases[1:])
+    return SlicedTrace(recorder.phases[0].peak, max(peaks), peaks[-1], work)
 
 
 def _rough(sizes: WeightSizes, tokens: int, passes: int, note: str) -> Trace:
@@ -273,8 +266,10 @@ def _rough(sizes: WeightSizes, tokens: int, passes: int, note: str) -> Trace:
     count, flops = len(sizes.blocks), sizes.rough_flops()
     kept, output = int(sizes.rough_bytes_per_token * tokens / count), tokens * sizes.width * sizes.value_bytes
     linear, attention = flops.linear * tokens / 3 / count, flops.attention * tokens**2 / 3 / count
-    blocks = [BlockTrace(n % count, kept, output, output, linear, attention, attention) for n in range(passes * count)]
-    phases = [Phase(0), *(Phase(n, (n + 2) * kept, 4 * sizes.trained_values) for n in range(len(blocks)))]
+    work = Work(linear, _STREAMED_PER_KEPT * kept, _USUAL_LAUNCHES)
+    block = BlockTrace(0, kept, output, output, linear, attention, attention, forward=work, backward=work)
+    blocks, both = [replace(block, number=n % count) for n in range(passes * count)], Work.total([work, work])
+    phases = [Phase(0), *(Phase(n, (n + 2) * kept, 4 * sizes.trained_values, work=both) for n in range(len(blocks)))]
     return Trace(blocks, phases, Flops(tokens, 3 * len(blocks) * linear, 3 * len(blocks) * attention), note)
 
 
@@ -292,104 +287,9 @@ def _fake(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def _make_fake(model: nn.Module, recorder: "Recorder") -> None:
+def _make_fake(model: nn.Module, recorder: Recorder) -> None:
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             fake = nn.Parameter(_fake(weight), weight.requires_grad)
             module.register_parameter(name, fake)
             recorder.watch(fake)
-
-
-@dataclass(eq=False)
-class Recorder:
-    blocks: list[BlockTrace] = field(default_factory=list)
-    phases: list[Phase] = field(default_factory=lambda: [Phase(0)])
-    no_grad: BlockTrace = field(default_factory=lambda: BlockTrace(-1))
-    """The sum of all block calls without a backward pass."""
-    linear_flops: float = 0.0
-    held: int = 0
-    _storages: dict[int, tuple[int, BlockTrace | None]] = field(default_factory=dict)
-    _block: BlockTrace | None = None
-    _first_inputs: list[weakref.ref[Any]] = field(default_factory=list)
-
-    def note_memory(self, operator: Any, arguments: Any, options: Any, result: Any) -> None:
-        self._note_result(result)
-
-    def _note_result(self, result: Any) -> int:
-        made = sum(map(self._note, tensors_in(result)))
-        self.phases[-1].peak = max(self.phases[-1].peak, self.held)
-        return made
-
-    def note_operator(self, operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
-        made = self._note_result(result)
-        if self._block and made:
-            self._block.operators += 1
-        if operator in attention_kernels() and self._block:
-            flops = 4 * arguments[0].numel() * arguments[1].shape[2]
-            self._block.attention_flops += flops
-            if is_self_attention(operator, arguments):
-                self._block.self_attention += made
-                self._block.head_size = arguments[0].shape[3]
-                self._block.self_attention_flops += flops
-        elif (count := flop_registry.get(operator.overloadpacket)) or operator is torch.ops.aten.addmm_.default:
-            flops = (count or flop_registry[torch.ops.aten.addmm])(*arguments, **options, out_val=result)
-            self.linear_flops += flops
-            if self._block:
-                self._block.linear_flops += flops
-
-    def ignore(self, tensor: Tensor) -> None:
-        self._storages[id(tensor.untyped_storage())] = (0, None)
-
-    def watch(self, weight: nn.Parameter) -> None:
-        self.ignore(weight)
-        if weight.requires_grad:
-            weight.register_post_accumulate_grad_hook(self._set_gradient_aside)
-
-    def begin_block(self, number: int, block: nn.Module, inputs: Any) -> None:
-        self.begin_phase(len(self.blocks), number)
-        if not self.blocks:
-            self._first_inputs = [weakref.ref(tensor.untyped_storage()) for tensor in tensors_in(inputs[:1])]
-        self._block = BlockTrace(number) if torch.is_grad_enabled() else self.no_grad
-        if self._block is not self.no_grad:
-            self.blocks.append(self._block)
-
-    def end_block(self, is_last: bool, block: nn.Module, inputs: Any, outputs: Any) -> None:
-        if self._block is not self.no_grad:
-            tensors, before = tensors_in(outputs), len(self.blocks) - 1
-            self.blocks[-1].output = sum(tensor.nbytes for tensor in tensors)
-            if tensors[0].requires_grad:
-                tensors[0].register_hook(lambda _: self._begin_backward(before))
-        if is_last:
-            self._block = None
-            self.begin_phase(len(self.blocks))
-
-    def end_forward(self) -> None:
-        for size, block in self._storages.values():
-            if block:
-                block.kept += size
-
-    def begin_phase(self, blocks_before: int = 0, block: int | None = None) -> None:
-        self.phases.append(Phase(blocks_before, gradients=self.phases[-1].gradients, block=block))
-
-    def _begin_backward(self, call: int) -> None:
-        self.begin_phase(call, self.blocks[call].number)
-        first = {id(storage()) for storage in self._first_inputs}
-        self.phases[-1].outside = sum(
-            size for key, (size, block) in self._storages.items() if block is None and key not in first
-        )
-
-    def _note(self, tensor: Tensor) -> int:
-        storage = tensor.untyped_storage()
-        if id(storage) in self._storages or tensor.device.type == "meta":
-            return 0
-        self._storages[id(storage)] = (storage.nbytes(), self._block)
-        self.held += storage.nbytes()
-        weakref.finalize(storage, self._forget, id(storage))
-        return storage.nbytes()
-
-    def _forget(self, key: int) -> None:
-        self.held -= self._storages.pop(key)[0]
-
-    def _set_gradient_aside(self, weight: Tensor) -> None:
-        self.phases[-1].gradients += weight.nbytes
-        weight.grad = None

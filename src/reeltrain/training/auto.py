@@ -5,7 +5,9 @@ Ranks must agree, so each choice is the main rank's.
 
 import logging
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import psutil
@@ -20,13 +22,14 @@ from reeltrain.model.precision import DTYPES
 from reeltrain.model.quantised import require_kernel
 from reeltrain.parallel.devices import best_precision, device_name, free_host_memory
 from reeltrain.parallel.world import World
-from reeltrain.planning.choice import choose_if_roomy, fallbacks, require_possible, usable
+from reeltrain.planning.choice import choose_if_roomy, fallbacks, has_own_memory, require_possible, usable
 from reeltrain.planning.encoders import LEAST_BETWEEN_STEPS, needs_tiling, room_between_steps
 from reeltrain.planning.gpus import Target, own_host_memory, peak_flops
 from reeltrain.planning.graphs import asked_tokens
 from reeltrain.planning.memory import MemoryPlan
 from reeltrain.planning.plan import Data, Plan, plan_step
 from reeltrain.planning.remedies import on_same_devices
+from reeltrain.planning.timing import compiling_pays
 from reeltrain.planning.tracing import Flops, WeightSizes, meta_method
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import clips_per_step
@@ -35,8 +38,6 @@ from reeltrain.training.data import TrainingData, memory_budget
 
 logger = logging.getLogger(__name__)
 
-# Compiling takes a minute or two and saves a tenth or more, so it pays off after this long at peak speed.
-_COMPILE_FROM_SECONDS = 10 * 60
 _MEMORY_KEYS = {"memory_gib", "recompute", "recompute_blocks", "swap_blocks", "micro_batch_tokens"}
 
 
@@ -50,7 +51,10 @@ class AutoChoices:
     flops: Flops
     traced: bool
     """Whether VRAM is tight enough for a trace, and a trial before step 1."""
-    fallbacks: tuple[MemoryPlan, ...] = ()
+    fallbacks: Callable[[], list[MemoryPlan]] = list
+    """Returns this rank's ever leaner settings. That takes another trace, which most runs never need."""
+    step_bytes: float = 0
+    """The VRAM that a step's gradients and activations take, and that is free between steps."""
     graph_tokens: int = 0
     """Micro-batches of up to this many tokens are replayed as CUDA graphs."""
 
@@ -91,48 +95,59 @@ def choose_auto(data: TrainingData, world: World, resumed: Checkpoint | None) ->
 
     stored = earlier.get("memory", {})
     kept = MemoryPlan(**stored["strategy"]) if stored.get("for") == _memory_plan_key(data, dtype) else None
-    flops, leaner, head_size = sizes.rough_flops(), [], 0
     roomy = choose_if_roomy(recipe, sizes, data.geometry.tokens(data.largest), memory, device.type)
     graph_tokens = asked_tokens(recipe, family) or 0
+
+    def should_compile(flops: Flops) -> bool:
+        done, last = resumed.step if resumed else 0, data.last_step
+        work = flops.of(data.geometry, clips_per_step(data.stages, done, last)) * (last - done) / world.size
+        pays_off = compiling_pays(work, peak_flops(device, dtype), device.type)
+        return _agreed(recipe.train.compile, earlier.get("compile", pays_off), world) and _can_compile(device)
+
     if roomy:
-        memory_plan = kept or roomy
+        flops, head_size = sizes.rough_flops(), 0
+        choices = AutoChoices(precision, should_compile(flops), "auto", kept or roomy, sizes, flops, traced=False)
     else:
         host = min(world.gather(own_host_memory(recipe) / world.ranks_on_host)) * world.ranks_on_host
         target = Target.of(device, world.size, memory, host, world.ranks_on_host)
         plan = plan_step(recipe, family, target, Data.of(recipe, data.stages), method)
+        flops, head_size = plan.estimator.trace.flops, plan.estimator.trace.blocks[0].head_size
+        plan = plan.with_best_settings(compiles := should_compile(flops))
         if kept and replace(plan, memory_plan=kept).needed_in_training <= usable(plan.host_memory):
             plan = replace(plan, memory_plan=kept)
         _require_host_memory(plan, data, world)
         _warn_if_tight(plan)
-        memory_plan, flops = plan.memory_plan, plan.estimator.trace.flops
         graph_tokens = 0 if torch.version.hip and not graph_tokens else plan.graph_tokens
-        head_size = plan.estimator.trace.blocks[0].head_size
-        leaner = fallbacks(plan.estimator, memory_plan, plan.room, device.type)
+        leaner = partial(fallbacks, plan.estimator, plan.memory_plan, plan.room, device.type)
+        spare = sum(plan.estimator.pass_peak(plan.memory_plan).values()) * has_own_memory(device.type)
+        choices = AutoChoices(precision, compiles, "auto", plan.memory_plan, sizes, flops, True, leaner, spare)
 
-    done, last = resumed.step if resumed else 0, data.last_step
-    work = flops.of(data.geometry, clips_per_step(data.stages, done, last)) * (last - done) / world.size
-    pays_off = work / peak_flops(device, dtype) > _COMPILE_FROM_SECONDS and device.type != "mps"
-    compiles = _agreed(recipe.train.compile, earlier.get("compile", pays_off), world) and _can_compile(device)
-    memory_plan, *leaner = (MemoryPlan(*fields) for fields in world.from_main([memory_plan, *leaner]))
     kernel = earlier.get("attention", "auto")  # a run that began with torch's choice keeps it
     if recipe.train.attention == "auto" and world.is_main and (not earlier or kernel != "auto"):
         kernel = _fastest_kernel(kernel, device, dtype, flops.tokens, head_size)
     kernel = _agreed(recipe.train.attention, kernel, world)
-    choices = AutoChoices(precision, compiles, kernel, memory_plan, sizes, flops, not roomy, tuple(leaner))
-    return replace(choices, graph_tokens=world.from_main(graph_tokens))
+    memory_plan, graph_tokens = world.from_main([choices.memory_plan, graph_tokens])
+    return replace(choices, attention=kernel, memory_plan=MemoryPlan(*memory_plan), graph_tokens=graph_tokens)
 
 
 def _fastest_kernel(stored: str, device: torch.device, dtype: torch.dtype, tokens: int, head_size: int) -> str:
-    """A resumed run keeps its `stored` kernel, if that still runs."""
+    """A resumed run keeps its `stored` kernel, unless that no longer runs or is far slower than another."""
     if not (head_size and tokens >= kernels.FEWEST_TIMED_TOKENS and device.type == "cuda"):
         return "auto"
-    if stored != "auto" and kernels.time_kernels(device, dtype, tokens, head_size, [stored]):
-        return stored
-    seconds = kernels.time_kernels(device, dtype, tokens, head_size)
-    times = ", ".join(f"{name} {1000 * each:.1f} ms" for name, each in seconds.items())
-    logger.info("Attention kernels: %s. This run takes %s.", times or "none was timed", kernels.fastest(seconds))
-    torch.cuda.empty_cache()
-    return kernels.fastest(seconds)
+    usual = kernels.usual_kernel(device) if stored == "auto" else stored
+    try:
+        seconds = kernels.time_kernels(device, dtype, tokens, head_size)
+    except torch.OutOfMemoryError:
+        logger.warning("The device is too full to time the attention kernels. This run takes %s.", usual)
+        return usual
+    finally:
+        torch.cuda.empty_cache()
+    chosen = kernels.fastest(seconds, usual, is_in_use=stored != "auto")
+    if chosen != stored:
+        times = ", ".join(f"{name} {1000 * min(each):.1f} ms" for name, each in seconds.items())
+        instead = f", in place of {stored}" * (stored != "auto")
+        logger.info("Attention kernels: %s. This run takes %s%s.", times or "none was timed", chosen, instead)
+    return chosen
 
 
 def with_chosen_tiling(data: TrainingData, world: World, resumed: Checkpoint | None) -> TrainingData:

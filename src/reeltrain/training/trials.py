@@ -26,29 +26,33 @@ def fit_by_trial(choices: AutoChoices, method: Method, data: TrainingData, world
 
     If they do not fit, leaner settings are tried.
     """
-    options = [choices.memory_plan, *choices.fallbacks]
     # Ranks that depend on each other in a pass cannot agree to start it again.
-    if data.recipe.parallel.sharded or world.sequence > 1:
-        del options[1:]
-    for option in options:
+    can_retry = not (data.recipe.parallel.sharded or world.sequence > 1)
+    option, leaner = choices.memory_plan, None
+    while True:
         for network in method.denoisers:
             option.apply(network.blocks)
         method.denoiser.swap_blocks(option.swap_blocks, world.device)
         try:
             _rehearse(option, method, choices.weight_sizes, data, world)
-            failed = False
-        except torch.OutOfMemoryError:
-            if option is options[-1]:
+            failure = ""
+        except torch.OutOfMemoryError as error:
+            if not can_retry:
                 raise
-            failed = True
+            failure = str(error) or "out of memory"  # the error itself would hold the pass's tensors
         method.zero_grad()
-        if not any(world.gather(failed)):
+        if not (failures := list(filter(None, world.gather(failure)))):
             break
+        if leaner is None:
+            leaner = [MemoryPlan(*each) for each in world.from_main(choices.fallbacks() if world.is_main else None)]
+        if not leaner:
+            raise torch.OutOfMemoryError(failures[0])
         logger.warning("The device ran out of memory with %s. Trying leaner settings.", option)
+        option = leaner.pop(0)
         gc.collect()
     if world.device.type == "cuda":
         torch.cuda.empty_cache()  # NCCL and cuDNN cannot take what the allocator holds back
-    return replace(choices, memory_plan=option)
+    return replace(choices, memory_plan=option, fallbacks=list, step_bytes=choices.step_bytes * (leaner is None))
 
 
 def _rehearse(memory_plan: MemoryPlan, method: Method, sizes: WeightSizes, data: TrainingData, world: World) -> None:
