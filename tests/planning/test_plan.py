@@ -183,7 +183,7 @@ def test_a_preview_that_is_larger_than_the_clips_counts(wan, key):
 
 
 def test_room_is_made_for_a_large_preview(large):
-    keys = ["train.memory_gib=14", "validation.prompts=[{prompt: a, frames: 161, height: 720, width: 1280}]"]
+    keys = ["train.memory_gib=14", "validation.prompts=[{prompt: a, frames: 201, height: 720, width: 1280}]"]
     usual, roomier = large.with_changes(keys[0]), large.with_changes(*keys)
     assert roomier.fits
     assert not replace(roomier, memory_plan=usual.memory_plan).fits

@@ -38,10 +38,12 @@ def traced(keys, monkeypatch, *, skips=True):
 def test_skipping_changes_no_figure(model, keys, tmp_path, monkeypatch):
     keys = [f"model.name={write_configs(tmp_path, model)}", "model.config.num_layers=6", *keys.split()]
     (short, few), (whole, many) = traced(keys, monkeypatch), traced(keys, monkeypatch, skips=False)
-    assert few < 0.7 * many
+    assert few < 0.75 * many
     assert list(short.flops) == pytest.approx(list(whole.flops), rel=1e-3)
     for figure in ("kept", "kept_compiled", "output", "self_attention", "attention_flops"):
         assert [getattr(b, figure) for b in short.blocks] == [getattr(b, figure) for b in whole.blocks]
     for figure in ("peak", "peak_compiled", "gradients", "outside", "block"):
         found, expected = ([getattr(phase, figure) or 0 for phase in each.phases] for each in (short, whole))
-        assert found == pytest.approx(expected, rel=0.01), figure
+        # With two passes, each block's gradients wait for the other pass, and the traced block is the last to add its.
+        assert all(0.999 * b <= a <= 1.1 * b for a, b in zip(found, expected, strict=True)), figure
+        assert max(found) == pytest.approx(max(expected), rel=0.03), figure

@@ -351,7 +351,9 @@ class Plan:
 
     def with_best_settings(self, compiled: bool | None = None) -> "Plan":
         """Chooses the memory settings. Whether the blocks are `compiled` follows the recipe, unless it is given."""
-        if compiled is None and (compiled := {True: True, False: False}.get(self.recipe.train.compile)) is None:
+        if compiled is None and isinstance(self.recipe.train.compile, bool):
+            compiled = self.recipe.train.compile
+        if compiled is None:
             ahead = self.flops_per_step * (self.steps or 0) / self.target.count
             compiled = compiling_pays(ahead, self.target.flops(self.dtype), self.target.kind)
         estimator, kind = replace(self.estimator, compiled=compiled), self.target.kind

@@ -73,6 +73,7 @@ def skip_repeats(blocks: Sequence[nn.Module], recorder: Recorder) -> dict[int, i
         made = iter(_Skipped.apply(like, *inputs, *(weight for weight in block.parameters() if weight.requires_grad)))
         return map_tensors(lambda _: next(made), like.outputs)
 
+    blocks[0].register_forward_pre_hook(lambda *_: traced.clear())  # each pass has other tensors beside its blocks
     for block in blocks[1:-1]:
         vars(block)["forward"] = partial(run, block, _kind(block), block.forward)
     return repeats
