@@ -44,6 +44,6 @@ def test_skipping_changes_no_figure(model, keys, tmp_path, monkeypatch):
         assert [getattr(b, figure) for b in short.blocks] == [getattr(b, figure) for b in whole.blocks]
     for figure in ("peak", "peak_compiled", "gradients", "outside", "block"):
         found, expected = ([getattr(phase, figure) or 0 for phase in each.phases] for each in (short, whole))
-        # With two passes, each block's gradients wait for the other pass, and the traced block is the last to add its.
-        assert all(0.999 * b <= a <= 1.1 * b for a, b in zip(found, expected, strict=True)), figure
+        # With two passes, gradients wait for the other pass, so the blocks in the middle are not quite equal.
+        assert found == pytest.approx(expected, rel=0.1 if "preservation" in str(keys) else 0.01), figure
         assert max(found) == pytest.approx(max(expected), rel=0.03), figure
