@@ -1,5 +1,6 @@
 """The commands. Each imports its work when it runs, so that `--help` does not wait for torch."""
 
+import gc
 import re
 import sys
 from collections import Counter
@@ -114,6 +115,8 @@ def _options(
 
 
 def main() -> None:
+    # The libraries make a million objects that never die. Full collections, which visit them all, can be rare.
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
     try:
         app(prog_name="reeltrain")
     except ReeltrainError as error:

@@ -143,7 +143,10 @@ def thumbnail(pixels: Tensor) -> Tensor:
 
 def to_bytes(pixels: Tensor) -> Tensor:
     """Converts [3, T, H, W] in [-1, 1] to [T, H, W, 3] in uint8."""
-    return ((pixels + 1) * 127.5).round().clamp(0, 255).to(torch.uint8).permute(1, 2, 3, 0).contiguous()
+    frames = pixels.new_empty((*pixels.shape[1:], len(pixels)), dtype=torch.uint8)
+    for frame, values in zip(frames, pixels.unbind(1), strict=True):  # a frame stays in the CPU's cache
+        frame.copy_((values + 1).mul_(127.5).round_().clamp_(0, 255).permute(1, 2, 0))
+    return frames
 
 
 class AudioEncoder(Encoder):

@@ -1,8 +1,10 @@
 """Prefetching in threads."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -25,3 +27,25 @@ def prefetch(work: Callable[[Input], Output], inputs: Iterable[Input], workers: 
             yield result
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def side_by_side(work: Callable[[Input], Output], inputs: Iterable[Input], workers: int) -> list[Output]:
+    """Like `map`, for long work that may be abandoned: unlike a pool's threads, these do not hold up Ctrl-C."""
+    tasks = [(value, Future[Output]()) for value in inputs]
+    waiting = deque(tasks)
+
+    def serve() -> None:
+        with suppress(IndexError):
+            while True:
+                value, result = waiting.popleft()
+                try:
+                    result.set_result(work(value))
+                except BaseException as error:  # noqa: BLE001  (the caller raises it)
+                    result.set_exception(error)
+
+    for _ in tasks[:workers]:
+        threading.Thread(target=serve, name="reeltrain", daemon=True).start()
+    try:
+        return [result.result() for _, result in tasks]
+    finally:
+        waiting.clear()

@@ -51,6 +51,8 @@ def on_device(
             stack.callback(
                 lambda: encoder.load(_CPU) if then == "host" and encoder.module is not None else encoder.unload()
             )
+        if then == "host" and device != _CPU and resident == size:
+            stack.enter_context(_kept_on_host(encoder.load(_CPU)))
         encoder.load(device if resident == size else _CPU)
         if resident < size:
             how = "a layer at a time" if resident else "on the CPU"
@@ -61,6 +63,17 @@ def on_device(
             stack.enter_context(layer_by_layer(encoder.load(_CPU), device, resident))
             encoder.device = device
         yield encoder
+
+
+@contextmanager
+def _kept_on_host(module: nn.Module) -> Iterator[None]:
+    """Gives a frozen module its tensors in host memory back, so that leaving the device copies nothing."""
+    weights = [(weight, weight.data) for weight in module.parameters()]
+    try:
+        yield
+    finally:
+        for weight, on_host in weights:
+            weight.data = on_host
 
 
 @contextmanager

@@ -66,7 +66,7 @@ class WanVae(DiffusersVae):
 
     def load(self, device: torch.device) -> nn.Module:
         module = super().load(device)
-        if device.type == "cpu":  # oneDNN's convolutions are faster with the channels last
+        if device.type in ("cpu", "cuda"):  # oneDNN and cuDNN convolve with the channels last, or convert each time
             for layer in module.modules():
                 if isinstance(layer, nn.Conv3d):
                     layer.to(memory_format=torch.channels_last_3d)  # type: ignore[call-overload]

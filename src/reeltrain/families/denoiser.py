@@ -45,7 +45,7 @@ from reeltrain.model.names import (
 from reeltrain.model.offloading import BlockSwap, frozen_weights, spread
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import EightBitLinear, QuantisedLinear, frozen_linear_layers, placing
-from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights, read_ahead
 from reeltrain.parallel.wrapping import assign
 
 NO_LORA = LoraConfig()
@@ -54,7 +54,7 @@ NO_LORA = LoraConfig()
 class Denoiser(nn.Module):
     """A network with its adapters. `build_denoiser` makes it on the meta device; shard it there, then `materialise`.
 
-    Weights are read one at a time into their final place, so no more than one is ever held twice.
+    Weights are read one at a time into their final place, so only a few are ever held twice.
     """
 
     def __init__(self, family: Family, dtype: torch.dtype, *, with_text_encoder: bool = False) -> None:
@@ -228,12 +228,14 @@ class Denoiser(nn.Module):
             return placing(torch.device("cpu") if on_host else device)(tensor)
 
         convert_tensors(root, place)
-        for name, tensor in named_state(root).items():
+        state, scales = named_state(root), {f"{layer}.scales" for layer in quantised}
+        names = [name for name in state if (name.startswith(TRANSFORMER) or name in weights) and name not in scales]
+        for name, values in zip(names, read_ahead(weights, names), strict=True):
             layer, _, part = name.rpartition(".")
             if layer in quantised and part == "weight":
-                quantised[layer].fill(weights[name].to(device))
-            elif (name.startswith(TRANSFORMER) or name in weights) and not (layer in quantised and part == "scales"):
-                assign(tensor, weights[name])
+                quantised[layer].fill(values.to(device))
+            else:
+                assign(state[name], values)
         self.swap_blocks(swapped, device)
 
     def swap_blocks(self, count: int, device: torch.device) -> None:

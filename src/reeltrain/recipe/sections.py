@@ -291,7 +291,8 @@ class ValidationConfig(Section):
 
     prompts: MayChange[Annotated[list[Preview] | None, BeforeValidator(_as_prompts)]] = None
     """The prompts to sample; `[]` is none. If no items are named either, the default is the first item's caption, or
-    all its conditions."""
+    all its conditions. A caption's preview has two seconds if the clips have over 16,384 tokens and `sampling.frames`
+    is not set."""
     items: MayChange[Texts] = Field(default=[])
     """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
     held_out: MayChange[Annotated[int, Field(ge=0, le=10_000)] | list[Natural]] = 0

@@ -242,6 +242,6 @@ def _repeat(call: Callable[[], object], times: int) -> None:
 
 
 def _finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
+    if not values.sum(dtype=torch.float32).isfinite():
         raise ReeltrainError("The sample holds NaN. Try train.precision=bf16 or fp32, and model.vae_precision=fp32.")
     return values

@@ -255,7 +255,7 @@ def read_data(
         stages,
         sample_builder(recipe, family, losses),
         EncodingSource(cache, world.device, live=not recipe.cache.latents, offload=recipe.model.offload_encoders),
-        validation_requests(recipe, family, stages[-1].dataset),
+        validation_requests(recipe, family, stages[-1].dataset, may_be_short=not resolved.sampling.frames),
         scored_set(stage_recipes(recipe)[-1], family, stages[-1].dataset),
         done,
     )

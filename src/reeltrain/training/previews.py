@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError, suggest
+from reeltrain.core.geometry import Shape
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
 from reeltrain.families.denoiser import Denoiser
@@ -15,8 +16,10 @@ from reeltrain.model.adapters.updates import Changes
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Preview, Prompt, ValidationConfig
 from reeltrain.recipe.stages import stage_recipes
+from reeltrain.sampling.inputs import sampling_fps
 from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
+_LONG_TOKENS, _SHORT_SECONDS = 16_384, 2
 _OWN_KEYS = ("guidance", "scheduler", "sigmas")
 _UNGUIDED = {
     "negative_prompt": "",
@@ -27,7 +30,8 @@ _UNGUIDED = {
 }
 
 
-def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> list[Request]:
+def validation_requests(recipe: Recipe, family: Family, dataset: Dataset, *, may_be_short: bool) -> list[Request]:
+    """With `may_be_short`, no key gives the length, so the default preview of a long clip shows only its start."""
     config, conditioning = recipe.validation, recipe.conditioning
     places = config.held_out if isinstance(config.held_out, list) else range(config.held_out)
     if max(places, default=-1) >= len(dataset.held_out):
@@ -51,7 +55,8 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
             items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
         else:
             text = first.captions[0] if conditioning.text else None
-            prompts = config.prompts = [Preview(prompt=text, label=first.record.label if conditioning.label else None)]
+            label, frames = first.record.label if conditioning.label else None, _short_length(recipe, family)
+            prompts = config.prompts = [Preview(prompt=text, label=label, frames=frames if may_be_short else None)]
     steps, requests = config.steps or maker.recipe.sampling.steps, list[Request]()
     for prompt in prompts:
         size = prompt.model_dump(include={"frames", "height", "width"}, exclude_none=True)
@@ -70,6 +75,14 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset) -> lis
         title = f"{Path(str(item.record.source)).name}: {captions}"
         requests.append(maker.of_example(example, config.seed + len(requests), steps, title))
     return requests
+
+
+def _short_length(recipe: Recipe, family: Family) -> int | None:
+    """Returns the frames of two seconds, if a whole video would be slow: its attention grows with their square."""
+    sampling, geometry = recipe.sampling, family.geometry
+    shape = Shape(sampling.frames or 1, sampling.height or 1, sampling.width or 1)
+    frames = geometry.legal_frames(round(_SHORT_SECONDS * sampling_fps(recipe)) + 1)
+    return frames if frames < shape.frames and geometry.tokens(shape) > _LONG_TOKENS else None
 
 
 def _named(name: str, dataset: Dataset) -> Item:

@@ -168,6 +168,7 @@ def identity_of(
 
     def of_model() -> dict[str, str]:
         files = {"transformer": family.weight_files()} | {f"{e.role} encoder": e.files() for e in family.encoders}
+        cache.digest_of_files(file for paths in files.values() for file in paths)  # hashes them side by side
         digests = {role: cache.digest_of_files(paths) for role, paths in files.items()}
         if loras := digest_of_loras(frozen_loras(family)):
             digests["loras"] = loras

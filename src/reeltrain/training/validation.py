@@ -26,6 +26,7 @@ from reeltrain.model.adapters.overlay import overlaid_loras
 from reeltrain.model.names import DEFAULT
 from reeltrain.parallel.world import FailedTogether, World
 from reeltrain.parallel.wrapping import release_gathered
+from reeltrain.planning.encoders import needs_tiling
 from reeltrain.runs.samples import sample_name
 from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector
 from reeltrain.sampling.metrics.scoring import distances, with_error
@@ -84,14 +85,15 @@ class RunSampler(Sampler):
 
     @contextmanager
     def decoder(self, shapes: Sequence[Shape]) -> Iterator[Autoencoder]:
-        """Lends the VAE, tiled unless the recipe forbids it, since training already fills part of the VRAM."""
         vae = self.family.autoencoder
         with vae.in_use:
             vae.unload()  # it may be loaded for live encoding
-            with on_device(
-                vae.with_tiling(self._data.recipe.model.vae_tiling is not False), self.world.device, None
-            ) as tiled:
-                yield tiled
+            with on_device(vae.with_tiling(self._tiles(shapes)), self.world.device, None) as lent:
+                yield lent
+
+    def _tiles(self, shapes: Sequence[Shape]) -> bool:
+        """Whether to decode in tiles. A score always does, so that it depends on no device's memory."""
+        return self._data.recipe.model.vae_tiling is not False
 
     def batch_size(self, tokens: int) -> int:
         return min(_MOST_TOKENS // tokens, _MOST_VIDEOS)
@@ -106,7 +108,13 @@ class PreviewSampler(RunSampler):
 
     def __init__(self, run: Run, stop: StopRequest, turn: Turn) -> None:
         super().__init__(run.data, run.method, run.world, stop, turn)
-        self._changes = run.preview_changes
+        self._changes, self._room = run.preview_changes, run.choices.step_bytes
+
+    def _tiles(self, shapes: Sequence[Shape]) -> bool:
+        """Tiles overlap, which nearly doubles the work. A whole video may take the VRAM of a step's activations."""
+        if self._data.recipe.model.vae_tiling != "auto" or not self._room:
+            return super()._tiles(shapes)
+        return needs_tiling(self.family.autoencoder, shapes, self._room, decoding=True)
 
     @contextmanager
     def networks(self, request: Request) -> Iterator[tuple[Network, Callable[[], Network | None]]]:

@@ -15,7 +15,7 @@ from reeltrain.core.encoder import Encoder, EncodeRequest, Tensors
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import count_of, progress
-from reeltrain.core.threads import prefetch
+from reeltrain.core.threads import prefetch, side_by_side
 from reeltrain.data.cache.folder import CacheFolder, Memo, read_entry, write_entry
 from reeltrain.data.media.read import DECODER_VERSION
 from reeltrain.data.media.source import MediaError
@@ -25,6 +25,7 @@ from reeltrain.parallel.world import World
 logger = logging.getLogger(__name__)
 
 _KEPT_IN_MEMORY_BYTES = 256 << 20
+_FILES_AT_ONCE = 8  # one core hashes more slowly than a fast disk reads
 _IN_WORDS = {"latents": ("clip", "VAE"), "text": ("caption", "text encoder"), "audio": ("soundtrack", "audio VAE")}
 
 
@@ -43,7 +44,7 @@ class Cache:
         self._rebuilding = threading.Lock()
 
     def digest_of_files(self, files: Iterable[Path]) -> str:
-        return digest_of([self._digests.digest(file) for file in files])
+        return digest_of(side_by_side(self._digests.digest, files, _FILES_AT_ONCE))
 
     def reload_digests(self) -> None:
         """Loads the hashes that another rank has computed."""

@@ -20,6 +20,7 @@ from reeltrain.core.files import atomic_file
 
 _MATRIX_BT709 = 1
 _AAC_RATE = 48_000
+_THREADS, _VALUES_FOR_THREADS = 8, 10_000_000
 _GIF_TICKS_PER_SECOND = 100
 _GIF_SHORTEST_TICKS = 2  # browsers stretch anything shorter to a tenth of a second
 
@@ -100,7 +101,9 @@ def _write_mp4(
         codec = stream.codec_context
         codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
-        codec.thread_count = 1  # x264's output depends on the number of threads
+        # x264's output depends on the number of threads, so that depends on the video alone, and not on the machine.
+        is_large = isinstance(frames, np.ndarray) and frames.size >= _VALUES_FOR_THREADS
+        codec.thread_type, codec.thread_count = ("FRAME", _THREADS) if is_large else (codec.thread_type, 1)
         if sound:
             track = container.add_stream("aac", rate=_AAC_RATE, layout="stereo", bit_rate=192_000)
             whole = av.AudioFrame.from_ndarray(np.ascontiguousarray(sound.samples), format="fltp", layout="stereo")

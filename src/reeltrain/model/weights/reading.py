@@ -3,10 +3,12 @@
 import io
 import json
 import math
+import os
 import pickle
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.threads import prefetch
 from reeltrain.model.weights.gguf import read_gguf
 
 # Where training scripts put the weights inside a pickled checkpoint, best first.
 _WRAPPERS = ("ema", "ema_state_dict", "state_dict", "gen_model", "model", "module")
 _LARGEST_HEADER = 100_000_000  # safetensors' own limit
+_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": torch.float8_e4m3fn}
+_READERS = 2
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -71,6 +76,11 @@ def read_weights(files: Sequence[Path]) -> Weights:
     return weights
 
 
+def read_ahead(weights: Mapping[str, Tensor], names: Iterable[str]) -> Iterator[Tensor]:
+    """Yields the named tensors. Threads read the next few while the caller converts and copies this one."""
+    return prefetch(weights.__getitem__, names, _READERS)
+
+
 def read_metadata(file: Path) -> dict[str, str]:
     if file.suffix == ".gguf":
         return read_gguf(file)[1]
@@ -81,8 +91,21 @@ def read_metadata(file: Path) -> dict[str, str]:
 
 
 def read_tensor(file: Path, name: str) -> Tensor:
-    with _open(file) as opened:
-        return opened.get_tensor(name)
+    """Reads a tensor of a safetensors file. The library would parse the header each time, and block other threads."""
+    with suppress(OSError, ValueError, LookupError, TypeError, RuntimeError), open(file, "rb") as opened:
+        length = _within_limit(int.from_bytes(opened.read(8), "little"))
+        entry = _parsed(opened.read(length))[name]
+        (start, end), dtype = entry["data_offsets"], _DTYPES[entry["dtype"]]
+        if start >= 0 and 0 < end - start <= os.fstat(opened.fileno()).st_size:
+            content = torch.empty(end - start, dtype=torch.uint8, device="cpu")
+            opened.seek(8 + length + start)
+            if opened.readinto(content.numpy().data) == end - start:
+                return content.view(dtype).view(entry["shape"])
+    with _open(file) as stock:  # it reads the rarer formats, and says what is wrong with a damaged file
+        return stock.get_tensor(name)
+
+
+_parsed = lru_cache(maxsize=8)(json.loads)
 
 
 def _open(file: Path) -> Any:

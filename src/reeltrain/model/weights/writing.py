@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from reeltrain.core.files import sync, write_json
-from reeltrain.model.weights.reading import Weights
+from reeltrain.model.weights.reading import Weights, read_ahead
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ def write_weights(folder: Path, weights: Weights, dtype: torch.dtype, stem: str 
     files: dict[str, str] = {}
     for tag, names in zip(tags, shards, strict=True):
         file = f"{stem}{tag}.safetensors"
-        write_tensors(folder / file, {name: weights[name].to(dtype, copy=True) for name in names})
+        tensors = zip(names, read_ahead(weights, names), strict=True)
+        write_tensors(folder / file, {name: tensor.to(dtype, copy=True) for name, tensor in tensors})
         files |= dict.fromkeys(names, file)
     if len(shards) > 1:
         index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": files}
