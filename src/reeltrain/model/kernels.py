@@ -72,8 +72,7 @@ def time_kernels(
     The kernels take turns, so that another program that uses the device slows all of them, and not one.
     """
     shape = (4, 1, min(tokens, _MOST_TIMED_TOKENS), _TIMED_HEADS, head_size)
-    parts = torch.randn(shape, generator=torch.Generator(device).manual_seed(0), dtype=dtype, device=device)
-    parts = parts.transpose(2, 3)
+    parts = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(device, dtype).transpose(2, 3)
     seconds: dict[str, list[float]] = {name: [] for name in _working(parts, names)}
     for _ in range(_ROUNDS):
         for name, rounds in seconds.items():

@@ -27,7 +27,12 @@ def test_an_encoder_goes_back_to_the_host_without_a_copy(wan):
 
 def test_a_preview_is_decoded_whole_if_that_fits_in_what_a_step_takes(wan, clips, tmp_path, monkeypatch):
     tiled, decode = [], WanVae.decode
-    monkeypatch.setattr(WanVae, "decode", lambda vae, latents: tiled.append(vae.tiling) or decode(vae, latents))
+
+    def noted(vae, latents):
+        tiled.extend([vae.tiling] * latents.is_cuda)  # and not in the plan's trace
+        return decode(vae, latents)
+
+    monkeypatch.setattr(WanVae, "decode", noted)
     keys = ["train.device=cuda", "train.memory_gib=4", "train.steps=1", "validation.steps=1"]
     for name, needed in (("roomy", 1), ("tight", 1 << 30)):
         monkeypatch.setattr(validation, "needs_tiling", lambda vae, shapes, room, decoding, size=needed: size > room)
