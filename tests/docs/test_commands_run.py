@@ -85,6 +85,16 @@ def test_the_commands_run(page, stand_ins, command):
         assert code == 0, (words, errors)
 
 
+@pytest.mark.slow
+@pytest.mark.usefixtures("users_folder")
+def test_a_lora_comes_home_from_a_rented_machine(stand_ins, s3, tmp_path, command):
+    for words in commands("renting.md"):
+        code, _, errors = command(*shrunk([word.replace("s3://my-bucket", s3.url) for word in words], stand_ins))
+        assert code == 0, (words, errors)
+        shutil.rmtree(tmp_path / "runs", ignore_errors=True)
+    assert (tmp_path / "cat.safetensors").exists()
+
+
 @pytest.mark.usefixtures("users_folder")
 def test_the_python_example_runs(tmp_path, capsys):
     exec(blocks("python.md", "python")[0], {})

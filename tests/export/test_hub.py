@@ -18,12 +18,20 @@ from tests.support.models import save_wan
 from tests.support.runs import metrics, settings, train
 
 
+def only_on_loopback(request):
+    if request.url.host != "127.0.0.1":
+        pytest.fail(f"{request.url} is not the stand-in's")
+
+
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with Hub() as server:
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         # The client read its environment when it was imported.
         monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", server.address)
+        template = server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(huggingface_hub.constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setitem(huggingface_hub.get_session().event_hooks, "request", [only_on_loopback])
         monkeypatch.setattr(huggingface_hub.constants, "HF_TOKEN_PATH", str(tmp_path / "no-token"))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
@@ -147,3 +155,20 @@ def test_a_recipe_takes_no_token_and_no_bad_name(setting):
     with pytest.raises(ReeltrainError, match=setting.partition("=")[0]) as refusal:
         Recipe.load(None, [setting])
     assert TOKEN not in str(refusal.value)
+
+
+def test_a_mirror_on_the_hub_is_private_and_a_new_machine_goes_on_from_it(hub, wan, clips, tmp_path, command):
+    keys = ["lora.rank=2", "checkpoint.every=1", "checkpoint.keep=1", "checkpoint.mirror=hf://alice/cat/run"]
+    first = train(wan, clips, tmp_path / "first/run", *keys, "train.steps=1")
+    repo = hub.repos["alice/cat"]
+    assert repo.private
+    assert repo.commits < len(repo.files)
+    second = train(wan, clips, tmp_path / "second/run", *keys, "train.steps=2")
+    assert metrics(second)[0] == metrics(first)[0]
+    assert [name for name in repo.files if name.endswith("index.json")] == ["run/checkpoints/step-00000002/index.json"]
+    assert repo.files["run/loras/step-2.safetensors"] == (second / "loras/step-2.safetensors").read_bytes()
+    assert command("export", "hf://alice/cat/run", "--out", tmp_path / "cat.safetensors")[0] == 0
+
+    repo.private = False
+    code, _, errors = command("train", second, "train.steps=3")
+    assert (code, "hf://alice/cat/run is public" in errors) == (1, True)

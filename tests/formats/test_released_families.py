@@ -107,6 +107,16 @@ def test_the_command_that_started_a_run_resumes_it(stored, expected, tmp_path, c
         assert metrics(out / part, "loss")[step:] == pytest.approx(losses[step - 4 :], rel=1e-4)
 
 
+@pytest.mark.parametrize("run", [f"{SECOND}/frozen-loras", f"{SECOND}/experts-in-mid-turn"])
+def test_a_run_finds_its_data_and_model_where_they_have_moved_with_it(stored, expected, tmp_path, command):
+    for neighbour in set(stored.parent.iterdir()) - {stored}:
+        (tmp_path / neighbour.name).symlink_to(neighbour)
+    code, _, errors = command("train", out := shutil.copytree(stored, tmp_path / stored.name), "train.steps=4")
+    assert code == 0, errors
+    for part, losses in expected["losses"].items():
+        assert metrics(out / part, "loss")[-1] == pytest.approx(losses[-1], rel=1e-4)
+
+
 @pytest.mark.parametrize("run", [run for run in EXPECTED if run.startswith(SECOND) and run != f"{SECOND}/experts"])
 def test_the_same_keys_give_the_same_run(run, expected, tmp_path, command):
     """The two runs of experts have the same losses, and the one with fewer turns stands for both."""

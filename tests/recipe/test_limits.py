@@ -110,7 +110,6 @@ def test_a_run_warns_too(clips, tmp_path, caplog):
         "train --model tiny --data . --out URL",
         "train URL",
         "check URL",
-        "sample URL",
         "sample x --out URL",
         "export x --out URL",
         "cache cache.dir=URL",

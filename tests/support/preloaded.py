@@ -14,6 +14,7 @@ for name in (
     "transformers.models.umt5.modeling_umt5",
     "transformers.models.auto.tokenization_auto",
     "ftfy",
+    "s3fs",
     "torch.distributed.fsdp",
     "torch.distributed.checkpoint",
     "torch.distributed.tensor",

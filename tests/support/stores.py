@@ -245,7 +245,7 @@ def proxying(origin, **faults):
             body = self.body()
             with lock:
                 luck, wait = chance.random(), proxy.delay + proxy.jitter * chance.random()
-            faulty = proxy.only(self.command, unquote(self.path))
+            faulty = bool(proxy.only(self.command, unquote(self.path)))
             limits = {"dropped": proxy.drop / 2, "cut": proxy.drop, "refused": proxy.drop + proxy.refuse}
             fault = next((name for name, limit in limits.items() if faulty and luck < limit), None)
             proxy.requests.append(Request(self.command, unquote(self.path), dict(self.headers), fault))

@@ -116,6 +116,18 @@ def test_jobs_take_turns_behind_a_run_from_a_shell(server):
     assert "has ended" in server.post("/job/start", id=third.id)["error"]
 
 
+def test_a_run_from_another_folder_resumes_with_the_clips_that_came_along(server):
+    run = RunFolder(shutil.copytree(server.root / "done", server.root / "moved"))
+    run.recipe.write_text(run.recipe.read_text().replace(str(server.root), "/rented/machine"))
+    with RunFolder(server.root / "busy").locked():
+        refusal = server.post("/run/resume", path="moved", settings="checkpoint.mirror=s3://KEY:hidden@bucket/run")
+        assert "the page would store these credentials" in refusal["error"]
+        assert "checkpoint.mirror" in server.post("/run/resume", path="moved", settings="checkpoint.mirror=..")["error"]
+        assert "error" not in server.post("/run/resume", path="moved", steps="5")
+        assert server.jobs[0].about["data"] == str(server.root / "clips")
+        server.post("/job/kill", id=server.jobs[0].id, confirmed="yes")
+
+
 def test_runs_are_compared_by_the_command(server):
     shutil.copytree(server.root / "done", server.root / "-odd=name")
     server.post("/compare", run=["done", "-odd=name"])

@@ -20,9 +20,10 @@ from reeltrain.cli.sample import export
 from reeltrain.cli.score import score
 from reeltrain.cli.train import demo, evaluate
 from reeltrain.core.errors import URL_REMEDY, ReeltrainError, first_line, is_url
+from reeltrain.core.storage import redacted
 
-_PATHS = {"source", "out", "data", "model", "file", "lora", "preview", "launch_config"}
-_PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts", "runs"}
+_PATHS = {"out", "data", "model", "file", "lora", "preview", "launch_config"}
+_PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts"}
 _PATHS |= {"generated", "real", "training", "raw", "clips", "folder", "read"}
 
 
@@ -118,9 +119,11 @@ def main() -> None:
     # The libraries make a million objects that never die. Full collections, which visit them all, can be rare.
     gc.set_threshold(*gc.get_threshold()[:2], 100)
     try:
-        app(prog_name="reeltrain")
+        # Trackers record the command line.
+        arguments, sys.argv[1:] = sys.argv[1:], map(redacted, sys.argv[1:])
+        app(arguments, prog_name="reeltrain")
     except ReeltrainError as error:
-        end_with(str(error), error.exit_code)
+        end_with(redacted(str(error)), error.exit_code)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
         end_with(

@@ -61,10 +61,10 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     keys = {"model": "model.name", "data": "data.path", "out": "out"}
     flagged = nest({keys[flag]: value for flag, value in flags.items() if value is not None})
     names_model = flags.get("model") or any("model.name=" in text for text in overrides)
-    stored = _stored(Path(files[0])) if files else {}
-    if not (files or names_model) and (out := flags.get("out")) and RunFolder(Path(out)).is_run:
-        stored = _stored(Path(out))
     typed = merge(flagged, *map(parse_override, overrides))
+    stored = _stored(Path(files[0]), typed) if files else {}
+    if not (files or names_model) and (out := flags.get("out")) and RunFolder(Path(out)).is_run:
+        stored = _stored(Path(out), typed)
     recipe = Recipe.from_dict(merge(stored, typed))
     # A run folder may be someone else's, so its recipe causes no import unless the file itself is named.
     names_file = files and Path(files[0]).is_file()
@@ -72,15 +72,16 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     return recipe
 
 
-def _stored(path: Path) -> dict[str, Any]:
-    """Reads a recipe file, or a run folder's, whose `out` becomes that folder."""
+def _stored(path: Path, typed: dict[str, Any]) -> dict[str, Any]:
+    """Reads a recipe file, or a run folder's, whose paths follow that folder."""
     from reeltrain.recipe.parsing import read_yaml
     from reeltrain.recipe.shipped import find_recipe
     from reeltrain.runs.folder import RECIPE, RunFolder
+    from reeltrain.runs.moving import relocated
 
     run = RunFolder(path.parent if path.name == RECIPE else path)
     if not run.is_run:
         return read_yaml(find_recipe(path))
     if run.is_pair and not run.recipe.exists():  # older runs have only each network's recipe
-        return run.pair_recipe(read_yaml(run.networks["high"].recipe))
-    return read_yaml(run.recipe) | {"out": str(run.path)}
+        return run.pair_recipe(relocated(read_yaml((high := run.networks["high"]).recipe), high.path, typed))
+    return relocated(read_yaml(run.recipe), run.path, typed) | {"out": str(run.path)}

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
 
 _PACKAGES = ("flask", "waitress")
 
@@ -45,7 +45,7 @@ def ui(
 
 
 def compare(
-    runs: Annotated[list[Path], Argument(metavar="RUN RUN...", help="Run folders, finished or not.")],
+    runs: Annotated[list[str], Argument(metavar="RUN RUN...", help="Run folders or their mirrors, finished or not.")],
     out: Annotated[Path, Option(help="The page, which needs no other file.")] = Path("compare.html"),
 ) -> None:
     """Put the curves, samples and differing settings of several runs on one page."""
@@ -54,9 +54,11 @@ def compare(
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise ReeltrainError(f"--out: cannot write a page to {out}. Name a file that ends in .html.")
 
+    from reeltrain.data.cache.config import fetched_runs
     from reeltrain.recipe.overwriting import require_replaceable
     from reeltrain.results.report.comparison import write_comparison
+    from reeltrain.runs.fetching import fetch_logs
 
     require_replaceable("--out", out, ())
-    write_comparison(runs, out)
+    write_comparison([fetch_logs(run, fetched_runs()) if is_url(run) else Path(run) for run in runs], out)
     print(out)

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from typer import Argument, Option
 
 from reeltrain.cli.arguments import EmaOption, Overrides
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
+from reeltrain.core.storage import public
 
 _Number = TypeVar("_Number", int, float)
 
@@ -25,7 +26,7 @@ LoraOption = Annotated[
 
 
 def sample(
-    source: Annotated[str, Argument(help="A run, a checkpoint, a final/ folder or a base model.")],
+    source: Annotated[str, Argument(help="A run or its mirror, a checkpoint, a final/ folder or a base model.")],
     overrides: Overrides = None,
     prompt: Annotated[list[str] | None, Option(metavar="<str>", help="What to show.")] = None,
     prompts: Annotated[
@@ -117,13 +118,16 @@ def sample(
     from reeltrain.parallel.config import ParallelConfig
     from reeltrain.parallel.launch import join
     from reeltrain.recipe.overwriting import Input, named_inputs, require_apart_from_data, require_replaceable
+    from reeltrain.results.trained import on_disk
     from reeltrain.sampling import bulk, grid
     from reeltrain.sampling.pipeline import Pipeline, open_for_sampling, request_maker
 
-    trained = open_for_sampling(source, ema, lora, overrides or ())
+    place = on_disk(source, asked_steps, ema)
+    source, local = (public(source), str(place)) if is_url(source) else (source, source)
+    trained = open_for_sampling(local, ema, lora, overrides or ())
     entries = bulk.gather_entries(trained, prompts, texts, keywords, all_labels=all_labels)
     given = named_inputs({f"--{key.replace('_', '-').removesuffix('s')}": value for key, value in keywords.items()})
-    inputs = chain(given, [Input("the model", Path(source).expanduser())], trained.inputs())
+    inputs = chain(given, [Input("the model", place)], trained.inputs())
     (require_apart_from_data if is_bulk else require_replaceable)("--out", out, inputs)
     if not is_bulk:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -133,7 +137,7 @@ def sample(
         print(out)
         return
     if is_grid:
-        models = grid.at_steps(trained, Path(source).expanduser(), asked_steps, ema) if checkpoints else []
+        models = grid.at_steps(trained, place, asked_steps, ema) if checkpoints else []
         layout = grid.plan_grid(trained, models, asked_strengths, entries, seeds or 1, out)
         targets = layout.cells
     else:
@@ -165,7 +169,7 @@ Format = Literal["diffusers", "comfyui", "kohya", "diffsynth", "easyanimate", "m
 
 
 def export(
-    source: Annotated[str, Argument(help="A run, a checkpoint, a final/ folder or a base model.")],
+    source: Annotated[str, Argument(help="A run or its mirror, a checkpoint, a final/ folder or a base model.")],
     out: Annotated[Path, Option(help="A .safetensors file, or a folder for --format model.")],
     overrides: Overrides = None,
     format_name: Annotated[

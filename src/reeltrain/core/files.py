@@ -18,6 +18,7 @@ from reeltrain.core.errors import ReeltrainError, first_line
 RUN_MARK = "reeltrain-run.json"
 PAIR_MARK = "reeltrain-experts.json"
 RUN_MARKS = (RUN_MARK, PAIR_MARK)
+MIRROR_MARK = "reeltrain-mirror.json"
 CACHE_MARK = "CACHEDIR.TAG"
 PREVIEW_MARK = ".reeltrain-preview"
 MARKS = (*RUN_MARKS, CACHE_MARK, PREVIEW_MARK)
@@ -139,7 +140,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def require_version(path: Path, found: object, newest: int) -> None:
+def require_version(path: Path | str, found: object, newest: int) -> None:
     """Refuse a stored file whose format this release does not know."""
     if not isinstance(found, int) or found > newest:
         raise ReeltrainError(

@@ -16,6 +16,7 @@ from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.header import FROZEN_KEY
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.moving import relocated, relocated_base
 from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
@@ -120,12 +121,12 @@ def loras_under(path: Path) -> list[AppliedLora]:
     if file is None:
         return []
     if (notes := file.with_name(NOTES_FILE)).is_file():
-        model = read_json(notes).get("base", {})
+        model = relocated_base(read_json(notes).get("base", {}), notes.parent)
     else:
         run = RunFolder(file.absolute().parent.parent)
         model = (
-            run.read_recipe().get("model", {})
-            if run.exists and file.absolute().parent in (run.loras, run.unfused)
+            relocated(run.read_recipe(), run.path)["model"]
+            if run.recipe.exists() and run.exists and file.absolute().parent in (run.loras, run.unfused)
             else {}
         )
     return [validated(AppliedLora, entry, "model.loras.") for entry in model.get("loras", ())]

@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
@@ -71,16 +71,17 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
             yield World(device)
         return
     backend, timeout = choose_backend(config, device), collective_timeout(config)
-    distributed.init_process_group(
-        backend, store=_store(place), rank=place.rank, world_size=place.size, timeout=timeout
-    )
+    store = _store(place)
+    distributed.init_process_group(backend, store=store, rank=place.rank, world_size=place.size, timeout=timeout)
     try:
         sequence_group = distributed.new_subgroups(config.sequence, timeout=timeout)[0] if config.sequence > 1 else None
         control = distributed.new_group(backend="gloo", timeout=PATIENCE)
         # NCCL takes its buffers at a group's first use, which should come before free memory is measured.
         for members in dict.fromkeys([None, sequence_group]):
             distributed.all_reduce(torch.zeros(1, device=device), group=members)
-        yield replace(place, device=device, sequence=config.sequence, sequence_group=sequence_group, control=control)
+        world = replace(place, device=device, sequence=config.sequence, sequence_group=sequence_group, control=control)
+        with _heartbeat(store, world, 60 * config.timeout_minutes):
+            yield world
     except RuntimeError as error:  # an orderly shutdown would wait for ranks that are stuck in a collective
         if _LOST_PEER.search(str(error)):
             raise ReeltrainError(
@@ -89,6 +90,46 @@ def join(config: ParallelConfig, device_name: str) -> Iterator[World]:
             ) from error
         raise
     distributed.destroy_process_group()
+
+
+@contextmanager
+def _heartbeat(store: distributed.Store, world: World, seconds: float) -> Iterator[None]:
+    """Ends the job if a machine is cut off. That closes no socket, so a wait for slow work would never end.
+
+    The first rank of each machine counts in the store, and watches the count of another.
+    """
+    firsts = [] if world.ranks_on_host == world.size else world.gather(world.local_rank == 0)
+    ring = [rank for rank, is_first in enumerate(firsts) if is_first]
+    if len(ring) < 2 or world.rank not in ring:
+        yield
+        return
+    watched, pause = ring[ring.index(world.rank) - 1], min(seconds / 10, 10)
+    ended, silent_pauses = threading.Event(), 0
+
+    def beat() -> None:
+        nonlocal silent_pauses
+        last = None
+        while not ended.wait(pause):
+            with suppress(RuntimeError):  # a store that is out of reach is silence too
+                store.add(f"beats/{world.rank}", 1)
+                if last != (last := store.add(f"beats/{watched}", 0)):
+                    silent_pauses = 0
+
+    def watch() -> None:
+        nonlocal silent_pauses
+        while not ended.wait(pause):  # pauses are counted, so that a suspended job does not look silent
+            if (silent_pauses := silent_pauses + 1) * pause > seconds + _GRACE_SECONDS:
+                logger.error("The machine of rank %d has not answered for parallel.timeout_minutes.", watched)
+                os._exit(1)
+
+    threads = [threading.Thread(target=each, name="reeltrain-heartbeat", daemon=True) for each in (beat, watch)]
+    for thread in threads:
+        thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        threads[0].join(_GRACE_SECONDS)
 
 
 @contextmanager

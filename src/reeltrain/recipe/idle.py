@@ -151,7 +151,8 @@ def refuse_idle_for_model(recipe: Recipe, family: Family, conditionings: Sequenc
 def refuse_idle_for_training(recipe: Recipe) -> None:
     """Refuse the keys that only `train` reads, so that a stored run that has them can still be sampled."""
     hub = ("hub.private", not recipe.hub.repo, " without hub.repo. Name a repository, or remove the key.")
-    _refuse_idle(recipe, hub, *_tracker_rules(recipe))
+    wait = ("checkpoint.mirror_wait_minutes", not recipe.checkpoint.mirror, " without checkpoint.mirror. Remove it.")
+    _refuse_idle(recipe, hub, wait, *_tracker_rules(recipe))
 
 
 def _tracker_rules(recipe: Recipe) -> list[_Rule]:

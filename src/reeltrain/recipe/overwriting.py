@@ -27,7 +27,7 @@ from reeltrain.recipe.trees import merge
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.ref import RunRef
 
-WRITTEN_KEYS = ("out", "cache.dir", "tracking.dir")
+WRITTEN_KEYS = ("out", "cache.dir", "tracking.dir", "checkpoint.mirror")
 DATA_SUFFIXES = MEDIA_SUFFIXES | MANIFEST_SUFFIXES | set(CAPTION_SUFFIXES)
 _KINDS = {**dict.fromkeys(RUN_MARKS, "run"), STATE: "dataset", "model_index.json": "model"}
 

@@ -2,10 +2,12 @@
 
 import re
 from itertools import pairwise
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.section import (
     AltersData,
     Count,
@@ -20,6 +22,7 @@ from reeltrain.core.section import (
     UserPath,
     as_list,
 )
+from reeltrain.core.storage import public
 from reeltrain.data.config import Frames, Side
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
@@ -197,6 +200,27 @@ class StageConfig(Section):
         return self.model_dump(mode="json", exclude={"steps"}, exclude_defaults=True)
 
 
+_MIRRORS = ("s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "memory")
+
+
+def _mirror_place(place: str | Path) -> str | Path:
+    text = str(place).removeprefix("file://")
+    if not text:
+        raise ValueError("the path is empty")
+    if not is_url(text):
+        return Path(text).expanduser()
+    if (
+        (url := public(text)).partition("://")[0] not in _MIRRORS
+        or "::" in url
+        or not url.partition("://")[2].strip("/")
+    ):
+        # Not a ValueError, whose message would quote the credentials.
+        raise ReeltrainError(
+            f"checkpoint.mirror cannot be {url}. Name a folder, on disk or in s3://, gs://, az:// or hf://."
+        )
+    return url.rstrip("/")
+
+
 class CheckpointConfig(Section):
     """When to save. A run also saves at its end, and when it is told to stop."""
 
@@ -210,6 +234,11 @@ class CheckpointConfig(Section):
     """How many checkpoints are kept; null keeps all. Files in `loras/` are never pruned."""
     background: MayChange[bool] = True
     """Asynchronous saving: write from a copy in RAM while training goes on, if the copy fits."""
+    mirror: MayChange[Annotated[str | Path, AfterValidator(_mirror_place)] | None] = None
+    """A URL such as `s3://bucket/runs/cat` or `hf://owner/name`, or a folder, to which each save is
+    [copied](resuming.md#a-mirror) in the background. On a new machine, the same command goes on from there."""
+    mirror_wait_minutes: MayChange[Annotated[NonNegative, Field(le=100_000)]] = 10.0
+    """How long a run that stops or ends waits for its last upload."""
 
 
 class SamplingConfig(Section):

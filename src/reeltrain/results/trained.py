@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -10,11 +10,11 @@ from pathlib import Path
 
 import torch
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.files import read_json, require_version
 from reeltrain.core.mistakes import validated
 from reeltrain.data.cache.cache import Cache
-from reeltrain.data.cache.config import default_folder
+from reeltrain.data.cache.config import default_folder, fetched_runs
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_denoiser
@@ -43,7 +43,9 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import data_before_last, stage_trees
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.fetching import fetch_model
 from reeltrain.runs.folder import EXPERTS, RunFolder
+from reeltrain.runs.moving import relocated, relocated_base, relocated_recipe
 from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
@@ -78,7 +80,8 @@ class TrainedModel:
     def of_checkpoint(
         cls, checkpoint: Checkpoint, ema: bool | None = None, overrides: Tree | None = None
     ) -> "TrainedModel":
-        stored, overrides = stage_trees(upgraded(checkpoint.index["recipe"]))[-1], overrides or {}
+        whole, overrides = upgraded(relocated_recipe(checkpoint, overrides)), overrides or {}
+        stored = stage_trees(whole)[-1]
         stored |= {"losses": {}, "method": {}}  # only training reads them, so their plug-ins need not be installed
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
@@ -90,7 +93,7 @@ class TrainedModel:
         if digest_of_loras(frozen_loras(family)) != trained_on.get("loras"):
             logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
         digests = {"base_digest": trained_on["transformer"], "trained_digest": checkpoint.digest(ema)}
-        earlier = data_before_last(merge(upgraded(checkpoint.index["recipe"]), {"data": overrides.get("data", {})}))
+        earlier = data_before_last(merge(whole, {"data": overrides.get("data", {})}))
         return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, **digests, earlier_data=earlier)
 
     @classmethod
@@ -98,7 +101,7 @@ class TrainedModel:
         """Returns one run of a pair at its latest checkpoint, or untrained if it has none."""
         if checkpoint := run.newest("weights", "ema"):
             return cls.of_checkpoint(checkpoint, overrides=overrides)
-        stored: Tree = stage_trees(run.read_recipe())[-1] | {"losses": {}, "method": {}}
+        stored: Tree = stage_trees(relocated(run.read_recipe(), run.path, overrides))[-1] | {"losses": {}, "method": {}}
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides or {})))
         if recipe.train.start_from and (start := RunRef(recipe.train.start_from).checkpoint("weights", "ema")):
             return cls(recipe, family, start.trained(), 0)
@@ -117,6 +120,8 @@ class TrainedModel:
         overrides: Tree | None = None,
         step: int | None = None,
     ) -> "TrainedModel":
+        if is_url(str(name)):
+            name = on_disk(str(name), [] if step is None else [step], ema)
         ref, overrides = RunRef(Path(name).expanduser()), overrides or {}
         if step is not None:
             ref.saved_steps([step], ema, "--step")
@@ -142,7 +147,7 @@ class TrainedModel:
             raise ReeltrainError(
                 f"{name} holds one set of weights. To choose EMA or raw ones, name a run or checkpoint."
             )
-        bases = _loras_in(run.final if run.exists else path)
+        bases = _loras_in(run.final if run.exists else path, overrides)
         bases = bases or [{"model": {"name": str(run.final if run.exists else name)}, "lora": {"rank": 0}}]
         folder = run.final if run.exists else path
         notes = read_json(folder / NOTES_FILE) if (folder / NOTES_FILE).is_file() else {}
@@ -269,6 +274,13 @@ class TrainedModel:
         return denoiser
 
 
+def on_disk(source: str, steps: Collection[int] | None = (), ema: bool | None = None) -> Path:
+    """Returns the path of a model. Of one at a URL, the weights are fetched first, also at `steps`; None is all."""
+    if not is_url(source):
+        return Path(source).expanduser()
+    return fetch_model(source, fetched_runs(), steps, from_loras=ema is None)
+
+
 def _under_study(asked: Sequence[AppliedLora], placed: Sequence[list[AppliedLora]]) -> list[AppliedLora]:
     """Returns the first LoRA that has no strength written, or else the first. The next may be its pair's other half."""
     first = next((n for n, lora in enumerate(asked) if "strength" not in lora.model_fields_set), 0)
@@ -286,7 +298,7 @@ def _log_lora(lora: AppliedLora, file: LoraFile) -> None:
         logger.info("The trigger word of %s is: %s", lora.file, file.trigger)
 
 
-def _loras_in(folder: Path) -> list[Tree]:
+def _loras_in(folder: Path, overrides: Tree) -> list[Tree]:
     """Returns a recipe for each LoRA in a `final/` folder."""
     files = {expert: folder / expert_file(expert) for expert in EXPERTS}
     found = {"": folder / LORA_FILE} if (folder / LORA_FILE).is_file() else files
@@ -294,7 +306,7 @@ def _loras_in(folder: Path) -> list[Tree]:
         return []
     notes = read_json(folder / NOTES_FILE)
     require_version(folder / NOTES_FILE, notes.get("version"), NOTES_VERSION)
-    base, defaults = upgraded_model(notes["base"]), upgraded_notes(notes["defaults"])
+    base, defaults = upgraded_model(relocated_base(notes["base"], folder, overrides)), upgraded_notes(notes["defaults"])
     return [
         {**defaults, "model": base | {"expert": expert or base["expert"]}, "lora": {"init_from": str(file)}}
         for expert, file in found.items()

@@ -3,6 +3,7 @@
 A tensor is stored as runs of rows, so a checkpoint reads the same whichever ranks wrote it.
 """
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import INDEX, digest_of, file_digest, read_json, require_version, write_json
+from reeltrain.core.files import INDEX, digest_of, file_digest, require_version, write_json
 from reeltrain.model.names import EXTRA, LOSSES
 from reeltrain.model.weights.reading import Weights, read_tensor
 from reeltrain.model.weights.writing import split_by_size, write_tensors
@@ -75,8 +76,16 @@ class Checkpoint:
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
         try:
-            index = read_json(path / INDEX)
-        except ReeltrainError as error:
+            return cls.parse(path, (path / INDEX).read_bytes())
+        except OSError as error:
+            raise DamagedCheckpoint(f"{path} is damaged: its {INDEX} cannot be read.") from error
+
+    @classmethod
+    def parse(cls, path: Path, content: bytes) -> "Checkpoint":
+        """Returns the checkpoint that an index describes, whose files are in `path`."""
+        try:
+            index = dict(json.loads(content))
+        except (ValueError, TypeError) as error:
             raise DamagedCheckpoint(f"{path} is damaged: its {INDEX} cannot be read.") from error
         if isinstance(index.get("version"), int):
             require_version(path, index["version"], VERSION)
@@ -90,13 +99,17 @@ class Checkpoint:
 
     def verify(self, *groups: str) -> None:
         """Check the checksums of these groups, or of all."""
-        for name, expected in self.index["files"].items():
-            if groups and name.partition("-")[0] not in groups:
-                continue
-            if not (file := self._file(name)).is_file():
-                raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing.")
-            if file.stat().st_size != expected["bytes"] or file_digest(file) != expected["xxh3_128"]:
-                raise DamagedCheckpoint(f"{self.path} is damaged: {name} fails its checksum.")
+        for name in self.files(*groups):
+            if not self.is_sound(name):
+                problem = "fails its checksum" if self._file(name).is_file() else "is missing"
+                raise DamagedCheckpoint(f"{self.path} is damaged: {name} {problem}.")
+
+    def files(self, *groups: str) -> list[str]:
+        return [name for name in self.index["files"] if not groups or name.partition("-")[0] in groups]
+
+    def is_sound(self, name: str) -> bool:
+        file, expected = self._file(name), self.index["files"][name]
+        return file.is_file() and file.stat().st_size == expected["bytes"] and file_digest(file) == expected["xxh3_128"]
 
     def group(self, group: str) -> Weights:
         """The tensors of "weights", "ema" or "optimizer", each put together when it is read."""

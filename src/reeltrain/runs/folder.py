@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from functools import cached_property
@@ -75,6 +75,7 @@ class RunFolder:
         self.final = path / "final"
         self.earlier_final = path / "final-earlier"
         self.logs = path / "logs"
+        self.tracker_id = path / "tracker-id.json"
 
     @property
     def exists(self) -> bool:
@@ -298,7 +299,10 @@ class RunFolder:
 
     def best(self, *also: int) -> Best | None:
         """The step with the lowest `best_by` metric, among the checkpoints and `also`."""
-        candidates, key = {*self.steps(), *also}, self.best_by
+        return self.best_of({*self.steps(), *also})
+
+    def best_of(self, candidates: Collection[int]) -> Best | None:
+        key = self.best_by
         rows = read_rows(self.held_out if key == "loss" else self.scores)
         found = (Best(row["step"], row[key], key) for row in rows if row["step"] in candidates)
         return min((best for best in found if best.value is not None), key=lambda best: best.value, default=None)
@@ -308,10 +312,13 @@ class RunFolder:
         return best.step if best else None
 
     def prune(self, keep: int | None) -> None:
-        best = self.best_step()
-        for step in self.steps()[:-keep] if keep else ():
-            if step != best:
-                remove_folder(self.checkpoint_path(step))
+        for step in self.prunable(self.steps(), keep):
+            remove_folder(self.checkpoint_path(step))
+
+    def prunable(self, steps: Collection[int], keep: int | None) -> list[int]:
+        """Returns those of the steps that are neither among the last `keep` nor the best."""
+        best = self.best_of(steps)
+        return [step for step in (sorted(steps)[:-keep] if keep else ()) if not (best and step == best.step)]
 
 
 def _archive(log: Path, step: int) -> Path:

@@ -2,13 +2,13 @@
 
 import logging
 import re
+import shutil
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import count
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor, distributed
@@ -19,6 +19,7 @@ from reeltrain.core.status import phase
 from reeltrain.methods.method import Method
 from reeltrain.methods.optim.optimization import Optimization
 from reeltrain.model.names import DEFAULT, network_of, trained_weights
+from reeltrain.parallel.copying import copy_missing
 from reeltrain.parallel.devices import free_host_memory
 from reeltrain.parallel.launch import PATIENCE
 from reeltrain.parallel.world import World
@@ -157,14 +158,23 @@ class Saver:
             def begin() -> str:
                 if folder.checkpoint_path(step).exists():
                     folder.set_aside(step)
-                return str(publishing.enter_context(atomic_folder(folder.checkpoint_path(step))))
+                return publishing.enter_context(atomic_folder(folder.checkpoint_path(step))).name
 
             def publish() -> None:
                 write_index(partial, parts, content)
                 publishing.close()
 
-            partial = Path(self._together(step, begin if world.is_main else None)[0])
-            parts = self._together(step, lambda: write_pieces(partial, pieces, world.rank))
+            def write() -> dict[str, Any]:
+                if not world.is_main and pieces:  # its machine may have a disk of its own
+                    partial.mkdir(parents=True, exist_ok=True)
+                    publishing.callback(shutil.rmtree, partial, ignore_errors=True)
+                return write_pieces(partial, pieces, world.rank)
+
+            partial = folder.checkpoints / self._together(step, begin if world.is_main else None)[0]
+            parts = self._together(step, write)
+            with self._failing_as(step):
+                own = [partial / name for name in parts[world.rank]["files"]]
+                copy_missing(world, partial, own, receives=world.is_main)
             self._together(step, publish if world.is_main else None)
         self.saved_step, self._saved_at = step, time.monotonic()
         if world.is_main:
@@ -187,10 +197,17 @@ class Saver:
             logger.error("Step %d is saved, but %s could not be written: %s.", step, error.filename, error.strerror)
         except ReeltrainError as error:  # a DoRA's file needs the base weights and frozen LoRAs, which may have moved
             logger.error("Step %d is saved, but %s could not be written: %s", step, file, error)
+        if self._monitor:
+            self._monitor.update_mirror()
 
     def _together(self, step: int, work: Callable[[], Any] | None) -> list[Any]:
-        try:
+        with self._failing_as(step):
             return self._world.gather(self._world.together(work or (lambda: None)))
+
+    @contextmanager
+    def _failing_as(self, step: int) -> Iterator[None]:
+        try:
+            yield
         except (OSError, ReeltrainError) as error:
             cause = getattr(error, "strerror", None) or re.sub(r"^.*\.partial-.*?: ", "", str(error))
             kept = (

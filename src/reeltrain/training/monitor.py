@@ -27,6 +27,7 @@ from reeltrain.results.report.page import ReportWriter
 from reeltrain.results.report.trackers import Trackers
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.logs import StepLog
+from reeltrain.runs.uploading import Uploader
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +102,7 @@ def profiling(steps: int | None, steps_left: int, file: Path) -> Iterator[Callab
 class Monitor:
     """Writes metrics, the report and trackers, on the main rank."""
 
-    def __init__(self, recipe: Recipe, folder: RunFolder, first_step: int) -> None:
+    def __init__(self, recipe: Recipe, folder: RunFolder, first_step: int, mirror: Uploader | None = None) -> None:
         self._metrics = StepLog(folder.metrics, first_step)
         self._held_out = StepLog(folder.held_out, first_step or -1)
         self._layer_norms = StepLog(folder.layer_norms, first_step)
@@ -109,9 +110,19 @@ class Monitor:
         self._logs = (self._metrics, self._held_out, self._layer_norms, self._scores)
         self._report = ReportWriter(folder)
         self._trackers = Trackers(recipe, folder, first_step)
-        self._step = first_step
+        self._step, self._mirror = first_step, mirror
+        self.update_mirror()
         self.goes_on = False
         """Whether training goes on with the other run of a pair."""
+
+    @property
+    def mirror_lag(self) -> str:
+        """The end of a line of progress."""
+        return self._mirror.note if self._mirror else ""
+
+    def update_mirror(self) -> None:
+        if self._mirror:
+            self._mirror.update()
 
     def has_held_out_loss(self, step: int) -> bool:
         return self._held_out.last_step == step
@@ -145,6 +156,7 @@ class Monitor:
     def log_samples(self, step: int, files: Sequence[Path]) -> None:
         self._trackers.sampled(step, files)
         self._report.write_if_due(step)
+        self.update_mirror()
 
     def sync(self) -> None:
         """Flush before a save, so that no log is behind the checkpoint."""

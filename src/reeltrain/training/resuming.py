@@ -1,7 +1,8 @@
 """Finds the checkpoint that a run starts from, and checks that it fits."""
 
 import logging
-from pathlib import Path
+import os
+from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError
@@ -20,6 +21,7 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree, flatten, merge, nest
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
+from reeltrain.runs.moving import is_absolute, is_there, relative_to
 from reeltrain.runs.ref import RunRef
 from reeltrain.training.data import TrainingData
 from reeltrain.training.describing import describe_changes, fingerprint, held_out_fingerprint
@@ -75,7 +77,8 @@ def settled_defaults(checkpoint: Checkpoint) -> Tree:
 
 def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, family: Family, folder: RunFolder) -> None:
     found = changes(checkpoint.index["recipe"], recipe, family, checkpoint.step)
-    if refused := [change for change in found if change.corrupts and not _is_moved_start(change, checkpoint)]:
+    stored = checkpoint.index["recipe"]
+    if refused := [change for change in found if change.corrupts and not is_moved(change, stored, recipe, checkpoint)]:
         raise ReeltrainError(
             f"{folder.path} is at step {checkpoint.step}, and these changes would corrupt it:\n  "
             + "\n  ".join(map(str, refused))
@@ -83,13 +86,20 @@ def require_same_recipe(checkpoint: Checkpoint, recipe: Recipe, family: Family, 
         )
 
 
-def _is_moved_start(change: Change, checkpoint: Checkpoint) -> bool:
-    """Whether the checkpoint or LoRA that the run started from has only moved. It is never read again."""
-    if change.key not in _STARTS or not (change.old and change.new):
+def is_moved(change: Change, stored: Tree, recipe: Recipe, checkpoint: Checkpoint | None) -> bool:
+    """Whether a key that may not change has only a new path for the same thing."""
+    old, new = str(change.old), str(change.new)
+    if not (is_absolute(old) and is_absolute(new)):
         return False
-    recorded = checkpoint.index["run"]["identity"].get("start")
-    before = {recorded} if recorded else _digests_at(Path(str(change.old)))
-    return not before or bool(before & _digests_at(Path(str(change.new))))
+    if (way := relative_to(old, str(stored["out"]))) and way == relative_to(new, os.path.abspath(recipe.out or "")):
+        return True
+    is_namesake = PureWindowsPath(old).name == PureWindowsPath(new).name  # this class knows both separators
+    if change.key not in _STARTS:
+        return is_namesake and not is_there(old)
+    # What the run started from is never read again, so a new machine need not have it.
+    recorded = checkpoint and checkpoint.index["run"]["identity"].get("start")
+    before = {recorded} if recorded else _digests_at(Path(old))
+    return not before or bool(before & _digests_at(Path(new))) or (is_namesake and not is_there(new))
 
 
 def _digests_at(start: Path) -> set[str]:

@@ -48,6 +48,7 @@ from reeltrain.training.data import TrainingData, read_data, report_data
 from reeltrain.training.describing import describe_run, read_histories
 from reeltrain.training.monitor import logging_to
 from reeltrain.training.previews import preview_changes
+from reeltrain.training.sharing import share_newest
 from reeltrain.training.trials import fit_by_trial
 from reeltrain.training.turns import Turn, check_half_pair
 
@@ -81,6 +82,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
     # 1. The checkpoint. A new folder is made only once the recipe, the model and the data have proved usable.
     if world.is_main:
         folder.require_usable()
+    share_newest(folder, asked.checkpoint.keep, world)
     if existed := world.from_main(folder.path.exists()):
         held.enter_context(_locked(folder, world))
     resumed = resuming.newest_checkpoint(folder, world)

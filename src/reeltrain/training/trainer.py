@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Generator, Mapping
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,6 +34,7 @@ from reeltrain.runs.folder import RunFolder
 from reeltrain.training.checkpointing import Saver
 from reeltrain.training.compiling import compile_ahead
 from reeltrain.training.graphs import ShortBatches, passes_of
+from reeltrain.training.mirroring import Mirroring
 from reeltrain.training.monitor import Monitor, profiling, speed_figures, write_first_batch
 from reeltrain.training.setup import Run, set_up
 from reeltrain.training.step import StepResult, train_step
@@ -72,10 +74,13 @@ def train_recipe(recipe: Recipe) -> Path:
             if world.is_main:
                 require_trackers(recipe.tracking)
                 require_login(recipe.hub)
-            if pair:
-                train_in_turns(pair, RunFolder(out), world, stop, _take_turn)
-            else:
-                _take_turn(recipe, RunFolder(out), world, stop, Turn())
+            mirroring = Mirroring(recipe, pair, world, stop)
+            with mirroring.explaining():
+                if pair:
+                    take_turn = partial(_take_turn, mirroring=mirroring)
+                    train_in_turns(pair, RunFolder(out), world, stop, take_turn, mirroring.finishing())
+                else:
+                    _take_turn(recipe, RunFolder(out), world, stop, Turn(), mirroring)
             if world.device.type != "cpu":
                 gc.collect()  # the caller needs the memory
     if world.is_main:  # outside the job, so that no rank times out waiting for it
@@ -83,13 +88,17 @@ def train_recipe(recipe: Recipe) -> Path:
     return out
 
 
-def _take_turn(recipe: Recipe, folder: RunFolder, world: World, stop: StopRequest, turn: Turn) -> bool:
+def _take_turn(
+    recipe: Recipe, folder: RunFolder, world: World, stop: StopRequest, turn: Turn, mirroring: Mirroring
+) -> bool:
     """Returns whether the network has finished training."""
     with ExitStack() as held:
         run = set_up(recipe, folder, world, held, turn)
-        monitor = (
-            held.enter_context(closing(Monitor(run.data.recipe, folder, run.first_step))) if world.is_main else None
-        )
+        if turn.partner is None:
+            held.enter_context(mirroring.finishing())
+        monitor = None
+        if world.is_main:
+            monitor = held.enter_context(closing(Monitor(run.data.recipe, folder, run.first_step, mirroring.begin())))
         with stop.deferring():
             return Trainer(run, monitor, stop, turn).train()
 
@@ -161,7 +170,8 @@ class Trainer:
                     seconds = time.perf_counter() - started
                 self.step = batch.step
                 self._log(batch, result, seconds, waited)
-                advance(f"loss {result.loss:.4f}, {seconds:.2f} s/step")
+                lag = self.monitor.mirror_lag if self.monitor else ""
+                advance(f"loss {result.loss:.4f}, {seconds:.2f} s/step{lag}")
                 end_profiled_step()
                 self._check_finite(batch, result)
                 if self._after_step(*result.votes) and self.turn.may_end(self.step):

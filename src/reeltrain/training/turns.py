@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import EXPERTS, RunFolder
 from reeltrain.runs.ref import RunRef
 from reeltrain.training.data import TrainingData
+from reeltrain.training.sharing import share_newest
 from reeltrain.training.stopping import Stopped, StopRequest
 
 logger = logging.getLogger(__name__)
@@ -95,14 +96,21 @@ def train_in_turns(
     world: World,
     stop: StopRequest,
     take_turn: Callable[[Recipe, RunFolder, World, StopRequest, Turn], bool],
+    finishing: AbstractContextManager[None],
 ) -> None:
-    """Train whichever expert is behind, so that any stop leaves both about equally trained."""
+    """Train whichever expert is behind, so that any stop leaves both about equally trained.
+
+    `finishing` ends while the pair is still locked.
+    """
     folders = {expert: RunFolder(pair.path / expert, pair) for expert in EXPERTS}
     with ExitStack() as held:
+        for folder in folders.values():  # before any is marked, since another machine may have the later save
+            share_newest(folder, recipes["high"].checkpoint.keep, world)
         if world.is_main:
             pair.mark_as_pair()
             held.enter_context(pair.locked())
             _describe_untrained(recipes["low"], folders["low"])
+        held.enter_context(finishing)
         waiting, begun = list(EXPERTS), set[str]()
         while waiting:
             steps = world.from_main({expert: max(folder.steps(), default=0) for expert, folder in folders.items()})
@@ -111,6 +119,7 @@ def train_in_turns(
             if begun and (cause := stop.agreed_cause(world)):
                 raise Stopped(cause, f"at step {steps[own]}")
             logger.info("The %s-noise expert's turn.", own)
+            share_newest(folders[other], recipes[other].checkpoint.keep, world)  # every rank samples with it
             turn = Turn(folders[other], steps[other], other in waiting, own not in begun)
             begun.add(own)
             if take_turn(recipes[own], folders[own], world, stop, turn):

@@ -24,6 +24,7 @@ from reeltrain.families.denoiser import Denoiser
 from reeltrain.methods.method import Method
 from reeltrain.model.adapters.overlay import overlaid_loras
 from reeltrain.model.names import DEFAULT
+from reeltrain.parallel.copying import copy_missing
 from reeltrain.parallel.world import FailedTogether, World
 from reeltrain.parallel.wrapping import release_gathered
 from reeltrain.planning.encoders import needs_tiling
@@ -211,6 +212,8 @@ class Validator:
 
         for videos in self._previewer.rounds(requests):
             self._world.together(partial(write, videos))
+            made = [files[number] for number in videos if not kept[number]]
+            copy_missing(self._world, self._run.folder.samples, made, receives=self._world.is_main)
         if self._monitor:
             self._monitor.log_samples(step, files)
 

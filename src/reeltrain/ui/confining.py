@@ -2,17 +2,21 @@
 
 from pathlib import Path
 
+from reeltrain.core.errors import ReeltrainError, is_url
+from reeltrain.core.storage import has_credentials
 from reeltrain.data.cache.config import default_folder
 from reeltrain.data.config import DatasetConfig
 from reeltrain.recipe.overwriting import WRITTEN_KEYS, data_configs, dataset_files, recipe_paths
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import Tree
+from reeltrain.recipe.trees import Tree, flatten
 from reeltrain.ui.workspace import Outside, Workspace
 
 
 def confine_recipe(workspace: Workspace, values: Tree, *, deeply: bool = True) -> Recipe:
     """Refuses a recipe with a path outside the workspace. `deeply` also checks links and each manifest's files."""
     recipe = Recipe.from_dict(values)
+    if is_url(mirror := str(flatten(values).get("checkpoint.mirror"))) and has_credentials(mirror):
+        raise ReeltrainError("checkpoint.mirror: the page would store these credentials. Put them in the environment.")
     usual: tuple[Path, ...] = default_folder().expanduser(), default_folder().absolute()
     for key, path, _ in recipe_paths(recipe, workspace.root):
         if key == "cache.dir" and path in usual:

@@ -14,6 +14,7 @@ from reeltrain.core.files import SAMPLES_MARK, read_json, remove_folder
 from reeltrain.core.progress import size_text
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.results.report.markup import Content, Markup, table, tag
+from reeltrain.runs.moving import relocated
 from reeltrain.runs.samples import Titles
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
@@ -222,7 +223,7 @@ def _start(
 
 def _confined_run() -> Run:
     run = requested_run()
-    stored = read_yaml(run.folder.recipe)
+    stored = relocated(read_yaml(run.folder.recipe), run.folder.path)
     confine_recipe(workspace, {key: stored[key] for key in ("model", "lora", "cache") if key in stored})
     return run
 

@@ -16,6 +16,7 @@ from reeltrain.recipe.parsing import parse_override, read_yaml
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.results.report import page as report
 from reeltrain.results.report.markup import Content, Markup, tag
+from reeltrain.runs.moving import relocated
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.deleting import delete
@@ -179,8 +180,9 @@ def resume() -> Reply:
         settings += [f"train.steps={steps}", *["train.epochs=null"] * bool(run.recipe["train"].get("epochs"))]
     if stray := next((word for word in settings if word.startswith(("-", "out="))), None):
         raise ReeltrainError(f"Other settings cannot hold {stray}. Write each as key=value, and leave out as it is.")
-    stored = read_yaml(run.folder.recipe) | {"out": workspace.arg(run.folder.path)}
-    return start_training([stored["out"], *settings], merge(stored, *map(parse_override, settings)))
+    typed, out = merge(*map(parse_override, settings)), workspace.arg(run.folder.path)
+    stored = relocated(read_yaml(run.folder.recipe), run.folder.path, typed, base=workspace.root)
+    return start_training([out, *settings], merge(stored, {"out": out}, typed))
 
 
 @routes.post("/run/stop")

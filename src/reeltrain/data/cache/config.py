@@ -13,6 +13,11 @@ def default_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "reeltrain"
 
 
+def fetched_runs() -> Path:
+    """The folder with what commands have read of mirrors."""
+    return default_folder().expanduser() / "mirrors"
+
+
 class CacheConfig(Section):
     """Latents and text embeddings on disk. Any number of runs can share one cache."""
 

@@ -245,7 +245,7 @@ class Trackers:
 
 
 def _run_id(folder: RunFolder) -> str:
-    path = folder.path / "tracker-id.json"
+    path = folder.tracker_id
     if not path.exists():
         write_json(path, {"version": VERSION, "id": secrets.token_hex(16)})
     stored = read_json(path)
