@@ -23,7 +23,7 @@ from reeltrain.parallel.sequence import TokenSplit
 from reeltrain.training import auto
 from tests.support.clips import write_clip
 from tests.support.runs import metrics, train
-from tests.training.test_compiling import MODELS, assert_close_runs
+from tests.training.test_compiling import MODELS, assert_close_runs, write_unequal
 
 pytestmark = pytest.mark.slow
 
@@ -95,6 +95,28 @@ def test_built_in_blocks_compile_whole_and_without_masks(run, data, graphs, tmp_
     assert calls
     assert all(len(call.args) <= 3 and call.kwargs.get("attn_mask") is None for call in calls)
     assert "The rest run eagerly" not in caplog.text
+
+
+FORMATS = ["model.quantize=nf4", "model.quantize=int8", "model.quantize=fp8", "train.matmul=int8", "train.matmul=fp8"]
+SLICEABLE = ["wan", "wan-fun-control", "opensora", "kandinsky-5", "hunyuan-video-1.5", "ltx-2.3", "minimax-h3"]
+SMALL_CARDS = list(product(PRETRAINED, FORMATS)) if os.environ.get("EVERY_CHECK") else [("minimax-h3", FORMATS[0])]
+
+
+@pytest.mark.parametrize(("model", "quantised"), SMALL_CARDS)
+def test_a_small_cards_run_compiles_whole_before_step_1(model, quantised, graphs, tmp_path, caplog, monkeypatch):
+    """Slices or offloading, swapped blocks and a quantised base, on clips and captions of three lengths."""
+    monkeypatch.setattr(sys.modules[__name__], "DYNAMIC", os.environ.get("DYNAMIC_SHAPES") != "0")
+    keys = [*MODELS[model](tmp_path), quantised, "lora.rank=2", "train.precision=bf16", "train.swap_blocks=2"]
+    keys += ["train.steps=1", "train.batch_size=6", "train.micro_batch_tokens=1", "data.frames=17"]
+    sliced = ["train.recompute=offload_attention", "train.slice_tokens=16"]
+    keys += sliced if model in SLICEABLE else ["train.recompute=offload"]
+    data = write_unequal(tmp_path / "data", keys, frames=(17, 13, 9), size=(32, 64))
+    run = train("", data, tmp_path / "run", *keys, "train.compile=true")
+    assert graphs
+    assert not counters["graph_break"]
+    assert not [line for line in complaints(caplog) if DYNAMIC or "recompiled" not in line]
+    assert metrics(run, "skipped") == [False]
+    print(len(graphs), "graphs")
 
 
 def assert_same_gradient_when_compiled(function):

@@ -47,12 +47,6 @@ def map_tensors(change: Callable[[Tensor], Tensor], tree: Any) -> Any:
     return tree_map_only(Tensor, change, tree)
 
 
-def map_callables(change: Callable[[Any], Any], tree: Any) -> Any:
-    from torch.utils._pytree import tree_map_only
-
-    return tree_map_only(callable, change, tree)
-
-
 def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """Converts a module's tensors as `module.to` does, but with any function. FSDP sees the new tensors."""
     module._apply(convert)

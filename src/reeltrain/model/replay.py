@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -100,51 +100,33 @@ def _syncs_refused() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode(earlier)
 
 
-class _Place(NamedTuple):
-    """Where a tensor was. Like a CUDA graph, it keeps no memory alive."""
-
-    storage: weakref.ref[Any]
-    dtype: torch.dtype
-    layout: tuple[Any, ...]
-    is_conjugate: bool
-
-    @classmethod
-    def of(cls, x: Tensor) -> "_Place":
-        return cls(weakref.ref(x.untyped_storage()), x.dtype, (x.storage_offset(), x.shape, x.stride()), x.is_conj())
-
-    def tensor(self) -> Tensor:
-        if (storage := self.storage()) is None:
-            raise NotReplayable("it reads a tensor that has since been freed")
-        x = torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
-        return x.conj() if self.is_conjugate else x
-
-
 def _record(run: Callable[[], None], device: torch.device) -> Callable[[], None]:
     """Records the operators of `run`, with the limits of a CUDA graph. It keeps every result, and gains no speed."""
-    calls: list[tuple[Any, Any, list[_Place]]] = []
-    own: list[Any] = []
+    calls: list[tuple[Any, Any, list[Tensor]]] = []
+    storages: set[Any] = set()
+    borrowed: list[weakref.ref[Tensor]] = []  # a graph would not keep these alive
 
     def note(operator: Any, arguments: Sequence[Any], options: dict[str, Any], result: Any) -> None:
         inputs, outputs = compat.tensors_in([arguments, options]), compat.tensors_in(result)
         if fault := _fault(operator, inputs, outputs, device):
             raise NotReplayable(f"{operator} {fault}")
-        given = [] if operator is torch.ops.aten.lift_fresh.default else [x.untyped_storage() for x in inputs]
-        is_new = [all(x.untyped_storage() is not storage for storage in given) for x in outputs]
-        own.extend(x.untyped_storage() for x, new in zip(outputs, is_new, strict=True) if new)
+        if operator is not torch.ops.aten.lift_fresh.default:
+            borrowed.extend(weakref.ref(x) for x in inputs if x.untyped_storage() not in storages)
+        storages.update(x.untyped_storage() for x in [*inputs, *outputs])
         if not (operator.is_view or torch.Tag.inplace_view in operator.tags):
-            places = compat.map_tensors(lambda x: _Place.of(x).tensor, (arguments, options))  # type: ignore[arg-type, return-value]
-            calls.append((operator, places, [*map(_Place.of, outputs)]))
+            calls.append((operator, *compat.map_tensors(Tensor.detach, ((arguments, options), outputs))))
 
     with compat.watching_operators(note):
         run()
 
     @torch.no_grad()
-    def replay(kept: object = own) -> None:
-        for operator, places, targets in calls:
-            arguments, options = compat.map_callables(lambda tensor: tensor(), places)
+    def replay() -> None:
+        if any(tensor() is None for tensor in borrowed):
+            raise NotReplayable("it reads a tensor that has since been freed")
+        for operator, (arguments, options), targets in calls:
             for target, value in zip(targets, compat.tensors_in(operator(*arguments, **options)), strict=True):
-                if target.storage() is not value.untyped_storage():
-                    target.tensor().copy_(value)
+                if target.untyped_storage() is not value.untyped_storage():
+                    target.copy_(value)
 
     return replay
 

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 import torch
 
-from reeltrain.cli.doctor import real_size
+from reeltrain.cli.doctor import launches, real_size
 from reeltrain.cli.doctor.checks import CHECKS
 from reeltrain.cli.doctor.testbed import Testbed, hardware
 from reeltrain.model import offloading
@@ -40,6 +40,7 @@ def test_a_check_passes(name, testbed):
 def test_the_checks_at_real_size_work_at_a_small_one(testbed):
     assert "1 x Pretend RTX 4090" in hardware(testbed.device)["gpu"]
     assert "VRAM" in real_size.swapping(testbed, NARROW)
+    assert "as a graph" in launches.still(testbed, NARROW)
     assert "allocator" in real_size.memory(testbed, NARROW)
     with pytest.raises(AssertionError, match=r"432 tokens.*MFU 0%"):  # a CPU is no 4090
         real_size.speed(testbed, NARROW)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
-from reeltrain.cli.doctor import real_size
+from reeltrain.cli.doctor import launches, real_size
 from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, Unavailable, error_of, require_close
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.model import blocks
@@ -224,6 +224,10 @@ CHECKS: dict[str, Callable[[Testbed], str]] = {
     "resume": resume,
     "sampling": sampling,
     "compile": compiling,
+    "slices/compiled": launches.compiled_slices,
+    "graphs/eager": launches.replays,
+    "graphs/compiled": partial(launches.replays, compiled=True),
+    "graphs/still": launches.still,
     "ranks/ddp": partial(two_ranks, "replicas", "parallel.shard=1"),
     "ranks/fsdp": partial(two_ranks, "shards", "parallel.shard=2"),
     "wan-1.3b/swap": real_size.swapping,

@@ -49,7 +49,7 @@ class Measurement(NamedTuple):
 
 def swapping(testbed: Testbed, size: Size = WAN_1_3B) -> str:
     """Checks block swapping on short clips, where copies outlast compute and a missing wait gives wrong results."""
-    runs = _lora_runs(testbed, size)
+    runs = lora_runs(testbed, size)
     changes = [*BRIEF, "train.steps=3", "train.recompute=all"]
     resident, whole = _measured(runs, "resident", *changes, "train.swap_blocks=0")
     swapped, peak = _measured(runs, "swapped", *changes, f"train.swap_blocks={_BLOCKS}")
@@ -79,7 +79,7 @@ def speed(testbed: Testbed, size: Size = WAN_1_3B) -> str:
 
 
 @cache
-def _lora_runs(testbed: Testbed, size: Size) -> Contract:
+def lora_runs(testbed: Testbed, size: Size) -> Contract:
     testbed.need_cuda()
     if (free := device_memory(testbed.device)) < _LEAST_MEMORY:
         raise Unavailable(f"It needs {size_text(_LEAST_MEMORY)} of free VRAM, and there is {size_text(free)}.")
@@ -97,21 +97,25 @@ def _lora_runs(testbed: Testbed, size: Size) -> Contract:
 @cache
 def _long_clip(testbed: Testbed, size: Size) -> Measurement:
     """Measures the longest clip that this GPU trains quickly, with the memory settings that `auto` chooses."""
-    runs = _lora_runs(testbed, size)
+    runs = lora_runs(testbed, size)
     # Given one budget, `plan` and the run make the same choice.
     budget = f"train.memory_gib={min(device_memory(testbed.device), _MOST_MEMORY) / GIB:.2f}"
-    for frames, rows, columns in size.tokens:
-        clip, height, width = runs.folder / f"{frames}-frames" / "clip.mp4", rows * _PATCH, columns * _PATCH
-        write_waves(clip, (frames, height, width), 0)
-        clip.with_suffix(".txt").write_text("a cat")
-        changes = [f"data.path={clip.parent}", f"data.frames={frames}", f"data.resolution=[{height},{width}]"]
-        changes += [budget, "train.precision=auto", "train.steps=4", "optimizer.lr=1e-4"]
+    for grid in size.tokens:
+        changes = [*clip_keys(runs, *grid), budget, "train.precision=auto", "train.steps=4", "optimizer.lr=1e-4"]
         recipe, family = resolve(Recipe.load(None, [*runs.settings, *changes]))
         plan = make_plan(recipe, family, find_target(recipe, None, 1))
         if plan.fits and plan.seconds_per_step <= _LONGEST_STEP_SECONDS:
             break
     run, peak = _measured(runs, "long", *changes)
     return Measurement(plan, peak, list(read_rows(RunFolder(run).metrics)))
+
+
+def clip_keys(runs: Contract, frames: int, rows: int, columns: int) -> list[str]:
+    """Writes a clip of this many tokens, and returns the keys that train on it."""
+    clip, height, width = runs.folder / f"{frames}-frames" / "clip.mp4", rows * _PATCH, columns * _PATCH
+    write_waves(clip, (frames, height, width), 0)
+    clip.with_suffix(".txt").write_text("a cat")
+    return [f"data.path={clip.parent}", f"data.frames={frames}", f"data.resolution=[{height},{width}]"]
 
 
 def _measured(runs: Contract, name: str, *changes: str) -> tuple[Path, int]:
