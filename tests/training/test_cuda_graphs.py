@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -10,8 +11,9 @@ import torch
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.families.wan import network
 from reeltrain.model import rotary
+from reeltrain.model.compat import watching_operators
 from reeltrain.model.replay import Capturer, NotReplayable
-from reeltrain.training import graphs
+from reeltrain.training import graphs, trainer
 from tests.families.case import every_case
 from tests.planning.test_plan import plan_of
 from tests.support.clips import write_clip
@@ -67,6 +69,23 @@ def test_captions_of_any_length_share_a_graph_that_outlasts_validation(wan, data
     run = train(wan, data, tmp_path, *BRIEF, *preview, "ema.decay=0.5", ON)
     assert calls == {"_capture": 1, "_checked": 2, "_replayed": 7}
     assert_close_runs(run, plain)
+
+
+def test_a_replayed_step_launches_two_dozen_operators(wan, data, tmp_path, monkeypatch):
+    launched, step = [], trainer.train_step
+
+    def counted(phases, batch, passes, *rest):
+        if batch.step < 4:
+            return step(phases, batch, passes, *rest)
+        [graph] = passes["default"]._graphs.values()
+        graph.replay = partial(launched.append, "the graph")
+        with watching_operators(lambda operator, *_: operator.is_view or launched.append(str(operator))):
+            return step(phases, batch, passes, *rest)
+
+    monkeypatch.setattr(trainer, "train_step", counted)
+    train(wan, data, tmp_path, *BRIEF, "train.batch_size=1", "ema.decay=0.5", ON)
+    assert "the graph" in launched
+    assert len([name for name in launched if "profiler" not in name]) <= 25, launched
 
 
 def test_a_step_that_cannot_be_captured_runs_plainly(wan, data, plain, tmp_path, calls, caplog, monkeypatch):
