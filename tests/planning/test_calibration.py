@@ -15,6 +15,7 @@ from reeltrain.planning.choice import GIB
 from reeltrain.planning.gpus import find_target
 from reeltrain.planning.memory import MemoryPlan
 from reeltrain.planning.plan import Data, largest_allowed, plan_step
+from reeltrain.planning.remedies import product_format_note
 from reeltrain.planning.tracing import meta_method
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.resolve import resolve
@@ -107,13 +108,29 @@ def test_a_measured_run_is_predicted(row, traced):
 
 def test_the_kernels_of_a_step_are_predicted_by_group(traced):
     plan = replace(traced("wan-1.3B", ""), memory_plan=MemoryPlan(KEEP, 27, 0, 32760))
-    assert plan.step_time[:4] == pytest.approx((0.346, 0.992, 0.408, 0.481), rel=TIME)
+    assert plan.step_time[:3] == pytest.approx((0.346, 0.992, 0.408), rel=TIME)
+    assert 0.8 * 0.481 < plan.step_time.elementwise < 0.481  # that commit had a kernel to add each LoRA's gradient
 
 
 @pytest.mark.slow
 def test_a_replayed_still_takes_the_time_of_its_kernels(traced):
     plan = traced("wan-1.3B", STILL).with_changes("train.cuda_graphs=true", "train.compile=true")
     assert plan.seconds_per_step == pytest.approx(0.043, rel=TIME)
+
+
+@pytest.mark.slow
+def test_8_bit_products_are_recommended_only_where_they_paid(traced):
+    def note(model, keys, *changes, card="H100"):
+        plan = traced(model, keys)
+        plan = replace(plan, target=find_target(plan.recipe, card, 1))
+        return product_format_note(plan.with_changes("train.compile=true", *changes))
+
+    assert "With train.matmul=fp8" in note("wan-14B", SIX)
+    assert note("wan-14B", SIX, "train.matmul=fp8") is None
+    assert note("wan-14B", SIX, card="A100") is None  # which has no fp8
+    assert note("wan-14B", SIX, "train.compile=false") is None
+    assert note("wan-1.3B", EIGHT) is None
+    assert "train.matmul=int8 gains no time" in note("wan-1.3B", EIGHT, "train.matmul=int8")
 
 
 def test_a_long_run_is_planned_as_compiled(wan, command):

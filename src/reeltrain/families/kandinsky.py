@@ -29,6 +29,7 @@ from reeltrain.families.stock import DiffusersFamily, shapes_in
 from reeltrain.model.attention import attention, key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, fp32_norm, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
+from reeltrain.model.products import project_qkv
 from reeltrain.model.rotary import Rotary, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
 from reeltrain.model.weights.names import count_blocks
@@ -110,7 +111,7 @@ class Context(NamedTuple):
 
 def _project(layer: Any, x: Tensor, source: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Returns an attention layer's query from `x`, and its key and value from `source`, split into heads."""
-    parts = (layer.to_query(x), layer.to_key(source), layer.to_value(source))
+    parts = project_qkv(x, source, layer.to_query, layer.to_key, layer.to_value)
     query, key, value = (part.unflatten(2, (layer.num_heads, -1)) for part in parts)
     return rms_norm(layer.query_norm, query), rms_norm(layer.key_norm, key), value
 

@@ -17,6 +17,7 @@ from reeltrain.families.lightricks import LightricksFamily
 from reeltrain.families.source import has_settings
 from reeltrain.model.attention import attention
 from reeltrain.model.precision import rms_norm
+from reeltrain.model.products import project_qkv
 from reeltrain.model.weights.names import Renames
 from reeltrain.model.weights.reading import Weights
 
@@ -40,10 +41,11 @@ class LtxProcessor:
         from diffusers.models.transformers.transformer_ltx import apply_rotary_emb
 
         source = hidden_states if encoder_hidden_states is None else encoder_hidden_states
-        parts = [rms_norm(attn.norm_q, attn.to_q(hidden_states)), rms_norm(attn.norm_k, attn.to_k(source))]
+        query, key, value = project_qkv(hidden_states, source, attn.to_q, attn.to_k, attn.to_v)
+        parts = [rms_norm(attn.norm_q, query), rms_norm(attn.norm_k, key)]
         if image_rotary_emb is not None:
             parts = [apply_rotary_emb(part, image_rotary_emb) for part in parts]
-        query, key, value = (part.unflatten(2, (attn.heads, -1)) for part in (*parts, attn.to_v(source)))
+        query, key, value = (part.unflatten(2, (attn.heads, -1)) for part in (*parts, value))
         bias = None if attention_mask is None else attention_mask[:, None]
         return attn.to_out[0](attention(query, key, value, bias=bias))
 

@@ -52,6 +52,10 @@ def convert_tensors(module: nn.Module, convert: Callable[[Tensor], Tensor]) -> N
     module._apply(convert)
 
 
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
 def fake_tensors() -> AbstractContextManager[object]:
     """Returns a context in which new tensors have shapes and a device, but no data."""
     from torch._subclasses.fake_tensor import FakeTensorMode

@@ -9,6 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.nn import functional
 
 from reeltrain.model.attention import attention
+from reeltrain.model.products import project
 from reeltrain.model.rotary import Rotary, rotate
 from reeltrain.parallel.sequence import TokenSplit
 
@@ -123,18 +124,20 @@ class JointBlock(OverStockLayers):
         layer, video_split, text_split = getattr(self, self.attention_name), context.video_split, context.text_split
         own = (layer.to_q, layer.norm_q), (layer.to_k, layer.norm_k), (layer.to_v, None)
         added = (layer.add_q_proj, layer.norm_added_q), (layer.add_k_proj, layer.norm_added_k), (layer.add_v_proj, None)
-        text_q, text_k, text_v = added if self.is_dual else own
 
-        def heads(x: Tensor, split: TokenSplit, projection: nn.Module, norm: nn.Module | None) -> Tensor:
-            projected = projection(x).unflatten(2, (layer.heads, -1))
-            return split.to_heads(projected if norm is None else qk_norm(norm, projected).type_as(projected))
+        def heads(x: Tensor, split: TokenSplit, parts: Sequence[tuple[nn.Module, nn.Module | None]]) -> list[Tensor]:
+            outputs = (part.unflatten(2, (layer.heads, -1)) for part in project(x, *(linear for linear, _ in parts)))
+            return [
+                split.to_heads(output if norm is None else qk_norm(norm, output).type_as(output))
+                for output, (_, norm) in zip(outputs, parts, strict=True)
+            ]
 
-        query, key = (rotate(heads(video, video_split, *part), context.rotary) for part in own[:2])
-        key = torch.cat([key, heads(text, text_split, *text_k)], dim=1)
-        value = torch.cat([heads(video, video_split, *own[2]), heads(text, text_split, *text_v)], dim=1)
-        # The last block fills in for its text queries, since self-attention is recognised by equal lengths.
-        text_query = key[:, video_split.tokens :] if self.is_last else heads(text, text_split, *text_q)
-        query = torch.cat([query, text_query], dim=1)
+        query, key, value = heads(video, video_split, own)
+        of_text = heads(text, text_split, (added if self.is_dual else own)[int(self.is_last) :])
+        # The last block's text keys fill in for its queries, since self-attention is recognised by equal lengths.
+        query = torch.cat([rotate(query, context.rotary), of_text[0]], dim=1)
+        key = torch.cat([rotate(key, context.rotary), of_text[-2]], dim=1)
+        value = torch.cat([value, of_text[-1]], dim=1)
         mixed = attention(query, key, value, bias=context.bias).unflatten(2, query.shape[2:])
 
         video = layer.to_out[0](video_split.to_tokens(mixed[:, : video_split.tokens], layer.heads).flatten(2))

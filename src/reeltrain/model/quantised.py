@@ -7,7 +7,7 @@ int8 or fp8 (`train.matmul`), with a scale for each token, so that no result dep
 import importlib
 import importlib.util
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from reeltrain.model.names import is_adapter
 from reeltrain.model.precision import autocast, compute_dtype
 
 _NF4_BLOCK = 64
-_SIDE_MULTIPLE, _ROW_MULTIPLE = 16, 32  # cuBLAS requires these
+_SIDE_MULTIPLE, _FEWEST_ROWS = 16, 32  # cuBLAS requires these
 _GROUP = 64
 ROW_FORMATS = {"fp8": (torch.float8_e4m3fn, 448.0), "int8": (torch.int8, 127.0)}
 BYTES_PER_VALUE = {"fp8": 1.0, "int8": 1.0, "nf4": 0.5 + 4 / _NF4_BLOCK}
@@ -64,23 +64,23 @@ class QuantisedLinear(nn.Module):
 
     def dequantised(self, dtype: torch.dtype) -> Tensor:
         opaque = self.format_name == "fp8" and torch.compiler.is_compiling()
-        return (_opaquely_dequantised if opaque else _dequantised)(self.weight, self.scales, self.shape, dtype)
+        return (_opaquely_dequantised if opaque else dequantised)(self.weight, self.scales, self.shape, dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         output = _Product.apply(x.to(compute_dtype(x)), self)
         return output if self.bias is None else output + self.bias.type_as(output)
 
 
-def _dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     if codes.dtype == torch.uint8:
         return torch.ops.bitsandbytes.dequantize_4bit(codes, scales, _NF4_BLOCK, "nf4", shape, dtype).view(*shape)
-    return codes.float().mul_(scales[:, None]).to(dtype)
+    return codes.to(dtype).mul_(scales[:, None])  # every code is exact in 16 bits, and the product is taken in 32
 
 
 @torch.library.custom_op("reeltrain::dequantised", mutates_args=())
 def _opaquely_dequantised(codes: Tensor, scales: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Dequantises outside the compiled kernels, since Triton cannot read fp8 on older GPUs such as the A100."""
-    return _dequantised(codes, scales, shape, dtype)
+    return dequantised(codes, scales, shape, dtype)
 
 
 _opaquely_dequantised.register_fake(lambda codes, scales, shape, dtype: scales.new_empty(shape, dtype=dtype))
@@ -89,7 +89,7 @@ _opaquely_dequantised.register_fake(lambda codes, scales, shape, dtype: scales.n
 @torch.library.custom_op("reeltrain::input_gradient", mutates_args=())
 def _input_gradient(gradient: Tensor, codes: Tensor, scales: Tensor, shape: Sequence[int]) -> Tensor:
     """Returns the input's gradient. As a custom op, it keeps the compiler from saving the dequantised weight."""
-    return gradient @ _dequantised(codes, scales, shape, gradient.dtype)
+    return gradient @ dequantised(codes, scales, shape, gradient.dtype)
 
 
 _input_gradient.register_fake(lambda gradient, codes, scales, shape: gradient.new_empty(*gradient.shape[:-1], shape[1]))
@@ -162,6 +162,22 @@ class EightBitLinear(QuantisedLinear):
         output = _EightBitProduct.apply(x.to(compute_dtype(x)).flatten(0, -2), self).unflatten(0, x.shape[:-1])
         return output if self.bias is None else output + self.bias.type_as(output)
 
+    def input_gradient(self, gradient: Tensor) -> Tensor:
+        """The weight's scales belong to the axis that is summed here, so they go on the gradient."""
+        codes, scales = self.coded(self.rotated(gradient) * self.scales)
+        product = _eight_bit_product(codes, self.weight.T.contiguous(), self.sum_dtype(gradient))
+        return self.rotated((product * scales).type_as(gradient))
+
+    def coded(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns `rows` in 8 bits, and each row's scale. Unlike a tensor's, it fuses with what made the row."""
+        dtype, largest = self.weight.dtype, self.largest_input
+        scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / largest
+        codes = (rows / scales).clamp_(-largest, largest)
+        return (codes if dtype.is_floating_point else codes.round_()).to(dtype), scales
+
+    def sum_dtype(self, rows: Tensor) -> torch.dtype:
+        return torch.int32 if self.format_name == "int8" else torch.promote_types(rows.dtype, torch.bfloat16)
+
     def rotated(self, rows: Tensor) -> Tensor:
         """Applies the Hadamard rotation, which is its own inverse, to each group of channels."""
         if not self.rotates:
@@ -182,57 +198,47 @@ def _hadamard(size: int, like: Tensor) -> Tensor:
     return matrix
 
 
-def _quantised(rows: Tensor, dtype: torch.dtype, largest: float) -> tuple[Tensor, Tensor]:
-    scales = rows.abs().amax(1, keepdim=True).float().clamp(min=1e-30) / largest
-    codes = (rows / scales).clamp_(-largest, largest)
-    return (codes if dtype.is_floating_point else codes.round_()).to(dtype), scales
-
-
 @torch.library.custom_op("reeltrain::eight_bit_product", mutates_args=())
-def _eight_bit_product(rows: Tensor, codes: Tensor, backwards: bool, dtype: torch.dtype) -> Tensor:
-    """Multiplies 8-bit matrices. As a custom op, it keeps the compiler from saving the transposed weight."""
-    columns, count = codes.T.contiguous().T if backwards else codes.T, len(rows)  # the fast kernels read by column
-    if count % _ROW_MULTIPLE:
-        rows = functional.pad(rows.view(torch.uint8), (0, 0, 0, -count % _ROW_MULTIPLE)).view(rows.dtype)
-    rows = rows.contiguous()
+def _eight_bit_product(rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """Returns rows @ weight.T, the one layout that the fast kernels take. As a custom op, it pads with no guard."""
+    count = len(rows)
+    if count < _FEWEST_ROWS:
+        rows = functional.pad(rows.view(torch.uint8), (0, 0, 0, _FEWEST_ROWS - count)).view(rows.dtype)
+    rows, columns = rows.contiguous(), weight.contiguous().T
     return (int8_product(rows, columns) if dtype == torch.int32 else fp8_product(rows, columns, dtype))[:count]
 
 
 _eight_bit_product.register_fake(
-    lambda rows, codes, backwards, dtype: rows.new_empty(rows.shape[0], codes.shape[int(backwards)], dtype=dtype)
+    lambda rows, weight, dtype: rows.new_empty(rows.shape[0], weight.shape[0], dtype=dtype)
 )
 
 
-def _multiplied(rows: Tensor, layer: EightBitLinear, *, backwards: bool) -> Tensor:
-    """Multiplies `rows` by the weight. Its per-output scales follow a forward product, and precede a backward one."""
-    rotated = layer.rotated(rows)
-    codes, scales = _quantised(
-        rotated * layer.scales if backwards else rotated, layer.weight.dtype, layer.largest_input
-    )
-    del rotated
-    sums = torch.int32 if layer.format_name == "int8" else torch.promote_types(rows.dtype, torch.bfloat16)
-    product = _eight_bit_product(codes, layer.weight, backwards, sums) * scales
-    return layer.rotated((product if backwards else product.mul_(layer.scales)).type_as(rows))
+def eight_bit_outputs(rows: Tensor, layers: Sequence[EightBitLinear]) -> Iterator[Tensor]:
+    """Yields each layer's product, without its bias, from one quantised copy of `rows`."""
+    codes, scales = layers[0].coded(layers[0].rotated(rows))
+    for layer in layers:
+        product = _eight_bit_product(codes, layer.weight, layer.sum_dtype(rows)) * scales
+        yield layer.rotated(product.mul_(layer.scales).type_as(rows))
 
 
 class _EightBitProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: EightBitLinear) -> Tensor:
         ctx.layer = layer
-        output = _multiplied(rows, layer, backwards=False)
+        output = next(eight_bit_outputs(rows, [layer]))
         # Compiled by torch 2.11, a Function that returns a tensor which it wrote in place gets zero gradients.
         return output.clone() if torch.compiler.is_compiling() else output
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _multiplied(gradient, ctx.layer, backwards=True), None
+        return ctx.layer.input_gradient(gradient), None
 
 
 def require_kernel(format_name: str, device: torch.device) -> None:
     """Raises unless a trial 8-bit product runs, since support depends on the GPU and the build of torch."""
     try:
-        codes = torch.zeros(_ROW_MULTIPLE, _ROW_MULTIPLE, device=device).to(ROW_FORMATS[format_name][0])
-        _eight_bit_product(codes, codes, True, torch.int32 if format_name == "int8" else torch.bfloat16)
+        codes = torch.zeros(_FEWEST_ROWS, _FEWEST_ROWS, device=device).to(ROW_FORMATS[format_name][0])
+        _eight_bit_product(codes, codes, torch.int32 if format_name == "int8" else torch.bfloat16)
     except (RuntimeError, TypeError) as error:
         other = "fp8 needs an RTX 40 series card, an H100 or newer. Use int8" if format_name == "fp8" else "Use auto"
         raise ReeltrainError(

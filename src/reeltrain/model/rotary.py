@@ -59,8 +59,8 @@ def rotate(x: Tensor, rotary: Rotary) -> Tensor:
     """Rotates each adjacent pair of channels of `x`, [B, N, heads, head size]."""
     pairs = x.float().unflatten(-1, (-1, 2))
     if torch.compiler.is_compiling():  # the compiler fuses real arithmetic, and cannot fuse complex
-        first, second = pairs.unbind(-1)
-        turned = torch.stack([first * rotary.cos - second * rotary.sin, first * rotary.sin + second * rotary.cos], -1)
+        signs = 2 * torch.arange(2, device=x.device) - 1  # stacking two halves would load each value twice, masked
+        turned = pairs * rotary.cos[..., None] + pairs.flip(-1) * (rotary.sin[..., None] * signs)
     else:
         turned = torch.view_as_real(torch.view_as_complex(pairs.contiguous()) * torch.complex(*rotary))
     return turned.flatten(-2).type_as(x)

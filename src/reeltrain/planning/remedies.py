@@ -1,5 +1,6 @@
-"""Changes to a recipe that make it fit."""
+"""Changes to a recipe that make it fit, or faster."""
 
+import re
 import sys
 from collections.abc import Iterator
 from functools import cache
@@ -14,6 +15,8 @@ _MOST_REMEDIES = 4
 _MOST_DEVICES = 1024
 _LOWEST_RANK = 8
 _SLOW_TO_PLAN = ("lora.rank=", "train.precision=")
+_WITH_FP8 = re.compile(r"\b([HB][12]00|L4|L40S?|Ada|RTX PRO|RTX [45]0[5-9]0)\b")
+_LEAST_GAIN = 0.05  # of a step's time, for 8-bit products to be worth their rounding
 
 Axis = list[dict[str, int]]
 """Mutually exclusive changes with their costs, which are higher if results change than if only time is lost."""
@@ -29,6 +32,29 @@ def remedies(plan: Plan) -> list[Remedy]:
     if plan.fits and not plan.memory_plan.swap_blocks:
         return []
     return on_same_devices(plan) + list(_more_devices(plan))
+
+
+def product_format_note(plan: Plan) -> str | None:
+    """Recommends fp8 products where they pay, and warns of a `train.matmul` that does not."""
+    recipe, name = plan.recipe, plan.target.name
+    if plan.target.kind != "cuda" or not plan.fits:
+        return None
+    if (chosen := recipe.train.matmul) != "auto":
+        stored = plan.with_changes("train.matmul=auto", f"model.quantize={chosen}")
+        if stored.fits and stored.seconds_per_step <= plan.seconds_per_step:
+            return (
+                f"At an H100's rates, train.matmul={chosen} gains no time here. model.quantize={chosen} saves the same "
+                "VRAM, and rounds less."
+            )
+        return None
+    is_possible = recipe.lora.rank and recipe.model.quantize in (None, "fp8") and not recipe.parallel.sharded
+    # Without compiling, the conversions are kernels of their own. A card that is only like a known one may lack fp8.
+    if not (is_possible and plan.estimator.compiled and _WITH_FP8.search(name) and "as fast as" not in name):
+        return None
+    faster = plan.with_changes("train.matmul=fp8")
+    if not faster.fits or (gain := 1 - faster.seconds_per_step / plan.seconds_per_step) < _LEAST_GAIN:
+        return None
+    return f"With train.matmul=fp8, a step takes {gain:.0%} less time. It changes the gradients slightly."
 
 
 def on_same_devices(plan: Plan) -> list[Remedy]:

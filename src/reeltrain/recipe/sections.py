@@ -136,8 +136,8 @@ class TrainConfig(Section):
     """Replay each micro-batch as one CUDA graph. `auto` does for stills and short clips, whose step would wait for the
     host, if there is VRAM to spare."""
     matmul: Literal["auto", "int8", "fp8"] = "auto"
-    """The format of matrix products in the blocks' frozen linear layers. `auto` follows `precision`. The others are
-    faster on a GPU, store those weights in 8 bits too, and change the gradients slightly."""
+    """The format of matrix products in the blocks' frozen linear layers. `auto` follows `precision`. The others
+    store those weights in 8 bits too, and change the gradients slightly. `plan` says where they are faster."""
     attention: MayChange[Literal["auto", "flash", "flash3", "efficient", "cudnn", "math"]] = "auto"
     """The attention kernel to try first. `auto` times them on a GPU if clips are long, and else leaves it to torch."""
     tf32: MayChange[bool] = True

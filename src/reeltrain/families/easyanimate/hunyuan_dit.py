@@ -14,6 +14,7 @@ from reeltrain.families.easyanimate.pixart import Backbone, clip_image, embed_pa
 from reeltrain.model.attention import attention
 from reeltrain.model.layers import OverStockLayers, fp32_norm, modulated, unpatchify
 from reeltrain.model.precision import autocast
+from reeltrain.model.products import project_qkv
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
 
 TABLE_FRAMES = 512
@@ -56,7 +57,7 @@ def _normed(norm: nn.LayerNorm, x: Tensor) -> Tensor:
 
 def _attend(layer: Any, x: Tensor, source: Tensor, rotary: Rotary | None) -> Tensor:
     """Queries are rotated in cross-attention too."""
-    parts = layer.to_q(x), layer.to_k(source), layer.to_v(source)
+    parts = project_qkv(x, source, layer.to_q, layer.to_k, layer.to_v)
     query, key, value = (part.unflatten(2, (layer.heads, -1)) for part in parts)
     query, key = _normed(layer.norm_q, query), _normed(layer.norm_k, key)
     if rotary is not None:

@@ -21,6 +21,7 @@ from reeltrain.model.layers import (
     unpatchify,
 )
 from reeltrain.model.precision import autocast
+from reeltrain.model.products import project_qkv
 
 
 class Backbone(NetworkConfig, frozen=True):
@@ -134,7 +135,8 @@ def clip_image(batch: Batch, timestep: Tensor, width: int) -> tuple[Tensor, Tens
 
 def _attend(layer: Any, x: Tensor, source: Tensor, bias: Tensor | None = None) -> Tensor:
     """Attends within each group of [B, groups, tokens, D]."""
-    return layer.to_out[0](attend_in_groups(layer.to_q(x), layer.to_k(source), layer.to_v(source), layer.heads, bias))
+    query, key, value = project_qkv(x, source, layer.to_q, layer.to_k, layer.to_v)
+    return layer.to_out[0](attend_in_groups(query, key, value, layer.heads, bias))
 
 
 class MotionModule(nn.Module):

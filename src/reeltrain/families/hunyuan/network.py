@@ -23,6 +23,7 @@ from reeltrain.model.layers import (
     unpatchify,
 )
 from reeltrain.model.precision import autocast, rms_norm
+from reeltrain.model.products import project
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, Slicing, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
@@ -75,9 +76,10 @@ class HunyuanBlock(JointBlock, SlicedBlock):
             key = rms_norm(layer.norm_added_k, layer.add_k_proj(x).unflatten(2, heads))
             query = key if self.is_last else rms_norm(layer.norm_added_q, layer.add_q_proj(x).unflatten(2, heads))
             return query, key, layer.add_v_proj(x).unflatten(2, heads)
-        query = rotate(rms_norm(layer.norm_q, layer.to_q(x).unflatten(2, heads)), context.rotary)
-        key = rotate(rms_norm(layer.norm_k, layer.to_k(x).unflatten(2, heads)), context.rotary)
-        return query, key, layer.to_v(x).unflatten(2, heads)
+        parts = project(x, layer.to_q, layer.to_k, layer.to_v)
+        query = rotate(rms_norm(layer.norm_q, next(parts).unflatten(2, heads)), context.rotary)
+        key = rotate(rms_norm(layer.norm_k, next(parts).unflatten(2, heads)), context.rotary)
+        return query, key, next(parts).unflatten(2, heads)
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: _Slice) -> Tensor:
         return attention(query, key, value, bias=context.bias)

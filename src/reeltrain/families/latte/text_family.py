@@ -17,6 +17,7 @@ from reeltrain.families.stock import scheduler_objective
 from reeltrain.model.attention import key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, attend_in_groups, modulated, timestep_of, unpatchify
 from reeltrain.model.precision import autocast
+from reeltrain.model.products import project_qkv
 from reeltrain.model.weights.reading import Weights
 
 
@@ -47,7 +48,8 @@ class LatteTextBlock(OverStockLayers):
 
 
 def _attend(layer: Any, x: Tensor, context: Tensor, bias: Tensor | None = None) -> Tensor:
-    return layer.to_out[0](attend_in_groups(layer.to_q(x), layer.to_k(context), layer.to_v(context), layer.heads, bias))
+    query, key, value = project_qkv(x, context, layer.to_q, layer.to_k, layer.to_v)
+    return layer.to_out[0](attend_in_groups(query, key, value, layer.heads, bias))
 
 
 class LatteTextNetwork(OverStockLayers):

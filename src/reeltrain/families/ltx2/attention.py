@@ -7,6 +7,7 @@ from torch import Tensor
 
 from reeltrain.model.attention import attention
 from reeltrain.model.precision import rms_norm
+from reeltrain.model.products import project_qkv
 
 Rotary = tuple[Tensor, Tensor]
 
@@ -39,12 +40,11 @@ def projected(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the query from `x`, and the key and value from `source`, each [B, N, heads, head size]."""
     heads = (attn.heads, attn.head_dim)
-    value = attn.to_v(source).unflatten(2, heads)
-    query = rms_norm(attn.norm_q, attn.to_q(x)).unflatten(2, heads)
-    key = rms_norm(attn.norm_k, attn.to_k(source)).unflatten(2, heads)
+    query, key, value = project_qkv(x, source, attn.to_q, attn.to_k, attn.to_v)
+    query, key = rms_norm(attn.norm_q, query).unflatten(2, heads), rms_norm(attn.norm_k, key).unflatten(2, heads)
     if of_queries is not None and of_keys is not None:
         query, key = _rotated(query, of_queries, attn), _rotated(key, of_keys, attn)
-    return query, key, value
+    return query, key, value.unflatten(2, heads)
 
 
 def gated_output(attn: Any, x: Tensor, mixed: Tensor) -> Tensor:

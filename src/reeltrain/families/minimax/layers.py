@@ -14,6 +14,7 @@ from reeltrain.model.attention import attention
 from reeltrain.model.blocks import eager_stage
 from reeltrain.model.layers import OverStockLayers
 from reeltrain.model.precision import autocast, compute_dtype, rms_norm
+from reeltrain.model.products import project
 from reeltrain.model.slicing import SlicedBlock, Slicing, even_spans, joined_heads
 
 
@@ -46,8 +47,9 @@ class MinimaxBlock(OverStockLayers, SlicedBlock):
     def before_attention(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         layer, heads = self.attn, (self.attn.heads, -1)
         x = _modulated(self.norm1, x, context.modulation[0], context.modulation[1], context.rows)
-        query, key = rms_norm(layer.norm_q, layer.to_q(x).unflatten(2, heads)), layer.to_k(x).unflatten(2, heads)
-        key, value = rms_norm(layer.norm_k, key), layer.to_v(x).unflatten(2, heads)
+        parts = project(x, layer.to_q, layer.to_k, layer.to_v)
+        query, key = rms_norm(layer.norm_q, next(parts).unflatten(2, heads)), next(parts).unflatten(2, heads)
+        key, value = rms_norm(layer.norm_k, key), next(parts).unflatten(2, heads)
         return _rotated(query, context), _rotated(key, context), value
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:

@@ -16,6 +16,7 @@ from reeltrain.families.opensora.loading import Architecture, Downsampler
 from reeltrain.model.attention import attention, key_bias
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast
+from reeltrain.model.products import project_qkv
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
@@ -179,7 +180,7 @@ class OpenSoraBlock(OverStockLayers, SlicedBlock):
         return [(span.stop - span.start, context._replace(rotary=rotary and rotary.of(span))) for span in spans]
 
     def _heads(self, layer: Any, x: Tensor, source: Tensor) -> list[Tensor]:
-        parts = layer.to_q(x), layer.to_k(source), layer.to_v(source)
+        parts = project_qkv(x, source, layer.to_q, layer.to_k, layer.to_v)
         return [part.unflatten(2, (self.heads, -1)) for part in parts]
 
 

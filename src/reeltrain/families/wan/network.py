@@ -16,6 +16,7 @@ from reeltrain.core.batch import Batch
 from reeltrain.model.attention import Groups, attention, key_bias, token_mask
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
+from reeltrain.model.products import project, project_qkv
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
 from reeltrain.parallel.sequence import TokenSplit
@@ -38,11 +39,12 @@ class WanBlock(OverStockLayers, SlicedBlock):
     def before_attention(self, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
         layer, (shift, scale) = self.attn1, (self.scale_shift_table + context.modulation).unbind(2)[:2]
         x = modulated_by_run(self.norm1, x, shift, scale)
-        query, key = _heads(layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(x)))
+        parts = project(x, layer.to_q, layer.to_k, layer.to_v)
+        query, key = _heads(layer, rms_norm(layer.norm_q, next(parts)), rms_norm(layer.norm_k, next(parts)))
         if context.split is None:
             query, key = rotate(query, context.rotary), rotate(key, context.rotary)
         # The value comes last, so that recomputation can stop before its product.
-        return query, key, _heads(layer, layer.to_v(x))[0]
+        return query, key, _heads(layer, next(parts))[0]
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, context: Context) -> Tensor:
         rotary = None if context.split is None else context.rotary  # the tables are those of all ranks' tokens
@@ -70,12 +72,12 @@ class WanBlock(OverStockLayers, SlicedBlock):
 
     def _attend_to_conditions(self, x: Tensor, context: Context) -> Tensor:
         layer, text, image = self.attn2, context.text, context.image
-        query, key, value = _heads(
-            layer, rms_norm(layer.norm_q, layer.to_q(x)), rms_norm(layer.norm_k, layer.to_k(text)), layer.to_v(text)
-        )
+        query, key, value = project_qkv(x, text, layer.to_q, layer.to_k, layer.to_v)
+        query, key, value = _heads(layer, rms_norm(layer.norm_q, query), rms_norm(layer.norm_k, key), value)
         mixed = attention(query, key, value, bias=context.text_bias, groups=context.shots)
         if image is not None:
-            key, value = _heads(layer, rms_norm(layer.norm_added_k, layer.add_k_proj(image)), layer.add_v_proj(image))
+            key, value = project(image, layer.add_k_proj, layer.add_v_proj)
+            key, value = _heads(layer, rms_norm(layer.norm_added_k, key), value)
             mixed = mixed + attention(query, key, value)
         return layer.to_out[0](mixed)
 

@@ -10,35 +10,35 @@ from torch.nn import functional
 
 from reeltrain.model.adapters.updates import row_norms
 from reeltrain.model.names import DEFAULT
-from reeltrain.model.precision import autocast, compute_dtype
+from reeltrain.model.precision import autocast
+from reeltrain.model.products import Factors, multiply
 
 
 class LoraLinear(lora.Linear):
-    """LoRA with no wide temporary: the scale goes on the low-rank activations, and the base is added in place.
-
-    The base comes last, so that gradient checkpointing can stop recomputing before it.
-    """
+    """LoRA on a frozen base, with no wide temporary. `model/products.py` has its arithmetic."""
 
     strength = 1.0
     adapter: str | None = DEFAULT
 
+    def factors(self) -> Factors | None:
+        """Returns the matrices of the adapter that runs, or None unless there is one on a frozen base."""
+        base = self.base_layer
+        if self.adapter is None or base.weight.requires_grad or (base.bias is not None and base.bias.requires_grad):
+            return None
+        return Factors(base, *self._matrices(self.adapter))
+
     def forward(self, x: Tensor) -> Tensor:
-        base, scale = self.base_layer, self.strength * self.scaling[DEFAULT]
+        if (factors := self.factors()) is not None:
+            return next(multiply(x, [factors]))
+        plain = self.base_layer(x)
         if self.adapter is None:
-            return base(x)
-        is_plain = isinstance(base, nn.Linear)
-        dtype = compute_dtype(base.weight if is_plain else x)
-        down, up = (part[self.adapter].weight.to(dtype) for part in (self.lora_A, self.lora_B))
-        rows = x.to(dtype).flatten(0, -2)
-        middle = functional.linear(rows, down)
-        middle = middle if scale == 1 else middle * scale
-        if is_plain:
-            output = functional.linear(middle, up, None if base.bias is None else base.bias.to(dtype))
-            weight = base.weight.to(dtype).T
-            output = torch.addmm(output, rows, weight) if torch.compiler.is_compiling() else output.addmm_(rows, weight)
-        else:
-            output = functional.linear(middle, up) + base(rows)
-        return output.unflatten(0, x.shape[:-1])
+            return plain
+        down, up = (part.type_as(plain) for part in self._matrices(self.adapter))
+        return plain + functional.linear(functional.linear(x.type_as(plain), down), up)
+
+    def _matrices(self, adapter: str) -> tuple[Tensor, Tensor]:
+        down, scale = self.lora_A[adapter].weight, self.strength * self.scaling[DEFAULT]
+        return down if scale == 1 else down * scale, self.lora_B[adapter].weight
 
 
 class DoraLinear(lora.Linear):
