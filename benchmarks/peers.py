@@ -1,7 +1,8 @@
 """The LoRA step of another trainer, in a process of its own, so that it may have its own environment.
 
 For each line of its input it makes a step, and answers with its seconds. For "memory", it answers with the peak of its
-tensors. Latents and text are already encoded and on the device, and every block is recomputed.
+tensors, and for "profile" with a step's kernels.
+Latents and text are already encoded and on the device, and every block is recomputed.
 """
 
 import json
@@ -10,9 +11,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import psutil
 import torch
 from torch import Tensor, nn
 
+from benchmarks.profiles import start_profile
 from tests.support.memory import tensor_memory
 
 Network = tuple[nn.Module, Callable[[Tensor, Tensor, Tensor], Tensor]]
@@ -66,11 +69,15 @@ def diffsynth_network(work: dict[str, Any], dtype: torch.dtype) -> Network:
 def trainer(work: dict[str, Any]) -> Callable[[], float]:
     """A function that makes one step, and returns its seconds."""
     device, dtype = torch.device(work["device"]), getattr(torch, work["dtype"])
-    network, predict = {"plain": plain_network, "diffsynth": diffsynth_network}[work["peer"]](work, dtype)
+    with device:
+        network, predict = {"plain": plain_network, "diffsynth": diffsynth_network}[work["peer"]](work, dtype)
     for block in network.blocks if work["compiled"] else ():
         block.compile()
     weights = [weight for weight in network.to(device).parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, lr=1e-4)
+    if device.type == "cuda":  # the weights were made in fp32
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     latents = torch.randn(1, 16, *work["latents"], device=device)
     text = torch.randn(1, work["prompt"], work["text_width"], device=device, dtype=dtype)
     text = nn.functional.pad(text, (0, 0, 0, work["text_length"] - work["prompt"]))
@@ -99,6 +106,12 @@ def main() -> None:
                 step = trainer(work)
                 step(), step()
             print(memory.peak, file=answers, flush=True)
+        elif line.strip() == "profile":
+            device, step = torch.device(work["device"]), step or trainer(work)
+            finish = start_profile(device)
+            step()
+            peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else psutil.Process().memory_info().rss
+            print(json.dumps(finish() | {"peak_memory": peak}), file=answers, flush=True)
         else:
             step = step or trainer(work)
             print(json.dumps({"step_seconds": step()}), file=answers, flush=True)

@@ -2,13 +2,17 @@
 
 import json
 import os
+import queue
 import subprocess
 import sys
-from contextlib import closing
+import threading
+import time
+from contextlib import closing, nullcontext, suppress
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+import psutil
 import torch
 
 from reeltrain.model.precision import DTYPES
@@ -34,37 +38,95 @@ class Work(NamedTuple):
     width: int
     scale: int = 1
     """Divides the widths, the text and the rank. With as many times fewer tokens, attention keeps its share."""
+    heads: int = 12
+    ffn: int = 8960
 
     def sizes(self) -> dict[str, Any]:
-        whole = {"heads": 12, "ffn": 8960, "text_width": 4096, "text_length": 512, "prompt": 40, "rank": 32}
+        whole = {"heads": self.heads, "ffn": self.ffn, "text_width": 4096, "text_length": 512, "prompt": 40, "rank": 32}
         shape = [(self.frames + 3) // 4, self.height // 8, self.width // 8]
         return {name: size // self.scale for name, size in whole.items()} | {"layers": self.layers, "latents": shape}
 
 
-def write_work(folder: Path, work: Work) -> list[str]:
-    """The recipe keys of a run on it. Its encoders are tiny, since a warm cache never calls them."""
+def write_work(folder: Path, work: Work, *, one_block: bool = False) -> list[str]:
+    """The recipe keys of a run on it. Its encoders are tiny, since a warm cache never calls them.
+
+    With `one_block`, the file has only the first block's weights, which `stepper` gives to every block.
+    """
     sizes = work.sizes()
     own = {"num_attention_heads": sizes["heads"], "ffn_dim": sizes["ffn"], "text_dim": sizes["text_width"]}
-    model = save_wan(folder / "model", transformer=WIDTH | own | {"num_layers": work.layers})
-    write_clip(folder / "clips/clip.mp4", "cat " * (sizes["prompt"] - 1), work.frames, (work.height, work.width))
+    model = save_wan(folder / "model", transformer=WIDTH | own | {"num_layers": 1 if one_block else work.layers})
+    config = model / "transformer/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"num_layers": work.layers}))
+    clip = folder / "clips" / ("clip.mp4" if work.frames > 1 else "still.png")
+    write_clip(clip, "cat " * (sizes["prompt"] - 1), work.frames, (work.height, work.width))
     places = [f"model.name={model}", f"data.path={folder / 'clips'}", f"cache.dir={folder / 'cache'}"]
     places += [f"model.text_length={sizes['text_length']}", f"lora.rank={sizes['rank']}"]
     return [*places, "data.max_pixels=null", "validation.prompts=[]", "conditioning.text.dropout=0"]
 
 
-class Worker:
-    def __init__(self, python: str, module: str, task: Any) -> None:
-        command = [python, "-m", f"benchmarks.{module}", json.dumps(task)]
-        self._process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | _KEEP_FREED_MEMORY
-        )
+class WorkerError(Exception):
+    """A process ended, or did not answer in time."""
 
-    def ask(self, request: str) -> Any:
-        print(request, file=self._process.stdin, flush=True)
-        return json.loads(self._process.stdout.readline())
+
+class Process:
+    """A child that answers in lines. Leaving its `with` block kills it, with its own children."""
+
+    def __init__(self, command: list[str], log: Path | None = None, variables: dict[str, str] | None = None) -> None:
+        self._log, self._lines = log, queue.SimpleQueue[str]()
+        environment = os.environ | (variables or {})
+        with log.open("w") if log else nullcontext() as errors:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": errors}
+            self._process = psutil.Popen(command, **pipes, text=True, env=environment)
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def _listen(self) -> None:
+        with self._process.stdout as lines:
+            for line in lines:
+                self._lines.put(line)
+        self._lines.put("")
+
+    def read(self, deadline: float | None = None) -> str:
+        """Returns the next line. `deadline` is on the clock of `time.monotonic`."""
+        try:
+            line = self._lines.get(timeout=None if deadline is None else max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            raise WorkerError("Out of time") from None
+        if not line:
+            status, said = self._process.wait(), self._log.read_text(errors="replace").strip() if self._log else ""
+            print(said[-4000:], file=sys.stderr)
+            raise WorkerError(f"Failed with status {status}: {said.rpartition(chr(10))[2][:200]}")
+        return line
 
     def close(self) -> None:
-        self._process.communicate()
+        with suppress(OSError):
+            self._process.stdin.close()
+        self._process.wait()
+
+    def kill(self) -> None:
+        family = []
+        with suppress(psutil.NoSuchProcess):
+            family = [self._process, *self._process.children(recursive=True)]
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
+
+
+class Worker(Process):
+    def __init__(self, python: str, module: str, task: Any, log: Path | None = None) -> None:
+        variables = _KEEP_FREED_MEMORY if DEVICE.type == "cpu" else {}
+        super().__init__([python, "-m", f"benchmarks.{module}", json.dumps(task)], log, variables)
+
+    def ask(self, request: str, deadline: float | None = None) -> Any:
+        with suppress(BrokenPipeError):  # `read` says why it ended
+            print(request, file=self._process.stdin, flush=True)
+        return json.loads(self.read(deadline))
 
     def one_step(self) -> float:
         """Its seconds. The worker then ends, and gives its memory back."""
@@ -72,9 +134,11 @@ class Worker:
             return self.ask("step")["step_seconds"]
 
 
-def peer(kind: str, work: Work, python: str = sys.executable, *, compiled: bool = False) -> Worker:
+def peer(
+    kind: str, work: Work, python: str = sys.executable, *, compiled: bool = False, log: Path | None = None
+) -> Worker:
     task = work.sizes() | {"peer": kind, "compiled": compiled, "device": str(DEVICE)}
-    return Worker(python, "peers", task | {"dtype": str(DTYPES[PRECISION]).removeprefix("torch.")})
+    return Worker(python, "peers", task | {"dtype": str(DTYPES[PRECISION]).removeprefix("torch.")}, log)
 
 
 def spread(values: list[float]) -> str:
