@@ -132,7 +132,7 @@ def test_a_soft_mask_keeps_its_greys(load, tmp_path):
 def test_an_empty_mask_is_named(mode, load, tmp_path, caplog):
     Image.new(mode, (48, 48)).save(file := tmp_path / "empty.png")
     dataset = load(file)
-    assert (dataset.items, [f"{file} is empty" in skip.reason for skip in dataset.skipped]) == ([], [True])
+    assert (list(dataset.items), [f"{file} is empty" in skip.reason for skip in dataset.skipped]) == ([], [True])
     asked(file)
     assert f"{file} is empty" in caplog.text
 

@@ -12,7 +12,7 @@ import typer
 from typer.core import TyperCommand
 
 from reeltrain.cli import plan, sample, train
-from reeltrain.cli.data import cache, check, prepare
+from reeltrain.cli.data import cache, check, index, prepare
 from reeltrain.cli.doctor.command import doctor
 from reeltrain.cli.output import end_with, show_messages
 from reeltrain.cli.pages import compare, ui
@@ -22,9 +22,9 @@ from reeltrain.cli.train import demo, evaluate
 from reeltrain.core.errors import URL_REMEDY, ReeltrainError, first_line, is_url
 from reeltrain.core.storage import redacted
 
-_PATHS = {"out", "data", "model", "file", "lora", "preview", "launch_config"}
+_PATHS = {"out", "model", "file", "lora", "preview", "launch_config"}
 _PATHS |= {"image", "last_image", "video", "mask", "control", "reference", "prompts"}
-_PATHS |= {"generated", "real", "training", "raw", "clips", "folder", "read"}
+_PATHS |= {"generated", "raw", "clips", "folder", "read"}
 
 
 _TYPE, _RANGE = re.compile(r" <(.+)>$"), re.compile(r"(; )?[\d.]*(<=?)?x[<>]=?[\d.]+(?=\])")
@@ -83,6 +83,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "check": check,
     "plan": plan.plan,
     "cache": cache,
+    "index": index,
     "eval": evaluate,
     "compare": compare,
     "export": export,

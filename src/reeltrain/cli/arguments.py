@@ -24,7 +24,7 @@ Overrides = Annotated[
     typer.Argument(metavar="KEY=VALUE", help="Settings that override the recipe.", show_default=False),
 ]
 ModelOption = Annotated[str | None, typer.Option(help="A hub id, a folder, a checkpoint file or a built-in size.")]
-DataOption = Annotated[str | None, typer.Option(help="A folder of clips, or a manifest.")]
+DataOption = Annotated[str | None, typer.Option(help="A folder of clips, a manifest or shards; here or behind a URL.")]
 EmaOption = Annotated[
     bool | None,
     typer.Option("--ema/--no-ema", help="Averaged or raw weights. The default is the average, if there is one."),
@@ -51,7 +51,7 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
         raise ReeltrainError(
             f"Cannot use {files[1]!r}. Give one recipe, and write settings as key=value with no spaces."
         )
-    if files and is_url(files[0]):
+    if files and is_url(files[0]) and (not data_may_be_first or files[0].endswith((".yaml", ".yml"))):
         raise ReeltrainError(f"Cannot use {files[0]}: {URL_REMEDY}.")
     is_recipe = files and (Path(files[0]).suffix.lower() in (".yaml", ".yml") or shipped_recipe(Path(files[0])))
     if files and data_may_be_first and not is_recipe:

@@ -58,8 +58,7 @@ def check(
         add_warnings(reports[-1], items, stage.dataset, CacheFolder(recipe.cache.dir))
         if not as_json:
             print(f"Stage {number} of {len(stages)}, from step {stage.after + 1:,}\n\n" * (len(stages) > 1), end="")
-            root = stage.recipe.data.require_path()
-            _print_tables(reports[-1], f"{root if root.is_dir() else root.parent}{os.sep}")
+            _print_tables(reports[-1], os.path.join(stage.recipe.data.folder, ""))
     if as_json:
         print(json.dumps(reports[-1] | ({"earlier_stages": reports[:-1]} if recipe.stages else {}), indent=1))
     for stage in stages:
@@ -99,16 +98,45 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
         ],
     )
     if len(items) > _ITEMS_SHOWN:
-        print(f"... and {len(items) - _ITEMS_SHOWN:,} more, which --json lists.\n")
+        listed = "which --json lists" if len(items) == report["item_count"] else "of which --json lists some"
+        print(f"... and {report['item_count'] - _ITEMS_SHOWN:,} more, {listed}.\n")
     show(["Bucket", "Items"], [[shape(bucket), f"{bucket['clips']:,.7g}"] for bucket in report["buckets"]])
     skips = (Skip(skip["path"].removeprefix(root), skip["reason"]) for skip in skipped)
     for line in [f"Skipped {line}" for line in skip_lines(skips, None, _SKIPS_OF_A_CAUSE)] + report["notes"]:
         print(printable(line))
     print(
-        f"{count_of(len(items), 'item')} in {count_of(len(report['buckets']), 'bucket')}, {len(skipped):,} skipped. "
+        f"{count_of(report['item_count'], 'item')} in {count_of(len(report['buckets']), 'bucket')}, {len(skipped):,} skipped. "
         f"An epoch has {count_of(report['epoch_size'], 'sample')}, and the cache keeps "
         f"{count_of(report['variants'], 'variant')} of each item."
     )
+
+
+def index(
+    arguments: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="DATA|RECIPE.yaml|KEY=VALUE", help="Shards or a recipe, and settings.", show_default=False
+        ),
+    ] = None,
+    data: DataOption = None,
+) -> None:
+    """Index shards, and store each index beside its shard."""
+    recipe = read_recipe(arguments, data_may_be_first=True, data=data)
+
+    from reeltrain.data.cache.folder import CacheFolder
+    from reeltrain.data.listing import store_indexes
+    from reeltrain.parallel.config import ParallelConfig
+    from reeltrain.parallel.launch import join
+    from reeltrain.recipe.overwriting import data_configs
+
+    parts = {part.path: (part, config) for config in data_configs(recipe) for part in config.datasets}
+    with join(ParallelConfig(), "cpu") as world:
+        for path, (part, config) in parts.items():
+            indexes = store_indexes(part, config, CacheFolder(recipe.cache.dir), world)
+            clips, skipped = sum(each.rows for each in indexes), sum(len(each.skipped) for each in indexes)
+            if world.is_main:
+                counts = f"{count_of(clips, 'clip')} in {count_of(len(indexes), 'shard')}, {skipped:,} skipped"
+                print(printable(f"{path}: {counts}. Each shard has its index beside it."))
 
 
 def cache(

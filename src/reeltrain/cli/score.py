@@ -16,7 +16,7 @@ from reeltrain.core.progress import count_of
 
 logger = logging.getLogger(__name__)
 
-_READER_KEYS = ("data.layout", "data.root", "data.columns", "data.encoding")
+_READER_KEYS = ("data.layout", "data.root", "data.columns", "data.encoding", "data.filter")
 _NEAREST_SHOWN = 5
 
 
@@ -24,7 +24,7 @@ def score(
     generated: Annotated[
         Path, Argument(help="A folder or manifest of videos; or a run, a checkpoint or a model folder.")
     ],
-    real: Annotated[Path, Argument(help="A folder or manifest of real clips.")],
+    real: Annotated[str, Argument(help="The real clips: a folder, a manifest or shards; here or behind a URL.")],
     overrides: Overrides = None,
     features: Annotated[
         str | None,
@@ -49,7 +49,7 @@ def score(
     real_stride: Annotated[int | None, Option(min=1, max=1000, help="Take every n-th frame of the real clips.")] = None,
     seed: Annotated[int, Option(min=0, max=2**62, help="Decides which clips are taken, and a model's noise.")] = 0,
     training: Annotated[
-        Path | None, Option(help="Where to look for each sample's nearest clip; by default the run's data, or REAL.")
+        str | None, Option(help="Where to look for each sample's nearest clip; by default the run's data, or REAL.")
     ] = None,
     nearest: Annotated[bool, Option(help="Look for each sample's nearest training clip.")] = True,
     out: Annotated[Path | None, Option(help="Keep a model's videos in this folder. The same command resumes.")] = None,
@@ -58,18 +58,21 @@ def score(
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
     """Measure FVD and KVD against real clips, and find copies of training clips."""
+    from reeltrain.core.mistakes import validated
+    from reeltrain.data.config import DatasetConfig
     from reeltrain.runs.ref import RunRef
 
-    for name, path in {"GENERATED": generated, "REAL": real, "--training": training}.items():
-        if path and not (RunRef(path).exists if path is generated else path.exists()):
+    if not RunRef(generated).exists:
+        raise ReeltrainError(f"GENERATED: {generated} does not exist. Check the path.")
+    for name, path in {"REAL": real, "--training": training}.items():
+        if path and not validated(DatasetConfig, {"path": path}, "data.").is_there:
             raise ReeltrainError(f"{name}: {path} does not exist. Check the path.")
+    searched = DatasetConfig(path=training).path
     if fps and (real_stride or preset):
         raise ReeltrainError(f"--fps and {'--real-stride' if real_stride else '--preset'} both set the rate. Keep one.")
     if training and not nearest:
         raise ReeltrainError("--training has no effect with --no-nearest. Remove one of them.")
 
-    from reeltrain.core.mistakes import validated
-    from reeltrain.data.config import DatasetConfig
     from reeltrain.recipe.overwriting import Input, dataset_inputs, named_inputs, require_apart_from_data
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.trees import merge
@@ -84,15 +87,15 @@ def score(
     for_model = [text for text in overrides or () if not text.startswith(_READER_KEYS)]
     reading = merge(*(parse_override(text) for text in overrides or () if text not in for_model))
     where = validated(DatasetConfig, reading.get("data", {}) | {"path": real}, "data.")
-    if is_model(real):
+    if isinstance(where.path, Path) and is_model(where.path):
         raise ReeltrainError(f"REAL: {real} is a run or a model. Name that first, and then the real clips.")
     if any(text.startswith("train.device") for text in for_model):
         raise ReeltrainError("train.device has no effect on `score`. Use --device.")
-    comparison = Comparison(where, protocol, preset, features, training, nearest, device)
+    comparison = Comparison(where, protocol, preset, features, searched, nearest, device)
     if is_model(generated):
         model = open_for_sampling(generated, ema, None, for_model)
         if out:
-            named = [Input("the model", generated), *named_inputs(training, "--training")]
+            named = [Input("the model", generated), *named_inputs(searched, "--training")]
             require_apart_from_data("--out", out, chain(named, dataset_inputs("data.path", where), model.inputs()))
         if not any(text.startswith("sampling.frames") for text in for_model):
             model = with_min_frames(model, protocol.frames)

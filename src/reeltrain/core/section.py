@@ -22,9 +22,11 @@ from pydantic import (
 
 from reeltrain.core.errors import URL_REMEDY, is_url
 from reeltrain.core.plugins import Group, plugin_names
+from reeltrain.core.storage import public
 
 MOST = 10**15
 """The largest count. Beyond it, arithmetic in floats is no longer exact."""
+_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "hf", "http", "https")
 
 
 def as_list(value: Any) -> Any:
@@ -37,6 +39,14 @@ def _require_local(value: Any) -> Any:
     if isinstance(value, str) and is_url(value):
         raise ValueError(URL_REMEDY)
     return value
+
+
+def _path_or_url(value: Path | str) -> Path | str:
+    if isinstance(value, Path) or not is_url(value):
+        return Path(_require_local(value)).expanduser()
+    if value.partition("://")[0].lower() not in _STORES or "::" in value.partition("://")[2].partition("/")[2]:
+        raise ValueError("use a local path, or a URL that starts with s3://, gs://, az://, hf://datasets/ or https://")
+    return public(value).rstrip("/")
 
 
 def _as_number(value: Any) -> Any:
@@ -68,6 +78,8 @@ Decay = Annotated[float, Field(ge=0, lt=1)]
 Switch = Literal["auto"] | bool
 Texts = Annotated[list[str], BeforeValidator(as_list)]
 UserPath = Annotated[Path, BeforeValidator(_require_local), AfterValidator(Path.expanduser)]
+DataPath = Annotated[Path | str, AfterValidator(_path_or_url)]
+"""A local `Path`, or a URL as a `str`, without its credentials."""
 
 
 class Section(BaseModel):

@@ -16,6 +16,7 @@ from reeltrain.data.dataset import Dataset
 from reeltrain.data.media.source import DEFAULT_FPS, MediaError
 from reeltrain.data.media.write import contact_sheet, write_video
 from reeltrain.data.records import Skip
+from reeltrain.data.remote import base_of
 
 _LONGEST_NAME_BYTES = 230
 _PREVIEW_SIDE = 512
@@ -24,8 +25,9 @@ _WINDOW_TEXTS = {"random": "a random window of {}", "spread": "{} evenly spread"
 
 
 def listed_items(dataset: Dataset) -> list[tuple[Item, str]]:
-    items = [(item, "train") for item in dataset.items] + [(item, "held_out") for item in dataset.held_out]
-    return items + [(item, "pool") for item in {id(item): item for item in dataset.pool}.values()]
+    """Returns the items with their splits; of large indexed data, only a sample."""
+    splits = {"train": dataset.items.sample, "held_out": dataset.held_out, "pool": dataset.pool.stills.sample}
+    return [(item, split) for split, items in splits.items() for item in items]
 
 
 def check_report(dataset: Dataset, variants: int) -> dict[str, Any]:
@@ -37,6 +39,7 @@ def check_report(dataset: Dataset, variants: int) -> dict[str, Any]:
             | ({"sound": dataset.is_heard(item)} if dataset.takes_sound else {})
             for item, split in items
         ],
+        "item_count": len(dataset.items) + len(dataset.held_out) + len(dataset.pool.stills),
         "skipped": [{"path": skip.path, "reason": skip.reason} for skip in dataset.skipped],
         "buckets": [{**shape._asdict(), "clips": round(count / variants, 2)} for shape, count in buckets],
         "variants": variants,
@@ -148,7 +151,7 @@ def _write_sheet(file: Path, window: np.ndarray) -> None:
 
 def write_previews(dataset: Dataset, folder: Path) -> None:
     """Writes each item's first frame and clip as the model sees them. Undecodable items are skipped."""
-    places = [part.require_path().resolve() for part in dataset.clip_sampler.config.datasets]
+    places = [Path(base_of(str(part.require_path()))).resolve() for part in dataset.clip_sampler.config.datasets]
     if any(folder.resolve().is_relative_to(place) for place in places) and not (folder / PREVIEW_MARK).exists():
         if any(folder.glob("*")):
             raise ReeltrainError(f"--preview: {folder} is part of the data. Name a new folder.")
@@ -177,5 +180,5 @@ def write_previews(dataset: Dataset, folder: Path) -> None:
                     write_video(folder / f"{name}{tag}.window.mp4", window, rate)
                     _write_sheet(folder / f"{name}{tag}.window.jpg", window)
             advance()
-    dataset.items = [item for item in dataset.items if id(item) not in broken]
+    dataset.items = dataset.items.without(broken)
     dataset.held_out = [item for item in dataset.held_out if id(item) not in broken]

@@ -1,12 +1,27 @@
+import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.section import AltersData, Count, Decay, MayChange, Natural, Positive, Section, Share, UserPath
+from reeltrain.core.section import (
+    AltersData,
+    Count,
+    DataPath,
+    Decay,
+    MayChange,
+    Natural,
+    Positive,
+    Section,
+    Share,
+    UserPath,
+)
+from reeltrain.data.remote import base_of, is_pattern
 
+_ENDING = re.compile(r"://[^/]+/.*\.[a-zA-Z]\w{1,6}$")
 MAX_SIDE = 16_384
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE)]
 Frames = Annotated[Count, Field(le=100_000)]
@@ -18,20 +33,30 @@ def _unambiguous(value: Any) -> Any:
     return value
 
 
+def _condition(text: str) -> str:
+    from reeltrain.data.filter import Filter
+
+    Filter(text)
+    return text
+
+
 Resolution = Annotated[Side | tuple[Side, Side] | None, BeforeValidator(_unambiguous)]
 
 
 class DatasetConfig(Section):
     """Where one dataset is, and how to read it."""
 
-    path: MayChange[UserPath | None] = None
-    """A folder, a manifest, a tar archive or a single file."""
-    root: MayChange[UserPath | None] = None
+    path: MayChange[DataPath | None] = None
+    """A folder, a manifest, a shard or a single file, here or behind a URL. It may hold ranges and globs, as in
+    `s3://bucket/{000..099}.tar`."""
+    root: MayChange[DataPath | None] = None
     """The folder that a manifest's paths are relative to. The default is the manifest's own."""
     layout: MayChange[Literal["auto", "files", "classes", "frames"]] = "auto"
     """The layout of a folder that could be read in more than one way."""
     columns: AltersData[dict[Literal["path", "caption", "label", "start_frame", "end_frame"], str]] = Field(default={})
     """The manifest's names for these columns, where they are not recognised."""
+    filter: AltersData[Annotated[str, AfterValidator(_condition)] | None] = None
+    """Keep only the rows that meet this condition on their columns, such as `motion > 2 and height >= 480`."""
     encoding: MayChange[str | None] = None
     """The text encoding of manifests and caption files, where it is not detected."""
     repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
@@ -50,12 +75,29 @@ class DatasetConfig(Section):
     prior: AltersData[bool] = False
     """Do not learn these clips: hold the LoRA to the base model on them (prior preservation)."""
 
-    def require_path(self) -> Path:
+    def require_path(self) -> Path | str:
+        """Returns the absolute path, or the URL, for which it makes no request."""
         if self.path is None:
             raise ReeltrainError("data.path (--data) is not set. Name a folder of clips or a manifest.")
-        if not self.path.exists():
+        if isinstance(self.path, str):
+            return self.path
+        if not self.is_there:
             raise ReeltrainError(f"data.path: {self.path} does not exist. Name a folder of clips or a manifest.")
         return self.path.absolute()
+
+    @property
+    def is_there(self) -> bool:
+        """False if the data is known to be missing."""
+        return isinstance(self.path, str) or (self.path is not None and Path(base_of(str(self.path))).exists())
+
+    @property
+    def folder(self) -> str:
+        """The folder of the data, or of its manifest. A URL without an ending is taken for a folder."""
+        path = str(self.require_path())
+        if is_pattern(path):
+            return base_of(path)
+        is_file = _ENDING.search(path) if isinstance(self.path, str) else not os.path.isdir(path)
+        return os.path.dirname(path) if is_file else path
 
 
 class FurtherDataset(DatasetConfig):
@@ -76,6 +118,9 @@ class DataConfig(DatasetConfig):
     """The share of videos kept out of training, for the held-out loss."""
     seed: AltersData[Natural] = 0
     """The seed for the limit, the split and each clip's variants. It is not `train.seed`, so runs share a cache."""
+    shuffle_shards: AltersData[Count | None] = 32
+    """Shards are shuffled, and then the clips of this many at a time. Null shuffles all clips at once, and lists
+    them in memory."""
     use_prepared: AltersData[bool] = True
     """Take from a prepared dataset its trigger word, and which files share shots, to hold those out together."""
     pair_by_path: AltersData[bool] = True

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import xxhash
 
+from reeltrain.core.errors import is_url
 from reeltrain.data.cache.folder import Memo
 from reeltrain.data.config import DataConfig
 from reeltrain.data.media import read
 from reeltrain.data.media.content import is_folder, open_content
 from reeltrain.data.media.source import Source
+from reeltrain.data.remote import base_of
 from reeltrain.data.scan import Finding, Media, trusted_digest
 
 _SAMPLE_BYTES = 16 << 10
@@ -45,10 +47,11 @@ class Places:
 
     def __init__(self, config: DataConfig) -> None:
         self._roots = [
-            (number, os.path.join(folder, ""))
+            (number, f"{folder}/" if is_url(str(folder)) else os.path.join(folder, ""))
             for number, part in enumerate(config.datasets)
             if part.path is not None
-            for folder in filter(None, (part.root, part.path, part.path.parent))
+            for base in [base_of(str(part.path))]
+            for folder in filter(None, (part.root, base, os.path.dirname(base)))
         ]
         self._roots.sort(key=lambda pair: -len(pair[1]))
 

@@ -18,6 +18,7 @@ from reeltrain.core.rng import Slot
 from reeltrain.core.threads import prefetch
 from reeltrain.data.clips import Item
 from reeltrain.data.dataset import Dataset
+from reeltrain.data.media.ranges import read_ahead
 from reeltrain.data.order import ItemOrder, Visit
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.parallel.world import World
@@ -162,6 +163,12 @@ class Loader:
     def _begin_batch(self, step: int) -> Callable[[], GlobalBatch]:
         visits = self.order.visits(step)
         items, examples = zip(*map(self.resolve, visits), strict=True)
+        if self.source.live:
+            own = self.packer.deal([example.shape for example in examples], self.world.data_ranks)[self.world.data_rank]
+            parts = [part for index in own for part in items[index].shots or (items[index],)]
+            read_ahead(
+                [*(part.record.source for part in parts), *(file.source for part in parts for _, file in part.paired)]
+            )
         finish = self.begin(examples, [visit.slot for visit in visits])
         tokens = [self.packer.geometry.tokens(example.shape) for example in examples]
         return lambda: GlobalBatch(step, finish(), list(items), tokens)

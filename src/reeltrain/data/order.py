@@ -8,6 +8,7 @@ import numpy as np
 
 from reeltrain.core import rng
 from reeltrain.core.rng import Slot
+from reeltrain.data.table import Items, Part
 
 
 class Visit(NamedTuple):
@@ -20,7 +21,7 @@ class Visit(NamedTuple):
 class ItemOrder:
     """Shuffled epochs, end to end. An update takes the next `batch_size` items, even across the end of an epoch."""
 
-    def __init__(self, repeats: Sequence[int], batch_size: int, seed: int, after: int = 0) -> None:
+    def __init__(self, repeats: Sequence[int] | np.ndarray, batch_size: int, seed: int, after: int = 0) -> None:
         """`after` is the step after which this stage begins."""
         self._after = after
         self._repeats = np.asarray(repeats)
@@ -33,12 +34,15 @@ class ItemOrder:
     def visits(self, step: int) -> list[Visit]:
         visits = []
         for index in range(self.batch_size):
-            epoch, position = divmod((step - self._after - 1) * self.batch_size + index, self.epoch_size)
-            entry = self._order(epoch)[position]
-            item = int(np.searchsorted(self._ends, entry, side="right"))
-            visit = (epoch + 1) * self._repeats[item] - (self._ends[item] - entry)
-            visits.append(Visit(Slot(self._seed, step, index, self.batch_size), item, int(visit)))
+            item, number = self._visit((step - self._after - 1) * self.batch_size + index)
+            visits.append(Visit(Slot(self._seed, step, index, self.batch_size), item, number))
         return visits
+
+    def _visit(self, sample: int) -> tuple[int, int]:
+        epoch, position = divmod(sample, self.epoch_size)
+        entry = self._order(epoch)[position]
+        item = int(np.searchsorted(self._ends, entry, side="right"))
+        return item, int((epoch + 1) * self._repeats[item] - (self._ends[item] - entry))
 
     def epochs_after(self, step: int) -> float:
         return (step - self._after) * self.batch_size / self.epoch_size
@@ -54,3 +58,56 @@ class ItemOrder:
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         return rng.generator(self._seed, epoch, "order").permutation(self.epoch_size)
+
+
+class ShardOrder(ItemOrder):
+    """An order with locality. Each dataset has its own, and they take turns by their shares of an epoch."""
+
+    def __init__(self, items: Items, window: int, batch_size: int, seed: int, after: int = 0) -> None:
+        super().__init__([items.epoch_size], batch_size, seed, after)
+        parts = [part for part in items.parts if len(part)]
+        self._streams = [_Stream(part, window, (seed, number)) for number, part in enumerate(parts)]
+        self._parts = [(part.epoch_size, len(part)) for part in parts]
+
+    def _visit(self, sample: int) -> tuple[int, int]:
+        rest, first = self.epoch_size, 0
+        for stream, (share, length) in zip(self._streams, self._parts, strict=True):
+            if (sample + 1) * share // rest > (own := sample * share // rest):
+                item, number = stream.visit(own)
+                return first + item, number
+            sample, rest, first = sample - own, rest - share, first + length
+        raise AssertionError("the last dataset takes every sample that is left")
+
+
+class _Stream:
+    """Laps through a dataset. Each shuffles its shards, deals them into windows, and shuffles the clips of each."""
+
+    def __init__(self, part: Part, window: int, key: tuple[int, int]) -> None:
+        self._kinds, self._key = part.kinds, key
+        # A repeated dataset takes more laps, so that a clip's repeats do not all fall in one window.
+        self._repeats = part.repeats // np.gcd.reduce(part.repeats[part.census[0] > 0])
+        self._starts = np.cumsum([0, *part.blocks])
+        self._sizes = np.array([self._repeats[kinds].sum() for kinds in np.split(part.kinds, self._starts[1:-1])])
+        self._length, self._windows = int(self._sizes.sum()), -(-len(self._sizes) // window)
+        self._lap, self._window = lru_cache(2)(self._deal), lru_cache(2)(self._shuffle)
+
+    def visit(self, sample: int) -> tuple[int, int]:
+        lap, position = divmod(sample, self._length)
+        starts = self._lap(lap)[1]
+        window = int(starts.searchsorted(position, "right")) - 1
+        item, repeat = self._window(lap, window)[position - starts[window]].tolist()
+        return item, lap * int(self._repeats[self._kinds[item]]) + repeat
+
+    def _deal(self, lap: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """Returns each window's shards, and the position of its first sample."""
+        shards = rng.generator(*self._key, lap, "shards").permutation(len(self._sizes))
+        windows = np.array_split(shards, self._windows)
+        return windows, np.cumsum([0, *(self._sizes[own].sum() for own in windows)])
+
+    def _shuffle(self, lap: int, window: int) -> np.ndarray:
+        """Returns the window's samples [N, 2], each as an item and which of its repeats it is."""
+        items = np.concatenate([np.arange(*self._starts[shard : shard + 2]) for shard in self._lap(lap)[0][window]])
+        repeats = self._repeats[self._kinds[items]]
+        numbers = np.arange(repeats.sum()) - (repeats.cumsum() - repeats).repeat(repeats)
+        order = rng.generator(*self._key, lap, window, "window").permutation(len(numbers))
+        return np.stack([items.repeat(repeats), numbers], axis=1)[order]

@@ -33,8 +33,7 @@ class PairedFiles:
     def __init__(self, dataset: DatasetConfig, roles: Collection[str], clips: Iterable[str] | None = None) -> None:
         """`clips` has the paths of all clips, used or not, if a file is to go only with the one that it is nearest."""
         self._roles = [role for role in ROLES if role in roles]
-        path = dataset.require_path()
-        self._root = dataset.root or (path if path.is_dir() else path.parent)
+        path, self._root = Path(dataset.require_path()), dataset.root or dataset.folder
         self._locator = Locator(os.fspath(self._root))  # which knows the members of tar archives
         self._folders = {role: _by_name(role, folder) for role, folder in folders(dataset).items() if role in roles}
         self._by_path = clips is not None

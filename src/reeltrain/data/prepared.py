@@ -1,16 +1,19 @@
 """What training reads from a dataset that `prepare` made, besides its manifest."""
 
+import os
 import re
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import read_json, require_version
 from reeltrain.data.manifests.rows import Locator, RowError
+from reeltrain.data.remote import is_pattern, read_small
 
 STATE = ".prepare"
 """The folder beside the manifest, with its settings, its history, analyses and captions."""
@@ -42,8 +45,10 @@ def reading_state(dataset: Path) -> Iterator[dict[str, Any]]:
         raise ReeltrainError(f"{file} is damaged: {first_line(error)}. Correct it, or restore it.") from error
 
 
-def read_prepared(path: Path | None) -> Prepared:
+def read_prepared(path: Path | str | None) -> Prepared:
     """Reads the dataset at `path`, its folder or a manifest in it. Other data gives the empty default."""
+    if isinstance(path, str):
+        return _behind_url(path)
     if path is None or not path.exists():
         return Prepared()
     dataset = path.absolute() if path.is_dir() else path.absolute().parent
@@ -52,6 +57,23 @@ def read_prepared(path: Path | None) -> Prepared:
         files = {str(locator.source(name)): facts[-1] for name, facts in stored.get("digests", {}).items()}
         copies = [(first, second) for first, second in stored.get("copies", ())]
         return Prepared(trigger.strip(), files, copies + _copies_of_version_1(stored.get("proposals", {})))
+
+
+def _behind_url(url: str) -> Prepared:
+    folder = os.path.dirname(url) if url.endswith(".csv") else url
+    if (
+        is_pattern(url)
+        or url.endswith((".tar", ".parquet"))
+        or not (data := read_small(f"{folder}/{STATE}/state.json"))
+    ):
+        return Prepared()
+    with tempfile.TemporaryDirectory() as copy:
+        (file := state_file(Path(copy))).parent.mkdir()
+        file.write_bytes(data)
+        try:
+            return replace(read_prepared(Path(copy)), files={})
+        except ReeltrainError as error:
+            raise ReeltrainError(str(error).replace(copy, folder)) from None
 
 
 def _copies_of_version_1(proposals: dict[str, Any]) -> list[tuple[str, str]]:

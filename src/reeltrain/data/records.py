@@ -1,9 +1,10 @@
 """A dataset's listing, before any media is opened."""
 
 import gc
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from reeltrain.data.media.source import Box, MediaInfo, Source
@@ -48,6 +49,15 @@ class Listing:
     records: list[Record] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def keep(self, marks: Iterable[bool]) -> None:
+        self.records = list(compress(self.records, marks))
 
     def extend(self, other: "Listing") -> None:
         self.records += other.records

@@ -35,7 +35,7 @@ class Media(NamedTuple):
     """Hash of the file's size and times at the scan."""
 
 
-def dataset_memo(cache: CacheFolder, dataset: Path) -> Memo:
+def dataset_memo(cache: CacheFolder, dataset: Path | str) -> Memo:
     return Memo(cache.memos / digest_of(str(dataset), DECODER_VERSION))
 
 

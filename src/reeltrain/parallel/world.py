@@ -1,10 +1,11 @@
 """The processes of a job, and the little that they tell each other outside the model."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor, distributed
@@ -72,6 +73,21 @@ class World:
         messages = [torch.empty_like(padded) for _ in range(self.size)]
         distributed.all_gather(messages, padded, self.control)
         return [json.loads(message.numpy().tobytes()) for message in messages]
+
+    def any(self, flags: Sequence[bool]) -> np.ndarray:
+        """Returns, for each flag, whether some rank has set it."""
+        values = torch.tensor(flags, dtype=torch.uint8)
+        if self.size > 1:
+            distributed.all_reduce(values, distributed.ReduceOp.MAX, self.control)
+        return values.bool().numpy()
+
+    def bytes_from(self, rank: int, data: bytes) -> bytes:
+        """Returns that rank's `data`, which is not empty."""
+        size = torch.tensor(len(data))
+        distributed.broadcast(size, rank, self.control)
+        message = torch.frombuffer(bytearray(data if rank == self.rank else int(size)), dtype=torch.uint8)
+        distributed.broadcast(message, rank, self.control)
+        return message.numpy().tobytes()
 
     def together(self, work: Callable[[], _Result]) -> _Result:
         """Returns this rank's result of `work`. If it fails on any rank, all raise `FailedTogether`."""

@@ -75,7 +75,7 @@ class Data(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe, stages: Sequence[Stage]) -> "Data":
-        roles = frozenset(role for stage in stages for item in stage.dataset.items for role, _ in item.paired)
+        roles = frozenset(role for stage in stages for item in stage.dataset.items.sample for role, _ in item.paired)
         per_step = clips_per_step(stages, 0, recipe.train.steps or 0) if recipe.stages else None
         return cls(sum((stage.buckets for stage in stages), Counter()), stages[-1].dataset.epoch_size, roles, per_step)
 

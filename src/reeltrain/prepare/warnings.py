@@ -64,7 +64,7 @@ def _analyses(items: list[Item], dataset: Dataset, cache: CacheFolder, notes: li
     """Returns analyses from `prepare` or the cache, making missing ones. Trusted files are not opened."""
     parts = dataset.clip_sampler.config.datasets
     own = Analyses(cache.memos)
-    folders = (path if (path := part.require_path()).is_dir() else path.parent for part in parts)
+    folders = (Path(part.folder) for part in parts)
     stores = [*(Analyses(folder / STATE) for folder in folders if (folder / STATE).is_dir()), own]
     trusts = any(part.trust_manifest for part in parts)
     sources = {item.digest: item.record.source for item in items if not (trusts and item.record.declared)}

@@ -15,7 +15,8 @@ from reeltrain.recipe.wiring import plugin_classes
 
 # Keys that are newer than the first release, and whose default would change its runs, with the value that does not.
 _OLD_DEFAULTS = {
-    "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False, "reader_version": 1},
+    "data": {"mask_outside": 1.0, "placeholder": "", "use_prepared": False, "pair_by_path": False, "reader_version": 1}
+    | {"shuffle_shards": None},
     "sampling": {"sigmas": None},
     "objective": {"still_shift": None, "independent_audio_time": False},
 }

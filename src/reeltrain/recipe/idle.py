@@ -188,13 +188,18 @@ def distillation_note(recipe: Recipe, family: Family) -> str | None:
 
 def idle_keys(recipe: Recipe, family: Family | None, dataset: Dataset) -> list[str]:
     model, data, train, optimizer = recipe.model, recipe.data, recipe.train, recipe.optimizer
-    items = dataset.items + dataset.held_out + dataset.pool
+    items = dataset.sample
     has_stills, has_videos = any(item.length == 1 for item in items), any(item.length > 1 for item in items)
     of_epochs = train.epochs and -(-train.epochs * dataset.epoch_size // train.batch_size)
     last = min(filter(None, (train.steps, of_epochs)), default=0)
     ends = f"the run ends at step {last:,}"
     rules: list[_Rule] = [
         ("data.image_resolution", not has_stills, ": the data has no stills."),
+        (
+            "data.shuffle_shards",
+            data.shuffle_shards and all(len(own.source.ends) < 2 for own in dataset.items.parts),
+            ": the data is not in several shards.",
+        ),
         ("data.video_repeats", not has_videos, ": the data has no videos."),
         (
             "data.mask_outside",

@@ -14,13 +14,15 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import PREVIEW_MARK, RUN_MARKS, SAMPLES_MARK
 from reeltrain.core.section import Section
 from reeltrain.data.config import DataConfig, DatasetConfig
-from reeltrain.data.manifests.detect import read_dataset
+from reeltrain.data.manifests.detect import absolute
+from reeltrain.data.manifests.elsewhere import read_anywhere
 from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
 from reeltrain.data.manifests.rows import names_media
 from reeltrain.data.manifests.sidecars import CAPTION_SUFFIXES
 from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.data.prepared import STATE
 from reeltrain.data.records import Record
+from reeltrain.data.shards.finding import look_at, options_of
 from reeltrain.families.config import COMPONENTS
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import merge
@@ -75,17 +77,17 @@ def is_path(name: str, base: Path) -> bool:
     return os.path.isabs(name := os.path.expanduser(name)) or os.path.lexists(base / name)
 
 
-def dataset_files(data: DatasetConfig, base: Path = Path(), *, with_left_out: bool = False) -> list[str]:
-    """Returns a dataset's clips, masks, controls and references, wherever they lie."""
-    if data.path is not None:
+def dataset_files(
+    data: DatasetConfig, base: Path = Path(), *, with_left_out: bool = False, in_shards: bool = False
+) -> list[str]:
+    """Returns a dataset's local clips, masks, controls and references. Shards are opened only if `in_shards`."""
+    if isinstance(data.path, Path) and not isinstance(data.root, str):
+        data = data.model_copy(update={"path": base / data.path, "root": data.root and base / data.root})
         with suppress(ReeltrainError):  # a command that reads it fails in the same way, and says why
-            listing = read_dataset(
-                base / data.path,
-                root=data.root and base / data.root,
-                layout=data.layout,
-                columns={str(role): name for role, name in data.columns.items()},
-                encoding=data.encoding,
-            )
+            files, shards = look_at(data, options := options_of(data, reader_version=2))
+            if shards and not (in_shards and shards.listing.layout == "tar"):
+                return [file.path for file in (files if with_left_out else shards.files)]
+            listing = read_anywhere(absolute(Path(data.require_path())), files, options, copies=Path())
             skipped = [skip.path for skip in listing.skipped if os.path.splitext(skip.path)[1].lower() in DATA_SUFFIXES]
             return list(dict.fromkeys([*_files_in(listing.records), *skipped * with_left_out]))
     return []
@@ -107,7 +109,7 @@ def _files_in(value: Any) -> Iterator[str]:
 def dataset_inputs(
     key: str, data: DatasetConfig, base: Path = Path(), *, with_left_out: bool = True
 ) -> Iterator[Input]:
-    if data.path:
+    if isinstance(data.path, Path):
         yield Input(key, base / data.path, True)
         yield from (Input(key, Path(file), True) for file in dataset_files(data, base, with_left_out=with_left_out))
 

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.mistakes import config_of
+from reeltrain.core.storage import public
+from reeltrain.data.hub import with_commits
 from reeltrain.data.prepared import read_prepared
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
@@ -100,7 +102,7 @@ def resolve_without_model(recipe: Recipe) -> Recipe:
 
 
 def _combine(defaults: Tree, given: Tree, *, takes_text: bool = True) -> Recipe:
-    recipe = overlay(defaults, given)
+    recipe = overlay(defaults, given := with_commits(given))
     if takes_text and recipe.data.use_prepared:
         _adopt_triggers(recipe, given)
     if any(part.prior for part in recipe.data.datasets) and "losses.preservation" not in flatten(given):
@@ -118,7 +120,7 @@ def _adopt_triggers(recipe: Recipe, given: Tree) -> None:
             part.trigger = word
     for stage in () if "trigger" in given.get("data", {}) else recipe.stages:
         if isinstance(path := stage.data.get("path"), str):
-            word = read_prepared(Path(path).expanduser()).trigger
+            word = read_prepared(public(path) if is_url(path) else Path(path).expanduser()).trigger
             if word or recipe.data.trigger:  # a stage on other data must not inherit this dataset's word
                 stage.data = {"trigger": word} | stage.data
 

@@ -55,7 +55,7 @@ def stage_recipes(recipe: Recipe) -> list[Recipe]:
     return recipes
 
 
-def require_paths(asked: Recipe) -> list[Path]:
+def require_paths(asked: Recipe) -> list[Path | str]:
     """Returns the dataset paths of all stages, without opening the model."""
     keys = [{key: stage.data[key] for key in stage.data.keys() & {"path", "more"}} for stage in asked.stages]
     configs = [validated(DataConfig, asked.data.given() | own, "data.") for own in keys] or [asked.data]
@@ -110,7 +110,7 @@ class Stage:
     @cached_property
     def order(self) -> ItemOrder:
         train = self.recipe.train
-        return ItemOrder([item.repeats for item in self.dataset.items], train.batch_size, train.seed, self.after)
+        return self.dataset.order(train.batch_size, train.seed, self.after)
 
     def steps(self, done: int, last: int) -> range:
         """Returns the stage's remaining steps, in a run that is at step `done` and ends at `last`."""
@@ -125,13 +125,13 @@ def family_for_data(family: Family, stages: Sequence[Stage]) -> Family:
     has_sound = bool(family.audio_encoder) and _has_sound(stages)
     most = 0
     if config:
-        items = (item for dataset in datasets for item in dataset.items)
+        items = (item for dataset in datasets for item in dataset.items.sample)
         most = max((sum(min(len(views), config.views) for views in item.references) for item in items), default=0)
     return family.for_data(has_sound=has_sound, references=most)
 
 
 def _has_sound(stages: Sequence[Stage]) -> bool:
-    return any(any(map(stage.dataset.is_heard, stage.dataset.items)) for stage in stages)
+    return any(any(map(stage.dataset.is_heard, stage.dataset.items.sample)) for stage in stages)
 
 
 def read_stages(

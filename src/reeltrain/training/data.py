@@ -272,11 +272,10 @@ def _settle_from_data(recipe: Recipe, stages: Sequence[Stage]) -> None:
     sampling.frames = sampling.frames or usual.frames
     sampling.height = sampling.height or usual.height
     sampling.width = sampling.width or usual.width
-    if timed := next((item for item in dataset.items if item.info.fps), None):
+    if timed := next((item for item in dataset.items.sample if item.info.fps), None):
         sampling.fps = sampling.fps or config.fps or (timed.info.fps or 0) / (config.stride or 1)
     if label := recipe.conditioning.label:
-        datasets = [stage.dataset for stage in stages]
-        found = {i.record.label for each in datasets for i in each.items + each.held_out + each.pool if i.record.label}
+        found = {name for stage in stages for name in stage.dataset.labels}
         if not label.classes and not all(name.isdecimal() for name in found):
             label.classes = sorted(found)
 

@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.files import atomic_file, digest_of
 from reeltrain.core.geometry import Shape
 from reeltrain.core.threads import prefetch
@@ -20,6 +21,9 @@ from reeltrain.data.clips import Item
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import Dataset, scan_memo
 from reeltrain.data.history import Earlier, History, Places, sample_digest
+from reeltrain.data.remote import base_of
+from reeltrain.data.shards.columns import IndexedRows
+from reeltrain.data.table import Items
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import stage_recipes, stage_trees
 from reeltrain.runs.checkpoint import Checkpoint
@@ -28,6 +32,8 @@ from reeltrain.runs.samples import retitle
 from reeltrain.training.data import TrainingData
 
 logger = logging.getLogger(__name__)
+
+_FIRST_ITEMS = 20
 
 
 def _facts(item: Item) -> tuple[Any, ...]:
@@ -49,7 +55,16 @@ def fingerprint(datasets: Sequence[Dataset]) -> str:
     digest = xxhash.xxh3_128()
     for number, dataset in enumerate(datasets):
         digest.update(b"next stage" * bool(number))
-        for item in dataset.items + dataset.pool:
+        is_listed = not any(part.source.identity for part in dataset.pool.stills.parts)
+        for part in dataset.items.parts if is_listed else dataset.items.parts + dataset.pool.stills.parts:
+            if part.source.identity:
+                digest.update(part.source.identity.encode())
+                for column in (part.rows, part.tiles):
+                    digest.update(np.ascontiguousarray(column, "<u4").data)
+            for item in () if part.source.identity else Items([part]):
+                digest.update(ascii(_facts(item)).encode())
+            digest.update(str(part.blocks.tolist()).encode() if dataset.window else b"")
+        for item in dataset.pool if is_listed else ():
             digest.update(ascii(_facts(item)).encode())
     return digest.hexdigest()
 
@@ -66,13 +81,27 @@ def held_out_fingerprint(dataset: Dataset) -> str:
 
 
 def _rows(dataset: Dataset) -> Iterator[dict[str, Any]]:
+    """Yields a row for each item. Large indexed data has one for each shard, and for its first items."""
     config = dataset.clip_sampler.config
-    root, places = f"{config.path}{os.sep}", Places(config)
-    for item in dataset.items + dataset.pool:
+    root, places, items = f"{base_of(str(config.path))}{os.sep}", Places(config), list[Item]()
+    shards = []
+    for part in dataset.items.parts + dataset.pool.stills.parts:
+        is_whole = len(part.sample[0]) == len(part)
+        items += part.sample[0][: None if is_whole else _FIRST_ITEMS]
+        shards += part.source.catalog.indexes if isinstance(part.source, IndexedRows) and not is_whole else []
+    if not shards:
+        items = [
+            *dataset.items.sample,
+            *(dataset.pool if len(dataset.pool.stills.sample) == len(dataset.pool.stills) else ()),
+        ]
+    for item in items:
         content, *cut, label, captions = _facts(item)
         path = str(item.record.source)
         row = {"path": path.removeprefix(root), "content": content, "cut": cut, "label": label}
         yield row | {"captions": list(captions), "place": places.of(path)}
+    for path, index in {index.shard.path: index for index in shards}.items():
+        row = {"path": path.removeprefix(root), "content": index.content, "cut": [index.rows], "label": None}
+        yield row | {"captions": [], "place": places.of(path)}
 
 
 def write_inventory(
@@ -92,8 +121,8 @@ def write_inventory(
         memo = scan_memo(cache, trusting)
         files = {
             item.record.source: item.digest
-            for item in dataset.items + dataset.held_out + dataset.pool
-            if item.record.declared
+            for item in dataset.sample
+            if item.record.declared and not is_url(item.record.source.path)
         }
         samples = prefetch(partial(sample_digest, memo=memo), files, config.workers)
         rows = (
@@ -130,7 +159,7 @@ def _stored_rows(file: Path, config: DataConfig) -> Iterator[dict[str, Any]]:
     """Yields the rows with full paths, and with `place`, which older runs lack."""
     places = Places(config)
     for row in map(json.loads, file.read_text(encoding="utf-8").splitlines() if file.exists() else ()):
-        path = os.path.join(config.path or "", row["path"])
+        path = row["path"] if is_url(row["path"]) else os.path.join(base_of(str(config.path or "")), row["path"])
         yield {"place": row.get("place") or places.of(path)} | row | {"path": path}
 
 

@@ -1,5 +1,7 @@
 """A run's previews: what they show, and the settings and LoRAs that only they have."""
 
+import os
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +53,7 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset, *, may
     if config.prompts is None and not items:
         first = dataset.items[0]
         if maker.inputs - {"prompt", "label", "control"} or conditioning.control_video:
-            videos = [item for item in dataset.items if item.length > 1] or [first]
+            videos = [item for item in dataset.items.sample if item.length > 1] or [first]
             items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
         else:
             text = first.captions[0] if conditioning.text else None
@@ -86,11 +88,11 @@ def _short_length(recipe: Recipe, family: Family) -> int | None:
 
 
 def _named(name: str, dataset: Dataset) -> Item:
-    items, ending = dataset.items + dataset.held_out, "/" + Path(name).as_posix().lstrip("/")
-    for item in items:
-        if Path(str(item.record.source)).as_posix().endswith(ending):
-            return item
-    nearest = suggest(name, (Path(str(item.record.source)).name for item in items[:1000]))
+    ending, held_out = "/" + Path(name).as_posix().lstrip("/"), (str(item.record.source) for item in dataset.held_out)
+    for place, path in enumerate(chain(dataset.items.texts("path"), held_out)):
+        if path.replace(os.sep, "/").endswith(ending):
+            return dataset.items[place] if place < len(dataset.items) else dataset.held_out[place - len(dataset.items)]
+    nearest = suggest(name, (item.record.source.name for item in dataset.sample[:1000]))
     raise ReeltrainError(f"validation.items: the data has no usable {name}.{nearest} `reeltrain check` lists them.")
 
 

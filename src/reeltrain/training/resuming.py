@@ -8,6 +8,7 @@ from typing import Any
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import INDEX, digest_of, file_digest
 from reeltrain.core.section import OnResume
+from reeltrain.data.hub import with_commits
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
@@ -66,6 +67,13 @@ def with_autoencoder_of(start: Checkpoint | None, asked: Recipe) -> Recipe:
     if asked.model.vae or asked.model.name != stored.get("name") or stored.get("vae") not in BUILT_IN:
         return asked
     return Recipe.from_dict(merge(asked.given(), {"model": {"vae": stored["vae"]}}))
+
+
+def with_commits_of(resumed: Checkpoint | None, asked: Recipe) -> Recipe:
+    """Returns the recipe with the hub's datasets as they were when the run began."""
+    if resumed is None or (given := with_commits(asked.given(), resumed.index["recipe"])) == asked.given():
+        return asked
+    return Recipe.from_dict(given)
 
 
 def settled_defaults(checkpoint: Checkpoint) -> Tree:
@@ -189,7 +197,7 @@ def identity_of(
     fingerprints = world.gather(fingerprint([stage.dataset for stage in data.stages]))
     if len(set(fingerprints)) > 1:
         raise ReeltrainError("The ranks see different data. Give every machine the same files at data.path.")
-    cells = [item.record.columns for stage in data.stages for item in stage.dataset.items if item.record.columns]
+    cells = [item.record.columns for stage in data.stages for item in stage.dataset.items.sample if item.record.columns]
     file = start.path / INDEX if start else data.recipe.lora.init_from
     if resumed:
         origin = resumed.index["run"]["identity"].get("start")

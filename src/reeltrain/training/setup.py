@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +15,8 @@ from reeltrain.core.status import phase
 from reeltrain.data.cache.folder import claim
 from reeltrain.data.loader import Loader
 from reeltrain.data.media.source import Source
+from reeltrain.data.remote import base_of
+from reeltrain.data.table import Items
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
 from reeltrain.families.loras import start_file, warn_of_lost_base
@@ -91,7 +94,9 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
     # 2. The recipe, with the defaults that a resumed run started with.
     with phase("Reading the data"):
         settled = resuming.settled_defaults(resumed) if resumed else None
-        resolved, family = resolve(resuming.with_autoencoder_of(start, asked), settled)
+        resolved, family = resolve(
+            resuming.with_autoencoder_of(start, resuming.with_commits_of(resumed, asked)), settled
+        )
         if resumed:
             resuming.require_same_recipe(resumed, resolved, family, folder)
         if not resumed and (file := resolved.lora.init_from):
@@ -241,14 +246,14 @@ def load_data(
             report_data(data)
         if held_out_only:
             dataset = data.dataset
-            data.stages[-1].dataset = replace(dataset, items=[], held_out=dataset.held_out or dataset.items)
+            data.stages[-1].dataset = replace(dataset, items=Items(), held_out=dataset.held_out or dataset.items)
         if data.fill_cache(world, failures):
             return data
 
 
 def fill_cache(asked: Recipe) -> None:
     """The `cache` command: encode a recipe's data ahead of a run, perhaps on other hardware."""
-    path = require_paths(asked)[0]
+    path = Path(base_of(str(require_paths(asked)[0])))
     recipe, family = resolve(asked)
     with join(ParallelConfig(), recipe.train.device) as world:
         data = load_data(recipe, family, world, reports=True)

@@ -4,7 +4,7 @@ import gc
 import logging
 import math
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -14,6 +14,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.plugins import import_named_classes
 from reeltrain.core.progress import progress
 from reeltrain.core.status import phase
+from reeltrain.core.storage import StorageError
 from reeltrain.data.loader import GlobalBatch
 from reeltrain.data.media.source import MediaError
 from reeltrain.methods.optim.optimizers import require_usable
@@ -60,7 +61,7 @@ def train_recipe(recipe: Recipe) -> Path:
     """`train` without importing plug-ins, for a recipe from someone else's run folder."""
     if recipe.out is None:
         raise ReeltrainError("out (--out) is not set. Name a folder for the run, such as runs/first.")
-    if any(path.resolve() == recipe.out.resolve() for path in require_paths(recipe)):
+    if any(Path(path).resolve() == recipe.out.resolve() for path in require_paths(recipe)):
         raise ReeltrainError(f"out: {recipe.out} is the folder of the data. Name another for the run.")
     if not RunFolder(recipe.out).steps():
         require_own_folder("out", recipe.out, "run", recipe_inputs(recipe))
@@ -116,6 +117,10 @@ class Trainer:
         self.short = ShortBatches.of(run.data.family, run.choices, run.world.device)
         self.step = run.first_step
         self._skips_in_a_row = 0
+        parts = [part for stage in run.data.stages for part in stage.recipe.data.datasets]
+        self._reads_urls = run.world.any(
+            [any(isinstance(own, str) for part in parts for own in (part.path, part.root))]
+        )[0]
 
     def train(self) -> bool:
         """Returns whether the run is finished."""
@@ -125,6 +130,8 @@ class Trainer:
             self._save()
         except MediaError as error:
             self._fail_on_media(error)
+        except StorageError as error:
+            self._fail_on_storage(error, together=self.world.size == 1)
         finally:
             if self.world.size == 1:  # with more ranks, the writer may be waiting for a dead one
                 self.saver.finish()
@@ -162,7 +169,7 @@ class Trainer:
             while self.step < last:
                 with watchdog.expecting_progress():
                     started = time.perf_counter()
-                    batch = next(batches)
+                    batch = self._next(batches)
                     waited = time.perf_counter() - started
                     with_norms = bool(norms_every and batch.step % norms_every == 0)
                     phases = run.method.phases(batch.step)
@@ -187,6 +194,19 @@ class Trainer:
             for optimization in self.run.optimizers.values():
                 optimization.lr_scale = stage.lr_scale
             yield from self.run.loader(stage).batches(stage.steps(self.step, self.data.last_step))
+
+    def _next(self, batches: Iterator[GlobalBatch]) -> GlobalBatch:
+        """If one rank cannot read its share, all stop before the step, where they can still save."""
+        if self.world.size == 1 or not self._reads_urls:
+            return next(batches)
+        failure = ""
+        try:
+            batch = next(batches)
+        except StorageError as error:
+            failure = str(error)
+        if self.world.any([bool(failure)])[0]:
+            self._fail_on_storage(next(filter(None, self.world.gather(failure))), together=True)
+        return batch
 
     def _vote(self) -> list[bool]:
         """Returns this rank's wish to stop, and to save."""
@@ -268,6 +288,12 @@ class Trainer:
             f"{error}\nThe run is saved at step {self.saver.saved_step}. Repair the file, or go on without it with "
             "data.allow_changes=true."
         ) from error
+
+    def _fail_on_storage(self, error: object, *, together: bool) -> NoReturn:
+        if together:
+            self._save()
+        saved = f"The run is saved at step {self.saver.saved_step}" if self.saver.saved_step else "No step is saved"
+        raise ReeltrainError(f"{error}\n{saved}. Once the data can be read, the same command goes on.") from None
 
     @phase("Writing the result")
     def _write_final(self) -> None:

@@ -32,8 +32,10 @@ def confine_recipe(workspace: Workspace, values: Tree, *, deeply: bool = True) -
 
 
 def confine_dataset(workspace: Workspace, data: DatasetConfig, where: str = "") -> None:
+    if url := next((path for path in (data.path, data.root) if isinstance(path, str)), None):
+        raise Outside(f"{where}{url} is outside this page's folder. Train on it from the command line.")
     try:
-        for path in dataset_files(data, workspace.root):
+        for path in dataset_files(data, workspace.root, in_shards=True):
             workspace.path(path, reading=True)
     except Outside as error:
         raise Outside(f"{where}{error}") from None

@@ -212,10 +212,11 @@ def read_dataset(
     reader_version: int = 2,
 ) -> Listing:
     """Lists the clips at `path` without opening any, or raises if there are none. Arguments are `data` keys."""
-    location = _absolute(path)
-    options = Options(
-        None if root is None else _absolute(root), layout, columns, encoding, other_columns, reader_version
-    )
+    options = Options(root and absolute(root), layout, columns, encoding, other_columns, reader_version)
+    return read_path(absolute(path), options)
+
+
+def read_path(location: str, options: Options) -> Listing:
     if options.root is not None and not os.path.isdir(options.root):
         raise ReeltrainError(f"data.root is {options.root}, which is not a folder. Set it to the folder of the clips.")
     try:
@@ -226,15 +227,19 @@ def read_dataset(
                 attach_masks(listing := _read_file(location, options), {})
     except OSError as error:
         raise unreadable(error.filename or location, error) from error
-    if not listing.records:
+    require_records(location, listing, len(listing))
+    return listing
+
+
+def require_records(location: str, listing: Listing, count: int) -> None:
+    if not count:
         raise ReeltrainError(
             f"{location} has no usable videos or images. "
             f"Set data.path to a folder of clips, or to a manifest that lists them.{skips_in_brief(listing.skipped)}"
         )
-    return listing
 
 
-def _absolute(path: Path) -> str:
+def absolute(path: Path) -> str:
     # Links stay as they are: in a Hugging Face snapshot they lead to blobs with no name and no neighbours.
     return os.path.abspath(os.path.expanduser(path))
 

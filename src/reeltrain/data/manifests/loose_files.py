@@ -234,12 +234,8 @@ def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listi
         for name in folder.files:
             if name not in used and prefix + name not in folder_captions and not is_docs_file(name):
                 _add_other(listing, prefix + name, options)
-    if lost := [skip.path for skip in listing.skipped if suffix_of(skip.path) == ".tar"]:
-        shards = sum(suffix_of(name) == ".tar" for folder in folders for name in folder.files)
-        listing.notes.append(
-            f"{len(lost):,} of {shards:,} tar shards are cut short or unreadable, and all their clips are left out: "
-            f"{', '.join(lost[:5])}{', ...' * (len(lost) > 5)}. Copy or download them again."
-        )
+    shards = sum(suffix_of(name) == ".tar" for folder in folders for name in folder.files)
+    listing.notes += lost_shards_notes(listing.skipped, shards, (".tar",))
     if frame_folders:
         listing.layout = "frames"
     if frame_folders and options.layout != "frames":
@@ -247,8 +243,17 @@ def read_loose_files(top: str, folders: list[Folder], options: Options) -> Listi
             f"Folders of numbered images ({len(frame_folders)}, such as {next(iter(frame_folders))}) were each read "
             "as the frames of one clip. If they are separate stills, set data.layout=files."
         )
-    _label(listing, top, options, has_frames=bool(frame_folders))
+    label_by_folder(listing, top, options, has_frames=bool(frame_folders))
     return listing
+
+
+def lost_shards_notes(skipped: list[Skip], shards: int, endings: tuple[str, ...]) -> list[str]:
+    lost = [skip.path for skip in skipped if suffix_of(skip.path) in endings]
+    return [
+        f"{len(lost):,} of {shards:,} {suffix_of(first)[1:]} shards are cut short or unreadable, and all their clips "
+        f"are left out: {', '.join(lost[:5])}{', ...' * (len(lost) > 5)}. Copy or download them again."
+        for first in lost[:1]
+    ]
 
 
 def clip_sidecars(folder: Folder) -> dict[str, str | None]:
@@ -284,7 +289,7 @@ def _add_other(listing: Listing, path: str, options: Options) -> None:
         listing.skipped.append(Skip(path, str(error).removeprefix(f"{path}: ")))
 
 
-def _label(listing: Listing, top: str, options: Options, *, has_frames: bool) -> None:
+def label_by_folder(listing: Listing, top: str, options: Options, *, has_frames: bool) -> None:
     forced = options.layout == "classes"
     if not forced and (options.layout == "files" or any(record.captions or record.label for record in listing.records)):
         return

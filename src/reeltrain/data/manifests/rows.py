@@ -126,6 +126,8 @@ class Locator:
         if "\0" in text or "\n" in text:
             raise RowError(f"the path {text[:80]!r} holds a control character. Correct the path")
         if ":" in text:
+            if is_url(text) and text.split("/")[:3] == self._prefix.split("/")[:3]:
+                return text  # made from a relative path, of a dataset in the same store
             if is_url(text):
                 raise RowError(f"{text} is a URL. Download the file and give its path")
             if _DRIVE.match(text):

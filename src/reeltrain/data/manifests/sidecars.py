@@ -97,7 +97,7 @@ def _text_of(data: bytes, name: str, options: Options) -> str:
 def parse_sidecar(data: bytes, name: str, options: Options) -> tuple[str, ...]:
     try:
         if suffix_of(name) == ".json":
-            return _json_captions(_json_row(data, name, options), options)
+            return row_captions(_json_row(data, name, options), options)
         caption = " ".join(_text_of(data, name, options).split())
         return (checked_caption(caption),) if caption else ()
     except RowError as error:
@@ -109,7 +109,7 @@ def with_columns(record: Record, data: bytes, name: str, locator: Locator, optio
     row = _json_row(data, name, options)
     try:
         is_chosen = "caption" in options.columns or not record.captions
-        captions = (is_chosen and _json_captions(row, options)) or record.captions
+        captions = (is_chosen and row_captions(row, options)) or record.captions
         own = record_of_row(record.source, captions, row, locator, options)
     except RowError as error:
         raise Unusable(f"{name}: {error}.") from error
@@ -124,7 +124,7 @@ def _json_row(data: bytes, name: str, options: Options) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def _json_captions(value: dict[str, Any], options: Options) -> tuple[str, ...]:
+def row_captions(value: dict[str, Any], options: Options) -> tuple[str, ...]:
     keys = match_columns(list(value), options.columns).named("caption")
     found = {as_captions(value[key]) for key in keys} - {()}
     if len(found) > 1:
@@ -138,7 +138,9 @@ def _fold(stem: str) -> str:
 
 
 _DOCS_FILE = re.compile(
-    r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|reeltrain-samples)\.json|shots(-\d+)?\.html", re.IGNORECASE
+    r"(readme|licen[cs]e)(\.(md|txt|rst))?|(dataset_infos?|reeltrain-samples)\.json|shots(-\d+)?\.html"
+    r"|.+\.(tar|parquet)\.index",
+    re.IGNORECASE,
 )
 _ARCHIVE_SUFFIXES = frozenset({".7z", ".bz2", ".gz", ".rar", ".tar", ".tgz", ".xz", ".zip", ".zst"})
 

@@ -1,4 +1,4 @@
-"""Opens, hashes and stats a source: a file, a tar member or a folder of frames."""
+"""Opens, hashes and stats a source: a file, a URL, a shard's member or a folder of frames."""
 
 import io
 import lzma
@@ -11,10 +11,11 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import IO, Any, cast
+from typing import IO, cast
 
-from reeltrain.core.errors import first_line
+from reeltrain.core.errors import first_line, is_url
 from reeltrain.core.files import digest_of, stream_digest
+from reeltrain.data.media.ranges import Slice, is_ranged, listed, open_ranged
 from reeltrain.data.media.source import IMAGE_SUFFIXES, MediaError, Source, is_mask_name
 
 
@@ -39,6 +40,9 @@ def fingerprint(found: os.stat_result) -> tuple[int, int, int]:
 @contextmanager
 def open_regular(source: Source) -> Iterator[IO[bytes]]:
     """Opens a file, but not a pipe or a device, which could block for ever."""
+    if is_ranged(source):
+        yield open_ranged(source)
+        return
     if not stat.S_ISREG(status(source).st_mode):
         raise MediaError(source, "This is not a regular file. Give the path of a file.")
     try:
@@ -46,37 +50,6 @@ def open_regular(source: Source) -> Iterator[IO[bytes]]:
             yield file
     except OSError as error:
         raise unreachable(source, error) from error
-
-
-class Slice(io.RawIOBase):
-    """A byte range of a file. It has no name from which a decoder could guess a format."""
-
-    def __init__(self, file: IO[bytes], start: int, size: int) -> None:
-        self.size = size
-        self._file = file
-        self._start = start
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        origin = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self.size}[whence]
-        self._position = max(0, origin + offset)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        count = min(len(buffer), self.size - self._position)
-        if count <= 0:
-            return 0
-        self._file.seek(self._start + self._position)
-        data = self._file.read(count)
-        buffer[: len(data)] = data
-        self._position += len(data)
-        return len(data)
 
 
 MAX_TEXT_BYTES = 16 << 20
@@ -110,7 +83,18 @@ def lacks_end(archive: str) -> bool:
 
 
 def is_compressed(source: Source) -> bool:
-    return _index(source).compressed
+    return source.span is None and _index(source).compressed
+
+
+def member_extent(source: Source) -> tuple[int, int] | None:
+    """Returns the offset and size of a member's bytes, unless the archive is compressed."""
+    index = _index(source)
+    return None if index.compressed else index.spans[_plain_name(source.member or "")]
+
+
+def forget_archive(archive: str) -> None:
+    _indexes.pop(archive, None)
+    _locks.pop(archive, None)
 
 
 def read_member(source: Source, limit: int = MAX_TEXT_BYTES) -> bytes:
@@ -129,9 +113,9 @@ def open_member(source: Source, limit: int | None = None) -> Iterator[Slice]:
         raise MediaError(source, f"The file has {size:,} bytes, over the limit of {limit:,}. Shorten or remove it.")
     with open_regular(source) as file:
         if index.compressed:
-            yield Slice(io.BytesIO(_decompress(source, file, start, size)), 0, size)
+            yield Slice.of(io.BytesIO(_decompress(source, file, start, size)), 0, size)
         else:
-            yield Slice(file, start, size)
+            yield Slice.of(file, start, size)
 
 
 def _decompress(source: Source, file: IO[bytes], start: int, size: int) -> bytes:
@@ -152,7 +136,7 @@ def _decompress(source: Source, file: IO[bytes], start: int, size: int) -> bytes
 
 
 def _index(source: Source) -> _Index:
-    version = fingerprint(status(source))
+    version = signature(source) if is_url(source.path) else fingerprint(status(source))
     with _locks.setdefault(source.path, threading.Lock()):
         index = _indexes.get(source.path)
         if index is None or index.version != version:
@@ -241,16 +225,20 @@ def is_folder(source: Source) -> bool:
 @contextmanager
 def open_content(source: Source) -> Iterator[IO[bytes]]:
     """Opens a file or a tar member, as seekable bytes without a name."""
-    if source.member is not None:
+    if source.member is not None and source.span is None:
         with open_member(source) as member:
             yield io.BufferedReader(member)
     else:
         with open_regular(source) as file:
-            yield io.BufferedReader(Slice(file, 0, os.fstat(file.fileno()).st_size))
+            yield io.BufferedReader(Slice.of(file, 0, file.seek(0, os.SEEK_END)))
 
 
 def signature(source: Source) -> tuple[int, ...]:
     """Returns sizes and times that change with the content, without opening any media."""
+    if source.span:
+        return source.span.signature
+    if is_url(source.path):
+        return (file := listed(source)).size, int(digest_of(file.pin)[:15], 16)
     found = status(source)
     if not stat.S_ISDIR(found.st_mode):
         return fingerprint(found)

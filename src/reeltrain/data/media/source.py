@@ -63,12 +63,28 @@ def is_mask_name(name: str) -> bool:
     return stem.endswith(MASK_MARK) and dot + ending in MEDIA_SUFFIXES
 
 
+class Span(NamedTuple):
+    """Where a clip's bytes lie in its shard, and their hash."""
+
+    offset: int
+    size: int
+    digest: str
+    cell: tuple[str, int] | None = None
+    """The column and row group of a compressed Parquet file. `offset` is then the row in that group."""
+
+    @property
+    def signature(self) -> tuple[int, int]:
+        return self.size, int(self.digest[:15], 16)
+
+
 @dataclass(frozen=True, slots=True)
 class Source:
-    """A file, a folder of frames, or a tar member. Paths are strings, since a million `Path`s are slow."""
+    """A file, a URL, a folder of frames, or a shard's member. Paths are strings, since a million `Path`s are slow."""
 
     path: str
     member: str | None = None
+    span: Span | None = None
+    """Set for a member of an indexed shard."""
 
     def __str__(self) -> str:
         return self.path if self.member is None else f"{self.path}/{self.member}"

@@ -83,7 +83,7 @@ class Footage:
     def read(cls, config: DataConfig, cache: CacheFolder) -> "Footage":
         dataset = load_dataset(config, Geometry(), ConditioningConfig(), cache)
         footage, longest = cls(config, [], [skip for skip in dataset.skipped if not skip.path.endswith(PLAN)]), 0
-        for item in dataset.items:
+        for item in dataset.items.drawn():
             if (length := dataset.clip_sampler.available(item)) >= config.frames:
                 footage.items.append(item)
             else:

@@ -41,7 +41,7 @@ class Comparison:
     protocol: Protocol
     preset: str | None
     features: str | None
-    training: Path | None
+    training: Path | str | None
     nearest: bool
     device: str
 
@@ -121,15 +121,15 @@ class Comparison:
                 f"{wanted.frames} are scored. Raise --fps or sampling.frames, or lower --frames."
             )
 
-    def _training(self, scorer: Scorer, model: TrainedModel | None) -> tuple[list[Cut], Path | None]:
+    def _training(self, scorer: Scorer, model: TrainedModel | None) -> tuple[list[Cut], Path | str | None]:
         """Returns the clips to search for copies: `--training`, or else the run's data, or else the real clips."""
         if not self.nearest:
             return [], None
         if self.training:
             footage = self._footage(DatasetConfig(path=self.training), "--training", self.protocol.real_stride)
-            return scorer.every_cut(footage), self.training.absolute()
+            return scorer.every_cut(footage), footage.config.require_path()
         if model and (path := model.recipe.data.path):
             if cuts := generating.training_cuts(model, self.protocol, scorer.size):
-                return cuts, path.absolute()
+                return cuts, path.absolute() if isinstance(path, Path) else path
             logger.warning("The run's clips (%s) are gone or too short, so samples are matched with REAL's.", path)
         return scorer.every_cut(scorer.footage), self.real.require_path()

@@ -58,7 +58,7 @@ def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protoco
         cut |= {"resolution": (sampling.height, sampling.width), "resolutions": None}
     for other in [real, *([None] if has_own_data(model) else [])]:
         dataset = _dataset(model, other, **cut)
-        items = dataset.items + dataset.held_out
+        items = [*dataset.items.drawn(), *dataset.held_out]
         arguments = count, protocol.seed, recipe.sampling.steps, protocol.frames
         if requests := scored_requests(recipe, family, dataset, items, *arguments):
             if other is None:
@@ -72,7 +72,7 @@ def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protoco
 
 
 def has_own_data(model: TrainedModel) -> bool:
-    return all(part.path and part.path.exists() for part in model.recipe.data.datasets)
+    return all(part.is_there for part in model.recipe.data.datasets)
 
 
 def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cut]:
@@ -89,7 +89,9 @@ def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cu
         changes: dict[str, object] = {"frames": max(data.frames, fewest), "held_out": data.held_out * is_last}
         dataset = _dataset(stage, None, **changes, **({"fps": protocol.fps, "stride": None} if protocol.fps else {}))
         held_out |= {item.digest for item in dataset.held_out}
-        items = [item for item in dataset.items if item.digest not in held_out]
+        if len(drawn := dataset.items.drawn()) < len(dataset.items):
+            logger.warning("Only %d of the run's %d items are searched for copies.", len(drawn), len(dataset.items))
+        items = [item for item in drawn if item.digest not in held_out]
         variants = model.recipe.cache.variants or dataset.clip_sampler.useful_variants
         for cut in trained_cuts(dataset.clip_sampler, items, variants, protocol.frames, (size, size)):
             cuts.setdefault(cut.key, cut)

@@ -87,7 +87,7 @@ def scored_set(recipe: Recipe, family: Family, dataset: Dataset) -> ScoredSet | 
     shape = sampling_shape(recipe, family.geometry)
     frames = config.frames or min(Protocol.frames, shape.frames)
     load_detector(config.features, key="validation.score.features").require_frames(frames, "validation.score.frames")
-    items = [item for item in dataset.held_out or dataset.items if not item.is_prior]
+    items = [item for item in dataset.held_out or dataset.items.drawn() if not item.is_prior]
     items = [items[place] for place in generator(validation.seed, "scored clips").permutation(len(items))]
     # A few held-out videos are too few to compare with, so each gives several windows.
     anywhere = ClipSampler(recipe.data.model_copy(update=_ANY_WINDOW), family.geometry)

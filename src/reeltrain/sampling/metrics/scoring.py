@@ -12,6 +12,7 @@ from PIL import Image
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.progress import count_of
 from reeltrain.data.records import Skip
+from reeltrain.data.remote import base_of
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, PRESETS, Cut, Footage, Protocol, usual_fps
 from reeltrain.sampling.metrics.detectors import ClipFeatures, FeatureCache
 from reeltrain.sampling.metrics.distances import frechet_distance, kernel_distance, nearest, standard_error
@@ -55,7 +56,7 @@ class Scorer:
         cuts = footage.cuts(
             size, protocol.seed, count=protocol.count, offset=protocol.real_offset, choice=protocol.real_choice
         )
-        cache.keep(cuts, footage.config.require_path())
+        cache.keep(cuts, Path(base_of(str(footage.config.require_path()))))
         real = _two_or_more(cache.describe(cuts, "Real clips"), footage)
         return cls(cache, replace(protocol, size=size), preset, footage, real)
 
@@ -149,7 +150,7 @@ def _side(footage: Footage, described: ClipFeatures) -> dict[str, Any]:
     }
 
 
-def _listed(path: Path, described: ClipFeatures, skipped: Sequence[Skip] = ()) -> dict[str, Any]:
+def _listed(path: Path | str, described: ClipFeatures, skipped: Sequence[Skip] = ()) -> dict[str, Any]:
     return {"path": str(path), "clips": len(described.cuts), "skipped": [*map(asdict, [*skipped, *described.skipped])]}
 
 

@@ -1,0 +1,1 @@
+"""Datasets in shards: finding them, indexing each once, and their items as columns."""
