@@ -1,4 +1,4 @@
-"""A stand-in for the Hugging Face Hub on the loopback address, serving one folder as one model."""
+"""A stand-in for the Hugging Face Hub on the loopback address, serving one folder as one repository."""
 
 import hashlib
 import json
@@ -25,7 +25,7 @@ class Traffic:
 
 
 @contextmanager
-def serving(repo, folder, traffic=None):
+def serving(repo, folder, traffic=None, kind="model"):
     traffic = traffic or Traffic()
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
     tree = [
@@ -38,9 +38,11 @@ def serving(repo, folder, traffic=None):
         def do_GET(self):
             path = unquote(urlsplit(self.path).path)
             traffic.paths.append(path)
-            name = path.removeprefix(f"/{repo}/resolve/").partition("/")[2]
-            is_api = path.startswith(f"/api/models/{repo}")
-            whole = json.dumps(tree if "/tree/" in path else info).encode() if is_api else files.get(name)
+            name = path.removeprefix("/datasets").removeprefix(f"/{repo}/resolve/").partition("/")[2]
+            is_api = path.startswith(f"/api/{kind}s/{repo}")
+            below = path.partition("/tree/")[2].partition("/")[2] if kind == "dataset" else ""
+            listed = [entry for entry in tree if entry["path"].startswith(below)]
+            whole = json.dumps(listed if "/tree/" in path else info).encode() if is_api else files.get(name)
             part = whole and traffic.ranges and re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")
             body = whole[int(part[1]) : int(part[2] or len(whole)) + 1] if part else whole or b""
             self.send_response(404 if whole is None else 206 if part else 200)

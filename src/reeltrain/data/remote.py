@@ -22,7 +22,8 @@ from reeltrain.core.storage import StorageError, locate, retried
 
 logger = logging.getLogger(__name__)
 
-_In, _Out = TypeVar("_In"), TypeVar("_Out")
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
 ATTEMPTS = 8
 """With the waits between them, they outlast about a quarter of a minute."""
 _AT_ONCE = 32
@@ -179,14 +180,14 @@ def files_below(folder: str, depth: int | None = None) -> list[Stored]:
 
 def names_in(pattern: str) -> list[str]:
     """Expands the brace ranges and lists of a pattern, but not its globs."""
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     for first, last in re.findall(r"\{(\d+)\.\.(\d+)", pattern):
         if abs(int(last) - int(first)) > _MOST_NAMES:
             raise ReeltrainError(f"data.path: {pattern} names over {_MOST_NAMES:,} files. Correct the range.")
     try:
         return list(dict.fromkeys(islice(braceexpand(pattern, escape=False), _MOST_NAMES + 1)))
-    except UnbalancedBracesError:
+    except ValueError:
         raise ReeltrainError(f"data.path: {pattern} has an unclosed brace. Write a range as {{000..009}}.") from None
 
 
@@ -198,6 +199,8 @@ def expand(path: str) -> list[Stored]:
         names = names_in(path)
         exact = look_up(name for name in names if not is_pattern(name))
         found = [file for name in names for file in ([exact[name]] if name in exact else _matches(name, path))]
+    if not found and is_web(path) and not is_pattern(path):  # a server need not list its folders
+        found = list(look_up(f"{path}/metadata.{ending}" for ending in ("csv", "jsonl", "parquet")).values())
     if not found:
         unlisted = " If the server lists no folders, name the manifest, or the shards as {000..009}.tar." * is_web(path)
         raise ReeltrainError(f"data.path: there is no file at {path}. Correct the path.{unlisted}")
