@@ -105,8 +105,8 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
     for line in [f"Skipped {line}" for line in skip_lines(skips, None, _SKIPS_OF_A_CAUSE)] + report["notes"]:
         print(printable(line))
     print(
-        f"{count_of(report['item_count'], 'item')} in {count_of(len(report['buckets']), 'bucket')}, {len(skipped):,} skipped. "
-        f"An epoch has {count_of(report['epoch_size'], 'sample')}, and the cache keeps "
+        f"{count_of(report['item_count'], 'item')} in {count_of(len(report['buckets']), 'bucket')}, "
+        f"{len(skipped):,} skipped. An epoch has {count_of(report['epoch_size'], 'sample')}, and the cache keeps "
         f"{count_of(report['variants'], 'variant')} of each item."
     )
 
@@ -114,9 +114,7 @@ def _print_tables(report: dict[str, Any], root: str) -> None:
 def index(
     arguments: Annotated[
         list[str] | None,
-        Argument(
-            metavar="DATA|RECIPE.yaml|KEY=VALUE", help="Shards or a recipe, and settings.", show_default=False
-        ),
+        Argument(metavar="DATA|RECIPE.yaml|KEY=VALUE", help="Shards or a recipe, and settings.", show_default=False),
     ] = None,
     data: DataOption = None,
 ) -> None:
