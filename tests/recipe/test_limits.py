@@ -106,10 +106,9 @@ def test_a_run_warns_too(clips, tmp_path, caplog):
 @pytest.mark.parametrize(
     "words",
     [
-        "train --model tiny --data URL --out x",
         "train --model tiny --data . --out URL",
         "train URL",
-        "check URL",
+        "prepare URL --out x",
         "sample x --out URL",
         "export x --out URL",
         "cache cache.dir=URL",

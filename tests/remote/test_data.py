@@ -219,7 +219,7 @@ def test_s3_gives_the_local_run_though_requests_fail(data, local_run, s3, proxy,
     shards, loose = s3.upload(data / "shards", "shards"), s3.upload(data / "loose", "loose")
     assert facts(load(loose).items) == facts(load(f"{loose}/*.mp4").items) == facts(load(data / "loose").items)
     assert command("index", f"{shards}/*.tar")[0] == 0
-    assert len([key for key in s3.keys() if key.endswith(".index")]) == 4
+    assert len([key for key in s3.keys("shards") if key.endswith(".index")]) == 4
     seen = proxy(s3, drop=0.1, refuse=0.1)
     run = train("tiny", shards, tmp_path / "run", *LIVE, f"cache.dir={tmp_path / 'fresh'}")
     assert metrics(run, "loss") == metrics(local_run, "loss")
