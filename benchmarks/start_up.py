@@ -2,7 +2,8 @@
 
 It runs the real commands on Wan 1.3B at its released widths: `plan`, `train` up to step 1 with an empty cache, `sample`
 and `export`. The weights are fp32 files of zeros that take no room on disk, so reading them costs what it does from a
-warm page cache. On a GPU, the default command is: --clip 81 480 832 --text-layers 24 --steps 20 --compile
+warm page cache. On a GPU, the default command is:
+--clip 81 480 832 --blocks 30 --text-layers 24 --steps 20 --compile
 """
 
 import argparse
@@ -100,7 +101,7 @@ def main(arguments: list[str] | None = None, changes: dict[str, dict[str, int]] 
     parser.add_argument("--against", type=Path, help="the src folder of another version")
     parser.add_argument("--commands", nargs="+", default=["plan", "train", "sample", "export"])
     parser.add_argument("--clip", nargs=3, type=int, default=[5, 64, 64], metavar=("FRAMES", "HEIGHT", "WIDTH"))
-    parser.add_argument("--blocks", type=int, default=30)
+    parser.add_argument("--blocks", type=int, default=8)
     parser.add_argument("--text-layers", type=int, default=2)
     parser.add_argument("--steps", type=int, default=1, help="of a preview")
     parser.add_argument("--compile", action="store_true")

@@ -37,10 +37,13 @@ class Row(NamedTuple):
     ram: float | None = None
     changes: str = ""
     tolerance: float = TIME
+    attention: float = 1
+    """How much slower its attention kernel was than cuDNN's."""
 
 
 STILL, SIX, EIGHT = "data.frames=1 data.resolution=[480,832]", "model.config.num_layers=6", "model.config.num_layers=8"
 HUNYUAN, H3 = f"{EIGHT} data.frames=61 data.resolution=[480,832]", f"{SIX} data.frames=124 data.resolution=[480,832]"
+AT_720P = f"{SIX} model.quantize=fp8 data.resolution=[720,1280] data.max_pixels=921600"
 WHOLE, GUESSED = ("none", 0, 0, 0, 0), {"tolerance": TIME_OF_GUESSED_SETTINGS}
 QUICK = {
     # That run's graphs broke at every norm: it kept what compiled blocks keep, and its kernels were hardly fused.
@@ -59,6 +62,7 @@ SLOW = {
     "6 blocks of 14B": Row("wan-14B", SIX, True, (KEEP, 5, 0, 0, 0), 1.54, 16.0),
     "6 blocks of 14B, fp8": Row("wan-14B", SIX, True, (KEEP, 5, 0, 0, 0), 1.38, 16.2, changes="train.matmul=fp8"),
     # The memory settings of the rest were not recorded.
+    "6 blocks at 720p": Row("wan-14B", AT_720P, False, ("offload_attention", 6, 5, 0, 9450), None, 9.2, 12.8),
     "8 blocks of 1.3B": Row("wan-1.3B", EIGHT, True, (KEEP, 7, 0, 0, 0), 0.552),
     "8 blocks, fp8": Row("wan-1.3B", EIGHT, True, (KEEP, 7, 0, 0, 0), 0.543, changes="train.matmul=fp8"),
     "8 blocks, int8": Row("wan-1.3B", EIGHT, True, (KEEP, 7, 0, 0, 0), 0.675, changes="train.matmul=int8"),
@@ -66,7 +70,7 @@ SLOW = {
     "LTX-2, compiled": Row("ltx-2", EIGHT, True, WHOLE, 0.177, **GUESSED),
     "Hunyuan, eager": Row("hunyuan-video-1.5", HUNYUAN, False, WHOLE, 0.432, **GUESSED),
     "Hunyuan, compiled": Row("hunyuan-video-1.5", HUNYUAN, True, WHOLE, 0.391, **GUESSED),
-    "H3, eager on a slower kernel": Row("minimax-h3", H3, False, WHOLE, 1.127, **GUESSED),
+    "H3, eager on a slower kernel": Row("minimax-h3", H3, False, WHOLE, 1.127, attention=1.7, **GUESSED),
     "H3, compiled": Row("minimax-h3", H3, True, WHOLE, 0.806, **GUESSED),
 }
 
@@ -99,7 +103,9 @@ def test_a_measured_run_is_predicted(row, traced):
     recipe = reeltrain.Recipe.from_dict(merge(plan.recipe.to_dict(), *map(parse_override, row.changes.split())))
     plan = replace(plan, memory_plan=settings, estimator=replace(plan.estimator, recipe=recipe, compiled=row.compiled))
     if row.seconds:
-        assert plan.seconds_per_step == pytest.approx(row.seconds, rel=row.tolerance)
+        time = plan.step_time
+        slower = (row.attention - 1) * (time.attention_forward + time.attention_backward)
+        assert time.total + slower == pytest.approx(row.seconds, rel=row.tolerance)
     if row.vram:
         assert 1 - VRAM_BELOW <= sum(plan.estimator.training(settings).values()) / GIB / row.vram <= 1 + VRAM_ABOVE
     if row.ram:
