@@ -7,6 +7,7 @@ from collections import Counter
 
 import pytest
 
+from benchmarks import data_scale
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
@@ -86,6 +87,20 @@ def test_columns_agree_with_listing_every_item(data, load, keys):
         listed.buckets(2),
         listed.epoch_size,
     )
+
+
+def test_a_range_may_name_folders_and_shards_may_hold_classes(data, load, tmp_path):
+    for name in ("cats", "dogs", "owls"):
+        (tmp_path / "all" / name).mkdir(parents=True)
+        with tarfile.open(tmp_path / "all" / name / "0.tar", "w") as tar:
+            tar.add(data / "loose/000.mp4", f"{name}/0.mp4")
+    assert [item.record.label for item in load(tmp_path / "all/{cats,dogs}").items] == ["cats", "dogs"]
+
+
+@pytest.mark.slow
+def test_the_benchmark_runs(tmp_path):
+    shards = data_scale.write_shards(tmp_path, clips=12, each=4)
+    assert data_scale.served(shards, "train.steps=1")["requests"] <= 3 * 2 + 8 + 4  # shards, visits, and a preview
 
 
 def test_a_sample_counts_the_buckets_exactly(data, load, monkeypatch):
@@ -270,7 +285,7 @@ def test_two_machines_index_each_shard_once_and_stop_together(data, local_run, w
 
 
 def test_a_hub_dataset_is_read_at_one_commit(data, load, monkeypatch):
-    import huggingface_hub
+    import huggingface_hub.constants
 
     from reeltrain.data.hub import with_commits
 

@@ -41,13 +41,13 @@ def evaluate(
     from reeltrain.results.trained import TrainedModel
     from reeltrain.training import evaluation
 
-    other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None}} if data else {}
+    other_data: Tree = {"data": {"path": data, "root": None, "more": [], "limit": None, "filter": None}} if data else {}
     asked = read_overrides(overrides or (), "eval")
     model = TrainedModel.open(source, ema=ema, overrides=merge({"train": {"device": "auto"}}, other_data, asked))
-    if model.step is not None and not data and {"held_out", "seed", "limit"} & asked.get("data", {}).keys():
+    if model.step is not None and not data and {"held_out", "seed", "limit", "filter"} & asked.get("data", {}).keys():
         raise ReeltrainError(
-            "data.held_out, data.seed and data.limit decide which clips a run never saw, so they cannot change now. "
-            "To score other clips, name them with --data."
+            "data.held_out, data.seed, data.limit and data.filter decide which clips a run never saw, so they cannot "
+            "change now. To score other clips, name them with --data."
         )
     scores: list[evaluation.Score] = []
     for part in model.networks:

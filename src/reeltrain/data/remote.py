@@ -211,6 +211,8 @@ def _matches(name: str, pattern: str) -> list[Stored]:
     from fsspec.utils import glob_translate
 
     if not is_pattern(name):
+        if not name.endswith((".tar", ".parquet")) and (in_folder := _matches(f"{name}/**", pattern)):
+            return in_folder
         raise ReeltrainError(f"data.path: {pattern} names {name}, but there is no such file. Correct the range.")
     base = base_of(name)
     rest = name[len(base) :].lstrip("/" + os.sep)

@@ -61,7 +61,7 @@ class Indexer:
                 logger.warning("The stored index of %s is not used: %s.", count_of(count, "shard"), reason)
             if missing := [shard for shard in own if isinstance(found[shard], str)]:
                 logger.info(
-                    "Indexing %s. `reeltrain index` stores the result for other machines.",
+                    "Reading %s whole, to make the index.",
                     count_of(len(missing), "shard"),
                 )
             with progress("Indexing", len(missing)) as advance:
