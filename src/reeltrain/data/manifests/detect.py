@@ -212,7 +212,7 @@ def read_dataset(
     reader_version: int = 2,
 ) -> Listing:
     """Lists the clips at `path` without opening any, or raises if there are none. Arguments are `data` keys."""
-    options = Options(root and absolute(root), layout, columns, encoding, other_columns, reader_version)
+    options = Options(absolute(root) if root else None, layout, columns, encoding, other_columns, reader_version)
     return read_path(absolute(path), options)
 
 

@@ -118,11 +118,11 @@ def part_of(source: IndexedRows) -> Part:
         unusable_count += int((~is_usable).sum())
         if not is_usable.any():
             continue
-        rows, (counts, *timing) = rows[is_usable], timing[is_usable].T
+        rows, (counts, *facts) = rows[is_usable], timing[is_usable].T
         sides = [np.where(cells[f"crop_{side}"], cells[f"crop_{side}"], cells[side])[is_usable] for side in _SIZE[:2]]
         is_still = (lengths(cells) == 1)[is_usable]
         size = _by_distinct([*sides, is_still], judge.size, sizes).T
-        kind = _by_distinct([is_still, *timing, *size, cells["fps"][is_usable] > 0], lambda *_: len(kinds), kinds)
+        kind = _by_distinct([is_still, *facts, *size, cells["fps"][is_usable] > 0], lambda *_: len(kinds), kinds)
         tiles = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
         for column, values in zip(columns, (rows.repeat(counts), tiles, kind.repeat(counts)), strict=True):
             column.append(values.astype(np.uint32))

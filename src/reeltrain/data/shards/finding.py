@@ -35,7 +35,7 @@ def location(path: Path | str) -> str:
 
 
 def options_of(part: DatasetConfig, reader_version: int, *, other_columns: bool = False) -> Options:
-    columns, root = {str(role): name for role, name in part.columns.items()}, part.root and location(part.root)
+    columns, root = {str(role): name for role, name in part.columns.items()}, location(part.root) if part.root else None
     return Options(root, part.layout, columns, part.encoding, other_columns, reader_version)
 
 

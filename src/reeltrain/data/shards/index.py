@@ -201,7 +201,7 @@ def open_index(
             facts.num_rows,
             *(header[name] for name in ("content", "cells", "extras", "has_captions", "is_nested")),
             skipped=[Skip(*(_placed(text, shard.path) for text in skip)) for skip in header["skipped"]],  # type: ignore[misc]
-            notes=[_placed(note, shard.path) for note in header["notes"]],  # type: ignore[misc]
+            notes=[_placed(note, shard.path) for note in header["notes"]],
         )
     except (pyarrow.ArrowException, OSError, LookupError, TypeError, ValueError):
         return "it is damaged, or is another program's"
