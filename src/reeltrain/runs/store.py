@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from reeltrain.core.errors import ReeltrainError, is_url
-from reeltrain.core.files import atomic_file
+from reeltrain.core.files import atomic_file, is_partial
 from reeltrain.core.storage import locate, public, retried
 
 _T = TypeVar("_T")
@@ -72,7 +72,7 @@ class Store:
         """Refuses a place that must not be written, as far as that shows without writing."""
 
     def create(self) -> None:
-        """Makes the place, where writing a file would not."""
+        """Makes the place ready for its first file."""
 
     def sizes(self) -> dict[str, int | None]:
         """Lists all files. A web server's listing has no sizes."""
@@ -141,6 +141,11 @@ class LocalStore(Store):
         if os.path.isfile(self.url):
             raise ReeltrainError(f"checkpoint.mirror: {self.url} is a file. Name a folder.")
 
+    def create(self) -> None:
+        for file in Path(self.url).rglob(".*"):  # a killed writer leaves them
+            if is_partial(file.name):
+                file.unlink(missing_ok=True)
+
     def delete(self, names: Collection[str]) -> None:
         super().delete(names)
         for folder in sorted({Path(self.url, name).parent for name in names}, reverse=True):
@@ -172,7 +177,7 @@ class HubStore(Store):
                     f"checkpoint.mirror: {self.url} needs a login. Run `hf auth login`, or set HF_TOKEN."
                 )
             try:
-                info = api.bucket_info(place.repo) if place.is_bucket else api.repo_info(**place.keywords)
+                info = api.repo_info(**place.keywords)
             except HfHubHTTPError as error:
                 if error.response.status_code == 404:
                     return False
@@ -188,10 +193,7 @@ class HubStore(Store):
     def create(self) -> None:
         def create(system: Any, _: str) -> None:
             api, place = self._client(system)
-            if place.is_bucket:
-                api.create_bucket(place.repo, private=True, exist_ok=True)
-            else:
-                api.create_repo(**place.keywords, private=True, exist_ok=True)
+            api.create_repo(**place.keywords, private=True, exist_ok=True)
 
         self.ask(create)
 
@@ -217,10 +219,7 @@ class HubStore(Store):
             api, place = self._client(system)
             there = system.find(root) if deleted else ()  # an earlier try may have arrived
             gone = [place.inside + name for name in deleted if f"{root}/{name}" in there]
-            if place.is_bucket and (files or gone):
-                added = [(str(file), place.inside + name) for name, file in files.items()]
-                api.batch_bucket_files(place.repo, add=added, delete=gone)
-            elif files or gone:
+            if files or gone:
                 operations: list[Any] = [CommitOperationAdd(place.inside + name, file) for name, file in files.items()]
                 operations += map(CommitOperationDelete, gone)
                 api.create_commit(**place.keywords, operations=operations, commit_message="Mirror the run")
@@ -230,13 +229,12 @@ class HubStore(Store):
 
 
 class _HubPlace:
-    """`hf://[datasets/|buckets/]OWNER/NAME[/FOLDER]`."""
+    """`hf://[datasets/]OWNER/NAME[/FOLDER]`."""
 
     def __init__(self, url: str) -> None:
         parts = url.removeprefix("hf://").split("/")
         kind = parts.pop(0) if parts[0] in ("models", "datasets", "spaces", "buckets") else None
-        if len(parts) < 2 or "@" in parts[1] or kind in ("models", "spaces"):
+        if len(parts) < 2 or "@" in parts[1] or kind not in (None, "datasets"):
             raise ReeltrainError(f"checkpoint.mirror cannot be {url}. Write hf://OWNER/NAME, with no revision.")
-        self.repo, self.inside = "/".join(parts[:2]), "".join(f"{part}/" for part in parts[2:])
-        self.is_bucket = kind == "buckets"
-        self.keywords = {"repo_id": self.repo, "repo_type": kind and kind.removesuffix("s")}
+        self.inside = "".join(f"{part}/" for part in parts[2:])
+        self.keywords = {"repo_id": "/".join(parts[:2]), "repo_type": kind and kind.removesuffix("s")}
