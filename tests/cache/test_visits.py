@@ -7,6 +7,7 @@ import pytest
 
 from reeltrain import ReeltrainError
 from reeltrain.data.dataset import Dataset
+from reeltrain.training import trainer
 from tests.families.opensora.cases import CASES as OPEN_SORA
 from tests.support.clips import write_clip
 from tests.support.runs import assert_same_run, train
@@ -48,6 +49,16 @@ def test_a_short_run_encodes_its_clips_and_a_longer_one_the_rest(many, tmp_path,
     live = ["cache.latents=false", f"cache.dir={tmp_path / 'live'}", "train.steps=1"]
     train("tiny", many(), tmp_path / "live-run", *KEYS, *live)
     assert (entries(tmp_path / "live"), entries(tmp_path / "live", "text")) == (0, 4 + 1)
+
+
+def test_a_long_live_run_encodes_its_captions_as_it_goes(many, tmp_path, monkeypatch, caplog):
+    keys, cached, step = [*KEYS, "cache.latents=false", "train.steps=3"], [], trainer.train_step
+    expected = train("tiny", many(), tmp_path / "expected", *keys)
+    monkeypatch.setattr("reeltrain.training.setup._CAPTIONS_AHEAD", 4)
+    monkeypatch.setattr(trainer, "train_step", lambda *given: cached.append(entries(tmp_path, "text")) or step(*given))
+    assert_same_run(train("tiny", many(), tmp_path / "run", *keys, f"cache.dir={tmp_path}"), expected)
+    assert [count - cached[0] for count in cached] == [0, 4, 8]
+    assert "Encoding it again" not in caplog.text
 
 
 def test_stages_and_pooled_stills_are_cached_before_step_1(many, tmp_path, caplog):

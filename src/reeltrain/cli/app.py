@@ -61,7 +61,8 @@ class _Command(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         values, _, given = self.make_parser(ctx).parse_args(list(args))
-        for name in values.keys() & _PATHS:  # as a `Path`, an address would lose a slash and become a folder here
+        paths = _PATHS - {"out"} if self.name == "cache" else _PATHS
+        for name in values.keys() & paths:  # as a `Path`, an address would lose a slash and become a folder here
             for text in values[name] if isinstance(values[name], list | tuple) else [values[name]]:
                 if isinstance(text, str) and is_url(text):
                     raise ReeltrainError(f"Cannot use {text}: {URL_REMEDY}.")

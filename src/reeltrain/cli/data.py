@@ -14,7 +14,7 @@ from typer import Argument, Option
 
 from reeltrain.cli.arguments import DataOption, ModelOption, RecipeArguments, read_recipe
 from reeltrain.cli.output import printable
-from reeltrain.core.errors import ReeltrainError, is_url
+from reeltrain.core.errors import ReeltrainError, is_url, refuse
 from reeltrain.core.progress import count_of, size_text
 
 _ITEMS_SHOWN = 200
@@ -52,10 +52,12 @@ def check(
     reports = []
     for number, stage in enumerate(stages, start=1):
         if preview is not None:
+            refuse((bool(stage.latents), "--preview shows footage, and data.path holds latents. Leave it out."))
             write_previews(stage.dataset, preview if stage is stages[-1] else preview / f"stage-{number}")
         reports.append(check_report(stage.dataset, stage.variants or stage.dataset.useful_variants))
         items = [item for item, _ in listed_items(stage.dataset)]
-        add_warnings(reports[-1], items, stage.dataset, CacheFolder(recipe.cache.dir))
+        if not stage.latents:
+            add_warnings(reports[-1], items, stage.dataset, CacheFolder(recipe.cache.dir))
         if not as_json:
             print(f"Stage {number} of {len(stages)}, from step {stage.after + 1:,}\n\n" * (len(stages) > 1), end="")
             _print_tables(reports[-1], os.path.join(stage.recipe.data.folder, ""))
@@ -141,6 +143,9 @@ def cache(
     arguments: RecipeArguments = None,
     model: ModelOption = None,
     data: DataOption = None,
+    out: Annotated[
+        str | None, Option(help="Write a dataset of latents, which --data takes, to this folder or URL.")
+    ] = None,
     verify: Annotated[bool, Option("--verify", help="Check every entry, and delete the damaged ones.")] = False,
     prune: Annotated[
         bool, Option("--prune", help="Delete the entries that no existing run or filled dataset uses.")
@@ -148,6 +153,14 @@ def cache(
 ) -> None:
     """Fill the cache for a recipe, if one is given, and show its size."""
     recipe = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
+    if out is not None:
+        if verify or prune or not out:
+            raise ReeltrainError("--out takes a folder or a URL, and --verify and --prune are for the cache alone.")
+        from reeltrain.training.caching import write_latents
+
+        if summary := write_latents(recipe, out):
+            print(printable(summary))
+        return
 
     from reeltrain.data.cache.folder import CacheFolder, delete_damaged, delete_unclaimed, usage_by_role
     from reeltrain.parallel.launch import place_in_job
@@ -165,7 +178,7 @@ def cache(
         damaged = delete_damaged(folder)
         print(*(f"Deleted the damaged entry {path}" for path in damaged), f"Damaged entries: {len(damaged)}", sep="\n")
     if fills:
-        from reeltrain.training.setup import fill_cache
+        from reeltrain.training.caching import fill_cache
 
         fill_cache(recipe)
     if not is_main:

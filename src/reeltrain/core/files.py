@@ -21,7 +21,8 @@ RUN_MARKS = (RUN_MARK, PAIR_MARK)
 MIRROR_MARK = "reeltrain-mirror.json"
 CACHE_MARK = "CACHEDIR.TAG"
 PREVIEW_MARK = ".reeltrain-preview"
-MARKS = (*RUN_MARKS, CACHE_MARK, PREVIEW_MARK)
+LATENTS_MARK = "reeltrain-latents.json"
+MARKS = (*RUN_MARKS, CACHE_MARK, PREVIEW_MARK, LATENTS_MARK)
 SAMPLES_MARK = "reeltrain-samples.json"
 """The plan of a folder of samples."""
 

@@ -42,6 +42,10 @@ def _split(url: str) -> tuple[str, _Credentials]:
     return f"{scheme.lower()}://{path}", _Credentials(user, query)
 
 
+class SharedStorageError(StorageError):
+    """One rank's failed request, raised on every rank at the same point."""
+
+
 def public(url: str) -> str:
     """Returns the URL without its credentials, which `locate` remembers. Only this form may be stored or shown."""
     bare, credentials = _split(url)

@@ -48,6 +48,9 @@ class Dataset:
     notes: list[str] = field(default_factory=list)
     layouts: list[str] = field(default_factory=list)
     takes_sound: bool = False
+    whole: Items = field(default_factory=Items)
+    """The items before `split`, and `groups` what it was told of copies."""
+    groups: Mapping[str, str] = field(default_factory=dict)
 
     def is_heard(self, item: Item) -> bool:
         return item.has_sound and is_heard(self.clip_sampler, item, self.clip_sampler.clip(item, 0))
@@ -107,7 +110,10 @@ class Dataset:
                 yield example
         for size in sorted(sizes):
             for number in range(len(self.pool) * self.clip_sampler.useful_variants):
-                yield Example(Shape(1, *size), stills=(self._pooled(number, size),))
+                yield self.pool_example(number, size)
+
+    def pool_example(self, number: int, size: Size) -> Example:
+        return Example(Shape(1, *size), stills=(self._pooled(number, size),))
 
     def buckets(self, variants: int) -> Counter[Shape]:
         """Counts the clips of each shape, over all variants. Of large indexed data, random shapes are estimated."""
@@ -125,6 +131,7 @@ class Dataset:
     def split(self, history: History, groups: Mapping[str, str], left_out: Collection[str] | None) -> None:
         """Takes from the items those that are `left_out` or held out, and the pool. `groups` joins copies."""
         config, conditioning = self.clip_sampler.config, self.conditioning
+        self.whole, self.groups = self.items, groups
         if left_out:
             out = {groups.get(digest, digest) for digest in left_out}
             self.items = self.items.where(~self.items.holding(out | {own for own in groups if groups[own] in out}))

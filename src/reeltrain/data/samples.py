@@ -125,10 +125,10 @@ class EncodingSource:
         return not self.live or isinstance(encoding.encoder, TextEncoder)
 
     def decode_ahead(self, encodings: Iterable[EncodeRequest]) -> Fetch:
-        """Decodes the videos now. Returns the function that encodes them, which must run on the main thread if
-        `live`."""
+        """Decodes the videos, or fetches their stored latents, now. Returns the function that gives the encodings,
+        which must run on the main thread if `live`."""
         if not self.live:
-            return self.cache.get
+            return self.cache.read_ahead(encodings)
         values = {encoding.key: encoding.load() for encoding in encodings if not self.is_cached(encoding)}
         results: dict[tuple[str, str], Tensors] = {}
 

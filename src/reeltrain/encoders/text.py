@@ -18,7 +18,7 @@ from reeltrain.core.encoder import Tensors, TextEncoder
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.encoders.pretrained import library_class, loading, read_pretrained, save_component, significant
 from reeltrain.model.quantised import frozen_linear_layers, quantise_loaded
-from reeltrain.model.weights.location import Location
+from reeltrain.model.weights.location import Location, downloads_are_off
 from reeltrain.model.weights.writing import copy_files
 
 logger = logging.getLogger(__name__)
@@ -123,7 +123,7 @@ class PretrainedText(TextEncoder):
     def settings(self) -> dict[str, Any]:
         return {
             "config": significant(self.config),
-            "dtype": str(self.dtype),
+            "dtype": str(self.options.dtype if downloads_are_off() else self.dtype),  # the files' size decides it
             "length": self.length,
             "prepare": self.options.prepare.__name__,
             "int8": self.options.int8,

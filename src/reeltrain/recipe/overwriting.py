@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import PREVIEW_MARK, RUN_MARKS, SAMPLES_MARK
+from reeltrain.core.files import LATENTS_MARK, PREVIEW_MARK, RUN_MARKS, SAMPLES_MARK
 from reeltrain.core.section import Section
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.manifests.detect import absolute
@@ -31,7 +31,7 @@ from reeltrain.runs.ref import RunRef
 
 WRITTEN_KEYS = ("out", "cache.dir", "tracking.dir", "checkpoint.mirror")
 DATA_SUFFIXES = MEDIA_SUFFIXES | MANIFEST_SUFFIXES | set(CAPTION_SUFFIXES)
-_KINDS = {**dict.fromkeys(RUN_MARKS, "run"), STATE: "dataset", "model_index.json": "model"}
+_KINDS = {**dict.fromkeys(RUN_MARKS, "run"), STATE: "dataset", LATENTS_MARK: "dataset", "model_index.json": "model"}
 
 
 class Input(NamedTuple):
@@ -82,6 +82,8 @@ def dataset_files(
 ) -> list[str]:
     """Returns a dataset's local clips, masks, controls and references. Shards are opened only if `in_shards`."""
     if isinstance(data.path, Path) and not isinstance(data.root, str):
+        if os.path.exists(base / data.path / LATENTS_MARK):
+            return []
         data = data.model_copy(update={"path": base / data.path, "root": data.root and base / data.root})
         with suppress(ReeltrainError):  # a command that reads it fails in the same way, and says why
             files, shards = look_at(data, options := options_of(data, reader_version=2))

@@ -7,6 +7,8 @@ from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.mistakes import config_of
 from reeltrain.core.storage import public
 from reeltrain.data.hub import with_commits
+from reeltrain.data.latents.index import open_latents
+from reeltrain.data.latents.reading import cut_keys
 from reeltrain.data.prepared import read_prepared
 from reeltrain.encoders.registry import BUILT_IN
 from reeltrain.families.config import COMPONENTS, ModelConfig
@@ -75,6 +77,8 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         defaults = merge(defaults, {"sampling": {"scheduler": "auto"}})
     if recipe.optimizer.name == "prodigy":
         defaults = merge(defaults, {"optimizer": {"lr": 1.0}})
+    if is_new:
+        defaults = merge(defaults, _defaults_of_latents(recipe))
     resolved = _combine(
         merge(defaults, {key: value for key, value in settled.items() if key != "model"}),
         given,
@@ -98,7 +102,19 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
 
 
 def resolve_without_model(recipe: Recipe) -> Recipe:
-    return _combine({}, recipe.given())
+    return _combine(_defaults_of_latents(recipe), recipe.given())
+
+
+def _defaults_of_latents(recipe: Recipe) -> Tree:
+    """Returns the settings that made a dataset of latents. A stored recipe has every key, and so opens no data."""
+    if recipe.data.model_fields_set.issuperset(cut_keys(recipe.data)) or not (
+        latents := open_latents(recipe.data.path)
+    ):
+        return {}
+    index = latents.index
+    data = index.data if recipe.stages else index.stages[-1].data
+    more = [part | {"path": str(recipe.data.path)} for part in data["more"]]
+    return {"data": data | {"more": more}, "cache": {"variants": index.variants}}
 
 
 def _combine(defaults: Tree, given: Tree, *, takes_text: bool = True) -> Recipe:

@@ -8,13 +8,15 @@ from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
 
-from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.core.mistakes import validated
 from reeltrain.data.cache.folder import CacheFolder
 from reeltrain.data.config import DataConfig
 from reeltrain.data.dataset import COLUMNS, Dataset, frames_wanted, load_dataset
 from reeltrain.data.history import History
+from reeltrain.data.latents.index import Latents, open_latents
+from reeltrain.data.latents.reading import load_latents
 from reeltrain.data.order import ItemOrder
 from reeltrain.data.paired import ROLES
 from reeltrain.diffusion.config import ObjectiveConfig
@@ -59,7 +61,12 @@ def require_paths(asked: Recipe) -> list[Path | str]:
     """Returns the dataset paths of all stages, without opening the model."""
     keys = [{key: stage.data[key] for key in stage.data.keys() & {"path", "more"}} for stage in asked.stages]
     configs = [validated(DataConfig, asked.data.given() | own, "data.") for own in keys] or [asked.data]
-    return [dataset.require_path() for config in configs for dataset in config.datasets]
+    try:
+        return [dataset.require_path() for config in configs for dataset in config.datasets]
+    except ReeltrainError:
+        if open_latents(asked.data.path) is None:
+            raise
+        return [asked.data.require_path()]  # it stands for the other paths too
 
 
 def settle_stages(recipe: Recipe, given: Tree) -> None:
@@ -102,6 +109,8 @@ class Stage:
     objective: ObjectiveConfig
     lr_scale: float
     """The stage's peak learning rate, as a multiple of the run's `optimizer.lr`."""
+    latents: Latents | None = None
+    """The dataset of latents that stands in for the footage."""
 
     @cached_property
     def buckets(self) -> Counter[Shape]:
@@ -135,18 +144,34 @@ def _has_sound(stages: Sequence[Stage]) -> bool:
 
 
 def read_stages(
-    recipe: Recipe, family: Family | None, world: World = ALONE, histories: Sequence[History] = ()
+    recipe: Recipe,
+    family: Family | None,
+    world: World = ALONE,
+    histories: Sequence[History] = (),
+    *,
+    with_columns: bool = False,
 ) -> list[Stage]:
     """Loads each stage's dataset. With no family, every shape is legal, and any paired file is taken."""
     roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else set(ROLES)
-    if recipe.conditioning.plugins or recipe.losses.plugins or (family and type(family) not in built_in_families()):
+    if (
+        with_columns
+        or recipe.conditioning.plugins
+        or recipe.losses.plugins
+        or (family and type(family) not in built_in_families())
+    ):
         roles.add(COLUMNS)
     geometry, cache = family.geometry if family else Geometry(), CacheFolder(recipe.cache.dir)
     recipes = stage_recipes(recipe)
     cuts = frames_wanted(*(own.data for own in recipes))
 
+    stored = _stored_latents(recipe, recipes, cache)
+
     def read(index: int, left_out: set[str] | None = None) -> Dataset:
         config, history = recipes[index].data, histories[index] if histories else None
+        if latents := stored[index]:
+            _require_usable_with_latents(recipe)
+            read_roles = roles if family else None
+            return load_latents(latents, index, config, geometry, recipe.conditioning, read_roles, history, left_out)
         return load_dataset(config, geometry, recipe.conditioning, cache, world, roles, history, cuts, left_out)
 
     last = read(-1)
@@ -162,8 +187,11 @@ def read_stages(
             until,
             own.objective,
             own.optimizer.lr / recipe.optimizer.lr * batch_lr_scale(own.optimizer, own.train.batch_size),
+            latents,
         )
-        for own, dataset, after, until in zip(recipes, datasets, starts, [*starts[1:], None], strict=True)
+        for own, dataset, latents, after, until in zip(
+            recipes, datasets, stored, starts, [*starts[1:], None], strict=True
+        )
     ]
     for stage, config in zip(stages[:-1], recipe.stages, strict=False):
         is_by_hand = stage.objective.kind == "flow" and stage.objective.time_density != "by_tokens"
@@ -174,6 +202,36 @@ def read_stages(
                 update={"shift": stages[-1].objective.shift * math.sqrt(ratio)}
             )
     return stages
+
+
+def _stored_latents(recipe: Recipe, recipes: Sequence[Recipe], cache: CacheFolder) -> list[Latents | None]:
+    """Returns each stage's dataset of latents, if it has one. That at `data.path` may hold the stages' own data too."""
+    paths = dict.fromkeys(part.path for own in (recipe, *recipes) for part in own.data.datasets)
+    opened = {path: open_latents(path, cache) for path in paths}
+    records = whole.index.stages if (whole := opened[recipe.data.path]) else []
+    found = [
+        opened[own.data.path] or (whole if len(records) == len(recipes) and records[index].has_own_path else None)
+        for index, own in enumerate(recipes)
+    ]
+    for latents, own in zip(found, recipes, strict=True):
+        for part in own.data.more:
+            if opened[part.path] not in (None, latents):
+                raise ReeltrainError(
+                    f"data.more: {part.path} is a dataset of latents, which can only be data.path. To mix datasets, "
+                    "name them all in the recipe of one `reeltrain cache --out`."
+                )
+    return found
+
+
+def _require_usable_with_latents(recipe: Recipe) -> None:
+    refuse(
+        (not recipe.cache.latents, "cache.latents=false needs footage, and data.path holds latents. Remove the key."),
+        (
+            bool(recipe.validation.score),
+            "validation.score compares with real clips, and data.path holds only latents. Remove the key, and run "
+            "`reeltrain score` where the footage is.",
+        ),
+    )
 
 
 def clips_per_step(stages: Sequence[Stage], done: int, last: int) -> dict[Shape, float]:

@@ -155,6 +155,8 @@ def with_chosen_tiling(data: TrainingData, world: World, resumed: Checkpoint | N
     recipe, stored = data.recipe, resumed.index["run"]["settings"] if resumed else {}
     if recipe.model.vae_tiling != "auto":
         return data
+    if latents := next(filter(None, (stage.latents for stage in data.stages)), None):
+        return data.with_tiling(latents.index.tiling)
     kept, memory = stored.get("chosen", {}).get("vae_tiling"), memory_budget(recipe, world)
     tiles = kept
     if world.is_main and kept is None:
@@ -216,7 +218,8 @@ def _require_host_memory(plan: Plan, data: TrainingData, world: World) -> None:
     """Running out of RAM kills the process with no error, so refuse ahead of time."""
     limit = usable(plan.host_memory)
     # A warm cache needs no encoder. Whether it is this model's cannot be known before the download.
-    needed = plan.needed_in_training if data.source.cache.folder.has("text") else plan.host_peak
+    is_warm = data.source.cache.stored or data.source.cache.folder.has("text")
+    needed = plan.needed_in_training if is_warm else plan.host_peak
     if not any(world.gather(needed > limit)):
         return
     parts = ", ".join(f"{name} {size_text(size)}" for name, size in plan.host().items())

@@ -3,10 +3,12 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice
+from itertools import chain, islice, repeat
+
+import torch
 
 from reeltrain.core.encoder import EncodeRequest
 from reeltrain.core.example import Example
@@ -62,6 +64,8 @@ class TrainingData:
     rehearsed: dict[Stage, dict[tuple[Shape, bool, int], Example]] = field(default_factory=dict)
     """Set with the cache: a visited example of each shape, with and without shots, and of each count of references."""
     longest_caption: str = ""
+    captions_ahead: int | None = None
+    """How many visits' captions a live run encodes at a time. None if it must encode all before step 1."""
 
     @property
     def dataset(self) -> Dataset:
@@ -100,33 +104,39 @@ class TrainingData:
         """Whether `step` is a multiple of `steps`, or ends a multiple of `epochs`."""
         return bool(steps and step % steps == 0) or bool(epochs and self.stage_at(step).order.ends_epochs(step, epochs))
 
-    def fill_cache(self, world: World, failures: Counter[Source]) -> bool:
+    def fill_cache(
+        self, world: World, failures: Counter[Source], fill: Callable[[], dict[str, MediaError]] | None = None
+    ) -> bool:
         """Encode what is missing. Returns false if the data must be read again: a file changed or did not decode.
 
         Dropping a file shuffles the run anew, which may lead to more such files. So only a new run that is as long as
         its data drops them, and any other takes stand-ins. `failures` counts the attempts for each file, across calls.
+        `fill` encodes into another place than the cache.
         """
         cache = self.source.cache
         while True:
-            errors = cache.fill(self.encodings(), self.recipe.data.workers, world)
+            errors = fill() if fill else cache.fill(self.encodings(), self.recipe.data.workers, world)
             if not (failed := set(chain.from_iterable(world.gather(list(errors))))):
                 return True
-            fixed = {encoding.key for encoding in self._validation_encodings()}
-            drops = not self.done and all(self._visit_count(stage) >= _size(stage.dataset) for stage in self.stages)
+            shown = {encoding.key for encoding in self.preview_encodings()}
+            held_out = {encoding.key for encoding in self._held_out_encodings()}
+            is_long = not self.done and all(self._visit_count(stage) >= _size(stage.dataset) for stage in self.stages)
             dropped = [
                 error
                 for key, error in errors.items()
-                if key in fixed or not isinstance(error, Undecodable) or (drops and not failures[error.source])
+                if key in shown
+                or not isinstance(error, Undecodable)
+                or ((is_long or key in held_out) and not failures[error.source])  # indexed data drops nothing
             ]
             if any(world.gather(bool(dropped))):
-                self.drop(dropped, failures)
+                self._drop(dropped, failures)
                 return False
             cache.undecodable |= failed
             for source, reason in {error.source: error.reason for error in errors.values()}.items():
-                logger.warning("Skipping %s: %s Another clip takes its place.", source, reason)
+                logger.warning("Skipping %s: %s The run goes on without it.", source, reason)
                 self.dataset.skipped.append(Skip(str(source), reason))
 
-    def drop(self, errors: Collection[MediaError], failures: Counter[Source]) -> None:
+    def _drop(self, errors: Collection[MediaError], failures: Counter[Source]) -> None:
         """Make the next reading of the data skip these files. Raises the error of one that keeps coming back."""
         for error in errors:
             self.remember(error)
@@ -159,7 +169,8 @@ class TrainingData:
         )
 
     def encodings(self) -> Iterator[EncodeRequest]:
-        yield from self._validation_encodings()
+        yield from self.preview_encodings()
+        yield from self._held_out_encodings()
         for stage in self.stages:
             kinds = self.rehearsed[stage] = {}
             for example, is_trained in self._examples(stage):
@@ -168,15 +179,39 @@ class TrainingData:
                     self.longest_caption = max([self.longest_caption, *example.captions], key=len)
                 yield from filter(self.source.is_cached, self.builder.encodings(example))
 
+    def stretches(self, stage: Stage, done: int, world: World) -> Iterator[range]:
+        """Yields the stage's remaining steps in stretches, each once its captions are cached. All ranks call it."""
+        steps, length = stage.steps(done, self.last_step), self._stretch(stage)
+        if length is None:
+            yield steps
+            return
+        for stretch in (steps[first : first + length] for first in range(0, len(steps), length)):
+            if world.device.type == "cuda":
+                torch.cuda.empty_cache()
+            wanted = chain.from_iterable(map(self.builder.encodings, self._visited(stage, stretch)))
+            self.source.cache.fill(filter(self.source.is_cached, wanted), self.recipe.data.workers, world)
+            self.source.cache.needed.clear()  # it would grow with the run
+            yield stretch
+
+    def _stretch(self, stage: Stage) -> int | None:
+        most = self.captions_ahead
+        if not (most and self.source.live) or min(self._visit_count(stage), len(stage.dataset.items)) <= most:
+            return None
+        return max(most // stage.order.batch_size, 1)
+
+    def _visited(self, stage: Stage, steps: range) -> Iterator[Example]:
+        loader = self.loader(1, ALONE, stage)
+        return (loader.example(visit) for step in steps for visit in stage.order.visits(step))
+
     def preview_encodings(self) -> Iterator[EncodeRequest]:
         for request in self.validation + (self.scored.requests if self.scored else []):
             for branch in request.branches:
                 yield from self.builder.encodings(branch.example, training=False)
 
-    def _validation_encodings(self) -> Iterator[EncodeRequest]:
-        yield from self.preview_encodings()
-        for item in self.dataset.held_out:
-            yield from filter(self.source.is_cached, self.builder.encodings(self.dataset.example(item, 0)))
+    def _held_out_encodings(self) -> Iterator[EncodeRequest]:
+        examples = (self.dataset.example(item, 0) for item in self.dataset.held_out)
+        for example in filter(self.loader(1, ALONE).decodes, examples):
+            yield from filter(self.source.is_cached, self.builder.encodings(example))
 
     def _visit_count(self, stage: Stage) -> float:
         return math.inf if self.done is None else len(stage.steps(self.done, self.last_step)) * stage.order.batch_size
@@ -185,12 +220,21 @@ class TrainingData:
         """Yields examples that cover the stage's remaining steps, each with whether a step could train on it."""
         dataset, loader = stage.dataset, self.loader(1, ALONE, stage)
         variants = stage.variants or dataset.clip_sampler.useful_variants
-        if self._visit_count(stage) >= variants * max(stage.order.epoch_size, len(dataset.pool)):
+        steps, stretch = stage.steps(self.done or 0, self.last_step), self._stretch(stage)
+        if stage.latents or stretch:  # only an example of each kind is wanted now, and the first captions
+            cuts = ((item, variant) for item in dataset.items.sample for variant in range(variants))
+            shape_of, kinds = dataset.clip_sampler.shape, dict[object, Example]()
+            for item, variant in cuts:
+                kind = shape_of(item, variant), bool(item.shots), tuple(map(len, item.references))
+                if kind not in kinds and loader.decodes(example := dataset.example(item, variant)):
+                    kinds[kind] = example
+                self.longest_caption = max([self.longest_caption, *item.captions], key=len)
+            yield from zip(chain(kinds.values(), self._visited(stage, steps[: stretch or 0])), repeat(True))
+        elif self._visit_count(stage) >= variants * max(stage.order.epoch_size, len(dataset.pool)):
             for example in filter(loader.decodes, dataset.every_example(variants)):  # fewer than the visits
                 yield example, example.variant is not None and example.shape in stage.buckets
         else:
-            for step in stage.steps(self.done or 0, self.last_step):
-                yield from ((loader.example(visit), True) for visit in stage.order.visits(step))
+            yield from zip(self._visited(stage, steps), repeat(True))
 
     def stage_at(self, step: int) -> Stage:
         return next(stage for stage in self.stages if stage.until is None or step <= stage.until)
@@ -237,17 +281,26 @@ def _size(dataset: Dataset) -> int:
 
 
 def read_data(
-    resolved: Recipe, family: Family, world: World = ALONE, histories: Sequence[History] = (), done: int | None = None
+    resolved: Recipe,
+    family: Family,
+    world: World = ALONE,
+    histories: Sequence[History] = (),
+    done: int | None = None,
+    *,
+    with_columns: bool = False,
 ) -> TrainingData:
     """Scan the data and settle the defaults that depend on it. No weights load, and VAE tiling stays undecided."""
     use_expandable_segments(world.device)
     recipe = resolved.model_copy(deep=True)
-    stages = read_stages(recipe, family, world, histories)
+    stages = read_stages(recipe, family, world, histories, with_columns=with_columns)
     for stage in stages:
         stage.dataset.require_items()
     _settle_from_data(recipe, stages)
     family = family_for_data(family, stages).with_tiling(recipe.model.vae_tiling is True)
-    losses, cache = build_losses(recipe, family), Cache(CacheFolder(recipe.cache.dir), memory_budget(recipe, world))
+    stored = list(dict.fromkeys(filter(None, (stage.latents for stage in stages))))
+    cache = Cache(CacheFolder(recipe.cache.dir), memory_budget(recipe, world), stored)
+    cache.undecodable.update(key for latents in stored for key in latents.index.undecodable)
+    losses = build_losses(recipe, family)
     data = TrainingData(
         recipe,
         family,

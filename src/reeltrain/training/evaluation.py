@@ -6,8 +6,10 @@ from typing import NamedTuple
 import torch
 
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.example import Example
 from reeltrain.core.rng import Slot
-from reeltrain.data.loader import Loader
+from reeltrain.core.storage import SharedStorageError, StorageError
+from reeltrain.data.loader import Loader, MicroBatch
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.methods.config import LossesConfig
 from reeltrain.methods.method import Method, Phase
@@ -39,19 +41,32 @@ class Score(NamedTuple):
 def score_held_out(method: Method, config: ObjectiveConfig, loader: Loader) -> Score:
     objective = build_objective(config.model_copy(update={"stratify": True}), method.denoiser.family)
     loader, world = replace(loader, objective=objective, builder=replace(loader.builder, drops=False)), loader.world
-    items, totals = loader.dataset.held_out, torch.zeros(LEVELS, device=world.device)
+    items = [item for item in loader.dataset.held_out if loader.decodes(loader.dataset.example(item, 0))]
+    totals = torch.zeros(LEVELS, device=world.device)
     with torch.compiler.set_stance("force_eager"):
         for first in range(0, len(items), _ITEMS_AT_ONCE):
             numbers = range(first, min(first + _ITEMS_AT_ONCE, len(items)))
             slots = [Slot(_SEED, number, level, LEVELS) for number in numbers for level in range(LEVELS)]
             examples = [loader.dataset.example(items[slot.step], 0) for slot in slots]
-            for micro in loader.begin(examples, slots)():
+            for micro in _read_together(loader, examples, slots):
                 batch, draw, is_filler = micro.placed(world)
                 losses = torch.stack(list(method(batch, draw, Phase(DEFAULT, method.held_out_loss)).values())).sum(0)
                 if not is_filler:
                     totals.index_add_(0, torch.tensor(batch.ids, device=world.device), losses)
         release_gathered(method)
     return Score((world.sum(totals) / (len(items) * world.sequence)).tolist())
+
+
+def _read_together(loader: Loader, examples: list[Example], slots: list[Slot]) -> list[MicroBatch]:
+    """If one rank cannot read its share, all stop here, where they can still save."""
+    micro_batches, failure = [], ""
+    try:
+        micro_batches = loader.begin(examples, slots)()
+    except StorageError as error:
+        failure = str(error)
+    if failure := next(filter(None, loader.world.gather(failure)), ""):
+        raise SharedStorageError(failure)
+    return micro_batches
 
 
 def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:

@@ -185,9 +185,11 @@ def identity_of(
     family, cache = data.family, data.source.cache
 
     def of_model() -> dict[str, str]:
-        files = {"transformer": family.weight_files()} | {f"{e.role} encoder": e.files() for e in family.encoders}
+        stored = {f"{each.role} encoder": cache.stored_digest(each) for each in family.encoders}
+        files = {"transformer": family.weight_files()}
+        files |= {role: each.files() for each in family.encoders if not stored[role := f"{each.role} encoder"]}
         cache.digest_of_files(file for paths in files.values() for file in paths)  # hashes them side by side
-        digests = {role: cache.digest_of_files(paths) for role, paths in files.items()}
+        digests = {role: stored.get(role) or cache.digest_of_files(files[role]) for role in ("transformer", *stored)}
         if loras := digest_of_loras(frozen_loras(family)):
             digests["loras"] = loras
         return digests | {"architecture": digest_of(family.source.size, family.geometry.patch, family.output_channels)}

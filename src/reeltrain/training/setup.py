@@ -5,17 +5,14 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.status import phase
-from reeltrain.data.cache.folder import claim
 from reeltrain.data.loader import Loader
 from reeltrain.data.media.source import Source
-from reeltrain.data.remote import base_of
 from reeltrain.data.table import Items
 from reeltrain.families.denoiser import build_denoiser
 from reeltrain.families.family import Family
@@ -31,15 +28,13 @@ from reeltrain.model.kernels import attention_backend
 from reeltrain.model.names import DEFAULT, trained_weights
 from reeltrain.model.precision import tf32
 from reeltrain.model.weights.reading import Weights
-from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import device_name
-from reeltrain.parallel.launch import join
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.parallel.wrapping import shard
 from reeltrain.recipe.idle import distillation_note, idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.stages import Stage, require_paths
+from reeltrain.recipe.stages import Stage
 from reeltrain.recipe.wiring import build_method, kind_of_run
 from reeltrain.results.export.fused import refuse_oversized_files
 from reeltrain.runs.checkpoint import Checkpoint
@@ -49,6 +44,7 @@ from reeltrain.training.auto import AutoChoices, choose_auto, with_chosen_tiling
 from reeltrain.training.checkpointing import restore
 from reeltrain.training.data import TrainingData, read_data, report_data
 from reeltrain.training.describing import describe_run, read_histories
+from reeltrain.training.latents import with_latents_checked
 from reeltrain.training.monitor import logging_to
 from reeltrain.training.previews import preview_changes
 from reeltrain.training.sharing import share_newest
@@ -56,6 +52,9 @@ from reeltrain.training.trials import fit_by_trial
 from reeltrain.training.turns import Turn, check_half_pair
 
 logger = logging.getLogger(__name__)
+
+_CAPTIONS_AHEAD = 1024
+"""For each rank: about a minute of a large text encoder, for an hour of training."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +117,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
 
             # 4. Precision, compiling and memory settings, before any weights are downloaded.
             choices = choose_auto(data, world, resumed)
-            data = with_chosen_tiling(data, world, resumed)
+            data = with_latents_checked(with_chosen_tiling(data, world, resumed), world)
 
             # 5. The network on the meta device, and all that can fail before hours go into the cache.
             identity = resuming.identity_of(data, world, resumed, start)
@@ -128,6 +127,8 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
             for_previews = preview_changes(data.preview_loras, method.denoiser)
 
             # 6. The cache. If a file does not decode, the data is read again without it.
+            if not (choices.memory_plan.swap_blocks or data.recipe.parallel.offload_optimizer):
+                data.captions_ahead = _CAPTIONS_AHEAD * world.size  # there is RAM for the text encoder between steps
             if data.fill_cache(world, failures):
                 break
             data = read_data(resolved, family, world, histories, step)
@@ -241,7 +242,7 @@ def load_data(
     """Read the data and fill the cache without a run, as steps 3 and 6 of `set_up` do."""
     failures = Counter[Source]()
     while True:
-        data = with_chosen_tiling(read_data(recipe, family, world), world, None)
+        data = with_latents_checked(with_chosen_tiling(read_data(recipe, family, world), world, None), world)
         if reports:
             report_data(data)
         if held_out_only:
@@ -249,13 +250,3 @@ def load_data(
             data.stages[-1].dataset = replace(dataset, items=Items(), held_out=dataset.held_out or dataset.items)
         if data.fill_cache(world, failures):
             return data
-
-
-def fill_cache(asked: Recipe) -> None:
-    """The `cache` command: encode a recipe's data ahead of a run, perhaps on other hardware."""
-    path = Path(base_of(str(require_paths(asked)[0])))
-    recipe, family = resolve(asked)
-    with join(ParallelConfig(), recipe.train.device) as world:
-        data = load_data(recipe, family, world, reports=True)
-        if world.is_main:
-            claim(data.source.cache.folder, path, recipe.model.name, data.source.cache.needed)

@@ -14,7 +14,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.plugins import import_named_classes
 from reeltrain.core.progress import progress
 from reeltrain.core.status import phase
-from reeltrain.core.storage import StorageError
+from reeltrain.core.storage import SharedStorageError, StorageError
 from reeltrain.data.loader import GlobalBatch
 from reeltrain.data.media.source import MediaError
 from reeltrain.methods.optim.optimizers import require_usable
@@ -131,7 +131,7 @@ class Trainer:
         except MediaError as error:
             self._fail_on_media(error)
         except StorageError as error:
-            self._fail_on_storage(error, together=self.world.size == 1)
+            self._fail_on_storage(error, together=self.world.size == 1 or isinstance(error, SharedStorageError))
         finally:
             if self.world.size == 1:  # with more ranks, the writer may be waiting for a dead one
                 self.saver.finish()
@@ -193,7 +193,8 @@ class Trainer:
         for stage in self._stages_left():
             for optimization in self.run.optimizers.values():
                 optimization.lr_scale = stage.lr_scale
-            yield from self.run.loader(stage).batches(stage.steps(self.step, self.data.last_step))
+            for steps in self.data.stretches(stage, self.step, self.world):
+                yield from self.run.loader(stage).batches(steps)
 
     def _next(self, batches: Iterator[GlobalBatch]) -> GlobalBatch:
         """If one rank cannot read its share, all stop before the step, where they can still save."""

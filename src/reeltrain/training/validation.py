@@ -18,6 +18,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
 from reeltrain.core.geometry import Shape
 from reeltrain.core.status import phase
+from reeltrain.data.media.source import MediaError
 from reeltrain.data.media.write import write_video
 from reeltrain.encoders.placing import on_device
 from reeltrain.families.denoiser import Denoiser
@@ -220,9 +221,14 @@ class Validator:
     def _beside_inputs(self, example: Example, result: np.ndarray) -> np.ndarray:
         """Returns the inputs, any target, and the result, side by side."""
         builder = self._data.builder
-        given = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
-        if example.known is None:
-            given.append(torch.cat([encoding.load() for encoding in builder.clip_encodings(example)], dim=1))
+        try:
+            given = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
+            if example.known is None:
+                given.append(torch.cat([encoding.load() for encoding in builder.clip_encodings(example)], dim=1))
+        except MediaError:
+            if not self._data.stages[-1].latents:
+                raise
+            return result  # a dataset of latents has no footage to show
         clips = [*(to_bytes(clip).numpy() for clip in given), result]
         shape = max(clip.shape for clip in clips)  # a still stays in view throughout
         gap = np.full((*shape[:2], 2 * max(shape[2] // 128, 1), 3), 128, np.uint8)

@@ -75,6 +75,13 @@ class HubFile:
             return False
         return True
 
+    def read_part(self, start: int, count: int) -> tuple[bytes, int]:
+        """`read`, for callers that have no other way to the bytes."""
+        try:
+            return self.read(start, count)
+        except (_Missing, _NoRanges):
+            raise ReeltrainError(f"The server sends no part of {self}.") from None
+
     def read(self, start: int, count: int) -> tuple[bytes, int]:
         """Returns up to `count` bytes, and the size of the whole file."""
         from huggingface_hub import constants, get_session, hf_hub_url

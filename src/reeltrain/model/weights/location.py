@@ -1,7 +1,9 @@
 """A model, or one of its components, on disk or on the Hugging Face Hub."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -17,6 +19,22 @@ _HUB_ID = re.compile(r"([A-Za-z0-9][\w.-]*/[\w.-]+)((?:/\w[\w.-]*)*)")
 _DIFFUSERS_STEMS = (("diffusion_pytorch_model", "safetensors"), ("diffusion_pytorch_model", "bin"))
 _TRANSFORMERS_STEMS = (("model", "safetensors"), ("pytorch_model", "bin"))
 WEIGHT_SUFFIXES = (".safetensors", ".pt", ".pth", ".ckpt", ".bin", ".gguf")
+_absent: ContextVar[dict[Path, HubFile | None] | None] = ContextVar("absent", default=None)
+
+
+@contextmanager
+def without_downloads() -> Iterator[dict[Path, HubFile | None]]:
+    """Makes `weight_files` only name its files. Yields those that are not on disk, each with its place on the hub."""
+    absent: dict[Path, HubFile | None] = {}
+    token = _absent.set(absent)
+    try:
+        yield absent
+    finally:
+        _absent.reset(token)
+
+
+def downloads_are_off() -> bool:
+    return _absent.get() is not None
 
 
 class Component(NamedTuple):
@@ -87,7 +105,15 @@ class Location:
 
     def weight_files(self) -> list[Path]:
         """Returns the weight files, downloading them if need be."""
-        return [file._require() for file in self._weight_parts(Location.fetch)]
+        if (absent := _absent.get()) is None:
+            return [file._require() for file in self._weight_parts(Location.fetch)]
+        try:
+            parts = self._weight_parts(Location.exists)
+        except ReeltrainError:  # there are none, or the hub does not answer
+            absent[self.path] = None
+            return [self.path]
+        absent |= {part.path: part._on_hub if self.repo else None for part in parts if not part.path.is_file()}
+        return [part.path for part in parts]
 
     def exists(self) -> bool:
         """Whether this file is on disk or on the hub."""

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file, atomic_folder, write_json
+from reeltrain.data.latents.identity import has_weights
 from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras, start_file
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters import header
@@ -153,7 +154,9 @@ def write_pipeline(
         elif other:
             index |= other.family.save_unchanged(unfinished, dtype)
         for encoder in family.encoders:
-            entries = encoder.save(unfinished)
+            if not (is_here := has_weights(encoder)):  # a run on stored latents needs none
+                logger.warning("%s gets no %s encoder, since the model lacks its weights.", folder, encoder.role)
+            entries = encoder.save(unfinished) if is_here else {}
             index |= entries
             if not entries:
                 index["_class_name"] = None  # no stock pipeline can load this encoder
