@@ -14,6 +14,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 STARTED = time.time()
@@ -125,7 +126,7 @@ def run_on(data: str, *settings: str) -> dict[str, float]:
         rows = [json.loads(line) for line in metrics.read_text().splitlines()]
         return {
             "seconds to the last step": metrics.stat().st_mtime - STARTED,
-            "waiting %": 100 * sum(row["data_seconds"] for row in rows) / sum(row["step_seconds"] for row in rows),
+            **{name: sum(row[name] for row in rows) for name in ("data_seconds", "step_seconds")},
             "files": sum(len(names) for _, _, names in os.walk(folder)),
         }
 
@@ -144,22 +145,35 @@ def served(shards: Path, *settings: str, delay: float = 0.0) -> dict[str, float]
         url = f"{proxy.url}/{{000000..{len(list(shards.glob('*.tar'))) - 1:06d}}}.tar"
         figures = run_on(url, "train.steps=5", "train.batch_size=8", *settings)
     counts = {"requests": len(proxy.requests), "MB": proxy.sent / 1e6, "files": figures["files"]}
-    return {"waiting %": figures["waiting %"]} if delay else counts
+    return figures if delay else counts
 
 
 def waiting(shards: Path, *settings: str) -> dict[str, float]:
-    """Reads 16 clips at each step, with 50 ms added to each request. A pause makes each step last half a second."""
+    """Reads 16 clips at each step, with 50 ms added to each request. A pause makes each step last half a second.
+
+    A run's `data_seconds` also hold the live encoding, so the wait for the loader's threads is timed apart.
+    """
+    from reeltrain.data import loader
     from reeltrain.training import trainer
 
-    train_step = trainer.train_step
+    train_step, prefetch, waits = trainer.train_step, loader.prefetch, []
+
+    def timed(*arguments: object) -> Iterator[object]:
+        started = time.perf_counter()
+        for result in prefetch(*arguments):
+            waits.append(time.perf_counter() - started)
+            yield result
+            started = time.perf_counter()
 
     def slow_step(*arguments: object) -> object:
         end, result = time.perf_counter() + 0.5, train_step(*arguments)
         time.sleep(max(end - time.perf_counter(), 0))
         return result
 
-    trainer.train_step = slow_step
-    return served(shards, "train.steps=60", "train.batch_size=16", "cache.latents=false", *settings, delay=0.05)
+    trainer.train_step, loader.prefetch = slow_step, timed
+    figures = served(shards, "train.steps=200", "train.batch_size=16", "cache.latents=false", *settings, delay=0.05)
+    percent = 100 / figures["step_seconds"]
+    return {"waiting %": sum(waits) * percent, "with encoding %": figures["data_seconds"] * percent}
 
 
 TASKS = {task.__name__: task for task in (first_step, plan, indexed, served, waiting)}
