@@ -29,15 +29,13 @@ def count_peer(sizes: dict[str, Any], *, compiled: bool) -> Tally:
             network, _ = plain_network(sizes | {"layers": 1}, _DTYPE)
         block = network.blocks[0]
         with mode:
-            _fake_weights(network)
+            fake_weights(network)
             text = torch.empty(1, sizes["text_length"], sizes["text_width"], dtype=_DTYPE)
             noisy, time = torch.empty(1, 16, *sizes["latents"], dtype=_DTYPE), torch.empty(1)
             arguments = _inputs_of(block, lambda: network(noisy, time, text))
         if compiled:
             block.compile()
-        return _both_passes(
-            mode, lambda *given: network._gradient_checkpointing_func(block, *given), arguments, compiled
-        )
+        return _both_passes(mode, lambda *given: network._gradient_checkpointing_func(block, *given), arguments)
 
 
 def count_ours(sizes: dict[str, Any], keys: Sequence[str]) -> Tally:
@@ -53,7 +51,7 @@ def count_ours(sizes: dict[str, Any], keys: Sequence[str]) -> Tally:
     denoiser._quantise(train.matmul)
     with counting() as mode:
         with mode:
-            _fake_weights(denoiser)
+            fake_weights(denoiser)
             text = torch.empty(1, sizes["prompt"], sizes["text_width"])
             inputs = {"text": text, "text_mask": torch.empty(text.shape[:2], dtype=torch.bool)}
             batch = Batch(torch.empty(1, 16, *sizes["latents"]), inputs)
@@ -61,13 +59,13 @@ def count_ours(sizes: dict[str, Any], keys: Sequence[str]) -> Tally:
             arguments = _inputs_of(denoiser.blocks[0], lambda: denoiser(batch.latents, time, batch))
         wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=train.compile is True)
         set_recomputation(denoiser.blocks, train.recompute, 1, slice_tokens=train.slice_tokens)
-        tally = _both_passes(mode, denoiser.blocks[0], arguments, train.compile is True)
+        tally = _both_passes(mode, denoiser.blocks[0], arguments)
     if train.compile is True and not denoiser.blocks[0].is_compiled:
         raise RuntimeError("The block did not compile.")
     return tally
 
 
-def _fake_weights(network: nn.Module) -> None:
+def fake_weights(network: nn.Module) -> None:
     for module in network.modules():
         for name, weight in list(module.named_parameters(recurse=False)):
             setattr(module, name, nn.Parameter(_fake(weight), weight.requires_grad))
@@ -87,7 +85,7 @@ def _inputs_of(block: nn.Module, run: Callable[[], object]) -> tuple[Any, ...]:
     return x.contiguous().requires_grad_(), *context
 
 
-def _both_passes(mode: Counting, block: Callable[..., Tensor], arguments: tuple[Any, ...], compiled: bool) -> Tally:
+def _both_passes(mode: Counting, block: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tally:
     with mode:
         gradient = _fake(arguments[0])
     mode.tally = Tally()

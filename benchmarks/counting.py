@@ -16,6 +16,7 @@ from unittest import mock
 
 import torch
 from torch import Tensor
+from torch._dynamo.variables import ConstantVariable, TensorVariable
 from torch._guards import detect_fake_mode
 from torch._inductor import compile_fx, scheduler
 from torch._inductor.debug import DebugContext
@@ -23,7 +24,7 @@ from torch._inductor.graph import GraphLowering
 from torch._inductor.runtime.hints import DeviceProperties
 from torch._inductor.virtualized import V
 from torch._library.custom_ops import OPDEFS
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.utils.flop_counter import flop_registry
 
 from benchmarks.profiles import BACKWARD, COPIES, FORWARD, GROUPS, PRODUCTS, REST
@@ -67,6 +68,7 @@ class Counting(FakeTensorMode):
     def __init__(self) -> None:
         super().__init__(allow_non_fake_inputs=True)
         self.tally, self.is_fused, self._depth = Tally(), False, 0
+        self.attention_share = 1.0
 
     def dispatch(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         body = getattr(OPDEFS.get(getattr(func, "_name", "")), "_init_fn", None)
@@ -97,7 +99,11 @@ class Counting(FakeTensorMode):
         elif "attention" in name:
             group = BACKWARD if "backward" in name else FORWARD
             kernels.append((group, name, size))
-            if packet in flop_registry:
+            if name.startswith("self_attention"):  # the sampled kind, without its ordering and scoring of the blocks
+                query = tensors_in(args)[0]
+                passes = 2.5 * self.attention_share if group == BACKWARD else 1
+                flops[group][_FORMATS[query.dtype]] += int(4 * passes * query.numel() * query.shape[1])
+            elif packet in flop_registry:
                 flops[group][_FORMATS[args[0].dtype]] += flop_registry[packet](*args, **options, out_val=result)
         elif func.namespace not in ("aten", "prims") or not (self.is_fused or func.is_view or packet in _NO_KERNEL):
             is_read = packet is not aten.copy_
@@ -166,13 +172,17 @@ def counting() -> Iterator[Counting]:
             mock.patch.object(torch.cuda, "get_device_properties", return_value=card),
             mock.patch("torch._functorch.partitioners.has_recomputable_rng_ops", return_value=False),  # no dropout
             mock.patch.object(Tensor, "copy_", lambda *given: aten.copy_(*given)),  # its binding needs a CUDA build
+            # Code that asks `is_cuda` takes the GPU's path, in eager mode and under Dynamo.
+            mock.patch.object(FakeTensor, "is_cuda", True),
+            mock.patch.object(TensorVariable, "method_attr_is_cuda", return_value=ConstantVariable.create(True)),
             mock.patch.object(torch.cpu, "_is_vnni_supported", return_value=True),
             mock.patch.object(DeviceProperties, "create", return_value=_H100),
             mock.patch.object(scheduler, "has_triton", return_value=True),
             mock.patch.object(
                 compile_fx, "compile_fx", partial(compile_fx.compile_fx, inner_compile=partial(_lower, mode))
             ),
-            torch._inductor.config.patch(force_disable_caches=True, shape_padding=False),
+            torch._inductor.config.patch(fx_graph_cache=False, shape_padding=False),
+            torch._functorch.config.patch(enable_autograd_cache=False),
         ):
             held.enter_context(change)
         library = held.enter_context(torch.library._scoped_library("aten", "IMPL"))

@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -22,6 +23,7 @@ import torch
 
 from benchmarks.profiles import BACKWARD, FORWARD, GROUPS
 from benchmarks.work import DEVICE, HARDWARE, Process, Work, Worker, WorkerError, peer, write_work
+from reeltrain.core.errors import first_line
 from reeltrain.planning.choice import GIB
 
 CLIP, STILL, LARGE = Work(30, 81, 480, 832), Work(30, 1, 480, 832), Work(40, 81, 480, 832, heads=40, ffn=13824)
@@ -148,10 +150,15 @@ def counted_lines(rows: dict[str, Row], overrides: Sequence[str]) -> Iterator[st
     yield f"Counted, not timed, with torch {torch.__version__}: one block's two passes, times the number of blocks"
     yield from _header("Launches", "GB moved", *(f"{g}, GB" for g in GROUPS), "TFLOP of attention", "Of products")
     for row in rows.values():
-        if row.keys is None:
-            tally = count_peer(row.work.sizes(), compiled="train.compile=false" not in overrides)
-        else:
-            tally = count_ours(row.work.sizes(), [*row.keys.split(), *row.counted.split(), *overrides])
+        try:
+            if row.keys is None:
+                tally = count_peer(row.work.sizes(), compiled="train.compile=false" not in overrides)
+            else:
+                tally = count_ours(row.work.sizes(), [*row.keys.split(), *row.counted.split(), *overrides])
+        except Exception as error:  # noqa: BLE001  (it uses Inductor's internals, and the other rows may still work)
+            traceback.print_exc()
+            yield _line(row.title, f"Failed: {first_line(error)}")
+            continue
         blocks = row.work.layers
         moved = (f"{blocks * tally.moved(*groups) / 1e9:,.1f}" for groups in (GROUPS, *zip(GROUPS)))
         attention = blocks * (tally.flops[FORWARD].total() + tally.flops[BACKWARD].total()) / 1e12
