@@ -39,7 +39,8 @@ $(FLOORS)/.installed$(subst $() ,-,$(EXTRAS)): $(INSTALLED) .ci/floors.py
 
 # glibc overwrites freed memory here, so that reading a buffer after its owner is gone fails every time.
 FLOOR_TESTS := tests/formats/test_released_families.py tests/weights/test_from_the_hub.py tests/media/test_formats.py \
-	tests/manifests/test_textfile.py tests/manifests/test_tables.py tests/recipe/test_recipe.py
+	tests/manifests/test_textfile.py tests/manifests/test_tables.py tests/recipe/test_recipe.py \
+	tests/model/test_sampled_kernels.py
 # UDiT and Fun control are left out of the graph-break tests, since Open-Sora-Plan and Wan have the same blocks.
 test-floors: setup-floors
 	PYTHONDONTWRITEBYTECODE= MALLOC_PERTURB_=165 $(FLOORS)/bin/python $(PYTEST) --dist loadfile \

@@ -5,9 +5,10 @@ import torch
 from torch import nn
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from reeltrain.model.attention import Groups, attention
+from reeltrain.model.attention import attention
 from reeltrain.model.precision import rms_norm
 from reeltrain.model.quantised import quantise_loaded
+from reeltrain.model.widening import Groups
 
 
 def by_formula(query, key, value, bias):

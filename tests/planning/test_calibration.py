@@ -1,6 +1,7 @@
 """`plan` against what 67463fb took on an H100 with torch 2.11, in bf16, with random weights at the released sizes."""
 
 import json
+import re
 from collections import Counter
 from dataclasses import replace
 from functools import cache
@@ -15,7 +16,7 @@ from reeltrain.planning.choice import GIB
 from reeltrain.planning.gpus import find_target
 from reeltrain.planning.memory import MemoryPlan
 from reeltrain.planning.plan import Data, largest_allowed, plan_step
-from reeltrain.planning.remedies import product_format_note
+from reeltrain.planning.remedies import product_format_note, sampled_gradient_note
 from reeltrain.planning.tracing import meta_method
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.resolve import resolve
@@ -149,3 +150,11 @@ def test_a_long_run_is_planned_as_compiled(wan, command):
         True,
         True,
     ]
+
+
+def test_plan_says_what_a_sampled_gradient_would_gain_on_long_clips(traced):
+    plan = traced("wan-1.3B", "").with_changes("train.compile=true")
+    sampled = plan.with_changes("train.attention_gradient=sampled")
+    assert 0.55 < sampled.step_time.attention_backward / plan.step_time.attention_backward < 0.7
+    assert sampled.step_time.products == pytest.approx(plan.step_time.products, rel=0.05)
+    assert re.search(r"sampled, a step takes (1|2)\d% less time", sampled_gradient_note(plan))

@@ -109,7 +109,18 @@ def _fuse_attention(torch):
             raise RuntimeError("No available kernel. Aborting execution.")
         return aten._scaled_dot_product_attention_math(query, key, value, **options, enable_gqa=enable_gqa)[0]
 
+    def flash(query, key, value, *_, scale=None):
+        if query.dtype == torch.float32:
+            raise RuntimeError("FlashAttention only supports fp16 and bf16")
+        found = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+        return *found, None, None, query.shape[2], key.shape[2], None, None, None
+
+    def flash_backward(*arguments, scale=None):
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(*arguments[:6], 0.0, False, scale=scale)
+
     _fuse_attention.library = torch.library.Library("aten", "IMPL")
+    _fuse_attention.library.impl("_scaled_dot_product_flash_attention", flash, "CUDA")
+    _fuse_attention.library.impl("_scaled_dot_product_flash_attention_backward", flash_backward, "CUDA")
     for key in ("AutogradCUDA", "CUDA"):
         _fuse_attention.library.impl("scaled_dot_product_attention", attend, key)
 

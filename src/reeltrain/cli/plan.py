@@ -116,7 +116,7 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
     from reeltrain.parallel.devices import host_memory
     from reeltrain.planning.choice import usable
     from reeltrain.planning.plan import SPARE_SHARE
-    from reeltrain.planning.remedies import product_format_note
+    from reeltrain.planning.remedies import product_format_note, sampled_gradient_note
     from reeltrain.recipe.idle import idle_ranks
 
     notes = [made.estimator.trace.note, made.encoding.note, idle_ranks(made.recipe, made.target.count)]
@@ -136,6 +136,7 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
             size = math.ceil(roomy.host_peak / SPARE_SHARE / 2**30)
             notes.append(f"With {size} GiB of host memory, a step takes {gain:.0%} less time: {roomy.memory_plan}.")
     notes.append(product_format_note(made))
+    notes.append(sampled_gradient_note(made))
     if (needing := changes & _NEED_BITSANDBYTES) and importlib.util.find_spec("bitsandbytes") is None:
         notes.append(f"For {' and '.join(sorted(needing))}: pip install bitsandbytes")
     return list(filter(None, notes))

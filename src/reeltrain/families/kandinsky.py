@@ -139,7 +139,8 @@ class KandinskyBlock(OverStockLayers, SlicedBlock):
         if context.text is not None:
             shift, scale, gate = cross
             parts = _project(self.cross_attention, modulated(self.cross_attention_norm, x, shift, scale), context.text)
-            x = add_gated(x, self.cross_attention.out_layer(attention(*parts, bias=context.text_bias)), gate)
+            read = attention(*parts, kind="cross", bias=context.text_bias)
+            x = add_gated(x, self.cross_attention.out_layer(read), gate)
         return add_gated(x, self.feed_forward(modulated(self.feed_forward_norm, x, ff_shift, ff_scale)), ff_gate)
 
     def cut(self, context: Context, tokens: int, count: int) -> list[tuple[int, Context]]:

@@ -40,6 +40,7 @@ class LtxProcessor:
     ) -> Tensor:
         from diffusers.models.transformers.transformer_ltx import apply_rotary_emb
 
+        is_cross = encoder_hidden_states is not None
         source = hidden_states if encoder_hidden_states is None else encoder_hidden_states
         query, key, value = project_qkv(hidden_states, source, attn.to_q, attn.to_k, attn.to_v)
         parts = [rms_norm(attn.norm_q, query), rms_norm(attn.norm_k, key)]
@@ -47,7 +48,7 @@ class LtxProcessor:
             parts = [apply_rotary_emb(part, image_rotary_emb) for part in parts]
         query, key, value = (part.unflatten(2, (attn.heads, -1)) for part in (*parts, value))
         bias = None if attention_mask is None else attention_mask[:, None]
-        return attn.to_out[0](attention(query, key, value, bias=bias))
+        return attn.to_out[0](attention(query, key, value, kind="cross" if is_cross else "self", bias=bias))
 
 
 class LtxVideo(LightricksFamily):

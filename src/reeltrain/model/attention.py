@@ -1,11 +1,7 @@
-"""Attention for every family, which never passes a mask to the kernel.
-
-A mask rules out FlashAttention, and Inductor's backward pass expands it to every query and head. So what a mask would
-express goes into a few extra channels of the queries and keys.
-"""
+"""Attention for every family, which never passes a mask to the kernel."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,22 +10,17 @@ from torch.nn import functional
 
 from reeltrain.model.compat import attention_kernels
 from reeltrain.model.rotary import Rotary, rotate
+from reeltrain.model.sampled.sampler import ambient, self_attention
+from reeltrain.model.widening import Groups, widened
 from reeltrain.parallel.sequence import TokenSplit
 
-_HIDDEN = -(2.0**15)  # exact in bf16 and fp16, and finite because it is also multiplied by zero
-_GROUP_BITS = 11
-_HEAD_MULTIPLE = 8  # fused kernels need a head size that is a multiple of this
-
-
-class Groups(NamedTuple):
-    """A query reads only the keys of its own group. Groups are numbered from 0 to 2,047."""
-
-    queries: Tensor  # [B, queries]
-    keys: Tensor  # [B, keys]
+_QUERIES_IN_A_PART = 2048
 
 
 def is_self_attention(operator: object, arguments: Sequence[Tensor]) -> bool:
     """Whether a dispatched operator is self-attention, which is costly to recompute. Cross-attention is cheap."""
+    if operator is torch.ops.reeltrain.self_attention.default:
+        return True
     # A plain comparison would tie a compiled graph to its outcome.
     return operator in attention_kernels() and statically_known_true(arguments[0].shape[2] == arguments[1].shape[2])
 
@@ -39,6 +30,7 @@ def attention(
     key: Tensor,
     value: Tensor,
     *,
+    kind: Literal["self", "cross"] = "self",
     rotary: Rotary | None = None,
     bias: Tensor | None = None,
     groups: Groups | None = None,
@@ -55,40 +47,37 @@ def attention(
         query, key, value = (split.to_heads(part) for part in (query, key, value))
     if rotary is not None:
         query, key = rotate(query, rotary), rotate(key, rotary)
-    is_widened = bias is not None or groups is not None
-    parts = _widened(query, key, value, bias, groups) if is_widened else (query, key, value)
-    query, key, value = (part.transpose(1, 2) for part in parts)
-    mixed = functional.scaled_dot_product_attention(query, key, value, scale=size**-0.5).transpose(1, 2)
-    if is_widened:
-        mixed = mixed[..., :size]
+    ticket = ambient.ticket if kind == "self" and groups is None and torch.is_grad_enabled() else None
+    if ticket is not None and statically_known_true(query.shape[1] == key.shape[1]):
+        mixed = self_attention(query, key, value, bias, ticket)[0]
+    else:
+        attend = in_parts if kind == "cross" and query.is_cuda else _fused
+        if bias is None and groups is None:
+            mixed = attend(query, key, value, size**-0.5)
+        else:
+            mixed = attend(*widened(query, key, value, bias, groups), size**-0.5)[..., :size]
     if split is not None:
         mixed = split.to_tokens(mixed, heads)
     return mixed.flatten(2)
 
 
-def _widened(
-    query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, groups: Groups | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Appends channels to each head whose query-key product adds the bias and hides the keys of other groups."""
-    size = query.shape[3]
-    level = key.new_zeros(key.shape[:2]) if bias is None else bias[:, 0].flatten(1)
-    level = (level.float() * size**0.5).clamp(min=_HIDDEN)
-    # The bias is split into its integer and fractional parts, since 16 bits would round their sum.
-    key_extra = torch.stack([level.floor(), level - level.floor()], dim=2)  # [B, keys, channels]
-    query_extra = level.new_ones(*query.shape[:2], 2)
-    if groups is not None:
-        places = 2 ** torch.arange(_GROUP_BITS, device=key.device)
-        query_bits, key_bits = ((numbers[..., None] & places) > 0 for numbers in groups)
-        # Each bit in which the two numbers differ adds `_HIDDEN`, and the others add exactly zero.
-        query_extra = torch.cat([query_extra, query_bits.float(), (~query_bits).float()], dim=2)
-        key_extra = torch.cat([key_extra, ~key_bits * _HIDDEN, key_bits * _HIDDEN], dim=2)
-    spare = -(size + key_extra.shape[2]) % _HEAD_MULTIPLE
+def _fused(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    query, key, value = (part.transpose(1, 2) for part in (query, key, value))
+    return functional.scaled_dot_product_attention(query, key, value, scale=scale).transpose(1, 2)
 
-    def joined(part: Tensor, channels: Tensor) -> Tensor:
-        channels = functional.pad(channels, (0, spare)).type_as(part)
-        return torch.cat([part, channels[:, :, None].expand(*part.shape[:3], -1)], dim=3)
 
-    return joined(query, query_extra), joined(key, key_extra), functional.pad(value, (0, key_extra.shape[2] + spare))
+def in_parts(query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+    """Cross-attention, with the queries split into parts that the kernel takes as a batch.
+
+    The kernels' backward pass is parallel over keys, so with a caption's few keys most of a GPU would be idle.
+    """
+    batch, tokens = query.shape[:2]
+    # At least two parts and one padded token, since a compiled graph would be tied to a size of 1 or to no padding.
+    count = torch.sym_max(2, tokens // _QUERIES_IN_A_PART)
+    length = tokens // count + 1
+    query = functional.pad(query, (0, 0, 0, 0, 0, count * length - tokens)).reshape(-1, length, *query.shape[2:])
+    key, value = (part[:, None].expand(-1, count, -1, -1, -1).flatten(0, 1) for part in (key, value))
+    return _fused(query, key, value, scale).reshape(batch, count * length, *query.shape[2:]).narrow(1, 0, tokens)
 
 
 def key_bias(visible: Tensor) -> Tensor:

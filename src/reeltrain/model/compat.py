@@ -34,6 +34,42 @@ def attention_kernels() -> tuple[object, ...]:
     return tuple(operator.default for operator in found if operator is not None)
 
 
+def attention_with_sums(inputs: Sequence[Tensor], scale: float) -> tuple[Tensor, Tensor]:
+    """Returns fused attention [B, heads, N, head size], and each query's log-sum-exp [B, heads, N]."""
+    aten, (query, key, value) = torch.ops.aten, inputs
+    if query.is_cpu:
+        found = aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+    elif _prefers_cudnn(query, key, value):
+        found = aten._scaled_dot_product_cudnn_attention(query, key, value, None, True, scale=scale)
+    else:
+        found = aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)
+    return found[0], found[1].reshape(query.shape[:3])
+
+
+def attention_gradients(
+    gradient: Tensor, inputs: Sequence[Tensor], output: Tensor, sums: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The backward pass of `attention_with_sums`. `inputs` are its query, key and value."""
+    aten, parts, sums = torch.ops.aten, (gradient, *inputs, output), sums.contiguous()
+    if gradient.is_cpu:
+        return aten._scaled_dot_product_flash_attention_for_cpu_backward(*parts, sums, 0.0, False, scale=scale)
+    # No lengths of a packed batch, no dropout and no causal mask. The generator's state is not read.
+    plain = None, None, inputs[0].shape[2], inputs[1].shape[2], 0.0, False
+    if _prefers_cudnn(*inputs):
+        seed = gradient.new_zeros((), dtype=torch.int64)
+        backward = aten._scaled_dot_product_cudnn_attention_backward
+        return backward(*parts, sums[..., None], seed, seed, None, *plain, scale=scale)
+    state = gradient.new_empty(2, dtype=torch.uint64)
+    return aten._scaled_dot_product_flash_attention_backward(*parts, sums, *plain, state, state[0], scale=scale)
+
+
+def _prefers_cudnn(*inputs: Tensor) -> bool:
+    """Whether torch would take cuDNN's kernel for a pass with gradients, in the order that the run has set."""
+    with torch.enable_grad():
+        choice = torch._fused_sdp_choice(*(part.detach().requires_grad_() for part in inputs))  # type: ignore[arg-type]
+    return choice == torch.nn.attention.SDPBackend.CUDNN_ATTENTION.value
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     """Returns the tensors in nested tuples, lists and dictionaries."""
     from torch.utils._pytree import tree_leaves

@@ -12,6 +12,7 @@ from torch import nn
 from reeltrain.core.progress import count_of
 from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, checkpoint_mode, set_recomputation
 from reeltrain.model.offloading import spread
+from reeltrain.model.sampled.backward import workspace
 from reeltrain.planning.recorder import BlockTrace, Work
 from reeltrain.planning.tracing import Flops, SlicedTrace, Trace, WeightSizes
 from reeltrain.recipe.schema import Recipe
@@ -135,6 +136,9 @@ class Estimator:
             tokens = memory_plan.slice_tokens or self.trace.flops.tokens * clips / parallel.sequence
             copies = 1 if self.compiled else 2
             activations += copies * _FP32 * tokens * self.weight_sizes.largest_layer / self.weight_sizes.width
+        if self.recipe.train.attention_gradient == "sampled":
+            sizes = self.weight_sizes
+            activations += workspace(self.trace.flops.tokens * sizes.width / parallel.sequence) * sizes.value_bytes
         return {"gradients": gradients, "activations": activations}
 
     def forward_bytes(self, memory_plan: MemoryPlan) -> float:

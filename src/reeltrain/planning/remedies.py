@@ -7,6 +7,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+from reeltrain.model.sampled.backward import ASSUMED_SHARE
 from reeltrain.planning.choice import has_own_memory
 from reeltrain.planning.plan import Plan
 from reeltrain.recipe.wiring import frozen_format
@@ -155,3 +156,17 @@ def _more_devices(plan: Plan) -> Iterator[Remedy]:
                 yield Remedy(changes, changed)
                 return
         count *= 2
+
+
+def sampled_gradient_note(plan: Plan) -> str | None:
+    """Says what a sampled attention gradient would gain on a GPU, if that is worth a mention."""
+    train = plan.recipe.train
+    if not plan.fits or plan.target.kind != "cuda" or train.attention_share:
+        return None
+    assumption = f"if {ASSUMED_SHARE:.0%} of attention's blocks are enough, which the run measures"
+    if train.attention_gradient == "sampled":
+        return f"The step's time holds {assumption}."
+    sampled = plan.with_changes("train.attention_gradient=sampled")
+    if not sampled.fits or (gain := 1 - sampled.seconds_per_step / plan.seconds_per_step) < 0.05:
+        return None
+    return f"With train.attention_gradient=sampled, a step takes {gain:.0%} less time, {assumption}."

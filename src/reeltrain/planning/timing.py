@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from reeltrain.model.sampled.backward import ASSUMED_SHARE, cost
 from reeltrain.planning.gpus import Target
 from reeltrain.planning.memory import Estimator, MemoryPlan
 from reeltrain.recipe.wiring import frozen_format
@@ -74,9 +75,14 @@ def _time_of(
 ) -> StepTime:
     recipe, trace, redone = estimator.recipe, estimator.trace, estimator.recomputed(memory_plan)
     ratio, share, peak = tokens / trace.flops.tokens, count / recipe.parallel.sequence, target.flops(dtype)
-    backward = 2 * sum(block.attention_flops for block in trace.blocks) * ratio**2 * share / peak
+    whole = sum(block.attention_flops for block in trace.blocks)
+    backward = 2 * whole * ratio**2 * share / peak
     forward = (trace.flops.attention + redone.attention) * ratio**2 * share / peak - backward
     products = (trace.flops.linear + redone.linear) * ratio * share / peak
+    if recipe.train.attention_gradient == "sampled":
+        own = sum(block.self_attention_flops for block in trace.blocks) / (whole or 1)
+        relative = cost(recipe.train.attention_share or ASSUMED_SHARE, tokens, target.kind)
+        backward *= 1 - own + own * (relative if recipe.train.attention_share else min(relative, 1))
     if target.kind != "cuda":
         return StepTime(forward / UTILISATION, backward / UTILISATION, products / UTILISATION, 0, 0, 0)
 

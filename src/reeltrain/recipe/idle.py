@@ -80,6 +80,11 @@ def refuse_idle_keys(recipe: Recipe) -> None:
             lora.rank,
             ": it is for runs with lora.rank=0. To choose the layers of a LoRA, use lora.targets.",
         ),
+        (
+            "train.attention_share",
+            train.attention_gradient == "exact",
+            " without train.attention_gradient=sampled. Set that, or remove it.",
+        ),
         ("train.start_with_optimizer", not train.start_from, ": it needs train.start_from."),
         (
             "optimizer.text_encoder_lr optimizer.text_encoder_weight_decay",

@@ -140,6 +140,11 @@ class TrainConfig(Section):
     store those weights in 8 bits too, and change the gradients slightly. `plan` says where they are faster."""
     attention: MayChange[Literal["auto", "flash", "flash3", "efficient", "cudnn", "math"]] = "auto"
     """The attention kernel to try first. `auto` times them on a GPU if clips are long, and else leaves it to torch."""
+    attention_gradient: MayChange[Literal["exact", "sampled"]] = "exact"
+    """`sampled` computes self-attention's backward pass on a random share of its blocks, which is faster on long clips.
+    The gradient's mean stays exact. See [Sampled attention gradient](sampled-gradient.md)."""
+    attention_share: MayChange[Annotated[float, Field(ge=0.01, lt=1)] | None] = None
+    """One share for every layer and clip, for benchmarks. By default the run measures which shares are safe."""
     tf32: MayChange[bool] = True
     """Run fp32 matrix products in TF32, on CUDA."""
     memory_gib: MayChange[Positive | None] = None

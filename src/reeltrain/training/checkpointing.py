@@ -143,7 +143,7 @@ class Saver:
             for name, each in self._optimizers.items()
         }
         state = values.pop(DEFAULT) | ({"extra": values} if values else {})
-        return pieces, {"step": step, "recipe": self._recipe.to_dict(), "run": self._record, "state": state}
+        return pieces, {"step": step, "recipe": self._recipe.to_dict(), "run": dict(self._record), "state": state}
 
     def _write_or_report(self, step: int, pieces: Mapping[str, Piece], content: Mapping[str, Any]) -> None:
         try:

@@ -6,6 +6,7 @@ thresholds, such as that of 32-bit indices, so each kind is run at its smallest 
 """
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -18,6 +19,7 @@ from reeltrain.core.progress import progress
 from reeltrain.core.rng import Slot
 from reeltrain.data.loader import Loader, MicroBatch
 from reeltrain.methods.method import Method
+from reeltrain.model.sampled.sampler import can_gain
 from reeltrain.parallel.world import World
 from reeltrain.training.data import TrainingData
 
@@ -58,6 +60,7 @@ def compile_ahead(step: Method, data: TrainingData, loader: Loader, padded: Call
 
 def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
     geometry, examples = data.geometry, loader.rehearsed
+    is_sampled = data.recipe.train.attention_gradient == "sampled"
     kinds: dict[tuple[bool, ...], list[WarmUp]] = defaultdict(list)
     for example in examples:
         plan = loader.plan([example.shape] * loader.order.batch_size)
@@ -69,7 +72,8 @@ def _warm_ups(data: TrainingData, loader: Loader) -> list[WarmUp]:
         for count in counts:
             ones = (size == 1 for size in (count, *geometry.token_grid(example.shape)))
             is_uneven = geometry.tokens(example.shape) % loader.world.sequence > 0
-            kind = (*ones, bool(example.shots), bool(example.references), is_uneven)
+            is_long = is_sampled and can_gain(math.prod(geometry.token_grid(example.shape)), loader.world.device.type)
+            kind = (*ones, bool(example.shots), bool(example.references), is_uneven, is_long)
             kinds[*kind, False].append(WarmUp(example, count))
             if count > 1 and fewer:
                 kinds[*kind, True].append(WarmUp(example, count, fewer[0]))

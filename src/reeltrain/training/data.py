@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import chain, islice, repeat
+from itertools import chain, cycle, islice, repeat
 
 import torch
 
@@ -30,6 +30,7 @@ from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.offloading import use_expandable_segments
+from reeltrain.model.sampled.sampler import can_gain
 from reeltrain.parallel.devices import device_memory
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.planning.choice import GIB
@@ -45,6 +46,7 @@ logger = logging.getLogger(__name__)
 
 _CAUSES_SHOWN, _SKIPS_OF_A_CAUSE = 20, 5
 _MOST_TRIES = 5
+_MEASURED_CLIPS, _VISITS_SEARCHED = 4, 256
 _LOOKED_AT = 2048
 
 
@@ -103,6 +105,20 @@ class TrainingData:
     def is_due(self, step: int, steps: int | None, epochs: int | None) -> bool:
         """Whether `step` is a multiple of `steps`, or ends a multiple of `epochs`."""
         return bool(steps and step % steps == 0) or bool(epochs and self.stage_at(step).order.ends_epochs(step, epochs))
+
+    def measures_before(self, step: int) -> bool:
+        """Whether the shares of a sampled attention gradient are measured before this step."""
+        return step in (251, *(stage.until and stage.until + 1 for stage in self.stages)) or step % 1000 == 1
+
+    def measured_examples(self, step: int) -> list[Example]:
+        """Returns the next four long clips that a stage visits from this step on, whatever the run's length."""
+        stage, is_fixed = self.stage_at(step), self.recipe.train.attention_share is not None
+        long = (
+            example
+            for example in islice(self._visited(stage, range(step, step + _VISITS_SEARCHED)), _VISITS_SEARCHED)
+            if is_fixed or can_gain(math.prod(self.geometry.token_grid(example.shape)), self.source.device.type)
+        )
+        return list(islice(cycle(long), _MEASURED_CLIPS))
 
     def fill_cache(
         self, world: World, failures: Counter[Source], fill: Callable[[], dict[str, MediaError]] | None = None
@@ -178,6 +194,11 @@ class TrainingData:
                     kinds.setdefault((example.shape, bool(example.shots), sum(map(len, example.references))), example)
                     self.longest_caption = max([self.longest_caption, *example.captions], key=len)
                 yield from filter(self.source.is_cached, self.builder.encodings(example))
+        if self.recipe.train.attention_gradient == "sampled" and self.done is not None:
+            steps = range(self.done + 1, self.last_step + 1)
+            for step in {*steps[:1], *filter(self.measures_before, steps)}:
+                for example in self.measured_examples(step):
+                    yield from filter(self.source.is_cached, self.builder.encodings(example))
 
     def stretches(self, stage: Stage, done: int, world: World) -> Iterator[range]:
         """Yields the stage's remaining steps in stretches, each once its captions are cached. All ranks call it."""

@@ -40,6 +40,7 @@ from reeltrain.results.export.fused import refuse_oversized_files
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.training import resuming
+from reeltrain.training.attention_gradient import SampledGradient, sampling_attention
 from reeltrain.training.auto import AutoChoices, choose_auto, with_chosen_tiling
 from reeltrain.training.checkpointing import restore
 from reeltrain.training.data import TrainingData, read_data, report_data
@@ -72,6 +73,7 @@ class Run:
     """What each checkpoint stores about the run."""
     preview_changes: Changes
     """What `validation.loras` do to the trained network."""
+    sampled: SampledGradient | None
 
     def loader(self, stage: Stage) -> Loader:
         tokens, break_even = self.choices.memory_plan.micro_batch_tokens, self.choices.weight_sizes.attention_break_even
@@ -143,6 +145,8 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         _load(method, weights, recipe, choices, world)
         del weights  # the adapters' first values, and any pickled checkpoint, are in memory
         optimizers = _build_optimizers(method, recipe, world)
+        shares = resumed.index["run"].get("attention_shares") if resumed else None
+        sampled = held.enter_context(sampling_attention(method, data, world, shares))
         if choices.traced and step < data.last_step:
             choices = fit_by_trial(choices, method, data, world)
         if start:
@@ -153,7 +157,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         "identity": identity,
         "settings": choices.record(data, world),
     }
-    run = Run(folder, world, data, choices, method, optimizers, step, record, for_previews)
+    run = Run(folder, world, data, choices, method, optimizers, step, record, for_previews, sampled)
     _announce(run)
     return run
 

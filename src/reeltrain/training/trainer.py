@@ -167,6 +167,7 @@ class Trainer:
             profiling(recipe.train.profile_steps, last - self.step, trace_file) as end_profiled_step,
         ):
             while self.step < last:
+                self._prepare_sampled_gradient(self.step + 1)
                 with watchdog.expecting_progress():
                     started = time.perf_counter()
                     batch = self._next(batches)
@@ -185,6 +186,11 @@ class Trainer:
                     if self.monitor:
                         self.monitor.goes_on = True
                     break
+
+    def _prepare_sampled_gradient(self, step: int) -> None:
+        if sampled := self.run.sampled:
+            sampled.prepare(step, self.run.loader, self.run.optimizers[DEFAULT])
+            self.run.record["attention_shares"] = sampled.record
 
     def _stages_left(self) -> list[Stage]:
         return [stage for stage in self.data.stages if stage.steps(self.step, self.data.last_step)]

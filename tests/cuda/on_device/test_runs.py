@@ -130,3 +130,15 @@ def test_the_timed_attention_kernel_is_stored_and_kept(wan, clips, tmp_path, mon
         chosen.append(RunFolder(run).newest().index["run"]["settings"]["chosen"]["attention"])
     assert chosen[0] == chosen[1] in kernels.KERNELS
     assert caplog.text.count("Attention kernels:") == 1
+
+
+def test_a_sampled_attention_gradient_trains_or_says_why_it_is_exact(wan, tmp_path, caplog):
+    write_clip(tmp_path / "clips/0.mp4", "a cat", 9, (96, 96))
+    keys = [*LORA, *AS_USERS_DO, "train.device=cuda", "train.steps=2", "data.resolution=96", "train.cuda_graphs=false"]
+    exact = train(wan, tmp_path / "clips", tmp_path / "exact", *keys)
+    keys += ["train.attention_gradient=sampled", "train.attention_share=0.5"]
+    sampled = train(wan, tmp_path / "clips", tmp_path / "sampled", *keys)
+    assert ("its Triton kernels do not run here" in caplog.text) == PRETEND
+    assert caplog.text.count("falls back") == PRETEND
+    assert metrics(sampled, "loss")[0] == pytest.approx(metrics(exact, "loss")[0], rel=0.01)
+    assert metrics(sampled, "grad_norm") == pytest.approx(metrics(exact, "grad_norm"), rel=0.02 if PRETEND else 0.3)

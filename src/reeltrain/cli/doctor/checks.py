@@ -14,6 +14,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from reeltrain.cli.doctor import launches, real_size
+from reeltrain.cli.doctor.sampled import sampled_gradient
 from reeltrain.cli.doctor.testbed import BRIEF, ROUNDING, Testbed, Unavailable, error_of, require_close
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.model import blocks
@@ -211,6 +212,7 @@ CHECKS: dict[str, Callable[[Testbed], str]] = {
     **{f"precision/{name}": partial(precision, name) for name in DTYPES},
     "precision/tf32": tf32,
     **{f"attention/{name}": partial(kernel, name) for name in KERNELS},
+    "attention/sampled": sampled_gradient,
     **{f"recompute/{name}": same_result(f"train.recompute={name}") for name in ("keep_attention", "all")},
     "recompute/slices": same_result("train.recompute=all", "train.slice_tokens=16"),
     "offload/activations": same_result("train.recompute=offload"),

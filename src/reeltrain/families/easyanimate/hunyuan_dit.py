@@ -62,7 +62,7 @@ def _attend(layer: Any, x: Tensor, source: Tensor, rotary: Rotary | None) -> Ten
     query, key = _normed(layer.norm_q, query), _normed(layer.norm_k, key)
     if rotary is not None:
         query, key = rotate(query, rotary), key if layer.is_cross_attention else rotate(key, rotary)
-    return layer.to_out[0](attention(query, key, value))
+    return layer.to_out[0](attention(query, key, value, kind="cross" if layer.is_cross_attention else "self"))
 
 
 class Context(NamedTuple):

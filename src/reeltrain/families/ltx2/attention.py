@@ -32,7 +32,8 @@ class Ltx2Processor:
             return gated_output(attn, hidden_states, attn.to_v(source))
         parts = projected(attn, hidden_states, source, query_rotary_emb, key_rotary_emb or query_rotary_emb)
         bias = None if attention_mask is None else attention_mask[:, None]
-        return gated_output(attn, hidden_states, attention(*parts, bias=bias))
+        mixed = attention(*parts, kind="self" if encoder_hidden_states is None else "cross", bias=bias)
+        return gated_output(attn, hidden_states, mixed)
 
 
 def projected(

@@ -169,7 +169,8 @@ class OpenSoraBlock(OverStockLayers, SlicedBlock):
             mixed = from_subgrids(mixed, context.grid, self.downsampling.strides)
         x = add_gated(tokens[0], self.attn1.to_out[0](mixed), gate)
 
-        x = x + self.attn2.to_out[0](attention(*self._heads(self.attn2, x, context.text), bias=context.text_bias))
+        parts = self._heads(self.attn2, x, context.text)
+        x = x + self.attn2.to_out[0](attention(*parts, kind="cross", bias=context.text_bias))
 
         normed = modulated(self.norm2, x, ff_shift, ff_scale)
         mixed = self.ff(normed, context.grid) if self.downsampling else self.ff(normed)

@@ -13,12 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from reeltrain.core.batch import Batch
-from reeltrain.model.attention import Groups, attention, key_bias, token_mask
+from reeltrain.model.attention import attention, key_bias, token_mask
 from reeltrain.model.layers import OverStockLayers, add_gated, modulated, patchify, unpatchify
 from reeltrain.model.precision import autocast, rms_norm
 from reeltrain.model.products import project, project_qkv
 from reeltrain.model.rotary import Rotary, RotaryCache, grid_positions, rotary_tables, rotate
 from reeltrain.model.slicing import SlicedBlock, even_spans, joined_heads
+from reeltrain.model.widening import Groups
 from reeltrain.parallel.sequence import TokenSplit
 
 
@@ -74,11 +75,11 @@ class WanBlock(OverStockLayers, SlicedBlock):
         layer, text, image = self.attn2, context.text, context.image
         query, key, value = project_qkv(x, text, layer.to_q, layer.to_k, layer.to_v)
         query, key, value = _heads(layer, rms_norm(layer.norm_q, query), rms_norm(layer.norm_k, key), value)
-        mixed = attention(query, key, value, bias=context.text_bias, groups=context.shots)
+        mixed = attention(query, key, value, kind="cross", bias=context.text_bias, groups=context.shots)
         if image is not None:
             key, value = project(image, layer.add_k_proj, layer.add_v_proj)
             key, value = _heads(layer, rms_norm(layer.norm_added_k, key), value)
-            mixed = mixed + attention(query, key, value)
+            mixed = mixed + attention(query, key, value, kind="cross")
         return layer.to_out[0](mixed)
 
 
@@ -162,13 +163,16 @@ class WanNetwork(OverStockLayers):
             x = block(x, context)
         return x
 
-    def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor, Groups | None]:
+    def _text(self, batch: Batch, frames: int, frame_of_token: Tensor) -> tuple[Tensor, Tensor | None, Groups | None]:
         """Returns the text tokens, the attention bias of each, and the shots that they and the queries belong to.
 
         Wan attends to its text padded with zeros, unmasked, so the padding cannot simply be dropped. But n equal keys
         act exactly like one key whose logit is raised by log n, so one token per shot stands for all of its padding.
+        A GPU takes the padding as it is: there the keys cost less than the wider heads that carry a bias.
         """
         text, visible, shots = batch.inputs["text"], batch.inputs["text_mask"], None
+        if text.is_cuda and self.text_length and "frame_shot" not in batch.inputs:
+            return _padded(text * visible[:, :, None], 1, self.text_length), None, None
         bias, counts = key_bias(visible), visible.sum(1, keepdim=True)
         if "frame_shot" in batch.inputs:
             frame_shot = _padded(batch.inputs["frame_shot"], 1, frames)
