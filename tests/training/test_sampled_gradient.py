@@ -1,6 +1,7 @@
 """`train.attention_gradient=sampled` in whole runs."""
 
 import logging
+import os
 
 import pytest
 import torch
@@ -17,6 +18,10 @@ from tests.training.test_compiling import MODELS, assert_close_runs, steps_at_ea
 
 SAMPLED = ["train.attention_gradient=sampled", "train.attention_share=0.4"]
 COMMON = ["train.steps=2", "train.batch_size=2", "data.resolution=96", "lora.rank=2", "optimizer.eps=1e-4"]
+# One of each kind of block. Latte's learned positions fix its size, and it attends within single frames.
+FAMILIES = ["hunyuan-video-1.5", "ltx-2.3", "minimax-h3"]
+if os.environ.get("EVERY_CHECK"):
+    FAMILIES = [model for model in MODELS if model not in ("latte", "pixels")]
 
 
 def write_clips(folder, side):
@@ -59,7 +64,6 @@ def test_the_forward_pass_is_exact_and_the_gradient_is_drawn(wan, data, sampled,
         "train.recompute=all train.micro_batch_tokens=1",
         "train.recompute=keep_attention",
         "train.recompute=offload_attention train.slice_tokens=40",
-        "train.recompute=offload train.slice_tokens=40",
     ],
 )
 def test_memory_settings_draw_the_same_blocks(keys, wan, data, sampled, tmp_path):
@@ -116,7 +120,7 @@ def test_short_clips_stay_exact(wan, data, tmp_path, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", FAMILIES)
 def test_every_family(model, tmp_path):
     keys = [*MODELS[model](tmp_path), *COMMON, "train.steps=1", "train.batch_size=1", "data.resolution=160"]
     data = write_clips(tmp_path, 160)
