@@ -25,6 +25,7 @@ def asked_tokens(recipe: Recipe, family: Family) -> int | None:
         "parallel.shard and parallel.offload_optimizer move the weights": recipe.parallel.sharded,
         "parallel.sequence makes the ranks talk in every block": recipe.parallel.sequence > 1,
         "lora.text_encoder runs a network that waits for the device": recipe.lora.text_encoder,
+        "train.attention_gradient=sampled draws anew at each step": recipe.train.attention_gradient == "sampled",
         "this method's step is not marked `replayable`": not classes["method"].replayable,
         "this method trains several networks": len(classes["method"].networks) > 1,
     }
