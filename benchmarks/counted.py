@@ -17,6 +17,7 @@ from reeltrain.families.denoiser import build_denoiser
 from reeltrain.model.blocks import set_recomputation, wrap_blocks
 from reeltrain.model.compat import map_tensors
 from reeltrain.model.precision import autocast
+from reeltrain.model.sampled.sampler import AttentionSampler
 from reeltrain.recipe.resolve import resolve
 from tests.support.configs import write_wan_configs
 
@@ -59,7 +60,10 @@ def count_ours(sizes: dict[str, Any], keys: Sequence[str]) -> Tally:
             arguments = _inputs_of(denoiser.blocks[0], lambda: denoiser(batch.latents, time, batch))
         wrap_blocks(denoiser.transformer, denoiser.blocks, compiled=train.compile is True)
         set_recomputation(denoiser.blocks, train.recompute, 1, slice_tokens=train.slice_tokens)
-        tally = _both_passes(mode, denoiser.blocks[0], arguments)
+        sampler, mode.attention_share = AttentionSampler(1, always=True), train.attention_share
+        with sampler.installed(denoiser.blocks):
+            sampler.begin_pass([(0,)] if train.attention_gradient == "sampled" else [])
+            tally = _both_passes(mode, denoiser.blocks[0], arguments)
     if train.compile is True and not denoiser.blocks[0].is_compiled:
         raise RuntimeError("The block did not compile.")
     return tally

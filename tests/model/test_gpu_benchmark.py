@@ -6,6 +6,7 @@ import time
 import pytest
 import torch
 
+import reeltrain
 from benchmarks import gpu
 from benchmarks.profiles import BACKWARD, COPIES, FORWARD, PRODUCTS, REST, group_of
 from benchmarks.work import Process, WorkerError
@@ -25,13 +26,18 @@ def cells(text):
 def test_it_rehearses_and_a_failed_row_loses_no_other(monkeypatch, capsys):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", "unused")
     monkeypatch.setitem(gpu.ROWS, "exact", gpu.ROWS["exact"]._replace(keys="train.wrong=1"))
-    gpu.main(["--row=peer", "--row=exact", "--row=lean", "train.compile=false"])
+    gpu.main(["--row=peer", "--row=exact", "--row=both", "train.compile=false"])
     table = cells(capsys.readouterr().out)
-    peer, failed, ours = (table[gpu.ROWS[name].title] for name in ("peer", "exact", "lean"))
+    peer, failed, ours = (table[gpu.ROWS[name].title] for name in ("peer", "exact", "both"))
     assert "train.wrong is not a recipe key" in failed[0]
     assert len(ours) == len(peer) == len(table["Trainer"])
     assert float(ours[1]) == pytest.approx(float(peer[0]) / float(ours[0]), rel=0.1, abs=0.01)
     assert int(ours[3].replace(",", "")) > 100  # launches
+
+
+def test_every_row_has_valid_keys():
+    for row in gpu.ROWS.values():
+        assert reeltrain.Recipe.load(None, f"{row.keys or ''} {row.counted}".split())
 
 
 def test_a_process_that_does_not_answer_is_given_up():
