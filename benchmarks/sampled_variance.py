@@ -2,11 +2,10 @@
 
 The model is V-JEPA 2 (ViT-L, 24 layers) at 4,096 tokens, on windows of ../shared/clips. The gradient is that of a
 LoRA's up matrices at zero, for giving a clean clip's features from a noised one. Shares are chosen as in a run, on two
-clips, and judged on others. It takes about an hour on one CPU core, and 12 GB.
+clips, and judged on others. It takes over an hour on one CPU core, and 10 GB.
 """
 
 import argparse
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -54,12 +53,13 @@ def add_lora(layer: nn.Linear) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--judged", type=int, default=3, choices=range(2, 5), help="How many clips judge the shares")
+    parser.add_argument("--share", type=float, help="Judge this share in every layer, and choose none")
     options = parser.parse_args()
     torch.manual_seed(0)
     AttentionInterface.register("reeltrain", attend)
     encoder = AutoModel.from_pretrained(MODEL, attn_implementation="reeltrain").encoder.requires_grad_(False).eval()
     ups = [[add_lora(each) for each in layer.modules() if isinstance(each, nn.Linear)] for layer in encoder.layer]
-    sampler = AttentionSampler(len(ups))
+    sampler, losses = AttentionSampler(len(ups), always=bool(options.share)), dict[int, Tensor]()
 
     @torch.no_grad()
     def features(number: int) -> Tensor:
@@ -68,23 +68,28 @@ def main() -> None:
             save_file({"features": encoder(pixels(number)).last_hidden_state}, file)
         return load_file(file)["features"]
 
-    @lru_cache(CHOOSING)
     def loss(number: int) -> Tensor:
-        target, clip, level = features(number), pixels(number), NOISE_LEVELS[number]
-        sampler.begin_pass([(number,)])
-        return (encoder(clip.lerp(torch.randn_like(clip), level)).last_hidden_state - target).square().mean()
+        if number not in losses:
+            losses.clear()  # a graph takes 9 GB
+            target, clip = features(number), pixels(number)
+            noise = torch.randn(clip.shape, generator=torch.Generator().manual_seed(number))
+            sampler.begin_pass([(number,)])
+            found = encoder(clip.lerp(noise, NOISE_LEVELS[number])).last_hidden_state
+            losses[number] = (found - target).square().mean()
+        return losses[number]
 
     def gradient(number: int) -> list[Tensor]:
         found = iter(torch.autograd.grad(loss(number), [up for own in ups for up in own], retain_graph=True))
         return [torch.cat([next(found).flatten() for _ in own]) for own in ups]
 
     with sampler.installed(encoder.layer):
-        measurement = Measurement(sampler, gradient, CHOOSING, torch.device("cpu"))
-        shares, variance = measurement.choose(lambda share: cost(share, TOKENS, "cpu") < 1)
-        print(f"Shares: {shares}\nMean share {np.mean(shares):.3f}; added variance {variance:.3f} where chosen")
+        shares = [options.share] * len(ups)
+        if not options.share:
+            measurement = Measurement(sampler, gradient, CHOOSING, torch.device("cpu"))
+            shares, variance = measurement.choose(lambda share: cost(share, TOKENS, "cpu") < 1)
+            print(f"Shares: {shares}\nMean share {np.mean(shares):.3f}; added variance {variance:.3f} where chosen")
         exact, errors = [], []
         for number in range(CHOOSING, CHOOSING + options.judged):
-            loss.cache_clear()
             sampler.shares = [1.0] * len(shares)
             exact.append(torch.cat(gradient(number)).double())
             sampler.shares = shares

@@ -23,13 +23,13 @@ import faulthandler
 from pathlib import Path
 from reeltrain.cli.app import main
 from reeltrain.cli.doctor.checks import CHECKS
-from reeltrain.model import offloading, quantised
+from reeltrain.model import offloading, products
 
 def refuse(guest):
     raise OSError(f"cannot map {Path.home()}/secret/weights.bin")
 
-right = quantised._input_gradient
-quantised._input_gradient = lambda *arguments: 0.8 * right(*arguments)  # the losses stay as they were
+right = products._input_gradient
+products._input_gradient = lambda *arguments: (0.8 if arguments[-1] else 1) * right(*arguments)  # if quantised
 offloading._SwappedBlock.fetch = refuse
 CHECKS["precision/bf16"] = lambda testbed: faulthandler._sigsegv()
 

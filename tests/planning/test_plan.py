@@ -95,7 +95,8 @@ def test_a_card_that_is_smaller_than_the_text_encoder_will_do(large, memory):
 
 
 def test_blocks_are_swapped_to_make_room_for_validation(wan):
-    plan = plan_of(f"model.name={wan}", "model.config.num_layers=6", "data.frames=5", "data.resolution=64", card="4090")
+    keys = ["model.config.num_layers=6", "data.frames=5", "data.resolution=64", "train.cuda_graphs=false"]
+    plan = plan_of(f"model.name={wan}", *keys, card="4090")
     stages = {stage: sum(parts.values()) for stage, parts in plan.stages().items()}
     assert stages["validation"] == plan.peak > stages["training"]
     tighter = plan.with_changes(f"train.memory_gib={(plan.peak - 1000) / 0.9 / GIB}")
@@ -133,6 +134,7 @@ def test_the_command_prints_text_or_json(wan, clips, command):
 
 def test_the_figures_agree_with_the_verdict(wan, command):
     arguments = ["plan", "--model", wan, "--device", "4090", "data.frames=1", "data.resolution=128", "lora.rank=4"]
+    arguments.append("train.cuda_graphs=false")  # they would give way
     peak = json.loads(command(*arguments, "--json")[1])["peak_memory"]
     text = command(*arguments, f"train.memory_gib={1.05 * peak / GIB}", "model.vae_tiling=false")[1]
     needed, limit = map(float, re.search(r"It does not fit: the peak is (\S+) MiB of (\S+) MiB", text).groups())
