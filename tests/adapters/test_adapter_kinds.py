@@ -124,6 +124,7 @@ def text_states(source, **options):
 
 
 @pytest.mark.parametrize("check", CHECKS)
+@pytest.mark.slow
 def test_contract(contract, check):
     getattr(contract, f"check_{check}")()
 

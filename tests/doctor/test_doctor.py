@@ -46,6 +46,7 @@ def doctor(folder, program, *arguments):
     return subprocess.run(command, capture_output=True, text=True, timeout=600, env=environment, cwd=folder)
 
 
+@pytest.mark.slow
 def test_planted_faults_fail_their_own_checks_and_no_others(tmp_path):
     chosen = ["precision/bf16", "attention/cudnn", "recompute/all", "swap/blocks", "quantize/int8"]
     job = doctor(tmp_path, FAULTY, "--json", *(f"--only={name}" for name in chosen))
@@ -81,6 +82,7 @@ def test_a_sound_machine_passes(testbed):
     ],
     ids=["graph break", "recompilation", "neither"],
 )
+@pytest.mark.slow
 def test_the_compile_check_fails_on_a_graph_break_or_a_recompilation(fault, complaint, testbed, tmp_path, monkeypatch):
     gated, base = network._gated, testbed.base
     monkeypatch.setattr(network, "_gated", lambda x, *rest: (fault(x), gated(x, *rest))[1])

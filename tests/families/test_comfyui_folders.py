@@ -144,6 +144,7 @@ def kandinsky_files(folder, models, suffix):
         (kandinsky_files, "Q8_0.gguf", "Q8_0.gguf"),
     ],
 )
+@pytest.mark.slow
 def test_a_comfyui_folder_trains_offline_and_samples_as_the_diffusers_folder(
     write, text_format, transformer_format, tmp_path, monkeypatch
 ):

@@ -107,6 +107,7 @@ def test_masks_that_do_not_fit_are_named_and_a_clip_without_one_is_learned_whole
     assert "1 of 2 items" in report["notes"][0]
 
 
+@pytest.mark.slow
 def test_it_keeps_the_contract_and_a_changed_mask_is_changed_data(wan, tmp_path):
     write_mask(tmp_path / "masks/0.png")
     write_mask(tmp_path / "masks/3.png", columns=0)

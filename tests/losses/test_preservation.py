@@ -68,6 +68,7 @@ def test_a_heavier_weight_keeps_the_lora_nearer_to_the_base(wan, clips, tmp_path
 
 
 @pytest.mark.parametrize("way", ["class word", "dataset"])
+@pytest.mark.slow
 def test_it_keeps_the_contract(wan, clips, way, tmp_path):
     keys = WORD if way == "class word" else [f"data.more=[{{path: {clips}, prior: true}}]"]
     contract = Contract([f"model.name={wan}", "lora.rank=2", *keys], tmp_path, partial(finish, 2))

@@ -64,6 +64,7 @@ def test_the_examples_use_only_public_names(code):
 
 @pytest.mark.usefixtures("probe")
 @pytest.mark.parametrize("model", ["wan", "tiny"])
+@pytest.mark.slow
 def test_the_example_loss_keeps_the_contract(wan, model, tmp_path):
     if model == "tiny":
         reeltrain.check_contract(["model.name=tiny", "losses.colour=true"], ["resume", "export", "plan"])

@@ -68,12 +68,14 @@ def test_any_captions_and_buckets_share_one_graph(wan, tmp_path):
     assert_close_runs(compiled, train(wan, tmp_path / "data", tmp_path / "eager", *keys))
 
 
+@pytest.mark.slow
 def test_an_empty_caption_and_a_lone_clip_need_no_graph_later(tmp_path):
     keys = [*MODELS["opensora"](tmp_path), *UNEQUAL, "data.frames=17", "conditioning.text.dropout=0.5"]
     _, made = steps_at_each_compilation("", write_unequal(tmp_path / "data", keys), tmp_path / "run", *keys)
     assert made == [0, 0]
 
 
+@pytest.mark.slow
 def test_inputs_that_come_and_go_are_compiled_before_step_1(tmp_path):
     model = save_wan_i2v(tmp_path / "ti2v", "ti2v")
     keys = [*SHOTS, "conditioning.first_frame.dropout=0.5", "train.steps=12", "data.frames=17", "lora.targets=ffn"]
@@ -95,6 +97,7 @@ def test_a_block_that_cannot_be_compiled_runs_eagerly_with_a_warning(wan, clips,
     assert_close_runs(run, train(wan, clips, tmp_path / "eager", *keys))
 
 
+@pytest.mark.slow
 def test_on_cuda_no_buffer_grows_with_the_square_of_the_tokens(wan, tmp_path):
     for number, frames in enumerate([17, 13]):  # 320 and 256 tokens, in a model whose widest layer is under 100
         write_clip(tmp_path / f"data/{number}.mp4", "a cat" + " moving" * number, frames, (128, 128))

@@ -30,7 +30,8 @@ def test_a_project_moves_as_a_whole(gone, tmp_path, command):
         assert code == 0, errors
     code, printed, errors = command("eval", run, "--json")
     assert code == 0, errors
-    assert json.loads(printed)["loss"] == json.loads((run / "held_out.jsonl").read_text().splitlines()[-1])["loss"]
+    stored_loss = json.loads((run / "held_out.jsonl").read_text().splitlines()[-1])["loss"]
+    assert json.loads(printed)["loss"] == pytest.approx(stored_loss, rel=1e-6)  # `eval` packs the clips differently
     scoring = ["--features", save_dino(tmp_path / "dino"), "--count", 2, "--frames", 2, "sampling.steps=1", "--json"]
     code, printed, errors = command("score", run, gone / "clips", *scoring)
     assert code == 0, errors

@@ -117,6 +117,7 @@ def test_attention_is_computed_once_for_each_group_of_heads(heads, tmp_path):
     assert [query[1] for query, key, *_ in shapes if query[2] == key[2]] == [4] * 2 * 3
 
 
+@pytest.mark.slow
 def test_compiled_slices_need_no_graph_after_step_1(heads, data, whole, tmp_path, monkeypatch):
     monkeypatch.setattr("reeltrain.training.auto._can_compile", lambda device: True)
     keys = [*COMMON, *SLICED, "train.micro_batch_tokens=1", "train.slice_tokens=7"]
@@ -136,6 +137,7 @@ def test_a_stash_stands_in_for_every_view_of_a_tensor():
 
 
 @pytest.mark.parametrize("way", ["keep_attention", "all"])
+@pytest.mark.slow
 def test_slices_take_less_memory_and_plan_knows_how_much(way, tmp_path):
     network = {"num_attention_heads": 8, "attention_head_dim": 16, "ffn_dim": 640, "num_layers": 3}
     clips = write_clip(tmp_path / "data/0.mp4", "a cat", frames=17, size=(192, 192)).parent

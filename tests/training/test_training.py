@@ -210,6 +210,7 @@ def test_compiled_blocks_give_the_eager_run_under_the_same_names(wan, clips, tmp
     assert stored(tmp_path / "compiled", "ema").keys() == stored(eager, "ema").keys()
 
 
+@pytest.mark.slow
 def test_with_no_compiler_the_run_is_eager_and_says_so(wan, clips, plain, tmp_path):
     environment = os.environ | {"CXX": str(tmp_path / "absent"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
     result = cli("train", *settings(wan, clips, tmp_path / "run", *BASE, "train.compile=true"), env=environment)

@@ -72,12 +72,12 @@ def test_a_stored_run_is_named_and_a_running_one_prevents_it(client):
 
 
 def test_a_dataset_that_many_runs_share_is_listed_once(client, monkeypatch):
-    recipe, listed, read = write_work(client.root), [], overwriting.read_dataset
+    recipe, listed, read = write_work(client.root), [], overwriting.read_anywhere
     for name in "abc":
         stored_run(client.root / "runs" / name, recipe)
-    monkeypatch.setattr(overwriting, "read_dataset", lambda path, **keys: listed.append(path) or read(path, **keys))
+    monkeypatch.setattr(overwriting, "read_anywhere", lambda path, *a, **k: listed.append(path) or read(path, *a, **k))
     assert client.post("/footage/delete", path="late/b.png")["ask"].count("The run") == 3
-    assert listed.count(client.root / "datasets/dog") <= 2  # for the runs, and as a dataset
+    assert 1 <= list(map(str, listed)).count(str(client.root / "datasets/dog")) <= 2  # for the runs, and as a dataset
 
 
 def test_a_queued_job_keeps_what_it_will_read_and_stays_listed_if_it_is_killed(tmp_path):

@@ -64,6 +64,7 @@ def loaded_values(family):
 
 
 @pytest.mark.parametrize("name", WANS)
+@pytest.mark.slow
 def test_wan_plans_from_a_comfyui_folder(name, comfyui, command):
     shapes = released_shapes(name)
     file = save_sparse(comfyui / f"diffusion_models/{name}{'_HIGH' * ('A14B' in name)}.safetensors", shapes)

@@ -132,7 +132,7 @@ class GraphedPasses(Passes):
 
     def _run(self, phase: Phase, micro: MicroBatch, factor: float) -> Losses:
         self._factor.fill_(0.0 if micro.is_filler else factor)
-        micro = MicroBatch(self._short.padded(micro.batch), micro.draw)
+        micro = MicroBatch(_in_order(self._short.padded(micro.batch)), micro.draw)
         if self._has_failed or micro.batch not in self._short:
             return self._plain(phase, micro)
         key = phase, _signature(micro)
@@ -235,6 +235,12 @@ def _tensors(micro: MicroBatch) -> list[Tensor]:
     found: list[Tensor] = []
     micro.map(lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
     return found
+
+
+def _in_order(batch: Batch) -> Batch:
+    """Sorts the inputs by name, so that the order in which they were read does not make another shape."""
+    inputs, targets = ({name: named[name] for name in sorted(named)} for named in (batch.inputs, batch.targets))
+    return replace(batch, inputs=inputs, targets=targets, audio=batch.audio and _in_order(batch.audio))
 
 
 def _signature(micro: MicroBatch) -> str:

@@ -131,6 +131,7 @@ def test_a_runs_best_can_be_frozen_or_continued(in_turns, model, clips, tmp_path
 
 
 @pytest.mark.parametrize(("expert", "step"), [("high", 1), ("low", 3)])
+@pytest.mark.slow
 def test_any_stop_leaves_a_pair_that_its_folder_resumes(in_turns, model, clips, expert, step, tmp_path, command):
     run, updates = tmp_path / "run", itertools.count(1)
 

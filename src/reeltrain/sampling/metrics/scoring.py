@@ -68,7 +68,7 @@ class Scorer:
         """Returns a clip of every video, cut as the real ones are."""
         return footage.cuts(self.size, self.protocol.seed, offset=self.protocol.real_offset)
 
-    def score(self, footage: Footage, training: Sequence[Cut], training_path: Path | None) -> dict[str, Any]:
+    def score(self, footage: Footage, training: Sequence[Cut], training_path: Path | str | None) -> dict[str, Any]:
         """Returns what `score --json` prints. Copies are searched for only if there are `training` clips."""
         detector, real = self.cache.detector, self.real
         cuts = footage.cuts(self.size, self.protocol.seed, count=self.protocol.count)
@@ -87,7 +87,7 @@ class Scorer:
             **sides,
         }
         if training and training_path:
-            self.cache.keep(training, training_path)
+            self.cache.keep(training, Path(base_of(str(training_path))))
             result |= _copying(generated, self.cache.describe(training, "Training clips"), training_path)
         return result | {"warnings": self._warnings(result), "version": VERSION}
 
@@ -166,7 +166,7 @@ def likeness(first: np.ndarray, second: np.ndarray) -> float:
     return float(a @ b / norms) if norms else float(np.array_equal(a, b))
 
 
-def _copying(generated: ClipFeatures, training: ClipFeatures, path: Path) -> dict[str, Any]:
+def _copying(generated: ClipFeatures, training: ClipFeatures, path: Path | str) -> dict[str, Any]:
     """Returns the nearest training clips, copies first. Windows and duplicates of one video count as one clip."""
     rows = []
     if training.cuts:
