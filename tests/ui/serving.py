@@ -88,6 +88,14 @@ def click(scope, name):
     scope.get_by_role("button", name=name, exact=True).click()
 
 
+def agree(page):
+    """Waits for the page's question, says yes, and returns the question."""
+    expect(dialog := page.locator("#ask")).to_be_visible()
+    question = dialog.inner_text()
+    dialog.locator("[value=yes]").click()
+    return question
+
+
 def type_in(field, text):
     field.fill(text)
     field.blur()

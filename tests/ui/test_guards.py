@@ -20,7 +20,7 @@ from reeltrain.ui.server import create_app
 from reeltrain.ui.workspace import Workspace
 from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
-from tests.ui.serving import click, dataset_of, expect, serving, type_in, until
+from tests.ui.serving import agree, click, dataset_of, expect, serving, type_in, until
 
 MARKUP = "<b id=bold>Tom &amp; Jerry"
 
@@ -211,12 +211,12 @@ def test_typing_survives_an_edit_from_elsewhere_and_asks_before_replacing_it(ser
     file.write_text("train.steps: 2\n")
     expect(page.get_by_label("train.steps", exact=True)).to_have_value("2")
     page.get_by_label("YAML").blur()
+    assert "has changed since you began" in agree(page)
     expect(page.locator("#file p.error")).to_contain_text("shared.yaml, line 2 is not valid YAML")
-    assert "has changed since you began" in page.asked.pop()
     assert file.read_text() == "train.steps: [3\n"
     type_in(page.get_by_label("YAML"), "train.stepz: 3\n")
     expect(page.locator("#file p.error")).to_contain_text("Did you mean train.steps?")
-    assert page.asked == []
+    expect(page.locator("#ask")).to_be_hidden()
 
 
 def test_ten_thousand_clips_come_a_page_at_a_time_and_edits_find_their_row(server):

@@ -18,7 +18,7 @@ from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.footage import CHUNK_BYTES
 from tests.prepare.reels import barred, scene, write
 from tests.support.runs import logged_steps, metrics
-from tests.ui.serving import click, expect, serving, type_in, until
+from tests.ui.serving import agree, click, expect, serving, type_in, until
 
 pytestmark = pytest.mark.slow
 
@@ -74,8 +74,8 @@ def edit_clips(page, server):
     page.get_by_label("Change").select_option("after")
     page.get_by_label("New text").fill(", drifting")
     click(page, "Apply")
+    assert "change 2 clips?" in agree(page)
     expect(page.get_by_label("Caption", exact=True).first).to_have_value(f"{CAPTION}, drifting")
-    assert "change 2 clips?" in page.asked.pop()
     assert page.locator("#bold").count() == 0
     assert [(row["caption"], bool(row["left_out"])) for row in manifest(server.root)] == [
         (f"{CAPTION}, drifting", False),

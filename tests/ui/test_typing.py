@@ -40,7 +40,7 @@ def test_the_form_and_the_yaml_are_edited_in_quick_turns(server, page):
     text.blur()
     until(lambda: "seed" in file.read_text())
     assert yaml.safe_load(file.read_text()) == {"model": {"name": "tiny"}, "train": {"steps": 7, "seed": 3}}
-    assert page.asked == []
+    expect(page.locator("#ask")).to_be_hidden()
     expect(text).to_have_value(file.read_text())
 
     for field in (steps, text):
@@ -91,7 +91,7 @@ def test_a_caption_outlives_a_reload_back_and_a_failed_save(server, page):
     (dataset / "aside").replace(manifest)
     expect(third).to_have_value("refused")
     until(lambda: read_rows(dataset)[2].caption == "refused")
-    assert page.asked == []
+    expect(page.locator("#ask")).to_be_hidden()
 
 
 def test_a_double_click_drops_one_clip_and_that_can_be_undone(server, page):

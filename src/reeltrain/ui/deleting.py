@@ -62,7 +62,7 @@ def delete(path: Path, what: str) -> None:
         if dataset != path and harmed_in(DatasetConfig(path=dataset))
     ]
     more = [f"So do {len(dependents) - _MOST_NAMED:,} more."] * (len(dependents) > _MOST_NAMED)
-    confirm("\n".join([f"Delete {name}, {what}? This cannot be undone.", *dependents[:_MOST_NAMED], *more]))
+    confirm("\n".join([f"Delete {name}, {what}? This cannot be undone.", *dependents[:_MOST_NAMED], *more]), "Delete")
     remove_folder(path) if path.is_dir() else path.unlink()
 
 

@@ -297,7 +297,9 @@ def set_text() -> Reply:
         now, original = read_text(file), param("original")
         both = text if param("base") == digest_of(now) else merged(original, text, now) if original else None
         if both is None and now != text:
-            confirm(f"{workspace.name(file)} has changed since you began to type. Replace it with your text?")
+            confirm(
+                f"{workspace.name(file)} has changed since you began to type. Replace it with your text?", "Replace"
+            )
         if (both := text if both is None else both) != now:
             write_text(file, both)
     return {"note": "Saved", "base": digest_of(text)}

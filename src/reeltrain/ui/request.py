@@ -20,6 +20,10 @@ workspace = cast(Workspace, LocalProxy(lambda: current_app.config["WORKSPACE"]))
 class Question(Exception):
     """Makes the page ask the user, and on a yes repeat the request with `confirmed`."""
 
+    def __init__(self, question: str, yes: str) -> None:
+        super().__init__(question)
+        self.yes = yes
+
 
 def param(name: str) -> str:
     return request.form.get(name, request.args.get(name, "")).replace("\r\n", "\n")
@@ -38,9 +42,10 @@ def flags(*names: str) -> list[str]:
     return [word for name in names if (value := param(name).strip()) for word in (f"--{name}", value)]
 
 
-def confirm(question: str) -> None:
+def confirm(question: str, yes: str = "Go on") -> None:
+    """The dialog's title is the text up to the first line break or "? ". `yes` labels its button."""
     if param("confirmed") != "yes":
-        raise Question(question)
+        raise Question(question, yes)
 
 
 def url(route: str, path: Path | None = None, **query: object) -> str:

@@ -160,7 +160,7 @@ def start_training(words: list[str], values: Tree, recipe: Path | None = None) -
     if not run.saves:
         require_own_folder("out", run.folder.path, "run", recipe_inputs(asked, workspace.root))
     if recipe and run.saves:
-        confirm(f"{out} has been trained to step {max(run.saves):,}. Go on from there with this recipe?")
+        confirm(f"{out} has been trained to step {max(run.saves):,}. Go on from there with this recipe?", "Train")
     about = {"recipe": workspace.name(recipe), "digest": file_digest(recipe)} if recipe else {}
     about |= {"data": str(asked.data.path)} if asked.data.path else {}
     start(workspace, ["train", *words], run.folder.path, uses_device=True, **about)
@@ -201,7 +201,7 @@ def delete_run() -> Reply:
     if run.folder.is_run:
         delete(run.folder.path, "with its checkpoints, LoRAs, samples and all else in that folder")
     else:
-        confirm("Delete the output of this failed start?")
+        confirm("Delete the output of this failed start?", "Delete")
     for job in all_jobs(workspace):
         if (job.kind, job.subject) == ("train", run.name):
             remove_folder(job.folder)
@@ -259,7 +259,7 @@ def stop_job() -> Reply:
 @routes.post("/job/start")
 def start_now() -> Reply:
     job = _live_job()
-    confirm("Start it beside what is running? They then share the device, and either may run out of memory.")
+    confirm("Start it beside what is running? They then share the device, and either may run out of memory.", "Start")
     (job.folder / SKIP_QUEUE).touch()
     return {}
 
@@ -267,7 +267,7 @@ def start_now() -> Reply:
 @routes.post("/job/kill")
 def kill() -> Reply:
     job = _live_job()
-    confirm("End it at once? What it has not saved is lost.")
+    confirm("End it at once? What it has not saved is lost.", "End it")
     job.kill()
     return {}
 
@@ -275,7 +275,7 @@ def kill() -> Reply:
 @routes.post("/jobs/clear")
 def clear_jobs() -> Reply:
     ended = [job for job in all_jobs(workspace) if not job.is_live]
-    confirm(f"Delete the output of {count_of(len(ended), 'job')}? Datasets, runs and results stay.")
+    confirm(f"Delete the output of {count_of(len(ended), 'job')}? Datasets, runs and results stay.", "Delete")
     for job in ended:
         remove_folder(job.folder)
     return {}

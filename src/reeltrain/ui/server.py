@@ -91,7 +91,7 @@ def _add_headers(response: Response, token: str) -> Response:
 
 def _error_response(error: Exception) -> ResponseReturnValue:
     if isinstance(error, Question):
-        return jsonify(ask=str(error))
+        return jsonify(ask=str(error), yes=error.yes)
     if isinstance(error, ReeltrainError):
         message, code = str(error), 403 if isinstance(error, Outside) else 400
     elif isinstance(error, HTTPException):
@@ -111,7 +111,10 @@ def _error_response(error: Exception) -> ResponseReturnValue:
 
 
 def _asset(kind: str) -> Response:
-    parts = (files("reeltrain.results.report") / f"page.{kind}", files("reeltrain.ui") / f"ui.{kind}")
+    """Joins the report's script or style, the shared one, and each screen's own, in that order."""
+    own = (file for file in files("reeltrain.ui").iterdir() if file.name.endswith(f".{kind}"))
+    parts = [files("reeltrain.results.report") / f"page.{kind}"]
+    parts += sorted(own, key=lambda file: (file.name != f"ui.{kind}", file.name))
     text = "\n".join(part.read_text(encoding="utf-8") for part in parts)
     return Response(text, mimetype="text/css" if kind == "css" else "text/javascript")
 

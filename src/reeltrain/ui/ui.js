@@ -1,5 +1,5 @@
 // The server draws every screen. This sends the forms, and keeps the screen equal to what the server would draw now.
-// It follows the report's script, whose charts it uses.
+// It follows the report's script, whose charts it uses. Each screen's own script follows it, and hears "drawn" after a change.
 
 const lost = document.querySelector("#lost");
 const typed = new WeakSet(); // controls that hold what the server has not got
@@ -157,6 +157,7 @@ async function refresh() {
       const wasBare = !document.querySelector("main form"); // such as an error's screen
       morph(document.querySelector("main"), fresh);
       if (wasBare && fresh.querySelector("form")) restoreDrafts();
+      document.dispatchEvent(new Event("drawn"));
     }
     drawn = lost.hidden ? text : null;
     for (const form of response.ok ? [...unsent] : []) if (unsent.delete(form)) form.requestSubmit();
@@ -179,6 +180,19 @@ function say(form, text, isError) {
   reply.classList.toggle("error", Boolean(isError));
 }
 
+// Resolves to whether the user agrees. The text up to the first line break or question mark is the title.
+function ask(question, yes = "Go on") {
+  const dialog = document.querySelector("#ask");
+  const [, title, rest] = question.match(/^(.*?(?:\?(?=\s)|$))\s*([^]*)/m);
+  dialog.querySelector("h2").textContent = title;
+  dialog.querySelector("p").textContent = rest;
+  dialog.querySelector("[value=yes]").textContent = yes;
+  dialog.classList.toggle("destroys", /^(Delete|End)/.test(yes));
+  dialog.returnValue = "no";
+  dialog.showModal();
+  return new Promise((answer) => dialog.addEventListener("close", () => answer(dialog.returnValue === "yes"), { once: true }));
+}
+
 function inTurn(form, work) {
   sending++;
   generation++;
@@ -198,7 +212,7 @@ async function send(form) {
   const based = form.querySelector("[data-base]");
   let reply = await post(form.getAttribute("action"), body);
   if (reply.ask) {
-    if (!confirm(reply.ask)) {
+    if (!(await ask(reply.ask, reply.yes))) {
       if (based) sessionStorage.removeItem(draftKey(form));
       return say(form, based && "Not saved. Load the page again to see the other text.", true);
     }
@@ -311,7 +325,7 @@ document.addEventListener("submit", (event) => {
 // The second click of a double click would press whatever button has moved under the pointer.
 let lastPress = null;
 document.addEventListener("click", (event) => {
-  if (!event.detail || !event.target.closest("form[method=post] button")) return;
+  if (!event.detail || !event.target.closest("form[method=post] button, #ask button")) return;
   const isNear = lastPress && Math.hypot(event.clientX - lastPress.clientX, event.clientY - lastPress.clientY) < 5;
   if (isNear && (event.detail > 1 || event.timeStamp - lastPress.timeStamp < 500)) event.preventDefault();
   else lastPress = event;

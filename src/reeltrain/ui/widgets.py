@@ -26,10 +26,11 @@ def page(tab: str, *content: Content, title: str | None = None, version: str | N
     links = (tag("a", name, href=link, aria_current="page" if name == tab else None) for name, link in _TABS.items())
     body = tag(
         "body",
-        tag("nav", tag("div", tag("b", "reeltrain"), links), class_="tabs"),
+        tag("nav", tag("div", tag("b", "reeltrain", class_="logo"), links), class_="tabs"),
         tag("p", id="lost", class_="error", role="alert", hidden=True),
         tag("main", content, data_version=version),
         form("", tag("span"), button("Undo"), id="undo", class_="card row", hidden=True),
+        _dialog(),
         tag("footer", str(workspace.root)),
         class_="ui",
     )
@@ -39,6 +40,13 @@ def page(tab: str, *content: Content, title: str | None = None, version: str | N
     response.add_etag()
     response.make_conditional(request)
     return response
+
+
+def _dialog() -> Markup:
+    """ui.js fills this in with each question. Cancel comes first, so it has the focus."""
+    answers = row(button("Cancel", value="no"), button("", "main", value="yes"))
+    form = tag("form", tag("h2"), tag("p"), answers, method="dialog", class_="stack")
+    return tag("dialog", form, id="ask", aria_label="Question")
 
 
 def heading(title: str, *beside: Content, note: Content = None) -> Markup:
@@ -129,7 +137,8 @@ def details(title: Content, *content: Content, **attributes: object) -> Markup:
 
 
 def command(words: list[str]) -> Markup:
-    return tag("div", tag("code", command_line(words)), tag("button", "Copy", type="button"), class_="command")
+    line = tag("div", tag("code", command_line(words)), tag("button", "Copy", type="button"), class_="command")
+    return details("Show command", line, class_="quiet")
 
 
 def log(text: str) -> Markup:
@@ -198,7 +207,7 @@ def job_card(job: Job, title: Content = None, *content: Content) -> Markup:
         _warnings(job.warnings),
         content,
         command(job.words),
-        details("Output", log(output), id=f"output-{job.id}") if output else None,
+        details("Show output", log(output), id=f"output-{job.id}", class_="quiet") if output else None,
         id=f"job-{job.id}",
     )
 
