@@ -56,4 +56,3 @@ lint: $(INSTALLED)
 
 docs: $(INSTALLED)
 	$(BIN)/python -m reeltrain.recipe.reference docs
-	$(BIN)/python -m reeltrain.migrate.manual docs/moving-in.md

@@ -10,7 +10,6 @@ import yaml
 import reeltrain
 from reeltrain.cli.app import app
 from reeltrain.core.mistakes import fields_of
-from reeltrain.migrate.manual import MARK
 from reeltrain.recipe.reference import generated_files, json_schema
 from tests.docs.pages import PAGES, ROOT, blocks, commands
 
@@ -44,9 +43,6 @@ def test_links_keys_and_options_exist(page):
     text = PAGES[page].read_text(encoding="utf-8")
     for target in re.findall(r"[^\"]\]\((?!http)([^)#]+)", text):
         assert (PAGES[page].parent / target).exists(), target
-    if page == "moving-in.md":  # the first column of its generated tables has other trainers' keys
-        written, _, generated = text.partition(MARK)
-        text = written + re.sub(r"(?m)^\|[^|]*", "", generated)
     for key in re.findall(r"[` ']([a-z]+\.[a-z_0-9.]+)[`=]", text):
         is_setting = key.split(".")[0] in KEYS and not key.startswith(
             ("model.config.", "data.columns.", "losses.colour")

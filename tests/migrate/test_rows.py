@@ -2,6 +2,7 @@
 
 import ast
 import csv
+import re
 import tempfile
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from reeltrain.core.mistakes import fields_of
 from reeltrain.methods.optim.optimizers import require_usable
 from reeltrain.migrate import trainers
 from reeltrain.migrate.flags import FlagStatus, Switch
-from reeltrain.migrate.manual import with_tables
 from reeltrain.migrate.trainers import multiview
 from reeltrain.recipe.resolve import resolve_without_model
 from reeltrain.recipe.schema import Recipe
@@ -201,6 +201,33 @@ def test_any_mix_of_flags_gives_a_recipe_that_training_accepts(trainer, random):
     require_trainable(recipe)
 
 
-def test_the_manual_is_current():
-    page = (Path(__file__).parents[2] / "docs/moving-in.md").read_text(encoding="utf-8")
-    assert page == with_tables(page), "The tables are stale. Run: python -m reeltrain.migrate.manual docs/moving-in.md"
+@pytest.mark.parametrize("trainer", trainers.TRAINERS, ids=lambda trainer: trainer.title)
+def test_explain_names_every_flag_and_only_keys_that_exist(trainer, command):
+    code, text, _ = command("import", "--explain", trainer.title.lower())
+    assert code == 0
+    words = set(text.replace(",", " ").split())
+    assert {flag.name for table in (trainer, *trainer.parts) for flag in table.flags} <= words
+    known, notes = dict(fields_of(Recipe)), " ".join(flag.text for flag in trainer.flags)
+    for key in re.findall(r"`([a-z]+\.[a-z_0-9.]+)[`=]", notes):
+        assert key in known or key.split(".")[0] not in known or key.startswith(("model.config.", "data.columns."))
+
+
+def test_explain_sorts_the_flags_by_what_becomes_of_them(command):
+    carried, _, rest = command("import", "--explain", "musubi")[1].partition("Not needed")
+    assert "  --network_dim -> lora.rank" in carried
+    assert "--training_comment" in rest.partition("no counterpart:")[2]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--explain kohya", "is no trainer. Give Open-Sora-Plan, "),
+        ("--explain diff", "is no trainer"),
+        ("train.sh --explain latte", "takes no file"),
+        ("", "Name a launch script"),
+    ],
+)
+def test_explain_refuses_what_it_cannot_answer(arguments, message, command):
+    code, text, errors = command("import", *arguments.split())
+    assert (code, text) == (1, "")
+    assert message in errors

@@ -199,3 +199,20 @@ ROWS = st.builds(
 def test_rows_are_read_as_they_were_written(tmp_path_factory, rows):
     write_rows(folder := tmp_path_factory.mktemp("rows"), rows, "0")
     assert read_rows(folder) == rows
+
+
+def test_training_on_a_prepared_dataset_warns_only_of_what_is_wrong(tmp_path, command, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "raw/good.mp4", scene(1, 40, (64, 48)))
+    write(tmp_path / "raw/dark.mp4", np.zeros((40, 48, 64, 3), np.uint8))
+    gone = write(tmp_path / "raw/gone.mp4", scene(2, 40, (64, 48)))
+    assert command("prepare", "raw", "--out", "dataset", "--captioner", "none", "--trigger", "ohwx")[0] == 0
+    gone.unlink()
+    settings = ["train.steps=1", "data.frames=4", "data.resolution=16", "model.vae=pixels", "validation.steps=1"]
+    settings += ["validation.prompts=[ohwx in a meadow, ohwx on a bus]"]
+    code, _, printed = command("train", "--model", "tiny", "--data", "dataset", "--out", "run", *settings)
+    assert code == 0
+    assert "1 skipped, 1 left out by the manifest" in printed
+    assert "gone.mp4" in printed
+    assert [word for word in ("dark.mp4", "comma", "data.layout") if word in printed] == []
+    assert "dark.mp4" in command("check", "dataset")[1]

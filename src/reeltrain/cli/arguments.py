@@ -35,7 +35,8 @@ _OVERRIDE = re.compile(r"[\w.-]+=")
 
 def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False, **flags: str | None) -> "Recipe":
     """Returns a command's recipe: its file, then the flags, then `key=value` arguments."""
-    from reeltrain.core.mistakes import fields_of, nearest_key
+    from reeltrain.core.mistakes import fields_of
+    from reeltrain.core.nearest import meant_keys
     from reeltrain.recipe.parsing import parse_override
     from reeltrain.recipe.schema import Recipe
     from reeltrain.recipe.shipped import shipped_recipe
@@ -45,8 +46,10 @@ def read_recipe(arguments: list[str] | None, *, data_may_be_first: bool = False,
     overrides = [text for text in arguments or () if _OVERRIDE.match(text) and not os.path.exists(text)]
     files = [text for text in arguments or () if text not in overrides]
     if unknown := next((text for text in files if text.startswith("--")), None):
-        key = nearest_key([unknown.lstrip("-").replace("-", "_")], [name for name, _ in fields_of(Recipe)])
-        raise ReeltrainError(f"{unknown} is not an option. Write a setting as key=value, such as {key}=...")
+        name = unknown.lstrip("-").partition("=")[0].replace("-", "_")
+        meant = " or ".join(f"{key}=..." for key in meant_keys(name, dict(fields_of(Recipe))))
+        example = f", such as {meant}" if meant else ". --help lists the options."
+        raise ReeltrainError(f"{unknown} is not an option. Write a setting as key=value{example}")
     if len(files) > 1:
         raise ReeltrainError(
             f"Cannot use {files[1]!r}. Give one recipe, and write settings as key=value with no spaces."

@@ -4,6 +4,7 @@ import importlib.util
 import json
 import logging
 import math
+import shutil
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -211,7 +212,10 @@ def _lines(figures: dict[str, Any]) -> list[str]:
 
 
 def import_(
-    file: Annotated[Path, Argument(help="A launch script, or a config in TOML or YAML.")],
+    file: Annotated[Path | None, Argument(help="A launch script, or a config in TOML or YAML.")] = None,
+    explain: Annotated[
+        str | None, Option(metavar="TRAINER", help="List what becomes of each of a trainer's flags. Takes no file.")
+    ] = None,
     ranks: Annotated[
         int | None, Option(min=1, help="How many processes the original ran on. The default is the script's count.")
     ] = None,
@@ -227,8 +231,16 @@ def import_(
 
     It reads musubi-tuner, diffusion-pipe, ai-toolkit, DiffSynth, VideoX-Fun, EasyAnimate, Open-Sora-Plan and Latte.
     """
+    from reeltrain.migrate.explaining import explanation, trainer_named
     from reeltrain.migrate.importing import import_file
 
+    if explain is not None:
+        if file or ranks or launch_config or variable or command:
+            raise ReeltrainError("--explain takes no file and no other option. Leave it out to import a file.")
+        print(explanation(trainer_named(explain), shutil.get_terminal_size((120, 0)).columns), end="")
+        return
+    if file is None:
+        raise ReeltrainError("Name a launch script or a config to import, or give --explain TRAINER.")
     variables = {}
     for text in variable or ():
         name, equals, variables[name] = text.partition("=")

@@ -1,8 +1,7 @@
 """Turns pydantic's validation errors into messages that name the key and the remedy."""
 
-import difflib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any, TypeVar, get_args
 
 import yaml
@@ -11,22 +10,11 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from reeltrain.core.errors import ReeltrainError
+from reeltrain.core.nearest import did_you_mean, meant_keys
 from reeltrain.core.section import Section
 
 _MOST_SHOWN = 10
 _Section = TypeVar("_Section", bound=Section)
-
-# What other trainers call our keys, where spelling alone would not find them.
-_ALIASES = {
-    "learning_rate": "optimizer.lr",
-    "num_frames": "data.frames",
-    "output_dir": "out",
-    "max_train_steps": "train.steps",
-    "max_grad_norm": "optimizer.clip_norm",
-    "gradient_checkpointing": "train.recompute",
-    "gradient_accumulation_steps": "train.batch_size",
-    "mixed_precision": "train.precision",
-}
 
 
 def fields_of(section: type[Section], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
@@ -59,12 +47,14 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
         if detail["type"] == "extra_forbidden":
             value = detail["input"]
             parts += [next(iter(value))] if isinstance(value, dict) and value else []
-            remedy = f"Did you mean {nearest_key(parts, list(fields))}?" if fields else "Remove it."
+            remedy = _instead_of(parts, fields)
+            if " takes: " in remedy and any(remedy in line for line in lines):
+                remedy = ""  # a section's keys are listed once
             if not prefix and parts[0] in ("losses", "conditioning") and ".".join(parts[:2]) not in fields:
                 remedy += f" If a plug-in adds it, install that, or give {parts[0]}.{parts[1]}.class=module:Class."
             if parts[:2] == ["validation", "prompts"]:
                 remedy += " Put a prompt that holds a colon in quotes."
-            lines.append(f"{'.'.join(parts):.200} is not a recipe key. {remedy}")
+            lines.append(f"{'.'.join(parts):.200} is not a recipe key. {remedy.strip()}".rstrip())
             continue
         if detail["type"] == "missing" and ".".join(parts) in fields and isinstance(detail["input"], dict):
             lines.append(f"{'.'.join(parts)} is not set, and has no default. Set it.")
@@ -77,18 +67,15 @@ def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
     return "\n".join(lines + ["There are more mistakes."] * (error.error_count() > _MOST_SHOWN))
 
 
-def nearest_key(parts: list[str], keys: list[str]) -> str:
-    typed = ".".join(parts).lower()[-80:]
-    last = typed.rpartition(".")[2]
-    if last in _ALIASES:
-        return _ALIASES[last]
-
-    def likeness(key: str) -> float:
-        of_last = difflib.SequenceMatcher(None, last, key.rpartition(".")[2]).ratio()
-        whole = difflib.SequenceMatcher(None, typed.replace("_", "."), key.replace("_", ".")).ratio()
-        return max(of_last, whole) + 0.5 * whole
-
-    return max(keys, key=likeness)
+def _instead_of(parts: list[str], keys: Collection[str]) -> str:
+    """Names the key that was meant, or else those of the nearest section that exists."""
+    if meant := meant_keys(".".join(parts)[-80:], keys):
+        return did_you_mean(meant).strip()
+    for depth in reversed(range(len(parts))):
+        section = ".".join(parts[:depth])
+        if names := [key.rpartition(".")[2] for key in keys if key.rpartition(".")[0] == section]:
+            return f"{section or 'A recipe'} takes: {', '.join(names)}."
+    return "Remove it."
 
 
 def _wrong_value(key: str, details: list[ErrorDetails], field: FieldInfo | None) -> str:

@@ -7,6 +7,12 @@ from collections.abc import Iterable, Iterator
 from reeltrain.data.records import Skip
 
 _PARTICULARS = re.compile(r"(?<!\S)\S*[/\\]\S*|'[^']*'|\d+")  # paths, quoted cells and numbers
+RESTORE_ROW = "To train on it, empty its left_out cell"
+
+
+def is_left_out(skip: Skip) -> bool:
+    """Whether the manifest leaves the row out on purpose, so that there is nothing to warn of."""
+    return RESTORE_ROW in skip.reason
 
 
 def by_cause(skips: Iterable[Skip]) -> list[list[Skip]]:

@@ -7,8 +7,9 @@ from functools import cached_property
 from typing import Any, TypeVar
 
 from reeltrain.core.encoder import Autoencoder, TextEncoder
-from reeltrain.core.errors import ReeltrainError, first_line, suggest
+from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import require_version
+from reeltrain.core.nearest import suggest_setting
 from reeltrain.encoders.builtin import CosineBlocks
 from reeltrain.encoders.decoder_files import packed_tokenizer
 from reeltrain.encoders.registry import BUILT_IN, DCT, TEXT_FILES, VAE_FILES, WORDS, open_autoencoder, open_text_encoder
@@ -92,7 +93,7 @@ class ModelSource:
         for key in self.config.config:
             if key not in parameters:
                 raise ReeltrainError(
-                    f"model.config.{key} is not a setting of this network.{suggest(key, parameters)} "
+                    f"model.config.{key} is not a setting of this network.{suggest_setting(key, parameters)} "
                     f"It has: {', '.join(defaults)}."
                 )
         return defaults | {key: value for key, value in base.items() if key in parameters} | self.config.config

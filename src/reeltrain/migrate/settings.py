@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from reeltrain.core.errors import ReeltrainError, first_line, suggest
+from reeltrain.core.errors import ReeltrainError, first_line
+from reeltrain.core.nearest import suggest_setting
 from reeltrain.core.textfile import read_text
 from reeltrain.migrate.flags import Draft, Flag, FlagStatus, ForeignScript, Nested, Switch
 from reeltrain.migrate.refusals import other_training
@@ -123,7 +124,7 @@ def _flag_named(name: str, trainer: ForeignScript, where: str, notes: list[str])
 
 
 def _unknown(name: str, trainer: ForeignScript, known: Mapping[str, Flag]) -> str:
-    return f"{name} is not a known setting of {trainer.title}, and is left out.{suggest(name, known)}"
+    return f"{name} is not a known setting of {trainer.title}, and is left out.{suggest_setting(name, known)}"
 
 
 def _store(settings: Settings, flag: Flag, words: list[Word], where: str, notes: list[str]) -> None:

@@ -110,7 +110,8 @@ class _Converter:
 
     def _warn_of_commas(self, node: yaml.SequenceNode, name: str) -> None:
         bare = [child.value for child in node.value if isinstance(child, yaml.ScalarNode) and not child.style]
-        if node.flow_style and len(bare) > 1:
+        # Parts that all begin with the same word, such as the trigger word, are meant as separate prompts.
+        if node.flow_style and len({text.lower().partition(" ")[0] for text in bare}) > 1:
             logger.warning(
                 "%s has %d prompts, since a comma between [ and ] starts the next: %s. For one prompt with commas, "
                 "quote it: ['%s'], and on the command line put the whole setting in double quotes.",

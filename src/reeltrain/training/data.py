@@ -25,7 +25,7 @@ from reeltrain.data.order import ItemOrder
 from reeltrain.data.records import Skip
 from reeltrain.data.samples import EncodingSource, SampleBuilder
 from reeltrain.data.scan import Undecodable, remember_failure
-from reeltrain.data.skips import skip_lines
+from reeltrain.data.skips import is_left_out, skip_lines
 from reeltrain.families.family import Family
 from reeltrain.methods.optim.config import DECAYING
 from reeltrain.model.adapters.config import AppliedLora
@@ -357,20 +357,22 @@ def _settle_from_data(recipe: Recipe, stages: Sequence[Stage]) -> None:
 def report_data(data: TrainingData) -> None:
     for note in notes_on(data.stages, data.recipe, data.family):
         logger.warning("%s", note)
-    skipped = list(dict.fromkeys(skip for stage in data.stages for skip in stage.dataset.skipped))
+    skipped = dict.fromkeys(skip for stage in data.stages for skip in stage.dataset.skipped if not is_left_out(skip))
     for line in skip_lines(skipped, _CAUSES_SHOWN, _SKIPS_OF_A_CAUSE):
         logger.warning("Skipping %s", line)
     for number, stage in enumerate(data.stages, start=1):
         dataset, variants = stage.dataset, stage.variants
+        left_out = sum(map(is_left_out, dataset.skipped))
         shift = f", shift {stage.objective.shift:.3g}" * (stage.objective.kind == "flow")
         logger.info(
-            "%s: %s in %s, up to %s (frames x height x width); %d held out, %d skipped; %s.",
+            "%s: %s in %s, up to %s (frames x height x width); %d held out, %d skipped%s; %s.",
             f"Stage {number}, from step {stage.after + 1:,}{shift}" if data.recipe.stages else "Data",
             count_of(len(dataset.items), "item"),
             count_of(len(stage.buckets), "bucket"),
             max(stage.buckets, key=data.family.geometry.tokens),
             len(dataset.held_out),
-            len(dataset.skipped),
+            len(dataset.skipped) - left_out,
+            f", {left_out:,} left out by the manifest" * bool(left_out),
             f"{count_of(variants, 'variant')} of each cached"
             if variants
             else "encoded live, with new draws each epoch",

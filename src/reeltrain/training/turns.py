@@ -85,7 +85,7 @@ def check_half_pair(asked: Recipe, data: TrainingData) -> None:
         family.other_expert()
     if family.expert and asked.model.expert is None:
         logger.warning(
-            "This trains one of the model's two experts, the %s-noise one. model.expert=both trains each in turn.",
+            "Training only the %s-noise expert. The model has two, and model.expert=both trains both in turn.",
             family.expert,
         )
 

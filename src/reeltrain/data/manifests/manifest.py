@@ -38,6 +38,7 @@ from reeltrain.data.manifests.rows import (
 )
 from reeltrain.data.media.source import MEDIA_SUFFIXES, Source
 from reeltrain.data.records import Listing, Record, Skip
+from reeltrain.data.skips import RESTORE_ROW
 
 
 def parquet_rows(file: str, options: Options) -> Generator[Row, None, None]:
@@ -220,7 +221,7 @@ def _record(source: Source, cells: dict[str, Any], captions: tuple[str, ...], lo
         raise RowError(f"end_frame {end} is not after start_frame {start}. Give the frame after the last one to use")
     if "left_out" in cells and (reason := why_left_out(cells["left_out"])):
         subject = f"frames {start} to {end} are" if end and end > 1 else "it is"
-        raise RowError(f"{subject} left out: {reason.rstrip('.')}. To train on it, empty its left_out cell")
+        raise RowError(f"{subject} left out: {reason.rstrip('.')}. {RESTORE_ROW}")
     declared = declared_info(cells, source) if "width" in cells or "resolution" in cells else None
     # Such a count is the window's length and not the file's.
     if declared and (end or start + 1) > declared.frames:
