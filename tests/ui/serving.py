@@ -12,6 +12,7 @@ from reeltrain.prepare.history import editing
 from reeltrain.recipe.schema import Recipe
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.jobs import all_jobs
+from reeltrain.ui.server import create_app
 from reeltrain.ui.workspace import Workspace
 from tests.support.runs import COMMAND
 
@@ -46,6 +47,20 @@ class Server:
     @property
     def jobs(self):
         return all_jobs(Workspace(self.root))
+
+
+class Client:
+    """The page in this process, with no socket."""
+
+    def __init__(self, root, *readable):
+        self.root, self._client = root, create_app(Workspace(root, readable), "key", "127.0.0.1", [], 0).test_client()
+        self.get("/data", token="key")
+
+    def get(self, route, **query):
+        return self._client.get(route, query_string=query).text
+
+    def post(self, route, **fields):
+        return self._client.post(route, data=fields).json
 
 
 @contextmanager

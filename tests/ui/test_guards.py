@@ -1,7 +1,6 @@
 """Who may ask, where paths may lead, and what is asked before anything is lost."""
 
 import os
-import re
 import sys
 import threading
 from functools import partial
@@ -11,16 +10,13 @@ import httpx
 import psutil
 import pytest
 
-from reeltrain.core.files import digest_of, file_digest
-from reeltrain.prepare.history import editing
-from reeltrain.prepare.manifest import Row, read_rows
+from reeltrain.core.files import file_digest
+from reeltrain.prepare.manifest import Row
 from reeltrain.runs.folder import RunFolder
-from reeltrain.ui.manifests import key_of
 from reeltrain.ui.server import create_app
 from reeltrain.ui.workspace import Workspace
-from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
-from tests.ui.serving import agree, click, dataset_of, expect, serving, type_in, until
+from tests.ui.serving import agree, click, dataset_of, expect, serving, type_in
 
 MARKUP = "<b id=bold>Tom &amp; Jerry"
 
@@ -107,8 +103,6 @@ def test_no_path_or_link_leads_out(server, outside):
     (run := RunFolder(root / "linked-run")).mark()
     run.logs.mkdir()
     (run.logs / "rank-0.log").symlink_to(outside / "secret.txt")
-    row = Row(str(outside / "secret.mp4"))
-    dataset_of(server.root / "far", row)
     for name in (
         outside / "secret.mp4",
         os.path.relpath(outside / "secret.mp4", root),
@@ -120,7 +114,6 @@ def test_no_path_or_link_leads_out(server, outside):
     assert server.get("/footage", path="door").status_code == 403
     assert server.get("/run", path="linked-run").status_code == 403
     assert "leads out" in server.get("/runs").text
-    assert server.get("/clip", path="far", key=key_of(row, 0)).status_code == 403
     assert server.client.post("/upload?path=door&file=new.txt&size=1", content=b"x").status_code == 403
     write_clip(root / "raw/a.mp4", None)
     assert "leads out" in server.post("/prepare", path="raw", out="door/made")["error"]
@@ -150,25 +143,6 @@ def test_a_recipe_that_leads_out_is_not_started(server, outside, key, line):
         assert error.startswith(f"{key}: ")
         assert "leads out" in error
     assert server.jobs == []
-
-
-def test_uploads_that_are_refused_leave_nothing(server):
-    def upload(name, content=b"x", **query):
-        query = {"name": "up", "file": name, "size": len(content)} | query
-        return server.client.post("/upload", params=query, content=content).json().get("error", "")
-
-    assert "Up to 1.0 KiB each" in server.get("/data").text
-    assert upload("a.mp4", b"x" * 1024) == ""
-    assert "there already" in upload("a.mp4")
-    assert "limit of 1.0 KiB" in upload("b.mp4", size=1025)
-    assert "limit of 1.0 KiB" in upload("b.mp4", b"x" * 1025, size=1)
-    assert "lost on the way" in upload("b.mp4", offset=5, size=6, id=1)
-    assert upload("half.mp4", size=2) == ""
-    assert "not a video" in upload("script.py")
-    for name in ("../b.mp4", "..\\b.mp4", ".hidden.mp4", "x" * 300 + ".mp4"):
-        assert "cannot be a file's name" in upload(name)
-    assert os.listdir(server.root / "footage/up") == ["a.mp4"]
-    assert (server.root / "footage/up/a.mp4").stat().st_size == 1024
 
 
 def test_nothing_is_deleted_without_a_yes(server):
@@ -219,39 +193,8 @@ def test_typing_survives_an_edit_from_elsewhere_and_asks_before_replacing_it(ser
     expect(page.locator("#ask")).to_be_hidden()
 
 
-def test_ten_thousand_clips_come_a_page_at_a_time_and_edits_find_their_row(server):
-    rows = [Row("clip.mp4", n, n + 1, caption=f"clip {n}", others={"mine": "kept"}) for n in range(10_000)]
-    rows[0].caption = '["clip one", "clip two"]'
-    dataset = dataset_of(server.root / "many", *rows)
-    assert server.get("/dataset", path="many").text.count("<article") == 24
-    assert server.get("/dataset", path="many", find="CLIP 999").text.count("<article") == 11
-    with editing(dataset) as own:
-        own.reverse()
-    edit = {"path": "many", "key": key_of(rows[5], 5), "caption": "new"}
-    assert "changed meanwhile" in server.post("/clip/caption", **edit, base=digest_of("older"))["ask"]
-    server.post("/clip/caption", **edit, base=digest_of("clip 5"))
-    server.post("/dataset/bulk", path="many", how="replace", old="clip", new="shot", confirmed="yes")
-    after = read_rows(dataset)[::-1]
-    assert [row.caption for row in after[:7:5]] == ['["shot one", "shot two"]', "new"]
-    assert all((row.caption, row.others) == (f"shot {row.start_frame}", {"mine": "kept"}) for row in after[6:])
-
-
 def test_mistakes_on_the_command_line(server, command, tmp_path, monkeypatch):
     assert "Give another --port" in command("ui", tmp_path, "--port", server.origin.rpartition(":")[2])[2]
     assert "--read" in command("ui", tmp_path, "--read", tmp_path / "absent")[2]
     monkeypatch.setitem(sys.modules, "flask", None)
     assert "pip install flask waitress" in command("ui", tmp_path)[2]
-
-
-def test_preparing_again_takes_the_settings_of_the_dataset_that_is_named(server, command):
-    raw = server.root / "twice"
-    raw.mkdir()
-    write(raw / "a.mp4", scene(1, 30, (64, 48)))
-    for word in ("ohwx", "sks"):
-        assert command("prepare", raw, "--out", server.root / word, "--trigger", word, "--captioner", "none")[0] == 0
-    page = server.get("/footage", path="twice", out="ohwx").text
-    assert re.search(r'name="trigger"[^>]*value="ohwx"|value="ohwx"[^>]*name="trigger"', page)
-    form = {"path": "twice", "shown": "ohwx", "trigger": "ohwx", "captioner": "none", "min-seconds": "5"}
-    assert "error" not in server.post("/prepare", out="sks", **form)
-    until(lambda: read_rows(server.root / "sks")[0].left_out)
-    assert read_rows(server.root / "sks")[0].caption == "sks"

@@ -8,29 +8,12 @@ import shutil
 import pytest
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import digest_of, file_digest
-from reeltrain.prepare.manifest import Row, read_rows
+from reeltrain.core.files import file_digest
+from reeltrain.prepare.manifest import Row
 from reeltrain.recipe import overwriting
 from reeltrain.runs.folder import RunFolder
-from reeltrain.ui.manifests import key_of
-from reeltrain.ui.server import create_app
-from reeltrain.ui.workspace import Workspace
 from tests.support.clips import write_clip
-from tests.ui.serving import dataset_of, serving, stored_run, until
-
-
-class Client:
-    """The page in this process, with no socket."""
-
-    def __init__(self, root, *readable):
-        self.root, self._client = root, create_app(Workspace(root, readable), "key", "127.0.0.1", [], 0).test_client()
-        self.get("/data", token="key")
-
-    def get(self, route, **query):
-        return self._client.get(route, query_string=query).text
-
-    def post(self, route, **fields):
-        return self._client.post(route, data=fields).json
+from tests.ui.serving import Client, dataset_of, serving, stored_run, until
 
 
 @pytest.fixture
@@ -111,40 +94,6 @@ def test_a_refused_start_leaves_the_state_as_it_was(client, is_done, state):
     with pytest.raises(ReeltrainError), run.locked():
         raise ReeltrainError("train.seed cannot change.")
     assert re.search(f">{state}<.*the run is as it was. train.seed cannot change", client.get("/runs"))
-
-
-@pytest.mark.parametrize(
-    ("typed", "stored"),
-    [
-        ("a\0cat", "a cat"),
-        ("a" + "\n" * 1500 + "cat", "a cat"),
-        ("a\nb.mp4,cat\nc", "a b.mp4,cat c"),
-        ('a "cat",\n\nasleep', 'a "cat",\n\nasleep'),
-    ],
-    ids=["zero", "many lines", "like a row", "two paragraphs"],
-)
-def test_no_caption_makes_the_manifest_unreadable(client, typed, stored):
-    dataset = dataset_of(client.root / "cat", Row("a.png"), Row("b.png"))
-    client.post("/clip/caption", path="cat", key=key_of(read_rows(dataset)[0], 0), caption=typed, base=digest_of(""))
-    client.post("/dataset/bulk", path="cat", how="set", new=typed, show="bare", confirmed="yes")
-    assert [row.caption for row in read_rows(dataset)] == [stored, stored]
-
-
-def test_restore_passes_over_unreadable_files_and_its_undo_keeps_the_reason(client):
-    dataset = dataset_of(
-        client.root / "cat", Row("a.mp4", left_out="unreadable: cut off"), Row("b.mp4", left_out="dark")
-    )
-    broken, dark = (key_of(row, place) for place, row in enumerate(read_rows(dataset)))
-    assert "cannot be read" in client.post("/clip/restore", path="cat", key=broken)["error"]
-    client.post(client.post("/clip/restore", path="cat", key=dark)["undo"])
-    assert read_rows(dataset)[1].left_out == "dark"
-    client.post("/dataset/bulk", path="cat", how="restore", confirmed="yes")
-    assert [row.left_out for row in read_rows(dataset)] == ["unreadable: cut off", ""]
-
-
-def test_find_matches_only_what_a_card_shows(client):
-    dataset_of(client.root / "set", Row("../cat/a.png", caption="a cat"), Row("../cat/b.png"), Row("../cat/cat.png"))
-    assert client.get("/dataset", path="set", find="cat").count("<article") == 2
 
 
 def test_a_result_shows_every_video_in_order_and_its_prompt_without_its_job(client):

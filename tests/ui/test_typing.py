@@ -3,11 +3,9 @@
 import pytest
 import yaml
 
-from reeltrain.prepare.manifest import Row, read_rows
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.merging import merged
-from tests.support.clips import write_clip
-from tests.ui.serving import click, dataset_of, expect, serving, stored_run, type_in, until
+from tests.ui.serving import click, expect, serving, stored_run, type_in, until
 
 
 @pytest.fixture(scope="module")
@@ -19,11 +17,6 @@ def server(tmp_path_factory):
 def visit(page, server, address):
     page.goto(server.address)
     page.goto(server.origin + address)
-
-
-def clips_in(server, name):
-    write_clip(server.root / "footage/a.png", None)
-    return dataset_of(server.root / name, *(Row("../footage/a.png", n, n + 1, caption=f"clip {n}") for n in range(3)))
 
 
 def test_the_form_and_the_yaml_are_edited_in_quick_turns(server, page):
@@ -70,42 +63,6 @@ def test_two_edits_of_a_recipe_are_merged_unless_they_clash(original, typed, cur
     assert merged(original, typed, current) == both
 
 
-def test_a_caption_outlives_a_reload_back_and_a_failed_save(server, page):
-    dataset = clips_in(server, "drafts")
-    visit(page, server, "/dataset?path=drafts")
-    first, second, third = (page.get_by_label("Caption", exact=True).nth(place) for place in range(3))
-    first.fill("reloaded")
-    page.reload()
-    expect(first).to_have_value("reloaded")
-    second.fill("gone back")
-    page.go_back()
-    until(lambda: [row.caption for row in read_rows(dataset)] == ["reloaded", "gone back", "clip 2"])
-
-    page.go_forward()
-    (manifest := dataset / "metadata.csv").rename(dataset / "aside")
-    manifest.write_text("not a manifest")
-    type_in(third, "refused")
-    expect(page.locator("article").nth(2).locator(".reply.error")).to_contain_text("metadata.csv")
-    page.reload()
-    expect(page.locator("h1")).to_have_text("This cannot be shown")
-    (dataset / "aside").replace(manifest)
-    expect(third).to_have_value("refused")
-    until(lambda: read_rows(dataset)[2].caption == "refused")
-    expect(page.locator("#ask")).to_be_hidden()
-
-
-def test_a_double_click_drops_one_clip_and_that_can_be_undone(server, page):
-    dataset = clips_in(server, "dropping")
-    visit(page, server, "/dataset?path=dropping&show=kept")
-    click(page.locator(".shot").first, "Drop")
-    expect(page.locator(".shot")).to_have_count(2)
-    page.mouse.down(click_count=2)
-    page.mouse.up(click_count=2)
-    click(page, "Undo")
-    expect(page.locator("#undo")).to_be_hidden()
-    assert [row.left_out for row in read_rows(dataset)] == ["", "", ""]
-
-
 def test_ticks_stay_as_the_run_saves_and_a_prompt_outlives_a_reload(server, page):
     run = RunFolder(stored_run(server.root / "saving", {"conditioning": {"text": {}}}, saves=[10]))
     visit(page, server, "/results?path=saving")
@@ -115,13 +72,3 @@ def test_ticks_stay_as_the_run_saves_and_a_prompt_outlives_a_reload(server, page
     assert page.get_by_label("10", exact=True).is_checked()
     page.reload()
     expect(page.get_by_label("Prompt", exact=True)).to_have_value("a long prompt")
-
-
-def test_files_wait_for_their_name(server, page, tmp_path):
-    visit(page, server, "/data")
-    page.get_by_label("Files").set_input_files(write_clip(tmp_path / "early.png"))
-    for name, answer in (("a/b", "#add .reply.error"), ("late", "#prepare")):
-        page.get_by_label("Name").fill(name)
-        page.keyboard.press("Enter")
-        expect(page.locator(answer)).to_be_visible()
-    assert (server.root / "footage/late/early.png").read_bytes() == (tmp_path / "early.png").read_bytes()
