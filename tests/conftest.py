@@ -1,13 +1,13 @@
 import gc
 import logging
 import os
-import shutil
 import sys
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.support.browsers import launched
 from tests.support.clips import write_mixed_clips
 from tests.support.gpus import ON_CUDA, hide_gpus
 from tests.support.models import save_wan
@@ -71,14 +71,8 @@ def cpu_precision(request, monkeypatch):
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright
-
-    program = os.environ.get("REELTRAIN_TEST_BROWSER") or shutil.which("chromium")
-    if program is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("Install chromium, or set REELTRAIN_TEST_BROWSER.")
-    flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=flags)
+    with launched("chromium") as browser:
+        yield browser
 
 
 @pytest.fixture

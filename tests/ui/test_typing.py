@@ -9,7 +9,7 @@ from tests.ui.serving import click, expect, serving, stored_run, type_in, until
 
 
 @pytest.fixture(scope="module")
-def server(tmp_path_factory):
+def server(browser, tmp_path_factory):
     with serving(tmp_path_factory.mktemp("page")) as server:
         yield server
 
