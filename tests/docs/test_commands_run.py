@@ -17,8 +17,7 @@ from tests.support.clips import write_clip
 from tests.support.loras import speed_up
 from tests.support.models import save_wan_i2v
 
-PAGES = "README first-lora data training resuming sampling image-to-video inpainting references shots joint-images"
-PAGES += " ltx-2 minimax-h3 small-cards control prepare"
+PAGES = "README first-lora data training resuming sampling tasks ltx minimax-h3 small-cards prepare"
 SMALL = ["train.steps=2", "train.precision=fp32", "validation.steps=1", "sampling.steps=1", "data.frames=9"]
 SMALL += ["data.resolution=32", "train.batch_size=2"]
 ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}
@@ -78,7 +77,7 @@ def shrunk(words, stand_ins):
 @pytest.mark.usefixtures("users_folder")
 @pytest.mark.parametrize("page", PAGES.split())
 def test_the_commands_run(page, stand_ins, command):
-    listed = [words for words in commands(f"{page}.md") if words[0] != "demo"]
+    listed = [words for words in commands(f"{page}.md") if words[0] != "ui"]
     assert listed
     for words in listed:
         code, _, errors = command(*shrunk(words, stand_ins))

@@ -38,11 +38,19 @@ def test_the_json_schema_takes_short_forms_and_refuses_unknown_keys():
         jsonschema.validate({"train": {"stepz": 1}}, json_schema())
 
 
+@pytest.mark.parametrize("page", [*PAGES.values(), ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"[^\"]\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text(encoding="utf-8"))
+            assert anchor in [re.sub(r"[^\w -]", "", text.lower()).replace(" ", "-") for text in headings], name
+
+
 @pytest.mark.parametrize("page", PAGES)
-def test_links_keys_and_options_exist(page):
+def test_keys_and_options_exist(page):
     text = PAGES[page].read_text(encoding="utf-8")
-    for target in re.findall(r"[^\"]\]\((?!http)([^)#]+)", text):
-        assert (PAGES[page].parent / target).exists(), target
     for key in re.findall(r"[` ']([a-z]+\.[a-z_0-9.]+)[`=]", text):
         is_setting = key.split(".")[0] in KEYS and not key.startswith(
             ("model.config.", "data.columns.", "losses.colour")
