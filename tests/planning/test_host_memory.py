@@ -99,8 +99,8 @@ def test_the_command_takes_the_hosts_memory(wan, command):
     small, large = (json.loads(command(*arguments, "--json", "--host-memory", size)[1]) for size in (2, 4))
     assert (small["fits"], large["fits"], large["available_host_memory"]) == (False, True, 4 * GIB)
     assert sum(small["host_memory"].values()) == small["peak_host_memory"] > small["usable_host_memory"]
-    assert "It does not fit in host memory" in command(*arguments, "--host-memory", 2)[1]
-    assert "at least 3 GiB of host memory" in command(*arguments)[1]
+    assert "It does not fit in RAM" in command(*arguments, "--host-memory", 2)[1]
+    assert "at least 3 GiB of RAM" in command(*arguments)[1]
     assert "--host-memory cannot be 0" in command(*arguments, "--host-memory", 0)[2]
 
 
@@ -134,7 +134,7 @@ def contain(monkeypatch, root, listing, folder, files):
 def test_a_run_is_refused_before_it_asks_for_any_weights(configs, clips, tmp_path, monkeypatch):
     contain(monkeypatch, tmp_path, "0::/job", "job", {"memory.max": 6 * GIB})
     keys = ["model.config.num_layers=4", "lora.rank=4", "lora.targets=ffn"]
-    with pytest.raises(ReeltrainError, match=r"(?s)host memory.* of the 6.0 GiB here.*model.quantize=int8"):
+    with pytest.raises(ReeltrainError, match=r"(?s)of RAM.* of the 6.0 GiB here.*model.quantize=int8"):
         train(configs, clips, tmp_path / "run", *keys)
     with pytest.raises(ReeltrainError, match="holds no weights"):
         train(configs, clips, tmp_path / "run", *keys, "train.host_memory_gib=16")
@@ -146,9 +146,7 @@ def test_there_is_one_figure_for_the_ram(device, wan, command):
     figures = json.loads(command(*arguments, "--host-memory", 64, "--json")[1])
     peak = figures["peak_host_memory"]
     assert sum(figures["host_memory"].values()) * figures["ranks_on_host"] == peak
-    totals = [
-        line for line in _lines(figures) if line.startswith(("Host memory", *(() if device else ("Device", "It fits"))))
-    ]
+    totals = [line for line in _lines(figures) if line.startswith(("RAM", *(() if device else ("VRAM", "It fits"))))]
     assert [size_text(peak) in line for line in totals] == [True, True]
     if not device:
         assert peak >= figures["peak_memory"] + figures["host_memory"]["Python and libraries"]

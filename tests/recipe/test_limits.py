@@ -136,9 +136,10 @@ def test_a_text_prompt_for_an_image_model_gets_a_remedy_that_train_has(clips, tm
 
 
 @pytest.mark.parametrize("what", ["cache", "file", "folder"])
-def test_a_failed_write_names_the_users_own_path(wan, clips, what, tmp_path, command):
+def test_a_failed_write_names_the_users_own_path(wan, clips, what, tmp_path, command, monkeypatch):
     import resource
 
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)  # the limit would leave cut-off .pyc files behind
     target = tmp_path / ("a.safetensors" if what == "file" else "target")
     words = ["export", wan, "--out", target]
     if what == "cache":

@@ -24,7 +24,7 @@ Overrides = Annotated[
     typer.Argument(metavar="KEY=VALUE", help="Settings that override the recipe.", show_default=False),
 ]
 ModelOption = Annotated[str | None, typer.Option(help="A hub id, a folder, a checkpoint file or a built-in size.")]
-DataOption = Annotated[str | None, typer.Option(help="A folder of clips, a manifest or shards; here or behind a URL.")]
+DataOption = Annotated[str | None, typer.Option(help="A folder of clips, a manifest or shards, as a path or a URL.")]
 EmaOption = Annotated[
     bool | None,
     typer.Option("--ema/--no-ema", help="Averaged or raw weights. The default is the average, if there is one."),

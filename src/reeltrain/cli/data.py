@@ -33,7 +33,7 @@ def check(
         Path | None, Option(help="Write each item's first frame and whole window here, as the model sees them.")
     ] = None,
 ) -> None:
-    """Show what is used, what is skipped and why. It loads no weights, and needs no model."""
+    """Show which clips a run would use, and why it skips the others. It needs no model."""
     asked = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
 
     from reeltrain.data.cache.folder import CacheFolder
@@ -120,7 +120,7 @@ def index(
     ] = None,
     data: DataOption = None,
 ) -> None:
-    """Index shards, and store each index beside its shard."""
+    """Index tar or Parquet shards, so that runs can start without reading them whole."""
     recipe = read_recipe(arguments, data_may_be_first=True, data=data)
 
     from reeltrain.data.cache.folder import CacheFolder
@@ -148,10 +148,10 @@ def cache(
     ] = None,
     verify: Annotated[bool, Option("--verify", help="Check every entry, and delete the damaged ones.")] = False,
     prune: Annotated[
-        bool, Option("--prune", help="Delete the entries that no existing run or filled dataset uses.")
+        bool, Option("--prune", help="Delete the entries that no run and no earlier `cache` command needs.")
     ] = False,
 ) -> None:
-    """Fill the cache for a recipe, if one is given, and show its size."""
+    """Encode a recipe's clips and captions ahead of training, and show the cache's size."""
     recipe = read_recipe(arguments, data_may_be_first=True, model=model, data=data)
     if out is not None:
         if verify or prune or not out:
@@ -199,12 +199,12 @@ def prepare(
         str | None,
         Option(help="A hub id, a folder, an OpenAI-compatible address, none, or auto: Qwen3-VL-4B; SmolVLM on a CPU."),
     ] = None,
-    captioner_model: Annotated[str | None, Option(help="The model to ask for at that address.")] = None,
+    captioner_model: Annotated[str | None, Option(help="The model's name on an OpenAI-compatible server.")] = None,
     captioner_frames: Annotated[
-        int | None, Option(help="The frames of each clip that it sees. Default: 8; 4 on a CPU.")
+        int | None, Option(help="How many frames the captioner sees. Default: 8; 4 on a CPU.")
     ] = None,
     instruction: Annotated[str | None, Option(help="general, character, style, motion, or your own words.")] = None,
-    trigger: Annotated[str | None, Option(help="A word that every caption gets.")] = None,
+    trigger: Annotated[str | None, Option(help="The trigger word, which every caption gets.")] = None,
     recaption: Annotated[
         bool, Option("--recaption", help="Replace the model-labelled captions that you have not edited.")
     ] = False,

@@ -37,14 +37,14 @@ def plan(
     device: Annotated[
         str | None, Option(help="A card, such as 4090 or H100, or its memory: 16GB. The default is this machine.")
     ] = None,
-    count: Annotated[int | None, Option(help="How many of them.")] = None,
+    count: Annotated[int | None, Option(help="The number of cards.")] = None,
     host_memory: Annotated[
         float | None,
         Option(metavar="GIB", help="The RAM of each machine. With no --device, the default is this one's."),
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON, with sizes in bytes.")] = False,
 ) -> None:
-    """Estimate memory, FLOPs and time. It loads no weights, and needs no GPU and no data."""
+    """Estimate VRAM, RAM and time. It loads no weights, and needs no GPU and no data."""
     asked = read_recipe(arguments, model=model, data=data, out=out)
     if host_memory is not None:
         if not 0 < host_memory < math.inf:
@@ -128,14 +128,14 @@ def _notes(made: "Plan", changes: set[str]) -> list[str]:
     for role, size in made.encoders_on_device().items():
         if size < made.encoder_sizes[role].loaded:
             how = "a layer at a time" if size else "on the CPU"
-            notes.append(f"The {role} encoder does not fit the device whole, so it fills the cache {how}.")
+            notes.append(f"The {role} encoder does not fit in VRAM, so it runs {how}.")
     if made.host_memory == math.inf and made.host_peak > usable(host_memory()):
-        notes.append(f"This machine has only {size_text(host_memory())} of host memory. --host-memory plans for that.")
+        notes.append(f"This machine has only {size_text(host_memory())} of RAM. --host-memory plans for that.")
     if made.fits and made.target.kind == "cuda":
         roomy = made.with_changes(f"train.host_memory_gib={2**20}")
         if (gain := 1 - roomy.seconds_per_step / made.seconds_per_step) > 0.03:
             size = math.ceil(roomy.host_peak / SPARE_SHARE / 2**30)
-            notes.append(f"With {size} GiB of host memory, a step takes {gain:.0%} less time: {roomy.memory_plan}.")
+            notes.append(f"With {size} GiB of RAM, a step takes {gain:.0%} less time: {roomy.memory_plan}.")
     notes.append(product_format_note(made))
     notes.append(sampled_gradient_note(made))
     if (needing := changes & _NEED_BITSANDBYTES) and importlib.util.find_spec("bitsandbytes") is None:
@@ -154,19 +154,19 @@ def _verdict(figures: dict[str, Any]) -> list[str]:
     peak, limit = figures["peak_host_memory"], figures["usable_host_memory"]
     verdict = "It fits" if figures["fits"] else "It does not fit"
     if limit is None:
-        least = f"a machine with at least {math.ceil(figures['least_host_memory'] / 2**30)} GiB of host memory"
-        return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {size_text(peak)}, so take {least}."]
+        least = f"a machine with at least {math.ceil(figures['least_host_memory'] / 2**30)} GiB of RAM"
+        return [f"{verdict}: the peak is {device}.", f"RAM{ranks}: {size_text(peak)}, so take {least}."]
     host, fits_device = (
         against(peak, limit, figures["available_host_memory"]),
         figures["peak_memory"] <= figures["usable_memory"],
     )
     if fits_device and (peak > limit or figures["device_is_host"]):
-        where = f" in host memory{ranks}" if peak > limit else ""
+        where = f" in RAM{ranks}" if peak > limit else ""
         lines = [f"{verdict}{where}: the peak{'' if where else ranks} is {host}."]
-        return lines if figures["device_is_host"] else [*lines, f"Device memory: {device}."]
+        return lines if figures["device_is_host"] else [*lines, f"VRAM: {device}."]
     if figures["device_is_host"]:
-        return [f"{verdict}: the tensors alone take {device}.", f"Host memory{ranks}: {host}."]
-    return [f"{verdict}: the peak is {device}.", f"Host memory{ranks}: {host}."]
+        return [f"{verdict}: the tensors alone take {device}.", f"RAM{ranks}: {host}."]
+    return [f"{verdict}: the peak is {device}.", f"RAM{ranks}: {host}."]
 
 
 def _lines(figures: dict[str, Any]) -> list[str]:
@@ -180,9 +180,9 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         "",
     ]
     ranks, stages = figures["ranks_on_host"], {} if figures["device_is_host"] else figures["device_memory"]
-    tables = {f"Device memory in {stage}": parts for stage, parts in stages.items()}
+    tables = {f"VRAM in {stage}": parts for stage, parts in stages.items()}
     host = {name: size * ranks for name, size in figures["host_memory"].items()}
-    for title, parts in (tables | {"Host memory" + f" for {ranks} processes" * (ranks > 1): host}).items():
+    for title, parts in (tables | {"RAM" + f" for {ranks} processes" * (ranks > 1): host}).items():
         lines.append(f"{title:<34}{size_text(sum(parts.values())):>11}")
         lines += [f"  {name:<32}{size_text(size):>11}" for name, size in parts.items()]
     each = " for each of the two experts" * (figures["runs"] > 1)
@@ -206,7 +206,7 @@ def _lines(figures: dict[str, Any]) -> list[str]:
         devices = f" on {remedy['count']} devices" * (remedy["count"] != figures["count"])
         lines.append(f"  {' '.join(remedy['changes'])}{devices}")
         sizes = f"{size_text(remedy['peak_memory'])}, " * (not figures["device_is_host"])
-        sizes += f"{size_text(remedy['peak_host_memory'])} on the host"
+        sizes += f"{size_text(remedy['peak_host_memory'])} of RAM"
         lines.append(f"      {sizes}, {remedy['seconds_per_step']:.3g} s a step, {remedy['strategy']}")
     return [*lines, *figures["notes"], "", _CAVEATS]
 

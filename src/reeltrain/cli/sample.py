@@ -19,7 +19,8 @@ LoraOption = Annotated[
     list[str] | None,
     Option(
         metavar="FILE[:STRENGTH]",
-        help="A LoRA to add: a file, a run, or a folder with a pair. Repeat it for more. End it in :high, :low or "
+        help="A LoRA to add: a file, a run, or a folder with both of Wan 2.2's. Repeat it for more. End it in :high, "
+        ":low or "
         ":both to choose Wan 2.2's expert.",
     ),
 ]
@@ -52,7 +53,7 @@ def sample(
     ] = None,
     reference: Annotated[
         list[Path] | None,
-        Option(metavar="<path>", help="A reference picture, or a folder with one identity's. Repeat it for more."),
+        Option(metavar="<path>", help="A reference picture, or a folder of one subject's pictures. Repeatable."),
     ] = None,
     shot: Annotated[
         list[str] | None, Option(metavar="<str>", help="One shot's prompt, in place of --prompt. Repeat it.")
@@ -64,12 +65,14 @@ def sample(
     seeds: Annotated[int | None, Option(min=1, help="Videos of each prompt, with the seeds from --seed up.")] = None,
     steps: Annotated[int | None, Option(help="Denoising steps.")] = None,
     guidance: Annotated[float | None, Option(help="The CFG scale; 1 turns it off.")] = None,
-    reference_guidance: Annotated[float | None, Option(help="Towards the references; by default --guidance.")] = None,
+    reference_guidance: Annotated[
+        float | None, Option(help="The CFG scale for references; by default --guidance.")
+    ] = None,
     frames: Annotated[
         int | None, Option(help="The length; 1 makes a still. The default is what the run trained on.")
     ] = None,
-    height: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
-    width: Annotated[int | None, Option(help="The default is what the run trained on.")] = None,
+    height: Annotated[int | None, Option(help="In pixels. The default is what the run trained on.")] = None,
+    width: Annotated[int | None, Option(help="In pixels. The default is what the run trained on.")] = None,
     fps: Annotated[float | None, Option(help="The frame rate.")] = None,
     lora: LoraOption = None,
     lora_strength: Annotated[
@@ -181,9 +184,7 @@ def export(
             "cannot hold), and `model` otherwise.",
         ),
     ] = None,
-    step: Annotated[
-        int | None, Option(help="The run's save to export. A LoRA's checkpoint may have been pruned since.")
-    ] = None,
+    step: Annotated[int | None, Option(help="The step to export. Every saved step of a LoRA is available.")] = None,
     lora: LoraOption = None,
     lora_strength: Annotated[float, Option(help="Scales every LoRA.")] = 1.0,
     precision: Annotated[Literal["fp32", "bf16", "fp16"], Option(help="The number format of the file.")] = "fp32",

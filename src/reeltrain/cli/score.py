@@ -24,7 +24,7 @@ def score(
     generated: Annotated[
         Path, Argument(help="A folder or manifest of videos; or a run, a checkpoint or a model folder.")
     ],
-    real: Annotated[str, Argument(help="The real clips: a folder, a manifest or shards; here or behind a URL.")],
+    real: Annotated[str, Argument(help="The real clips: a folder, a manifest or shards; as a path or a URL.")],
     overrides: Overrides = None,
     features: Annotated[
         str | None,

@@ -34,7 +34,7 @@ def evaluate(
     ema: EmaOption = None,
     as_json: Annotated[bool, Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
-    """Measure the held-out loss, at fixed noise and times."""
+    """Measure the validation loss on held-out clips, with fixed noise."""
     from reeltrain.parallel.launch import place_in_job
     from reeltrain.recipe.idle import read_overrides
     from reeltrain.recipe.trees import Tree, merge

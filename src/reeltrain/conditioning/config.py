@@ -111,16 +111,17 @@ class ControlVideoConfig(Section):
     downscale: Count | None = None
     """LTX-2 sees the control video with its sides divided by this. The default is what a LoRA's header says, or 1."""
     frame_step: Count | None = None
-    """LTX-2 sees the control video at the frame rate divided by this. The default is found likewise."""
+    """LTX-2 sees the control video at the frame rate divided by this. The default is what a LoRA's header says, or
+    1."""
 
 
 class ReferencesConfig(Section):
     """Pictures of who or what is in the clip."""
 
     identities: Annotated[Count, Field(le=64)] = 1
-    """How many people or objects there is room for."""
+    """The most people or objects that a clip can have references of."""
     views: Annotated[Count, Field(le=64)] = 3
-    """How many pictures of each there is room for. Unused places hold zero latents."""
+    """The most reference pictures of each identity. Fewer are padded with zero latents."""
     folder: MayChange[UserPath | None] = None
     """Holds a folder of pictures for each clip, named like the clip. Its subfolders, if any, are identities."""
     required: bool = True
@@ -130,10 +131,10 @@ class ReferencesConfig(Section):
     )
     """Where the references lie in time and space, as the rotary positions see them."""
     dropout: MayChange[Share] = 0.1
-    """How often all references are dropped, which is what their guidance steers away from."""
+    """How often a clip trains without its references. Reference guidance needs this, as CFG needs caption dropout."""
     later_frame: Share | None = None
-    """Fun control gives a clip that has no reference one of its own frames: a later one this often, and else the
-    first. Null gives it none."""
+    """In Fun control, a clip with no reference uses one of its own frames. This is how often that is a later frame, and
+    not the first. Null uses none."""
     count_weights: list[NonNegative] | None = None
     """How often 0, 1, 2... views of an identity are kept, in proportion. Null keeps all."""
     patch_mask: Share = 0.0
@@ -196,9 +197,10 @@ class ConditioningConfig(NamedParts):
     """A control video. On for Wan VACE and Fun control; LTX-2 takes one in context. Read from the manifest's `control`
     and `mask` columns, else from `data.control_folder` and `data.mask_folder`."""
     shots: ShotsConfig | None = None
-    """Read from the manifest's `shots` column."""
+    """Several shots in one clip, from the manifest's `shots` column."""
     references: ReferencesConfig | None = None
-    """Read from the manifest's `references` column, else from `folder`, else from the manifest's face boxes."""
+    """Reference images. They come from the manifest's `references` column, else from `folder`, else from the manifest's
+    face boxes."""
     stills: StillsConfig | None = None
     """Joint training on images and videos."""
 

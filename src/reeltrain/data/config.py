@@ -47,12 +47,13 @@ class DatasetConfig(Section):
     """Where one dataset is, and how to read it."""
 
     path: MayChange[DataPath | None] = None
-    """A folder, a manifest, a shard or a single file, here or behind a URL. It may hold ranges and globs, as in
+    """A folder, a manifest, a shard or a single file, as a path or a URL. It may hold ranges and globs, as in
     `s3://bucket/{000..099}.tar`."""
     root: MayChange[DataPath | None] = None
     """The folder that a manifest's paths are relative to. The default is the manifest's own."""
     layout: MayChange[Literal["auto", "files", "classes", "frames"]] = "auto"
-    """The layout of a folder that could be read in more than one way."""
+    """How to read a folder, ignoring its manifests: each file is a clip (`files`), folder names are labels (`classes`),
+    or each folder of images is a clip (`frames`)."""
     columns: AltersData[dict[Literal["path", "caption", "label", "start_frame", "end_frame"], str]] = Field(default={})
     """The manifest's names for these columns, where they are not recognised."""
     filter: AltersData[Annotated[str, AfterValidator(_condition)] | None] = None
@@ -62,7 +63,7 @@ class DatasetConfig(Section):
     repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
     """How many times each item counts in an epoch."""
     video_repeats: AltersData[Annotated[Count, Field(le=1_000_000)]] = 1
-    """A further factor for videos, but not stills."""
+    """Multiplies `repeats` for videos, but not for stills."""
     trigger: AltersData[str] = ""
     """The trigger word. It goes in front of every caption that lacks it, and is the caption of a clip with none.
     A prepared dataset brings its own, and another word takes the place of that one."""
@@ -71,9 +72,9 @@ class DatasetConfig(Section):
     mask_folder: MayChange[UserPath | None] = None
     """The masks for a masked loss: an image or a video for each clip, named like it, white where it is learned."""
     control_folder: MayChange[UserPath | None] = None
-    """The folder of control videos, each named like its clip, for a conditioning that reads one."""
+    """The folder of control videos, such as depth or pose, each named like its clip."""
     prior: AltersData[bool] = False
-    """Do not learn these clips: hold the LoRA to the base model on them (prior preservation)."""
+    """Regularisation clips (prior preservation): on these, the LoRA is trained to change nothing."""
 
     def require_path(self) -> Path | str:
         """Returns the absolute path, or the URL, for which it makes no request."""
@@ -113,19 +114,18 @@ class DataConfig(DatasetConfig):
     more: MayChange[list[FurtherDataset]] = Field(default=[])
     """Further datasets, each with any of the keys above, and its own `frames` and `resolution` if it names them."""
     limit: AltersData[Count | None] = None
-    """Use only this many records, drawn from all datasets."""
+    """Use only this many files or rows, drawn at random from all datasets."""
     held_out: AltersData[Decay] = 0.0
-    """The share of videos kept out of training, for the held-out loss."""
+    """The validation split: the share of videos kept out of training, for the held-out loss."""
     seed: AltersData[Natural] = 0
     """The seed for the limit, the split and each clip's variants. It is not `train.seed`, so runs share a cache."""
     shuffle_shards: AltersData[Count | None] = 32
     """Shards are shuffled, and then the clips of this many at a time. Null shuffles all clips at once, and lists
     them in memory."""
     use_prepared: AltersData[bool] = True
-    """Take from a prepared dataset its trigger word, and which files share shots, to hold those out together."""
+    """Use a prepared dataset's trigger word, and keep its duplicate footage on one side of the validation split."""
     pair_by_path: AltersData[bool] = True
-    """A file in `mask_folder` or `control_folder` belongs to the clip whose path ends most like its own. False gives
-    it to every clip of its name."""
+    """Match masks and control videos to clips by subfolder as well as by name. False matches by name alone."""
     clean_captions: AltersData[bool] = False
     """Lower-case captions and strip URLs, HTML and stray symbols, as Open-Sora-Plan and Latte do."""
     placeholder: AltersData[str] = "[trigger]"
@@ -139,24 +139,26 @@ class DataConfig(DatasetConfig):
     stride: AltersData[Count | None] = None
     """Take every n-th frame, in place of `fps`."""
     speed: AltersData[Annotated[float, Field(ge=1)]] = 1.0
-    """Play long videos up to this much faster, as far as they still fill `frames`."""
+    """Speed long videos up by at most this factor, but never so far that they give fewer than `frames`."""
     window: AltersData[Literal["auto", "first", "random", "spread", "tiled"]] = "auto"
-    """The part of a long video to use. `auto` uses all of it, as an item for each window, unless the first window
-    leaves under a second or a quarter of it. `tiled` does so for any rest. `spread` spans it with one window."""
+    """Which frames of a video longer than `frames` are trained. `tiled` cuts it into several clips. `auto` does too,
+    unless the first clip leaves out under a second or under a quarter of it. `spread` takes frames evenly from the
+    whole video."""
     short_clips: AltersData[Literal["shorten", "stretch", "skip"]] = "shorten"
     """A video with too few frames goes to a shorter bucket, is slowed down to fill `frames`, or is skipped."""
     skip_share: AltersData[Share] = 1.0
     """The share of short videos that `short_clips=skip` skips. The others go to shorter buckets."""
     flip: AltersData[bool] = False
-    """Mirror the pixels left to right in half of the variants."""
+    """Flip augmentation: mirror each clip left to right half of the time."""
     crop: AltersData[Literal["center", "random"]] = "center"
-    """Where the bucket is cut from a frame of another aspect."""
+    """Where a frame is cropped to fit its bucket's aspect ratio."""
     resolution: AltersData[Resolution] = None
-    """The side of the square whose area the buckets keep, or `[height, width]`. Null keeps each clip's own size."""
+    """The training size. 480 scales each clip to about the area of 480 x 480, and keeps its aspect ratio. `[height,
+    width]` crops all to one size. Null keeps each clip's own size."""
     resolutions: AltersData[dict[Side, Positive] | None] = Field(default=None, min_length=1)
-    """Several sides with their weights, such as `{256: 3, 512: 1}`, in place of `resolution`."""
+    """Several resolutions, and how often each is drawn, such as `{256: 3, 512: 1}`. It replaces `resolution`."""
     image_resolution: AltersData[Side | Annotated[dict[Side, Positive], Field(min_length=1)] | None] = None
-    """A separate side for stills, or several with their weights."""
+    """A separate `resolution` or `resolutions` for stills."""
     max_pixels: AltersData[Count | None] = None
     """The largest area of a frame; larger ones are shrunk."""
     max_clip_pixels: AltersData[Count | None] = None
@@ -170,8 +172,8 @@ class DataConfig(DatasetConfig):
     audio: AltersData[bool] = True
     """False trains the picture alone, in a model that has sound."""
     reader_version: AltersData[Annotated[int, Field(ge=1, le=2)]] = 2
-    """1 reads as release 0.1.0 did: masks as pictures, the default audio track alone, no columns from `.json`
-    files beside clips, and `#NAME?` as a caption."""
+    """For old runs. 1 reads data as release 0.1.0 did: masks by brightness, only the default audio track, no columns
+    from `.json` files beside clips, and `#NAME?` as a caption."""
     workers: MayChange[Annotated[int, Field(ge=0, le=256)]] = 2
     """Threads that decode and load ahead. Results do not depend on it."""
     allow_changes: MayChange[bool] = False

@@ -35,11 +35,12 @@ class ModelConfig(Pluggable):
     revision: MayChange[str | None] = None
     """A branch, tag or commit of the hub model. A run records the commit that it got."""
     variant: MayChange[str | None] = None
-    """Load the hub layout's weights of this variant, such as `fp16`."""
+    """The variant of the weights in a diffusers folder, such as `fp16`."""
     transformer: MayChange[str | None] = None
     """Replaces the transformer's weights."""
     other_transformer: MayChange[str | None] = None
-    """The weights of Wan 2.2's other expert. The default is the model's own, or the file of the same name nearby."""
+    """The weights of Wan 2.2's other expert. The default is the model's own, or the nearby file whose name differs only
+    in high and low."""
     vae: MayChange[str | None] = None
     """Replaces the VAE. `pixels` means none, and `dct` is a built-in one with nothing to download."""
     text_encoder: MayChange[str | None] = None
@@ -59,7 +60,7 @@ class ModelConfig(Pluggable):
     connectors: MayChange[str | None] = None
     """Replaces LTX-2's text connectors: their folder, or the file with the text projection."""
     conventions: Count = 1
-    """The version of the way in which the family runs its model. A new run takes the latest, which is 2 for LTX-2 and
+    """Keeps old runs working when reeltrain corrects how it runs a model. A new run takes the latest: 2 for LTX-2 and
     HunyuanVideo 1.5, and 1 elsewhere. A stored run or an export keeps its own."""
     loras: MayChange[Annotated[list[AppliedLora], BeforeValidator(as_list)]] = Field(default=[])
     """Frozen LoRAs to train on top of, each `FILE[:STRENGTH][:EXPERT]` or `{file, strength, expert}`. On resume the
@@ -67,7 +68,7 @@ class ModelConfig(Pluggable):
     from_scratch: bool = False
     """Take the architecture and encoders of `name`, but start from random weights."""
     partial: bool = False
-    """Accept weights that match the architecture only in part. The rest starts fresh, and is reported."""
+    """Load the weights that fit the architecture, and start the others at random. The log lists them."""
     config: dict[str, Any] = Field(default={})
     """Overrides for the transformer's own config, such as `num_layers`."""
     options: dict[str, Any] = Field(default={})
@@ -87,7 +88,8 @@ class ModelConfig(Pluggable):
     vae_precision: MayChange[Literal["fp32", "bf16", "fp16"]] = "fp32"
     """The number format of the VAE."""
     vae_tiling: MayChange[Switch] = "auto"
-    """Encode and decode in overlapping tiles. `auto` takes what is cached, or tiles only what does not fit whole."""
+    """Run the VAE in overlapping tiles, to save VRAM. `auto` keeps to what the cache holds, and otherwise tiles only if
+    a clip would not fit."""
     vae_tile_overlap: MayChange[Annotated[float, Field(ge=0, le=0.5)] | None] = None
     """The share of a tile that the next one covers in Open-Sora-Plan's VAE, rounded down to 32nds; by default 0.125."""
     vae_frames_per_pass: MayChange[Count] = 16

@@ -2,16 +2,16 @@ from reeltrain.core.section import Count, MayChange, Positive, Section
 
 
 class ParallelConfig(Section):
-    """How several ranks share the work. The run is the same whatever these are."""
+    """How several GPUs share the work. These change results only by rounding."""
 
     shard: MayChange[Count] = 1
-    """Ranks in a group that shards weights, gradients and optimizer state. The groups are replicas."""
+    """FSDP: how many GPUs share one copy of the weights, gradients and optimizer state."""
     sequence: MayChange[Count] = 1
-    """Ranks that split the tokens of one clip."""
+    """Sequence parallelism: how many GPUs share the tokens of one clip."""
     keep_gathered: MayChange[bool] = False
     """Keep sharded weights gathered from the forward pass to the backward one: ZeRO-2 rather than ZeRO-3."""
     offload_optimizer: MayChange[bool] = False
-    """Keep trained weights, gradients and optimizer state in host memory, and update them there."""
+    """Keep trained weights, gradients and optimizer state in RAM, and update them on the CPU."""
     timeout_minutes: MayChange[Positive] = 30.0
     """A step that takes longer is a hang: every rank writes its stack to its log, and the job ends."""
 

@@ -80,7 +80,7 @@ class Prompt(_FromText):
     mask: UserPath | None = None
     """An image or a video, white where `video` is generated anew."""
     control: UserPath | None = None
-    """A control video or picture, for a conditioning that reads one."""
+    """A control video or picture, such as depth or pose."""
     references: Annotated[list[UserPath | list[UserPath]], BeforeValidator(as_list)] = Field(default=[])
     """Reference images, in order. A folder or an inner list is one identity."""
     shots: list[ShotPrompt] = Field(default=[])
@@ -131,20 +131,22 @@ class TrainConfig(Section):
     precision: MayChange[Literal["auto", "fp32", "bf16", "fp16"]] = "auto"
     """Mixed precision: the format of matrix products and frozen weights. `auto` is bf16 where the hardware has it."""
     compile: MayChange[Switch] = "auto"
-    """Compile the blocks. `auto` does when the run is long enough to repay it."""
+    """Use torch.compile. `auto` turns it on if the run is long enough to gain more time than compiling takes."""
     cuda_graphs: MayChange[Switch] = "auto"
-    """Replay each micro-batch as one CUDA graph. `auto` does for stills and short clips, whose step would wait for the
-    host, if there is VRAM to spare."""
+    """Use CUDA graphs, which speed up stills and short clips. `auto` turns them on for those, if there is VRAM to
+    spare."""
     matmul: Literal["auto", "int8", "fp8"] = "auto"
     """The format of matrix products in the blocks' frozen linear layers. `auto` follows `precision`. The others
     store those weights in 8 bits too, and change the gradients slightly. `plan` says where they are faster."""
     attention: MayChange[Literal["auto", "flash", "flash3", "efficient", "cudnn", "math"]] = "auto"
-    """The attention kernel to try first. `auto` times them on a GPU if clips are long, and else leaves it to torch."""
+    """The preferred attention kernel. `auto` times them on a GPU if the clips are long, and otherwise lets torch
+    choose."""
     attention_gradient: MayChange[Literal["exact", "sampled"]] = "exact"
     """`sampled` computes self-attention's backward pass on a random share of its blocks, which is faster on long clips.
     The gradient's mean stays exact. See [Sampled attention gradient](sampled-gradient.md)."""
     attention_share: MayChange[Annotated[float, Field(ge=0.01, lt=1)] | None] = None
-    """One share for every layer and clip, for benchmarks. By default the run measures which shares are safe."""
+    """The share of attention's gradient that `sampled` computes, for benchmarks. By default the run measures a safe
+    share for each layer."""
     tf32: MayChange[bool] = True
     """Run fp32 matrix products in TF32, on CUDA."""
     memory_gib: MayChange[Positive | None] = None
@@ -155,15 +157,16 @@ class TrainConfig(Section):
     """Gradient checkpointing, to save VRAM. `keep_attention` recomputes everything but attention, and `all` everything.
     `offload_attention` and `offload` do the same, and keep the saved activations in RAM."""
     recompute_blocks: MayChange[Literal["auto"] | Count] = "auto"
-    """How many blocks use gradient checkpointing. `auto` is the fewest that fit if `recompute` is `auto`, and else
-    all that gain by it."""
+    """How many blocks use gradient checkpointing. `auto` is as few as VRAM allows; if you set `recompute`, it is every
+    block where that saves VRAM."""
     slice_tokens: MayChange[Literal["auto"] | Natural] = "auto"
-    """Checkpointed blocks process this many tokens at a time, in a third of the VRAM; 0 is all at once. `auto` slices
-    long clips where that makes room for faster settings."""
+    """Checkpointed blocks process this many tokens at a time, to save VRAM; 0 is all at once. `auto` uses it on long
+    clips, if the saved VRAM makes the step faster."""
     swap_blocks: MayChange[Literal["auto"] | Natural] = "auto"
     """Block swap: how many blocks keep their frozen weights in RAM. `auto` swaps only what does not fit."""
     micro_batch_tokens: MayChange[Literal["auto"] | Count] = "auto"
-    """The most tokens in a micro-batch, which decides the gradient accumulation. A clip that has more goes alone."""
+    """The most tokens in one forward pass. A larger batch is split, with gradient accumulation; a single clip is never
+    split."""
     max_minutes: MayChange[Positive | None] = None
     """Save and stop after this much wall time. The same command then resumes."""
     profile_steps: MayChange[Count | None] = None
@@ -252,20 +255,22 @@ class SamplingConfig(Section):
     steps: MayChange[DenoisingSteps] = 30
     """Denoising steps."""
     guidance: MayChange[NonNegative | tuple[NonNegative, NonNegative]] = 5.0
-    """The CFG (classifier-free guidance) scale; 1 turns it off. `[4, 3]` gives each network of a pair its own, the
-    high-noise one first."""
+    """The CFG (classifier-free guidance) scale; 1 turns it off. `[4, 3]` gives Wan 2.2's high-noise expert 4, and its
+    low-noise expert 3."""
     reference_guidance: MayChange[NonNegative | None] = None
-    """Guidance towards the references. The default is `guidance`; another value costs a third pass."""
+    """The CFG scale for the reference images. The default is `guidance`; another value costs a third pass."""
     audio_guidance: MayChange[NonNegative | None] = None
     """Guidance of the sound. The default is `guidance`, or the model's own."""
     modality_guidance: MayChange[NonNegative] = 1.0
-    """LTX-2's guidance away from a pass in which picture and sound do not see each other; 1 turns it off."""
+    """LTX-2's guidance for keeping picture and sound in sync. It costs a pass in which the two do not see each other; 1
+    turns it off."""
     stg: MayChange[NonNegative] = 0.0
-    """Spatio-temporal guidance (LTX-2.3 and later): away from a pass in which `stg_blocks` skip self-attention."""
+    """The scale of spatio-temporal guidance (STG), for LTX-2.3 and later. It costs a pass in which `stg_blocks` skip
+    self-attention; 0 turns it off."""
     stg_blocks: MayChange[list[Natural]] = Field(default=[28], min_length=1)
     """The blocks that `stg` skips, counted from 0."""
     guidance_rescale: MayChange[Share] = 0.0
-    """CFG rescale: how far a guided flow is scaled back to the unguided one's contrast."""
+    """CFG rescale, which counters the burnt look of strong guidance; 0 turns it off."""
     negative_prompt: MayChange[str] = ""
     """What guidance steers away from. The default is the released model's, and `""` is none."""
     scheduler: MayChange[Scheduler] = "auto"
@@ -311,7 +316,7 @@ class ScoreConfig(Section):
     features: MayChange[str] = DEFAULT_FEATURES
     """The detector: a V-JEPA 2 or DINOv2 model, or an I3D file. `facebook/dinov2-small` is quick on a CPU."""
     count: MayChange[_Clips] = 32
-    """Videos to make for each score, under the conditions of the real clips. They are not saved."""
+    """Videos to make for each score, from the real clips' captions and inputs. They are not saved."""
     real_count: MayChange[_Clips] = 256
     """The most real clips. Where there are fewer videos, each gives several windows."""
     frames: MayChange[Frames | None] = None
@@ -324,11 +329,12 @@ class ValidationConfig(Section):
     """Videos for `samples/`, and the held-out loss: at the start, at intervals and at the end."""
 
     prompts: MayChange[Annotated[list[Preview] | None, BeforeValidator(_as_prompts)]] = None
-    """The prompts to sample; `[]` is none. If no items are named either, the default is the first item's caption, or
-    all its conditions. A caption's preview has two seconds if the clips have over 16,384 tokens and `sampling.frames`
-    is not set."""
+    """The prompts for previews; `[]` turns previews off. Without `items`, the default is the first clip's caption, with
+    any other inputs that it has. That caption's preview lasts two seconds if the clips have over 16,384 tokens, unless
+    `sampling.frames` is set."""
     items: MayChange[Texts] = Field(default=[])
-    """Files of the data, by name. Each is sampled under its own conditions, and saved beside them and its target."""
+    """Clips of the dataset to preview, by file name. Each is generated from its own caption and inputs, and shown
+    beside the real clip."""
     held_out: MayChange[Annotated[int, Field(ge=0, le=10_000)] | list[Natural]] = 0
     """How many held-out items are sampled like `items`, or a list of their indices, from 0."""
     every: MayChange[Count] = 250

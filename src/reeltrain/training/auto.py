@@ -232,7 +232,7 @@ def _require_host_memory(plan: Plan, data: TrainingData, world: World) -> None:
     else:
         remedy = "Lower data.frames or data.resolution, or take a machine with more memory."
     raise ReeltrainError(
-        f"This run needs {size_text(plan.host_peak)} of host memory (RAM), and can use {size_text(limit)} of the "
+        f"This run needs {size_text(plan.host_peak)} of RAM, and can use {size_text(limit)} of the "
         f"{size_text(plan.host_memory)} here ({parts}{ranks}). {remedy}\n"
         "To try anyway, as with swap space, raise train.host_memory_gib."
     )
@@ -250,7 +250,7 @@ def _warn_if_tight(plan: Plan) -> None:
     free = free_host_memory() + psutil.Process().memory_info().rss * plan.target.ranks_on_host
     if plan.host_peak > free:
         logger.warning(
-            "This run may need %s of host memory, and %s is free. Close other programs, or the system may kill it.",
+            "This run may need %s of RAM, and %s is free. Close other programs, or the system may kill it.",
             size_text(plan.host_peak),
             size_text(free),
         )

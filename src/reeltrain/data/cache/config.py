@@ -26,4 +26,5 @@ class CacheConfig(Section):
     latents: AltersData[bool] = True
     """False encodes clips at every step, so that each epoch draws new windows, crops and masks."""
     variants: AltersData[Annotated[Count, Field(le=10_000)] | None] = None
-    """How many random draws of each clip are kept. The default is 1 with no randomness, 2 for a flip, else 4."""
+    """How many versions of each clip are cached, each with its own random window, crop and flip. The default is 1 with
+    no augmentation, 2 with only a flip, and else 4."""

@@ -21,7 +21,8 @@ class LoraConfig(Section):
     alpha: Positive | None = None
     """The update is scaled by alpha / rank. The default is the rank."""
     factor: Count | None = None
-    """LoKr: the side of the smaller matrix, at most. A lower one gives more weights. Null is the square root."""
+    """LoKr's factor: the largest side of its smaller matrix. A lower one gives a larger adapter. Null is the square
+    root of the layer's side."""
     targets: Texts = Field(default=["projections"], min_length=1)
     """Patterns or presets for the linear layers to adapt. `projections` is the blocks' attention and feed-forward."""
     text_encoder: bool = False
