@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.sampling.prompts import read_prompts
+from reeltrain.recipe.prompts import read_prompts
 
 TWO = [{"prompt": 'a "cat", surfing', "seed": 7, "guidance": 4.5}, {"prompt": "007"}]
 

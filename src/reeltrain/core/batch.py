@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from reeltrain.core.rng import Slot
+
 _CLIP_AXES = (1, 2, 3, 4)
 _LEAST_WEIGHT = 1e-6
 
@@ -43,6 +45,10 @@ class Batch:
     """The audio stream, if any. Its inputs are "heard" [B], and during a pass "noisy" and "time"."""
     has_padded_text: bool = False
     """Whether captions may be padded beyond the longest of them, so that even a lone one needs its mask."""
+    slots: tuple[Slot, ...] = ()
+    """The keys of the samples' random draws. Empty when sampling."""
+    rejected: "Batch | None" = None
+    """The worse clip of each pair, in preference tuning."""
 
     @property
     def scored(self) -> Tensor | None:
@@ -94,6 +100,7 @@ class Batch:
             weight=None if self.weight is None else convert(self.weight),
             targets={name: convert(value) for name, value in self.targets.items()},
             audio=self.audio and self.audio.map(convert),
+            rejected=self.rejected and self.rejected.map(convert),
         )
 
 
@@ -138,4 +145,6 @@ def collate(batches: Sequence[Batch]) -> Batch:
         weight=joined_map(weight, True, torch.float32) if any(own is not None for own in weight) else None,
         targets=joined_by_name([batch.targets for batch in batches]),
         audio=batches[0].audio and collate([batch.audio for batch in batches if batch.audio]),
+        slots=tuple(slot for batch in batches for slot in batch.slots),
+        rejected=batches[0].rejected and collate([batch.rejected for batch in batches if batch.rejected]),
     )

@@ -66,6 +66,8 @@ class Example:
     """The conditionings that this guidance pass leaves out."""
     sound: Soundtrack | None = None
     """The soundtrack, for a model with sound. `fps` is then the playback rate."""
+    rejected: Example | None = None
+    """The worse clip of a pair, cut like this one."""
 
     columns: Mapping[str, Any] = field(default_factory=dict, hash=False)
     """The manifest's cells other than the path and the caption, by column name. A CSV's are text."""

@@ -18,7 +18,8 @@ from reeltrain.core.errors import ReeltrainError, first_line, suggest
 Group = Literal["families", "objectives", "conditionings", "losses", "methods"]
 _SECTIONS = {"families": "model", "objectives": "objective", "methods": "method"}
 _NAMED_SECTIONS = {"conditionings": "conditioning", "losses": "losses"}
-CLASS_PATTERN = re.compile(r"\w+(\.\w+)*:\w+")
+CLASS_PATTERN = re.compile(r"\w+(\.\w+)*:[^\W\d]\w*")
+_CODE = re.compile(rf"({CLASS_PATTERN.pattern})(:.*)?")  # a reward may have a weight
 
 
 @lru_cache(maxsize=1)
@@ -56,14 +57,18 @@ def load_plugin(group: Group, name: str, base: type, class_name: str | None = No
 
 
 def import_named_classes(keys: Mapping[str, Any], folder: Path | None = None) -> None:
-    """Import the module of each `class` in these nested recipe keys, also from the working directory or `folder`."""
+    """Import each `class` and reward in these nested recipe keys, also from the working directory or `folder`."""
     sections = {name: keys.get(name) for name in _SECTIONS.values()}
     for name in _NAMED_SECTIONS.values():
         parts = keys.get(name)
         sections |= {f"{name}.{part}": own for part, own in parts.items()} if isinstance(parts, dict) else {}
-    for key, section in sections.items():
-        if not (isinstance(section, dict) and CLASS_PATTERN.fullmatch(named := str(section.get("class")))):
+    wanted = [(f"{key}.class", own.get("class")) for key, own in sections.items() if isinstance(own, dict)]
+    rewards = method.get("reward") or [] if isinstance(method := keys.get("method"), dict) else []
+    wanted += [("method.reward", each) for each in (rewards if isinstance(rewards, list) else [rewards])]
+    for key, value in wanted:
+        if not (found := _CODE.fullmatch(str(value).strip())):
             continue
+        named = found[1]
         places = [str(place.absolute()) for place in (Path(), folder) if place]
         sys.path += [place for place in dict.fromkeys(places) if place not in sys.path]
         invalidate_caches()
@@ -71,15 +76,22 @@ def import_named_classes(keys: Mapping[str, Any], folder: Path | None = None) ->
             import_module(named.partition(":")[0])
         except (Exception, SystemExit) as error:
             raise ReeltrainError(
-                f"{key}.class: {named} cannot be imported: {type(error).__name__}: {first_line(error)}. Repair it, or "
+                f"{key}: {named} cannot be imported: {type(error).__name__}: {first_line(error)}. Repair it, or "
                 "put its file in the working directory, beside the recipe or on PYTHONPATH."
             ) from error
 
 
 def _named_class(key: str, named: str, base: type) -> Any:
-    module, _, name = named.partition(":")
     if not CLASS_PATTERN.fullmatch(named):
         raise ReeltrainError(f"{key} cannot be {named!r:.80}. Write it as module:Class, such as my_file:MyClass.")
+    if not (isinstance(found := imported(key, named, "classes"), type) and issubclass(found, base)):
+        raise ReeltrainError(f"{key}: {named} is not a subclass of reeltrain.{base.__name__}. Name one that is.")
+    return found
+
+
+def imported(key: str, named: str, kinds: str) -> Any:
+    """Returns `module:name`, from a module that has been imported already."""
+    module, _, name = named.partition(":")
     if module not in sys.modules:
         raise ReeltrainError(
             f"This run or model was trained with {key}={named}, and code is never imported on its word alone. "
@@ -88,8 +100,6 @@ def _named_class(key: str, named: str, base: type) -> Any:
     defined = vars(sys.modules[module])  # unlike getattr, this runs none of the module's code
     if name not in defined:
         raise ReeltrainError(
-            f"{key}: the module {module} has no {name}.{suggest(name, defined)} Name one of its classes."
+            f"{key}: the module {module} has no {name}.{suggest(name, defined)} Name one of its {kinds}."
         )
-    if not (isinstance(defined[name], type) and issubclass(defined[name], base)):
-        raise ReeltrainError(f"{key}: {named} is not a subclass of reeltrain.{base.__name__}. Name one that is.")
     return defined[name]

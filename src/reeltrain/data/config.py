@@ -73,6 +73,8 @@ class DatasetConfig(Section):
     """The masks for a masked loss: an image or a video for each clip, named like it, white where it is learned."""
     control_folder: MayChange[UserPath | None] = None
     """The folder of control videos, such as depth or pose, each named like its clip."""
+    rejected_folder: MayChange[UserPath | None] = None
+    """For `method.kind=dpo`, in place of a `rejected` column: the worse clip of each pair, named like the better."""
     prior: AltersData[bool] = False
     """Regularisation clips (prior preservation): on these, the LoRA is trained to change nothing."""
 

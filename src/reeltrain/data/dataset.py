@@ -1,7 +1,7 @@
 """Loads a recipe's `data` section into the items that are trained, held out and skipped."""
 
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -13,15 +13,15 @@ from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.cache.folder import CacheFolder, Memo
 from reeltrain.data.clips import ClipSampler, Item, Size
-from reeltrain.data.config import DataConfig
-from reeltrain.data.examples import cut_example, example_of, reference_views, stills_from_clip
+from reeltrain.data.config import DataConfig, DatasetConfig
+from reeltrain.data.examples import as_pair, cut_example, example_of, reference_views, stills_from_clip
 from reeltrain.data.history import History, Places, recognise_moved
 from reeltrain.data.items import ItemMaker, unfilled_placeholders
 from reeltrain.data.listing import COLUMNS, Found, read_part, scan_memo
 from reeltrain.data.masks import with_masks_read
 from reeltrain.data.notes import paired_notes, prepared_notes, repeated_frames, unread_columns
 from reeltrain.data.order import ItemOrder, ShardOrder
-from reeltrain.data.paired import PairedFiles
+from reeltrain.data.paired import REJECTED, PairedFiles
 from reeltrain.data.prepared import Prepared, group_copies, read_prepared
 from reeltrain.data.records import Listing, Skip, Unusable, collector_paused
 from reeltrain.data.scan import recall_failures, scan
@@ -89,8 +89,6 @@ class Dataset:
     def example(self, item: Item, variant: int, turn: int = 0) -> Example:
         """Returns a variant of the item. `turn` counts the run's samples, and selects stills from the pool."""
         example = example_of(self.clip_sampler, item, variant)
-        if self.takes_sound:
-            example = with_sound(example, self.clip_sampler, item, variant)
         size, references, stills = example.shape[1:], self.conditioning.references, self.conditioning.stills
         if references:
             example = replace(example, references=reference_views(item, variant, references.views, size))
@@ -99,7 +97,8 @@ class Dataset:
         elif stills:
             numbers = range(turn * stills.count, (turn + 1) * stills.count)
             example = replace(example, stills=tuple(self._pooled(number, size) for number in numbers))
-        return example
+        example = as_pair(example)
+        return with_sound(example, self.clip_sampler, item, variant) if self.takes_sound else example
 
     def every_example(self, variants: int) -> Iterator[Example]:
         """Yields examples that cover every input of a run with this many variants."""
@@ -180,15 +179,19 @@ def load_dataset(
     history: History | None = None,
     cuts: str | None = None,
     left_out: Collection[str] | None = None,
+    read_prompts: Callable[[DatasetConfig], Found | None] = lambda _: None,
 ) -> Dataset:
     """Lists, scans and splits the data. `paired_roles` are the kinds of paired file that the run reads.
 
     In a run with stages, `cuts` is `frames_wanted` of all stages, and `left_out` has the digests of the videos
-    that the last stage holds out.
+    that the last stage holds out. `read_prompts` reads a dataset that is a file of prompts.
     """
     dataset = Dataset(ClipSampler(config, geometry), conditioning, takes_sound=SOUND in paired_roles)
     history, hears = history or History(), dataset.takes_sound and config.audio
-    everything = [read_part(part, config, conditioning, paired_roles, cache, world) for part in config.datasets]
+    everything = [
+        read_prompts(part) or read_part(part, config, conditioning, paired_roles, cache, world)
+        for part in config.datasets
+    ]
     prepared = [read_prepared(part.path) if config.use_prepared else Prepared() for part in config.datasets]
     pairings = [
         PairedFiles(part, paired_roles, _every_clip(found.listing, own) if config.pair_by_path else None)
@@ -238,6 +241,8 @@ def _listed_part(
     for record in listing.records:
         try:
             own = maker.items_of(record, findings)
+            if REJECTED in roles and REJECTED not in dict(own[0].paired):
+                raise Unusable("it has no rejected clip. Fill its `rejected` column, or set data.rejected_folder.")
             if history.left_out and places.of(str(record.source)) in history.left_out:
                 raise Unusable("this run has skipped it so far. Add data.allow_changes=true to train on it too.")
             items += own

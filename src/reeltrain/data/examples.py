@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from reeltrain.core import rng
-from reeltrain.core.example import Example, Pixels
+from reeltrain.core.example import Example, Known, Pixels
+from reeltrain.core.geometry import Shape
 from reeltrain.data.clips import Clip, ClipSampler, Item, Picture, Size
+from reeltrain.data.paired import REJECTED
 
 _KEY_FORMAT = 1
 """Never raise this: pixel keys seed the masks of stored runs. The cache adds the decoder's version itself."""
@@ -21,6 +23,8 @@ def to_pixels(frames: np.ndarray) -> Tensor:
 
 
 def example_of(clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
+    if item.record.is_prompt:
+        return _prompted(clip_sampler, item, variant)
     if not item.shots:
         return cut_example(item, clip_sampler.clip(item, variant), variant)
     shots = tuple(map(cut_example, item.shots, clip_sampler.shots(item, variant)))
@@ -34,6 +38,38 @@ def example_of(clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
         paired={},
         columns=item.record.columns or {},
     )
+
+
+def _prompted(clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
+    """Returns a prompt's example as sampling would build it."""
+    clip, first = clip_sampler.clip(item, variant), None
+    if item.record.source.member is None:
+        still = replace(item, info=replace(item.info, frames=1, fps=None))
+        first = clip_pixels(still, clip_sampler.clip(still, variant, clip.shape[1:]))
+    pixels = composed(clip.shape, None, first, None)
+    return replace(cut_example(item, clip, variant), clip=pixels, known=Known(first is not None))
+
+
+def composed(shape: Shape, video: Pixels | None, first: Pixels | None, last: Pixels | None) -> Pixels | None:
+    """Returns a clip of the given parts, and grey elsewhere."""
+
+    def load() -> Tensor:
+        clip = video.load() if video else torch.zeros(3, *shape)
+        for index, frame in ((0, first), (-1, last)):
+            if frame:
+                clip[:, index] = frame.load()[:, 0]
+        return clip
+
+    keys = [part and part.key for part in (video, first, last)]
+    return Pixels(f"{shape} from {keys}", load) if any(keys) else None
+
+
+def as_pair(example: Example) -> Example:
+    """Turns a paired rejected clip into an example of its own, which has all else from the chosen one."""
+    if REJECTED not in example.paired:
+        return example
+    chosen = replace(example, paired={role: own for role, own in example.paired.items() if role != REJECTED})
+    return replace(chosen, rejected=replace(chosen, clip=example.paired[REJECTED]))
 
 
 def cut_example(item: Item, clip: Clip, variant: int | None = None) -> Example:

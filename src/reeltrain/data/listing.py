@@ -16,7 +16,7 @@ from reeltrain.data.manifests.elsewhere import read_anywhere
 from reeltrain.data.manifests.loose_files import label_by_folder
 from reeltrain.data.manifests.rows import Options
 from reeltrain.data.media.source import Source
-from reeltrain.data.paired import folders
+from reeltrain.data.paired import REJECTED, ROLES, folders
 from reeltrain.data.records import Listing
 from reeltrain.data.scan import Finding, dataset_memo, scan
 from reeltrain.data.selection import filter_listing
@@ -118,8 +118,14 @@ def _needs_records(
     extras = {role for index in catalog.indexes for role in index.extras} | set(folders(part))
     by_folder = part.layout == "classes" or (part.layout == "auto" and catalog.may_be_classes)
     references = conditioning.references
-    has_references = references and (references.folder or references.required or extras - {"mask", "control", "shots"})
-    return bool(by_folder or has_references or extras & set(roles) or (conditioning.shots and "shots" in extras))
+    has_references = references and (references.folder or references.required or extras - {*ROLES, "shots"})
+    return bool(
+        REJECTED in roles
+        or by_folder
+        or has_references
+        or extras & set(roles)
+        or (conditioning.shots and "shots" in extras)
+    )
 
 
 def _as_records(catalog: Catalog, part: DatasetConfig, options: Options) -> Found:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -75,7 +76,8 @@ class MicroBatch(NamedTuple):
 
     def placed(self, world: World) -> "MicroBatch":
         moved = self.map(lambda tensor: tensor.to(world.device, non_blocking=True))
-        return moved._replace(batch=replace(moved.batch, sequence_group=world.sequence_group))
+        split = partial(replace, sequence_group=world.sequence_group)
+        return moved._replace(batch=split(moved.batch, rejected=moved.batch.rejected and split(moved.batch.rejected)))
 
 
 class GlobalBatch(NamedTuple):
@@ -84,6 +86,7 @@ class GlobalBatch(NamedTuple):
     items: list[Item]
     """The items of all ranks, by slot."""
     tokens: list[int]
+    examples: Sequence[Example] = ()
 
 
 @dataclass(frozen=True)
@@ -146,9 +149,7 @@ class Loader:
         def micro_batch(group: list[int], is_filler: bool) -> MicroBatch:
             batches = [self.builder.build(examples[index], fetch, slots[index]) for index in group]
             draws = [self.objective.draw_for(one, slots[index]) for one, index in zip(batches, group, strict=True)]
-            batch = collate(batches)
-            batch = replace(batch, inputs=_with_two_tokens(batch.inputs), targets=_with_two_tokens(batch.targets))
-            micro = MicroBatch(batch, collate_draws(draws), is_filler)
+            micro = MicroBatch(_with_longer_texts(collate(batches)), collate_draws(draws), is_filler)
             # Only pinned memory reaches a GPU without making the host wait.
             return micro.map(_pinned(self.source.device)) if self.source.device.type == "cuda" else micro
 
@@ -171,7 +172,14 @@ class Loader:
             )
         finish = self.begin(examples, [visit.slot for visit in visits])
         tokens = [self.packer.geometry.tokens(example.shape) for example in examples]
-        return lambda: GlobalBatch(step, finish(), list(items), tokens)
+        return lambda: GlobalBatch(step, finish(), list(items), tokens, examples)
+
+
+def _with_longer_texts(batch: Batch) -> Batch:
+    inputs, targets = map(_with_two_tokens, (batch.inputs, batch.targets))
+    return replace(
+        batch, inputs=inputs, targets=targets, rejected=batch.rejected and _with_longer_texts(batch.rejected)
+    )
 
 
 def _with_two_tokens(named: Mapping[str, Tensor]) -> dict[str, Tensor]:

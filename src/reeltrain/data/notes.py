@@ -5,11 +5,16 @@ from collections.abc import Collection
 from reeltrain.conditioning.config import ConditioningConfig
 from reeltrain.data.clips import ClipSampler, Item
 from reeltrain.data.config import DatasetConfig
-from reeltrain.data.paired import ROLES, folders
+from reeltrain.data.paired import REJECTED, ROLES, folders
 from reeltrain.data.prepared import Prepared
 from reeltrain.data.records import Record
 
 _CONDITION_COLUMNS = {"references": "references", "facedetect_v1": "references", "shots": "shots"}
+_UNREAD = {
+    "mask": ("masks", "data.mask_outside is 1"),
+    "control": ("controls", "no conditioning of this recipe reads them"),
+    REJECTED: ("rejected clips", "they are for method.kind=dpo"),
+}
 
 
 def prepared_notes(part: DatasetConfig, prepared: Prepared, items: list[Item]) -> list[str]:
@@ -32,8 +37,8 @@ def paired_notes(part: DatasetConfig, records: list[Record], items: list[Item], 
         if role not in folders(part) and not any(role in record.extras for record in records if record.extras):
             continue
         if role not in roles:
-            why = "data.mask_outside is 1" if role == "mask" else "no conditioning of this recipe reads them"
-            notes.append(f"The {role}s of {part.path} are not used: {why}.")
+            name, why = _UNREAD[role]
+            notes.append(f"The {name} of {part.path} are not used: {why}.")
         elif bare := [item for item in items if not any(role in dict(each.paired) for each in item.shots or (item,))]:
             notes.append(
                 f"{len(bare):,} of {len(items):,} items of {part.path} have no {role}, and train without one, such as "

@@ -1,4 +1,4 @@
-"""Finds and checks the files that go with a clip: its mask, control video and reference pictures."""
+"""Finds and checks the files that go with a clip: its mask, control video, rejected twin and reference pictures."""
 
 import os
 from collections import defaultdict
@@ -17,7 +17,8 @@ from reeltrain.data.media.source import IMAGE_SUFFIXES, MediaInfo, Source
 from reeltrain.data.records import Record, Unusable
 from reeltrain.data.scan import Finding, Media
 
-ROLES = ("mask", "control")
+REJECTED = "rejected"
+ROLES = ("mask", "control", REJECTED)
 _ASPECT_TOLERANCE = 0.05  # tools round a mask's sides to what their network or codec takes
 _MISSING_SECONDS = 0.1
 _NO_MEDIA = (".txt", ".json", ".jsonl", ".csv", ".caption")

@@ -27,6 +27,8 @@ class Record:
     crop: Box | None = None
     columns: Mapping[str, Any] | None = None
     """The row's other cells, where a plug-in may read them."""
+    is_prompt: bool = False
+    """Whether there is no clip. `source` is then the first frame, or else a line of the file of prompts."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -14,6 +14,7 @@ from reeltrain.core.example import Example
 from reeltrain.core.geometry import Geometry
 from reeltrain.core.rng import Slot
 from reeltrain.data.cache.cache import Cache, encode_finite
+from reeltrain.data.paired import REJECTED
 from reeltrain.data.sound import SOUND
 from reeltrain.diffusion.path import normal
 from reeltrain.encoders.placing import on_device
@@ -32,41 +33,51 @@ class SampleBuilder:
     drops: bool = True
     """Whether conditionings draw at random, as in training."""
     audio_encoder: AudioEncoder | None = None
+    with_clips: bool = True
+    """False for a method that makes its own videos. The latents are then zeros, as in sampling."""
+    with_rejected: bool = False
 
     def clip_encodings(self, example: Example) -> list[EncodeRequest]:
         """Returns a request for each shot, so that the VAE does not blend shots."""
-        return [EncodeRequest(self.autoencoder, part.clip.key, part.clip.load) for part in example.parts if part.clip]
+        parts = example.parts if self.with_clips else ()
+        return [EncodeRequest(self.autoencoder, part.clip.key, part.clip.load) for part in parts if part.clip]
 
     @property
     def paired_roles(self) -> set[str]:
         roles = {role for each in (*self.conditionings, *self.for_losses) for role in each.reads_paired}
-        return roles | {SOUND} if self.audio_encoder else roles
+        return roles | {
+            role for role, is_read in ((SOUND, self.audio_encoder), (REJECTED, self.with_rejected)) if is_read
+        }
 
     def encodings(self, example: Example, *, training: bool = True) -> Iterator[EncodeRequest]:
         for conditioning in (*self.conditionings, *(self.for_losses if training else ())):
             yield from conditioning.encode(example).values()
-        if training:
+        if training and self.with_clips:
             yield from self.clip_encodings(example)
             if self.audio_encoder:
                 yield _sound_request(self.audio_encoder, example)
+            if example.rejected:
+                yield from self.encodings(example.rejected)
 
     def build(self, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:
         """Returns the example's batch. Sampling passes no slot: nothing is then random, and the latents are zeros."""
-        if slot is None:
+        if slot is None or not self.with_clips:
             latents = torch.zeros(self.geometry.channels, *self.geometry.latent_shape(example.shape))
         else:
             parts = [fetch(encoding) for encoding in self.clip_encodings(example)]
             rng = slot.generator("posterior") if "std" in parts[0] else None
             latents = torch.cat([self.autoencoder.latents(part, rng) for part in parts], dim=1)
-        batch = Batch(latents[None], ids=(slot.index if slot else 0,))
+        batch = Batch(latents[None], ids=(slot.index if slot else 0,), slots=(slot,) if slot else ())
         if self.audio_encoder:
-            batch = replace(batch, audio=_audio(self.audio_encoder, example, fetch, slot))
+            batch = replace(batch, audio=_audio(self.audio_encoder, example, fetch, slot if self.with_clips else None))
         for conditioning in (*self.conditionings, *(self.for_losses if slot else ())):
             results = _OnDemand(conditioning.encode(example), fetch)
             batch = conditioning.apply(
                 batch, example, results, slot.generator(conditioning.name) if slot and self.drops else None
             )
-        return batch
+        return (
+            replace(batch, rejected=self.build(example.rejected, fetch, slot)) if slot and example.rejected else batch
+        )
 
 
 def _audio(encoder: AudioEncoder, example: Example, fetch: Fetch, slot: Slot | None) -> Batch:

@@ -15,6 +15,7 @@ from reeltrain.data.clips import Clip, ClipSampler, Item
 from reeltrain.data.media import read
 from reeltrain.data.media.sound import Soundscape, damaged_at, inspect_sound, read_sound
 from reeltrain.data.media.source import MediaError, Source
+from reeltrain.data.paired import REJECTED
 from reeltrain.data.records import Skip
 from reeltrain.data.scan import reading
 
@@ -27,10 +28,16 @@ _WORKERS = 8
 def listen(items: Sequence[Item], memo: Memo, clip_sampler: ClipSampler | None = None) -> tuple[list[Item], list[Skip]]:
     """Gives the items their sound, and skips those whose sound is unreadable in the frames that are trained."""
     default_only = clip_sampler is not None and clip_sampler.config.reader_version == 1
-    found = _inspected({item.record.source: item for item in items if item.length > 1}, memo, default_only)
+    files = (own for item in items if not item.record.is_prompt for own in (item, _rejected_item(item)))
+    found = _inspected({item.record.source: item for item in files if item.length > 1}, memo, default_only)
     heard, skipped = [], []
     for item in items:
-        sound = found[item.record.source] if item.length > 1 else Soundscape()
+        sound = found.get(item.record.source, Soundscape(item.record.is_prompt)) if item.length > 1 else Soundscape()
+        if (twin := _rejected_item(item)) is not item and (found.get(twin.record.source), twin.info.fps) != (
+            sound,
+            item.info.fps,
+        ):
+            sound = Soundscape()  # a pair whose sounds cannot be cut alike trains the picture alone
         if isinstance(sound, str):
             skipped.append(Skip(str(item.record.source), sound))
             continue
@@ -76,11 +83,24 @@ def _damage_in(item: Item, sound: Soundscape, clip_sampler: ClipSampler) -> str 
 def with_sound(example: Example, clip_sampler: ClipSampler, item: Item, variant: int) -> Example:
     """Adds the soundtrack. `fps` becomes the playback rate, so a sped-up clip gets sped-up sound."""
     example = replace(example, fps=clip_sampler.config.fps or example.fps)
-    clip = clip_sampler.clip(item, variant)
+    clip, fps = clip_sampler.clip(item, variant), example.fps
     if not is_heard(clip_sampler, item, clip):
         return example
-    key = f"{item.digest} {tuple(clip.window)} {item.info.fps} {example.fps}" + f" {item.tracks}" * bool(item.tracks)
-    return replace(example, sound=Soundtrack(key, partial(_load, item, clip, example.fps or 0)))
+
+    def sound(own: Item) -> Soundtrack:
+        key = f"{own.digest} {tuple(clip.window)} {own.info.fps} {fps}" + f" {own.tracks}" * bool(own.tracks)
+        return Soundtrack(key, partial(_load, own, clip, fps or 0))
+
+    rejected = example.rejected and replace(example.rejected, fps=fps, sound=sound(_rejected_item(item)))
+    return replace(example, sound=sound(item), rejected=rejected)
+
+
+def _rejected_item(item: Item) -> Item:
+    """Returns the item with its rejected clip in its own place, or itself if it has none."""
+    if (file := dict(item.paired).get(REJECTED)) is None:
+        return item
+    record = replace(item.record, source=file.source)
+    return replace(item, record=record, info=file.info, digest=file.digest, stamp=file.stamp)
 
 
 def is_heard(clip_sampler: ClipSampler, item: Item, clip: Clip) -> bool:

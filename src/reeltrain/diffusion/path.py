@@ -86,11 +86,13 @@ class GaussianPath(Objective):
         return capped / self._determinant(time).square().clamp(min=1e-20)
 
     def draw(self, shape: Sequence[int], slot: Slot) -> Draw:
-        density = self._density_for(math.prod(shape[2:]), is_still=shape[2] == 1)
-        time = torch.tensor([self.usable_time(density.draw(slot))], dtype=torch.float32)
+        time = torch.tensor([self.draw_time(shape, slot)], dtype=torch.float32)
         strength = self.config.input_perturbation
         perturbation = strength * normal(shape, slot, "perturbation") if strength else None
         return Draw(time, draw_noise(shape, slot, self.config), perturbation)
+
+    def draw_time(self, shape: Sequence[int], slot: Slot, purpose: str = "time") -> float:
+        return self.usable_time(self._density_for(math.prod(shape[2:]), is_still=shape[2] == 1).draw(slot, purpose))
 
     def draw_for(self, sample: Batch, slot: Slot) -> Draw:
         draw = super().draw_for(sample, slot)

@@ -1,4 +1,4 @@
-"""The denoising loop and its guidance, for sampling and for methods that train on samples."""
+"""The denoising loop and its guidance."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -27,18 +27,11 @@ class Schedule(Protocol):
     def step(self, index: int, prediction: Streams, latents: Streams) -> Streams: ...
 
 
-def rollout(
-    predict: Callable[[Streams, float], Streams],
-    noise: Streams,
-    schedule: Schedule,
-    *,
-    gradient_from: int | None = None,
-) -> Streams:
-    """Denoise `noise`. Steps from the index `gradient_from` on keep their gradients, and by default none does."""
+@torch.no_grad()
+def rollout(predict: Callable[[Streams, float], Streams], noise: Streams, schedule: Schedule) -> Streams:
     latents = schedule.start(noise)
     for index, time in enumerate(schedule.times):
-        with torch.set_grad_enabled(gradient_from is not None and index >= gradient_from):
-            latents = schedule.step(index, predict(schedule.network_input(index, latents), time), latents)
+        latents = schedule.step(index, predict(schedule.network_input(index, latents), time), latents)
     return latents
 
 

@@ -24,8 +24,8 @@ class TimeDensity:
         self._config, self._tokens = config, tokens
         self._low, self._high = (self._probability_below(time) for time in config.time_range)
 
-    def draw(self, slot: Slot) -> float:
-        share = slot.uniform("time")
+    def draw(self, slot: Slot, purpose: str = "time") -> float:
+        share = slot.uniform(purpose)
         if self._config.stratify:
             share = (slot.index + share) / slot.count
         return self.at(share)
@@ -84,3 +84,8 @@ def mean_bell(shift: float) -> float:
     """The mean of `bell` over DiffSynth's table of 1,000 shifted times."""
     shares = torch.arange(1, 1001, dtype=torch.float64) / 1000
     return bell(shift * shares / (1 + (shift - 1) * shares)).mean().item()
+
+
+def few_step_levels(steps: int, shift: float) -> list[float]:
+    """Returns falling noise levels that are evenly spaced before the shift, as ComfyUI's `simple` scheduler does."""
+    return [shift * left / (steps + (shift - 1) * left) for left in range(steps, 0, -1)]

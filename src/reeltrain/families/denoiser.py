@@ -92,6 +92,18 @@ class Denoiser(nn.Module):
         """Returns a copy of this denoiser, which must still be on the meta device."""
         return deepcopy(self, {id(self.family): self.family})
 
+    def frozen(self) -> "Denoiser":
+        """Freezes a denoiser on the meta device."""
+        self.requires_grad_(False).settle_formats()
+        return self
+
+    def settle_formats(self) -> None:
+        """Trained weights and adapters are kept in fp32, and the others in the format of the computation."""
+        for name, weight in named_weights(self).items():
+            if weight.is_meta:
+                is_kept = is_adapter(name) or self.family.keeps_fp32(name.removeprefix(TRANSFORMER))
+                weight.data = weight.data.to(torch.float32 if weight.requires_grad or is_kept else self.dtype)
+
     def switch_to(self, adapter: str | None) -> None:
         if adapter != self._adapter:
             switch_adapter(self._adapters, adapter)
@@ -293,11 +305,7 @@ def build_denoiser(
         denoiser.train_only(trains)
     if not trains:
         denoiser.requires_grad_(False)
-    # Trained weights and adapters are kept in fp32, and the others in the format of the computation.
-    for name, weight in named_weights(denoiser).items():
-        if weight.is_meta:
-            exact = weight.requires_grad or is_adapter(name) or family.keeps_fp32(name.removeprefix(TRANSFORMER))
-            weight.data = weight.data.to(torch.float32 if exact else dtype)
+    denoiser.settle_formats()
     return denoiser.eval()  # dropout would draw from torch's global generator, which no run may depend on
 
 

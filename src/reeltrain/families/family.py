@@ -145,6 +145,15 @@ class Family(ABC):
         return None if self.time_range == (0.0, 1.0) else "high" if self.time_range[1] == 1 else "low"
 
     @property
+    def expert_boundary(self) -> float:
+        """The noise level below which the low-noise expert serves. 0 in a model with one network."""
+        return (self.time_range[0] or self.time_range[1]) if self.expert else 0.0
+
+    def serves(self, time: float) -> bool:
+        low, high = self.time_range
+        return low <= time < high or time >= high == 1
+
+    @property
     def encoders(self) -> list[Encoder]:
         return list(filter(None, (self.text_encoder, self.autoencoder, self.image_encoder, self.audio_encoder)))
 

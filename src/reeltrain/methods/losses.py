@@ -16,7 +16,7 @@ from reeltrain.core.loss import Loss, Pass
 from reeltrain.families.family import Family
 from reeltrain.methods.config import GuidanceConfig, PreservationConfig
 
-_EMPTY = "uncaptioned "
+_EMPTY, NEGATIVE = "uncaptioned ", "negative "
 
 
 class Guidance(Loss):
@@ -26,36 +26,41 @@ class Guidance(Loss):
 
     def __init__(self, config: GuidanceConfig, family: Family, text: Conditioning) -> None:
         super().__init__(config, family)
-        self._uncaptioned = _Uncaptioned(text)
+        self._uncaptioned = OtherCaption(text, "", _EMPTY)
 
     def conditionings(self) -> Sequence[Conditioning]:
         return [self._uncaptioned]
 
     def revise(self, step: Pass) -> Sequence[Tensor]:
-        inputs = {name.removeprefix(_EMPTY): t for name, t in step.batch.targets.items() if name.startswith(_EMPTY)}
         with torch.no_grad():
-            bare = step.predict_streams(step.batch.with_inputs(**inputs))
+            bare = step.predict_streams(with_other_caption(step.batch, _EMPTY))
         return [u + (own.prediction - u) / self.config.scale for own, u in zip(step.streams, bare, strict=True)]
 
 
-class _Uncaptioned(Conditioning):
-    """Puts the empty caption in the targets. It shares the text's name, and so its random draws, such as keyframes."""
+class OtherCaption(Conditioning):
+    """Puts another caption, or no label, in the targets. It shares the text's name, and so its random draws."""
 
-    def __init__(self, text: Conditioning) -> None:
-        self.name, self._text = text.name, text
+    def __init__(self, text: Conditioning, caption: str, prefix: str) -> None:
+        self.name, self._text, self._caption, self._prefix = text.name, text, caption, prefix
 
     def encode(self, example: Example) -> Mapping[str, EncodeRequest]:
-        return self._text.encode(_without_captions(example))
+        return self._text.encode(self._recaptioned(example))
 
     def apply(
         self, batch: Batch, example: Example, encoded: Mapping[str, Tensors], rng: np.random.Generator | None
     ) -> Batch:
-        inputs = self._text.apply(Batch(batch.latents), _without_captions(example), encoded, rng).inputs
-        return batch.with_targets(**{_EMPTY + name: value for name, value in inputs.items()})
+        inputs = self._text.apply(Batch(batch.latents), self._recaptioned(example), encoded, rng).inputs
+        return batch.with_targets(**{self._prefix + name: value for name, value in inputs.items()})
+
+    def _recaptioned(self, example: Example) -> Example:
+        shots = tuple(map(self._recaptioned, example.shots))
+        return replace(example, captions=(self._caption,), label=None, shots=shots)
 
 
-def _without_captions(example: Example) -> Example:
-    return replace(example, captions=("",), shots=tuple(map(_without_captions, example.shots)))
+def with_other_caption(batch: Batch, prefix: str) -> Batch:
+    """Returns the batch with the inputs that are among its targets under this prefix."""
+    targets = batch.targets.items()
+    return batch.with_inputs(**{name.removeprefix(prefix): own for name, own in targets if name.startswith(prefix)})
 
 
 _CLASS = "class "
@@ -76,9 +81,8 @@ class Preservation(Loss):
         return [self._targets]
 
     def forward(self, step: Pass) -> Tensor:
-        targets = step.batch.targets
-        captions = {name.removeprefix(_CLASS): value for name, value in targets.items() if name.startswith(_CLASS)}
-        batch = step.batch.with_inputs(**captions)
+        targets, batch = step.batch.targets, with_other_caption(step.batch, _CLASS)
+        captions = any(name.startswith(_CLASS) for name in targets)
         bases = step.predict_streams(batch, adapters=False)
         adapted = step.predict_streams(batch) if captions else [own.prediction for own in step.streams]
         errors = (

@@ -20,8 +20,11 @@ from reeltrain.model.precision import autocast
 from reeltrain.model.weights.reading import Weights
 
 DIFFUSION, AUDIO = "diffusion", "audio"
+MEASURE = "measure/"
 Terms = dict[str, Tensor]
-"""The terms of the loss by name, with one value for each sample: [B]."""
+"""The terms of the loss by name, with one value for each sample: [B]. Those named "measure/..." are only logged."""
+Losses = Callable[[Batch, Draw], Terms]
+_BASE = "base"
 
 
 class Phase(NamedTuple):
@@ -29,8 +32,19 @@ class Phase(NamedTuple):
 
     network: str
     """The network that is updated, which also names its optimizer."""
-    losses: Callable[[Batch, Draw], Terms]
+    losses: Losses
     """Returns the loss of one micro-batch. The update follows the mean over the step's samples."""
+    more: tuple[Losses, ...] = ()
+    """Further losses, which are averaged with it. Each has its own backward pass, so they need no more memory."""
+
+    @property
+    def parts(self) -> list["Phase"]:
+        return [Phase(self.network, losses) for losses in (self.losses, *self.more)]
+
+
+def summed(terms: Terms) -> Tensor:
+    """Returns each sample's loss."""
+    return torch.stack([term for name, term in terms.items() if not name.startswith(MEASURE)]).sum(0)
 
 
 class Method(nn.Module):
@@ -42,6 +56,8 @@ class Method(nn.Module):
     """The trained networks, which all start equal. "default" is sampled and exported. In a LoRA run they are adapters
     on one frozen base, and otherwise copies of the model."""
 
+    needs_base: ClassVar[bool] = False
+    """Whether `run(None, ...)` is called. A run without a LoRA then holds a frozen copy of the model."""
     replayable: ClassVar[bool] = False
     """Whether a phase runs the same operators for all micro-batches of one shape, so that it can be a CUDA graph."""
 
@@ -57,6 +73,8 @@ class Method(nn.Module):
         self.extra = nn.ModuleDict({} if denoiser.has_adapters else {name: denoiser.copy() for name in others})
         for name in others if denoiser.has_adapters else ():
             denoiser.add_adapter(name)
+        if self.needs_base and not denoiser.has_adapters:
+            self.extra[_BASE] = denoiser.copy().frozen()
         self._trained = DEFAULT
         count = len(denoiser.blocks)
         for name, loss in losses.items():
@@ -72,6 +90,13 @@ class Method(nn.Module):
         """Returns the updates of a step, counted from 1, in order. Each runs on all of the step's micro-batches."""
         raise NotImplementedError
 
+    def after_step(self, step: int) -> None:
+        """Called on every rank after the step's updates."""
+
+    def lr_scale(self, network: str) -> float:
+        """Returns a network's learning rate, as a multiple of `optimizer.lr`."""
+        return 1.0
+
     def optimizers(self) -> Mapping[str, Mapping[str, nn.Parameter]]:
         """Returns each network's trained weights by name. The weights of the losses go with the default network."""
         weights = trained_weights(self)
@@ -84,31 +109,43 @@ class Method(nn.Module):
     def run(self, network: str | None, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
         """Returns a network's prediction, or the base model's for None. Only the phase's network has a gradient."""
         with torch.set_grad_enabled(torch.is_grad_enabled() and network == self._trained):
-            if network is not None and network in self.extra:
-                return self.extra[network](noisy, time, batch)
+            if (network or _BASE) in self.extra:
+                return self.extra[network or _BASE](noisy, time, batch)
             with self.denoiser.using(network):
                 return self.denoiser(noisy, time, batch)
 
-    def predict(self, noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
-        """Returns the default network's prediction, for sampling. FSDP wraps this like `forward`."""
-        return self.run(DEFAULT, noisy, time, batch)
+    def predict(self, noisy: Tensor, time: Tensor, batch: Batch, network: str = DEFAULT) -> Prediction:
+        """Returns a network's prediction, for sampling. FSDP wraps this like `forward`."""
+        return self.run(network, noisy, time, batch)
 
-    def trial(self, batch: Batch, draw: Draw, before_backward: Callable[[], object] = lambda: None) -> None:
-        """Run each phase of step 1 forward and backward, to measure, compile or check it. No weight changes."""
-        for phase in dict.fromkeys(self.phases(1)):
-            loss = torch.stack(list(self(batch, draw, phase).values()))
-            before_backward()
-            loss.sum().backward()
+    def for_trial(self, batch: Batch) -> Batch:
+        """Returns the batch with stand-ins for whatever a step adds to it before its phases."""
+        return batch
 
-    def with_copies(self, weights: Weights) -> Weights:
-        """Returns `weights`, with the default network's values for any other network that has none."""
-        sources = {name: default_name(name) for name in named_state(self) if network_of(name) != DEFAULT}
-        readers = {name: partial(weights.__getitem__, source) for name, source in sources.items() if source in weights}
-        return Weights(readers, {name: weights.shapes[sources[name]] for name in readers}).overlaid(weights)
+    def trial(self, batch: Batch, draw: Draw) -> None:
+        """Run each kind of phase of step 1 forward and backward, to measure, compile or check it. No weight changes."""
+        batch = self.for_trial(batch)
+        kinds = {(phase.network, getattr(phase.losses, "func", phase.losses)): phase for phase in self.phases(1)}
+        for phase in kinds.values():
+            summed(self(batch, draw, phase)).sum().backward()
 
-    def noised_pass(self, batch: Batch, draw: Draw) -> Pass:
-        """Add noise to the clips and their sound, and run the phase's network on them."""
-        objective, network = self.objective, self._trained
+    def with_copies(self, weights: Weights, base: Weights) -> Weights:
+        """Returns `weights`, with the default network's values for any other network that has none.
+
+        The frozen copy gets those of `base`, since `weights` may have been trained.
+        """
+        sources = {
+            name: (source, default_name(name))
+            for name in named_state(self)
+            if network_of(name) != DEFAULT
+            and default_name(name) in (source := base if network_of(name) == _BASE else weights)
+        }
+        readers = {name: partial(source.__getitem__, own) for name, (source, own) in sources.items()}
+        return Weights(readers, {name: source.shapes[own] for name, (source, own) in sources.items()}).overlaid(weights)
+
+    def noised_pass(self, batch: Batch, draw: Draw, *, of_base: bool = False) -> Pass:
+        """Add noise to the clips and their sound, and run the phase's network or the base model on them."""
+        objective, network = self.objective, None if of_base else self._trained
         noisy = batch.restore_given(objective.corrupt(batch.latents, draw))  # [B, C, T, H, W]
         if audio := batch.audio:
             drawn = draw.time if draw.audio_time is None else draw.audio_time

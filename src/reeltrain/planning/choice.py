@@ -175,7 +175,7 @@ def choose_if_roomy(recipe: Recipe, sizes: WeightSizes, tokens: int, memory: flo
     if kind != "cpu" or recipe.train.memory_gib:
         return None
     fastest = next(checkpointing_plans(recipe, sizes, max(tokens, _SATURATING_CPU_TOKENS), "cpu"))
-    passes = 1 + len(recipe.losses.active)
+    passes = 1 + len(recipe.losses.active) + (recipe.method.kind == "dpo")
     activations = passes * sizes.rough_bytes_per_token * max(fastest.micro_batch_tokens, tokens)
     return fastest if _ROUGH_MARGIN * (sum(whole_state(recipe, sizes).values()) + activations) < memory else None
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from torch import nn
 
 from reeltrain.core.progress import count_of
+from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.model.blocks import KEEPING_ATTENTION, OFFLOADING, checkpoint_mode, set_recomputation
 from reeltrain.model.offloading import spread
 from reeltrain.model.sampled.backward import workspace
@@ -114,6 +115,9 @@ class Estimator:
             )
             parts["unscattered gradients"] = max(*trained_in_blocks, 0) * (sizes.value_bytes + _FP32)
             parts["gathered weights"] = outside + sum(blocks if recipe.parallel.keep_gathered else blocks[-3:])
+        if recipe.model.expert and recipe.method.kind in FROM_PROMPTS:  # its blocks pass through, two at a time
+            blocks_bytes = sizes.frozen_block_bytes(frozen_format(recipe))
+            parts["other expert"] = sizes.frozen_bytes_outside_blocks + 2 * max(blocks_bytes)
         return parts | {"encoders": self.resident_encoders}
 
     def training(self, memory_plan: MemoryPlan) -> Parts:
@@ -174,22 +178,37 @@ class Estimator:
             keeps = memory_plan.checkpoint_mode(block.number) in KEEPING_ATTENTION
             linear += block.linear_flops + projections * (1 if keeps else 2)
             attention += block.attention_flops - block.self_attention_flops * keeps
-        return Flops(self.trace.flops.tokens, linear, attention)
+        passes = self.trace.backward_passes
+        return Flops(self.trace.flops.tokens, linear * passes, attention * passes)
 
     def recomputed_flops(self, memory_plan: MemoryPlan) -> float:
         return self.recomputed(memory_plan).at(self.trace.flops.tokens)
 
     def work(self, memory_plan: MemoryPlan) -> Work:
         """Returns the eager work on one sample of the traced shape, with what checkpointing adds."""
-        blocks, parts = self._recomputed(memory_plan), [phase.work for phase in self.trace.phases]
+        trace, blocks = self.trace, self._recomputed(memory_plan)
+        in_blocks = Work.total(work for block in trace.blocks for work in (block.forward, block.backward))
         if (sliced := self._sliced(memory_plan)) is None:
-            return Work.total([*parts, *(block.forward for block in blocks)])
-        replaced = {id(work) for block in blocks for work in (block.forward, block.backward)}
-        return Work.total([*(work for work in parts if id(work) not in replaced), *[sliced.work] * len(blocks)])
+            added = [block.forward for block in blocks]
+        else:
+            added = [
+                work for block in blocks for work in (sliced.work, block.forward.times(-1), block.backward.times(-1))
+            ]
+        return Work.total(
+            [
+                *(phase.work for phase in trace.phases),
+                in_blocks.times(trace.backward_passes - 1),
+                *(work.times(trace.backward_passes) for work in added),
+                *(block.forward.times(trace.forward_passes) for block in trace.blocks),
+            ]
+        )
 
     def copied_bytes(self, memory_plan: MemoryPlan) -> float:
         """Returns the traffic between host and device for one sample of the traced shape."""
-        return 2 * (self._offloaded_bytes(memory_plan) + sum(self._swapped_bytes(memory_plan)))
+        trace, swapped = self.trace, sum(self._swapped_bytes(memory_plan))
+        return (
+            2 * trace.backward_passes * (self._offloaded_bytes(memory_plan) + swapped) + trace.forward_passes * swapped
+        )
 
     def _offloaded_bytes(self, memory_plan: MemoryPlan) -> float:
         blocks = self._recomputed(memory_plan) if memory_plan.recompute in OFFLOADING else []

@@ -15,6 +15,7 @@ from reeltrain.data.config import DataConfig
 from reeltrain.encoders.placing import bytes_on_device
 from reeltrain.families.base_weights import base_weights
 from reeltrain.families.family import Family
+from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.methods.method import Method
 from reeltrain.model.precision import DTYPES
 from reeltrain.planning.choice import (
@@ -131,7 +132,8 @@ class Plan:
             return Shape(*(getattr(keys, side) or size for side, size in usual._asdict().items()))
 
         usual = sized(sampling, self.largest)
-        shapes = {self.largest} if config.items or config.held_out or config.prompts is None else set()
+        is_rewarded = self.recipe.method.kind == "nft"
+        shapes = {self.largest} if config.items or config.held_out or config.prompts is None or is_rewarded else set()
         shapes |= {usual} if config.prompts is None or config.score else set()
         for prompt in config.prompts or ():
             shape = sized(prompt, usual)
@@ -197,7 +199,7 @@ class Plan:
 
     def _host_overhead(self) -> Parts:
         recipe, parts = self.recipe, self._process()
-        if self.family.expert and self.validates:
+        if self.family.expert and (self.validates or self.recipe.method.kind in FROM_PROMPTS):
             parts["other expert"] = sum(self.estimator.weight_sizes.frozen_block_bytes(frozen_format(recipe)))
         if not recipe.cache.latents:
             parts["decoded clips"] = self._prefetched_bytes() * self.estimator.samples_per_rank

@@ -25,6 +25,9 @@ class Work:
     """Bytes that elementwise kernels, norms and copies read and write."""
     launches: float = 0.0
 
+    def times(self, factor: float) -> "Work":
+        return Work(*(value * factor for value in vars(self).values()))
+
     @classmethod
     def total(cls, parts: Iterable["Work"]) -> "Work":
         return cls(*map(sum, zip(*(vars(part).values() for part in parts), strict=True)))

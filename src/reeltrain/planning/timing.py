@@ -76,7 +76,7 @@ def _time_of(
     recipe, trace, redone = estimator.recipe, estimator.trace, estimator.recomputed(memory_plan)
     ratio, share, peak = tokens / trace.flops.tokens, count / recipe.parallel.sequence, target.flops(dtype)
     whole = sum(block.attention_flops for block in trace.blocks)
-    backward = 2 * whole * ratio**2 * share / peak
+    backward = 2 * whole * trace.backward_passes * ratio**2 * share / peak
     forward = (trace.flops.attention + redone.attention) * ratio**2 * share / peak - backward
     products = (trace.flops.linear + redone.linear) * ratio * share / peak
     if recipe.train.attention_gradient == "sampled":

@@ -1,6 +1,7 @@
 """Measuring a network without data: its weights' sizes, and the memory and FLOPs of a step on fake tensors."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -10,16 +11,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from reeltrain.core.batch import Batch, Prediction
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.example import Example, Pixels
 from reeltrain.core.geometry import Geometry, Shape
+from reeltrain.core.objective import Draw
 from reeltrain.core.rng import Slot
+from reeltrain.data.examples import as_pair
 from reeltrain.families.denoiser import Denoiser, build_denoiser
 from reeltrain.families.family import Family
-from reeltrain.methods.method import Method
+from reeltrain.methods.flows import RolloutMethod
+from reeltrain.methods.method import Method, summed
+from reeltrain.methods.method import Phase as MethodPhase
 from reeltrain.model.blocks import block_width, eager_stage
 from reeltrain.model.compat import fake_tensors, map_tensors, tensors_in, watching_operators
-from reeltrain.model.names import TRANSFORMER, is_adapter
+from reeltrain.model.names import DEFAULT, TRANSFORMER, is_adapter
 from reeltrain.model.offloading import frozen_weights
 from reeltrain.model.precision import autocast
 from reeltrain.model.quantised import BYTES_PER_VALUE, frozen_linear_layers
@@ -141,6 +147,10 @@ class Trace(NamedTuple):
     """Traces one block at a given slice size. It is lazy, since most runs never need it."""
     alone: bool = False
     """Whether each clip needs a pass of its own."""
+    backward_passes: float = 1
+    """How often a step does the work of `blocks`, forward and backward. Only one such pass is traced."""
+    forward_passes: float = 0
+    """How often it also runs them without a gradient, beyond what is traced. `flops` counts both kinds."""
 
     def compiled(self) -> "Trace":
         """Returns the trace with the memory of compiled blocks."""
@@ -172,7 +182,7 @@ def stand_in_example(recipe: Recipe, family: Family, shape: Shape, paired_roles:
     still = blank(shape._replace(frames=1))
     views = (still.clip,) * family.geometry.extra_frames if still.clip else ()
     example = replace(example, paired=paired, fps=recipe.data.fps)
-    return replace(example, stills=(still,) * count, references=(views,) if views else ())
+    return as_pair(replace(example, stills=(still,) * count, references=(views,) if views else ()))
 
 
 def trace(recipe: Recipe, family: Family, step: Method, shape: Shape, kind: str) -> Trace:
@@ -201,6 +211,8 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
     # On the meta device attention would take its unfused form, so the tensors pose as the CPU's.
     with (faking := fake_tensors()):
         _make_fake(step, recorder)
+        batch, draw = step.for_trial(batch.map(_fake)), draw.map(_fake)
+        phase, more = _passes_of_a_step(step, batch, draw)
         for number, block in enumerate(blocks := step.denoiser.blocks):
             block.register_forward_pre_hook(partial(recorder.begin_block, number))
             block.register_forward_hook(partial(recorder.end_block, number == len(blocks) - 1))
@@ -213,13 +225,43 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
         blocks[-1].register_forward_pre_hook(note_call, with_kwargs=True)
         repeats = skip_repeats(blocks, recorder)
         with watching_operators(recorder.note_operator), kernels_of(kind):
-            step.trial(batch.map(_fake), draw.map(_fake), recorder.end_forward)
+            loss = summed(step(batch, draw, phase))
+            recorder.end_forward()
+            loss.sum().backward()
     recorder.fill_in(repeats)
-    attention = 3 * sum(block.attention_flops for block in recorder.blocks) + recorder.no_grad.attention_flops
-    flops = Flops(tokens, sum(phase.work.linear_flops for phase in recorder.phases), attention)
+    forward, backward = (len(blocks) * more[has_gradient] / len(recorder.blocks) for has_gradient in (False, True))
+    attention = (3 + 3 * backward + forward) * sum(block.attention_flops for block in recorder.blocks)
+    linear = sum(phase.work.linear_flops for phase in recorder.phases) + sum(
+        (forward + backward) * block.forward.linear_flops + backward * block.backward.linear_flops
+        for block in recorder.blocks
+    )
+    flops = Flops(tokens, linear, attention + recorder.no_grad.attention_flops)
     setting = (faking, step.denoiser.dtype, kind)
     in_slices = cache(partial(_traced_in_slices, blocks[-1], last_call, *setting)) if last_call else None
-    return Trace(recorder.blocks, recorder.phases, flops, None, in_slices)
+    return Trace(recorder.blocks, recorder.phases, flops, None, in_slices, False, 1 + backward, forward)
+
+
+def _passes_of_a_step(step: Method, batch: Batch, draw: Draw) -> tuple[MethodPhase, Counter[bool]]:
+    """Returns the pass to trace, and the step's other calls of a network, by whether they have a gradient."""
+    parts = [part for phase in step.phases(1) for part in phase.parts]
+    traced, calls = next((part for part in parts if part.network == DEFAULT), parts[0]), Counter[bool]()
+
+    def count(noisy: Tensor, time: Tensor, batch: Batch) -> Prediction:
+        calls[torch.is_grad_enabled()] += 1
+        output = noisy.new_zeros(len(noisy), step.denoiser.family.output_channels, *noisy.shape[2:])
+        return (output, batch.audio.latents) if batch.audio else output
+
+    for network in step.denoisers:
+        vars(network)["forward"] = count
+    parts.remove(traced)
+    for part in parts:
+        step(batch, draw, part)
+    if isinstance(step, RolloutMethod):
+        with torch.no_grad():
+            step.generate(batch, lambda _: step.sampling_network)
+    for network in step.denoisers:
+        del vars(network)["forward"]
+    return traced, calls
 
 
 def _traced_in_slices(

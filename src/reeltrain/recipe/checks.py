@@ -32,7 +32,9 @@ def check_keys(recipe: Recipe) -> None:
             "data.min_frames is above the frames of a dataset in data.more. Lower it.",
         ),
         (
-            not recipe.losses.diffusion.weight and not {*recipe.losses.active} - {"diffusion", "guidance"},
+            recipe.method.kind != "dpo"
+            and not recipe.losses.diffusion.weight
+            and not {*recipe.losses.active} - {"diffusion", "guidance"},
             "losses.diffusion.weight is 0, and no other loss is on, so nothing would be learned. Add one.",
         ),
         (data.min_frames > data.frames, "data.min_frames is above data.frames. Lower it."),

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 
 from reeltrain.core.mistakes import fields_of, section_in
 from reeltrain.core.section import MOST, OnResume
+from reeltrain.methods.config import METHOD_CONFIGS
 from reeltrain.recipe.schema import Recipe
 
 _INTRODUCTION = """\
@@ -50,6 +51,8 @@ def json_schema() -> dict[str, Any]:
     """Returns the JSON Schema, including the short forms that validators accept."""
     schema = Recipe.model_json_schema()
     sections = schema["$defs"]
+    for config in METHOD_CONFIGS.values():
+        sections["MethodConfig"]["properties"] |= config.model_json_schema()["properties"]
     for name in ("ConditioningConfig", "LossesConfig"):
         for key in sections[name]["properties"].values():
             key.get("anyOf", []).append({"type": "boolean"})
@@ -78,6 +81,9 @@ def reference_page() -> str:
                 if not key.startswith(("data.more.", "model.loras.")):
                     owners = (who for who, starts in _OF_ONE_TRAINER.items() if key.startswith(tuple(starts.split())))
                     apart.get(next(owners, ""), lines).append(_row(key, own))
+        for kind, config in METHOD_CONFIGS.items() if name == "method" else ():
+            lines += ["", f"### method.kind={kind}", "", inspect.getdoc(config) or "", "", *header]
+            lines += [_row(key, own) for key, own in fields_of(config, "method.")]
     for trainer, rows in apart.items():
         lines += ["", f"## Only to reproduce {trainer}", "", *header, *rows]
     return "\n".join(lines) + "\n"

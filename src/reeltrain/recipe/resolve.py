@@ -21,6 +21,7 @@ from reeltrain.model.weights.location import is_local
 from reeltrain.recipe.changes import upgraded_notes
 from reeltrain.recipe.checks import check_against_family, check_keys
 from reeltrain.recipe.overlay import make_paths_absolute, overlay
+from reeltrain.recipe.post_training import check_method, check_method_keys, method_defaults
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import with_schedule
 from reeltrain.recipe.stages import settle_stages, stage_recipes
@@ -75,6 +76,8 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         defaults = _for_objective(defaults, recipe.objective.kind)
     if recipe.objective.prediction == "clean" and defaults.get("sampling", {}).get("scheduler") == "euler_ancestral":
         defaults = merge(defaults, {"sampling": {"scheduler": "auto"}})
+    check_method_keys(recipe)
+    defaults = merge(defaults, method_defaults(recipe, family, defaults))
     if recipe.optimizer.name == "prodigy":
         defaults = merge(defaults, {"optimizer": {"lr": 1.0}})
     if is_new:
@@ -96,6 +99,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         resolved.lora.alpha = resolved.lora.rank
     _settle_plugin_keys(resolved, family)
     for stage in stage_recipes(resolved):
+        check_method(stage, family)
         check_against_family(stage, family)
     _check_frozen_loras(resolved, family)
     return Resolved(resolved, family)

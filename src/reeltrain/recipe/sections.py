@@ -291,6 +291,10 @@ class SamplingConfig(Section):
     """The rate written into the file. The LTX models also make their motion for it."""
 
 
+UNGUIDED = {"negative_prompt": "", "audio_guidance": None, "reference_guidance": None, "modality_guidance": 1, "stg": 0}
+"""With `guidance` at 1, these keys of `sampling` turn off every other kind of guidance."""
+
+
 def with_schedule(keys: Tree) -> Tree:
     """Returns `keys` with what their sigmas or `sampling.shift` imply, so that both replace a default."""
     sampling = keys.get("sampling", {})

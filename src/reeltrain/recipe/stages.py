@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from reeltrain.data.history import History
 from reeltrain.data.latents.index import Latents, open_latents
 from reeltrain.data.latents.reading import load_latents
 from reeltrain.data.order import ItemOrder
-from reeltrain.data.paired import ROLES
+from reeltrain.data.paired import REJECTED, ROLES
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.families.family import Family
 from reeltrain.families.registry import built_in_families
@@ -26,6 +26,7 @@ from reeltrain.methods.optim.config import batch_lr_scale
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.recipe.idle import adjustments, idle_keys
 from reeltrain.recipe.overlay import overlaid, overlay
+from reeltrain.recipe.prompt_data import prompt_listing
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import StageConfig
 from reeltrain.recipe.trees import Tree, flatten, nest
@@ -153,6 +154,7 @@ def read_stages(
 ) -> list[Stage]:
     """Loads each stage's dataset. With no family, every shape is legal, and any paired file is taken."""
     roles = sample_builder(recipe, family, build_losses(recipe, family)).paired_roles if family else set(ROLES)
+    roles -= set() if recipe.method.kind == "dpo" else {REJECTED}
     if (
         with_columns
         or recipe.conditioning.plugins
@@ -172,7 +174,10 @@ def read_stages(
             _require_usable_with_latents(recipe)
             read_roles = roles if family else None
             return load_latents(latents, index, config, geometry, recipe.conditioning, read_roles, history, left_out)
-        return load_dataset(config, geometry, recipe.conditioning, cache, world, roles, history, cuts, left_out)
+        prompts = partial(prompt_listing, recipes[index], family, cache, world)
+        return load_dataset(
+            config, geometry, recipe.conditioning, cache, world, roles, history, cuts, left_out, prompts
+        )
 
     last = read(-1)
     held_out = {item.digest for item in last.held_out}

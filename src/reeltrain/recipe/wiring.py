@@ -28,11 +28,18 @@ from reeltrain.diffusion.flow import RectifiedFlow
 from reeltrain.diffusion.schedulers import choose_scheduler
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
-from reeltrain.methods.losses import Guidance, Preservation
+from reeltrain.methods.config import FROM_PROMPTS
+from reeltrain.methods.consistency import Consistency
+from reeltrain.methods.dmd import Dmd
+from reeltrain.methods.dpo import Dpo
+from reeltrain.methods.flows import FlowMethod, guidance_scales
+from reeltrain.methods.losses import NEGATIVE, Guidance, OtherCaption, Preservation
 from reeltrain.methods.method import DiffusionMethod, Method
+from reeltrain.methods.nft import Nft
 from reeltrain.recipe.schema import Recipe
 
 _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
+_METHODS = {"diffusion": DiffusionMethod, "dmd": Dmd, "consistency": Consistency, "dpo": Dpo, "nft": Nft}
 
 
 def training_geometry(recipe: Recipe, family: Family) -> Geometry:
@@ -47,9 +54,8 @@ def training_geometry(recipe: Recipe, family: Family) -> Geometry:
 def plugin_classes(recipe: Recipe, family: Family) -> dict[str, Any]:
     """Returns each plug-in class that the recipe uses, by the recipe key of its settings."""
     found: dict[str, Any] = {"model.options": type(family)} if getattr(family.Config, "model_fields", None) else {}
-    found["method"] = (
-        load_plugin("methods", "", Method, named) if (named := class_name(recipe.method)) else DiffusionMethod
-    )
+    named = class_name(recipe.method)
+    found["method"] = load_plugin("methods", "", Method, named) if named else _METHODS[recipe.method.kind]
     if recipe.objective.is_plugin:
         found["objective.options"] = load_plugin(
             "objectives", recipe.objective.kind, Objective, class_name(recipe.objective)
@@ -62,11 +68,15 @@ def plugin_classes(recipe: Recipe, family: Family) -> dict[str, Any]:
 
 def build_method(recipe: Recipe, denoiser: Denoiser, losses: Mapping[str, Loss]) -> Method:
     family = denoiser.family
-    kind = plugin_classes(recipe, family)["method"]
-    config = config_of(kind, recipe.method.model_extra or {}, "method")
-    method: Method = kind(config, denoiser, build_objective(recipe.objective, family), losses)
+    kind, objective = plugin_classes(recipe, family)["method"], build_objective(recipe.objective, family)
+    method: Method = kind(config_of(kind, recipe.method.model_extra or {}, "method"), denoiser, objective, losses)
     method.audio_weight, method.diffusion_weight = recipe.objective.audio_weight, recipe.losses.diffusion.weight
     return method
+
+
+def method_config(recipe: Recipe) -> Any:
+    """Returns the keys of a built-in method."""
+    return config_of(_METHODS[recipe.method.kind], recipe.method.model_extra or {}, "method")
 
 
 def build_losses(recipe: Recipe, family: Family) -> dict[str, Loss]:
@@ -115,8 +125,19 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
     mask, geometry = recipe.data.mask_outside, family.geometry
     for_losses: list[Conditioning] = [LossMask(mask, geometry)] if mask < 1 else []
     for_losses += [each for loss in (losses or {}).values() for each in loss.conditionings()]
-    applied = conditionings(recipe, family)
-    return SampleBuilder(geometry, family.autoencoder, applied, for_losses, audio_encoder=family.audio_encoder)
+    applied, kind = conditionings(recipe, family), recipe.method.kind
+    if issubclass(_METHODS[kind], FlowMethod) and guidance_scales(config := method_config(recipe)) != (1, 1):
+        captions = (each for each in applied if {"prompt", "label"} & {*each.request_inputs})
+        for_losses += [OtherCaption(each, config.negative_prompt, NEGATIVE) for each in captions]
+    return SampleBuilder(
+        geometry,
+        family.autoencoder,
+        applied,
+        for_losses,
+        audio_encoder=family.audio_encoder,
+        with_clips=kind not in FROM_PROMPTS,
+        with_rejected=kind == "dpo",
+    )
 
 
 def kind_of_run(recipe: Recipe, family: Family) -> str:

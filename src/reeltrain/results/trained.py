@@ -26,10 +26,13 @@ from reeltrain.families.loras import (
     expert_file,
     frozen_loras,
     place_loras,
+    start_file,
     warn_of_lost_base,
 )
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
+from reeltrain.methods.config import DISTILLING
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
+from reeltrain.model.adapters.header import SAMPLING_KEY
 from reeltrain.model.adapters.kinds import adapted_layers, learned_update
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, joined
@@ -40,6 +43,7 @@ from reeltrain.recipe.changes import upgraded, upgraded_model, upgraded_notes
 from reeltrain.recipe.overwriting import Input, recipe_inputs
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import UNGUIDED, SamplingConfig, with_schedule
 from reeltrain.recipe.stages import data_before_last, stage_trees
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import Checkpoint
@@ -50,6 +54,7 @@ from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
 
+_SCHEDULE = ("steps", "sigmas", "scheduler", "guidance")
 Loras = str | Path | Sequence[str | Path] | None
 """One LoRA or several, each a path or `FILE[:STRENGTH][:EXPERT]`."""
 
@@ -75,6 +80,8 @@ class TrainedModel:
     """Hash of `weights`, if they come from a checkpoint."""
     earlier_data: tuple[Tree, ...] = ()
     """The `data` keys of each stage before the last, which is the one that `recipe` describes."""
+    is_distilled: bool = False
+    """Whether it was trained for the steps in `recipe.sampling`, if `recipe.method` no longer says so."""
 
     @classmethod
     def of_checkpoint(
@@ -82,7 +89,7 @@ class TrainedModel:
     ) -> "TrainedModel":
         whole, overrides = upgraded(relocated_recipe(checkpoint, overrides)), overrides or {}
         stored = stage_trees(whole)[-1]
-        stored |= {"losses": {}, "method": {}}  # only training reads them, so their plug-ins need not be installed
+        stored, is_distilled = _for_sampling(stored)
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)), {})
@@ -94,14 +101,22 @@ class TrainedModel:
             logger.warning("model.loras are not the LoRAs that %s was trained on top of.", checkpoint.path)
         digests = {"base_digest": trained_on["transformer"], "trained_digest": checkpoint.digest(ema)}
         earlier = data_before_last(merge(whole, {"data": overrides.get("data", {})}))
-        return cls(recipe, family, checkpoint.trained(ema), checkpoint.step, **digests, earlier_data=earlier)
+        return cls(
+            recipe,
+            family,
+            checkpoint.trained(ema),
+            checkpoint.step,
+            **digests,
+            earlier_data=earlier,
+            is_distilled=is_distilled,
+        )
 
     @classmethod
     def of_expert(cls, run: RunFolder, overrides: Tree | None = None) -> "TrainedModel":
         """Returns one run of a pair at its latest checkpoint, or untrained if it has none."""
         if checkpoint := run.newest("weights", "ema"):
             return cls.of_checkpoint(checkpoint, overrides=overrides)
-        stored: Tree = stage_trees(relocated(run.read_recipe(), run.path, overrides))[-1] | {"losses": {}, "method": {}}
+        stored, _ = _for_sampling(stage_trees(relocated(run.read_recipe(), run.path, overrides))[-1])
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides or {})))
         if recipe.train.start_from and (start := RunRef(recipe.train.start_from).checkpoint("weights", "ema")):
             return cls(recipe, family, start.trained(), 0)
@@ -128,7 +143,14 @@ class TrainedModel:
             return cls.open(name, ema=ema, lora=lora, overrides=overrides).at_step(RunFolder(ref.path), step, ema)
         if lora:
             chosen = overrides.get("model", {}).get("expert")
-            return cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
+            model = cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
+            if schedule := model.added_schedule():
+                logger.info(
+                    "A LoRA is distilled for %d steps without guidance, which are the defaults now.", schedule["steps"]
+                )
+                overrides = merge(with_schedule({"sampling": schedule}), overrides)
+                model = cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
+            return model
         path, run = ref.path, RunFolder(ref.path)
         if len(ref.networks) > 1:
             high, low = (part.path for part in ref.networks.values())
@@ -186,6 +208,17 @@ class TrainedModel:
         needs_other = with_text or any(lora.expert != self.family.expert for lora in placed)
         other = self.other or (self.stock_expert() if needs_other else None)
         return replace(adapted(self), other=other and adapted(other))
+
+    @property
+    def schedule(self) -> Tree | None:
+        """The keys of `sampling` that a distilled model needs."""
+        if self.is_distilled or self.recipe.method.kind in DISTILLING:
+            return self.recipe.sampling.model_dump(mode="json", include={*_SCHEDULE})
+        start = self.recipe.lora.init_from if self.weights is None else None
+        return self.added_schedule() or (_schedule_in(start_file(start, self.family)) if start else None)
+
+    def added_schedule(self) -> Tree | None:
+        return next(filter(None, (_schedule_in(lora.file) for part in self.networks for lora in part.added)), None)
 
     def as_study(self) -> "TrainedModel":
         """Returns the model in which a strength scales only the LoRA under study."""
@@ -288,6 +321,22 @@ def _under_study(asked: Sequence[AppliedLora], placed: Sequence[list[AppliedLora
     is_pair = sorted(str(lora.expert) for lora in two) == sorted(EXPERTS)
     is_alike = len({"strength" in lora.model_fields_set for lora in asked[first : first + 2]}) == 1
     return two if is_pair and is_alike else placed[first]
+
+
+def _for_sampling(stored: Tree) -> tuple[Tree, bool]:
+    """Drops what only training reads, so that its plug-ins need not be installed. Also says if it was distilled."""
+    own = {"losses": {}, "method": {}}
+    return stored | own, stored.get("method", {}).get("kind") in DISTILLING
+
+
+def _schedule_in(file: Path) -> Tree | None:
+    if (text := LoraFile(file).header.get(SAMPLING_KEY)) is None:
+        return None
+    try:
+        keys = SamplingConfig.model_validate_json(text).model_dump(mode="json", include={*_SCHEDULE})
+    except ValueError as error:
+        raise ReeltrainError(f"The {SAMPLING_KEY} in the header of {file} is damaged. Export it again.") from error
+    return keys | UNGUIDED
 
 
 def _log_lora(lora: AppliedLora, file: LoraFile) -> None:

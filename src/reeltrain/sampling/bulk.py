@@ -17,10 +17,10 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
 from reeltrain.core.progress import count_of, progress
 from reeltrain.parallel.world import World
+from reeltrain.recipe.prompts import MOST_VIDEOS, Entry, read_prompts
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.folder import Row, SampleFolder, describe_model
 from reeltrain.sampling.pipeline import Pipeline, request_maker, sampling_dtype
-from reeltrain.sampling.prompts import MOST_VIDEOS, Entry, read_prompts
 from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
 logger = logging.getLogger(__name__)

@@ -13,13 +13,13 @@ from PIL import Image, ImageDraw, ImageFont
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.data.media.write import write_video
 from reeltrain.parallel.world import World
+from reeltrain.recipe.prompts import Entry
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.ref import RunRef
 from reeltrain.sampling.bulk import Target, list_samples, require_bounded
 from reeltrain.sampling.folder import PLAN
 from reeltrain.sampling.pipeline import request_maker
-from reeltrain.sampling.prompts import Entry
 
 logger = logging.getLogger(__name__)
 

@@ -5,34 +5,26 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-import torch
-from torch import Tensor
-
 from reeltrain.conditioning.config import ReferencesConfig
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example, Known, Pixels
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.clips import Clip, ClipSampler, Item, Picture, frame_size, share_out
 from reeltrain.data.config import DataConfig
-from reeltrain.data.examples import clip_pixels, mask_pixels, picture_pixels
+from reeltrain.data.examples import clip_pixels, composed, mask_pixels, picture_pixels
 from reeltrain.data.media import read
 from reeltrain.data.media.masks import inspect_mask
 from reeltrain.data.media.source import Source
 from reeltrain.data.paired import pictures_in
 from reeltrain.data.records import Record
 from reeltrain.families.family import Family
+from reeltrain.recipe.prompt_data import WIDESCREEN, sampling_fps
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import Prompt, ShotPrompt
 
 logger = logging.getLogger(__name__)
 
 Warn = Callable[..., None]
-_WIDESCREEN = (1080, 1920)
-_DEFAULT_FPS = 8.0
-
-
-def sampling_fps(recipe: Recipe) -> float:
-    return recipe.sampling.fps or recipe.data.fps or _DEFAULT_FPS
 
 
 def open_item(path: Path | str) -> Item:
@@ -63,20 +55,6 @@ def _mask(path: Path, shape: Shape, data: DataConfig, warn: Warn) -> Pixels:
     if mask.is_blank(0, clip.window.indices(item.record.source, item.info)[-1]):
         warn("The mask %s is empty, so nothing is generated anew. Paint it white where the video is to change.", path)
     return mask_pixels(item, clip, mask.kind)
-
-
-def _composed(shape: Shape, video: Pixels | None, first: Pixels | None, last: Pixels | None) -> Pixels | None:
-    """Returns a clip of the given parts, and grey elsewhere."""
-
-    def load() -> Tensor:
-        clip = video.load() if video else torch.zeros(3, *shape)
-        for index, frame in ((0, first), (-1, last)):
-            if frame:
-                clip[:, index] = frame.load()[:, 0]
-        return clip
-
-    keys = [part and part.key for part in (video, first, last)]
-    return Pixels(f"{shape} from {keys}", load) if any(keys) else None
 
 
 def _references(
@@ -110,7 +88,7 @@ def _references(
 
 
 def sampling_shape(
-    recipe: Recipe, geometry: Geometry, warn: Warn = logger.warning, source_size: tuple[int, int] = _WIDESCREEN
+    recipe: Recipe, geometry: Geometry, warn: Warn = logger.warning, source_size: tuple[int, int] = WIDESCREEN
 ) -> Shape:
     """Returns the shape of a sample. Where the recipe gives no size, the aspect is that of `source_size`."""
     sampling, data = recipe.sampling, recipe.data
@@ -141,7 +119,7 @@ def requested_example(recipe: Recipe, family: Family, prompt: Prompt, warn: Warn
     video = video or (mask and control)  # what a mask keeps then comes from the control video
     for number, part in enumerate(parts):
         ends = first if number == 0 else None, last if number == len(parts) - 1 else None
-        parts[number] = replace(part, clip=_composed(part.shape, video, *ends))
+        parts[number] = replace(part, clip=composed(part.shape, video, *ends))
     config = recipe.conditioning.references
     return replace(
         parts[0] if len(parts) == 1 else Example(shape, shots=tuple(parts)),

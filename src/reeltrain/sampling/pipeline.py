@@ -18,6 +18,7 @@ from reeltrain.core.progress import Advance
 from reeltrain.data.samples import SampleBuilder
 from reeltrain.encoders.placing import on_device
 from reeltrain.families.denoiser import Denoiser, build_denoiser, load_other_expert
+from reeltrain.methods.flows import Network
 from reeltrain.model.adapters.kinds import set_strength
 from reeltrain.model.offloading import use_expandable_segments
 from reeltrain.model.precision import DTYPES
@@ -32,7 +33,7 @@ from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import sample_builder
 from reeltrain.results.trained import Loras, TrainedModel
 from reeltrain.sampling.requests import Request, RequestMaker
-from reeltrain.sampling.sampler import BuildInputs, Network, Sampler, Video
+from reeltrain.sampling.sampler import BuildInputs, Sampler, Video
 
 logger = logging.getLogger(__name__)
 

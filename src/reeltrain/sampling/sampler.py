@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from reeltrain.core.batch import Batch, Prediction, collate, streams
+from reeltrain.core.batch import Batch, collate, streams
 from reeltrain.core.encoder import Autoencoder, to_bytes
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.example import Example
@@ -26,14 +26,14 @@ from reeltrain.diffusion.rollout import Streams, guide, rollout
 from reeltrain.diffusion.schedulers import SchedulerSteps, spread_sigmas
 from reeltrain.encoders.placing import on_device
 from reeltrain.families.family import Family
+from reeltrain.methods.flows import Network
 from reeltrain.parallel.world import World
+from reeltrain.recipe.prompt_data import sampling_fps
 from reeltrain.recipe.wiring import build_objective, build_scheduler, conditionings, training_geometry
-from reeltrain.sampling.inputs import sampling_fps
 from reeltrain.sampling.requests import Request
 
 logger = logging.getLogger(__name__)
 
-Network = Callable[[Tensor, Tensor, Batch], Prediction]
 BuildInputs = Callable[[Request, Example], Batch]
 """Returns the batch of one for a request's branch."""
 
@@ -109,7 +109,7 @@ class Sampler(ABC):
                 logger.warning("%d videos at once ran out of memory. Going on with %d.", largest, self._most_videos)
                 continue
             done += sum(map(len, batches))
-            yield self.world.together(partial(self._decode, requests, latents, with_sound))
+            yield self.world.together(partial(self.decode, requests, latents, with_sound))
 
     def batches(self, requests: Iterable[Request]) -> Iterator[list[Request]]:
         """Group neighbouring requests that take the same forward passes."""
@@ -138,7 +138,7 @@ class Sampler(ABC):
             self.networks(batches[0][0]) as (network, load_other),
             nullcontext(advance) if advance else progress("Sampling", total) as count,
         ):
-            by_time = _by_noise_level(self.family, network, load_other)
+            by_time = by_noise_level(self.family, network, load_other)
             for start in range(0, len(batches), world.data_ranks):
                 # Sharded ranks must make the same passes, so a rank with no batch left repeats the last.
                 number = min(start + world.data_rank, len(batches) - 1)
@@ -178,7 +178,6 @@ class Sampler(ABC):
         options = family.schedule_options(scheduler.config, steps, tokens) | {"device": device}
         if recipe.sampling.sigmas:
             options["sigmas"] = spread_sigmas(recipe.sampling.sigmas, steps)
-        low_noise_below = (family.time_range[0] or family.time_range[1]) if family.expert else 0.0
 
         def predict(noisy: Streams, time: float) -> Streams:
             self.before_step()
@@ -187,7 +186,7 @@ class Sampler(ABC):
             passes = (each.with_noisy_audio(noisy[1], times[1]) if noisy[1:] else each for each in inputs)
             outputs = [streams(by_time(time)(each.restore_given(noisy[0]), times[0], each)) for each in passes]
             weights = (
-                [branch.low_noise_weight if time < low_noise_below else branch.weight for branch in branches],
+                [branch.low_noise_weight if time < family.expert_boundary else branch.weight for branch in branches],
                 [branch.audio_weight for branch in branches],
             )
             seen = inputs[0].restore_given(noisy[0]), *noisy[1:]
@@ -202,7 +201,7 @@ class Sampler(ABC):
             video = conditioning.finish_latents(video)
         return video, *audio
 
-    def _decode(self, requests: Sequence[Request], latents: dict[int, Streams], with_sound: bool) -> dict[int, Video]:
+    def decode(self, requests: Sequence[Request], latents: dict[int, Streams], with_sound: bool) -> dict[int, Video]:
         if not latents:
             return {}
         with self.decoder([requests[number].example.shape for number in latents]) as vae:
@@ -225,15 +224,15 @@ class Sampler(ABC):
         return to_bytes(_finite(pixels[:, :frames, :height, :width] if vae.pads else pixels)).numpy()
 
 
-def _by_noise_level(
+def by_noise_level(
     family: Family, own: Network, load_other: Callable[[], Network | None]
 ) -> Callable[[float], Network]:
     """Returns the network for each noise level. The other one of a pair loads on first use.
 
     `own` never leaves the device: that would need RAM for both, and would detach its weights from DDP.
     """
-    (low, high), other = family.time_range, cache(load_other)
-    return lambda time: own if low <= time < high or time >= high == 1 else other() or own
+    other = cache(load_other)
+    return lambda time: own if family.serves(time) else other() or own
 
 
 def _repeat(call: Callable[[], object], times: int) -> None:

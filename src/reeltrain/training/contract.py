@@ -138,11 +138,9 @@ class Contract:
         self._require_close(alone, "one sample a pass with gradient checkpointing")
 
     def check_precision(self) -> None:
-        exact, rounded = (
-            figures(self.run())[0][0],
-            figures(self.run("bf16", "train.steps=1", "train.precision=bf16"))[0][0],
-        )
-        require(0 < abs(rounded / exact - 1) < 0.05, f"The first loss is {rounded} in bf16, and {exact} in fp32.")
+        exact, rounded = figures(self.run())[0], figures(self.run("bf16", "train.steps=1", "train.precision=bf16"))[0]
+        message = f"The first loss and gradient norm are {rounded} in bf16, and {exact} in fp32."
+        require(rounded != exact and abs(rounded[0] / exact[0] - 1) < 0.05, message)
 
     def check_meta_device(self) -> None:
         """Every trained weight gets a gradient. The meta device refuses tensors left on the CPU, and any host sync."""
@@ -156,7 +154,8 @@ class Contract:
             batch, draw, _ = MicroBatch(collate([one] * copies), collate_draws([draw] * copies)).placed(meta)
             method.zero_grad()
             method.trial(batch, draw)
-            unused = [name for each in method.optimizers().values() for name, w in each.items() if w.grad is None]
+            trained = (method.optimizers()[phase.network] for phase in method.phases(1))
+            unused = [name for each in trained for name, weight in each.items() if weight.grad is None]
             require(not unused, f"These trained weights take no part in a pass: {', '.join(unused[:5])}.")
 
     def check_plan(self) -> None:

@@ -11,8 +11,8 @@ from reeltrain.core.rng import Slot
 from reeltrain.core.storage import SharedStorageError, StorageError
 from reeltrain.data.loader import Loader, MicroBatch
 from reeltrain.diffusion.config import ObjectiveConfig
-from reeltrain.methods.config import LossesConfig
-from reeltrain.methods.method import Method, Phase
+from reeltrain.methods.config import LossesConfig, MethodConfig
+from reeltrain.methods.method import Method, Phase, summed
 from reeltrain.model.names import DEFAULT
 from reeltrain.model.precision import DTYPES
 from reeltrain.parallel.config import ParallelConfig
@@ -50,7 +50,7 @@ def score_held_out(method: Method, config: ObjectiveConfig, loader: Loader) -> S
             examples = [loader.dataset.example(items[slot.step], 0) for slot in slots]
             for micro in _read_together(loader, examples, slots):
                 batch, draw, is_filler = micro.placed(world)
-                losses = torch.stack(list(method(batch, draw, Phase(DEFAULT, method.held_out_loss)).values())).sum(0)
+                losses = summed(method(batch, draw, Phase(DEFAULT, method.held_out_loss)))
                 if not is_filler:
                     totals.index_add_(0, torch.tensor(batch.ids, device=world.device), losses)
         release_gathered(method)
@@ -80,7 +80,7 @@ def evaluate(model: TrainedModel, *, all_items: bool) -> tuple[Score, int]:
     recipe.validation.prompts, recipe.validation.items, recipe.validation.held_out = [], [], 0
     recipe.validation.score = None
 
-    recipe.losses = LossesConfig(guidance=recipe.losses.guidance)
+    recipe.method, recipe.losses = MethodConfig(), LossesConfig(guidance=recipe.losses.guidance)
     with join(ParallelConfig(), recipe.train.device) as world:
         data = load_data(recipe, model.family, world, held_out_only=True)
         precision = world.from_main(best_precision(world.device))

@@ -122,7 +122,7 @@ class GraphedPasses(Passes):
         """Returns None if the graphs have failed, so that the step must begin again without them."""
         self._gradient.zero_()
         try:
-            return [self._run(phase, micro.placed(self.world), factor) for micro in micro_batches]
+            return [self.in_parts(phase, micro.placed(self.world), factor) for micro in micro_batches]
         except (NotReplayable, torch.OutOfMemoryError) as error:
             if self._has_failed:
                 raise
@@ -247,7 +247,7 @@ def _signature(micro: MicroBatch) -> str:
     """Returns all about a micro-batch but its values and slots."""
 
     def without_slots(batch: Batch) -> Batch:
-        return replace(batch, ids=(), audio=batch.audio and without_slots(batch.audio))
+        return replace(batch, ids=(), slots=(), audio=batch.audio and without_slots(batch.audio))
 
     described = micro.map(lambda tensor: (tensor.shape, tensor.dtype))  # type: ignore[arg-type, return-value]
     return repr((without_slots(described.batch), described.draw))

@@ -18,6 +18,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file
 from reeltrain.data.loader import Loader
 from reeltrain.data.media.write import legible, wrapped
+from reeltrain.methods.method import MEASURE
 from reeltrain.parallel.devices import peak_memory
 from reeltrain.parallel.world import World
 from reeltrain.planning.gpus import peak_flops
@@ -149,6 +150,11 @@ class Monitor:
         self._trackers.scored_samples(step, figures)
         self._report.write_if_due(step)
 
+    def log_variety(self, step: int, figures: Mapping[str, float]) -> None:
+        """Log the previews' motion and diversity."""
+        self._metrics.amend(step, {f"{MEASURE}{name}": value for name, value in figures.items()})
+        self._trackers.scored_samples(step, figures)
+
     def log_layer_norms(self, step: int, gradients: Mapping[str, float], weights: Mapping[str, float]) -> None:
         self._layer_norms.append({"step": step, "gradients": gradients, "weights": weights})
         self._trackers.measured_layers(step, gradients, weights)
@@ -191,10 +197,9 @@ def write_first_batch(loader: Loader, path: Path) -> None:
             else thumbnail(encoding.load())
             for encoding in loader.builder.clip_encodings(example)
         ]
-        frames = torch.cat(thumbnails)
-        frames = frames[sorted({0, len(frames) // 2, len(frames) - 1})]
-        for column, frame in enumerate(frames.numpy()):
-            sheet.paste(_fitted(frame), (_GAP + column * (_CELL + _GAP), top))
+        frames = [frame for clip in thumbnails for frame in clip.numpy()]  # none if the method makes its own
+        for column, place in enumerate(sorted({0, len(frames) // 2, len(frames) - 1}) if frames else ()):
+            sheet.paste(_fitted(frames[place]), (_GAP + column * (_CELL + _GAP), top))
         name = f"{Path(str(item.record.source)).name} ({example.shape})"
         caption = " / ".join(" | ".join(part.captions) for part in example.parts)
         below = _write(sheet, name, (left, top), lines=2)

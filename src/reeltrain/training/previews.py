@@ -15,21 +15,15 @@ from reeltrain.families.loras import applies_to, place_loras
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Changes
+from reeltrain.recipe.prompt_data import sampling_fps
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import Preview, Prompt, ValidationConfig
+from reeltrain.recipe.sections import UNGUIDED, Preview, Prompt, ValidationConfig
 from reeltrain.recipe.stages import stage_recipes
-from reeltrain.sampling.inputs import sampling_fps
 from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
 _LONG_TOKENS, _SHORT_SECONDS = 16_384, 2
+_SEEDS = {"dmd": 4, "consistency": 4, "dpo": 2, "nft": 2}  # one video would not show a loss of diversity
 _OWN_KEYS = ("guidance", "scheduler", "sigmas")
-_UNGUIDED = {
-    "negative_prompt": "",
-    "audio_guidance": None,
-    "reference_guidance": None,
-    "modality_guidance": 1,
-    "stg": 0,
-}
 
 
 def validation_requests(recipe: Recipe, family: Family, dataset: Dataset, *, may_be_short: bool) -> list[Request]:
@@ -51,14 +45,17 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset, *, may
         ) from None
     items = [_named(name, dataset) for name in config.items] + [dataset.held_out[place] for place in places]
     if config.prompts is None and not items:
-        first = dataset.items[0]
+        first, seeds = dataset.items[0], _SEEDS.get(recipe.method.kind, 1)
         if maker.inputs - {"prompt", "label", "control"} or conditioning.control_video:
             videos = [item for item in dataset.items.sample if item.length > 1] or [first]
-            items = [next((item for item in videos if item.paired or not conditioning.control_video), videos[0])]
+            items = [
+                next((item for item in videos if item.paired or not conditioning.control_video), videos[0])
+            ] * seeds
         else:
             text = first.captions[0] if conditioning.text else None
             label, frames = first.record.label if conditioning.label else None, _short_length(recipe, family)
-            prompts = config.prompts = [Preview(prompt=text, label=label, frames=frames if may_be_short else None)]
+            preview = Preview(prompt=text, label=label, frames=frames if may_be_short else None)
+            prompts = config.prompts = [preview] * seeds
     steps, requests = config.steps or maker.recipe.sampling.steps, list[Request]()
     for prompt in prompts:
         size = prompt.model_dump(include={"frames", "height", "width"}, exclude_none=True)
@@ -98,7 +95,7 @@ def _named(name: str, dataset: Dataset) -> Item:
 
 def _own_settings(config: ValidationConfig) -> dict[str, Any]:
     """Returns the keys of `sampling` that previews replace."""
-    own = config.model_dump(include={*_OWN_KEYS}, exclude_none=True) | (_UNGUIDED if config.guidance == 1 else {})
+    own = config.model_dump(include={*_OWN_KEYS}, exclude_none=True) | (UNGUIDED if config.guidance == 1 else {})
     return own | ({"sigmas": tuple(config.sigmas), "shift": None} if config.sigmas else {})
 
 

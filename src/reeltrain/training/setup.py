@@ -35,10 +35,11 @@ from reeltrain.recipe.idle import distillation_note, idle_ranks
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage
-from reeltrain.recipe.wiring import build_method, kind_of_run
+from reeltrain.recipe.wiring import build_method, kind_of_run, method_config
 from reeltrain.results.export.fused import refuse_oversized_files
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
+from reeltrain.sampling.rewards import Rewards
 from reeltrain.training import resuming
 from reeltrain.training.attention_gradient import SampledGradient, sampling_attention
 from reeltrain.training.auto import AutoChoices, choose_auto, with_chosen_tiling
@@ -74,6 +75,7 @@ class Run:
     preview_changes: Changes
     """What `validation.loras` do to the trained network."""
     sampled: SampledGradient | None
+    rewards: Rewards | None
 
     def loader(self, stage: Stage) -> Loader:
         tokens, break_even = self.choices.memory_plan.micro_batch_tokens, self.choices.weight_sizes.attention_break_even
@@ -104,6 +106,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
             warn_of_lost_base(LoraFile(start_file(file, family)), resolved.model.loras)
         if turn.is_first and (note := distillation_note(resolved, family)):
             logger.warning("%s", note)
+        rewards = Rewards(method_config(resolved), world.device) if resolved.method.kind == "nft" else None
 
         # 3. The data.
         histories = read_histories(folder, resumed, resolved) if resumed else []
@@ -157,7 +160,7 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         "identity": identity,
         "settings": choices.record(data, world),
     }
-    run = Run(folder, world, data, choices, method, optimizers, step, record, for_previews, sampled)
+    run = Run(folder, world, data, choices, method, optimizers, step, record, for_previews, sampled, rewards)
     _announce(run)
     return run
 
@@ -183,11 +186,11 @@ def _build(
         raise ReeltrainError(
             f"losses.{tapping[0]} reads blocks' tokens, which parallel.sequence splits. Use parallel.shard instead."
         )
-    weights = denoiser.initial_weights(recipe.train.seed)
+    weights = base = denoiser.initial_weights(recipe.train.seed)
     if start:
         resuming.require_same_weights(start, denoiser, recipe)
         weights = weights.overlaid(resuming.stored_weights(start, method))
-    return method, method.with_copies(weights)
+    return method, method.with_copies(weights, base)
 
 
 def _load(method: Method, weights: Weights, recipe: Recipe, choices: AutoChoices, world: World) -> None:
@@ -215,7 +218,7 @@ def _build_optimizers(method: Method, recipe: Recipe, world: World) -> dict[str,
         name: Optimization(
             weights,
             block_matrices(weights, blocks),
-            recipe.optimizer,
+            recipe.optimizer.model_copy(update={"lr": recipe.optimizer.lr * method.lr_scale(name)}),
             recipe.ema if name == DEFAULT else EmaConfig(),
             scale_loss=method.denoiser.dtype == torch.float16,
             keep_gradients=recipe.parallel.replicates(world.size),

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.data.loader import GlobalBatch, MicroBatch
-from reeltrain.methods.method import Phase
+from reeltrain.methods.method import MEASURE, Phase, summed
 from reeltrain.methods.optim.optimization import NormsByLayer, Optimization
 from reeltrain.model.names import DEFAULT
 from reeltrain.parallel.world import World
@@ -28,7 +28,8 @@ class StepResult(NamedTuple):
 
     @property
     def losses(self) -> list[float]:
-        return [sum(terms) for terms in zip(*self.terms.values(), strict=True)]
+        scored = (values for name, values in self.terms.items() if not name.startswith(MEASURE))
+        return [sum(terms) for terms in zip(*scored, strict=True)]
 
     @property
     def loss(self) -> float:
@@ -51,15 +52,24 @@ class Passes:
         """Leaves the ranks' mean gradient of `factor` times the summed losses in the weights."""
         losses = []
         for number, micro in enumerate(micro_batches, start=1):
-            with gradient_sync(self.model, last=number == len(micro_batches)):
-                losses.append(self.backpropagate(phase, micro.placed(self.world), 0.0 if micro.is_filler else factor))
+            placed, weight = micro.placed(self.world), 0.0 if micro.is_filler else factor
+            losses.append(self.in_parts(phase, placed, weight, last=number == len(micro_batches)))
         return losses
+
+    def in_parts(self, phase: Phase, micro: MicroBatch, factor: float, *, last: bool = False) -> Losses:
+        parts, each = phase.parts, []
+        for part in parts:
+            with gradient_sync(self.model, last=last and part is parts[-1]):
+                each.append(self._run(part, micro, factor / len(parts)))
+        return Losses(each[0].names, torch.stack([own.values for own in each]).mean(0)) if phase.more else each[0]
+
+    def _run(self, phase: Phase, micro: MicroBatch, factor: float) -> Losses:
+        return self.backpropagate(phase, micro, factor)
 
     def backpropagate(self, phase: Phase, micro: MicroBatch, factor: float | Tensor) -> Losses:
         terms = self.model(micro.batch, micro.draw, phase)
-        values = torch.stack(list(terms.values()), dim=1)
-        (values.sum() * factor).backward()
-        return Losses(list(terms), values.detach())
+        (summed(terms).sum() * factor).backward()
+        return Losses(list(terms), torch.stack(list(terms.values()), dim=1).detach())
 
 
 def train_step(

@@ -17,6 +17,8 @@ from reeltrain.core.status import phase
 from reeltrain.core.storage import SharedStorageError, StorageError
 from reeltrain.data.loader import GlobalBatch
 from reeltrain.data.media.source import MediaError
+from reeltrain.methods.flows import RolloutMethod
+from reeltrain.methods.method import MEASURE
 from reeltrain.methods.optim.optimizers import require_usable
 from reeltrain.model.names import DEFAULT
 from reeltrain.model.quantised import require_quantiser
@@ -27,16 +29,18 @@ from reeltrain.recipe.overwriting import recipe_inputs, require_own_folder
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage, data_before_last, require_paths
 from reeltrain.results.export.hub import require_login, upload
-from reeltrain.results.export.model import write_final
+from reeltrain.results.export.model import explain_schedule, write_final
 from reeltrain.results.report.trackers import require_trackers
 from reeltrain.results.trained import TrainedModel
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.folder import RunFolder
+from reeltrain.sampling.rewards import RewardFailed
 from reeltrain.training.checkpointing import Saver
 from reeltrain.training.compiling import compile_ahead
 from reeltrain.training.graphs import ShortBatches, passes_of
 from reeltrain.training.mirroring import Mirroring
 from reeltrain.training.monitor import Monitor, profiling, speed_figures, write_first_batch
+from reeltrain.training.rollouts import Rollouts
 from reeltrain.training.setup import Run, set_up
 from reeltrain.training.step import StepResult, train_step
 from reeltrain.training.stopping import Stopped, StopRequest
@@ -115,6 +119,7 @@ class Trainer:
         )
         self.validator = Validator(run, monitor, self.saver, stop, turn)
         self.short = ShortBatches.of(run.data.family, run.choices, run.world.device)
+        self.rollouts = Rollouts(run, run.method, stop, turn) if isinstance(run.method, RolloutMethod) else None
         self.step = run.first_step
         self._skips_in_a_row = 0
         parts = [part for stage in run.data.stages for part in stage.recipe.data.datasets]
@@ -130,6 +135,10 @@ class Trainer:
             self._save()
         except MediaError as error:
             self._fail_on_media(error)
+        except RewardFailed as error:
+            self._save()
+            saved = f"The run is saved at step {self.step}" if self.step else "Nothing is trained yet"
+            raise ReeltrainError(f"{error}\n{saved}. Once that is mended, the same command goes on.") from error
         except StorageError as error:
             self._fail_on_storage(error, together=self.world.size == 1 or isinstance(error, SharedStorageError))
         finally:
@@ -173,8 +182,10 @@ class Trainer:
                     batch = self._next(batches)
                     waited = time.perf_counter() - started
                     with_norms = bool(norms_every and batch.step % norms_every == 0)
+                    batch = self.rollouts.added_to(batch) if self.rollouts else batch
                     phases = run.method.phases(batch.step)
                     result = train_step(phases, batch, passes, run.optimizers, world, self._vote, with_norms)
+                    run.method.after_step(batch.step)
                     seconds = time.perf_counter() - started
                 self.step = batch.step
                 self._log(batch, result, seconds, waited)
@@ -241,12 +252,15 @@ class Trainer:
         if result.layer_norms:
             self.monitor.log_layer_norms(self.step, *result.layer_norms)
         data, choices = self.data, self.run.choices
-        terms = {f"loss/{name}": sum(values) / len(values) for name, values in result.terms.items()}
+        means = {name: sum(values) / len(values) for name, values in result.terms.items()}
+        measures = {name: mean for name, mean in means.items() if name.startswith(MEASURE)}
+        terms = {f"loss/{name}": mean for name, mean in means.items() if name not in measures}
         self.monitor.log_step(
             {
                 "step": self.step,
                 "loss": result.loss,
                 **(terms if len(terms) > 1 else {}),
+                **measures,
                 "lr": self.run.optimizers[DEFAULT].rate(self.step),
                 "grad_norm": result.grad_norm,
                 "step_seconds": seconds,
@@ -313,5 +327,6 @@ class Trainer:
             )
             write_final(model, self.run.folder.final)
             self.run.folder.drop_earlier_final()
+            explain_schedule(model)
         self.world.wait()
         logger.info("Finished at step %d. The model is in %s.", self.step, self.run.folder.final)

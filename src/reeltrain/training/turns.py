@@ -14,6 +14,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import write_text
 from reeltrain.families.denoiser import Denoiser, load_other_expert
 from reeltrain.families.family import Family
+from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.parallel.world import World
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
@@ -81,7 +82,7 @@ def pair_recipes(recipe: Recipe, out: Path) -> dict[str, Recipe]:
 def check_half_pair(asked: Recipe, data: TrainingData) -> None:
     """Find the other expert before anything is encoded, if previews or scores will need it."""
     family = data.family
-    if data.validation or data.scored:
+    if data.validation or data.scored or data.recipe.method.kind in FROM_PROMPTS:
         family.other_expert()
     if family.expert and asked.model.expert is None:
         logger.warning(
@@ -100,6 +101,7 @@ def train_in_turns(
 ) -> None:
     """Train whichever expert is behind, so that any stop leaves both about equally trained.
 
+    A method that makes its own videos needs the other expert to stay as it is, so it finishes the high-noise one first.
     `finishing` ends while the pair is still locked.
     """
     folders = {expert: RunFolder(pair.path / expert, pair) for expert in EXPERTS}
@@ -111,16 +113,16 @@ def train_in_turns(
             held.enter_context(pair.locked())
             _describe_untrained(recipes["low"], folders["low"])
         held.enter_context(finishing)
-        waiting, begun = list(EXPERTS), set[str]()
+        waiting, begun, in_order = list(EXPERTS), set[str](), recipes["high"].method.kind in FROM_PROMPTS
         while waiting:
             steps = world.from_main({expert: max(folder.steps(), default=0) for expert, folder in folders.items()})
-            own = min(waiting, key=steps.__getitem__)
+            own = waiting[0] if in_order else min(waiting, key=steps.__getitem__)
             [other] = set(EXPERTS) - {own}
             if begun and (cause := stop.agreed_cause(world)):
                 raise Stopped(cause, f"at step {steps[own]}")
             logger.info("The %s-noise expert's turn.", own)
             share_newest(folders[other], recipes[other].checkpoint.keep, world)  # every rank samples with it
-            turn = Turn(folders[other], steps[other], other in waiting, own not in begun)
+            turn = Turn(folders[other], steps[other], other in waiting and not in_order, own not in begun)
             begun.add(own)
             if take_turn(recipes[own], folders[own], world, stop, turn):
                 waiting.remove(own)

@@ -22,6 +22,7 @@ from reeltrain.data.media.source import MediaError
 from reeltrain.data.media.write import write_video
 from reeltrain.encoders.placing import on_device
 from reeltrain.families.denoiser import Denoiser
+from reeltrain.methods.flows import Network
 from reeltrain.methods.method import Method
 from reeltrain.model.adapters.overlay import overlaid_loras
 from reeltrain.model.names import DEFAULT
@@ -32,8 +33,9 @@ from reeltrain.planning.encoders import needs_tiling
 from reeltrain.runs.samples import sample_name
 from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector
 from reeltrain.sampling.metrics.scoring import distances, with_error
+from reeltrain.sampling.metrics.variety import diversity, miniature, motion
 from reeltrain.sampling.requests import Branch, Request
-from reeltrain.sampling.sampler import Network, Sampler, Video
+from reeltrain.sampling.sampler import Sampler, Video
 from reeltrain.training.checkpointing import Saver
 from reeltrain.training.data import TrainingData
 from reeltrain.training.evaluation import score_held_out
@@ -157,7 +159,8 @@ class Validator:
         """
         must_succeed = at_start and self._turn.is_first
         data, monitor, world = self._data, self._monitor, self._world
-        if data.dataset.held_out and world.from_main(monitor and not monitor.has_held_out_loss(step)):
+        has_loss = data.dataset.held_out and data.builder.with_clips
+        if has_loss and world.from_main(monitor and not monitor.has_held_out_loss(step)):
             self._measure_held_out(step)
         if self._turn.is_ahead(step):  # the second network to reach a step samples with both
             return
@@ -204,6 +207,7 @@ class Validator:
 
     def _write_previews(self, step: int, kept: list[bool]) -> None:
         requests, files = self._data.validation, self._files(step)
+        is_measured, smalls = self._data.recipe.method.kind != "diffusion", dict[int, np.ndarray]()
 
         def write(videos: dict[int, Video]) -> None:
             for number, video in videos.items():
@@ -213,10 +217,25 @@ class Validator:
 
         for videos in self._previewer.rounds(requests):
             self._world.together(partial(write, videos))
+            smalls |= {number: miniature(video.frames) for number, video in videos.items() if is_measured}
             made = [files[number] for number in videos if not kept[number]]
             copy_missing(self._world, self._run.folder.samples, made, receives=self._world.is_main)
+        if is_measured:
+            self._log_variety(step, {number: small.tolist() for number, small in smalls.items()})
         if self._monitor:
             self._monitor.log_samples(step, files)
+
+    def _log_variety(self, step: int, own: dict[int, Any]) -> None:
+        smalls = [
+            np.array(small)
+            for _, small in sorted(pair for each in self._world.gather(list(own.items())) for pair in each)
+        ]
+        figures = {"motion": float(np.mean([motion(small) for small in smalls]))}
+        if (gap := diversity(smalls, [request.title for request in self._data.validation])) is not None:
+            figures["diversity"] = gap
+        logger.info("Previews at step %d: %s.", step, ", ".join(f"{name} {own:.4f}" for name, own in figures.items()))
+        if self._monitor:
+            self._monitor.log_variety(step, figures)
 
     def _beside_inputs(self, example: Example, result: np.ndarray) -> np.ndarray:
         """Returns the inputs, any target, and the result, side by side."""
@@ -224,7 +243,7 @@ class Validator:
         try:
             given = [picture for conditioning in builder.conditionings for picture in conditioning.pictures(example)]
             if example.known is None:
-                given.append(torch.cat([encoding.load() for encoding in builder.clip_encodings(example)], dim=1))
+                given.append(torch.cat([part.clip.load() for part in example.parts if part.clip], dim=1))
         except MediaError:
             if not self._data.stages[-1].latents:
                 raise

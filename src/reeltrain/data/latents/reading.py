@@ -46,6 +46,7 @@ def read_keys(conditioning: ConditioningConfig, roles: Collection[str]) -> dict[
         "conditioning.references": references and references.model_dump(mode="json", include=_OF_REFERENCES),
         "masks (data.mask_outside below 1)": "mask" in roles,
         "control videos": "control" in roles,
+        "rejected clips": "rejected" in roles,
         "sound": SOUND in roles,
     }
 

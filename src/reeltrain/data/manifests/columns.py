@@ -19,7 +19,7 @@ CROP_ROLES = ("crop_left", "crop_top", "crop_width", "crop_height")
 _NAMES = {
     "path": "path file_path filepath disk_path video_path video_mount_path media_path file_name filename "
     "video_file_name video video_file file media image_path image_file_name image_file image "
-    f"image_path_0 {BARE_KEY}",
+    f"image_path_0 {BARE_KEY} chosen chosen_path chosen_video",
     "caption": "caption captions cap text texts prompt prompts single_caption",
     "label": "label class class_name class_label",
     "start_frame": "start_frame frame_start",
@@ -34,6 +34,7 @@ _NAMES = {
     "references": "references ref_images reference_images reference_image vace_reference_image ref_image reference",
     "mask": "mask mask_path mask_file loss_mask vace_video_mask",
     "control": "control control_path control_video control_file_path control_path_0 vace_video",
+    "rejected": "rejected rejected_path rejected_video",
     "facedetect_v1": "facedetect_v1",
     "facedetect_v1_frame_index": "facedetect_v1_frame_index",
     "shots": "shots",
@@ -160,7 +161,7 @@ def why_left_out(value: Any) -> str:
     return "" if text.lower() in ("no", "false", "0", "0.0", "-", "nan") else text
 
 
-PAIRED_ROLES = ("mask", "control")
+PAIRED_ROLES = ("mask", "control", "rejected")
 EXTRA_ROLES = (*PAIRED_ROLES, "references", "facedetect_v1", "facedetect_v1_frame_index", "shots")
 
 

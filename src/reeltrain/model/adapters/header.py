@@ -13,7 +13,7 @@ from reeltrain.model.adapters.formats import is_text_encoder_key
 from reeltrain.model.weights.reading import read_metadata
 
 VERSION_KEY, BASE_MODEL_KEY, EXPERT_KEY = "reeltrain.version", "reeltrain.base_model", "reeltrain.expert"
-FROZEN_KEY = "reeltrain.trained_on_loras"
+FROZEN_KEY, SAMPLING_KEY = "reeltrain.trained_on_loras", "reeltrain.sampling"
 TRIGGER_KEYS = ("reeltrain.trigger", "modelspec.trigger_phrase")
 
 PEFT_CONFIG, PEFT_PREFIX = "adapter_config.json", "base_model.model."

@@ -7,12 +7,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file, atomic_folder, write_json
 from reeltrain.data.latents.identity import has_weights
+from reeltrain.diffusion.times import few_step_levels
 from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras, start_file
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters import header
@@ -91,9 +93,26 @@ def file_metadata(model: TrainedModel) -> dict[str, str]:
         header.BASE_MODEL_KEY: base_name(model),
         "reeltrain.step": None if model.step is None else str(model.step),
         header.EXPERT_KEY: model.family.expert,
+        header.SAMPLING_KEY: json.dumps(schedule) if (schedule := model.schedule) else None,
         **dict.fromkeys(header.TRIGGER_KEYS, _triggers(model)),
     }
     return {key: value for key, value in metadata.items() if value}
+
+
+def explain_schedule(model: TrainedModel) -> None:
+    """Say how to sample a distilled model in ComfyUI, which reads no settings from its file."""
+    if not ((schedule := model.schedule) and (sigmas := schedule["sigmas"])):
+        return
+    steps, listed = len(sigmas), ", ".join(f"{level:.4g}" for level in [*sigmas, 0])
+    shift = sigmas[1] / (steps - 1) / (1 - sigmas[1]) if sigmas[1:] else 1.0
+    is_simple = np.allclose(sigmas, few_step_levels(steps, shift), atol=1e-3)
+    spacing = f"the scheduler `simple` at shift {shift:.3g}, or " * (is_simple and steps > 1) + f"the sigmas {listed}"
+    sampler = schedule["scheduler"] if schedule["scheduler"] != "auto" else "euler"
+    cfg = schedule["guidance"]
+    logger.info("In ComfyUI, use steps %d, cfg %s, the sampler `%s`, and %s.", steps, cfg, sampler, spacing)
+    if model.family.expert:
+        high = sum(level >= model.family.expert_boundary for level in sigmas)
+        logger.info("The high-noise model takes %d of those steps, and the low-noise model the rest.", high)
 
 
 def _triggers(model: TrainedModel) -> str:
@@ -198,6 +217,7 @@ def export_model(
     if not is_lora:
         format_name = format_name or ("original" if out.suffix == ".safetensors" else "model")
     require_strength(lora_strength, has_lora=has_lora)
+    explain_schedule(model)
     if special := [name for name in ("references", "shots") if name in model.recipe.conditioning.active]:
         logger.warning("This model was trained with %s, which other tools do not give it in the same way.", special[0])
     if format_name == "model" or (format_name == "diffusers" and not is_lora):

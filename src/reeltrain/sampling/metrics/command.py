@@ -19,10 +19,10 @@ from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.parallel.config import ParallelConfig
 from reeltrain.parallel.devices import find_device
 from reeltrain.parallel.launch import join, place_in_job
+from reeltrain.recipe.prompt_data import sampling_fps
 from reeltrain.recipe.sections import DEFAULT_FEATURES
 from reeltrain.results.trained import TrainedModel
 from reeltrain.sampling.bulk import Target, sample_into
-from reeltrain.sampling.inputs import sampling_fps
 from reeltrain.sampling.metrics import generating
 from reeltrain.sampling.metrics.clips import PAPERS_COUNT, Cut, Footage, Protocol
 from reeltrain.sampling.metrics.detectors import FeatureCache, load_detector

@@ -35,6 +35,20 @@ _FRAMES_AT_ONCE = 128
 _IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
+def central_square(clip: np.ndarray | Tensor, device: torch.device) -> Tensor:
+    """Converts uint8 [T, H, W, 3] to [T, 3, S, S] in [0, 1]."""
+    height, width = clip.shape[1:3]
+    side = min(height, width)
+    top, left = (height - side) // 2, (width - side) // 2
+    frames = torch.as_tensor(np.array(clip[:, top : top + side, left : left + side]))
+    return frames.to(device).permute(0, 3, 1, 2) / 255
+
+
+def normalised(frames: Tensor) -> Tensor:
+    mean, deviation = (frames.new_tensor(values).view(3, 1, 1) for values in _IMAGENET)
+    return (frames - mean) / deviation
+
+
 class Detector(ABC):
     """A feature extractor. Its weights load with the first clip, and leave the device on `unload`."""
 
@@ -72,7 +86,9 @@ class Detector(ABC):
             for shape, alike in groupby(clips, lambda clip: tuple(clip.shape)):
                 group, size = list(alike), self.batch_size(shape[0])
                 for first in range(0, len(group), size):
-                    pixels = torch.stack([self._resized(self._square(clip)) for clip in group[first : first + size]])
+                    pixels = torch.stack(
+                        [self._resized(central_square(clip, self.device)) for clip in group[first : first + size]]
+                    )
                     rows.append(self._embed(self._network, pixels).cpu())
         features = torch.cat(rows)
         if not features.isfinite().all():
@@ -84,19 +100,10 @@ class Detector(ABC):
             self._network = None
             torch.get_device_module(self.device).empty_cache()
 
-    def _square(self, clip: np.ndarray | Tensor) -> Tensor:
-        """[T, 3, S, S] in [0, 1]."""
-        height, width = clip.shape[1:3]
-        side = min(height, width)
-        top, left = (height - side) // 2, (width - side) // 2
-        frames = torch.as_tensor(np.array(clip[:, top : top + side, left : left + side]))
-        return frames.to(self.device).permute(0, 3, 1, 2) / 255
-
     def _resized(self, frames: Tensor) -> Tensor:
         side = self._input_side(frames.shape[-1])
-        frames = functional.interpolate(frames, (side, side), mode="bilinear", antialias=frames.shape[-1] > side)
-        mean, deviation = (frames.new_tensor(values).view(3, 1, 1) for values in _IMAGENET)
-        return (frames - mean) / deviation
+        is_larger = frames.shape[-1] > side
+        return normalised(functional.interpolate(frames, (side, side), mode="bilinear", antialias=is_larger))
 
     def _input_side(self, side: int) -> int:
         return self.side

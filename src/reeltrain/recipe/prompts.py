@@ -21,6 +21,7 @@ from reeltrain.data.manifests.rows import (
     checked_caption,
     numbered_lines,
 )
+from reeltrain.data.media.source import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from reeltrain.recipe.parsing import parse_yaml_file
 
 logger = logging.getLogger(__name__)
@@ -51,7 +52,8 @@ _SPELLINGS = {
 _KEYS = {name: key for key, others in _SPELLINGS.items() for name in (key, *others.split())}
 _BARE = "(bare text)"
 _FILES = ("image", "last_image", "video", "mask", "control")
-_CLIP_COLUMNS = {"path", "file", "file_name", "filename", "file_path", "media_path"}
+_CLIP_COLUMNS = {"path", "file", "file_name", "filename", "file_path", "media_path", "chosen"}
+_MEDIA = tuple(IMAGE_SUFFIXES | VIDEO_SUFFIXES)
 _ABOUT_THE_CLIP = {"image", "video", "mask", "frames", "height", "width", "fps"}
 
 # What musubi-tuner and sd-scripts write after a prompt.
@@ -65,6 +67,24 @@ class Entry(NamedTuple):
     where: str
     """The file and line, as a prefix for messages."""
     keywords: dict[str, Any]
+
+
+def holds_prompts(file: Path) -> bool:
+    """Tells a file of prompts from a manifest of clips, by its first row."""
+    suffix = file.suffix.lower()
+    if not (file.is_file() and (suffix == ".txt" or suffix in _READERS)):
+        return False
+    try:
+        _, row = next(_READERS.get(suffix, _lines)(file), ("", ""))
+    except ReeltrainError:  # only manifests can lack a header
+        if suffix in (".csv", ".tsv"):
+            return False
+        raise
+    cells = row if isinstance(row, dict) else {_BARE: row}
+    if _BARE in cells:
+        return not any(word.lower().endswith(_MEDIA) for word in re.split(r"[\s,;|]", str(cells[_BARE])))
+    keys = {"video" if name in _CLIP_COLUMNS else _KEYS.get(name) for name in map(plain_name, cells)}
+    return "video" not in keys and bool(keys & {"prompt", "label"})
 
 
 def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = False) -> list[Entry]:

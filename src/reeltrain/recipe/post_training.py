@@ -1,0 +1,116 @@
+"""The defaults and the limits of the post-training methods."""
+
+from reeltrain.core.errors import ReeltrainError, refuse
+from reeltrain.core.mistakes import validated
+from reeltrain.core.section import class_name
+from reeltrain.diffusion.times import few_step_levels
+from reeltrain.families.family import Family
+from reeltrain.methods.config import DISTILLING, FROM_PROMPTS, METHOD_CONFIGS
+from reeltrain.methods.consistency import phase_edges
+from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.sections import UNGUIDED, SamplingConfig
+from reeltrain.recipe.trees import Tree, merge
+from reeltrain.recipe.wiring import method_config
+
+_RATES = {"dmd": (1e-4, 2e-6), "consistency": (5e-5, 2e-6), "dpo": (5e-5, 1e-6), "nft": (3e-4, 1e-5)}
+"""The learning rate of a LoRA, and of all weights."""
+_SHIFT, _DMD_TIMES = 5.0, (0.02, 0.98)
+_OF_THE_NOISE = ("offset_noise", "input_perturbation", "shared_noise", "independent_audio_time")
+_OF_THE_LOSS = ("weighting", "motion_weight", "outlier_cut")
+
+
+def method_defaults(asked: Recipe, family: Family, model: Tree) -> Tree:
+    """Returns the keys in which the method differs from `model`, the defaults for ordinary training."""
+    kind = asked.method.kind
+    if kind not in METHOD_CONFIGS:
+        return {}
+    keys: Tree = {
+        "optimizer": {"lr": _RATES[kind][not model["lora"]["rank"]]},
+        "conditioning": {name: {"dropout": 0.0} for name in family.conditions & {"text", "label"}},
+        "losses": {"guidance": None} | ({"diffusion": {"weight": 0.0}} if kind == "dpo" else {}),
+    }
+    is_flow = asked.given().get("objective", {}).get("kind", model.get("objective", {}).get("kind", "flow")) == "flow"
+    if kind == "dpo" or not is_flow:
+        return keys
+    teacher, config = SamplingConfig(**model.get("sampling", {})), method_config(asked)
+    shift = asked.objective.shift if "shift" in asked.objective.model_fields_set else _SHIFT
+    usual = type(asked.objective)().model_dump(include={*_OF_THE_NOISE, *_OF_THE_LOSS, "still_shift", "time_density"})
+    keys |= {"objective": usual | {"shift": shift}, "method": {"negative_prompt": teacher.negative_prompt}}
+    if kind == "nft":
+        guided = {"negative_prompt": (asked.method.model_extra or {}).get("negative_prompt", teacher.negative_prompt)}
+        return keys | {"sampling": UNGUIDED | {"guidance": config.guidance} | (guided if config.guidance != 1 else {})}
+    guidance = teacher.guidance[family.expert == "low"] if isinstance(teacher.guidance, tuple) else teacher.guidance
+    keys["method"] |= {"guidance": guidance, "audio_guidance": teacher.audio_guidance}
+    if kind == "dmd":
+        times = max(family.time_range[0], _DMD_TIMES[0]), min(family.time_range[1], _DMD_TIMES[1])
+        keys["objective"]["time_range"] = times
+    levels = few_step_levels(config.steps, shift) if kind == "dmd" else phase_edges(config.steps, shift, family)
+    schedule = {
+        "sigmas": levels,
+        "steps": config.steps,
+        "shift": None,
+        "scheduler": "lcm" if kind == "dmd" else "euler",
+    }
+    student = UNGUIDED | {"guidance": 1.0, "guidance_rescale": 0.0} | schedule
+    return merge(keys, {"sampling": student, "validation": {"steps": None}})
+
+
+def check_method_keys(recipe: Recipe) -> None:
+    """Refuses another kind's key with the kinds that have it, before it is taken for a typo."""
+    kind, keys = recipe.method.kind, recipe.method.model_extra or {}
+    if class_name(recipe.method):
+        refuse((kind != "diffusion", "method.class replaces method.kind. Remove one of them."))
+        return
+    for key in keys:
+        kinds = [name for name, config in METHOD_CONFIGS.items() if key in config.model_fields]
+        if kinds and kind not in kinds:
+            raise ReeltrainError(
+                f"method.{key} has no effect with method.kind={kind}. Remove it, or set method.kind to "
+                f"{' or '.join(kinds)}."
+            )
+    if kind in METHOD_CONFIGS:
+        validated(METHOD_CONFIGS[kind], keys, "method.")
+
+
+def check_method(recipe: Recipe, family: Family) -> None:
+    if (kind := recipe.method.kind) not in METHOD_CONFIGS:
+        return
+    config, name, method = method_config(recipe), recipe.model.name, f"method.kind={kind}"
+    unread = [f"losses.{loss}" for loss in recipe.losses.active if loss != "diffusion"]
+    unread += [
+        f"conditioning.{key}" for key in ("stills", *["shots"] * (kind == "dpo")) if key in recipe.conditioning.active
+    ]
+    idle = ["lora.text_encoder"]
+    if kind != "dpo":
+        idle += ["losses.diffusion.weight", *(f"objective.{key}" for key in (*_OF_THE_NOISE, *_OF_THE_LOSS))]
+    idle += ["train.attention_gradient"] * (kind in FROM_PROMPTS)
+    unread += filter(recipe.is_changed, idle)
+    refuse(
+        (
+            not family.has_weights,
+            f"{method} improves a trained model, and {name} starts from random weights. Name one.",
+        ),
+        (
+            kind != "dpo" and recipe.objective.kind != "flow",
+            f"{method} is for flow models, and {name} has objective.kind={recipe.objective.kind}. Of the "
+            "post-training methods, it can take dpo.",
+        ),
+        *((True, f"{key} cannot be combined with {method}. Remove it.") for key in unread),
+        (
+            getattr(config, "audio_guidance", None) is not None and not family.audio_encoder,
+            f"method.audio_guidance has no effect: {name} has no sound. Remove it.",
+        ),
+        (
+            kind == "nft" and not config.reward,
+            f"{method} needs a reward. Set method.reward to text_match, motion or module:function.",
+        ),
+        (
+            kind == "nft" and config.is_changed("text_match_model") and "text_match" not in dict(config.rewards),
+            "method.text_match_model has no effect without the text_match reward. Add that, or remove it.",
+        ),
+    )
+    if kind in DISTILLING and not any(map(family.serves, few_step_levels(config.steps, recipe.objective.shift))):
+        raise ReeltrainError(
+            f"With method.steps={config.steps}, no step is below the noise level {family.expert_boundary}, so the "
+            "low-noise expert would never run. Raise method.steps, or lower objective.shift."
+        )
