@@ -22,7 +22,7 @@ from reeltrain.methods.method import MEASURE, Phase, Terms
 from reeltrain.model.names import DEFAULT
 
 OLD = "old"
-_MOST_ADVANTAGE = 5.0
+_MOST_ADVANTAGE, _ROUNDING = 5.0, 1e-6
 _LAG_PER_STEP, _MOST_LAG = 0.001, 0.5
 
 
@@ -51,10 +51,9 @@ class Nft(RolloutMethod):
         """`rewards` are those of the whole step, [slots, rewards, group]. Their scales do not matter."""
         centred = rewards - rewards.mean(2, keepdims=True)
         spread = centred.std((0, 2), keepdims=True)
+        is_varied = spread > _ROUNDING * np.abs(rewards).max((0, 2), keepdims=True)
         weights = np.array([reward.weight for reward in self.config.rewards])
-        advantages = np.einsum(
-            "srg,r->sg", centred / (spread + 1e-4 * np.abs(rewards).mean((0, 2))[:, None] + 1e-12), weights
-        )
+        advantages = np.einsum("srg,r->sg", centred / np.where(is_varied, spread, np.inf), weights)
         own = {"advantages": advantages / (np.linalg.norm(weights) or 1), "rewards": rewards.mean(2)}
         rows = {name: torch.from_numpy(values[list(batch.ids)]).to(batch.latents) for name, values in own.items()}
         return batch.with_targets(**rows)
