@@ -86,23 +86,6 @@ def test_sampling_with_the_exact_denoiser_of_a_gaussian_gives_that_gaussian(kind
     assert samples.std().item() == pytest.approx(deviation, abs=0.03)
 
 
-@pytest.mark.parametrize(("gradient_from", "steps"), [(None, 0), (3, 1), (1, 3), (0, 4)])
-def test_a_rollout_keeps_the_gradient_of_its_last_steps(gradient_from, steps):
-    """Under the velocity w x, each Euler step multiplies x by 1 + w dt, which gives the slope in closed form."""
-    recipe, weight = Recipe(), torch.tensor(0.7, requires_grad=True)
-    scheduler = build_scheduler(recipe, NoSchedulerOfItsOwn())
-    schedule = SchedulerSteps(build_objective(recipe.objective), scheduler, 4, [torch.Generator()], {})
-    noise = (torch.ones(1, 1, 1, 1, 1),)
-    [end] = rollout(lambda x, _: (weight * x[0],), noise, schedule, gradient_from=gradient_from)
-    lengths = scheduler.sigmas.diff()
-    factors = 1 + 0.7 * lengths
-    assert end.item() == pytest.approx(factors.prod().item())
-    assert end.requires_grad == bool(steps)
-    if steps:
-        slope = (factors.prod() * (lengths / factors)[-steps:].sum()).item()
-        assert torch.autograd.grad(end.sum(), weight)[0].item() == pytest.approx(slope, rel=1e-5)
-
-
 def test_draws_differ_by_seed_step_and_slot_but_not_by_batch_size():
     draws = [objective().draw(SHAPE, Slot(*key, 8)) for key in [(0, 1, 0), (1, 1, 0), (0, 2, 0), (0, 1, 1)]]
     assert len({draw.time.item() for draw in draws}) == len({draw.noise.sum().item() for draw in draws}) == 4

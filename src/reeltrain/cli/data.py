@@ -52,7 +52,8 @@ def check(
     reports = []
     for number, stage in enumerate(stages, start=1):
         if preview is not None:
-            refuse((bool(stage.latents), "--preview shows footage, and data.path holds latents. Leave it out."))
+            held = "latents" if stage.latents else "prompts" * ("prompts" in stage.dataset.layouts)
+            refuse((held, f"--preview shows footage, and data.path holds {held}. Leave it out."))
             write_previews(stage.dataset, preview if stage is stages[-1] else preview / f"stage-{number}")
         reports.append(check_report(stage.dataset, stage.variants or stage.dataset.useful_variants))
         items = [item for item, _ in listed_items(stage.dataset)]

@@ -30,7 +30,7 @@ _TITLES = {
 
 def add_warnings(report: dict[str, Any], items: list[Item], dataset: Dataset, cache: CacheFolder) -> None:
     """Adds warnings to `check`'s report, whose entries match `items`."""
-    sampler, whole = dataset.clip_sampler, [item for item in items if not item.shots]
+    sampler, whole = dataset.clip_sampler, [item for item in items if not (item.shots or item.record.is_prompt)]
     analyses = _analyses(whole, dataset, cache, report["notes"])
     found: dict[int, dict[str, str]] = defaultdict(dict)
     stretches: dict[int, Stretch] = {}

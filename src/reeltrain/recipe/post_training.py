@@ -5,7 +5,7 @@ from reeltrain.core.mistakes import validated
 from reeltrain.core.section import class_name
 from reeltrain.diffusion.times import few_step_levels
 from reeltrain.families.family import Family
-from reeltrain.methods.config import DISTILLING, FROM_PROMPTS, METHOD_CONFIGS
+from reeltrain.methods.config import FROM_PROMPTS, METHOD_CONFIGS
 from reeltrain.methods.consistency import phase_edges
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import UNGUIDED, SamplingConfig
@@ -109,7 +109,7 @@ def check_method(recipe: Recipe, family: Family) -> None:
             "method.text_match_model has no effect without the text_match reward. Add that, or remove it.",
         ),
     )
-    if kind in DISTILLING and not any(map(family.serves, few_step_levels(config.steps, recipe.objective.shift))):
+    if kind != "dpo" and not any(map(family.serves, few_step_levels(config.steps, recipe.objective.shift))):
         raise ReeltrainError(
             f"With method.steps={config.steps}, no step is below the noise level {family.expert_boundary}, so the "
             "low-noise expert would never run. Raise method.steps, or lower objective.shift."

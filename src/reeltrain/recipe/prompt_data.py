@@ -37,9 +37,17 @@ def prompt_listing(
     Returns None if the dataset is footage.
     """
     file, data = part.require_path(), recipe.data
-    if not (recipe.method.kind in FROM_PROMPTS and isinstance(file, Path) and not part.columns and holds_prompts(file)):
+    kind, is_table = recipe.method.kind, Path(file).suffix.lower() != ".txt"
+    # To the other methods, a table of images and captions is a manifest of stills.
+    may_be_prompts = kind in FROM_PROMPTS or (kind != "diffusion" and not is_table)
+    if not (may_be_prompts and isinstance(file, Path) and not part.columns and holds_prompts(file)):
         return None
     refuse(
+        (
+            kind not in FROM_PROMPTS,
+            f"method.kind={kind} needs clips, and {file} holds prompts. Name a folder of clips or a manifest. Only "
+            f"{' and '.join(FROM_PROMPTS)} train from prompts.",
+        ),
         (part.filter, f"data.filter is for manifests of clips, and {file} holds prompts. Remove the key."),
         (
             recipe.validation.score,

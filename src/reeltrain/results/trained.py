@@ -80,8 +80,8 @@ class TrainedModel:
     """Hash of `weights`, if they come from a checkpoint."""
     earlier_data: tuple[Tree, ...] = ()
     """The `data` keys of each stage before the last, which is the one that `recipe` describes."""
-    is_distilled: bool = False
-    """Whether it was trained for the steps in `recipe.sampling`, if `recipe.method` no longer says so."""
+    stored_kind: str | None = None
+    """The run's `method.kind`, if `recipe` no longer has it."""
 
     @classmethod
     def of_checkpoint(
@@ -89,7 +89,7 @@ class TrainedModel:
     ) -> "TrainedModel":
         whole, overrides = upgraded(relocated_recipe(checkpoint, overrides)), overrides or {}
         stored = stage_trees(whole)[-1]
-        stored, is_distilled = _for_sampling(stored)
+        stored, kind = _for_sampling(stored)
         if "name" in overrides.get("model", {}):
             stored = merge(stored, {"model": {"revision": None}})
         recipe, family = resolve(Recipe.from_dict(merge(stored, overrides)), {})
@@ -108,7 +108,7 @@ class TrainedModel:
             checkpoint.step,
             **digests,
             earlier_data=earlier,
-            is_distilled=is_distilled,
+            stored_kind=kind,
         )
 
     @classmethod
@@ -210,9 +210,13 @@ class TrainedModel:
         return replace(adapted(self), other=other and adapted(other))
 
     @property
+    def method_kind(self) -> str:
+        return self.stored_kind or self.recipe.method.kind
+
+    @property
     def schedule(self) -> Tree | None:
         """The keys of `sampling` that a distilled model needs."""
-        if self.is_distilled or self.recipe.method.kind in DISTILLING:
+        if self.method_kind in DISTILLING:
             return self.recipe.sampling.model_dump(mode="json", include={*_SCHEDULE})
         start = self.recipe.lora.init_from if self.weights is None else None
         return self.added_schedule() or (_schedule_in(start_file(start, self.family)) if start else None)
@@ -323,10 +327,9 @@ def _under_study(asked: Sequence[AppliedLora], placed: Sequence[list[AppliedLora
     return two if is_pair and is_alike else placed[first]
 
 
-def _for_sampling(stored: Tree) -> tuple[Tree, bool]:
-    """Drops what only training reads, so that its plug-ins need not be installed. Also says if it was distilled."""
-    own = {"losses": {}, "method": {}}
-    return stored | own, stored.get("method", {}).get("kind") in DISTILLING
+def _for_sampling(stored: Tree) -> tuple[Tree, str | None]:
+    """Drops what only training reads, so that its plug-ins need not be installed. Also returns `method.kind`."""
+    return stored | {"losses": {}, "method": {}}, stored.get("method", {}).get("kind")
 
 
 def _schedule_in(file: Path) -> Tree | None:

@@ -108,7 +108,7 @@ def explain_schedule(model: TrainedModel) -> None:
     is_simple = np.allclose(sigmas, few_step_levels(steps, shift), atol=1e-3)
     spacing = f"the scheduler `simple` at shift {shift:.3g}, or " * (is_simple and steps > 1) + f"the sigmas {listed}"
     sampler = schedule["scheduler"] if schedule["scheduler"] != "auto" else "euler"
-    cfg = schedule["guidance"]
+    cfg = str(schedule["guidance"]).removesuffix(".0")
     logger.info("In ComfyUI, use steps %d, cfg %s, the sampler `%s`, and %s.", steps, cfg, sampler, spacing)
     if model.family.expert:
         high = sum(level >= model.family.expert_boundary for level in sigmas)

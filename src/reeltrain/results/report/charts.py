@@ -116,6 +116,11 @@ def run_charts(
     charts = {
         "loss": Chart("Loss", line("loss", "training") + scores("loss", "held-out", "orange"), step, best=ring("loss")),
         **{f"term-{number}": Chart(f"Loss: {key[5:]}", line(key, key[5:]), step) for number, key in enumerate(terms)},
+        **{
+            f"measure-{number}": Chart(name.replace("_", " ").replace("/", ": ").capitalize(), line(key, name), step)
+            for number, key in enumerate(metrics)
+            if (name := key.removeprefix("measure/")) != key
+        },
         "by-noise": Chart("Held-out loss by noise level", by_noise, step),
         "lr": Chart("Learning rate", line("lr", "rate", smooth=False), step, from_zero=True),
         "grad-norm": Chart("Gradient norm", line("grad_norm", "norm"), step),

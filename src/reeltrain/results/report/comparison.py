@@ -135,7 +135,7 @@ _ONLY_BY_STEP = ("lr", "grad_norm", "step_seconds", "tokens_per_second")
 _STEP_KEYS = {*METRICS, "epoch", "skipped", "tokens", "stage"}
 _TITLES = {HELD_OUT: "Held-out loss", "loss": "Training loss", "lr": "Learning rate", "grad_norm": "Gradient norm"}
 _TITLES |= {"step_seconds": "Seconds per step", "tokens_per_second": "Tokens per second"}
-_CHANGE_THE_LOSS = ("objective.", "model.name", "model.vae", "model.expert", "data.", "losses.", "stages")
+_CHANGE_THE_LOSS = ("objective.", "model.name", "model.vae", "model.expert", "data.", "losses.", "method.", "stages")
 
 
 def write_comparison(paths: Sequence[Path], out: Path) -> None:

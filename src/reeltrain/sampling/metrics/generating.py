@@ -10,6 +10,7 @@ from reeltrain.data.cache.config import default_folder
 from reeltrain.data.config import DataConfig, DatasetConfig
 from reeltrain.data.dataset import Dataset
 from reeltrain.families.source import NOTES_FILE
+from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.recipe.stages import read_stages
 from reeltrain.recipe.wiring import build_scheduler
 from reeltrain.results.trained import TrainedModel
@@ -72,13 +73,15 @@ def scored_samples(model: TrainedModel, real: DatasetConfig, count: int, protoco
 
 
 def has_own_data(model: TrainedModel) -> bool:
-    return all(part.is_there for part in model.recipe.data.datasets)
+    return model.method_kind not in FROM_PROMPTS and all(part.is_there for part in model.recipe.data.datasets)
 
 
 def training_cuts(model: TrainedModel, protocol: Protocol, size: int) -> list[Cut]:
     """Returns the exact training windows of every stage whose clips are still there, to detect memorised copies."""
     cuts: dict[str, Cut] = {}
     held_out: set[str] = set()
+    if model.method_kind in FROM_PROMPTS:  # it has seen no clip
+        return []
     for data in [model.recipe.data, *map(DataConfig.model_validate, model.earlier_data)]:
         stage = replace(model, recipe=model.recipe.model_copy(update={"data": data}))
         if not has_own_data(stage):
