@@ -46,13 +46,14 @@ def contract(tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", METHODS)
-@pytest.mark.parametrize("check", [pytest.param(c, marks=[pytest.mark.slow] * (c == "ranks")) for c in CHECKS])
+@pytest.mark.parametrize("check", [pytest.param(c, marks=[pytest.mark.slow] * (c != "resume")) for c in CHECKS])
 def test_a_lora_on_wan(contract, kind, check):
     getattr(contract("wan", kind, 4), f"check_{check}")()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", METHODS)
-@pytest.mark.parametrize("check", ["resume", "plan", pytest.param("ranks", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("check", ["resume", "plan", "ranks"])
 def test_all_weights_of_wan(contract, kind, check):
     getattr(contract("wan", kind, 0), f"check_{check}")()
 

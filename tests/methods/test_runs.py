@@ -107,7 +107,8 @@ def test_a_distilled_run_logs_both_losses_and_the_variety_of_its_previews(distil
 
 def test_a_users_schedule_outranks_a_loras(wan, distilled):
     model = reeltrain.load(wan, lora=RunFolder(distilled).lora_file(2), overrides=["sampling.shift=3"])
-    assert (model.recipe.sampling.sigmas, model.recipe.sampling.steps, model.recipe.sampling.guidance) == (None, 4, 1)
+    sampling = model._trained.recipe.sampling
+    assert (sampling.sigmas, sampling.steps, sampling.guidance) == (None, 4, 1)
 
 
 def test_the_teacher_has_the_models_guidance_and_negative_prompt(wan, prompts):
@@ -259,11 +260,11 @@ def test_both_experts_resume_exactly(clips, tmp_path, caplog, kind):
     class Stop(logging.Handler):
         def emit(self, record):
             if "low-noise expert's turn" in record.getMessage():
-                raise Stopped("a test", "between the turns")
+                raise Stopped("SIGTERM", "between the turns")
 
     logger = logging.getLogger("reeltrain.training.turns")
+    logger.addHandler(stop := Stop())
     with caplog.at_level(logging.INFO, "reeltrain"), pytest.raises(Stopped):
-        logger.addHandler(stop := Stop())
         train(model, clips, tmp_path / "broken", *keys)
     logger.removeHandler(stop)
     broken = train(model, clips, tmp_path / "broken", *keys)
@@ -301,10 +302,10 @@ def test_text_match_tells_real_videos_apart():
 
     def video(name):
         with av.open(str(shared("clips") / name)) as file:
-            return Video(np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)][:48]), 25)
+            return Video(np.stack([frame.to_ndarray(format="rgb24") for frame in file.decode(video=0)][::8]), 25)
 
-    videos = [video("bigbuckbunny.mp4"), video("bikes.mp4")]
-    rewards = Rewards(NftConfig(reward="text_match"), torch.device("cpu"))
-    [rabbit], [street] = rewards.of(videos, "a cartoon rabbit in a meadow"), rewards.of(videos, "a city street " * 40)
-    assert rabbit[0] > rabbit[1]
-    assert street[1] > street[0]
+    names, rewards = ["bigbuckbunny", "bikes", "carphone"], Rewards(NftConfig(reward="text_match"), torch.device("cpu"))
+    videos = [video(f"{name}.mp4") for name in names]
+    for number, name in enumerate(names):
+        caption = (shared("clips") / f"{name}.txt").read_text() + " Realistic." * 40 * (number == 0)  # too long for it
+        assert np.argmax(rewards.of(videos, caption)) == number

@@ -40,7 +40,7 @@ def validated(section: type[_Section], values: Any, prefix: str = "") -> _Sectio
 
 def explain(error: ValidationError, root: type[Section], prefix: str) -> str:
     fields = dict(fields_of(root, prefix))
-    lines = []
+    lines: list[str] = []
     wrong_values: dict[str, list[ErrorDetails]] = defaultdict(list)
     for detail in error.errors(include_url=False)[:_MOST_SHOWN]:
         parts = [*prefix.split(".")[:-1], *(part for part in detail["loc"] if isinstance(part, str))]

@@ -12,10 +12,10 @@ from typing import Any
 
 from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import read_json, require_version
-from reeltrain.data.manifests.rows import Locator, RowError
+from reeltrain.data.manifests.rows import PREPARED_STATE, Locator, RowError
 from reeltrain.data.remote import is_pattern, read_small
 
-STATE = ".prepare"
+STATE = PREPARED_STATE
 """The folder beside the manifest, with its settings, its history, analyses and captions."""
 VERSION = 2
 

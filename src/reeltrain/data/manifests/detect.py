@@ -30,10 +30,9 @@ from reeltrain.data.manifests.other_trainers import (
     read_dataset_toml,
     read_line_lists,
 )
-from reeltrain.data.manifests.rows import Options, suffix_of
+from reeltrain.data.manifests.rows import PREPARED_STATE, Options, suffix_of
 from reeltrain.data.manifests.sidecars import attach_masks, is_docs_file, leftover_reason, read_sidecar, stem_of
 from reeltrain.data.media.source import IMAGE_SUFFIXES, MEDIA_SUFFIXES, is_mask_name
-from reeltrain.data.prepared import STATE
 from reeltrain.data.records import Listing, Skip, collector_paused
 from reeltrain.data.skips import skips_in_brief
 
@@ -140,7 +139,7 @@ def read_folder(top: str, options: Options) -> Listing:
     folders = walk(top, listing)
     found = discover_manifests(folders, options) if options.layout == "auto" else Discovery()
     for file, part in found.listings.items():
-        if not os.path.exists(os.path.join(os.path.dirname(file), STATE)):  # a prepared dataset is only its manifest
+        if not os.path.exists(os.path.join(os.path.dirname(file), PREPARED_STATE)):  # there, only the manifest counts
             listing.notes.append(f"The clips are those listed in {file}. Set data.layout=files to ignore it.")
         listing.extend(part)
     roots = tuple(os.path.join(os.path.dirname(file), "") for file in found.listings)

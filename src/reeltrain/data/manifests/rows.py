@@ -47,6 +47,7 @@ class Options:
         return [base for base in (self.root, os.path.dirname(file), os.getcwd()) if base]
 
 
+PREPARED_STATE = ".prepare"
 MAX_ROW_CHARACTERS = 16_000_000
 MAX_CAPTION_CHARACTERS = 100_000
 MAX_PATH_CHARACTERS = 4096

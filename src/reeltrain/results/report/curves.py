@@ -87,7 +87,7 @@ class LogCurves:
         if self._keys is None:
             return {key: column for key, column in _numbers(rows).items() if key != "step"}
         columns: dict[str, Sequence[Any]] = {key: [row.get(key) for row in rows] for key in self._keys}
-        terms = {key for row in (rows[:1] + rows[-1:]) for key in row if key.partition("/")[0] in self._keys}
+        terms = {key for key in set().union(*rows) if key.partition("/")[0] in self._keys}
         columns |= {key: [row.get(key) for row in rows] for key in sorted(terms - columns.keys())}
         for key in self._lists:
             entries = zip_longest(*(row.get(key) or () for row in rows))

@@ -203,7 +203,7 @@ T = TypeVar("T")
 class RunLogs:
     def __init__(self, folder: RunFolder) -> None:
         self.folder = folder
-        self.metrics = LogCurves(folder.metrics, (*METRICS, "epoch", "skipped"))
+        self.metrics = LogCurves(folder.metrics, (*METRICS, "measure", "epoch", "skipped"))
         self.held_out = LogCurves(folder.held_out, ("loss",), lists=("by_noise",))
         self.scores = LogCurves(folder.scores, ("kvd", "kvd_error", "fvd", "fvd_error"))
 

@@ -12,7 +12,7 @@ _SIDE = 32
 def miniature(frames: np.ndarray) -> np.ndarray:
     """Returns [T, 32, 32, 3] in [0, 1]. Grain and fine detail average out, so that they do not count as motion."""
     small = [Image.fromarray(frame).resize((_SIDE, _SIDE), Image.Resampling.BOX) for frame in frames]
-    return np.stack(small).astype(np.float32) / 255
+    return np.array(small, np.float32) / 255
 
 
 def motion(small: np.ndarray) -> float:
