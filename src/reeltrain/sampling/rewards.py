@@ -63,7 +63,10 @@ def of_motion(videos: Sequence[Video], prompts: Sequence[str]) -> list[float]:
 
 
 class TextMatch:
-    """The cosine between a video and its prompt in X-CLIP (Ni et al. 2022), which sees motion as well as frames."""
+    """How much closer a video is to its prompt than to an empty one, as cosines in X-CLIP (Ni et al. 2022).
+
+    Some videos are close to every text, so the plain cosine would reward those.
+    """
 
     def __init__(self, name: str, device: torch.device) -> None:
         self._location, self._device = locate(name, "method.text_match_model"), device
@@ -90,9 +93,9 @@ class TextMatch:
                 chosen = np.linspace(0, len(video.frames) - 1, vision.num_frames).round().astype(int)
                 frames = central_square(video.frames[chosen], self._device)
                 frames = functional.interpolate(frames, vision.image_size, mode="bilinear", antialias=True)
-                text = tokenizer(prompt, truncation=True, max_length=length, return_tensors="pt").to(self._device)
-                logits = model(**text, pixel_values=normalised(frames)[None]).logits_per_video
-                scores.append(float(logits / model.logit_scale.exp()))
+                text = tokenizer([prompt, ""], padding=True, truncation=True, max_length=length, return_tensors="pt")
+                [[own, empty]] = model(**text.to(self._device), pixel_values=normalised(frames)[None]).logits_per_video
+                scores.append(float((own - empty) / model.logit_scale.exp()))
         finally:
             model.to("cpu")  # the step needs the VRAM
         return scores
