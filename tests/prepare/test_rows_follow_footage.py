@@ -8,7 +8,8 @@ import shutil
 
 import pytest
 
-from reeltrain.prepare.history import editing
+from reeltrain.prepare.editor import Change, changing
+from reeltrain.prepare.history import revising
 from reeltrain.prepare.manifest import read_rows
 from tests.prepare.reels import resized, scene, write
 
@@ -70,13 +71,18 @@ def test_a_bulk_edit_of_captions_freezes_nothing_else(dataset, add, takes):
     assert ("back.mp4", "mine") in table(dataset.prepare(), "caption")
 
 
+def type_caption(editor, row, caption):
+    (new := row.copy()).edit({"caption": caption})
+    editor.apply(Change("Edited a caption", {row.number: new}))
+
+
 def test_a_spreadsheet_that_was_open_meanwhile_loses_nothing_and_a_deletion_still_counts(dataset, add):
     add("a.mp4", 1), add("b.mp4", 2)
     sheet = dataset.prepare()
     add("new.mp4", 0)
     dataset.prepare("--seconds", 1.2)
-    with editing(dataset.path) as rows:
-        rows[2].caption = "typed on the page"
+    with changing(dataset.path) as editor:
+        type_caption(editor, editor.rows[2], "typed on the page")
     dataset.save([sheet[0] | {"caption": "typed in the sheet"}, sheet[1]])
     rows = dataset.prepare()
     assert "left open" in dataset.err
@@ -214,10 +220,10 @@ class User:
         self.edit_in(self.dataset.rows, self.named)
 
     def edit_on_the_page(self):
-        with editing(self.dataset.path) as rows:
-            for row in self.draw.sample(rows, min(len(rows), 1)):
-                row.caption = f"page {next(self.count)}"
-                self.note(self.named[row.path[7:]], *row.frames, caption=row.caption)
+        with changing(self.dataset.path) as editor:
+            for row in self.draw.sample(editor.rows, min(len(editor.rows), 1)):
+                type_caption(editor, row, caption := f"page {next(self.count)}")
+                self.note(self.named[row.path[7:]], *row.frames, caption=caption)
 
     def open_sheet(self):
         self.prepare()
@@ -225,7 +231,7 @@ class User:
 
     def save_sheet(self):
         if self.sheets:
-            with editing(self.dataset.path):  # what is overwritten before any command has read it cannot be known
+            with revising(self.dataset.path):  # what is overwritten before any command has read it cannot be known
                 pass
             self.edit_in(*self.sheets.pop(self.draw.randrange(len(self.sheets))))
             self.draw.choice([self.prepare, self.edit_on_the_page])()

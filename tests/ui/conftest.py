@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.browsers import BOTH, launched
+from tests.ui.clip_work import prepared  # noqa: F401
 
 _REFUSED = "blocked due to its Cross-Origin-Resource-Policy"  # Firefox reports this success as an error
 

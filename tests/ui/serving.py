@@ -8,7 +8,7 @@ import httpx
 import psutil
 from playwright.sync_api import Expect
 
-from reeltrain.prepare.history import editing
+from reeltrain.prepare.history import revising
 from reeltrain.recipe.schema import Recipe
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.jobs import all_jobs
@@ -76,8 +76,8 @@ def serving(root, *options):
 
 
 def dataset_of(folder, *rows):
-    with editing(folder) as own:
-        own += rows
+    with revising(folder) as revision:
+        revision.rows += rows
     return folder
 
 

@@ -6,11 +6,11 @@ import re
 import pytest
 
 from reeltrain.core.files import digest_of
-from reeltrain.prepare.history import editing
+from reeltrain.prepare.history import revising
 from reeltrain.prepare.manifest import Row, read_rows
-from reeltrain.ui.manifests import key_of
 from tests.prepare.reels import scene, write
 from tests.support.clips import write_clip
+from tests.ui.clip_work import keys_in
 from tests.ui.serving import Client, dataset_of, serving, until
 
 
@@ -37,7 +37,8 @@ def server(tmp_path_factory):
 )
 def test_no_caption_makes_the_manifest_unreadable(client, typed, stored):
     dataset = dataset_of(client.root / "cat", Row("a.png"), Row("b.png"))
-    client.post("/clip/caption", path="cat", key=key_of(read_rows(dataset)[0], 0), caption=typed, base=digest_of(""))
+    key = keys_in(client.get("/dataset", path="cat"))[0]
+    client.post("/clip/caption", path="cat", key=key, caption=typed, base=digest_of(""))
     client.post("/dataset/bulk", path="cat", how="set", new=typed, show="bare", confirmed="yes")
     assert [row.caption for row in read_rows(dataset)] == [stored, stored]
 
@@ -46,9 +47,10 @@ def test_restore_passes_over_unreadable_files_and_its_undo_keeps_the_reason(clie
     dataset = dataset_of(
         client.root / "cat", Row("a.mp4", left_out="unreadable: cut off"), Row("b.mp4", left_out="dark")
     )
-    broken, dark = (key_of(row, place) for place, row in enumerate(read_rows(dataset)))
-    assert "cannot be read" in client.post("/clip/restore", path="cat", key=broken)["error"]
-    client.post(client.post("/clip/restore", path="cat", key=dark)["undo"])
+    broken, dark = keys_in(client.get("/dataset", path="cat"))
+    assert "a.mp4 cannot be read" in client.post("/dataset/bulk", path="cat", how="restore", keys=broken)["error"]
+    assert client.post("/dataset/bulk", path="cat", how="restore", keys=dark) == {"note": "Restored b.mp4."}
+    client.post("/dataset/undo", path="cat")
     assert read_rows(dataset)[1].left_out == "dark"
     client.post("/dataset/bulk", path="cat", how="restore", confirmed="yes")
     assert [row.left_out for row in read_rows(dataset)] == ["unreadable: cut off", ""]
@@ -76,6 +78,11 @@ def test_uploads_that_are_refused_leave_nothing(server):
         assert "cannot be a file's name" in upload(name)
     assert os.listdir(server.root / "footage/up") == ["a.mp4"]
     assert (server.root / "footage/up/a.mp4").stat().st_size == 1024
+    assert upload("day 2/a.mp4") == ""
+    assert (server.root / "footage/up/day 2/a.mp4").read_bytes() == b"x"
+    assert upload("half.mp4", size=2, id=7) == ""
+    server.post("/upload/cancel", id=7)
+    assert "lost on the way" in upload("half.mp4", size=2, offset=1, id=7)
 
 
 def test_ten_thousand_clips_come_a_page_at_a_time_and_edits_find_their_row(server):
@@ -84,9 +91,10 @@ def test_ten_thousand_clips_come_a_page_at_a_time_and_edits_find_their_row(serve
     dataset = dataset_of(server.root / "many", *rows)
     assert server.get("/dataset", path="many").text.count("<article") == 24
     assert server.get("/dataset", path="many", find="CLIP 999").text.count("<article") == 11
-    with editing(dataset) as own:
-        own.reverse()
-    edit = {"path": "many", "key": key_of(rows[5], 5), "caption": "new"}
+    key = keys_in(server.get("/dataset", path="many").text)[5]
+    with revising(dataset) as revision:
+        revision.rows.reverse()
+    edit = {"path": "many", "key": key, "caption": "new"}
     assert "changed meanwhile" in server.post("/clip/caption", **edit, base=digest_of("older"))["ask"]
     server.post("/clip/caption", **edit, base=digest_of("clip 5"))
     server.post("/dataset/bulk", path="many", how="replace", old="clip", new="shot", confirmed="yes")
@@ -111,4 +119,8 @@ def test_preparing_again_takes_the_settings_of_the_dataset_that_is_named(server,
 
 def test_no_preview_leads_out(server, tmp_path):
     dataset_of(server.root / "far", row := Row(str(write_clip(tmp_path / "secret.mp4"))))
-    assert server.get("/clip", path="far", key=key_of(row, 0)).status_code == 403
+    for route in ("/clip", "/clip/large"):
+        assert server.get(route, path="far", file=row.path).status_code == 403
+    assert server.get("/footage/picture", path=row.path).status_code == 403
+    (server.root / "far/door").symlink_to(tmp_path)
+    assert server.client.post("/upload?path=far&file=door/new.txt&size=1", content=b"x").status_code == 403

@@ -169,7 +169,7 @@ def test_names_and_logs_stay_text(server, page):
     page.goto(server.address)
     for tab, link, shown in (
         ("Data", f"set {MARKUP}", ".reason"),
-        ("Data", f"{MARKUP} 1 file", "tbody"),
+        ("Data", f"{MARKUP} 1 file", "#files"),
         ("Runs", f"run {MARKUP}", ".log"),
     ):
         page.get_by_role("link", name=tab, exact=True).click()

@@ -1,11 +1,14 @@
 """Reads and writes a prepared dataset's manifest, which `reeltrain.data` trains on."""
 
+import codecs
 import csv
+import io
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -155,25 +158,62 @@ def _row(cells: dict[str, str]) -> Row:
     return row
 
 
-def write_rows(dataset: Path, rows: list[Row], revision: str, is_wanted: Callable[[], bool] = lambda: True) -> bool:
-    """Replaces the manifest, unless `is_wanted` says no at the last moment. Returns whether it did."""
-    columns = list(dict.fromkeys([*_COLUMNS, *(name for row in rows for name in row.others)]))
+class Formatter:
+    """Turns rows into CSV. It remembers each row's text, so a row that it has seen must not be changed in place."""
+
+    def __init__(self) -> None:
+        self._extra: list[str] = []
+        self._known: dict[int, tuple[Row, bytes, bytes]] = {}
+        self._buffer = io.StringIO()
+        self._writer = csv.writer(self._buffer)
+
+    def _line(self, cells: Iterable[object]) -> bytes:
+        self._buffer.seek(0)
+        self._buffer.truncate()
+        self._writer.writerow(map(as_plain_text, cells))
+        return self._buffer.getvalue().encode()
+
+    def _around_revision(self, row: Row) -> tuple[Row, bytes, bytes]:
+        cells = {name: getattr(row, name) for name in _COLUMNS[:6]} | row.others
+        cells |= dict(zip(CROP_ROLES, row.crop or (), strict=False))
+        before = self._line([*map(cells.get, _COLUMNS[:-1]), "r"]).removesuffix(b"\r\n")
+        return row, before, b"-" + self._line([row.number, *map(cells.get, self._extra)])
+
+    def text(self, rows: list[Row], revision: str) -> bytes:
+        names = dict.fromkeys(chain.from_iterable(row.others for row in rows))
+        if (extra := [name for name in names if name not in _COLUMNS]) != self._extra:
+            self._extra, self._known = extra, {}
+        # Without the byte-order mark, Excel garbles all but English.
+        parts, name = [codecs.BOM_UTF8, self._line([*_COLUMNS, *extra])], revision.encode()
+        for row in rows:
+            if not (known := self._known.get(row.number)) or known[0] is not row:
+                known = self._known[row.number] = self._around_revision(row)
+            parts += known[1], name, known[2]
+        return b"".join(parts)
+
+
+def stamp_of(file: Path) -> object:
+    """Returns a value that changes when the file is written, but not when it is renamed. False if it is missing."""
+    return file.exists() and ((facts := file.stat()).st_mtime_ns, facts.st_size, facts.st_ino)
+
+
+def write_rows(
+    dataset: Path,
+    rows: list[Row],
+    revision: str,
+    is_wanted: Callable[[], bool] = lambda: True,
+    formatter: Formatter | None = None,
+) -> object:
+    """Replaces the manifest, unless `is_wanted` says no at the last moment. Returns its `stamp_of` if it did."""
     try:
         with atomic_file(dataset / MANIFEST) as partial:
-            # Without the byte-order mark, Excel garbles all but English.
-            with open(partial, "w", encoding="utf-8-sig", newline="") as file:
-                writer = csv.writer(file)
-                writer.writerow(map(as_plain_text, columns))
-                for row in rows:
-                    cells = {name: getattr(row, name) for name in _COLUMNS[:6]} | row.others
-                    cells |= dict(zip(CROP_ROLES, row.crop or (), strict=False))
-                    cells[ROW_ID] = f"r{revision}-{row.number}"
-                    writer.writerow(as_plain_text(cells.get(name)) for name in columns)
+            partial.write_bytes((formatter or Formatter()).text(rows, revision))
+            stamp = stamp_of(partial)
             if not is_wanted():
                 raise _Unwanted
     except _Unwanted:
         return False
-    return True
+    return stamp
 
 
 class _Unwanted(Exception):

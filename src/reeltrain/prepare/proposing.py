@@ -148,17 +148,35 @@ def _clips(shot: Shot, times: np.ndarray, settings: Settings, *, no_rest: bool) 
         start = end
 
 
-def _judge(row: Row, analysis: Analysis, shot: Shot, is_rest: bool, times: np.ndarray, settings: Settings) -> None:
-    """Fills in the row's scores, and any reason to leave it out."""
-    start, end, is_video = row.start_frame, row.end(analysis.info), analysis.info.frames > 1
-    frames, seconds = analysis.frames(start, min(end, start + 10_000)), float(times[end] - times[start])
-    scores: dict[str, float] = {}
-    if is_video:
-        scores = {"start_second": round(float(times[start]), 2), "seconds": round(seconds, 2)}
+def _scores(row: Row, analysis: Analysis, frames: np.ndarray, times: np.ndarray) -> dict[str, float]:
+    start, end, scores = row.start_frame, row.end(analysis.info), dict[str, float]()
+    if analysis.info.frames > 1:
+        scores = {"start_second": round(float(times[start]), 2), "seconds": round(float(times[end] - times[start]), 2)}
         scores["motion"] = round(100 * min(float(frames["motion"].mean()), 1), 1)
     scores["brightness"] = round(float(frames["luma"].mean()))
     if blurs := analysis.blur[bisect_left(analysis.blur, (start,)) : bisect_left(analysis.blur, (end,))]:
         scores["blur"] = round(median(blur for _, blur in blurs), 1)
+    return scores
+
+
+def _measures(row: Row, analysis: Analysis) -> np.ndarray:
+    return analysis.frames(row.start_frame, min(row.end(analysis.info), row.start_frame + 10_000))
+
+
+def _as_cells(scores: dict[str, float]) -> dict[str, str]:
+    return {name: f"{score:.10g}" for name, score in scores.items()}
+
+
+def rescore(row: Row, analysis: Analysis) -> None:
+    """Updates the scores of a row whose range has changed, since `data.filter` may read them."""
+    row.others |= _as_cells(_scores(row, analysis, _measures(row, analysis), analysis.times()))
+
+
+def _judge(row: Row, analysis: Analysis, shot: Shot, is_rest: bool, times: np.ndarray, settings: Settings) -> None:
+    """Fills in the row's scores, and any reason to leave it out."""
+    start, end, is_video = row.start_frame, row.end(analysis.info), analysis.info.frames > 1
+    frames, seconds = _measures(row, analysis), float(times[end] - times[start])
+    scores = _scores(row, analysis, frames, times)
     is_whole = end - start == settings.frames or seconds >= settings.seconds - 1e-6
     if shot.transition:
         row.verdict = shot.transition
@@ -172,4 +190,4 @@ def _judge(row: Row, analysis: Analysis, shot: Shot, is_rest: bool, times: np.nd
         row.verdict = "frozen"
     elif scores.get("blur", 0) > settings.max_blur:
         row.verdict = "blurred"
-    row.left_out, row.others = row.verdict, {name: f"{score:.10g}" for name, score in scores.items()} | row.others
+    row.left_out, row.others = row.verdict, _as_cells(scores) | row.others

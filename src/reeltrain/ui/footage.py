@@ -1,41 +1,58 @@
-"""The Data screen, and a folder of raw footage: adding files to it, and running `prepare` on it."""
+"""The Data screen, with a card for each dataset and folder of footage, and the screen of one such folder."""
 
 import os
-import re
-import shutil
-import time
+from contextlib import suppress
+from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
-from flask import Blueprint, Response, abort, current_app, redirect, request
+from flask import Blueprint, Response, abort, redirect
 from flask.typing import ResponseReturnValue
 
-from reeltrain.core.errors import ReeltrainError, is_url
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.progress import count_of, size_text
-from reeltrain.data.config import DatasetConfig
-from reeltrain.data.prepared import state_file
-from reeltrain.prepare.folders import require_own_folders
-from reeltrain.prepare.instructions import INSTRUCTIONS
-from reeltrain.prepare.manifest import MANIFEST
-from reeltrain.prepare.state import Settings, State
-from reeltrain.recipe.overwriting import DATA_SUFFIXES, is_path
-from reeltrain.results.report.markup import Content, Markup, table, tag
+from reeltrain.data.media.source import MEDIA_SUFFIXES
+from reeltrain.prepare.manifest import MANIFEST, Row, read_rows
+from reeltrain.recipe.overwriting import DATA_SUFFIXES
+from reeltrain.results.report.markup import Content, Markup, tag
+from reeltrain.ui import manifests, preparing, previews, uploads
 from reeltrain.ui import widgets as w
-from reeltrain.ui.confining import confine_dataset
 from reeltrain.ui.deleting import delete
-from reeltrain.ui.jobs import Job, all_jobs, newest, start
-from reeltrain.ui.manifests import summary
-from reeltrain.ui.request import Reply, flags, int_param, param, url, workspace
-from reeltrain.ui.workspace import Workspace, listing, new_name
+from reeltrain.ui.jobs import Job, all_jobs, newest
+from reeltrain.ui.request import Reply, param, url, workspace
+from reeltrain.ui.uploads import chooser, drop_target
+from reeltrain.ui.workspace import cache_by_stat, listing
 
 routes = Blueprint("footage", __name__)
+routes.register_blueprint(preparing.routes)
+routes.register_blueprint(uploads.routes)
 
-CHUNK_BYTES = 8 << 20
-_FILE_NAME = re.compile(
-    r'[^./\\:*?"<>|\0-\x1f][^/\\:*?"<>|\0-\x1f]*' if os.name == "nt" else r"[^./\\\0-\x1f][^/\\\0-\x1f]*"
-)
-_OPTIONS = ("trigger", "captioner", "captioner-model", "instruction", "seconds", "min-seconds", "max-blur")
-_PAGE = 50
+_PAGE = 48
 _MOST_FOLDERS = 200
+_PICTURES = 3
+
+
+class _Outline(NamedTuple):
+    summary: str
+    rows: list[Row]
+    """A few, from all over the dataset."""
+
+
+@cache_by_stat(1000)
+def _outline(manifest: Path) -> _Outline:
+    rows = read_rows(manifest.parent)
+    kept = [row for row in rows if not row.left_out]
+    return _Outline(manifests.summary(rows), kept[:: max(len(kept) // _PICTURES, 1)][:_PICTURES])
+
+
+@cache_by_stat(1000)
+def _first_media(folder: Path) -> list[Path]:
+    files = (folder / name for name in _names(folder))
+    return list(islice((file for file in files if file.suffix.lower() in MEDIA_SUFFIXES), _PICTURES))
+
+
+def _names(folder: Path) -> list[str]:
+    return sorted(name for name in os.listdir(folder) if not name.startswith("."))
 
 
 @routes.get("/")
@@ -43,60 +60,54 @@ _MOST_FOLDERS = 200
 def data_screen() -> Response:
     contents, jobs = workspace.contents(), all_jobs(workspace)
     datasets = [_dataset_card(path, newest(jobs, "prepare", workspace.name(path))) for path in contents.datasets]
-    footage = [
-        _folder_card(url("/footage", path), path, count_of(listing(path).media, "file"))
-        for path in contents.footage[:_MOST_FOLDERS]
-    ]
-    name = w.textbox("Name", "name", required=True, placeholder="my-cat", hint="The files go into footage/NAME.")
+    footage = [_footage_card(path) for path in contents.footage[:_MOST_FOLDERS]]
     other = w.textbox("Folder", "path", required=True, hint="Inside the page's folder, or one that --read names.")
+    opening = tag("form", other, w.row(w.button("Open")), action="/footage", class_="stack")
     return w.page(
         "Data",
-        w.heading("Data", note="Add footage, let prepare cut it into captioned clips, and then look through them."),
-        w.section("datasets", "Datasets", datasets or w.empty("No dataset yet. Add footage below."), layout="cards"),
-        w.section("footage", "Footage", footage, layout="cards"),
-        w.section(
-            "add",
-            "Add footage",
-            w.card(None, _upload_form(name)),
-            w.details(
-                "Or open a folder by its path",
-                tag("form", other, w.row(w.button("Open")), action="/footage", class_="stack"),
-                class_="card",
-            ),
-        ),
+        w.heading("Data"),
+        w.section("datasets", None, chooser("New dataset"), datasets, layout="folders" + " none" * (not datasets)),
+        w.section("footage", "Raw footage", footage, layout="folders small"),
+        w.section("other", None, w.details("Open a folder by its path", opening, class_="quiet")),
     )
 
 
-def _folder_card(link: str, path: Path, note: str, state: Markup | None = None) -> Markup:
-    title = w.row(tag("h3", workspace.name(path)), state)
-    return tag("a", title, tag("p", note), href=link, class_="card")
+def _folder_card(link: str, path: Path, pictures: list[str], *lines: Content, **attributes: object) -> Markup:
+    mosaic = [tag("img", src=picture, alt="", loading="lazy") for picture in pictures]
+    return tag(
+        "a",
+        tag("div", mosaic or tag("span", "No picture", class_="missing"), class_="mosaic"),
+        tag("h3", path.name),
+        lines,
+        tag("small", workspace.name(path)),
+        href=link,
+        class_="card folder",
+        id=f"folder-{workspace.name(path)}",
+        **attributes,
+    )
 
 
 def _dataset_card(path: Path, job: Job | None) -> Markup:
+    rows: list[Row] = []
     try:
-        note = summary(workspace.path(path / MANIFEST))
+        summary, rows = _outline(workspace.path(path / MANIFEST))
+        note: Content = tag("p", summary)
     except FileNotFoundError:
-        note = "No clips yet"
+        note = tag("p", "No clips yet")
     except ReeltrainError as error:
-        note = str(error)
-    return _folder_card(
-        url("/dataset", path),
-        path,
-        note,
-        w.job_pill(job) if job and (job.state != "Finished" or job.warnings) else None,
-    )
+        note = w.problem(str(error))
+    raw = workspace.root / job.about["raw"] if job else (path / rows[0].path).parent.resolve() if rows else None
+    state = w.job_pill(job) if job and (job.state != "Finished" or job.warnings) else None
+    pictures = [previews.link("/clip", path, row) for row in rows]
+    target = drop_target(raw, workspace.name(path)) if raw else {}
+    progress = w.phases(job.status) if job else None
+    return _folder_card(url("/dataset", path), path, pictures, note, state, progress, **target)
 
 
-def _upload_form(where: Content) -> Markup:
-    limit = current_app.config["MAX_UPLOAD"]
-    drop = tag(
-        "label",
-        tag("b", "Choose files, or drop them here"),
-        tag("small", f"Videos, photos, and captions as .txt files of the same name. Up to {size_text(limit)} each."),
-        tag("input", type="file", multiple=True, aria_label="Files"),
-        class_="drop",
-    )
-    return w.form("/upload", where, drop, data_chunk=CHUNK_BYTES)
+def _footage_card(path: Path) -> Markup:
+    pictures = [url("/footage/picture", file) for file in _first_media(path)]
+    note = tag("p", count_of(listing(path).media, "file"))
+    return _folder_card(url("/footage", path), path, pictures, note, **drop_target(path))
 
 
 @routes.get("/footage")
@@ -106,158 +117,52 @@ def footage_screen() -> ResponseReturnValue:
         abort(404, f"{param('path')} is not a folder.")
     if folder in workspace.contents().datasets:
         return redirect(url("/dataset", folder))
-    names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
+    names, name = _names(folder), workspace.name(folder)
     is_writable = folder.is_relative_to(workspace.root)
-    shown, pager = w.paged(names, _PAGE, "/footage", folder)
-    rows = [_file_row(folder / name, is_writable=is_writable) for name in shown]
-    earlier = next((job for job in all_jobs(workspace) if job.about.get("raw") == workspace.name(folder)), None)
-    return w.page(
-        "Data",
-        w.heading(workspace.name(folder), note="Raw footage. prepare only reads it."),
-        w.section("prepare", "Prepare", w.card(None, _prepare_form(folder, earlier))),
-        w.section(
-            "files",
-            count_of(len(names), "file"),
-            tag("div", table(("Name", "Size", ""), rows), class_="card listing") if rows else None,
-            pager,
-            w.card(None, _upload_form(w.hidden(path=workspace.name(folder))), id="more") if is_writable else None,
-        ),
-        title=folder.name,
+    media, others = ([each for each in names if _is_media(each) == wanted] for wanted in (True, False))
+    shown, pager = w.paged(media + others, _PAGE, "/footage", folder, out=param("out"))
+    tiles = [_file_card(folder / each, is_writable=is_writable) for each in shown]
+    earlier = next((job for job in all_jobs(workspace) if job.about.get("raw") == name), None)
+    files = w.section(
+        "files",
+        None,
+        tag("div", chooser("Add files") if is_writable else None, tiles, class_="folders small"),
+        pager,
     )
+    form = w.section("prepare", None, w.card("Cut it into captioned clips", preparing.prepare_form(folder, earlier)))
+    screen = [
+        w.heading(folder.name, tag("small", f"{count_of(len(names), 'file')} in {name}")),
+        tag("div", files, form, class_="beside"),
+    ]
+    return w.page("Data", tag("div", screen, id="raw", **drop_target(folder, param("out"))), title=folder.name)
 
 
-def _file_row(file: Path, *, is_writable: bool) -> tuple[str, str, Markup | None]:
-    if file.is_symlink() or file.is_dir():
-        return file.name, "a link" if file.is_symlink() else "a folder", None
-    can_go = is_writable and file.suffix.lower() in DATA_SUFFIXES
+def _is_media(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in MEDIA_SUFFIXES
+
+
+def _file_picture(file: Path, *, is_plain: bool) -> Markup:
+    if _is_media(file.name) and not file.is_dir():
+        return tag("img", src=url("/footage/picture", file), alt="", loading="lazy")
+    if is_plain and file.suffix.lower() == ".txt":
+        with suppress(OSError), open(file, encoding="utf-8-sig", errors="replace") as text:  # prepare says why not
+            return tag("p", text.read(300), class_="words")
+    return tag("span", "No picture", class_="missing")
+
+
+def _file_card(file: Path, *, is_writable: bool) -> Markup:
+    is_plain = file.is_file() and not file.is_symlink()
+    note = size_text(file.stat().st_size) if is_plain else "a link" if file.is_symlink() else "a folder"
+    can_go = is_plain and is_writable and file.suffix.lower() in DATA_SUFFIXES
     remove = w.action("Delete", "/footage/delete", "danger", path=workspace.name(file)) if can_go else None
-    return file.name, size_text(file.stat().st_size), remove
-
-
-def _options(settings: Settings) -> dict[str, str]:
-    values = {name: getattr(settings, name.replace("-", "_")) for name in _OPTIONS}
-    return {name: f"{value:g}" if isinstance(value, float) else str(value) for name, value in values.items()}
-
-
-def _stored_options(dataset: str) -> dict[str, str]:
-    """Returns the form's fields for a dataset's settings. A field is empty where the setting is the default."""
-    stored, defaults = (
-        _options(State(workspace.path(state_file(Path(dataset))).parents[1]).settings),
-        _options(Settings()),
+    return tag(
+        "div",
+        tag("div", _file_picture(file, is_plain=is_plain), class_="mosaic"),
+        tag("h3", file.name),
+        w.row(tag("small", note), remove),
+        class_="card folder",
+        id=f"file-{file.name}",
     )
-    return {name: value * (value != defaults[name]) for name, value in stored.items()}
-
-
-def _chosen_options(out: Path) -> list[str]:
-    """Returns the form's options. A dataset that exists keeps its settings, but for the fields that were changed."""
-    if not (state_file(out).exists() and param("shown")):
-        return flags(*_OPTIONS)
-    shown, defaults = _stored_options(param("shown")), _options(Settings())
-    changed = {name: value for name in _OPTIONS if (value := param(name).strip()) != shown[name]}
-    return [word for name, value in changed.items() for word in (f"--{name}", value or defaults[name])]
-
-
-def _prepare_form(folder: Path, earlier: Job | None) -> Markup:
-    """Returns the form with the settings of the dataset that it names."""
-    out = f"datasets/{folder.name}" + "-clips" * (workspace.name(folder) == f"datasets/{folder.name}")
-    out = param("out") or (earlier.words[3] if earlier else out)
-    shown = _stored_options(out)
-
-    def option(label: str, name: str, hint: str, default: str = "", **attributes: object) -> Markup:
-        return w.textbox(label, name, shown.get(name, default), hint, **attributes)
-
-    return w.form(
-        "/prepare",
-        w.hidden(path=workspace.name(folder), shown=out),
-        tag("p", "Finds the shots, crops black bars, leaves out the bad ones and captions the rest. Your edits stay."),
-        w.fields(
-            option("Dataset", "out", "Run it again to add new files.", out, required=True),
-            option("Trigger word", "trigger", "Every caption gets it."),
-            option(
-                "Captioner",
-                "captioner",
-                "none, a hub id, a folder or a server's address. The default is downloaded.",
-                placeholder="Qwen3-VL-4B; SmolVLM on a CPU",
-                list="captioners",
-            ),
-            option(
-                "What the LoRA is for",
-                "instruction",
-                "Or your own words to the captioner.",
-                placeholder="general, character, style, motion",
-                list="instructions",
-            ),
-        ),
-        w.details(
-            "More options",
-            w.fields(
-                option("Longest clip, in seconds", "seconds", "Longer shots are split.", placeholder="5"),
-                option("Shortest clip, in seconds", "min-seconds", "Shorter shots are left out.", placeholder="1"),
-                option("Most blur", "max-blur", "Shots with a higher score are left out.", placeholder="5"),
-                option("Model on the server", "captioner-model", "For a captioner that is an address."),
-            ),
-            w.checkbox("Replace the model-labelled captions that I have not edited", "recaption"),
-        ),
-        w.suggestions("captioners", ["none", "auto"]),
-        w.suggestions("instructions", INSTRUCTIONS),
-        w.row(w.button("Prepare", "main")),
-    )
-
-
-@routes.post("/prepare")
-def prepare() -> Reply:
-    captioner = param("captioner").strip()
-    raw, out = workspace.tree(param("path"), reading=True), workspace.tree(param("out").strip())
-    if out == workspace.root:
-        raise ReeltrainError("Name a folder of its own for the dataset, such as datasets/cat.")
-    for folder in (raw, out):
-        confine_dataset(workspace, DatasetConfig(path=folder))
-    require_own_folders(raw, out, None)
-    options = _chosen_options(out)
-    captioner = captioner if "--captioner" in options else State(out).settings.captioner
-    if captioner not in ("", "auto", "none") and is_path(captioner, workspace.root):
-        workspace.tree(captioner, reading=True)
-    words = ["prepare", workspace.arg(raw), "--out", workspace.arg(out), *options]
-    words += ["--recaption"] * bool(param("recaption"))
-    start(workspace, words, out, uses_device=captioner != "none" and not is_url(captioner), raw=workspace.name(raw))
-    return {"go": url("/dataset", out)}
-
-
-@routes.post("/upload")
-def upload() -> Reply:
-    """Appends one chunk of a file, and moves the file into place once it is whole."""
-    name, limit = param("file"), current_app.config["MAX_UPLOAD"]
-    folder = workspace.path(param("path") or f"footage/{new_name(param('name'), 'footage')}")
-    size, offset, piece = int_param("size"), int_param("offset"), request.get_data()
-    if not _FILE_NAME.fullmatch(name) or len(name.encode()) > 240:
-        raise ReeltrainError(f"{name!r:.80} cannot be a file's name here. Rename it.")
-    if Path(name).suffix.lower() not in DATA_SUFFIXES:
-        raise ReeltrainError(f"{name} is not a video, a picture, a caption or a manifest.")
-    if max(size, offset + len(piece)) > limit:
-        raise ReeltrainError(
-            f"{name} is over the limit of {size_text(limit)}. Copy it into {workspace.name(folder)}, or start "
-            "`reeltrain ui` with a higher --max-upload."
-        )
-    if os.path.lexists(folder / name):
-        raise ReeltrainError(f"{name} is there already. Delete that one first, or rename this one.")
-    if size - offset > (free := shutil.disk_usage(workspace.root).free):
-        raise ReeltrainError(f"{name} has {size_text(size)}, and the disk has {size_text(free)} free. Make room.")
-    partial = workspace.internal("uploads", str(int_param("id")))
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    with open(partial, "ab" if offset else "wb") as file:
-        if file.tell() != offset or offset + len(piece) > size:
-            raise ReeltrainError(f"A piece of {name} was lost on the way. Add it again.")
-        file.write(piece)
-    if offset + len(piece) == size:
-        folder.mkdir(parents=True, exist_ok=True)
-        shutil.move(partial, folder / name)
-    return {"go": url("/footage", folder)}
-
-
-def drop_abandoned_uploads(workspace: Workspace) -> None:
-    for partial in workspace.internal("uploads").glob("*"):
-        if time.time() - partial.lstat().st_mtime > 3600:
-            partial.unlink()
 
 
 @routes.post("/footage/delete")

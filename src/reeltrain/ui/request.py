@@ -11,8 +11,7 @@ from reeltrain.core.errors import ReeltrainError
 from reeltrain.ui.workspace import Workspace
 
 Reply = dict[str, str]
-"""A POST's answer to ui.js: a URL to `go` to, a section to `show`, a `note`, the saved text's new `base`, or the
-address that would `undo` it."""
+"""A POST's answer to ui.js: a URL to `go` to, a section to `show`, a `note`, or the saved text's new `base`."""
 
 workspace = cast(Workspace, LocalProxy(lambda: current_app.config["WORKSPACE"]))
 

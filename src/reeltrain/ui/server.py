@@ -14,14 +14,14 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from reeltrain.core.errors import ReeltrainError, first_line
-from reeltrain.ui import clips, footage, recipes, results, runs
+from reeltrain.ui import clips, footage, recipes, results, runs, uploads
 from reeltrain.ui.request import Question, param, workspace
 from reeltrain.ui.widgets import heading, page, problem
 from reeltrain.ui.workspace import Outside, Workspace
 
 logger = logging.getLogger(__name__)
 
-_LARGEST_REQUEST = footage.CHUNK_BYTES + (1 << 16)
+_LARGEST_REQUEST = uploads.CHUNK_BYTES + (1 << 16)
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; media-src 'self'; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
@@ -153,7 +153,7 @@ def serve(workspace: Workspace, host: str, port: int, names: list[str], max_uplo
         max_request_body_size=_LARGEST_REQUEST,
         inbuf_overflow=2 * _LARGEST_REQUEST,
     )
-    footage.drop_abandoned_uploads(workspace)
+    uploads.drop_abandoned_uploads(workspace)
     shown = {"0.0.0.0": socket.gethostname(), "::": socket.gethostname()}.get(
         host, f"[{host}]" if ":" in host else host
     )

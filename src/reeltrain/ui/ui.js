@@ -6,8 +6,6 @@ const typed = new WeakSet(); // controls that hold what the server has not got
 const sources = new WeakMap(); // each chart as the server drew it
 const unsent = new Set(); // forms to send again when the server answers
 const inFlight = new WeakMap(); // what each self-saving form is sending
-const chosen = new WeakMap(); // files that wait for their folder's name
-const undo = document.querySelector("#undo");
 const TEXT = "textarea, input:not([type])";
 let turn = Promise.resolve(); // forms are sent in order, so that Plan comes after the edit before it
 let sending = 0;
@@ -62,7 +60,7 @@ function restoreDrafts() {
       if (isAuto(form)) form.requestSubmit();
     } else if (request) {
       // It was typed on another screen. If it cannot be saved from here, it waits there.
-      inTurn(undo, async () => {
+      inTurn(make("form"), async () => {
         const reply = await post(request[0], new URLSearchParams(request[1]));
         if (!reply.error && !reply.ask && sessionStorage.getItem(key) === stored) sessionStorage.removeItem(key);
       });
@@ -117,7 +115,7 @@ function morph(old, fresh) {
   if (isFold) sources.set(old, fresh.open);
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    if (value === old.getAttribute(name) || (isFold && name === "open") || name === "data-playing") continue;
+    if (value === old.getAttribute(name) || (isFold && name === "open")) continue;
     value === null ? old.removeAttribute(name) : old.setAttribute(name, value);
   }
   const kind = (node) => `${node.nodeName} ${node.getAttribute?.("id")} ${node.classList?.[0]} ${node.getAttribute?.("action")}`;
@@ -162,16 +160,16 @@ async function refresh() {
     drawn = lost.hidden ? text : null;
     for (const form of response.ok ? [...unsent] : []) if (unsent.delete(form)) form.requestSubmit();
   } catch (error) {
+    if (error.name === "AbortError") return; // Firefox is leaving the page
     if (!(error instanceof TypeError && /fetch|load|network/i.test(error.message))) throw error;
     lost.textContent = "The server does not answer, so this screen is out of date. Runs go on without it.";
     lost.hidden = false;
   }
 }
 
-async function post(address, body) {
-  const response = await fetch(address, { method: "POST", body }).catch(() => null);
-  if (!response) return { error: "The server does not answer. Nothing was sent.", isLost: true };
-  return response.headers.get("Content-Type").includes("json") ? response.json() : { error: await response.text() };
+function post(address, body) {
+  const read = async (response) => (response.headers.get("Content-Type").includes("json") ? response.json() : { error: await response.text() });
+  return fetch(address, { method: "POST", body }).then(read).catch(() => ({ error: "The server does not answer.", isLost: true }));
 }
 
 function say(form, text, isError) {
@@ -220,13 +218,8 @@ async function send(form) {
     reply = await post(form.getAttribute("action"), body);
   }
   if (reply.isLost && isAuto(form)) unsent.add(form);
-  say(form, reply.error ?? (reply.undo ? "" : reply.note), reply.error);
+  say(form, reply.error ?? reply.note, reply.error);
   if (reply.error) return;
-  if (reply.undo || form === undo) undo.hidden = form === undo;
-  if (reply.undo) {
-    undo.setAttribute("action", reply.undo);
-    undo.firstChild.textContent = reply.note;
-  }
   if (reply.base) based.dataset.base = reply.base;
   for (const [control, value] of "keep" in form.dataset ? [] : sent) {
     if (control.matches(TEXT)) {
@@ -239,43 +232,6 @@ async function send(form) {
   if (reply.go) location.assign(reply.go);
 }
 
-async function upload(form, files) {
-  const size = Number(form.dataset.chunk);
-  const problems = [];
-  const left = [];
-  let go;
-  for (const [number, file] of files.entries()) {
-    const query = bodyOf(form);
-    const own = { file: file.name, size: file.size, id: Math.floor(Math.random() * 1e15) };
-    for (const [name, value] of Object.entries(own)) query.set(name, value);
-    for (let offset = 0; offset < file.size || !offset; offset += size) {
-      say(form, `File ${number + 1} of ${files.length}: ${file.name}, ${Math.floor((100 * offset) / (file.size || 1))}%`);
-      query.set("offset", offset);
-      const reply = await post(`/upload?${query}`, new Blob([file.slice(offset, offset + size)]));
-      if (reply.error) {
-        problems.push(reply.error);
-        left.push(file);
-        break;
-      }
-      go = reply.go;
-    }
-  }
-  const added = `Added ${files.length - problems.length} of ${files.length}.`;
-  say(form, [added, ...new Set(problems)].join("\n"), problems.length);
-  if (left.length === files.length && form.elements.name) chosen.set(form, left); // another name may do
-  if (problems.length) return;
-  sessionStorage.removeItem(draftKey(form));
-  if (location.pathname !== "/footage") location.assign(go);
-}
-
-function uploadChosen(form) {
-  const files = chosen.get(form);
-  if (!files?.length) return;
-  if (!form.reportValidity()) return say(form, `${files.length} chosen. Type a name, and press Enter.`);
-  chosen.delete(form);
-  inTurn(form, () => upload(form, files));
-}
-
 document.addEventListener("input", ({ target }) => {
   const group = target.type === "radio" ? target.form.elements[target.name] : [target];
   for (const control of group) typed.add(control);
@@ -283,19 +239,13 @@ document.addEventListener("input", ({ target }) => {
     typed.delete(target); // it follows the file again
     drawn = null;
   }
-  if (target.form?.querySelector(":scope > .reply") && !chosen.has(target.form)) say(target.form, "");
+  if (target.form?.querySelector(":scope > .reply")) say(target.form, "");
   storeDraft(target.form);
-  undo.hidden = true; // it may cover the field
 });
 
 document.addEventListener("change", ({ target }) => {
   const form = target.form;
-  if (target.type === "file") {
-    chosen.set(form, [...new Map([...(chosen.get(form) ?? []), ...target.files].map((file) => [file.name, file])).values()]);
-    target.value = "";
-  }
-  if (form?.dataset.chunk) uploadChosen(form);
-  else if (form && "auto" in form.dataset) form.requestSubmit();
+  if (form && "auto" in form.dataset) form.requestSubmit();
 });
 
 // Text that failed to save, or was restored, has not changed since the field got the focus.
@@ -307,7 +257,6 @@ document.addEventListener("submit", (event) => {
   const form = event.target;
   if (form.getAttribute("method") !== "post") return;
   event.preventDefault();
-  if (form.dataset.chunk) return chosen.has(form) ? uploadChosen(form) : form.inert || form.querySelector("[type=file]").click();
   if (!isAuto(form)) return void inTurn(form, () => send(form));
   // Leaving a field, Enter and a click on Save can all come for one change.
   const body = String(bodyOf(form));
@@ -351,17 +300,6 @@ for (const name of ["pointerdown", "pointerup", "pointercancel", "pointermove"])
   });
 }
 
-document.addEventListener("click", ({ target }) => {
-  const video = target.closest(".play")?.firstChild;
-  if (!video) return;
-  if (!video.paused) return video.pause();
-  for (const other of document.querySelectorAll(".play video")) other.pause();
-  video.play().catch(() => {}); // its error event says why
-});
-for (const name of ["play", "pause"]) {
-  document.addEventListener(name, ({ target }) => target.parentNode?.toggleAttribute("data-playing", name === "play"), true);
-}
-
 // A link waits for the caption or setting that leaving its field has just sent.
 document.addEventListener("click", (event) => {
   const link = event.target.closest("a[href]:not([target], [download])");
@@ -369,14 +307,6 @@ document.addEventListener("click", (event) => {
   event.preventDefault();
   turn.then(() => document.querySelector(".reply.error:not(:empty)") || location.assign(link.href));
 });
-
-// A clip that cannot be decoded says why, in place of a dead player.
-document.addEventListener("error", async ({ target }) => {
-  const note = target.closest?.(".shot")?.querySelector("form[data-auto]");
-  if (!note) return;
-  const answer = new DOMParser().parseFromString(await (await fetch(target.src)).text(), "text/html");
-  say(note, answer.querySelector("main .error")?.textContent ?? "This browser cannot play H.264.", true);
-}, true);
 
 const address = new URL(location.href);
 address.searchParams.delete("token");

@@ -29,7 +29,6 @@ def page(tab: str, *content: Content, title: str | None = None, version: str | N
         tag("nav", tag("div", tag("b", "reeltrain", class_="logo"), links), class_="tabs"),
         tag("p", id="lost", class_="error", role="alert", hidden=True),
         tag("main", content, data_version=version),
-        form("", tag("span"), button("Undo"), id="undo", class_="card row", hidden=True),
         _dialog(),
         tag("footer", str(workspace.root)),
         class_="ui",

@@ -14,7 +14,7 @@ from reeltrain.data.media.content import content_digest, is_compressed, is_folde
 from reeltrain.data.media.formats import image_format
 from reeltrain.data.media.images import folder_frames, image_frames, image_times, probe_folder, probe_image
 from reeltrain.data.media.source import Box, MediaError, MediaInfo, Source
-from reeltrain.data.media.videos import Watcher, load_timeline, probe_video, video_frames
+from reeltrain.data.media.videos import Watcher, glance_at_video, load_timeline, probe_video, video_frames
 
 __all__ = ["DECODER_VERSION", "content_digest", "each_frame", "frame_times", "probe", "read_frames", "signature"]
 
@@ -34,6 +34,12 @@ def probe(source: Source, watch: Watcher | None = None) -> MediaInfo:
         note = "The archive is compressed, so each read unpacks it from the start. Decompress it for speed."
         return replace(info, notes=(*info.notes, note))
     return info
+
+
+def glance(source: Source) -> MediaInfo:
+    """Measures enough of a file to read its first frame. Of a video, only that frame is decoded and counted."""
+    with _open(source) as content:
+        return probe_image(source, content) if image_format(source, content) else glance_at_video(source, content)
 
 
 def frame_times(source: Source, info: MediaInfo) -> np.ndarray:

@@ -204,6 +204,13 @@ def probe_video(source: Source, content: IO[bytes], watch: Watcher | None = None
     return MediaInfo(width, height, len(stamps), fps, constant, tuple(notes))
 
 
+def glance_at_video(source: Source, content: IO[bytes]) -> MediaInfo:
+    with open_decoder(source, content, draft=True) as decoder:
+        for _, frame in decoder.frames():
+            return MediaInfo(*_shown_size(decoder, frame), 1, None)
+    raise no_frames(source)
+
+
 def video_frames(
     source: Source,
     content: IO[bytes],

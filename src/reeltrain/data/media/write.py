@@ -1,7 +1,7 @@
 """Writes frames as a video, a GIF or a contact sheet, and lays out text for them."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from fractions import Fraction
 from functools import cache
@@ -21,6 +21,9 @@ from reeltrain.core.files import atomic_file
 _MATRIX_BT709 = 1
 _AAC_RATE = 48_000
 _THREADS, _VALUES_FOR_THREADS = 8, 10_000_000
+_EXACT = Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP
+_DRAFT = {"crf": "22", "preset": "ultrafast", "g": "12"}
+_FINE_TICK = Fraction(1, 90_000)
 _GIF_TICKS_PER_SECOND = 100
 _GIF_SHORTEST_TICKS = 2  # browsers stretch anything shorter to a tenth of a second
 
@@ -57,10 +60,21 @@ def write_video(
             _WRITERS[path.suffix.lower()](partial, frames, fps, tags=tags)
 
 
-def stream_mp4(path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None) -> None:
-    """`write_video` for frames that would not fit in memory together."""
+def stream_mp4(
+    path: Path,
+    frames: Iterable[np.ndarray],
+    fps: float,
+    sound: Sound | None = None,
+    *,
+    draft: bool = False,
+    times: Sequence[float] | None = None,
+) -> None:
+    """`write_video` for frames that would not fit in memory together.
+
+    A `draft` is quick to write and to seek in. `times` gives each frame's second, for a variable frame rate.
+    """
     with _writing(path) as partial:
-        _write_mp4(partial, frames, fps, sound)
+        _write_mp4(partial, frames, fps, sound, draft=draft, times=times)
 
 
 @contextmanager
@@ -83,7 +97,14 @@ def contact_sheet(frames: np.ndarray) -> np.ndarray:
 
 
 def _write_mp4(
-    path: Path, frames: Iterable[np.ndarray], fps: float, sound: Sound | None = None, tags: Mapping[str, str] = {}
+    path: Path,
+    frames: Iterable[np.ndarray],
+    fps: float,
+    sound: Sound | None = None,
+    tags: Mapping[str, str] = {},
+    *,
+    draft: bool = False,
+    times: Sequence[float] | None = None,
 ) -> None:
     first = next(rest := iter(frames))
     # Browsers play only 4:2:0, which needs even sides: an odd one repeats its last row or column.
@@ -96,9 +117,11 @@ def _write_mp4(
     with av.open(f"file:{path}", "w", format="mp4", container_options={"movflags": flags}) as container:
         container.metadata.update(tags)
         # Without the parameter, x264 can give other pixels each time that it encodes the same frames.
-        stream = container.add_stream("libx264", rate=rate, options={"crf": "15", "x264-params": "cpu-independent=1"})
+        options = {"crf": "15", "x264-params": "cpu-independent=1"} | (_DRAFT if draft else {})
+        stream = container.add_stream("libx264", rate=rate, options=options)
         stream.height, stream.width, stream.pix_fmt = height + height % 2, width + width % 2, "yuv420p"
-        codec = stream.codec_context
+        codec, tick = stream.codec_context, 1 / rate if times is None else _FINE_TICK
+        codec.time_base = tick
         codec.colorspace, codec.color_range = _MATRIX_BT709, ColorRange.MPEG
         codec.color_primaries, codec.color_trc = ColorPrimaries.BT709, ColorTrc.BT709
         # x264's output depends on the number of threads, so that depends on the video alone, and not on the machine.
@@ -115,10 +138,10 @@ def _write_mp4(
                 format="yuv420p",
                 dst_colorspace=Colorspace.ITU709,
                 dst_color_range=ColorRange.MPEG,
-                interpolation=Interpolation.BICUBIC | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INP,
+                interpolation=Interpolation.FAST_BILINEAR if draft else _EXACT,
                 threads=1,
             )
-            frame.pts, frame.time_base = number, 1 / rate
+            frame.pts, frame.time_base = number if times is None else round(times[number] / tick), tick
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
 
