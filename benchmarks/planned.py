@@ -101,6 +101,7 @@ CASES = [
     ("wan-14B", "4090", ""),
     ("wan-14B", "12GB", "model.quantize=nf4"),
     ("wan-14B", "4090", "model.quantize=fp8 data.max_pixels=921600"),
+    ("wan-14B", "4090", "model.quantize=fp8 method.kind=dmd"),
     ("ltx-video", "12GB", ""),
     ("hunyuan-video-1.5", "4090", "data.frames=61"),
     ("kandinsky-5-lite", "4090", ""),

@@ -5,10 +5,14 @@ import os
 from functools import cache, partial
 
 import pytest
+import torch
 
+from reeltrain.model import blocks
+from reeltrain.training import auto
 from reeltrain.training.contract import CHECKS, Contract, write_waves
 from tests.families.case import every_case
 from tests.support.jobs import finish
+from tests.support.runs import metrics, train
 
 CASES = {case.name: case for case in every_case()}
 METHODS = {
@@ -65,3 +69,23 @@ def test_other_families(contract, name, kind):
     own = contract(name, kind, 4)
     own.check_packing()
     own.check_plan()
+
+
+SMALL_CARD = ["train.recompute=offload_attention", "train.slice_tokens=8", "train.swap_blocks=2"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", METHODS)
+def test_slices_swapping_and_compiling_change_nothing_on_a_quantised_base(kind, wan, tmp_path, monkeypatch, caplog):
+    """A block that was recomputed with another adapter than its forward pass had would change the gradient."""
+    monkeypatch.setattr(auto, "_can_compile", lambda device: True)
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    torch.compiler.reset()
+    keys = [f"method.kind={kind}", *METHODS[kind], "lora.rank=2", "model.quantize=int8", "data.frames=5"]
+    keys += ["data.resolution=32", "train.steps=3", "optimizer.lr=1e-2"]
+    pairs = write_pairs(tmp_path, heard=False)
+    plain = train(wan, pairs, tmp_path / "plain", *keys, "train.recompute=none")
+    small = train(wan, pairs, tmp_path / "small", *keys, *SMALL_CARD, f"train.compile={kind == 'dmd'}")
+    for key in ("loss", "grad_norm"):
+        assert metrics(small, key) == pytest.approx(metrics(plain, key), rel=2e-3), key
+    assert not [record.getMessage() for record in caplog.records if record.name == blocks.logger.name]

@@ -26,6 +26,7 @@ from reeltrain.sampling.rewards import Rewards
 from reeltrain.sampling.sampler import Video
 from reeltrain.training.contract import write_waves
 from reeltrain.training.stopping import Stopped
+from tests.support.configs import write_wan_configs
 from tests.support.models import save_wan, save_wan_i2v
 from tests.support.runs import assert_same_run, metrics, settings, shared, train
 
@@ -136,6 +137,18 @@ def test_plan_counts_the_passes_that_a_step_makes(wan, prompts, tmp_path, keys):
         return make_plan(recipe, family, find_target(recipe, "H100", 1)).estimator.trace.flops.attention
 
     assert flops(*keys) / flops(*SMALL) == pytest.approx((len(calls) + 2 * sum(calls)) / 3)
+
+
+@pytest.mark.slow
+def test_plan_fits_the_distillation_of_wan_14b_on_a_24_gb_card(command, tmp_path):
+    write_wan_configs(tmp_path, "14B")
+    code, out, _ = command(
+        "plan", f"model.name={tmp_path}", "method.kind=dmd", "model.quantize=fp8", "--device", "4090"
+    )
+    assert code == 0
+    assert "81 x 480 x 832" in out
+    assert "It fits" in out
+    assert "attention_gradient" not in out
 
 
 def test_first_frames_come_from_the_file_of_prompts(reward, tmp_path):

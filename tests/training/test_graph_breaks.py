@@ -19,6 +19,7 @@ from torch.nn import functional
 from reeltrain.families.wan import network
 from reeltrain.model import blocks
 from reeltrain.model.attention import attention
+from reeltrain.model.products import Factors, multiply
 from reeltrain.model.quantised import EightBitLinear, QuantisedLinear
 from reeltrain.parallel.sequence import TokenSplit
 from reeltrain.training import auto
@@ -186,3 +187,12 @@ def test_a_run_says_when_the_compiler_is_switched_off(wan, data, graphs, tmp_pat
         train(wan, data, tmp_path, *BRIEF, "train.compile=true")
     assert "Running eagerly, since TORCHDYNAMO_DISABLE" in caplog.text
     assert "compiled whole" not in caplog.text
+
+
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_loras_on_one_input_compile_without_a_gradient(count):
+    bases = [torch.nn.Linear(4, 4).requires_grad_(False) for _ in range(count)]
+    x, layers = torch.randn(1, 3, 4), [Factors(base, torch.randn(2, 4), torch.randn(4, 2)) for base in bases]
+    with torch.no_grad():
+        found = torch.compile(lambda: list(multiply(x, layers)), backend="eager", fullgraph=True)()
+    torch.testing.assert_close(found, [base(x) + x @ down.T @ up.T for base, down, up in layers])

@@ -190,7 +190,7 @@ def _lines(figures: dict[str, Any]) -> list[str]:
     whole = steps and f"; {count_of(steps, 'step')}{each} take {timedelta(seconds=round(figures['total_seconds']))}"
     lines += [
         "",
-        f"A step: {figures['tokens_per_step']:,.0f} tokens and {figures['flops_per_step'] / 1e12:.4g} TFLOP, "
+        f"A step: {figures['tokens_per_step']:,.0f} tokens and {figures['flops_per_step'] / 1e12:,.5g} TFLOP, "
         f"and {figures['recomputed_share']:.0%} more for gradient checkpointing",
         f"Time, {speed}: {seconds:.3g} s a step{whole or ''}",
         f"Disk: a cache of up to {size_text(figures['cache_size'])}{'' if has_data else ' for each clip'}, and "

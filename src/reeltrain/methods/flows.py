@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from reeltrain.core.batch import Batch, Prediction, streams
+from reeltrain.core.objective import Draw
 from reeltrain.diffusion.flow import RectifiedFlow
 from reeltrain.diffusion.path import normal, per_sample
 from reeltrain.diffusion.rollout import Streams
@@ -97,6 +98,11 @@ class RolloutMethod(FlowMethod):
 
     def for_trial(self, batch: Batch) -> Batch:
         return with_samples(batch, [self.noise(batch, "trial")] * self.sample_count)
+
+    def trial(self, batch: Batch, draw: Draw) -> None:
+        with torch.no_grad():  # a rollout's pass has its own graph
+            self.clean(self.sampling_network, self.noise(batch, "trial"), draw.time, batch)
+        super().trial(batch, draw)
 
 
 def with_samples(batch: Batch, samples: Sequence[Streams]) -> Batch:

@@ -73,7 +73,9 @@ class _Products(torch.autograd.Function):
     """In eager mode, its outputs lack the bases' products, which the caller adds once the inputs have been saved."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, bases: tuple[Any, ...], down: Tensor, *ups: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, ...]:
+        # Without a gradient, Dynamo passes no `ctx` if it counts as many parameters here as there are inputs.
+        rows, bases, down, *ups = inputs
         middle = functional.linear(rows, down)
         ctx.bases = bases
         ctx.save_for_backward(rows, middle, down, *ups)

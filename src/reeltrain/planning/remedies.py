@@ -7,6 +7,7 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
+from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.model.sampled.backward import ASSUMED_SHARE
 from reeltrain.planning.choice import has_own_memory
 from reeltrain.planning.plan import Plan
@@ -161,7 +162,7 @@ def _more_devices(plan: Plan) -> Iterator[Remedy]:
 def sampled_gradient_note(plan: Plan) -> str | None:
     """Says what a sampled attention gradient would gain on a GPU, if that is worth a mention."""
     train = plan.recipe.train
-    if not plan.fits or plan.target.kind != "cuda" or train.attention_share:
+    if not plan.fits or plan.target.kind != "cuda" or train.attention_share or plan.recipe.method.kind in FROM_PROMPTS:
         return None
     assumption = f"if {ASSUMED_SHARE:.0%} of attention's blocks are enough, which the run measures"
     if train.attention_gradient == "sampled":

@@ -297,7 +297,8 @@ def _traced_in_slices(
                 loss = torch.stack([(output * 2).sum() for output in tensors_in(run())]).sum()
             given = recorder.held + sum(tensor.nbytes for tensor in inputs)
             recorder.begin_phase()
-            torch.autograd.grad(loss, [*inputs, *(weight for weight in block.parameters() if weight.requires_grad)])
+            trained = [weight for weight in block.parameters() if weight.requires_grad]
+            torch.autograd.grad(loss, [*inputs, *trained], allow_unused=True)  # another adapter takes no part
     peaks = [phase.peak - given for phase in recorder.phases[2:]]
     work = Work.total(phase.work for phase in recorder.phases[1:])
     return SlicedTrace(recorder.phases[0].peak, max(peaks), peaks[-1], work)
