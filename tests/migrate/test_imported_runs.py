@@ -13,6 +13,7 @@ from reeltrain.core.files import read_json
 from reeltrain.families.easyanimate.family import to_original
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import nest
 from tests.families.easyanimate.models import save_v51
 from tests.families.hunyuan.models import NETWORK, save_hunyuan
 from tests.families.latte import models as latte
@@ -21,7 +22,7 @@ from tests.families.older_easyanimate import models as older
 from tests.families.opensora import small as opensora
 from tests.families.wan.originals import original_transformer, original_umt5, original_vae, save, save_release
 from tests.families.wan_control.models import save_fun, save_vace
-from tests.migrate.setups import SAMPLES
+from tests.migrate.setups import SAMPLES, imported
 from tests.support.clips import write_clip
 from tests.support.models import save_wan, save_wan_i2v
 from tests.support.runs import metrics, stored
@@ -137,6 +138,30 @@ def test_videox_fun(train, wan):
     changes = {"small-InP": "Wan2.1-T2V", '--train_mode="inpaint" --loss_type="flow"': "--use_peft_lora"}
     out = train("easyanimate.sh", SMALL_HEADS, flags="--target_name q,ffn.2", changes=changes)
     assert {name.split(".lora")[0].rpartition(".")[2] for name in stored(out)} == {"to_q", "2"}
+
+
+def test_videox_fun_distils_from_rows_of_text(train, wan):
+    save_release(Path("models/Wan2.1-T2V"), wan)
+    Path("metadata.json").write_text('[{"text": "a cat", "type": "video"}, {"text": "a dog", "type": "video"}]')
+    changes = {
+        "small-InP": "Wan2.1-T2V",
+        "train_lora": "wan2.1/train_distill_lora",
+        '"inpaint" --loss_type="flow"': "normal",
+    }
+    flags = "--max_train_steps 4 --gen_update_interval 2 --denoising_step_indices_list 1000 500 --motion_sub_loss"
+    out = train("easyanimate.sh", SMALL_HEADS, flags=flags, changes=changes)
+    assert metrics(out, "step") == [1, 2]
+    assert Recipe.load(out / "recipe.yaml").sampling.sigmas == pytest.approx([1, 5 / 6])
+
+
+@pytest.mark.parametrize("flags", ["--boundary_type high --trainable_modules .", "--boundary_type low --rank 4"])
+def test_videox_fun_distils_either_expert(tmp_path, flags):
+    model = save_wan(tmp_path / "Wan2.2-T2V-A14B", two_experts=True)
+    command = f"python train_distill.py --pretrained_model_name_or_path {model} --train_data_meta rows.json {flags}"
+    keys, _ = imported(tmp_path, f"{command} --train_text_encoder --noise_offset 0.1 --weighting_scheme cosmap")
+    recipe = resolve(Recipe.from_dict(nest(keys))).recipe
+    assert recipe.model.expert == flags.split()[1]
+    assert recipe.sampling.sigmas == pytest.approx([1, 0.9375, 5 / 6, 0.625])
 
 
 def test_diffsynth(train, wan):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import fields_of
+from reeltrain.methods.config import DmdConfig
 from reeltrain.methods.optim.optimizers import require_usable
 from reeltrain.migrate import trainers
 from reeltrain.migrate.flags import FlagStatus, Switch
@@ -24,6 +25,7 @@ from tests.migrate.setups import SAMPLES, imported
 from tests.support.runs import shared
 
 TRAINERS = OPEN_SORA, EASYANIMATE, LATTE, DIFFSYNTH, VIDEOX_FUN = trainers.TRAINERS[:5]
+KEYS = {*dict(fields_of(Recipe)), *(f"method.{key}" for key in DmdConfig.model_fields)}
 FLAGS = [
     pytest.param(trainer, flag, id=f"{trainer.title} {flag.name}")
     for trainer in TRAINERS
@@ -71,11 +73,13 @@ CONTEXTS = {
     "VideoX-Fun": [
         {"train_data_meta": "rows.json", "pretrained_model_name_or_path": "Wan2.2-T2V-A14B"},
         {"enable_bucket": True, "target_name": "q,k"},
+        {"gen_update_interval": 2},
     ],
 }
 VALUES = {
     "boundary_type": "high",
     "customized_optimizer": "came_pytorch.CAME",
+    "denoising_step_indices_list": [1000, 500],
     "fix_sample_size": [64, 96],
     "fp8_models": "wan.pth",
     "quant_options": "wan.pth:bitsandbytes_nf4",
@@ -163,13 +167,14 @@ def test_every_row_of_the_reference_has_its_flag():
 
 @pytest.mark.parametrize(("trainer", "flag"), FLAGS)
 def test_a_flag_changes_its_keys_or_is_explained(tmp_path, trainer, flag):
-    known = dict(fields_of(Recipe))
-    assert all(key in known or key.startswith("model.config.") for key in flag.keys)
+    assert all(key in KEYS or key.startswith("model.config.") for key in flag.keys)
     base, *contexts = CONTEXTS[trainer.title]
     if flag.status is FlagStatus.REFUSED:
         with pytest.raises(ReeltrainError, match=f"{flag.name} is refused"):
             import_settings(tmp_path, trainer, base | {flag.word: unusual_value(trainer, flag)})
         return
+    if trainer is VIDEOX_FUN and flag.status is FlagStatus.LACKING:  # by itself, it would turn distillation on
+        base = base | contexts[-1]
     for context in [{}, *contexts] if flag.status is FlagStatus.MAPPED else [contexts[0]]:
         before, _ = import_settings(tmp_path, trainer, base | context)
         after, notes = import_settings(tmp_path, trainer, base | context | {flag.word: unusual_value(trainer, flag)})
@@ -207,9 +212,9 @@ def test_explain_names_every_flag_and_only_keys_that_exist(trainer, command):
     assert code == 0
     words = set(text.replace(",", " ").split())
     assert {flag.name for table in (trainer, *trainer.parts) for flag in table.flags} <= words
-    known, notes = dict(fields_of(Recipe)), " ".join(flag.text for flag in trainer.flags)
+    notes = " ".join(flag.text for flag in trainer.flags)
     for key in re.findall(r"`([a-z]+\.[a-z_0-9.]+)[`=]", notes):
-        assert key in known or key.split(".")[0] not in known or key.startswith(("model.config.", "data.columns."))
+        assert key in KEYS or key.split(".")[0] not in KEYS or key.startswith(("model.config.", "data.columns."))
 
 
 def test_explain_sorts_the_flags_by_what_becomes_of_them(command):

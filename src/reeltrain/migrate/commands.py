@@ -18,7 +18,7 @@ from reeltrain.migrate.trainers.easyanimate import EASYANIMATE
 from reeltrain.migrate.trainers.latte import LATTE
 from reeltrain.migrate.trainers.musubi import MUSUBI, MUSUBI_MODELS
 from reeltrain.migrate.trainers.opensora import OPEN_SORA_PLAN
-from reeltrain.migrate.trainers.videox import VIDEOX_FUN
+from reeltrain.migrate.trainers.videox import VIDEOX_FUN, is_dmd
 
 _NOT_TRAINING = ("sample", "infer", "predict", "test", "eval", "valid")
 _NOT_LAUNCHERS = ("echo", "printf", "cp", "cat", "pkill", "grep")
@@ -138,10 +138,12 @@ def require_convertible(launch: Launch, trainer: ForeignScript | None) -> None:
         _require_known_musubi_script(launch.name)
     unknown = trainer.unknown(options) if trainer else options
     modes = {flag: value for flag, value in options.items() if flag in _MODES}
-    if reason := other_training(launch.name, unknown, modes):
-        raise ReeltrainError(reason)
     videox, diffsynth = _VIDEOX_FOLDER.search(launch.script), _DIFFSYNTH_FOLDER.search(launch.script)
-    if trainer is VIDEOX_FUN and videox and not _VIDEOX_WAN_FOLDER.fullmatch(videox[1]):
+    is_plain = not videox or _VIDEOX_WAN_FOLDER.fullmatch(videox[1])
+    distils = trainer is VIDEOX_FUN and is_plain and is_dmd(launch.name, [name[2:] for name in options])
+    if reason := other_training(launch.name, unknown, modes, converted="distill|dmd2?" * bool(distils)):
+        raise ReeltrainError(reason)
+    if trainer is VIDEOX_FUN and videox and not is_plain:
         raise ReeltrainError(
             f"{launch.script} is VideoX-Fun's trainer for {videox[1]}. Only its scripts for plain Wan are converted: "
             "those in scripts/wan2.1, wan2.2, wan2.1_fun and wan2.2_fun. If it is a copy of one, write that path."

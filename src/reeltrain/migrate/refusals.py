@@ -17,39 +17,42 @@ class _Kind(NamedTuple):
     """Matches the .py file's name, or the value of `--task` or `--train_mode`."""
     in_flags: re.Pattern[str]
     """Matches a flag that the ordinary trainer lacks."""
+    advice: str = ""
 
 
 CONTROL = "training with a further input (control, VACE, camera, pose or audio)"
+_CONTROL_RECIPES = " For Wan VACE or Fun control, start from recipes/wan-vace.yaml or recipes/wan-fun-control.yaml."
+_BY_HAND = " For that job, write a recipe with method.kind="
 _KINDS = (
     _Kind(
         "training of a VAE",
         _words("train_((causal|wf)?(vq)?v?ae|taehv|videogpt)"),
         _words("disc_start|disc_cls|perceptual_weight|kl_weight"),
     ),
-    _Kind(
-        "training against a reward or preferences", _words("reward|dpo|grpo|rlhf"), _words("reward|dpo|grpo|backprop")
-    ),
+    _Kind("training on preferences", _words("dpo"), _words("dpo"), f"{_BY_HAND}dpo."),
+    _Kind("training against a reward", _words("reward|grpo|rlhf"), _words("reward|grpo|backprop"), f"{_BY_HAND}nft."),
     _Kind(
         "distillation",
         _words(r"distill\w*|lcm|dmd2?|ode|dfd|pdd|forcing|consistency"),
-        _words(r"distill\w*|teacher|critic|dmd2?|denoising_step_indices_list"),
+        _words(r"distill\w*|teacher|critic|dmd2?|ode|dfd|frame_per_block|denoising_step_indices_list"),
+        f"{_BY_HAND}dmd, from prompts, or method.kind=consistency, from clips. Both need a flow model.",
     ),
     _Kind(
         CONTROL,
         _words("control(net)?|vace|camera|s2v|avatar|videoip|train_animate"),
         _words("control(net)?|vace|audio|motion_bucket_id|input_contains"),
+        _CONTROL_RECIPES,
     ),
 )
-_ONLY = "Only plain fine-tuning is converted, in full or by LoRA"
-_CONTROL_RECIPES = " For Wan VACE or Fun control, start from recipes/wan-vace.yaml or recipes/wan-fun-control.yaml."
+_ONLY = "Only plain fine-tuning is converted, in full or by LoRA, and VideoX-Fun's DMD for plain Wan"
 
 
-def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str]) -> str | None:
-    """Returns why the command is refused, or None."""
+def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str], converted: str = "") -> str | None:
+    """Returns why the command is refused, or None. `converted` matches words that may stand in the script's name."""
     for kind in _KINDS:
         signs = [
             *(f"{flag} {value}" for flag, value in modes.items() if kind.in_script.search(value)),
-            *([script] if kind.in_script.search(script) else []),
+            *([script] if kind.in_script.search(re.sub(converted, "", script)) else []),
             *filter(kind.in_flags.search, unknown),
         ]
         if signs:
@@ -58,8 +61,8 @@ def other_training(script: str, unknown: Iterable[str], modes: Mapping[str, str]
 
 
 def refusal(sign: str, what: str) -> str:
-    advice = f"If that is what it does, rename or remove what misleads.{_CONTROL_RECIPES * (what == CONTROL)}"
-    return f"this is {what}, going by {sign}. {_ONLY}. {advice}"
+    advice = "".join(kind.advice for kind in _KINDS if kind.what == what)
+    return f"this is {what}, going by {sign}. {_ONLY}. If it is one of those, rename or remove what misleads.{advice}"
 
 
 _CONVERTED_MODEL = _words("wan|easyanimate")
@@ -88,7 +91,7 @@ def require_plain_model(name: str) -> None:
     telling = _model_part(name)
     if _CONTROL_MODEL.search(telling):
         raise ReeltrainError(
-            f"{name} is a model for {CONTROL}, going by its name. {_ONLY}: name a plain model."
+            f"{name} is a model for {CONTROL}, going by its name. {_ONLY}. Name a plain model."
             + _CONTROL_RECIPES * bool(wan_control(name))
         )
     if _OTHER_MODEL.search(telling) and not _CONVERTED_MODEL.search(telling):

@@ -35,7 +35,7 @@ _CLIPS = ("dataset_base_path", "dataset_metadata_path", "height", "width", "max_
 _INPUTS = ("extra_inputs", "min_timestep_boundary", "max_timestep_boundary", "tokenizer_path")
 
 _FLAGS = [
-    ruled("--task", str, "sft", "", "`sft`, or its [two stages](#which-script-it-is). Distillation is refused."),
+    ruled("--task", str, "sft", "", "`sft`, or its two stages. For distillation, see `method.kind`."),
     ruled("--dataset_base_path", str, "", "data.root data.path", "The path itself where there is no metadata path."),
     ruled("--dataset_metadata_path", str, None, "data.path"),
     automatic("--data_file_keys", "Columns are recognised by name. `data.columns.path` names another."),

@@ -150,7 +150,7 @@ def put_trained(draft: Draft) -> None:
             "Remove the one that it does not use."
         )
     # The trainer of the weights fails without its modules, so a renamed script that has none trains a LoRA.
-    if "lora" not in script and (has_modules or (script == "train.py" and not is_ranked)):
+    if "lora" not in script and (has_modules or (script in ("train.py", "train_distill.py") and not is_ranked)):
         _put_weights(draft)
     else:
         _put_lora(draft)
@@ -171,7 +171,7 @@ def _put_lora(draft: Draft) -> None:
 def _put_weights(draft: Draft) -> None:
     fast, slow = (draft[word] for word in _MODULES)
     if not fast + slow:
-        draft.note("train.py trains the weights themselves. --trainable_modules is not given, so all of them train.")
+        draft.note("The script trains the weights themselves. --trainable_modules is not given, so all of them train.")
     elif slow and "." not in fast:
         draft.note(f"{', '.join(slow)} train at optimizer.lr. The original gave them half of it.")
     patterns = [pattern for text in fast + slow for pattern in _patterns_for(text, draft)]

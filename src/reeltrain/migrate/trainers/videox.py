@@ -1,10 +1,12 @@
 """VideoX-Fun's trainers for Wan. They descend from EasyAnimate's, and keep most of its flags."""
 
+import math
 import re
+from collections.abc import Collection
 from pathlib import PurePosixPath
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, idle, refused, ruled
+from reeltrain.migrate.flags import Draft, ForeignScript, Switch, automatic, copied, each, idle, lacking, refused, ruled
 from reeltrain.migrate.settings import number, read_small_text
 from reeltrain.migrate.trainers import easyanimate
 from reeltrain.migrate.trainers.common import names_in, put_flow_times, put_job, put_run, put_schedule
@@ -35,6 +37,69 @@ _ADDED = [
     automatic("--auto_tile_batch_size", "A pass is filled with different samples, up to a budget of tokens.", Switch),
     automatic("--use_fsdp", "The launcher's config decides the `parallel` settings.", Switch),
 ]
+_DMD = [
+    ruled("--denoising_step_indices_list", list, ["1000", "750", "500", "250"], "method.steps method.kind",
+          "train_distill.py and train_distill_lora.py become `dmd`. The steps must be evenly spaced."),
+    ruled("--real_guidance_scale", float, 6.0, "method.guidance"),
+    ruled("--gen_update_interval", int, 5, "method.critic_updates", "It divides the counts of steps and epochs."),
+    ruled("--learning_rate_critic", float, 1e-4, "method.critic_lr_ratio", "Over `--learning_rate`."),
+    lacking("--fake_guidance_scale", "The critic is not guided, as at 0."),
+    lacking("--randomize_step_indices", "The noise levels are always those of `method.steps`.", Switch),
+    *each(refused, "--", "generator_transformer_path fake_score_transformer_path",
+          "With `method.kind=dmd`, the student and the critic start from the teacher's weights."),
+]  # fmt: skip
+_DMD_SCRIPTS = ("train_distill.py", "train_distill_lora.py")
+_IDLE_IN_DMD = """noise_offset input_perturbation noise_share_in_frames motion_sub_loss weighting_scheme
+    train_text_encoder initial_grad_norm_ratio abnormal_norm_clip_start""".split()  # noqa: SIM905
+_COUNTS = ("train.steps", "train.epochs", "checkpoint.every", "validation.every", "validation.every_epochs")
+
+
+def is_dmd(script: str, words: Collection[str]) -> bool:
+    """Whether this is a DMD trainer, by its name or, if it is renamed, by its flags."""
+    return PurePosixPath(script).name in _DMD_SCRIPTS or any(flag.word in words for flag in _DMD)
+
+
+def _recognise(draft: Draft) -> None:
+    if not is_dmd(draft.origin.script, draft.settings):
+        return
+    is_text = draft["train_mode"] == "normal"
+    for word in filter(draft.has, [*_IDLE_IN_DMD, *["video_sample_stride", "video_repeat"] * is_text]):
+        del draft.settings[word]
+        draft.note(f"--{word} is left out, since it did nothing in this distillation.")
+    if draft.settings.pop("resume_from_checkpoint", None):  # as model.transformer, it would replace the teacher
+        draft.note("--resume_from_checkpoint is left out. A distillation resumes only from reeltrain's checkpoints.")
+    if is_text:
+        draft.defaults |= {"enable_bucket": True, "video_sample_stride": 1, "video_repeat": 1}
+        draft.note(
+            "The original read only the captions, and drew each aspect ratio at random. Here a row that names a clip "
+            "needs it, and takes its shape. Rows of text alone are 16:9, unless data.resolution is a height and width."
+        )
+
+
+def _put_dmd(draft: Draft) -> None:
+    if not is_dmd(draft.origin.script, draft.settings):
+        return
+    listed, interval = draft["denoising_step_indices_list"], draft["gen_update_interval"]
+    even = [round(1000 * left / len(listed)) for left in range(len(listed), 0, -1)]
+    if any(abs((number(text, whole=True) or math.inf) - own) > 1 for text, own in zip(listed, even, strict=True)):
+        raise ReeltrainError(
+            "method.kind=dmd spaces its steps evenly before the shift, and --denoising_step_indices_list does not. "
+            f"Give {' '.join(map(str, even))}."
+        )
+    rate = draft["learning_rate"] * (draft.keys["train.batch_size"] if draft["scale_lr"] else 1)
+    if interval < 1 or rate <= 0:
+        raise ReeltrainError("--gen_update_interval and --learning_rate must be above 0. Correct them.")
+    draft.keys |= {"method.kind": "dmd", "method.steps": len(listed), "method.critic_updates": interval}
+    draft.put("method.critic_lr_ratio", float(f"{draft['learning_rate_critic'] / rate:.6g}"))
+    draft.copy("method", guidance="real_guidance_scale", negative_prompt="negative_prompt")
+    draft.keys |= {key: math.ceil(draft.keys[key] / interval) for key in _COUNTS if key in draft.keys}
+    if interval > 1:
+        draft.note(f"A step here is {interval} of the original's, so counts of steps and epochs are divided by that.")
+    for key in ("initial_ratio", "decay_steps", "damp_spikes"):  # these scripts clip at a fixed norm
+        draft.keys.pop(f"optimizer.clip_{key}", None)
+    del draft.keys["conditioning.text.dropout"]
+    if "model.expert" in draft.keys:
+        draft.note("The expert is distilled on the steps that it serves. The original ran it on all of them.")
 
 
 def _put_targets(draft: Draft) -> None:
@@ -100,6 +165,8 @@ VIDEOX_FUN = ForeignScript(
     [
         *_CHANGED,
         *_ADDED,
+        *_DMD,
+        ruled("--negative_prompt", str, None, "method.negative_prompt", "For distillation. By default Wan's own."),
         *(flag for flag in EASYANIMATE.flags if flag.name not in (*_DROPPED, *(own.name for own in _CHANGED))),
     ],
     [
@@ -115,7 +182,9 @@ VIDEOX_FUN = ForeignScript(
         put_run,
         easyanimate.put_outputs,
         put_job,
+        _put_dmd,
     ],
-    signs=frozenset(flag.name for flag in _ADDED),
+    signs=frozenset(flag.name for flag in (*_ADDED, *_DMD)),
+    recognise=_recognise,
     parent=EASYANIMATE,
 )
