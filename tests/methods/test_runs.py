@@ -240,6 +240,15 @@ def test_check_lists_prompts_and_says_what_training_does_not_use(wan, command, t
     assert "does not use the seed" in out
 
 
+def test_a_clip_is_no_pair_with_itself(wan, command, tmp_path):
+    for number in range(2):
+        write_waves(tmp_path / f"{number}.mp4", (5, 32, 32), number)
+    (file := tmp_path / "pairs.csv").write_text("chosen,rejected,prompt\n0.mp4,1.mp4,a cat\n1.mp4,./1.mp4,a dog")
+    out = command("check", f"model.name={wan}", f"data.path={file}", *SMALL, "method.kind=dpo", "--json")[1]
+    assert [item["captions"] for item in json.loads(out)["items"]] == [["a cat"]]
+    assert "its own rejected clip" in out
+
+
 def test_dpo_takes_pairs_from_two_folders_and_holds_some_out(wan, tmp_path):
     for number in range(3):
         write_waves(tmp_path / "good" / f"{number}.mp4", (5, 32, 32), number)

@@ -135,6 +135,14 @@ def test_a_wrong_filter_is_named(data, load):
             DataConfig(filter=text)
 
 
+@pytest.mark.parametrize("cell", ["2,5", "12,000", "\uff13", "2.5 s"])
+def test_a_filter_names_a_cell_that_only_looks_like_a_number(data, load, tmp_path, cell):
+    (file := tmp_path / "rows.csv").write_text(f"path;text;motion\n000.mp4;0;3\n001.mp4;1;{cell}\n", encoding="utf-8")
+    assert f"Cells of motion such as '{cell}'" in " ".join(load(file, root=data / "loose", filter="motion > 1").notes)
+    with pytest.raises(ReeltrainError, match=f"keeps none.*such as '{cell}'"):
+        load(file, root=data / "loose", filter="motion > 3")
+
+
 def test_an_empty_cell_fails_a_comparison_either_way(data, load, tmp_path):
     (tmp_path / "rows.csv").write_text("path,text,motion\n000.mp4,0,3\n001.mp4,1,\n002.mp4,2,1e-1\n")
     for condition, kept in (("motion > 1", [0]), ("not motion > 1", [2]), ("motion == null", [1])):

@@ -5,7 +5,7 @@ import csv
 import pytest
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.recipe.prompts import read_prompts
+from reeltrain.recipe.prompts import holds_prompts, read_prompts
 
 TWO = [{"prompt": 'a "cat", surfing', "seed": 7, "guidance": 4.5}, {"prompt": "007"}]
 
@@ -81,3 +81,23 @@ def test_a_mistake_is_named_with_its_place(read, name, text, message):
 @pytest.mark.parametrize("cell", ["\"['a cat', 'a pet']\"", '"[""a cat"",\xa0""a pet""]"', "\"['', 'a cat']\""])
 def test_a_list_of_captions_in_a_cell_gives_its_first(read, cell):
     assert read("a.csv", f"path,caption\na.mp4,{cell}\nb.mp4,[a dog]\n") == [{"prompt": "a cat"}, {"prompt": "[a dog]"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.csv", "prompt,image\n,a.png\na dog,b.png", True),
+        ("a.jsonl", '{"image": "a.png"}\n{"prompt": "a dog", "image": "b.png"}', True),
+        ("a.txt", "a cat opens photo.png\na dog\na hen", True),
+        ("a.txt", "a cat --i a.png", True),
+        ("a.csv", "path,caption\n,a cat\nb.mp4,a dog", False),
+        ("a.jsonl", '{"disk_path": "a.mp4", "text": "a cat"}\n{"disk_path": ', False),
+        ("a.csv", "chosen_video,rejected_video,prompt\na.mp4,b.mp4,a cat", False),
+        ("a.txt", "My clips\na.MP4 a cat\nb.mp4 a dog", False),
+        ("a.txt", '"my clips/a.mp4"', False),
+        ("data.txt", "clips,rows.json", False),
+    ],
+)
+def test_prompts_are_told_from_a_manifest_of_clips(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    assert holds_prompts(tmp_path / name) is expected

@@ -20,6 +20,7 @@ _COMPARISONS |= {ast.LtE: "less_equal", ast.GtE: "greater_equal"}
 _ARITHMETIC = {ast.Add: "add", ast.Sub: "subtract", ast.Mult: "multiply", ast.Div: "divide"}
 _WORDS = {"true": True, "false": False, "null": None}
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?$"
+_NUMERAL = r"^\PL{0,2}\pN"
 _QUOTED = re.compile(r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')|`([^`]+)`""")
 _FALSE = ("false", "no", "0", "0.0", "nan")
 _LONGEST = 4000
@@ -34,6 +35,8 @@ class Filter:
         self._odd_names: dict[str, str] = {}
         self.names: list[str] = []
         """The columns that it reads."""
+        self.misspelt: dict[str, str] = {}
+        """For each column that was compared as a number, a cell that only looks like one, such as `2,5`."""
         try:
             if len(text) > _LONGEST:
                 raise ValueError(f"it is longer than {_LONGEST:,} characters")
@@ -154,7 +157,10 @@ class Filter:
                 right = compute.if_else(compute.equal(right, 0), None, right)
             return getattr(compute, _ARITHMETIC[type(node.op)])(left, right)
         text = cells[name] if (name := self._name(node)) else pyarrow.scalar(str(_constant(node)))
-        return compute.if_else(compute.match_substring_regex(text, _NUMBER), text, None).cast("float64")
+        is_number = compute.match_substring_regex(text, _NUMBER)
+        if name and len(odd := text.filter(compute.and_not(compute.match_substring_regex(text, _NUMERAL), is_number))):
+            self.misspelt.setdefault(name, odd[0].as_py())
+        return compute.if_else(is_number, text, None).cast("float64")
 
 
 def _refused(node: ast.expr) -> ValueError:

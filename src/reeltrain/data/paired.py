@@ -53,7 +53,10 @@ class PairedFiles:
         if not (record.extras or self._folders):
             return {}
         found = {role: (record.extras or {}).get(role) or self._in_folder(role, record) for role in self._roles}
-        return {role: self._locator.source(path) for role, path in found.items() if path}
+        files = {role: self._locator.source(path) for role, path in found.items() if path}
+        if REJECTED in files and str(files[REJECTED]) == str(record.source):
+            raise Unusable("it is its own rejected clip. Name the worse clip of the pair, or remove the row.")
+        return files
 
     def _in_folder(self, role: str, record: Record) -> str | None:
         for name in self._names(record, role):

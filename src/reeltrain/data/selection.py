@@ -32,15 +32,19 @@ def apply_limit(datasets: Sequence[Selectable], limit: int | None, seed: int) ->
     return [f"data.limit keeps {limit:,} of {sum(sizes):,} records."]
 
 
-def keep_filtered(rows: Selectable, marks: np.ndarray, part: DatasetConfig) -> str:
+def keep_filtered(rows: Selectable, marks: np.ndarray, part: DatasetConfig, condition: Filter) -> str:
     """Keeps the marked rows, and returns the note that says so."""
+    misspelt = "".join(
+        f" Cells of {name} such as {cell!r:.40} are not read as numbers. Write them as 1234.5."
+        for name, cell in condition.misspelt.items()
+    )
     if not marks.any():
         raise ReeltrainError(
             f"data.filter keeps none of the {len(marks):,} rows of {part.path}. A row fails {part.filter} also where a "
-            "cell is empty, or is not a number and is compared with one. Loosen it."
+            "cell is empty, or is not a number and is compared with one." + (misspelt or " Loosen it.")
         )
     rows.keep(marks)
-    return f"data.filter keeps {marks.sum():,} of {len(marks):,} rows of {part.path}."
+    return f"data.filter keeps {marks.sum():,} of {len(marks):,} rows of {part.path}.{misspelt}"
 
 
 def built_in_name(name: str, part: DatasetConfig) -> str:
@@ -81,7 +85,7 @@ def filter_listing(
 
     # A file that cannot be measured stays, so that it is reported as skipped.
     unreadable = np.array([isinstance(found.get(record.source), str) for record in records], bool)
-    listing.notes.append(keep_filtered(listing, condition.keeps(column, len(records)) | unreadable, part))
+    listing.notes.append(keep_filtered(listing, condition.keeps(column, len(records)) | unreadable, part, condition))
     if not keeps_columns:
         listing.records = [replace(record, columns=None) for record in listing.records]
 

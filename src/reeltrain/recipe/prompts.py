@@ -4,14 +4,16 @@ import difflib
 import logging
 import re
 from collections.abc import Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.textfile import open_text
-from reeltrain.data.manifests.columns import plain_name, read_extras
+from reeltrain.data.manifests.columns import match_columns, plain_name, read_extras
 from reeltrain.data.manifests.delimited import rows_under_header
 from reeltrain.data.manifests.json_rows import JsonCursor
+from reeltrain.data.manifests.manifest import MANIFEST_SUFFIXES
 from reeltrain.data.manifests.rows import (
     Locator,
     RowError,
@@ -53,7 +55,9 @@ _KEYS = {name: key for key, others in _SPELLINGS.items() for name in (key, *othe
 _BARE = "(bare text)"
 _FILES = ("image", "last_image", "video", "mask", "control")
 _CLIP_COLUMNS = {"path", "file", "file_name", "filename", "file_path", "media_path", "chosen"}
-_MEDIA = tuple(IMAGE_SUFFIXES | VIDEO_SUFFIXES)
+_ENDINGS = "|".join(map(re.escape, sorted(IMAGE_SUFFIXES | VIDEO_SUFFIXES | MANIFEST_SUFFIXES)))
+_NAMES_A_FILE = re.compile(rf'({_ENDINGS})([\s,;|"]|$)', re.IGNORECASE)
+_PEEKED_ROWS = 20
 _ABOUT_THE_CLIP = {"image", "video", "mask", "frames", "height", "width", "fps"}
 
 # What musubi-tuner and sd-scripts write after a prompt.
@@ -70,21 +74,23 @@ class Entry(NamedTuple):
 
 
 def holds_prompts(file: Path) -> bool:
-    """Tells a file of prompts from a manifest of clips, by its first row."""
+    """Tells a file of prompts from a manifest of clips, by its first rows, since any one may lack a cell."""
     suffix = file.suffix.lower()
     if not (file.is_file() and (suffix == ".txt" or suffix in _READERS)):
         return False
+    rows: list[dict[str, Any]] = []
     try:
-        _, row = next(_READERS.get(suffix, _lines)(file), ("", ""))
-    except ReeltrainError:  # only manifests can lack a header
-        if suffix in (".csv", ".tsv"):
-            return False
-        raise
-    cells = row if isinstance(row, dict) else {_BARE: row}
-    if _BARE in cells:
-        return not any(word.lower().endswith(_MEDIA) for word in re.split(r"[\s,;|]", str(cells[_BARE])))
-    keys = {"video" if name in _CLIP_COLUMNS else _KEYS.get(name) for name in map(plain_name, cells)}
-    return "video" not in keys and bool(keys & {"prompt", "label"})
+        for _, row in islice(_READERS.get(suffix, _lines)(file), _PEEKED_ROWS):
+            rows += [] if isinstance(row, RowError) else [row if isinstance(row, dict) else {_BARE: row}]
+    except ReeltrainError:  # the reader that is chosen says what is wrong
+        if not rows:
+            return suffix not in (".csv", ".tsv")  # only manifests can lack a header
+    names = list(dict.fromkeys(name for row in rows for name in row))
+    if any(_KEYS.get(plain_name(name)) != "image" for name in match_columns(names, {}).named("path")):
+        return False
+    if texts := [str(row[_BARE]) for row in rows if _BARE in row]:
+        return 2 * sum(bool(_NAMES_A_FILE.search(text)) for text in texts) < len(texts)
+    return not rows or any(_KEYS.get(plain_name(name)) in ("prompt", "label") for name in names)
 
 
 def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = False) -> list[Entry]:

@@ -115,4 +115,4 @@ class _Records:
         names = {name: name if name in table.cell_names else built_in_name(name, config) for name in condition.names}
         condition.require([*table.cell_names, *(name for name in names if names[name] != name)], config.path)
         marks = np.concatenate([condition.keeps(cells.__getitem__, count) for cells, count in table.cells(names)])
-        return keep_filtered(self, marks[self.part.rows[self._is_first[self.part.rows]]], config)
+        return keep_filtered(self, marks[self.part.rows[self._is_first[self.part.rows]]], config, condition)

@@ -76,7 +76,7 @@ class Catalog:
         aliases = {name: built_in_name(name, part) for name in condition.names if name not in known}
         condition.require([*known, *(name for name, own in aliases.items() if own in BUILT_IN)], part.path)
         marks = [condition.keeps(partial(_column, index, aliases), index.rows) for index in self.indexes]
-        self.listing.notes.append(keep_filtered(self, np.concatenate(marks), part))
+        self.listing.notes.append(keep_filtered(self, np.concatenate(marks), part, condition))
 
     @property
     def may_be_classes(self) -> bool:
