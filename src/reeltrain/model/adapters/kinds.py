@@ -159,6 +159,9 @@ def add_adapters(model: nn.Module, layers: Sequence[str], config: LoraConfig) ->
     """Adapt exactly `layers` and freeze all else."""
     # A list would also match every layer whose name merely ends the same way.
     KINDS[config.kind].inject(model, "|".join(map(re.escape, layers)), config)
+    # Left to the class's defaults, the first change of either would compile the blocks again.
+    switch_adapter(adapter_layers(model), DEFAULT)
+    set_strength(model, 1.0)
 
 
 def adapted_layers(names: Iterable[str]) -> list[str]:
