@@ -2,7 +2,7 @@
 
 The model is V-JEPA 2 (ViT-L, 24 layers) at 4,096 tokens, on windows of ../shared/clips. The gradient is that of a
 LoRA's up matrices at zero, for giving a clean clip's features from a noised one. Shares are chosen as in a run, on two
-clips, and judged on others. It takes over an hour on one CPU core, and 10 GB.
+clips, and judged on others. It takes about an hour of one CPU core, and 12 GB.
 """
 
 import argparse
@@ -53,7 +53,7 @@ def add_lora(layer: nn.Linear) -> Tensor:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--judged", type=int, default=3, choices=range(2, 5), help="How many clips judge the shares")
-    parser.add_argument("--share", type=float, help="Judge this share in every layer, and choose none")
+    parser.add_argument("--share", type=float, nargs="+", help="Choose none, and judge these: one, or one a layer")
     options = parser.parse_args()
     torch.manual_seed(0)
     AttentionInterface.register("reeltrain", attend)
@@ -83,7 +83,7 @@ def main() -> None:
         return [torch.cat([next(found).flatten() for _ in own]) for own in ups]
 
     with sampler.installed(encoder.layer):
-        shares = [options.share] * len(ups)
+        shares = np.broadcast_to(options.share or 1.0, len(ups)).tolist()
         if not options.share:
             measurement = Measurement(sampler, gradient, CHOOSING, torch.device("cpu"))
             shares, variance = measurement.choose(lambda share: cost(share, TOKENS, "cpu") < 1)

@@ -17,7 +17,7 @@ from tests.support.clips import write_clip
 from tests.support.loras import speed_up
 from tests.support.models import save_wan_i2v
 
-PAGES = "README first-lora data training resuming sampling tasks ltx minimax-h3 small-cards prepare"
+PAGES = "README first-lora data training resuming sampling tasks ltx minimax-h3 small-cards prepare post-training"
 SMALL = ["train.steps=2", "train.precision=fp32", "validation.steps=1", "sampling.steps=1", "data.frames=9"]
 SMALL += ["data.resolution=32", "train.batch_size=2"]
 ONE_LAYER = {"small": ["model.config.num_layers=1", "model.vae=pixels"]}

@@ -81,15 +81,8 @@ def test_slices_swapping_and_compiling_change_nothing_on_a_quantised_base(kind, 
     monkeypatch.setattr(auto, "_can_compile", lambda device: True)
     monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
     torch.compiler.reset()
-    keys = [
-        f"method.kind={kind}",
-        *METHODS[kind],
-        "lora.rank=2",
-        "lora.targets=to_k,to_v",
-        "model.quantize=int8",
-        "data.frames=5",
-    ]
-    keys += ["data.resolution=32", "train.steps=3", "optimizer.lr=1e-2"]
+    keys = [f"method.kind={kind}", *METHODS[kind], "lora.rank=2", "lora.targets=[to_k, to_v]", "model.quantize=int8"]
+    keys += ["data.frames=5", "data.resolution=32", "train.steps=3", "optimizer.lr=1e-2"]
     pairs = write_pairs(tmp_path, heard=False)
     plain = train(wan, pairs, tmp_path / "plain", *keys, "train.recompute=none")
     small = train(wan, pairs, tmp_path / "small", *keys, *SMALL_CARD, f"train.compile={kind == 'dmd'}")
