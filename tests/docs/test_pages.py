@@ -10,10 +10,12 @@ import yaml
 import reeltrain
 from reeltrain.cli.app import app
 from reeltrain.core.mistakes import fields_of
+from reeltrain.methods.config import METHOD_CONFIGS
 from reeltrain.recipe.reference import generated_files, json_schema
 from tests.docs.pages import PAGES, ROOT, blocks, commands
 
 KEYS = dict(fields_of(reeltrain.Recipe))
+KEYS |= {key: field for config in METHOD_CONFIGS.values() for key, field in fields_of(config, "method.")}
 
 
 def test_the_generated_files_are_current():
