@@ -88,6 +88,17 @@ def test_the_page_shows_the_whole_run(run, visit):
     assert "layer_norms_every: 2" in page.locator("pre").inner_text()
 
 
+def test_a_loras_samples_come_first_and_its_utilisation_is_folded(run, visit):
+    page = visit(run)
+    tops = [page.locator(part).first.bounding_box()["y"] for part in (".prompt", ".tiles", "#chart-loss")]
+    assert tops == sorted(tops)
+    expect(page.locator("#chart-seconds")).to_be_hidden()
+    page.get_by_text("Speed, memory and utilisation").click()
+    assert point_at_end(page, "seconds")[0] == "Step 4"
+    name, caption = (cell.bounding_box()["width"] for cell in page.locator("#captions th").all())
+    assert caption > max(2 * name, 600)
+
+
 def test_captions_and_file_names_stay_text(run, visit):
     page = visit(run)
     assert page.locator("h1").inner_text() == NAME

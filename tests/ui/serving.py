@@ -16,6 +16,8 @@ from reeltrain.ui.server import create_app
 from reeltrain.ui.workspace import Workspace
 from tests.support.runs import COMMAND
 
+PACE = 60
+"""Milliseconds between two keys."""
 expect = Expect()
 expect.set_options(timeout=240_000)  # commands start beside other tests' processes
 
@@ -97,6 +99,23 @@ def until(condition):
         assert time.monotonic() < deadline
         time.sleep(0.05)
     return found
+
+
+def visit(page, server, address):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(server.address)
+    page.goto(server.origin + address)
+
+
+def press(page, *keys):
+    for key in keys:
+        page.keyboard.press(key)
+        time.sleep(PACE / 1000)
+
+
+def retype(page, label, text):
+    page.get_by_label(label, exact=True).click()
+    press(page, "Control+a", *text, "Enter")
 
 
 def click(scope, name):

@@ -11,35 +11,15 @@ from reeltrain.prepare.manifest import Row, read_rows
 from reeltrain.ui.uploads import CHUNK_BYTES
 from tests.support.clips import write_clip
 from tests.ui.clip_work import SHOTS, column, copy_of, crop_of, frames_of, numbers_of, ranges, sheet
-from tests.ui.serving import agree, click, dataset_of, expect, serving, until
+from tests.ui.serving import PACE, agree, click, dataset_of, expect, press, retype, serving, until, visit
 
 pytestmark = pytest.mark.slow
-
-PACE = 60
-"""Milliseconds between two keys."""
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory, browser):
     with serving(tmp_path_factory.mktemp("page")) as server:
         yield server
-
-
-def visit(page, server, address):
-    page.set_viewport_size({"width": 1280, "height": 800})
-    page.goto(server.address)
-    page.goto(server.origin + address)
-
-
-def press(page, *keys):
-    for key in keys:
-        page.keyboard.press(key)
-        time.sleep(PACE / 1000)
-
-
-def retype(page, label, text):
-    page.get_by_label(label, exact=True).click()
-    press(page, "Control+a", *text, "Enter")
 
 
 def middle(element):

@@ -15,10 +15,8 @@ from tests.ui.serving import click, expect, serving, type_in, until
 pytestmark = pytest.mark.slow
 
 SETTINGS = """\
-validation: # kept
-  every: 100000
+sampling: # kept
   steps: 1
-sampling: {steps: 1}
 checkpoint:
   every: 20   # often
   keep: 1
@@ -27,8 +25,10 @@ checkpoint:
 
 def write_recipe(page, server, wan):
     page.get_by_role("link", name="Train on it").click()
-    page.get_by_label("Or another model").fill(str(wan))
-    click(page, "Create the recipe")
+    page.get_by_role("radio", name="Motion").check()
+    page.get_by_role("radio", name="Another model").check()
+    page.get_by_label("Its name or path", exact=True).fill(str(wan))
+    click(page, "Continue")
     file, text = server.root / "recipes/cat.yaml", page.get_by_label("YAML")
 
     def field(key):
@@ -39,20 +39,21 @@ def write_recipe(page, server, wan):
     page.locator("#section-checkpoint summary").click()
     type_in(field("checkpoint.every"), "0")
     expect(page.locator('[id="key-checkpoint.every"] p.error')).to_contain_text("checkpoint.every cannot be '0'")
-    changes = {"checkpoint.every": "10", "train.steps": "100000", "data.frames": "5", "data.resolution": "24"}
+    page.locator("#section-validation summary").click()
+    changes = {"validation.every": "100000", "validation.steps": "1"}
+    changes |= {"checkpoint.every": "10", "train.steps": "100000", "data.frames": "5", "data.resolution": "24"}
     for key, value in (changes | {"validation.prompts": CAPTION}).items():
         type_in(field(key), value)
     until(lambda: "猫" in text.input_value())
     assert text.input_value() == file.read_text(encoding="utf-8")
-    assert "validation: # kept\n" in text.input_value()
+    assert "sampling: # kept\n" in text.input_value()
     assert "  every: 10   # often\n" in text.input_value()
     assert yaml.safe_load(text.input_value())["validation"]["prompts"] == [CAPTION]
     file.write_text(text.input_value() + "lora:\n  rank: 2\n", encoding="utf-8")  # as an editor would
     expect(field("lora.rank")).to_have_value("2")
-    assert page.get_by_role("button", name="Start").count() == 0
-    click(page, "Plan")
+    expect(page.get_by_role("button", name="Start")).to_be_disabled()
     expect(page.locator(".verdict")).to_contain_text("It fits")
-    expect(field("train.batch_size")).to_have_attribute("placeholder", "default (1 at the last plan)")
+    expect(field("train.batch_size")).to_have_attribute("placeholder", "Default: 1")
 
 
 def train_through_kills(page, server):
@@ -96,20 +97,27 @@ def take_results(page, server, last):
     page.get_by_label("10", exact=True).check()
     page.get_by_label("LoRA strengths").fill("0,50")
     click(page, "Sample")
-    expect(page.locator("#made .state")).to_contain_text("Finished")
-    expect(page.locator("#made figcaption")).to_have_text(
-        [f"step {step}, strength {strength}" for step in (10, last) for strength in (0, 50)]
-    )
-    videos = page.locator("#made video")
-    until(lambda: videos.evaluate_all("all => all.every(each => each.videoWidth && each.controls)"))
+    expect(videos := page.locator("#made video")).to_have_count(4)
+    expect(page.locator("#made th b")).to_have_text(["Step 10", f"Step {last}"])
+    expect(page.locator("#made thead th")).to_have_text(["Strength 0 (base model)", "Strength 50"])
     files = [server.client.get(source).content for source in videos.evaluate_all("all => all.map(each => each.src)")]
     assert files[0] == files[2] != files[3] != files[1]
     with page.expect_download() as download:
-        page.get_by_role("link", name=f"cat-step-{last}.safetensors").click()
+        page.locator("#made").get_by_role("link", name=f"cat-step-{last}.safetensors").click()
     assert download.value.suggested_filename == f"cat-step-{last}.safetensors"
     with safe_open(Path(download.value.path()), "pt") as lora:
         assert lora.metadata()["reeltrain.trigger"] == "ohwx"
         assert lora.get_tensor("diffusion_model.blocks.0.self_attn.q.lora_B.weight").abs().sum(0).count_nonzero() == 2
+
+
+def pick_a_pair(page, server):
+    page.get_by_role("link", name="Pick pairs").click()
+    page.get_by_label("Pairs for each prompt").select_option("1")
+    click(page, "Sample pairs")
+    expect(page.locator("#judging > h3")).to_have_text(CAPTION)
+    page.get_by_label("The left one").click()
+    expect(page.get_by_role("button", name="Train on 1 pair")).to_be_visible()
+    assert len({file.read_bytes() for file in (server.root / "pairs/cat/videos").iterdir()}) == 2
 
 
 def test_from_raw_footage_to_a_downloaded_lora(page, wan, tmp_path):
@@ -121,3 +129,4 @@ def test_from_raw_footage_to_a_downloaded_lora(page, wan, tmp_path):
         write_recipe(page, server, wan)
         play_as_the_model_will(page, server)
         take_results(page, server, train_through_kills(page, server))
+        pick_a_pair(page, server)

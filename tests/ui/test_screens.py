@@ -96,18 +96,6 @@ def test_a_refused_start_leaves_the_state_as_it_was(client, is_done, state):
     assert re.search(f">{state}<.*the run is as it was. train.seed cannot change", client.get("/runs"))
 
 
-def test_a_result_shows_every_video_in_order_and_its_prompt_without_its_job(client):
-    cells = [(step, strength) for step in (5, 10, 100, 200, 1000) for strength in (-1, 0, 0.25, 0.5, 1, 10)]
-    plan = {"model": {"source": "runs/cat"}, "videos": [{"prompt": "a cat asleep"}]}
-    for step, strength in cells:
-        (folder := client.root / f"results/one/step-{step}_strength-{strength}").mkdir(parents=True)
-        (folder / "0.mp4").touch()
-        (folder / "reeltrain-samples.json").write_text(json.dumps(plan))
-    screen = client.get("/results")
-    assert re.findall("<figcaption>(.*?)<", screen) == [f"step {step}, strength {value}" for step, value in cells]
-    assert "runs/cat: a cat asleep" in screen
-
-
 @pytest.mark.parametrize("readable", ["", "ComfyUI", "ComfyUI/models"])
 def test_the_models_of_a_comfyui_folder_are_offered(tmp_path, readable):
     wanted = ["diffusion_models/Wan/high.safetensors", "unet/wan-Q4.gguf", "checkpoints/ltx.safetensors"]

@@ -5,18 +5,13 @@ import yaml
 
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui.merging import merged
-from tests.ui.serving import click, expect, serving, stored_run, type_in, until
+from tests.ui.serving import click, expect, serving, stored_run, type_in, until, visit
 
 
 @pytest.fixture(scope="module")
 def server(browser, tmp_path_factory):
     with serving(tmp_path_factory.mktemp("page")) as server:
         yield server
-
-
-def visit(page, server, address):
-    page.goto(server.address)
-    page.goto(server.origin + address)
 
 
 def test_the_form_and_the_yaml_are_edited_in_quick_turns(server, page):

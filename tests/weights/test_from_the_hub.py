@@ -85,7 +85,7 @@ def downloaded(tmp_path):
 def figures(command, model, *keys):
     code, out, errors = command("plan", "--model", model, "--device", "4090", "--json", "data.frames=5", *keys)
     assert code == 0, errors
-    return json.loads(out) | {"model": None, "recipe": None}
+    return json.loads(out) | {"model": None, "recipe": None, "download_size": None}
 
 
 def sampled(model, tmp_path, *keys):
@@ -101,6 +101,18 @@ def test_plan_and_check_download_no_weights(release, clips, publish, command, tm
     assert figures(command, repo) == figures(command, release)
     assert downloaded(tmp_path) == []
     assert 0 < traffic.sent[CLIP_FILE] < (release / CLIP_FILE).stat().st_size / 5
+
+
+def test_plan_says_how_much_a_run_will_download(wan, clips, publish, command, tmp_path):
+    def planned():
+        return json.loads(command("plan", "--model", repo, "--json", "data.frames=5")[1])["download_size"]
+
+    repo, _ = publish(wan)
+    size = planned()
+    assert downloaded(tmp_path) == []
+    train(repo, clips, tmp_path / "run", "train.steps=1", "data.frames=5")
+    assert size == sum(file.stat().st_size for file in (tmp_path / "hub").rglob("*.safetensors")) > 0
+    assert planned() == 0
 
 
 @pytest.mark.parametrize("suffix", ["safetensors", "pth"])

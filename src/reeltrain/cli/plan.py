@@ -98,6 +98,8 @@ def plan(
         "remedies": [_summary(remedy.plan) | {"changes": remedy.changes} for remedy in found],
     }
     figures["verdict"] = _verdict(figures)
+    if as_json:  # it costs a request for each file
+        figures["download_size"] = made.download_bytes()
     print(json.dumps(figures, indent=1) if as_json else printable("\n".join(_lines(figures))))
 
 

@@ -56,8 +56,8 @@ def load_plugin(group: Group, name: str, base: type, class_name: str | None = No
     return found
 
 
-def import_named_classes(keys: Mapping[str, Any], folder: Path | None = None) -> None:
-    """Import each `class` and reward in these nested recipe keys, also from the working directory or `folder`."""
+def named_code(keys: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Returns the key and the `module:name` of each `class` and reward in these nested recipe keys."""
     sections = {name: keys.get(name) for name in _SECTIONS.values()}
     for name in _NAMED_SECTIONS.values():
         parts = keys.get(name)
@@ -65,10 +65,12 @@ def import_named_classes(keys: Mapping[str, Any], folder: Path | None = None) ->
     wanted = [(f"{key}.class", own.get("class")) for key, own in sections.items() if isinstance(own, dict)]
     rewards = method.get("reward") or [] if isinstance(method := keys.get("method"), dict) else []
     wanted += [("method.reward", each) for each in (rewards if isinstance(rewards, list) else [rewards])]
-    for key, value in wanted:
-        if not (found := _CODE.fullmatch(str(value).strip())):
-            continue
-        named = found[1]
+    return [(key, found[1]) for key, value in wanted if (found := _CODE.fullmatch(str(value).strip()))]
+
+
+def import_named_classes(keys: Mapping[str, Any], folder: Path | None = None) -> None:
+    """Import the code that these nested recipe keys name, also from the working directory or `folder`."""
+    for key, named in named_code(keys):
         places = [str(place.absolute()) for place in (Path(), folder) if place]
         sys.path += [place for place in dict.fromkeys(places) if place not in sys.path]
         invalidate_caches()

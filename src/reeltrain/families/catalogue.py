@@ -1,4 +1,4 @@
-"""The tasks and the released models that a new recipe can start from. Any other model can be typed in."""
+"""The goals, the tasks and the released models that a new recipe can start from. Any other can be typed in."""
 
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ class Model(NamedTuple):
     title: str
     name: str
     keys: dict[str, Any] = {}  # noqa: RUF012
+    has_short_clips: bool = False
 
 
 _BOTH = {"model.expert": "both"}
@@ -29,8 +30,8 @@ MODELS = (
     Model("text", "Kandinsky 5 Lite", "kandinskylab/Kandinsky-5.0-T2V-Lite-sft-5s-Diffusers"),
     Model("text", "LTX-Video", "Lightricks/LTX-Video"),
     Model("text", "EasyAnimate V5.1", "alibaba-pai/EasyAnimateV5.1-7b-zh-diffusers"),
-    Model("text", "Latte-1", "maxin-cn/Latte-1"),
-    Model("text", "Tiny, to try on a CPU", "tiny"),
+    Model("text", "Latte-1", "maxin-cn/Latte-1", has_short_clips=True),
+    Model("text", "Tiny, to try on a CPU", "tiny", has_short_clips=True),
     Model("image", "Wan 2.1 14B", "Wan-AI/Wan2.1-I2V-14B-480P-Diffusers"),
     Model("image", "Wan 2.2 5B", "Wan-AI/Wan2.2-TI2V-5B-Diffusers"),
     Model("image", "Wan 2.2 A14B, both experts", "Wan-AI/Wan2.2-I2V-A14B-Diffusers", _BOTH),
@@ -49,3 +50,55 @@ def keys_for(task: str, name: str) -> dict[str, Any]:
     """Returns a new recipe's keys. They name the task's conditioning, so that a model without it is refused."""
     extra = next((model.keys for model in MODELS if (model.task, model.name) == (task, name)), {})
     return {"model.name": name} | extra | ({f"conditioning.{_CONDITIONS[task]}": "true"} if task in _CONDITIONS else {})
+
+
+class Goal(NamedTuple):
+    title: str
+    note: str
+    keys: dict[str, Any]
+    prompts: tuple[str, ...] = ()
+    """Samples that are unlike any likely footage, so they show whether the trigger word alone calls it up."""
+    suffix: str = ""
+    """For the run's name."""
+
+
+_SHORT = {"data.frames": "49"}
+GOALS = {
+    "character": Goal(
+        "Character",
+        "A person, an animal or an object. From 15 to 40 shots or photos.",
+        _SHORT,
+        ("[trigger] walks through a meadow. Medium shot.", "[trigger] drives a bus at night. Close-up."),
+    ),
+    "style": Goal(
+        "Style",
+        "A look, whatever the subject. From 30 to 100 shots.",
+        _SHORT,
+        ("[trigger], a woman walks a dog along a harbour.", "[trigger], a train crosses a bridge in a storm."),
+    ),
+    "motion": Goal(
+        "Motion",
+        "A movement or a camera move. From 10 to 30 videos that show all of it.",
+        {},
+        ("A man in a kitchen does [trigger].", "A robot on a beach does [trigger]."),
+    ),
+    "speed-up": Goal(
+        "Speed-up",
+        "Videos in four steps, without CFG. It needs only captions.",
+        {"method.kind": "dmd", "method.steps": "4"},
+        suffix="-4-steps",
+    ),
+    "preference": Goal(
+        "Your taste", "More like the samples that you picked, by DPO.", {"method.kind": "dpo"}, suffix="-dpo"
+    ),
+}
+
+
+def keys_to_teach(goal: str, task: str, name: str, trigger: str) -> dict[str, Any]:
+    """Returns a goal's keys for the model `name`. A look needs no long clips, and short ones train faster."""
+    keys = dict(GOALS[goal].keys)
+    if any(model.has_short_clips for model in MODELS if model.name == name):
+        keys.pop("data.frames", None)
+    if trigger and task == "text" and GOALS[goal].prompts:
+        keys["validation.prompts"] = list(GOALS[goal].prompts)
+    return keys

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
 
+from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.geometry import Geometry, Shape
 from reeltrain.data.clips import ClipSampler, frame_size
 from reeltrain.data.config import DataConfig
@@ -18,6 +20,7 @@ from reeltrain.families.family import Family
 from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.methods.method import Method
 from reeltrain.model.precision import DTYPES
+from reeltrain.model.weights.location import without_downloads
 from reeltrain.planning.choice import (
     GIB,
     Room,
@@ -337,6 +340,21 @@ class Plan:
         captions = (self.data.epoch_size or 1) * (2 if preservation and preservation.class_word else 1)
         volume = sum(each.volume * count for each, count in self.data.buckets.items()) / shape.volume
         return sizes[False] * volume * self.recipe.cache.latents + sizes[True] * captions
+
+    def download_bytes(self) -> int | None:
+        """Returns the size of the weights that the run needs and the disk lacks, or None if the hub does not tell."""
+        try:
+            with without_downloads() as absent:
+                self.family.weight_files()
+                if self.family.expert and (self.validates or self.runs > 1) and (other := self.family.other_expert()):
+                    other.weight_files()
+                for encoder in self.family.encoders:
+                    encoder.files()
+            with ThreadPoolExecutor(8) as pool:
+                sizes = list(pool.map(lambda file: file.read_part(0, 1)[1] if file else 0, absent.values()))
+        except ReeltrainError:
+            return None
+        return sum(sizes) if all(sizes) else None
 
     def with_changes(self, *changes: str) -> "Plan":
         """Returns the plan with overrides that keep the model and data. Only a new precision is traced again."""

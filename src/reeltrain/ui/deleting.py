@@ -37,7 +37,7 @@ def delete(path: Path, what: str) -> None:
         raise ReeltrainError(f"{path} is the page's own folder. Delete it from a shell.")
     if path.is_dir() and (held := held_in(path)):
         raise ReeltrainError(f"{name} also holds {held}. Delete that first, or move it out.")
-    for job in (job for job in all_jobs(workspace) if job.is_live):
+    for job in (job for job in all_jobs(workspace) if job.is_live and job.kind != "plan"):  # those run unasked
         if found := reader_of(path, _job_inputs(job)):
             state = "queued" if job.is_waiting else "at work"
             raise ReeltrainError(f"`{job.kind} {job.subject}` is {state}, and needs {_name(found)}. Stop it first.")

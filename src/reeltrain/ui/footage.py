@@ -32,21 +32,21 @@ _MOST_FOLDERS = 200
 _PICTURES = 3
 
 
-class _Outline(NamedTuple):
+class Outline(NamedTuple):
     summary: str
     rows: list[Row]
     """A few, from all over the dataset."""
 
 
 @cache_by_stat(1000)
-def _outline(manifest: Path) -> _Outline:
+def outline(manifest: Path) -> Outline:
     rows = read_rows(manifest.parent)
     kept = [row for row in rows if not row.left_out]
-    return _Outline(manifests.summary(rows), kept[:: max(len(kept) // _PICTURES, 1)][:_PICTURES])
+    return Outline(manifests.summary(rows), kept[:: max(len(kept) // _PICTURES, 1)][:_PICTURES])
 
 
 @cache_by_stat(1000)
-def _first_media(folder: Path) -> list[Path]:
+def first_media(folder: Path) -> list[Path]:
     files = (folder / name for name in _names(folder))
     return list(islice((file for file in files if file.suffix.lower() in MEDIA_SUFFIXES), _PICTURES))
 
@@ -90,7 +90,7 @@ def _folder_card(link: str, path: Path, pictures: list[str], *lines: Content, **
 def _dataset_card(path: Path, job: Job | None) -> Markup:
     rows: list[Row] = []
     try:
-        summary, rows = _outline(workspace.path(path / MANIFEST))
+        summary, rows = outline(workspace.path(path / MANIFEST))
         note: Content = tag("p", summary)
     except FileNotFoundError:
         note = tag("p", "No clips yet")
@@ -105,7 +105,7 @@ def _dataset_card(path: Path, job: Job | None) -> Markup:
 
 
 def _footage_card(path: Path) -> Markup:
-    pictures = [url("/footage/picture", file) for file in _first_media(path)]
+    pictures = [url("/footage/picture", file) for file in first_media(path)]
     note = tag("p", count_of(listing(path).media, "file"))
     return _folder_card(url("/footage", path), path, pictures, note, **drop_target(path))
 

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cache
 from typing import Any, Literal, get_args, get_origin
 
@@ -10,10 +11,11 @@ from pydantic.fields import FieldInfo
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.mistakes import fields_of, section_in
+from reeltrain.methods.config import METHOD_CONFIGS
 from reeltrain.recipe.parsing import parse_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import Tree
-from reeltrain.results.report.markup import Content, Markup, tag
+from reeltrain.results.report.markup import Markup, tag
 from reeltrain.ui import widgets as w
 from reeltrain.ui.splicing import REMOVE, one_line
 
@@ -32,12 +34,30 @@ _MAIN_KEYS = {
     "data.frames": "Frames",
     _PROMPTS: "Sample prompts",
 }
+_SHORT_HINTS = {
+    "model.name": "A hub id, a folder or a file.",
+    "data.path": "A folder, a manifest or prompts.",
+    "out": "Where its results go.",
+    "data.trigger": "Starts each caption that lacks it.",
+    "train.steps": "You can train longer afterwards.",
+    "optimizer.lr": "Its peak, after the warm-up.",
+    "lora.rank": "0 trains the whole model.",
+    "train.batch_size": "Clips in each step.",
+    "data.resolution": "`480` for the area of 480 x 480, or `[height, width]`.",
+    "data.frames": "The length of the longest clip.",
+    _PROMPTS: "One on each line, sampled as the run goes on. The default is the first caption, and `[]` is none.",
+}
+"""In place of the reference's full descriptions."""
 _CONTROL = {"data.control_folder": "Control videos"}
+
+
+_METHOD_FIELDS = {kind: dict(fields_of(config, "method.")) for kind, config in METHOD_CONFIGS.items()}
+_OF_ANY_METHOD = {key: field for fields in _METHOD_FIELDS.values() for key, field in fields.items()}
 
 
 @cache
 def keys() -> dict[str, FieldInfo]:
-    """Returns the form's fields by key. A list of sections, or an optional section's switch, is one field."""
+    """Returns every field by key. A list of sections, or an optional section's switch, is one field."""
     found: dict[str, FieldInfo] = {}
     lists: tuple[str, ...] = ()
     for key, field in fields_of(Recipe):
@@ -48,7 +68,7 @@ def keys() -> dict[str, FieldInfo]:
             lists += (f"{key}.",)
         if field.annotation is not section_in(field.annotation):
             found[key] = field
-    return found
+    return found | _OF_ANY_METHOD
 
 
 def value_at(values: Tree, key: str) -> Any:
@@ -120,22 +140,24 @@ def _choices(annotation: Any) -> tuple[list[str], bool]:
     return [name for names, _ in inner for name in names], all(is_closed for _, is_closed in inner)
 
 
-def _hint(text: str) -> Content:
-    return [tag("code", part) if number % 2 else part for number, part in enumerate(" ".join(text.split()).split("`"))]
+def _method_fields(values: Tree) -> dict[str, FieldInfo]:
+    """Returns the fields of the chosen method, and another's that are still set, so that they can be emptied."""
+    left = {key: field for key, field in _OF_ANY_METHOD.items() if value_at(values, key) is not REMOVE}
+    own = _METHOD_FIELDS.get(str(value_at(values, "method.kind")), {})
+    return own | {key: field for key, field in left.items() if key not in own}
 
 
 def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title: str | None = None) -> Markup:
-    field, value = keys()[key], value_at(values, key)
+    field, value = _method_fields(values).get(key) or keys()[key], value_at(values, key)
     section, (choices, is_closed) = section_in(field.annotation), _choices(field.annotation)
-    hint = field.description or (section and inspect.getdoc(section)) or ""
+    hint = _SHORT_HINTS.get(key) or field.description or (section and inspect.getdoc(section)) or ""
     text = "true" if section and is_closed and isinstance(value, dict) else text_of(key, value)
-    default = "default"
+    default = "Default"
     if (chosen := value_at(planned, key)) not in (REMOVE, None, "", []) and not isinstance(chosen, dict):
-        default += f" ({one_line(chosen)[:40]} at the last plan)"
+        default += f": {one_line(chosen)[:40]}"
     aria: dict[str, object] = {"aria_label": key, "aria_invalid": "true" if error else None}
     if key == _PROMPTS:
         control = w.text_area("value", text, rows=3, **aria)
-        hint = "One on each line, sampled as the run goes on. The default is the first caption, and `[]` is none."
     elif is_closed:
         listed = {"": default} | {name: name for name in (*choices, text) if name}
         control = w.select("value", listed, text, **aria)
@@ -144,14 +166,14 @@ def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title
         control = tag("input", name="value", value=text, placeholder=default, list=listed_as, **aria)
         hint += (
             f" Such as {', '.join(f'`{name}`' for name in named)}."
-            if (named := [n for n in choices if n != "null"])
+            if key not in _SHORT_HINTS and (named := [n for n in choices if n != "null"])
             else ""
         )
     label = [title, " ", tag("code", key)] if title else tag("code", key)
     return w.form(
         action,
         w.hidden(key=key),
-        w.labelled(label, control, None if hint in error else _hint(hint)),
+        w.labelled(label, control, None if hint in error else w.with_code(hint)),
         w.problem(error),
         class_="setting" + " set" * (value is not REMOVE) + " long" * (key == _PROMPTS),
         id=f"key-{key}",
@@ -159,13 +181,21 @@ def _field(action: str, key: str, values: Tree, planned: Tree, error: str, title
     )
 
 
-def settings(action: str, values: Tree, planned: Tree, errors: dict[str, str]) -> Content:
-    """Returns the form. `planned` has the defaults, which depend on the model and so come from a plan."""
+def settings(action: str, values: Tree, planned: Tree, errors: dict[str, str]) -> tuple[Markup, Markup]:
+    """Returns the main fields, and the others.
+
+    `planned` has the defaults, which depend on the model and so come from a plan.
+    """
     has_control = value_at(values, "conditioning.control_video") is not REMOVE
+    method = {"method.kind": "Method"} | dict.fromkeys(_method_fields(values), "")
     front = _MAIN_KEYS | (_CONTROL if has_control else {})
+    titles = front | method
     sections: dict[str, list[str]] = defaultdict(list)
-    for key in (key for key in keys() if key not in front):
+    for key in (key for key in keys() if key not in titles and key not in _OF_ANY_METHOD):
         sections[key.partition(".")[0]].append(key)
+
+    def fields(members: Iterable[str]) -> Markup:
+        return w.fields(_field(action, key, values, planned, errors.get(key, ""), titles.get(key)) for key in members)
 
     def folded(name: str, members: list[str]) -> Markup:
         count, faulty = (
@@ -173,14 +203,9 @@ def settings(action: str, values: Tree, planned: Tree, errors: dict[str, str]) -
             any(key in errors for key in members),
         )
         title = [name, tag("small", f" {count} set") if count else None]
-        inner = w.fields(_field(action, key, values, planned, errors.get(key, "")) for key in members)
-        return w.details(title, inner, id=f"section-{name}", open=faulty)
+        return w.details(title, fields(members), id=f"section-{name}", open=faulty)
 
-    return [
-        w.card(
-            None,
-            w.fields(_field(action, key, values, planned, errors.get(key, ""), front[key]) for key in front),
-            id="front",
-        ),
+    return (
+        w.card(None, fields(front), fields(method), id="front"),
         w.card("All other settings", (folded(name, members) for name, members in sections.items()), id="others"),
-    ]
+    )

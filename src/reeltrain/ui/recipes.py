@@ -1,10 +1,11 @@
-"""The New run screen, and a recipe's screen with its form, YAML and plan. The file is the only state."""
+"""A recipe's screen, with its form, its YAML and its plan. The file is the only state."""
 
+import os
+import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from flask import Blueprint, Response, abort
 
@@ -13,105 +14,47 @@ from reeltrain.core.files import digest_of, file_digest, write_text
 from reeltrain.core.progress import size_text
 from reeltrain.core.textfile import read_text
 from reeltrain.data.prepared import STATE
-from reeltrain.families.catalogue import MODELS, TASKS, keys_for
+from reeltrain.families.catalogue import MODELS
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import Tree, flatten, nest
+from reeltrain.recipe.trees import Tree
 from reeltrain.results.report.markup import Content, Markup, tag
-from reeltrain.results.report.page import duration
 from reeltrain.runs.folder import RunFolder
 from reeltrain.ui import form
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
+from reeltrain.ui.covers import data_cover
 from reeltrain.ui.deleting import delete
-from reeltrain.ui.jobs import Job, all_jobs, newest, start
+from reeltrain.ui.jobs import all_jobs
 from reeltrain.ui.merging import merged
-from reeltrain.ui.models import local_models
-from reeltrain.ui.request import Reply, confirm, flags, param, url, workspace
+from reeltrain.ui.models import downloaded_models, local_models
+from reeltrain.ui.plans import Plans, start_plan
+from reeltrain.ui.request import Reply, confirm, param, url, workspace
 from reeltrain.ui.runs import start_training
-from reeltrain.ui.splicing import with_key
+from reeltrain.ui.splicing import line_of, with_key
 from reeltrain.ui.workspace import new_name
 
 routes = Blueprint("recipes", __name__)
 
 _MOST_BYTES = 1 << 20
+_SPARE_LINES = 40
 _writing = threading.Lock()
 
 
-def _data_names() -> list[str]:
-    contents = workspace.contents()
-    return [workspace.name(path) for path in (*contents.datasets, *contents.footage)]
+def _taken(name: str) -> Path | None:
+    return next(filter(Path.exists, map(workspace.path, (f"recipes/{name}.yaml", f"runs/{name}"))), None)
 
 
-@routes.get("/new")
-def new_screen() -> Response:
-    contents, data, local = workspace.contents(), _data_names(), local_models(workspace)
-    tasks = [
-        tag(
-            "label",
-            tag("input", type="radio", name="task", value=key, checked=key == "text"),
-            tag("b", title),
-            tag("small", note),
-        )
-        for key, (title, note) in TASKS.items()
-    ]
-    models = [
-        tag(
-            "div",
-            w.labelled("Model", w.select(f"model-{task}", {m.name: m.title for m in MODELS if m.task == task} | local)),
-            class_=f"for-{task}",
-        )
-        for task in TASKS
-    ]
-    start_form = w.form(
-        "/recipe/new",
-        tag("div", tasks, class_="tasks", role="radiogroup", aria_label="Task"),
-        w.fields(
-            models,
-            w.textbox("Or another model", "other", placeholder="A hub id, a folder or a checkpoint file"),
-            w.labelled("Dataset", w.select("data", data, param("data"), required=True)),
-            w.textbox("Name", "name", Path(param("data")).name, "Of the recipe and of the run.", required=True),
-        ),
-        w.row(w.button("Create the recipe", "main")),
-    )
-    lacking = w.empty("There is nothing to train on yet. ", tag("a", "Add footage", href="/data"), " first.")
-    listed = [
-        tag(
-            "a",
-            tag("h3", workspace.name(file)),
-            tag("p", f"changed {w.ago(file.stat().st_mtime)}"),
-            href=url("/recipe", file),
-            class_="card",
-        )
-        for file in contents.recipes
-    ]
-    return w.page(
-        "New run",
-        w.heading("New run", note="A run's settings are one YAML file, its recipe. The next screen has all of them."),
-        w.section("start", None, w.card(None, start_form) if data else lacking),
-        w.section("recipes", "Recipes", listed, layout="cards"),
-    )
+def is_free(name: str) -> bool:
+    return _taken(name) is None
 
 
-def _create(name: str, text: str) -> Reply:
-    file, out = workspace.path(f"recipes/{name}.yaml"), f"runs/{name}"
+def create_recipe(name: str, text: str) -> Reply:
     with _writing:
-        if taken := next((path for path in (file, workspace.path(out)) if path.exists()), None):
+        if taken := _taken(name):
             raise ReeltrainError(f"{workspace.name(taken)} exists already. Choose another name.")
-        write_text(file, with_key(text, "out", out))
+        write_text(file := workspace.path(f"recipes/{name}.yaml"), with_key(text, "out", f"runs/{name}"))
     return {"go": url("/recipe", file)}
-
-
-@routes.post("/recipe/new")
-def create() -> Reply:
-    name, task, data = new_name(param("name"), "run"), param("task"), workspace.path(param("data"), reading=True)
-    if task not in TASKS:
-        raise ReeltrainError("Choose a task.")
-    keys = keys_for(task, param("other").strip() or param(f"model-{task}")) | {"data.path": workspace.arg(data)}
-    text = f"# {TASKS[task][0]}\n"
-    for key, value in keys.items():
-        text = with_key(text, key, value)
-    return _create(name, text)
 
 
 def _file() -> Path:
@@ -130,132 +73,99 @@ def recipe_screen() -> Response:
     file = _file()
     name, text, mistake = workspace.name(file), read_text(file), ""
     values: Tree | None = None
-    links: Content = None
+    recipe: Recipe | None = None
     try:
         values = read_yaml(file)
-        links = _links(file, confine_recipe(workspace, values, deeply=False))
+        recipe = confine_recipe(workspace, values, deeply=False)
     except ReeltrainError as error:
         mistake = str(error).replace(str(file), name)
-    job = newest(all_jobs(workspace), "plan", name)
-    is_current = job is not None and job.about["digest"] == file_digest(file)
-    errors = form.errors_by_key(mistake or (job.error if job and is_current else ""))
-    editor = w.form(
-        "/recipe/text",
-        w.hidden(path=name),
-        w.text_area(
-            "text",
-            text,
-            rows=min(max(text.count("\n") + 2, 12), 28),
-            spellcheck="false",
-            aria_label="YAML",
-            data_base=digest_of(text),
-            data_merges=True,
-        ),
-        w.row(w.button("Save"), tag("small", "Leaving the box saves too. Comments are kept.")),
-        data_auto=True,
-        id="yaml",
-    )
-    models = [*(model.name for model in MODELS), *local_models(workspace)]
-    shown = (
-        w.empty("The form comes back once the YAML can be read.")
-        if values is None
-        else form.settings(url("/recipe/key", file), values, _planned(job, values), errors)
-    )
+    plans = Plans(file, values if values and recipe else {})
+    if values is None:
+        front, others = w.empty("The form comes back once the YAML can be read."), None
+    else:
+        defaults = plans.defaults(form.value_at(values, "model.name"))
+        errors = form.errors_by_key(mistake or plans.error)
+        front, others = form.settings(url("/recipe/key", file), values, defaults, errors)
     copy = w.form(
         "/recipe/copy",
         w.hidden(path=name),
         w.textbox("Name of the copy", "name", required=True),
         w.row(w.button("Copy the recipe")),
     )
-    side = [
-        w.card("Plan and start", _plan(file, job if is_current else None, is_valid=not mistake), id="plan"),
-        w.card(name, editor, w.problem(mistake), id="file"),
-    ]
     remove = w.action("Delete the recipe", "/recipe/delete", "danger", path=name)
-    main = [shown, w.details("Copy or delete", copy, remove, class_="card", id="manage")]
+    main = [
+        _data(name, values),
+        front,
+        _editor(name, text, mistake or plans.error),
+        others,
+        w.details("Copy or delete", copy, remove, class_="card", id="manage"),
+    ]
+    has_run = recipe and recipe.out and RunFolder(workspace.root / recipe.out).is_run
+    link = (
+        w.link_button("Open its run", url("/run", workspace.root / recipe.out))
+        if recipe and recipe.out and has_run
+        else None
+    )
+    contents = workspace.contents()
+    models = [*local_models(workspace), *sorted(downloaded_models()), *(model.name for model in MODELS)]
     return w.page(
         "New run",
-        w.heading(
-            file.stem, links, note="The form and the YAML are two views of one file. An empty field takes the default."
-        ),
-        tag("div", tag("div", main, class_="stack"), tag("aside", side, class_="stack"), class_="halves"),
+        w.heading(file.stem, w.row(link)),
+        tag("div", tag("div", main, class_="stack"), tag("aside", plans.card(mistake)), class_="halves recipe"),
         w.suggestions("for-model.name", dict.fromkeys(models)),
-        w.suggestions("for-data.path", _data_names()),
+        w.suggestions("for-data.path", map(workspace.name, (*contents.datasets, *contents.footage))),
         title=file.stem,
         version=digest_of(text),
     )
 
 
-def _planned(job: Job | None, values: Tree) -> Tree:
-    """Returns the defaults that the last plan resolved, if that plan was for this model."""
-    if not job or job.about["model"] != form.value_at(values, "model.name"):
-        return {}
-    set_then = job.about["keys"].split()
-    return nest({key: value for key, value in flatten(job.result().get("recipe", {})).items() if key not in set_then})
+def _data(name: str, values: Tree | None) -> Markup | None:
+    """Shows what the recipe trains on, even while another key has a mistake."""
+    path = form.value_at(values or {}, "data.path")
+    if not (isinstance(path, str) and os.path.exists(data := workspace.root / path)):
+        return None
+    cover, note = data_cover(data)
+    is_prepared = (data / STATE).is_dir()
+    title: Content = tag("a", path, href=url("/dataset", data)) if is_prepared else path
+    preview = w.action("Preview the clips", "/dataset/check", path=path, seen_as=name) if is_prepared else None
+    return w.card(None, cover, w.row(tag("h3", title), tag("small", note), preview), id="footage")
 
 
-def _links(file: Path, recipe: Recipe) -> Content:
-    data, out = recipe.data.path, recipe.out
-    links = []
-    if data and (workspace.root / data / STATE).is_dir():
-        links.append(w.action("Preview the clips", "/dataset/check", path=data, seen_as=workspace.name(file)))
-    if out and RunFolder(workspace.root / out).is_run:
-        links.append(w.link_button("Open its run", url("/run", workspace.root / out)))
-    return w.row(links)
+def _faulty_lines(name: str, text: str, message: str) -> dict[int, str]:
+    """Returns each line of an error under the number of the recipe's line that it is about."""
+    found: dict[int, str] = {}
+    for line in message.splitlines():
+        numbered, keyed = re.match(rf"{re.escape(name)}, line (\d+)", line), re.match(r"\w[\w.]*\w", line)
+        if number := int(numbered[1]) if numbered else keyed and line_of(text, keyed[0]):
+            found.setdefault(number, line)
+    return found
 
 
-def _plan(file: Path, job: Job | None, *, is_valid: bool) -> Content:
-    name, figures = workspace.name(file), job.result() if job and job.state == "Finished" else {}
-    ask = w.form(
-        "/recipe/plan",
+def _editor(name: str, text: str, message: str) -> Markup:
+    """The numbers and the marks lie behind the text area, which has as many rows as its text and so never scrolls."""
+    count, faulty = text.count("\n") + 1, _faulty_lines(name, text, message)
+    numbers = tag("pre", "\n".join(map(str, range(1, count + _SPARE_LINES))), aria_hidden="true")
+    marks = (tag("mark", style=f"--line:{number - 1}", data_line=number) for number in faulty)
+    area = w.text_area(
+        "text",
+        text,
+        rows=count + 1,
+        spellcheck="false",
+        aria_label="YAML",
+        aria_invalid="true" if faulty else None,
+        data_base=digest_of(text),
+        data_merges=True,
+    )
+    editor = w.form(
+        "/recipe/text",
         w.hidden(path=name),
-        w.row(
-            w.button("Plan", None if figures else "main", disabled=bool(job and job.is_live)),
-            tag("input", name="device", placeholder="For this machine, or a card: 4090, 16GB", aria_label="Device"),
-        ),
-        id="ask-plan",
+        tag("div", tag("div", numbers, tag("div", marks), area), class_="source"),
+        w.row(w.button("Save"), tag("small", "Leaving the box saves too. The form above edits this same file.")),
+        data_auto=True,
+        id="yaml",
     )
-    if not job:
-        note = "The plan says whether it fits, before any weights are downloaded. Start comes with it."
-        return [tag("p", note if is_valid else "Correct the recipe first."), ask]
-    if not figures:
-        return [ask, w.job_card(job)]
-    train = w.action(
-        "Start" if figures["fits"] else "Start anyway",
-        "/recipe/start",
-        "main" if figures["fits"] else "danger",
-        path=name,
-        digest=job.about["digest"],
-    )
-    return [ask, _verdict(name, figures), w.command(job.words), train, w.command(["train", workspace.arg(file)])]
-
-
-def _verdict(name: str, figures: dict[str, Any]) -> Markup:
-    largest, (verdict, *more) = figures["largest"], figures["verdict"]
-    whole = f", and {duration(figures['total_seconds'])} for {figures['steps']:,} steps" if figures["steps"] else ""
-    facts = [
-        *more,
-        f"On {figures['device']}, {figures['kind']}, in {figures['precision']}: {figures['strategy']}.",
-        "The largest clip has {frames} frames of {width} \u00d7 {height}.".format(**largest),
-        f"An estimated {figures['seconds_per_step']:.3g} s a step{whole}. Nothing is calibrated on a GPU.",
-        *figures["notes"],
-    ]
-    remedies = []
-    for remedy in figures["remedies"]:
-        cost = f"{size_text(remedy['peak_memory'])}, {remedy['seconds_per_step']:.3g} s a step"
-        apply: Content = w.action("Apply", "/recipe/apply", path=name, changes="\n".join(remedy["changes"]))
-        if remedy["count"] != figures["count"]:
-            cost, apply = f"{cost}, on {remedy['count']} devices, from a shell", None
-        remedies.append(w.row(tag("div", tag("code", " ".join(remedy["changes"])), tag("p", cost)), apply))
-    if not (remedies or figures["fits"]):
-        facts.append("No memory setting makes it fit. Lower data.frames or data.resolution.")
-    return tag(
-        "div",
-        tag("p", verdict, class_="verdict " + ("fits" if figures["fits"] else "error")),
-        tag("ul", (tag("li", fact) for fact in facts)),
-        remedies and [tag("h3", "These fit without swapping blocks" if figures["fits"] else "These fit"), remedies],
-        class_="stack remedies",
-    )
+    said = (line if line.startswith(name) else f"Line {number}: {line}" for number, line in sorted(faulty.items()))
+    return w.card(name, editor, w.problem("\n".join(said)), id="file")
 
 
 @contextmanager
@@ -307,7 +217,7 @@ def set_text() -> Reply:
 
 @routes.post("/recipe/copy")
 def copy_recipe() -> Reply:
-    return _create(new_name(param("name"), "copy"), read_text(_file()))
+    return create_recipe(new_name(param("name"), "copy"), read_text(_file()))
 
 
 @routes.post("/recipe/delete")
@@ -318,12 +228,7 @@ def delete_recipe() -> Reply:
 
 @routes.post("/recipe/plan")
 def plan() -> Reply:
-    file = _file()
-    digest = file_digest(file)
-    recipe = confine_recipe(workspace, values := read_yaml(file))
-    words = ["plan", workspace.arg(file), *flags("device"), "--json"]
-    about = {"recipe": workspace.name(file), "model": recipe.model.name, "keys": " ".join(flatten(values))}
-    start(workspace, words, file, uses_device=False, digest=digest, **about)
+    start_plan(_file(), param("device").strip(), param("digest"))
     return {}
 
 
@@ -331,5 +236,5 @@ def plan() -> Reply:
 def start_run() -> Reply:
     file = _file()
     if param("digest") != file_digest(file):
-        raise ReeltrainError("The recipe has changed since its plan. Plan it again.")
+        raise ReeltrainError("The recipe has changed since its plan. Start it once the new plan is there.")
     return start_training([workspace.arg(file)], read_yaml(file), file)

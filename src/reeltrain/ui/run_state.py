@@ -1,26 +1,29 @@
 """A run's current state, curves and samples, derived from its folder and its live process."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar, cast
 
 import yaml
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.status import STOP, Status, read_status
-from reeltrain.results.report.charts import figure
 from reeltrain.results.report.gallery import samples_by_prompt
 from reeltrain.results.report.markup import Content, Markup, tag
-from reeltrain.results.report.page import RunLogs, last_row, tiles
+from reeltrain.results.report.page import RunLogs, figures, last_row, recipe_facts, tiles
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.samples import Titles
+from reeltrain.ui import players
 from reeltrain.ui import widgets as w
 from reeltrain.ui.jobs import Job, newest
 from reeltrain.ui.request import int_param, param, workspace
 from reeltrain.ui.workspace import cache_by_stat
+
+T = TypeVar("T")
+Reader = TypeVar("Reader")
 
 
 @cache_by_stat(1000)
@@ -108,6 +111,20 @@ class Run:
     def step(self) -> int:
         return min(map(self.step_of, self.folder.networks.values()))
 
+    @cached_property
+    def furthest_step(self) -> int:
+        """Samples of later steps are from a killed attempt."""
+        return max(map(self.step_of, self.folder.networks.values()))
+
+    @property
+    def kind(self) -> str:
+        return " \u00b7 ".join(recipe_facts(self.recipe)) if self.recipe else ""
+
+    @property
+    def position(self) -> str:
+        steps = self.recipe.get("train", {}).get("steps")
+        return f"step {self.step:,}" + (f" of {steps:,}" if steps else "") if self.recipe else ""
+
     @property
     def changed(self) -> float:
         moments = [each.began for each in (self.status, self.job and self.job.status) if each]
@@ -123,7 +140,7 @@ def run_paths(jobs: list[Job]) -> list[Path]:
     return list(dict.fromkeys([*workspace.contents().runs, *coming]))
 
 
-_STEPS_IN_VIEW = 4
+_STEPS_IN_VIEW = 3
 _PROMPTS_IN_VIEW = 6
 _TAIL_BYTES = 256
 
@@ -133,29 +150,23 @@ def panel(make: Callable[[Path], Markup]) -> Callable[[Path], Markup]:
     return cache_by_stat(8)(make)
 
 
-class _LiveCharts:
-    """A run's tiles and charts. Reads only new log rows, unless a resume has truncated a log."""
+class GrowingLogs(Generic[Reader]):
+    """Keeps a reader that takes in only new rows, and makes another when a resume has truncated a log."""
 
-    def __init__(self, path: Path) -> None:
-        self._folder, self._lock = RunFolder(path), threading.Lock()
-        self._logs, self._ends = RunLogs(self._folder), dict[Path, tuple[int, bytes]]()
-        self._drawn: tuple[object, Markup, list[Markup]] | None = None
+    def __init__(self, files: Sequence[Path], make: Callable[[], Reader]) -> None:
+        self._files, self._make, self._lock = files, make, threading.Lock()
+        self._reader, self._ends = make(), dict[Path, tuple[int, bytes]]()
+        self._last: tuple[object, Any] | None = None
 
-    def drawn(self, run: Run, network: str) -> tuple[Markup, list[Markup]]:
-        folder = RunFolder(self._folder.path)
+    def read(self, use: Callable[[Reader], T], *depends_on: object) -> T:
+        """Returns `use(reader)`, which is remembered until a log or `depends_on` changes."""
         with self._lock:
             if any(_tail(file, size) != (size, tail) for file, (size, tail) in self._ends.items()):
-                self._logs = RunLogs(folder)
-            self._ends = {file: _tail(file) for file in (folder.metrics, folder.held_out, folder.scores)}
-            stamp = self._ends, folder.steps(), run.recipe
-            if self._drawn is None or self._drawn[0] != stamp:
-                step, best = run.step_of(folder), folder.best()
-                charts = self._logs.charts(best, step)
-                figures = [
-                    figure(f"{key}-{int(network == 'low')}" if network else key, chart) for key, chart in charts.items()
-                ]
-                self._drawn = stamp, tiles(run.recipe, self._logs.metrics.curves, charts, best, step), figures
-            return self._drawn[1:]
+                self._reader = self._make()
+            self._ends = {file: _tail(file) for file in self._files}
+            if self._last is None or self._last[0] != (self._ends, depends_on):
+                self._last = (self._ends, depends_on), use(self._reader)
+            return cast(T, self._last[1])
 
 
 def _tail(file: Path, size: int | None = None) -> tuple[int, bytes]:
@@ -169,28 +180,37 @@ def _tail(file: Path, size: int | None = None) -> tuple[int, bytes]:
         return 0, b""
 
 
-_charts_of = lru_cache(8)(_LiveCharts)
+@lru_cache(8)
+def _logs_of(path: Path) -> GrowingLogs[RunLogs]:
+    folder = RunFolder(path)
+    return GrowingLogs([folder.metrics, folder.held_out, folder.scores], lambda: RunLogs(RunFolder(path)))
 
 
-def progress(run: Run) -> Content:
-    if not run.recipe:
-        return None
-    drawn = {network: _charts_of(folder.path).drawn(run, network) for network, folder in run.folder.networks.items()}
-    titles = {network: folder.title or None for network, folder in run.folder.networks.items()}
-    return [
-        [w.section(f"tiles{network}", titles[network], summary) for network, (summary, _) in drawn.items()],
-        w.section("samples", "Samples", _samples(run)),
-        [
-            w.section(f"curves{network}", titles[network] or "Training", figures, layout="grid")
-            for network, (_, figures) in drawn.items()
-        ],
-    ]
+def _drawn(run: Run, network: str, path: Path) -> tuple[Markup, list[Markup | None]]:
+    folder = RunFolder(path)
+
+    def draw(logs: RunLogs) -> tuple[Markup, list[Markup | None]]:
+        step, best = run.step_of(folder), folder.best()
+        charts, suffix = logs.charts(best, step), f"-{int(network == 'low')}" * bool(network)
+        return tiles(run.recipe, logs.metrics.curves, charts, best, step), figures(run.recipe, charts, suffix)
+
+    return _logs_of(path).read(draw, folder.steps(), run.recipe)
 
 
-def _samples(run: Run) -> Content:
+def curves(run: Run) -> Content:
+    sections = []
+    for network, folder in run.folder.networks.items() if run.recipe else ():
+        summary, charts = _drawn(run, network, folder.path)
+        sections.append(
+            w.section(f"curves{network}", folder.title or "Training", summary, tag("div", charts, class_="grid"))
+        )
+    return sections
+
+
+def samples(run: Run) -> Content:
+    """Returns a row for each prompt: the untrained model, and the latest steps."""
     folder, start = run.folder, Titles.read(run.folder).start
-    found = samples_by_prompt(folder, max(map(run.step_of, run.folder.networks.values())))
-    if not found:
+    if not (found := samples_by_prompt(folder, run.furthest_step)):
         return None
     steps, prompts = sorted({step for row in found.values() for step in row}), sorted(found)
     last, first = int_param("upto", steps[-1]), int_param("prompt")
@@ -202,23 +222,12 @@ def _samples(run: Run) -> Content:
         w.select("upto", by_step, param("upto"), aria_label="Steps") if len(steps) > _STEPS_IN_VIEW + 1 else None,
         w.select("prompt", by_prompt, str(first), aria_label="Prompts") if len(by_prompt) > 1 else None,
     ]
-    rows = (
-        tag(
-            "div",
-            tag("h3", title),
-            tag(
-                "div",
-                (w.player(folder.samples / row[s], f"Step {s:,}" if s else start) for s in shown if s in row),
-                class_="strip",
-            ),
-            class_="card prompt",
-            id=f"prompt-{place}",
-        )
-        for place, (title, row) in enumerate((key[1], found[key]) for key in prompts[first : first + _PROMPTS_IN_VIEW])
-    )
-    return [
-        tag("form", w.hidden(path=run.name), choices, action="/run#samples", class_="row", data_auto=True)
-        if any(choices)
-        else None,
-        rows,
-    ]
+
+    def strip(place: int, key: tuple[int, str]) -> Markup:
+        row = found[key]
+        cells = (players.cell(folder.samples / row[s], f"Step {s:,}" if s else start) for s in shown if s in row)
+        return tag("div", tag("h3", key[1]), tag("div", cells, class_="strip"), class_="prompt", id=f"prompt-{place}")
+
+    choice = tag("form", w.hidden(path=run.name), choices, action="/run", class_="row", data_auto=True)
+    rows = (strip(place, key) for place, key in enumerate(prompts[first : first + _PROMPTS_IN_VIEW]))
+    return players.together(rows, beside=choice if any(choices) else None)

@@ -1,4 +1,4 @@
-"""The Runs and Jobs screens: watching, stopping and resuming runs, and the queue of all commands."""
+"""A run's screen and the Jobs screen: watching, stopping and resuming runs, and the queue of all commands."""
 
 import shlex
 from collections.abc import Iterator
@@ -17,54 +17,18 @@ from reeltrain.recipe.trees import Tree, merge
 from reeltrain.results.report import page as report
 from reeltrain.results.report.markup import Content, Markup, tag
 from reeltrain.runs.moving import relocated
+from reeltrain.runs.samples import samples_in
 from reeltrain.ui import widgets as w
 from reeltrain.ui.confining import confine_recipe
 from reeltrain.ui.deleting import delete
 from reeltrain.ui.jobs import LOG, SKIP_QUEUE, Job, all_jobs, start, tail
 from reeltrain.ui.request import Reply, confirm, int_param, param, url, workspace
-from reeltrain.ui.run_state import Run, panel, progress, run_paths
+from reeltrain.ui.run_state import Run, curves, panel, samples
 from reeltrain.ui.workspace import Outside
 
 routes = Blueprint("runs", __name__)
 
-_PAGE, _JOBS_PAGE = 30, 20
-
-
-@routes.get("/runs")
-def runs_screen() -> Response:
-    jobs = all_jobs(workspace)
-    ranked = sorted((_run_card(path, jobs) for path in run_paths(jobs)), key=lambda pair: pair[0])
-    cards, pager = w.paged([card for _, card in ranked], _PAGE, "/runs")
-    return w.page(
-        "Runs",
-        w.heading(
-            "Runs",
-            w.row(w.link_button("New run", "/new", "main")),
-            note="Every run in this folder, whether the page or a shell started it.",
-        ),
-        w.section("runs", None, cards or w.empty("No run yet."), pager),
-    )
-
-
-def _run_card(path: Path, jobs: list[Job]) -> tuple[tuple[int, float], Markup]:
-    """Returns a sort key and the run's card. Running ones sort first, then the queue, then the newest."""
-    name = workspace.name(path)
-    try:
-        run = Run.at(path, jobs)
-        place = (1 if run.state == "Queued" else 0, run.changed) if run.live else (2, -run.changed)
-        content = [w.row(tag("h3", name), w.pill(run.state), tag("small", w.ago(run.changed))), tag("p", _facts(run))]
-        details = [w.phases(run.live) if run.live else None, w.problem(report.clipped(run.error))]
-    except (ReeltrainError, OSError) as error:
-        place, content, details = (3, 0), [w.row(tag("h3", name), w.pill("Unreadable"))], [w.problem(str(error))]
-    return place, tag("a", content, details, href=url("/run", path), class_="card stack", id=f"run-{name}")
-
-
-def _facts(run: Run) -> str:
-    if not run.recipe:
-        return ""
-    steps = run.recipe["train"].get("steps")
-    step = f"step {run.step:,}" + (f" of {steps:,}" if steps else "")
-    return " \u00b7 ".join([*report.recipe_facts(run.recipe), step])
+_JOBS_PAGE = 20
 
 
 def requested_run(name: str | None = None) -> Run:
@@ -85,20 +49,23 @@ def run_screen() -> Response:
     text = tail(log) if log else ""
     return w.page(
         "Runs",
-        w.heading(run.name, w.pill(run.state), w.row(_controls(run)), note=_facts(run)),
+        w.heading(
+            run.name, w.pill(run.state), w.row(_controls(run)), note=run.kind and f"{run.kind} \u00b7 {run.position}"
+        ),
         w.section(
             "now",
             None,
             w.card(None, w.phases(run.live), id="phase") if run.live else None,
             w.problem(run.error),
-            None if run.live or not run.recipe else _resume_form(run),
         ),
-        progress(run),
+        w.section("samples", None, samples(run)),
+        w.section("onward", None, None if run.live or not run.recipe else _resume_form(run)),
+        curves(run),
         w.section(
             "log",
             "Log",
             w.card(
-                None, w.command(run.job.words) if run.job else None, w.log(text) if text else tag("p", "Nothing yet.")
+                None, w.log(text) if text else tag("p", "Nothing yet."), w.command(run.job.words) if run.job else None
             ),
         ),
         w.section("data", "Data", (panel(make)(file) for make, file in data if file.exists()), layout="grid"),
@@ -109,7 +76,7 @@ def run_screen() -> Response:
 
 def _controls(run: Run) -> Content:
     job = run.job
-    results = w.link_button("Results", url("/results", run.folder.path)) if run.saves else None
+    results = w.link_button("Results", url("/results", run.folder.path), "main") if run.saves else None
     if run.status and run.status.is_live:
         if run.state == "Running":
             return [results, w.action("Save and stop", "/run/stop", path=run.name)]
@@ -144,7 +111,7 @@ def _resume_form(run: Run) -> Markup:
                 ),
                 w.textbox("Other settings", "settings", "", hint),
             ),
-            w.row(w.button("Train longer" if is_done else "Resume", "main")),
+            w.row(w.button("Train longer") if is_done else w.button("Resume", "main")),
         ),
         id="resume",
     )
@@ -193,15 +160,26 @@ def stop() -> Reply:
     return {}
 
 
+def _holdings(run: Run) -> str:
+    networks = run.folder.networks.values()
+    counts = {
+        "LoRA file": sum(len(each.lora_files()) for each in networks),
+        "checkpoint": sum(len(each.steps()) for each in networks),
+        "sample": sum(1 for _ in samples_in(run.folder)),
+    }
+    named = [count_of(number, kind) for kind, number in counts.items() if number]
+    return ", ".join(named) + " and " * bool(named)
+
+
 @routes.post("/run/delete")
 def delete_run() -> Reply:
     run = requested_run()
     if run.live:
         raise ReeltrainError("It is running. Stop it first.")
     if run.folder.is_run:
-        delete(run.folder.path, "with its checkpoints, LoRAs, samples and all else in that folder")
+        delete(run.folder.path, f"with {_holdings(run)}all else in that folder")
     else:
-        confirm("Delete the output of this failed start?", "Delete")
+        confirm(f"Delete the output of the failed start of {run.name}?", "Delete")
     for job in all_jobs(workspace):
         if (job.kind, job.subject) == ("train", run.name):
             remove_folder(job.folder)
@@ -259,7 +237,8 @@ def stop_job() -> Reply:
 @routes.post("/job/start")
 def start_now() -> Reply:
     job = _live_job()
-    confirm("Start it beside what is running? They then share the device, and either may run out of memory.", "Start")
+    question = f"Start {job.kind} {job.subject} beside what is running?"
+    confirm(f"{question} They then share the device, and either may run out of memory.", "Start")
     (job.folder / SKIP_QUEUE).touch()
     return {}
 
@@ -267,7 +246,7 @@ def start_now() -> Reply:
 @routes.post("/job/kill")
 def kill() -> Reply:
     job = _live_job()
-    confirm("End it at once? What it has not saved is lost.", "End it")
+    confirm(f"End {job.kind} {job.subject} at once? What it has not saved is lost.", "End it")
     job.kill()
     return {}
 

@@ -14,7 +14,7 @@ from waitress.server import create_server
 from werkzeug.exceptions import HTTPException
 
 from reeltrain.core.errors import ReeltrainError, first_line
-from reeltrain.ui import clips, footage, recipes, results, runs, uploads
+from reeltrain.ui import clips, footage, new_run, picking, recipes, results, run_cards, runs, uploads
 from reeltrain.ui.request import Question, param, workspace
 from reeltrain.ui.widgets import heading, page, problem
 from reeltrain.ui.workspace import Outside, Workspace
@@ -43,7 +43,7 @@ def create_app(workspace: Workspace, token: str, host: str, names: Collection[st
     app.register_error_handler(Exception, _error_response)
     app.add_url_rule("/ui.<any(css, js):kind>", view_func=_asset)
     app.add_url_rule("/file", view_func=_file)
-    for module in (footage, clips, recipes, runs, results):
+    for module in (footage, clips, new_run, recipes, run_cards, runs, results, picking):
         app.register_blueprint(module.routes)
     return app
 

@@ -1,6 +1,7 @@
 """Setting one key in a recipe's text. All other bytes stay, including comments, which a load and dump would lose."""
 
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
@@ -57,6 +58,22 @@ def settings_of(text: str) -> Tree:
     if not isinstance(values, dict | None):
         raise ReeltrainError("The recipe should hold sections such as `model:` and `data:`. Correct the YAML first.")
     return flatten(values or {})
+
+
+def line_of(text: str, key: str) -> int | None:
+    """Returns the line, from 1, that sets the key or a part of it, or else the nearest section above it."""
+
+    def lines(node: yaml.Node | None, prefix: str) -> Iterator[tuple[int, int]]:
+        for name, value in node.value if isinstance(node, yaml.MappingNode) else ():
+            if _related(whole := f"{prefix}{name.value}", key):
+                yield min(len(whole), len(key)), -name.start_mark.line
+                yield from lines(value, f"{whole}.")
+
+    try:
+        best = max(lines(yaml.compose(text, Loader=yaml.SafeLoader), ""), default=None)
+    except (yaml.YAMLError, RecursionError):
+        return None
+    return None if best is None else 1 - best[1]
 
 
 def _related(name: str, key: str) -> bool:

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 from flask import Response, request
@@ -69,6 +68,11 @@ def empty(*content: Content) -> Markup:
 
 def problem(message: str) -> Markup | None:
     return tag("p", message, class_="error") if message else None
+
+
+def with_code(text: str) -> Content:
+    """Shows what is between backticks as code."""
+    return [tag("code", part) if number % 2 else part for number, part in enumerate(" ".join(text.split()).split("`"))]
 
 
 def pill(state: str) -> Markup:
@@ -144,17 +148,6 @@ def log(text: str) -> Markup:
     return tag("pre", text, class_="log", tabindex=0)
 
 
-def player(file: Path, caption: Content = None, *, plays: bool = True) -> Markup:
-    """A video that `plays` starts by itself. Browsers can decode only so many at once."""
-    link, start = url("/file", file), {"autoplay": True} if plays else {"preload": "metadata"}
-    media = (
-        tag("video", src=link, controls=True, muted=True, loop=True, playsinline=True, **start)
-        if file.suffix == ".mp4"
-        else tag("img", src=link, alt=file.name)
-    )
-    return tag("figure", media, tag("figcaption", caption), id=f"file-{workspace.name(file)}")
-
-
 def ago(moment: float) -> str:
     seconds = time.time() - moment
     unit, size = time_unit(seconds)
@@ -169,7 +162,7 @@ def phases(status: Status) -> Markup | None:
         facts = [f"{each.done:,} of {each.total:,}" if each.total and " of " not in each.detail else "", each.detail]
         if each.first < each.done < each.total:
             left = (status.written - each.began) / (each.done - each.first) * (each.total - each.done)
-            facts.append(f"{duration(left)} left")
+            facts.append(f"{duration(left)} left".replace(" ", "\xa0"))
         share = f"{each.done / each.total:.4f}" if each.total else None
         bar = None if each.title == WAITING else tag("progress", value=share)
         lines.append(tag("div", tag("b", each.title), " ", tag("small", " \u00b7 ".join(filter(None, facts))), bar))
@@ -196,19 +189,20 @@ def _warnings(lines: list[str]) -> Markup | None:
     return tag("ul", (tag("li", line) for line in shown), class_="warnings") if lines else None
 
 
-def job_card(job: Job, title: Content = None, *content: Content) -> Markup:
+def job_state(job: Job) -> Content:
+    killed = "Its process was killed, perhaps for lack of memory." * job.was_killed
+    return [phases(job.status), problem(job.error or killed), _warnings(job.warnings)]
+
+
+def job_folds(job: Job) -> Markup:
     output = tail(job.folder / LOG, 60)
-    return card(
-        None,
-        row(tag("h3", title or job.kind), job_pill(job), tag("small", ago(job.status.began)), job_controls(job)),
-        phases(job.status),
-        problem(job.error or "Its process was killed, perhaps for lack of memory." * job.was_killed),
-        _warnings(job.warnings),
-        content,
-        command(job.words),
-        details("Show output", log(output), id=f"output-{job.id}", class_="quiet") if output else None,
-        id=f"job-{job.id}",
-    )
+    shown = details("Show output", log(output), id=f"output-{job.id}", class_="quiet") if output else None
+    return tag("div", command(job.words), shown, class_="folds")
+
+
+def job_card(job: Job, title: Content = None, *content: Content) -> Markup:
+    top = row(tag("h3", title or job.kind), job_pill(job), tag("small", ago(job.status.began)), job_controls(job))
+    return card(None, top, job_state(job), content, job_folds(job), id=f"job-{job.id}")
 
 
 def paged(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from reeltrain.core.errors import ReeltrainError
-from reeltrain.core.files import CACHE_MARK, PREVIEW_MARK, RUN_MARK, RUN_MARKS
+from reeltrain.core.files import CACHE_MARK, PREVIEW_MARK, RUN_MARK, RUN_MARKS, SAMPLES_MARK
 from reeltrain.data.media.source import MEDIA_SUFFIXES
 from reeltrain.data.prepared import STATE
 from reeltrain.prepare.manifest import MANIFEST
@@ -18,6 +18,7 @@ from reeltrain.runs.folder import RunFolder
 
 OWN = ".reeltrain-ui"
 RESULTS = "results"
+PAIRS_MARK = "reeltrain-pairs.json"
 _DEEPEST = 4
 _MOST_SUBFOLDERS = 500
 _NAME = re.compile(r"\w([\w .-]{0,62}[\w-])?")
@@ -38,6 +39,9 @@ class Contents:
     footage: list[Path] = field(default_factory=list)
     recipes: list[Path] = field(default_factory=list)
     models: list[Path] = field(default_factory=list)
+    samples: list[Path] = field(default_factory=list)
+    """Folders that `sample` has written outside results/."""
+    pairs: list[Path] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -101,9 +105,13 @@ class Workspace:
         elif "model_index.json" in inside.marks:
             found.models.append(folder)
             return
+        elif PAIRS_MARK in inside.marks:
+            found.pairs.append(folder)
+            return
         elif inside.marks & {CACHE_MARK, PREVIEW_MARK, "pyvenv.cfg"} or folder == self.root / RESULTS:
             return
         else:
+            found.samples += [folder] * (SAMPLES_MARK in inside.marks)
             found.recipes += [folder / name for name in inside.recipes]
             if depth and (inside.media or is_data or MANIFEST in inside.marks):
                 found.footage.append(folder)
@@ -146,7 +154,17 @@ class Listing(NamedTuple):
     media: int
 
 
-_MARKS = {*RUN_MARKS, CACHE_MARK, PREVIEW_MARK, STATE, MANIFEST, "model_index.json", "pyvenv.cfg"}
+_MARKS = {
+    *RUN_MARKS,
+    CACHE_MARK,
+    PREVIEW_MARK,
+    SAMPLES_MARK,
+    PAIRS_MARK,
+    STATE,
+    MANIFEST,
+    "model_index.json",
+    "pyvenv.cfg",
+}
 
 
 @cache_by_stat(20_000)

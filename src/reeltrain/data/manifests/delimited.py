@@ -31,6 +31,8 @@ _ONE_CELL = (
     "is one quoted cell, as when a spreadsheet that expects another separator opens the file in one column and saves "
     "it. Import the file with {!r} as its separator, or remove the outer quotes and undouble the inner ones"
 )
+PAIR_COLUMNS = ["path", "rejected", "caption"]
+"""The header of the pairs that the web page writes."""
 _FORMULA = re.compile(r"(?!-[0-9.]+$)'*[=+@-]")
 
 
@@ -110,7 +112,7 @@ def _rows(
     header, width = list(names), len(names)
     # Manifests from before `row_id` escaped nothing, and the runs that began on them keep any apostrophe.
     marks = {"caption_by"} if reader_version > 1 else {"caption_by", "row_id"}
-    if is_prepared := marks <= set(map(plain_name, names)):
+    if is_escaped := marks <= set(map(plain_name, names)) or header[:3] == PAIR_COLUMNS:
         names = tuple(_unescaped(names))
     while entry := (ahead.popleft() if ahead else next(lines, None)):
         number, line = entry
@@ -137,7 +139,7 @@ def _rows(
         ):
             fault = f"the whole row {_ONE_CELL.format(splitter.separator)}"
             cells = splitter.split(cells[0])[0][:width]
-        if is_prepared and "'" in "".join(cells):
+        if is_escaped and "'" in "".join(cells):
             cells = _unescaped(cells)
         if len(cells) < width:
             cells += [""] * (width - len(cells))

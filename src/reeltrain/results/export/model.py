@@ -7,14 +7,12 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import atomic_file, atomic_folder, write_json
 from reeltrain.data.latents.identity import has_weights
-from reeltrain.diffusion.times import few_step_levels
 from reeltrain.families.loras import LORA_FILE, expert_file, frozen_loras, start_file
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.model.adapters import header
@@ -30,6 +28,7 @@ from reeltrain.recipe.overwriting import require_replaceable
 from reeltrain.recipe.trees import Tree
 from reeltrain.recipe.wiring import build_scheduler
 from reeltrain.results.export.fused import for_tool, is_fused
+from reeltrain.results.export.settings import comfyui_settings
 from reeltrain.results.trained import TrainedModel, require_strength
 from reeltrain.runs.folder import EXPERTS
 
@@ -100,16 +99,9 @@ def file_metadata(model: TrainedModel) -> dict[str, str]:
 
 
 def explain_schedule(model: TrainedModel) -> None:
-    """Say how to sample a distilled model in ComfyUI, which reads no settings from its file."""
     if not ((schedule := model.schedule) and (sigmas := schedule["sigmas"])):
         return
-    steps, listed = len(sigmas), ", ".join(f"{level:.4g}" for level in [*sigmas, 0])
-    shift = sigmas[1] / (steps - 1) / (1 - sigmas[1]) if sigmas[1:] else 1.0
-    is_simple = np.allclose(sigmas, few_step_levels(steps, shift), atol=1e-3)
-    spacing = f"the scheduler `simple` at shift {shift:.3g}, or " * (is_simple and steps > 1) + f"the sigmas {listed}"
-    sampler = schedule["scheduler"] if schedule["scheduler"] != "auto" else "euler"
-    cfg = str(schedule["guidance"]).removesuffix(".0")
-    logger.info("In ComfyUI, use steps %d, cfg %s, the sampler `%s`, and %s.", steps, cfg, sampler, spacing)
+    logger.info("%s", comfyui_settings(schedule))
     if model.family.expert:
         high = sum(level >= model.family.expert_boundary for level in sigmas)
         logger.info("The high-noise model takes %d of those steps, and the low-noise model the rest.", high)

@@ -31,9 +31,11 @@ def run_name(folder: RunFolder) -> str:
 
 def recipe_facts(recipe: Mapping[str, Any]) -> list[str]:
     model, rank = str(recipe.get("model", {}).get("name", "")), recipe.get("lora", {}).get("rank")
+    kind = str(recipe.get("method", {}).get("kind", "diffusion"))
     return [
-        Path(model).name if Path(model).is_absolute() else model,
+        (path.parent if path.name == "final" else path).name if (path := Path(model)).is_absolute() else model,
         f"LoRA of rank {rank}" if rank else "full training",
+        *[kind] * (kind != "diffusion"),
     ]
 
 
@@ -72,7 +74,7 @@ def tiles(
         figure = "held-out loss" if best.key == "loss" else best.key.upper()
         shown.append((f"Best {figure}", short_number(best.value), f"at step {best.step:,}"))
     if "step_seconds" in metrics:
-        mfu = f", {latest('mfu'):.0f}% MFU" if "mfu" in charts else ""
+        mfu = f", {latest('mfu'):.0f}% MFU" if "mfu" in charts and not _is_lora(recipe) else ""
         shown.append(("Speed", f"{latest('seconds'):.3g} s", f"per step{mfu}"))
         epochs = f"{short_number(round(metrics['epoch'].last, 1))} epochs" if "epoch" in metrics else ""
         shown.append(("Time in steps", duration(metrics["step_seconds"].total), epochs))
@@ -82,6 +84,21 @@ def tiles(
         tag("div", tag("dt", name), tag("dd", value, tag("small", note)), class_="card") for name, value, note in shown
     )
     return tag("dl", cells, class_="tiles")
+
+
+_UTILISATION = ("seconds", "tokens", "mfu", "memory")
+
+
+def _is_lora(recipe: Mapping[str, Any]) -> bool:
+    return bool(recipe.get("lora", {}).get("rank"))
+
+
+def figures(recipe: Mapping[str, Any], charts: Mapping[str, Chart], suffix: str = "") -> list[Markup | None]:
+    """Draws the charts. A LoRA is judged by its samples, so its charts of utilisation are folded away."""
+    drawn = {key: figure(key + suffix, chart) for key, chart in charts.items()}
+    folded = [drawn.pop(key) for key in _UTILISATION if key in drawn and _is_lora(recipe)]
+    inside = tag("summary", "Speed, memory and utilisation"), tag("div", folded, class_="grid")
+    return [*drawn.values(), tag("details", inside, class_="folded", id=f"utilisation{suffix}") if folded else None]
 
 
 def duration(seconds: float) -> str:
@@ -116,10 +133,15 @@ def buckets(path: Path) -> Markup:
 
 
 def items(path: Path) -> Markup:
+    rows = list(islice(_rows(path), 20))
+    folders = {re.sub(r"[^/\\]*$", "", row["path"]) for row in rows}
+    shared = folders.pop() if len(folders) == 1 else ""
     cells = [
-        (clipped(row["path"]), clipped(" | ".join(row["captions"]) or row["label"])) for row in islice(_rows(path), 20)
+        (clipped(row["path"].removeprefix(shared)), clipped(" | ".join(row["captions"]) or row["label"]))
+        for row in rows
     ]
-    return _card("Captions", f"The first items of {path.name}.", table(("File", "Caption or label"), cells))
+    note = f"The first items of {path.name}" + f", in {clipped(shared)}" * bool(shared)
+    return _card("Captions", note, table(("File", "Caption or label"), cells))
 
 
 def skipped(path: Path) -> Markup:
@@ -236,10 +258,11 @@ class Report:
             # A new best step is scored first, and saved afterwards.
             best = logs.folder.best(*([step] if is_training and step and not ended else []))
             charts = logs.charts(best, last_step)
-            figures = [figure(f"{key}-{number}" if is_pair else key, chart) for key, chart in charts.items()]
+            *shown, folded = figures(recipe, charts, f"-{number}" * is_pair)
             summary = tiles(recipe, metrics, charts, best, last_step)
             summaries.append(section(title, [summary]) if is_pair else summary)
-            sections.append(section(title, [*figures, self._cached(layer_norms, logs.folder.layer_norms)], "grid"))
+            norms = self._cached(layer_norms, logs.folder.layer_norms)
+            sections.append(section(title, [*shown, norms, folded], "grid"))
             reached.append((last_step, metrics))
             if "loss" in charts and is_training:
                 write_plot(charts["loss"], folder.loss_plot)
@@ -250,12 +273,12 @@ class Report:
             self._cached(buckets, folder.buckets),
             self._cached(skipped, folder.skipped),
         ]
+        samples = section("Samples", [self._gallery.html(behind, best.step if best and not is_pair else None)])
         write_page(
             self._shown.report,
             name,
             header(name, recipe, metrics, behind, ended=ended),
-            summaries,
-            section("Samples", [self._gallery.html(behind, best.step if best and not is_pair else None)]),
+            [samples, summaries] if _is_lora(recipe) else [summaries, samples],
             sections,
             section("Data", data, "grid"),
             section("Recipe", [self._cached(recipe_panel, self._shown.recipe)]),
