@@ -34,7 +34,7 @@ def fill(out: Path, clips: int) -> None:
         rows = revision.rows
         for number in range(1, clips):
             os.link(video, out / f"raw/{number}.mp4")
-            caption = f"clip {number}: " + "some words " * 30
+            caption = f"clip {number}:" + " some words" * 30
             rows.append(rows[0].copy(number=0, path=f"../raw/{number}.mp4", caption=caption))
             state.digests[rows[-1].path] = facts
     state.save()

@@ -4,6 +4,8 @@ import io
 import os
 import random
 import re
+import shutil
+from itertools import count
 
 import av
 import numpy as np
@@ -15,6 +17,7 @@ from reeltrain.prepare import editor
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.stages import read_stages
 from tests.prepare.reels import scene, write
+from tests.support.runs import shared
 from tests.ui.clip_work import (
     BEEP,
     SHOTS,
@@ -235,6 +238,33 @@ def test_the_large_clip_has_a_margin_and_its_sound_in_step(ui):
     with av.open(io.BytesIO(video)) as container:
         samples = np.concatenate([frame.to_ndarray()[0] for frame in container.decode(audio=0)])
     assert 1 + np.flatnonzero(np.abs(samples) > 0.2)[[0, -1]] / 48_000 == pytest.approx(BEEP, abs=0.01)
+
+
+def test_a_preview_that_nobody_waits_for_is_given_up(ui):
+    link, asked = links_in(ui.screen(), "src")[0], count()
+    assert (
+        ui._client.get(link, environ_base={"waitress.client_disconnected": lambda: next(asked) > 5}).status_code == 408
+    )
+    assert (next(asked), list(ui.root.glob(".reeltrain-ui/previews/*"))) == (7, [])
+    assert len(frames_of(ui.fetch(link))) == 40
+
+
+def test_clips_whose_file_is_gone_say_so_and_take_captions(ui):
+    (ui.root / "raw/reel.mp4").unlink()
+    assert len(re.findall('class="error">[^<]*reel.mp4', ui.screen())) == len(SHOTS)
+    assert not links_in(ui.screen(), "src")
+    ui.caption(0, "still mine")
+
+
+def test_a_phone_video_is_shown_and_cropped_upright(ui):
+    shutil.copy(shared("media/files/phone-portrait.mp4"), ui.root / "raw" / (name := "IMG #1 50% & 猫's.MOV"))
+    ui.prepare()
+    place = column(ui.dataset, "path").index(f"../raw/{name}")
+    ui.do("crop", place, left=0, top=48, width=32, height=48)
+    screen = ui.screen(clip=keys_in(ui.screen())[place])
+    whole = frames_of(ui.fetch(next(link for link in links_in(screen, "src") if "/large" in link)))
+    assert whole.shape[1:3] == (96, 64)
+    assert np.abs(frames_of(ui.fetch(links_in(ui.screen(), "src")[place])) - whole[:, 48:, :32]).mean() < 5
 
 
 def test_a_variable_frame_rate_keeps_its_times(ui):

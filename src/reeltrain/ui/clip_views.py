@@ -9,6 +9,7 @@ import numpy as np
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import digest_of
+from reeltrain.data.media.read import signature
 from reeltrain.data.media.source import Box, MediaInfo
 from reeltrain.prepare.analysis import Analysis
 from reeltrain.prepare.manifest import Row
@@ -42,6 +43,7 @@ class Clip:
         try:
             clip.footage = footage = manifests.locate(dataset, row)
             if footage.info:
+                signature(footage.source)  # it fails for a file that is gone, which a poster would not say
                 row.require_inside(footage.source, footage.info)
         except ReeltrainError as error:
             clip.problem = str(error)
@@ -257,7 +259,7 @@ def _timeline(clip: Clip, of_file: list[Row], first: int, times: np.ndarray) -> 
     track = tag(
         "div",
         cuts,
-        tag("div", class_="range"),
+        tag("div", tag("output", class_="lasts", aria_live="off"), class_="range"),
         slider("start", "Start of the clip"),
         slider("end", "End of the clip"),
         slider("at", "Playhead"),
@@ -276,7 +278,6 @@ def _timeline(clip: Clip, of_file: list[Row], first: int, times: np.ndarray) -> 
                 field("start"),
                 tool("Set end", "out", "O. End the clip with this frame."),
                 field("end"),
-                tag("output", class_="lasts", aria_live="off"),
             ),
             w.row(tool("Split here", "split", "S"), tool("Join to next", "join", join_hint, disabled=not other)),
             class_="transport",

@@ -1,19 +1,9 @@
-// The data screens: the clips, the large clip, and dropped files. The server draws them, and the address says what is open.
+// A dataset's screen: the clips, and the large clip. The server draws them, and the address says what is open.
 // What moves between two drawings (the selection, the playhead, a drag) is painted again after each.
 {
-  const one = (selector, root = document) => root.querySelector(selector);
-  const all = (selector, root = document) => [...root.querySelectorAll(selector)];
   const clamp = (value, low, high) => Math.min(Math.max(value, low), high);
   const isCalm = () => matchMedia("(prefers-reduced-motion: reduce)").matches;
   const pause = (milliseconds) => new Promise((wake) => setTimeout(wake, milliseconds));
-  const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-  const button = (label, onclick) => make("button", { type: "button", onclick }, label);
-
-  const refusal = document.body.appendChild(make("div", { id: "refusal", className: "card row", role: "alert", hidden: true }));
-  function refuse(text) {
-    refusal.replaceChildren(make("p", { className: "error" }, text ?? ""), button("Close", () => refuse()));
-    refusal.hidden = !text;
-  }
 
   // Each action waits until the one before it is on the screen, so that a quick key never hits the clip before.
   let actions = Promise.resolve();
@@ -59,6 +49,7 @@
     await turn;
     const unsaved = all("#dataset textarea").find((each) => typed.has(each));
     if (unsaved) return unsaved.focus();
+    preview(null);
     history.pushState(null, "", address);
     await redraw();
     const tile = one(`#clip-${from} .tile`);
@@ -147,11 +138,17 @@
     await editCaption(one(".large") ?? (await cardAt(clip, 1)));
   }
 
+  // A browser has six connections, and a preview that is still being made holds one until its video lets go.
+  function rest(video) {
+    video.preload = "none";
+    video.setAttribute("src", video.getAttribute("src"));
+  }
+
   let hovering = null;
   function preview(tile) {
     clearTimeout(hovering);
     const own = tile && one("video", tile);
-    for (const video of all(".tile video, .as-trained video")) if (video !== own && !video.paused) Object.assign(video, { currentTime: 0 }).pause();
+    for (const video of all(".tile video, .as-trained video")) if (video !== own && !video.paused) rest(video);
     if (own) hovering = setTimeout(() => own.play().catch(() => {}), 250); // its error event says why
   }
   for (const name of ["pointerover", "focusin"]) {
@@ -208,6 +205,7 @@
 
   function attach(video, isNewClip) {
     const plays = isNewClip && !isCalm();
+    if (player.video) rest(player.video);
     Object.assign(player, { video, isReady: false, hasFailed: false });
     if (!video) return;
     video.onplay = () => follow(video);
@@ -308,6 +306,12 @@
     return { left: crop.left + ((crop.width - width) >> 1), top: crop.top + ((crop.height - height) >> 1), width, height };
   }
 
+  // A crop that is moved past the frame's edge gets smaller.
+  function withSide(name, value) {
+    const [box, size] = [{ ...player.crop, [name]: value }, { left: "width", top: "height" }[name]];
+    return size ? { ...box, [size]: clamp(player[size] - value, 0, box[size]) } : box;
+  }
+
   function drag(event, element, move, finish) {
     event.preventDefault();
     element.setPointerCapture(event.pointerId);
@@ -353,7 +357,7 @@
     const { value, dataset: { time, crop } } = target;
     if (!(time || crop || target.id === "shape")) return;
     typed.delete(target);
-    if (crop) return queue(() => change("crop", { key, ...player.crop, [crop]: value || "0" }));
+    if (crop) return queue(() => change("crop", { key, ...withSide(crop, Number(value)) }));
     if (!time) return (player.shape = value) && queue(() => change("crop", shaped(ratioOf(value))));
     const text = value.trim().replace(",", ".");
     const seconds = text.split(":").reduce((sum, part) => 60 * sum + Number(part), 0);
@@ -492,173 +496,4 @@
   addEventListener("pageshow", paint);
   for (const picture of all("img")) if (picture.complete && picture.currentSrc && !picture.naturalWidth) explain(picture);
   paint();
-
-  // Files that are dropped on any screen. The tray lies outside what the server draws.
-  const uploads = [];
-  const nameField = make("input", { ariaLabel: "Name", required: true });
-  const naming = make("form", { className: "row", hidden: true }, nameField, make("button", { className: "main" }, "Upload"));
-  const [total, list, badName] = [make("b", { role: "status" }), make("ul"), make("p", { className: "error", hidden: true })];
-  const onward = make("a", { className: "button main", hidden: true }, "Prepare");
-  const closing = button("Close", () => {
-    for (const each of uploads.splice(0)) cancel(each);
-    list.replaceChildren();
-    paintUploads();
-  });
-  const head = make("div", { className: "row" }, total, onward, closing);
-  const tray = document.body.appendChild(make("div", { id: "uploads", className: "card stack", hidden: true }, head, naming, badName, list));
-  const veil = document.body.appendChild(make("p", { id: "veil", hidden: true }));
-  const inState = (...states) => uploads.filter((each) => states.includes(each.state));
-  const sizeText = (bytes) => (bytes < 2 ** 20 ? `${Math.ceil(bytes / 1024)} KiB` : `${(bytes / 2 ** 20).toFixed(1)} MiB`);
-
-  function paintUploads() {
-    const [unnamed, open, done] = [inState("unnamed"), inState("waiting", "sending"), inState("done")].map((some) => some.length);
-    const where = uploads.findLast((each) => each.place)?.place;
-    tray.hidden = !uploads.length;
-    naming.hidden = !unnamed;
-    badName.hidden ||= !unnamed;
-    total.textContent = unnamed ? `Name the dataset of ${counted(unnamed, "file")}` : `${done} of ${counted(uploads.length, "file")} added${where ? ` to ${where.path}` : ""}`;
-    closing.textContent = open || unnamed ? "Cancel all" : "Close";
-    onward.hidden = Boolean(open || unnamed || !done) || one("#raw")?.dataset.drop === where.path;
-    if (where) onward.href = where.go;
-  }
-
-  function setState(upload, state, text) {
-    Object.assign(upload, { state }).row.className = state;
-    upload.note.textContent = text;
-    upload.button.textContent = state === "failed" || state === "cancelled" ? "Retry" : "Cancel";
-    upload.button.hidden = state === "done";
-  }
-
-  function cancel(upload) {
-    if (upload.state === "done") return;
-    setState(upload, "cancelled", "Cancelled");
-    upload.request?.abort();
-  }
-
-  function enlist({ file, name }) {
-    const upload = { file, name, bar: make("progress", { max: file.size || 1, value: 0, ariaLabel: name }), note: make("small") };
-    upload.button = button("", () => {
-      if (upload.button.textContent === "Cancel") cancel(upload);
-      else setState(upload, upload.place ? "waiting" : "unnamed", sizeText(file.size));
-      sendWaiting();
-    });
-    upload.row = list.appendChild(make("li", {}, make("span", {}, name), upload.button, upload.bar, upload.note));
-    setState(upload, "unnamed", sizeText(file.size));
-    uploads.push(upload);
-    return upload;
-  }
-
-  // Unlike fetch, this tells how much has been sent.
-  function sendChunk(upload, query, offset) {
-    const request = (upload.request = new XMLHttpRequest());
-    request.open("POST", `/upload?${new URLSearchParams({ ...query, offset })}`);
-    request.upload.onprogress = ({ loaded }) => {
-      upload.bar.value = offset + loaded;
-      if (upload.state === "sending") upload.note.textContent = `${sizeText(offset + loaded)} of ${sizeText(upload.file.size)}`;
-    };
-    request.send(upload.file.slice(offset, offset + Number(upload.place.chunk), "application/octet-stream"));
-    return new Promise((answer) => {
-      request.onload = () => answer(request.getResponseHeader("Content-Type").includes("json") ? JSON.parse(request.response) : { error: request.response });
-      request.onerror = request.onabort = () => answer({ error: "The server does not answer, or the file cannot be read." });
-    });
-  }
-
-  async function sendFile(upload) {
-    const { file, name, place } = upload;
-    const query = { path: place.path, file: name, size: file.size, id: Math.floor(Math.random() * 1e15) };
-    setState(upload, "sending", sizeText(file.size));
-    for (let offset = 0; offset < file.size || !offset; offset += Number(place.chunk)) {
-      const { error } = await sendChunk(upload, query, offset);
-      if (!error) continue;
-      if (upload.state === "sending") setState(upload, "failed", error);
-      upload.bar.value = 0;
-      return post("/upload/cancel", new URLSearchParams({ id: query.id }));
-    }
-    upload.bar.value = upload.bar.max;
-    setState(upload, "done", sizeText(file.size));
-  }
-
-  let isSending = false;
-  async function sendWaiting() {
-    paintUploads();
-    if (isSending || !inState("waiting").length) return;
-    isSending = true;
-    for (let next; (next = inState("waiting")[0]); paintUploads()) await sendFile(next);
-    isSending = false;
-    if (one("#datasets") && uploads.length && uploads.length === inState("done").length) location.assign(onward.href);
-    else refresh();
-  }
-
-  async function aim(some, fields) {
-    const place = await post("/upload/begin", new URLSearchParams(fields));
-    Object.assign(badName, { hidden: !place.error, textContent: place.error ?? "" });
-    for (const upload of place.error ? [] : some.filter((each) => each.state === "unnamed")) setState(Object.assign(upload, { place }), "waiting", sizeText(upload.file.size));
-    sendWaiting();
-  }
-
-  naming.onsubmit = (event) => {
-    event.preventDefault();
-    aim(inState("unnamed"), { name: nameField.value });
-  };
-
-  // What a drop on this element adds to: the card under it, or else the screen's own folder.
-  const placeOf = (target) => (target.closest?.("[data-drop]") ?? one("main > [data-drop]"))?.dataset ?? {};
-
-  function add(files, { drop, out = "" }, folder) {
-    if (!files.length) return refuse("There is no file in that.");
-    const some = files.map(enlist);
-    if (drop) return aim(some, { path: drop, out });
-    if (naming.hidden) nameField.value = (folder ?? files[0].file.name.replace(/\.[^.]*$/, "")).replace(/[^\p{L}\p{N}_ -]+/gu, " ").slice(0, 64).replace(/^[ -]+| +$/g, "");
-    paintUploads();
-    nameField.focus();
-    nameField.select();
-  }
-
-  async function filesIn(entry, prefix) {
-    if (entry.name.startsWith(".")) return [];
-    if (entry.isFile) return [{ file: await new Promise((take, fail) => entry.file(take, fail)), name: prefix + entry.name }];
-    const [reader, found] = [entry.createReader(), []];
-    for (let some; (some = await new Promise((take, fail) => reader.readEntries(take, fail))).length; ) {
-      for (const each of some) found.push(...(await filesIn(each, prefix === null ? "" : `${prefix}${entry.name}/`)));
-    }
-    return found;
-  }
-
-  const named = (files) => [...files].map((file) => ({ file, name: file.name }));
-  document.addEventListener("change", ({ target }) => {
-    if (!target.matches(".chooser input")) return;
-    add(named(target.files), placeOf(target));
-    target.value = "";
-    typed.delete(target);
-  });
-
-  let isOwnDrag = false; // a picture from this page counts as a file too
-  let leaving = null;
-  const hasFiles = (event) => !isOwnDrag && event.dataTransfer.types.includes("Files");
-  document.addEventListener("dragstart", () => (isOwnDrag = true));
-  document.addEventListener("dragend", () => (isOwnDrag = false));
-  document.addEventListener("dragover", (event) => {
-    if (!hasFiles(event)) return;
-    event.preventDefault();
-    const { drop } = placeOf(event.target);
-    Object.assign(veil, { hidden: false, textContent: drop ? `Drop to add to ${drop}` : "Drop to start a new dataset" });
-    clearTimeout(leaving);
-    leaving = setTimeout(() => (veil.hidden = true), 600); // dragleave also comes between two elements
-  });
-  document.addEventListener("drop", async (event) => {
-    if (!hasFiles(event)) return;
-    event.preventDefault();
-    veil.hidden = true;
-    const [place, plain] = [{ ...placeOf(event.target) }, named(event.dataTransfer.files)];
-    const entries = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter(Boolean);
-    if (!entries.some((entry) => entry.isDirectory)) return add(plain, place);
-    const isAlone = entries.length === 1; // a single folder gives its name, and its files lie at the top
-    try {
-      const files = (await Promise.all(entries.map((entry) => filesIn(entry, isAlone ? null : "")))).flat();
-      add(files.sort((first, second) => first.name.localeCompare(second.name)), place, isAlone ? entries[0].name : null);
-    } catch (error) {
-      refuse(`The folder cannot be read: ${error.message}`);
-    }
-  });
-  addEventListener("beforeunload", (event) => inState("waiting", "sending").length && event.preventDefault());
 }

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from flask import Blueprint, Response, abort, send_file
+from flask import Blueprint, Response, abort, request, send_file
 from PIL import Image
 from pydantic_core import from_json
 
@@ -40,6 +40,8 @@ logger = logging.getLogger(__name__)
 routes = Blueprint("previews", __name__)
 
 _SIDE, _LARGE_SIDE = 512, 960
+_LARGE_HDR_SIDE = 640
+"""Tone mapping takes five times as long as all else, and phones film in HDR."""
 _MOST_FRAMES = 1000
 _MOST_LARGE_FRAMES = 1800
 """Of a longer stretch, the large video has only every second, third or further frame."""
@@ -101,12 +103,26 @@ def _info(row: Row, footage: Footage) -> MediaInfo:
     return info
 
 
+def _require_viewer() -> None:
+    if request.environ.get("waitress.client_disconnected", bool)():
+        abort(408, "The browser has gone on to another clip.")
+
+
+def _frames(
+    source: Source, info: MediaInfo, indices: list[int], size: tuple[int, int], crop: Box | None = None
+) -> Iterator[np.ndarray]:
+    for frame in read.each_frame(source, info, indices, size, crop):
+        _require_viewer()
+        yield frame
+
+
 def _cached(folder: str, source: Source, suffix: str, write: Callable[[Path], None], *facts: object) -> Path:
     name = digest_of(astuple(source), read.signature(source), *facts)
     file = workspace.internal(folder, name + suffix)
     with _making.setdefault(name, threading.RLock()):
         if not file.exists():
             with _decoding:
+                _require_viewer()
                 write(file)
     return file
 
@@ -152,7 +168,7 @@ def _write_cut(file: Path, source: Source, info: MediaInfo, row: Row, cut: Item,
     indices = window.indices(source, info)[: None if file.suffix == ".mp4" else 1]
     frames = (
         frame[top : top + height, left : left + width][:, :: -1 if cut["flipped"] else 1]
-        for frame in read.each_frame(source, info, indices, (scaled[0], scaled[1]), row.crop)
+        for frame in _frames(source, info, indices, (scaled[0], scaled[1]), row.crop)
     )
     if file.suffix == ".mp4":
         stream_mp4(file, frames, info.fps / window.step if info.fps else DEFAULT_FPS, draft=True)
@@ -194,6 +210,7 @@ def large_clip() -> Response:
     def write(file: Path) -> None:
         info, times, strip = _info(row, footage), analysis.times(), list[np.ndarray]()
         first, end = row.start_frame, row.end(info)
+        side = _LARGE_HDR_SIDE if any(note.startswith("HDR") for note in info.notes) else _LARGE_SIDE
         indices = list(range(first, end, -((first - end) // _MOST_LARGE_FRAMES)))
         size = max(round(_STRIP_HEIGHT * info.width / info.height), 1), _STRIP_HEIGHT
         count = min(max(round(_STRIP_ASPECT * info.height / info.width), 1), 64)
@@ -201,10 +218,8 @@ def large_clip() -> Response:
         picked = (times[indices].searchsorted(middles, side="right") - 1).tolist()
 
         def frames() -> Iterator[np.ndarray]:
-            for at, frame in enumerate(read.each_frame(footage.source, info, indices, _fitted(info, _LARGE_SIDE))):
-                strip.extend(
-                    [np.asarray(Image.fromarray(frame).resize(size))] * picked.count(at) if at in picked else []
-                )
+            for at, frame in enumerate(_frames(footage.source, info, indices, _fitted(info, side))):
+                strip.extend(np.asarray(Image.fromarray(frame).resize(size)) for _ in range(picked.count(at)))
                 yield frame
             _save_picture(file.with_suffix(".jpg"), np.concatenate(strip, axis=1))
 

@@ -150,6 +150,7 @@ def serve(workspace: Workspace, host: str, port: int, names: list[str], max_uplo
         app,
         sockets=[listening],
         threads=16,
+        channel_request_lookahead=1,  # so that a preview learns when nobody waits for it
         max_request_body_size=_LARGEST_REQUEST,
         inbuf_overflow=2 * _LARGEST_REQUEST,
     )

@@ -16,6 +16,17 @@ let pressed = false; // a button must not move between the press and the release
 const isAuto = (form) => form?.matches("[data-auto][method=post]");
 const isTyped = (form) => [...form.elements].some((each) => typed.has(each));
 const bodyOf = (form) => new URLSearchParams(new FormData(form));
+const one = (selector, root = document) => root.querySelector(selector);
+const all = (selector, root = document) => [...root.querySelectorAll(selector)];
+const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
+const button = (label, onclick) => make("button", { type: "button", onclick }, label);
+
+// Shows why an action with no form of its own failed.
+const refusal = document.body.appendChild(make("div", { id: "refusal", className: "card row", role: "alert", hidden: true }));
+function refuse(text) {
+  refusal.replaceChildren(make("p", { className: "error" }, text ?? ""), button("Close", () => refuse()));
+  refusal.hidden = !text;
+}
 
 // Drafts: the tab stores typed text until the server has it, so that it outlives a reload, Back or a failed save.
 const DRAFT = `draft ${document.querySelector("footer").textContent} `;
