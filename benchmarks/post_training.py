@@ -26,6 +26,7 @@ from reeltrain.diffusion.times import few_step_levels
 from reeltrain.runs.folder import RunFolder
 from reeltrain.sampling.metrics.distances import kernel_distance, standard_error
 from reeltrain.sampling.metrics.variety import diversity, miniature, motion
+from reeltrain.sampling.sampler import Video
 
 CAPTIONS = {row["label"]: row["caption"] for row in quality.rows()} if quality.ACTIONS.is_dir() else {}
 ACTIONS = sorted(CAPTIONS)
@@ -57,19 +58,17 @@ class Figures(NamedTuple):
         return f"| {name} | {minutes} | {self.kvd:.0f} ± {self.kvd_error:.0f} | {shares} |"
 
 
-def darkness(videos: Sequence[reeltrain.Video], prompts: Sequence[str] = ()) -> list[float]:
+def darkness(videos: Sequence[Video], prompts: Sequence[str] = ()) -> list[float]:
     """The reward: how far the darkest tenth of each frame lies below its median, which is the background."""
     greys = (video.frames.mean(3).reshape(len(video.frames), -1) for video in videos)
     return [float(np.mean(np.median(grey, 1) - np.sort(grey, 1)[:, : grey.shape[1] // 10].mean(1))) for grey in greys]
 
 
-def wrong_reward(videos: Sequence[reeltrain.Video], prompts: Sequence[str]) -> list[float]:
+def wrong_reward(videos: Sequence[Video], prompts: Sequence[str]) -> list[float]:
     return [int(digest_of(video.frames.tobytes().hex())[:6], 16) / 16**6 for video in videos]
 
 
-def sampled(
-    model: Path, actions: Sequence[str], first_seed: int, overrides: Sequence[str] = ()
-) -> list[reeltrain.Video]:
+def sampled(model: Path, actions: Sequence[str], first_seed: int, overrides: Sequence[str] = ()) -> list[Video]:
     requests = [{"prompt": CAPTIONS[action], "seed": seed} for seed, action in enumerate(actions, first_seed)]
     return list(reeltrain.load(model, overrides=list(overrides)).sample_many(requests))
 
@@ -86,7 +85,7 @@ class Judge:
             file.write_text(json.dumps(self._measured(sampled(model, self.actions, self.first_seed, overrides), file)))
         return Figures(*json.loads(file.read_text()))
 
-    def _measured(self, videos: list[reeltrain.Video], file: Path) -> Figures:
+    def _measured(self, videos: list[Video], file: Path) -> Figures:
         strips = [np.hstack(video.frames[2::5]) for video in videos[:32]]
         sheet = np.vstack([np.hstack(strips[first : first + 4]) for first in range(0, len(strips), 4)])
         Image.fromarray(sheet).save(file.with_suffix(".png"))
