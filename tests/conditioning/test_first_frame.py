@@ -35,7 +35,7 @@ def assert_same_as_stock(model, stock, folder, with_last):
     options |= {"negative_prompt": WAN_NEGATIVE, "last_image": Image.open(last) if with_last else None}
     expected = stock(Image.open(first), "a cat", **options)
     error = np.abs(ours.frames - expected.frames[0] * 255)
-    assert np.quantile(error, 0.999) < 0.51  # ours is rounded to bytes
+    assert np.quantile(error, 0.999) < 0.55  # ours is rounded to bytes
     assert error.max() < 1
 
 

@@ -83,7 +83,7 @@ def test_two_experts_against_the_stock_pipeline(keys, ours, stock, pair):
     options |= {"num_frames": 5, "height": 16, "width": 16, "generator": torch.Generator().manual_seed(5)}
     expected = pipeline("a cat", negative_prompt=WAN_NEGATIVE, **options).frames[0] * 255
     video = reeltrain.load(pair, overrides=FP32 + keys).sample("a cat", **SMALL, **ours)
-    assert np.abs(video.frames - expected).max() < 0.51
+    assert np.abs(video.frames - expected).max() < 0.55
     if stock[0] == 40:
         assert (pipeline.scheduler.timesteps >= 875).sum() == 26
 

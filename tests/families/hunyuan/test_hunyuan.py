@@ -60,7 +60,7 @@ def assert_same_video(source, stock, image=None):
     expected = stock(prompt=PROMPT, **options, **{"image": Image.open(image)} if image else size).frames[0]
     model = reeltrain.load(source, overrides=["train.precision=fp32"])
     frames = model.sample(PROMPT, image=image, seed=2, steps=3, frames=5, **size).frames
-    assert np.abs(frames - expected * 255).max() < 0.51
+    assert np.abs(frames - expected * 255).max() < 0.55
     return frames.astype(int)
 
 

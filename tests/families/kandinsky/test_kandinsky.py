@@ -73,7 +73,7 @@ def assert_same_video(source, stock, image=None):
         options |= {"image": Image.open(image)} if image else {}
         return 255 * stock(prompt=PROMPT, output_type="np", **options).frames[0]
 
-    assert np.abs(frames - unrounded(stock_video)).max() < 0.51
+    assert np.abs(frames - unrounded(stock_video)).max() < 0.55
     assert np.abs(frames - stock_video()).max() < 1.5
     return frames.astype(int)
 

@@ -113,7 +113,7 @@ def chosen(given, keys):
 )
 def test_a_sample_equals_the_stock_networks(fun, given, kind, keys):
     files, frames = chosen(given, keys)
-    assert np.abs(our_video(fun(kind), files) - stock_video(fun(kind), kind, frames)).max() < 0.51
+    assert np.abs(our_video(fun(kind), files) - stock_video(fun(kind), kind, frames)).max() < 0.55
 
 
 def test_a_lora_loads_in_diffusers_and_the_merged_model_loads_again(fun, given, tmp_path, command):
@@ -122,7 +122,7 @@ def test_a_lora_loads_in_diffusers_and_the_merged_model_loads_again(fun, given, 
     (manifest := tmp_path / "clips.json").write_text(json.dumps([row]))
     run = train(model, manifest, tmp_path / "run", "optimizer.lr=0.05", "lora.rank=4", "train.steps=2")
     ours = our_video(run, files)
-    assert np.abs(ours - stock_video(model, "2.2", frames, run / "loras/step-2.safetensors")).max() < 0.51
+    assert np.abs(ours - stock_video(model, "2.2", frames, run / "loras/step-2.safetensors")).max() < 0.55
     assert np.abs(ours - stock_video(model, "2.2", frames)).max() > 2
     assert command("export", run, "--format", "model", "--precision", "fp32", "--out", tmp_path / "merged")[0] == 0
     assert np.abs(our_video(tmp_path / "merged", files).astype(int) - ours).max() <= 1

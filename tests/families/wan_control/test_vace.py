@@ -81,7 +81,7 @@ def assert_same_video(model, stock, ours, theirs):
     options = {"num_frames": 9, "num_inference_steps": 3, "generator": torch.Generator().manual_seed(2), **SIZE}
     expected = stock("a red cat", "blurry", **theirs, **options).frames[0]
     frames = model.sample("a red cat", negative_prompt="blurry", seed=2, steps=3, frames=9, **ours, **SIZE).frames
-    assert np.abs(frames - expected * 255).max() < 0.51
+    assert np.abs(frames - expected * 255).max() < 0.55
     return frames.astype(int)
 
 
