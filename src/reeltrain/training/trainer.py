@@ -289,7 +289,7 @@ class Trainer:
             self.saver.finish()
             raise ReeltrainError(
                 f"{self._skips_in_a_row} updates in a row were not finite, so step {self.step} is the last. Resume "
-                "with a lower optimizer.lr, or with train.precision=bf16 or fp32, and look at the samples named above."
+                "with a lower optimizer.lr, or with train.precision=bf16 or fp32, and look at the clips in the log."
             )
 
     def _save(self) -> None:
