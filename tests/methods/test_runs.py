@@ -25,6 +25,7 @@ from reeltrain.sampling.metrics.variety import diversity, miniature, motion
 from reeltrain.sampling.rewards import Rewards
 from reeltrain.sampling.sampler import Video
 from reeltrain.training.contract import write_waves
+from reeltrain.training.data import read_data
 from reeltrain.training.stopping import Stopped
 from tests.support.configs import write_wan_configs
 from tests.support.models import save_wan, save_wan_i2v
@@ -294,6 +295,19 @@ def test_both_experts_resume_exactly(clips, tmp_path, caplog, kind):
         assert_same_run(broken / expert, whole / expert)
     with pytest.raises(ReeltrainError, match="low-noise expert would never run"):
         train(model, clips, tmp_path / "one", *keys, "method.steps=1")
+
+
+def test_prompts_take_the_models_aspect_whatever_the_size_of_previews(wan, prompts, tmp_path):
+    def shapes(model, *keys):
+        recipe = reeltrain.Recipe.load(None, settings(model, prompts, "x", *DMD, "data.resolution=64", *keys))
+        return [shape[1:] for shape in read_data(*resolve(recipe)).buckets]
+
+    [(height, width)] = shapes(wan)
+    assert height < width
+    assert shapes(wan, "sampling.height=32") == shapes(wan, "sampling.height=64", "sampling.width=32") == shapes(wan)
+    tall = train(wan, prompts, tmp_path / "run", *DMD, "train.steps=1", "lora.rank=0", "data.resolution=[64,32]")
+    [(height, width)] = shapes(tall / "final")
+    assert height > width
 
 
 @pytest.mark.parametrize("steps", [1, 4, 7])

@@ -17,6 +17,7 @@ from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.parallel.world import World
 from reeltrain.recipe.prompts import Entry, holds_prompts, read_prompts
 from reeltrain.recipe.schema import Recipe
+from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import conditionings
 
 WIDESCREEN = (1080, 1920)
@@ -65,13 +66,19 @@ def prompt_listing(
     stride, frames = data.stride or 1, getattr(part, "frames", None) or data.frames
     length = math.ceil(stride * (family.geometry.legal_frames(frames) if family else frames))
     fps = data.fps or sampling_fps(recipe) * stride
-    blank = MediaInfo(recipe.sampling.width or WIDESCREEN[1], recipe.sampling.height or WIDESCREEN[0], length, fps)
+    blank = MediaInfo(*_usual_size(family)[::-1], length, fps)
 
     def finding(record: Record) -> Finding:
         image = found.get(record.source) or Media(blank, digest_of(record.captions, record.label), 0)
         return image if isinstance(image, str) else image._replace(info=replace(image.info, frames=length, fps=fps))
 
     return Found(listing, findings={record.source: finding(record) for record in listing.records})
+
+
+def _usual_size(family: Family | None) -> tuple[int, int]:
+    """Returns the model's own height and width. The recipe's may differ at each resume, so training ignores them."""
+    own = merge(family.defaults(), family.source.notes.get("defaults", {})).get("sampling", {}) if family else {}
+    return (own["height"], own["width"]) if own.get("height") and own.get("width") else WIDESCREEN
 
 
 def _record(entry: Entry, file: Path, number: int) -> Record:
