@@ -310,6 +310,20 @@ def test_prompts_take_the_models_aspect_whatever_the_size_of_previews(wan, promp
     assert height > width
 
 
+def test_a_distilled_file_brings_its_schedule_wherever_it_is_named(wan, clips, distilled, command, tmp_path):
+    def preview(*keys):
+        keys = settings(wan, clips, "x", "validation.prompts=[a cat]", *keys)
+        data = read_data(*resolve(reeltrain.Recipe.load(None, keys)))
+        [request] = data.validation
+        return request.steps, len(request.branches), request.recipe.sampling.scheduler, data.recipe.sampling.steps
+
+    assert command("export", distilled, "--format", "original", "--out", file := tmp_path / "x.safetensors")[0] == 0
+    assert preview(f"model.loras={distilled}") == preview(f"model.transformer={file}") == (4, 1, "lcm", 4)
+    assert preview(f"model.loras={distilled}:-1") == preview() == (20, 2, "auto", 50)
+    assert preview(f"validation.loras={distilled}") == (4, 1, "lcm", 50)
+    assert preview(f"validation.loras={distilled}", "validation.steps=6", "validation.guidance=2") == (6, 2, "lcm", 50)
+
+
 @pytest.mark.parametrize("steps", [1, 4, 7])
 def test_few_step_levels_are_diffusers_shifted_ones(steps):
     from diffusers import FlowMatchEulerDiscreteScheduler

@@ -1,14 +1,21 @@
 """The defaults and the limits of the post-training methods."""
 
+from collections.abc import Iterable
+from pathlib import Path
+
 from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.core.mistakes import validated
 from reeltrain.core.section import class_name
 from reeltrain.diffusion.times import few_step_levels
 from reeltrain.families.family import Family
+from reeltrain.families.loras import frozen_loras
 from reeltrain.methods.config import FROM_PROMPTS, METHOD_CONFIGS
 from reeltrain.methods.consistency import phase_edges
+from reeltrain.model.adapters.config import AppliedLora
+from reeltrain.model.adapters.header import SAMPLING_KEY
+from reeltrain.model.weights.reading import read_metadata
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import UNGUIDED, SamplingConfig
+from reeltrain.recipe.sections import UNGUIDED, SamplingConfig, with_schedule
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.recipe.wiring import method_config
 
@@ -17,6 +24,34 @@ _RATES = {"dmd": (1e-4, 2e-6), "consistency": (5e-5, 2e-6), "dpo": (5e-5, 1e-6),
 _SHIFT, _DMD_TIMES = 5.0, (0.02, 0.98)
 _OF_THE_NOISE = ("offset_noise", "input_perturbation", "shared_noise", "independent_audio_time")
 _OF_THE_LOSS = ("weighting", "motion_weight", "outlier_cut")
+SCHEDULE = ("steps", "sigmas", "scheduler", "guidance")
+"""The keys of `sampling` that the files of a distilled model store."""
+
+
+def schedule_in(file: Path) -> Tree | None:
+    """Returns the keys of `sampling` that a distilled LoRA or checkpoint needs, if its header has them."""
+    if (text := read_metadata(file).get(SAMPLING_KEY)) is None:
+        return None
+    try:
+        keys = SamplingConfig.model_validate_json(text).model_dump(mode="json", include={*SCHEDULE})
+    except ValueError as error:
+        raise ReeltrainError(f"The {SAMPLING_KEY} in the header of {file} is damaged. Export it again.") from error
+    return keys | UNGUIDED
+
+
+def schedule_of(loras: Iterable[AppliedLora]) -> Tree | None:
+    return next(filter(None, (schedule_in(lora.file) for lora in loras if lora.strength > 0)), None)
+
+
+def frozen_schedule(family: Family) -> Tree | None:
+    """Returns the schedule of a distilled LoRA among `model.loras`, or else of a distilled single file."""
+    file = family.location.path if family.has_weights and family.location else None
+    return schedule_of(frozen_loras(family)) or (schedule_in(file) if file and file.is_file() else None)
+
+
+def distilled_defaults(family: Family) -> Tree:
+    schedule = frozen_schedule(family)
+    return with_schedule({"sampling": schedule, "validation": {"steps": None}}) if schedule else {}
 
 
 def method_defaults(asked: Recipe, family: Family, model: Tree) -> Tree:

@@ -21,7 +21,7 @@ from reeltrain.model.weights.location import is_local
 from reeltrain.recipe.changes import upgraded_notes
 from reeltrain.recipe.checks import check_against_family, check_keys
 from reeltrain.recipe.overlay import make_paths_absolute, overlay
-from reeltrain.recipe.post_training import check_method, check_method_keys, method_defaults
+from reeltrain.recipe.post_training import check_method, check_method_keys, distilled_defaults, method_defaults
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import with_schedule
 from reeltrain.recipe.stages import settle_stages, stage_recipes
@@ -65,7 +65,7 @@ def resolve(recipe: Recipe, settled: Tree | None = None) -> Resolved:
         model.expert = expert  # type: ignore[assignment]
         family = open_family(model, conditions)
     model.loras = place_loras(model.loras, family, model.expert, "model.loras")
-    defaults = merge(_general_defaults(recipe, family), _model_defaults(family))
+    defaults = merge(_general_defaults(recipe, family), _model_defaults(family), distilled_defaults(family))
     if model.from_scratch:  # an untrained model cannot use the release's negative prompt or noise levels
         defaults = merge(defaults, {"sampling": {"negative_prompt": "", "sigmas": None}})
     if not defaults["lora"]["rank"]:

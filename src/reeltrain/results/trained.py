@@ -32,7 +32,6 @@ from reeltrain.families.loras import (
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
 from reeltrain.methods.config import DISTILLING
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
-from reeltrain.model.adapters.header import SAMPLING_KEY
 from reeltrain.model.adapters.kinds import adapted_layers, learned_update
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Change, Changes, joined
@@ -41,9 +40,10 @@ from reeltrain.model.weights.location import Location
 from reeltrain.model.weights.reading import Weights
 from reeltrain.recipe.changes import upgraded, upgraded_model, upgraded_notes
 from reeltrain.recipe.overwriting import Input, recipe_inputs
+from reeltrain.recipe.post_training import SCHEDULE, schedule_in, schedule_of
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.sections import UNGUIDED, SamplingConfig, with_schedule
+from reeltrain.recipe.sections import with_schedule
 from reeltrain.recipe.stages import data_before_last, stage_trees
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.runs.checkpoint import Checkpoint
@@ -54,7 +54,6 @@ from reeltrain.runs.ref import RunRef
 
 logger = logging.getLogger(__name__)
 
-_SCHEDULE = ("steps", "sigmas", "scheduler", "guidance")
 Loras = str | Path | Sequence[str | Path] | None
 """One LoRA or several, each a path or `FILE[:STRENGTH][:EXPERT]`."""
 
@@ -217,12 +216,12 @@ class TrainedModel:
     def schedule(self) -> Tree | None:
         """The keys of `sampling` that a distilled model needs."""
         if self.method_kind in DISTILLING:
-            return self.recipe.sampling.model_dump(mode="json", include={*_SCHEDULE})
+            return self.recipe.sampling.model_dump(mode="json", include={*SCHEDULE})
         start = self.recipe.lora.init_from if self.weights is None else None
-        return self.added_schedule() or (_schedule_in(start_file(start, self.family)) if start else None)
+        return self.added_schedule() or (schedule_in(start_file(start, self.family)) if start else None)
 
     def added_schedule(self) -> Tree | None:
-        return next(filter(None, (_schedule_in(lora.file) for part in self.networks for lora in part.added)), None)
+        return schedule_of(lora for part in self.networks for lora in part.added)
 
     def as_study(self) -> "TrainedModel":
         """Returns the model in which a strength scales only the LoRA under study."""
@@ -330,16 +329,6 @@ def _under_study(asked: Sequence[AppliedLora], placed: Sequence[list[AppliedLora
 def _for_sampling(stored: Tree) -> tuple[Tree, str | None]:
     """Drops what only training reads, so that its plug-ins need not be installed. Also returns `method.kind`."""
     return stored | {"losses": {}, "method": {}}, stored.get("method", {}).get("kind")
-
-
-def _schedule_in(file: Path) -> Tree | None:
-    if (text := LoraFile(file).header.get(SAMPLING_KEY)) is None:
-        return None
-    try:
-        keys = SamplingConfig.model_validate_json(text).model_dump(mode="json", include={*_SCHEDULE})
-    except ValueError as error:
-        raise ReeltrainError(f"The {SAMPLING_KEY} in the header of {file} is damaged. Export it again.") from error
-    return keys | UNGUIDED
 
 
 def _log_lora(lora: AppliedLora, file: LoraFile) -> None:

@@ -15,10 +15,12 @@ from reeltrain.families.loras import applies_to, place_loras
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.reading import LoraFile
 from reeltrain.model.adapters.updates import Changes
+from reeltrain.recipe.post_training import schedule_of
 from reeltrain.recipe.prompt_data import sampling_fps
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import UNGUIDED, Preview, Prompt, ValidationConfig
 from reeltrain.recipe.stages import stage_recipes
+from reeltrain.recipe.trees import Tree
 from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
 _LONG_TOKENS, _SHORT_SECONDS = 16_384, 2
@@ -37,8 +39,9 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset, *, may
         )
     recipe = stage_recipes(recipe)[-1]
     maker, prompts = RequestMaker(recipe, family), config.prompts or []
+    schedule = schedule_of(preview_loras(recipe, family)) if config.has_previews else None
     try:
-        maker = maker.with_settings(**own) if (own := _own_settings(config)) else maker
+        maker = maker.with_settings(**own) if (own := _own_settings(config, schedule)) else maker
     except ReeltrainError as error:
         raise ReeltrainError(
             f"validation.{', validation.'.join(_OWN_KEYS)} replace those of sampling: {error}"
@@ -56,7 +59,8 @@ def validation_requests(recipe: Recipe, family: Family, dataset: Dataset, *, may
             label, frames = first.record.label if conditioning.label else None, _short_length(recipe, family)
             preview = Preview(prompt=text, label=label, frames=frames if may_be_short else None)
             prompts = config.prompts = [preview] * seeds
-    steps, requests = config.steps or maker.recipe.sampling.steps, list[Request]()
+    asked_steps = None if schedule and not config.is_changed("steps") else config.steps
+    steps, requests = asked_steps or maker.recipe.sampling.steps, list[Request]()
     for prompt in prompts:
         size = prompt.model_dump(include={"frames", "height", "width"}, exclude_none=True)
         seed = config.seed + len(requests) if prompt.seed is None else prompt.seed
@@ -93,10 +97,12 @@ def _named(name: str, dataset: Dataset) -> Item:
     raise ReeltrainError(f"validation.items: the data has no usable {name}.{nearest} `reeltrain check` lists them.")
 
 
-def _own_settings(config: ValidationConfig) -> dict[str, Any]:
-    """Returns the keys of `sampling` that previews replace."""
-    own = config.model_dump(include={*_OWN_KEYS}, exclude_none=True) | (UNGUIDED if config.guidance == 1 else {})
-    return own | ({"sigmas": tuple(config.sigmas), "shift": None} if config.sigmas else {})
+def _own_settings(config: ValidationConfig, schedule: Tree | None) -> dict[str, Any]:
+    """Returns the keys of `sampling` that previews replace. `schedule` is that of a distilled LoRA of theirs."""
+    own = (schedule or {}) | config.model_dump(include={*_OWN_KEYS}, exclude_none=True)
+    own |= UNGUIDED if config.guidance == 1 else {}
+    own |= {"steps": len(own["sigmas"]), "shift": None} if own.get("sigmas") else {}
+    return {key: tuple(value) if isinstance(value, list) else value for key, value in own.items()}
 
 
 def preview_loras(recipe: Recipe, family: Family) -> list[AppliedLora]:
