@@ -324,6 +324,13 @@ def test_a_distilled_file_brings_its_schedule_wherever_it_is_named(wan, clips, d
     assert preview(f"validation.loras={distilled}", "validation.steps=6", "validation.guidance=2") == (6, 2, "lcm", 50)
 
 
+def test_a_distilled_lora_is_announced_once(wan, prompts, tmp_path, caplog):
+    run = train(wan, prompts, tmp_path / "run", *DMD, "train.steps=1", "data.trigger=blurry")
+    with caplog.at_level(logging.INFO, "reeltrain"):
+        reeltrain.load(wan, lora=run)
+    assert caplog.text.count("The trigger word of") == 1
+
+
 @pytest.mark.parametrize("steps", [1, 4, 7])
 def test_few_step_levels_are_diffusers_shifted_ones(steps):
     from diffusers import FlowMatchEulerDiscreteScheduler

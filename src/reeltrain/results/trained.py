@@ -148,7 +148,7 @@ class TrainedModel:
                     "A LoRA is distilled for %d steps without guidance, which are the defaults now.", schedule["steps"]
                 )
                 overrides = merge(with_schedule({"sampling": schedule}), overrides)
-                model = cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen)
+                model = cls.open(name, ema=ema, overrides=overrides).with_loras(lora, chosen, reports=False)
             return model
         path, run = ref.path, RunFolder(ref.path)
         if len(ref.networks) > 1:
@@ -181,7 +181,9 @@ class TrainedModel:
                 _warn_of_other_base(part.recipe, part.family, digest, folder, overrides)
         return replace(own, other=others[0]) if others else own
 
-    def with_loras(self, loras: str | Path | Sequence[str | Path], chosen_expert: str | None) -> "TrainedModel":
+    def with_loras(
+        self, loras: str | Path | Sequence[str | Path], chosen_expert: str | None, *, reports: bool = True
+    ) -> "TrainedModel":
         entries = [loras] if isinstance(loras, str | Path) else loras
         if chosen_expert and self.other:
             raise ReeltrainError("model.expert cannot be set for a pair. Write the LoRA as FILE:high or FILE:low.")
@@ -190,7 +192,7 @@ class TrainedModel:
         placed = [lora for group in groups for lora in group]
         studied = [] if any(part.has_lora for part in self.networks) else _under_study(asked, groups)
         files = [LoraFile(lora.file) for lora in placed]
-        for lora, file in zip(placed, files, strict=True):
+        for lora, file in zip(placed, files, strict=True) if reports else ():
             _log_lora(lora, file)
             # A DoRA rescales the weight that it is merged into, so the others must be in that weight already.
             is_dora = file.implied_settings()["kind"] == "dora"
