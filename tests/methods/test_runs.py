@@ -19,6 +19,7 @@ from reeltrain.families.denoiser import Denoiser
 from reeltrain.methods.config import NftConfig
 from reeltrain.planning.gpus import find_target
 from reeltrain.planning.plan import make_plan
+from reeltrain.recipe.post_training import method_notes
 from reeltrain.recipe.resolve import resolve
 from reeltrain.runs.folder import RunFolder
 from reeltrain.sampling.metrics.variety import diversity, miniature, motion
@@ -26,6 +27,7 @@ from reeltrain.sampling.rewards import Rewards
 from reeltrain.sampling.sampler import Video
 from reeltrain.training.contract import write_waves
 from reeltrain.training.data import read_data
+from reeltrain.training.resuming import start_checkpoint
 from reeltrain.training.stopping import Stopped
 from tests.support.configs import write_wan_configs
 from tests.support.models import save_wan, save_wan_i2v
@@ -329,6 +331,42 @@ def test_a_distilled_lora_is_announced_once(wan, prompts, tmp_path, caplog):
     with caplog.at_level(logging.INFO, "reeltrain"):
         reeltrain.load(wan, lora=run)
     assert caplog.text.count("The trigger word of") == 1
+
+
+@pytest.fixture(scope="module")
+def subject(wan, clips, tmp_path_factory):
+    return train(wan, clips, tmp_path_factory.mktemp("subject") / "run", *SMALL, "train.steps=1")
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ("method.kind=dmd model.loras={subject}", None),
+        ("method.kind=consistency method.steps=3 objective.shift=2", None),
+        ("method.kind=dmd train.start_from={distilled}", None),
+        ("method.kind=dmd lora.init_from={distilled}", None),
+        ("method.kind=nft method.reward=motion", None),
+        ("validation.loras={distilled}", None),
+        ("method.kind=dmd lora.init_from={subject}", "teacher of method.kind=dmd lacks the weights of lora.init_from"),
+        ("method.kind=dpo train.start_from={subject}", "lacks the weights of train.start_from"),
+        ("method.kind=dmd sampling.guidance=4 sampling.steps=30", "With sampling.guidance and sampling.steps,"),
+        ("method.kind=consistency sampling.shift=3", "With sampling.shift,"),
+        ("method.kind=nft method.reward=motion method.negative_prompt=blurry", "no effect at method.guidance=1"),
+        ("method.kind=dmd data.held_out=0.1", "has no held-out loss"),
+        ("model.loras={distilled}", "wears the distillation off"),
+        ("method.kind=dpo lora.init_from={distilled}", "wears the distillation off"),
+    ],
+)
+def test_keys_that_work_against_a_method_get_a_warning(wan, subject, distilled, keys, message):
+    keys = [f"model.name={wan}", *(key.format(subject=subject, distilled=distilled) for key in keys.split())]
+    recipe, family = resolve(reeltrain.Recipe.load(None, keys))
+    notes = method_notes(recipe, family, start_checkpoint(recipe))
+    assert [message in note for note in notes] == [True] if message else not notes
+
+
+def test_a_run_gives_those_warnings(wan, prompts, subject, tmp_path, caplog):
+    train(wan, prompts, tmp_path / "run", *DMD, "train.steps=1", f"lora.init_from={subject}")
+    assert "give a LoRA as model.loras" in caplog.text
 
 
 @pytest.mark.parametrize("steps", [1, 4, 7])

@@ -1,16 +1,19 @@
-"""The defaults and the limits of the post-training methods."""
+"""The defaults, limits and warnings of the post-training methods."""
 
 from collections.abc import Iterable
 from pathlib import Path
+
+import numpy as np
 
 from reeltrain.core.errors import ReeltrainError, refuse
 from reeltrain.core.mistakes import validated
 from reeltrain.core.section import class_name
 from reeltrain.diffusion.times import few_step_levels
 from reeltrain.families.family import Family
-from reeltrain.families.loras import frozen_loras
-from reeltrain.methods.config import FROM_PROMPTS, METHOD_CONFIGS
+from reeltrain.families.loras import frozen_loras, start_file
+from reeltrain.methods.config import DISTILLING, FROM_PROMPTS, METHOD_CONFIGS
 from reeltrain.methods.consistency import phase_edges
+from reeltrain.methods.flows import guidance_scales
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.header import SAMPLING_KEY
 from reeltrain.model.weights.reading import read_metadata
@@ -18,6 +21,8 @@ from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import UNGUIDED, SamplingConfig, with_schedule
 from reeltrain.recipe.trees import Tree, merge
 from reeltrain.recipe.wiring import method_config
+from reeltrain.runs.checkpoint import Checkpoint
+from reeltrain.runs.ref import RunRef
 
 _RATES = {"dmd": (1e-4, 2e-6), "consistency": (5e-5, 2e-6), "dpo": (5e-5, 1e-6), "nft": (3e-4, 1e-5)}
 """The learning rate of a LoRA, and of all weights."""
@@ -79,15 +84,65 @@ def method_defaults(asked: Recipe, family: Family, model: Tree) -> Tree:
     if kind == "dmd":
         times = max(family.time_range[0], _DMD_TIMES[0]), min(family.time_range[1], _DMD_TIMES[1])
         keys["objective"]["time_range"] = times
-    levels = few_step_levels(config.steps, shift) if kind == "dmd" else phase_edges(config.steps, shift, family)
-    schedule = {
-        "sigmas": levels,
-        "steps": config.steps,
-        "shift": None,
-        "scheduler": "lcm" if kind == "dmd" else "euler",
-    }
-    student = UNGUIDED | {"guidance": 1.0, "guidance_rescale": 0.0} | schedule
+    student = UNGUIDED | {"shift": None, "guidance_rescale": 0.0} | _student_schedule(kind, config.steps, shift, family)
     return merge(keys, {"sampling": student, "validation": {"steps": None}})
+
+
+def _student_schedule(kind: str, steps: int, shift: float, family: Family) -> Tree:
+    levels = few_step_levels(steps, shift) if kind == "dmd" else phase_edges(steps, shift, family)
+    return {"sigmas": levels, "steps": steps, "scheduler": "lcm" if kind == "dmd" else "euler", "guidance": 1.0}
+
+
+def method_notes(recipe: Recipe, family: Family, start_from: Checkpoint | None) -> list[str]:
+    """Returns the warnings about keys that are allowed with a method, but seldom do what is meant."""
+    kind, start = recipe.method.kind, recipe.lora.init_from
+    starts_distilled = bool(start and RunRef(start).exists and schedule_in(start_file(start, family)))
+    wears_off = kind not in DISTILLING and not (class_name(recipe.method) or recipe.losses.guidance or family.distilled)
+    rules: list[tuple[object, str]] = [
+        (
+            wears_off and (starts_distilled or frozen_schedule(family)),
+            "This run starts from distilled weights, and training wears the distillation off, so that its samples "
+            "blur. Train without them. A distilled LoRA can be given as validation.loras, and afterwards as --lora.",
+        )
+    ]
+    if kind in METHOD_CONFIGS:
+        config, role = method_config(recipe), "teacher" if kind in DISTILLING else "reference model"
+        of_model = merge(family.defaults(), family.source.notes.get("defaults", {})).get("sampling", {})
+        is_other_kind = start_from and start_from.index["recipe"].get("method", {}).get("kind") != kind
+        key = "train.start_from" if is_other_kind else "lora.init_from"
+        rules += [
+            (
+                is_other_kind or (start and not starts_distilled),
+                f"The {role} of method.kind={kind} lacks the weights of {key}, so the run can unlearn them. To "
+                "build on them, give a LoRA as model.loras, or a fine-tune's final/ folder as the model.",
+            ),
+            (
+                kind != "dpo"
+                and guidance_scales(config) == (1, 1)
+                and config.negative_prompt not in ("", of_model.get("negative_prompt")),
+                "method.negative_prompt has no effect at method.guidance=1. Raise that, or remove it.",
+            ),
+            (
+                kind in FROM_PROMPTS
+                and recipe.data.held_out
+                and not (recipe.validation.held_out or recipe.validation.score),
+                f"data.held_out only shrinks the data: method.kind={kind} has no held-out loss. Remove it, or preview "
+                "those items with validation.held_out.",
+            ),
+        ]
+    if kind in DISTILLING:
+        trained, own = _student_schedule(kind, config.steps, recipe.objective.shift, family), recipe.sampling
+        other = [f"sampling.{key}" for key in ("guidance", "steps", "scheduler") if getattr(own, key) != trained[key]]
+        if len(own.sigmas or ()) != config.steps or not np.allclose(own.sigmas or (), trained["sigmas"], atol=5e-3):
+            other.append("sampling.shift" if own.shift else "sampling.sigmas")
+        rules.append(
+            (
+                other,
+                f"With {' and '.join(other)}, the result is sampled and exported with other settings than it is "
+                "trained for. Those of training are method.steps, objective.shift and the teacher's method.guidance.",
+            )
+        )
+    return [note for applies, note in rules if applies]
 
 
 def check_method_keys(recipe: Recipe) -> None:

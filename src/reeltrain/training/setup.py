@@ -32,6 +32,7 @@ from reeltrain.parallel.devices import device_name
 from reeltrain.parallel.world import ALONE, World
 from reeltrain.parallel.wrapping import shard
 from reeltrain.recipe.idle import distillation_note, idle_ranks
+from reeltrain.recipe.post_training import method_notes
 from reeltrain.recipe.resolve import resolve
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.stages import Stage
@@ -105,6 +106,8 @@ def set_up(asked: Recipe, folder: RunFolder, world: World, held: ExitStack, turn
         if not resumed and (file := resolved.lora.init_from):
             warn_of_lost_base(LoraFile(start_file(file, family)), resolved.model.loras)
         if turn.is_first and (note := distillation_note(resolved, family)):
+            logger.warning("%s", note)
+        for note in () if resumed else method_notes(resolved, family, start):
             logger.warning("%s", note)
         rewards = Rewards(method_config(resolved), world.device) if resolved.method.kind == "nft" else None
 
