@@ -43,6 +43,7 @@ def scripted(videos, prompts):
     """Records its arguments, and fails at its second call as `scripted.fault` says."""
     SEEN.append((videos, prompts))
     faults = {"raises": lambda: 1 / 0, "nan": lambda: [0, math.nan], "short": lambda: [1], "text": lambda: "no"}
+    faults["dict"] = lambda: {0: 0.9, 1: 0.1}
     return faults[scripted.fault]() if scripted.fault and len(SEEN) == 2 else [v.frames.mean() for v in videos]
 
 
@@ -171,7 +172,8 @@ def test_first_frames_come_from_the_file_of_prompts(reward, tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("raises", "raised ZeroDivisionError"),
+        ("raises", r"raised ZeroDivisionError.*test_runs.py, line \d+"),
+        ("dict", "gave {0: 0.9"),
         ("nan", "gave NaN"),
         ("short", "gave 1 values for 2"),
         ("text", "gave 'no'"),

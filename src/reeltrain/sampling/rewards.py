@@ -1,7 +1,8 @@
 """Rewards: functions that give a float for each video of a prompt."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cached_property
+from traceback import extract_tb
 from typing import Any
 
 import numpy as np
@@ -46,8 +47,11 @@ def _checked(name: str, function: Function, videos: list[Video], prompt: str) ->
     try:
         result = function(list(videos), [prompt] * len(videos))
     except Exception as error:
-        raise RewardFailed(f"The reward {name} raised {type(error).__name__}: {first_line(error)}.") from error
+        where = "".join(f" ({own.filename}, line {own.lineno})" for own in extract_tb(error.__traceback__)[1:2])
+        raise RewardFailed(f"The reward {name} raised {type(error).__name__}: {first_line(error)}{where}.") from error
     try:
+        if isinstance(result, Mapping | Set | str | bytes):
+            raise TypeError("its entries are not the videos' values in their order")
         values = [float(value) for value in result]
     except (TypeError, ValueError, RuntimeError) as error:
         raise RewardFailed(f"The reward {name} gave {result!r:.80}, and not a float for each video.") from error
