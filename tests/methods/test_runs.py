@@ -371,6 +371,12 @@ def test_a_run_gives_those_warnings(wan, prompts, subject, tmp_path, caplog):
     assert "give a LoRA as model.loras" in caplog.text
 
 
+def test_a_reward_that_never_varies_gets_a_warning(wan, prompts, reward, tmp_path, caplog):
+    keys = ["method.reward=['rewarding:scripted', motion]", "data.frames=1", "method.steps=1", "train.steps=6"]
+    train(wan, prompts, tmp_path / "run", *NFT, *keys)
+    assert re.findall(r"steps, (.*) has given all videos of a prompt the same", caplog.text) == ["motion"]
+
+
 @pytest.mark.parametrize("steps", [1, 4, 7])
 def test_few_step_levels_are_diffusers_shifted_ones(steps):
     from diffusers import FlowMatchEulerDiscreteScheduler

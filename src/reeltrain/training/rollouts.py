@@ -1,8 +1,9 @@
 """The videos that a method makes before each step, with their rewards."""
 
+import logging
 from dataclasses import replace
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, compress
 
 import numpy as np
 import torch
@@ -20,6 +21,10 @@ from reeltrain.training.stopping import StopRequest
 from reeltrain.training.turns import Turn
 from reeltrain.training.validation import RunSampler
 
+logger = logging.getLogger(__name__)
+
+_TIED_STEPS = 5
+
 
 class Rollouts:
     """Every rank calls this at every step. The other expert of a pair stays in RAM once it has been needed."""
@@ -29,6 +34,7 @@ class Rollouts:
         self._sampler = RunSampler(run.data, method, run.world, stop, turn)
         load_other = cache(partial(turn.load_other, run.data.family, method.denoiser.dtype, run.world.device))
         self._by_level = by_noise_level(run.data.family, method.sampling_network, load_other)
+        self._rewarded_steps, self._ever_varied = 0, set[str]()
 
     @torch.no_grad()
     def added_to(self, whole: GlobalBatch) -> GlobalBatch:
@@ -38,8 +44,18 @@ class Rollouts:
         release_gathered(method)
         if isinstance(method, Nft):
             rewards = self._rewards(whole._replace(micro_batches=micros))
+            self._warn_of_ties([name for name, _ in method.config.rewards], rewards)
             micros = [micro._replace(batch=method.with_rewards(micro.batch, rewards)) for micro in micros]
         return whole._replace(micro_batches=micros)
+
+    def _warn_of_ties(self, names: list[str], rewards: np.ndarray) -> None:
+        self._ever_varied.update(compress(names, np.ptp(rewards, axis=2).any(0)))
+        self._rewarded_steps += 1
+        if self._rewarded_steps == _TIED_STEPS and (tied := [name for name in names if name not in self._ever_varied]):
+            logger.warning(
+                "For %d steps, %s has given all videos of a prompt the same reward, which teaches nothing.",
+                *(_TIED_STEPS, " and ".join(tied)),
+            )
 
     def _rewards(self, whole: GlobalBatch) -> np.ndarray:
         """Returns [slots, rewards, group] on every rank, or raises on every rank."""
