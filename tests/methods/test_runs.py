@@ -377,6 +377,14 @@ def test_a_reward_that_never_varies_gets_a_warning(wan, prompts, reward, tmp_pat
     assert re.findall(r"steps, (.*) has given all videos of a prompt the same", caplog.text) == ["motion"]
 
 
+@pytest.mark.slow
+def test_the_high_noise_expert_has_previews_while_it_is_distilled(prompts, tmp_path):
+    keys = [*DMD, "model.expert=both", "validation.prompts=[a cat]", "validation.every=1"]
+    run = train(save_wan(tmp_path / "pair", two_experts=True), prompts, tmp_path / "run", *keys)
+    for expert in ("high", "low"):
+        assert all(metrics(run / expert, "measure/motion"))
+
+
 @pytest.mark.parametrize("steps", [1, 4, 7])
 def test_few_step_levels_are_diffusers_shifted_ones(steps):
     from diffusers import FlowMatchEulerDiscreteScheduler

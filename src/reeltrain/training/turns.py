@@ -122,7 +122,9 @@ def train_in_turns(
                 raise Stopped(cause, f"at step {steps[own]}")
             logger.info("The %s-noise expert's turn.", own)
             share_newest(folders[other], recipes[other].checkpoint.keep, world)  # every rank samples with it
-            turn = Turn(folders[other], steps[other], other in waiting and not in_order, own not in begun)
+            # In order, the other expert comes too late to sample for both, so each samples during its own turn.
+            reached = math.inf if in_order else steps[other]
+            turn = Turn(folders[other], reached, other in waiting and not in_order, own not in begun)
             begun.add(own)
             if take_turn(recipes[own], folders[own], world, stop, turn):
                 waiting.remove(own)
