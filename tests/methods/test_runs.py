@@ -385,6 +385,13 @@ def test_the_high_noise_expert_has_previews_while_it_is_distilled(prompts, tmp_p
         assert all(metrics(run / expert, "measure/motion"))
 
 
+@pytest.mark.parametrize(("name", "text"), [("p.txt", "ein Kätzchen"), ("p.csv", "prompt\nein Kätzchen")])
+def test_a_file_of_prompts_is_read_in_the_given_encoding(wan, command, tmp_path, name, text):
+    (file := tmp_path / name).write_bytes(text.encode("mac_roman"))
+    out = command("check", f"model.name={wan}", f"data.path={file}", *DMD, "data.encoding=mac_roman", "--json")[1]
+    assert json.loads(out)["items"][0]["captions"] == ["ein Kätzchen"]
+
+
 @pytest.mark.parametrize("steps", [1, 4, 7])
 def test_few_step_levels_are_diffusers_shifted_ones(steps):
     from diffusers import FlowMatchEulerDiscreteScheduler

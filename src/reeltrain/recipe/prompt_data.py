@@ -41,7 +41,7 @@ def prompt_listing(
     kind, is_table = recipe.method.kind, Path(file).suffix.lower() != ".txt"
     # To the other methods, a table of images and captions is a manifest of stills.
     may_be_prompts = kind in FROM_PROMPTS or (kind != "diffusion" and not is_table)
-    if not (may_be_prompts and isinstance(file, Path) and not part.columns and holds_prompts(file)):
+    if not (may_be_prompts and isinstance(file, Path) and not part.columns and holds_prompts(file, part.encoding)):
         return None
     refuse(
         (
@@ -56,7 +56,7 @@ def prompt_listing(
             "data.path: their captions are then the prompts.",
         ),
     )
-    entries = read_prompts(file, lines_are="label" if recipe.conditioning.label else "prompt")
+    entries = read_prompts(file, lines_are="label" if recipe.conditioning.label else "prompt", encoding=part.encoding)
     _check(entries, recipe, family)
     listing = Listing("prompts", [_record(entry, file, number) for number, entry in enumerate(entries, start=1)])
     if unused := {key: None for entry in entries for key in entry.keywords if key not in _READ}:

@@ -73,14 +73,14 @@ class Entry(NamedTuple):
     keywords: dict[str, Any]
 
 
-def holds_prompts(file: Path) -> bool:
+def holds_prompts(file: Path, encoding: str | None = None) -> bool:
     """Tells a file of prompts from a manifest of clips, by its first rows, since any one may lack a cell."""
     suffix = file.suffix.lower()
     if not (file.is_file() and (suffix == ".txt" or suffix in _READERS)):
         return False
     rows: list[dict[str, Any]] = []
     try:
-        for _, row in islice(_READERS.get(suffix, _lines)(file), _PEEKED_ROWS):
+        for _, row in islice(_READERS.get(suffix, _lines)(file, encoding), _PEEKED_ROWS):
             rows += [] if isinstance(row, RowError) else [row if isinstance(row, dict) else {_BARE: row}]
     except ReeltrainError:  # the reader that is chosen says what is wrong
         if not rows:
@@ -93,7 +93,9 @@ def holds_prompts(file: Path) -> bool:
     return not rows or any(_KEYS.get(plain_name(name)) in ("prompt", "label") for name in names)
 
 
-def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = False) -> list[Entry]:
+def read_prompts(
+    file: Path, *, lines_are: str = "prompt", inpaints: bool = False, encoding: str | None = None
+) -> list[Entry]:
     """Reads the entries. Bare text is the keyword `lines_are`, and paths are relative to the file."""
     if not file.is_file():
         raise ReeltrainError(f"--prompts: {file} is not a file. Name a text file with a prompt on each line.")
@@ -103,7 +105,7 @@ def read_prompts(file: Path, *, lines_are: str = "prompt", inpaints: bool = Fals
     entries: list[Entry] = []
     is_text = suffix not in _READERS
     locator, unused = Locator(str(file.absolute().parent)), dict[str, None]()
-    for place, row in _READERS.get(suffix, _lines)(file):
+    for place, row in _READERS.get(suffix, _lines)(file, encoding):
         where = f"{file}, {place}: "
         if len(entries) == MOST_VIDEOS:
             raise ReeltrainError(f"{file} has over {MOST_VIDEOS:,} prompts, the most for one call. Split it.")
@@ -176,8 +178,8 @@ _Rows = Iterator[tuple[str, Any]]
 """Pairs of a row's location and its text, cells or error."""
 
 
-def _lines(file: Path) -> _Rows:
-    with open_text(file) as stream:
+def _lines(file: Path, encoding: str | None) -> _Rows:
+    with open_text(file, encoding) as stream:
         for number, line in numbered_lines(stream, str(file)):
             if not line.strip() or re.match(r"\s*#+(\s|$)", line):
                 continue
@@ -193,8 +195,8 @@ def _lines(file: Path) -> _Rows:
             yield f"line {number}", row
 
 
-def _table(file: Path) -> _Rows:
-    with open_text(file) as stream:
+def _table(file: Path, encoding: str | None) -> _Rows:
+    with open_text(file, encoding) as stream:
         rows = rows_under_header(stream, str(file), lambda names: sum(plain_name(name) in _KEYS for name in names))
         if rows is None:
             raise ReeltrainError(
@@ -209,9 +211,9 @@ def _table(file: Path) -> _Rows:
             yield f"line {number}", RowError(fault) if fault else cells
 
 
-def _json(file: Path) -> _Rows:
+def _json(file: Path, encoding: str | None) -> _Rows:
     """Reads concatenated JSON values, each a row or a list of rows."""
-    with open_text(file) as stream:
+    with open_text(file, encoding) as stream:
         cursor = JsonCursor(stream, str(file))
         while cursor.peek():
             if not cursor.take("["):
@@ -225,7 +227,7 @@ def _json(file: Path) -> _Rows:
             cursor.take(",")
 
 
-def _yaml(file: Path) -> _Rows:
+def _yaml(file: Path, encoding: str | None) -> _Rows:
     if (rows := _listed(parse_yaml_file(file))) is None:
         raise ReeltrainError(f"{file} is not a list. Write each prompt as `- a cat` or `- {{prompt: a cat, seed: 1}}`.")
     yield from rows
