@@ -1,5 +1,6 @@
 """A model's legal clip shapes, and their sizes as latents and tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,7 +80,10 @@ class Geometry:
         return Shape(frames, shape.height // self.stride.height, shape.width // self.stride.width)
 
     def token_grid(self, shape: Shape) -> Shape:
-        return Shape(*(-(-cells // patch) for cells, patch in zip(self.latent_shape(shape), self.patch, strict=True)))
+        return self.patches(self.latent_shape(shape))
+
+    def patches(self, latent: Sequence[int]) -> Shape:
+        return Shape(*(-(-cells // patch) for cells, patch in zip(latent, self.patch, strict=True)))
 
     def tokens(self, shape: Shape) -> int:
         frames, rows, columns = self.token_grid(shape)

@@ -1,10 +1,9 @@
-"""Prefetching in threads."""
+"""Work in threads."""
 
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from itertools import islice
 from typing import TypeVar
 
@@ -29,23 +28,39 @@ def prefetch(work: Callable[[Input], Output], inputs: Iterable[Input], workers: 
         pool.shutdown(cancel_futures=True)
 
 
-def side_by_side(work: Callable[[Input], Output], inputs: Iterable[Input], workers: int) -> list[Output]:
-    """Like `map`, for long work that may be abandoned: unlike a pool's threads, these do not hold up Ctrl-C."""
-    tasks = [(value, Future[Output]()) for value in inputs]
-    waiting = deque(tasks)
+def in_background(work: Callable[[], Output]) -> Future[Output]:
+    """Runs `work` on a daemon thread. Python would wait at exit for an executor's, and so for a store that hangs."""
+    result = Future[Output]()
+
+    def run() -> None:
+        try:
+            result.set_result(work())
+        except BaseException as error:  # noqa: BLE001  (whoever waits gets it)
+            result.set_exception(error)
+
+    threading.Thread(target=run, name="reeltrain", daemon=True).start()
+    return result
+
+
+def side_by_side(work: Callable[[Input], Output], inputs: Iterable[Input], workers: int = 4) -> list[Output]:
+    """Like `map`, for long work. A failure is raised once the work in flight has ended, and Ctrl-C at once."""
+    waiting, results = deque(enumerate(inputs)), dict[int, Output]()
 
     def serve() -> None:
-        with suppress(IndexError):
+        try:
             while True:
-                value, result = waiting.popleft()
                 try:
-                    result.set_result(work(value))
-                except BaseException as error:  # noqa: BLE001  (the caller raises it)
-                    result.set_exception(error)
+                    number, value = waiting.popleft()
+                except IndexError:
+                    return
+                results[number] = work(value)
+        finally:
+            waiting.clear()
 
-    for _ in tasks[:workers]:
-        threading.Thread(target=serve, name="reeltrain", daemon=True).start()
     try:
-        return [result.result() for _, result in tasks]
+        threads = [in_background(serve) for _ in range(min(workers, len(waiting)))]
+        if failures := [error for thread in threads if (error := thread.exception())]:
+            raise failures[0]
     finally:
         waiting.clear()
+    return [results[number] for number in sorted(results)]

@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, Any
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import INDEX, MIRROR_MARK, PAIR_MARK, RUN_MARK, is_partial, require_version, sync
 from reeltrain.core.progress import progress
+from reeltrain.core.threads import side_by_side
 from reeltrain.runs.folder import EXPERTS, RunFolder
-from reeltrain.runs.store import Store, for_each
+from reeltrain.runs.store import Store
 
 if TYPE_CHECKING:
     from reeltrain.runs.checkpoint import Checkpoint
@@ -147,7 +148,7 @@ class Mirror:
         # A file can be newer than the stamps, which are sent last.
         wanted = [n for n in names if n in self.sizes and not (is_current(n) and stamps[n][0] == self.sizes[n])]
         with progress("Fetching files", len(wanted)) as advance:
-            for_each(get, wanted)
+            side_by_side(get, wanted)
 
     def fetch_checkpoint(self, network: str, step: int, root: Path, *groups: str) -> bool:
         """Downloads these groups, or all, and checks them. Returns false, with a warning, if they are damaged."""
@@ -167,7 +168,7 @@ class Mirror:
             checkpoint = Checkpoint.parse(partial, content)
             files = [file for file in checkpoint.files(*groups) if not checkpoint.is_sound(file)]
             with progress(f"Fetching step {step}", len(files)) as advance:
-                for_each(get, files)
+                side_by_side(get, files)
             checkpoint.verify(*groups)
         except (DamagedCheckpoint, FileNotFoundError) as error:
             if isinstance(error, FileNotFoundError) and not str(error.filename).startswith(self.store.url):

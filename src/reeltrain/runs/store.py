@@ -2,9 +2,7 @@
 
 import os
 import shutil
-import threading
 from collections.abc import Callable, Collection, Mapping
-from concurrent.futures import Future
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,44 +10,9 @@ from typing import Any, TypeVar
 from reeltrain.core.errors import ReeltrainError, is_url
 from reeltrain.core.files import atomic_file, is_partial
 from reeltrain.core.storage import locate, public, retried
+from reeltrain.core.threads import side_by_side
 
 _T = TypeVar("_T")
-_AT_ONCE = 4
-
-
-def in_background(work: Callable[[], _T]) -> "Future[_T]":
-    """Runs `work` on a daemon thread. Python would wait at exit for an executor's, and so for a store that hangs."""
-    result = Future[_T]()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:  # noqa: BLE001  (whoever waits gets it)
-            result.set_exception(error)
-
-    threading.Thread(target=run, name="reeltrain-mirror", daemon=True).start()
-    return result
-
-
-def for_each(work: Callable[[str], object], names: Collection[str]) -> None:
-    """Does the work for several names at once. The first failure ends it."""
-    remaining = list(names)[::-1]
-
-    def take_turns() -> None:
-        while remaining:
-            try:
-                name = remaining.pop()
-            except IndexError:
-                return
-            try:
-                work(name)
-            except BaseException:
-                remaining.clear()
-                raise
-
-    workers = [in_background(take_turns) for _ in range(min(_AT_ONCE, len(names)))]
-    if failures := [error for worker in workers if (error := worker.exception())]:
-        raise failures[0]
 
 
 def open_store(place: str | Path) -> "Store":
@@ -117,14 +80,14 @@ class Store:
             self.ask(lambda system, root: self._put_file(system, files[name], f"{root}/{name}"))
             done(name)
 
-        for_each(put_one, files)
+        side_by_side(put_one, files)
 
     def delete(self, names: Collection[str]) -> None:
         def delete_one(name: str) -> None:
             with suppress(FileNotFoundError):  # an earlier try may have arrived
                 self.ask(lambda system, root: system.rm_file(f"{root}/{name}"))
 
-        for_each(delete_one, names)
+        side_by_side(delete_one, names)
 
     def _put_file(self, system: Any, file: Path, path: str) -> None:
         # Each part holds 50 MiB of RAM, and s3fs would send ten of each file at once.

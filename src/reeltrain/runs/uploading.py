@@ -13,10 +13,11 @@ from reeltrain.core.errors import ReeltrainError, first_line
 from reeltrain.core.files import INDEX, MIRROR_MARK, partial_name, write_json
 from reeltrain.core.progress import count_of
 from reeltrain.core.storage import redacted
+from reeltrain.core.threads import in_background
 from reeltrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from reeltrain.runs.folder import RunFolder
 from reeltrain.runs.mirror import CHECKPOINT, FINAL, Mark, Mirror, checkpoint_name, networks_of, small_files, stamp_of
-from reeltrain.runs.store import Store, in_background
+from reeltrain.runs.store import Store
 
 logger = logging.getLogger(__name__)
 

@@ -72,8 +72,8 @@ class SampledGradient:
     def _begin_pass(self, _: nn.Module, inputs: tuple[Tensor, Tensor, Batch]) -> None:
         if not torch.is_grad_enabled():
             return
-        (noisy, _time, batch), patch = inputs, self._data.geometry.patch
-        tokens = math.prod(-(-size // side) for size, side in zip(noisy.shape[2:], patch, strict=True))
+        noisy, _time, batch = inputs
+        tokens = self._data.geometry.patches(noisy.shape[2:]).volume
         slots = batch.ids if self.sampler.always or can_gain(tokens, noisy.device.type) else ()
         seed, self._passes = self._data.recipe.train.seed, self._passes + 1
         self.sampler.begin_pass([(seed, self._step, slot, self._network, self._passes) for slot in slots])

@@ -57,9 +57,7 @@ class ShortBatches:
         return cls(family, 0 if obstacle else choices.graph_tokens)
 
     def __contains__(self, batch: Batch) -> bool:
-        cells, patch = batch.latents.shape[2:], self.family.geometry.patch
-        grid = (-(-size // side) for size, side in zip(cells, patch, strict=True))
-        return len(batch.latents) * math.prod(grid) <= self.tokens
+        return len(batch.latents) * self.family.geometry.patches(batch.latents.shape[2:]).volume <= self.tokens
 
     def padded(self, batch: Batch) -> Batch:
         """Pads a short batch's captions to 64, 128, 256, ... tokens, if the network masks them."""

@@ -13,6 +13,7 @@ from reeltrain.core.files import MIRROR_MARK, write_json
 from reeltrain.core.section import OnResume
 from reeltrain.core.status import phase
 from reeltrain.core.storage import StorageError
+from reeltrain.core.threads import in_background
 from reeltrain.parallel.world import World
 from reeltrain.recipe.changes import changes
 from reeltrain.recipe.resolve import resolve
@@ -21,7 +22,7 @@ from reeltrain.recipe.trees import flatten
 from reeltrain.runs.checkpoint import Checkpoint, DamagedCheckpoint
 from reeltrain.runs.folder import RECIPE, RunFolder
 from reeltrain.runs.mirror import CHECKPOINT, FINAL, Mark, Mirror
-from reeltrain.runs.store import Store, in_background, open_store
+from reeltrain.runs.store import Store, open_store
 from reeltrain.runs.uploading import Uploader, another_run, read_own
 from reeltrain.training import resuming
 from reeltrain.training.stopping import Stopped, StopRequest
