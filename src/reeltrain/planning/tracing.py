@@ -225,6 +225,7 @@ def _traced(recipe: Recipe, family: Family, step: Method, shape: Shape, tokens: 
         blocks[-1].register_forward_pre_hook(note_call, with_kwargs=True)
         repeats = skip_repeats(blocks, recorder)
         with watching_operators(recorder.note_operator), kernels_of(kind):
+            batch, draw = batch.map(_fake), draw.map(_fake)  # made here, their memory counts too
             loss = summed(step(batch, draw, phase))
             recorder.end_forward()
             loss.sum().backward()
