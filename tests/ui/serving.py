@@ -107,6 +107,24 @@ def visit(page, server, address):
     page.goto(server.origin + address)
 
 
+def double_click(element):
+    """Firefox's driver sends no click count, so on a busy machine its second click would be another first one."""
+    page = element.page
+    if page.context.browser.browser_type.name == "chromium":
+        element.dblclick(delay=PACE)
+        return
+    element.scroll_into_view_if_needed()
+    box = element.bounding_box()
+    x, y = box["x"] + box["width"] / 2, box["y"] + box["height"] / 2
+    page.mouse.click(x, y, delay=PACE)
+    page.wait_for_timeout(PACE)
+    page.evaluate(
+        """([clientX, clientY]) => document.elementFromPoint(clientX, clientY).dispatchEvent(
+          new MouseEvent("click", { clientX, clientY, detail: 2, bubbles: true, cancelable: true }))""",
+        [x, y],
+    )
+
+
 def press(page, *keys):
     for key in keys:
         page.keyboard.press(key)

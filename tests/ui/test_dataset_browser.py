@@ -11,7 +11,7 @@ from reeltrain.prepare.manifest import Row, read_rows
 from reeltrain.ui.uploads import CHUNK_BYTES
 from tests.support.clips import write_clip
 from tests.ui.clip_work import SHOTS, column, copy_of, crop_of, frames_of, numbers_of, ranges, sheet
-from tests.ui.serving import PACE, agree, click, dataset_of, expect, press, retype, serving, until, visit
+from tests.ui.serving import PACE, agree, click, dataset_of, double_click, expect, press, retype, serving, until, visit
 
 pytestmark = pytest.mark.slow
 
@@ -236,7 +236,7 @@ def test_a_caption_outlives_a_reload_back_and_a_failed_save(server, page):
 def test_a_double_click_drops_one_clip_and_that_can_be_undone(server, page):
     dataset = clips_in(server, "dropping")
     visit(page, server, "/dataset?path=dropping&show=kept")
-    page.locator(".clip").first.get_by_role("button", name="Drop").dblclick(delay=PACE)
+    double_click(page.locator(".clip").first.get_by_role("button", name="Drop"))
     expect(page.locator(".clip")).to_have_count(2)
     click(page, "Undo")
     expect(page.get_by_role("button", name="Undo")).to_be_disabled()

@@ -8,7 +8,7 @@ import yaml
 
 from tests.support.clips import write_clip
 from tests.ui.made import grid_of, samples_of, trained_run
-from tests.ui.serving import PACE, agree, click, expect, press, serving, until, visit
+from tests.ui.serving import PACE, agree, click, double_click, expect, press, serving, until, visit
 
 pytestmark = pytest.mark.slow
 
@@ -166,7 +166,7 @@ def test_pairs_are_picked_with_clicks_and_keys_and_lead_to_a_recipe(server, page
     page.get_by_role("link", name="Pick pairs").click()
     prompt = page.locator("#judging > h3")
     expect(prompt).to_have_text("one")
-    page.get_by_label("The right one").dblclick(delay=PACE)  # which is one answer
+    double_click(page.get_by_label("The right one"))  # which is one answer
     for now, key in (("two", "ArrowRight"), ("three", "Backspace"), ("two", "ArrowDown"), ("three", "ArrowLeft")):
         expect(prompt).to_have_text(now)
         press(page, key)
