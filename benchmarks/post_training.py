@@ -31,17 +31,22 @@ from reeltrain.sampling.sampler import Video
 CAPTIONS = {row["label"]: row["caption"] for row in quality.rows()} if quality.ACTIONS.is_dir() else {}
 ACTIONS = sorted(CAPTIONS)
 COMMON = """train.precision=fp32 train.compile=false checkpoint.every=null checkpoint.keep=1 validation.prompts=[]
-    validation.every=1000000 optimizer.warmup_steps=10 ema.decay=0.98 lora.rank=32 lora.targets=all"""
-_DMD = "method.kind=dmd train.batch_size=4 train.steps=300 optimizer.lr=1e-4 method.critic_lr_ratio=5"
+    validation.every=1000000 optimizer.name=adamw optimizer.warmup_steps=10 ema.decay=0.98"""
+_LORA = "lora.rank=32 lora.targets=all"
+# This model settles who is shown above the noise level of 0.98, so the scores are compared up to 1, as it was trained.
+_DMD = """method.kind=dmd train.steps=400 objective.time_range=[0.02,1] objective.time_density=logit_normal
+    objective.logit_mean=0.3 objective.logit_std=1.5 method.critic_lr_ratio=10"""
 CASES = {
-    "dmd": _DMD,
-    "dmd-2": f"{_DMD} method.steps=2",
-    "dmd-1": f"{_DMD} method.steps=1",
+    "dmd": f"{_DMD} lora.rank=0 train.batch_size=8 optimizer.lr=2e-5",
+    "dmd-2": f"{_DMD} {_LORA} train.batch_size=4 optimizer.lr=1e-4 method.steps=2",
+    "dmd-1": f"{_DMD} {_LORA} train.batch_size=4 optimizer.lr=1e-4 method.steps=1",
     "consistency": "method.kind=consistency train.batch_size=8 train.steps=600 optimizer.lr=5e-4",
-    "dpo": "method.kind=dpo train.batch_size=8 train.steps=150 optimizer.lr=2e-4",
-    "nft": "method.kind=nft train.batch_size=2 train.steps=60 optimizer.lr=3e-4",
+    "dpo": f"""method.kind=dpo {_LORA} train.batch_size=8 train.steps=400 optimizer.lr=7e-5 method.beta=100
+        losses.diffusion.weight=8""",
+    "nft": f"""method.kind=nft {_LORA} train.batch_size=2 train.steps=80 optimizer.lr=3e-4 method.noise_levels=1
+        method.kl=0.03 sampling.guidance=1.5""",
 }
-_PAIR_SEEDS, _PAIRS = 100_000, 128
+_PAIR_SEEDS, _PAIRS = 100_000, 256
 
 
 class Figures(NamedTuple):
@@ -117,17 +122,18 @@ def taught(out: Path, clips: list[str], minutes: float) -> Path:
 
 
 def write_pairs(teacher: Path, folder: Path, *, wrong: bool) -> Path:
-    """Picks the darker of two of the teacher's samples, as a user would on the page."""
+    """Pairs each of the darker half of an action's samples with one of the lighter half."""
     if not (file := folder / "pairs.csv").exists():
         folder.mkdir(parents=True, exist_ok=True)
-        actions = np.resize(ACTIONS, _PAIRS).repeat(2)
+        actions = np.resize(ACTIONS, 2 * _PAIRS)
         videos, rows = sampled(teacher, actions, _PAIR_SEEDS), [("path", "rejected", "caption")]
         scores = (wrong_reward if wrong else darkness)(videos, ())
         for number, video in enumerate(videos):
             video.save(folder / f"{number}.mp4")
-        for first in range(0, len(videos), 2):
-            better, worse = sorted((first, first + 1), key=lambda number: -scores[number])
-            rows.append((f"{better}.mp4", f"{worse}.mp4", CAPTIONS[actions[first]]))
+        for action in ACTIONS:
+            lighter, darker = np.split(np.array(sorted(np.flatnonzero(actions == action), key=scores.__getitem__)), 2)
+            pairs = zip(darker, lighter, strict=True)
+            rows += [(f"{chosen}.mp4", f"{rejected}.mp4", CAPTIONS[action]) for chosen, rejected in pairs]
         with file.open("w", newline="", encoding="utf-8") as stream:
             csv.writer(stream).writerows(rows)
     return file
@@ -182,7 +188,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("arguments", nargs="*", metavar="CASE|KEY=VALUE", help=f"Cases: {', '.join(CASES)}")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1], help="Of training")
-    parser.add_argument("--samples", type=int, default=64)
+    parser.add_argument("--samples", type=int, default=128)
     parser.add_argument("--first-seed", type=int, default=0, help="Of the samples. Choose settings on other seeds.")
     parser.add_argument("--wrong", action="store_true", help="Distil a teacher of 20 seconds, and reward at random")
     parser.add_argument("--out", type=Path, default=Path("runs/post-training"), help="For runs, and sheets of samples")
