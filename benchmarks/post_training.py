@@ -43,7 +43,7 @@ CASES = {
     "consistency": "method.kind=consistency train.batch_size=8 train.steps=600 optimizer.lr=5e-4",
     "dpo": f"""method.kind=dpo {_LORA} train.batch_size=8 train.steps=400 optimizer.lr=7e-5 method.beta=100
         losses.diffusion.weight=8""",
-    "nft": f"""method.kind=nft {_LORA} train.batch_size=2 train.steps=80 optimizer.lr=3e-4 method.noise_levels=1
+    "nft": f"""method.kind=nft {_LORA} train.batch_size=2 train.steps=105 optimizer.lr=3e-4 method.noise_levels=1
         method.kl=0.03 sampling.guidance=1.5""",
 }
 _PAIR_SEEDS, _PAIRS = 100_000, 256
