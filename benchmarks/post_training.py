@@ -33,14 +33,13 @@ ACTIONS = sorted(CAPTIONS)
 COMMON = """train.precision=fp32 train.compile=false checkpoint.every=null checkpoint.keep=1 validation.prompts=[]
     validation.every=1000000 optimizer.name=adamw optimizer.warmup_steps=10 ema.decay=0.98"""
 _LORA = "lora.rank=32 lora.targets=all"
-# This model settles who is shown above the noise level of 0.98, so the scores are compared up to 1, as it was trained.
+# The scores are compared at the noise levels that the teacher was trained on.
 _DMD = """method.kind=dmd train.steps=400 objective.time_range=[0.02,1] objective.time_density=logit_normal
     objective.logit_mean=0.3 objective.logit_std=1.5 method.critic_lr_ratio=10"""
 CASES = {
     "dmd": f"{_DMD} lora.rank=0 train.batch_size=8 optimizer.lr=2e-5",
     "dmd-2": f"{_DMD} {_LORA} train.batch_size=4 optimizer.lr=1e-4 method.steps=2",
     "dmd-1": f"{_DMD} {_LORA} train.batch_size=4 optimizer.lr=1e-4 method.steps=1",
-    "consistency": "method.kind=consistency train.batch_size=8 train.steps=600 optimizer.lr=5e-4",
     "dpo": f"""method.kind=dpo {_LORA} train.batch_size=8 train.steps=400 optimizer.lr=7e-5 method.beta=100
         losses.diffusion.weight=8""",
     "nft": f"""method.kind=nft {_LORA} train.batch_size=2 train.steps=105 optimizer.lr=3e-4 method.noise_levels=1
@@ -139,9 +138,7 @@ def write_pairs(teacher: Path, folder: Path, *, wrong: bool) -> Path:
     return file
 
 
-def data_of(kind: str, options: Any, teacher: Path, clips: list[str]) -> list[str]:
-    if kind == "consistency":
-        return [*clips, "data.window=random", "cache.variants=32"]
+def data_of(kind: str, options: Any, teacher: Path) -> list[str]:
     if kind == "dpo":
         pairs = write_pairs(teacher, options.out / ("wrong-pairs" if options.wrong else "pairs"), wrong=options.wrong)
         return [f"data.path={pairs}", "data.stride=1"]
@@ -203,8 +200,8 @@ def main() -> None:
     for case in [argument for argument in options.arguments if "=" not in argument] or CASES:
         kind = case.partition("-")[0]
         judge = Judge(options.out, ACTIONS[1::2] if kind == "nft" else ACTIONS, options.samples, options.first_seed)
-        settings = [*COMMON.split(), *CASES[case].split(), *data_of(kind, options, teacher, clips), cache, *overrides]
-        steps, is_distilled = int(case.partition("-")[2] or 4), kind in ("dmd", "consistency")
+        settings = [*COMMON.split(), *CASES[case].split(), *data_of(kind, options, teacher), cache, *overrides]
+        steps, is_distilled = int(case.partition("-")[2] or 4), kind == "dmd"
         base = taught(options.out / "wrong-teacher", clips, 1 / 3) if options.wrong and is_distilled else teacher
         print((full := judge(teacher)).row("The teacher, 40 passes"), flush=True)
         if few := teacher_at(steps, judge, teacher) if is_distilled else None:

@@ -3,7 +3,6 @@
 import math
 from contextlib import nullcontext
 from copy import deepcopy
-from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +15,6 @@ from reeltrain.core.objective import collate_draws
 from reeltrain.core.rng import Slot
 from reeltrain.diffusion.config import ObjectiveConfig
 from reeltrain.diffusion.flow import RectifiedFlow
-from reeltrain.methods.consistency import Consistency
 from reeltrain.methods.dmd import Dmd
 from reeltrain.methods.dpo import Dpo
 from reeltrain.methods.flows import with_samples
@@ -103,20 +101,6 @@ def test_dmd_makes_the_guided_teachers_distribution_in_one_step(guidance):
     [(sample,)] = generated(method, batch_at(method, 999)[0])
     assert sample.mean().item() == pytest.approx(guidance * MEAN, abs=0.04)
     assert sample.std().item() == pytest.approx(SPREAD, abs=0.04)
-
-
-@pytest.mark.parametrize("teacher_steps", [2, 8])
-def test_consistency_jumps_to_where_the_guided_teachers_steps_end(teacher_steps):
-    levels = np.linspace(1, 0, teacher_steps + 1).tolist()
-    method = build(Consistency, levels[:-1], steps=2, teacher_steps=teacher_steps, guidance=2, huber=1)
-    fit(method, 300, 0.05, only=lambda name: name in ("slope", "offset"))
-    batch, draw = batch_at(method, 999)
-    expected = found = draw.noise
-    for time, later in pairwise(levels):
-        expected = expected.lerp(posterior(expected, time, 2 * MEAN, SPREAD), 1 - later / time)
-    for time, later in [(1.0, 0.5), (0.5, 0.0)]:
-        found = found.lerp(method.predict(found, torch.full((COUNT,), time), batch), 1 - later / time)
-    torch.testing.assert_close(found, expected, atol=0.03, rtol=0)
 
 
 def test_dpo_starts_at_log_2_and_then_follows_its_formula():

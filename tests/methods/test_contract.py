@@ -17,7 +17,6 @@ from tests.support.runs import metrics, train
 CASES = {case.name: case for case in every_case()}
 METHODS = {
     "dmd": ["method.critic_updates=2", "method.critic_lr_ratio=1"],
-    "consistency": ["method.teacher_steps=8"],
     "dpo": ["method.beta=2"],
     "nft": ["method.reward=motion", "method.group_size=2", "method.steps=2", "method.noise_levels=1"],
 }

@@ -206,7 +206,7 @@ def test_a_reward_is_imported_only_from_what_the_user_wrote(wan, prompts, comman
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        (["method.steps=4"], "method.steps has no effect with method.kind=diffusion.*dmd or consistency or nft"),
+        (["method.steps=4"], "method.steps has no effect with method.kind=diffusion.*dmd or nft"),
         (["method.kind=dmd", "method.stesp=4"], "method.steps"),
         (["method.kind=nft"], "needs a reward"),
         (["method.kind=nft", "method.reward=fast"], "module:function"),
@@ -215,7 +215,7 @@ def test_a_reward_is_imported_only_from_what_the_user_wrote(wan, prompts, comman
         (["method.kind=dmd", "model.from_scratch=true"], "starts from random weights"),
         (["method.kind=dmd", "objective.offset_noise=0.1"], "objective.offset_noise cannot be combined"),
         (["method.kind=dmd", "validation.score=true"], "holds prompts"),
-        (["method.kind=consistency"], "needs clips, and .* holds prompts"),
+        (["method.kind=dpo"], "needs clips, and .* holds prompts"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_encoded(wan, prompts, tmp_path, keys, message):
@@ -273,16 +273,15 @@ def test_dpo_takes_pairs_from_two_folders_and_holds_some_out(wan, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["dmd", "consistency", "nft"])
+@pytest.mark.parametrize("kind", ["dmd", "nft"])
 def test_both_experts_resume_exactly(clips, tmp_path, caplog, kind):
     model = save_wan(tmp_path / "pair", two_experts=True)
-    own = {"dmd": DMD, "nft": [*NFT, "method.reward=motion"], "consistency": [*SMALL, "method.kind=consistency"]}[kind]
+    own = {"dmd": DMD, "nft": [*NFT, "method.reward=motion"]}[kind]
     keys = [*own, "model.expert=both", "train.steps=3", "checkpoint.every=1"]
     with caplog.at_level(logging.INFO, "reeltrain"):
         whole = train(model, clips, tmp_path / "whole", *keys)
     if kind != "nft":
         assert re.search("high-noise model takes 2 of those steps", caplog.text)
-        assert ("0.874, 0.625" in caplog.text) == (kind == "consistency")
 
     class Stop(logging.Handler):
         def emit(self, record):
@@ -344,7 +343,7 @@ def subject(wan, clips, tmp_path_factory):
     ("keys", "message"),
     [
         ("method.kind=dmd model.loras={subject}", None),
-        ("method.kind=consistency method.steps=3 objective.shift=2", None),
+        ("method.kind=dmd method.steps=3 objective.shift=2", None),
         ("method.kind=dmd train.start_from={distilled}", None),
         ("method.kind=dmd lora.init_from={distilled}", None),
         ("method.kind=nft method.reward=motion", None),
@@ -352,7 +351,7 @@ def subject(wan, clips, tmp_path_factory):
         ("method.kind=dmd lora.init_from={subject}", "teacher of method.kind=dmd lacks the weights of lora.init_from"),
         ("method.kind=dpo train.start_from={subject}", "lacks the weights of train.start_from"),
         ("method.kind=dmd sampling.guidance=4 sampling.steps=30", "With sampling.guidance and sampling.steps,"),
-        ("method.kind=consistency sampling.shift=3", "With sampling.shift,"),
+        ("method.kind=dmd sampling.shift=3", "With sampling.shift,"),
         ("method.kind=nft method.reward=motion method.negative_prompt=blurry", "no effect at method.guidance=1"),
         ("method.kind=dmd data.held_out=0.1", "has no held-out loss"),
         ("model.loras={distilled}", "wears the distillation off"),

@@ -193,7 +193,7 @@ def test_what_is_converted(tmp_path, command, expected, note):
         (f"train_dpo.py {WAN}", "preferences.*method.kind=dpo"),
         (f"mine.py {EASY} --reward_fn HPSReward --backprop", "reward.*going by --reward_fn, --backprop"),
         ("train_reward_lora.py --prompt_path a --video_length 49 --seed 1", "reward"),
-        (f"scripts/train_lcm_lora.py {EASY}", "distillation.*method.kind=consistency"),
+        (f"scripts/train_lcm_lora.py {EASY}", "distillation.*method.kind=dmd"),
         (f"mine.py {EASY} --learning_rate_critic 1e-5", "distillation"),
         (f"train_cfg_distill.py {WAN}", "distillation"),
         (f"scripts/wan2.1_self_forcing/train_distill.py {WAN}", "distillation.*method.kind=dmd"),

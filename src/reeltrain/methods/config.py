@@ -17,12 +17,14 @@ class MethodConfig(Pluggable):
 
     model_config = ConfigDict(extra="allow")
 
-    kind: Literal["diffusion", "dmd", "consistency", "dpo", "nft"] = "diffusion"
-    """`diffusion` is ordinary training. `dmd` and `consistency` distil a model to a few steps, `dpo` teaches it your
-    preferences, and `nft` a reward."""
+    kind: Literal["diffusion", "dmd", "dpo", "nft"] = "diffusion"
+    """`diffusion` is ordinary training. `dmd` distils a model to a few steps, `dpo` teaches it your preferences,
+    and `nft` a reward."""
 
 
-class DistillationConfig(Section):
+class DmdConfig(Section):
+    """Distribution matching distillation (DMD2, without its GAN). It needs only prompts."""
+
     steps: Annotated[Count, Field(le=100)] = 4
     """The denoising steps of the result. `objective.shift` spaces them."""
     guidance: NonNegative = 1.0
@@ -31,24 +33,10 @@ class DistillationConfig(Section):
     """The same for the sound. The default is the model's own, or else `guidance`."""
     negative_prompt: str = ""
     """The teacher's negative prompt, which is built in too. The default is the model's own."""
-
-
-class DmdConfig(DistillationConfig):
-    """Distribution matching distillation (DMD2, without its GAN). It needs only prompts."""
-
     critic_updates: MayChange[Annotated[Count, Field(le=100)]] = 5
     """Updates of the critic in each step."""
     critic_lr_ratio: MayChange[Positive] = 0.2
     """The critic's learning rate, as a multiple of `optimizer.lr`."""
-
-
-class ConsistencyConfig(DistillationConfig):
-    """Phased consistency distillation (PCM). It needs clips."""
-
-    teacher_steps: Annotated[Count, Field(le=10_000)] = 48
-    """The teacher's steps that the result imitates. With no more than `steps`, only the guidance is distilled."""
-    huber: MayChange[Positive] = 0.001
-    """The pseudo-Huber loss is squared for errors below this, and absolute above."""
 
 
 class DpoConfig(Section):
@@ -103,13 +91,8 @@ class NftConfig(Section):
         return _rewards(self.reward)
 
 
-METHOD_CONFIGS: dict[str, type[Section]] = {
-    "dmd": DmdConfig,
-    "consistency": ConsistencyConfig,
-    "dpo": DpoConfig,
-    "nft": NftConfig,
-}
-DISTILLING, FROM_PROMPTS = ("dmd", "consistency"), ("dmd", "nft")
+METHOD_CONFIGS: dict[str, type[Section]] = {"dmd": DmdConfig, "dpo": DpoConfig, "nft": NftConfig}
+FROM_PROMPTS = ("dmd", "nft")
 
 
 class DiffusionLossConfig(Section):

@@ -1,4 +1,4 @@
-"""The base of the methods that follow a flow. They work on clean estimates, of picture and sound alike."""
+"""The base of the methods that sample a flow model. They work on clean estimates, of picture and sound alike."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -24,7 +24,15 @@ def batches_of(batch: Batch) -> list[Batch]:
     return [batch, batch.audio] if batch.audio else [batch]
 
 
-class FlowMethod(Method):
+def guidance_scales(config: Any) -> tuple[float, float]:
+    """Returns the CFG scales of the picture and of the sound."""
+    audio = getattr(config, "audio_guidance", None)
+    return config.guidance, config.guidance if audio is None else audio
+
+
+class RolloutMethod(Method):
+    """Trains on the model's own videos, which `generate` makes once in each step, before its phases."""
+
     objective: RectifiedFlow
     needs_base = True
 
@@ -73,16 +81,6 @@ class FlowMethod(Method):
         """Returns each sample's mean over its scored positions, summed over the streams."""
         picture, *sound = map(Batch.mean, batches_of(batch), values)
         return picture + self.audio_weight * sum(sound)
-
-
-def guidance_scales(config: Any) -> tuple[float, float]:
-    """Returns the CFG scales of the picture and of the sound."""
-    audio = getattr(config, "audio_guidance", None)
-    return config.guidance, config.guidance if audio is None else audio
-
-
-class RolloutMethod(FlowMethod):
-    """Trains on the model's own videos, which `generate` makes once in each step, before its phases."""
 
     @property
     def sample_count(self) -> int:

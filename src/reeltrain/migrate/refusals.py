@@ -35,7 +35,7 @@ _KINDS = (
         "distillation",
         _words(r"distill\w*|lcm|dmd2?|ode|dfd|pdd|forcing|consistency"),
         _words(r"distill\w*|teacher|critic|dmd2?|ode|dfd|frame_per_block|denoising_step_indices_list"),
-        f"{_BY_HAND}dmd, from prompts, or method.kind=consistency, from clips. Both need a flow model.",
+        f"{_BY_HAND}dmd, which needs prompts and a flow model.",
     ),
     _Kind(
         CONTROL,

@@ -15,7 +15,6 @@ from reeltrain.data.config import DataConfig, FurtherDataset
 from reeltrain.data.dataset import Dataset
 from reeltrain.encoders.text import PretrainedText
 from reeltrain.families.family import Family
-from reeltrain.methods.config import DISTILLING
 from reeltrain.recipe.parsing import parse_override
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.sections import with_schedule
@@ -184,7 +183,7 @@ def adjustments(recipe: Recipe, geometry: Geometry) -> list[str]:
 
 
 def distillation_note(recipe: Recipe, family: Family) -> str | None:
-    is_plain = recipe.method.kind not in DISTILLING and not class_name(recipe.method)
+    is_plain = recipe.method.kind != "dmd" and not class_name(recipe.method)
     if not (family.distilled and family.has_weights and is_plain) or recipe.losses.guidance:
         return None
     return (

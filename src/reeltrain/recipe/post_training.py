@@ -11,8 +11,7 @@ from reeltrain.core.section import class_name
 from reeltrain.diffusion.times import few_step_levels
 from reeltrain.families.family import Family
 from reeltrain.families.loras import frozen_loras, start_file
-from reeltrain.methods.config import DISTILLING, FROM_PROMPTS, METHOD_CONFIGS
-from reeltrain.methods.consistency import phase_edges
+from reeltrain.methods.config import FROM_PROMPTS, METHOD_CONFIGS
 from reeltrain.methods.flows import guidance_scales
 from reeltrain.model.adapters.config import AppliedLora
 from reeltrain.model.adapters.header import SAMPLING_KEY
@@ -24,7 +23,7 @@ from reeltrain.recipe.wiring import method_config
 from reeltrain.runs.checkpoint import Checkpoint
 from reeltrain.runs.ref import RunRef
 
-_RATES = {"dmd": (1e-4, 2e-6), "consistency": (5e-5, 2e-6), "dpo": (5e-5, 1e-6), "nft": (3e-4, 1e-5)}
+_RATES = {"dmd": (1e-4, 2e-6), "dpo": (5e-5, 1e-6), "nft": (3e-4, 1e-5)}
 """The learning rate of a LoRA, and of all weights."""
 _SHIFT, _DMD_TIMES = 5.0, (0.02, 0.98)
 _OF_THE_NOISE = ("offset_noise", "input_perturbation", "shared_noise", "independent_audio_time")
@@ -81,23 +80,20 @@ def method_defaults(asked: Recipe, family: Family, model: Tree) -> Tree:
         return keys | {"sampling": UNGUIDED | {"guidance": config.guidance} | (guided if config.guidance != 1 else {})}
     guidance = teacher.guidance[family.expert == "low"] if isinstance(teacher.guidance, tuple) else teacher.guidance
     keys["method"] |= {"guidance": guidance, "audio_guidance": teacher.audio_guidance}
-    if kind == "dmd":
-        times = max(family.time_range[0], _DMD_TIMES[0]), min(family.time_range[1], _DMD_TIMES[1])
-        keys["objective"]["time_range"] = times
-    student = UNGUIDED | {"shift": None, "guidance_rescale": 0.0} | _student_schedule(kind, config.steps, shift, family)
+    keys["objective"]["time_range"] = max(family.time_range[0], _DMD_TIMES[0]), min(family.time_range[1], _DMD_TIMES[1])
+    student = UNGUIDED | {"shift": None, "guidance_rescale": 0.0} | _student_schedule(config.steps, shift)
     return merge(keys, {"sampling": student, "validation": {"steps": None}})
 
 
-def _student_schedule(kind: str, steps: int, shift: float, family: Family) -> Tree:
-    levels = few_step_levels(steps, shift) if kind == "dmd" else phase_edges(steps, shift, family)
-    return {"sigmas": levels, "steps": steps, "scheduler": "lcm" if kind == "dmd" else "euler", "guidance": 1.0}
+def _student_schedule(steps: int, shift: float) -> Tree:
+    return {"sigmas": few_step_levels(steps, shift), "steps": steps, "scheduler": "lcm", "guidance": 1.0}
 
 
 def method_notes(recipe: Recipe, family: Family, start_from: Checkpoint | None) -> list[str]:
     """Returns the warnings about keys that are allowed with a method, but seldom do what is meant."""
     kind, start = recipe.method.kind, recipe.lora.init_from
     starts_distilled = bool(start and RunRef(start).exists and schedule_in(start_file(start, family)))
-    wears_off = kind not in DISTILLING and not (class_name(recipe.method) or recipe.losses.guidance or family.distilled)
+    wears_off = kind != "dmd" and not (class_name(recipe.method) or recipe.losses.guidance or family.distilled)
     rules: list[tuple[object, str]] = [
         (
             wears_off and (starts_distilled or frozen_schedule(family)),
@@ -106,7 +102,7 @@ def method_notes(recipe: Recipe, family: Family, start_from: Checkpoint | None) 
         )
     ]
     if kind in METHOD_CONFIGS:
-        config, role = method_config(recipe), "teacher" if kind in DISTILLING else "reference model"
+        config, role = method_config(recipe), "teacher" if kind == "dmd" else "reference model"
         of_model = merge(family.defaults(), family.source.notes.get("defaults", {})).get("sampling", {})
         is_other_kind = start_from and start_from.index["recipe"].get("method", {}).get("kind") != kind
         key = "train.start_from" if is_other_kind else "lora.init_from"
@@ -130,8 +126,8 @@ def method_notes(recipe: Recipe, family: Family, start_from: Checkpoint | None) 
                 "those items with validation.held_out.",
             ),
         ]
-    if kind in DISTILLING:
-        trained, own = _student_schedule(kind, config.steps, recipe.objective.shift, family), recipe.sampling
+    if kind == "dmd":
+        trained, own = _student_schedule(config.steps, recipe.objective.shift), recipe.sampling
         other = [f"sampling.{key}" for key in ("guidance", "steps", "scheduler") if getattr(own, key) != trained[key]]
         if len(own.sigmas or ()) != config.steps or not np.allclose(own.sigmas or (), trained["sigmas"], atol=5e-3):
             other.append("sampling.shift" if own.shift else "sampling.sigmas")
@@ -173,7 +169,7 @@ def check_method(recipe: Recipe, family: Family) -> None:
     idle = ["lora.text_encoder"]
     if kind != "dpo":
         idle += ["losses.diffusion.weight", *(f"objective.{key}" for key in (*_OF_THE_NOISE, *_OF_THE_LOSS))]
-    idle += ["train.attention_gradient"] * (kind in FROM_PROMPTS)
+        idle += ["train.attention_gradient"]
     unread += filter(recipe.is_changed, idle)
     refuse(
         (

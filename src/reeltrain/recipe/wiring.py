@@ -29,17 +29,16 @@ from reeltrain.diffusion.schedulers import choose_scheduler
 from reeltrain.families.denoiser import Denoiser
 from reeltrain.families.family import Family
 from reeltrain.methods.config import FROM_PROMPTS
-from reeltrain.methods.consistency import Consistency
 from reeltrain.methods.dmd import Dmd
 from reeltrain.methods.dpo import Dpo
-from reeltrain.methods.flows import FlowMethod, guidance_scales
+from reeltrain.methods.flows import RolloutMethod, guidance_scales
 from reeltrain.methods.losses import NEGATIVE, Guidance, OtherCaption, Preservation
 from reeltrain.methods.method import DiffusionMethod, Method
 from reeltrain.methods.nft import Nft
 from reeltrain.recipe.schema import Recipe
 
 _ADAPTERS = {"lora": "LoRA", "dora": "DoRA", "lokr": "LoKr"}
-_METHODS = {"diffusion": DiffusionMethod, "dmd": Dmd, "consistency": Consistency, "dpo": Dpo, "nft": Nft}
+_METHODS = {"diffusion": DiffusionMethod, "dmd": Dmd, "dpo": Dpo, "nft": Nft}
 
 
 def training_geometry(recipe: Recipe, family: Family) -> Geometry:
@@ -126,7 +125,7 @@ def sample_builder(recipe: Recipe, family: Family, losses: Mapping[str, Loss] | 
     for_losses: list[Conditioning] = [LossMask(mask, geometry)] if mask < 1 else []
     for_losses += [each for loss in (losses or {}).values() for each in loss.conditionings()]
     applied, kind = conditionings(recipe, family), recipe.method.kind
-    if issubclass(_METHODS[kind], FlowMethod) and guidance_scales(config := method_config(recipe)) != (1, 1):
+    if issubclass(_METHODS[kind], RolloutMethod) and guidance_scales(config := method_config(recipe)) != (1, 1):
         captions = (each for each in applied if {"prompt", "label"} & {*each.request_inputs})
         for_losses += [OtherCaption(each, config.negative_prompt, NEGATIVE) for each in captions]
     return SampleBuilder(

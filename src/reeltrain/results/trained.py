@@ -30,7 +30,6 @@ from reeltrain.families.loras import (
     warn_of_lost_base,
 )
 from reeltrain.families.source import NOTES_FILE, NOTES_VERSION
-from reeltrain.methods.config import DISTILLING
 from reeltrain.model.adapters.config import AppliedLora, LoraConfig
 from reeltrain.model.adapters.kinds import adapted_layers, learned_update
 from reeltrain.model.adapters.reading import LoraFile
@@ -217,7 +216,7 @@ class TrainedModel:
     @property
     def schedule(self) -> Tree | None:
         """The keys of `sampling` that a distilled model needs."""
-        if self.method_kind in DISTILLING:
+        if self.method_kind == "dmd":
             return self.recipe.sampling.model_dump(mode="json", include={*SCHEDULE})
         start = self.recipe.lora.init_from if self.weights is None else None
         return self.added_schedule() or (schedule_in(start_file(start, self.family)) if start else None)

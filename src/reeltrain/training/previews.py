@@ -24,7 +24,7 @@ from reeltrain.recipe.trees import Tree
 from reeltrain.sampling.requests import CONDITIONS, Request, RequestMaker
 
 _LONG_TOKENS, _SHORT_SECONDS = 16_384, 2
-_SEEDS = {"dmd": 4, "consistency": 4, "dpo": 2, "nft": 2}  # one video would not show a loss of diversity
+_SEEDS = {"dmd": 4, "dpo": 2, "nft": 2}  # one video would not show a loss of diversity
 _OWN_KEYS = ("guidance", "scheduler", "sigmas")
 
 

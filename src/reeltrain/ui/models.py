@@ -10,7 +10,6 @@ from huggingface_hub import constants
 
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import read_json
-from reeltrain.methods.config import DISTILLING
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.recipe.schema import Recipe
 from reeltrain.recipe.trees import flatten
@@ -64,7 +63,7 @@ def keys_on_top_of(workspace: Workspace, name: str) -> dict[str, Any]:
         keys = {"model.name": workspace.arg(run.final)}
     else:
         raise ReeltrainError(f"{name} trains the whole model, and has not finished. Wait for it, or resume it.")
-    kept = {"data": _SIZES, "sampling": _SCHEDULE if recipe.method.kind in DISTILLING else set()}
+    kept = {"data": _SIZES, "sampling": _SCHEDULE if recipe.method.kind == "dmd" else set()}
     values = flatten(recipe.model_dump(mode="json", include=kept, exclude_none=True))
     return keys | {key: value for key, value in values.items() if value != {}}
 

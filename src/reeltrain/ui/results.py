@@ -14,7 +14,6 @@ from flask.typing import ResponseReturnValue
 from reeltrain.core.errors import ReeltrainError
 from reeltrain.core.files import remove_folder, write_text
 from reeltrain.core.progress import count_of
-from reeltrain.methods.config import DISTILLING
 from reeltrain.recipe.parsing import read_yaml
 from reeltrain.results.export.settings import comfyui_settings
 from reeltrain.results.report.markup import Content, Markup, tag
@@ -142,7 +141,7 @@ def _tools(run: Run | None, source: str) -> list[Content]:
 
 
 def _speed_card(run: Run) -> Markup | None:
-    if run.recipe.get("method", {}).get("kind") in DISTILLING and run.recipe["sampling"]["sigmas"]:
+    if run.recipe.get("method", {}).get("kind") == "dmd" and run.recipe["sampling"]["sigmas"]:
         return w.card("Its settings", tag("p", w.with_code(comfyui_settings(run.recipe["sampling"]))), id="faster")
     if run.recipe.get("objective", {}).get("kind") != "flow":
         return None
