@@ -32,6 +32,12 @@ SCHEDULE = ("steps", "sigmas", "scheduler", "guidance")
 """The keys of `sampling` that the files of a distilled model store."""
 
 
+def own_sampling(family: Family) -> Tree:
+    """Returns the model's keys of `sampling`, whatever the recipe says."""
+    keys: Tree = merge(family.defaults(), family.source.notes.get("defaults", {})).get("sampling", {})
+    return keys
+
+
 def schedule_in(file: Path) -> Tree | None:
     """Returns the keys of `sampling` that a distilled LoRA or checkpoint needs, if its header has them."""
     if (text := read_metadata(file).get(SAMPLING_KEY)) is None:
@@ -103,7 +109,6 @@ def method_notes(recipe: Recipe, family: Family, start_from: Checkpoint | None) 
     ]
     if kind in METHOD_CONFIGS:
         config, role = method_config(recipe), "teacher" if kind == "dmd" else "reference model"
-        of_model = merge(family.defaults(), family.source.notes.get("defaults", {})).get("sampling", {})
         is_other_kind = start_from and start_from.index["recipe"].get("method", {}).get("kind") != kind
         key = "train.start_from" if is_other_kind else "lora.init_from"
         rules += [
@@ -115,7 +120,7 @@ def method_notes(recipe: Recipe, family: Family, start_from: Checkpoint | None) 
             (
                 kind != "dpo"
                 and guidance_scales(config) == (1, 1)
-                and config.negative_prompt not in ("", of_model.get("negative_prompt")),
+                and config.negative_prompt not in ("", own_sampling(family).get("negative_prompt")),
                 "method.negative_prompt has no effect at method.guidance=1. Raise that, or remove it.",
             ),
             (

@@ -15,9 +15,9 @@ from reeltrain.data.scan import Finding, Media, scan
 from reeltrain.families.family import Family
 from reeltrain.methods.config import FROM_PROMPTS
 from reeltrain.parallel.world import World
+from reeltrain.recipe.post_training import own_sampling
 from reeltrain.recipe.prompts import Entry, holds_prompts, read_prompts
 from reeltrain.recipe.schema import Recipe
-from reeltrain.recipe.trees import merge
 from reeltrain.recipe.wiring import conditionings
 
 WIDESCREEN = (1080, 1920)
@@ -77,7 +77,7 @@ def prompt_listing(
 
 def _usual_size(family: Family | None) -> tuple[int, int]:
     """Returns the model's own height and width. The recipe's may differ at each resume, so training ignores them."""
-    own = merge(family.defaults(), family.source.notes.get("defaults", {})).get("sampling", {}) if family else {}
+    own = own_sampling(family) if family else {}
     return (own["height"], own["width"]) if own.get("height") and own.get("width") else WIDESCREEN
 
 
